@@ -1,0 +1,3 @@
+from quantstudy.cli import main
+
+main(prog_name="quantstudy")

@@ -1,0 +1,96 @@
+"""Running lm-eval, and keeping each item's result so that schemes can be compared item by item."""
+
+import math
+import random
+from typing import Any
+
+import numpy as np
+from lm_eval import evaluator
+
+from quantstudy.accuracy.served_model import ServedModel
+from quantstudy.accuracy.tasks import LoadedTask
+from quantstudy.runs.records import Metric, TaskScore
+
+_AGGREGATIONS = {
+    "mean": "mean",
+    "perplexity": "perplexity",
+    "weighted_perplexity": "perplexity",
+    "bits_per_byte": "bits",
+}
+
+
+def score_task(model: ServedModel, task: LoadedTask, seed: int) -> list[TaskScore]:
+    random.seed(seed)
+    np.random.seed(seed)
+    for leaf in task.tree["tasks"].values():
+        leaf.set_fewshot_seed(seed=seed)  # again for each scheme, so that all see the same examples
+    results = evaluator.evaluate(
+        model,
+        task.tree,
+        samples=task.items,
+        bootstrap_iters=200,
+        apply_chat_template=task.chat_template,
+        fewshot_as_multiturn=task.chat_template,
+    )
+    scores = {
+        name: TaskScore(
+            task=name,
+            items=[str(item) for item in task.items[name]],
+            metrics=_metrics(results, name, leaf.aggregation()),
+            num_fewshot=leaf.get_config("num_fewshot"),
+            chat_template=task.chat_template,
+            truncated_prompts=model.truncated_prompts[name],
+            cut_off_answers=model.cut_off_answers[name],
+        )
+        for name, leaf in task.tree["tasks"].items()
+    }
+    groups = [
+        _score_group(results, name, [scores[leaf.task_name] for leaf in group.get_all_tasks()])
+        for name, group in task.tree["groups"].items()
+    ]
+    return [score for score in (*groups, *scores.values()) if score.metrics]
+
+
+def _metrics(results: dict[str, Any], task: str, aggregations: dict[str, Any]) -> list[Metric]:
+    metrics = []
+    reported = results["results"].get(task, {})
+    for key, value in reported.items():
+        name, comma, filter_name = key.partition(",")
+        if not comma or name.endswith("_stderr") or not isinstance(value, int | float):
+            continue
+        samples = [sample for sample in results["samples"].get(task, []) if sample["filter"] == filter_name]
+        per_item = [sample.get(name) for sample in samples]
+        kind = _AGGREGATIONS.get(getattr(aggregations.get(name), "__name__", ""), "other")
+        pairs = [item if isinstance(item, tuple) else (item, 1) for item in per_item]
+        if not all(isinstance(number, int | float | np.number | np.bool_) for pair in pairs for number in pair):
+            kind = "other"
+        pairs = [] if kind == "other" else pairs
+        stderr = reported.get(f"{name}_stderr,{filter_name}")
+        metric = {
+            "name": name if filter_name == "none" else key,
+            "value": value,
+            "stderr": stderr if isinstance(stderr, float) else None,
+            "higher_is_better": results["higher_is_better"].get(task, {}).get(name),
+            "aggregation": kind,
+            "numerators": [float(numerator) for numerator, _ in pairs],
+            "denominators": [float(denominator) for _, denominator in pairs],
+        }
+        metrics.append(Metric.model_validate(metric))
+    return metrics
+
+
+def _score_group(results: dict[str, Any], name: str, members: list[TaskScore]) -> TaskScore:
+    """A group's metric keeps its members' items where pooling them gives lm-eval's own figure."""
+    metrics = _metrics(results, name, {})
+    for metric in metrics:
+        parts = [part for member in members for part in member.metrics if part.name == metric.name]
+        pooled = [number for part in parts if part.aggregation == "mean" for number in part.numerators]
+        if len(pooled) == sum(len(member.items) for member in members) and math.isclose(np.mean(pooled), metric.value):
+            metric.aggregation, metric.numerators, metric.denominators = "mean", pooled, [1.0] * len(pooled)
+    return TaskScore(
+        task=name,
+        items=[f"{member.task}/{item}" for member in members for item in member.items],
+        metrics=metrics,
+        num_fewshot=None,
+        chat_template=members[0].chat_template,
+    )

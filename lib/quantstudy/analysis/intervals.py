@@ -1,0 +1,86 @@
+"""95% intervals. docs/method.md gives the reasons for each choice."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy import special
+
+_UPPER = 0.975
+Z = float(special.ndtri(_UPPER))
+_RESAMPLES = 400
+
+
+class Interval(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+    def map(self, rising: Callable[[float], float]) -> "Interval":
+        return Interval(*map(rising, self))
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A quantity whose error follows Student's t."""
+
+    value: float
+    variance: float
+    degrees: float
+
+    @classmethod
+    def of_mean(cls, samples: ArrayLike) -> "Estimate":
+        samples = np.asarray(samples, dtype=float)
+        count = len(samples)
+        return cls(float(samples.mean()), float(samples.var(ddof=1) / count) if count > 1 else math.nan, count - 1)
+
+    def __add__(self, other: "Estimate") -> "Estimate":
+        """For independent estimates, with the Welch–Satterthwaite degrees of freedom."""
+        variance = self.variance + other.variance
+        spread = sum(part.variance**2 / part.degrees for part in (self, other) if part.variance and part.degrees)
+        return Estimate(self.value + other.value, variance, variance**2 / spread if spread else self.degrees)
+
+    def __neg__(self) -> "Estimate":
+        return Estimate(-self.value, self.variance, self.degrees)
+
+    def interval(self) -> Interval:
+        margin = float(special.stdtrit(self.degrees, _UPPER)) * math.sqrt(self.variance) if self.degrees else math.nan
+        return Interval(self.value, self.value - margin, self.value + margin)
+
+
+def over_blocks(blocks: Sequence[NDArray], statistic: Callable[[NDArray], NDArray]) -> list[Interval]:
+    """Intervals for positive statistics of all samples. Whole blocks are resampled, since a block's samples go together.
+
+    With a handful of blocks the bootstrap's own percentiles are too narrow, so it gives only the standard error, of
+    the logarithm, and Student's t gives the width.
+    """
+    count, generator = len(blocks), np.random.default_rng(0)
+    values = statistic(np.concatenate(blocks))
+    draws = generator.integers(count, size=(_RESAMPLES, count))
+    resampled = np.array([statistic(np.concatenate([blocks[index] for index in draw])) for draw in draws])
+    variances = np.log(np.maximum(resampled, 1e-9)).var(axis=0) * (count / (count - 1) if count > 1 else math.nan)
+    factors = [Estimate(0, variance, count - 1).interval().map(safe_exp) for variance in variances]
+    return [Interval(*(float(value) * part for part in factor)) for value, factor in zip(values, factors, strict=True)]
+
+
+def proportion(successes: float, count: int) -> Interval:
+    """Wilson's interval, which stays honest at none and at all."""
+    share = successes / count
+    centre = (successes + Z**2 / 2) / (count + Z**2)
+    margin = Z * math.sqrt(count * share * (1 - share) + Z**2 / 4) / (count + Z**2)
+    return Interval(share, max(0.0, min(centre - margin, share)), min(1.0, max(centre + margin, share)))
+
+
+def paired_proportions(gained: int, lost: int, count: int) -> Interval:
+    """Bonett and Price's interval for a change in a share, which is not of zero width when no item changed."""
+    up, down = (gained + 1) / (count + 2), (lost + 1) / (count + 2)
+    margin = Z * math.sqrt((up + down - (up - down) ** 2) / (count + 2))
+    change = (gained - lost) / count
+    return Interval(change, max(-1.0, min(up - down - margin, change)), min(1.0, max(up - down + margin, change)))
+
+
+def safe_exp(power: float) -> float:
+    return math.inf if power > 700 else math.exp(power)

@@ -1,0 +1,26 @@
+"""Errors that are written for the user, who should see a sentence and no traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class ExplainedError(Exception):
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of the traceback."""
+        return [str(self)]
+
+
+class BadInputError(ExplainedError):
+    """The study cannot start as written. The command exits 2."""
+
+
+class VariantsFailedError(ExplainedError):
+    """The study finished and wrote its report, but a variant failed. The command exits 1."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence with the nearest known word or, if none is near, all of them."""
+    known = list(known)
+    if nearest := difflib.get_close_matches(word, known, n=1):
+        return f"Did you mean `{nearest[0]}`?"
+    return f"Choose from: {', '.join(known)}."

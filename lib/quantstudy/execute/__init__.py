@@ -1,0 +1,1 @@
+"""The steps behind the notebooks, and papermill to run them."""

@@ -1,0 +1,36 @@
+"""The process that loads a study's tasks and calibration text before any server starts, and so also fetches them."""
+
+import contextlib
+import sys
+
+from quantstudy.accuracy.evaluator import load_tokenizer
+from quantstudy.accuracy.tasks import load_tasks
+from quantstudy.errors import BadInputError
+from quantstudy.execute.preparing import REFUSAL, calibrations_of
+from quantstudy.planning.plan import Plan
+from quantstudy.processes.child import read_job
+from quantstudy.schemes.calibration import calibration_samples
+
+
+def check(plan: Plan) -> None:
+    study, folder = plan.study, str(plan.model.folder)
+    try:
+        tokenizer = load_tokenizer(folder, study)
+    except (OSError, ValueError) as error:
+        remedy = (
+            "Set `trust_remote_code: true`" if "trust_remote_code" in str(error) else "Put its files beside the config"
+        )
+        raise BadInputError(f"The tokenizer of {study.model} cannot be loaded ({error}). {remedy}.") from None
+    for calibration in calibrations_of(plan):
+        calibration_samples(calibration, tokenizer, study.seed)
+    with contextlib.chdir(study.data_folder):
+        tasks = load_tasks(study, folder)
+    if any(task.chat_template for task in tasks) and not tokenizer.chat_template:
+        raise BadInputError(f"{study.model} has no chat template. Set `chat_template: false`, or choose a chat model.")
+
+
+if __name__ == "__main__":
+    try:
+        check(Plan.model_validate(read_job()))
+    except BadInputError as refusal:
+        sys.exit(f"{REFUSAL}{refusal}")

@@ -1,0 +1,71 @@
+"""The steps of quantize.ipynb."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from quantstudy.errors import BadInputError, ExplainedError, suggest
+from quantstudy.execute.preparing import fetch, open_run, plan_with
+from quantstudy.planning.plan import Plan
+from quantstudy.processes.child import Child, ChildFailedError, child_environment
+from quantstudy.report.summary import describe_failure
+from quantstudy.runs.cache import cache_folder
+from quantstudy.runs.folder import Run
+from quantstudy.runs.records import Quantized
+from quantstudy.schemes.scheme import Scheme
+from quantstudy.serving.command import device_environment
+from quantstudy.serving.diagnosis import diagnose
+from quantstudy.study.reading import find_study_file, read_study
+
+
+def choose_scheme(study: str, name: Any, overrides: dict[str, Any]) -> tuple[Run | None, Plan, Scheme]:
+    """A scheme of a run, or of a study file. With a file, it may also be one that the file does not list."""
+    if found := open_run(study):
+        run, plan = found
+        if name not in (names := [scheme.name for scheme in plan.schemes]):
+            raise BadInputError(f"This run has no scheme `{name}`. {suggest(str(name), names)}")
+        return run, plan, plan.scheme(name)
+    listed = read_study(find_study_file(study), **overrides).schemes or []
+    entry = next((entry for entry in listed if name == (entry.name or entry.scheme)), name)
+    plan = plan_with(study, overrides | {"schemes": [entry], "reference": "baseline"})
+    scheme = plan.schemes[-1]
+    if scheme not in plan.ready_schemes:
+        raise BadInputError(f"`{scheme.name}` cannot run here. {plan.variants[-1].reason}")
+    if scheme.needs_quantizing:
+        fetch(plan.model_copy(update={"study": plan.study.model_copy(update={"tasks": []})}))
+    return None, plan, scheme
+
+
+def quantize(scheme: Scheme, plan: Plan, run: Run | None) -> Quantized:
+    """Writes the scheme's checkpoint, unless it needs none or the cache has it. A failure is returned, not raised."""
+    result = Quantized(scheme=scheme.name)
+    if scheme.needs_quantizing:
+        log = run.log(f"quantize-{scheme.name}") if run else cache_folder() / "logs" / f"{scheme.folder.name}.log"
+        # Servers may be compiling beside it, and threads that spin while they wait would starve them.
+        environment = {"OMP_WAIT_POLICY": "PASSIVE"} | child_environment()
+        environment |= device_environment(plan.machine, len(plan.machine.gpus))
+        began = time.monotonic()
+        try:
+            Child("quantstudy.schemes.quantizer", scheme.model_dump(mode="json"), log, environment).wait()
+            result.seconds = time.monotonic() - began
+        except ChildFailedError as error:
+            result.failure = diagnose("quantizing", log, exit_status=error.status)
+    if run:
+        run.save(result)
+    return result
+
+
+def make_checkpoint(scheme: Scheme, plan: Plan, run: Run | None) -> Path:
+    result = quantize(scheme, plan, run)
+    if result.failure:
+        raise ExplainedError(describe_failure(scheme.name, result.failure))
+    if result.seconds:
+        print(f"Quantized in {result.seconds:.0f} s.")
+    else:
+        messages = {
+            "checkpoint": "The cache already holds this checkpoint.",
+            "on-the-fly": "No checkpoint is needed: vLLM applies the recipe as it loads the model.",
+            "as-is": "There is nothing to quantize: this checkpoint is served as it is.",
+        }
+        print(messages[scheme.load])
+    return scheme.folder

@@ -1,0 +1,49 @@
+"""A plan as text for people and as JSON for programs."""
+
+import json
+import shlex
+
+from quantstudy.planning.needs import study_needs
+from quantstudy.planning.plan import Plan, Variant
+from quantstudy.units import format_bytes
+
+
+def plan_as_json(plan: Plan) -> str:
+    """Holds nothing that depends on the moment, such as free memory or what is cached."""
+    return json.dumps({"variants": [variant.model_dump() for variant in plan.variants], "notes": plan.notes}, indent=1)
+
+
+def shell_command(variant: Variant) -> str:
+    return " ".join(
+        [*(f"{name}={shlex.quote(value)}" for name, value in variant.env.items()), shlex.join(variant.command)]
+    )
+
+
+def describe_plan(plan: Plan, commands: bool = False) -> str:
+    lines = [f"Model:    {plan.study.model}", f"Machine:  {plan.machine.describe()}", ""]
+    width = max(len(variant.scheme) for variant in plan.variants)
+    for variant in plan.variants:
+        head = f"  {variant.scheme:<{width}}  {variant.mode:<8}  {variant.status:<7}"
+        if variant.status == "skipped":
+            lines.append(f"{head}  {variant.reason}")
+            continue
+        load = "" if variant.load == "as-is" else f" ({variant.load})"
+        lines.append(f"{head}  {variant.summary}{load}; peak while loading {format_bytes(variant.load_peak_bytes)}")
+        if commands:
+            lines.append(f"      {shell_command(variant)}")
+    notes = [*plan.notes, *(f"{variant.scheme}: {note}." for variant in plan.variants for note in variant.notes)]
+    lines += ["", *(f"Note: {note}" for note in dict.fromkeys(notes))]
+    return "\n".join(lines + (["", *_describe_needs(plan)] if plan.groups else []))
+
+
+def _describe_needs(plan: Plan) -> list[str]:
+    needs = study_needs(plan)
+    downloads = [f"{source} (about {format_bytes(size)})" for source, size in needs.download_bytes.items()]
+    downloads += [f"data for {name}, unless cached" for name in needs.data_sets]
+    disk = needs.checkpoint_bytes + sum(needs.download_bytes.values())
+    manner = "taking turns" if any(len(group.variants) > 1 for group in plan.groups) else "one server at a time"
+    return [
+        f"Download: {'; '.join(downloads) or 'nothing'}",
+        f"Needs:    about {format_bytes(disk)} more disk and {format_bytes(needs.memory_bytes)} of RAM",
+        f"Work:     {needs.server_starts} server starts in {len(plan.groups)} group{'s' * (len(plan.groups) > 1)}, {manner}",
+    ]

@@ -1,0 +1,45 @@
+"""How long a context the study needs. A model's default is often more than its KV cache could hold."""
+
+from quantstudy.errors import BadInputError
+from quantstudy.study.parameters import BUILTIN, Study
+from quantstudy.study.shape import Shape
+
+_SCORING_EXTRA = 2  # a window's last token is only scored, and the server must be left room to generate one
+_BUILTIN_CONTEXT = 512  # its longest paragraph is 120 words
+_TASK_CONTEXT = 4096
+
+
+def scoring_context(study: Study, shape: Shape) -> int:
+    """How many tokens a model sees at once in accuracy tasks."""
+    if not study.tasks:
+        return 0
+    usual = _BUILTIN_CONTEXT if all(task.name == BUILTIN for task in study.tasks) else _TASK_CONTEXT
+    wanted = study.context_length or usual
+    return min(wanted, shape.max_context - _SCORING_EXTRA) if shape.max_context else wanted
+
+
+def model_length(study: Study, shape: Shape) -> int:
+    return max([scoring_context(study, shape) + _SCORING_EXTRA, *(each.total_tokens for each in study.workloads)])
+
+
+def most_requests(study: Study, on_gpu: bool) -> int:
+    """At once, in any workload or while scoring."""
+    return max([64 if on_gpu else 8, *(workload.concurrency for workload in study.workloads)])
+
+
+def check_lengths(study: Study, shape: Shape) -> None:
+    limit = shape.max_context
+    for index, workload in enumerate(study.workloads):
+        if limit and workload.total_tokens > limit:
+            raise BadInputError(
+                f"{study.place('workloads', index)}the workload `{workload.name}` needs {workload.total_tokens:,} "
+                f"tokens, and the model's context holds {limit:,}. Shorten it."
+            )
+    if limit and (study.context_length or 0) > limit:
+        raise BadInputError(
+            f"{study.place('context_length')}the model's context holds only {limit:,} tokens. Lower it."
+        )
+    if study.tasks and (
+        short := [task for task in study.tasks if (task.max_gen_tokens or 0) >= scoring_context(study, shape)]
+    ):
+        raise BadInputError(f"The answers of `{short[0].name}` would fill the whole context. Raise `context_length`.")

@@ -1,0 +1,59 @@
+"""Choices that the plan made and limits that it saw, which a reader of the results should know."""
+
+from quantstudy.planning import memory
+from quantstudy.schemes.catalogue import CATALOGUE
+from quantstudy.schemes.given import format_of, weight_settings
+from quantstudy.schemes.scheme import Scheme
+from quantstudy.study.machine import Machine
+from quantstudy.study.parameters import Study
+
+
+def study_notes(study: Study, machine: Machine, schemes: list[Scheme], skipped_reference: str | None) -> list[str]:
+    notes, baseline = [], schemes[0]
+    if machine.gpus and machine.capability < (8, 0) and study.dtype == "auto":
+        notes.append("bfloat16 needs a GPU of capability 8.0, so all variants use float16.")
+    elif len({scheme.dtype for scheme in schemes}) > 1:
+        notes.append("The dtypes differ: " + ", ".join(f"{each.name} uses {each.dtype}" for each in schemes) + ".")
+    else:
+        notes.append(f"All variants use {baseline.dtype}.")
+    if not machine.gpus and not machine.has_native_bfloat16 and baseline.dtype == "bfloat16":
+        notes.append("This processor emulates bfloat16, so its speeds say little about one that has it built in.")
+    if len({gpu.name for gpu in machine.gpus}) > 1:
+        notes.append("The GPUs are not all alike. Choose like ones with `devices`.")
+    if baseline.source.quantization:
+        notes.append(f"The model is quantized already ({baseline.summary}), and the baseline is that, as it is.")
+    if skipped_reference:
+        notes.append(
+            f"`{skipped_reference}` is skipped, so there will be no ratios. Name another scheme as `reference`."
+        )
+    return notes
+
+
+def scheme_notes(scheme: Scheme, baseline: Scheme, study: Study, machine: Machine) -> list[str]:
+    notes, shape = list(scheme.notes), scheme.source.shape
+    if machine.gpus and machine.capability < _native_from(scheme):
+        notes.append("weight-only: this GPU has no FP8 arithmetic, so activations stay in 16 bits")
+    if scheme.library == "torchao" and shape.has_experts:
+        notes.append("torchao leaves the experts, most of this model's weights, unquantized")
+    if scheme.source.dtype not in (None, scheme.dtype):
+        notes.append(f"saved in {scheme.source.dtype}, served in {scheme.dtype}")
+    theirs = baseline.source.shape
+    if (shape.layers, shape.hidden_size, shape.vocabulary) != (theirs.layers, theirs.hidden_size, theirs.vocabulary):
+        notes.append("its shape differs from the baseline's, whose tokenizer it is scored with: is it the same model?")
+    if scheme.devices > 1:
+        notes.append(f"on {scheme.devices} devices")
+    if machine.gpus and study.workloads and not scheme.engine_args.get("cpu_offload_gb"):
+        busiest = max(study.workloads, key=lambda workload: workload.concurrency * workload.total_tokens)
+        room = memory.gpu_kv_tokens(scheme, study, machine) // busiest.total_tokens
+        if room < busiest.concurrency:
+            notes.append(f"its KV cache holds about {room} of the {busiest.concurrency} requests of `{busiest.name}`")
+    return notes
+
+
+def _native_from(scheme: Scheme) -> tuple[int, int]:
+    given = scheme.source.quantization or {}
+    is_fp8 = given and (
+        "fp8" in format_of(given) or any(each.get("type") == "float" for each in weight_settings(given))
+    )
+    method = CATALOGUE.get("fp8" if is_fp8 else scheme.method or "")
+    return (method and method.weight_only_below) or (0, 0)

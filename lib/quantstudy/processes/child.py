@@ -1,0 +1,88 @@
+"""Runs one of this package's modules in a process of its own, so that memory comes back and a crash stays there."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from quantstudy.errors import ExplainedError
+from quantstudy.processes import watchdog
+
+
+class ChildFailedError(ExplainedError):
+    def __init__(self, log: Path, status: int) -> None:
+        super().__init__(f"A child process ended with status {status}. Its log is {log}.")
+        self.log, self.status = log, status
+
+
+def child_environment() -> dict[str, str]:
+    """A kernel's PATH need not hold its own environment, where Inductor looks for the compiler."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
+    inherited = {name: value for name, value in os.environ.items() if name not in ("JPY_SESSION_NAME", "FORCE_COLOR")}
+    return inherited | {"PATH": path, "PYTHONUNBUFFERED": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "NO_COLOR": "1"}
+
+
+class Child:
+    def __init__(
+        self, module: str, job: Any, log: Path, environment: Mapping[str, str] | None = None, cwd: Path | None = None
+    ) -> None:
+        self.log = log
+        log.parent.mkdir(parents=True, exist_ok=True)
+        with log.open("wb") as output:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                env=environment or child_environment(),
+                cwd=cwd,
+                start_new_session=True,
+            )
+        self._watchdog = subprocess.Popen(
+            [sys.executable, "-I", "-S", watchdog.__file__, str(self._process.pid)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        # The job may hold a key, so it stays off the command line. The child waits for it, and so is watched first.
+        assert self._process.stdin
+        with contextlib.suppress(BrokenPipeError), self._process.stdin as pipe:
+            pipe.write(json.dumps(job).encode())
+
+    @property
+    def is_running(self) -> bool:
+        return self._process.poll() is None
+
+    def wait(self, meanwhile: Callable[[], None] = lambda: None) -> None:
+        """Waits for a clean exit, and leaves nothing of the child behind."""
+        with self:
+            while self.is_running:
+                meanwhile()
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self._process.wait(timeout=1)
+            meanwhile()
+            if self._process.returncode:
+                raise ChildFailedError(self.log, self._process.returncode)
+
+    def stop(self) -> None:
+        if self._watchdog.returncode is None:
+            watchdog.kill_session(self._process.pid)
+            self._watchdog.kill()
+            self._watchdog.communicate()
+            self._process.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+
+def read_job() -> Any:
+    """In the child: what the parent asked for."""
+    return json.load(sys.stdin)

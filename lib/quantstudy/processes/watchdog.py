@@ -1,0 +1,34 @@
+"""Kills a session once its standard input ends, which it does however the process at the other end dies.
+
+A kernel that is killed runs no `finally`, so this has to be a process of its own. It imports next to nothing.
+"""
+
+import contextlib
+import os
+import signal
+import sys
+import time
+
+
+def _living_members(session: int) -> list[int]:
+    members = []
+    for name in filter(str.isdigit, os.listdir("/proc")):  # noqa: PTH208
+        with contextlib.suppress(OSError), open(f"/proc/{name}/stat") as stat:  # noqa: PTH123
+            state, _, _, its_session = stat.read().rpartition(")")[2].split()[:4]
+            if int(its_session) == session and state != "Z":
+                members.append(int(name))
+    return members
+
+
+def kill_session(session: int) -> None:
+    deadline = time.monotonic() + 30  # a process that is freeing a GPU can take a while to go
+    while (members := _living_members(session)) and time.monotonic() < deadline:
+        for pid in members:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        time.sleep(0.05)
+
+
+if __name__ == "__main__":
+    sys.stdin.buffer.read()
+    kill_session(int(sys.argv[1]))

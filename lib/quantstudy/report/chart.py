@@ -1,0 +1,103 @@
+"""What all plots share: one colour for each scheme, one marker for each mode, and a title that states a finding."""
+
+import base64
+import io
+import textwrap
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib
+import pandas as pd
+import seaborn as sns
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+
+MARKERS = {"eager": "o", "graphs": "s", "compiled": "D"}
+_GREY = "#555555"
+_COLOUR_BLIND_SAFE = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#882255", "#999933", "#332288"]
+_WIDTH_INCHES = 10
+_DOTS_PER_INCH = 120
+
+
+@dataclass
+class Chart:
+    """Shows itself in a notebook, with alt text. `figure` is matplotlib's, to change or save."""
+
+    figure: Figure
+    description: str
+
+    def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, str], dict[str, Any]]:
+        image = io.BytesIO()
+        with plot_style():
+            self.figure.savefig(image, format="png", dpi=_DOTS_PER_INCH)
+        data = {"image/png": base64.b64encode(image.getvalue()).decode(), "text/plain": self.description}
+        return data, {"image/png": {"alt": self.description}}
+
+
+@dataclass(frozen=True)
+class Panel:
+    rows: pd.DataFrame  # scheme, mode, value, low, high
+    label: str
+    neutral: float | None = None  # where a comparison would show no difference
+
+
+@contextmanager
+def plot_style() -> Iterator[None]:
+    """A name with two dollar signs in it is not mathematics."""
+    with sns.axes_style("whitegrid"), matplotlib.rc_context({"text.parse_math": False, "font.size": 10}):
+        yield
+
+
+def colours(schemes: list[str]) -> dict[str, str]:
+    """The baseline, which is first, is grey. Rows are labelled, so colours may repeat in a long study."""
+    palette = _COLOUR_BLIND_SAFE
+    return {name: palette[(index - 1) % len(palette)] if index else _GREY for index, name in enumerate(schemes)}
+
+
+def new_figure(title: str, height: float) -> Figure:
+    figure = Figure(figsize=(_WIDTH_INCHES, height), layout="constrained")
+    figure.suptitle(textwrap.fill(title, 95), x=0.01, ha="left", fontweight="bold", fontsize=12)
+    return figure
+
+
+def interval_chart(title: str, panels: list[Panel], all_schemes: list[str], show_modes: bool = True) -> Chart:
+    """Panels side by side, with a row for each scheme and a whisker for each 95% interval."""
+    panels = [panel for panel in panels if not panel.rows.empty]
+    rows = pd.concat(panel.rows for panel in panels)
+    schemes = [scheme for scheme in all_schemes if scheme in set(rows["scheme"])]
+    modes = [mode for mode in MARKERS if mode in set(rows["mode"])] if show_modes else []
+    with plot_style():
+        figure = new_figure(title, 1.5 + len(schemes) * (0.22 + 0.13 * max(len(modes), 1)))
+        all_axes = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
+        for axes, panel in zip(all_axes, panels, strict=True):
+            _draw_panel(axes, panel, schemes, modes, colours(all_schemes))
+        all_axes[0].set_yticks(range(len(schemes)), [textwrap.fill(scheme, 28) for scheme in schemes])
+        all_axes[0].set_ylim(len(schemes) - 0.5, -0.5)
+        if modes:
+            keys = [Line2D([], [], color=_GREY, linestyle="", label=mode, **_marker(mode)) for mode in modes]
+            figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
+    return Chart(
+        figure,
+        f"{title}. By scheme, with 95% intervals: {'; '.join(each.label for each in panels)}.".replace("\n", ", "),
+    )
+
+
+def _marker(mode: str) -> dict[str, Any]:
+    return {"marker": MARKERS[mode], "markersize": 6} | ({"markerfacecolor": "white"} if mode == "eager" else {})
+
+
+def _draw_panel(axes: Any, panel: Panel, schemes: list[str], modes: list[str], colour: dict[str, str]) -> None:
+    for row in panel.rows.itertuples():
+        y = schemes.index(row.scheme) + (0.28 * (modes.index(row.mode) - (len(modes) - 1) / 2) if modes else 0)
+        axes.plot([row.low, row.high], [y, y], color=colour[row.scheme], linewidth=2)
+        axes.plot(row.value, y, color=colour[row.scheme], **_marker(row.mode if modes else "graphs"))
+    if panel.neutral is not None:
+        axes.axvline(panel.neutral, color="black", linewidth=1, linestyle="--", zorder=1)
+    elif panel.rows["low"].min() >= 0:
+        axes.set_xlim(left=0, right=axes.get_xlim()[1] * 1.03)
+    axes.set_xlabel(panel.label)
+    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    axes.grid(axis="y", visible=False)

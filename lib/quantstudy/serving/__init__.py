@@ -1,0 +1,1 @@
+"""Starting, proving, diagnosing and stopping vLLM servers."""

@@ -1,0 +1,85 @@
+"""Starting and stopping servers, through the process that owns them."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import socket
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from quantstudy.processes.child import Child, ChildFailedError
+from quantstudy.serving.command import server_environment
+from quantstudy.serving.endpoint import Endpoint
+from quantstudy.study.machine import Machine
+
+ADDRESS_VARIABLE = "QUANTSTUDY_LAUNCHER"
+
+
+class Launcher:
+    """Joins the launcher of the study that runs this notebook or, in a notebook run alone, starts one."""
+
+    def __init__(self, machine: Machine, log: Path) -> None:
+        self._child: Child | None = None
+        self.address = os.environ.get(ADDRESS_VARIABLE, "")
+        if not self.address:
+            self.address = str(Path(tempfile.mkdtemp(prefix="quantstudy-")) / "launcher")  # only its owner can enter
+            job = {"address": self.address, "preload": not machine.gpus}
+            self._child = Child("quantstudy.serving.launcher_process", job, log, server_environment(machine))
+
+    @property
+    def is_shared(self) -> bool:
+        return self._child is None
+
+    def start(self, label: str, command: list[str], environment: dict[str, str], log: Path) -> "Server":
+        log.parent.mkdir(parents=True, exist_ok=True)
+        found = self.ask("start", label=label, command=command, environment=environment, log=str(log))
+        return Server(self, label, found["pid"], Endpoint(**found["endpoint"]), Path(found["log"]), found["began"])
+
+    def stop(self, labels: list[str]) -> None:
+        self.ask("stop", labels=labels)
+
+    def ask(self, verb: str, **arguments: Any) -> Any:
+        while self._child and not Path(self.address).exists():
+            if not self._child.is_running:
+                raise ChildFailedError(self._child.log, 1)
+            time.sleep(0.05)
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.connect(self.address)
+            connection.sendall(json.dumps([verb, arguments]).encode())
+            connection.shutdown(socket.SHUT_WR)
+            return json.load(connection.makefile())
+
+    def close(self) -> None:
+        if self._child:
+            self._child.stop()
+            shutil.rmtree(Path(self.address).parent, ignore_errors=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+@dataclass(frozen=True)
+class Server:
+    launcher: Launcher
+    label: str
+    pid: int
+    endpoint: Endpoint
+    log: Path
+    began: float
+
+    def exit_status(self) -> int | None:
+        return self.launcher.ask("exit_status", label=self.label)
+
+    def log_stacks(self) -> None:
+        """Has every process of the server write where it stands to the log. Any that cannot yet do so ends."""
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGUSR2)
+        time.sleep(1)

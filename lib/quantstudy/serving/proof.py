@@ -1,0 +1,59 @@
+"""Holding a live server to its label."""
+
+import json
+
+from quantstudy.runs.records import Layer, Proof
+from quantstudy.schemes.scheme import ROUTERS, VISION_PARTS, Scheme, has_part, in_both_spellings
+from quantstudy.serving.endpoint import PROOF_ROUTE, Endpoint
+
+
+def ask_for_proof(endpoint: Endpoint) -> tuple[Proof, float]:
+    """The workers' accounts as one, and when the server became ready."""
+    answer = json.loads(endpoint.call(PROOF_ROUTE))
+    workers = answer["workers"]
+    layers: dict[str, Layer] = {}
+    for shard in (Layer(**layer) for worker in workers for layer in worker["layers"]):
+        whole = layers.setdefault(shard.name, shard)
+        if whole is not shard:
+            whole.parameters += shard.parameters
+            whole.quantized &= shard.quantized
+    merged = {
+        "layers": list(layers.values()),
+        "parameters": sum(worker["parameters"] for worker in workers),
+        "weight_bytes": sum(worker["weight_bytes"] for worker in workers),
+        "compiled": all(worker["compiled"] for worker in workers),
+        "kv_cache_tokens": answer["kv_cache_tokens"],
+    }
+    return Proof(**workers[0] | merged), answer["ready_at"]
+
+
+def find_mismatch(proof: Proof, scheme: Scheme, mode: str, on_gpu: bool) -> str | None:
+    """How the server differs from its label, if it does."""
+    if proof.compiled != (mode == "compiled"):
+        return f"the mode is {mode}, but the model was {'' if proof.compiled else 'not '}compiled"
+    has_graphs = proof.cudagraph_mode != "NONE" and proof.graphs_captured > 0
+    if on_gpu and has_graphs != (mode != "eager"):
+        return f"the mode is {mode}, but vLLM captured {proof.graphs_captured} CUDA graphs ({proof.cudagraph_mode})"
+    if proof.dtype != scheme.dtype:
+        return f"{scheme.dtype} was asked for, but the model runs in {proof.dtype}"
+    if scheme.kv_cache_dtype != "auto" and not proof.kv_cache_dtype.startswith(scheme.kv_cache_dtype):
+        return f"a KV cache in {scheme.kv_cache_dtype} was asked for, but it is {proof.kv_cache_dtype}"
+    return _layer_mismatch(proof, scheme)
+
+
+def _layer_mismatch(proof: Proof, scheme: Scheme) -> str | None:
+    quantized = [layer for layer in proof.layers if layer.quantized]
+    if bool(quantized) != scheme.is_quantized:
+        return f"{len(quantized)} of {len(proof.layers)} layers are quantized"
+    if not scheme.method:  # a given checkpoint or recipe decides for itself which layers to leave
+        return None
+    ignored = in_both_spellings(scheme.ignore)
+    for name in scheme.ignore:
+        if not any(has_part(layer.name, in_both_spellings([name])) for layer in proof.layers):
+            return f"`ignore` names `{name}`, which is in no layer's name (they read like {proof.layers[0].name})"
+    if wrong := [layer.name for layer in quantized if has_part(layer.name, ignored)]:
+        return f"{len(wrong)} layers that were to be left alone are quantized, such as {wrong[0]}"
+    may_stay = [*ignored, *ROUTERS, *VISION_PARTS]
+    if left := [layer.name for layer in proof.linears if not layer.quantized and not has_part(layer.name, may_stay)]:
+        return f"{len(left)} of {len(proof.linears)} linear layers were left unquantized, such as {left[0]}"
+    return None

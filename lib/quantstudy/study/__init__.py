@@ -1,0 +1,1 @@
+"""What is asked: the parameters, the machine and the model."""

@@ -1,0 +1,56 @@
+"""A notebook's parameters, whether papermill injected them or a person edited the cell."""
+
+import ast
+import os
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from quantstudy.errors import BadInputError, suggest
+from quantstudy.study.forgiving import normal_key
+from quantstudy.study.parameters import Study
+
+NOTEBOOKS = Path(__file__).resolve().parents[3] / "notebooks"
+
+
+def notebook_parameters(namespace: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
+    """The values that the notebook's parameter cells set.
+
+    papermill only warns of a misspelt name, so the cells themselves are read. They are found by their place: the
+    notebook's own starts with `# Parameters`, and so does the one that papermill injects after it.
+    """
+    _leave_notebook_folder()
+    names = [name for name in known if name in namespace and name in _assigned_in(namespace, last_only=False)]
+    values = {name: namespace[name] for name in names}
+    for name in _assigned_in(namespace, last_only=True):
+        if normal_key(name) not in known:
+            raise BadInputError(f"Unknown parameter `{name}`. {suggest(normal_key(name), known)}")
+        values[normal_key(name)] = namespace[name]
+    return values
+
+
+def _assigned_in(namespace: Mapping[str, Any], last_only: bool) -> list[str]:
+    history = [cell for cell in namespace["In"] if cell.strip()]
+    # If someone removed the comment, the cell that ran just before this one is the best guess.
+    cells = [cell for cell in history if cell.lstrip().startswith("# Parameters")] or history[-2:-1]
+    is_injected = bool(cells) and cells[-1].startswith("# Parameters\n")
+    return [
+        target.id
+        for cell in cells[-2 if is_injected and not last_only else -1 :]
+        for statement in ast.parse(cell).body
+        if isinstance(statement, ast.Assign)
+        for target in statement.targets
+        if isinstance(target, ast.Name) and not target.id.startswith("_")
+    ]
+
+
+def _leave_notebook_folder() -> None:
+    """JupyterLab starts in notebooks/ and papermill in the caller's folder; paths should mean the same in both."""
+    if Path.cwd() == NOTEBOOKS and "JPY_SESSION_NAME" in os.environ:
+        os.chdir(NOTEBOOKS.parent)
+
+
+def study_overrides(namespace: Mapping[str, Any], own: Collection[str]) -> dict[str, Any]:
+    """The study's parameters that were set in a stage's notebook, beside the stage's `own`."""
+    values = notebook_parameters(namespace, [*own, *Study.model_fields])
+    return {name: value for name, value in values.items() if name not in own and (name, value) != ("model", None)}

@@ -1,0 +1,195 @@
+"""A study's parameters and their defaults. docs/parameters.md explains each."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, PrivateAttr, field_validator, model_validator
+
+from quantstudy.study.forgiving import (
+    Count,
+    EngineArgs,
+    Environment,
+    Listed,
+    ListedOrNone,
+    Numeric,
+    Parsed,
+    Section,
+    Word,
+    normal_key,
+)
+
+BASELINE = "baseline"
+BUILTIN = "builtin"
+
+Mode = Annotated[Literal["eager", "graphs", "compiled"], Word]
+Name = Annotated[str, Field(min_length=1, max_length=100, pattern=r"^[^\x00-\x1f]+$")]
+OptionalText = Annotated[str | None, Parsed]
+OptionalCount = Annotated[Count | None, Parsed]
+OptionalFlag = Annotated[bool | None, Parsed]
+Modes = Annotated[Annotated[list[Mode], Field(min_length=1)] | None, ListedOrNone]
+
+
+class Calibration(Section):
+    source: str = BUILTIN
+    samples: Count = 64
+    length: Count = 512
+    subset: OptionalText = None
+    split: str = "train"
+    column: OptionalText = None
+
+    @classmethod
+    def from_text(cls, text: str) -> dict[str, str]:
+        return {"source": text}
+
+
+class SchemeEntry(Section):
+    """One line of `schemes`, as the user wrote it."""
+
+    name: Name | None = None
+    scheme: Annotated[str | None, Word] = None
+    checkpoint: OptionalText = None
+    revision: OptionalText = None
+    torchao_config: Annotated[dict[str, Any] | str | None, Parsed] = None
+    recipe: OptionalText = None
+    group_size: OptionalCount = None
+    ignore: Annotated[list[str], Listed] = []
+    calibration: Annotated[Calibration | None, Parsed] = None
+    load: Annotated[Literal["checkpoint", "on-the-fly"] | None, Word] = None
+    kv_cache_dtype: OptionalText = None
+    modes: Modes = None
+    tensor_parallel: OptionalCount = None
+    pipeline_parallel: OptionalCount = None
+    engine_args: EngineArgs = {}
+    env: Environment = {}
+
+    @classmethod
+    def from_text(cls, text: str) -> dict[str, str]:
+        return {"scheme": text}
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        given = [key for key in ("scheme", "checkpoint", "torchao_config", "recipe") if getattr(self, key)]
+        if len(given) > 1:
+            raise ValueError(f"`{given[0]}` and `{given[1]}` each say what to serve; keep one")
+        if not (given or self.name or self.kv_cache_dtype):
+            raise ValueError("needs one of `scheme`, `checkpoint`, `torchao_config`, `recipe` or `kv_cache_dtype`")
+        return self
+
+
+class Workload(Section):
+    name: Name
+    input_tokens: Count = 128
+    output_tokens: Annotated[Count, Field(ge=2)] = 32  # time per output token needs a second token
+    concurrency: Count = 1
+    requests: OptionalCount = None
+
+    @model_validator(mode="after")
+    def _fills_its_concurrency(self) -> Self:
+        if self.requests_per_block < self.concurrency:
+            raise ValueError(f"{self.requests} requests cannot fill a concurrency of {self.concurrency}; ask for more")
+        return self
+
+    @property
+    def requests_per_block(self) -> int:
+        return self.requests or 2 * self.concurrency
+
+    @property
+    def total_tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+
+class Task(Section):
+    name: Name
+    limit: OptionalCount = None
+    num_fewshot: Annotated[Annotated[int, Field(ge=0), Numeric] | None, Parsed] = None
+    chat_template: OptionalFlag = None
+    max_gen_tokens: OptionalCount = None
+
+    @classmethod
+    def from_text(cls, text: str) -> dict[str, str]:
+        return {"name": text}
+
+    @field_validator("name")
+    @classmethod
+    def _builtin_in_any_case(cls, name: str) -> str:
+        return BUILTIN if name.lower() == BUILTIN else name
+
+
+class Study(Section):
+    name: Annotated[Name | None, Parsed] = None
+    model: Annotated[str, Field(min_length=1)]
+    revision: OptionalText = None
+    schemes: Annotated[list[SchemeEntry] | None, ListedOrNone] = None
+    reference: str = BASELINE
+    modes: Modes = None
+    dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], Word] = "auto"
+    calibration: Calibration = Calibration()
+    workloads: Annotated[list[Workload], Listed] = [
+        Workload(name="latency", concurrency=1),
+        Workload(name="throughput", concurrency=8),
+    ]
+    rounds: Annotated[Count, Field(ge=2)] = 8  # an interval needs two
+    tasks: Annotated[list[Task], Listed] = [Task(name=BUILTIN)]
+    limit: OptionalCount = 200
+    chat_template: bool = False
+    add_bos: OptionalFlag = None
+    context_length: Annotated[Annotated[Count, Field(ge=16)] | None, Parsed] = None
+    data_dir: OptionalText = None
+    devices: Annotated[list[Annotated[int, Field(ge=0), Numeric]] | None, ListedOrNone] = None
+    tensor_parallel: Count = 1
+    pipeline_parallel: Count = 1
+    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1), Numeric] = 0.9
+    memory_gb: Annotated[Annotated[float, Field(gt=0, allow_inf_nan=False), Numeric] | None, Parsed] = None
+    engine_args: EngineArgs = {}
+    env: Environment = {}
+    trust_remote_code: bool = False
+    start_timeout: Count = 1800
+    seed: Annotated[int, Field(ge=0, lt=2**32), Numeric] = 0
+    output_dir: Annotated[str, Field(min_length=1)] = "runs"
+
+    _places: dict[tuple[str | int, ...], str] = PrivateAttr(default_factory=dict)
+
+    @field_validator("name")
+    @classmethod
+    def _is_one_folder(cls, name: str | None) -> str | None:
+        if name and (name.startswith(".") or re.search(r"[/\\]", name)):
+            raise ValueError("is a folder's name, so it takes no slash or leading dot; `output_dir` says where it goes")
+        return name
+
+    @model_validator(mode="after")
+    def _asks_something_once(self) -> Self:
+        if not self.workloads and not self.tasks:
+            raise ValueError("with no workloads and no tasks there is nothing to measure; add one")
+        for kind, names in [
+            ("workload or task", [item.name for item in self.workloads] + [item.name for item in self.tasks]),
+            ("device", self.devices or []),
+        ]:
+            if twice := repeated(names):
+                raise ValueError(f"the {kind} `{twice[0]}` is there twice; remove or rename one")
+        return self
+
+    @property
+    def run_folder(self) -> Path:
+        name = self.name or Path(self.model).expanduser().resolve().name.lstrip(".")
+        return Path(self.output_dir).expanduser().resolve() / name
+
+    @property
+    def data_folder(self) -> Path:
+        """Where lm-eval runs: the `datasets` library takes a relative folder named like a hub id before the hub."""
+        return Path(self.data_dir or ".").expanduser().resolve()
+
+    def place(self, *path: str | int) -> str:
+        """`file, line N: ` for a value that came from a file, to start an error message with."""
+        return place_in(self._places, path)
+
+
+def place_in(places: dict[tuple[str | int, ...], str], path: tuple[str | int, ...]) -> str:
+    path = tuple(part if isinstance(part, int) else normal_key(part) for part in path)
+    return next((f"{places[path[:end]]}: " for end in range(len(path), -1, -1) if path[:end] in places), "")
+
+
+def repeated(items: Iterable[object]) -> list[object]:
+    return [item for item, count in Counter(items).items() if count > 1]
