@@ -1,0 +1,93 @@
+"""Configs without weights, in the shapes of well-known models. Planning needs nothing more."""
+
+import json
+
+from quantstudy.planning.plan import make_plan
+from quantstudy.study.machine import Machine, detect_machine
+from quantstudy.study.reading import check_study
+
+
+def _decoder(family, hidden, width, layers, heads, kv_heads, vocabulary, context, tied=False, **more):
+    return {
+        "architectures": [f"{family}ForCausalLM"],
+        "model_type": family.lower(),
+        "hidden_size": hidden,
+        "intermediate_size": width,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": vocabulary,
+        "max_position_embeddings": context,
+        "tie_word_embeddings": tied,
+        "torch_dtype": "bfloat16",
+    } | more
+
+
+SMOL_135M = _decoder("Llama", 576, 1536, 30, 9, 3, 49152, 8192, tied=True)
+QWEN_06B = _decoder("Qwen3", 1024, 3072, 28, 16, 8, 151936, 40960, tied=True, head_dim=128)
+QWEN_7B = _decoder("Qwen2", 3584, 18944, 28, 28, 4, 152064, 32768)
+MISTRAL_7B = _decoder("Mistral", 4096, 14336, 32, 32, 8, 32768, 32768)
+LLAMA_8B = _decoder("Llama", 4096, 14336, 32, 32, 8, 128256, 8192)
+LLAMA_70B = _decoder("Llama", 8192, 28672, 80, 64, 8, 128256, 131072)
+QWEN_72B = _decoder("Qwen2", 8192, 29568, 80, 64, 8, 152064, 32768)
+MIXTRAL = _decoder("Mixtral", 4096, 14336, 32, 32, 8, 32000, 32768, num_local_experts=8, num_experts_per_tok=2)
+
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm", "zero_point": True}
+NF4 = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
+
+
+def _compressed(format, weights, activations=None):
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": activations}
+    return {"quant_method": "compressed-tensors", "format": format, "ignore": ["lm_head"], "config_groups": {"all": group}}
+
+
+W4A16 = _compressed("pack-quantized", {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 128})
+W8A8 = _compressed(
+    "int-quantized",
+    {"num_bits": 8, "type": "int", "strategy": "channel"},
+    {"num_bits": 8, "type": "int", "strategy": "token", "dynamic": True},
+)
+
+# What stands in for each model that a ready study names.
+STAND_INS = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": SMOL_135M,
+    "Qwen/Qwen3-0.6B": QWEN_06B,
+    "Qwen/Qwen2.5-7B-Instruct": QWEN_7B,
+    "mistralai/Mistral-7B-Instruct-v0.3": MISTRAL_7B,
+    "meta-llama/Meta-Llama-3-8B": LLAMA_8B,
+    "hugging-quants/Meta-Llama-3.1-70B-BNB-NF4-BF16": LLAMA_70B | {"quantization_config": NF4},
+    "RedHatAI/Meta-Llama-3.1-8B-Instruct-quantized.w4a16": LLAMA_8B | {"quantization_config": W4A16},
+    "neuralmagic/Meta-Llama-3.1-8B-Instruct-quantized.w8a8": LLAMA_8B | {"quantization_config": W8A8},
+}
+
+# The GPUs that each ready study's comment asks for.
+GPU_STUDIES = {
+    "gpu-check": "9.0,80,1",
+    "llama3-8b-gpu": "9.0,80,1",
+    "llama3-70b-bnb": "8.0,32,2",
+    "chat-accuracy": "8.9,24,1",
+    "mistral-7b-awq": "8.6,24,1",
+    "quick": "8.0,40,1",
+}
+
+
+def write_config(folder, config, quantization=None):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config | ({"quantization_config": quantization} if quantization else {})))
+    return str(folder)
+
+
+def write_stand_ins(root):
+    """With `root` as the working folder, each hub id is a folder."""
+    for name, config in STAND_INS.items():
+        write_config(root / name, config)
+
+
+def cpu(gigabytes=64):
+    memory = int(gigabytes * 1e9)
+    return Machine(processor="test", cores=2, cpu_flags=["avx512f"], memory_bytes=memory, free_memory_bytes=memory)
+
+
+def plan_for(model, gpus=None, **parameters):
+    machine = detect_machine(gpus) if isinstance(gpus, str) else gpus or cpu()
+    return make_plan(check_study({"model": model} | parameters), machine)

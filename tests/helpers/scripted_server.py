@@ -1,0 +1,62 @@
+"""A stand-in for vLLM's completions route, with known delays and chosen faults."""
+
+import asyncio
+import contextlib
+import json
+import threading
+
+from aiohttp import web
+
+from quantstudy.serving.endpoint import HOST, Endpoint
+
+
+class Script:
+    def __init__(self, first_seconds=0.0, next_seconds=0.0, tokens_per_chunk=1, fault=None, hold_until=0):
+        self.first_seconds, self.next_seconds, self.tokens_per_chunk = first_seconds, next_seconds, tokens_per_chunk
+        self.fault, self.hold_until = fault, hold_until
+        self.in_flight = self.most_in_flight = 0
+        self.requests = []
+
+    async def complete(self, request):
+        body = await request.json()
+        self.requests.append(body)
+        if self.fault == "refuses":
+            return web.Response(status=400, text="too long")
+        self.in_flight += 1
+        self.most_in_flight = max(self.most_in_flight, self.in_flight)
+        async with asyncio.timeout(10):
+            while self.most_in_flight < self.hold_until:
+                await asyncio.sleep(0.01)
+        response = web.StreamResponse()
+        await response.prepare(request)
+        tokens = {"silent": 0, "stops-early": body["max_tokens"] - 1}.get(self.fault, body["max_tokens"])
+        for sent in range(0, tokens, self.tokens_per_chunk):
+            await asyncio.sleep(self.next_seconds * self.tokens_per_chunk if sent else self.first_seconds)
+            await response.write(b'data: {"choices": [{"text": "x"}]}\n\n')
+        usage = {"prompt_tokens": len(body["prompt"]), "completion_tokens": tokens}
+        last = {"error": "engine died"} if self.fault == "dies" else {"choices": [], "usage": usage}
+        self.in_flight -= 1
+        await response.write(f"data: {json.dumps(last)}\n\ndata: [DONE]\n\n".encode())
+        return response
+
+    async def metrics(self, request):
+        hits = 64 if self.fault == "caches" else 0
+        return web.Response(text=f'vllm:num_preemptions_total{{engine="0"}} 0.0\nvllm:prefix_cache_hits_total {hits}\n')
+
+
+@contextlib.contextmanager
+def serve(script):
+    app = web.Application()
+    app.add_routes([web.post("/v1/completions", script.complete), web.get("/metrics", script.metrics)])
+    loop, runner = asyncio.new_event_loop(), web.AppRunner(app)
+    loop.run_until_complete(runner.setup())
+    loop.run_until_complete(web.TCPSite(runner, HOST, 0, backlog=1024).start())
+    thread = threading.Thread(target=loop.run_forever)
+    thread.start()
+    try:
+        yield Endpoint(runner.addresses[0][1], "scripted", "key")
+    finally:
+        asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()

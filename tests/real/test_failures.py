@@ -1,0 +1,147 @@
+"""Real failures, provoked in one study: each is named rightly, and the other variants finish."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import time
+
+import psutil
+import pytest
+from helpers import studies
+
+# vLLM plugins, as a user's own code might be, each switched on for one entry through PYTHONPATH.
+PLUGINS = {
+    "untraceable": """
+def register():
+    from vllm.model_executor.models.llama import LlamaMLP
+    forward = LlamaMLP.forward
+    LlamaMLP.forward = lambda self, x: forward(self, x) if x.abs().sum() >= 0 else x
+""",
+    "strange": """
+def register():
+    from vllm.model_executor.models.llama import LlamaModel
+    def load_weights(self, weights):
+        raise LookupError("a fault that nobody foresaw")
+    LlamaModel.load_weights = load_weights
+""",
+}
+CAUSES = {
+    ("no-compiler", "compiled"): ("starting", "found no C++ compiler", "InvalidCxxCompiler"),
+    ("untraceable", "compiled"): ("starting", "cannot compile this model", "Data-dependent branching"),
+    ("no-dynamo", "compiled"): ("starting", "Dynamo is switched off", "aot_compile"),
+    ("small-cache", "eager"): ("starting", "KV cache is too small", "ValueError"),
+    ("truncated", "eager"): ("starting", "truncated or damaged", "SafetensorError"),
+    ("strange", "eager"): ("starting", "not one that quantstudy knows", "LookupError: a fault that nobody foresaw"),
+    ("misspelt-flag", "eager"): ("starting", "refused its command line", "--blok-size"),
+    ("killed", "eager"): ("timing", "process was killed", ""),
+    ("bad-recipe", "eager"): ("quantizing", "", "NoSuchModifier"),
+    ("undivided", "eager"): ("proving", "not what its label says", "0 of 8 layers are quantized"),
+}
+
+
+def _plugin(folder, name):
+    info = folder / name / f"{name}-1.dist-info"
+    info.mkdir(parents=True)
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(f"[vllm.general_plugins]\n{name} = {name}:register\n")
+    (folder / name / f"{name}.py").write_text(PLUGINS[name])
+    return {"PYTHONPATH": str(folder / name)}
+
+
+def _engine_of(run, scheme):
+    for process in studies.processes_writing_in(run):
+        with contextlib.suppress(psutil.Error):
+            if "EngineCore" in process.name() and any(f"-{scheme}-" in file.path for file in process.open_files()):
+                return process
+    return None
+
+
+def _wait_for(condition, study):
+    while not (found := condition()):
+        assert study.poll() is None, study.stdout.read()
+        time.sleep(0.05)
+    return found
+
+
+def _is_timing(run):
+    with contextlib.suppress(OSError, ValueError):
+        return json.loads((run / "logs/progress.json").read_text())[0] == "timing"
+    return False
+
+
+@pytest.fixture(scope="module")
+def finished(tiny_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("failures")
+    os.truncate(shutil.copytree(tiny_model, folder / "cut") / "model.safetensors", 100_000)
+    (folder / "recipe.yaml").write_text("one_stage: {some_modifiers: {NoSuchModifier: {}}}")
+    plain = {"scheme": "baseline"}
+    no_compiler = {"CXX": str(folder / "no-such-g++"), "VLLM_CACHE_ROOT": str(folder / "cache")}
+    schemes = [
+        plain | {"name": "killed"},
+        plain | {"name": "no-compiler", "modes": ["eager", "compiled"], "env": no_compiler},
+        plain | {"name": "untraceable", "modes": ["compiled"], "env": _plugin(folder, "untraceable")},
+        plain | {"name": "no-dynamo", "modes": ["compiled"], "env": {"TORCHDYNAMO_DISABLE": 1}},
+        plain | {"name": "strange", "env": _plugin(folder, "strange")},
+        plain | {"name": "small-cache", "engine_args": {"kv_cache_memory_bytes": 140_000}},
+        plain | {"name": "misspelt-flag", "engine_args": {"blok_size": 32}},
+        {"name": "truncated", "checkpoint": folder / "cut"},
+        {"name": "bad-recipe", "recipe": folder / "recipe.yaml"},
+        {"name": "undivided", "torchao_config": {"_type": "PrototypeInt4WeightOnlyConfig", "_data": {"group_size": 96}}},
+    ]
+    workloads = [{"name": "load", "input_tokens": 16, "output_tokens": 200, "concurrency": 4, "requests": 4}]
+    settings = studies.SMALL | {"workloads": workloads, "limit": 4}
+    file = studies.write_study(folder, model=tiny_model, schemes=schemes, modes="eager", **settings)
+    with subprocess.Popen(studies.command("study", file), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as study:
+        engine = _wait_for(lambda: _engine_of(folder / "run", "killed"), study)
+        _wait_for(lambda: _is_timing(folder / "run"), study)
+        _wait_for(lambda: engine.cpu_percent(0.05) > 50, study)  # it is its turn
+        engine.kill()
+        return folder / "run", study.communicate()[0], study.returncode
+
+
+@pytest.mark.parametrize("variant", CAUSES, ids=lambda variant: variant[0])
+def test_a_failure_is_named_in_the_table_the_terminal_and_the_report(finished, variant):
+    run, terminal, _ = finished
+    row, (stage, meaning, error) = studies.read_variants(run)[variant], CAUSES[variant]
+    assert row["status"] == "failed"
+    for words in (f"While {stage}", meaning, error):
+        assert words in row["reason"]
+    assert (run / row["log"]).stat().st_size
+    assert all(words in terminal for words in (meaning, error, row["remedy"], row["log"]))
+    assert all(words in (run / "report.html").read_text() for words in (meaning, error, row["log"]))
+    assert not any(key[:2] == variant for key in studies.read_results(run))
+
+
+def test_the_other_variants_finish_and_the_command_exits_1(finished):
+    run, _, status = finished
+    measured = [key for key, row in studies.read_variants(run).items() if row["status"] == "measured"]
+    assert (status, measured) == (1, [("baseline", "eager"), ("no-compiler", "eager")])
+    assert studies.read_results(run)["no-compiler", "eager", "builtin_perplexity", "word_perplexity"][0] > 1
+    assert studies.processes_writing_in(run) == []
+
+
+def test_a_start_that_hangs_says_where_it_stood(tiny_model, tmp_path):
+    template = tmp_path / "template"
+    os.mkfifo(template)  # opening it blocks, as a dead network disk would
+    file = studies.write_study(
+        tmp_path, model=tiny_model, schemes=[], modes="eager", tasks=[], start_timeout=15, engine_args={"chat_template": template}
+    )
+    assert studies.quantstudy("study", file).returncode == 1
+    reason = studies.read_variants(tmp_path / "run")["baseline", "eager"]["reason"]
+    assert "timed out" in reason
+    assert "load_chat_template" in reason
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=lambda how: how.name)
+def test_no_server_outlives_a_command_that_is_stopped(tiny_model, tmp_path, how):
+    file = studies.write_study(tmp_path, model=tiny_model, schemes=[], modes="eager", tasks=[], rounds=1000)
+    with subprocess.Popen(studies.command("study", file), stdout=subprocess.PIPE, text=True) as study:
+        _wait_for(lambda: _is_timing(tmp_path / "run"), study)
+        family = psutil.Process(study.pid).children(recursive=True)
+        assert any("EngineCore" in process.name() for process in family)
+        study.send_signal(how)
+        _, alive = psutil.wait_procs(family, timeout=15)
+    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []

@@ -1,0 +1,63 @@
+import json
+
+import pytest
+
+from quantstudy.accuracy.builtin import last_word_items
+from quantstudy.errors import BadInputError
+from quantstudy.schemes.calibration import calibration_samples
+from quantstudy.study.builtin_text import calibration_paragraphs, evaluation_paragraphs
+from quantstudy.study.parameters import Calibration
+
+
+class Words:
+    def encode(self, text, add_special_tokens):
+        return text.split()
+
+    def apply_chat_template(self, turns, tokenize):
+        return " ".join(turn["content"] for turn in turns)
+
+
+def words_of(source, samples=2, **options):
+    drawn = calibration_samples(Calibration(source=str(source), samples=samples, length=2, **options), Words(), seed=0)
+    return sorted(word for sample in drawn for word in sample)
+
+
+def test_built_in_calibration_text_is_apart_from_the_tasks():
+    calibration = " ".join(calibration_paragraphs())
+    assert min(len(evaluation_paragraphs()), len(last_word_items())) > 200
+    assert len(calibration.split()) > 20_000
+    for words in (paragraph.split() for paragraph in evaluation_paragraphs()):
+        assert not any(f" {' '.join(words[start : start + 10])} " in calibration for start in range(0, len(words) - 9, 5))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", "\ufeffa b\r\n\r\nc d"),
+        ("a.jsonl", '{"text": "a b"}\n\n{"Text": "c d", "id": 2}\n'),
+        ("a.json", json.dumps([{"text": "a b"}, "c d"], indent=2)),
+        ("a.jsonl", json.dumps({"messages": [{"content": "a b"}, {"content": "c d"}]})),
+    ],
+)
+def test_a_local_file_is_read(tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    assert words_of(tmp_path / name) == list("abcd")
+
+
+def test_a_data_set_is_streamed_once_and_then_works_offline(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # `datasets` takes a folder named like a hub id before the hub
+    (tmp_path / "org/set").mkdir(parents=True)
+    (tmp_path / "org/set/train.jsonl").write_text('{"body": "a b"}\n{"body": "c d"}\n')
+    assert words_of("org/set", column="body") == list("abcd")
+    (tmp_path / "org/set/train.jsonl").unlink()
+    assert words_of("org/set", column="body") == list("abcd")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [('{"text": "a"}\n{"text": ', "line 2: this is not valid JSON"), ('"a"\n{"body": "b"}', "line 2: .*one of: body"), ("", "no text"), ('"a b c"', "has 3 tokens")],
+)
+def test_a_bad_file_names_its_cause(tmp_path, content, message):
+    (tmp_path / "a.jsonl").write_text(content)
+    with pytest.raises(BadInputError, match=message):
+        words_of(tmp_path / "a.jsonl")

@@ -1,0 +1,77 @@
+import ast
+
+import nbformat
+import pytest
+from helpers.studies import ROOT
+
+from quantstudy.errors import BadInputError
+from quantstudy.study.parameters import Study
+from quantstudy.study.reading import check_study, read_study
+
+CLEAN = "model: m\nschemes: [int8wo, bnb-nf4]\nmodes: [eager]\nlimit: 200\ntrust_remote_code: false\n"
+
+
+def read(tmp_path, content):
+    path = tmp_path / "study.yaml"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_study(path)
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        b"\xef\xbb\xbf---\r\nmodel: m\r\nschemes: INT8WO, BNB_NF4\r\nmodes: Eager\r\nlimit: '200'\r\n",
+        CLEAN.encode("utf-16"),
+        "Model: ' m '\nschemes: '[int8wo, bnb-nf4]'\nmodes: eager\ntrust-remote-code: off\n",
+    ],
+)
+def test_a_file_as_typed_is_the_clean_study(tmp_path, typed):
+    assert read(tmp_path, typed).model_dump() == read(tmp_path, CLEAN).model_dump()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("model: m\nshemes: [awq]", r"study.yaml, line 2: unknown key `shemes`. Did you mean `schemes`\?"),
+        ("model: m\nworkloads:\n- name: a\n  concurency: 2", r"line 4: .*`concurency`. Did you mean `concurrency`"),
+        ("model: m\nlimit: 1\nlimit: 2", "line 3: .*duplicate key"),
+        ("model: m\nlimit: 1\nLimit: 2", "line 3: duplicate key `Limit`"),
+        ("model: m\nmodes: [eager, fast]", "line 2: .*'eager', 'graphs' or 'compiled', not `fast`"),
+        ("model: m\nlimit: true", "must be a number"),
+        ("model: m\nlimit: 0", "greater than or equal to 1"),
+        ("model: m\nname: ../outside", "no slash"),
+        ("model: m\nworkloads: []\ntasks: []", "nothing to measure"),
+        ("model: m\nworkloads: [{name: a}, {name: a}]", "`a` is there twice"),
+        ("model: m\nworkloads: [{name: a, concurrency: 8, requests: 2}]", "cannot fill"),
+        ("model: m\nschemes: [{scheme: awq, checkpoint: x}]", "keep one"),
+        ("schemes: [awq]", "`model` is required"),
+        ("model: m\nschemes: [awq\n", "not valid YAML"),
+        ("", "holds no parameters"),
+        (b"model: caf\xe9", "not UTF-8"),
+        ("a: &a [*a]", "nests deeper"),
+        ("a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(9)), "expands to more"),
+    ],
+)
+def test_bad_input_names_its_cause(tmp_path, content, message):
+    with pytest.raises(BadInputError, match=message):
+        read(tmp_path, content)
+
+
+@pytest.mark.parametrize("where", ["env: {HF_TOKEN: s3cret}", "schemes: [{scheme: awq, engine_args: {api-key: s3cret}}]"])
+def test_a_secret_is_refused_and_not_repeated(tmp_path, where):
+    with pytest.raises(BadInputError, match="export it in your shell") as refusal:
+        read(tmp_path, f"model: m\n{where}")
+    assert "s3cret" not in str(refusal.value)
+
+
+def test_strings_from_papermill_are_read_as_meant():
+    study = check_study({"model": "m", "limit": "null", "tasks": "[]", "devices": "0,1", "engine_args": "{a-b: 'off'}"})
+    assert (study.limit, study.tasks, study.devices, study.engine_args) == (None, [], [0, 1], {"a_b": False})
+
+
+def test_the_notebook_lists_every_parameter_with_its_real_default():
+    cells = nbformat.read(ROOT / "notebooks/study.ipynb", 4).cells
+    (source,) = [cell.source for cell in cells if "parameters" in cell.metadata.get("tags", [])]
+    values = {line.targets[0].id: ast.literal_eval(line.value) for line in ast.parse(source).body}
+    assert set(values) == set(Study.model_fields)
+    assert check_study(values).model_dump() == check_study({"model": values["model"]}).model_dump()

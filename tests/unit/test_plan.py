@@ -1,0 +1,211 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from helpers import configs, studies
+from helpers.configs import cpu, plan_for, write_config
+
+from quantstudy.errors import BadInputError
+from quantstudy.planning import obstacles
+from quantstudy.planning.needs import study_needs
+from quantstudy.planning.plan import make_plan
+from quantstudy.study.machine import detect_machine
+from quantstudy.study.reading import READY_STUDIES, read_study
+from quantstudy.study.shape import read_shape
+
+
+@pytest.fixture
+def model(tmp_path):
+    def write(config, quantization=None):
+        return write_config(tmp_path / f"model-{len(list(tmp_path.iterdir()))}", config, quantization)
+
+    return write
+
+
+def variant(plan, scheme, mode="eager"):
+    return plan.variant((scheme, mode))
+
+
+def flag(variant, name):
+    return variant.command[variant.command.index(name) + 1]
+
+
+def assert_skipped(variant, *words):
+    assert (variant.status, variant.command) == ("skipped", [])
+    assert [word for word in words if word not in variant.reason] == []
+
+
+@pytest.mark.parametrize(
+    ("config", "published"), [(configs.SMOL_135M, 134.5e6), (configs.LLAMA_8B, 8.03e9), (configs.MIXTRAL, 46.7e9)]
+)
+def test_a_config_gives_the_published_number_of_parameters(config, published):
+    assert read_shape(config, "model").parameters == pytest.approx(published, rel=0.002)
+
+
+def test_a_group_size_is_picked_or_refused(model):
+    plan = plan_for(model(configs.SMOL_135M), schemes=["int4wo-128", "int4wo"])
+    assert_skipped(variant(plan, "int4wo-128"), "128 does not divide 576", "64 or 32")
+    assert (variant(plan, "int4wo").status, variant(plan, "int4wo").group_size) == ("ready", 64)
+
+
+def test_a_group_size_must_divide_the_shard(model):
+    given = {"name": "given", "checkpoint": model(configs.QWEN_72B, configs.AWQ)}
+    plan = plan_for(model(configs.QWEN_72B), "8.0,80,4", schemes=["awq-128", "awq", given], tensor_parallel=4)
+    assert_skipped(variant(plan, "awq-128"), "29568 / 4 = 7392", "group size of 32", "`tensor_parallel` to 1")
+    assert_skipped(variant(plan, "given"), "7392")
+    assert (variant(plan, "baseline").status, variant(plan, "awq").group_size) == ("ready", 32)
+
+
+def test_awq_checkpoints_by_their_version(model):
+    half = configs.MISTRAL_7B | {"torch_dtype": "float16"}
+    schemes = [
+        {"name": "marlin", "checkpoint": model(half, configs.AWQ | {"version": "Marlin", "zero_point": False})},
+        {"name": "regular", "checkpoint": model(half, configs.AWQ)},
+        {"name": "forced", "checkpoint": model(half, configs.AWQ), "engine_args": {"quantization": "awq"}},
+    ]
+    plan = plan_for(model(configs.MISTRAL_7B), "8.6,24,1", schemes=schemes)
+    assert_skipped(variant(plan, "marlin"), "regular AWQ checkpoint with zero points")
+    assert_skipped(variant(plan, "forced"), "mismatch error or a slower kernel")
+    assert "--quantization" not in variant(plan, "regular").command
+    assert flag(variant(plan, "regular"), "--dtype") == flag(variant(plan, "baseline"), "--dtype") == "bfloat16"
+
+
+def test_a_bitsandbytes_checkpoint_needs_pipeline_parallelism(model):
+    folder = model(configs.LLAMA_70B, configs.NF4)
+    with pytest.raises(BadInputError, match=r"does not support tensor parallelism.*pipeline_parallel: 2"):
+        plan_for(folder, "8.0,80,2", tensor_parallel=2).require_something_to_run()
+    plan = plan_for(folder, "8.0,80,2", pipeline_parallel=2, modes="eager")
+    assert [(each.scheme, flag(each, "--pipeline-parallel-size")) for each in plan.variants] == [("baseline", "2")]
+
+
+def test_weights_that_do_not_fit_are_named_with_their_size(model):
+    with pytest.raises(BadInputError, match=r"(?s)baseline: About 145 GB.*24 GB.*int8wo: About 75 GB"):
+        plan_for(model(configs.QWEN_72B), "8.6,24,1", schemes="int8wo").require_something_to_run()
+
+
+def test_torchao_on_the_fly_peaks_at_the_unquantized_size(model):
+    schemes = [{"name": "on-load", "scheme": "int4wo", "load": "on-the-fly"}, "int4wo", "w4a16"]
+    plan = plan_for(model(configs.QWEN_72B), "8.0,80,1", schemes=schemes)
+    assert_skipped(variant(plan, "on-load"), "first loads all 145 GB", "load: checkpoint")
+    assert (variant(plan, "int4wo").status, variant(plan, "int4wo").load) == ("ready", "checkpoint")
+    assert plan.reference is None
+    assert any("no ratios" in note for note in plan.notes)
+    assert plan_for(model(configs.QWEN_72B), "8.0,80,1", schemes=schemes, reference="w4a16").reference == "w4a16"
+
+
+def test_an_old_gpu_gets_float16_and_weight_only_fp8(model):
+    plan = plan_for(model(configs.LLAMA_8B), "7.5,48,1", schemes=["fp8", "int8wo", "int4wo"])
+    assert {flag(each, "--dtype") for each in plan.variants if each.command} == {"float16"}
+    assert "all variants use float16" in plan.notes[0]
+    assert "weight-only" in variant(plan, "fp8").notes[0]
+    assert_skipped(variant(plan, "int4wo"), "packing needs bfloat16")
+    assert variant(plan_for(model(configs.LLAMA_8B), "8.9,48,1", schemes="fp8"), "fp8").notes == []
+
+
+def test_gpu_modes_set_both_flags_and_the_baseline_runs_first_and_last(model):
+    plan = plan_for(model(configs.LLAMA_8B), "9.0,80,1", schemes=["int4wo", "bnb-int8"])
+    settings = [json.loads(flag(variant(plan, "int4wo", mode), "--compilation-config")) for mode in plan.schemes[0].modes]
+    assert [tuple(each.values()) for each in settings] == [(0, "NONE"), (0, "FULL_DECODE_ONLY"), (3, "FULL_DECODE_ONLY")]
+    assert "tile_packed_to_4d" in flag(variant(plan, "int4wo"), "--hf-overrides")
+    assert_skipped(variant(plan, "bnb-int8", "graphs"), "eagerly")
+    order = [key.scheme for group in plan.groups for key in group.variants]
+    assert order == ["baseline"] * 3 + ["int4wo"] * 3 + ["bnb-int8"] + ["baseline"] * 3
+    assert study_needs(plan).server_starts == len(plan.groups) == 10
+
+
+def test_each_entry_can_have_its_own_gpus_and_settings(model):
+    schemes = [
+        {"scheme": "fp8", "tensor_parallel": 2, "env": {"A": True}},
+        {"scheme": "awq", "tensor_parallel": 1, "engine_args": {"max-num-seqs": 7, "async_scheduling": "off"}},
+        {"scheme": "w8a8", "tensor_parallel": 8},
+    ]
+    plan = plan_for(model(configs.LLAMA_70B), "9.0,80,8", schemes=schemes, tensor_parallel=4, devices=[4, 5, 6, 7])
+    visible = [variant(plan, name).env["CUDA_VISIBLE_DEVICES"] for name in ("baseline", "fp8", "awq")]
+    assert visible == ["4,5,6,7", "4,5", "4"]
+    assert variant(plan, "fp8").env["A"] == "1"
+    assert flag(variant(plan, "awq"), "--max-num-seqs") == "7"
+    assert "--no-async-scheduling" in variant(plan, "awq").command
+    assert_skipped(variant(plan, "w8a8"), "needs 8 GPUs")
+
+
+def test_a_cpu_takes_an_int8_checkpoint_and_no_graphs(model):
+    schemes = [{"name": "w8a8", "checkpoint": model(configs.LLAMA_8B, configs.W8A8)}]
+    plan = plan_for(model(configs.LLAMA_8B), cpu(20), schemes=schemes, modes=["eager", "graphs"])
+    assert variant(plan, "w8a8").status == "ready"
+    assert_skipped(variant(plan, "w8a8", "graphs"), "NVIDIA")
+    assert_skipped(variant(plan, "baseline"), "16 GB of weights", "against 20 GB")
+
+
+def test_a_missing_library_skips_with_its_install_command(model, monkeypatch):
+    monkeypatch.setattr(obstacles, "find_spec", lambda module: module != "vllm_bnb_plugin")
+    plan = plan_for(model(configs.SMOL_135M))
+    assert_skipped(variant(plan, "bnb-nf4"), "pip install vllm-bnb-plugin")
+    assert variant(plan, "awq").status == "ready"
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "sizes"), [(64, [4, 8]), (8, [4, 4, 4, 4]), (5.6, [2, 3, 3, 3, 2, 2]), (4.6, None), (3.7, [1] * 12)]
+)
+def test_less_memory_makes_smaller_groups_and_loses_nothing(model, gigabytes, sizes):
+    plan = plan_for(model(configs.SMOL_135M), cpu(gigabytes), schemes=["int8wo", "int4wo", "bnb-nf4", "int8dq"])
+    assert {key for group in plan.groups for key in group.variants} == {each.key for each in plan.variants}
+    assert study_needs(plan).memory_bytes <= gigabytes * 1e9
+    assert [len(group.variants) for group in plan.groups] == sizes
+
+
+def test_a_checkpoint_is_keyed_by_all_that_shapes_it(model, tmp_path):
+    folder, text = model(configs.LLAMA_8B), tmp_path / "text.txt"
+
+    def checkpoint(source=folder, **entry):
+        return plan_for(source, schemes=[{"scheme": "awq"} | entry]).schemes[1].folder
+
+    folders = [checkpoint(), checkpoint(group_size=64), checkpoint(ignore="down_proj"), checkpoint(model(configs.LLAMA_8B))]
+    for words in ("one text", "another text"):
+        text.write_text(words)
+        folders.append(checkpoint(calibration=str(text)))
+    assert len(set(folders)) == 6
+    assert checkpoint(name="renamed", engine_args={"block_size": 32}) == folders[0]
+
+
+@pytest.mark.parametrize(
+    ("parameters", "message"),
+    [
+        ({"schemes": "int8w"}, "unknown scheme `int8w`. Did you mean `int8wo`"),
+        ({"schemes": "awq, awq"}, "two schemes are called `awq`"),
+        ({"schemes": "fp8-64"}, "`group_size` has no effect"),
+        ({"schemes": [{"scheme": "awq", "ignore": "q_proj"}]}, "fuses q_proj, k_proj, v_proj"),
+        ({"schemes": [{"name": "baseline", "scheme": "awq"}]}, "kept for the model as it is"),
+        ({"schemes": [{"checkpoint": "./nowhere"}]}, "does not exist"),
+        ({"calibration": "missing.txt"}, "Cannot read missing.txt"),
+        ({"reference": "awk"}, "Did you mean `awq`"),
+        ({"engine_args": {"host": "0.0.0.0"}}, "the study sets it"),
+        ({"engine_args": {"enforce-eager": True}}, "choose `modes`"),
+        ({"workloads": [{"name": "long", "input_tokens": 9000}]}, "context holds 8,192"),
+        ({"devices": [1]}, "there is no GPU 1"),
+        ({"data_dir": "nowhere"}, "Check `data_dir`"),
+    ],
+)
+def test_bad_input_is_refused(model, parameters, message):
+    with pytest.raises(BadInputError, match=message):
+        plan_for(model(configs.SMOL_135M), **parameters)
+
+
+@pytest.mark.parametrize("file", sorted(READY_STUDIES.iterdir()), ids=lambda file: file.stem)
+def test_every_ready_study_is_ready_on_the_machine_it_asks_for(file, tmp_path, monkeypatch):
+    configs.write_stand_ins(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    gpus = configs.GPU_STUDIES.get(file.stem)
+    plan = make_plan(read_study(file), detect_machine(gpus) if gpus else cpu(32))
+    assert [each.reason for each in plan.variants if each.reason and "eagerly" not in each.reason] == []
+
+
+def test_the_command_prints_the_same_json_each_time_and_imports_no_torch(model, tmp_path):
+    file = studies.write_study(tmp_path, model=model(configs.SMOL_135M))
+    command = [sys.executable, "-X", "importtime", "-m", "quantstudy", "plan", file, "--json"]
+    first, second = (subprocess.run(command, capture_output=True, text=True, check=True) for _ in range(2))
+    assert first.stdout == second.stdout
+    assert [each["command"][:2] for each in json.loads(first.stdout)["variants"]] == [["vllm", "serve"]] * 10
+    imported = {line.rpartition("|")[2].strip() for line in first.stderr.splitlines()}
+    assert "pydantic" in imported
+    assert not imported & {"torch", "vllm", "transformers"}

@@ -1,0 +1,38 @@
+import json
+
+import pytest
+from helpers.configs import SMOL_135M, plan_for, write_config
+from helpers.made_up_runs import outcome
+
+from quantstudy.runs.records import Layer
+from quantstudy.serving.proof import ask_for_proof, find_mismatch
+
+PLAIN = Layer(name="layers.1.down_proj", is_experts=False, parameters=5, quantized=False, kernel="unquantized")
+
+
+@pytest.mark.parametrize(
+    ("mode", "on_gpu", "change", "mismatch"),
+    [
+        ("compiled", False, {"compiled": False}, "was not compiled"),
+        ("eager", False, {"compiled": True}, "was compiled"),
+        ("graphs", True, {"cudagraph_mode": "NONE"}, "captured 0 CUDA graphs"),
+        ("eager", False, {"dtype": "float16"}, "runs in float16"),
+        ("eager", False, {"layers": [PLAIN]}, "0 of 1 layers"),
+        ("eager", False, {"layers": [PLAIN, *outcome("a", "eager").proof.layers]}, "1 of 2 linear layers were left"),
+    ],
+)
+def test_a_server_that_is_not_its_label_is_caught(tmp_path, mode, on_gpu, change, mismatch):
+    scheme = plan_for(write_config(tmp_path, SMOL_135M), schemes="int8wo").scheme("int8wo")
+    proof = outcome("int8wo", mode, "FULL_DECODE_ONLY" if on_gpu else "NONE").proof
+    assert find_mismatch(proof.model_copy(update={"graphs_captured": int(on_gpu)}), scheme, mode, on_gpu) is None
+    assert mismatch in find_mismatch(proof.model_copy(update=change), scheme, mode, on_gpu)
+
+
+def test_the_shards_of_a_layer_count_once():
+    class TwoWorkers:
+        def call(self, route):
+            workers = [outcome("a", "eager").proof.model_dump()] * 2
+            return json.dumps({"workers": workers, "kv_cache_tokens": 7, "ready_at": 0})
+
+    proof, _ = ask_for_proof(TwoWorkers())
+    assert (len(proof.layers), proof.weight_bytes, proof.quantized_share) == (1, 2_000_000, 0.5)

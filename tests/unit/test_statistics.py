@@ -1,0 +1,108 @@
+import math
+
+import numpy as np
+import pytest
+from helpers.made_up_runs import block
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from quantstudy.analysis import accuracy
+from quantstudy.analysis.intervals import over_blocks, paired_proportions, proportion
+from quantstudy.analysis.ratios import Comparison
+from quantstudy.analysis.speed import speed_metrics
+from quantstudy.runs.records import Metric
+
+A, B, VIA = ("a", "eager"), ("b", "eager"), ("via", "eager")
+
+
+def coverage(interval_of, truth, trials=1000):
+    generator = np.random.default_rng(1)
+    return np.mean([low <= truth <= high for _, low, high in (interval_of(generator) for _ in range(trials))])
+
+
+def drifting_group(generator, seconds, group=1, rounds=6):
+    drift = np.cumsum(generator.normal(0, 0.1, rounds))
+    return [
+        block(*key, time * math.exp(drift[round] + generator.normal(0, 0.03)), round, group)
+        for key, time in seconds.items()
+        for round in range(rounds)
+    ]
+
+
+def metric(aggregation, numerators, denominators=None):
+    denominators = np.ones(len(numerators)) if denominators is None else denominators
+    return Metric(
+        name="m", value=0, stderr=None, higher_is_better=True, aggregation=aggregation, numerators=numerators, denominators=denominators
+    )
+
+
+def test_speed_metrics_have_vllms_definitions():
+    figures = {name: interval.value for name, interval, _ in speed_metrics([block(*A, 1, 0), block(*A, 3, 1)])}
+    assert figures["median_tpot_ms"] == pytest.approx((2000 - 400) / 10)
+    assert figures["p90_e2el_ms"] == pytest.approx(2800)
+    assert [figures[f"{kind}_throughput"] for kind in ("request", "output", "total_token")] == [0.5, 5.5, 20.5]
+
+
+def test_a_paired_ratio_covers_the_truth_under_drift():
+    def ratio(generator):
+        return Comparison(drifting_group(generator, {A: 1, B: 1.5})).speedup(A, B).interval
+
+    assert 0.93 <= coverage(ratio, 1.5) <= 0.97
+
+
+def test_a_chained_ratio_carries_both_variances():
+    def ratio(generator):
+        blocks = drifting_group(generator, {A: 1, VIA: 2}) + drifting_group(generator, {B: 3, VIA: 4}, group=2)
+        interval, basis = Comparison(blocks).speedup(A, B)
+        assert basis == "chained"
+        return interval
+
+    assert 0.93 <= coverage(ratio, 1.5) <= 0.97
+
+
+def test_an_unpaired_ratio_allows_for_the_drift_of_its_reference():
+    def ratio(last):
+        times = [(B, 1, 1.0), (A, 2, 0.9), (B, 3, last)]
+        blocks = [block(*key, time + round / 1000, round, group) for key, group, time in times for round in range(6)]
+        return Comparison(blocks).speedup(A, B)
+
+    assert ratio(1.0).basis == "unpaired"
+    assert ratio(1.0).interval.low > 1 > ratio(1.2).interval.low
+
+
+def test_samples_of_a_block_are_not_counted_as_independent():
+    def mean(generator):
+        blocks = [10 + generator.normal(0, 1) + generator.normal(0, 0.1, 20) for _ in range(6)]
+        return over_blocks(blocks, lambda samples: samples.mean(keepdims=True))[0]
+
+    assert 0.91 <= coverage(mean, 10, trials=300) <= 0.98
+
+
+def test_a_change_in_perplexity_is_paired_by_document():
+    def change(generator):
+        words = generator.integers(20, 120, 100)
+        theirs = -words * generator.normal(3, 0.5, 100)
+        ours = theirs - words * generator.normal(0.01, 0.02, 100)
+        reference = metric("perplexity", theirs, words)
+        interval, _ = accuracy.difference(metric("perplexity", ours, words), reference)
+        assert accuracy.score(reference).value == pytest.approx(math.exp(-theirs.sum() / words.sum()))
+        return interval.map(lambda delta: delta / accuracy.score(reference).value)
+
+    assert 0.93 <= coverage(change, math.exp(0.01) - 1) <= 0.97
+
+
+def test_equal_scores_can_hide_flipped_answers():
+    ours, theirs = metric("mean", [1, 1, 0, 0, 1]), metric("mean", [0, 0, 1, 1, 1])
+    assert accuracy.flips(ours, theirs) == (2, 2)
+    assert accuracy.difference(ours, theirs)[0].value == 0
+
+
+@given(st.integers(0, 50), st.integers(0, 50), st.integers(1, 50))
+def test_intervals_for_shares_are_never_empty(gained, lost, same):
+    count = gained + lost + same
+    value, low, high = paired_proportions(gained, lost, count)
+    assert -1 <= low <= value <= high <= 1
+    assert high > low
+    wilson = stats.binomtest(gained, count).proportion_ci(method="wilson")
+    assert proportion(gained, count)[1:] == pytest.approx(tuple(wilson), abs=1e-9)
