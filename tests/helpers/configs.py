@@ -38,7 +38,12 @@ NF4 = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_typ
 
 def _compressed(format, weights, activations=None):
     group = {"targets": ["Linear"], "weights": weights, "input_activations": activations}
-    return {"quant_method": "compressed-tensors", "format": format, "ignore": ["lm_head"], "config_groups": {"all": group}}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": format,
+        "ignore": ["lm_head"],
+        "config_groups": {"all": group},
+    }
 
 
 W4A16 = _compressed("pack-quantized", {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 128})
@@ -73,7 +78,9 @@ GPU_STUDIES = {
 
 def write_config(folder, config, quantization=None):
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(config | ({"quantization_config": quantization} if quantization else {})))
+    (folder / "config.json").write_text(
+        json.dumps(config | ({"quantization_config": quantization} if quantization else {}))
+    )
     return str(folder)
 
 

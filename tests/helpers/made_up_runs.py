@@ -54,6 +54,8 @@ def timed_run(folder, seconds, gpus=None, **parameters):
     for group in plan.groups:
         graphs = {key: "FULL_DECODE_ONLY" if gpus and key.mode != "eager" else "NONE" for key in group.variants}
         outcomes = [outcome(*key, graphs[key]) for key in group.variants]
-        blocks = [block(*key, seconds(*key, round), round, group.number) for key in group.variants for round in range(6)]
+        blocks = [
+            block(*key, seconds(*key, round), round, group.number) for key in group.variants for round in range(6)
+        ]
         run.save(GroupResult(number=group.number, outcomes=outcomes, blocks=blocks))
     return run

@@ -6,7 +6,6 @@ import json
 import threading
 
 from aiohttp import web
-
 from quantstudy.serving.endpoint import HOST, Endpoint
 
 

@@ -34,7 +34,9 @@ def quantstudy(*arguments, **options):
 
 def papermill(notebook, folder, *arguments):
     paths = [ROOT / "notebooks" / f"{notebook}.ipynb", folder / "out.ipynb"]
-    return subprocess.run([sys.executable, "-m", "papermill", *paths, *arguments], capture_output=True, text=True, cwd=folder)
+    return subprocess.run(
+        [sys.executable, "-m", "papermill", *paths, *arguments], capture_output=True, text=True, cwd=folder
+    )
 
 
 def read_variants(run):
@@ -46,7 +48,9 @@ def read_results(run):
     with (run / "results.csv").open() as file:
         rows = list(csv.DictReader(file))
     return {
-        (row["scheme"], row["mode"], row["workload"], row["metric"]): [float(row[part] or "nan") for part in ("value", "low", "high")]
+        (row["scheme"], row["mode"], row["workload"], row["metric"]): [
+            float(row[part] or "nan") for part in ("value", "low", "high")
+        ]
         for row in rows
     }
 
@@ -54,7 +58,9 @@ def read_results(run):
 def read_outputs(notebook):
     """All the text that an executed notebook shows, and how many pictures."""
     outputs = [output for cell in nbformat.read(notebook, 4).cells for output in cell.get("outputs", [])]
-    text = "\n".join(each.get("text") or each.get("data", {}).get("text/html") or each.get("evalue", "") for each in outputs)
+    text = "\n".join(
+        each.get("text") or each.get("data", {}).get("text/html") or each.get("evalue", "") for each in outputs
+    )
     return text, sum("image/png" in output.get("data", {}) for output in outputs)
 
 

@@ -4,11 +4,10 @@ import json
 import shutil
 
 import torch
+from quantstudy.study.builtin_text import calibration_paragraphs
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoModelForCausalLM, LlamaConfig, MixtralConfig, PreTrainedTokenizerFast
-
-from quantstudy.study.builtin_text import calibration_paragraphs
 
 VOCABULARY, HIDDEN, WIDTH, LAYERS, EXPERTS = 2048, 128, 256, 2, 4
 ATTENTION_PARAMETERS = LAYERS * 3 * HIDDEN * HIDDEN  # two heads share one KV head: q and o are whole, k and v half

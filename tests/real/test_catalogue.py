@@ -5,7 +5,6 @@ import json
 import pytest
 from helpers import studies, tiny_models
 from helpers.tiny_models import ATTENTION_PARAMETERS, EXPERTS, HIDDEN, LAYERS, MLP_PARAMETERS, OTHER_PARAMETERS
-
 from quantstudy.runs.folder import Run
 from quantstudy.schemes.catalogue import CATALOGUE
 from quantstudy.study.builtin_text import calibration_paragraphs
@@ -46,12 +45,17 @@ def run(tiny_model, tmp_path_factory):
         {"name": "int8wo-on-the-fly", "scheme": "int8wo", "load": "on-the-fly", "ignore": ["layers.0"]},
         {"name": "int8wo-saved", "scheme": "int8wo", "load": "checkpoint", "ignore": ["layers.0"]},
         {"name": "nf4-saved", "scheme": "bnb-nf4", "ignore": ["q_proj", "k_proj", "v_proj"]},
-        {"name": "own-config", "torchao_config": {"_type": "PrototypeInt4WeightOnlyConfig", "_data": {"group_size": 32}}},
+        {
+            "name": "own-config",
+            "torchao_config": {"_type": "PrototypeInt4WeightOnlyConfig", "_data": {"group_size": 32}},
+        },
         {"name": "own-recipe", "recipe": folder / "recipe.yaml"},
         {"name": "autoawq", "checkpoint": tiny_models.write_int4(tiny_model, folder / "awq", "awq")},
         {"name": "autogptq", "checkpoint": tiny_models.write_int4(tiny_model, folder / "gptq", "gptq")},
     ]
-    finished = studies.quantstudy("study", studies.write_study(folder, model=tiny_model, schemes=schemes, modes="eager", **studies.SMALL))
+    finished = studies.quantstudy(
+        "study", studies.write_study(folder, model=tiny_model, schemes=schemes, modes="eager", **studies.SMALL)
+    )
     assert finished.returncode == 0, finished.stdout + finished.stderr
     return folder / "run"
 
@@ -75,7 +79,9 @@ def test_a_scheme_runs_as_labelled_and_keeps_the_model_intact(run, scheme):
 def test_both_loads_hold_the_same_weights(run):
     variants, results = studies.read_variants(run), studies.read_results(run)
     assert variants["int8wo-saved", "eager"]["weight_bytes"] == variants["int8wo-on-the-fly", "eager"]["weight_bytes"]
-    saved, made = (results[f"int8wo-{load}", "eager", "builtin_perplexity", "bits_per_byte"][0] for load in ("saved", "on-the-fly"))
+    saved, made = (
+        results[f"int8wo-{load}", "eager", "builtin_perplexity", "bits_per_byte"][0] for load in ("saved", "on-the-fly")
+    )
     assert saved == pytest.approx(made, rel=1e-4)
 
 
@@ -108,5 +114,7 @@ def test_a_mixture_of_experts_shows_its_true_quantized_share(tmp_path):
     experts = EXPERTS * MLP_PARAMETERS
     total = ATTENTION_PARAMETERS + experts + OTHER_PARAMETERS + LAYERS * EXPERTS * HIDDEN
     shares = {key[0]: float(row["quantized_share"]) for key, row in studies.read_variants(tmp_path / "run").items()}
-    assert shares == pytest.approx({"baseline": 0, "int8wo": ATTENTION_PARAMETERS / total, "w8a8": (ATTENTION_PARAMETERS + experts) / total})
+    assert shares == pytest.approx(
+        {"baseline": 0, "int8wo": ATTENTION_PARAMETERS / total, "w8a8": (ATTENTION_PARAMETERS + experts) / total}
+    )
     assert "int8wo leaves experts unquantized" in (tmp_path / "run/report.html").read_text()

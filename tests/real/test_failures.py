@@ -89,12 +89,17 @@ def finished(tiny_model, tmp_path_factory):
         plain | {"name": "misspelt-flag", "engine_args": {"blok_size": 32}},
         {"name": "truncated", "checkpoint": folder / "cut"},
         {"name": "bad-recipe", "recipe": folder / "recipe.yaml"},
-        {"name": "undivided", "torchao_config": {"_type": "PrototypeInt4WeightOnlyConfig", "_data": {"group_size": 96}}},
+        {
+            "name": "undivided",
+            "torchao_config": {"_type": "PrototypeInt4WeightOnlyConfig", "_data": {"group_size": 96}},
+        },
     ]
     workloads = [{"name": "load", "input_tokens": 16, "output_tokens": 200, "concurrency": 4, "requests": 4}]
     settings = studies.SMALL | {"workloads": workloads, "limit": 4}
     file = studies.write_study(folder, model=tiny_model, schemes=schemes, modes="eager", **settings)
-    with subprocess.Popen(studies.command("study", file), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as study:
+    with subprocess.Popen(
+        studies.command("study", file), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as study:
         engine = _wait_for(lambda: _engine_of(folder / "run", "killed"), study)
         _wait_for(lambda: _is_timing(folder / "run"), study)
         _wait_for(lambda: engine.cpu_percent(0.05) > 50, study)  # it is its turn
@@ -127,7 +132,13 @@ def test_a_start_that_hangs_says_where_it_stood(tiny_model, tmp_path):
     template = tmp_path / "template"
     os.mkfifo(template)  # opening it blocks, as a dead network disk would
     file = studies.write_study(
-        tmp_path, model=tiny_model, schemes=[], modes="eager", tasks=[], start_timeout=15, engine_args={"chat_template": template}
+        tmp_path,
+        model=tiny_model,
+        schemes=[],
+        modes="eager",
+        tasks=[],
+        start_timeout=15,
+        engine_args={"chat_template": template},
     )
     assert studies.quantstudy("study", file).returncode == 1
     reason = studies.read_variants(tmp_path / "run")["baseline", "eager"]["reason"]

@@ -8,11 +8,10 @@ import pytest
 import torch
 from helpers import studies
 from helpers.tiny_models import ATTENTION_PARAMETERS, MLP_PARAMETERS, OTHER_PARAMETERS
-from transformers import AutoModelForCausalLM, AutoTokenizer
-
 from quantstudy.accuracy.builtin import last_word_items
 from quantstudy.runs.folder import Run
 from quantstudy.study.builtin_text import evaluation_paragraphs
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 QUANTIZED = ["int8wo", "int4wo", "awq", "bnb-nf4"]
 LINEAR = ATTENTION_PARAMETERS + MLP_PARAMETERS
@@ -25,7 +24,9 @@ WORKLOADS = [
 @pytest.fixture(scope="module")
 def run(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("main")
-    study = studies.write_study(folder, model=tiny_model, **studies.SMALL | {"workloads": WORKLOADS, "rounds": 4, "limit": 80})
+    study = studies.write_study(
+        folder, model=tiny_model, **studies.SMALL | {"workloads": WORKLOADS, "rounds": 4, "limit": 80}
+    )
     finished = studies.papermill("study", folder, "-f", study)
     assert finished.returncode == 0, finished.stderr[-3000:] + studies.read_outputs(folder / "out.ipynb")[0]
     return folder / "run"
@@ -52,7 +53,10 @@ def test_weights_have_the_size_of_their_format(run, scheme, bits):
 
 
 def test_scores_agree_with_transformers(run, tiny_model):
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(tiny_model, dtype="float32"), AutoTokenizer.from_pretrained(tiny_model)
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(tiny_model, dtype="float32"),
+        AutoTokenizer.from_pretrained(tiny_model),
+    )
     perplexity_task, last_word_task = Run(run).scores()["baseline"].tasks
 
     def predictions(tokens):
@@ -89,7 +93,9 @@ def test_speed_figures_follow_from_the_raw_samples(run):
     blocks = [block for path in (run / "groups").iterdir() for block in json.loads(path.read_text())["blocks"]]
 
     def seconds(scheme, mode):
-        own = [each for each in blocks if (each["scheme"], each["mode"], each["workload"]) == (scheme, mode, "throughput")]
+        own = [
+            each for each in blocks if (each["scheme"], each["mode"], each["workload"]) == (scheme, mode, "throughput")
+        ]
         return {(block["group"], block["round"]): block["seconds"] for block in own}
 
     ours, theirs = seconds("awq", "compiled"), seconds("baseline", "compiled")
@@ -106,7 +112,9 @@ def test_each_variant_starts_once_and_baselines_stay_up(run):
     groups = Run(run).groups()
     assert len(groups) > 1
     assert len({outcome.start for group in groups for outcome in group.outcomes}) == 10
-    assert all({"eager", "compiled"} == {each.mode for each in group.blocks if each.scheme == "baseline"} for group in groups)
+    assert all(
+        {"eager", "compiled"} == {each.mode for each in group.blocks if each.scheme == "baseline"} for group in groups
+    )
     assert studies.processes_writing_in(run) == []
 
 
@@ -121,7 +129,13 @@ def test_the_report_is_one_file_with_its_plots(run):
 def test_the_executed_notebooks_show_their_steps(run):
     text, pictures = studies.read_outputs(run.parent / "out.ipynb")
     assert pictures == 6
-    for words in ["10 server starts", "min left", "quantizing awq", "A first report is ready", str(run / "report.html")]:
+    for words in [
+        "10 server starts",
+        "min left",
+        "quantizing awq",
+        "A first report is ready",
+        str(run / "report.html"),
+    ]:
         assert words in text
     text, _ = studies.read_outputs(run / "notebooks" / "quantize-awq.ipynb")
     for words in ["AWQModifier", "gate_up_proj", "Quantized in", "down_proj.weight_packed"]:

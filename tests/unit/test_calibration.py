@@ -1,7 +1,6 @@
 import json
 
 import pytest
-
 from quantstudy.accuracy.builtin import last_word_items
 from quantstudy.errors import BadInputError
 from quantstudy.schemes.calibration import calibration_samples
@@ -27,7 +26,9 @@ def test_built_in_calibration_text_is_apart_from_the_tasks():
     assert min(len(evaluation_paragraphs()), len(last_word_items())) > 200
     assert len(calibration.split()) > 20_000
     for words in (paragraph.split() for paragraph in evaluation_paragraphs()):
-        assert not any(f" {' '.join(words[start : start + 10])} " in calibration for start in range(0, len(words) - 9, 5))
+        assert not any(
+            f" {' '.join(words[start : start + 10])} " in calibration for start in range(0, len(words) - 9, 5)
+        )
 
 
 @pytest.mark.parametrize(
@@ -55,7 +56,12 @@ def test_a_data_set_is_streamed_once_and_then_works_offline(tmp_path, monkeypatc
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [('{"text": "a"}\n{"text": ', "line 2: this is not valid JSON"), ('"a"\n{"body": "b"}', "line 2: .*one of: body"), ("", "no text"), ('"a b c"', "has 3 tokens")],
+    [
+        ('{"text": "a"}\n{"text": ', "line 2: this is not valid JSON"),
+        ('"a"\n{"body": "b"}', "line 2: .*one of: body"),
+        ("", "no text"),
+        ('"a b c"', "has 3 tokens"),
+    ],
 )
 def test_a_bad_file_names_its_cause(tmp_path, content, message):
     (tmp_path / "a.jsonl").write_text(content)

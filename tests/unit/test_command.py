@@ -9,7 +9,6 @@ import papermill
 import pytest
 from helpers import configs, studies
 from helpers.studies import ROOT
-
 from quantstudy.runs.folder import claim, release
 
 
@@ -24,7 +23,9 @@ from quantstudy.runs.folder import claim, release
     ],
 )
 def test_bad_input_exits_2_before_any_work(tmp_path, parameters, message):
-    file = studies.write_study(tmp_path, **{"model": configs.write_config(tmp_path / "m", configs.SMOL_135M)} | parameters)
+    file = studies.write_study(
+        tmp_path, **{"model": configs.write_config(tmp_path / "m", configs.SMOL_135M)} | parameters
+    )
     finished = studies.quantstudy("study", file, env=os.environ | {"HF_HUB_OFFLINE": "1"})
     assert (finished.returncode, message in finished.stderr, "Traceback" in finished.stderr) == (2, True, False)
     assert not (tmp_path / "run").exists()
@@ -53,6 +54,9 @@ def test_a_notebook_has_no_outputs_and_papermill_sees_its_parameters(path):
     assert list(papermill.inspect_notebook(str(path))) == names
 
 
+PLAIN_TOOLS = "bash env cat cut dirname flock getconf grep head mkdir rm sha256sum sort tail uname cp"
+
+
 class Checkout:
     """The run script, with stand-ins for conda, uv and Python that note how they were called."""
 
@@ -62,7 +66,7 @@ class Checkout:
             shutil.copy(ROOT / name, root)
         shutil.copytree(ROOT / "locks", root / "locks")
         self.tools.mkdir()
-        for name in "bash env cat cut dirname flock getconf grep head mkdir rm sha256sum sort tail uname cp".split():
+        for name in PLAIN_TOOLS.split():
             (self.tools / name).symlink_to(shutil.which(name))
         self.add("noted", f'echo "$*" >> {root}/calls; [[ ! -e {root}/interrupted ]]')
 
@@ -72,11 +76,15 @@ class Checkout:
         (self.tools / name).chmod(0o755)
 
     def add_conda(self):
-        self.add("mamba", f'mkdir -p "$5/bin"; cp {self.tools}/noted "$5/bin/python"; cp {self.tools}/noted "$5/bin/uv"')
+        self.add(
+            "mamba", f'mkdir -p "$5/bin"; cp {self.tools}/noted "$5/bin/python"; cp {self.tools}/noted "$5/bin/uv"'
+        )
 
     def run(self):
         (self.root / "calls").write_text("")
-        finished = subprocess.run([self.root / "run", "plan"], capture_output=True, text=True, env={"PATH": str(self.tools)})
+        finished = subprocess.run(
+            [self.root / "run", "plan"], capture_output=True, text=True, env={"PATH": str(self.tools)}
+        )
         return finished.returncode, finished.stderr + (self.root / "calls").read_text()
 
 
@@ -101,7 +109,11 @@ def test_a_driver_picks_the_gpu_lock(tmp_path):
 
 @pytest.mark.parametrize(
     ("tool", "script", "message"),
-    [("unused", "", "micromamba, mamba or conda"), ("uname", "echo Darwin", "needs Linux"), ("nvidia-smi", "echo 535.1", "580")],
+    [
+        ("unused", "", "micromamba, mamba or conda"),
+        ("uname", "echo Darwin", "needs Linux"),
+        ("nvidia-smi", "echo 535.1", "580"),
+    ],
 )
 def test_set_up_says_what_to_do_where_it_cannot_work(tmp_path, tool, script, message):
     checkout = Checkout(tmp_path)

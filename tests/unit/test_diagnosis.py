@@ -1,7 +1,6 @@
 import re
 
 from helpers.studies import ROOT
-
 from quantstudy.serving.diagnosis import CAUSES, diagnose
 from quantstudy.serving.tracebacks import real_exceptions
 
@@ -10,7 +9,10 @@ API = "(APIServer pid=1) "
 
 
 def traceback(prefix, exception):
-    return [prefix + line for line in ["Traceback (most recent call last):", '  File "a.py", line 1, in f', "    f()", exception]]
+    return [
+        prefix + line
+        for line in ["Traceback (most recent call last):", '  File "a.py", line 1, in f', "    f()", exception]
+    ]
 
 
 def chain(link, first, second):
@@ -24,12 +26,19 @@ def test_the_engines_exception_is_found_behind_warnings_and_echoes(tmp_path):
     interleaved = [line for pair in zip(api, engine, strict=True) for line in pair]
     (tmp_path / "log").write_text("\n".join(survived + interleaved))
     failure = diagnose("starting", tmp_path / "log", "broken pipe", 1)
-    assert (failure.error, failure.meaning) == ("torch.OutOfMemoryError: CUDA out of memory.", "The GPU ran out of memory.")
+    assert (failure.error, failure.meaning) == (
+        "torch.OutOfMemoryError: CUDA out of memory.",
+        "The GPU ran out of memory.",
+    )
 
 
 def test_a_root_cause_comes_first_but_not_an_exception_that_was_handled():
-    caused = chain("The above exception was the direct cause of the following exception:", "OSError: root", "ValueError: wrap")
-    handled = chain("During handling of the above exception, another exception occurred:", "KeyError: 'x'", "ValueError: real")
+    caused = chain(
+        "The above exception was the direct cause of the following exception:", "OSError: root", "ValueError: wrap"
+    )
+    handled = chain(
+        "During handling of the above exception, another exception occurred:", "KeyError: 'x'", "ValueError: real"
+    )
     assert real_exceptions(caused)[0] == "OSError: root"
     assert real_exceptions(handled)[0] == "ValueError: real"
 

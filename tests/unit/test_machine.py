@@ -1,7 +1,6 @@
 from types import SimpleNamespace
 
 import pytest
-
 from quantstudy.errors import BadInputError
 from quantstudy.study import machine
 
@@ -38,7 +37,11 @@ def test_a_cpu_build_of_vllm_sees_no_gpu(three_gpus, monkeypatch):
 
 
 def test_a_containers_limits_count(tmp_path, monkeypatch):
-    for name, text in {"memory.max": "2000000000", "memory.stat": "anon 1900000000\nfile 5", "cpu.max": "100000 100000"}.items():
+    for name, text in {
+        "memory.max": "2000000000",
+        "memory.stat": "anon 1900000000\nfile 5",
+        "cpu.max": "100000 100000",
+    }.items():
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(machine, "_cgroup_folders", lambda controller: [tmp_path])
     found = machine.detect_machine()

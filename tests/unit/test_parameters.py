@@ -3,7 +3,6 @@ import ast
 import nbformat
 import pytest
 from helpers.studies import ROOT
-
 from quantstudy.errors import BadInputError
 from quantstudy.study.parameters import Study
 from quantstudy.study.reading import check_study, read_study
@@ -57,7 +56,9 @@ def test_bad_input_names_its_cause(tmp_path, content, message):
         read(tmp_path, content)
 
 
-@pytest.mark.parametrize("where", ["env: {HF_TOKEN: s3cret}", "schemes: [{scheme: awq, engine_args: {api-key: s3cret}}]"])
+@pytest.mark.parametrize(
+    "where", ["env: {HF_TOKEN: s3cret}", "schemes: [{scheme: awq, engine_args: {api-key: s3cret}}]"]
+)
 def test_a_secret_is_refused_and_not_repeated(tmp_path, where):
     with pytest.raises(BadInputError, match="export it in your shell") as refusal:
         read(tmp_path, f"model: m\n{where}")

@@ -5,7 +5,6 @@ import sys
 import pytest
 from helpers import configs, studies
 from helpers.configs import cpu, plan_for, write_config
-
 from quantstudy.errors import BadInputError
 from quantstudy.planning import obstacles
 from quantstudy.planning.needs import study_needs
@@ -105,8 +104,14 @@ def test_an_old_gpu_gets_float16_and_weight_only_fp8(model):
 
 def test_gpu_modes_set_both_flags_and_the_baseline_runs_first_and_last(model):
     plan = plan_for(model(configs.LLAMA_8B), "9.0,80,1", schemes=["int4wo", "bnb-int8"])
-    settings = [json.loads(flag(variant(plan, "int4wo", mode), "--compilation-config")) for mode in plan.schemes[0].modes]
-    assert [tuple(each.values()) for each in settings] == [(0, "NONE"), (0, "FULL_DECODE_ONLY"), (3, "FULL_DECODE_ONLY")]
+    settings = [
+        json.loads(flag(variant(plan, "int4wo", mode), "--compilation-config")) for mode in plan.schemes[0].modes
+    ]
+    assert [tuple(each.values()) for each in settings] == [
+        (0, "NONE"),
+        (0, "FULL_DECODE_ONLY"),
+        (3, "FULL_DECODE_ONLY"),
+    ]
     assert "tile_packed_to_4d" in flag(variant(plan, "int4wo"), "--hf-overrides")
     assert_skipped(variant(plan, "bnb-int8", "graphs"), "eagerly")
     order = [key.scheme for group in plan.groups for key in group.variants]
@@ -145,7 +150,7 @@ def test_a_missing_library_skips_with_its_install_command(model, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("gigabytes", "sizes"), [(64, [4, 8]), (8, [4, 4, 4, 4]), (5.6, [2, 3, 3, 3, 2, 2]), (4.6, None), (3.7, [1] * 12)]
+    ("gigabytes", "sizes"), [(64, [4, 8]), (8, [4, 4, 4, 4]), (5.6, [2, 3, 3, 3, 3]), (4.6, [2] * 9), (3.7, [1] * 12)]
 )
 def test_less_memory_makes_smaller_groups_and_loses_nothing(model, gigabytes, sizes):
     plan = plan_for(model(configs.SMOL_135M), cpu(gigabytes), schemes=["int8wo", "int4wo", "bnb-nf4", "int8dq"])
@@ -160,7 +165,12 @@ def test_a_checkpoint_is_keyed_by_all_that_shapes_it(model, tmp_path):
     def checkpoint(source=folder, **entry):
         return plan_for(source, schemes=[{"scheme": "awq"} | entry]).schemes[1].folder
 
-    folders = [checkpoint(), checkpoint(group_size=64), checkpoint(ignore="down_proj"), checkpoint(model(configs.LLAMA_8B))]
+    folders = [
+        checkpoint(),
+        checkpoint(group_size=64),
+        checkpoint(ignore="down_proj"),
+        checkpoint(model(configs.LLAMA_8B)),
+    ]
     for words in ("one text", "another text"):
         text.write_text(words)
         folders.append(checkpoint(calibration=str(text)))

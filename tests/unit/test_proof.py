@@ -3,7 +3,6 @@ import json
 import pytest
 from helpers.configs import SMOL_135M, plan_for, write_config
 from helpers.made_up_runs import outcome
-
 from quantstudy.runs.records import Layer
 from quantstudy.serving.proof import ask_for_proof, find_mismatch
 

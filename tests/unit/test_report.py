@@ -6,7 +6,6 @@ import nbformat
 import pytest
 from helpers import studies
 from helpers.made_up_runs import empty_run, timed_run
-
 from quantstudy.analysis.findings import all_findings
 from quantstudy.analysis.results import Results
 from quantstudy.errors import BadInputError
@@ -23,16 +22,24 @@ def wobble(scheme, round):
 
 @pytest.mark.parametrize(
     ("time", "finding"),
-    [(0.5, "faster than baseline with int8wo"), (1, "no clear difference"), (2, "nothing clearly beats baseline; slower")],
+    [
+        (0.5, "faster than baseline with int8wo"),
+        (1, "no clear difference"),
+        (2, "nothing clearly beats baseline; slower"),
+    ],
 )
 def test_a_finding_claims_only_what_its_interval_supports(tmp_path, time, finding):
-    run = timed_run(tmp_path, lambda scheme, _, round: wobble(scheme, round) * (time if scheme == "int8wo" else 1), schemes="int8wo")
+    run = timed_run(
+        tmp_path, lambda scheme, _, round: wobble(scheme, round) * (time if scheme == "int8wo" else 1), schemes="int8wo"
+    )
     assert finding in all_findings(Results(run))[0]
 
 
 def test_on_a_gpu_compiling_is_compared_with_graphs(tmp_path):
     times = {"eager": 4, "graphs": 2, "compiled": 1.6}
-    run = timed_run(tmp_path, lambda scheme, mode, round: times[mode] * wobble(scheme, round), "8.0,80,1", schemes="awq")
+    run = timed_run(
+        tmp_path, lambda scheme, mode, round: times[mode] * wobble(scheme, round), "8.0,80,1", schemes="awq"
+    )
     rows = Results(run).pick("latency", "compile_speedup")
     assert list(rows["value"]) == pytest.approx([1.25, 1.25])
     assert set(rows["basis"]) == {"unpaired"}
@@ -42,7 +49,9 @@ def test_names_stay_text_and_a_users_plot_appears(tmp_path):
     schemes = [{"name": name, "scheme": "int8wo"} for name in HOSTILE]
     run = timed_run(tmp_path, lambda scheme, _, round: wobble(scheme, round), schemes=schemes)
     notebook = nbformat.read(notebooks.NOTEBOOKS / "report.ipynb", 4)
-    notebook.cells[-1] = nbformat.v4.new_code_cell("import matplotlib.pyplot as plt\nplt.plot([1, 2])\nprint('<b>mine')")
+    notebook.cells[-1] = nbformat.v4.new_code_cell(
+        "import matplotlib.pyplot as plt\nplt.plot([1, 2])\nprint('<b>mine')"
+    )
     nbformat.write(notebook, tmp_path / "mine.ipynb")
     assert studies.papermill(tmp_path / "mine", tmp_path, "-p", "run", "run").returncode == 0
     page = render_page(tmp_path / "out.ipynb", HOSTILE[0])

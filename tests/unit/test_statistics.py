@@ -5,13 +5,12 @@ import pytest
 from helpers.made_up_runs import block
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import stats
-
 from quantstudy.analysis import accuracy
 from quantstudy.analysis.intervals import over_blocks, paired_proportions, proportion
 from quantstudy.analysis.ratios import Comparison
 from quantstudy.analysis.speed import speed_metrics
 from quantstudy.runs.records import Metric
+from scipy import stats
 
 A, B, VIA = ("a", "eager"), ("b", "eager"), ("via", "eager")
 
@@ -33,7 +32,13 @@ def drifting_group(generator, seconds, group=1, rounds=6):
 def metric(aggregation, numerators, denominators=None):
     denominators = np.ones(len(numerators)) if denominators is None else denominators
     return Metric(
-        name="m", value=0, stderr=None, higher_is_better=True, aggregation=aggregation, numerators=numerators, denominators=denominators
+        name="m",
+        value=0,
+        stderr=None,
+        higher_is_better=True,
+        aggregation=aggregation,
+        numerators=numerators,
+        denominators=denominators,
     )
 
 

@@ -2,7 +2,6 @@ from collections import Counter
 
 import pytest
 from helpers.scripted_server import Script, serve
-
 from quantstudy.analysis.speed import tpot_ms
 from quantstudy.runs.records import VariantKey
 from quantstudy.serving.endpoint import ServerError
@@ -22,8 +21,12 @@ def test_tokens_come_from_the_servers_count_and_not_from_chunks():
     # Only lower bounds: a busy machine can add time, but cannot take any away.
     assert min(block.ttft_ms) >= 100
     assert min(block.e2el_ms) >= 300
-    assert list(tpot_ms(block)) == [(last - first) / 20 for first, last in zip(block.ttft_ms, block.e2el_ms, strict=True)]
-    assert [(len(each["prompt"]), each["ignore_eos"], each["temperature"]) for each in script.requests] == [(7, True, 0)] * 2
+    assert list(tpot_ms(block)) == [
+        (last - first) / 20 for first, last in zip(block.ttft_ms, block.e2el_ms, strict=True)
+    ]
+    assert [(len(each["prompt"]), each["ignore_eos"], each["temperature"]) for each in script.requests] == [
+        (7, True, 0)
+    ] * 2
 
 
 def test_concurrency_is_reached_and_not_passed():
@@ -49,7 +52,9 @@ def test_unequal_work_is_a_failure(fault, message):
 
 def test_prompts_repeat_between_variants_and_not_between_rounds():
     workload = Workload(name="w")
-    assert draw_prompts(workload, 1000, 0, 3) == draw_prompts(workload, 1000, 0, 3) != draw_prompts(workload, 1000, 0, 4)
+    assert (
+        draw_prompts(workload, 1000, 0, 3) == draw_prompts(workload, 1000, 0, 3) != draw_prompts(workload, 1000, 0, 4)
+    )
 
 
 def test_every_player_takes_every_place_equally_often():

@@ -72,4 +72,4 @@ def _about_experts(results: Results) -> Iterator[str]:
     proofs = {key.scheme: proof for key in results.keys if (proof := results.proof(key))}
     for scheme, proof in proofs.items():
         if proof.quantized_share and any(layer.is_experts and not layer.quantized for layer in proof.layers):
-            yield f"{scheme} leaves experts unquantized: only {proof.quantized_share:.0%} of the parameters are quantized."
+            yield f"{scheme} leaves experts unquantized: it covers only {proof.quantized_share:.0%} of the parameters."

@@ -74,7 +74,8 @@ def size_finding(results: Results) -> str:
     smallest = sizes.idxmin()
     if results.reference not in sizes or smallest == results.reference:
         return f"{smallest} has the smallest weights"
-    return f"{smallest} has the smallest weights, {sizes[smallest] / sizes[results.reference]:.0%} of {results.reference}'s"
+    share = sizes[smallest] / sizes[results.reference]
+    return f"{smallest} has the smallest weights, {share:.0%} of {results.reference}'s"
 
 
 def measured_sizes(results: Results) -> pd.Series:

@@ -52,7 +52,7 @@ class Estimate:
 
 
 def over_blocks(blocks: Sequence[NDArray], statistic: Callable[[NDArray], NDArray]) -> list[Interval]:
-    """Intervals for positive statistics of all samples. Whole blocks are resampled, since a block's samples go together.
+    """Intervals for positive statistics of all samples. It resamples whole blocks, whose samples go together.
 
     With a handful of blocks the bootstrap's own percentiles are too narrow, so it gives only the standard error, of
     the logarithm, and Student's t gives the width.

@@ -1,4 +1,4 @@
-"""How much faster one variant is than another. Every block of a workload is the same work, so times compare directly."""
+"""How much faster one variant is than another. A workload's blocks are all the same work, so times compare."""
 
 import math
 from collections import defaultdict
@@ -24,7 +24,7 @@ class Comparison:
             self._log_seconds[block.key][block.group, block.round] = math.log(block.seconds)
 
     def speedup(self, variant: VariantKey, reference: VariantKey) -> Ratio | None:
-        """Above 1, the variant is faster. It is paired if they took turns, or else chained through one that met both."""
+        """Above 1, the variant is faster. Paired if they took turns, or else chained through one that met both."""
         if variant not in self._log_seconds or reference not in self._log_seconds:
             return None
         if direct := self._paired(variant, reference):

@@ -25,7 +25,8 @@ def _announcement(run: Run) -> Path:
 
 def guess_seconds(plan: Plan) -> dict[Step, float]:
     """Rough costs, in order. Only their proportions last: the study's real pace soon sets the scale."""
-    study, seconds = plan.study, {}
+    study = plan.study
+    seconds: dict[Step, float] = {}
     up: list[object] = []
     seen: set[str] = set()
     for group in plan.groups:

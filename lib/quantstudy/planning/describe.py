@@ -41,9 +41,10 @@ def _describe_needs(plan: Plan) -> list[str]:
     downloads = [f"{source} (about {format_bytes(size)})" for source, size in needs.download_bytes.items()]
     downloads += [f"data for {name}, unless cached" for name in needs.data_sets]
     disk = needs.checkpoint_bytes + sum(needs.download_bytes.values())
+    groups = f"{len(plan.groups)} group{'s' * (len(plan.groups) > 1)}"
     manner = "taking turns" if any(len(group.variants) > 1 for group in plan.groups) else "one server at a time"
     return [
         f"Download: {'; '.join(downloads) or 'nothing'}",
         f"Needs:    about {format_bytes(disk)} more disk and {format_bytes(needs.memory_bytes)} of RAM",
-        f"Work:     {needs.server_starts} server starts in {len(plan.groups)} group{'s' * (len(plan.groups) > 1)}, {manner}",
+        f"Work:     {needs.server_starts} server starts in {groups}, {manner}",
     ]

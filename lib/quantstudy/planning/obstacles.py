@@ -67,7 +67,7 @@ def _in_checkpoint(scheme: Scheme) -> Iterator[Obstacle]:
         )
     if "quantization" in scheme.engine_args and (given or scheme.library):
         yield Obstacle(
-            "`engine_args` pass --quantization for a quantized model, which causes a mismatch error or a slower kernel.",
+            "`engine_args` pass --quantization for a quantized model, causing a mismatch error or a slower kernel.",
             "Remove it: vLLM picks the kernel from the checkpoint.",
         )
     if given and format_of(given) == "awq":
@@ -147,7 +147,7 @@ def _in_parallelism(scheme: Scheme) -> Iterator[Obstacle]:
     if not splits_across(shape, degree):
         degrees = [count for count in range(1, 17) if splits_across(shape, count)]
         yield Obstacle(
-            f"The model's {shape.heads} attention heads, {shape.kv_heads} KV heads and widths do not split {degree} ways.",
+            f"The model's {shape.heads} heads, {shape.kv_heads} KV heads and widths do not split {degree} ways.",
             f"Set `tensor_parallel` to {_listed(degrees)}, or use `pipeline_parallel`.",
         )
     if scheme.pipeline_parallel > shape.layers:

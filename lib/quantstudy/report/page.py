@@ -1,4 +1,4 @@
-"""An executed report.ipynb as one HTML file. nbconvert's own templates load scripts from the network and drop alt text."""
+"""An executed report.ipynb as one HTML file. nbconvert's templates fetch scripts and drop alt text."""
 
 import base64
 import re

@@ -1,6 +1,7 @@
 """The report's plots. Each function returns as many as the run has data for, which may be none."""
 
 import textwrap
+from typing import Any
 
 import pandas as pd
 import seaborn as sns
@@ -79,7 +80,7 @@ def size_charts(results: Results) -> list[Chart]:
     unit, unit_name = (GB, "GB") if sizes.max() >= GB else (MB, "MB")
     with plot_style():
         figure = new_figure(title, 1.3 + 0.32 * len(sizes))
-        axes = figure.subplots()
+        axes: Any = figure.subplots()
         sns.barplot(
             x=sizes / unit, y=sizes.index, hue=sizes.index, palette=colours(results.schemes), saturation=1, ax=axes
         )

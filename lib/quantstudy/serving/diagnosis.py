@@ -42,7 +42,7 @@ CAUSES = [
     Cause(
         r"larger than the available KV cache|No available memory for the cache blocks|KV cache is needed",
         "The KV cache is too small for one request of the full context length.",
-        "Shorten the workloads or `context_length`, or give it more: `kv_cache_memory_bytes` in `engine_args` on a CPU, "
+        "Shorten the workloads or `context_length`, or raise `kv_cache_memory_bytes` in `engine_args` on a CPU, "
         "`gpu_memory_utilization` or `tensor_parallel` on a GPU.",
     ),
     Cause(

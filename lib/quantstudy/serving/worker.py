@@ -35,7 +35,9 @@ def _bytes(tensor: torch.Tensor) -> int:
     if _is_torchao(tensor):
         return sum(_bytes(getattr(tensor, part)) for part in tensor.__tensor_flatten__()[0])
     states = getattr(tensor, "bnb_quant_state", {})  # bitsandbytes keeps its scales outside the parameter
-    scales = [getattr(state, "absmax", state) for state in (states.values() if isinstance(states, dict) else [states])]
+    scales: list[Any] = [
+        getattr(state, "absmax", state) for state in (states.values() if isinstance(states, dict) else [states])
+    ]
     return sum(part.numel() * part.element_size() for part in (tensor, *scales))
 
 

@@ -163,11 +163,9 @@ class Study(Section):
     def _asks_something_once(self) -> Self:
         if not self.workloads and not self.tasks:
             raise ValueError("with no workloads and no tasks there is nothing to measure; add one")
-        for kind, names in [
-            ("workload or task", [item.name for item in self.workloads] + [item.name for item in self.tasks]),
-            ("device", self.devices or []),
-        ]:
-            if twice := repeated(names):
+        names = [item.name for item in self.workloads] + [item.name for item in self.tasks]
+        for kind, twice in [("workload or task", repeated(names)), ("device", repeated(self.devices or []))]:
+            if twice:
                 raise ValueError(f"the {kind} `{twice[0]}` is there twice; remove or rename one")
         return self
 
