@@ -92,7 +92,9 @@ def write_stand_ins(root):
 
 def cpu(gigabytes=64):
     memory = int(gigabytes * 1e9)
-    return Machine(processor="test", cores=2, cpu_flags=["avx512f"], memory_bytes=memory, free_memory_bytes=memory)
+    return Machine(
+        processor="test", cores=2, cpu_flags=["avx2", "avx512f"], memory_bytes=memory, free_memory_bytes=memory
+    )
 
 
 def plan_for(model, gpus=None, **parameters):

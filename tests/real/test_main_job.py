@@ -38,6 +38,7 @@ def test_all_ten_variants_are_what_their_labels_say(run):
     for (scheme, mode), row in variants.items():
         assert (row["status"], row["linear_layers"]) == ("measured", "8")
         assert row["quantized_layers"] == ("0" if scheme == "baseline" else "8")
+        assert 100e6 < int(row["peak_bytes"]) < 4e9
         assert row["compiled"] == ("true" if mode == "compiled" else "false")
     kernels = [variants[scheme, "eager"]["kernel"] for scheme in QUANTIZED]
     assert kernels[:2] + kernels[3:] == ["torchao Int8Tensor", "torchao Int4OpaqueTensor", "bitsandbytes nf4"]

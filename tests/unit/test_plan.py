@@ -13,6 +13,8 @@ from quantstudy.study.machine import detect_machine
 from quantstudy.study.reading import READY_STUDIES, read_study
 from quantstudy.study.shape import read_shape
 
+NEVER_RUN = [("bnb-int8", "graphs"), ("bnb-int8", "compiled"), ("int8dq", "graphs")]
+
 
 @pytest.fixture
 def model(tmp_path):
@@ -134,6 +136,32 @@ def test_each_entry_can_have_its_own_gpus_and_settings(model):
     assert_skipped(variant(plan, "w8a8"), "needs 8 GPUs")
 
 
+@pytest.mark.parametrize(
+    ("gpus", "entry", "reason"),
+    [
+        ("8.0,80,1", {"scheme": "fp8", "load": "on-the-fly"}, "from capability 8.9"),
+        ("7.5,48,1", {"scheme": "kv-fp8"}, "needs a GPU of capability 8.0"),
+        ("8.0,80,1", {"scheme": "float8"}, "needs a GPU of capability 8.9"),
+        ("8.0,80,4", {"scheme": "int4wo", "load": "checkpoint", "tensor_parallel": 4}, "multiples of 1024, not 3584"),
+        ("8.0,80,3", {"scheme": "w8a8", "tensor_parallel": 3}, "do not split 3 ways"),
+    ],
+)
+def test_what_a_gpu_cannot_run_is_skipped(model, gpus, entry, reason):
+    assert_skipped(variant(plan_for(model(configs.LLAMA_8B), gpus, schemes=[entry | {"name": "it"}]), "it"), reason)
+
+
+def test_without_nvcc_no_kernel_is_chosen_that_needs_it(model):
+    def variants(capability):
+        machine = detect_machine(f"{capability},80,1").model_copy(update={"can_build_kernels": False})
+        plan = plan_for(model(configs.LLAMA_8B), machine, schemes="kv-fp8")
+        return variant(plan, "baseline"), variant(plan, "kv-fp8")
+
+    assert_skipped(variants("8.0")[1], "no nvcc")
+    assert [flag(each, "--attention-backend") for each in variants("10.0")] == ["FLASH_ATTN", "TRITON_ATTN"]
+    assert "--attention-backend" not in variants("9.0")[1].command
+    assert variants("9.0")[0].env["VLLM_USE_FLASHINFER_SAMPLER"] == "0"
+
+
 def test_a_cpu_takes_an_int8_checkpoint_and_no_graphs(model):
     schemes = [{"name": "w8a8", "checkpoint": model(configs.LLAMA_8B, configs.W8A8)}]
     plan = plan_for(model(configs.LLAMA_8B), cpu(20), schemes=schemes, modes=["eager", "graphs"])
@@ -207,7 +235,7 @@ def test_every_ready_study_is_ready_on_the_machine_it_asks_for(file, tmp_path, m
     monkeypatch.chdir(tmp_path)
     gpus = configs.GPU_STUDIES.get(file.stem)
     plan = make_plan(read_study(file), detect_machine(gpus) if gpus else cpu(32))
-    assert [each.reason for each in plan.variants if each.reason and "eagerly" not in each.reason] == []
+    assert [each.reason for each in plan.variants if each.reason and each.key not in NEVER_RUN] == []
 
 
 def test_the_command_prints_the_same_json_each_time_and_imports_no_torch(model, tmp_path):

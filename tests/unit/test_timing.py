@@ -1,3 +1,4 @@
+import os
 from collections import Counter
 
 import pytest
@@ -6,13 +7,15 @@ from quantstudy.analysis.speed import tpot_ms
 from quantstudy.runs.records import VariantKey
 from quantstudy.serving.endpoint import ServerError
 from quantstudy.speed.prompts import draw_prompts
-from quantstudy.speed.turns import Timer, rotate
+from quantstudy.speed.turns import Contestant, Timer, rotate
 from quantstudy.study.parameters import Workload
 
 
 def time_block(script, **workload):
     with serve(script) as endpoint:
-        return Timer(1000, 0, 1).time_block(VariantKey("a", "eager"), endpoint, Workload(name="w", **workload), round=0)
+        return Timer(1000, 0, 1).time_block(
+            Contestant(VariantKey("a", "eager"), endpoint, os.getpid(), []), Workload(name="w", **workload), round=0
+        )
 
 
 def test_tokens_come_from_the_servers_count_and_not_from_chunks():

@@ -1,4 +1,4 @@
-"""The process that scores one server."""
+"""The process that scores a group's servers. One for all, since loading lm-eval and the tasks takes a while."""
 
 from typing import Any
 
@@ -27,12 +27,11 @@ def main() -> None:
     study = Study.model_validate(job["study"])
     tokenizer = load_tokenizer(job["tokenizer"], study)
     add_bos = _adds_bos(tokenizer) if study.add_bos is None else study.add_bos
-    model = ServedModel(Endpoint(**job["endpoint"]), tokenizer, job["context_length"], add_bos, job["concurrency"])
-    tasks = [score for task in load_tasks(study, job["tokenizer"]) for score in score_task(model, task, study.seed)]
-    scores = Scores(
-        scheme=job["scheme"], mode=job["mode"], context_length=model.max_length, add_bos=add_bos, tasks=tasks
-    )
-    Run(job["run"]).save(scores)
+    run, tasks = Run(job["run"]), load_tasks(study, job["tokenizer"])
+    for scheme, mode, endpoint in job["servers"]:
+        model = ServedModel(Endpoint(**endpoint), tokenizer, job["context_length"], add_bos, job["concurrency"])
+        scored = [score for task in tasks for score in score_task(model, task, study.seed)]
+        run.save(Scores(scheme=scheme, mode=mode, context_length=model.max_length, add_bos=add_bos, tasks=scored))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,8 @@ from quantstudy.analysis.results import Results
 
 _DRIFT = 1.1
 _BUSY_CLIENT = 0.8
+_OTHER_LOAD = 0.1
+_CLOCK_TICKS = 0.05  # seconds: the system counts processor time too coarsely to show less
 _FEW_ITEMS = 200
 _SAMPLES_FOR = {"p99": 368, "p10 and p90": 36}  # with fewer, no 95% interval from the samples' order reaches it
 
@@ -35,6 +37,16 @@ def _about_timing(results: Results) -> Iterator[str]:
         yield f"{variant} pre-empted {count} requests for lack of KV cache, which slowed it. Lower the concurrency."
     for workload in dict.fromkeys(block.workload for block in results.blocks if block.client_cpu_share > _BUSY_CLIENT):
         yield f"In `{workload}` the client kept a core busy, so it may have been the limit. Lower the concurrency."
+    if not all(block.joules for block in results.blocks):
+        yield "Energy is missing where this machine gave no counter to read (NVML, or RAPL, which often needs root)."
+    cores = results.plan["machine"]["cores"]
+    crowded = np.mean(
+        [block.other_cpu_seconds > max(_OTHER_LOAD * cores * block.seconds, _CLOCK_TICKS) for block in results.blocks]
+    )
+    if crowded > _OTHER_LOAD:
+        yield f"Other programs used the processor during {crowded:.0%} of the blocks. Stop them for steadier figures."
+    for variant in dict.fromkeys(str(block.key) for block in results.blocks if block.foreign_gpu_processes):
+        yield f"Another process was on the GPU while {variant} was timed. End it, or choose other `devices`."
     bases = set(results.figures.query("unit == 'x'")["basis"])
     if "chained" in bases:
         yield "Some variants were never up together. Their ratios are chained through a third, and so are less sure."

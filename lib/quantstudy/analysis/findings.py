@@ -45,7 +45,8 @@ def speed_finding(results: Results, workload: str) -> str:
         return f"{workload}: no scheme could be compared with a reference"
     faster, slower = rows[rows["low"] > 1], rows[rows["high"] < 1]
     if not faster.empty:
-        return f"{workload}: faster than {results.reference} with {_variants(faster, rows)}"
+        most = faster["value"].max()
+        return f"{workload}: faster than {results.reference} with {_variants(faster, rows)}, by up to {most:.2f}×"
     if not slower.empty:
         return f"{workload}: nothing clearly beats {results.reference}; slower with {_variants(slower, rows)}"
     return f"{workload}: no clear difference from {results.reference}"
@@ -66,7 +67,9 @@ def accuracy_finding(results: Results, task: TaskScore, metric: Metric) -> str:
     worse = rows[rows["high"] < 0] if metric.higher_is_better else rows[rows["low"] > 0]
     if worse.empty:
         return f"{task.task}: no clear loss in {metric.name} on {len(task.items)} items"
-    return f"{task.task}: {metric.name} is clearly worse with {name_some(list(worse['scheme']))}"
+    level = abs(metric.value)
+    losses = [f"{row.scheme} ({row.value / level:+.1%})" if level else row.scheme for row in worse.itertuples()]
+    return f"{task.task}: {metric.name} is clearly worse with {name_some(losses)}"
 
 
 def size_finding(results: Results) -> str:

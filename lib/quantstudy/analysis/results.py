@@ -18,7 +18,7 @@ from quantstudy.runs.records import Block, Failure, Metric, Outcome, Proof, Task
 FIGURE_COLUMNS = ["scheme", "mode", "workload", "metric", "value", "low", "high", "unit", "basis"]
 VARIANT_COLUMNS = [
     *["scheme", "mode", "status", "reason", "linear_layers", "quantized_layers", "kernel", "compiled", "weight_bytes"],
-    *["quantized_share", "cudagraph_mode", "kv_cache_tokens", "startup_seconds", "remedy", "log"],
+    *["quantized_share", "cudagraph_mode", "kv_cache_tokens", "peak_bytes", "startup_seconds", "remedy", "log"],
 ]
 
 
@@ -50,7 +50,9 @@ class Results:
     def variants(self) -> pd.DataFrame:
         """A row for each variant. Its status is `pending` until its group is done."""
         rows = [self._variant_row(key, planned) for key, planned in zip(self.keys, self.plan["variants"], strict=True)]
-        counts = dict.fromkeys(["linear_layers", "quantized_layers", "weight_bytes", "kv_cache_tokens"], "Int64")
+        counts = dict.fromkeys(
+            ["linear_layers", "quantized_layers", "weight_bytes", "kv_cache_tokens", "peak_bytes"], "Int64"
+        )
         return pd.DataFrame(rows, columns=VARIANT_COLUMNS).astype(counts | {"compiled": "boolean"})
 
     @functools.cached_property
@@ -85,6 +87,7 @@ class Results:
                 "quantized_layers": sum(layer.quantized for layer in proof.linears),
                 "kernel": proof.kernel,
                 "quantized_share": proof.quantized_share,
+                "peak_bytes": max((each.peak_bytes for each in self._outcomes[key] if each.peak_bytes), default=None),
                 "startup_seconds": self._outcomes[key][0].startup_seconds,
                 **proof.model_dump(include={"compiled", "weight_bytes", "cudagraph_mode", "kv_cache_tokens"}),
             }

@@ -29,8 +29,16 @@ def speed_metrics(blocks: list[Block]) -> Iterator[tuple[str, Interval, str]]:
             yield f"{statistic}_{kind}_ms", interval, "ms"
 
     work = [np.array([[len(block.e2el_ms), block.seconds]]) for block in blocks]
-    (rate,) = over_blocks(work, lambda rows: rows[:, :1].sum(axis=0) / rows[:, 1].sum())
+    (rate,) = over_blocks(work, _ratio_of_totals)
     output_tokens, total_tokens = blocks[0].output_tokens, blocks[0].input_tokens + blocks[0].output_tokens
     yield "request_throughput", rate, "requests/s"
     yield "output_throughput", rate.map(lambda requests: requests * output_tokens), "tokens/s"
     yield "total_token_throughput", rate.map(lambda requests: requests * total_tokens), "tokens/s"
+
+    if all(block.joules for block in blocks):
+        drawn = [np.array([[block.joules, len(block.e2el_ms) * output_tokens]]) for block in blocks]
+        yield "energy_per_output_token", over_blocks(drawn, _ratio_of_totals)[0], "J"
+
+
+def _ratio_of_totals(rows: NDArray) -> NDArray:
+    return rows[:, :1].sum(axis=0) / rows[:, 1].sum()

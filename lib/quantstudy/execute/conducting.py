@@ -1,21 +1,25 @@
 """The steps of study.ipynb: it runs the other notebooks, and owns the servers between them."""
 
+import contextlib
+import time
 from typing import Self
 
 from quantstudy.analysis.results import Results
 from quantstudy.errors import ExplainedError, VariantsFailedError
 from quantstudy.execute.measuring import cannot_start, start_server
-from quantstudy.execute.notebooks import render_report, run_stage
+from quantstudy.execute.notebooks import render_report, start_stage
 from quantstudy.execute.progress import Progress
 from quantstudy.planning import memory
 from quantstudy.planning.groups import Group
 from quantstudy.planning.plan import Plan, memory_budget
-from quantstudy.processes.child import ChildFailedError
+from quantstudy.processes.child import Child, ChildFailedError
 from quantstudy.runs.folder import Run, release
 from quantstudy.runs.records import GroupResult, Outcome, Quantized
-from quantstudy.schemes.scheme import Scheme
 from quantstudy.serving.diagnosis import diagnose
 from quantstudy.serving.launcher import ADDRESS_VARIABLE, Launcher
+from quantstudy.units import MB
+
+_NOTEBOOK_BYTES = 400 * MB  # papermill and a kernel
 
 
 class Conductor:
@@ -24,52 +28,59 @@ class Conductor:
         self._progress = Progress(run, plan)
         self._launcher = Launcher(plan.machine, run.log("launcher"))
 
-    def new_schemes(self, group: Group) -> list[Scheme]:
-        """The group's schemes that have a recipe and have not been through quantize.ipynb."""
-        names = dict.fromkeys(key.scheme for key in group.variants if key.scheme not in self.run.quantized())
-        return [scheme for scheme in map(self.plan.scheme, names) if scheme.recipe]
+    def quantize(self, group: Group) -> None:
+        """Runs quantize.ipynb for the group's new schemes.
 
-    def start_early(self, group: Group) -> None:
-        """On a CPU with memory to spare, servers that need no new checkpoint start while the others are quantized."""
-        plan = self.plan
-        self._progress.show((group.number, "quantizing"), f"preparing {', '.join(dict(group.variants))}")
-        if plan.machine.gpus:
-            return
+        On a CPU with memory to spare they run side by side, and servers that need no new checkpoint start meanwhile.
+        """
+        plan, step = self.plan, (group.number, "quantizing")
+        names = dict.fromkeys(key.scheme for key in group.variants if key.scheme not in self.run.quantized())
+        schemes = [scheme for scheme in map(plan.scheme, names) if scheme.recipe]
+        heavy = [scheme.name for scheme in schemes if scheme.needs_quantizing]
+        text = f"quantizing {', '.join(heavy)}" if heavy else f"preparing {', '.join(dict(group.variants))}"
+        self._progress.show(step, text)
+
         hopeless = cannot_start(self.run)
         early = [key for key in group.variants if key not in hopeless and not plan.scheme(key.scheme).needs_quantizing]
         serving = sum(memory.cpu_server_bytes(plan.scheme(key.scheme), key.mode, plan.study) for key in early)
-        quantizing = max(map(memory.quantizer_bytes, self.new_schemes(group)), default=0)
-        if serving + quantizing <= memory_budget(plan.study, plan.machine):
-            for key in early:
-                start_server(self._launcher, self.run, plan, key, group.number)
+        largest = max([_NOTEBOOK_BYTES, *map(memory.quantizer_bytes, schemes)])
+        room = 0 if plan.machine.gpus else (memory_budget(plan.study, plan.machine) - serving) // largest
+        for key in early if room > 0 else []:
+            start_server(self._launcher, self.run, plan, key, group.number)
 
-    def quantize(self, scheme: Scheme, group: Group) -> None:
-        text = f"quantizing {scheme.name}" if scheme.needs_quantizing else self._progress.text
+        # The slowest go first, so that the others fit in beside them.
+        waiting = sorted(schemes, key=lambda scheme: (not scheme.calibration, not scheme.needs_quantizing))
+        with contextlib.ExitStack() as stack:
+            running: dict[str, Child] = {}
+            while waiting or running:
+                if waiting and len(running) < max(1, min(room, plan.machine.cores)):
+                    name = waiting.pop(0).name
+                    parameters = {"study": str(self.run.folder), "scheme": name}
+                    running[name] = stack.enter_context(
+                        start_stage(self.run, "quantize", f"quantize-{name}", parameters)
+                    )
+                for name in [name for name, child in running.items() if not child.is_running]:
+                    self._collect(name, running.pop(name))
+                self._progress.show(step, text)
+                time.sleep(0.2)
+
+    def _collect(self, scheme: str, notebook: Child) -> None:
         try:
-            run_stage(
-                self.run,
-                "quantize",
-                f"quantize-{scheme.name}",
-                {"study": str(self.run.folder), "scheme": scheme.name},
-                meanwhile=lambda: self._progress.show((group.number, "quantizing"), text),
-            )
+            notebook.wait()
         except ChildFailedError as error:
-            if scheme.name not in self.run.quantized():
-                self.run.save(
-                    Quantized(scheme=scheme.name, failure=diagnose("quantizing", error.log, "", error.status))
-                )
+            if scheme not in self.run.quantized():
+                self.run.save(Quantized(scheme=scheme, failure=diagnose("quantizing", error.log, "", error.status)))
 
     def measure(self, group: Group) -> None:
         self._progress.forget_announcement()
         try:
-            run_stage(
+            start_stage(
                 self.run,
                 "measure",
                 f"measure-{group.number}",
                 {"study": str(self.run.folder), "group": group.number},
                 {ADDRESS_VARIABLE: self._launcher.address},
-                meanwhile=lambda: self._progress.follow(group.number),
-            )
+            ).wait(lambda: self._progress.follow(group.number))
         except ChildFailedError as error:
             self._record_crash(group, error)
         outcomes = next(result for result in self.run.groups() if result.number == group.number).outcomes

@@ -19,10 +19,10 @@ from quantstudy.report.summary import describe_failure
 from quantstudy.runs.folder import Run, release
 from quantstudy.runs.records import Block, Failure, GroupResult, Outcome, VariantKey
 from quantstudy.serving.diagnosis import diagnose, diagnose_hang, read_log
-from quantstudy.serving.endpoint import ServerError
+from quantstudy.serving.endpoint import MEMORY_ROUTE, ServerError
 from quantstudy.serving.launcher import Launcher, Server
 from quantstudy.serving.proof import ask_for_proof, find_mismatch
-from quantstudy.speed.turns import Timer, rotate
+from quantstudy.speed.turns import Contestant, Timer, rotate
 
 _LAST_WORDS_SECONDS = 3  # for a dying server to say why
 
@@ -100,7 +100,10 @@ class Measurement:
             announce(self.run, "timing", done / len(turns), f"timing {workload.name}")
             if key in self.servers:
                 with self._dropping_on_error(key, "timing"):
-                    blocks.append(self._timer.time_block(key, self.servers[key].endpoint, workload, round))
+                    blocks.append(self._timer.time_block(self._contestant(key), workload, round))
+        for key, server in list(self.servers.items()):
+            with self._dropping_on_error(key, "timing"):
+                self.outcomes[key].peak_bytes = int(server.endpoint.call(MEMORY_ROUTE))
         self.blocks = [block for block in blocks if block.key in self.servers]
         self._save()  # scoring can take hours, and should not put the timings at risk
         return samples_frame(self.blocks)
@@ -108,10 +111,8 @@ class Measurement:
     def score(self) -> pd.DataFrame:
         """Each scheme answers once, on the first of its servers that can."""
         schemes = list(dict.fromkeys(key.scheme for key in self.group.variants))
-        for key in list(self.servers) if self.plan.study.tasks else []:
-            if key.scheme not in self.run.scores():
-                announce(self.run, "scoring", schemes.index(key.scheme) / len(schemes), f"scoring {key.scheme}")
-                self._score(key)
+        while self.plan.study.tasks and (waiting := self._unscored()):
+            self._score(waiting)
         rows = [
             (scores.scheme, task.task, metric.name, len(task.items), metric.value)
             for scores in self.run.scores().values()
@@ -128,6 +129,10 @@ class Measurement:
             self._launcher.close()
             release(self.run.folder)
         return self._table({key: {} for key in self.outcomes})
+
+    def _contestant(self, key: VariantKey) -> Contestant:
+        server, gpus = self.servers[key], self.plan.machine.gpus[: self.plan.variant(key).devices]
+        return Contestant(key, server.endpoint, server.pid, [gpu.index for gpu in gpus])
 
     def _save(self) -> None:
         outcomes = list(self.outcomes.values())
@@ -152,23 +157,38 @@ class Measurement:
             self._fail(key, diagnose_hang(server.log, before, waited))
         return key in self.servers
 
-    def _score(self, key: VariantKey) -> None:
-        server, plan = self.servers[key], self.plan
-        job = key._asdict() | {
+    def _unscored(self) -> list[VariantKey]:
+        """The first live server of each scheme that has no scores yet."""
+        firsts: dict[str, VariantKey] = {}
+        for key in self.servers:
+            if not self.run.has_scores(key.scheme):
+                firsts.setdefault(key.scheme, key)
+        return list(firsts.values())
+
+    def _score(self, keys: list[VariantKey]) -> None:
+        """In order, up to the first that fails."""
+        plan = self.plan
+        job = {
             "run": str(self.run.folder),
             "study": plan.study.model_dump(mode="json"),
             "tokenizer": str(plan.model.folder),
-            "endpoint": asdict(server.endpoint),
+            "servers": [(*key, asdict(self.servers[key].endpoint)) for key in keys],
             "context_length": plan.context_length,
             "concurrency": most_requests(plan.study, bool(plan.machine.gpus)),
         }
-        log = self.run.log(f"score-{key.scheme}-{key.mode}")
-        with self._dropping_on_error(key, "scoring"):
-            try:
-                Child("quantstudy.accuracy.evaluator", job, log, cwd=plan.study.data_folder).wait()
-            except ChildFailedError as error:
-                server.endpoint.call("/health")  # if the server is what died, its own log has the cause
-                self._fail(key, diagnose("scoring", log, exit_status=error.status))
+
+        def show_progress() -> None:
+            if left := self._unscored():
+                announce(self.run, "scoring", None, f"scoring {left[0].scheme}")
+
+        log = self.run.log(f"score-{self.group.number}-from-{keys[0].scheme}-{keys[0].mode}")
+        try:
+            Child("quantstudy.accuracy.evaluator", job, log, cwd=plan.study.data_folder).wait(show_progress)
+        except ChildFailedError as error:
+            for key in self._unscored()[:1]:
+                with self._dropping_on_error(key, "scoring"):
+                    self.servers[key].endpoint.call("/health")  # if the server is what died, its own log has the cause
+                    self._fail(key, diagnose("scoring", log, exit_status=error.status))
 
     @contextlib.contextmanager
     def _dropping_on_error(self, key: VariantKey, stage: str) -> Iterator[None]:

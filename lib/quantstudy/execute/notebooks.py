@@ -1,7 +1,7 @@
 """Running the stages' notebooks with papermill."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,17 +24,16 @@ def execute(notebook: str, output: Path, parameters: dict[str, Any], **options: 
     papermill.execute_notebook(*paths, parameters, progress_bar=False, start_timeout=300, **options)
 
 
-def run_stage(
+def start_stage(
     run: Run,
     notebook: str,
     label: str,
     parameters: dict[str, Any],
     environment: Mapping[str, str] | None = None,
-    meanwhile: Callable[[], None] = lambda: None,
-) -> None:
+) -> Child:
     job = {"notebook": notebook, "output": str(run.notebook(label)), "parameters": parameters}
     log = run.log(f"{label}-notebook")
-    Child("quantstudy.execute.notebooks", job, log, child_environment() | dict(environment or {})).wait(meanwhile)
+    return Child("quantstudy.execute.notebooks", job, log, child_environment() | dict(environment or {}))
 
 
 def render_report(run: Run) -> Path:
@@ -43,7 +42,7 @@ def render_report(run: Run) -> Path:
 
     if _RENDERING not in os.environ:
         try:
-            run_stage(run, "report", "report", {"run": str(run.folder)}, {_RENDERING: "1"})
+            start_stage(run, "report", "report", {"run": str(run.folder)}, {_RENDERING: "1"}).wait()
         except ChildFailedError as error:
             raise ExplainedError(
                 f"report.ipynb failed; {run.notebook('report')} shows the cell, and {error.log} the error. "

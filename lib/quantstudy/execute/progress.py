@@ -51,15 +51,15 @@ class Progress:
         self._run, self._seconds, self._groups = run, guess_seconds(plan), len(plan.groups)
         self._began = self._step_began = self._shown_at = time.monotonic()
         self._step: Step | None = None
-        self.text = ""
+        self._text = ""
 
     def show(self, step: Step, text: str, share_done: float | None = None) -> None:
         now = time.monotonic()
         if step != self._step:
             self._step, self._step_began = step, now
-        if text == self.text and now - self._shown_at < _QUIET_SECONDS:
+        if text == self._text and now - self._shown_at < _QUIET_SECONDS:
             return
-        self.text, self._shown_at = text, now
+        self._text, self._shown_at = text, now
         own, total = self._seconds[step], sum(self._seconds.values())
         before = sum(list(self._seconds.values())[: list(self._seconds).index(step)])
         done = before + (min(now - self._step_began, 0.9 * own) if share_done is None else share_done * own)

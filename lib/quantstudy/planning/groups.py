@@ -6,7 +6,9 @@ from pydantic import BaseModel
 
 from quantstudy.runs.records import VariantKey
 
-_MOST_SCHEMES = 3  # in one group: more would stretch a round, in which the machine should not drift far
+_MOST_NEWCOMERS = (
+    8  # variants in one group beside its anchors: more would stretch a round, in which the machine should not drift far
+)
 
 
 class Group(BaseModel):
@@ -49,7 +51,7 @@ def taking_turns(
             members = [units[0] if units else []]
             for unit in units[1:]:
                 joined = members[-1] + unit
-                if len(members) > 1 and fits(anchors, joined) and len({key.scheme for key in joined}) <= _MOST_SCHEMES:
+                if len(members) > 1 and fits(anchors, joined) and len(joined) <= _MOST_NEWCOMERS:
                     members[-1] = joined
                 else:
                     members.append(unit)

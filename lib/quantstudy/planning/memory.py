@@ -19,6 +19,8 @@ _GPU_WORKSPACE_BYTES = int(1.5 * GB)  # CUDA's context, activations and graphs
 _REPACKING = 1.25  # a CPU kernel holds a layer twice while repacking it, and the allocator keeps what is freed
 _CPU_BLOCK_TOKENS = 128
 _GROUP_SCALE_BITS = 20  # a 16-bit scale and a 4-bit zero point
+_TORCHAO_SCALE_BITS = 32  # its zero point has 16 bits too
+INT4_TILE_WIDTH = 1024  # tile packing pads a layer's inputs to a multiple of this
 _UNKNOWN_BITS = 4  # hopeful, so that a scheme of unknown size is tried
 
 
@@ -35,9 +37,13 @@ def weight_bytes(scheme: Scheme) -> int:
     if given and scheme.source.weight_file_bytes:
         return scheme.source.weight_file_bytes
     bits, group_size = (bits_of(given), group_size_of(given)) if given else (scheme.bits, scheme.group_size)
-    bits = (bits or _UNKNOWN_BITS) + (_GROUP_SCALE_BITS / group_size if group_size else 0)
-    quantized = sum(linear.parameters for linear in quantized_linears(scheme))
-    return int(unquantized_bytes(scheme) - quantized * (_dtype_bytes(scheme.dtype) - bits / 8))
+    scale_bits = _TORCHAO_SCALE_BITS if scheme.library == "torchao" else _GROUP_SCALE_BITS
+    bits = (bits or _UNKNOWN_BITS) + (scale_bits / group_size if group_size else 0)
+    tile = INT4_TILE_WIDTH if "tile_packed_to_4d" in str(scheme.recipe) else 1
+    linears = quantized_linears(scheme)
+    stored = sum(math.ceil(linear.inputs / tile) * tile * linear.outputs * linear.count for linear in linears)
+    replaced = sum(linear.parameters for linear in linears) * _dtype_bytes(scheme.dtype)
+    return int(unquantized_bytes(scheme) - replaced + stored * bits / 8)
 
 
 def load_peak_bytes(scheme: Scheme) -> int:

@@ -1,6 +1,7 @@
 """Choices that the plan made and limits that it saw, which a reader of the results should know."""
 
 from quantstudy.planning import memory
+from quantstudy.planning.gpu_kernels import has_fp8_kv_cache
 from quantstudy.schemes.catalogue import CATALOGUE
 from quantstudy.schemes.given import format_of, weight_settings
 from quantstudy.schemes.scheme import Scheme
@@ -20,6 +21,8 @@ def study_notes(study: Study, machine: Machine, schemes: list[Scheme], skipped_r
         notes.append("This processor emulates bfloat16, so its speeds say little about one that has it built in.")
     if len({gpu.name for gpu in machine.gpus}) > 1:
         notes.append("The GPUs are not all alike. Choose like ones with `devices`.")
+    if machine.gpus and any(scheme.library == "torchao" and "compiled" in scheme.modes for scheme in schemes):
+        notes.append("torchao turns on more of Inductor's tuning for its own compiled variants, as it does in service.")
     if baseline.source.quantization:
         notes.append(f"The model is quantized already ({baseline.summary}), and the baseline is that, as it is.")
     if skipped_reference:
@@ -35,6 +38,12 @@ def scheme_notes(scheme: Scheme, baseline: Scheme, study: Study, machine: Machin
         notes.append("weight-only: this GPU has no FP8 arithmetic, so activations stay in 16 bits")
     if scheme.library == "torchao" and shape.has_experts:
         notes.append("torchao leaves the experts, most of this model's weights, unquantized")
+    if machine.gpus and scheme.method == "int8dq":
+        notes.append("for 16 tokens or fewer, eager multiplies in float32, and compiling may fail; w8a8 does neither")
+    if machine.gpus and has_fp8_kv_cache(scheme) and machine.capability[0] in (8, 12):
+        notes.append("on this GPU an FP8 KV cache also changes the attention kernel")
+    if scheme.library == "bitsandbytes" and scheme.dtype != "bfloat16":
+        notes.append("its layers compute in bfloat16, whatever the study's dtype")
     if scheme.source.dtype not in (None, scheme.dtype):
         notes.append(f"saved in {scheme.source.dtype}, served in {scheme.dtype}")
     theirs = baseline.source.shape

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 from quantstudy.planning import memory
+from quantstudy.planning.gpu_kernels import has_fp8_kv_cache
 from quantstudy.planning.widths import fitting_group_sizes, quantized_linears, splits_across, undivided_layer
 from quantstudy.schemes.catalogue import CATALOGUE, GROUP_SIZES
 from quantstudy.schemes.given import bits_of, format_of, group_size_of
@@ -54,6 +55,10 @@ def _bits(scheme: Scheme) -> float | None:
     return bits_of(scheme.source.quantization) if scheme.source.quantization else scheme.bits
 
 
+def _quantizes_experts(scheme: Scheme) -> bool:
+    return any(linear.is_expert for linear in quantized_linears(scheme))
+
+
 def _listed(values: list[int]) -> str:
     return " or ".join(map(str, values))
 
@@ -84,6 +89,8 @@ def _in_checkpoint(scheme: Scheme) -> Iterator[Obstacle]:
             f"vLLM reads bitsandbytes weights stored as uint8, and these are {given['bnb_4bit_quant_storage']}.",
             "Use the scheme `bnb-nf4` on the unquantized model.",
         )
+    if _format(scheme) == "bitsandbytes" and _bits(scheme) == 8 and scheme.source.shape.has_experts:
+        yield Obstacle("vLLM has no 8-bit bitsandbytes for a mixture of experts.", "Use bnb-nf4, w8a8 or fp8.")
     if scheme.dtype == "float16" and scheme.source.shape.model_type in _UNSTABLE_IN_FLOAT16:
         yield Obstacle("vLLM refuses this model in float16.", "Set `dtype` to bfloat16 or float32.")
 
@@ -106,6 +113,14 @@ def _on_cpu(scheme: Scheme, machine: Machine) -> Iterator[Obstacle]:
         yield Obstacle("An FP8 KV cache on a CPU needs AVX-512.", "Use a processor that has it, or a GPU.")
     given = scheme.source.quantization or {}
     is_packed = _format(scheme) in ("awq", "gptq") or given.get("format") == "pack-quantized"
+    lacks_expert_kernels = (
+        "avx2" in machine.cpu_flags and "amx_tile" not in machine.cpu_flags and not find_spec("zentorch")
+    )
+    if scheme.method and scheme.library == "llmcompressor" and lacks_expert_kernels and _quantizes_experts(scheme):
+        yield Obstacle(
+            "On x86-64, vLLM's kernels for quantized experts need AMX, which this processor lacks.",
+            "Use a GPU or a processor with AMX, or put `experts` in `ignore`.",
+        )
     if is_packed and _bits(scheme) != 4:
         yield Obstacle(
             f"vLLM's CPU kernel for packed weights takes 4 bits, not {_bits(scheme):g}.", "Use a GPU, or w8a8."
@@ -140,6 +155,15 @@ def _on_gpu(scheme: Scheme, machine: Machine) -> Iterator[Obstacle]:
         yield Obstacle(f"It needs a GPU of capability {needs}; {has}.", "Use fp8, which runs weight-only there.")
     if scheme.dtype == "float32" and _format(scheme) in ("llmcompressor", "compressed-tensors", "awq", "gptq", "fp8"):
         yield Obstacle("Its GPU kernels take 16-bit activations.", "Set `dtype` to auto.")
+    if method and scheme.load == "on-the-fly" and machine.capability < (method.weight_only_below or (0, 0)):
+        yield Obstacle(f"On the fly it needs FP8 arithmetic, from capability 8.9; {has}.", "Set `load: checkpoint`.")
+    if has_fp8_kv_cache(scheme) and machine.capability < (8, 0):
+        yield Obstacle(f"An FP8 KV cache needs a GPU of capability 8.0; {has}.", "Leave the KV cache as it is.")
+    if has_fp8_kv_cache(scheme) and machine.capability < (8, 9) and not machine.can_build_kernels:
+        yield Obstacle(
+            "On this GPU an FP8 KV cache needs FlashInfer, and there is no nvcc to build its kernels.",
+            "Install the CUDA toolkit, or run `./run exec vllm download-kernels`.",
+        )
 
 
 def _in_parallelism(scheme: Scheme) -> Iterator[Obstacle]:
@@ -158,6 +182,14 @@ def _in_parallelism(scheme: Scheme) -> Iterator[Obstacle]:
             f"Use pipeline parallelism (`pipeline_parallel: {scheme.devices}` with `tensor_parallel: 1`), "
             "or quantize on load (`bnb-nf4` on the unquantized model).",
         )
+    if scheme.method == "int4wo" and scheme.load == "checkpoint" and degree > 1:
+        # The file's padding is shared out with the weights, which raises or, worse, misplaces them.
+        shards = [linear.shard(degree)[0] for linear in quantized_linears(scheme) if linear.splits_inputs]
+        if uneven := [width for width in shards if width % memory.INT4_TILE_WIDTH]:
+            yield Obstacle(
+                f"Saved tile-packed int4 splits only into multiples of {memory.INT4_TILE_WIDTH}, not {uneven[0]}.",
+                "Use `load: on-the-fly`, `pipeline_parallel`, or w4a16.",
+            )
 
 
 def _in_group_size(scheme: Scheme) -> Iterator[Obstacle]:
@@ -224,5 +256,7 @@ def _in_loading(scheme: Scheme, machine: Machine) -> Iterator[Obstacle]:
 def _in_mode(scheme: Scheme, mode: str, machine: Machine) -> Iterator[Obstacle]:
     if mode == "graphs" and not machine.gpus:
         yield Obstacle("CUDA graphs need an NVIDIA GPU.", "Use eager and compiled on a CPU.")
+    if mode == "graphs" and scheme.method == "int8dq":
+        yield Obstacle("Uncompiled, its matmul waits for the GPU, which a CUDA graph cannot do.", "Use w8a8.")
     if mode != "eager" and _format(scheme) == "bitsandbytes" and _bits(scheme) == 8:
         yield Obstacle("vLLM always runs 8-bit bitsandbytes eagerly.", "Use its eager mode, or int8wo or w8a8.")

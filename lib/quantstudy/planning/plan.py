@@ -6,6 +6,7 @@ from pydantic import BaseModel
 
 from quantstudy.errors import BadInputError, suggest
 from quantstudy.planning import memory
+from quantstudy.planning.gpu_kernels import kernel_args, kernel_environment
 from quantstudy.planning.groups import Group, one_at_a_time, taking_turns
 from quantstudy.planning.lengths import check_lengths, model_length, most_requests, scoring_context
 from quantstudy.planning.notes import scheme_notes, study_notes
@@ -165,6 +166,8 @@ def _engine_args(scheme: Scheme, mode: str, baseline: Scheme, study: Study, mach
         "kv_cache_memory_bytes": None if on_gpu else memory.cpu_kv_bytes(scheme, study),
     }
     args |= mode_args(mode, on_gpu) | _quantizing_args(scheme)
+    if on_gpu:
+        args |= kernel_args(scheme, mode, scheme.engine_args.get("max_num_seqs", args["max_num_seqs"]), machine)
     for name, value in scheme.engine_args.items():
         args[name] = value | args[name] if isinstance(args.get(name), dict) else value
     return args
@@ -183,7 +186,7 @@ def _quantizing_args(scheme: Scheme) -> dict[str, Any]:
 
 def _environment(scheme: Scheme, machine: Machine) -> dict[str, str]:
     if machine.gpus:
-        return device_environment(machine, scheme.devices)
+        return device_environment(machine, scheme.devices) | kernel_environment(machine)
     return {"OMP_NUM_THREADS": str(max(1, cpu_threads(machine) // scheme.devices))} if scheme.devices > 1 else {}
 
 

@@ -43,6 +43,8 @@ def variants_table(results: Results) -> pd.DataFrame:
             "kernel": row.kernel,
             "compiled": "yes" if row.compiled else "no",
             "weights": format_bytes(row.weight_bytes),
+            "KV cache (tokens)": f"{row.kv_cache_tokens:,}" if pd.notna(row.kv_cache_tokens) else "–",
+            "peak memory": format_bytes(row.peak_bytes) if pd.notna(row.peak_bytes) else "–",
             "start-up (s)": f"{row.startup_seconds:.0f}",
         }
         if pd.notna(row.linear_layers)
@@ -68,6 +70,7 @@ def speed_table(results: Results, workload: str) -> pd.DataFrame:
         "request_throughput": "requests/s",
         "output_throughput": "output tokens/s",
         "total_token_throughput": "total tokens/s",
+        "energy_per_output_token": "J per output token",
         "speedup": "speedup",
         "compile_speedup": "from compiling",
     }

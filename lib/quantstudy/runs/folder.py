@@ -86,11 +86,17 @@ class Run:
     def scores(self) -> dict[str, Scores]:
         return {record.scheme: record for record in self._read("accuracy", Scores)}
 
+    def has_scores(self, scheme: str) -> bool:
+        return self._path("accuracy", scheme).exists()
+
     def quantized(self) -> dict[str, Quantized]:
         return {record.scheme: record for record in self._read("quantized", Quantized)}
 
     def _write(self, kind: str, name: str, record: Record) -> None:
-        write_atomically(self.folder / kind / f"{file_name(name)}.json", record.model_dump_json())
+        write_atomically(self._path(kind, name), record.model_dump_json())
+
+    def _path(self, kind: str, name: str) -> Path:
+        return self.folder / kind / f"{file_name(name)}.json"
 
     def _read(self, kind: str, record: type[AnyRecord]) -> list[AnyRecord]:
         return [record.model_validate_json(path.read_bytes()) for path in sorted((self.folder / kind).glob("*.json"))]

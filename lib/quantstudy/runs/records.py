@@ -80,6 +80,7 @@ class Outcome(VariantRecord):
     start: str | None = None  # which start of its server
     startup_seconds: float | None = None
     proof: Proof | None = None
+    peak_bytes: int | None = None  # of the workers, by the end of timing
     failure: Failure | None = None
 
 
@@ -99,6 +100,9 @@ class Block(VariantRecord):
     e2el_ms: list[float]
     client_cpu_share: float
     preemptions: int
+    joules: float | None = None
+    other_cpu_seconds: float = 0
+    foreign_gpu_processes: int = 0
 
 
 class GroupResult(Record):

@@ -62,6 +62,16 @@ CAUSES = [
         "Unset the variable, or give this entry `modes: [eager]`.",
     ),
     Cause(
+        r"needs to be greater than 16",
+        "PyTorch's int8 matmul for GPUs refuses small batches.",
+        "Use w8a8, whose kernels take any batch.",
+    ),
+    Cause(
+        r"nvcc: not found|Could not find nvcc",
+        "A kernel has to be built, and there is no CUDA toolkit.",
+        "Install the CUDA toolkit, or run `./run exec vllm download-kernels`.",
+    ),
+    Cause(
         r"torch\._dynamo\.exc|torch\._inductor\.exc|BackendCompilerFailed|ConstraintViolationError",
         "torch.compile (Dynamo or Inductor) cannot compile this model.",
         "Serve it without compiling, or choose a scheme whose layers compile.",

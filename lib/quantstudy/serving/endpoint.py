@@ -8,6 +8,7 @@ from typing import Any
 
 KEY_VARIABLE = "QUANTSTUDY_SERVER_KEY"
 PROOF_ROUTE = "/quantstudy/proof"
+MEMORY_ROUTE = "/quantstudy/peak-memory"
 HOST = "127.0.0.1"
 
 

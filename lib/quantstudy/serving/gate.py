@@ -1,7 +1,7 @@
 """Runs inside vLLM's HTTP server (`--middleware`).
 
 vLLM's own `--api-key` guards only some routes, and its route to the workers opens many others. This refuses every route
-but health without the key of this start, and adds one for the proof.
+but health without the key of this start, and adds two for asking the workers.
 """
 
 import hmac
@@ -12,7 +12,7 @@ from typing import Any
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from quantstudy.serving.endpoint import KEY_VARIABLE, PROOF_ROUTE
+from quantstudy.serving.endpoint import KEY_VARIABLE, MEMORY_ROUTE, PROOF_ROUTE
 
 
 class Gate:
@@ -29,6 +29,10 @@ class Gate:
             elif scope["path"] == PROOF_ROUTE:
                 handler = JSONResponse(
                     await _ask_workers(scope["app"].state.engine_client) | {"ready_at": self.ready_at}
+                )
+            elif scope["path"] == MEMORY_ROUTE:
+                handler = JSONResponse(
+                    sum(await scope["app"].state.engine_client.collective_rpc("quantstudy_peak_bytes"))
                 )
         await handler(scope, receive, send)
 

@@ -1,5 +1,6 @@
 """Runs inside each vLLM worker (`--worker-extension-cls`) and reports what it really serves."""
 
+import resource
 from collections.abc import Iterator
 from typing import Any
 
@@ -50,8 +51,10 @@ def _kernel(layer: torch.nn.Module) -> tuple[bool, str]:
     if name == "BitsAndBytesLinearMethod":
         states = list(getattr(layer.weight, "bnb_quant_state", {}).values())
         return bool(states), f"bitsandbytes {getattr(states[0], 'quant_type', 'int8') if states else 'unquantized'}"
-    if name.startswith("Unquantized"):
+    if any(base.__name__.startswith("Unquantized") for base in type(method).__mro__):
         return False, "unquantized"
+    if experts := getattr(method, "experts_cls", None):
+        return True, experts.__name__
     holder = getattr(layer, "scheme", None) or method
     kernel = next(
         filter(None, (getattr(holder, slot, None) for slot in ("kernel", "fp8_linear", "linear_kernel"))), None
@@ -89,6 +92,11 @@ def _modules(model: torch.nn.Module) -> Iterator[dict[str, Any]]:
 
 
 class Witness:
+    def quantstudy_peak_bytes(self: Any) -> int:
+        if self.device.type == "cpu":
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        return torch.cuda.max_memory_allocated(self.device)
+
     def quantstudy_proof(self: Any) -> dict[str, Any]:
         if not _as_loaded:
             raise RuntimeError("This load format gives quantstudy no chance to weigh the model; use the default one.")

@@ -4,12 +4,13 @@ import socket
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from quantstudy.runs.files import digest
 from quantstudy.runs.records import Block, VariantKey
 from quantstudy.serving.endpoint import Endpoint, ServerError
 from quantstudy.speed.client import time_requests
+from quantstudy.speed.meters import metering
 from quantstudy.speed.prompts import WARM_UP, draw_prompts
 from quantstudy.study.parameters import Workload
 
@@ -28,6 +29,13 @@ def rotate(players: Sequence[Player], rounds: int) -> Iterator[tuple[int, Player
         order = [*players[shift:], *players[:shift]]
         for player in reversed(order) if round % 2 else order:
             yield round, player
+
+
+class Contestant(NamedTuple):
+    key: VariantKey
+    endpoint: Endpoint
+    pid: int
+    gpus: list[int]
 
 
 @dataclass(frozen=True)
@@ -50,12 +58,14 @@ class Timer:
                 return
             previous = seconds
 
-    def time_block(self, key: VariantKey, endpoint: Endpoint, workload: Workload, round: int) -> Block:
+    def time_block(self, contestant: Contestant, workload: Workload, round: int) -> Block:
+        key, endpoint = contestant.key, contestant.endpoint
         prompts = draw_prompts(workload, self.vocabulary, self.seed, round)
         (preempted_before,) = endpoint.counters("num_preemptions")
         time.sleep(_SETTLE_SECONDS)
         began = time.time()
-        timings = time_requests(endpoint, prompts, workload.output_tokens, workload.concurrency)
+        with metering(contestant.pid, contestant.gpus) as reading:
+            timings = time_requests(endpoint, prompts, workload.output_tokens, workload.concurrency)
         preempted, cache_hits = endpoint.counters("num_preemptions", "prefix_cache_hits")
         if cache_hits:
             raise ServerError(f"the prefix cache served {cache_hits:.0f} tokens, so the variants did unequal work")
@@ -72,4 +82,5 @@ class Timer:
             output_tokens=workload.output_tokens,
             preemptions=int(preempted - preempted_before),
             **vars(timings),
+            **vars(reading),
         )

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import platform
+import shutil
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -32,6 +33,7 @@ class Machine(BaseModel):
     free_memory_bytes: int
     gpus: list[Gpu] = []
     driver: str | None = None
+    can_build_kernels: bool = True  # FlashInfer builds its own on first use
     assumed: bool = False
 
     @property
@@ -65,11 +67,14 @@ def detect_machine(assume_gpu: str | None = None) -> Machine:
     return Machine(
         processor=cpu.get("model name") or platform.machine(),
         cores=_usable_cores(),
-        cpu_flags=[flag for flag in flags if flag in ("avx2", "avx512f", "avx512_bf16", "amx_bf16", "bf16")],
+        cpu_flags=[
+            flag for flag in flags if flag in ("avx2", "avx512f", "avx512_bf16", "amx_bf16", "amx_tile", "bf16")
+        ],
         memory_bytes=total,
         free_memory_bytes=free,
         gpus=gpus,
         driver=driver,
+        can_build_kernels=bool(assume_gpu) or _can_build_kernels(),
         assumed=bool(assume_gpu),
     )
 
@@ -92,6 +97,13 @@ def memory_bytes() -> tuple[int, int]:
             used = int(stat.get("anon") or stat.get("total_rss") or 0)
             total, free = min(total, int(limit)), min(free, int(limit) - used)
     return total, free
+
+
+def _can_build_kernels() -> bool:
+    """FlashInfer's own search for nvcc, unless its kernels are installed ready-built."""
+    toolkit = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    nvcc = (not toolkit and shutil.which("nvcc")) or shutil.which(f"{toolkit or '/usr/local/cuda'}/bin/nvcc")
+    return bool(nvcc or find_spec("flashinfer_jit_cache"))
 
 
 def _usable_cores() -> int:
