@@ -7,9 +7,10 @@ schemes: [int8wo, int4wo, awq, bnb-nf4]
 calibration: {samples: 8, length: 128}
 workloads:
   - {name: latency, input_tokens: 32, output_tokens: 16, concurrency: 1, requests: 1}
-  - {name: throughput, input_tokens: 32, output_tokens: 12, concurrency: 4, requests: 4}
+  - {name: throughput, input_tokens: 32, output_tokens: 16, concurrency: 4, requests: 4}
 rounds: 5
+timing_seconds: 5
 tasks: [builtin]
-limit: 32
+limit: 48
 engine_args:
   max_num_batched_tokens: 512  # a compiled server warms up on one batch of this size

@@ -1,15 +1,11 @@
 """The command: a thin door to the notebooks. Each subcommand imports only what it needs, so that `plan` is quick."""
 
-import logging
-import shutil
 import sys
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import click
 
-from quantstudy.errors import BadInputError, ExplainedError, VariantsFailedError
+from quantstudy.errors import BadInputError, ExplainedError, OverBudgetError
 
 
 class _Commands(click.Group):
@@ -18,9 +14,9 @@ class _Commands(click.Group):
             return super().invoke(context)
         except ExplainedError as error:
             click.echo(error, err=True)
-            context.exit(2 if isinstance(error, BadInputError) else 1)
+            context.exit(2 if isinstance(error, BadInputError) else 3 if isinstance(error, OverBudgetError) else 1)
         except KeyboardInterrupt:
-            click.echo("Interrupted. Groups that had finished are in the run's folder.", err=True)
+            click.echo("Interrupted. What had finished is kept, and the same command carries on.", err=True)
             context.exit(130)
 
 
@@ -29,8 +25,8 @@ class _Commands(click.Group):
 def main() -> None:
     """Which quantization should I serve? Measured on real vLLM, answered in one HTML report.
 
-    FILE is a study file, or the name of one in params/. The exit status is 0 if no variant failed, 1 if one did, and 2
-    for bad input.
+    FILE is a study file, or the name of one in params/. The exit status is 0 if no variant failed, 1 if one did, 2
+    for bad input, and 3 if an accuracy budget with `fail_on` is not kept.
     """
 
 
@@ -38,30 +34,15 @@ def main() -> None:
 @click.argument("file")
 def study(file: str) -> None:
     """Run a study and write its report."""
-    from papermill import PapermillExecutionError
-
-    from quantstudy.execute.notebooks import execute
     from quantstudy.planning.plan import make_plan
-    from quantstudy.runs.folder import Run
     from quantstudy.study.reading import find_study_file, read_study
 
     parameters = read_study(find_study_file(file))
-    make_plan(parameters).require_something_to_run()  # here, where an error can still name the file's line
-    logging.getLogger("papermill").setLevel(logging.CRITICAL)
-    # Written aside at first, because the run's folder may still hold an earlier run.
-    with tempfile.TemporaryDirectory(prefix="quantstudy-") as scratch:
-        executed, failure = Path(scratch) / "study.ipynb", None
-        try:
-            execute("study", executed, parameters.model_dump(mode="json", exclude_unset=True), stdout_file=sys.stdout)
-        except PapermillExecutionError as error:
-            failure = error
-        if failure and failure.ename == BadInputError.__name__:
-            raise BadInputError(failure.evalue)
-        if failure and failure.ename not in (VariantsFailedError.__name__, ExplainedError.__name__):
-            raise failure
-        shutil.copy(executed, Run(parameters.run_folder).notebook("study"))
-        if failure:
-            raise ExplainedError(failure.evalue)
+    if parameters.executor == "local":
+        make_plan(parameters).require_something_to_run()  # here, where an error can still name the file's line
+    from quantstudy.execute.door import run_study
+
+    run_study(parameters)
 
 
 @main.command()

@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[2]
 SMALL = {
     "workloads": [{"name": "latency", "input_tokens": 16, "output_tokens": 8, "concurrency": 1}],
     "rounds": 2,
+    "precision": None,
     "limit": 24,
     "calibration": {"samples": 8, "length": 64},
 }

@@ -20,14 +20,23 @@ def last_word_items() -> list[dict[str, str]]:
 
 
 def task_configs() -> list[dict[str, Any]]:
-    paragraphs = [{"text": text} for text in evaluation_paragraphs()]
+    last_word = {"doc_to_text": "context", "doc_to_target": "word", "metric_list": [{"metric": "acc"}]}
     return [
-        _task(PERPLEXITY, paragraphs, "loglikelihood_rolling", "", "text", "word_perplexity", "bits_per_byte"),
-        _task(LAST_WORD, last_word_items(), "loglikelihood", "context", "word", "acc"),
+        perplexity_task(PERPLEXITY, [{"text": text} for text in evaluation_paragraphs()]),
+        task_over(LAST_WORD, last_word_items(), "loglikelihood") | last_word,
     ]
 
 
-def _task(name: str, rows: list[dict[str, str]], kind: str, prompt: str, target: str, *metrics: str) -> dict[str, Any]:
+def perplexity_task(name: str, rows: list[dict[str, Any]]) -> dict[str, Any]:
+    metrics = [{"metric": "word_perplexity"}, {"metric": "bits_per_byte"}]
+    return task_over(name, rows, "loglikelihood_rolling") | {
+        "doc_to_text": "",
+        "doc_to_target": "text",
+        "metric_list": metrics,
+    }
+
+
+def task_over(name: str, rows: list[dict[str, Any]], kind: str) -> dict[str, Any]:
     from datasets import Dataset, DatasetDict
 
     return {
@@ -35,9 +44,6 @@ def _task(name: str, rows: list[dict[str, str]], kind: str, prompt: str, target:
         "custom_dataset": lambda **_: DatasetDict(test=Dataset.from_list(rows)),
         "test_split": "test",
         "output_type": kind,
-        "doc_to_text": prompt,
-        "doc_to_target": target,
         "target_delimiter": "",
-        "metric_list": [{"metric": metric} for metric in metrics],
         "metadata": {"version": 1},
     }

@@ -1,7 +1,9 @@
 """The process that scores a group's servers. One for all, since loading lm-eval and the tasks takes a while."""
 
+import time
 from typing import Any
 
+from quantstudy.accuracy.passages import Sketching
 from quantstudy.accuracy.scoring import score_task
 from quantstudy.accuracy.served_model import ServedModel
 from quantstudy.accuracy.tasks import load_tasks
@@ -27,11 +29,24 @@ def main() -> None:
     study = Study.model_validate(job["study"])
     tokenizer = load_tokenizer(job["tokenizer"], study)
     add_bos = _adds_bos(tokenizer) if study.add_bos is None else study.add_bos
-    run, tasks = Run(job["run"]), load_tasks(study, job["tokenizer"])
-    for scheme, mode, endpoint in job["servers"]:
-        model = ServedModel(Endpoint(**endpoint), tokenizer, job["context_length"], add_bos, job["concurrency"])
-        scored = [score for task in tasks for score in score_task(model, task, study.seed)]
-        run.save(Scores(scheme=scheme, mode=mode, context_length=model.max_length, add_bos=add_bos, tasks=scored))
+    wanted = [entry for server in job["servers"] for entry in server["entries"]]
+    run, tasks = Run(job["run"]), load_tasks(study, job["tokenizer"], wanted)
+    for server in job["servers"]:
+        scheme, mode = server["key"]
+        sketching = (
+            Sketching(run.sketches, *server["sketching"], study.divergence_tokens) if server["sketching"] else None
+        )
+        endpoint, context = Endpoint(**server["endpoint"]), job["context_length"]
+        model = ServedModel(endpoint, tokenizer, context, add_bos, job["concurrency"], study.seed, sketching)
+        scores = run.scores_of(scheme) or Scores(
+            scheme=scheme, mode=mode, context_length=context, add_bos=add_bos, tasks=[]
+        )
+        scores.context_length = context
+        for task in (task for task in tasks if task.entry in server["entries"]):
+            began = time.monotonic()
+            scores.tasks += score_task(model, task, study.seed)
+            scores.seconds[task.entry] = time.monotonic() - began
+            run.save(scores)  # after each, as a task can take hours
 
 
 if __name__ == "__main__":

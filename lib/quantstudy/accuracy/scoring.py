@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 from lm_eval import evaluator
 
+from quantstudy.accuracy.passages import Scored
 from quantstudy.accuracy.served_model import ServedModel
 from quantstudy.accuracy.tasks import LoadedTask
-from quantstudy.runs.records import Metric, TaskScore
+from quantstudy.runs.records import Divergence, Metric, TaskScore
 
+_RESAMPLES = 200
 _AGGREGATIONS = {
     "mean": "mean",
     "perplexity": "perplexity",
@@ -35,20 +37,50 @@ def score_task(model: ServedModel, task: LoadedTask, seed: int) -> list[TaskScor
     scores = {
         name: TaskScore(
             task=name,
+            entry=task.entry,
             items=[str(item) for item in task.items[name]],
             metrics=_metrics(results, name, leaf.aggregation()),
             num_fewshot=leaf.get_config("num_fewshot"),
             chat_template=task.chat_template,
             truncated_prompts=model.truncated_prompts[name],
             cut_off_answers=model.cut_off_answers[name],
+            answer_tokens=float(np.mean(model.answer_tokens[name])) if model.answer_tokens[name] else None,
+            divergence=_divergence(list(model.compared[name].values())),
         )
         for name, leaf in task.tree["tasks"].items()
     }
-    groups = [
-        _score_group(results, name, [scores[leaf.task_name] for leaf in group.get_all_tasks()])
-        for name, group in task.tree["groups"].items()
-    ]
-    return [score for score in (*groups, *scores.values()) if score.metrics]
+    groups = []
+    for name, group in task.tree["groups"].items():
+        members = [scores[leaf.task_name] for leaf in group.get_all_tasks()]
+        if (whole := _score_group(results, name, members)).metrics:
+            whole.divergence = _divergence(
+                [each for member in members for each in model.compared[member.task].values()]
+            )
+            groups.append(whole)
+            for member in members:
+                member.is_member = True
+    for whole in groups:
+        whole.is_member = any(set(whole.items) < set(other.items) for other in groups)
+    return [*groups, *scores.values()]
+
+
+def _divergence(documents: list[list[Scored]]) -> Divergence | None:
+    """Single tokens' values are too many to keep, so their percentiles' intervals are drawn here, by document."""
+    if not documents:
+        return None
+    kl = [np.concatenate([passage.kl for passage in document]) for document in documents]
+    draws = np.random.default_rng(0).integers(len(kl), size=(_RESAMPLES, len(kl)))
+    resampled = [np.percentile(np.concatenate([kl[index] for index in draw]), [50, 99]) for draw in draws]
+    values = np.percentile(np.concatenate(kl), [50, 99])
+    lows, highs = np.percentile(resampled, [2.5, 97.5], axis=0) if len(kl) > 1 else np.full((2, 2), np.nan)
+    median, p99 = zip(values, np.minimum(lows, values), np.maximum(highs, values), strict=True)
+    return Divergence(
+        tokens=[len(each) for each in kl],
+        kl=[float(each.sum()) for each in kl],
+        top1_agreements=[int(sum(passage.top1_agrees.sum() for passage in document)) for document in documents],
+        median=median,
+        p99=p99,
+    )
 
 
 def _metrics(results: dict[str, Any], task: str, aggregations: dict[str, Any]) -> list[Metric]:
@@ -89,6 +121,7 @@ def _score_group(results: dict[str, Any], name: str, members: list[TaskScore]) -
             metric.aggregation, metric.numerators, metric.denominators = "mean", pooled, [1.0] * len(pooled)
     return TaskScore(
         task=name,
+        entry=members[0].entry,
         items=[f"{member.task}/{item}" for member in members for item in member.items],
         metrics=metrics,
         num_fewshot=None,

@@ -1,12 +1,22 @@
 """Scores and their paired differences. An item, such as a question or a document, is the unit that varies."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
-from quantstudy.analysis.intervals import Estimate, Interval, Z, paired_proportions, proportion, safe_exp
-from quantstudy.runs.records import Metric
+from quantstudy.analysis.intervals import (
+    Estimate,
+    Interval,
+    Z,
+    clustered_share,
+    paired_proportions,
+    proportion,
+    ratio_of_totals,
+    safe_exp,
+)
+from quantstudy.runs.records import Divergence, Metric, TaskScore
 
 
 def is_right_or_wrong(metric: Metric) -> bool:
@@ -44,9 +54,55 @@ def flips(metric: Metric, reference: Metric) -> tuple[int, int]:
     return int((change > 0).sum()), int((change < 0).sum())
 
 
+def recovery(metric: Metric, reference: Metric) -> Interval | None:
+    """The score in percent of the reference's, turned over where lower is better. None where that means nothing."""
+    level = score(reference).value
+    if metric.higher_is_better is None or not level > 0:
+        return None
+    ratio = difference(metric, reference)[0].map(lambda change: max(0.0, 1 + change / level))
+    if metric.higher_is_better:
+        return ratio.map(lambda share: 100 * share)
+    value, high, low = (100 / share if share else math.inf for share in ratio)
+    return Interval(value, low, high)
+
+
+def mean_kl(divergence: Divergence) -> Interval:
+    """By document, on a logarithmic scale: a few tokens carry much of the sum."""
+    estimate = Estimate.of_mean(ratio_of_totals(divergence.kl, divergence.tokens))
+    if not estimate.value > 0:
+        return Interval(estimate.value, estimate.value, estimate.value)
+    factors = Estimate(0, estimate.variance / estimate.value**2, estimate.degrees).interval().map(safe_exp)
+    return factors.map(lambda factor: factor * estimate.value)
+
+
+def leading_metric(task: TaskScore) -> Metric:
+    """The one that stands for the task: its first share of right answers, or else its first."""
+    return next(filter(is_right_or_wrong, task.metrics), task.metrics[0])
+
+
+def task_figures(task: TaskScore, reference: TaskScore | None) -> Iterator[tuple[str, Interval, str, str]]:
+    """Each metric's name, interval, unit and basis."""
+    theirs = {metric.name: metric for metric in reference.metrics} if reference else {}
+    for metric in task.metrics:
+        unit = "share" if is_right_or_wrong(metric) else {"bits": "bits/byte"}.get(metric.aggregation, "")
+        yield metric.name, score(metric), unit, ""
+        if not (other := theirs.get(metric.name)):
+            continue
+        change, basis = difference(metric, other)
+        yield f"delta_{metric.name}", change, unit, basis
+        if recovered := recovery(metric, other):
+            yield f"recovery_{metric.name}", recovered, "%", basis
+        if metric is leading_metric(task) and is_right_or_wrong(metric) and is_right_or_wrong(other):
+            gained, lost = flips(metric, other)
+            for name, count in [("flip_rate", gained + lost), ("flips_to_right", gained), ("flips_to_wrong", lost)]:
+                yield name, proportion(count, len(metric.numerators)), "share", "paired"
+    if divergence := task.divergence:
+        yield "kl", mean_kl(divergence), "nats", "paired"
+        yield "median_kl", Interval(*divergence.median), "nats", "paired"
+        yield "p99_kl", Interval(*divergence.p99), "nats", "paired"
+        yield "top1_agreement", clustered_share(divergence.top1_agreements, divergence.tokens), "share", "paired"
+
+
 def _per_item(metric: Metric) -> NDArray:
-    """Values whose mean is the ratio of the totals, and whose spread is that ratio's (the delta method)."""
-    numerators, denominators = np.array(metric.numerators), np.array(metric.denominators)
-    ratio = numerators.sum() / denominators.sum()
     scale = {"mean": 1, "perplexity": -1, "bits": -1 / math.log(2)}[metric.aggregation]
-    return scale * (ratio + (numerators - ratio * denominators) / denominators.mean())
+    return scale * ratio_of_totals(metric.numerators, metric.denominators)

@@ -11,7 +11,9 @@ from scipy import special
 
 _UPPER = 0.975
 Z = float(special.ndtri(_UPPER))
-_RESAMPLES = 400
+_RESAMPLES = 200
+_TRIMMED = 0.2  # at each end
+FEWEST_TO_TRIM = 10
 
 
 class Interval(NamedTuple):
@@ -37,6 +39,17 @@ class Estimate:
         count = len(samples)
         return cls(float(samples.mean()), float(samples.var(ddof=1) / count) if count > 1 else math.nan, count - 1)
 
+    @classmethod
+    def of_middle(cls, samples: ArrayLike) -> "Estimate":
+        """The mean of the middle 60%, with Yuen's variance, so that a burst of other work cannot pull it far."""
+        samples = np.sort(np.asarray(samples, dtype=float))
+        count = len(samples)
+        if count < FEWEST_TO_TRIM:
+            return cls.of_mean(samples)
+        middle = samples[(cut := int(_TRIMMED * count)) : count - cut]
+        spread = np.clip(samples, middle[0], middle[-1]).var(ddof=1) * (count - 1)
+        return cls(float(middle.mean()), float(spread / (len(middle) * (len(middle) - 1))), len(middle) - 1)
+
     def __add__(self, other: "Estimate") -> "Estimate":
         """For independent estimates, with the Welch–Satterthwaite degrees of freedom."""
         variance = self.variance + other.variance
@@ -46,8 +59,10 @@ class Estimate:
     def __neg__(self) -> "Estimate":
         return Estimate(-self.value, self.variance, self.degrees)
 
-    def interval(self) -> Interval:
-        margin = float(special.stdtrit(self.degrees, _UPPER)) * math.sqrt(self.variance) if self.degrees else math.nan
+    def interval(self, among: int = 1) -> Interval:
+        """With `among`, it holds together with that many others like it (Bonferroni)."""
+        upper = 1 - (1 - _UPPER) / among
+        margin = float(special.stdtrit(self.degrees, upper)) * math.sqrt(self.variance) if self.degrees else math.nan
         return Interval(self.value, self.value - margin, self.value + margin)
 
 
@@ -66,12 +81,27 @@ def over_blocks(blocks: Sequence[NDArray], statistic: Callable[[NDArray], NDArra
     return [Interval(*(float(value) * part for part in factor)) for value, factor in zip(values, factors, strict=True)]
 
 
-def proportion(successes: float, count: int) -> Interval:
+def proportion(successes: float, count: float) -> Interval:
     """Wilson's interval, which stays honest at none and at all."""
     share = successes / count
     centre = (successes + Z**2 / 2) / (count + Z**2)
     margin = Z * math.sqrt(count * share * (1 - share) + Z**2 / 4) / (count + Z**2)
     return Interval(share, max(0.0, min(centre - margin, share)), min(1.0, max(centre + margin, share)))
+
+
+def ratio_of_totals(numerators: ArrayLike, denominators: ArrayLike) -> NDArray:
+    """A value for each cluster, whose mean is the ratio of the totals and whose spread is that ratio's (delta method)."""
+    above, below = np.asarray(numerators, dtype=float), np.asarray(denominators, dtype=float)
+    ratio = above.sum() / below.sum()
+    return ratio + (above - ratio * below) / below.mean()
+
+
+def clustered_share(successes: Sequence[int], counts: Sequence[int]) -> Interval:
+    """Wilson's interval, on as many independent trials as the spread between clusters is worth."""
+    estimate, total = Estimate.of_mean(ratio_of_totals(successes, counts)), sum(counts)
+    share, margin = sum(successes) / total, estimate.interval().high - estimate.value
+    worth = min(total, share * (1 - share) * (Z / margin) ** 2) if margin > 1e-12 else total
+    return proportion(share * worth, worth)._replace(value=share)
 
 
 def paired_proportions(gained: int, lost: int, count: int) -> Interval:

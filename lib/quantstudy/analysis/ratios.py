@@ -1,7 +1,8 @@
-"""How much faster one variant is than another. A workload's blocks are all the same work, so times compare."""
+"""How much faster one variant is than another. In a round all variants do the same work, so their times compare."""
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -9,51 +10,134 @@ import numpy as np
 from quantstudy.analysis.intervals import Estimate, Interval, safe_exp
 from quantstudy.runs.records import Block, VariantKey
 
+Cost = Callable[[Block], float]
+
+FEWEST_ROUNDS_TO_STOP = 10  # with fewer, a lucky streak would end the timing with too narrow an interval
+
+
+def block_cost(block: Block) -> float:
+    """At a fixed rate a block's length is set by its arrivals, so there it is the wait that tells variants apart."""
+    return float(np.mean(block.e2el_ms)) if block.rate else block.seconds
+
+
+def prefill_cost(block: Block) -> float:
+    return float(np.mean(block.ttft_ms))
+
+
+def decode_cost(block: Block) -> float:
+    return float(np.mean(block.tpot_ms))
+
 
 class Ratio(NamedTuple):
-    interval: Interval
+    logarithm: Estimate
     basis: str
+
+    @property
+    def interval(self) -> Interval:
+        return self.logarithm.interval().map(safe_exp)
+
+
+class _Turn(NamedTuple):
+    machine: str
+    repeat: int
+    bundle: int
+    group: int
+    round: int
 
 
 class Comparison:
-    """Of the blocks of one workload."""
+    """Of the blocks of one workload. No ratio spans two machines."""
 
-    def __init__(self, blocks: list[Block]) -> None:
-        self._log_seconds: dict[VariantKey, dict[tuple[int, int], float]] = defaultdict(dict)
+    def __init__(self, blocks: list[Block], cost: Cost = block_cost) -> None:
+        self._costs: dict[VariantKey, dict[_Turn, float]] = defaultdict(dict)
         for block in blocks:
-            self._log_seconds[block.key][block.group, block.round] = math.log(block.seconds)
+            turn = _Turn(block.machine, block.repeat, block.bundle, block.group, block.round)
+            self._costs[block.key][turn] = math.log(max(cost(block), 1e-9))
 
     def speedup(self, variant: VariantKey, reference: VariantKey) -> Ratio | None:
         """Above 1, the variant is faster. Paired if they took turns, or else chained through one that met both."""
-        if variant not in self._log_seconds or reference not in self._log_seconds:
+        if variant not in self._costs or reference not in self._costs:
             return None
         if direct := self._paired(variant, reference):
-            return _as_ratio(direct, "paired")
-        links = [(self._paired(variant, via), self._paired(via, reference)) for via in self._log_seconds]
-        if chains := [first + second for first, second in links if first and second]:
-            return _as_ratio(min(chains, key=lambda chain: chain.variance), "chained")
-        return _as_ratio(self._alone(reference) + -self._alone(variant) + self._drift(), "unpaired")
+            return Ratio(direct, "paired")
+        machines = {turn.machine for turn in self._costs[variant]} & {turn.machine for turn in self._costs[reference]}
+        if chained := self._chained(variant, reference, machines):
+            return Ratio(chained, "chained")
+        unpaired = self._unpaired(variant, reference)
+        return Ratio(unpaired, "unpaired") if unpaired else None
 
-    def _paired(self, variant: VariantKey, reference: VariantKey) -> Estimate | None:
-        ours, theirs = self._log_seconds[variant], self._log_seconds[reference]
-        differences = [theirs[turn] - ours[turn] for turn in ours if turn in theirs]
-        return Estimate.of_mean(differences) if len(differences) > 1 else None
+    def alone(self, variant: VariantKey) -> Estimate:
+        return Estimate.of_middle(list(self._costs[variant].values()))
 
-    def _alone(self, variant: VariantKey) -> Estimate:
-        return Estimate.of_mean(list(self._log_seconds[variant].values()))
+    def outliers(self, variant: VariantKey, reference: VariantKey) -> tuple[int, int]:
+        """Rounds whose ratio lies beyond Tukey's outer fences, and all their rounds."""
+        ours, theirs = self._costs.get(variant, {}), self._costs.get(reference, {})
+        ratios = np.array([theirs[turn] - ours[turn] for turn in ours if turn in theirs])
+        if not len(ratios):
+            return 0, 0
+        low, high = np.percentile(ratios, [25, 75])
+        return int(((ratios < low - 3 * (high - low)) | (ratios > high + 3 * (high - low))).sum()), len(ratios)
+
+    def _paired(self, variant: VariantKey, reference: VariantKey, machines: set[str] | None = None) -> Estimate | None:
+        ours, theirs = self._costs[variant], self._costs[reference]
+        differences: dict[int, list[float]] = defaultdict(list)
+        for turn in ours:
+            if turn in theirs and (machines is None or turn.machine in machines):
+                differences[turn.repeat].append(theirs[turn] - ours[turn])
+        return _over_starts([Estimate.of_middle(each) for each in differences.values() if len(each) > 1])
+
+    def _chained(self, variant: VariantKey, reference: VariantKey, machines: set[str]) -> Estimate | None:
+        links = [(self._paired(variant, via, machines), self._paired(via, reference, machines)) for via in self._costs]
+        chains = [first + second for first, second in links if first and second]
+        return min(chains, key=lambda chain: chain.variance, default=None)
+
+    def _unpaired(self, variant: VariantKey, reference: VariantKey) -> Estimate | None:
+        """Against the reference's starts in the same bundle if it had any, and on the rounds that both served."""
+        ours, theirs, estimates = self._costs[variant], self._costs[reference], []
+        for machine, repeat in dict.fromkeys(turn[:2] for turn in ours):
+            own, other = ([turn for turn in each if turn[:2] == (machine, repeat)] for each in (ours, theirs))
+            shared = {turn.bundle for turn in own} & {turn.bundle for turn in other}
+            own, other = ([turn for turn in each if turn.bundle in shared or not shared] for each in (own, other))
+            rounds = {turn.round for turn in own} & {turn.round for turn in other}
+            if len(rounds) > 1:
+                ours_then, theirs_then = (
+                    Estimate.of_middle([costs[turn] for turn in turns if turn.round in rounds])
+                    for costs, turns in [(ours, own), (theirs, other)]
+                )
+                estimates.append((repeat, theirs_then + -ours_then))
+        by_repeat = list(dict(reversed(estimates)).values())
+        return by_repeat[0] + self._drift() if len(by_repeat) == 1 else _over_starts(by_repeat)
 
     def _drift(self) -> Estimate:
         """What a variant that was timed in several groups shows of the spread between one occasion and another."""
         spreads, degrees = [], 0
-        for times in self._log_seconds.values():
-            groups = {group for group, _ in times}
-            means = [np.mean([time for (its, _), time in times.items() if its == group]) for group in groups]
-            if len(means) > 1:
-                spreads.append(np.var(means, ddof=1))
-                degrees += len(means) - 1
+        for costs in self._costs.values():
+            occasions: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+            for turn, cost in costs.items():
+                occasions[turn.machine][turn.group].append(cost)
+            for groups in (each for each in occasions.values() if len(each) > 1):
+                spreads.append(np.var([Estimate.of_middle(each).value for each in groups.values()], ddof=1))
+                degrees += len(groups) - 1
         # Both sides of the ratio had an occasion of their own.
         return Estimate(0, 2 * float(np.mean(spreads)) if spreads else 0, degrees)
 
 
-def _as_ratio(log_ratio: Estimate, basis: str) -> Ratio:
-    return Ratio(log_ratio.interval().map(safe_exp), basis)
+def _over_starts(estimates: list[Estimate]) -> Estimate | None:
+    """With several starts, the spread between them holds every source of noise."""
+    if len(estimates) > 1:
+        return Estimate.of_mean([each.value for each in estimates])
+    return estimates[0] if estimates else None
+
+
+def is_precise(blocks: list[Block], reference: str | None, precision: float) -> bool:
+    """Whether each ratio among a group's blocks, or a lone variant's own time, is known to within this share."""
+    keys, rounds = list(dict.fromkeys(block.key for block in blocks)), len({block.round for block in blocks})
+    if rounds < FEWEST_ROUNDS_TO_STOP or rounds % 2:  # a pair of rounds has both orders
+        return False
+    comparison = Comparison(blocks)
+    estimates = [comparison.alone(keys[0])] if len(keys) == 1 else []
+    for key in keys[1:]:
+        partner = VariantKey(reference or "", key.mode)
+        if ratio := comparison.speedup(key, partner if partner in keys and partner != key else keys[0]):
+            estimates.append(ratio.logarithm)
+    return all(each.interval().high - each.value <= math.log1p(precision) for each in estimates)

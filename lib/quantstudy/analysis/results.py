@@ -8,18 +8,26 @@ from typing import Any
 
 import pandas as pd
 
-from quantstudy.analysis import accuracy
-from quantstudy.analysis.intervals import proportion
-from quantstudy.analysis.ratios import Comparison
-from quantstudy.analysis.speed import speed_metrics, tpot_ms
+from quantstudy.analysis import resources
+from quantstudy.analysis.accuracy import leading_metric, task_figures
+from quantstudy.analysis.intervals import Estimate, Interval
+from quantstudy.analysis.ratios import Comparison, decode_cost, prefill_cost
+from quantstudy.analysis.speed import samples_frame, speed_metrics
 from quantstudy.runs.folder import Run
-from quantstudy.runs.records import Block, Failure, Metric, Outcome, Proof, TaskScore, VariantKey
+from quantstudy.runs.records import Block, Check, Failure, Metric, Outcome, Proof, RateSearch, TaskScore, VariantKey
+from quantstudy.study.machine import Machine
+from quantstudy.study.parameters import Study
+from quantstudy.study.workloads import Workload
 
 FIGURE_COLUMNS = ["scheme", "mode", "workload", "metric", "value", "low", "high", "unit", "basis"]
 VARIANT_COLUMNS = [
     *["scheme", "mode", "status", "reason", "linear_layers", "quantized_layers", "kernel", "compiled", "weight_bytes"],
-    *["quantized_share", "cudagraph_mode", "kv_cache_tokens", "peak_bytes", "startup_seconds", "remedy", "log"],
+    *["quantized_share", "bits_per_weight", "cudagraph_mode", "kv_cache_tokens", "peak_bytes", "devices"],
+    *["quantize_seconds", "startup_seconds", "compile_seconds", "remedy", "log"],
 ]
+MODE_CHECK = "mode-check"  # its rows' `workload`
+
+_Row = tuple[str, Interval, str, str]  # a metric's name, interval, unit and basis
 
 
 class Results:
@@ -27,12 +35,19 @@ class Results:
 
     def __init__(self, run: Run | str | Path) -> None:
         self.run = run if isinstance(run, Run) else Run(run)
-        self.plan, self.study = self.run.plan, self.run.plan["study"]
+        self.plan = self.run.plan
+        self.study, self.machine = (
+            Study.model_validate(self.plan["study"]),
+            Machine.model_validate(self.plan["machine"]),
+        )
         self.reference: str | None = self.plan["reference"]
         self.groups, self.scores, self.quantized = self.run.groups(), self.run.scores(), self.run.quantized()
         self.blocks = [block for group in self.groups for block in group.blocks]
+        self.searches = [search for group in self.groups for search in group.searches]
         self.keys = [VariantKey(variant["scheme"], variant["mode"]) for variant in self.plan["variants"]]
         self.schemes = list(dict.fromkeys(key.scheme for key in self.keys))
+        timed = {block.workload for block in self.blocks}
+        self.workloads = [Workload.model_validate(each) for each in self.plan["workloads"] if each["name"] in timed]
         self._outcomes: dict[VariantKey, list[Outcome]] = defaultdict(list)
         for outcome in (outcome for group in self.groups for outcome in group.outcomes):
             self._outcomes[outcome.key].append(outcome)
@@ -40,26 +55,74 @@ class Results:
     def __repr__(self) -> str:
         return f"Results({str(self.run.folder)!r})"
 
+    def _repr_html_(self) -> str:
+        from quantstudy.report import sections
+
+        return sections.overview(self).data + sections.verdict(self).data
+
+    @property
+    def is_finished(self) -> bool:
+        return {group["number"] for group in self.plan["groups"]} <= {
+            group.number for group in self.groups if group.finished
+        }
+
+    @property
+    def memory_bandwidth(self) -> float | None:
+        """Bytes/s of one device, at its best."""
+        return max((group.memory_bandwidth for group in self.groups if group.memory_bandwidth), default=None)
+
+    @functools.cached_property
+    def measured(self) -> list[VariantKey]:
+        return [key for key, status in zip(self.keys, self.variants["status"], strict=True) if status == "measured"]
+
+    @property
+    def candidates(self) -> list[str]:
+        """The measured schemes that one could serve: all but the control."""
+        return list(dict.fromkeys(key.scheme for key in self.measured if not self.scheme(key.scheme)["is_control"]))
+
+    def scheme(self, name: str) -> dict[str, Any]:
+        return next(scheme for scheme in self.plan["schemes"] if scheme["name"] == name)
+
+    def devices(self, key: VariantKey) -> int:
+        """A CPU's server has the one machine, however many workers share it."""
+        return self.plan["variants"][self.keys.index(key)]["devices"] if self.machine.gpus else 1
+
     def failure(self, key: VariantKey) -> Failure | None:
         return next((outcome.failure for outcome in self._outcomes[key] if outcome.failure), None)
 
     def proof(self, key: VariantKey) -> Proof | None:
         return next((outcome.proof for outcome in self._outcomes[key] if outcome.proof), None)
 
+    def check(self, key: VariantKey) -> Check | None:
+        return next((outcome.check for outcome in self._outcomes[key] if outcome.check), None)
+
+    def blocks_of(self, workload: str, key: VariantKey | None = None) -> list[Block]:
+        return [block for block in self.blocks if block.workload == workload and key in (None, block.key)]
+
+    def reference_task(self, task: TaskScore) -> TaskScore | None:
+        """The reference's score on the very same items."""
+        scores = self.scores.get(self.reference or "")
+        return next(
+            (each for each in (scores.tasks if scores else []) if (each.task, each.items) == (task.task, task.items)),
+            None,
+        )
+
     @functools.cached_property
     def variants(self) -> pd.DataFrame:
         """A row for each variant. Its status is `pending` until its group is done."""
         rows = [self._variant_row(key, planned) for key, planned in zip(self.keys, self.plan["variants"], strict=True)]
-        counts = dict.fromkeys(
-            ["linear_layers", "quantized_layers", "weight_bytes", "kv_cache_tokens", "peak_bytes"], "Int64"
+        counts = ["linear_layers", "quantized_layers", "weight_bytes", "kv_cache_tokens", "peak_bytes"]
+        return pd.DataFrame(rows, columns=VARIANT_COLUMNS).astype(
+            dict.fromkeys(counts, "Int64") | {"compiled": "boolean"}
         )
-        return pd.DataFrame(rows, columns=VARIANT_COLUMNS).astype(counts | {"compiled": "boolean"})
 
     @functools.cached_property
     def figures(self) -> pd.DataFrame:
         """A row for each measured figure, with its 95% interval."""
-        frame = pd.DataFrame([*self._speed_rows(), *self._accuracy_rows()], columns=FIGURE_COLUMNS)
-        return frame.astype(dict.fromkeys(["value", "low", "high"], float))
+        rows = [
+            (*key, name, metric, *interval, unit, basis) for key, name, (metric, interval, unit, basis) in self._rows()
+        ]
+        return pd.DataFrame(rows, columns=FIGURE_COLUMNS).astype(dict.fromkeys(["value", "low", "high"], float))
 
     @functools.cached_property
     def samples(self) -> pd.DataFrame:
@@ -69,46 +132,16 @@ class Results:
     def pick(self, workload: str, metric: str) -> pd.DataFrame:
         return self.figures[(self.figures["workload"] == workload) & (self.figures["metric"] == metric)]
 
-    def task_metrics(self) -> list[tuple[TaskScore, Metric]]:
-        """Those of the reference or, if it has none, of any scheme."""
+    def leading_metrics(self) -> list[tuple[TaskScore, Metric]]:
+        """One for each task of the reference or, if it has none, of any scheme. A group stands for its members."""
         scores = self.scores.get(self.reference or "") or next(iter(self.scores.values()), None)
-        return [(task, metric) for task in (scores.tasks if scores else []) for metric in task.metrics]
+        return [
+            (task, leading_metric(task))
+            for task in (scores.tasks if scores else [])
+            if task.metrics and not task.is_member
+        ]
 
-    def _variant_row(self, key: VariantKey, planned: dict[str, Any]) -> dict[str, Any]:
-        row = key._asdict() | {"reason": planned["reason"], "remedy": planned["remedy"], "log": ""}
-        if planned["status"] == "skipped":
-            return row | {"status": "skipped"}
-        row["status"] = "measured" if self._outcomes[key] else "pending"
-        if failure := self.failure(key):
-            row |= {"status": "failed", "reason": failure.reason, "remedy": failure.remedy, "log": failure.log}
-        if proof := self.proof(key):
-            row |= {
-                "linear_layers": len(proof.linears),
-                "quantized_layers": sum(layer.quantized for layer in proof.linears),
-                "kernel": proof.kernel,
-                "quantized_share": proof.quantized_share,
-                "peak_bytes": max((each.peak_bytes for each in self._outcomes[key] if each.peak_bytes), default=None),
-                "startup_seconds": self._outcomes[key][0].startup_seconds,
-                **proof.model_dump(include={"compiled", "weight_bytes", "cudagraph_mode", "kv_cache_tokens"}),
-            }
-        return row
-
-    def _speed_rows(self) -> Iterator[tuple[Any, ...]]:
-        for workload in (each["name"] for each in self.study["workloads"]):
-            blocks = [block for block in self.blocks if block.workload == workload]
-            comparison = Comparison(blocks)
-            for key in self.keys:
-                if own := [block for block in blocks if block.key == key]:
-                    for metric, interval, unit in speed_metrics(own):
-                        yield *key, workload, metric, *interval, unit, ""
-                for metric, other in [("speedup", self._reference_of(key)), ("compile_speedup", self._uncompiled(key))]:
-                    if other and (ratio := comparison.speedup(key, other)):
-                        yield *key, workload, metric, *ratio.interval, "x", ratio.basis
-
-    def _reference_of(self, key: VariantKey) -> VariantKey | None:
-        return VariantKey(self.reference, key.mode) if self.reference not in (None, key.scheme) else None
-
-    def _uncompiled(self, key: VariantKey) -> VariantKey | None:
+    def uncompiled(self, key: VariantKey) -> VariantKey | None:
         """The mode that differs from this one in compiling alone, by what vLLM resolved."""
         if not (proof := self.proof(key)) or not proof.compiled:
             return None
@@ -117,34 +150,92 @@ class Results:
             (other for other, its in proofs.items() if its and its.cudagraph_mode == proof.cudagraph_mode), None
         )
 
-    def _accuracy_rows(self) -> Iterator[tuple[Any, ...]]:
-        reference = self.scores.get(self.reference or "")
-        theirs = {task.task: task for task in reference.tasks} if reference else {}
+    def _compile_seconds(self, key: VariantKey) -> float | None:
+        return next(
+            (each.proof.compile_seconds for each in self._outcomes[key] if each.proof and each.proof.compile_seconds),
+            None,
+        )
+
+    def _variant_row(self, key: VariantKey, planned: dict[str, Any]) -> dict[str, Any]:
+        row = key._asdict() | {name: planned[name] for name in ("reason", "remedy", "devices")} | {"log": ""}
+        if planned["status"] == "skipped":
+            return row | {"status": "skipped"}
+        is_done = any(each.key == key for group in self.groups if group.finished for each in group.outcomes)
+        row["status"] = "measured" if is_done else "pending"
+        if failure := self.failure(key):
+            row |= {"status": "failed", "reason": failure.reason, "remedy": failure.remedy, "log": failure.log}
+        if proof := self.proof(key):
+            quantized = self.quantized.get(key.scheme)
+            row |= {
+                "linear_layers": len(proof.linears),
+                "quantized_layers": sum(layer.quantized for layer in proof.linears),
+                "kernel": proof.kernel,
+                "quantized_share": proof.quantized_share,
+                "bits_per_weight": 8 * proof.weight_bytes / proof.parameters,
+                "peak_bytes": max((each.peak_bytes for each in self._outcomes[key] if each.peak_bytes), default=None),
+                "quantize_seconds": quantized and quantized.seconds,
+                "startup_seconds": self._outcomes[key][0].startup_seconds,
+                "compile_seconds": self._compile_seconds(key),
+                **proof.model_dump(include={"compiled", "weight_bytes", "cudagraph_mode", "kv_cache_tokens"}),
+            }
+        return row
+
+    def _rows(self) -> Iterator[tuple[VariantKey, str, _Row]]:
+        for workload in self.workloads:
+            yield from ((key, workload.name, row) for key, row in self._speed_rows(workload))
+        for search in self.searches:
+            yield search.key, search.workload, ("max_request_rate", rate_bracket(search), "requests/s", "bracket")
         for scores in (self.scores[scheme] for scheme in self.schemes if scheme in self.scores):
             for task in scores.tasks:
-                other = theirs.get(task.task) if scores is not reference else None
-                for row in _task_rows(task, other if other and other.items == task.items else None):
-                    yield *scores.key, task.task, *row
+                other = None if scores.scheme == self.reference else self.reference_task(task)
+                yield from ((scores.key, task.task, row) for row in task_figures(task, other))
+        for key in self.measured:
+            if (check := self.check(key)) and check.kl:
+                value, low, high = Estimate.of_mean(check.kl).interval()
+                yield key, MODE_CHECK, ("mode_kl", Interval(value, max(low, 0), high), "nats", "paired")
+
+    def _speed_rows(self, workload: Workload) -> Iterator[tuple[VariantKey, _Row]]:
+        blocks = self.blocks_of(workload.name)
+        comparisons = {"speedup": Comparison(blocks)}
+        if workload.is_single_user:
+            comparisons |= {
+                "prefill_speedup": Comparison(blocks, prefill_cost),
+                "decode_speedup": Comparison(blocks, decode_cost),
+            }
+        for key in self.keys:
+            if not (own := [block for block in blocks if block.key == key]):
+                continue
+            figures = {name: (interval, unit) for name, interval, unit in speed_metrics(own, workload.slo)}
+            throughput = figures["output_throughput"][0]
+            yield from ((key, (name, *figure, "")) for name, figure in figures.items())
+            yield from ((key, (*figure, "")) for figure in self._derived(key, workload, own, throughput))
+            for name, comparison in comparisons.items() if self.reference not in (None, key.scheme) else []:
+                if ratio := comparison.speedup(key, VariantKey(str(self.reference), key.mode)):
+                    yield key, (name, ratio.interval, "x", ratio.basis)
+            if (other := self.uncompiled(key)) and (ratio := comparisons["speedup"].speedup(key, other)):
+                yield key, ("compile_speedup", ratio.interval, "x", ratio.basis)
+                if (seconds := self._compile_seconds(key)) and not workload.rate:
+                    payback = resources.compile_payback_tokens(seconds, throughput.value, ratio.interval)
+                    yield key, ("compile_payback_tokens", payback, "tokens", ratio.basis)
+
+    def _derived(
+        self, key: VariantKey, workload: Workload, blocks: list[Block], throughput: Interval
+    ) -> Iterator[tuple[str, Interval, str]]:
+        if price := self.study.price_per_hour:
+            yield (
+                "cost_per_million_output_tokens",
+                resources.cost_per_million_tokens(throughput, price * self.devices(key)),
+                "price",
+            )
+        if workload.is_single_user and (proof := self.proof(key)):
+            scheme = self.scheme(key.scheme)
+            # In a pipeline one stage works at a time.
+            bandwidth = self.memory_bandwidth and self.memory_bandwidth * (
+                scheme["tensor_parallel"] if self.machine.gpus else 1
+            )
+            yield from resources.single_user_figures(blocks, proof, scheme, bandwidth)
 
 
-def _task_rows(task: TaskScore, reference: TaskScore | None) -> Iterator[tuple[Any, ...]]:
-    theirs = {metric.name: metric for metric in reference.metrics} if reference else {}
-    has_flips = False
-    for metric in task.metrics:
-        unit = "share" if accuracy.is_right_or_wrong(metric) else {"bits": "bits/byte"}.get(metric.aggregation, "")
-        yield metric.name, *accuracy.score(metric), unit, ""
-        if other := theirs.get(metric.name):
-            interval, basis = accuracy.difference(metric, other)
-            yield f"delta_{metric.name}", *interval, unit, basis
-            if not has_flips and accuracy.is_right_or_wrong(metric) and accuracy.is_right_or_wrong(other):
-                has_flips = True
-                yield "flip_rate", *proportion(sum(accuracy.flips(metric, other)), len(task.items)), "share", "paired"
-
-
-def samples_frame(blocks: list[Block]) -> pd.DataFrame:
-    rows = [
-        (*block.key, block.workload, block.group, block.round, *times)
-        for block in blocks
-        for times in zip(block.ttft_ms, tpot_ms(block), block.e2el_ms, strict=True)
-    ]
-    return pd.DataFrame(rows, columns=["scheme", "mode", "workload", "group", "round", "ttft_ms", "tpot_ms", "e2el_ms"])
+def rate_bracket(search: RateSearch) -> Interval:
+    """From the highest rate that met the SLO to the lowest that missed it or, if none did, that of a full server."""
+    return Interval(search.met, search.met, search.missed or (search.saturated_rate if search.met else 0))

@@ -1,44 +1,76 @@
 """Latency and throughput, under the names and definitions of `vllm bench serve`."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
-from quantstudy.analysis.intervals import Interval, over_blocks
+from quantstudy.analysis.intervals import Interval, clustered_share, over_blocks
 from quantstudy.runs.records import Block
+from quantstudy.study.workloads import Slo
 
 PERCENTILES = {"p10": 10, "p25": 25, "p50": 50, "median": 50, "p75": 75, "p90": 90, "p99": 99}
 
-
-def tpot_ms(block: Block) -> NDArray:
-    """Time per output token, after the first."""
-    return (np.array(block.e2el_ms) - np.array(block.ttft_ms)) / (block.output_tokens - 1)
+Figure = tuple[str, Interval, str]  # a metric's name, interval and unit
 
 
-def speed_metrics(blocks: list[Block]) -> Iterator[tuple[str, Interval, str]]:
-    """For the blocks of one variant at one workload: each metric's name, interval and unit."""
-    latencies = {
-        "ttft": [np.array(block.ttft_ms) for block in blocks],
-        "tpot": [tpot_ms(block) for block in blocks],
-        "e2el": [np.array(block.e2el_ms) for block in blocks],
-    }
-    for kind, samples in latencies.items():
+def speed_metrics(blocks: list[Block], slo: Slo | None = None) -> Iterator[Figure]:
+    """For the blocks of one variant at one workload."""
+    for kind in ("ttft", "tpot", "e2el"):
+        samples = _units(blocks, [np.array(getattr(block, f"{kind}_ms")) for block in blocks])
         intervals = over_blocks(samples, lambda ms: np.append(np.percentile(ms, list(PERCENTILES.values())), ms.mean()))
         for statistic, interval in zip([*PERCENTILES, "mean"], intervals, strict=True):
             yield f"{statistic}_{kind}_ms", interval, "ms"
 
-    work = [np.array([[len(block.e2el_ms), block.seconds]]) for block in blocks]
-    (rate,) = over_blocks(work, _ratio_of_totals)
-    output_tokens, total_tokens = blocks[0].output_tokens, blocks[0].input_tokens + blocks[0].output_tokens
-    yield "request_throughput", rate, "requests/s"
-    yield "output_throughput", rate.map(lambda requests: requests * output_tokens), "tokens/s"
-    yield "total_token_throughput", rate.map(lambda requests: requests * total_tokens), "tokens/s"
+    def per_second(amount: Callable[[Block], float]) -> Interval:
+        return total_over_total(blocks, lambda block: amount(block) * len(block.e2el_ms), lambda block: block.seconds)
 
+    yield "request_throughput", per_second(lambda block: 1), "requests/s"
+    yield "output_throughput", per_second(lambda block: block.output_tokens), "tokens/s"
+    yield "total_token_throughput", per_second(lambda block: block.input_tokens + block.output_tokens), "tokens/s"
     if all(block.joules for block in blocks):
-        drawn = [np.array([[block.joules, len(block.e2el_ms) * output_tokens]]) for block in blocks]
-        yield "energy_per_output_token", over_blocks(drawn, _ratio_of_totals)[0], "J"
+        energy = total_over_total(
+            blocks, lambda block: block.joules or 0, lambda block: len(block.e2el_ms) * block.output_tokens
+        )
+        yield "energy_per_output_token", energy, "J"
+    if slo:
+        share, rate = slo_attainment(blocks, slo), per_second(lambda block: 1)
+        good = sum(_within(block, slo) for block in blocks) / sum(block.seconds for block in blocks)
+        yield "slo_attainment", share, "share"
+        yield (
+            "request_goodput",
+            Interval(good, min(good, share.low * rate.low), max(good, share.high * rate.high)),
+            "requests/s",
+        )
 
 
-def _ratio_of_totals(rows: NDArray) -> NDArray:
-    return rows[:, :1].sum(axis=0) / rows[:, 1].sum()
+def slo_attainment(blocks: list[Block], slo: Slo) -> Interval:
+    return clustered_share([_within(block, slo) for block in blocks], [len(block.e2el_ms) for block in blocks])
+
+
+def total_over_total(blocks: list[Block], above: Callable[[Block], float], below: Callable[[Block], float]) -> Interval:
+    rows = _units(blocks, [np.array([[above(block), below(block)]]) for block in blocks])
+    return over_blocks(rows, lambda each: each[:, :1].sum(axis=0) / each[:, 1].sum())[0]
+
+
+def samples_frame(blocks: list[Block]) -> pd.DataFrame:
+    rows = [
+        (*block.key, block.workload, block.group, block.round, *times)
+        for block in blocks
+        for times in zip(block.ttft_ms, block.tpot_ms, block.e2el_ms, strict=True)
+    ]
+    return pd.DataFrame(rows, columns=["scheme", "mode", "workload", "group", "round", "ttft_ms", "tpot_ms", "e2el_ms"])
+
+
+def _within(block: Block, slo: Slo) -> int:
+    return int(slo.is_met_by(np.array(block.ttft_ms), np.array(block.tpot_ms)).sum())
+
+
+def _units(blocks: list[Block], samples: list[NDArray]) -> list[NDArray]:
+    """What is resampled: whole starts if the study has restarts, or else blocks."""
+    starts: dict[int, list[NDArray]] = defaultdict(list)
+    for block, own in zip(blocks, samples, strict=True):
+        starts[block.repeat].append(own)
+    return [np.concatenate(each) for each in starts.values()] if len(starts) > 1 else samples

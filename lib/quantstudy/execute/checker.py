@@ -1,6 +1,5 @@
 """The process that loads a study's tasks and calibration text before any server starts, and so also fetches them."""
 
-import contextlib
 import sys
 
 from quantstudy.accuracy.evaluator import load_tokenizer
@@ -10,6 +9,7 @@ from quantstudy.execute.preparing import REFUSAL, calibrations_of
 from quantstudy.planning.plan import Plan
 from quantstudy.processes.child import read_job
 from quantstudy.schemes.calibration import calibration_samples
+from quantstudy.speed.prompts import tokenize_prompts
 
 
 def check(plan: Plan) -> None:
@@ -23,8 +23,17 @@ def check(plan: Plan) -> None:
         raise BadInputError(f"The tokenizer of {study.model} cannot be loaded ({error}). {remedy}.") from None
     for calibration in calibrations_of(plan):
         calibration_samples(calibration, tokenizer, study.seed)
-    with contextlib.chdir(study.data_folder):
-        tasks = load_tasks(study, folder)
+    for file in {workload.prompts for workload in plan.workloads if workload.prompts}:
+        tokenize_prompts(file, study, plan.model, tokenizer)
+    tasks = load_tasks(study, folder)
+    for task in tasks:
+        if (longest := task.longest_answer) >= plan.context_length:
+            raise BadInputError(
+                f"The answers of `{task.entry}`, of {longest} tokens, leave no room for a prompt in a context of "
+                f"{plan.context_length}. Raise `context_length`, or lower the task's `max_gen_tokens`."
+            )
+    if study.accuracy_budget and study.accuracy_budget.kl and tasks and all(task.only_generates for task in tasks):
+        raise BadInputError("A budget for `kl` needs a task that scores text, and these only generate. Add `builtin`.")
     if any(task.chat_template for task in tasks) and not tokenizer.chat_template:
         raise BadInputError(f"{study.model} has no chat template. Set `chat_template: false`, or choose a chat model.")
 

@@ -2,40 +2,70 @@
 
 import contextlib
 import time
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
+from quantstudy.analysis.budget import judge_schemes
 from quantstudy.analysis.results import Results
-from quantstudy.errors import ExplainedError, VariantsFailedError
+from quantstudy.errors import DiskFullError, ExplainedError, OverBudgetError, VariantsFailedError
 from quantstudy.execute.measuring import cannot_start, start_server
 from quantstudy.execute.notebooks import render_report, start_stage
 from quantstudy.execute.progress import Progress
 from quantstudy.planning import memory
-from quantstudy.planning.groups import Group
-from quantstudy.planning.plan import Plan, memory_budget
+from quantstudy.planning.plan import Plan
+from quantstudy.planning.schedule import Group
 from quantstudy.processes.child import Child, ChildFailedError
+from quantstudy.runs.cache import cache_folder, free_disk_bytes
+from quantstudy.runs.devices import release_devices, reserve_devices
 from quantstudy.runs.folder import Run, release
 from quantstudy.runs.records import GroupResult, Outcome, Quantized
+from quantstudy.schemes.scheme import Scheme
 from quantstudy.serving.diagnosis import diagnose
 from quantstudy.serving.launcher import ADDRESS_VARIABLE, Launcher
+from quantstudy.study.machine import Machine, detect_machine
+from quantstudy.study.parameters import Study
 from quantstudy.units import MB
 
+if TYPE_CHECKING:
+    from quantstudy.execute.cluster.conducting import ClusterConductor
+
 _NOTEBOOK_BYTES = 400 * MB  # papermill and a kernel
+_LEAST_DISK_BYTES = MB
+_FRESH_SECONDS = 30
+
+
+def unprepared_schemes(run: Run, plan: Plan, group: Group) -> list[Scheme]:
+    """Those of the group that quantize.ipynb has not seen, or whose checkpoint has left the cache since."""
+    schemes, seen = map(plan.scheme, dict(group.variants)), run.quantized()
+    return [
+        each
+        for each in schemes
+        if each.recipe and (each.name not in seen or (each.needs_quantizing and not seen[each.name].failure))
+    ]
 
 
 class Conductor:
     def __init__(self, run: Run, plan: Plan) -> None:
         self.run, self.plan = run, plan
         self._progress = Progress(run, plan)
-        self._launcher = Launcher(plan.machine, run.log("launcher"))
+        self._launcher_if_started: Launcher | None = None
+        self._reported_at = 0.0
+
+    @property
+    def _launcher(self) -> Launcher:
+        if not self._launcher_if_started:
+            if self.plan.study.executor == "local":  # on a cluster, Ray has reserved them
+                reserve_devices(self.plan.machine, self.run.folder)
+            self._launcher_if_started = Launcher(self.plan.machine, self.run.log("launcher"))
+        return self._launcher_if_started
 
     def quantize(self, group: Group) -> None:
         """Runs quantize.ipynb for the group's new schemes.
 
         On a CPU with memory to spare they run side by side, and servers that need no new checkpoint start meanwhile.
         """
-        plan, step = self.plan, (group.number, "quantizing")
-        names = dict.fromkeys(key.scheme for key in group.variants if key.scheme not in self.run.quantized())
-        schemes = [scheme for scheme in map(plan.scheme, names) if scheme.recipe]
+        self._require_room()
+        plan, step, launcher = self.plan, (group.number, "quantizing"), self._launcher
+        schemes = unprepared_schemes(self.run, plan, group)
         heavy = [scheme.name for scheme in schemes if scheme.needs_quantizing]
         text = f"quantizing {', '.join(heavy)}" if heavy else f"preparing {', '.join(dict(group.variants))}"
         self._progress.show(step, text)
@@ -44,21 +74,22 @@ class Conductor:
         early = [key for key in group.variants if key not in hopeless and not plan.scheme(key.scheme).needs_quantizing]
         serving = sum(memory.cpu_server_bytes(plan.scheme(key.scheme), key.mode, plan.study) for key in early)
         largest = max([_NOTEBOOK_BYTES, *map(memory.quantizer_bytes, schemes)])
-        room = 0 if plan.machine.gpus else (memory_budget(plan.study, plan.machine) - serving) // largest
-        for key in early if room > 0 else []:
-            start_server(self._launcher, self.run, plan, key, group.number)
+        room = 0 if plan.machine.gpus else (memory.budget(plan.study, plan.machine) - serving) // largest
+        unstarted = early if room > 0 else []
 
         # The slowest go first, so that the others fit in beside them.
         waiting = sorted(schemes, key=lambda scheme: (not scheme.calibration, not scheme.needs_quantizing))
         with contextlib.ExitStack() as stack:
             running: dict[str, Child] = {}
             while waiting or running:
-                if waiting and len(running) < max(1, min(room, plan.machine.cores)):
+                while waiting and len(running) < max(1, min(room, plan.machine.cores)):
                     name = waiting.pop(0).name
                     parameters = {"study": str(self.run.folder), "scheme": name}
                     running[name] = stack.enter_context(
                         start_stage(self.run, "quantize", f"quantize-{name}", parameters)
                     )
+                while unstarted:  # after the first notebooks have begun, as the launcher may still be importing
+                    start_server(launcher, self.run, plan, unstarted.pop(0), group.number)
                 for name in [name for name, child in running.items() if not child.is_running]:
                     self._collect(name, running.pop(name))
                 self._progress.show(step, text)
@@ -68,7 +99,8 @@ class Conductor:
         try:
             notebook.wait()
         except ChildFailedError as error:
-            if scheme not in self.run.quantized():
+            self._require_room()
+            if not ((stored := self.run.quantized().get(scheme)) and stored.failure):
                 self.run.save(Quantized(scheme=scheme, failure=diagnose("quantizing", error.log, "", error.status)))
 
     def measure(self, group: Group) -> None:
@@ -91,37 +123,75 @@ class Conductor:
                 print(f"{outcome.key} failed. {outcome.failure.meaning}", flush=True)
 
     def report(self, group: Group) -> None:
-        self._progress.show((group.number, "reporting"), "writing the report")
-        is_last = group == self.plan.groups[-1]
-        try:
-            render_report(self.run)
-        except ExplainedError as error:
-            if is_last:
-                raise
-            print(error, flush=True)  # a mistake in a report's cell is no reason to stop measuring
-        else:
-            if group.number == 1 and not is_last:
-                print(f"A first report is ready: {self.run.report}", flush=True)
+        """Rewrites the report, unless this is the last group or the last report is very fresh."""
+        is_first = group == self.plan.groups[0]
+        if group != self.plan.groups[-1] and (is_first or time.monotonic() - self._reported_at > _FRESH_SECONDS):
+            self._progress.show((group.number, "reporting"), "writing the report")
+            report_so_far(self.run, is_first)
+            self._reported_at = time.monotonic()
 
     def _record_crash(self, group: Group, error: ChildFailedError) -> None:
-        """The notebook itself died. Timings that it had stored are kept."""
+        """The notebook itself died. What it had stored is kept."""
+        self._require_room()
         failure = diagnose("measuring", error.log, exit_status=error.status)
         stored = next((result for result in self.run.groups() if result.number == group.number), None)
-        outcomes = {key: Outcome(scheme=key.scheme, mode=key.mode) for key in group.variants}
-        outcomes |= {outcome.key: outcome for outcome in (stored.outcomes if stored else [])}
-        for outcome in outcomes.values():
+        result = stored or GroupResult(number=group.number, repeat=group.repeat, outcomes=[])
+        result.outcomes = result.outcomes or [Outcome(scheme=key.scheme, mode=key.mode) for key in group.variants]
+        for outcome in result.outcomes:
             outcome.failure = outcome.failure or failure
-        blocks = stored.blocks if stored else []
-        self.run.save(GroupResult(number=group.number, outcomes=list(outcomes.values()), blocks=blocks))
+        self.run.save(result.model_copy(update={"finished": True}))
+
+    def _require_room(self) -> None:
+        """On a full disk every later variant would fail too, each in its own strange way."""
+        for folder in (self.run.folder, cache_folder()):
+            if free_disk_bytes(folder) < _LEAST_DISK_BYTES:
+                raise DiskFullError(folder)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._launcher.close()
+        if self._launcher_if_started:
+            self._launcher_if_started.close()
+        release_devices()
         release(self.run.folder)
 
 
-def require_no_failures(results: Results) -> None:
+def report_so_far(run: Run, is_first: bool) -> None:
+    try:
+        render_report(run)
+    except ExplainedError as error:
+        print(error, flush=True)  # a mistake in a report's cell is no reason to stop measuring
+    else:
+        if is_first:
+            print(f"A first report is ready: {run.report}", flush=True)
+
+
+def machine_for(study: Study) -> Machine:
+    """This one or, on a cluster, one of the nodes that will do the work."""
+    if study.executor == "local":
+        return detect_machine()
+    from quantstudy.execute.cluster.nodes import survey
+
+    return survey(study).machine
+
+
+def conductor_for(run: Run, plan: Plan) -> "Conductor | ClusterConductor":
+    if plan.study.executor == "local":
+        return Conductor(run, plan)
+    from quantstudy.execute.cluster.conducting import ClusterConductor
+
+    return ClusterConductor(run, plan)
+
+
+def require_success(results: Results) -> None:
     if failed := [str(key) for key in results.keys if results.failure(key)]:
         raise VariantsFailedError(f"{len(failed)} of {len(results.keys)} variants failed: {', '.join(failed)}.")
+    budget = results.study.accuracy_budget
+    refused = {"never": (), "outside": ("outside",), "undecided": ("outside", "undecided")}[
+        budget.fail_on if budget else "never"
+    ]
+    if over := [
+        f"{name} is {each.status}" for name, each in judge_schemes(results, budget).items() if each.status in refused
+    ]:
+        raise OverBudgetError(f"Against the accuracy budget, {', '.join(over)}.")

@@ -9,7 +9,7 @@ from quantstudy.errors import ExplainedError
 from quantstudy.processes.child import Child, ChildFailedError, child_environment, read_job
 from quantstudy.runs.files import write_atomically
 from quantstudy.runs.folder import Run
-from quantstudy.study.notebook import NOTEBOOKS
+from quantstudy.study.bundled import notebook_path
 
 _RENDERING = "QUANTSTUDY_RENDERING"
 
@@ -20,7 +20,7 @@ def execute(notebook: str, output: Path, parameters: dict[str, Any], **options: 
     os.environ["JUPYTER_PREFER_ENV_PATH"] = "1"  # a `python3` kernel of the user's own would lack these packages
     output.parent.mkdir(parents=True, exist_ok=True)
     # papermill fills parameters into the braces of a path.
-    paths = [str(path).replace("{", "{{").replace("}", "}}") for path in (NOTEBOOKS / f"{notebook}.ipynb", output)]
+    paths = [str(path).replace("{", "{{").replace("}", "}}") for path in (notebook_path(notebook), output)]
     papermill.execute_notebook(*paths, parameters, progress_bar=False, start_timeout=300, **options)
 
 

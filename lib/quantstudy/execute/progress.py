@@ -7,6 +7,7 @@ from pathlib import Path
 
 from quantstudy.planning.plan import Plan
 from quantstudy.runs.folder import Run
+from quantstudy.study.workloads import searched_workloads
 from quantstudy.units import format_clock
 
 Step = tuple[int, str]  # a group's number and what is being done
@@ -16,7 +17,8 @@ _TRUST_IN_GUESS = 120  # the first guess counts as much as this many seconds of 
 
 
 def announce(run: Run, step: str, share_done: float | None, text: str) -> None:
-    _announcement(run).write_text(json.dumps([step, share_done, text]))
+    with contextlib.suppress(OSError):  # on a full disk, the next result to be stored says so
+        _announcement(run).write_text(json.dumps([step, share_done, text]))
 
 
 def _announcement(run: Run) -> Path:
@@ -31,16 +33,20 @@ def guess_seconds(plan: Plan) -> dict[Step, float]:
     seen: set[str] = set()
     for group in plan.groups:
         new = [plan.scheme(name) for name in dict.fromkeys(key.scheme for key in group.variants) if name not in seen]
-        starts = [90 if key.mode == "compiled" else 10 for key in group.variants if key not in up] or [1]
+        turns = sum(map(len, group.timed.values()))
+        each_turn = max(study.rounds, 0.7 * study.timing_seconds if study.precision else 0)
+        searches = len(searched_workloads(plan.workloads)) * 100 + 10 * study.profile
+        starts = [45 if key.mode == "compiled" else 5 for key in group.variants if key not in up] or [1]
         seconds |= {
             (group.number, "quantizing"): sum(
-                3 + each.needs_quantizing * (90 if each.calibration else 15) for each in new
+                3 + each.needs_quantizing * (60 if each.calibration else 10) for each in new
             ),
             (group.number, "starting"): max(*starts, sum(starts) / plan.machine.cores),
-            (group.number, "warming"): 2 * len(study.workloads) * len(group.variants),
-            (group.number, "timing"): 2 * len(study.workloads) * len(group.variants) * study.rounds,
-            (group.number, "scoring"): len(new) * len(study.tasks) * (10 + (study.limit or 1000) / 2),
-            (group.number, "reporting"): 15,
+            (group.number, "warming"): len(group.variants) + turns,
+            (group.number, "timing"): turns * each_turn,
+            (group.number, "searching"): searches * len(starts),
+            (group.number, "scoring"): len(new) * len(study.tasks) * (3 + (study.limit or 1000) / 8),
+            (group.number, "reporting"): 10,
         }
         up, seen = list(plan.staying_up(group)), seen | {scheme.name for scheme in new}
     return seconds
@@ -48,7 +54,8 @@ def guess_seconds(plan: Plan) -> dict[Step, float]:
 
 class Progress:
     def __init__(self, run: Run, plan: Plan) -> None:
-        self._run, self._seconds, self._groups = run, guess_seconds(plan), len(plan.groups)
+        self._run, self._seconds = run, guess_seconds(plan)
+        self._last_group = max((group.number for group in plan.groups), default=0)
         self._began = self._step_began = self._shown_at = time.monotonic()
         self._step: Step | None = None
         self._text = ""
@@ -66,7 +73,7 @@ class Progress:
         left = (total - done) * (now - self._began + _TRUST_IN_GUESS) / (done + _TRUST_IN_GUESS)
         print(
             f"[{format_clock(now - self._began):>5} {done / total:4.0%}, about {max(1, round(left / 60))} min left] "
-            f"group {step[0]} of {self._groups}: {text}",
+            f"group {step[0]} of {self._last_group}: {text}",
             flush=True,
         )
 

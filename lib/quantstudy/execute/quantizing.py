@@ -1,5 +1,7 @@
 """The steps of quantize.ipynb."""
 
+import contextlib
+import json
 import time
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ from quantstudy.planning.plan import Plan
 from quantstudy.processes.child import Child, ChildFailedError, child_environment
 from quantstudy.report.summary import describe_failure
 from quantstudy.runs.cache import cache_folder
+from quantstudy.runs.files import write_atomically
 from quantstudy.runs.folder import Run
 from quantstudy.runs.records import Quantized
 from quantstudy.schemes.scheme import Scheme
@@ -48,18 +51,27 @@ def quantize(scheme: Scheme, plan: Plan, run: Run | None) -> Quantized:
         try:
             Child("quantstudy.schemes.quantizer", scheme.model_dump(mode="json"), log, environment).wait()
             result.seconds = time.monotonic() - began
+            write_atomically(_timing_note(scheme), json.dumps(result.seconds))
         except ChildFailedError as error:
             result.failure = diagnose("quantizing", log, exit_status=error.status)
+    elif scheme.load == "checkpoint":
+        result.from_cache = True
+        with contextlib.suppress(OSError, ValueError):
+            result.seconds = json.loads(_timing_note(scheme).read_text())
     if run:
         run.save(result)
     return result
+
+
+def _timing_note(scheme: Scheme) -> Path:
+    return scheme.folder / "quantizing-seconds.txt"
 
 
 def make_checkpoint(scheme: Scheme, plan: Plan, run: Run | None) -> Path:
     result = quantize(scheme, plan, run)
     if result.failure:
         raise ExplainedError(describe_failure(scheme.name, result.failure))
-    if result.seconds:
+    if result.seconds and not result.from_cache:
         print(f"Quantized in {result.seconds:.0f} s.")
     else:
         messages = {

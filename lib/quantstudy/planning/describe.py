@@ -4,13 +4,15 @@ import json
 import shlex
 
 from quantstudy.planning.needs import study_needs
-from quantstudy.planning.plan import Plan, Variant
+from quantstudy.planning.plan import Plan
+from quantstudy.planning.variants import Variant
 from quantstudy.units import format_bytes
 
 
 def plan_as_json(plan: Plan) -> str:
     """Holds nothing that depends on the moment, such as free memory or what is cached."""
-    return json.dumps({"variants": [variant.model_dump() for variant in plan.variants], "notes": plan.notes}, indent=1)
+    parts = plan.model_dump(mode="json", include={"variants", "workloads", "notes"})
+    return json.dumps(parts | {"study": plan.study.model_dump(mode="json")}, indent=1)
 
 
 def shell_command(variant: Variant) -> str:
@@ -33,7 +35,19 @@ def describe_plan(plan: Plan, commands: bool = False) -> str:
             lines.append(f"      {shell_command(variant)}")
     notes = [*plan.notes, *(f"{variant.scheme}: {note}." for variant in plan.variants for note in variant.notes)]
     lines += ["", *(f"Note: {note}" for note in dict.fromkeys(notes))]
+    if plan.workloads:
+        lines += ["", *(f"Workload: {each.name}: {each.describe()}" for each in plan.workloads)]
     return "\n".join(lines + (["", *_describe_needs(plan)] if plan.groups else []))
+
+
+def describe_work_left(plan: Plan, whole: Plan) -> str:
+    if not plan.groups:
+        return "This run is complete, so no server will start."
+    if [group.variants for group in plan.groups] == [group.variants for group in whole.groups] and plan.groups[
+        0
+    ].number == 1:
+        return "A new run."
+    return f"Carrying on from what the run holds: {study_needs(plan).server_starts} server starts are left."
 
 
 def _describe_needs(plan: Plan) -> list[str]:

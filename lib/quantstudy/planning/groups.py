@@ -2,30 +2,23 @@
 
 from collections.abc import Mapping
 
-from pydantic import BaseModel
-
 from quantstudy.runs.records import VariantKey
 
-_MOST_NEWCOMERS = (
-    8  # variants in one group beside its anchors: more would stretch a round, in which the machine should not drift far
-)
+Members = list[VariantKey]
+
+_MOST_NEWCOMERS = 8  # beside a group's anchors: more would stretch a round, in which the machine should not drift far
 
 
-class Group(BaseModel):
-    number: int
-    variants: list[VariantKey]
-
-
-def one_at_a_time(variants: list[VariantKey], reference: str) -> list[Group]:
+def one_at_a_time(variants: Members, reference: str) -> list[Members]:
     """The reference runs first and again last, which shows how far the machine drifted."""
     references = [key for key in variants if key.scheme == reference]
     others = [key for key in variants if key.scheme != reference]
-    return _numbered([[key] for key in references + others + (references if others else [])])
+    return [[key] for key in references + others + (references if others else [])]
 
 
 def taking_turns(
     server_bytes: Mapping[VariantKey, int], quantizer_bytes: Mapping[str, int], reference: str, budget: int
-) -> list[Group]:
+) -> list[Members]:
     """Every group holds the same anchors, which stay up, and through which any two variants can be compared.
 
     As memory gets tighter, the anchors shrink from all the reference's modes to one, then a scheme's modes part, and
@@ -55,9 +48,5 @@ def taking_turns(
                     members[-1] = joined
                 else:
                     members.append(unit)
-            return _numbered([anchors + keys for keys in members])
+            return [anchors + keys for keys in members]
     return one_at_a_time(list(server_bytes), reference)
-
-
-def _numbered(members: list[list[VariantKey]]) -> list[Group]:
-    return [Group(number=number, variants=keys) for number, keys in enumerate(members, start=1)]

@@ -1,11 +1,14 @@
 """How long a context the study needs. A model's default is often more than its KV cache could hold."""
 
+from quantstudy.accuracy import modes
 from quantstudy.errors import BadInputError
-from quantstudy.study.parameters import BUILTIN, Study
+from quantstudy.study.parameters import Study
 from quantstudy.study.shape import Shape
+from quantstudy.study.tasks import BUILTIN
+from quantstudy.study.workloads import searched_workloads
 
-_SCORING_EXTRA = 2  # a window's last token is only scored, and the server must be left room to generate one
-_BUILTIN_CONTEXT = 512  # its longest paragraph is 120 words
+_SCORING_EXTRA = 1  # the server must be left room to generate a token
+BUILTIN_CONTEXT = 512  # its longest paragraph is 120 words
 _TASK_CONTEXT = 4096
 
 
@@ -13,24 +16,29 @@ def scoring_context(study: Study, shape: Shape) -> int:
     """How many tokens a model sees at once in accuracy tasks."""
     if not study.tasks:
         return 0
-    usual = _BUILTIN_CONTEXT if all(task.name == BUILTIN for task in study.tasks) else _TASK_CONTEXT
+    usual = BUILTIN_CONTEXT if all(task.name == BUILTIN for task in study.tasks) else _TASK_CONTEXT
     wanted = study.context_length or usual
     return min(wanted, shape.max_context - _SCORING_EXTRA) if shape.max_context else wanted
 
 
 def model_length(study: Study, shape: Shape) -> int:
-    return max([scoring_context(study, shape) + _SCORING_EXTRA, *(each.total_tokens for each in study.workloads)])
+    scoring = max(
+        scoring_context(study, shape) + _SCORING_EXTRA, min(modes.CONTEXT, shape.max_context or modes.CONTEXT)
+    )
+    return max([scoring, *(each.total_tokens for each in study.swept)])
 
 
 def most_requests(study: Study, on_gpu: bool) -> int:
     """At once, in any workload or while scoring."""
-    return max([64 if on_gpu else 8, *(workload.concurrency for workload in study.workloads)])
+    least = 8 if not on_gpu else 256 if searched_workloads(study.swept) else 64
+    return max([least, *(workload.concurrency for workload in study.swept)])
 
 
 def check_lengths(study: Study, shape: Shape) -> None:
     limit = shape.max_context
-    for index, workload in enumerate(study.workloads):
+    for workload in study.swept:
         if limit and workload.total_tokens > limit:
+            index = [entry.name for entry in study.workloads].index(workload.entry)
             raise BadInputError(
                 f"{study.place('workloads', index)}the workload `{workload.name}` needs {workload.total_tokens:,} "
                 f"tokens, and the model's context holds {limit:,}. Shorten it."

@@ -2,12 +2,13 @@
 
 import math
 
-from quantstudy.planning.lengths import model_length
+from quantstudy.planning.lengths import model_length, most_requests
 from quantstudy.planning.widths import quantized_linears
 from quantstudy.schemes.given import bits_of, group_size_of
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.study.machine import Machine
 from quantstudy.study.parameters import Study
+from quantstudy.study.workloads import searched_workloads
 from quantstudy.units import GB
 
 STUDY_BYTES = int(1.8 * GB)  # the notebooks' kernels, the launcher's imports and lm-eval
@@ -18,6 +19,7 @@ _QUANTIZER_BYTES = int(1.5 * GB)
 _GPU_WORKSPACE_BYTES = int(1.5 * GB)  # CUDA's context, activations and graphs
 _REPACKING = 1.25  # a CPU kernel holds a layer twice while repacking it, and the allocator keeps what is freed
 _CPU_BLOCK_TOKENS = 128
+_SCORED_AT_ONCE, _USUAL_ITEM_TOKENS = 8, 1024
 _GROUP_SCALE_BITS = 20  # a 16-bit scale and a 4-bit zero point
 _TORCHAO_SCALE_BITS = 32  # its zero point has 16 bits too
 INT4_TILE_WIDTH = 1024  # tile packing pads a layer's inputs to a multiple of this
@@ -67,7 +69,10 @@ def cpu_kv_bytes(scheme: Scheme, study: Study) -> int:
         return math.ceil(tokens / _CPU_BLOCK_TOKENS)
 
     length = int(scheme.engine_args.get("max_model_len") or model_length(study, scheme.source.shape))
-    needed = max([2 * blocks(length), *(each.concurrency * blocks(each.total_tokens) for each in study.workloads)])
+    loads = [each.concurrency * blocks(each.total_tokens) for each in study.swept]
+    loads += [most_requests(study, False) * blocks(each.total_tokens) for each in searched_workloads(study.swept)]
+    scoring = _SCORED_AT_ONCE * blocks(min(length, _USUAL_ITEM_TOKENS)) if study.tasks else 0
+    needed = max([2 * blocks(length), scoring, *loads])
     return kv_bytes(scheme, (needed + 2) * _CPU_BLOCK_TOKENS)
 
 
@@ -84,6 +89,11 @@ def quantizer_bytes(scheme: Scheme) -> int:
     if scheme.library != "llmcompressor":
         return _QUANTIZER_BYTES + weight_bytes(scheme)
     return _QUANTIZER_BYTES + scheme.source.shape.parameters * _dtype_bytes(scheme.working_dtype) + weight_bytes(scheme)
+
+
+def budget(study: Study, machine: Machine) -> int:
+    """Main memory for servers and quantizing."""
+    return int(min(machine.free_memory_bytes, (study.memory_gb or math.inf) * GB)) - STUDY_BYTES
 
 
 def gpu_bytes(scheme: Scheme, machine: Machine) -> int:

@@ -6,7 +6,7 @@ from quantstudy.planning import memory
 from quantstudy.planning.plan import Plan
 from quantstudy.schemes.calibration import is_on_hub
 from quantstudy.study.checkpoints import Checkpoint
-from quantstudy.study.parameters import BUILTIN
+from quantstudy.study.tasks import BUILTIN
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,11 @@ def study_needs(plan: Plan) -> Needs:
             stored = memory.weight_bytes(scheme) if scheme.source.quantization else memory.unquantized_bytes(scheme)
             downloads[scheme.source.source] = sum(missing.values()) or stored
     calibrations = [scheme.calibration for scheme in schemes if scheme.calibration and scheme.needs_quantizing]
-    tasks = [] if plan.study.data_dir else [task.name for task in plan.study.tasks if task.name != BUILTIN]
+    tasks = (
+        []
+        if plan.study.data_dir
+        else [task.name for task in plan.study.tasks if task.name != BUILTIN and not task.file]
+    )
     quantizing = max(map(memory.quantizer_bytes, schemes), default=0)
     serving = [
         sum(memory.cpu_server_bytes(plan.scheme(key.scheme), key.mode, plan.study) for key in group.variants)

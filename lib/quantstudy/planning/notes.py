@@ -52,7 +52,7 @@ def scheme_notes(scheme: Scheme, baseline: Scheme, study: Study, machine: Machin
     if scheme.devices > 1:
         notes.append(f"on {scheme.devices} devices")
     if machine.gpus and study.workloads and not scheme.engine_args.get("cpu_offload_gb"):
-        busiest = max(study.workloads, key=lambda workload: workload.concurrency * workload.total_tokens)
+        busiest = max(study.swept, key=lambda workload: workload.concurrency * workload.total_tokens)
         room = memory.gpu_kv_tokens(scheme, study, machine) // busiest.total_tokens
         if room < busiest.concurrency:
             notes.append(f"its KV cache holds about {room} of the {busiest.concurrency} requests of `{busiest.name}`")

@@ -16,7 +16,7 @@ from quantstudy.schemes.given import describe_quantization
 from quantstudy.schemes.scheme import FUSED, Scheme, Target
 from quantstudy.study.checkpoints import Checkpoint, find_checkpoint
 from quantstudy.study.machine import Machine
-from quantstudy.study.parameters import BASELINE, SchemeEntry, Study, repeated
+from quantstudy.study.parameters import BASELINE, CONTROL, MODES, SchemeEntry, Study, repeated
 from quantstudy.study.reading import read_text
 
 MAIN_SCHEMES = ("int8wo", "int4wo", "awq", "bnb-nf4")
@@ -39,7 +39,7 @@ def resolve_schemes(study: Study, machine: Machine) -> list[Scheme]:
     """The baseline comes first."""
     _check_engine_args(study.engine_args, study.place("engine_args"))
     entries = [_complete(entry, study.place("schemes", index)) for index, entry in enumerate(study.schemes or [])]
-    if twice := repeated(entry.name for entry in entries):
+    if twice := repeated([entry.name for entry in entries] + [CONTROL] * study.control):
         raise BadInputError(f"{study.place('schemes')}two schemes are called `{twice[0]}`. Give one another `name`.")
     sources = [
         (study.model, study.revision),
@@ -152,7 +152,7 @@ def _resolve(entry: SchemeEntry, source: Checkpoint, dtype: str, study: Study, m
         dtype=dtype,
         working_dtype=dtype,
         kv_cache_dtype=str(entry.kv_cache_dtype or kv_cache_dtype).lower(),
-        modes=list(dict.fromkeys(entry.modes or study.modes or _default_modes(machine))),
+        modes=[mode for mode in MODES if mode in (entry.modes or study.modes or _default_modes(machine))],
         tensor_parallel=entry.tensor_parallel or study.tensor_parallel,
         pipeline_parallel=entry.pipeline_parallel or study.pipeline_parallel,
         ignore=[name for name in entry.ignore if name != "lm_head"],  # no scheme touches it

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,13 +14,14 @@ import pandas as pd
 import seaborn as sns
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 MARKERS = {"eager": "o", "graphs": "s", "compiled": "D"}
 _GREY = "#555555"
 _COLOUR_BLIND_SAFE = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#882255", "#999933", "#332288"]
+_COLOUR_BLIND_SAFE += ["#44AA99", "#AA4499", "#117733", "#661100"]
 _WIDTH_INCHES = 10
-_DOTS_PER_INCH = 120
+_DOTS_PER_INCH = 110
 
 
 @dataclass
@@ -27,14 +29,20 @@ class Chart:
     """Shows itself in a notebook, with alt text. `figure` is matplotlib's, to change or save."""
 
     figure: Figure
+    title: str
     description: str
+
+    def untitled(self) -> "Chart":
+        """For under a heading that says the same."""
+        self.figure.suptitle("")
+        return self
 
     def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, str], dict[str, Any]]:
         image = io.BytesIO()
         with plot_style():
             self.figure.savefig(image, format="png", dpi=_DOTS_PER_INCH)
-        data = {"image/png": base64.b64encode(image.getvalue()).decode(), "text/plain": self.description}
-        return data, {"image/png": {"alt": self.description}}
+        data = {"image/png": base64.b64encode(image.getvalue()).decode(), "text/plain": self.title}
+        return data, {"image/png": {"alt": f"{self.title}. {self.description}"}}
 
 
 @dataclass(frozen=True)
@@ -42,6 +50,7 @@ class Panel:
     rows: pd.DataFrame  # scheme, mode, value, low, high
     label: str
     neutral: float | None = None  # where a comparison would show no difference
+    limit: float | None = None  # of the budget
 
 
 @contextmanager
@@ -70,34 +79,51 @@ def interval_chart(title: str, panels: list[Panel], all_schemes: list[str], show
     schemes = [scheme for scheme in all_schemes if scheme in set(rows["scheme"])]
     modes = [mode for mode in MARKERS if mode in set(rows["mode"])] if show_modes else []
     with plot_style():
-        figure = new_figure(title, 1.5 + len(schemes) * (0.22 + 0.13 * max(len(modes), 1)))
+        figure = new_figure(title, 1.5 + len(schemes) * (0.16 + 0.13 * max(len(modes), 1)))
         all_axes = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
         for axes, panel in zip(all_axes, panels, strict=True):
             _draw_panel(axes, panel, schemes, modes, colours(all_schemes))
         all_axes[0].set_yticks(range(len(schemes)), [textwrap.fill(scheme, 28) for scheme in schemes])
         all_axes[0].set_ylim(len(schemes) - 0.5, -0.5)
         if modes:
-            keys = [Line2D([], [], color=_GREY, linestyle="", label=mode, **_marker(mode)) for mode in modes]
+            keys = [Line2D([], [], color=_GREY, linestyle="", label=mode, **marker(mode)) for mode in modes]
             figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
-    return Chart(
-        figure,
-        f"{title}. By scheme, with 95% intervals: {'; '.join(each.label for each in panels)}.".replace("\n", ", "),
-    )
+    labels = "; ".join(each.label for each in panels).replace("\n", ", ")
+    return Chart(figure, title, f"By scheme, with 95% intervals: {labels}.")
 
 
-def _marker(mode: str) -> dict[str, Any]:
+def add_legend(figure: Figure, schemes: list[str], modes: list[str], all_schemes: list[str]) -> None:
+    colour = colours(all_schemes)
+    keys = [Line2D([], [], color=colour[name], linewidth=5, label=textwrap.fill(name, 24)) for name in schemes]
+    keys += [Line2D([], [], color=_GREY, linestyle="", label=mode, **marker(mode)) for mode in modes if len(modes) > 1]
+    figure.axes[-1].legend(handles=keys, loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, fontsize=9)
+
+
+def plain_log_scale(axes: Any, which: str) -> None:
+    """Ticks that read 0.01 and 20, as mathematics is switched off."""
+    getattr(axes, f"set_{which}scale")("log")
+    axis, (low, high) = getattr(axes, f"{which}axis"), getattr(axes, f"get_{which}lim")()
+    span = high / low
+    axis.set_major_locator(MaxNLocator(5) if span < 4 else LogLocator(subs=(1, 2, 5) if span < 300 else (1,)))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axis.set_minor_formatter(NullFormatter())
+
+
+def marker(mode: str) -> dict[str, Any]:
     return {"marker": MARKERS[mode], "markersize": 6} | ({"markerfacecolor": "white"} if mode == "eager" else {})
 
 
 def _draw_panel(axes: Any, panel: Panel, schemes: list[str], modes: list[str], colour: dict[str, str]) -> None:
-    for row in panel.rows.itertuples():
+    for row in panel.rows.replace([math.inf, -math.inf], math.nan).itertuples():
         y = schemes.index(row.scheme) + (0.28 * (modes.index(row.mode) - (len(modes) - 1) / 2) if modes else 0)
         axes.plot([row.low, row.high], [y, y], color=colour[row.scheme], linewidth=2)
-        axes.plot(row.value, y, color=colour[row.scheme], **_marker(row.mode if modes else "graphs"))
+        axes.plot(row.value, y, color=colour[row.scheme], **marker(row.mode if modes else "graphs"))
     if panel.neutral is not None:
         axes.axvline(panel.neutral, color="black", linewidth=1, linestyle="--", zorder=1)
     elif panel.rows["low"].min() >= 0:
         axes.set_xlim(left=0, right=axes.get_xlim()[1] * 1.03)
+    if panel.limit is not None:
+        axes.axvline(panel.limit, color="#D55E00", linewidth=1, linestyle=":", zorder=1)
     axes.set_xlabel(panel.label)
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     axes.grid(axis="y", visible=False)

@@ -1,14 +1,19 @@
 """An executed report.ipynb as one HTML file. nbconvert's templates fetch scripts and drop alt text."""
 
 import base64
+import hashlib
 import re
 from collections.abc import Iterator
+from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import nbformat
-from jinja2 import Environment, PackageLoader
+from markupsafe import Markup
 from nbconvert.filters import markdown2html_mistune
+
+from quantstudy.report.chart import Chart
+from quantstudy.report.sections import TEMPLATES
 
 _HIDDEN = "not-in-report"
 _PLOTTING_ECHO = re.compile(r"\[?<|Text\(")  # what a cell's last matplotlib call returns
@@ -21,13 +26,38 @@ class Part(NamedTuple):
 
 
 def render_page(executed: Path, title: str) -> str:
-    cells = [
-        cell for cell in nbformat.read(executed, as_version=4).cells if _HIDDEN not in cell.metadata.get("tags", [])
-    ]
-    templates = Environment(loader=PackageLoader("quantstudy.report"), autoescape=True)
-    return templates.get_template("page.html").render(
-        title=title, parts=[part for cell in cells for part in _parts(cell)]
+    cells = nbformat.read(executed, as_version=4).cells
+    return page_of(
+        [part for cell in cells if _HIDDEN not in cell.metadata.get("tags", []) for part in _parts(cell)], title
     )
+
+
+def page_of(parts: list[Part], title: str) -> str:
+    """Numbers the headings, and puts a table of contents before the first."""
+    contents: list[Markup] = []
+
+    def with_anchor(heading: re.Match[str]) -> str:
+        topic = re.search(r'data-topic="(.*?)"', heading[1])
+        contents.append(Markup(topic[1] if topic else re.sub(r"<.*?>", "", heading[2])))
+        topic_attribute = topic[0] if topic else ""
+        return f'<h2 id="section-{len(contents)}" {topic_attribute}>{heading[2]}</h2>'
+
+    anchored, first = [], None
+    for part in parts:
+        if part.kind == "html":
+            part = part._replace(content=re.sub(r"<h2([^>]*)>(.*?)</h2>", with_anchor, part.content, flags=re.DOTALL))
+        first = len(anchored) if contents and first is None else first
+        anchored.append(part)
+    script = (resources.files("quantstudy.report") / "templates/sorting.js").read_text()
+    allowed = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    return TEMPLATES.get_template("page.html").render(
+        title=title, parts=anchored, contents=contents, contents_at=first, script=Markup(script), script_hash=allowed
+    )
+
+
+def part_of(shown: Any) -> Part | None:
+    """For a chart or HTML that is in no notebook."""
+    return _richest(*shown._repr_mimebundle_()) if isinstance(shown, Chart) else Part("html", shown.data)
 
 
 def _parts(cell: Any) -> Iterator[Part]:

@@ -1,4 +1,4 @@
-"""The report's plots. Each function returns as many as the run has data for, which may be none."""
+"""Plots with a row for each scheme. Each function returns as many as the run has data for, which may be none."""
 
 import textwrap
 from typing import Any
@@ -8,23 +8,30 @@ import seaborn as sns
 
 from quantstudy.analysis import findings
 from quantstudy.analysis.results import Results
+from quantstudy.analysis.verdict import heaviest, lightest
 from quantstudy.report.chart import Chart, Panel, colours, interval_chart, new_figure, plot_style
+from quantstudy.study.workloads import Workload
 from quantstudy.units import GB, MB, format_bytes
 
-_MOST_PANELS = 3
+_MOST_TASKS = 8
 
 
-def _timed_workloads(results: Results) -> dict[str, int]:
-    """Their names and concurrencies."""
-    timed = {block.workload for block in results.blocks}
-    return {each["name"]: each["concurrency"] for each in results.study["workloads"] if each["name"] in timed}
+def _featured(results: Results) -> list[Workload]:
+    """Of a sweep, its first and last: the curves show the rest."""
+    entries: dict[str, list[Workload]] = {}
+    for workload in results.workloads:
+        entries.setdefault(workload.entry, []).append(workload)
+    return [workload for sweep in entries.values() for workload in sweep[:1] + sweep[1:][-1:]]
+
+
+def _scaled(rows: pd.DataFrame, factor: float) -> pd.DataFrame:
+    return rows.assign(**{column: rows[column] * factor for column in ("value", "low", "high")})
 
 
 def _speed_chart(results: Results, workload: str, metrics: dict[str, str]) -> Chart:
     panels = [Panel(results.pick(workload, metric), label) for metric, label in metrics.items()]
-    panels.append(
-        Panel(results.pick(workload, "speedup"), f"speedup over {results.reference}, same mode\nhigher is better", 1)
-    )
+    label = f"speedup over {results.reference}, same mode\nhigher is better"
+    panels.append(Panel(results.pick(workload, "speedup"), label, 1))
     return interval_chart(findings.speed_finding(results, workload), panels, results.schemes)
 
 
@@ -33,7 +40,9 @@ def latency_charts(results: Results) -> list[Chart]:
         "median_ttft_ms": "median time to first token (ms)\nlower is better",
         "median_tpot_ms": "median time per output token (ms)\nlower is better",
     }
-    return [_speed_chart(results, name, metrics) for name, users in _timed_workloads(results).items() if users == 1]
+    return [
+        _speed_chart(results, each.name, metrics) for each in _featured(results) if each.is_single_user or each.rate
+    ]
 
 
 def throughput_charts(results: Results) -> list[Chart]:
@@ -41,32 +50,43 @@ def throughput_charts(results: Results) -> list[Chart]:
         "output_throughput": "output tokens/s\nhigher is better",
         "median_e2el_ms": "median time per request (ms)\nlower is better",
     }
-    return [_speed_chart(results, name, metrics) for name, users in _timed_workloads(results).items() if users > 1]
+    loaded = [each for each in _featured(results) if each.concurrency > 1 and not each.rate]
+    charts = [_speed_chart(results, each.name, metrics) for each in loaded]
+    for workload in results.workloads:
+        if workload.slo and not (rows := results.pick(workload.name, "max_request_rate")).empty:
+            best = rows.loc[rows["value"].idxmax()]
+            title = (
+                f"{workload.entry}: the highest rate with {workload.slo.describe()} is {best['value']:.3g} requests/s"
+            )
+            label = "requests/s, from the highest that met the SLO to the lowest that missed it\nhigher is better"
+            charts.append(interval_chart(title, [Panel(rows, label)], results.schemes))
+    return charts
 
 
 def compile_charts(results: Results) -> list[Chart]:
+    workloads = {each.name for each in (lightest(results), heaviest(results)) if each}
     panels = [
-        Panel(rows, f"{workload}: speedup from compiling\nhigher is better", 1)
-        for workload in _timed_workloads(results)
-        if not (rows := results.pick(workload, "compile_speedup")).empty
+        Panel(rows, f"{each.name}: speedup from compiling\nhigher is better", 1)
+        for each in results.workloads
+        if each.name in workloads and not (rows := results.pick(each.name, "compile_speedup")).empty
     ]
-    return [
-        interval_chart(findings.compile_finding(results), panels[start : start + _MOST_PANELS], results.schemes, False)
-        for start in range(0, len(panels), _MOST_PANELS)
-    ]
+    if not panels:
+        return []
+    costs = results.variants.dropna(subset="compile_seconds")
+    seconds = costs.assign(**dict.fromkeys(["value", "low", "high"], costs["compile_seconds"]))
+    panels.append(Panel(seconds, "compiling at the first start (s), one sample\nlower is better"))
+    return [interval_chart(findings.compile_finding(results), panels, results.schemes, False)]
 
 
 def accuracy_charts(results: Results) -> list[Chart]:
-    charts = []
-    for task, metric in findings.leading_metrics(results):
+    charts, budget = [], results.study.accuracy_budget
+    for task, metric in results.leading_metrics()[:_MOST_TASKS]:
         better = {True: "\nhigher is better", False: "\nlower is better", None: ""}[metric.higher_is_better]
+        recovery = results.pick(task.task, f"recovery_{metric.name}")
         panels = [
             Panel(results.pick(task.task, metric.name), f"{metric.name}{better}"),
-            Panel(
-                results.pick(task.task, f"delta_{metric.name}"),
-                f"change from {results.reference}, same items{better}",
-                0,
-            ),
+            Panel(recovery, "recovery on the same items (%)\nhigher is better", 100, budget and budget.recovery),
+            Panel(_scaled(results.pick(task.task, "flip_rate"), 100), "answers that flipped (%)\nlower is better"),
         ]
         charts.append(interval_chart(findings.accuracy_finding(results, task, metric), panels, results.schemes, False))
     return charts
@@ -79,17 +99,16 @@ def size_charts(results: Results) -> list[Chart]:
     title = findings.size_finding(results)
     unit, unit_name = (GB, "GB") if sizes.max() >= GB else (MB, "MB")
     with plot_style():
-        figure = new_figure(title, 1.3 + 0.32 * len(sizes))
+        figure = new_figure(title, 1.3 + 0.3 * len(sizes))
         axes: Any = figure.subplots()
-        sns.barplot(
-            x=sizes / unit, y=sizes.index, hue=sizes.index, palette=colours(results.schemes), saturation=1, ax=axes
-        )
+        palette = colours(results.schemes)
+        sns.barplot(x=sizes / unit, y=sizes.index, hue=sizes.index, palette=palette, saturation=1, ax=axes)
         for bars, size in zip(axes.containers, sizes, strict=True):
             axes.bar_label(bars, [format_bytes(size)], padding=4)
         axes.set_yticks(range(len(sizes)), [textwrap.fill(scheme, 28) for scheme in sizes.index])
         axes.set(xlabel=f"weights ({unit_name}), counted exactly, so with no interval\nlower is better", ylabel="")
         axes.margins(x=0.1)
-    return [Chart(figure, f"{title}. Bars of each scheme's weights in {unit_name}.")]
+    return [Chart(figure, title, f"Bars of each scheme's weights in {unit_name}.")]
 
 
 def sample_charts(samples: pd.DataFrame, schemes: list[str]) -> list[Chart]:
@@ -111,6 +130,7 @@ def sample_charts(samples: pd.DataFrame, schemes: list[str]) -> list[Chart]:
             sns.scatterplot(**common, alpha=0.4, legend=False)
             sns.lineplot(**common, style="mode", errorbar=None)
             sns.move_legend(axes, "upper left", bbox_to_anchor=(1, 1), frameon=False)
-            axes.set(ylabel="time per request (ms), lower is better", ylim=(0, None), xticks=sorted(set(rows["round"])))
-        charts.append(Chart(figure, title))
+            axes.set(ylabel="time per request (ms), lower is better", ylim=(0, None))
+            axes.xaxis.get_major_locator().set_params(integer=True)
+        charts.append(Chart(figure, title, "Time per request against the round."))
     return charts

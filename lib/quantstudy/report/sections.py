@@ -1,76 +1,125 @@
 """The report's prose and tables as HTML. Every name and message is escaped on its way in."""
 
+import base64
+import io
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
-from IPython.display import HTML
+from IPython.display import HTML, display
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from ruamel.yaml import YAML
 
 from quantstudy.analysis.cautions import find_cautions
-from quantstudy.analysis.findings import all_findings
 from quantstudy.analysis.results import Results
-from quantstudy.report import tables
-from quantstudy.study.machine import Machine
-from quantstudy.study.parameters import BUILTIN
+from quantstudy.analysis.verdict import Verdict, decide
+from quantstudy.planning.deployment import Deployment
+from quantstudy.report.advice import advise, describe_budget
+from quantstudy.report.chart import Chart
+from quantstudy.report.csv_files import csv_files
+from quantstudy.runs.files import file_name
+from quantstudy.runs.records import VariantKey
+from quantstudy.study.tasks import BUILTIN
 
 TEMPLATES = Environment(loader=PackageLoader("quantstudy.report"), autoescape=True, undefined=StrictUndefined)
 
 
-def _render(macro: str, *arguments: Any) -> HTML:
+def render(macro: str, *arguments: Any) -> HTML:
     return HTML(str(getattr(TEMPLATES.get_template("sections.html").module, macro)(*arguments)))
+
+
+def section(topic: str, *contents: Any, finding: str = "", about: str = "", if_empty: str = "") -> None:
+    """Shows charts, tables, folded tables (a mapping) and HTML under a finding; by default, the first chart's title.
+
+    With nothing to show, the section is left out or says `if_empty`.
+    """
+    items = [item for content in contents for item in _displayable(content)]
+    if not items:
+        if if_empty:
+            display(render("heading", topic, if_empty, ""))
+        return
+    if not finding and isinstance(items[0], Chart):
+        finding = items[0].untitled().title
+    display(render("heading", topic, finding or topic, about), *items)
+
+
+def _displayable(content: Any) -> list[Any]:
+    if isinstance(content, pd.DataFrame):
+        return [] if content.empty else [render("table", content)]
+    if isinstance(content, Mapping):
+        return [render("folded", caption, frame) for caption, frame in content.items() if not frame.empty]
+    return content if isinstance(content, list) else [content] if content else []
 
 
 def overview(results: Results) -> HTML:
     counts = results.variants["status"].value_counts().to_dict()
-    machine = Machine.model_validate(results.plan["machine"]).describe()
     date = results.run.manifest["created"][:10]
-    return _render("overview", results.study["model"], machine, date, counts, all_findings(results))
+    return render("overview", results.study.model, results.machine.describe(), date, counts, results.is_finished)
 
 
-def table(frame: pd.DataFrame, if_empty: str) -> HTML:
-    return _render("note", if_empty) if frame.empty else _render("table", frame)
+def verdict(results: Results, decided: Verdict | None = None) -> HTML:
+    decided = decided or decide(results, results.study.accuracy_budget)
+    only_builtin = [task.name for task in results.study.tasks] == [BUILTIN]
+    return render("verdict", advise(results, decided), describe_budget(results, decided), only_builtin)
 
 
-def or_note(charts: Sequence[Any], why_none: str) -> Sequence[Any]:
-    return charts or [_render("note", why_none)]
+def deployment_of(results: Results, key: VariantKey) -> Deployment:
+    return Deployment.model_validate(results.plan["variants"][results.keys.index(key)]["deployment"])
 
 
-def speed_tables(results: Results) -> HTML:
-    workloads = [
-        each
-        | {
-            "table": tables.speed_table(results, each["name"]),
-            "percentiles": {
-                label: tables.percentiles_table(results, each["name"], kind)
-                for kind, label in [("ttft", "TTFT"), ("tpot", "TPOT"), ("e2el", "End to end")]
-            },
-        }
-        for each in results.study["workloads"]
-    ]
-    return _render("speed_tables", [each for each in workloads if not each["table"].empty])
+def deployment(results: Results) -> HTML | None:
+    def commands(key: VariantKey) -> dict[str, str]:
+        own, folder = deployment_of(results, key), f"./{file_name(key.scheme)}"
+        export = shlex.join(["./run", "export", f"runs/{results.run.folder.name}", key.scheme, folder])
+        return {"name": str(key), "needs": own.needs, "text": f"{export}\n" * (not own.source) + own.command(folder)}
+
+    chosen = [each.serve for each in advise(results, decide(results, results.study.accuracy_budget)) if each.serve]
+    chosen = [key for index, key in enumerate(chosen) if index < 2 or key.scheme not in dict(chosen[:index])]
+    others = [key for key in results.measured if key not in chosen and key.scheme in results.candidates]
+    return (
+        render("deployment", [*map(commands, dict.fromkeys(chosen))], [*map(commands, others)])
+        if chosen or others
+        else None
+    )
 
 
-def accuracy_details(results: Results) -> HTML:
-    uses_builtin = any(task["name"] == BUILTIN for task in results.study["tasks"])
+def accuracy_notes(results: Results) -> HTML | None:
+    uses_builtin = any(task.name == BUILTIN for task in results.study.tasks)
     scores = next(iter(results.scores.values()), None)
-    return _render("accuracy", uses_builtin, scores, tables.accuracy_table(results))
+    return render("accuracy", uses_builtin, scores, results.study.seed) if scores else None
 
 
-def cautions(results: Results) -> HTML:
+def resource_notes(results: Results) -> HTML | None:
+    missing = {
+        "Energy is unavailable: this machine gave no counter to read (NVML, or RAPL, which often needs root).": not any(
+            block.joules for block in results.blocks
+        ),
+        "For the cost of a million tokens, set `price_per_hour`.": not results.study.price_per_hour,
+    }
+    notes = [note for note, applies in missing.items() if applies]
+    return render("note", " ".join(notes)) if notes and results.blocks else None
+
+
+def cautions(results: Results) -> list[str]:
     notes = [f"{variant['scheme']}: {note}." for variant in results.plan["variants"] for note in variant["notes"]]
-    return _render("bullets", list(dict.fromkeys([*find_cautions(results), *results.plan["notes"], *notes])))
+    return list(dict.fromkeys([*find_cautions(results), *results.plan["notes"], *notes]))
+
+
+def bullets(items: list[str]) -> HTML:
+    return render("bullets", items)
 
 
 def provenance(results: Results) -> HTML:
     schemes = [
-        {"scheme": scheme["name"], "what it is": scheme["summary"], "load": scheme["load"]}
-        | {"from": f"{scheme['source']['source']} at {scheme['source']['revision'][:12]}"}
-        | {
+        {
+            "scheme": scheme["name"],
+            "what it is": scheme["summary"],
+            "load": scheme["load"],
+            "from": f"{scheme['source']['source']} at {scheme['source']['revision'][:12]}",
             "calibration": "{samples} × {length} tokens of {source}".format(**given)
             if (given := scheme["calibration"])
-            else "–"
+            else "–",
         }
         for scheme in results.plan["schemes"]
     ]
@@ -79,4 +128,19 @@ def provenance(results: Results) -> HTML:
         for each in results.plan["variants"]
         if each["command"]
     }
-    return _render("provenance", results.run.manifest["provenance"], results.study, pd.DataFrame(schemes), commands)
+    study = study_file(results)
+    files = {
+        name: base64.b64encode(text.encode()).decode()
+        for name, text in (csv_files(results) | {"study.yaml": study}).items()
+    }
+    return render("provenance", results.run.manifest["provenance"], study, pd.DataFrame(schemes), commands, files)
+
+
+def study_file(results: Results) -> str:
+    """What differs from the defaults, with the model's commit."""
+    model = results.plan["schemes"][0]["source"]
+    values = results.study.model_dump(mode="json", exclude_defaults=True)
+    text, writer = io.StringIO(), YAML(typ="safe", pure=True)
+    writer.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+    writer.dump(values | ({"revision": model["revision"]} if model["on_hub"] else {}), text)
+    return text.getvalue()

@@ -1,8 +1,13 @@
-"""The end of a study, in a terminal."""
+"""The results in brief: for a terminal, and as Markdown for a model card or a pull request."""
 
-from quantstudy.analysis.findings import all_findings
+import re
+
 from quantstudy.analysis.results import Results
-from quantstudy.report.tables import summary_table
+from quantstudy.analysis.verdict import decide
+from quantstudy.report.advice import advise, describe_budget
+from quantstudy.report.csv_files import csv_files
+from quantstudy.report.tables import overview_table
+from quantstudy.runs.files import write_atomically
 from quantstudy.runs.records import Failure, VariantKey
 
 
@@ -14,11 +19,45 @@ def describe_failure(key: VariantKey | str, failure: Failure) -> str:
 
 
 def describe_results(results: Results) -> str:
-    failures = [describe_failure(key, failure) for key in results.keys if (failure := results.failure(key))]
+    verdict = decide(results, results.study.accuracy_budget)
+    table = overview_table(results).map(lambda cell: getattr(cell, "text", cell))
+    table = table[[name for name in table if not name.endswith("speedup")]]
+    table.columns = [name.removeprefix("builtin_").removesuffix(": recovery") for name in table.columns]
     parts = [
-        summary_table(results).to_string(index=False),
-        "\n".join(f"- {finding}" for finding in all_findings(results)),
-        *failures,
+        table.to_string(index=False),
+        "\n".join(f"{each.goal}: {each.headline}. {' '.join(each.details)}" for each in advise(results, verdict)),
+        describe_budget(results, verdict),
+        *(describe_failure(key, failure) for key in results.keys if (failure := results.failure(key))),
         f"Report, with intervals: {results.run.report}",
     ]
     return "\n" + "\n\n".join(filter(None, parts))
+
+
+def markdown_summary(results: Results) -> str:
+    verdict, table = decide(results, results.study.accuracy_budget), overview_table(results)
+    version = results.run.manifest["provenance"]["packages"].get("vllm", "")
+    rows = [list(map(_escaped, table.columns)), ["---"] * len(table.columns), *table.map(_escaped).to_numpy()]
+    lines = [
+        f"## Quantizing {_escaped(results.study.model)}",
+        "",
+        _escaped(f"{results.machine.describe()}; vLLM {version}; measured by quantstudy. Brackets are 95% intervals."),
+        "",
+        *(
+            f"- **{each.goal}: {_escaped(each.headline)}.** {_escaped(' '.join(each.details))}"
+            for each in advise(results, verdict)
+        ),
+        "",
+        _escaped(describe_budget(results, verdict)),
+        "",
+        *(f"| {' | '.join(row)} |" for row in rows),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def write_data_files(results: Results) -> None:
+    for name, text in (csv_files(results) | {"summary.md": markdown_summary(results)}).items():
+        write_atomically(results.run.folder / name, text)
+
+
+def _escaped(text: object) -> str:
+    return re.sub(r"[\\`*\[\]<>|$&~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", str(text))

@@ -1,57 +1,116 @@
-"""The run's figures as tables: two CSV files for programs, and formatted frames for people."""
-
-from typing import Any
+"""The report's tables of speed, resources and what ran. One that has no data is empty."""
 
 import pandas as pd
 
-from quantstudy.analysis.findings import leading_metrics, number, with_interval
-from quantstudy.analysis.results import Results
-from quantstudy.runs.files import write_atomically
+from quantstudy.analysis.budget import judge_schemes
+from quantstudy.analysis.results import MODE_CHECK, Results
+from quantstudy.analysis.verdict import heaviest, lightest
+from quantstudy.analysis.wording import number
+from quantstudy.report.cells import estimated, exact, side_by_side
+from quantstudy.study.workloads import Workload
 from quantstudy.units import format_bytes
 
-
-def write_csv_files(results: Results) -> None:
-    variants = results.variants.assign(compiled=results.variants["compiled"].map({True: "true", False: "false"}))
-    for name, frame in [("results.csv", results.figures), ("variants.csv", variants)]:
-        texts = {column: frame[column].map(_as_text) for column in frame.select_dtypes(exclude="number")}
-        write_atomically(results.run.folder / name, frame.assign(**texts).to_csv(index=False, lineterminator="\n"))
+_TOP_OPERATORS = 4
 
 
-def _as_text(cell: Any) -> Any:
-    """A spreadsheet would run a name such as `=cmd()` as a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+def _by_variant(results: Results) -> pd.DataFrame:
+    return results.variants.set_index(["scheme", "mode"])
 
 
-def _cells(rows: pd.DataFrame, keys: list[str], signed: bool = False) -> pd.Series:
-    cells = [with_interval(row, signed) for row in rows.itertuples()]
-    return rows.assign(cell=cells).set_index(keys)["cell"]
+def _of(results: Results, workload: Workload | None, metrics: dict[str, str]) -> dict[str, pd.Series]:
+    return {label: estimated(results.pick(workload.name, metric)) for metric, label in metrics.items() if workload}
 
 
-def _side_by_side(columns: dict[str, pd.Series]) -> pd.DataFrame:
-    filled = {name: column for name, column in columns.items() if not column.empty}
-    return pd.concat(filled, axis=1, sort=False).fillna("–").reset_index() if filled else pd.DataFrame()
+def _table(results: Results, columns: dict[str, pd.Series]) -> pd.DataFrame:
+    return side_by_side(columns, _by_variant(results).index)
 
 
-def variants_table(results: Results) -> pd.DataFrame:
-    rows = [
-        {
-            "scheme": row.scheme,
-            "mode": row.mode,
-            "status": row.status,
-            "quantized layers": f"{row.quantized_layers} of {row.linear_layers}",
-            "of parameters": f"{row.quantized_share:.0%}",
-            "kernel": row.kernel,
-            "compiled": "yes" if row.compiled else "no",
-            "weights": format_bytes(row.weight_bytes),
-            "KV cache (tokens)": f"{row.kv_cache_tokens:,}" if pd.notna(row.kv_cache_tokens) else "–",
-            "peak memory": format_bytes(row.peak_bytes) if pd.notna(row.peak_bytes) else "–",
-            "start-up (s)": f"{row.startup_seconds:.0f}",
+def overview_table(results: Results) -> pd.DataFrame:
+    variants, light, heavy = _by_variant(results), lightest(results), heaviest(results)
+    columns = {} if len(results.measured) == len(variants) else {"status": variants["status"]}
+    if light:
+        columns |= _of(
+            results, light, {"median_tpot_ms": f"{light.name}: ms/token", "speedup": f"{light.name}: speedup"}
+        )
+    if heavy and heavy != light:
+        columns |= _of(
+            results, heavy, {"output_throughput": f"{heavy.name}: tokens/s", "speedup": f"{heavy.name}: speedup"}
+        )
+    for task, metric in results.leading_metrics()[:3]:
+        columns[f"{task.task}: recovery"] = estimated(results.pick(task.task, f"recovery_{metric.name}"), by_mode=False)
+    judgements = judge_schemes(results, results.study.accuracy_budget)
+    columns["budget"] = pd.Series({name: each.status for name, each in judgements.items()}, dtype=object)
+    return _table(results, columns | {"weights": exact(variants["weight_bytes"], format_bytes)})
+
+
+def proof_table(results: Results) -> pd.DataFrame:
+    variants = _by_variant(results).dropna(subset="linear_layers")
+    layers = variants["quantized_layers"].astype(str) + " of " + variants["linear_layers"].astype(str)
+    columns = {
+        "quantized layers": layers,
+        "of parameters": exact(variants["quantized_share"], "{:.0%}".format),
+        "compiled": variants["compiled"].map({True: "yes", False: "no"}),
+        "CUDA graphs": variants["cudagraph_mode"].where(variants["cudagraph_mode"] != "NONE"),
+        "KL from its first mode": estimated(results.pick(MODE_CHECK, "mode_kl")),
+    }
+    return _table(results, columns)
+
+
+def compile_table(results: Results) -> pd.DataFrame:
+    variants = _by_variant(results).query("compiled.fillna(False)")
+    columns = {
+        "start-up (s)": exact(variants["startup_seconds"], number),
+        "compiling (s)": exact(variants["compile_seconds"], number),
+    }
+    for each in (lightest(results), heaviest(results)):
+        columns |= _of(
+            results, each, {"compile_payback_tokens": f"{each and each.name}: pays back after (output tokens)"}
+        )
+    return _table(results, columns)
+
+
+def resources_table(results: Results) -> pd.DataFrame:
+    variants = _by_variant(results)
+    columns = {
+        "weights": exact(variants["weight_bytes"], format_bytes),
+        "bits per weight": exact(variants["bits_per_weight"], number),
+        "KV cache (tokens)": exact(variants["kv_cache_tokens"], "{:,.0f}".format),
+        "peak memory": exact(variants["peak_bytes"], format_bytes),
+        "quantizing (s)": exact(variants["quantize_seconds"], number),
+        "start-up (s)": exact(variants["startup_seconds"], number),
+    }
+    metrics = {
+        "energy_per_output_token": "J per output token",
+        "cost_per_million_output_tokens": "cost of 1M output tokens",
+    }
+    return _table(results, columns | _of(results, heaviest(results) or lightest(results), metrics))
+
+
+def causes_table(results: Results) -> pd.DataFrame:
+    alone = next((each for each in results.workloads if each.is_single_user), None)
+    metrics = {
+        "prefill_throughput": "prefill tokens/s",
+        "prefill_speedup": "prefill speedup",
+        "decode_throughput": "decode tokens/s",
+        "decode_speedup": "decode speedup",
+        "decode_bandwidth": "decode GB/s",
+        "bandwidth_utilization": "of the memory's",
+    }
+    return _table(results, {"kernel": _by_variant(results)["kernel"]} | _of(results, alone, metrics))
+
+
+def operators_table(results: Results) -> pd.DataFrame:
+    return pd.DataFrame(
+        profile.key._asdict()
+        | {"workload": profile.workload}
+        | {
+            f"operator {rank}": f"{operator.seconds / profile.seconds:.0%} {operator.name[:70]}"
+            for rank, operator in enumerate(profile.operators[:_TOP_OPERATORS], start=1)
         }
-        if pd.notna(row.linear_layers)
-        else {"scheme": row.scheme, "mode": row.mode, "status": row.status}
-        for row in results.variants.itertuples()
-    ]
-    return pd.DataFrame(rows).fillna("–")
+        for group in results.groups
+        for profile in group.profiles
+        if profile.seconds
+    )
 
 
 def problems_table(results: Results) -> pd.DataFrame:
@@ -59,10 +118,10 @@ def problems_table(results: Results) -> pd.DataFrame:
     reasons = [
         reason.removesuffix(remedy).strip() for reason, remedy in zip(rows["reason"], rows["remedy"], strict=True)
     ]
-    return rows.assign(reason=reasons)[["scheme", "mode", "status", "reason", "remedy", "log"]]
+    return rows.assign(reason=reasons)[["scheme", "mode", "status", "reason", "remedy", *["log"] * any(rows["log"])]]
 
 
-def speed_table(results: Results, workload: str) -> pd.DataFrame:
+def speed_table(results: Results, workload: Workload) -> pd.DataFrame:
     metrics = {
         "median_ttft_ms": "median TTFT (ms)",
         "median_tpot_ms": "median TPOT (ms)",
@@ -70,53 +129,35 @@ def speed_table(results: Results, workload: str) -> pd.DataFrame:
         "request_throughput": "requests/s",
         "output_throughput": "output tokens/s",
         "total_token_throughput": "total tokens/s",
+        "slo_attainment": "within the SLO",
+        "request_goodput": "goodput (requests/s)",
+        "max_request_rate": "highest rate at the SLO",
         "energy_per_output_token": "J per output token",
         "speedup": "speedup",
         "compile_speedup": "from compiling",
     }
-    return _side_by_side(
-        {name: _cells(results.pick(workload, metric), ["scheme", "mode"]) for metric, name in metrics.items()}
-    )
+    return _table(results, _of(results, workload, metrics))
 
 
-def percentiles_table(results: Results, workload: str, kind: str) -> pd.DataFrame:
+def percentile_tables(results: Results) -> dict[str, pd.DataFrame]:
     names = ["p10", "p25", "p50", "p75", "p90", "p99"]
-    return _side_by_side(
-        {name: _cells(results.pick(workload, f"{name}_{kind}_ms"), ["scheme", "mode"]) for name in names}
-    )
-
-
-def accuracy_table(results: Results) -> pd.DataFrame:
-    tables = []
-    for task, metric in results.task_metrics():
-        columns = {
-            "score": _cells(results.pick(task.task, metric.name), ["scheme"]),
-            "change": _cells(results.pick(task.task, f"delta_{metric.name}"), ["scheme"], signed=True),
-        }
-        if metric is task.metrics[0]:
-            columns["answers flipped"] = _cells(results.pick(task.task, "flip_rate"), ["scheme"])
-        about = {"task": task.task, "metric": metric.name, "items": len(task.items)}
-        cells = _side_by_side(columns)
-        tables.append(cells.assign(**about)[[*about, *cells.columns]])
-    return pd.concat(tables).fillna("–") if tables else pd.DataFrame()
-
-
-def summary_table(results: Results) -> pd.DataFrame:
-    """Short enough for a terminal: point values of the first two workloads and tasks."""
-    table = results.variants[["scheme", "mode", "status"]].copy()
-
-    def add(name: str, rows: pd.DataFrame, keys: list[str]) -> None:
-        values = table[keys].merge(rows, on=keys, how="left")["value"]
-        if values.notna().any():
-            table[name] = [number(value) if pd.notna(value) else "–" for value in values]
-
-    for workload in results.study["workloads"][:2]:
-        metric, name = (
-            ("median_tpot_ms", "ms/token") if workload["concurrency"] == 1 else ("output_throughput", "tokens/s")
+    return {
+        f"{workload.name}: percentiles of {label} (ms)": _table(
+            results, _of(results, workload, {f"{name}_{kind}_ms": name for name in names})
         )
-        add(f"{workload['name']} {name}", results.pick(workload["name"], metric), ["scheme", "mode"])
-    for task, leading in leading_metrics(results, most=2):
-        name = leading.name if leading.name not in table else f"{task.task} {leading.name}"
-        add(name, results.pick(task.task, leading.name), ["scheme"])
-    table["weights"] = [format_bytes(size) if pd.notna(size) else "–" for size in results.variants["weight_bytes"]]
-    return table
+        for workload in results.workloads[:12]  # results.csv has them all
+        for kind, label in [("ttft", "TTFT"), ("tpot", "TPOT"), ("e2el", "end-to-end latency")]
+    }
+
+
+def speed_tables(results: Results) -> dict[str, pd.DataFrame]:
+    endings = {"precision": "reached its precision", "time": "ran out of time", "rounds": "served its rounds"}
+    tables = {}
+    for workload in results.workloads:
+        stops = dict.fromkeys(
+            endings[group.stopped_by[workload.name]] for group in results.groups if workload.name in group.stopped_by
+        )
+        tables[f"{workload.name}: {workload.describe()}; timing {' or '.join(stops) or 'ended'}"] = speed_table(
+            results, workload
+        )
+    return tables

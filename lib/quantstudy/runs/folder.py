@@ -3,13 +3,15 @@
 import contextlib
 import functools
 import json
+import shutil
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
+from pydantic import ValidationError
 
-from quantstudy.errors import BadInputError
+from quantstudy.errors import BadInputError, ExplainedError
 from quantstudy.runs.files import file_name, write_atomically
 from quantstudy.runs.records import GroupResult, Quantized, Record, Scores
 
@@ -36,16 +38,24 @@ class Run:
             raise BadInputError(f"{folder} has format {version}, and this release reads up to {FORMAT}. Upgrade it.")
 
     @classmethod
-    def create(cls, folder: Path, plan: dict[str, Any], provenance: dict[str, Any]) -> "Run":
-        """An earlier run of the same name moves to `.earlier` beside it."""
-        claim(folder)
-        now = datetime.now(UTC)
-        if (folder / MANIFEST).exists():
-            (folder.parent / ".earlier").mkdir(exist_ok=True)
-            folder.rename(folder.parent / ".earlier" / f"{folder.name}-{now:%Y%m%d-%H%M%S-%f}")
-        manifest = {"format": FORMAT, "created": now.isoformat(), "provenance": provenance, "plan": plan}
+    def create(cls, folder: Path, plan: dict[str, Any], provenance: dict[str, Any], created: str = "") -> "Run":
+        """Writes the manifest. Whatever records the folder holds must be valid for this plan."""
+        created = created or datetime.now(UTC).isoformat()
+        manifest = {"format": FORMAT, "created": created, "provenance": provenance, "plan": plan}
         write_atomically(folder / MANIFEST, json.dumps(manifest, indent=1))
         return cls(folder)
+
+    def set_aside(self) -> Path:
+        """Copies the run, whole, to `.earlier` beside it."""
+        copy = self.folder.parent / ".earlier" / f"{self.folder.name}-{datetime.now(UTC):%Y%m%d-%H%M%S-%f}"
+        try:
+            return Path(shutil.copytree(self.folder, copy, ignore=shutil.ignore_patterns(self.sketches.name)))
+        except OSError as error:
+            shutil.rmtree(copy, ignore_errors=True)
+            raise ExplainedError(
+                f"The results that this study replaces cannot be copied to {copy.parent}, so nothing was changed. "
+                f"Free some space, or choose another `name`. ({str(error)[:300]})"
+            ) from None
 
     def __repr__(self) -> str:
         return f"Run({str(self.folder)!r})"
@@ -57,6 +67,11 @@ class Run:
     @property
     def report(self) -> Path:
         return self.folder / "report.html"
+
+    @property
+    def sketches(self) -> Path:
+        """What the reference predicted, for the others to be compared with."""
+        return self.folder / "sketches"
 
     def log(self, name: str) -> Path:
         return self.folder / "logs" / f"{file_name(name)}.log"
@@ -86,8 +101,12 @@ class Run:
     def scores(self) -> dict[str, Scores]:
         return {record.scheme: record for record in self._read("accuracy", Scores)}
 
-    def has_scores(self, scheme: str) -> bool:
-        return self._path("accuracy", scheme).exists()
+    def scores_of(self, scheme: str) -> Scores | None:
+        path = self._path("accuracy", scheme)
+        return Scores.model_validate_json(path.read_bytes()) if path.exists() else None
+
+    def forget(self, record: Scores | Quantized) -> None:
+        self._path("accuracy" if isinstance(record, Scores) else "quantized", record.scheme).unlink()
 
     def quantized(self) -> dict[str, Quantized]:
         return {record.scheme: record for record in self._read("quantized", Quantized)}
@@ -99,12 +118,20 @@ class Run:
         return self.folder / kind / f"{file_name(name)}.json"
 
     def _read(self, kind: str, record: type[AnyRecord]) -> list[AnyRecord]:
-        return [record.model_validate_json(path.read_bytes()) for path in sorted((self.folder / kind).glob("*.json"))]
+        records = []
+        for path in sorted((self.folder / kind).glob("*.json")):
+            try:
+                records.append(record.model_validate_json(path.read_bytes()))
+            except ValidationError:
+                raise BadInputError(
+                    f"{path} is damaged. Move it away, and a study will measure that part again."
+                ) from None
+        return records
 
 
 def claim(folder: Path) -> None:
     """Makes sure that this process may fill the folder, and keeps other studies out until `release`."""
-    if folder.exists() and not (folder / MANIFEST).exists() and (folder.is_file() or any(folder.iterdir())):
+    if folder.exists() and not (folder / MANIFEST).exists() and (folder.is_file() or any(folder.glob("[!.]*"))):
         raise BadInputError(f"{folder} exists and is not a run. Choose another `name` or `output_dir`.")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)

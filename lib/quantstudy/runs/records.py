@@ -18,7 +18,7 @@ class Record(BaseModel):
 
 
 class Failure(Record):
-    stage: Literal["quantizing", "starting", "proving", "timing", "scoring", "measuring"]
+    stage: Literal["quantizing", "starting", "proving", "checking", "timing", "scoring", "measuring"]
     error: str  # the first real exception, as it was raised
     meaning: str
     remedy: str
@@ -49,6 +49,7 @@ class Proof(Record):
     dtype: str
     kv_cache_dtype: str
     kv_cache_tokens: int | None
+    compile_seconds: float | None = None  # None if nothing was compiled, or it came from the cache
 
     @property
     def linears(self) -> list[Layer]:
@@ -74,12 +75,28 @@ class VariantRecord(Record):
         return VariantKey(self.scheme, self.mode)
 
 
+class Continuation(Record):
+    prompt: str
+    tokens: list[str]
+
+
+class Check(Record):
+    """A short look at whether a mode changed the model."""
+
+    against: str | None  # the scheme's mode that this one was compared with; None for that mode itself
+    kl: list[float] = []  # the mean in each passage
+    decode_gap: float  # between the log-probabilities of tokens as generated and as read back
+    continuations: list[Continuation]
+
+
 class Outcome(VariantRecord):
     """How one variant fared in one group."""
 
     start: str | None = None  # which start of its server
     startup_seconds: float | None = None
     proof: Proof | None = None
+    check: Check | None = None
+    became_steady: bool | None = None
     peak_bytes: int | None = None  # of the workers, by the end of timing
     failure: Failure | None = None
 
@@ -90,25 +107,69 @@ class Block(VariantRecord):
     workload: str
     group: int
     round: int
+    repeat: int = 0  # of the whole study, with new starts
+    bundle: int = 1  # groups that ran in a row on one machine
     machine: str
     start: str
     began: float  # seconds since the epoch
     seconds: float
-    input_tokens: int  # of each request
+    input_tokens: float  # the mean of its requests
     output_tokens: int
+    rate: float | None = None
+    cut_prompts: int = 0
     ttft_ms: list[float]
     e2el_ms: list[float]
     client_cpu_share: float
+    most_in_flight: int = 1
     preemptions: int
     joules: float | None = None
     other_cpu_seconds: float = 0
     foreign_gpu_processes: int = 0
 
+    @property
+    def tpot_ms(self) -> list[float]:
+        """Time per output token, after the first."""
+        return [
+            (last - first) / (self.output_tokens - 1) for first, last in zip(self.ttft_ms, self.e2el_ms, strict=True)
+        ]
+
+
+class Probe(Record):
+    rate: float
+    requests: int
+    within_slo: int
+
+
+class RateSearch(VariantRecord):
+    workload: str
+    saturated_rate: float  # requests/s with the server kept full
+    probes: list[Probe] = []
+    met: float = 0  # the highest rate that met the SLO
+    missed: float | None = None  # the lowest that did not
+
+
+class Operator(Record):
+    name: str
+    seconds: float
+    calls: int
+
+
+class Profile(VariantRecord):
+    workload: str
+    seconds: float  # of all operators
+    operators: list[Operator]
+
 
 class GroupResult(Record):
     number: int
+    repeat: int = 0
     outcomes: list[Outcome]
-    blocks: list[Block]
+    blocks: list[Block] = []
+    stopped_by: dict[str, Literal["precision", "time", "rounds"]] = {}  # for each workload
+    searches: list[RateSearch] = []
+    profiles: list[Profile] = []
+    memory_bandwidth: float | None = None  # bytes/s of one device
+    finished: bool = True
 
 
 class Metric(Record):
@@ -123,14 +184,28 @@ class Metric(Record):
     denominators: list[float] = []
 
 
+class Divergence(Record):
+    """From the reference, in nats. The lists hold a total for each document."""
+
+    tokens: list[int]
+    kl: list[float]
+    top1_agreements: list[int]
+    median: tuple[float, float, float]  # of single tokens, with its interval
+    p99: tuple[float, float, float]
+
+
 class TaskScore(Record):
     task: str
+    entry: str  # of `tasks`
+    is_member: bool = False  # of a group that has a score of its own
     items: list[str]
     metrics: list[Metric]
     num_fewshot: int | None
     chat_template: bool
     truncated_prompts: int = 0
     cut_off_answers: int = 0
+    answer_tokens: float | None = None  # the mean
+    divergence: Divergence | None = None
 
 
 class Scores(VariantRecord):
@@ -139,9 +214,11 @@ class Scores(VariantRecord):
     context_length: int
     add_bos: bool
     tasks: list[TaskScore]
+    seconds: dict[str, float] = {}  # for each entry of `tasks`
 
 
 class Quantized(Record):
     scheme: str
     seconds: float | None = None  # None if no checkpoint was needed
+    from_cache: bool = False
     failure: Failure | None = None

@@ -53,6 +53,7 @@ class Scheme(BaseModel):
     engine_args: dict[str, Any]
     env: dict[str, str]
     trust_remote_code: bool
+    is_control: bool = False
     notes: list[str] = []
 
     @property
@@ -69,11 +70,21 @@ class Scheme(BaseModel):
         if self.load != "checkpoint":
             return self.source.folder
         versions = [installed_version(name) for name in (str(self.library), "compressed-tensors", "transformers")]
-        shaping = {"recipe", "ignore", "calibration", "calibration_revision", "seed", "dtype", "working_dtype"}
-        # A recipe's steps are ordered, so its keys must not be sorted.
-        key = digest([self.source.revision, self.model_dump_json(include=shaping), versions])
+        key = digest([self._weights_identity(), versions])
         model = file_name(Path(self.source.source).name.lower())
         return cache_folder() / "checkpoints" / f"{model}-{self.method or 'custom'}-{key}"
+
+    @property
+    def identity(self) -> str:
+        """Changes with all that shapes what its servers do, and not with its name or with where its files are."""
+        serving = {"load", "kv_cache_dtype", "tensor_parallel", "pipeline_parallel", "engine_args", "env"}
+        return digest([self._weights_identity(), self.model_dump(include=serving)])
+
+    def _weights_identity(self) -> list[Any]:
+        shaping = {"recipe", "ignore", "calibration_revision", "seed", "dtype", "working_dtype"}
+        calibration = self.calibration and self.calibration.model_dump(exclude={"source"})
+        # A recipe's steps are ordered, so its keys must not be sorted.
+        return [self.source.revision, self.model_dump_json(include=shaping), calibration]
 
     @property
     def needs_quantizing(self) -> bool:

@@ -144,6 +144,7 @@ CAUSES = [
     ),
 ]
 _UNKNOWN = Cause("", "The cause is not one that quantstudy knows.", "Read the log around this error.")
+_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
 _LAST_WORDS = re.compile(r"^.*(?:: error: |Segfault encountered|died unexpectedly).*$", re.MULTILINE)
 
 
@@ -163,7 +164,9 @@ def diagnose(stage: Any, log: Path, symptom: str = "", exit_status: int | None =
     echo = re.findall(r"\S*(?:EngineDeadError|RuntimeError: Engine core initialization failed).*", text)
     error = next(iter([*real_exceptions(text), *last_words, *echo, *_describe_exit(exit_status), symptom]))
     cause = next((cause for cause in CAUSES if re.search(cause.pattern, error)), _UNKNOWN)
-    return Failure(stage=stage, error=error, meaning=cause.meaning, remedy=cause.remedy, log=str(log))
+    return Failure(
+        stage=stage, error=_TOKEN.sub("hf_…", error), meaning=cause.meaning, remedy=cause.remedy, log=str(log)
+    )
 
 
 def diagnose_hang(log: Path, log_before_stacks: str, seconds: float) -> Failure:

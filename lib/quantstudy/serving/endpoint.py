@@ -8,7 +8,7 @@ from typing import Any
 
 KEY_VARIABLE = "QUANTSTUDY_SERVER_KEY"
 PROOF_ROUTE = "/quantstudy/proof"
-MEMORY_ROUTE = "/quantstudy/peak-memory"
+WORKER_ROUTE = "/quantstudy/workers/"
 HOST = "127.0.0.1"
 
 
@@ -44,6 +44,13 @@ class Endpoint:
         if response.status != 200:
             raise ServerError(f"{route} answered HTTP {response.status}: {text[:500]}")
         return text
+
+    def ask_workers(self, method: str, timeout: float = 600, **arguments: Any) -> list[Any]:
+        """Each worker's answer to one of `Witness`'s methods."""
+        return json.loads(self.call(WORKER_ROUTE + method, arguments, timeout))
+
+    def complete(self, timeout: float = 3600, **request: Any) -> dict[str, Any]:
+        return json.loads(self.call("/v1/completions", {"model": self.name, "temperature": 0} | request, timeout))
 
     def is_ready(self) -> bool:
         try:

@@ -5,14 +5,16 @@ but health without the key of this start, and adds two for asking the workers.
 """
 
 import hmac
+import json
 import os
 import time
 from typing import Any
 
-from starlette.responses import JSONResponse
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from quantstudy.serving.endpoint import KEY_VARIABLE, MEMORY_ROUTE, PROOF_ROUTE
+from quantstudy.serving.endpoint import KEY_VARIABLE, PROOF_ROUTE, WORKER_ROUTE
 
 
 class Gate:
@@ -30,10 +32,12 @@ class Gate:
                 handler = JSONResponse(
                     await _ask_workers(scope["app"].state.engine_client) | {"ready_at": self.ready_at}
                 )
-            elif scope["path"] == MEMORY_ROUTE:
-                handler = JSONResponse(
-                    sum(await scope["app"].state.engine_client.collective_rpc("quantstudy_peak_bytes"))
+            elif scope["path"].startswith(WORKER_ROUTE):
+                method, arguments = scope["path"].removeprefix(WORKER_ROUTE), await Request(scope, receive).json()
+                answers = await scope["app"].state.engine_client.collective_rpc(
+                    f"quantstudy_{method}", kwargs=arguments
                 )
+                handler = Response(json.dumps(answers))  # a broken model's NaN has to get through
         await handler(scope, receive, send)
 
 

@@ -5,6 +5,7 @@ the memory of their imports.
 """
 
 import contextlib
+import faulthandler
 import gc
 import json
 import os
@@ -95,6 +96,7 @@ class Servers:
             output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o644)
             os.dup2(output, 1)
             os.dup2(output, 2)
+            faulthandler.register(signal.SIGUSR2, file=2, all_threads=False)  # the plugin does so only later
             os.environ.update(environment | {KEY_VARIABLE: key})
             # Many variables are read on import, so a server that has its own needs a new interpreter.
             if environment or not self._can_fork:

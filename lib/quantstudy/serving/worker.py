@@ -1,6 +1,5 @@
 """Runs inside each vLLM worker (`--worker-extension-cls`) and reports what it really serves."""
 
-import resource
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +8,8 @@ from vllm.compilation.counter import compilation_counter
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader import base_loader
+
+from quantstudy.serving import gauges, scorer
 
 _as_loaded: dict[str, tuple[int, int]] = {}  # module name: its own values and bytes
 _repack = base_loader.process_weights_after_loading
@@ -93,9 +94,20 @@ def _modules(model: torch.nn.Module) -> Iterator[dict[str, Any]]:
 
 class Witness:
     def quantstudy_peak_bytes(self: Any) -> int:
-        if self.device.type == "cpu":
-            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        return torch.cuda.max_memory_allocated(self.device)
+        return gauges.peak_bytes(self.device)
+
+    def quantstudy_gpu_bandwidth(self: Any) -> float | None:
+        return gauges.gpu_bandwidth(self.device)
+
+    def quantstudy_operators(self: Any) -> dict[str, tuple[float, int]]:
+        return gauges.operators(self.profiler.profiler, self.device)
+
+    def quantstudy_expect(self: Any, **batch: Any) -> None:
+        scorer.watch(self.model_runner)
+        scorer.expect(**batch)
+
+    def quantstudy_collect(self: Any, name: str) -> dict[str, Any] | None:
+        return scorer.collect(name)
 
     def quantstudy_proof(self: Any) -> dict[str, Any]:
         if not _as_loaded:
@@ -114,6 +126,7 @@ class Witness:
             "weight_bytes": sum(module["bytes"] for module in modules),
             "compiled": bool(compilations) and config.compilation_config.backend != "eager",
             "cudagraph_mode": config.compilation_config.cudagraph_mode.name if self.device.type != "cpu" else "NONE",
+            "compile_seconds": None if counter.num_aot_artifacts_loaded else gauges.compile_seconds() or None,
             "graphs_captured": counter.num_cudagraph_captured,
             "dtype": str(config.model_config.dtype).removeprefix("torch."),
             "kv_cache_dtype": config.cache_config.cache_dtype,

@@ -1,17 +1,23 @@
-"""The streaming client. Its times follow `vllm bench serve`, and its token counts are the server's own."""
+"""The streaming client. Its times follow `vllm bench serve`, and its token counts are the server's own.
+
+Between a request's first token and its end it reads nothing, so that one core keeps up with a fast GPU.
+"""
 
 import asyncio
 import json
 import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
 import aiohttp
+import uvloop
 
 from quantstudy.serving.endpoint import Endpoint, ServerError
 
 _SILENCE_SECONDS = 900  # long enough for a long prompt that waits its turn on a CPU
+_ANSWER_BYTES = 2**27  # more than any answer, so that reading is never paused
+_EVENT = b"data: {"
 
 
 @dataclass(frozen=True)
@@ -20,71 +26,115 @@ class Timings:
     ttft_ms: list[float]
     e2el_ms: list[float]
     client_cpu_share: float
+    most_in_flight: int
 
 
-def time_requests(endpoint: Endpoint, prompts: list[list[int]], output_tokens: int, concurrency: int) -> Timings:
-    """Sends all prompts, `concurrency` at a time. It has a thread of its own, since a kernel's loop is taken."""
-    thread = ThreadPoolExecutor(1)
+def time_requests(
+    endpoint: Endpoint, prompts: list[list[int]], output_tokens: int, concurrency: int, due: list[float] | None = None
+) -> Timings:
+    """Sends all prompts, at most `concurrency` at a time.
+
+    With `due`, each is sent that many seconds in and is timed from then, even if it had to wait for a free place.
+    """
+    thread = ThreadPoolExecutor(1)  # a kernel's own loop is taken
     try:
-        return thread.submit(asyncio.run, _time_requests(endpoint, prompts, output_tokens, concurrency)).result()
+        return thread.submit(uvloop.run, _Block(endpoint, prompts, output_tokens, due).time(concurrency)).result()
     finally:
         thread.shutdown(wait=False)  # an interrupt should not wait for the block
 
 
-async def _time_requests(endpoint: Endpoint, prompts: list[list[int]], output_tokens: int, concurrency: int) -> Timings:
-    request = {
-        "model": endpoint.name,
-        "max_tokens": output_tokens,
-        "ignore_eos": True,
-        "temperature": 0,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-    }
-    waiting = iter([(json.dumps(request | {"prompt": prompt}).encode(), len(prompt)) for prompt in prompts])
-    times: list[tuple[float, float]] = []
-
-    async def keep_one_in_flight(session: aiohttp.ClientSession, waiting: Iterator[tuple[bytes, int]]) -> None:
-        for body, input_tokens in waiting:
-            times.append(await _time_request(session, body, input_tokens, output_tokens))
-
-    async with aiohttp.ClientSession(
-        endpoint.url,
-        headers=endpoint.headers,
-        connector=aiohttp.TCPConnector(limit=0),  # the default would cap concurrency at 100
-        timeout=aiohttp.ClientTimeout(total=None, sock_read=_SILENCE_SECONDS),
-    ) as session:
-        began, cpu_began = time.perf_counter(), time.thread_time()
-        try:
-            await asyncio.gather(*(keep_one_in_flight(session, waiting) for _ in range(concurrency)))
-        except (aiohttp.ClientError, OSError) as error:
-            raise ServerError(f"a request broke off: {error!r}") from None
-        seconds, cpu_seconds = time.perf_counter() - began, time.thread_time() - cpu_began
-    return Timings(seconds, [first for first, _ in times], [last for _, last in times], cpu_seconds / seconds)
-
-
-async def _time_request(
-    session: aiohttp.ClientSession, body: bytes, input_tokens: int, output_tokens: int
-) -> tuple[float, float]:
-    """Milliseconds to the first and to the last token."""
-    first = last = usage = None
-    began = time.perf_counter()
-    async with session.post("/v1/completions", data=body) as response:
-        if response.status != 200:
-            raise ServerError(f"a request was answered with HTTP {response.status}: {(await response.text())[:500]}")
-        async for line in response.content:
-            if not line.startswith(b"data: {"):
-                continue
-            now = time.perf_counter()
-            event = json.loads(line[6:])
-            if "error" in event:
-                raise ServerError(f"a request failed midway: {event['error']}")
-            if event.get("choices"):
-                first, last = first or now, now
-            usage = event.get("usage") or usage
-    counted = (usage["prompt_tokens"], usage["completion_tokens"]) if usage else None
-    if first is None or last is None or counted != (input_tokens, output_tokens):
-        raise ServerError(
-            f"{input_tokens} tokens in and {output_tokens} out were asked for, but the server "
-            + ("sent no tokens" if first is None else f"counted {counted or 'none'}")
+class _Block:
+    def __init__(
+        self, endpoint: Endpoint, prompts: list[list[int]], output_tokens: int, due: list[float] | None
+    ) -> None:
+        request = {
+            "model": endpoint.name,
+            "max_tokens": output_tokens,
+            "ignore_eos": True,
+            "temperature": 0,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        self.endpoint, self.output_tokens, self.due = endpoint, output_tokens, due
+        self.waiting = enumerate(
+            [(json.dumps(request | {"prompt": prompt}).encode(), len(prompt)) for prompt in prompts]
         )
-    return (first - began) * 1000, (last - began) * 1000
+        self.ttft_ms, self.e2el_ms = [0.0] * len(prompts), [0.0] * len(prompts)
+        self.in_flight = self.most_in_flight = 0
+
+    async def time(self, concurrency: int) -> Timings:
+        async with aiohttp.ClientSession(
+            self.endpoint.url,
+            headers=self.endpoint.headers,
+            connector=aiohttp.TCPConnector(limit=0),  # the default would cap concurrency at 100
+            timeout=aiohttp.ClientTimeout(total=None),  # its read timeout would set a timer for every token
+            read_bufsize=_ANSWER_BYTES,
+        ) as session:
+            began, cpu_began = time.perf_counter(), time.thread_time()
+            try:
+                await asyncio.gather(*(self._keep_one_in_flight(session, began) for _ in range(concurrency)))
+            except (aiohttp.ClientError, OSError) as error:
+                raise ServerError(f"a request broke off: {error!r}") from None
+            seconds, cpu_seconds = time.perf_counter() - began, time.thread_time() - cpu_began
+        return Timings(seconds, self.ttft_ms, self.e2el_ms, cpu_seconds / seconds, self.most_in_flight)
+
+    async def _keep_one_in_flight(self, session: aiohttp.ClientSession, block_began: float) -> None:
+        for index, (body, input_tokens) in self.waiting:
+            began = block_began + self.due[index] if self.due else time.perf_counter()
+            while (early := began - time.perf_counter()) > 0:
+                await asyncio.sleep(early)
+            self.in_flight += 1
+            self.most_in_flight = max(self.most_in_flight, self.in_flight)
+            first, last = await self._stream(session, body, input_tokens)
+            self.in_flight -= 1
+            self.ttft_ms[index], self.e2el_ms[index] = (first - began) * 1000, (last - began) * 1000
+
+    async def _stream(self, session: aiohttp.ClientSession, body: bytes, input_tokens: int) -> tuple[float, float]:
+        """When the first token came, and the last, which vLLM sends together with the end of the stream."""
+        async with (
+            asyncio.timeout(_SILENCE_SECONDS) as patience,
+            session.post("/v1/completions", data=body) as response,
+        ):
+            if response.status != 200:
+                raise ServerError(
+                    f"a request was answered with HTTP {response.status}: {(await response.text())[:500]}"
+                )
+            stream, head = response.content, b""
+            while _EVENT not in head and (chunk := await stream.readany()):
+                head += chunk
+            first = time.perf_counter()
+            patience.reschedule(None)
+            await _wait_for_end(stream)
+            last = time.perf_counter()
+            self._check(head + stream.read_nowait(), input_tokens)
+        return first, last
+
+    def _check(self, answer: bytes, input_tokens: int) -> None:
+        events = answer.rsplit(_EVENT, 2)[1:]
+        try:
+            closing: list[dict[str, Any]] = [json.loads(b"{" + event.partition(b"\n")[0]) for event in events]
+        except ValueError:
+            raise ServerError("a request's answer ended in the middle of an event") from None
+        if errors := [event["error"] for event in closing if "error" in event]:
+            raise ServerError(f"a request failed midway: {errors[0]}")
+        usage = closing[-1].get("usage") if closing else None
+        counted = (usage["prompt_tokens"], usage["completion_tokens"]) if usage else None
+        has_tokens = any(event.get("choices") for event in closing)
+        if not has_tokens or counted != (input_tokens, self.output_tokens):
+            raise ServerError(
+                f"{input_tokens} tokens in and {self.output_tokens} out were asked for, but the server "
+                + (f"counted {counted or 'none'}" if has_tokens else "sent no tokens")
+            )
+
+
+async def _wait_for_end(stream: aiohttp.StreamReader) -> None:
+    while not stream.is_eof():
+        if error := stream.exception():  # one that came before the wait would never wake it
+            raise error
+        received = stream.total_bytes
+        try:
+            async with asyncio.timeout(_SILENCE_SECONDS):
+                await stream.wait_eof()
+        except TimeoutError:
+            if stream.total_bytes == received:
+                raise

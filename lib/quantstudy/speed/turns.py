@@ -1,34 +1,37 @@
 """Warming servers up, and timing them in turns so that the machine's drift falls on all alike."""
 
+import os
 import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
+
+import numpy as np
 
 from quantstudy.runs.files import digest
 from quantstudy.runs.records import Block, VariantKey
 from quantstudy.serving.endpoint import Endpoint, ServerError
 from quantstudy.speed.client import time_requests
 from quantstudy.speed.meters import metering
-from quantstudy.speed.prompts import WARM_UP, draw_prompts
-from quantstudy.study.parameters import Workload
+from quantstudy.speed.prompts import WARM_UP, Traffic
+from quantstudy.study.workloads import Workload
 
 Player = TypeVar("Player")
 
-_STEADY = 1.1  # two requests in a row within 10% of each other
-_MAX_WARM_REQUESTS = 8
+NODE_VARIABLE = "QUANTSTUDY_NODE"
+
+_STEADY = 1.15  # three requests in a row within 15% of each other
+_MAX_WARM_REQUESTS = 15
 _SHORT_ANSWER = 4
 _SETTLE_SECONDS = 0.02  # for the last server's threads to stop spinning
 
 
-def rotate(players: Sequence[Player], rounds: int) -> Iterator[tuple[int, Player]]:
-    """Each round starts one player later, and every other round runs backwards, so no one keeps a neighbour."""
-    for round in range(rounds):
-        shift = round // 2 % max(len(players), 1)
-        order = [*players[shift:], *players[:shift]]
-        for player in reversed(order) if round % 2 else order:
-            yield round, player
+def order_of_turns(players: Sequence[Player], round: int) -> list[Player]:
+    """Every other round runs backwards, and each pair of rounds starts one player later, so no one keeps a neighbour."""
+    shift = round // 2 % max(len(players), 1)
+    order = [*players[shift:], *players[:shift]]
+    return order[::-1] if round % 2 else order
 
 
 class Contestant(NamedTuple):
@@ -40,32 +43,32 @@ class Contestant(NamedTuple):
 
 @dataclass(frozen=True)
 class Timer:
-    vocabulary: int
-    seed: int
+    traffic: Traffic
     group: int
+    repeat: int = 0
+    bundle: int = 1
 
-    def warm_up(self, endpoint: Endpoint, workloads: list[Workload]) -> None:
-        """Kernels are chosen and built for each new shape, so every workload's shape is served once untimed."""
+    def warm_up(self, endpoint: Endpoint, workloads: list[Workload]) -> bool:
+        """Kernels are chosen and built for each new shape, so each is served once untimed. True if it became steady."""
         for workload in workloads:
-            prompts = draw_prompts(workload, self.vocabulary, self.seed, WARM_UP)[: workload.concurrency]
+            prompts = self.traffic.prompts(workload, WARM_UP)[0][: workload.concurrency]
             time_requests(endpoint, prompts, min(workload.output_tokens, _SHORT_ANSWER), workload.concurrency)
         shortest = min(workloads, key=lambda workload: workload.input_tokens)
-        prompts = draw_prompts(shortest, self.vocabulary, self.seed, WARM_UP)[:1]
-        previous = None
+        prompts, times = self.traffic.prompts(shortest, WARM_UP)[0][:1], []
         for _ in range(_MAX_WARM_REQUESTS):
-            seconds = time_requests(endpoint, prompts, min(shortest.output_tokens, _SHORT_ANSWER), 1).seconds
-            if previous and max(seconds, previous) < _STEADY * min(seconds, previous):
-                return
-            previous = seconds
+            times.append(time_requests(endpoint, prompts, min(shortest.output_tokens, _SHORT_ANSWER), 1).seconds)
+            if len(times) >= 3 and max(times[-3:]) < _STEADY * min(times[-3:]):
+                return True
+        return False
 
     def time_block(self, contestant: Contestant, workload: Workload, round: int) -> Block:
         key, endpoint = contestant.key, contestant.endpoint
-        prompts = draw_prompts(workload, self.vocabulary, self.seed, round)
+        (prompts, cut), due = self.traffic.prompts(workload, round), self.traffic.arrivals(workload, round)
         (preempted_before,) = endpoint.counters("num_preemptions")
         time.sleep(_SETTLE_SECONDS)
         began = time.time()
         with metering(contestant.pid, contestant.gpus) as reading:
-            timings = time_requests(endpoint, prompts, workload.output_tokens, workload.concurrency)
+            timings = time_requests(endpoint, prompts, workload.output_tokens, workload.concurrency, due)
         preempted, cache_hits = endpoint.counters("num_preemptions", "prefix_cache_hits")
         if cache_hits:
             raise ServerError(f"the prefix cache served {cache_hits:.0f} tokens, so the variants did unequal work")
@@ -75,11 +78,15 @@ class Timer:
             workload=workload.name,
             group=self.group,
             round=round,
-            machine=digest(socket.gethostname()),
+            repeat=self.repeat,
+            bundle=self.bundle,
+            machine=digest([socket.gethostname(), os.environ.get(NODE_VARIABLE)]),
             start=endpoint.name,
             began=began,
-            input_tokens=workload.input_tokens,
+            input_tokens=float(np.mean([len(prompt) for prompt in prompts])),
             output_tokens=workload.output_tokens,
+            rate=workload.rate,
+            cut_prompts=cut,
             preemptions=int(preempted - preempted_before),
             **vars(timings),
             **vars(reading),

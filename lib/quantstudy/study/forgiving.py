@@ -33,7 +33,7 @@ def _parse(value: Any) -> Any:
 
 
 def _as_list(value: Any) -> Any:
-    value = _parse(value)
+    value = _off_as_none(value)
     if isinstance(value, str):
         return [part.strip() for part in value.split(",") if part.strip()]
     return [] if value is None else value if isinstance(value, list | tuple) else [value]
@@ -46,6 +46,25 @@ def _as_word(value: Any) -> Any:
 def _not_boolean(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("must be a number, not true or false")
+    return value
+
+
+def _off_as_none(value: Any) -> Any:
+    value = _parse(value)
+    return None if value is False or (isinstance(value, str) and _WORDS.get(value.lower()) is False) else value
+
+
+def _as_numbers(value: Any) -> Any:
+    if isinstance(value, str) and re.fullmatch(r"\d{1,3}(,\d{3})+", value.strip()):
+        raise ValueError(f"`{value}` could be one number or several; write {value.replace(',', '')} or [{value}]")
+    return None if _parse(value) is None else _as_list(value)
+
+
+def _as_share(value: Any) -> Any:
+    """`3%` is 0.03."""
+    value = _not_boolean(_off_as_none(value))
+    if isinstance(value, str) and (percent := re.fullmatch(r"(\d+\.?\d*) ?%", value)):
+        return float(percent[1]) / 100
     return value
 
 
@@ -79,9 +98,18 @@ def _as_environment(value: Any) -> dict[str, str]:
 Parsed = BeforeValidator(_parse)
 Listed = BeforeValidator(_as_list)
 ListedOrNone = BeforeValidator(lambda value: None if _parse(value) is None else _as_list(value))
+OrOff = BeforeValidator(_off_as_none)
+Numbers = BeforeValidator(_as_numbers)
+Share = BeforeValidator(_as_share)
 Word = BeforeValidator(_as_word)
 Numeric = BeforeValidator(_not_boolean)
 Count = Annotated[int, Field(ge=1), Numeric]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), Numeric]
+Name = Annotated[str, Field(min_length=1, max_length=100, pattern=r"^[^\x00-\x1f]+$")]
+OptionalText = Annotated[str | None, Parsed]
+OptionalCount = Annotated[Count | None, Parsed]
+OptionalPositive = Annotated[Positive | None, Parsed]
+OptionalFlag = Annotated[bool | None, Parsed]
 EngineArgs = Annotated[dict[str, Any], BeforeValidator(_as_engine_args)]
 Environment = Annotated[dict[str, str], BeforeValidator(_as_environment)]
 
@@ -96,12 +124,17 @@ class Section(BaseModel):
         """What a bare word stands for, where the section has such a short form."""
         return text
 
+    @classmethod
+    def complete(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Fills in keys that follow from others."""
+        return values
+
     @model_validator(mode="before")
     @classmethod
     def _check_keys(cls, given: Any) -> Any:
         given = _parse(given)
-        if isinstance(given, str):
-            given = cls.from_text(given)
+        if isinstance(given, str | int | float) and not isinstance(given, bool):
+            given = cls.from_text(str(given))
         if not isinstance(given, dict):
             return given
         values: dict[str, Any] = {}
@@ -113,4 +146,4 @@ class Section(BaseModel):
                 context = {"problem": problem, "key": key, "advice": advice}
                 raise PydanticCustomError("key", "{problem} key `{key}`. {advice}", context)
             values[name] = value
-        return values
+        return cls.complete(values)

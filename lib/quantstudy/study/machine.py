@@ -35,6 +35,7 @@ class Machine(BaseModel):
     driver: str | None = None
     can_build_kernels: bool = True  # FlashInfer builds its own on first use
     assumed: bool = False
+    places: int = 1  # how many such machines, or on a cluster GPUs, can work side by side
 
     @property
     def has_native_bfloat16(self) -> bool:
@@ -44,6 +45,12 @@ class Machine(BaseModel):
     def capability(self) -> tuple[int, int]:
         """That of the oldest GPU. Ask only where there is one."""
         return min(gpu.capability for gpu in self.gpus)
+
+    @property
+    def hardware(self) -> tuple[object, ...]:
+        """Equal for machines whose results may stand together."""
+        gpus = sorted({(gpu.name, gpu.memory_bytes) for gpu in self.gpus})
+        return self.processor, self.cores, *self.cpu_flags, *gpus, self.driver
 
     def describe(self) -> str:
         if not self.gpus:

@@ -1,16 +1,19 @@
 """A notebook's parameters, whether papermill injected them or a person edited the cell."""
 
 import ast
+import itertools
 import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from quantstudy.errors import BadInputError, suggest
+from quantstudy.study.bundled import COPY_MARK, NOTEBOOKS
 from quantstudy.study.forgiving import normal_key
 from quantstudy.study.parameters import Study
-
-NOTEBOOKS = Path(__file__).resolve().parents[3] / "notebooks"
+from quantstudy.study.reading import Places, check_study, read_values
 
 
 def notebook_parameters(namespace: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
@@ -46,8 +49,39 @@ def _assigned_in(namespace: Mapping[str, Any], last_only: bool) -> list[str]:
 
 def _leave_notebook_folder() -> None:
     """JupyterLab starts in notebooks/ and papermill in the caller's folder; paths should mean the same in both."""
-    if Path.cwd() == NOTEBOOKS and "JPY_SESSION_NAME" in os.environ:
-        os.chdir(NOTEBOOKS.parent)
+    if (Path.cwd() == NOTEBOOKS or Path(COPY_MARK).exists()) and "JPY_SESSION_NAME" in os.environ:
+        os.chdir("..")
+
+
+def study_from(namespace: Mapping[str, Any]) -> Study:
+    """papermill reads its files as YAML 1.1, and lets a repeated key win, so they are read again here."""
+    injected = {normal_key(name): namespace[name] for name in _assigned_in(namespace, last_only=True)}
+    places: Places = {}
+    reread: dict[str, Any] = {}
+    for path in _files_given_to_papermill():
+        from papermill.iorw import read_yaml_file
+
+        values, its_places = read_values(path)
+        check_study(
+            {"model": "any"} | {key: value for key, value in values.items() if normal_key(key) != "model"}, its_places
+        )
+        places |= its_places
+        as_papermill_read = read_yaml_file(str(path))
+        # A key that -p or -y set again keeps that value.
+        reread |= {
+            normal_key(key): value
+            for key, value in values.items()
+            if injected.get(normal_key(key)) == as_papermill_read.get(key)
+        }
+    return check_study(notebook_parameters(namespace, Study.model_fields) | reread, places)
+
+
+def _files_given_to_papermill() -> list[Path]:
+    words = psutil.Process(os.getppid()).cmdline()
+    if "papermill" not in [Path(word).name for word in words[:3]]:
+        return []
+    paths = [Path(path) for flag, path in itertools.pairwise(words) if flag in ("-f", "--parameters_file")]
+    return [path for path in paths if path.is_file()]
 
 
 def study_overrides(namespace: Mapping[str, Any], own: Collection[str]) -> dict[str, Any]:

@@ -14,21 +14,29 @@ from quantstudy.study.forgiving import (
     Environment,
     Listed,
     ListedOrNone,
+    Name,
     Numeric,
+    OptionalCount,
+    OptionalFlag,
+    OptionalPositive,
+    OptionalText,
+    OrOff,
     Parsed,
+    Positive,
     Section,
+    Share,
     Word,
     normal_key,
 )
+from quantstudy.study.tasks import BUILTIN, Budget, Task
+from quantstudy.study.workloads import MAX_WORKLOADS, Slo, Workload, WorkloadEntry
 
 BASELINE = "baseline"
-BUILTIN = "builtin"
+CONTROL = "control"
+MODES = ("eager", "graphs", "compiled")
+MAX_SCHEMES = 200
 
 Mode = Annotated[Literal["eager", "graphs", "compiled"], Word]
-Name = Annotated[str, Field(min_length=1, max_length=100, pattern=r"^[^\x00-\x1f]+$")]
-OptionalText = Annotated[str | None, Parsed]
-OptionalCount = Annotated[Count | None, Parsed]
-OptionalFlag = Annotated[bool | None, Parsed]
 Modes = Annotated[Annotated[list[Mode], Field(min_length=1)] | None, ListedOrNone]
 
 
@@ -79,74 +87,47 @@ class SchemeEntry(Section):
         return self
 
 
-class Workload(Section):
-    name: Name
-    input_tokens: Count = 128
-    output_tokens: Annotated[Count, Field(ge=2)] = 32  # time per output token needs a second token
-    concurrency: Count = 1
-    requests: OptionalCount = None
-
-    @model_validator(mode="after")
-    def _fills_its_concurrency(self) -> Self:
-        if self.requests_per_block < self.concurrency:
-            raise ValueError(f"{self.requests} requests cannot fill a concurrency of {self.concurrency}; ask for more")
-        return self
-
-    @property
-    def requests_per_block(self) -> int:
-        return self.requests or 2 * self.concurrency
-
-    @property
-    def total_tokens(self) -> int:
-        return self.input_tokens + self.output_tokens
-
-
-class Task(Section):
-    name: Name
-    limit: OptionalCount = None
-    num_fewshot: Annotated[Annotated[int, Field(ge=0), Numeric] | None, Parsed] = None
-    chat_template: OptionalFlag = None
-    max_gen_tokens: OptionalCount = None
-
-    @classmethod
-    def from_text(cls, text: str) -> dict[str, str]:
-        return {"name": text}
-
-    @field_validator("name")
-    @classmethod
-    def _builtin_in_any_case(cls, name: str) -> str:
-        return BUILTIN if name.lower() == BUILTIN else name
-
-
 class Study(Section):
     name: Annotated[Name | None, Parsed] = None
     model: Annotated[str, Field(min_length=1)]
     revision: OptionalText = None
-    schemes: Annotated[list[SchemeEntry] | None, ListedOrNone] = None
+    schemes: Annotated[Annotated[list[SchemeEntry], Field(max_length=MAX_SCHEMES)] | None, ListedOrNone] = None
     reference: str = BASELINE
     modes: Modes = None
     dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], Word] = "auto"
     calibration: Calibration = Calibration()
-    workloads: Annotated[list[Workload], Listed] = [
-        Workload(name="latency", concurrency=1),
-        Workload(name="throughput", concurrency=8),
+    workloads: Annotated[list[WorkloadEntry], Listed] = [
+        WorkloadEntry(name="latency", input_tokens=[128], concurrency=[1]),
+        WorkloadEntry(name="throughput", input_tokens=[128], concurrency=[8]),
     ]
-    rounds: Annotated[Count, Field(ge=2)] = 8  # an interval needs two
+    rounds: Annotated[Count, Field(ge=2)] = 10  # an interval needs two
+    precision: Annotated[Annotated[float, Field(gt=0, lt=1)] | None, Share] = 0.03
+    timing_seconds: Positive = 60
+    restarts: Annotated[int, Field(ge=0, le=50), Numeric] = 0
+    control: bool = False
+    slo: Annotated[Slo | None, OrOff] = None
+    profile: bool = False
+    price_per_hour: OptionalPositive = None
     tasks: Annotated[list[Task], Listed] = [Task(name=BUILTIN)]
-    limit: OptionalCount = 200
+    limit: Annotated[Count | None, OrOff] = 200
     chat_template: bool = False
     add_bos: OptionalFlag = None
     context_length: Annotated[Annotated[Count, Field(ge=16)] | None, Parsed] = None
+    divergence_tokens: Annotated[int, Field(ge=0), Numeric] = 16384
+    accuracy_budget: Annotated[Budget | None, OrOff] = Budget(recovery=99)
     data_dir: OptionalText = None
+    task_dir: OptionalText = None
     devices: Annotated[list[Annotated[int, Field(ge=0), Numeric]] | None, ListedOrNone] = None
     tensor_parallel: Count = 1
     pipeline_parallel: Count = 1
-    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1), Numeric] = 0.9
-    memory_gb: Annotated[Annotated[float, Field(gt=0, allow_inf_nan=False), Numeric] | None, Parsed] = None
+    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1), Share] = 0.9
+    memory_gb: OptionalPositive = None
     engine_args: EngineArgs = {}
     env: Environment = {}
     trust_remote_code: bool = False
     start_timeout: Count = 1800
+    executor: Annotated[Literal["local", "ray"], Word] = "local"
+    ray_address: OptionalText = None
     seed: Annotated[int, Field(ge=0, lt=2**32), Numeric] = 0
     output_dir: Annotated[str, Field(min_length=1)] = "runs"
 
@@ -163,11 +144,24 @@ class Study(Section):
     def _asks_something_once(self) -> Self:
         if not self.workloads and not self.tasks:
             raise ValueError("with no workloads and no tasks there is nothing to measure; add one")
-        names = [item.name for item in self.workloads] + [item.name for item in self.tasks]
+        if len(self.swept) > MAX_WORKLOADS:
+            raise ValueError(f"the study has {len(self.swept)} workloads, and the limit is {MAX_WORKLOADS}; split it")
+        if self.ray_address and self.executor != "ray":
+            raise ValueError("`ray_address` has no effect without `executor: ray`; add that")
+        if self.executor == "ray" and self.devices:
+            raise ValueError("Ray hands out the GPUs, so `devices` cannot choose them; remove it")
+        if not self.tasks and self.accuracy_budget and self.accuracy_budget.fail_on != "never":
+            raise ValueError("with no tasks, `fail_on` has nothing to judge; add a task")
+        names = [item.name for item in self.swept] + [item.name for item in self.tasks]
         for kind, twice in [("workload or task", repeated(names)), ("device", repeated(self.devices or []))]:
             if twice:
                 raise ValueError(f"the {kind} `{twice[0]}` is there twice; remove or rename one")
         return self
+
+    @property
+    def swept(self) -> list[Workload]:
+        """Every workload, with lists spelt out."""
+        return [workload for entry in self.workloads for workload in entry.sweep(self.slo)]
 
     @property
     def run_folder(self) -> Path:

@@ -1,6 +1,8 @@
 """One validation for parameters from anywhere, with errors that name the file and the line."""
 
 import codecs
+import re
+import unicodedata
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,12 +13,11 @@ from ruamel.yaml import YAML, MappingNode, Node, SequenceNode, YAMLError
 from ruamel.yaml.constructor import DuplicateKeyError
 
 from quantstudy.errors import BadInputError
+from quantstudy.study.bundled import READY_STUDIES
 from quantstudy.study.forgiving import normal_key
 from quantstudy.study.parameters import Study, place_in
 
 Places = dict[tuple[str | int, ...], str]
-
-READY_STUDIES = Path(__file__).resolve().parents[3] / "params"
 
 MAX_FILE_BYTES = 256_000
 MAX_VALUES = 50_000  # counted with aliases expanded
@@ -45,10 +46,19 @@ def find_study_file(name: str) -> Path:
 
 
 def read_study(path: str | Path, **overrides: Any) -> Study:
-    path = Path(path).expanduser()
+    values, places = read_values(Path(path).expanduser())
+    kept = {key: value for key, value in values.items() if normal_key(key) not in overrides}
+    return check_study(kept | overrides, places)
+
+
+def read_values(path: Path) -> tuple[dict[str, Any], Places]:
     if path.is_file() and path.stat().st_size > MAX_FILE_BYTES:
         raise BadInputError(f"{path} is larger than {MAX_FILE_BYTES:,} bytes, the limit for a study. Is it one?")
     text = read_text(path)
+    if odd := re.search(r"[\u00a0\u200b\u2018\u2019\u201c\u201d]", re.sub(r"(?m)(^|\s)#.*", r"\1", text)):
+        line = odd.string.count("\n", 0, odd.start()) + 1
+        name = unicodedata.name(odd[0]).lower()
+        raise BadInputError(f"{path}, line {line}: YAML reads this {name} as a letter. Retype it as a plain one.")
     try:
         places = _locate_values(YAML(typ="safe", pure=True).compose(text), path)
         values = YAML(typ="safe", pure=True).load(text)
@@ -58,8 +68,7 @@ def read_study(path: str | Path, **overrides: Any) -> Study:
         raise BadInputError(f"{path} nests deeper than {MAX_DEPTH} levels. Flatten it.") from None
     if not isinstance(values, dict):
         raise BadInputError(f"{path} holds no parameters. A study is `key: value` lines, at least `model: ...`.")
-    kept = {key: value for key, value in values.items() if normal_key(key) not in overrides}
-    return check_study(kept | overrides, places)
+    return values, places
 
 
 def check_study(values: Mapping[str, Any], places: Places | None = None) -> Study:

@@ -1,0 +1,90 @@
+"""Whether a scheme keeps enough accuracy: within the budget, outside it, or undecided by these items."""
+
+import math
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from quantstudy.analysis.accuracy import leading_metric, mean_kl, recovery
+from quantstudy.analysis.intervals import Interval
+from quantstudy.analysis.results import Results
+from quantstudy.study.tasks import Budget
+
+Status = Literal["within", "outside", "undecided"]
+
+
+class Criterion(NamedTuple):
+    task: str
+    measure: Literal["recovery", "kl"]
+    interval: Interval
+    status: Status
+    items: int
+    items_needed: int | None  # to decide it, if the estimate stayed where it is
+
+
+class Judgement(NamedTuple):
+    status: Status
+    criteria: list[Criterion]
+
+    @property
+    def deciding(self) -> Criterion | None:
+        """The criterion that gives the status and, of several, the one that looks worst."""
+        own = [each for each in self.criteria if each.status == self.status]
+        return min(
+            own,
+            key=lambda each: (
+                each.measure != "recovery",
+                each.interval.value * (1 if each.measure == "recovery" else -1),
+            ),
+            default=None,
+        )
+
+
+def judge_schemes(results: Results, budget: Budget | None) -> dict[str, Judgement]:
+    """Every measured scheme but the reference. It is within only if every task shows so."""
+    if not budget or not results.study.tasks:
+        return {}
+    judgements = {}
+    for scheme in (name for name in results.candidates if name != results.reference):
+        criteria = list(_criteria(results, scheme, budget))
+        statuses, scores = {each.status for each in criteria}, results.scores.get(scheme)
+        measures = {each.measure for each in criteria}
+        is_whole = (
+            scores is not None
+            and all(results.reference_task(task) for task in scores.tasks)
+            and len(scores.seconds) == len(results.study.tasks)
+            and all(name in measures for name in ("recovery", "kl") if getattr(budget, name))
+        )
+        status: Status = (
+            "outside" if "outside" in statuses else "within" if is_whole and statuses == {"within"} else "undecided"
+        )
+        judgements[scheme] = Judgement(status, criteria)
+    return judgements
+
+
+def _criteria(results: Results, scheme: str, budget: Budget) -> Iterator[Criterion]:
+    scores = results.scores.get(scheme)
+    for task in (each for each in (scores.tasks if scores else []) if each.metrics and not each.is_member):
+        if not (theirs := results.reference_task(task)):
+            continue
+        if budget.recovery:
+            metric = leading_metric(task)
+            other = next((each for each in theirs.metrics if each.name == metric.name), None)
+            interval = (other and recovery(metric, other)) or Interval(math.nan, math.nan, math.nan)
+            if not math.isfinite(metric.value) and other and math.isfinite(other.value):
+                interval = Interval(0, 0, 0)  # the model gives NaN or infinity
+            yield Criterion(task.task, "recovery", interval, *_against(interval, budget.recovery, 1, len(task.items)))
+        if budget.kl and task.divergence:
+            interval = mean_kl(task.divergence)
+            yield Criterion(task.task, "kl", interval, *_against(interval, budget.kl, -1, len(task.items)))
+
+
+def _against(interval: Interval, limit: float, good_side: int, items: int) -> tuple[Status, int, int | None]:
+    value, *ends = (good_side * (each - limit) for each in interval)
+    if all(end >= 0 for end in ends):
+        return "within", items, None
+    if all(end < 0 for end in ends):
+        return "outside", items, None
+    # An interval narrows with the root of the items.
+    reach = value - min(ends) if value > 0 else max(ends) - value
+    needed = items * (reach / value) ** 2 if value else math.inf
+    return "undecided", items, int(float(f"{needed:.2g}")) if needed < 1e7 else None

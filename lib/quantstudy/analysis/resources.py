@@ -1,0 +1,52 @@
+"""Figures that follow from a variant's speed and size: cost, bandwidth, and when compiling has paid for itself."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from quantstudy.analysis.intervals import Interval
+from quantstudy.analysis.speed import Figure, total_over_total
+from quantstudy.runs.records import Block, Proof
+from quantstudy.study.shape import Shape
+
+
+def cost_per_million_tokens(tokens_per_second: Interval, price_per_hour: float) -> Interval:
+    value, high, low = (price_per_hour / 3600 / rate * 1e6 for rate in tokens_per_second)
+    return Interval(value, low, high)
+
+
+def compile_payback_tokens(compile_seconds: float, tokens_per_second: float, speedup: Interval) -> Interval:
+    """Output tokens at this workload. Infinite where compiling saves nothing."""
+    value, high, low = (compile_seconds * tokens_per_second / (each - 1) if each > 1 else math.inf for each in speedup)
+    return Interval(value, low, high)
+
+
+def single_user_figures(
+    blocks: list[Block], proof: Proof, scheme: dict[str, Any], bandwidth: float | None
+) -> Iterator[Figure]:
+    """Prefill apart from decode. With one request at a time, neither waits for the other."""
+
+    def requests(block: Block) -> int:
+        return len(block.e2el_ms)
+
+    prefill = total_over_total(
+        blocks, lambda block: 1000 * requests(block) * block.input_tokens, lambda block: sum(block.ttft_ms)
+    )
+    decode = total_over_total(blocks, lambda block: 1000 * requests(block), lambda block: sum(block.tpot_ms))
+    yield "prefill_throughput", prefill, "tokens/s"
+    yield "decode_throughput", decode, "tokens/s"
+    if size := _bytes_read_per_token(blocks[0], proof, Shape.model_validate(scheme["source"]["shape"])):
+        yield "decode_bandwidth", decode.map(lambda rate: rate * size / 1e9), "GB/s"
+        if bandwidth:
+            yield "bandwidth_utilization", decode.map(lambda rate: rate * size / bandwidth), "share"
+
+
+def _bytes_read_per_token(block: Block, proof: Proof, shape: Shape) -> float | None:
+    """Each weight once, and the KV cache so far. Which experts a token reads is not known."""
+    if shape.has_experts:
+        return None
+    value_bytes = 4 if proof.dtype == "float32" else 2
+    looked_up = shape.embedding_parameters - shape.vocabulary * shape.hidden_size  # an untied table: one row is read
+    kv_value_bytes = 1 if proof.kv_cache_dtype.startswith(("fp8", "int8")) else value_bytes
+    kv_bytes = shape.kv_values_per_token * kv_value_bytes * (block.input_tokens + block.output_tokens / 2)
+    return proof.weight_bytes - looked_up * value_bytes + kv_bytes

@@ -1,0 +1,182 @@
+"""What to serve. The best of many is a tied set, by intervals that hold for all its comparisons at once."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from quantstudy.analysis.budget import Judgement, judge_schemes
+from quantstudy.analysis.intervals import Estimate, Interval, safe_exp
+from quantstudy.analysis.ratios import Comparison
+from quantstudy.analysis.results import Results, rate_bracket
+from quantstudy.analysis.speed import slo_attainment
+from quantstudy.runs.records import VariantKey
+from quantstudy.study.tasks import Budget
+from quantstudy.study.workloads import Slo, Workload
+
+Gain = Callable[[VariantKey, VariantKey, int], Interval | None]  # of one over another, among so many comparisons
+
+_SAME_SIZE = 1.02
+
+
+@dataclass(frozen=True)
+class Contest:
+    goal: Literal["latency", "throughput", "memory"]
+    measure: str
+    gain: Gain
+    entrants: list[VariantKey]
+
+
+@dataclass(frozen=True)
+class Pick:
+    contest: Contest
+    outcome: Literal["switch", "keep", "tie", "no reference", "none"]
+    best: VariantKey | None = None
+    ties: list[VariantKey] = field(default_factory=list)
+    against: VariantKey | None = None  # the reference, in its best mode
+    gain: Interval | None = None
+    hopeful: VariantKey | None = None  # would be better still, but its accuracy is undecided
+    hopeful_gain: Interval | None = None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    budget: Budget | None  # None if accuracy is not judged
+    judgements: dict[str, Judgement]
+    picks: list[Pick]
+
+
+def decide(results: Results, budget: Budget | None, slo: Slo | None = None) -> Verdict:
+    """`slo` replaces the study's own."""
+    judgements = judge_schemes(results, budget)
+    contests = [_latency(results), _throughput(results, slo), _memory(results)]
+    picks = [_pick(contest, results.reference, judgements) for contest in contests if contest]
+    return Verdict(budget if results.study.tasks else None, judgements, picks)
+
+
+def _pick(contest: Contest, reference: str | None, judgements: dict[str, Judgement]) -> Pick:
+    def status(key: VariantKey) -> str:
+        return judgements[key.scheme].status if key.scheme in judgements else "within"
+
+    against = _best([key for key in contest.entrants if key.scheme == reference], contest.gain)
+    # With no reference, accuracy cannot be judged, and so rules nothing out.
+    allowed = [key for key in contest.entrants if status(key) == "within" or (not against and status(key) != "outside")]
+    if not (best := _best(allowed, contest.gain)):
+        return Pick(contest, "none")
+    among = max(1, math.comb(len(allowed), 2))
+    ties = [key for key in allowed if key != best and not _beats(contest.gain(best, key, among))]
+    if not against:
+        return Pick(contest, "no reference", best, ties)
+    hopeful = _best([key for key in contest.entrants if status(key) == "undecided"], contest.gain)
+    hopeful_gain = hopeful and contest.gain(hopeful, best, max(1, math.comb(len(contest.entrants), 2)))
+    if not _beats(hopeful_gain):
+        hopeful = hopeful_gain = None
+    is_tied = any(key.scheme == reference for key in ties)
+    outcome: Literal["switch", "keep", "tie"] = "keep" if best.scheme == reference else "tie" if is_tied else "switch"
+    gain = None if best.scheme == reference else contest.gain(best, against, among)
+    return Pick(contest, outcome, best, ties, against, gain, hopeful, hopeful_gain)
+
+
+def _beats(gain: Interval | None) -> bool:
+    return gain is not None and gain.low > 1
+
+
+def _best(keys: list[VariantKey], gain: Gain) -> VariantKey | None:
+    best = keys[0] if keys else None
+    for key in keys[1:]:
+        if best and (found := gain(key, best, 1)) and found.value > 1:
+            best = key
+    return best
+
+
+def _entrants(results: Results, workload: Workload) -> list[VariantKey]:
+    timed = {block.key for block in results.blocks_of(workload.name)}
+    return [key for key in results.measured if key in timed and key.scheme in results.candidates]
+
+
+def _by_time(results: Results, workload: Workload, per_device: bool) -> Gain:
+    comparison = Comparison(results.blocks_of(workload.name))
+
+    def direct(key: VariantKey, other: VariantKey) -> Estimate | None:
+        return ratio.logarithm if (ratio := comparison.speedup(key, other)) else None
+
+    def gain(key: VariantKey, other: VariantKey, among: int) -> Interval | None:
+        # On different machines of a cluster, each one's gain over its own machine's reference is what compares.
+        references = [each for each in results.measured if each.scheme == results.reference]
+        links = ((direct(key, via), direct(via, other)) for via in references)
+        found = direct(key, other) or next((first + second for first, second in links if first and second), None)
+        devices = results.devices(other) / results.devices(key) if per_device else 1
+        return found.interval(among).map(lambda logarithm: devices * safe_exp(logarithm)) if found else None
+
+    return gain
+
+
+def _by_bounds(amounts: dict[VariantKey, Interval]) -> Gain:
+    """The one's lowest over the other's highest, and the reverse."""
+
+    def gain(key: VariantKey, other: VariantKey, among: int) -> Interval:
+        ours, theirs = amounts[key], amounts[other]
+        pairs = [(ours.value, theirs.value), (ours.low, theirs.high), (ours.high, theirs.low)]
+        return Interval(*(above / below if below else math.inf if above else 1 for above, below in pairs))
+
+    return gain
+
+
+def lightest(results: Results) -> Workload | None:
+    return min(results.workloads, key=lambda each: (bool(each.rate), each.rate or each.concurrency), default=None)
+
+
+def heaviest(results: Results) -> Workload | None:
+    """At a fixed rate every variant that keeps up has the same throughput, so those do not count."""
+    return max((each for each in results.workloads if not each.rate), key=lambda each: each.concurrency, default=None)
+
+
+def _latency(results: Results) -> Contest | None:
+    if not (workload := lightest(results)):
+        return None
+    return Contest("latency", workload.describe(), _by_time(results, workload, False), _entrants(results, workload))
+
+
+def _throughput(results: Results, slo: Slo | None) -> Contest | None:
+    stated = next((each for each in results.workloads if each.slo), None)
+    if (slo := slo or (stated and stated.slo)) and results.workloads:
+        return _throughput_at(results, slo, stated or results.workloads[0])
+    if not (workload := heaviest(results)) or (workload.concurrency == 1 and not results.machine.gpus):
+        return None
+    return Contest("throughput", workload.describe(), _by_time(results, workload, True), _entrants(results, workload))
+
+
+def _throughput_at(results: Results, slo: Slo, like: Workload) -> Contest:
+    """From the search for this SLO if there was one, or else from the busiest workload at which a variant met it."""
+    entrants, rates = _entrants(results, like), {}
+    for search in results.searches:
+        if search.workload == like.name and like.slo and like.slo.describe() == slo.describe():
+            rates[search.key] = rate_bracket(search)
+    for key in entrants if not rates else []:
+        met = [
+            Interval(row.value, row.low, row.high)
+            for each in results.workloads
+            if each.shape == like.shape and (blocks := results.blocks_of(each.name, key))
+            if 100 * slo_attainment(blocks, slo).value >= slo.percentile
+            for row in results.pick(each.name, "request_throughput").itertuples()
+            if (row.scheme, row.mode) == key
+        ]
+        rates[key] = max(met, default=Interval(0, 0, 0))
+    per_device = {key: Interval(*(rate / results.devices(key) for rate in each)) for key, each in rates.items()}
+    entrants = [key for key in entrants if key in rates]
+    measure = f"requests/s with {slo.describe()}"
+    return Contest(
+        "throughput", measure, _by_bounds(per_device), entrants if any(rates[key].value for key in entrants) else []
+    )
+
+
+def _memory(results: Results) -> Contest | None:
+    firsts = {key.scheme: key for key in reversed(results.measured) if key.scheme in results.candidates}
+    sizes = {key: proof.weight_bytes for key in reversed(firsts.values()) if (proof := results.proof(key))}
+
+    def gain(key: VariantKey, other: VariantKey, among: int) -> Interval:
+        """Sizes are exact, but a difference of under 2% decides nothing."""
+        ratio = sizes[other] / sizes[key]
+        return Interval(ratio, ratio if ratio > _SAME_SIZE else min(ratio, 1), ratio)
+
+    return Contest("memory", "bytes of weights", gain, list(sizes)) if sizes else None

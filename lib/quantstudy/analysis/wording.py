@@ -1,0 +1,37 @@
+"""Numbers and lists as the report and the terminal write them."""
+
+import math
+from typing import Any
+
+
+def number(value: float, signed: bool = False) -> str:
+    """Three significant digits, without an exponent for anything of ordinary size."""
+    if not math.isfinite(value):
+        return "n/a" if math.isnan(value) else "∞" if value > 0 else "−∞"
+    decimals = max(0, 2 - math.floor(math.log10(abs(value)))) if value else 0
+    return f"{value:{'+' if signed and value else ''},.{min(decimals, 6)}f}" if abs(value) < 1e9 else f"{value:.2e}"
+
+
+def in_unit(value: float, unit: str, signed: bool = False) -> str:
+    if unit not in ("x", "%", "share") or not math.isfinite(value):
+        return number(value, signed)
+    scaled = 100 * value if unit == "share" else value
+    return f"{scaled:{'+' if signed and value else ''}.{2 if unit == 'x' else 1}f}{'×' if unit == 'x' else '%'}"
+
+
+def bounds(interval: Any, unit: str = "", signed: bool = False) -> str:
+    if math.isnan(interval.low):
+        return "no interval"
+    low, high = (in_unit(end, unit, signed).rstrip("×%") for end in (interval.low, interval.high))
+    basis = getattr(interval, "basis", "")
+    return f"{low} to {high}" + (f", {basis}" if basis in ("chained", "unpaired", "bracket") else "")
+
+
+def with_interval(interval: Any, unit: str = "") -> str:
+    return f"{in_unit(interval.value, unit)} ({bounds(interval, unit)})"
+
+
+def name_some(names: list[str], most: int = 4) -> str:
+    if len(names) > most:
+        return f"{', '.join(names[: most - 1])} and {len(names) - most + 1} more"
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

@@ -1,0 +1,37 @@
+"""`quantstudy study`: study.ipynb through papermill, with its errors turned back into sentences."""
+
+import logging
+import sys
+import tempfile
+from pathlib import Path
+
+from papermill import PapermillExecutionError
+
+from quantstudy import errors
+from quantstudy.execute.notebooks import execute
+from quantstudy.runs.files import write_atomically
+from quantstudy.runs.folder import Run
+from quantstudy.study.parameters import Study
+
+
+def run_study(study: Study) -> None:
+    logging.getLogger("papermill").setLevel(logging.CRITICAL)
+    # Written aside at first, because the run's folder may be another study's.
+    with tempfile.TemporaryDirectory(prefix="quantstudy-") as scratch:
+        executed, failure = Path(scratch) / "study.ipynb", None
+        try:
+            execute("study", executed, study.model_dump(mode="json", exclude_unset=True), stdout_file=sys.stdout)
+        except PapermillExecutionError as error:
+            kind = getattr(errors, error.ename, None)
+            if error.ename == "KeyboardInterrupt":
+                raise KeyboardInterrupt from None
+            if not kind and error.ename != "ChildFailedError":
+                raise
+            if kind not in (errors.VariantsFailedError, errors.OverBudgetError):
+                raise (errors.BadInputError if kind is errors.BadInputError else errors.ExplainedError)(
+                    error.evalue
+                ) from None
+            failure = kind(error.evalue)
+        write_atomically(Run(study.run_folder).notebook("study"), executed.read_bytes())
+        if failure:
+            raise failure

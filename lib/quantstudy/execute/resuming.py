@@ -1,0 +1,101 @@
+"""Opening a run for a plan: what is still valid stays, and what the plan replaces is set aside."""
+
+import contextlib
+from collections.abc import Sequence
+
+from pydantic import ValidationError
+
+from quantstudy.planning.plan import Plan
+from quantstudy.planning.schedule import Done
+from quantstudy.planning.stamps import Stamps
+from quantstudy.runs.folder import MANIFEST, Run
+from quantstudy.runs.provenance import provenance
+from quantstudy.runs.records import GroupResult, Record, Scores, VariantKey
+
+
+class Carryover:
+    """What a plan can take over from the run in its folder. Nothing is changed before `open`."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._folder = plan, plan.study.run_folder
+        self._run = Run(self._folder) if (self._folder / MANIFEST).exists() else None
+        self._ready = {variant.key for variant in plan.variants if variant.status == "ready"}
+        self._earlier = Stamps(schemes={}, timings={}, searches={}, tasks={})
+        with contextlib.suppress(ValidationError):
+            self._earlier = Stamps.model_validate(self._run and self._run.plan.get("stamps"))
+        self._stored_groups = self._run.groups() if self._run else []
+        self._stored_scores = list(self._run.scores().values()) if self._run else []
+        self._groups = [self._valid_part(group) for group in self._stored_groups]
+        self._scores = [self._valid_scores(scores) for scores in self._stored_scores]
+
+    def remaining_plan(self) -> Plan:
+        return self._plan.after(Done.of([self._without_failures(group) for group in self._groups], self._scores))
+
+    def open(self, plan: Plan) -> Run:
+        """Stale records go before the new manifest comes, so a run that is cut off here is never wrong."""
+        run = self._run
+        if run and (
+            _dumped(self._groups) != _dumped(self._stored_groups)
+            or _dumped(self._scores) != _dumped(self._stored_scores)
+        ):
+            print(f"The study has changed. The run as it was is now in {run.set_aside()}", flush=True)
+        if run:
+            for group, stored in zip(map(self._without_failures, self._groups), self._stored_groups, strict=True):
+                if group.model_dump_json() != stored.model_dump_json():
+                    run.save(group)
+            for scores, as_stored in zip(self._scores, self._stored_scores, strict=True):
+                if not scores.seconds:
+                    run.forget(scores)
+                elif scores.seconds != as_stored.seconds:
+                    run.save(scores)
+            for quantized in run.quantized().values():
+                if quantized.failure or not self._is_same("schemes", quantized.scheme):
+                    run.forget(quantized)
+        is_carried_on = run and any(group.outcomes for group in self._groups)
+        created = run.manifest["created"] if run and is_carried_on else ""
+        return Run.create(self._folder, plan.model_dump(mode="json"), provenance(), created)
+
+    def _is_same(self, kind: str, name: str) -> bool:
+        return getattr(self._earlier, kind).get(name, "") == getattr(self._plan.stamps, kind).get(name)
+
+    def _is_valid(self, key: VariantKey) -> bool:
+        return key in self._ready and self._is_same("schemes", key.scheme)
+
+    def _valid_part(self, group: GroupResult) -> GroupResult:
+        if group.repeat > self._plan.study.restarts:
+            return GroupResult(number=group.number, outcomes=[])
+
+        def valid(records: list, kind: str) -> list:
+            return [each for each in records if self._is_valid(each.key) and self._is_same(kind, each.workload)]
+
+        return group.model_copy(
+            update={
+                "outcomes": [each for each in group.outcomes if self._is_valid(each.key)],
+                "blocks": valid(group.blocks, "timings"),
+                "searches": valid(group.searches, "searches"),
+                "profiles": valid(group.profiles, "timings"),
+                "stopped_by": {name: why for name, why in group.stopped_by.items() if self._is_same("timings", name)},
+            }
+        )
+
+    def _valid_scores(self, scores: Scores) -> Scores:
+        entries = [entry for entry in scores.seconds if self._is_valid(scores.key) and self._is_same("tasks", entry)]
+        tasks = [task for task in scores.tasks if task.entry in entries]
+        return scores.model_copy(
+            update={"tasks": tasks, "seconds": {entry: scores.seconds[entry] for entry in entries}}
+        )
+
+    @staticmethod
+    def _without_failures(group: GroupResult) -> GroupResult:
+        """A failed variant is tried again. If it failed after its checks, what it had finished stays."""
+        outcomes = [
+            each.model_copy(update={"failure": None})
+            for each in group.outcomes
+            if not each.failure or (each.proof and each.failure.stage in ("timing", "scoring", "measuring"))
+        ]
+        return group.model_copy(update={"outcomes": outcomes, "finished": True})
+
+
+def _dumped(records: Sequence[Record]) -> list[str]:
+    """As text, in which NaN equals itself."""
+    return [record.model_dump_json() for record in records]

@@ -1,0 +1,52 @@
+"""How to serve a variant for real: what shapes its results, and none of a benchmark's settings."""
+
+import math
+import shlex
+from typing import Any
+
+from pydantic import BaseModel
+
+from quantstudy.planning import memory
+from quantstudy.schemes.scheme import Scheme
+from quantstudy.serving.command import mode_args, serve_command
+from quantstudy.study.machine import Machine
+
+_SIZED_FOR_THE_STUDY = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes")
+_LEAST_CPU_KV_GIB = 4
+
+
+class Deployment(BaseModel):
+    env: dict[str, str]
+    arguments: list[str]
+    source: str | None  # what vLLM loads; None if it is the exported checkpoint
+    needs: str = ""  # beside vLLM
+
+    def command(self, exported_to: str) -> str:
+        words = ["vllm", "serve", self.source or exported_to, *self.arguments]
+        return " ".join([*(f"{name}={shlex.quote(value)}" for name, value in self.env.items()), shlex.join(words)])
+
+
+def plan_deployment(
+    scheme: Scheme, mode: str, machine: Machine, args: dict[str, Any], env: dict[str, str]
+) -> Deployment:
+    """`args` are the scheme's own. Compiling is vLLM's default, so only the other modes take a flag."""
+    modes = {"eager": {"enforce_eager": True}, "graphs": mode_args("graphs", True), "compiled": {}}
+    is_saved = scheme.load == "checkpoint"
+    pinned = {"revision": scheme.source.revision} if scheme.source.on_hub and not is_saved else {}
+    args = {name: value for name, value in (pinned | args | modes[mode]).items() if name not in _SIZED_FOR_THE_STUDY}
+    if not machine.gpus:  # left alone, vLLM takes most of a machine's memory for its cache
+        longest = memory.kv_bytes(scheme, scheme.source.shape.max_context or 0) / 2**30
+        env = {"VLLM_CPU_KVCACHE_SPACE": str(max(_LEAST_CPU_KV_GIB, math.ceil(longest) + 1))} | env
+    return Deployment(
+        env=env,
+        arguments=serve_command(scheme.folder, args)[3:],
+        source=None if is_saved else scheme.source.source,
+        needs=_needs(scheme),
+    )
+
+
+def _needs(scheme: Scheme) -> str:
+    if "PrototypeInt4" in str(scheme.recipe):
+        return "torchao, and quantstudy for its plugin: without it torchao refuses its own int4 config for CPUs"
+    library = scheme.library or (scheme.source.quantization or {}).get("quant_method")
+    return {"torchao": "torchao", "bitsandbytes": "bitsandbytes and vllm-bnb-plugin"}.get(library or "", "")

@@ -1,0 +1,103 @@
+"""The report's tables of accuracy. One that has no data is empty."""
+
+import itertools
+
+import pandas as pd
+
+from quantstudy.analysis.budget import judge_schemes
+from quantstudy.analysis.results import Results
+from quantstudy.analysis.wording import number
+from quantstudy.report.advice import describe_criterion
+from quantstudy.report.cells import MISSING, Cell, estimated, exact, side_by_side
+from quantstudy.runs.records import Continuation, TaskScore
+
+_MOST_PARTINGS = 12
+_SHOWN_TOKENS = 8
+
+
+def budget_table(results: Results) -> pd.DataFrame:
+    rows = []
+    for scheme, judgement in judge_schemes(results, results.study.accuracy_budget).items():
+        deciding = judgement.deciding
+        needed = deciding and deciding.items_needed
+        rows.append(
+            {
+                "scheme": scheme,
+                "budget": judgement.status,
+                "because of": describe_criterion(deciding) if deciding else "no paired score",
+                "items that would decide it": Cell(f"about {needed:,}", needed) if needed else MISSING,
+            }
+        )
+    return pd.DataFrame(rows)
+
+
+def score_tables(results: Results) -> dict[str, pd.DataFrame]:
+    scores = results.scores.get(results.reference or "") or next(iter(results.scores.values()), None)
+    return {_caption(task): _score_table(results, task) for task in (scores.tasks if scores else [])}
+
+
+def _caption(task: TaskScore) -> str:
+    settings = [
+        f"{len(task.items)} items",
+        task.num_fewshot and f"{task.num_fewshot}-shot",
+        task.chat_template and "chat template",
+    ]
+    return f"{task.task}: {', '.join(str(each) for each in settings if each)}"
+
+
+def _score_table(results: Results, task: TaskScore) -> pd.DataFrame:
+    def cells(metric: str, signed: bool = False) -> pd.Series:
+        return estimated(results.pick(task.task, metric), by_mode=False, signed=signed)
+
+    columns = {}
+    for name in (metric.name for metric in task.metrics):
+        columns |= {
+            name: cells(name),
+            f"{name}: change": cells(f"delta_{name}", True),
+            f"{name}: recovery": cells(f"recovery_{name}"),
+        }
+    labels = {
+        "flips_to_wrong": "turned wrong",
+        "flips_to_right": "turned right",
+        "kl": "mean KL",
+        "median_kl": "median KL",
+        "p99_kl": "p99 KL",
+        "top1_agreement": "same top token",
+    }
+    own = {name: each for name, scores in results.scores.items() for each in scores.tasks if each.task == task.task}
+    lengths = pd.Series({name: each.answer_tokens for name, each in own.items()}, dtype=float)
+    columns |= {label: cells(metric) for metric, label in labels.items()} | {
+        "mean answer (tokens)": exact(lengths, number)
+    }
+    return side_by_side(columns, pd.Index(results.schemes, name="scheme"))
+
+
+def partings_table(results: Results) -> pd.DataFrame:
+    """For each scheme, the prompt at which its greedy answer first leaves the reference's."""
+    answers: dict[str, list[Continuation]] = {}
+    for key in results.measured:
+        if (check := results.check(key)) and key.scheme in results.candidates:
+            answers.setdefault(key.scheme, check.continuations)
+    theirs, rows = answers.pop(results.reference or "", []), []
+    for scheme, ours in list(answers.items())[:_MOST_PARTINGS] if theirs else []:
+        shared = [
+            sum(
+                1
+                for _ in itertools.takewhile(
+                    lambda pair: pair[0] == pair[1], zip(one.tokens, other.tokens, strict=False)
+                )
+            )
+            for one, other in zip(ours, theirs, strict=True)
+        ]
+        differing = [index for index, count in enumerate(shared) if count < len(theirs[index].tokens)]
+        row = {"scheme": scheme, "answers that differ": f"{len(differing)} of {len(theirs)}"}
+        if differing:
+            index = min(differing, key=shared.__getitem__)
+            count = shared[index]
+            row |= {
+                "both say": theirs[index].prompt + "".join(theirs[index].tokens[:count]),
+                f"then {results.reference}": "".join(theirs[index].tokens[count:][:_SHOWN_TOKENS]),
+                "then the scheme": "".join(ours[index].tokens[count:][:_SHOWN_TOKENS]),
+            }
+        rows.append({name: text.replace("\n", "↵") for name, text in row.items()})
+    return pd.DataFrame(rows).fillna(MISSING)

@@ -1,0 +1,96 @@
+"""The verdict in words, for the page, the summary and the terminal alike."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from quantstudy.analysis.budget import Criterion, Judgement
+from quantstudy.analysis.results import Results
+from quantstudy.analysis.verdict import Pick, Verdict
+from quantstudy.analysis.wording import in_unit, name_some, with_interval
+from quantstudy.runs.records import VariantKey
+
+_GOALS = {"latency": "Latency", "throughput": "Throughput per device", "memory": "Memory"}
+_GAINS = {"latency": "as fast as", "throughput": "the throughput of", "memory": "smaller than"}
+
+
+class Advice(NamedTuple):
+    goal: str
+    measure: str
+    headline: str
+    details: list[str]
+    serve: VariantKey | None
+
+
+def advise(results: Results, verdict: Verdict) -> list[Advice]:
+    return [_advice(results, verdict, pick) for pick in verdict.picks]
+
+
+def describe_budget(results: Results, verdict: Verdict) -> str:
+    if not results.study.tasks:
+        return "Accuracy was not measured, so it rules nothing out."
+    if not verdict.budget:
+        return "There is no accuracy budget, so accuracy rules nothing out."
+    parts = [
+        f"{status.capitalize()}: {name_some(names, 8)}."
+        for status in ("within", "undecided", "outside")
+        if (names := [name for name, each in verdict.judgements.items() if each.status == status])
+    ]
+    return " ".join([f"The accuracy budget is {verdict.budget.describe()} on every task.", *parts])
+
+
+def describe_criterion(criterion: Criterion) -> str:
+    name, unit = ("recovery", "%") if criterion.measure == "recovery" else ("KL", "")
+    return f"{name} {with_interval(criterion.interval, unit)} on {criterion.task}"
+
+
+def _advice(results: Results, verdict: Verdict, pick: Pick) -> Advice:
+    goal = pick.contest.goal
+
+    def label(key: VariantKey | None) -> str:
+        return "" if key is None else key.scheme if goal == "memory" else str(key)
+
+    headline = {
+        "switch": f"Serve {label(pick.best)}",
+        "keep": f"Keep {'the ' * (results.reference == 'baseline')}{label(pick.best)}",
+        "tie": f"No clear difference: keep {'the ' * (results.reference == 'baseline')}{label(pick.against)}",
+        "no reference": f"{label(pick.best)} leads, with no reference to compare with",
+        "none": "No variant qualifies",
+    }[pick.outcome]
+
+    def details() -> Iterator[str]:
+        if pick.gain:
+            size = in_unit(pick.gain.value, "x") if goal == "memory" else with_interval(pick.gain, "x")
+            subject = f"{label(pick.best)} is " if pick.outcome == "tie" else ""
+            yield f"{subject}{size} {_GAINS[goal]} {label(pick.against)}."
+        if pick.best and pick.outcome == "switch" and (cost := _cost(verdict.judgements.get(pick.best.scheme))):
+            yield f"It costs, at worst, {cost}."
+        if pick.outcome == "no reference":
+            yield "Its gain and its cost in accuracy are unknown."
+        if pick.outcome == "none":
+            yield "None was measured, or none met the SLO and the budget."
+        if ties := [label(key) for key in pick.ties if pick.outcome != "tie" or key != pick.against]:
+            yield f"Tied with {name_some(ties)}."
+        if pick.outcome == "keep" and not pick.hopeful:
+            others = verdict.judgements.values()
+            if others and all(each.status == "outside" for each in others):
+                yield "Every other scheme is outside the accuracy budget."
+            else:
+                yield "No scheme within the budget does better." if others else "No other scheme does better."
+        if pick.hopeful and pick.hopeful_gain:
+            size = in_unit(pick.hopeful_gain.value, "x") if goal == "memory" else with_interval(pick.hopeful_gain, "x")
+            yield f"{label(pick.hopeful)} would gain {size} more, but {_doubt(verdict.judgements[pick.hopeful.scheme])}."
+
+    serve = pick.against if pick.outcome == "tie" else pick.best
+    return Advice(_GOALS[goal], pick.contest.measure, headline, list(details()), serve)
+
+
+def _cost(judgement: Judgement | None) -> str:
+    return describe_criterion(judgement.deciding) if judgement and judgement.deciding else ""
+
+
+def _doubt(judgement: Judgement) -> str:
+    if not judgement.deciding:
+        return "its accuracy has not been measured against the reference"
+    needs = [each.items_needed for each in judgement.criteria if each.status == "undecided"]
+    remedy = f"; about {max(filter(None, needs)):,} items would decide it" if all(needs) else ""
+    return f"its accuracy is undecided: {describe_criterion(judgement.deciding)}{remedy}"

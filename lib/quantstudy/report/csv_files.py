@@ -1,0 +1,24 @@
+"""The run's figures for programs and spreadsheets."""
+
+from typing import Any
+
+from quantstudy.analysis.budget import judge_schemes
+from quantstudy.analysis.results import Results
+
+
+def csv_files(results: Results) -> dict[str, str]:
+    statuses = {name: each.status for name, each in judge_schemes(results, results.study.accuracy_budget).items()}
+    variants = results.variants.assign(
+        compiled=results.variants["compiled"].map({True: "true", False: "false"}),
+        accuracy_budget=results.variants["scheme"].map(statuses),
+    )
+    files = {}
+    for name, frame in [("results.csv", results.figures), ("variants.csv", variants)]:
+        texts = {column: frame[column].map(_as_text) for column in frame.select_dtypes(exclude="number")}
+        files[name] = frame.assign(**texts).to_csv(index=False, lineterminator="\n")
+    return files
+
+
+def _as_text(cell: Any) -> Any:
+    """A spreadsheet would run a name such as `=cmd()` as a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell

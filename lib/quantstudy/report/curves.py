@@ -1,0 +1,191 @@
+"""Plots of one quantity against another. Each function returns as many as the run has data for, which may be none."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from quantstudy.analysis.results import Results
+from quantstudy.analysis.verdict import heaviest, lightest
+from quantstudy.analysis.wording import name_some, number
+from quantstudy.report.chart import MARKERS, Chart, add_legend, colours, marker, new_figure, plain_log_scale, plot_style
+from quantstudy.study.workloads import Workload
+
+_ENDS = ["value", "low", "high"]
+
+
+def tradeoff_charts(results: Results) -> list[Chart]:
+    """Speed against each scheme's worst recovery, with the variants that no other beats in both."""
+    recoveries = [results.pick(task.task, f"recovery_{metric.name}") for task, metric in results.leading_metrics()]
+    workloads = {each.name: each for each in (lightest(results), heaviest(results)) if each and not each.rate}
+    if not workloads or all(rows.empty for rows in recoveries):
+        return []
+    worst = pd.concat(recoveries).sort_values("value").drop_duplicates("scheme")[["scheme", *_ENDS]]
+    own = pd.DataFrame([[results.reference, 100.0, 100.0, 100.0]], columns=worst.columns)
+    points = {
+        name: pd.concat([own, worst]).merge(results.pick(name, "output_throughput"), on="scheme", suffixes=("_x", "_y"))
+        for name in workloads
+    }
+    fronts = {name: pareto_front(rows) for name, rows in points.items()}
+    leaders = list(dict.fromkeys(scheme for front in fronts.values() for scheme in front["scheme"]))
+    title = f"Nothing is both faster and more accurate than {name_some(leaders)}, going by the estimates"
+    shown = _shown(results, pd.concat(points.values()), leaders)
+    with plot_style():
+        figure = new_figure(title, 4.6)
+        for axes, (name, rows) in zip(figure.subplots(1, len(points), squeeze=False)[0], points.items(), strict=True):
+            axes.plot(fronts[name]["value_x"], fronts[name]["value_y"], color="black", linewidth=1, linestyle="--")
+            _scatter(axes, rows, results, shown)
+            axes.set(xlabel="recovery on its worst task (%), higher is better", ylim=(0, None))
+            axes.set_ylabel(f"{name}: output tokens/s, higher is better")
+        add_legend(figure, shown, _modes(pd.concat(points.values())), results.schemes)
+    return [Chart(figure, title, "Output tokens per second against recovery, with the Pareto front dashed.")]
+
+
+def pareto_front(points: pd.DataFrame) -> pd.DataFrame:
+    ordered = points.sort_values(["value_x", "value_y"], ascending=False)
+    return ordered[ordered["value_y"] > ordered["value_y"].cummax().shift(fill_value=-np.inf)]
+
+
+def divergence_charts(results: Results) -> list[Chart]:
+    rows = results.figures[(results.figures["metric"] == "kl") & (results.figures["value"] > 0)]
+    if rows.empty:
+        return []
+    tokens = {
+        task.task: sum(task.divergence.tokens)
+        for each in results.scores.values()
+        for task in each.tasks
+        if task.divergence
+    }
+    task = max(rows["workload"], key=tokens.__getitem__)
+    bits = results.variants.groupby("scheme")["bits_per_weight"].first()
+    points = rows[rows["workload"] == task].rename(columns={end: f"{end}_y" for end in _ENDS})
+    points = points.assign(mode="graphs", **{f"{end}_x": points["scheme"].map(bits) for end in _ENDS})
+    least, most = (points.loc[index] for index in (points["value_y"].idxmin(), points["value_y"].idxmax()))
+    title = f"On {task}, {least['scheme']} stays closest to {results.reference} (KL {number(least['value_y'])})"
+    title += f" and {most['scheme']} strays furthest ({number(most['value_y'])})" if len(points) > 1 else ""
+    floor = results.figures.query("metric == 'mode_kl' and scheme == @results.reference and value > 0")["value"]
+    shown = _shown(results, points, [least["scheme"], most["scheme"]])
+    with plot_style():
+        figure = new_figure(title, 4.4)
+        axes = figure.subplots()
+        _scatter(axes, points, results, shown)
+        if not floor.empty:
+            axes.axhline(floor.max(), color="black", linewidth=1, linestyle="--")
+            note = f" floor: {results.reference} against itself in another mode"
+            axes.text(0, floor.max(), note, transform=axes.get_yaxis_transform(), va="bottom", fontsize=9)
+        plain_log_scale(axes, "y")
+        axes.set(
+            xlabel="bits per weight, embeddings included; lower is smaller", ylabel="mean KL (nats), lower is better"
+        )
+        add_legend(figure, shown, [], results.schemes)
+    return [Chart(figure, title, "Mean KL divergence against bits per weight, on a logarithmic scale.")]
+
+
+def load_charts(results: Results) -> list[Chart]:
+    """Total throughput against each user's speed, over the loads of one shape of request."""
+    charts = []
+    for workloads in _sweeps(results, lambda each: None if each.rate else each.shape, lambda each: each.concurrency):
+        rows = pd.concat(
+            results.pick(each.name, "median_tpot_ms").merge(
+                results.pick(each.name, "output_throughput"), on=["scheme", "mode"], suffixes=("_x", "_y")
+            )
+            for each in workloads
+        )
+        rows = rows.assign(value_x=1000 / rows["value_x"], low_x=1000 / rows["high_x"], high_x=1000 / rows["low_x"])
+        top = rows.iloc[int(rows["value_y"].argmax())]
+        title = (
+            f"The most throughput is {number(top['value_y'])} tokens/s, from {top['scheme']} ({top['mode']}), "
+            f"where each user gets {number(top['value_x'])}"
+        )
+        users = ", ".join(str(each.concurrency) for each in workloads)
+        labels = (
+            f"tokens/s for each user at a concurrency of {users}; higher is better",
+            "total output tokens/s, higher is better",
+        )
+        charts.append(_lines(results, title, [(rows, *labels)]))
+    return charts
+
+
+def length_charts(results: Results) -> list[Chart]:
+    charts = []
+    for swept, other, words in [
+        ("input_tokens", "output_tokens", "prompt"),
+        ("output_tokens", "input_tokens", "answer"),
+    ]:
+
+        def family(each: Workload, other: str = other) -> object:
+            return getattr(each, other), each.concurrency, each.rate, each.prompts
+
+        for workloads in _sweeps(results, family, attrgetter(swept)):
+            panels = [
+                (_over(results, workloads, swept, metric), f"{words} length (tokens)", f"{label} (ms), lower is better")
+                for metric, label in [("median_ttft_ms", "median TTFT"), ("median_tpot_ms", "median TPOT")]
+            ]
+            first, last = (
+                results.pick(each.name, "median_e2el_ms")["value"].median() for each in (workloads[0], workloads[-1])
+            )
+            lengths = [getattr(each, swept) for each in workloads]
+            title = f"From {words}s of {lengths[0]:,} to {lengths[-1]:,} tokens, a typical variant's latency grows {last / first:.1f}×"
+            charts.append(_lines(results, title, panels))
+    return charts
+
+
+def _over(results: Results, workloads: list[Workload], swept: str, metric: str) -> pd.DataFrame:
+    return pd.concat(
+        results.pick(each.name, metric)
+        .rename(columns={end: f"{end}_y" for end in _ENDS})
+        .assign(**{f"{end}_x": getattr(each, swept) for end in _ENDS})
+        for each in workloads
+    )
+
+
+def _sweeps(
+    results: Results, family: Callable[[Workload], object], along: Callable[[Workload], int]
+) -> list[list[Workload]]:
+    families: dict[object, dict[int, Workload]] = defaultdict(dict)
+    for workload in results.workloads:
+        if family(workload) is not None:
+            families[family(workload)].setdefault(along(workload), workload)
+    return [[each[key] for key in sorted(each)] for each in families.values() if len(each) > 1][:4]
+
+
+def _lines(results: Results, title: str, panels: list[tuple[pd.DataFrame, str, str]]) -> Chart:
+    shown, colour = _shown(results, panels[0][0], []), colours(results.schemes)
+    with plot_style():
+        figure = new_figure(title, 4.6)
+        for axes, (rows, across, up) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
+            for (scheme, mode), own in rows[rows["scheme"].isin(shown)].groupby(["scheme", "mode"]):
+                style = ":" if mode == "eager" else "-"
+                axes.plot(own["value_x"], own["value_y"], color=colour[scheme], linewidth=1, linestyle=style)
+            _scatter(axes, rows, results, shown)
+            axes.set(xlabel=across, ylabel=up, xlim=(0, None), ylim=(0, None))
+        add_legend(figure, shown, _modes(panels[0][0]), results.schemes)
+    return Chart(figure, title, "; ".join(f"{up} against {across}" for _, across, up in panels) + ".")
+
+
+def _scatter(axes: Any, rows: pd.DataFrame, results: Results, shown: list[str]) -> None:
+    """Schemes beyond those shown are small grey dots."""
+    colour = colours(results.schemes)
+    for row in rows.replace([np.inf, -np.inf], np.nan).itertuples():
+        if row.scheme not in shown:
+            axes.plot(row.value_x, row.value_y, ".", color="#bbbbbb", zorder=1)
+            continue
+        whiskers = {"color": colour[row.scheme], "linewidth": 1, "alpha": 0.45}
+        axes.plot([row.low_x, row.high_x], [row.value_y] * 2, **whiskers)
+        axes.plot([row.value_x] * 2, [row.low_y, row.high_y], **whiskers)
+        axes.plot(row.value_x, row.value_y, color=colour[row.scheme], zorder=3, **marker(row.mode))
+
+
+def _shown(results: Results, rows: pd.DataFrame, first: list[str]) -> list[str]:
+    """In a long study, the schemes that matter most and whose colours differ."""
+    present, colour = set(rows["scheme"]), colours(results.schemes)
+    ranked = [results.reference, *first, *rows.sort_values("value_y", ascending=False)["scheme"]]
+    chosen = {colour[name]: name for name in reversed(ranked) if name in present}
+    return [name for name in results.schemes if name in chosen.values()]
+
+
+def _modes(rows: pd.DataFrame) -> list[str]:
+    return [mode for mode in MARKERS if mode in set(rows["mode"])]

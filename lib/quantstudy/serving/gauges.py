@@ -1,0 +1,77 @@
+"""Runs inside each vLLM worker, and measures what only it can: compiling, its device's memory, its operators."""
+
+import contextlib
+import os
+import resource
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from vllm.compilation import decorators
+
+_PROBE_BYTES = 2**29  # ten times a large GPU's cache
+_PYTHON = "Python, between operators"
+
+_monitor = decorators.monitor_torch_compile
+_compilations: list[float] = []
+_peak_before_probe = 0
+
+
+@contextlib.contextmanager
+def _timed_monitor(*args: Any, **kwargs: Any) -> Iterator[None]:
+    """Servers compile side by side. Where they crowd each other, processor time is what one alone would have taken."""
+    began, used = time.perf_counter(), sum(os.times()[:4])
+    with _monitor(*args, **kwargs):
+        yield
+    _compilations.append(min(time.perf_counter() - began, sum(os.times()[:4]) - used))
+
+
+# vLLM's own figure stays at 0 on a CPU. This module is imported before the model is loaded.
+decorators.monitor_torch_compile = _timed_monitor
+
+
+def compile_seconds() -> float:
+    return sum(_compilations)
+
+
+def peak_bytes(device: torch.device) -> int:
+    if device.type == "cpu":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return max(_peak_before_probe, torch.cuda.max_memory_allocated(device))
+
+
+def gpu_bandwidth(device: torch.device) -> float | None:
+    """Bytes read in a second, at best. None if there is no room to try."""
+    global _peak_before_probe
+    _peak_before_probe = peak_bytes(device)
+    try:
+        values = torch.ones(_PROBE_BYTES // 4, device=device)
+    except torch.OutOfMemoryError:
+        return None
+    times = []
+    for _ in range(5):
+        torch.cuda.synchronize(device)
+        began = time.perf_counter()
+        for _ in range(20):
+            values.sum()
+        torch.cuda.synchronize(device)
+        times.append((time.perf_counter() - began) / 20)
+    del values
+    torch.cuda.reset_peak_memory_stats(device)
+    return _PROBE_BYTES / min(times)
+
+
+def operators(profiler: Any, device: torch.device) -> dict[str, tuple[float, int]]:
+    """Each operator's own seconds and calls in the last profile. On a GPU, each kernel's."""
+    totals: dict[str, tuple[float, int]] = {}
+    for event in profiler.key_averages():
+        if device.type == "cpu":
+            name, micros = _PYTHON if event.is_user_annotation else event.key, event.self_cpu_time_total
+        elif event.device_type.name == "CUDA" and not event.is_user_annotation:
+            name, micros = event.key, event.self_device_time_total
+        else:
+            continue
+        seconds, calls = totals.get(name, (0.0, 0))
+        totals[name] = (seconds + micros / 1e6, calls + event.count)
+    return totals

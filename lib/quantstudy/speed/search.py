@@ -1,0 +1,48 @@
+"""The highest arrival rate at which a server meets an SLO."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from quantstudy.runs.records import Block, Probe, RateSearch, VariantKey
+from quantstudy.study.workloads import Workload
+
+_RESOLUTION = 1.1  # the search ends when the rates that met and missed are this close
+_LOWEST_SHARE = 1 / 16  # of the saturated rate; below it, requests hardly ever meet each other
+_FEWEST_REQUESTS = 20
+
+
+def search_rate(
+    key: VariantKey, workload: Workload, most_in_flight: int, time_block: Callable[[Workload], Block]
+) -> Iterator[RateSearch]:
+    """Yields after each probe, so that several variants can take turns.
+
+    It starts at the rate of a full server: a short probe above that could pass, and the queue would grow without end.
+    """
+    slo = workload.slo
+    assert slo
+
+    def load(concurrency: int, requests: int, rate: float | None = None) -> Block:
+        return time_block(workload.model_copy(update={"concurrency": concurrency, "requests": requests, "rate": rate}))
+
+    def within_slo(block: Block) -> int:
+        return int(slo.is_met_by(np.array(block.ttft_ms), np.array(block.tpot_ms)).sum())
+
+    full = load(most_in_flight, 2 * most_in_flight)
+    rate = 2 * most_in_flight / full.seconds
+    search = RateSearch(scheme=key.scheme, mode=key.mode, workload=workload.name, saturated_rate=rate)
+    is_hopeless = not within_slo(load(1, 3))  # not even alone
+    yield search
+    while not is_hopeless and rate >= _LOWEST_SHARE * search.saturated_rate:
+        requests = max(_FEWEST_REQUESTS, math.ceil(100 / (100 - slo.percentile)), math.ceil(rate * slo.search_seconds))
+        probe = Probe(rate=rate, requests=requests, within_slo=within_slo(load(most_in_flight, requests, rate)))
+        search.probes.append(probe)
+        if 100 * probe.within_slo >= slo.percentile * requests:
+            search.met = rate
+        else:
+            search.missed = rate
+        yield search
+        if search.missed is None or search.missed <= _RESOLUTION * search.met:
+            return
+        rate = math.sqrt(search.met * search.missed) if search.met else rate / 2
