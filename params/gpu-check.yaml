@@ -23,4 +23,5 @@ schemes:
 modes: [eager, graphs, compiled]
 calibration: {samples: 32, length: 256}
 rounds: 3
+precision: off
 limit: 100

@@ -9,5 +9,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
-    """No test reads or fills the user's cache."""
+    """No test reads or fills the user's cache, or waits for another's cores: none depends on its timings."""
+    os.environ["QUANTSTUDY_LOCKS"] = str(tmp_path_factory.mktemp("locks"))
+    os.environ["OMP_NUM_THREADS"] = "1"
     os.environ["QUANTSTUDY_CACHE"] = str(tmp_path_factory.mktemp("cache"))

@@ -1,11 +1,16 @@
 """The command: a thin door to the notebooks. Each subcommand imports only what it needs, so that `plan` is quick."""
 
+import contextlib
+import os
 import sys
+from pathlib import Path
 from typing import Any
 
 import click
 
+from quantstudy import installing
 from quantstudy.errors import BadInputError, ExplainedError, OverBudgetError
+from quantstudy.runs.files import write_atomically
 
 
 class _Commands(click.Group):
@@ -34,6 +39,7 @@ def main() -> None:
 @click.argument("file")
 def study(file: str) -> None:
     """Run a study and write its report."""
+    installing.move_to_vllm()
     from quantstudy.planning.plan import make_plan
     from quantstudy.study.reading import find_study_file, read_study
 
@@ -52,14 +58,15 @@ def study(file: str) -> None:
 @click.option("--download", is_flag=True, help="Fetch the models and data, for a machine that will be offline.")
 def plan(file: str, as_json: bool, assume_gpu: str | None, download: bool) -> None:
     """Check a study from configs alone, and list its variants."""
-    import contextlib
-
+    installing.move_to_vllm()
+    from quantstudy.execute.cluster.nodes import machine_for
     from quantstudy.planning.describe import describe_plan, plan_as_json
     from quantstudy.planning.plan import make_plan
     from quantstudy.study.machine import detect_machine
     from quantstudy.study.reading import find_study_file, read_study
 
-    planned = make_plan(read_study(find_study_file(file)), detect_machine(assume_gpu))
+    parameters = read_study(find_study_file(file))
+    planned = make_plan(parameters, detect_machine(assume_gpu) if assume_gpu else machine_for(parameters))
     click.echo(plan_as_json(planned) if as_json else describe_plan(planned, commands=True))
     planned.require_something_to_run()
     if download:
@@ -71,10 +78,105 @@ def plan(file: str, as_json: bool, assume_gpu: str | None, download: bool) -> No
 
 
 @main.command()
-@click.argument("run")
-def report(run: str) -> None:
-    """Render a run's report again."""
-    from quantstudy.execute.notebooks import render_report
+@click.argument("runs", nargs=-1, required=True)
+@click.option("--output", type=Path, help="Where a comparison goes; by default comparison.html, beside the first run.")
+def report(runs: tuple[str, ...], output: Path | None) -> None:
+    """Render a run's report again, or compare several."""
     from quantstudy.runs.folder import Run
 
-    click.echo(render_report(Run(run)))
+    opened = [Run(run) for run in runs]
+    if len(opened) == 1:
+        from quantstudy.execute.notebooks import render_report
+
+        page, output = render_report(opened[0]).read_text(encoding="utf-8"), output or opened[0].report
+    else:
+        from quantstudy.analysis.results import Results
+        from quantstudy.report.comparison import comparison_page
+
+        page = comparison_page([Results(run) for run in opened])
+        output = output or opened[0].folder.parent / "comparison.html"
+    try:
+        write_atomically(output, page)
+    except OSError as error:
+        raise BadInputError(f"Cannot write {output}: {error.strerror}. Choose another --output.") from None
+    click.echo(output)
+
+
+@main.command()
+@click.argument("run")
+@click.argument("scheme")
+@click.argument("folder", type=Path)
+@click.option("--mode", type=click.Choice(["eager", "graphs", "compiled"]), help="By default, the verdict's.")
+def export(run: str, scheme: str, folder: Path, mode: str | None) -> None:
+    """Write a scheme's checkpoint or config, ready to deploy."""
+    from quantstudy.analysis.results import Results
+    from quantstudy.execute import exporting
+
+    click.echo(exporting.export(Results(run), scheme, folder, mode))
+
+
+@main.command()
+@click.argument("run")
+@click.option("--name", help="Of the published folder; by default, the run's.")
+@click.option("--to", "reports", type=Path, default="reports", show_default=True)
+def publish(run: str, name: str | None, reports: Path) -> None:
+    """Copy a report and its data to reports/, and write their index."""
+    from quantstudy.analysis.results import Results
+    from quantstudy.execute import publishing
+
+    click.echo(publishing.publish(Results(run), reports, name))
+
+
+@main.command()
+@click.argument("action", type=click.Choice(["list", "clear"]), default="list")
+@click.argument("names", nargs=-1)
+def cache(action: str, names: tuple[str, ...]) -> None:
+    """List the cached checkpoints and compiled graphs, or clear the named ones or all."""
+    from quantstudy.runs.cache import cache_entries, cache_folder, clear_cache
+    from quantstudy.runs.devices import devices_in_use
+    from quantstudy.units import format_bytes
+
+    if action == "clear" and (holder := devices_in_use()):
+        raise BadInputError(f"The cache may be in use by {holder}. Clear it when that has ended.")
+    entries = clear_cache(list(names)) if action == "clear" else cache_entries()
+    for entry in entries:
+        click.echo(f"{format_bytes(entry.size):>9}  {entry.name}")
+    total = format_bytes(sum(entry.size for entry in entries))
+    click.echo(f"{total:>9}  {'cleared from' if action == 'clear' else 'in'} {cache_folder()}")
+
+
+@main.command()
+def schema() -> None:
+    """Print the JSON Schema of study files."""
+    from quantstudy.study.schema import study_schema
+
+    click.echo(study_schema())
+
+
+@main.command()
+def setup() -> None:
+    """Build the pinned environment, which studies then use if this one has no vLLM."""
+    installing.run_in_pinned_environment(["exec", "echo", "The pinned environment is ready."])
+
+
+@main.command()
+@click.argument("folder", type=Path, default=".")
+@click.option("--study", "name", default="quick", show_default=True, help="The ready study to start from.")
+def init(folder: Path, name: str) -> None:
+    """Copy the notebooks and a study into a folder, to edit."""
+    from quantstudy.study.reading import find_study_file
+
+    click.echo("\n".join(map(str, installing.init(folder, find_study_file(name)))))
+
+
+@main.command("exec", context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
+@click.argument("command", nargs=-1, required=True)
+def execute(command: tuple[str, ...]) -> None:
+    """Run any command in the environment that studies use, such as `jupyter lab`."""
+    from quantstudy.processes.child import child_environment
+
+    installing.move_to_vllm()
+    try:
+        os.execvpe(command[0], command, child_environment())
+    except OSError as error:
+        raise BadInputError(f"Cannot run {command[0]}: {error.strerror}. Check its name.") from None

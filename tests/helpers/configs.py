@@ -56,6 +56,7 @@ W8A8 = _compressed(
 # What stands in for each model that a ready study names.
 STAND_INS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": SMOL_135M,
+    "HuggingFaceTB/SmolLM2-360M-Instruct": _decoder("Llama", 960, 2560, 32, 15, 5, 49152, 8192, tied=True),
     "Qwen/Qwen3-0.6B": QWEN_06B,
     "Qwen/Qwen2.5-7B-Instruct": QWEN_7B,
     "mistralai/Mistral-7B-Instruct-v0.3": MISTRAL_7B,

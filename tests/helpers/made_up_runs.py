@@ -1,29 +1,51 @@
 """Runs with known answers, for testing the analysis and the report."""
 
+import numpy as np
 from helpers.configs import SMOL_135M, plan_for, write_config
-from quantstudy.runs.folder import Run, release
+from quantstudy.runs.folder import Run
 from quantstudy.runs.provenance import provenance
-from quantstudy.runs.records import Block, GroupResult, Layer, Outcome, Proof
+from quantstudy.runs.records import (
+    Block,
+    Check,
+    Continuation,
+    Divergence,
+    Failure,
+    GroupResult,
+    Layer,
+    Metric,
+    Outcome,
+    Proof,
+    Scores,
+    TaskScore,
+)
+
+FAILURE = Failure(stage="starting", error="OSError: no", meaning="It broke.", remedy="Mend it.", log="/a/b/serve.log")
+WORKLOADS = [{"name": "latency"}, {"name": "throughput", "concurrency": 8}]
 
 
-def block(scheme, mode, seconds, round, group=1):
-    return Block(
-        scheme=scheme,
-        mode=mode,
-        workload="latency",
-        group=group,
-        round=round,
-        machine="machine",
-        start=f"{scheme}-{mode}",
-        began=0,
-        seconds=seconds,
-        input_tokens=30,
-        output_tokens=11,
-        ttft_ms=[200 * seconds],
-        e2el_ms=[1000 * seconds],
-        client_cpu_share=0,
-        preemptions=0,
-    )
+def block(scheme, mode, seconds, round, group=1, workload="latency", requests=1, **more):
+    fields = {
+        "scheme": scheme,
+        "mode": mode,
+        "workload": workload,
+        "group": group,
+        "round": round,
+        "machine": "machine",
+        "start": f"{scheme}-{mode}",
+        "began": 0,
+        "seconds": seconds,
+        "input_tokens": 30,
+        "output_tokens": 11,
+        "ttft_ms": [200 * seconds] * requests,
+        "e2el_ms": [1000 * seconds] * requests,
+        "client_cpu_share": 0,
+        "preemptions": 0,
+    }
+    return Block(**fields | more)
+
+
+def wobble(scheme, round):
+    return 1 + 0.05 * ((round + len(scheme)) % 3 - 1)
 
 
 def outcome(scheme, mode, cudagraph_mode="NONE"):
@@ -38,24 +60,64 @@ def outcome(scheme, mode, cudagraph_mode="NONE"):
         kv_cache_dtype="auto",
         kv_cache_tokens=1000,
     )
-    return Outcome(scheme=scheme, mode=mode, start="start", startup_seconds=1, proof=proof)
+    said = Continuation(prompt="Say", tokens=[" my", " name", f" {scheme}"])
+    check = Check(against=None, decode_gap=0, continuations=[said])
+    return Outcome(scheme=scheme, mode=mode, start="start", startup_seconds=1, proof=proof, check=check)
+
+
+def scores(scheme, loss, items=200):
+    """A perplexity that is `loss` nats a word above the baseline's."""
+    words = np.full(items, 50.0)
+    extra = loss * np.random.default_rng(len(scheme)).normal(1, 0.5, items)
+    logprobs = -words * (np.random.default_rng(0).normal(3, 0.5, items) + extra)
+    metric = Metric(
+        name="word_perplexity",
+        value=np.exp(-logprobs.sum() / words.sum()),
+        stderr=None,
+        higher_is_better=False,
+        aggregation="perplexity",
+        numerators=logprobs,
+        denominators=words,
+    )
+    spread = (loss, loss / 2, loss * 2)
+    divergence = Divergence(tokens=words, kl=abs(extra) * 50, top1_agreements=words - 1, median=spread, p99=spread)
+    task = TaskScore(
+        task="text",
+        entry="builtin",
+        items=[str(item) for item in range(items)],
+        metrics=[metric],
+        num_fewshot=0,
+        chat_template=False,
+        divergence=divergence if loss else None,
+    )
+    return Scores(scheme=scheme, mode="eager", context_length=512, add_bos=False, tasks=[task], seconds={"builtin": 1})
 
 
 def empty_run(folder, gpus=None, **parameters):
-    plan = plan_for(write_config(folder / "model", SMOL_135M), gpus, workloads=[{"name": "latency"}], **parameters)
-    run = Run.create(folder / "run", plan.model_dump(mode="json"), provenance())
-    release(run.folder)
-    return run, plan
+    own = {"workloads": WORKLOADS[:1], "output_dir": str(folder), "name": "run"}
+    model = folder / "model"
+    plan = plan_for(str(model) if model.exists() else write_config(model, SMOL_135M), gpus, **own | parameters)
+    return Run.create(plan.study.run_folder, plan.model_dump(mode="json"), provenance()), plan
 
 
-def timed_run(folder, seconds, gpus=None, **parameters):
+def timed_run(folder, seconds, gpus=None, losses=None, failed=(), **parameters):
     """`seconds` gives the time of a block for a scheme, a mode and a round."""
     run, plan = empty_run(folder, gpus, **parameters)
     for group in plan.groups:
         graphs = {key: "FULL_DECODE_ONLY" if gpus and key.mode != "eager" else "NONE" for key in group.variants}
-        outcomes = [outcome(*key, graphs[key]) for key in group.variants]
-        blocks = [
-            block(*key, seconds(*key, round), round, group.number) for key in group.variants for round in range(6)
+        outcomes = [
+            Outcome(**key._asdict(), failure=FAILURE) if key.scheme in failed else outcome(*key, graphs[key])
+            for key in group.variants
         ]
-        run.save(GroupResult(number=group.number, outcomes=outcomes, blocks=blocks))
+        blocks = [
+            block(*key, seconds(*key, round), round, group.number, each.name, each.concurrency, repeat=group.repeat)
+            for each in plan.workloads
+            for key in group.variants
+            for round in range(6)
+            if key.scheme not in failed
+        ]
+        run.save(GroupResult(number=group.number, repeat=group.repeat, outcomes=outcomes, blocks=blocks))
+    for scheme in plan.ready_schemes if losses is not None else []:
+        if scheme.name not in failed:
+            run.save(scores(scheme.name, losses.get(scheme.name, 0)))
     return run

@@ -1,10 +1,10 @@
-"""Tiny real models. The dense one is trained a little, so that its perplexity tells right weights from wrong ones."""
+"""Tiny real models. The dense one learns some of the built-in tasks, so its scores tell right weights from wrong."""
 
 import json
 import shutil
 
 import torch
-from quantstudy.study.builtin_text import calibration_paragraphs
+from quantstudy.study.builtin_text import calibration_paragraphs, evaluation_paragraphs
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoModelForCausalLM, LlamaConfig, MixtralConfig, PreTrainedTokenizerFast
@@ -40,7 +40,7 @@ def _tokenizer():
 def _train_and_save(config, folder, steps):
     torch.manual_seed(0)
     tokenizer, model = _tokenizer(), AutoModelForCausalLM.from_config(config)
-    tokens = torch.tensor(tokenizer.encode("<end>".join(calibration_paragraphs())))
+    tokens = torch.tensor(tokenizer.encode("<end>".join(evaluation_paragraphs())))
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     for _ in range(steps):
         batch = torch.stack([tokens[start : start + 96] for start in torch.randint(len(tokens) - 96, (8,))])
@@ -53,7 +53,7 @@ def _train_and_save(config, folder, steps):
 
 
 def write_dense(folder):
-    return _train_and_save(LlamaConfig(**_SIZES), folder, steps=200)
+    return _train_and_save(LlamaConfig(**_SIZES), folder, steps=300)
 
 
 def write_mixture_of_experts(folder):
@@ -92,4 +92,12 @@ def write_int4(source, folder, format, group_size=64):
     quantization = {"quant_method": format, "bits": 4, "group_size": group_size} | own
     config = json.loads((folder / "config.json").read_text()) | {"quantization_config": quantization}
     (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def write_damaged(source, folder):
+    """The model with the rows of every down projection in reverse: it loads and runs, and is wrong."""
+    tensors = load_file(shutil.copytree(source, folder) / "model.safetensors")
+    damaged = {name: each.flip(0) if name.endswith("down_proj.weight") else each for name, each in tensors.items()}
+    save_file(damaged, folder / "model.safetensors", {"format": "pt"})
     return folder

@@ -109,7 +109,7 @@ def test_vllm_accepts_every_command_and_resolves_it_as_labelled(study, gpus, pla
         assert (answer["dtype"], answer["kv_cache_dtype"]) == (scheme.dtype, scheme.kv_cache_dtype), key
         assert (answer["devices"], answer["prefix_caching"]) == (scheme.devices, False), key
         if key.mode != "eager":  # a batch larger than every graph would run without one
-            assert all(each.concurrency <= answer["largest_graph"] for each in plan.study.workloads), key
+            assert all(each.concurrency <= answer["largest_graph"] for each in plan.workloads), key
 
 
 @pytest.mark.parametrize(("study", "gpus"), STUDIES)

@@ -1,11 +1,15 @@
 import ast
+import json
 
+import jsonschema
 import nbformat
 import pytest
 from helpers.studies import ROOT
 from quantstudy.errors import BadInputError
+from quantstudy.study.bundled import READY_STUDIES, SCHEMA
 from quantstudy.study.parameters import Study
-from quantstudy.study.reading import check_study, read_study
+from quantstudy.study.reading import check_study, read_study, read_values
+from quantstudy.study.schema import study_schema
 
 CLEAN = "model: m\nschemes: [int8wo, bnb-nf4]\nmodes: [eager]\nlimit: 200\ntrust_remote_code: false\n"
 
@@ -76,3 +80,17 @@ def test_the_notebook_lists_every_parameter_with_its_real_default():
     values = {line.targets[0].id: ast.literal_eval(line.value) for line in ast.parse(source).body}
     assert set(values) == set(Study.model_fields)
     assert check_study(values).model_dump() == check_study({"model": values["model"]}).model_dump()
+
+
+def test_the_shipped_schema_is_current_takes_the_ready_studies_and_refuses_mistakes():
+    assert SCHEMA.read_text().strip() == study_schema(), "./run schema > params/study.schema.json"
+    validator = jsonschema.Draft202012Validator(json.loads(study_schema()))
+    for path in READY_STUDIES.glob("*.yaml"):
+        validator.validate(read_values(path)[0])
+    for mistake in [{"shemes": []}, {"modes": ["fast"]}, {"rounds": 0}, {"workloads": [{"name": "a", "rat": 1}]}]:
+        assert not validator.is_valid({"model": "m"} | mistake)
+
+
+def test_the_manual_has_every_parameter():
+    manual = (ROOT / "docs/parameters.md").read_text()
+    assert [name for name in Study.model_fields if f"`{name}`" not in manual] == []

@@ -9,8 +9,9 @@ from quantstudy.errors import BadInputError
 from quantstudy.planning import obstacles
 from quantstudy.planning.needs import study_needs
 from quantstudy.planning.plan import make_plan
+from quantstudy.study.bundled import READY_STUDIES
 from quantstudy.study.machine import detect_machine
-from quantstudy.study.reading import READY_STUDIES, read_study
+from quantstudy.study.reading import read_study
 from quantstudy.study.shape import read_shape
 
 NEVER_RUN = [("bnb-int8", "graphs"), ("bnb-int8", "compiled"), ("int8dq", "graphs")]
@@ -229,7 +230,7 @@ def test_bad_input_is_refused(model, parameters, message):
         plan_for(model(configs.SMOL_135M), **parameters)
 
 
-@pytest.mark.parametrize("file", sorted(READY_STUDIES.iterdir()), ids=lambda file: file.stem)
+@pytest.mark.parametrize("file", sorted(READY_STUDIES.glob("*.yaml")), ids=lambda file: file.stem)
 def test_every_ready_study_is_ready_on_the_machine_it_asks_for(file, tmp_path, monkeypatch):
     configs.write_stand_ins(tmp_path)
     monkeypatch.chdir(tmp_path)

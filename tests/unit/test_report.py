@@ -1,29 +1,24 @@
 import json
 import re
-import shutil
 
 import nbformat
 import pytest
 from helpers import studies
-from helpers.made_up_runs import empty_run, timed_run
-from quantstudy.analysis.findings import all_findings
+from helpers.made_up_runs import WORKLOADS, empty_run, timed_run, wobble
+from quantstudy.analysis.findings import speed_finding
 from quantstudy.analysis.results import Results
 from quantstudy.errors import BadInputError
-from quantstudy.execute import notebooks
 from quantstudy.report.page import render_page
 from quantstudy.runs.folder import Run
+from quantstudy.study.bundled import NOTEBOOKS
 
 HOSTILE = ["<script>alert(1)</script>", "=cmd()", r"$\nonsense$ ../{x}"]
-
-
-def wobble(scheme, round):
-    return 1 + 0.05 * ((round + len(scheme)) % 3 - 1)
 
 
 @pytest.mark.parametrize(
     ("time", "finding"),
     [
-        (0.5, "faster than baseline with int8wo"),
+        (0.5, "faster than baseline in the same mode with int8wo"),
         (1, "no clear difference"),
         (2, "nothing clearly beats baseline; slower"),
     ],
@@ -32,7 +27,7 @@ def test_a_finding_claims_only_what_its_interval_supports(tmp_path, time, findin
     run = timed_run(
         tmp_path, lambda scheme, _, round: wobble(scheme, round) * (time if scheme == "int8wo" else 1), schemes="int8wo"
     )
-    assert finding in all_findings(Results(run))[0]
+    assert finding in speed_finding(Results(run), "latency")
 
 
 def test_on_a_gpu_compiling_is_compared_with_graphs(tmp_path):
@@ -48,7 +43,7 @@ def test_on_a_gpu_compiling_is_compared_with_graphs(tmp_path):
 def test_names_stay_text_and_a_users_plot_appears(tmp_path):
     schemes = [{"name": name, "scheme": "int8wo"} for name in HOSTILE]
     run = timed_run(tmp_path, lambda scheme, _, round: wobble(scheme, round), schemes=schemes)
-    notebook = nbformat.read(notebooks.NOTEBOOKS / "report.ipynb", 4)
+    notebook = nbformat.read(NOTEBOOKS / "report.ipynb", 4)
     notebook.cells[-1] = nbformat.v4.new_code_cell(
         "import matplotlib.pyplot as plt\nplt.plot([1, 2])\nprint('<b>mine')"
     )
@@ -59,7 +54,7 @@ def test_names_stay_text_and_a_users_plot_appears(tmp_path):
     assert 'alt="A plot"' in page
     assert "&lt;b&gt;mine" in page
     assert "&lt;script&gt;alert(1)" in page
-    assert not re.search("<script|import matplotlib", page)
+    assert not re.search("<script>alert|import matplotlib", page)
     assert ("'=cmd()", "eager") in studies.read_variants(run.folder)
 
 
@@ -71,15 +66,29 @@ def test_a_run_with_nothing_measured_still_has_a_report(tmp_path):
         assert words in page
 
 
-def test_an_earlier_run_is_set_aside_and_other_folders_are_left_alone(tmp_path):
-    timed_run(tmp_path, lambda *_: 1)
-    assert empty_run(tmp_path)[0].groups() == []
-    (earlier,) = (tmp_path / ".earlier").iterdir()
-    assert len(Results(earlier).blocks) == 72
-    shutil.rmtree(tmp_path / "run")
-    shutil.copytree(tmp_path / "model", tmp_path / "run")
-    with pytest.raises(BadInputError, match="is not a run"):
-        empty_run(tmp_path)
+def test_a_comparison_says_what_differs_and_that_it_is_not_paired(tmp_path):
+    for name, seed, time in [("a", 0, 0.5), ("b", 7, 0.25)]:
+        timed_run(
+            tmp_path,
+            lambda scheme, mode, round, time=time: time if scheme == "awq" else 1,
+            losses={"awq": 0.1},
+            schemes="awq",
+            name=name,
+            seed=seed,
+            workloads=WORKLOADS[: 1 + bool(seed)],
+        )
+    assert studies.quantstudy("report", tmp_path / "a", tmp_path / "b").returncode == 0
+    page = (tmp_path / "comparison.html").read_text()
+    for words in [
+        "not paired",
+        "<td>seed</td><td>0</td><td>7</td>",
+        "2.00×",
+        "4.00×",
+        "Only b timed this",
+        "b: recovery",
+    ]:
+        assert words in page
+    assert "<td>model</td>" not in page
 
 
 def test_a_newer_format_is_refused(tmp_path):

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from quantstudy.analysis import accuracy
 from quantstudy.analysis.intervals import over_blocks, paired_proportions, proportion
-from quantstudy.analysis.ratios import Comparison
+from quantstudy.analysis.ratios import Comparison, is_precise
 from quantstudy.analysis.speed import speed_metrics
 from quantstudy.runs.records import Metric
 from scipy import stats
@@ -56,12 +56,55 @@ def test_a_paired_ratio_covers_the_truth_under_drift():
     assert 0.93 <= coverage(ratio, 1.5) <= 0.97
 
 
+def test_stopping_early_keeps_the_coverage():
+    rounds = []
+
+    def ratio(generator):
+        blocks, drift = [], 0
+        for round in range(40):
+            drift += generator.normal(0, 0.05)
+            for key, time in {A: 1, B: 1.5}.items():
+                burst = generator.exponential(0.5) * (generator.random() < 0.05)
+                blocks.append(block(*key, time * math.exp(drift + burst + generator.normal(0, 0.05)), round))
+            if is_precise(blocks, "b", 0.03):
+                break
+        rounds.append(round)
+        return Comparison(blocks).speedup(A, B).interval
+
+    assert 0.93 <= coverage(ratio, 1.5) <= 0.97
+    assert 15 < np.median(rounds) < 35
+
+
+def test_restarts_allow_for_the_spread_between_starts():
+    def ratio(generator):
+        blocks = []
+        for repeat in range(4):
+            own = drifting_group(generator, {A: math.exp(generator.normal(0, 0.1)), B: 1.5}, group=repeat)
+            blocks += [each.model_copy(update={"repeat": repeat}) for each in own]
+        return Comparison(blocks).speedup(A, B).interval
+
+    assert 0.93 <= coverage(ratio, 1.5) <= 0.97
+
+
+def test_no_ratio_spans_two_machines():
+    blocks = [block(*key, 1 + round, round, machine=key[0]) for key in (A, B) for round in range(6)]
+    assert Comparison(blocks).speedup(A, B) is None
+
+
+def test_a_change_in_accuracy_covers_the_truth():
+    def change(generator):
+        gained, lost, _ = generator.multinomial(300, [0.04, 0.07, 0.89])
+        return paired_proportions(gained, lost, 300)
+
+    assert 0.93 <= coverage(change, -0.03) <= 0.97
+
+
 def test_a_chained_ratio_carries_both_variances():
     def ratio(generator):
         blocks = drifting_group(generator, {A: 1, VIA: 2}) + drifting_group(generator, {B: 3, VIA: 4}, group=2)
-        interval, basis = Comparison(blocks).speedup(A, B)
-        assert basis == "chained"
-        return interval
+        found = Comparison(blocks).speedup(A, B)
+        assert found.basis == "chained"
+        return found.interval
 
     assert 0.93 <= coverage(ratio, 1.5) <= 0.97
 

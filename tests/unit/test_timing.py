@@ -1,21 +1,32 @@
 import os
 from collections import Counter
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
+from helpers import made_up_runs
 from helpers.scripted_server import Script, serve
-from quantstudy.analysis.speed import tpot_ms
+from quantstudy.analysis.speed import rate_bracket, speed_metrics
 from quantstudy.runs.records import VariantKey
 from quantstudy.serving.endpoint import ServerError
-from quantstudy.speed.prompts import draw_prompts
-from quantstudy.speed.turns import Contestant, Timer, rotate
-from quantstudy.study.parameters import Workload
+from quantstudy.speed.client import time_requests
+from quantstudy.speed.prompts import Traffic
+from quantstudy.speed.search import search_rate
+from quantstudy.speed.turns import Contestant, Timer, order_of_turns
+from quantstudy.study.reading import check_study
+from quantstudy.study.workloads import Slo, WorkloadEntry
+
+KEY = VariantKey("a", "eager")
+TRAFFIC = Traffic(check_study({"model": "m"}), SimpleNamespace(shape=SimpleNamespace(vocabulary=1000)))
 
 
-def time_block(script, **workload):
+def workload(**settings):
+    return WorkloadEntry(name="w", **settings).sweep()[0]
+
+
+def time_block(script, **settings):
     with serve(script) as endpoint:
-        return Timer(1000, 0, 1).time_block(
-            Contestant(VariantKey("a", "eager"), endpoint, os.getpid(), []), Workload(name="w", **workload), round=0
-        )
+        return Timer(TRAFFIC, 1).time_block(Contestant(KEY, endpoint, os.getpid(), []), workload(**settings), round=0)
 
 
 def test_tokens_come_from_the_servers_count_and_not_from_chunks():
@@ -24,9 +35,7 @@ def test_tokens_come_from_the_servers_count_and_not_from_chunks():
     # Only lower bounds: a busy machine can add time, but cannot take any away.
     assert min(block.ttft_ms) >= 100
     assert min(block.e2el_ms) >= 300
-    assert list(tpot_ms(block)) == [
-        (last - first) / 20 for first, last in zip(block.ttft_ms, block.e2el_ms, strict=True)
-    ]
+    assert block.tpot_ms == [(last - first) / 20 for first, last in zip(block.ttft_ms, block.e2el_ms, strict=True)]
     assert [(len(each["prompt"]), each["ignore_eos"], each["temperature"]) for each in script.requests] == [
         (7, True, 0)
     ] * 2
@@ -54,12 +63,48 @@ def test_unequal_work_is_a_failure(fault, message):
 
 
 def test_prompts_repeat_between_variants_and_not_between_rounds():
-    workload = Workload(name="w")
-    assert (
-        draw_prompts(workload, 1000, 0, 3) == draw_prompts(workload, 1000, 0, 3) != draw_prompts(workload, 1000, 0, 4)
-    )
+    assert TRAFFIC.prompts(workload(), 3) == TRAFFIC.prompts(workload(), 3) != TRAFFIC.prompts(workload(), 4)
 
 
 def test_every_player_takes_every_place_equally_often():
-    places = Counter((index % 4, player) for index, (_, player) in enumerate(rotate("abcd", rounds=8)))
+    places = Counter(place for round in range(8) for place in enumerate(order_of_turns("abcd", round)))
     assert (len(places), set(places.values())) == (16, {2})
+
+
+def test_lists_sweep_over_their_product():
+    swept = WorkloadEntry(name="w", input_tokens="64, 128", concurrency=[1, 4]).sweep()
+    assert [(each.name, each.requests) for each in swept] == [
+        ("w-in64-c1", 2),
+        ("w-in64-c4", 8),
+        ("w-in128-c1", 2),
+        ("w-in128-c4", 8),
+    ]
+
+
+def test_arrivals_are_poisson_at_the_rate():
+    gaps = np.diff(TRAFFIC.arrivals(workload(rate=50, requests=5000), 0))
+    assert (gaps.mean(), gaps.std()) == pytest.approx((0.02, 0.02), rel=0.05)
+
+
+def test_a_request_that_had_to_wait_is_timed_from_when_it_was_due():
+    with serve(Script(first_seconds=0.1)) as endpoint:
+        timings = time_requests(endpoint, [[1]] * 3, 2, concurrency=1, due=[0, 0, 0])
+    assert timings.ttft_ms[2] >= 300
+
+
+def test_goodput_counts_the_requests_within_the_slo():
+    blocks = [made_up_runs.block(*KEY, seconds, round) for round, seconds in enumerate([1, 1, 1, 5])]
+    figures = {name: interval.value for name, interval, _ in speed_metrics(blocks, Slo(ttft_ms=500))}
+    assert (figures["slo_attainment"], figures["request_goodput"]) == (0.75, 3 / 8)
+
+
+@pytest.mark.parametrize(("limit", "found"), [(3, (3 / 1.1, 3)), (50, (10, 10)), (-1, (0, 0))])
+def test_the_search_brackets_the_highest_rate(limit, found):
+    def serve_ten_a_second(load):
+        ttft_ms = [100 if (load.rate or 0) <= limit else 900] * load.requests
+        return made_up_runs.block(*KEY, load.requests / 10, 0, requests=load.requests, ttft_ms=ttft_ms)
+
+    slo = Slo(ttft_ms=500)
+    *_, search = search_rate(KEY, workload(slo=slo), 8, serve_ten_a_second)
+    value, low, high = rate_bracket(search, slo)
+    assert found[0] <= low == value <= found[1] <= high <= 1.1 * found[1]

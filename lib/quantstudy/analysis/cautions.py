@@ -29,7 +29,7 @@ def _about_sampling(results: Results) -> Iterator[str]:
         return
     study = results.study
     if not study.restarts:
-        yield "Speed intervals come from one start of each server, and another start can differ by more. Set `restarts`."
+        yield "Speed intervals come from one start of each server, and another can differ by more. Set `restarts`."
     if late := _named(name for group in results.groups for name, why in group.stopped_by.items() if why == "time"):
         yield f"In {late}, time ran out before a precision of ±{study.precision:.1%}. Raise `timing_seconds`."
     counts = results.samples.groupby(["workload", "scheme", "mode"], sort=False).size().groupby("workload", sort=False)

@@ -28,8 +28,8 @@ def speed_finding(results: Results, workload: str) -> str:
         return f"{workload}: no scheme could be compared with a reference"
     faster, slower = rows[rows["low"] > 1], rows[rows["high"] < 1]
     if not faster.empty:
-        most = faster["value"].max()
-        return f"{workload}: faster than {results.reference} in the same mode with {_variants(faster, rows)}, by up to {most:.2f}×"
+        most, names = faster["value"].max(), _variants(faster, rows)
+        return f"{workload}: faster than {results.reference} in the same mode with {names}, by up to {most:.2f}×"
     if not slower.empty:
         return f"{workload}: nothing clearly beats {results.reference}; slower with {_variants(slower, rows)}"
     return f"{workload}: no clear difference from {results.reference}"

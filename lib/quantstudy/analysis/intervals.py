@@ -90,7 +90,7 @@ def proportion(successes: float, count: float) -> Interval:
 
 
 def ratio_of_totals(numerators: ArrayLike, denominators: ArrayLike) -> NDArray:
-    """A value for each cluster, whose mean is the ratio of the totals and whose spread is that ratio's (delta method)."""
+    """A value for each cluster, with the ratio of the totals as its mean and that ratio's spread (delta method)."""
     above, below = np.asarray(numerators, dtype=float), np.asarray(denominators, dtype=float)
     ratio = above.sum() / below.sum()
     return ratio + (above - ratio * below) / below.mean()

@@ -12,9 +12,9 @@ from quantstudy.analysis import resources
 from quantstudy.analysis.accuracy import leading_metric, task_figures
 from quantstudy.analysis.intervals import Estimate, Interval
 from quantstudy.analysis.ratios import Comparison, decode_cost, prefill_cost
-from quantstudy.analysis.speed import samples_frame, speed_metrics
+from quantstudy.analysis.speed import rate_bracket, samples_frame, speed_metrics
 from quantstudy.runs.folder import Run
-from quantstudy.runs.records import Block, Check, Failure, Metric, Outcome, Proof, RateSearch, TaskScore, VariantKey
+from quantstudy.runs.records import Block, Check, Failure, Metric, Outcome, Proof, TaskScore, VariantKey
 from quantstudy.study.machine import Machine
 from quantstudy.study.parameters import Study
 from quantstudy.study.workloads import Workload
@@ -183,8 +183,11 @@ class Results:
     def _rows(self) -> Iterator[tuple[VariantKey, str, _Row]]:
         for workload in self.workloads:
             yield from ((key, workload.name, row) for key, row in self._speed_rows(workload))
+        slos = {each.name: each.slo for each in self.workloads}
         for search in self.searches:
-            yield search.key, search.workload, ("max_request_rate", rate_bracket(search), "requests/s", "bracket")
+            if slo := slos.get(search.workload):
+                bracket = rate_bracket(search, slo)
+                yield search.key, search.workload, ("max_request_rate", bracket, "requests/s", "bracket")
         for scores in (self.scores[scheme] for scheme in self.schemes if scheme in self.scores):
             for task in scores.tasks:
                 other = None if scores.scheme == self.reference else self.reference_task(task)
@@ -234,8 +237,3 @@ class Results:
                 scheme["tensor_parallel"] if self.machine.gpus else 1
             )
             yield from resources.single_user_figures(blocks, proof, scheme, bandwidth)
-
-
-def rate_bracket(search: RateSearch) -> Interval:
-    """From the highest rate that met the SLO to the lowest that missed it or, if none did, that of a full server."""
-    return Interval(search.met, search.met, search.missed or (search.saturated_rate if search.met else 0))

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from scipy import special
 
 from quantstudy.analysis.intervals import Interval, clustered_share, over_blocks
-from quantstudy.runs.records import Block
+from quantstudy.runs.records import Block, RateSearch
 from quantstudy.study.workloads import Slo
 
 PERCENTILES = {"p10": 10, "p25": 25, "p50": 50, "median": 50, "p75": 75, "p90": 90, "p99": 99}
@@ -48,6 +49,17 @@ def speed_metrics(blocks: list[Block], slo: Slo | None = None) -> Iterator[Figur
 
 def slo_attainment(blocks: list[Block], slo: Slo) -> Interval:
     return clustered_share([_within(block, slo) for block in blocks], [len(block.e2el_ms) for block in blocks])
+
+
+def rate_bracket(search: RateSearch, slo: Slo) -> Interval:
+    """The highest rate that met the SLO, between the highest that clearly did and the lowest that clearly did not.
+
+    Clearly means by a one-sided binomial test at 5%. No rate above that of a full server can last.
+    """
+    share, probes = slo.percentile / 100, search.probes
+    met = [each.rate for each in probes if special.bdtrc(each.within_slo - 1, each.requests, share) <= 0.05]
+    missed = [each.rate for each in probes if special.bdtr(each.within_slo, each.requests, share) <= 0.05]
+    return Interval(search.met, max(met, default=0), min(missed, default=search.saturated_rate if probes else 0))
 
 
 def total_over_total(blocks: list[Block], above: Callable[[Block], float], below: Callable[[Block], float]) -> Interval:

@@ -8,8 +8,8 @@ from typing import Literal
 from quantstudy.analysis.budget import Judgement, judge_schemes
 from quantstudy.analysis.intervals import Estimate, Interval, safe_exp
 from quantstudy.analysis.ratios import Comparison
-from quantstudy.analysis.results import Results, rate_bracket
-from quantstudy.analysis.speed import slo_attainment
+from quantstudy.analysis.results import Results
+from quantstudy.analysis.speed import rate_bracket, slo_attainment
 from quantstudy.runs.records import VariantKey
 from quantstudy.study.tasks import Budget
 from quantstudy.study.workloads import Slo, Workload
@@ -151,7 +151,7 @@ def _throughput_at(results: Results, slo: Slo, like: Workload) -> Contest:
     entrants, rates = _entrants(results, like), {}
     for search in results.searches:
         if search.workload == like.name and like.slo and like.slo.describe() == slo.describe():
-            rates[search.key] = rate_bracket(search)
+            rates[search.key] = rate_bracket(search, slo)
     for key in entrants if not rates else []:
         met = [
             Interval(row.value, row.low, row.high)

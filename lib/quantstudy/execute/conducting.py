@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from quantstudy.analysis.budget import judge_schemes
 from quantstudy.analysis.results import Results
@@ -21,12 +21,7 @@ from quantstudy.runs.records import GroupResult, Outcome, Quantized
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.serving.diagnosis import diagnose
 from quantstudy.serving.launcher import ADDRESS_VARIABLE, Launcher
-from quantstudy.study.machine import Machine, detect_machine
-from quantstudy.study.parameters import Study
 from quantstudy.units import MB
-
-if TYPE_CHECKING:
-    from quantstudy.execute.cluster.conducting import ClusterConductor
 
 _NOTEBOOK_BYTES = 400 * MB  # papermill and a kernel
 _LEAST_DISK_BYTES = MB
@@ -41,6 +36,32 @@ def unprepared_schemes(run: Run, plan: Plan, group: Group) -> list[Scheme]:
         for each in schemes
         if each.recipe and (each.name not in seen or (each.needs_quantizing and not seen[each.name].failure))
     ]
+
+
+def start_quantizing(run: Run, scheme: str) -> Child:
+    return start_stage(run, "quantize", f"quantize-{scheme}", {"study": str(run.folder), "scheme": scheme})
+
+
+def collect_quantized(run: Run, scheme: str, notebook: Child) -> None:
+    try:
+        notebook.wait()
+    except ChildFailedError as error:
+        require_room(run)
+        if not ((stored := run.quantized().get(scheme)) and stored.failure):
+            run.save(Quantized(scheme=scheme, failure=diagnose("quantizing", error.log, "", error.status)))
+
+
+def announce_failures(run: Run, group: Group) -> None:
+    for outcome in next(result for result in run.groups() if result.number == group.number).outcomes:
+        if outcome.failure:
+            print(f"{outcome.key} failed. {outcome.failure.meaning}", flush=True)
+
+
+def require_room(run: Run) -> None:
+    """On a full disk every later variant would fail too, each in its own strange way."""
+    for folder in (run.folder, cache_folder()):
+        if free_disk_bytes(folder) < _LEAST_DISK_BYTES:
+            raise DiskFullError(folder)
 
 
 class Conductor:
@@ -63,7 +84,7 @@ class Conductor:
 
         On a CPU with memory to spare they run side by side, and servers that need no new checkpoint start meanwhile.
         """
-        self._require_room()
+        require_room(self.run)
         plan, step, launcher = self.plan, (group.number, "quantizing"), self._launcher
         schemes = unprepared_schemes(self.run, plan, group)
         heavy = [scheme.name for scheme in schemes if scheme.needs_quantizing]
@@ -84,24 +105,13 @@ class Conductor:
             while waiting or running:
                 while waiting and len(running) < max(1, min(room, plan.machine.cores)):
                     name = waiting.pop(0).name
-                    parameters = {"study": str(self.run.folder), "scheme": name}
-                    running[name] = stack.enter_context(
-                        start_stage(self.run, "quantize", f"quantize-{name}", parameters)
-                    )
+                    running[name] = stack.enter_context(start_quantizing(self.run, name))
                 while unstarted:  # after the first notebooks have begun, as the launcher may still be importing
                     start_server(launcher, self.run, plan, unstarted.pop(0), group.number)
                 for name in [name for name, child in running.items() if not child.is_running]:
-                    self._collect(name, running.pop(name))
+                    collect_quantized(self.run, name, running.pop(name))
                 self._progress.show(step, text)
                 time.sleep(0.2)
-
-    def _collect(self, scheme: str, notebook: Child) -> None:
-        try:
-            notebook.wait()
-        except ChildFailedError as error:
-            self._require_room()
-            if not ((stored := self.run.quantized().get(scheme)) and stored.failure):
-                self.run.save(Quantized(scheme=scheme, failure=diagnose("quantizing", error.log, "", error.status)))
 
     def measure(self, group: Group) -> None:
         self._progress.forget_announcement()
@@ -118,9 +128,7 @@ class Conductor:
         outcomes = next(result for result in self.run.groups() if result.number == group.number).outcomes
         staying = [each.key for each in outcomes if not each.failure and each.key in self.plan.staying_up(group)]
         self._launcher.stop([str(key) for key in group.variants if key not in staying])
-        for outcome in outcomes:
-            if outcome.failure:
-                print(f"{outcome.key} failed. {outcome.failure.meaning}", flush=True)
+        announce_failures(self.run, group)
 
     def report(self, group: Group) -> None:
         """Rewrites the report, unless this is the last group or the last report is very fresh."""
@@ -132,7 +140,7 @@ class Conductor:
 
     def _record_crash(self, group: Group, error: ChildFailedError) -> None:
         """The notebook itself died. What it had stored is kept."""
-        self._require_room()
+        require_room(self.run)
         failure = diagnose("measuring", error.log, exit_status=error.status)
         stored = next((result for result in self.run.groups() if result.number == group.number), None)
         result = stored or GroupResult(number=group.number, repeat=group.repeat, outcomes=[])
@@ -140,12 +148,6 @@ class Conductor:
         for outcome in result.outcomes:
             outcome.failure = outcome.failure or failure
         self.run.save(result.model_copy(update={"finished": True}))
-
-    def _require_room(self) -> None:
-        """On a full disk every later variant would fail too, each in its own strange way."""
-        for folder in (self.run.folder, cache_folder()):
-            if free_disk_bytes(folder) < _LEAST_DISK_BYTES:
-                raise DiskFullError(folder)
 
     def __enter__(self) -> Self:
         return self
@@ -167,16 +169,7 @@ def report_so_far(run: Run, is_first: bool) -> None:
             print(f"A first report is ready: {run.report}", flush=True)
 
 
-def machine_for(study: Study) -> Machine:
-    """This one or, on a cluster, one of the nodes that will do the work."""
-    if study.executor == "local":
-        return detect_machine()
-    from quantstudy.execute.cluster.nodes import survey
-
-    return survey(study).machine
-
-
-def conductor_for(run: Run, plan: Plan) -> "Conductor | ClusterConductor":
+def conductor_for(run: Run, plan: Plan) -> Conductor:
     if plan.study.executor == "local":
         return Conductor(run, plan)
     from quantstudy.execute.cluster.conducting import ClusterConductor

@@ -1,4 +1,4 @@
-"""A group's servers, for measure.ipynb. A variant that fails at any step drops out with its cause, and the rest go on."""
+"""A group's servers, for measure.ipynb. A variant that fails drops out with its cause, and the rest go on."""
 
 import contextlib
 import time

@@ -27,17 +27,17 @@ def calibrations_of(plan: Plan) -> list[Calibration]:
     return [scheme.calibration for scheme in plan.ready_schemes if scheme.calibration and scheme.needs_quantizing]
 
 
-def fetch(plan: Plan, weights: bool = True) -> None:
+def fetch(plan: Plan) -> None:
     """Everything that the study reads. The weights come last, so that a misspelt task is not found an hour later."""
     plan.require_something_to_run()
     needs = study_needs(plan)
-    _check_disk(Path(HF_HUB_CACHE), sum(needs.download_bytes.values()) * weights, "HF_HOME")
+    _check_disk(Path(HF_HUB_CACHE), sum(needs.download_bytes.values()), "HF_HOME")
     _check_disk(cache_folder(), needs.checkpoint_bytes, "QUANTSTUDY_CACHE")
     for checkpoint in [plan.model, *checkpoints_of(plan)]:
         download(checkpoint, weights=False)
     if _has_data_to_check(plan):
         _check_data(plan)
-    for checkpoint in checkpoints_of(plan) if weights else []:
+    for checkpoint in checkpoints_of(plan):
         if size := needs.download_bytes.get(checkpoint.source):
             print(f"Downloading {checkpoint.source} (about {format_bytes(size)})", flush=True)
         download(checkpoint)
@@ -52,7 +52,7 @@ def start_run(plan: Plan) -> tuple[Run, Plan]:
         carryover = Carryover(plan)
         plan = carryover.remaining_plan()
         if plan.groups:
-            fetch(plan, weights=plan.study.executor == "local")
+            fetch(plan)
         return carryover.open(plan), plan
     except BaseException:
         release(folder)

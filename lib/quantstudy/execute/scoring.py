@@ -64,7 +64,8 @@ def _unscored(measurement: Measurement) -> dict[VariantKey, list[str]]:
     """The first live server of each scheme that lacks some scores, and those entries of `tasks`."""
     plan, firsts = measurement.plan, {key.scheme: key for key in reversed(measurement.servers)}
     done = Done.of([], [scores for scheme in firsts if (scores := measurement.run.scores_of(scheme))])
-    keys = sorted(reversed(firsts.values()), key=lambda key: key.scheme != plan.reference)
+    keys = [key for key in measurement.servers if key in firsts.values()]
+    keys.sort(key=lambda key: key.scheme != plan.reference)
     return {key: entries for key in keys if (entries := done.unscored(plan.scheme(key.scheme), plan.study))}
 
 

@@ -40,7 +40,7 @@ def plan_deployment(
     return Deployment(
         env=env,
         arguments=serve_command(scheme.folder, args)[3:],
-        source=None if is_saved else scheme.source.source,
+        source=None if is_saved else scheme.source.source if scheme.source.on_hub else str(scheme.source.folder),
         needs=_needs(scheme),
     )
 

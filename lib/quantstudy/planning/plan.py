@@ -1,5 +1,6 @@
 """The plan of a study: every variant with its command, or why it cannot run."""
 
+from importlib.util import find_spec
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -79,6 +80,8 @@ def make_plan(study: Study, machine: Machine | None = None) -> Plan:
     for key in ("data_dir", "task_dir"):
         if not (folder := Path(getattr(study, key) or ".").expanduser().resolve()).is_dir():
             raise BadInputError(f"{study.place(key)}the folder {folder} does not exist. Check `{key}`.")
+    if study.tasks and not machine.assumed and not find_spec("lm_eval"):
+        raise BadInputError("Tasks need lm-eval. Install quantstudy with its extra, `[measure]`, or set `tasks: []`.")
     schemes = resolve_schemes(study, machine)
     shape = schemes[0].source.shape
     check_lengths(study, shape)

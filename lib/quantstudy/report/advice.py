@@ -1,5 +1,6 @@
 """The verdict in words, for the page, the summary and the terminal alike."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -39,6 +40,8 @@ def describe_budget(results: Results, verdict: Verdict) -> str:
 
 
 def describe_criterion(criterion: Criterion) -> str:
+    if math.isnan(criterion.interval.value):
+        return f"{criterion.task} gives no {criterion.measure} (the reference scores nothing to compare with)"
     name, unit = ("recovery", "%") if criterion.measure == "recovery" else ("KL", "")
     return f"{name} {with_interval(criterion.interval, unit)} on {criterion.task}"
 
@@ -78,7 +81,8 @@ def _advice(results: Results, verdict: Verdict, pick: Pick) -> Advice:
                 yield "No scheme within the budget does better." if others else "No other scheme does better."
         if pick.hopeful and pick.hopeful_gain:
             size = in_unit(pick.hopeful_gain.value, "x") if goal == "memory" else with_interval(pick.hopeful_gain, "x")
-            yield f"{label(pick.hopeful)} would gain {size} more, but {_doubt(verdict.judgements[pick.hopeful.scheme])}."
+            doubt = _doubt(verdict.judgements[pick.hopeful.scheme])
+            yield f"{label(pick.hopeful)} would gain {size} more, but {doubt}."
 
     serve = pick.against if pick.outcome == "tie" else pick.best
     return Advice(_GOALS[goal], pick.contest.measure, headline, list(details()), serve)

@@ -128,7 +128,8 @@ def length_charts(results: Results) -> list[Chart]:
                 results.pick(each.name, "median_e2el_ms")["value"].median() for each in (workloads[0], workloads[-1])
             )
             lengths = [getattr(each, swept) for each in workloads]
-            title = f"From {words}s of {lengths[0]:,} to {lengths[-1]:,} tokens, a typical variant's latency grows {last / first:.1f}×"
+            span = f"{words}s of {lengths[0]:,} to {lengths[-1]:,} tokens"
+            title = f"From {span}, a typical variant's latency grows {last / first:.1f}×"
             charts.append(_lines(results, title, panels))
     return charts
 

@@ -58,7 +58,7 @@ def throughput_charts(results: Results) -> list[Chart]:
             title = (
                 f"{workload.entry}: the highest rate with {workload.slo.describe()} is {best['value']:.3g} requests/s"
             )
-            label = "requests/s, from the highest that met the SLO to the lowest that missed it\nhigher is better"
+            label = "requests/s, between the rates that clearly met the SLO and clearly missed it\nhigher is better"
             charts.append(interval_chart(title, [Panel(rows, label)], results.schemes))
     return charts
 

@@ -17,6 +17,7 @@ from quantstudy.runs.records import GroupResult, Quantized, Record, Scores
 
 FORMAT = 1
 MANIFEST = "run.json"
+RECORDS = ("groups", "accuracy", "quantized")
 
 AnyRecord = TypeVar("AnyRecord", bound=Record)
 
@@ -102,19 +103,19 @@ class Run:
         return {record.scheme: record for record in self._read("accuracy", Scores)}
 
     def scores_of(self, scheme: str) -> Scores | None:
-        path = self._path("accuracy", scheme)
+        path = self.path("accuracy", scheme)
         return Scores.model_validate_json(path.read_bytes()) if path.exists() else None
 
     def forget(self, record: Scores | Quantized) -> None:
-        self._path("accuracy" if isinstance(record, Scores) else "quantized", record.scheme).unlink()
+        self.path("accuracy" if isinstance(record, Scores) else "quantized", record.scheme).unlink()
 
     def quantized(self) -> dict[str, Quantized]:
         return {record.scheme: record for record in self._read("quantized", Quantized)}
 
     def _write(self, kind: str, name: str, record: Record) -> None:
-        write_atomically(self._path(kind, name), record.model_dump_json())
+        write_atomically(self.path(kind, name), record.model_dump_json())
 
-    def _path(self, kind: str, name: str) -> Path:
+    def path(self, kind: str, name: str) -> Path:
         return self.folder / kind / f"{file_name(name)}.json"
 
     def _read(self, kind: str, record: type[AnyRecord]) -> list[AnyRecord]:

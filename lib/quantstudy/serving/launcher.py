@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from quantstudy.errors import ExplainedError
 from quantstudy.processes.child import Child, ChildFailedError
 from quantstudy.serving.command import server_environment
 from quantstudy.serving.endpoint import Endpoint
@@ -48,11 +49,17 @@ class Launcher:
             if not self._child.is_running:
                 raise ChildFailedError(self._child.log, 1)
             time.sleep(0.05)
-        with socket.socket(socket.AF_UNIX) as connection:
-            connection.connect(self.address)
-            connection.sendall(json.dumps([verb, arguments]).encode())
-            connection.shutdown(socket.SHUT_WR)
-            return json.load(connection.makefile())
+        try:
+            with socket.socket(socket.AF_UNIX) as connection:
+                connection.connect(self.address)
+                connection.sendall(json.dumps([verb, arguments]).encode())
+                connection.shutdown(socket.SHUT_WR)
+                return json.load(connection.makefile())
+        except (OSError, ValueError):
+            raise ExplainedError(
+                "The process that owns the servers has died; see logs/launcher.log, and `dmesg` for a lack of memory. "
+                "Finished results are safe, and the same command carries on."
+            ) from None
 
     def close(self) -> None:
         if self._child:

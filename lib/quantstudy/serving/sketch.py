@@ -1,7 +1,7 @@
 """KL divergence over the whole vocabulary, from 128 of the reference's probabilities for each position.
 
-The likeliest tokens are kept exactly. The rest are sampled in proportion to their probability, which makes their part of
-the sum unbiased, where two top-k lists would give only a lower bound.
+The likeliest tokens are kept exactly. The rest are sampled in proportion to their probability, which makes their part
+of the sum unbiased, where two top-k lists would give only a lower bound.
 """
 
 import torch

@@ -24,7 +24,7 @@ def prompts_revision(file: str, study: Study) -> str:
     return digest([read_documents(Path(file).expanduser(), by_line=True), study.chat_template])
 
 
-def _tokens_path(file: str, study: Study, model: Checkpoint) -> Path:
+def tokens_path(file: str, study: Study, model: Checkpoint) -> Path:
     return cache_folder() / "prompts" / f"{digest([prompts_revision(file, study), model.revision])}.json"
 
 
@@ -39,7 +39,7 @@ def tokenize_prompts(file: str, study: Study, model: Checkpoint, tokenizer: Any)
         turns = [{"role": "user", "content": document}] if isinstance(document, str) else document
         text = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
         prompts.append(tokenizer.encode(text, add_special_tokens=False))
-    write_atomically(_tokens_path(file, study, model), json.dumps(prompts))
+    write_atomically(tokens_path(file, study, model), json.dumps(prompts))
 
 
 class Traffic:
@@ -47,7 +47,7 @@ class Traffic:
 
     def __init__(self, study: Study, model: Checkpoint) -> None:
         self._seed, self._vocabulary = study.seed, model.shape.vocabulary
-        self._own = functools.cache(lambda file: json.loads(_tokens_path(file, study, model).read_bytes()))
+        self._own = functools.cache(lambda file: json.loads(tokens_path(file, study, model).read_bytes()))
 
     def prompts(self, workload: Workload, round: int) -> tuple[list[list[int]], int]:
         """And how many of them were cut to the workload's length."""

@@ -10,7 +10,7 @@ from quantstudy.study.workloads import Workload
 
 _RESOLUTION = 1.1  # the search ends when the rates that met and missed are this close
 _LOWEST_SHARE = 1 / 16  # of the saturated rate; below it, requests hardly ever meet each other
-_FEWEST_REQUESTS = 20
+_MISSES_EXPECTED = 3  # at the very limit; with fewer requests, not even a probe without a miss would be clear
 
 
 def search_rate(
@@ -35,7 +35,7 @@ def search_rate(
     is_hopeless = not within_slo(load(1, 3))  # not even alone
     yield search
     while not is_hopeless and rate >= _LOWEST_SHARE * search.saturated_rate:
-        requests = max(_FEWEST_REQUESTS, math.ceil(100 / (100 - slo.percentile)), math.ceil(rate * slo.search_seconds))
+        requests = max(math.ceil(_MISSES_EXPECTED * 100 / (100 - slo.percentile)), math.ceil(rate * slo.search_seconds))
         probe = Probe(rate=rate, requests=requests, within_slo=within_slo(load(most_in_flight, requests, rate)))
         search.probes.append(probe)
         if 100 * probe.within_slo >= slo.percentile * requests:

@@ -28,7 +28,7 @@ _SETTLE_SECONDS = 0.02  # for the last server's threads to stop spinning
 
 
 def order_of_turns(players: Sequence[Player], round: int) -> list[Player]:
-    """Every other round runs backwards, and each pair of rounds starts one player later, so no one keeps a neighbour."""
+    """Every other round runs backwards, and each pair of rounds starts one player later."""
     shift = round // 2 % max(len(players), 1)
     order = [*players[shift:], *players[:shift]]
     return order[::-1] if round % 2 else order

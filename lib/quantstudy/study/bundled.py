@@ -8,6 +8,7 @@ IS_CHECKOUT = not (_PACKAGE / "bundled").is_dir()
 ROOT = _PACKAGE.parents[1] if IS_CHECKOUT else _PACKAGE / "bundled"
 NOTEBOOKS = ROOT / "notebooks"
 READY_STUDIES = ROOT / "params"
+SCHEMA = READY_STUDIES / "study.schema.json"
 REPORTS = ROOT / "reports"
 COPY_MARK = ".quantstudy"  # in a notebooks/ folder that `init` filled
 

@@ -91,6 +91,10 @@ def _csv_rows(text: str, path: Path, columns: list[tuple[str, ...]]) -> Iterator
     if twice := [name for names in columns for name in names if header.count(name) > 1]:
         raise BadInputError(f"{path}, line {reader.line_num}: two columns are called `{twice[0]}`. Rename one.")
     width = max(index for index, name in enumerate(header) if name) + 1
+    above = reader.line_num
+    # Strictly, or a quote that is never closed would swallow the rest of the file.
+    lines = [line.rstrip(" \n") + "\n" for line in io.StringIO(text)]
+    reader = csv.reader(["\n"] * above + lines[above:], delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         for row in reader:
             place = f"{path}, line {reader.line_num}"

@@ -1,0 +1,106 @@
+"""quantstudy from Python: open a run, or serve one variant and try it. docs/api.md has examples."""
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from quantstudy.analysis.results import Results
+from quantstudy.analysis.speed import speed_metrics
+from quantstudy.errors import BadInputError, ExplainedError
+from quantstudy.execute.measuring import Measurement
+from quantstudy.execute.preparing import fetch
+from quantstudy.planning.plan import make_plan
+from quantstudy.planning.schedule import Group
+from quantstudy.report.summary import describe_failure
+from quantstudy.runs.cache import cache_folder
+from quantstudy.runs.folder import Run
+from quantstudy.runs.provenance import provenance
+from quantstudy.speed.prompts import Traffic
+from quantstudy.speed.turns import Contestant, Timer
+from quantstudy.study.bundled import REPORTS
+from quantstudy.study.checkpoints import find_checkpoint
+from quantstudy.study.reading import check_study
+
+__all__ = ["Results", "Server", "open_run", "serve"]
+
+
+def open_run(run: str | Path) -> Results:
+    """A run's folder, or the name of a published one."""
+    folders = [Path(run).expanduser(), Path("reports") / run, REPORTS / run]
+    return Results(next((folder for folder in folders if folder.is_dir()), run))
+
+
+class Server:
+    """One live variant. `url`, `name` and `key` suit any OpenAI client, and `proof` says what it runs."""
+
+    def __init__(self, measurement: Measurement) -> None:
+        ((variant, server),), plan = measurement.each_server(), measurement.plan
+        self._plan, self._endpoint = plan, server.endpoint
+        self._contestant = Contestant(variant, server.endpoint, server.pid, [gpu.index for gpu in plan.machine.gpus])
+        self.url, self.name, self.key = f"{server.endpoint.url}/v1", server.endpoint.name, server.endpoint.key
+        self.proof = measurement.outcomes[variant].proof
+
+    def prompt(self, text: str, max_tokens: int = 64, chat: bool = False) -> str:
+        """The greedy continuation of the text or, with `chat`, the answer to it."""
+        if not chat:
+            return self._endpoint.complete(prompt=text, max_tokens=max_tokens)["choices"][0]["text"]
+        request = {"messages": [{"role": "user", "content": text}], "max_tokens": max_tokens, "temperature": 0}
+        reply = self._endpoint.call("/v1/chat/completions", request | {"model": self.name}, timeout=3600)
+        return json.loads(reply)["choices"][0]["message"]["content"]
+
+    def time(
+        self, input_tokens: int = 128, output_tokens: int = 32, concurrency: int = 1, rounds: int = 5
+    ) -> pd.DataFrame:
+        """The figures of a study's workload, with their intervals."""
+        entry = {"name": "timed", "input_tokens": input_tokens, "output_tokens": output_tokens}
+        study = check_study({"model": "any", "rounds": rounds, "workloads": [entry | {"concurrency": concurrency}]})
+        (workload,), (most,) = study.swept, self._plan.workloads
+        if workload.total_tokens > most.total_tokens or workload.concurrency > most.concurrency:
+            raise BadInputError(
+                f"This server takes {most.concurrency} requests of {most.total_tokens} tokens at once. "
+                "Serve it with a larger `max_tokens` or `concurrency`."
+            )
+        timer = Timer(Traffic(study, self._plan.model), group=1)
+        timer.warm_up(self._endpoint, [workload])
+        blocks = [timer.time_block(self._contestant, workload, round) for round in range(study.rounds)]
+        rows = [(name, *interval, unit) for name, interval, unit in speed_metrics(blocks)]
+        return pd.DataFrame(rows, columns=["metric", "value", "low", "high", "unit"]).set_index("metric")
+
+
+@contextlib.contextmanager
+def serve(
+    model: str,
+    scheme: str | dict[str, Any] = "baseline",
+    mode: str = "eager",
+    max_tokens: int = 1024,
+    concurrency: int = 8,
+    **parameters: Any,
+) -> Iterator[Server]:
+    """Quantizes if need be, and serves until the `with` ends. `parameters` are a study's, such as `tensor_parallel`."""
+    limit = min(max_tokens, find_checkpoint(str(model), parameters.get("revision")).shape.max_context or max_tokens)
+    room = {"name": "room", "input_tokens": limit - 2, "output_tokens": 2, "concurrency": concurrency}
+    own = {"model": str(model), "schemes": [scheme], "modes": [mode], "workloads": [room], "tasks": []}
+    plan = make_plan(check_study(parameters | own))
+    variant = plan.variants[-1]
+    if variant.status == "skipped":
+        raise BadInputError(f"{variant.key} cannot run here. {variant.reason}")
+    plan = plan.model_copy(update={"variants": [variant], "groups": [Group(number=1, variants=[variant.key])]})
+    fetch(plan)
+    folder = cache_folder() / "logs" / f"serve-{os.getpid()}-{os.urandom(3).hex()}"
+    measurement = Measurement(Run.create(folder, plan.model_dump(mode="json"), provenance()), plan, 1)
+    try:
+        with contextlib.redirect_stdout(None):
+            measurement.start_servers()
+            measurement.prove()
+        if failure := measurement.outcomes[variant.key].failure:
+            raise ExplainedError(describe_failure(variant.key, failure))
+        yield Server(measurement)
+    finally:
+        measurement.finish()
+    shutil.rmtree(folder)  # its logs stay if anything went wrong

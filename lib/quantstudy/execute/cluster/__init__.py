@@ -1,0 +1,1 @@
+"""Studies on a Ray cluster. Ray is imported only when a study asks for it."""

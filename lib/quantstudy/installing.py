@@ -1,0 +1,59 @@
+"""An installed package: the pinned environment that `setup` builds for it, and the copies that `init` makes."""
+
+import os
+import shutil
+import sys
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NoReturn
+
+from quantstudy.errors import BadInputError
+from quantstudy.runs.files import digest
+from quantstudy.study.bundled import COPY_MARK, IS_CHECKOUT, NOTEBOOKS, READY_STUDIES, ROOT, SCHEMA
+
+_INSIDE = "QUANTSTUDY_PACKAGE"
+
+
+def _environments() -> Path:
+    if IS_CHECKOUT:
+        return ROOT / ".environment"
+    data = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share").expanduser()
+    return data / "quantstudy" / digest(str(ROOT))
+
+
+def run_in_pinned_environment(arguments: list[str]) -> NoReturn:
+    """Through the same script as in a checkout. It links this very package into what it builds."""
+    environment = {name: value for name, value in os.environ.items() if name != "QUANTSTUDY_PYTHON"}
+    if not IS_CHECKOUT:
+        about = next(path for path in metadata.files("quantstudy") or [] if path.name == "METADATA")
+        environment |= {
+            "QUANTSTUDY_ENVIRONMENTS": str(_environments()),
+            _INSIDE: str(ROOT.parent.parent / about.parent),
+        }
+    os.execvpe("bash", ["bash", str(ROOT / "run"), *arguments], environment)
+
+
+def move_to_vllm() -> None:
+    """If there is no vLLM here and `setup` has built one, the command starts again there."""
+    if _INSIDE not in os.environ and not find_spec("vllm") and any(_environments().glob("*.stamp")):
+        run_in_pinned_environment(sys.argv[1:])
+
+
+def init(folder: Path, study: Path) -> list[Path]:
+    copies = {folder / "notebooks" / path.name: path for path in sorted(NOTEBOOKS.glob("*.ipynb"))}
+    copies |= {folder / "study.yaml": study, folder / SCHEMA.name: SCHEMA}
+    if not study.is_file():
+        names = ", ".join(sorted(path.stem for path in READY_STUDIES.glob("*.yaml")))
+        raise BadInputError(f"There is no study {study}. Choose from: {names}.")
+    if taken := [path for path in copies if path.exists()]:
+        raise BadInputError(f"{taken[0]} exists, and nothing was changed. Move it away, or name another folder.")
+    try:
+        (folder / "notebooks").mkdir(parents=True, exist_ok=True)
+        for copy, original in copies.items():
+            shutil.copyfile(original, copy)
+        (folder / "study.yaml").write_text(f"# yaml-language-server: $schema={SCHEMA.name}\n{study.read_text()}")
+        (folder / "notebooks" / COPY_MARK).write_text("Studies that start in the folder above use these notebooks.\n")
+    except OSError as error:
+        raise BadInputError(f"Cannot write in {folder}: {error.strerror}. Choose another folder.") from None
+    return list(copies)

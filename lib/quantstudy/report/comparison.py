@@ -1,0 +1,94 @@
+"""Several runs side by side: other models, machines or library versions."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+
+from quantstudy.analysis.results import Results
+from quantstudy.report import sections
+from quantstudy.report.cells import MISSING, estimated, side_by_side
+from quantstudy.report.chart import Panel, interval_chart
+from quantstudy.report.page import page_of, part_of
+from quantstudy.report.sections import render
+
+Runs = dict[str, Results]
+
+_UNPAIRED = (
+    "Figures from different runs are not paired: they were measured at other times, and perhaps on other machines or "
+    "items, so they can differ by more than their intervals. Each run's speedups and recoveries, which are against its "
+    "own reference, compare best."
+)
+_METRICS = {"speedup": "speedup", "output_throughput": "output tokens/s", "median_tpot_ms": "median TPOT (ms)"}
+
+
+def comparison_page(results: list[Results]) -> str:
+    counts = Counter(each.run.folder.name for each in results)
+    runs = {
+        f"{name} ({number})" if counts[name := each.run.folder.name] > 1 else name: each
+        for number, each in enumerate(results, start=1)
+    }
+    title, differences = f"Comparing {', '.join(runs)}", differences_table(runs)
+    finding = f"These runs differ in {len(differences)} settings" if len(differences) else "Nothing in their set-up"
+    shown = [render("title", title, _UNPAIRED), render("heading", "What differs", finding, "")]
+    shown += [render("table", differences)] if len(differences) else []
+    for name, each in runs.items():
+        shown += [render("heading", f"Verdict of {name}", each.study.model, ""), sections.verdict(each)]
+    return page_of([part for item in [*shown, *_speed(runs), *_accuracy(runs)] if (part := part_of(item))], title)
+
+
+def differences_table(runs: Runs) -> pd.DataFrame:
+    frame = pd.DataFrame({name: _settings(each) for name, each in runs.items()}).fillna(MISSING)
+    return frame[frame.nunique(axis=1) > 1].rename_axis("setting").reset_index()
+
+
+def _settings(results: Results) -> dict[str, str]:
+    about = results.run.manifest["provenance"]
+    settings = results.study.model_dump(mode="json", exclude={"name", "output_dir", "data_dir"}) | {
+        "revision": results.plan["schemes"][0]["source"]["revision"][:12],
+        "schemes": ", ".join(results.schemes),
+        "workloads": "; ".join(each.describe() for each in results.workloads),
+        "tasks": ", ".join(task.name for task in results.study.tasks),
+        "machine": results.machine.describe(),
+        "driver": results.machine.driver,
+        "python": about["python"],
+        **about["packages"],
+    }
+    settings |= {f"scheme {each['name']}": each["summary"] for each in results.plan["schemes"]}
+    return {name: value if isinstance(value, str) else json.dumps(value) for name, value in settings.items()}
+
+
+def _speed(runs: Runs) -> Iterator[Any]:
+    """Workloads go by what they send, as the same name can mean another."""
+    names: dict[str, dict[str, str]] = {}
+    for run, results in runs.items():
+        for workload in results.workloads:
+            names.setdefault(workload.describe(), {}).setdefault(run, workload.name)
+    keys = list(dict.fromkeys(key for each in runs.values() for key in each.keys))
+    for work, own in names.items():
+        yield render("heading", work, work, "" if len(own) > 1 else f"Only {next(iter(own))} timed this.")
+        panels = [
+            Panel(runs[run].pick(name, "speedup"), f"{run}: speedup\nhigher is better", 1) for run, name in own.items()
+        ]
+        if any(len(panel.rows) for panel in panels):
+            yield interval_chart("Speedups over each run's own reference", panels, list(dict(keys)))
+        columns = {
+            f"{run}: {label}": estimated(runs[run].pick(name, metric))
+            for metric, label in _METRICS.items()
+            for run, name in own.items()
+        }
+        yield render("table", side_by_side(columns, pd.MultiIndex.from_tuples(keys, names=["scheme", "mode"])))
+
+
+def _accuracy(runs: Runs) -> Iterator[Any]:
+    schemes = pd.Index(list(dict.fromkeys(name for each in runs.values() for name in each.schemes)), name="scheme")
+    tasks = {task.task: metric.name for each in runs.values() for task, metric in each.leading_metrics()}
+    for task, metric in tasks.items():
+        columns = {
+            f"{run}: {label}": estimated(results.pick(task, name), by_mode=False)
+            for name, label in [(metric, metric), (f"recovery_{metric}", "recovery"), ("kl", "mean KL")]
+            for run, results in runs.items()
+        }
+        yield from [render("heading", task, task, ""), render("table", side_by_side(columns, schemes))]

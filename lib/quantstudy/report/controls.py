@@ -1,0 +1,46 @@
+"""The verdict with controls, for JupyterLab."""
+
+from typing import Any
+
+from quantstudy.analysis.results import Results
+from quantstudy.analysis.verdict import decide
+from quantstudy.errors import ExplainedError
+from quantstudy.report import sections
+from quantstudy.study.tasks import Budget
+from quantstudy.study.workloads import Slo
+
+
+def verdict_controls(results: Results) -> Any:
+    """Boxes for the budget and the SLO, over a verdict that follows them. 0 means no limit."""
+    try:
+        import ipywidgets
+    except ImportError:
+        raise ExplainedError("The controls need ipywidgets. Install quantstudy with its extra, `[lab]`.") from None
+    budget, slo = results.study.accuracy_budget, next((each.slo for each in results.workloads if each.slo), None)
+    boxes = [
+        ipywidgets.BoundedFloatText(
+            value or 0, min=0, max=most, step=step, description=label, style={"description_width": "11em"}
+        )
+        for label, value, most, step in [
+            ("Least recovery (%)", budget and budget.recovery, 100, 0.5),
+            ("Most KL", budget and budget.kl, 100, 0.01),
+            ("Most TTFT (ms)", slo and slo.ttft_ms, 1e7, 50),
+            ("Most TPOT (ms)", slo and slo.tpot_ms, 1e7, 5),
+        ]
+    ]
+    shown = ipywidgets.HTML()
+
+    def update(_: object = None) -> None:
+        recovery, kl, ttft_ms, tpot_ms = (box.value or None for box in boxes)
+        limits = {"ttft_ms": ttft_ms, "tpot_ms": tpot_ms} | ({"percentile": slo.percentile} if slo else {})
+        verdict = decide(
+            results,
+            Budget(recovery=recovery, kl=kl) if recovery or kl else None,
+            Slo.model_validate(limits) if ttft_ms or tpot_ms else None,
+        )
+        shown.value = sections.verdict(results, verdict).data
+
+    for box in boxes:
+        box.observe(update, "value")
+    update()
+    return ipywidgets.VBox([ipywidgets.HBox(boxes[:2]), ipywidgets.HBox(boxes[2:]), shown])

@@ -1,0 +1,63 @@
+"""The report in a real browser, with the network off."""
+
+import pytest
+from helpers.made_up_runs import WORKLOADS, timed_run, wobble
+from quantstudy.execute.notebooks import render_report
+from quantstudy.study.bundled import REPORTS
+
+HOSTILE = "<script>document.title='run'</script>"
+
+
+@pytest.fixture(scope="module")
+def crowded(tmp_path_factory):
+    """Sixty variants."""
+    names = [HOSTILE, "x" * 100, *(f"scheme {number}" for number in range(27))]
+    times = {name: 0.4 + 0.4 * number for number, name in enumerate(names)}
+    run = timed_run(
+        tmp_path_factory.mktemp("crowded"),
+        lambda scheme, mode, round: times.get(scheme, 1) * wobble(scheme + mode, round),
+        losses={name: 0.001 * (number + 1) for number, name in enumerate(names)},
+        failed=["scheme 3"],
+        schemes=[{"name": name, "scheme": "int8wo"} for name in names],
+        workloads=WORKLOADS,
+    )
+    return render_report(run)
+
+
+def visit(browser, path, width=1280):
+    page, troubles = browser.new_context(offline=True, viewport={"width": width, "height": 800}).new_page(), []
+    page.on("request", lambda request: request.url.startswith(("data:", path.as_uri())) or troubles.append(request.url))
+    page.on("console", lambda message: message.type == "error" and troubles.append(message.text))
+    page.on("pageerror", lambda error: troubles.append(error))
+    page.goto(path.as_uri())
+    return page, troubles
+
+
+@pytest.mark.parametrize("width", [1280, 375])
+def test_no_request_no_error_and_no_sideways_scrolling(browser, crowded, width):
+    for path in [crowded, *REPORTS.rglob("*.html")]:
+        page, troubles = visit(browser, path, width)
+        page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
+        assert page.evaluate("document.documentElement.scrollWidth") <= width, path
+        assert page.evaluate("[...document.images].every(image => image.naturalWidth && image.alt.length > 20)")
+        assert troubles == []
+
+
+def test_a_column_sorts_by_number_both_ways(browser, crowded):
+    table = visit(browser, crowded)[0].locator("table").first
+    column = table.locator("th").all_inner_texts().index("latency: ms/token") + 1
+    for is_descending in (False, True):
+        table.locator(f"th:nth-child({column}) button").click()
+        cells = table.locator(f"td:nth-child({column})").all_inner_texts()
+        numbers = [float(cell.split()[0].replace(",", "")) for cell in cells[:-2]]
+        assert (len(cells), cells[-2:]) == (60, ["–", "–"])
+        assert numbers == sorted(numbers, reverse=is_descending)
+
+
+def test_a_name_stays_text_and_the_data_downloads(browser, crowded):
+    page, _ = visit(browser, crowded)
+    assert page.locator("script").count() == 1
+    assert f"Serve {HOSTILE}" in page.locator(".verdict").inner_text()
+    with page.expect_download() as download:
+        page.get_by_role("link", name="results.csv").click()
+    assert download.value.path().read_text() == crowded.with_name("results.csv").read_text()

@@ -1,0 +1,75 @@
+"""A real Ray cluster on this machine: a head that does no work, and two workers with caches of their own."""
+
+import contextlib
+import socket
+import subprocess
+import time
+
+import psutil
+import pytest
+from helpers import studies
+from quantstudy.runs.cache import cache_folder
+from quantstudy.runs.folder import Run
+from quantstudy.study.builtin_text import evaluation_paragraphs
+
+
+@pytest.fixture
+def cluster(tmp_path, monkeypatch):
+    for name, value in {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}.items():
+        monkeypatch.setenv(name, value)  # the second keeps Ray on loopback
+    from ray.cluster_utils import Cluster
+
+    small = {"object_store_memory": 200 * 2**20, "node_ip_address": "127.0.0.1"}
+    cluster = Cluster(initialize_head=True, head_node_args=small | {"num_cpus": 0, "include_dashboard": False})
+    workers = {}
+    for name in ("one", "two"):
+        own = {"QUANTSTUDY_CACHE": str(tmp_path / name / "cache")}
+        workers[name] = cluster.add_node(num_cpus=1, env_vars=own, **small)
+    yield cluster, workers
+    cluster.shutdown()
+
+
+def engines_of(worker):
+    family = psutil.Process(worker.all_processes["raylet"][0].process.pid).children(recursive=True)
+    with contextlib.suppress(psutil.Error):
+        return [process for process in family if "EngineCore" in process.name()]
+    return []
+
+
+def test_a_study_survives_the_loss_of_a_node(cluster, tiny_model, tmp_path):
+    cluster, workers = cluster
+    (tmp_path / "prose.txt").write_text("\n\n".join(evaluation_paragraphs()[:20]))
+    settings = {"schemes": ["int8wo", "w8a8"], "modes": "eager", "tasks": "prose.txt", "context_length": 256}
+    ray = {"executor": "ray", "ray_address": cluster.address}
+    command = studies.command(
+        "study", studies.write_study(tmp_path, model=tiny_model, **studies.SMALL | settings | ray)
+    )
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as study:
+        while not (busy := [name for name, worker in workers.items() if engines_of(worker)]):
+            assert study.poll() is None, study.stdout.read()
+            time.sleep(0.2)
+        engines = engines_of(workers[busy[0]])
+        cluster.remove_node(workers.pop(busy[0]), allow_graceful=False)
+        _, alive = psutil.wait_procs(engines, timeout=15)
+        assert [each for each in alive if each.status() != psutil.STATUS_ZOMBIE] == []
+        said = study.communicate()[0]
+    assert (study.returncode, "is lost, so that is run again" in said) == (0, True), said
+    assert [row["status"] for row in studies.read_variants(tmp_path / "run").values()] == ["measured"] * 3
+    for group in Run(tmp_path / "run").groups():
+        assert len({block.machine for block in group.blocks}) == 1
+        assert "baseline" in {block.scheme for block in group.blocks}
+    results = studies.read_results(tmp_path / "run")
+    assert all(0 < results[scheme, "eager", "prose", "kl"][0] < 0.05 for scheme in ("int8wo", "w8a8"))
+    (survivor,) = workers
+    for cache in (tmp_path / survivor / "cache", cache_folder()):
+        assert list(cache.glob("checkpoints/tiny-w8a8-*/model.safetensors"))
+    assert list((tmp_path / survivor / "cache/inputs").glob("*/prose.txt"))
+
+
+def test_a_cluster_that_does_not_answer_is_an_error_and_no_wait(tiny_model, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    finished = studies.quantstudy(
+        "plan", studies.write_study(tmp_path, model=tiny_model, executor="ray", ray_address=address)
+    )
+    assert (finished.returncode, "No Ray cluster answers" in finished.stderr) == (2, True)

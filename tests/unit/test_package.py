@@ -1,0 +1,42 @@
+"""The wheel, as someone without a clone gets it."""
+
+import os
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from helpers import configs
+from helpers.studies import ROOT
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("installed")
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder], cwd=ROOT, check=True)
+    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
+        wheel.extractall(folder / "site")
+    return folder / "site"
+
+
+def python(installed, folder, *arguments):
+    environment = os.environ | {"PYTHONPATH": str(installed)}
+    return subprocess.run([sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, text=True)
+
+
+def test_the_wheel_carries_what_a_study_and_its_set_up_read(installed, tmp_path):
+    root = python(installed, tmp_path, "-c", "from quantstudy.study.bundled import ROOT; print(ROOT)").stdout.strip()
+    assert root == str(installed / "quantstudy/bundled")
+    for name in ["run", "environment.yml", "locks/gpu.txt", "notebooks/study.ipynb", "../report/templates/page.html"]:
+        assert (installed / "quantstudy/bundled" / name).is_file()
+
+
+def test_init_gives_a_study_and_notebooks_that_are_then_used(installed, tmp_path):
+    configs.write_stand_ins(tmp_path)
+    assert python(installed, tmp_path, "-m", "quantstudy", "init").returncode == 0
+    assert "10 server starts" in python(installed, tmp_path, "-m", "quantstudy", "plan", "study.yaml").stdout
+    which = "from quantstudy.study.bundled import notebook_path; print(notebook_path('report'))"
+    assert python(installed, tmp_path, "-c", which).stdout.strip() == str(tmp_path / "notebooks/report.ipynb")
+    (tmp_path / "study.yaml").write_text("mine")
+    assert python(installed, tmp_path, "-m", "quantstudy", "init").returncode == 2
+    assert (tmp_path / "study.yaml").read_text() == "mine"

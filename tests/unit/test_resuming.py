@@ -1,0 +1,111 @@
+import errno
+import os
+
+import pytest
+from helpers import studies
+from helpers.configs import SMOL_135M, plan_for, write_config
+from helpers.made_up_runs import WORKLOADS, timed_run
+from quantstudy.analysis.results import Results
+from quantstudy.errors import BadInputError, DiskFullError
+from quantstudy.execute.resuming import Carryover
+from quantstudy.planning import stamps
+from quantstudy.planning.schedule import Done
+from quantstudy.runs import devices
+from quantstudy.runs.files import write_atomically
+from quantstudy.runs.folder import claim
+from quantstudy.study.machine import detect_machine
+
+STUDY = {"schemes": ["int8wo", "int4wo"], "modes": "eager", "workloads": WORKLOADS[:1], "name": "run"}
+ALL = ["baseline", "int8wo", "int4wo"]
+
+
+@pytest.fixture
+def resume(tmp_path):
+    """Finishes a study, changes it, and says who would start, be timed at what, and be scored."""
+
+    def change(failed=(), meanwhile=lambda: None, **changes):
+        timed_run(tmp_path, lambda *_: 1, losses={}, failed=failed, **STUDY)
+        meanwhile()
+        carryover = Carryover(plan_for(str(tmp_path / "model"), output_dir=str(tmp_path), **STUDY | changes))
+        plan = carryover.remaining_plan()
+        done = Done.in_run(carryover.open(plan))
+        started = list(dict.fromkeys(key.scheme for group in plan.groups for key in group.variants))
+        timed = {name for group in plan.groups for name in group.timed}
+        return started, timed, [each.name for each in plan.schemes if done.unscored(each, plan.study)]
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("changes", "left"),
+    [
+        ({}, ([], set(), [])),
+        ({"accuracy_budget": 95, "price_per_hour": 3}, ([], set(), [])),
+        ({"schemes": [*ALL, "bnb-nf4"]}, (["baseline", "bnb-nf4"], {"latency"}, ["bnb-nf4"])),
+        ({"workloads": WORKLOADS}, (ALL, {"throughput"}, [])),
+        ({"restarts": 1}, (ALL, {"latency"}, [])),
+        ({"failed": ["int4wo"]}, (["baseline", "int4wo"], {"latency"}, ["int4wo"])),
+    ],
+)
+def test_only_what_is_new_is_run_and_nothing_is_set_aside(resume, tmp_path, changes, left):
+    assert resume(**changes) == left
+    assert not (tmp_path / ".earlier").exists()
+
+
+@pytest.mark.parametrize(
+    ("changes", "left"),
+    [
+        ({"limit": 50}, (ALL, set(), ALL)),
+        ({"workloads": [{"name": "latency", "input_tokens": 9}]}, (ALL, {"latency"}, [])),
+        ({"schemes": ["int8wo", {"scheme": "int4wo", "group_size": 32}]}, (ALL[::2], {"latency"}, ["int4wo"])),
+        ({"engine_args": {"block_size": 32}}, (ALL, {"latency"}, ALL)),
+        ({"seed": 1}, (ALL, {"latency"}, ALL)),
+        ({"schemes": ["int8wo"]}, ([], set(), [])),
+    ],
+)
+def test_what_a_change_makes_stale_is_set_aside_whole(resume, tmp_path, changes, left):
+    assert resume(**changes) == left
+    (earlier,) = (tmp_path / ".earlier").iterdir()
+    assert (len(Results(earlier).blocks), len(Results(earlier).scores)) == (24, 3)
+
+
+@pytest.mark.parametrize("what", ["weights", "library", "variable"])
+def test_a_change_outside_the_study_file_makes_all_stale(resume, tmp_path, monkeypatch, what):
+    changes = {
+        "weights": lambda: (tmp_path / "model/model.safetensors").write_text("new"),
+        "library": lambda: monkeypatch.setattr(stamps, "provenance", lambda: {"packages": {}, "python": ""}),
+        "variable": lambda: monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1"),
+    }
+    assert resume(meanwhile=changes[what]) == (ALL, {"latency"}, ALL)
+
+
+def test_a_folder_that_is_no_run_is_left_alone(tmp_path):
+    write_config(tmp_path / "mine", SMOL_135M)
+    with pytest.raises(BadInputError, match="is not a run"):
+        claim(tmp_path / "mine")
+
+
+def test_a_full_disk_is_named_and_the_old_file_stays(tmp_path, monkeypatch):
+    def no_room(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    write_atomically(tmp_path / "a", "old")
+    monkeypatch.setattr(os, "fsync", no_room)
+    with pytest.raises(DiskFullError, match="is full"):
+        write_atomically(tmp_path / "a", "new")
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("a", "old")]
+
+
+def test_the_cache_is_listed_and_cleared_but_not_under_a_study(tmp_path, monkeypatch):
+    monkeypatch.setenv("QUANTSTUDY_CACHE", str(tmp_path))
+    for name in ("checkpoints/one/weights", "checkpoints/two/weights", "mine/notes"):
+        write_atomically(tmp_path / name, "x" * 10**6)
+    assert "1 MB  one" in studies.quantstudy("cache").stdout
+    devices.reserve_devices(detect_machine(), tmp_path / "busy")
+    refused = studies.quantstudy("cache", "clear")
+    devices.release_devices()
+    assert (refused.returncode, f"the study {tmp_path / 'busy'}" in refused.stderr) == (2, True)
+    studies.quantstudy("cache", "clear", "one")
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["two"]
+    studies.quantstudy("cache", "clear")
+    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["notes"]

@@ -1,0 +1,37 @@
+"""The code that runs inside vLLM's workers, on known logits. tests/real holds it against transformers."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from quantstudy.serving import scorer
+from quantstudy.serving.sketch import divergence_from, sketch_of
+
+
+@pytest.mark.parametrize("noise", [0.03, 1])
+def test_a_sketch_gives_the_whole_vocabularys_divergence(noise):
+    generator = torch.Generator().manual_seed(0)
+    logits = 2 * torch.randn(500, 8000, generator=generator)
+    theirs, ours = logits.log_softmax(1), (logits + noise * torch.randn(500, 8000, generator=generator)).log_softmax(1)
+    assert theirs.exp().topk(32).values.sum(1).mean() < 0.4  # most of it lies in the sampled part
+    exact = (theirs.exp() * (theirs - ours)).sum(1).mean().item()
+    assert divergence_from(sketch_of(theirs, generator), ours).mean().item() == pytest.approx(exact, rel=0.03)
+
+
+def test_the_gpu_runners_steps_are_scored_across_chunks_of_a_prompt():
+    logits = torch.randn(6, 50, generator=torch.Generator().manual_seed(0))
+    runner = SimpleNamespace(prompt_logprobs_worker=SimpleNamespace(compute_prompt_logprobs=lambda *_: "vLLM's own"))
+    scorer.watch(runner)
+    scorer.expect(name="abc", passages=[{"start": 3, "targets": [7, 8, 9, 10]}], compared=[], sketch=None, writes=False)
+    for done, count in [(0, 4), (4, 2)]:
+        step = SimpleNamespace(
+            req_ids=["cmpl-other-0", "cmpl-abc-0-1f"],
+            num_computed_prefill_tokens_np=np.array([0, done]),
+            query_start_loc_np=np.array([0, 1, 1 + count]),
+            num_scheduled_tokens=np.array([1, count]),
+        )
+        hidden = torch.cat([torch.zeros(1, 50), logits[done : done + count]])
+        assert runner.prompt_logprobs_worker.compute_prompt_logprobs(lambda rows: rows, hidden, step) == "vLLM's own"
+    expected = logits.log_softmax(1)[[2, 3, 4, 5], [7, 8, 9, 10]]
+    assert scorer.collect("abc")["logprobs"] == pytest.approx(expected.tolist())

@@ -1,0 +1,78 @@
+"""What leaves a run: exported schemes and published reports."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+from helpers import studies
+from helpers.made_up_runs import timed_run, wobble
+from quantstudy.analysis.results import Results
+from quantstudy.errors import BadInputError
+from quantstudy.execute.exporting import export
+from quantstudy.report.csv_files import csv_files
+from quantstudy.study.bundled import REPORTS
+
+PUBLISHED = sorted(path.parent for path in REPORTS.glob("*/run.json"))
+
+
+@pytest.fixture
+def results(tmp_path):
+    schemes = ["int4wo", "awq", "w8a8"]
+    folder = tmp_path / "my models"
+    return Results(timed_run(folder, lambda name, _, round: wobble(name, round), None, {}, ["w8a8"], schemes=schemes))
+
+
+def test_a_scheme_made_on_the_fly_exports_its_config_and_names_the_plugin(results, tmp_path):
+    said = export(results, "int4wo", tmp_path / "out", "eager")
+    script = (tmp_path / "out/serve.sh").read_text()
+    assert "quantstudy for its plugin" in said
+    assert all(words in script for words in ["--quantization torchao", "PrototypeInt4", "--enforce-eager"])
+    assert not re.search("prefix-caching|max-num-seqs|max-model-len|Witness|127.0.0.1", script)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "folder", "message"),
+    [
+        ("awk", "out", "Did you mean `awq`"),
+        ("w8a8", "out", "was not measured"),
+        ("awq", "out", "not in this machine's cache"),
+        ("int4wo", "my models", "is not empty"),
+    ],
+)
+def test_an_export_that_cannot_work_writes_nothing(results, tmp_path, scheme, folder, message):
+    with pytest.raises(BadInputError, match=message):
+        export(results, scheme, tmp_path / folder)
+    assert [path.name for path in tmp_path.iterdir()] == ["my models"]
+
+
+def test_a_published_run_keeps_its_figures_and_no_path(results, tmp_path):
+    finished = studies.quantstudy("publish", results.run.folder, "--name", "a b", cwd=tmp_path)
+    assert finished.returncode == 0, finished.stderr
+    files = [path for path in (tmp_path / "reports").rglob("*") if path.is_file()]
+    assert [path.name for path in files if re.search(rf"my models|{tmp_path.parent}|/a/b/", path.read_text())] == []
+    pd.testing.assert_frame_equal(Results(tmp_path / "reports/a b").figures, results.figures)
+    assert 'href="a%20b/report.html"' in (tmp_path / "reports/index.html").read_text()
+    assert "| awq | eager |" in (tmp_path / "reports/a b/summary.md").read_text()
+
+
+@pytest.mark.parametrize("folder", PUBLISHED, ids=lambda folder: folder.name)
+def test_a_published_run_still_gives_its_published_figures(folder, tmp_path):
+    """These are runs stored by earlier releases, too."""
+    (tmp_path / "results.csv").write_text(csv_files(Results(folder))["results.csv"])
+    rebuilt, published = studies.read_results(tmp_path), studies.read_results(folder)
+    assert published
+    assert [key for key in published if rebuilt[key] != pytest.approx(published[key], nan_ok=True)] == []
+
+
+def test_a_report_is_rendered_where_torch_cannot_be_imported(tmp_path, monkeypatch):
+    for name in ("torch", "vllm", "transformers", "lm_eval"):
+        (tmp_path / f"{name}.py").write_text("raise ImportError")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert subprocess.run([sys.executable, "-c", "import torch"], capture_output=True).returncode
+    run = shutil.copytree(PUBLISHED[-1], tmp_path / "run", ignore=shutil.ignore_patterns("report.html"))
+    assert studies.quantstudy("report", run).returncode == 0
+    pictures = [len(re.findall("<img ", (folder / "report.html").read_text())) for folder in (run, PUBLISHED[-1])]
+    assert pictures[0] >= pictures[1] > 3
