@@ -2,6 +2,7 @@
 
 import numpy as np
 from helpers.configs import SMOL_135M, plan_for, write_config
+from quantstudy.analysis.ratios import Comparison, is_precise
 from quantstudy.runs.folder import Run
 from quantstudy.runs.provenance import provenance
 from quantstudy.runs.records import (
@@ -121,3 +122,23 @@ def timed_run(folder, seconds, gpus=None, losses=None, failed=(), **parameters):
         if scheme.name not in failed:
             run.save(scores(scheme.name, losses.get(scheme.name, 0)))
     return run
+
+
+def simulate_early_stopping(noise, trials, most_rounds=60):
+    """Two variants on a machine that drifts and has bursts. Gives the intervals' coverage and the mean rounds."""
+    generator, outcomes = np.random.default_rng(1), []
+    for _ in range(trials):
+        blocks, drift = [], 0
+        for round in range(most_rounds):
+            drift += generator.normal(0, 0.05)
+            for scheme, seconds in {"a": 1, "b": 1.5}.items():
+                drift += generator.normal(0, 0.01)
+                burst = generator.exponential(0.5) * (generator.random() < 0.05)
+                blocks.append(
+                    block(scheme, "eager", seconds * np.exp(drift + burst + generator.normal(0, noise)), round)
+                )
+            if is_precise(blocks, "b", 0.03):
+                break
+        _, low, high = Comparison(blocks).speedup(("a", "eager"), ("b", "eager")).interval
+        outcomes.append((low <= 1.5 <= high, round + 1))
+    return np.mean(outcomes, axis=0)

@@ -134,7 +134,7 @@ def test_a_served_variant_answers_is_timed_and_is_closed_to_others(tiny_model):
         family = psutil.Process().children(recursive=True)
         listening = [each.laddr for process in family for each in process.net_connections() if each.status == "LISTEN"]
         assert {address.ip.removeprefix("::ffff:") for address in listening} <= {"127.0.0.1", "::1"}
-        stranger = Endpoint(int(server.url.removesuffix("/v1").rpartition(":")[2]), server.name, "wrong key")
+        stranger = Endpoint(server.port, server.name, "wrong key")
         assert stranger.port in [address.port for address in listening]
         stranger.call("/health")
         for route in ["/v1/models", "/metrics", "/invocations", "/tokenize", "/quantstudy/proof", "/docs"]:

@@ -236,7 +236,8 @@ def test_every_ready_study_is_ready_on_the_machine_it_asks_for(file, tmp_path, m
     monkeypatch.chdir(tmp_path)
     gpus = configs.GPU_STUDIES.get(file.stem)
     plan = make_plan(read_study(file), detect_machine(gpus) if gpus else cpu(32))
-    assert [each.reason for each in plan.variants if each.reason and each.key not in NEVER_RUN] == []
+    hopeless = NEVER_RUN + [("float8dq", mode) for mode in ("eager", "compiled") if not gpus]
+    assert [each.reason for each in plan.variants if each.reason and each.key not in hopeless] == []
 
 
 def test_the_command_prints_the_same_json_each_time_and_imports_no_torch(model, tmp_path):

@@ -2,12 +2,12 @@ import math
 
 import numpy as np
 import pytest
-from helpers.made_up_runs import block
+from helpers.made_up_runs import block, simulate_early_stopping
 from hypothesis import given
 from hypothesis import strategies as st
 from quantstudy.analysis import accuracy
 from quantstudy.analysis.intervals import over_blocks, paired_proportions, proportion
-from quantstudy.analysis.ratios import Comparison, is_precise
+from quantstudy.analysis.ratios import Comparison
 from quantstudy.analysis.speed import speed_metrics
 from quantstudy.runs.records import Metric
 from scipy import stats
@@ -57,22 +57,9 @@ def test_a_paired_ratio_covers_the_truth_under_drift():
 
 
 def test_stopping_early_keeps_the_coverage():
-    rounds = []
-
-    def ratio(generator):
-        blocks, drift = [], 0
-        for round in range(40):
-            drift += generator.normal(0, 0.05)
-            for key, time in {A: 1, B: 1.5}.items():
-                burst = generator.exponential(0.5) * (generator.random() < 0.05)
-                blocks.append(block(*key, time * math.exp(drift + burst + generator.normal(0, 0.05)), round))
-            if is_precise(blocks, "b", 0.03):
-                break
-        rounds.append(round)
-        return Comparison(blocks).speedup(A, B).interval
-
-    assert 0.93 <= coverage(ratio, 1.5) <= 0.97
-    assert 15 < np.median(rounds) < 35
+    covered, rounds = simulate_early_stopping(noise=0.03, trials=1000)
+    assert 0.93 <= covered <= 0.97
+    assert 20 < rounds < 35
 
 
 def test_restarts_allow_for_the_spread_between_starts():

@@ -1,6 +1,8 @@
 """The process that scores a group's servers. One for all, since loading lm-eval and the tasks takes a while."""
 
+import functools
 import time
+from pathlib import Path
 from typing import Any
 
 from quantstudy.accuracy.passages import Sketching
@@ -24,6 +26,10 @@ def _adds_bos(tokenizer: Any) -> bool:
     return tokenizer.bos_token_id is not None and tokenizer.encode("a")[0] == tokenizer.bos_token_id
 
 
+def _note(file: Path, tasks_done: int, share: float) -> None:
+    file.write_text(str(tasks_done + share))
+
+
 def main() -> None:
     job = read_job()
     study = Study.model_validate(job["study"])
@@ -31,11 +37,13 @@ def main() -> None:
     add_bos = _adds_bos(tokenizer) if study.add_bos is None else study.add_bos
     wanted = [entry for server in job["servers"] for entry in server["entries"]]
     run, tasks = Run(job["run"]), load_tasks(study, job["tokenizer"], wanted)
+    done = 0
     for server in job["servers"]:
         scheme, mode = server["key"]
-        sketching = (
-            Sketching(run.sketches, *server["sketching"], study.divergence_tokens) if server["sketching"] else None
-        )
+        sketching = None
+        if server["sketching"]:
+            author, writes = server["sketching"]
+            sketching = Sketching(run.sketches, author, writes, study.divergence_tokens)
         endpoint, context = Endpoint(**server["endpoint"]), job["context_length"]
         model = ServedModel(endpoint, tokenizer, context, add_bos, job["concurrency"], study.seed, sketching)
         scores = run.scores_of(scheme) or Scores(
@@ -43,10 +51,11 @@ def main() -> None:
         )
         scores.context_length = context
         for task in (task for task in tasks if task.entry in server["entries"]):
-            began = time.monotonic()
+            began, model.show_progress = time.monotonic(), functools.partial(_note, Path(job["progress"]), done)
             scores.tasks += score_task(model, task, study.seed)
             scores.seconds[task.entry] = time.monotonic() - began
             run.save(scores)  # after each, as a task can take hours
+            done += 1
 
 
 if __name__ == "__main__":

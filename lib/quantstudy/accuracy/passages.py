@@ -3,6 +3,7 @@
 import itertools
 import math
 import secrets
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,7 +41,12 @@ class Sketching:
     most_tokens: int
 
 
-def score_passages(endpoint: Endpoint, passages: list[Passage], sketching: Sketching | None = None) -> list[Scored]:
+def score_passages(
+    endpoint: Endpoint,
+    passages: list[Passage],
+    sketching: Sketching | None = None,
+    show_progress: Callable[[float], None] = lambda share: None,
+) -> list[Scored]:
     """Beyond `most_tokens`, evenly spaced positions are compared, so that every passage has its say."""
     counts = [len(passage.tokens) - passage.start for passage in passages]
     stride = max(1, math.ceil(sum(counts) / sketching.most_tokens)) if sketching else 1
@@ -53,9 +59,12 @@ def score_passages(endpoint: Endpoint, passages: list[Passage], sketching: Sketc
         compared = list(range(-first % stride, end - first, stride)) if sketching else []
         return _score_batch(endpoint, [passages[index] for index in indexes], compared, sketching)
 
-    threads = ThreadPoolExecutor(_BATCHES_IN_FLIGHT)
+    threads, scored = ThreadPoolExecutor(_BATCHES_IN_FLIGHT), []
     try:
-        return [scored for batch in threads.map(score, batches) for scored in batch]
+        for batch in threads.map(score, batches):
+            scored += batch
+            show_progress(len(scored) / len(passages))
+        return scored
     finally:
         threads.shutdown(cancel_futures=True)
 

@@ -4,6 +4,7 @@ lm-eval's own API back end picks a context length and a BOS rule without a word,
 """
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -39,6 +40,7 @@ class ServedModel(TemplateLM):
         super().__init__()
         self.endpoint, self.tokenizer, self.concurrency = endpoint, tokenizer, concurrency
         self.max_length, self.add_bos, self.seed, self.sketching = context_length, add_bos, seed, sketching
+        self.show_progress: Callable[[float], None] = lambda share: None
         # Each by task.
         self.truncated_prompts: Counter[str] = Counter()
         self.cut_off_answers: Counter[str] = Counter()
@@ -95,9 +97,11 @@ class ServedModel(TemplateLM):
         return totals
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        threads = ThreadPoolExecutor(self.concurrency)
+        threads, answers = ThreadPoolExecutor(self.concurrency), []
         try:
-            answers = list(threads.map(lambda request: self._generate(*request.args), requests))
+            for answer in threads.map(lambda request: self._generate(*request.args), requests):
+                answers.append(answer)
+                self.show_progress(len(answers) / len(requests))
         finally:
             threads.shutdown(cancel_futures=True)
         for request, answer in zip(requests, answers, strict=True):
@@ -113,9 +117,8 @@ class ServedModel(TemplateLM):
             if continuation:
                 passages[index] = Passage(tokens, max(1, len(tokens) - len(continuation)))
         scores = [(0.0, True)] * len(pairs)
-        for index, scored in zip(
-            passages, score_passages(self.endpoint, [*passages.values()], self.sketching), strict=True
-        ):
+        all_scored = score_passages(self.endpoint, [*passages.values()], self.sketching, self.show_progress)
+        for index, scored in zip(passages, all_scored, strict=True):
             scores[index] = (float(scored.logprobs.sum()), scored.is_greedy)
             if len(scored.kl):
                 self.compared[requests[index].task_name][requests[index].doc_id].append(scored)
@@ -126,7 +129,9 @@ class ServedModel(TemplateLM):
         answer_tokens, stops = settings["max_gen_toks"], [stop for stop in settings["until"] if stop]
         tokens = self.tok_encode(context)
         kept = tokens[answer_tokens - self.max_length :]
-        sampling = {name: settings[name] for name in ("temperature", "top_p", "top_k") if name in settings}
+        sampling: dict[str, Any] = {
+            name: settings[name] for name in ("temperature", "top_p", "top_k") if name in settings
+        }
         if sampling.get("temperature"):
             sampling["seed"] = self.seed
         reply = self.endpoint.complete(

@@ -12,7 +12,7 @@ from quantstudy.runs.records import Block, VariantKey
 
 Cost = Callable[[Block], float]
 
-FEWEST_ROUNDS_TO_STOP = 10  # with fewer, a lucky streak would end the timing with too narrow an interval
+_FEWEST_ROUNDS_TO_STOP = 20
 
 
 def block_cost(block: Block) -> float:
@@ -130,10 +130,19 @@ def _over_starts(estimates: list[Estimate]) -> Estimate | None:
 
 
 def is_precise(blocks: list[Block], reference: str | None, precision: float) -> bool:
-    """Whether each ratio among a group's blocks, or a lone variant's own time, is known to within this share."""
-    keys, rounds = list(dict.fromkeys(block.key for block in blocks)), len({block.round for block in blocks})
-    if rounds < FEWEST_ROUNDS_TO_STOP or rounds % 2:  # a pair of rounds has both orders
+    """Whether each ratio among a group's blocks, or a lone variant's own time, is known to within this share.
+
+    It must also hold without the last third of the rounds, or timing would tend to end on a lucky streak.
+    """
+    rounds = len({block.round for block in blocks})
+    if rounds < _FEWEST_ROUNDS_TO_STOP or rounds % 2:  # a pair of rounds has both orders
         return False
+    earlier = [block for block in blocks if block.round < rounds * 2 // 3]
+    return all(_is_narrow(each, reference, precision) for each in (earlier, blocks))
+
+
+def _is_narrow(blocks: list[Block], reference: str | None, precision: float) -> bool:
+    keys = list(dict.fromkeys(block.key for block in blocks))
     comparison = Comparison(blocks)
     estimates = [comparison.alone(keys[0])] if len(keys) == 1 else []
     for key in keys[1:]:

@@ -139,7 +139,7 @@ def _latency(results: Results) -> Contest | None:
 
 def _throughput(results: Results, slo: Slo | None) -> Contest | None:
     stated = next((each for each in results.workloads if each.slo), None)
-    if (slo := slo or (stated and stated.slo)) and results.workloads:
+    if (slo := slo or (stated.slo if stated else None)) and results.workloads:
         return _throughput_at(results, slo, stated or results.workloads[0])
     if not (workload := heaviest(results)) or (workload.concurrency == 1 and not results.machine.gpus):
         return None

@@ -11,6 +11,7 @@ from quantstudy.execute.measuring import Measurement
 from quantstudy.planning.lengths import most_requests
 from quantstudy.planning.schedule import Done
 from quantstudy.processes.child import Child, ChildFailedError
+from quantstudy.runs.files import write_atomically
 from quantstudy.runs.records import Failure, VariantKey
 from quantstudy.serving.diagnosis import diagnose
 
@@ -72,7 +73,10 @@ def _unscored(measurement: Measurement) -> dict[VariantKey, list[str]]:
 def _score_in_order(measurement: Measurement, waiting: dict[VariantKey, list[str]]) -> None:
     """Up to the first that fails."""
     plan, run = measurement.plan, measurement.run
+    progress = run.folder / "logs" / "scoring.txt"
+    write_atomically(progress, "0")
     job = {
+        "progress": str(progress),
         "run": str(run.folder),
         "study": plan.study.model_dump(mode="json"),
         "tokenizer": str(plan.model.folder),
@@ -83,7 +87,8 @@ def _score_in_order(measurement: Measurement, waiting: dict[VariantKey, list[str
 
     def show_progress() -> None:
         for key, entries in list(_unscored(measurement).items())[:1]:
-            measurement.announce("scoring", f"scoring {key.scheme} on {entries[0]}")
+            share = float(progress.read_text() or 0) / sum(map(len, waiting.values()))
+            measurement.announce("scoring", f"scoring {key.scheme} on {entries[0]}", share)
 
     first = next(iter(waiting))
     log = run.log(f"score-{measurement.group.number}-from-{first.scheme}-{first.mode}")

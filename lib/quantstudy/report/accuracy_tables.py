@@ -49,7 +49,7 @@ def _score_table(results: Results, task: TaskScore) -> pd.DataFrame:
     def cells(metric: str, signed: bool = False) -> pd.Series:
         return estimated(results.pick(task.task, metric), by_mode=False, signed=signed)
 
-    columns = {}
+    columns: dict[str, pd.Series] = {}
     for name in (metric.name for metric in task.metrics):
         columns |= {
             name: cells(name),

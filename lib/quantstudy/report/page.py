@@ -42,7 +42,8 @@ def page_of(parts: list[Part], title: str) -> str:
         topic_attribute = topic[0] if topic else ""
         return f'<h2 id="section-{len(contents)}" {topic_attribute}>{heading[2]}</h2>'
 
-    anchored, first = [], None
+    anchored: list[Part] = []
+    first = None
     for part in parts:
         if part.kind == "html":
             part = part._replace(content=re.sub(r"<h2([^>]*)>(.*?)</h2>", with_anchor, part.content, flags=re.DOTALL))

@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 import seaborn as sns
+from matplotlib.ticker import MaxNLocator
 
 from quantstudy.analysis import findings
 from quantstudy.analysis.results import Results
@@ -79,13 +80,13 @@ def compile_charts(results: Results) -> list[Chart]:
 
 
 def accuracy_charts(results: Results) -> list[Chart]:
-    charts, budget = [], results.study.accuracy_budget
+    charts, least = [], budget.recovery if (budget := results.study.accuracy_budget) else None
     for task, metric in results.leading_metrics()[:_MOST_TASKS]:
         better = {True: "\nhigher is better", False: "\nlower is better", None: ""}[metric.higher_is_better]
         recovery = results.pick(task.task, f"recovery_{metric.name}")
         panels = [
             Panel(results.pick(task.task, metric.name), f"{metric.name}{better}"),
-            Panel(recovery, "recovery on the same items (%)\nhigher is better", 100, budget and budget.recovery),
+            Panel(recovery, "recovery on the same items (%)\nhigher is better", 100, least),
             Panel(_scaled(results.pick(task.task, "flip_rate"), 100), "answers that flipped (%)\nlower is better"),
         ]
         charts.append(interval_chart(findings.accuracy_finding(results, task, metric), panels, results.schemes, False))
@@ -131,6 +132,6 @@ def sample_charts(samples: pd.DataFrame, schemes: list[str]) -> list[Chart]:
             sns.lineplot(**common, style="mode", errorbar=None)
             sns.move_legend(axes, "upper left", bbox_to_anchor=(1, 1), frameon=False)
             axes.set(ylabel="time per request (ms), lower is better", ylim=(0, None))
-            axes.xaxis.get_major_locator().set_params(integer=True)
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         charts.append(Chart(figure, title, "Time per request against the round."))
     return charts

@@ -25,7 +25,10 @@ class Question(NamedTuple):
 
 
 def read_questions(path: Path, question: str | None = None, answer: str | None = None) -> list[Question]:
-    columns = [(_column(question),) if question else _QUESTION, (_column(answer),) if answer else _ANSWER]
+    columns: list[tuple[str, ...]] = [
+        (_column(question),) if question else _QUESTION,
+        (_column(answer),) if answer else _ANSWER,
+    ]
     text = read_text(path)
     rows = _json_rows(text, path) if path.suffix.lower() in (".jsonl", ".json") else _csv_rows(text, path, columns)
     questions = []

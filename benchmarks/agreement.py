@@ -1,0 +1,61 @@
+"""Do a study's figures agree with `vllm bench serve`, and does it serve as fast as vLLM's stock launch?"""
+
+import os
+import signal
+import socket
+import subprocess
+import time
+
+import numpy as np
+from bench_serve import bench_serve
+from common import MODEL, options, stock_environment
+from quantstudy.analysis.intervals import Estimate
+from quantstudy.analysis.wording import with_interval
+from quantstudy.api import serve
+from quantstudy.serving.endpoint import HOST, Endpoint
+from quantstudy.speed.client import time_requests
+
+LENGTHS = (128, 16)
+
+
+def our_turn(endpoint: Endpoint, concurrency: int, round: int) -> list[float]:
+    prompts = np.random.default_rng(round).integers(1000, 9000, (concurrency, LENGTHS[0])).tolist()
+    timings = time_requests(endpoint, prompts, LENGTHS[1], concurrency)
+    tpot_ms = np.subtract(timings.e2el_ms, timings.ttft_ms) / (LENGTHS[1] - 1)
+    return [np.median(timings.ttft_ms), np.median(tpot_ms), concurrency * LENGTHS[1] / timings.seconds]
+
+
+def their_turn(endpoint: Endpoint, concurrency: int, round: int) -> list[float]:
+    result = bench_serve(endpoint, chosen.model, LENGTHS, concurrency, concurrency, round)
+    return [result[name] for name in ("median_ttft_ms", "median_tpot_ms", "output_throughput")]
+
+
+def compare(title: str, players: list) -> None:
+    for concurrency in (1, 4):
+        ratios = []
+        for round in range(chosen.rounds + 1):
+            step, figures = -1 if round % 2 else 1, []
+            for turn, endpoint in players[::step]:
+                time.sleep(0.2)
+                figures.append(turn(endpoint, concurrency, round))
+            ratios.append(np.log(np.divide(*figures[::step])))
+        estimates = [Estimate.of_middle(each).interval().map(np.exp) for each in np.transpose(ratios[1:])]
+        parts = zip(["median TTFT", "median TPOT", "throughput"], estimates, strict=True)
+        print(f"{title}, {concurrency} at a time:", "; ".join(f"{name} {with_interval(it, 'x')}" for name, it in parts))
+
+
+chosen = options(__doc__, model=MODEL, rounds=24)
+with socket.create_server((HOST, 0)) as probe:
+    stock = Endpoint(probe.getsockname()[1], chosen.model, "unused")
+command = f"vllm serve {chosen.model} --host {HOST} --port {stock.port} --enforce-eager --no-enable-prefix-caching"
+environment, log = stock_environment() | {"VLLM_CPU_KVCACHE_SPACE": "1"}, (chosen.folder / "stock.log").open("w")
+process = subprocess.Popen(command.split(), env=environment, stdout=log, stderr=log, start_new_session=True)
+try:
+    with serve(chosen.model) as server:
+        while process.poll() is None and not stock.is_ready():
+            time.sleep(1)
+        ours = Endpoint(server.port, server.name, server.key)
+        compare("Our client over vllm bench serve", [(our_turn, ours), (their_turn, ours)])
+        compare("Our launch over the stock one", [(our_turn, ours), (our_turn, stock)])
+finally:
+    os.killpg(process.pid, signal.SIGKILL)

@@ -1,0 +1,130 @@
+"""Kills each kind of process at each stage of a real study. Is a process left, or a finished result lost?
+
+A chain is one run: it is resumed after each kill, killed again further on, and last of all left to finish.
+"""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+from common import options
+from helpers import studies, tiny_models
+from quantstudy.analysis.results import Results
+
+STAGES = ["quantizing", "starting", "timing", "scoring", "reporting"]
+INT, TERM, KILL = signal.SIGINT, signal.SIGTERM, signal.SIGKILL
+CHAINS = [  # a victim and a signal for each stage
+    [("command", INT), ("command", TERM), ("command", KILL), ("command", INT), ("command", TERM)],
+    [("papermill", KILL), ("papermill", INT), ("papermill", TERM), ("papermill", KILL), ("papermill", INT)],
+    [("kernel", KILL), ("kernel", KILL), ("kernel", TERM), ("kernel", INT), ("kernel", KILL)],
+    [("stage kernel", KILL), ("launcher", KILL), ("stage kernel", KILL), ("evaluator", KILL), ("stage kernel", KILL)],
+    [("quantizer", KILL), ("server", KILL), ("engine", KILL), ("engine", KILL), ("command", KILL)],
+]
+WORDS = {"kernel": "ipykernel", "launcher": "launcher_process", "engine": "EngineCore"}
+
+
+def family(folder: Path) -> list[psutil.Process]:
+    """By where they work, which finds orphans too. The oldest comes first."""
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if Path(process.cwd()) == folder:
+                found.append(process)
+    return sorted(found, key=lambda process: (process.create_time(), process.pid))
+
+
+def find(kind: str, folder: Path) -> psutil.Process | None:
+    word = WORDS.get(kind.removeprefix("stage ").replace("server", "engine"), kind)
+    with contextlib.suppress(psutil.Error, IndexError):
+        matches = [each for each in family(folder) if word in " ".join(each.cmdline())]
+        process = matches[-1] if kind == "stage kernel" and matches[1] else matches[0]
+        return process.parent() if kind == "server" else process
+    return None
+
+
+def is_at(stage: str, folder: Path, since: float) -> bool:
+    logs = folder / "run/logs"
+    with contextlib.suppress(OSError, ValueError):
+        if stage in ("quantizing", "scoring"):
+            return bool(find({"quantizing": "quantizer", "scoring": "evaluator"}[stage], folder))
+        if stage == "reporting":
+            return (logs / "report-notebook.log").stat().st_mtime > since and bool(find("stage kernel", folder))
+        return (logs / "progress.json").stat().st_mtime > since and json.loads((logs / "progress.json").read_text())[
+            0
+        ] == stage
+    return False
+
+
+def finished_results(folder: Path) -> set[object]:
+    if not (folder / "run/run.json").exists():
+        return set()
+    results = Results(folder / "run")
+    scores = {(name, *pair) for name, each in results.scores.items() for pair in each.seconds.items()}
+    return scores | {(block.key, block.began) for block in results.blocks}
+
+
+def run_chain(number: int) -> bool:
+    folder, is_sound = chosen.folder / f"chain-{number}", True
+    folder.mkdir()
+    own = {name: str(folder / name.lower()) for name in ("QUANTSTUDY_CACHE", "QUANTSTUDY_LOCKS")}
+    settings = {"cwd": folder, "env": os.environ | own | {"OMP_NUM_THREADS": "1"}, "stderr": subprocess.STDOUT}
+    kept: set[object] = set()
+    for index, (stage, (kind, how)) in enumerate(zip(STAGES, CHAINS[number], strict=True)):
+        # A study that outlives its victim finishes, so something new is asked for each time.
+        workloads = [studies.SMALL["workloads"][0] | {"name": f"w{each}", "requests": 30} for each in range(index + 1)]
+        asked = {"workloads": workloads, "tasks": "builtin" if index >= STAGES.index("scoring") else []}
+        file = studies.write_study(folder, model=model, schemes="w8a8", modes="eager", **studies.SMALL | asked)
+        through_papermill = [
+            sys.executable,
+            "-m",
+            "papermill",
+            studies.ROOT / "notebooks/study.ipynb",
+            "out.ipynb",
+            "-f",
+            file,
+        ]
+        command, began = through_papermill if kind == "papermill" else studies.command("study", file), time.time()
+        with (folder / f"{stage}.log").open("w") as log, subprocess.Popen(command, stdout=log, **settings) as study:
+            is_top = kind in ("command", "papermill")
+            while not (is_at(stage, folder, began) and (victim := study if is_top else find(kind, folder))):
+                if study.poll() is not None:
+                    sys.exit(f"Chain {number} ended before {stage}; see {log.name}")
+                time.sleep(0.1)
+            kept |= finished_results(folder)
+            victim.send_signal(how)
+            if not is_top and kind != "kernel":  # the study goes on without it, or ends in order
+                study.wait()
+            killed = time.monotonic()
+            while (left := family(folder)) and time.monotonic() < killed + 15:
+                time.sleep(0.2)
+            gone_after, lost = time.monotonic() - killed, kept - finished_results(folder)
+            for process in left:
+                process.kill()
+        is_sound &= not left and not lost
+        print(
+            f"{how.name} of the {kind} while {stage}: exit {study.returncode}, {len(left)} processes left after "
+            f"{gone_after:.1f} s, {len(lost)} of {len(kept)} results lost",
+            flush=True,
+        )
+    with (folder / "last.log").open("w") as log:
+        status = subprocess.run(studies.command("study", file), stdout=log, **settings).returncode
+    results, lost = Results(folder / "run"), kept - finished_results(folder)
+    is_whole = len(results.measured) == len(results.scores) == len(results.pick("w4", "median_ttft_ms")) == 2
+    print(
+        f"Chain {number} resumed: exit {status}, {'complete' if is_whole else 'INCOMPLETE'}, {len(lost)} lost",
+        flush=True,
+    )
+    return is_sound and is_whole and not status and not lost
+
+
+chosen = options(__doc__, chains="0,1,2,3,4")
+model = tiny_models.write_dense(chosen.folder / "tiny")
+with ThreadPoolExecutor(2) as threads:
+    sys.exit(not all(list(threads.map(run_chain, map(int, chosen.chains.split(","))))))

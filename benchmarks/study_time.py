@@ -1,0 +1,90 @@
+"""How long does a study take, against the same variants, requests and items with the stock commands, both cold?"""
+
+import json
+import os
+import re
+from pathlib import Path
+
+from common import MODEL, items_of, options, stock_environment, study, timed
+from quantstudy.runs.records import VariantKey
+from quantstudy.study.checkpoints import download, find_checkpoint
+
+ROUNDS, BATCH, TOKENS_IN, TOKENS_OUT, CONTEXT = 4, 4, 64, 16, 512
+
+
+def use_cold_caches(side: str) -> None:
+    for variable in ("QUANTSTUDY_CACHE", "VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR"):
+        os.environ[variable] = str(chosen.folder / side / variable.lower())
+
+
+def stock(key: VariantKey, folder: str) -> list[tuple[float, float]]:
+    """For each of the three commands: all its seconds, and those in which it served the requests that count."""
+    engine = {"dtype": "bfloat16", "max_model_len": CONTEXT + 1, "max_num_seqs": 8, "max_num_batched_tokens": 1024}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in engine.items()]
+    flags += [f"--model={folder}", "--no-enable-prefix-caching", *["--enforce-eager"] * (key.mode == "eager")]
+    flags += [f"--input-len={TOKENS_IN}", f"--output-len={TOKENS_OUT}", f"--output-json={chosen.folder / 'out.json'}"]
+    threads = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(results.machine.cores)}
+    settings = {"env": stock_environment() | threads | {"VLLM_CPU_KVCACHE_SPACE": "1"}, "cwd": chosen.data_dir}
+
+    def run(name: str, *command: str) -> tuple[float, Path]:
+        log = chosen.folder / f"{key.scheme}-{key.mode}-{name}.log"
+        return timed(list(command), log, **settings), log
+
+    def answer() -> dict:
+        return json.loads((chosen.folder / "out.json").read_text())
+
+    sizes = ["--batch-size=1", f"--num-iters={ROUNDS}", "--num-iters-warmup=1"]
+    latency = run("latency", "vllm", "bench", "latency", *flags, *sizes)[0], sum(answer()["latencies"])
+    sizes = ["--dataset-name=random", f"--random-input-len={TOKENS_IN}", f"--random-output-len={TOKENS_OUT}"]
+    sizes += [f"--num-prompts={ROUNDS * BATCH}", f"--max-num-seqs={BATCH}"]
+    throughput = run("throughput", "vllm", "bench", "throughput", *flags, *sizes)[0], answer()["elapsed_time"]
+    model = engine | {"pretrained": folder, "enforce_eager": key.mode == "eager", "enable_prefix_caching": False}
+    task = [f"--tasks={chosen.task}", f"--samples={items_of(results)}", "--batch_size=auto"]
+    seconds, log = run("lm-eval", "lm_eval", "--model=vllm", f"--model_args={json.dumps(model)}", *task)
+    minutes, rest = re.findall(r"Running loglikelihood requests: 100%.*?\[(\d+):(\d+)<", log.read_text())[-1]
+    return [latency, throughput, (seconds, 60 * int(minutes) + int(rest))]
+
+
+chosen = options(__doc__, model=MODEL, task="arc_easy", items=50, data_dir=None)
+download(find_checkpoint(chosen.model))
+use_cold_caches("ours")
+lengths = {"input_tokens": TOKENS_IN, "output_tokens": TOKENS_OUT}
+parameters = {
+    "model": chosen.model,
+    "schemes": ["w8a8"],
+    "workloads": [lengths | {"name": f"c{each}", "concurrency": each, "requests": each} for each in (1, BATCH)],
+    "rounds": ROUNDS,
+    "precision": None,
+    "tasks": [chosen.task],
+    "limit": chosen.items,
+    "context_length": CONTEXT,
+    "data_dir": chosen.data_dir,
+    "engine_args": {"max_num_batched_tokens": 1024},
+}
+results, whole = study(chosen.folder, "study", **parameters)
+quantizing = results.quantized["w8a8"].seconds
+scoring = {scheme: sum(scores.seconds.values()) for scheme, scores in results.scores.items()}
+serving = sum(block.seconds for block in results.blocks) + sum(scoring.values())
+print(f"Study: {whole:.0f} s, of which {quantizing:.0f} quantizing and {serving:.0f} serving. Its steps:")
+print(*re.findall(r"(?m)^\[.*", (chosen.folder / "study.log").read_text()), sep="\n")
+print(f"The finished study again: {study(chosen.folder, 'study', **parameters)[1]:.0f} s", flush=True)
+
+use_cold_caches("stock")
+commands = {}
+for key, variant in zip(results.keys, results.plan["variants"], strict=True):
+    commands[key] = stock(key, variant["command"][2])
+    print(
+        f"Stock {key}:",
+        ", ".join(f"{seconds:.0f} s ({busy:.0f} serving)" for seconds, busy in commands[key]),
+        flush=True,
+    )
+for label, counted in [
+    ("scoring every variant", [each for own in commands.values() for each in own]),
+    ("scoring in eager alone", [each for key, own in commands.items() for each in own[: 2 + (key.mode == "eager")]]),
+]:
+    seconds, busy = map(sum, zip(*counted, strict=True))
+    overhead = (seconds - busy) / (whole - quantizing - serving)
+    print(f"Stock, {label}: {seconds + quantizing:.0f} s with quantizing, of which {busy:.0f} serving.")
+    print(f"  The study is {(seconds + quantizing) / whole:.1f}× shorter, and its overhead {overhead:.1f}×.")
+for scheme, seconds in scoring.items():
+    print(f"Scoring {scheme}: {seconds:.1f} s, against {commands[scheme, 'eager'][2][1]} s of lm_eval --model vllm")
