@@ -1,6 +1,7 @@
 """A real Ray cluster on this machine: a head that does no work, and two workers with caches of their own."""
 
 import contextlib
+import secrets
 import socket
 import subprocess
 import time
@@ -17,6 +18,7 @@ from quantstudy.study.builtin_text import evaluation_paragraphs
 def cluster(tmp_path, monkeypatch):
     for name, value in {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}.items():
         monkeypatch.setenv(name, value)  # the second keeps Ray on loopback
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(16))  # or Ray writes one into the home folder
     from ray.cluster_utils import Cluster
 
     small = {"object_store_memory": 200 * 2**20, "node_ip_address": "127.0.0.1"}

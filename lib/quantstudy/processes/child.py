@@ -49,6 +49,7 @@ class Child:
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
+        os.waitid(os.P_PID, self._watchdog.pid, os.WEXITED | os.WNOWAIT)  # until it has left
         # The job may hold a key, so it stays off the command line. The child waits for it, and so is watched first.
         assert self._process.stdin
         with contextlib.suppress(BrokenPipeError), self._process.stdin as pipe:
@@ -72,8 +73,7 @@ class Child:
     def stop(self) -> None:
         if self._watchdog.returncode is None:
             watchdog.kill_session(self._process.pid)
-            self._watchdog.kill()
-            self._watchdog.communicate()
+            self._watchdog.communicate(b"done")
             self._process.wait()
 
     def __enter__(self) -> Self:

@@ -30,5 +30,6 @@ def kill_session(session: int) -> None:
 
 
 if __name__ == "__main__":
-    sys.stdin.buffer.read()
-    kill_session(int(sys.argv[1]))
+    # It leaves its parent, since Ray kills a dying worker's children, and would take this with them.
+    if not os.fork() and not sys.stdin.buffer.read():  # any word from the other end stands it down
+        kill_session(int(sys.argv[1]))
