@@ -42,7 +42,8 @@ class Server:
     def __init__(self, measurement: Measurement) -> None:
         ((variant, server),), plan = measurement.each_server(), measurement.plan
         self._plan, self._endpoint = plan, server.endpoint
-        self._contestant = Contestant(variant, server.endpoint, server.pid, [gpu.index for gpu in plan.machine.gpus])
+        gpus = [gpu.index for gpu in plan.machine.gpus[: plan.variant(variant).devices]]
+        self._contestant = Contestant(variant, server.endpoint, server.pid, gpus)
         self.port = server.endpoint.port
         self.url, self.name, self.key = f"{server.endpoint.url}/v1", server.endpoint.name, server.endpoint.key
         self.proof = measurement.outcomes[variant].proof

@@ -249,3 +249,10 @@ def test_the_command_prints_the_same_json_each_time_and_imports_no_torch(model, 
     imported = {line.rpartition("|")[2].strip() for line in first.stderr.splitlines()}
     assert "pydantic" in imported
     assert not imported & {"torch", "vllm", "transformers"}
+
+
+def test_a_deployment_keeps_the_users_own_arguments(model):
+    own = {"max_num_batched_tokens": 16384, "compilation_config": {"custom_ops": ["all"]}}
+    plan = plan_for(model(configs.LLAMA_8B), "9.0,80,1", schemes=[], engine_args=own)
+    command = variant(plan, "baseline", "graphs").deployment.command(".")
+    assert all(words in command for words in ["--max-num-batched-tokens 16384", "custom_ops", "FULL_DECODE_ONLY"])

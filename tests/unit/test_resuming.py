@@ -4,7 +4,7 @@ import os
 import pytest
 from helpers import studies
 from helpers.configs import SMOL_135M, plan_for, write_config
-from helpers.made_up_runs import WORKLOADS, timed_run
+from helpers.made_up_runs import FAILURE, WORKLOADS, timed_run
 from quantstudy.analysis.results import Results
 from quantstudy.errors import BadInputError, DiskFullError
 from quantstudy.execute.resuming import Carryover
@@ -12,7 +12,7 @@ from quantstudy.planning import stamps
 from quantstudy.planning.schedule import Done
 from quantstudy.runs import devices
 from quantstudy.runs.files import write_atomically
-from quantstudy.runs.folder import claim
+from quantstudy.runs.folder import Run, claim
 from quantstudy.study.machine import detect_machine
 
 STUDY = {"schemes": ["int8wo", "int4wo"], "modes": "eager", "workloads": WORKLOADS[:1], "name": "run"}
@@ -109,3 +109,17 @@ def test_the_cache_is_listed_and_cleared_but_not_under_a_study(tmp_path, monkeyp
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["two"]
     studies.quantstudy("cache", "clear")
     assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["notes"]
+
+
+def test_what_was_measured_without_its_reference_is_measured_again(resume):
+    assert resume(failed=["baseline"]) == (ALL, {"latency"}, ALL)
+
+
+def test_a_variant_that_failed_late_has_to_start_again(resume, tmp_path):
+    def fail_while_scoring():
+        run = Run(tmp_path / "run")
+        group = run.groups()[-1]
+        group.outcomes[-1].failure = FAILURE.model_copy(update={"stage": "scoring"})
+        run.save(group)
+
+    assert resume(meanwhile=fail_while_scoring) == (["int4wo"], set(), [])

@@ -35,3 +35,9 @@ def test_the_gpu_runners_steps_are_scored_across_chunks_of_a_prompt():
         assert runner.prompt_logprobs_worker.compute_prompt_logprobs(lambda rows: rows, hidden, step) == "vLLM's own"
     expected = logits.log_softmax(1)[[2, 3, 4, 5], [7, 8, 9, 10]]
     assert scorer.collect("abc")["logprobs"] == pytest.approx(expected.tolist())
+
+
+def test_an_early_stage_of_a_pipeline_has_nothing_to_say():
+    scorer.watch(SimpleNamespace(prompt_logprobs_worker=None))
+    scorer.expect(name="abc", passages=[{"start": 1, "targets": [7]}], compared=[], sketch=None, writes=False)
+    assert scorer.collect("abc") is None

@@ -12,6 +12,7 @@ from helpers.made_up_runs import timed_run, wobble
 from quantstudy.analysis.results import Results
 from quantstudy.errors import BadInputError
 from quantstudy.execute.exporting import export
+from quantstudy.execute.publishing import without_paths
 from quantstudy.report.csv_files import csv_files
 from quantstudy.study.bundled import REPORTS
 
@@ -76,3 +77,16 @@ def test_a_report_is_rendered_where_torch_cannot_be_imported(tmp_path, monkeypat
     assert studies.quantstudy("report", run).returncode == 0
     pictures = [len(re.findall("<img ", (folder / "report.html").read_text())) for folder in (run, PUBLISHED[-1])]
     assert pictures[0] >= pictures[1] > 3
+
+
+@pytest.mark.parametrize(
+    ("text", "published"),
+    [
+        ("/home/a b/clients/acme/r.yaml", "r.yaml"),
+        ("clients/acme/quiz.csv", "quiz.csv"),
+        ("/opt/x/a.so:/opt/y/b.so", "a.so:b.so"),
+        ("org/model at https://huggingface.co/org/model in tokens/s", None),
+    ],
+)
+def test_of_a_path_only_its_last_part_is_published(text, published):
+    assert without_paths(text, ["/home/a b", "clients/acme"]) == (published or text)

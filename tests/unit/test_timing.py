@@ -107,4 +107,6 @@ def test_the_search_brackets_the_highest_rate(limit, found):
     slo = Slo(ttft_ms=500)
     *_, search = search_rate(KEY, workload(slo=slo), 8, serve_ten_a_second)
     value, low, high = rate_bracket(search, slo)
-    assert found[0] <= low == value <= found[1] <= high <= 1.1 * found[1]
+    assert found[0] / 1.1 <= low <= value <= found[1] <= high <= 1.1 * found[1]
+    assert value >= found[0]
+    assert (high > low) == (limit > 0)

@@ -119,3 +119,15 @@ def test_a_caution_appears_only_with_its_cause(tmp_path, change, words):
     assert words not in " ".join(find_cautions(results))
     results.blocks += [block.model_copy(update=change) for block in results.blocks]
     assert words in " ".join(find_cautions(results))
+
+
+def test_a_score_with_no_interval_decides_nothing(tmp_path):
+    results = results_of(tmp_path, {})
+    for scheme, loss in [("baseline", 0), ("awq", 2)]:
+        results.run.save(scores(scheme, loss, items=1))
+    assert judge_schemes(Results(results.run), Budget(recovery=99))["awq"].status == "undecided"
+
+
+def test_a_baseline_that_misses_the_slo_is_not_recommended(tmp_path):
+    results = results_of(tmp_path, {"awq": 0.5}, {"awq": 0.2})
+    assert advice_of(results, Slo(ttft_ms=150))[1].startswith("No variant qualifies")

@@ -59,7 +59,8 @@ def recovery(metric: Metric, reference: Metric) -> Interval | None:
     level = score(reference).value
     if metric.higher_is_better is None or not level > 0:
         return None
-    ratio = difference(metric, reference)[0].map(lambda change: max(0.0, 1 + change / level))
+    # NumPy's maximum, since an end that is missing has to stay so.
+    ratio = difference(metric, reference)[0].map(lambda change: float(np.maximum(0, 1 + change / level)))
     if metric.higher_is_better:
         return ratio.map(lambda share: 100 * share)
     value, high, low = (100 / share if share else math.inf for share in ratio)

@@ -14,6 +14,8 @@ from quantstudy.study.workloads import Slo
 
 PERCENTILES = {"p10": 10, "p25": 25, "p50": 50, "median": 50, "p75": 75, "p90": 90, "p99": 99}
 
+_ONE_BLOCK = 1.1  # the rate of a full server comes from a single block, which can be off by this much
+
 Figure = tuple[str, Interval, str]  # a metric's name, interval and unit
 
 
@@ -59,7 +61,8 @@ def rate_bracket(search: RateSearch, slo: Slo) -> Interval:
     share, probes = slo.percentile / 100, search.probes
     met = [each.rate for each in probes if special.bdtrc(each.within_slo - 1, each.requests, share) <= 0.05]
     missed = [each.rate for each in probes if special.bdtr(each.within_slo, each.requests, share) <= 0.05]
-    return Interval(search.met, max(met, default=0), min(missed, default=search.saturated_rate if probes else 0))
+    full = search.saturated_rate if probes else 0
+    return Interval(search.met, min(max(met, default=0), full / _ONE_BLOCK), min(missed, default=full * _ONE_BLOCK))
 
 
 def total_over_total(blocks: list[Block], above: Callable[[Block], float], below: Callable[[Block], float]) -> Interval:

@@ -25,6 +25,7 @@ class Contest:
     measure: str
     gain: Gain
     entrants: list[VariantKey]
+    hopeless: frozenset[VariantKey] = frozenset()  # they meet the SLO at no rate
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def _pick(contest: Contest, reference: str | None, judgements: dict[str, Judgeme
     against = _best([key for key in contest.entrants if key.scheme == reference], contest.gain)
     # With no reference, accuracy cannot be judged, and so rules nothing out.
     allowed = [key for key in contest.entrants if status(key) == "within" or (not against and status(key) != "outside")]
-    if not (best := _best(allowed, contest.gain)):
+    if not (best := _best(allowed, contest.gain)) or best in contest.hopeless:
         return Pick(contest, "none")
     among = max(1, math.comb(len(allowed), 2))
     ties = [key for key in allowed if key != best and not _beats(contest.gain(best, key, among))]
@@ -165,14 +166,13 @@ def _throughput_at(results: Results, slo: Slo, like: Workload) -> Contest:
     per_device = {key: Interval(*(rate / results.devices(key) for rate in each)) for key, each in rates.items()}
     entrants = [key for key in entrants if key in rates]
     measure = f"requests/s with {slo.describe()}"
-    return Contest(
-        "throughput", measure, _by_bounds(per_device), entrants if any(rates[key].value for key in entrants) else []
-    )
+    hopeless = frozenset(key for key in entrants if not rates[key].value)
+    return Contest("throughput", measure, _by_bounds(per_device), entrants, hopeless)
 
 
 def _memory(results: Results) -> Contest | None:
-    firsts = {key.scheme: key for key in reversed(results.measured) if key.scheme in results.candidates}
-    sizes = {key: proof.weight_bytes for key in reversed(firsts.values()) if (proof := results.proof(key))}
+    lasts = {key.scheme: key for key in results.measured if key.scheme in results.candidates}  # the most optimized mode
+    sizes = {key: proof.weight_bytes for key in lasts.values() if (proof := results.proof(key))}
 
     def gain(key: VariantKey, other: VariantKey, among: int) -> Interval:
         """Sizes are exact, but a difference of under 2% decides nothing."""

@@ -19,7 +19,7 @@ from quantstudy.runs.files import write_atomically
 from quantstudy.runs.folder import MANIFEST, RECORDS, Run
 from quantstudy.study.reading import check_study
 
-_FOLDERS = re.compile(r"(?<![\w:/.<])(?:~|\.\.?)?/(?:[^\s/'\"]+/)+(?=[^\s/'\"])")
+_FOLDERS = re.compile(r"(?<![\w/.<])(?:~|\.\.?)?/(?:[^\s/'\"]+/)+(?=[^\s/'\"])")
 
 
 def publish(results: Results, reports: Path, name: str | None = None) -> Path:
@@ -58,17 +58,22 @@ def without_paths(value: Any, folders: list[str]) -> Any:
     if not isinstance(value, str) or "/" not in value:
         return value
     for folder in folders:
-        value = re.sub(rf"(?<![\w/]){re.escape(folder)}/", "", value)
+        value = re.sub(rf"(?<![\w/]){re.escape(folder)}/", "/known/", value)
     return _FOLDERS.sub("", value)
 
 
 def _local_folders(results: Results) -> list[str]:
     study = results.study
     own = [study.task_dir, *(task.file for task in study.tasks), *(each.prompts for each in study.workloads)]
-    own += [each["source"]["folder"] for each in results.plan["schemes"]]
-    own += [each["calibration"]["source"] for each in results.plan["schemes"] if each["calibration"]]
+    own += [
+        path for each in study.schemes or [] for path in (each.recipe, each.torchao_config) if isinstance(path, str)
+    ]
+    for scheme in results.plan["schemes"]:
+        source, calibration = scheme["source"], scheme["calibration"]
+        own += [source["folder"], None if source["on_hub"] else source["source"]]
+        own += [calibration["source"]] if calibration and Path(calibration["source"]).suffix else []
     folders = {results.run.folder, cache_folder(), Path.home(), *(Path(path).parent for path in own if path)}
-    return sorted((str(folder) for folder in folders if folder.is_absolute() and folder.name), key=len, reverse=True)
+    return sorted((str(folder) for folder in folders if folder.name), key=len, reverse=True)
 
 
 def _write_index(reports: Path) -> None:

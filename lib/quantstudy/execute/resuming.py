@@ -27,6 +27,8 @@ class Carryover:
         self._stored_scores = list(self._run.scores().values()) if self._run else []
         self._groups = [self._valid_part(group) for group in self._stored_groups]
         self._scores = [self._valid_scores(scores) for scores in self._stored_scores]
+        if plan.reference:
+            self._drop_what_has_no_pair(plan.reference)
 
     def remaining_plan(self) -> Plan:
         return self._plan.after(Done.of([self._without_failures(group) for group in self._groups], self._scores))
@@ -54,6 +56,18 @@ class Carryover:
         is_carried_on = run and any(group.outcomes for group in self._groups)
         created = run.manifest["created"] if run and is_carried_on else ""
         return Run.create(self._folder, plan.model_dump(mode="json"), provenance(), created)
+
+    def _drop_what_has_no_pair(self, reference: str) -> None:
+        """What was measured while the reference had failed is measured again, beside it."""
+        timed = {
+            (each.workload, each.repeat) for group in self._groups for each in group.blocks if each.scheme == reference
+        }
+        scored = {entry for scores in self._scores if scores.scheme == reference for entry in scores.seconds}
+        for group in self._groups:
+            group.blocks = [each for each in group.blocks if (each.workload, each.repeat) in timed]
+        for scores in self._scores:
+            scores.tasks = [task for task in scores.tasks if task.entry in scored]
+            scores.seconds = {entry: seconds for entry, seconds in scores.seconds.items() if entry in scored}
 
     def _is_same(self, kind: str, name: str) -> bool:
         return getattr(self._earlier, kind).get(name, "") == getattr(self._plan.stamps, kind).get(name)
@@ -87,9 +101,9 @@ class Carryover:
 
     @staticmethod
     def _without_failures(group: GroupResult) -> GroupResult:
-        """A failed variant is tried again. If it failed after its checks, what it had finished stays."""
+        """A failed variant is tried again. What it had finished stays, but for its check, so that it has to start."""
         outcomes = [
-            each.model_copy(update={"failure": None})
+            each.model_copy(update={"failure": None, "check": None}) if each.failure else each
             for each in group.outcomes
             if not each.failure or (each.proof and each.failure.stage in ("timing", "scoring", "measuring"))
         ]

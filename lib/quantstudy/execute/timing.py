@@ -28,7 +28,7 @@ class Timing:
         self._study, self._result = self._plan.study, measurement.result
         traffic = Traffic(self._study, self._plan.model)
         self._timer = Timer(traffic, self._group.number, self._group.repeat, self._group.bundle)
-        self._done = Done.in_run(measurement.run)
+        self._done = Done.of([each for each in measurement.run.groups() if each.number != self._group.number], [])
 
     def warm_up(self) -> None:
         measurement = self._measurement

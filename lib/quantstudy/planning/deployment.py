@@ -11,7 +11,6 @@ from quantstudy.schemes.scheme import Scheme
 from quantstudy.serving.command import mode_args, serve_command
 from quantstudy.study.machine import Machine
 
-_SIZED_FOR_THE_STUDY = ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory_bytes")
 _LEAST_CPU_KV_GIB = 4
 
 
@@ -29,12 +28,19 @@ class Deployment(BaseModel):
 def plan_deployment(
     scheme: Scheme, mode: str, machine: Machine, args: dict[str, Any], env: dict[str, str]
 ) -> Deployment:
-    """`args` are the scheme's own. Compiling is vLLM's default, so only the other modes take a flag."""
-    modes = {"eager": {"enforce_eager": True}, "graphs": mode_args("graphs", True), "compiled": {}}
+    """`args` are the scheme's and the user's own. Compiling is vLLM's default, so only the other modes take a flag."""
+    modes: dict[str, dict[str, Any]] = {
+        "eager": {"enforce_eager": True},
+        "graphs": mode_args("graphs", True),
+        "compiled": {},
+    }
     is_saved = scheme.load == "checkpoint"
     pinned = {"revision": scheme.source.revision} if scheme.source.on_hub and not is_saved else {}
-    args = {name: value for name, value in (pinned | args | modes[mode]).items() if name not in _SIZED_FOR_THE_STUDY}
-    if not machine.gpus:  # left alone, vLLM takes most of a machine's memory for its cache
+    args = pinned | args
+    for name, value in modes[mode].items():
+        args[name] = args.get(name, {}) | value if isinstance(value, dict) else value
+    if not machine.gpus and "kv_cache_memory_bytes" not in args:
+        # left alone, vLLM takes most of a machine's memory for its cache
         longest = memory.kv_bytes(scheme, scheme.source.shape.max_context or 0) / 2**30
         env = {"VLLM_CPU_KVCACHE_SPACE": str(max(_LEAST_CPU_KV_GIB, math.ceil(longest) + 1))} | env
     return Deployment(

@@ -80,7 +80,8 @@ class Scheduler:
         return groups
 
     def _has_other_work(self, key: VariantKey, done: Done) -> bool:
-        swept, is_first_mode = self.study.swept, key == next(each for each in self.ready if each.scheme == key.scheme)
+        swept, modes = self.study.swept, [each for each in self.ready if each.scheme == key.scheme]
+        is_first_mode = key == next((each for each in modes if each in done.checks), modes[0])  # of those that work
         return bool(
             key not in done.checks
             or (is_first_mode and done.unscored(self.schemes[key.scheme], self.study))

@@ -40,11 +40,12 @@ def comparison_page(results: list[Results]) -> str:
 
 
 def differences_table(runs: Runs) -> pd.DataFrame:
-    frame = pd.DataFrame({name: _settings(each) for name, each in runs.items()}).fillna(MISSING)
+    shared = set.intersection(*(set(each.schemes) for each in runs.values()))
+    frame = pd.DataFrame({name: _settings(each, shared) for name, each in runs.items()}).fillna(MISSING)
     return frame[frame.nunique(axis=1) > 1].rename_axis("setting").reset_index()
 
 
-def _settings(results: Results) -> dict[str, str]:
+def _settings(results: Results, shared: set[str]) -> dict[str, str]:
     about = results.run.manifest["provenance"]
     settings = results.study.model_dump(mode="json", exclude={"name", "output_dir", "data_dir"}) | {
         "revision": results.plan["schemes"][0]["source"]["revision"][:12],
@@ -56,7 +57,12 @@ def _settings(results: Results) -> dict[str, str]:
         "python": about["python"],
         **about["packages"],
     }
-    settings |= {f"scheme {each['name']}": each["summary"] for each in results.plan["schemes"]}
+    own = ["summary", "load", "ignore", "calibration", "tensor_parallel", "pipeline_parallel", "engine_args", "env"]
+    for scheme in results.plan["schemes"]:
+        facts = {name: scheme[name] for name in own} | {"revision": scheme["source"]["revision"][:12]}
+        settings |= {f"{scheme['name']}: {name}": value for name, value in facts.items() if scheme["name"] in shared}
+    for entry in [*results.study.tasks, *results.study.workloads]:
+        settings[f"{entry.name}: settings"] = entry.model_dump(mode="json", exclude_defaults=True, exclude={"name"})
     return {name: value if isinstance(value, str) else json.dumps(value) for name, value in settings.items()}
 
 

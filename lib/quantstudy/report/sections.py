@@ -70,12 +70,15 @@ def deployment_of(results: Results, key: VariantKey) -> Deployment:
 
 def deployment(results: Results) -> HTML | None:
     def commands(key: VariantKey) -> dict[str, str]:
-        own, folder = deployment_of(results, key), f"./{file_name(key.scheme)}"
-        export = shlex.join(["./run", "export", f"runs/{results.run.folder.name}", key.scheme, folder])
+        own, folder = deployment_of(results, key), f"./{file_name(key.scheme)}-{key.mode}"
+        run = f"{results.study.output_dir}/{results.run.folder.name}"
+        export = shlex.join(["./run", "export", run, key.scheme, folder, "--mode", key.mode])
         return {"name": str(key), "needs": own.needs, "text": f"{export}\n" * (not own.source) + own.command(folder)}
 
-    chosen = [each.serve for each in advise(results, decide(results, results.study.accuracy_budget)) if each.serve]
-    chosen = [key for index, key in enumerate(chosen) if index < 2 or key.scheme not in dict(chosen[:index])]
+    chosen: list[VariantKey] = []
+    for each in advise(results, decide(results, results.study.accuracy_budget)):
+        if each.serve and (each.goal != "Memory" or each.serve.scheme not in dict(chosen)):
+            chosen.append(each.serve)
     others = [key for key in results.measured if key not in chosen and key.scheme in results.candidates]
     return (
         render("deployment", [*map(commands, dict.fromkeys(chosen))], [*map(commands, others)])

@@ -100,7 +100,9 @@ def watch(runner: Any) -> None:
     if getattr(runner, "quantstudy_watches", False):
         return
     runner.quantstudy_watches = True
-    if worker := getattr(runner, "prompt_logprobs_worker", None):
+    if hasattr(runner, "prompt_logprobs_worker"):
+        if not (worker := runner.prompt_logprobs_worker):  # an early stage of a pipeline
+            return
         original = worker.compute_prompt_logprobs
 
         def second_runner(compute_logits: Any, hidden: torch.Tensor, step: Any, *rest: Any) -> Any:

@@ -19,6 +19,7 @@ from quantstudy.execute.conducting import Conductor, announce_failures, require_
 from quantstudy.planning.plan import Plan
 from quantstudy.planning.schedule import Group
 from quantstudy.runs.cache import cache_folder
+from quantstudy.runs.devices import reserve_devices
 from quantstudy.runs.folder import Run
 
 _ATTEMPTS = 3
@@ -45,6 +46,8 @@ class ClusterConductor(Conductor):
             raise ExplainedError("The cluster's nodes have changed since the plan was made. Run the study again.")
         if self._fleet.left_out:
             print(f"{self._fleet.left_out} nodes have other hardware than {plan.machine.describe()}, and stay idle.")
+        if not plan.study.ray_address:  # a Ray of its own knows nothing of other studies
+            reserve_devices(plan.machine, run.folder)
         self._depot = ray.remote(Depot).options(num_cpus=0, max_concurrency=8, **on_node(self._home)).remote()
         self._jobs = _jobs_for(run, plan)
         self._arrived: set[int | None] = set()
