@@ -19,7 +19,7 @@ from quantstudy.runs.files import write_atomically
 from quantstudy.runs.folder import MANIFEST, RECORDS, Run
 from quantstudy.study.reading import check_study
 
-_FOLDERS = re.compile(r"(?<![\w/.<])(?:~|\.\.?)?/(?:[^\s/'\"]+/)+(?=[^\s/'\"])")
+_FOLDERS = re.compile(r"(?<![\w/.<])(?:~|\.\.?)?/(?:[^\s/:'\"]+/)+(?=[^\s/'\"])")
 
 
 def publish(results: Results, reports: Path, name: str | None = None) -> Path:
