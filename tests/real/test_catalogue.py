@@ -108,13 +108,14 @@ def test_a_scheme_without_a_cpu_kernel_is_skipped(run):
 
 def test_a_mixture_of_experts_shows_its_true_quantized_share(tmp_path):
     model = tiny_models.write_mixture_of_experts(tmp_path / "moe")
-    study = studies.write_study(tmp_path, model=model, schemes=["int8wo", "bnb-nf4"], modes="eager", **studies.SMALL)
+    schemes = ["int8wo", {"scheme": "w8a8", "ignore": "experts"}]
+    study = studies.write_study(tmp_path, model=model, schemes=schemes, modes="eager", tasks=[], **studies.SMALL)
     finished = studies.quantstudy("study", study)
     assert finished.returncode == 0, finished.stdout + finished.stderr
     experts = EXPERTS * MLP_PARAMETERS
     total = ATTENTION_PARAMETERS + experts + OTHER_PARAMETERS + LAYERS * EXPERTS * HIDDEN
     shares = {key[0]: float(row["quantized_share"]) for key, row in studies.read_variants(tmp_path / "run").items()}
     assert shares == pytest.approx(
-        {"baseline": 0, "int8wo": ATTENTION_PARAMETERS / total, "bnb-nf4": (ATTENTION_PARAMETERS + experts) / total}
+        {"baseline": 0, "int8wo": ATTENTION_PARAMETERS / total, "w8a8": ATTENTION_PARAMETERS / total}
     )
     assert "int8wo leaves experts unquantized" in (tmp_path / "run/report.html").read_text()

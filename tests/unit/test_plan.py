@@ -256,3 +256,12 @@ def test_a_deployment_keeps_the_users_own_arguments(model):
     plan = plan_for(model(configs.LLAMA_8B), "9.0,80,1", schemes=[], engine_args=own)
     command = variant(plan, "baseline", "graphs").deployment.command(".")
     assert all(words in command for words in ["--max-num-batched-tokens 16384", "custom_ops", "FULL_DECODE_ONLY"])
+
+
+def test_experts_are_quantized_only_where_vllm_can_run_them(model):
+    schemes = ["bnb-nf4", "w4a16", "int8wo"]
+    on_gpu, on_cpu = (plan_for(model(configs.MIXTRAL), each, schemes=schemes) for each in ("9.0,140,1", cpu(500)))
+    assert_skipped(variant(on_gpu, "bnb-nf4"), "cannot load experts")
+    assert variant(on_gpu, "w4a16").weight_bytes == pytest.approx(24.6e9, rel=0.02)
+    assert "leaves the experts" in variant(on_gpu, "int8wo").notes[0]
+    assert_skipped(variant(on_cpu, "w4a16"), "need AMX")

@@ -14,6 +14,7 @@ from quantstudy.schemes.scheme import Scheme
 from quantstudy.study.machine import Machine
 from quantstudy.study.parameters import Study
 from quantstudy.units import GB, format_bytes
+from quantstudy.workarounds import installed_version
 
 _PACKAGES = {  # module: what pip calls it
     "torchao": {"torchao": "torchao"},
@@ -89,8 +90,9 @@ def _in_checkpoint(scheme: Scheme) -> Iterator[Obstacle]:
             f"vLLM reads bitsandbytes weights stored as uint8, and these are {given['bnb_4bit_quant_storage']}.",
             "Use the scheme `bnb-nf4` on the unquantized model.",
         )
-    if _format(scheme) == "bitsandbytes" and _bits(scheme) == 8 and scheme.source.shape.has_experts:
-        yield Obstacle("vLLM has no 8-bit bitsandbytes for a mixture of experts.", "Use bnb-nf4, w8a8 or fp8.")
+    is_0_32 = (installed_version("vllm") or "0.32.").startswith("0.32.")
+    if _format(scheme) == "bitsandbytes" and _quantizes_experts(scheme) and (is_0_32 or _bits(scheme) == 8):
+        yield Obstacle("This vLLM cannot load experts in bitsandbytes' formats.", "Use awq, w4a16, w8a8 or fp8.")
     if scheme.dtype == "float16" and scheme.source.shape.model_type in _UNSTABLE_IN_FLOAT16:
         yield Obstacle("vLLM refuses this model in float16.", "Set `dtype` to bfloat16 or float32.")
 
