@@ -18,9 +18,9 @@ HOSTILE = ["<script>alert(1)</script>", "=cmd()", r"$\nonsense$ ../{x}"]
 @pytest.mark.parametrize(
     ("time", "finding"),
     [
-        (0.5, "faster than baseline in the same mode with int8wo"),
+        (0.5, "int8wo can beat baseline in the same mode"),
         (1, "no clear difference"),
-        (2, "nothing clearly beats baseline; slower"),
+        (2, "nothing clearly beats baseline, which outruns int8wo"),
     ],
 )
 def test_a_finding_claims_only_what_its_interval_supports(tmp_path, time, finding):

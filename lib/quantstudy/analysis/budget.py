@@ -26,6 +26,12 @@ class Judgement(NamedTuple):
     criteria: list[Criterion]
 
     @property
+    def items_needed(self) -> int | None:
+        """For each task, to decide them all."""
+        needs = [each.items_needed for each in self.criteria if each.status == "undecided"]
+        return max(filter(None, needs)) if self.status == "undecided" and needs and all(needs) else None
+
+    @property
     def deciding(self) -> Criterion | None:
         """The criterion that gives the status and, of several, the one that looks worst."""
         own = [each for each in self.criteria if each.status == self.status]

@@ -29,9 +29,9 @@ def speed_finding(results: Results, workload: str) -> str:
     faster, slower = rows[rows["low"] > 1], rows[rows["high"] < 1]
     if not faster.empty:
         most, names = faster["value"].max(), _variants(faster, rows)
-        return f"{workload}: faster than {results.reference} in the same mode with {names}, by up to {most:.2f}×"
+        return f"{workload}: {names} can beat {results.reference} in the same mode, by up to {most:.2f}×"
     if not slower.empty:
-        return f"{workload}: nothing clearly beats {results.reference}; slower with {_variants(slower, rows)}"
+        return f"{workload}: nothing clearly beats {results.reference}, which outruns {_variants(slower, rows)}"
     return f"{workload}: no clear difference from {results.reference}"
 
 

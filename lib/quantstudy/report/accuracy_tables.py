@@ -19,7 +19,7 @@ def budget_table(results: Results) -> pd.DataFrame:
     rows = []
     for scheme, judgement in judge_schemes(results, results.study.accuracy_budget).items():
         deciding = judgement.deciding
-        needed = deciding and deciding.items_needed
+        needed = judgement.items_needed
         rows.append(
             {
                 "scheme": scheme,

@@ -63,7 +63,7 @@ def _advice(results: Results, verdict: Verdict, pick: Pick) -> Advice:
     def details() -> Iterator[str]:
         if pick.gain:
             size = in_unit(pick.gain.value, "x") if goal == "memory" else with_interval(pick.gain, "x")
-            subject = f"{label(pick.best)} is " if pick.outcome == "tie" else ""
+            subject = f"{label(pick.best)} {'has' if goal == 'throughput' else 'is'} " if pick.outcome == "tie" else ""
             yield f"{subject}{size} {_GAINS[goal]} {label(pick.against)}."
         if pick.best and pick.outcome == "switch" and (cost := _cost(verdict.judgements.get(pick.best.scheme))):
             yield f"It costs, at worst, {cost}."
@@ -82,7 +82,8 @@ def _advice(results: Results, verdict: Verdict, pick: Pick) -> Advice:
         if pick.hopeful and pick.hopeful_gain:
             size = in_unit(pick.hopeful_gain.value, "x") if goal == "memory" else with_interval(pick.hopeful_gain, "x")
             doubt = _doubt(verdict.judgements[pick.hopeful.scheme])
-            yield f"{label(pick.hopeful)} would gain {size} more, but {doubt}."
+            verb = "have" if goal == "throughput" else "be"
+            yield f"{label(pick.hopeful)} would {verb} {size} {_GAINS[goal]} {label(pick.best)}, but {doubt}."
 
     serve = pick.against if pick.outcome == "tie" else pick.best
     return Advice(_GOALS[goal], pick.contest.measure, headline, list(details()), serve)
@@ -95,6 +96,5 @@ def _cost(judgement: Judgement | None) -> str:
 def _doubt(judgement: Judgement) -> str:
     if not judgement.deciding:
         return "its accuracy has not been measured against the reference"
-    needs = [each.items_needed for each in judgement.criteria if each.status == "undecided"]
-    remedy = f"; about {max(filter(None, needs)):,} items would decide it" if all(needs) else ""
+    remedy = f"; about {needed:,} items would decide it" if (needed := judgement.items_needed) else ""
     return f"its accuracy is undecided: {describe_criterion(judgement.deciding)}{remedy}"
