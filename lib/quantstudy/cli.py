@@ -1,6 +1,7 @@
 """The command: a thin door to the notebooks. Each subcommand imports only what it needs, so that `plan` is quick."""
 
 import contextlib
+import io
 import os
 import sys
 from pathlib import Path
@@ -33,6 +34,8 @@ def main() -> None:
     FILE is a study file, or the name of one in params/. The exit status is 0 if no variant failed, 1 if one did, 2
     for bad input, and 3 if an accuracy budget with `fail_on` is not kept.
     """
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal without × should not end a study
+        sys.stdout.reconfigure(errors="replace")
 
 
 @main.command()

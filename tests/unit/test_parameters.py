@@ -70,8 +70,10 @@ def test_a_secret_is_refused_and_not_repeated(tmp_path, where):
 
 
 def test_strings_from_papermill_are_read_as_meant():
-    study = check_study({"model": "m", "limit": "null", "tasks": "[]", "devices": "0,1", "engine_args": "{a-b: 'off'}"})
-    assert (study.limit, study.tasks, study.devices, study.engine_args) == (None, [], [0, 1], {"a_b": False})
+    study = check_study(
+        {"model": "m", "limit": "null", "tasks": "[]", "devices": "0,1", "engine_args": "{a-b: 'off', c: '32'}"}
+    )
+    assert (study.limit, study.tasks, study.devices, study.engine_args) == (None, [], [0, 1], {"a_b": False, "c": 32})
 
 
 def test_the_notebook_lists_every_parameter_with_its_real_default():

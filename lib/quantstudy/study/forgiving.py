@@ -1,5 +1,6 @@
 """Field types that read values as people type them: `a, b` for a list, any letter case, YAML inside a string."""
 
+import json
 import re
 from typing import Annotated, Any
 
@@ -81,9 +82,12 @@ def _as_mapping(value: Any) -> dict[str, Any]:
 
 
 def _as_engine_args(value: Any) -> dict[str, Any]:
+    def as_meant(text: str) -> Any:
+        is_number = re.fullmatch(r"-?(0|[1-9]\d{0,17})(\.\d*[1-9])?", text)  # written so, it is passed on unchanged
+        return json.loads(text) if is_number else _WORDS.get(text.lower(), text)
+
     return {
-        normal_key(key): _WORDS.get(item.lower(), item) if isinstance(item, str) else item
-        for key, item in _as_mapping(value).items()
+        normal_key(key): as_meant(item) if isinstance(item, str) else item for key, item in _as_mapping(value).items()
     }
 
 
