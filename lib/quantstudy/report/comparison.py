@@ -61,8 +61,8 @@ def _settings(results: Results, shared: set[str]) -> dict[str, str]:
     for scheme in results.plan["schemes"]:
         facts = {name: scheme[name] for name in own} | {"revision": scheme["source"]["revision"][:12]}
         settings |= {f"{scheme['name']}: {name}": value for name, value in facts.items() if scheme["name"] in shared}
-    for entry in [*results.study.tasks, *results.study.workloads]:
-        settings[f"{entry.name}: settings"] = entry.model_dump(mode="json", exclude_defaults=True, exclude={"name"})
+    stated = results.study.model_dump(mode="json", exclude_defaults=True)
+    settings |= {f"{entry['name']}: settings": entry for entry in stated.get("tasks", []) + stated.get("workloads", [])}
     return {name: value if isinstance(value, str) else json.dumps(value) for name, value in settings.items()}
 
 
