@@ -124,6 +124,7 @@ def run_chain(number: int) -> bool:
     return is_sound and is_whole and not status and not lost
 
 
+signal.signal(INT, signal.default_int_handler)  # in a shell's background it is ignored, and studies would inherit that
 chosen = options(__doc__, chains="0,1,2,3,4")
 model = tiny_models.write_dense(chosen.folder / "tiny")
 with ThreadPoolExecutor(2) as threads:

@@ -1,9 +1,12 @@
 """Running real studies, and reading what they leave as a user's program would."""
 
+import contextlib
 import csv
 import json
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import nbformat
@@ -76,3 +79,24 @@ def processes_writing_in(folder):
         except psutil.Error:
             continue
     return found
+
+
+def hear_interrupts():
+    """For `preexec_fn`: a job in a shell's background ignores SIGINT, and so would all that it starts."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+def survivors(processes, seconds=15):
+    """Those that are still running after so long. It then ends them."""
+
+    def is_running(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    deadline = time.monotonic() + seconds
+    while (left := list(filter(is_running, processes))) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    for process in left:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    return left

@@ -52,8 +52,7 @@ def test_a_study_survives_the_loss_of_a_node(cluster, tiny_model, tmp_path):
             time.sleep(0.2)
         engines = engines_of(workers[busy[0]])
         cluster.remove_node(workers.pop(busy[0]), allow_graceful=False)
-        _, alive = psutil.wait_procs(engines, timeout=15)
-        assert [each for each in alive if each.status() != psutil.STATUS_ZOMBIE] == []
+        assert studies.survivors(engines) == []
         said = study.communicate()[0]
     assert (study.returncode, "is lost, so that is run again" in said) == (0, True), said
     assert [row["status"] for row in studies.read_variants(tmp_path / "run").values()] == ["measured"] * 3

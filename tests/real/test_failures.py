@@ -149,10 +149,11 @@ def test_a_start_that_hangs_says_where_it_stood(tiny_model, tmp_path):
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=lambda how: how.name)
 def test_no_server_outlives_a_command_that_is_stopped(tiny_model, tmp_path, how):
     file = studies.write_study(tmp_path, model=tiny_model, schemes=[], modes="eager", tasks=[], rounds=1000)
-    with subprocess.Popen(studies.command("study", file), stdout=subprocess.PIPE, text=True) as study:
+    with subprocess.Popen(
+        studies.command("study", file), stdout=subprocess.PIPE, text=True, preexec_fn=studies.hear_interrupts
+    ) as study:
         _wait_for(lambda: _is_timing(tmp_path / "run"), study)
-        family = psutil.Process(study.pid).children(recursive=True)
+        family = [psutil.Process(study.pid), *psutil.Process(study.pid).children(recursive=True)]
         assert any("EngineCore" in process.name() for process in family)
         study.send_signal(how)
-        _, alive = psutil.wait_procs(family, timeout=15)
-    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
+        assert studies.survivors(family) == []

@@ -125,14 +125,15 @@ def test_a_misspelt_task_is_found_before_any_server(tiny_model, tmp_path):
 
 
 def test_a_served_variant_answers_is_timed_and_is_closed_to_others(tiny_model):
+    others = set(psutil.Process().children(recursive=True))
     with serve(tiny_model, "int8wo", max_tokens=64) as server:
         assert all(layer.quantized for layer in server.proof.layers)
         assert server.prompt("The class", max_tokens=4).strip()
         assert server.time(8, 4, rounds=2).loc["output_throughput", "value"] > 0
         with pytest.raises(BadInputError, match="larger `max_tokens`"):
             server.time(100, 4)
-        family = psutil.Process().children(recursive=True)
-        listening = [each.laddr for process in family for each in process.net_connections() if each.status == "LISTEN"]
+        servers = set(psutil.Process().children(recursive=True)) - others
+        listening = [each.laddr for process in servers for each in process.net_connections() if each.status == "LISTEN"]
         assert {address.ip.removeprefix("::ffff:") for address in listening} <= {"127.0.0.1", "::1"}
         stranger = Endpoint(server.port, server.name, "wrong key")
         assert stranger.port in [address.port for address in listening]
@@ -142,4 +143,4 @@ def test_a_served_variant_answers_is_timed_and_is_closed_to_others(tiny_model):
                 stranger.call(route)
         logs = (cache_folder() / "logs").rglob("serve-*.log")
         assert {server.key in log.read_text() for log in logs} == {False}
-    assert [each for each in family if each.is_running() and each.status() != psutil.STATUS_ZOMBIE] == []
+    assert studies.survivors(servers) == []

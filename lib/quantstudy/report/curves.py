@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from quantstudy.analysis.ratios import Comparison
 from quantstudy.analysis.results import Results
 from quantstudy.analysis.verdict import heaviest, lightest
 from quantstudy.analysis.wording import name_some, number
@@ -26,9 +27,11 @@ def tradeoff_charts(results: Results) -> list[Chart]:
     worst = pd.concat(recoveries).sort_values("value").drop_duplicates("scheme")[["scheme", *_ENDS]]
     own = pd.DataFrame([[results.reference, 100.0, 100.0, 100.0]], columns=worst.columns)
     points = {
-        name: pd.concat([own, worst]).merge(results.pick(name, "output_throughput"), on="scheme", suffixes=("_x", "_y"))
+        name: pd.concat([own, worst]).merge(_relative_speeds(results, name), on="scheme", suffixes=("_x", "_y"))
         for name in workloads
     }
+    if any(rows.empty for rows in points.values()):
+        return []
     fronts = {name: pareto_front(rows) for name, rows in points.items()}
     leaders = list(dict.fromkeys(scheme for front in fronts.values() for scheme in front["scheme"]))
     title = f"Nothing is both faster and more accurate than {name_some(leaders)}, going by the estimates"
@@ -39,9 +42,20 @@ def tradeoff_charts(results: Results) -> list[Chart]:
             axes.plot(fronts[name]["value_x"], fronts[name]["value_y"], color="black", linewidth=1, linestyle="--")
             _scatter(axes, rows, results, shown)
             axes.set(xlabel="recovery on its worst task (%), higher is better", ylim=(0, None))
-            axes.set_ylabel(f"{name}: output tokens/s, higher is better")
+            axes.set_ylabel(
+                f"{name}: speed over {results.reference} ({rows['mode'].iloc[0]}), higher is better", fontsize=9
+            )
         add_legend(figure, shown, _modes(pd.concat(points.values())), results.schemes)
-    return [Chart(figure, title, "Output tokens per second against recovery, with the Pareto front dashed.")]
+    return [Chart(figure, title, "Relative speed against recovery, with the Pareto front dashed.")]
+
+
+def _relative_speeds(results: Results, workload: str) -> pd.DataFrame:
+    """Over the reference's first mode. Tokens/s from different groups would carry the machine's drift."""
+    comparison = Comparison(results.blocks_of(workload))
+    anchor = next((key for key in results.measured if key.scheme == results.reference), None)
+    ratios = {key: ratio for key in results.measured if anchor and (ratio := comparison.speedup(key, anchor))}
+    rows = [(*key, *((1.0,) * 3 if key == anchor else ratio.interval)) for key, ratio in ratios.items()]
+    return pd.DataFrame(rows, columns=["scheme", "mode", *_ENDS])
 
 
 def pareto_front(points: pd.DataFrame) -> pd.DataFrame:

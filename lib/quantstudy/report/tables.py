@@ -6,7 +6,7 @@ from quantstudy.analysis.budget import judge_schemes
 from quantstudy.analysis.results import MODE_CHECK, Results
 from quantstudy.analysis.verdict import heaviest, lightest
 from quantstudy.analysis.wording import number
-from quantstudy.report.cells import estimated, exact, side_by_side
+from quantstudy.report.cells import MISSING, estimated, exact, side_by_side
 from quantstudy.study.workloads import Workload
 from quantstudy.units import format_bytes
 
@@ -28,6 +28,9 @@ def _table(results: Results, columns: dict[str, pd.Series]) -> pd.DataFrame:
 def overview_table(results: Results) -> pd.DataFrame:
     variants, light, heavy = _by_variant(results), lightest(results), heaviest(results)
     columns = {} if len(results.measured) == len(variants) else {"status": variants["status"]}
+    judgements = judge_schemes(results, results.study.accuracy_budget)
+    columns["budget"] = pd.Series({name: each.status for name, each in judgements.items()}, dtype=object)
+    columns["weights"] = exact(variants["weight_bytes"], format_bytes)
     if light:
         columns |= _of(
             results, light, {"median_tpot_ms": f"{light.name}: ms/token", "speedup": f"{light.name}: speedup"}
@@ -38,9 +41,10 @@ def overview_table(results: Results) -> pd.DataFrame:
         )
     for task, metric in results.leading_metrics()[:3]:
         columns[f"{task.task}: recovery"] = estimated(results.pick(task.task, f"recovery_{metric.name}"), by_mode=False)
-    judgements = judge_schemes(results, results.study.accuracy_budget)
-    columns["budget"] = pd.Series({name: each.status for name, each in judgements.items()}, dtype=object)
-    return _table(results, columns | {"weights": exact(variants["weight_bytes"], format_bytes)})
+    table = _table(results, columns)
+    if "status" in table:  # a scheme's accuracy says nothing of a mode that did not run
+        table.loc[table["status"].isin(["skipped", "failed"]), table.columns[3:]] = MISSING
+    return table
 
 
 def proof_table(results: Results) -> pd.DataFrame:

@@ -14,9 +14,12 @@ def _recipe(**modifiers: dict[str, Any]) -> dict[str, Any]:
     return {"quantize_stage": {"quantize_modifiers": modifiers}}
 
 
+def _pattern(parts: list[str]) -> str:
+    return rf"re:(.*\.)?({'|'.join(map(re.escape, parts))})(\..*)?$"
+
+
 def _ignore(target: Target) -> list[str]:
-    parts = [*ROUTERS, *VISION_PARTS, *in_both_spellings(target.ignore)]
-    return ["lm_head", rf"re:(.*\.)?({'|'.join(map(re.escape, parts))})(\..*)?$"]
+    return ["lm_head", _pattern([*ROUTERS, *VISION_PARTS, *in_both_spellings(target.ignore)])]
 
 
 def _int4(target: Target, symmetric: bool) -> dict[str, Any]:
@@ -84,6 +87,15 @@ def write_checkpoint(scheme: Scheme, folder: Path) -> None:
     if scheme.working_dtype != scheme.dtype:
         model.to(getattr(torch, scheme.dtype))
     model.save_pretrained(folder, save_compressed=True)
+    if scheme.ignore and scheme.source.shape.has_experts:
+        _state_ignored_as_pattern(scheme, folder / "config.json")
+
+
+def _state_ignored_as_pattern(scheme: Scheme, path: Path) -> None:
+    """The config lists layers by transformers' names, and vLLM's for a block of experts can differ."""
+    config = json.loads(path.read_text())
+    config["quantization_config"]["ignore"].append(_pattern(in_both_spellings(scheme.ignore)))
+    path.write_text(json.dumps(config, indent=2))
 
 
 def _recipe_file(scheme: Scheme, folder: Path) -> str:
