@@ -31,6 +31,8 @@ async def answer(reader, writer):
                 writer.write(TOKEN)
             usage = {"prompt_tokens": len(request["prompt"]), "completion_tokens": request["max_tokens"]}
             writer.write(chunk(ENVELOPE | {"choices": [], "usage": usage}) + chunk("[DONE]") + b"0\r\n\r\n")
+            if b"connection: close" in head.lower():
+                writer.close()
     except (asyncio.IncompleteReadError, ConnectionError):
         writer.close()
 

@@ -1,10 +1,13 @@
 """The streaming client. Its times follow `vllm bench serve`, and its token counts are the server's own.
 
-Between a request's first token and its end it reads nothing, so that one core keeps up with a fast GPU.
+Between a request's first token and its end it sleeps, so that one core keeps up with a fast GPU: the socket wakes it
+only for a large batch, or when the server closes it. For that, each request has a connection of its own.
 """
 
 import asyncio
+import contextlib
 import json
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -17,6 +20,7 @@ from quantstudy.serving.endpoint import Endpoint, ServerError
 
 _SILENCE_SECONDS = 900  # long enough for a long prompt that waits its turn on a CPU
 _ANSWER_BYTES = 2**27  # more than any answer, so that reading is never paused
+_BATCH_BYTES = 2**15
 _EVENT = b"data: {"
 
 
@@ -66,7 +70,7 @@ class _Block:
         async with aiohttp.ClientSession(
             self.endpoint.url,
             headers=self.endpoint.headers,
-            connector=aiohttp.TCPConnector(limit=0),  # the default would cap concurrency at 100
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),  # the default would cap concurrency at 100
             timeout=aiohttp.ClientTimeout(total=None),  # its read timeout would set a timer for every token
             read_bufsize=_ANSWER_BYTES,
         ) as session:
@@ -104,7 +108,7 @@ class _Block:
                 head += chunk
             first = time.perf_counter()
             patience.reschedule(None)
-            await _wait_for_end(stream)
+            await _wait_for_end(response)
             last = time.perf_counter()
             self._check(head + stream.read_nowait(), input_tokens)
         return first, last
@@ -127,7 +131,9 @@ class _Block:
             )
 
 
-async def _wait_for_end(stream: aiohttp.StreamReader) -> None:
+async def _wait_for_end(response: aiohttp.ClientResponse) -> None:
+    stream, was_batching = response.content, True
+    _wake_at(response, _BATCH_BYTES)
     while not stream.is_eof():
         if error := stream.exception():  # one that came before the wait would never wake it
             raise error
@@ -136,5 +142,13 @@ async def _wait_for_end(stream: aiohttp.StreamReader) -> None:
             async with asyncio.timeout(_SILENCE_SECONDS):
                 await stream.wait_eof()
         except TimeoutError:
-            if stream.total_bytes == received:
+            if stream.total_bytes == received and not was_batching:
                 raise
+            _wake_at(response, 1)  # a slow server may not have filled a batch
+            was_batching = False
+
+
+def _wake_at(response: aiohttp.ClientResponse, size: int) -> None:
+    if response.connection and (transport := response.connection.transport):
+        with contextlib.suppress(OSError):  # closed already
+            transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, size)
