@@ -30,10 +30,10 @@ def their_turn(endpoint: Endpoint, concurrency: int, round: int) -> list[float]:
     return [result[name] for name in ("median_ttft_ms", "median_tpot_ms", "output_throughput")]
 
 
-def compare(title: str, players: list, pause: float) -> None:
-    for concurrency in (1, 4):
+def compare(title: str, players: list, rounds: int, pause: float) -> None:
+    for concurrency in (1, 4) if rounds else ():
         ratios = []
-        for round in range(chosen.rounds + 1):
+        for round in range(rounds + 1):
             step, figures = -1 if round % 2 else 1, []
             for turn, endpoint in players[::step]:
                 time.sleep(pause)
@@ -44,7 +44,7 @@ def compare(title: str, players: list, pause: float) -> None:
         print(f"{title}, {concurrency} at a time:", "; ".join(f"{name} {with_interval(it, 'x')}" for name, it in parts))
 
 
-chosen = options(__doc__, model=MODEL, rounds=16)
+chosen = options(__doc__, model=MODEL, rounds=48, launch_rounds=16)
 with socket.create_server((HOST, 0)) as probe:
     stock = Endpoint(probe.getsockname()[1], chosen.model, "unused")
 command = f"vllm serve {chosen.model} --host {HOST} --port {stock.port} --enforce-eager --no-enable-prefix-caching"
@@ -55,8 +55,8 @@ try:
         while process.poll() is None and not stock.is_ready():
             time.sleep(1)
         ours = Endpoint(server.port, server.name, server.key)
-        compare("Our client over vllm bench serve", [(our_turn, ours), (their_turn, ours)], 0.1)
+        compare("Our client over vllm bench serve", [(our_turn, ours), (their_turn, ours)], chosen.rounds, 0.1)
         # The stock launch's worker spins for a second after its turn.
-        compare("Our launch over the stock one", [(our_turn, ours), (our_turn, stock)], 1.2)
+        compare("Our launch over the stock one", [(our_turn, ours), (our_turn, stock)], chosen.launch_rounds, 1.2)
 finally:
     os.killpg(process.pid, signal.SIGKILL)

@@ -31,6 +31,10 @@ class Launcher:
             self.address = str(Path(tempfile.mkdtemp(prefix="quantstudy-")) / "launcher")  # only its owner can enter
             job = {"address": self.address, "preload": not machine.gpus}
             self._child = Child("quantstudy.serving.launcher_process", job, log, server_environment(machine))
+            while not Path(self.address).exists():  # so that others can join at once
+                if not self._child.is_running:
+                    raise ChildFailedError(self._child.log, 1)
+                time.sleep(0.05)
 
     @property
     def is_shared(self) -> bool:
@@ -45,10 +49,6 @@ class Launcher:
         self.ask("stop", labels=labels)
 
     def ask(self, verb: str, **arguments: Any) -> Any:
-        while self._child and not Path(self.address).exists():
-            if not self._child.is_running:
-                raise ChildFailedError(self._child.log, 1)
-            time.sleep(0.05)
         try:
             with socket.socket(socket.AF_UNIX) as connection:
                 connection.connect(self.address)

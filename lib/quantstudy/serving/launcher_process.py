@@ -141,8 +141,9 @@ def _import_vllm() -> bool:
 def main() -> None:
     job = read_job()
     with socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(job["address"])
+        listener.bind(f"{job['address']}~")
         listener.listen()
+        Path(f"{job['address']}~").rename(job["address"])  # whoever sees it can connect
         servers = Servers(job["preload"] and _import_vllm(), listener)
         while True:
             servers.answer(listener.accept()[0])
