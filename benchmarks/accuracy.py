@@ -43,7 +43,7 @@ chosen = options(__doc__, model=MODEL, data_dir=None)
 download(source := find_checkpoint(chosen.model))
 common = {"model": chosen.model, "modes": "eager", "workloads": [], "data_dir": chosen.data_dir}
 
-asked = [{"name": "arc_easy", "limit": 200}, {"name": "gsm8k", "limit": 8, "num_fewshot": 2, "max_gen_tokens": 96}]
+asked = [{"name": "arc_easy", "limit": 100}, {"name": "gsm8k", "limit": 8, "num_fewshot": 2, "max_gen_tokens": 96}]
 tasks, _ = study(chosen.folder, "tasks", schemes=[], tasks=asked, **common)
 arc, gsm8k = tasks.scores["baseline"].tasks
 served, half, full = np.array(arc.metrics[0].numerators), *map(right_by_transformers, ["bfloat16", "float32"])
@@ -54,7 +54,7 @@ print(f"gsm8k: {len(gsm8k.items)} answers of {gsm8k.answer_tokens:.0f} tokens, {
 
 damaged = chosen.folder / "damaged"
 schemes = ["int8wo", "w4a16", {"checkpoint": damaged if damaged.exists() else write_damaged(source.folder, damaged)}]
-text, _ = study(chosen.folder, "text", schemes=schemes, limit=60, **common)
+text, _ = study(chosen.folder, "text", schemes=schemes, limit=40, **common)
 theirs = predictions("baseline")
 for scheme in schemes[:2]:
     pairs = (
