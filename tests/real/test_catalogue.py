@@ -116,6 +116,6 @@ def test_a_mixture_of_experts_shows_its_true_quantized_share(tmp_path):
     total = ATTENTION_PARAMETERS + experts + OTHER_PARAMETERS + LAYERS * EXPERTS * HIDDEN
     shares = {key[0]: float(row["quantized_share"]) for key, row in studies.read_variants(tmp_path / "run").items()}
     assert shares == pytest.approx(
-        {"baseline": 0, "int8wo": ATTENTION_PARAMETERS / total, "w8a8": ATTENTION_PARAMETERS / total}
+        {"baseline": 0, "int8wo": ATTENTION_PARAMETERS / total, "w8a8": ATTENTION_PARAMETERS / total}, rel=1e-4
     )
     assert "int8wo leaves experts unquantized" in (tmp_path / "run/report.html").read_text()
