@@ -40,7 +40,7 @@ def speed_metrics(blocks: list[Block], slo: Slo | None = None) -> Iterator[Figur
         yield "energy_per_output_token", energy, "J"
     if slo:
         share, rate = slo_attainment(blocks, slo), per_second(lambda block: 1)
-        good = sum(_within(block, slo) for block in blocks) / sum(block.seconds for block in blocks)
+        good = sum(block.count_within(slo) for block in blocks) / sum(block.seconds for block in blocks)
         yield "slo_attainment", share, "share"
         yield (
             "request_goodput",
@@ -50,7 +50,7 @@ def speed_metrics(blocks: list[Block], slo: Slo | None = None) -> Iterator[Figur
 
 
 def slo_attainment(blocks: list[Block], slo: Slo) -> Interval:
-    return clustered_share([_within(block, slo) for block in blocks], [len(block.e2el_ms) for block in blocks])
+    return clustered_share([block.count_within(slo) for block in blocks], [len(block.e2el_ms) for block in blocks])
 
 
 def rate_bracket(search: RateSearch, slo: Slo) -> Interval:
@@ -77,10 +77,6 @@ def samples_frame(blocks: list[Block]) -> pd.DataFrame:
         for times in zip(block.ttft_ms, block.tpot_ms, block.e2el_ms, strict=True)
     ]
     return pd.DataFrame(rows, columns=["scheme", "mode", "workload", "group", "round", "ttft_ms", "tpot_ms", "e2el_ms"])
-
-
-def _within(block: Block, slo: Slo) -> int:
-    return int(slo.is_met_by(np.array(block.ttft_ms), np.array(block.tpot_ms)).sum())
 
 
 def _units(blocks: list[Block], samples: list[NDArray]) -> list[NDArray]:

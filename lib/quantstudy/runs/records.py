@@ -4,6 +4,8 @@ from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
+from quantstudy.study.workloads import Slo
+
 
 class VariantKey(NamedTuple):
     scheme: str
@@ -132,6 +134,9 @@ class Block(VariantRecord):
         return [
             (last - first) / (self.output_tokens - 1) for first, last in zip(self.ttft_ms, self.e2el_ms, strict=True)
         ]
+
+    def count_within(self, slo: Slo) -> int:
+        return sum(map(slo.is_met_by, self.ttft_ms, self.tpot_ms))
 
 
 class Probe(Record):

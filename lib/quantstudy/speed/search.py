@@ -3,8 +3,6 @@
 import math
 from collections.abc import Callable, Iterator
 
-import numpy as np
-
 from quantstudy.runs.records import Block, Probe, RateSearch, VariantKey
 from quantstudy.study.workloads import Workload
 
@@ -26,17 +24,14 @@ def search_rate(
     def load(concurrency: int, requests: int, rate: float | None = None) -> Block:
         return time_block(workload.model_copy(update={"concurrency": concurrency, "requests": requests, "rate": rate}))
 
-    def within_slo(block: Block) -> int:
-        return int(slo.is_met_by(np.array(block.ttft_ms), np.array(block.tpot_ms)).sum())
-
     full = load(most_in_flight, 2 * most_in_flight)
     rate = 2 * most_in_flight / full.seconds
     search = RateSearch(scheme=key.scheme, mode=key.mode, workload=workload.name, saturated_rate=rate)
-    is_hopeless = not within_slo(load(1, 3))  # not even alone
+    is_hopeless = not load(1, 3).count_within(slo)  # not even alone
     yield search
     while not is_hopeless and rate >= _LOWEST_SHARE * search.saturated_rate:
         requests = max(math.ceil(_MISSES_EXPECTED * 100 / (100 - slo.percentile)), math.ceil(rate * slo.search_seconds))
-        probe = Probe(rate=rate, requests=requests, within_slo=within_slo(load(most_in_flight, requests, rate)))
+        probe = Probe(rate=rate, requests=requests, within_slo=load(most_in_flight, requests, rate).count_within(slo))
         search.probes.append(probe)
         if 100 * probe.within_slo >= slo.percentile * requests:
             search.met = rate

@@ -14,7 +14,7 @@ from quantstudy.errors import BadInputError
 from quantstudy.study.reading import read_text
 from quantstudy.study.shape import Shape, read_shape
 
-_WEIGHTS = (".safetensors", ".bin")
+WEIGHT_SUFFIXES = (".safetensors", ".bin")
 _SMALL_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
 _HUB_TIMEOUT_SECONDS = 3
 
@@ -41,7 +41,7 @@ class Checkpoint(BaseModel):
 
     @property
     def weight_file_bytes(self) -> int:
-        return sum(size for name, size in self.file_bytes.items() if name.endswith(_WEIGHTS))
+        return sum(size for name, size in self.file_bytes.items() if name.endswith(WEIGHT_SUFFIXES))
 
     def missing_files(self) -> dict[str, int]:
         return {name: size for name, size in self.file_bytes.items() if not (self.folder / name).exists()}
@@ -77,11 +77,11 @@ def find_checkpoint(source: str, revision: str | None = None) -> Checkpoint:
 def download(checkpoint: Checkpoint, weights: bool = True) -> None:
     try:
         for name in checkpoint.missing_files():
-            if weights or not name.endswith(_WEIGHTS):
+            if weights or not name.endswith(WEIGHT_SUFFIXES):
                 huggingface_hub.hf_hub_download(checkpoint.source, name, revision=checkpoint.revision)
     except (OSError, httpx.HTTPError) as error:
         raise BadInputError(_explain_hub_error(checkpoint.source, error)) from None
-    if weights and not any(name.endswith(_WEIGHTS) for name in checkpoint.file_bytes):
+    if weights and not any(name.endswith(WEIGHT_SUFFIXES) for name in checkpoint.file_bytes):
         remedy = "Fetch them with `./run plan --download` while online." if checkpoint.on_hub else "Copy them there."
         raise BadInputError(f"{checkpoint.source} has a config but no weights (*.safetensors or *.bin). {remedy}")
 

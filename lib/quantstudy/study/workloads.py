@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 from pydantic import BaseModel, Field, model_validator
 
@@ -47,9 +47,8 @@ class Slo(Section):
             raise ValueError("needs `ttft_ms` or `tpot_ms`")
         return self
 
-    def is_met_by(self, ttft_ms: Any, tpot_ms: Any) -> Any:
-        """For one request, or for arrays of them."""
-        return (ttft_ms <= (self.ttft_ms or math.inf)) & (tpot_ms <= (self.tpot_ms or math.inf))
+    def is_met_by(self, ttft_ms: float, tpot_ms: float) -> bool:
+        return ttft_ms <= (self.ttft_ms or math.inf) and tpot_ms <= (self.tpot_ms or math.inf)
 
     def describe(self) -> str:
         limits = [f"{name} {limit:g} ms" for name, limit in [("TTFT", self.ttft_ms), ("TPOT", self.tpot_ms)] if limit]

@@ -12,7 +12,7 @@ from filelock import FileLock
 from quantstudy.planning.plan import Plan
 from quantstudy.runs.files import digest, files_under, fingerprint
 from quantstudy.schemes.calibration import is_on_hub
-from quantstudy.study.checkpoints import Checkpoint
+from quantstudy.study.checkpoints import WEIGHT_SUFFIXES, Checkpoint
 from quantstudy.study.parameters import Calibration
 from quantstudy.study.tasks import BUILTIN
 
@@ -64,7 +64,7 @@ class Parcel:
 
     @classmethod
     def of_model(cls, model: Checkpoint, weights: bool) -> "Parcel":
-        files = [name for name in model.file_bytes if weights or not name.endswith((".safetensors", ".bin"))]
+        files = [name for name in model.file_bytes if weights or not name.endswith(WEIGHT_SUFFIXES)]
         return cls(model.folder, files, digest([model.revision, files]))
 
     @classmethod
