@@ -2,13 +2,13 @@
 
 import os
 import signal
-import socket
 import subprocess
 import time
 
 import numpy as np
 from bench_serve import bench_serve
 from common import MODEL, options, stock_environment
+from helpers.studies import free_port
 from quantstudy.analysis.intervals import Estimate
 from quantstudy.analysis.wording import with_interval
 from quantstudy.api import serve
@@ -45,8 +45,7 @@ def compare(title: str, players: list, rounds: int, pause: float) -> None:
 
 
 chosen = options(__doc__, model=MODEL, rounds=48, launch_rounds=16)
-with socket.create_server((HOST, 0)) as probe:
-    stock = Endpoint(probe.getsockname()[1], chosen.model, "unused")
+stock = Endpoint(free_port(), chosen.model, "unused")
 command = f"vllm serve {chosen.model} --host {HOST} --port {stock.port} --enforce-eager --no-enable-prefix-caching"
 environment, log = stock_environment() | {"VLLM_CPU_KVCACHE_SPACE": "1"}, (chosen.folder / "stock.log").open("w")
 process = subprocess.Popen(command.split(), env=environment, stdout=log, stderr=log, start_new_session=True)

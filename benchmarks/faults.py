@@ -18,14 +18,15 @@ from common import options
 from helpers import studies, tiny_models
 from quantstudy.analysis.results import Results
 
-STAGES = ["quantizing", "starting", "timing", "scoring", "reporting"]
+# Timing is first, so that every kill has finished results to lose.
+STAGES = ["timing", "quantizing", "starting", "scoring", "reporting"]
 INT, TERM, KILL = signal.SIGINT, signal.SIGTERM, signal.SIGKILL
 CHAINS = [  # a victim and a signal for each stage
-    [("command", INT), ("command", TERM), ("command", KILL), ("command", INT), ("command", TERM)],
-    [("papermill", KILL), ("papermill", INT), ("papermill", TERM), ("papermill", KILL), ("papermill", INT)],
-    [("kernel", KILL), ("kernel", KILL), ("kernel", TERM), ("kernel", INT), ("kernel", KILL)],
-    [("stage kernel", KILL), ("launcher", KILL), ("stage kernel", KILL), ("evaluator", KILL), ("stage kernel", KILL)],
-    [("quantizer", KILL), ("server", KILL), ("engine", KILL), ("engine", KILL), ("command", KILL)],
+    [("stage kernel", KILL), ("stage kernel", KILL), ("launcher", KILL), ("evaluator", KILL), ("stage kernel", KILL)],
+    [("engine", KILL), ("quantizer", KILL), ("server", KILL), ("engine", KILL), ("command", KILL)],
+    [("kernel", TERM), ("kernel", KILL), ("kernel", KILL), ("kernel", INT), ("kernel", KILL)],
+    [("command", KILL), ("command", INT), ("command", TERM), ("command", INT), ("command", TERM)],
+    [("papermill", TERM), ("papermill", KILL), ("papermill", INT), ("papermill", KILL), ("papermill", INT)],
 ]
 WORDS = {"kernel": "ipykernel", "launcher": "launcher_process", "engine": "EngineCore"}
 
@@ -56,9 +57,8 @@ def is_at(stage: str, folder: Path, since: float) -> bool:
             return bool(find({"quantizing": "quantizer", "scoring": "evaluator"}[stage], folder))
         if stage == "reporting":
             return (logs / "report-notebook.log").stat().st_mtime > since and bool(find("stage kernel", folder))
-        return (logs / "progress.json").stat().st_mtime > since and json.loads((logs / "progress.json").read_text())[
-            0
-        ] == stage
+        step, _, text = json.loads((logs / "progress.json").read_text())
+        return (logs / "progress.json").stat().st_mtime > since and step == stage and text != "timing first"
     return False
 
 
@@ -70,6 +70,16 @@ def finished_results(folder: Path) -> set[object]:
     return scores | {(block.key, block.began) for block in results.blocks}
 
 
+def asked_for(index: int) -> dict[str, object]:
+    """A study that outlives its victim finishes, so something new is asked for at each stage."""
+    names = ["first", *STAGES[: index + 1]]
+    return {
+        "workloads": [studies.SMALL["workloads"][0] | {"name": name, "requests": 8} for name in names],
+        "schemes": ["w8a8"] if index >= STAGES.index("quantizing") else [],
+        "tasks": ["builtin"] if index >= STAGES.index("scoring") else [],
+    }
+
+
 def run_chain(number: int) -> bool:
     folder, is_sound = chosen.folder / f"chain-{number}", True
     folder.mkdir()
@@ -77,20 +87,9 @@ def run_chain(number: int) -> bool:
     settings = {"cwd": folder, "env": os.environ | own | {"OMP_NUM_THREADS": "1"}, "stderr": subprocess.STDOUT}
     kept: set[object] = set()
     for index, (stage, (kind, how)) in enumerate(zip(STAGES, CHAINS[number], strict=True)):
-        # A study that outlives its victim finishes, so something new is asked for each time.
-        workloads = [studies.SMALL["workloads"][0] | {"name": f"w{each}", "requests": 30} for each in range(index + 1)]
-        asked = {"workloads": workloads, "tasks": "builtin" if index >= STAGES.index("scoring") else []}
-        file = studies.write_study(folder, model=model, schemes="w8a8", modes="eager", **studies.SMALL | asked)
-        through_papermill = [
-            sys.executable,
-            "-m",
-            "papermill",
-            studies.ROOT / "notebooks/study.ipynb",
-            "out.ipynb",
-            "-f",
-            file,
-        ]
-        command, began = through_papermill if kind == "papermill" else studies.command("study", file), time.time()
+        file = studies.write_study(folder, model=model, modes="eager", **studies.SMALL | asked_for(index))
+        notebook = [sys.executable, "-m", "papermill", studies.ROOT / "notebooks/study.ipynb", "out.ipynb", "-f", file]
+        command, began = notebook if kind == "papermill" else studies.command("study", file), time.time()
         with (folder / f"{stage}.log").open("w") as log, subprocess.Popen(command, stdout=log, **settings) as study:
             is_top = kind in ("command", "papermill")
             while not (is_at(stage, folder, began) and (victim := study if is_top else find(kind, folder))):
@@ -107,7 +106,7 @@ def run_chain(number: int) -> bool:
             gone_after, lost = time.monotonic() - killed, kept - finished_results(folder)
             for process in left:
                 process.kill()
-        is_sound &= not left and not lost
+        is_sound &= bool(kept) and not left and not lost
         print(
             f"{how.name} of the {kind} while {stage}: exit {study.returncode}, {len(left)} processes left after "
             f"{gone_after:.1f} s, {len(lost)} of {len(kept)} results lost",
@@ -116,7 +115,8 @@ def run_chain(number: int) -> bool:
     with (folder / "last.log").open("w") as log:
         status = subprocess.run(studies.command("study", file), stdout=log, **settings).returncode
     results, lost = Results(folder / "run"), kept - finished_results(folder)
-    is_whole = len(results.measured) == len(results.scores) == len(results.pick("w4", "median_ttft_ms")) == 2
+    timed = [len(results.pick(name, "median_ttft_ms")) for name in ["first", *STAGES]]
+    is_whole = {len(results.measured), len(results.scores), *timed} == {2}
     print(
         f"Chain {number} resumed: exit {status}, {'complete' if is_whole else 'INCOMPLETE'}, {len(lost)} lost",
         flush=True,

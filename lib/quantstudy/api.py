@@ -22,7 +22,7 @@ from quantstudy.runs.cache import cache_folder
 from quantstudy.runs.folder import Run
 from quantstudy.runs.provenance import provenance
 from quantstudy.speed.prompts import Traffic
-from quantstudy.speed.turns import Contestant, Timer
+from quantstudy.speed.turns import Timer
 from quantstudy.study.bundled import REPORTS
 from quantstudy.study.checkpoints import find_checkpoint
 from quantstudy.study.reading import check_study
@@ -40,10 +40,9 @@ class Server:
     """One live variant. `url`, `name` and `key` suit any OpenAI client, and `proof` says what it runs."""
 
     def __init__(self, measurement: Measurement) -> None:
-        ((variant, server),), plan = measurement.each_server(), measurement.plan
-        self._plan, self._endpoint = plan, server.endpoint
-        gpus = [gpu.index for gpu in plan.machine.gpus[: plan.variant(variant).devices]]
-        self._contestant = Contestant(variant, server.endpoint, server.pid, gpus)
+        ((variant, server),) = measurement.each_server()
+        self._plan, self._endpoint = measurement.plan, server.endpoint
+        self._contestant = measurement.contestant(variant)
         self.port = server.endpoint.port
         self.url, self.name, self.key = f"{server.endpoint.url}/v1", server.endpoint.name, server.endpoint.key
         self.proof = measurement.outcomes[variant].proof

@@ -91,7 +91,11 @@ def report(runs: tuple[str, ...], output: Path | None) -> None:
     if len(opened) == 1:
         from quantstudy.execute.notebooks import render_report
 
-        page, output = render_report(opened[0]).read_text(encoding="utf-8"), output or opened[0].report
+        rendered = render_report(opened[0])
+        if not output:
+            click.echo(rendered)
+            return
+        page = rendered.read_text(encoding="utf-8")
     else:
         from quantstudy.analysis.results import Results
         from quantstudy.report.comparison import comparison_page
@@ -166,7 +170,7 @@ def setup() -> None:
 @click.argument("folder", type=Path, default=".")
 @click.option("--study", "name", default="quick", show_default=True, help="The ready study to start from.")
 def init(folder: Path, name: str) -> None:
-    """Copy the notebooks and a study into a folder, to edit."""
+    """Copy the notebooks, a study and the manual into a folder, to edit."""
     from quantstudy.study.reading import find_study_file
 
     click.echo("\n".join(map(str, installing.init(folder, find_study_file(name)))))

@@ -1,7 +1,6 @@
 """An installed package: the pinned environment that `setup` builds for it, and the copies that `init` makes."""
 
 import os
-import shutil
 import sys
 from importlib import metadata
 from importlib.util import find_spec
@@ -9,8 +8,9 @@ from pathlib import Path
 from typing import NoReturn
 
 from quantstudy.errors import BadInputError
-from quantstudy.runs.files import digest
-from quantstudy.study.bundled import COPY_MARK, IS_CHECKOUT, NOTEBOOKS, READY_STUDIES, ROOT, SCHEMA
+from quantstudy.runs.files import digest, write_atomically
+from quantstudy.study.bundled import COPY_MARK, IS_CHECKOUT, MANUAL, NOTEBOOKS, READY_STUDIES, ROOT, SCHEMA
+from quantstudy.study.reading import read_text
 
 _INSIDE = "QUANTSTUDY_PACKAGE"
 
@@ -41,19 +41,23 @@ def move_to_vllm() -> None:
 
 
 def init(folder: Path, study: Path) -> list[Path]:
-    copies = {folder / "notebooks" / path.name: path for path in sorted(NOTEBOOKS.glob("*.ipynb"))}
-    copies |= {folder / "study.yaml": study, folder / SCHEMA.name: SCHEMA}
     if not study.is_file():
         names = ", ".join(sorted(path.stem for path in READY_STUDIES.glob("*.yaml")))
         raise BadInputError(f"There is no study {study}. Choose from: {names}.")
+    # The notebooks link to the manual, so it comes along, under a name that a project's own docs/ leaves free.
+    copies = {
+        folder / "notebooks" / path.name: path.read_bytes().replace(b"(../docs/", b"(../manual/")
+        for path in sorted(NOTEBOOKS.glob("*.ipynb"))
+    }
+    copies |= {folder / "manual" / path.name: path.read_bytes() for path in sorted(MANUAL.glob("*.md"))}
+    copies[folder / SCHEMA.name] = SCHEMA.read_bytes()
+    copies[folder / "study.yaml"] = f"# yaml-language-server: $schema={SCHEMA.name}\n{read_text(study)}".encode()
     if taken := [path for path in copies if path.exists()]:
         raise BadInputError(f"{taken[0]} exists, and nothing was changed. Move it away, or name another folder.")
     try:
-        (folder / "notebooks").mkdir(parents=True, exist_ok=True)
-        for copy, original in copies.items():
-            shutil.copyfile(original, copy)
-        (folder / "study.yaml").write_text(f"# yaml-language-server: $schema={SCHEMA.name}\n{study.read_text()}")
+        for path, content in copies.items():
+            write_atomically(path, content)
         (folder / "notebooks" / COPY_MARK).write_text("Studies that start in the folder above use these notebooks.\n")
     except OSError as error:
         raise BadInputError(f"Cannot write in {folder}: {error.strerror}. Choose another folder.") from None
-    return list(copies)
+    return [folder / name for name in ("study.yaml", "notebooks", "manual")]

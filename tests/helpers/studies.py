@@ -4,6 +4,7 @@ import contextlib
 import csv
 import json
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -79,6 +80,11 @@ def processes_writing_in(folder):
         except psutil.Error:
             continue
     return found
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def hear_interrupts():

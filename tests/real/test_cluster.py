@@ -2,7 +2,6 @@
 
 import contextlib
 import secrets
-import socket
 import subprocess
 import time
 
@@ -68,8 +67,7 @@ def test_a_study_survives_the_loss_of_a_node(cluster, tiny_model, tmp_path):
 
 
 def test_a_cluster_that_does_not_answer_is_an_error_and_no_wait(tiny_model, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    address = f"127.0.0.1:{studies.free_port()}"
     finished = studies.quantstudy(
         "plan", studies.write_study(tmp_path, model=tiny_model, executor="ray", ray_address=address)
     )

@@ -149,11 +149,23 @@ def test_a_start_that_hangs_says_where_it_stood(tiny_model, tmp_path):
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=lambda how: how.name)
 def test_no_server_outlives_a_command_that_is_stopped(tiny_model, tmp_path, how):
     file = studies.write_study(tmp_path, model=tiny_model, schemes=[], modes="eager", tasks=[], rounds=1000)
-    with subprocess.Popen(
-        studies.command("study", file), stdout=subprocess.PIPE, text=True, preexec_fn=studies.hear_interrupts
-    ) as study:
+    with _started(file) as study:
         _wait_for(lambda: _is_timing(tmp_path / "run"), study)
         family = [psutil.Process(study.pid), *psutil.Process(study.pid).children(recursive=True)]
         assert any("EngineCore" in process.name() for process in family)
         study.send_signal(how)
         assert studies.survivors(family) == []
+        assert "Traceback" not in study.stdout.read()
+
+
+def test_a_killed_kernel_is_explained_in_a_sentence(tiny_model, tmp_path):
+    with _started(studies.write_study(tmp_path, model=tiny_model, schemes=[], modes="eager", tasks=[])) as study:
+        _wait_for((tmp_path / "run/run.json").exists, study)
+        psutil.Process(study.pid).children()[0].kill()
+        said = study.stdout.read()
+    assert (study.returncode, "kernel was killed" in said, "Traceback" in said) == (1, True, False)
+
+
+def _started(file):
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen(studies.command("study", file), preexec_fn=studies.hear_interrupts, **output)

@@ -4,7 +4,6 @@ import json
 import math
 import os
 import re
-import socket
 import subprocess
 import time
 
@@ -168,8 +167,7 @@ def test_the_stages_run_alone_and_a_second_start_loads_its_compiled_graph(run, t
 
 def test_an_exported_checkpoint_answers_under_its_printed_command_without_the_plugin(run, tmp_path):
     exported = studies.quantstudy("export", run, "awq", "awq", "--mode", "eager", cwd=tmp_path)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        endpoint = Endpoint(probe.getsockname()[1], "awq", "unused")
+    endpoint = Endpoint(studies.free_port(), "awq", "unused")
     command = f"{exported.stdout.splitlines()[-1]} --host 127.0.0.1 --port {endpoint.port}"
     environment = os.environ | {"VLLM_PLUGINS": "", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
     with subprocess.Popen(command, shell=True, cwd=tmp_path, env=environment) as server:

@@ -52,3 +52,12 @@ def test_a_containers_limits_count(tmp_path, monkeypatch):
 def test_a_bad_assumption_shows_the_form(text):
     with pytest.raises(BadInputError, match="CAPABILITY,GB,COUNT"):
         machine.detect_machine(text)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [(["avx2"], " with AVX2"), (["avx2", "avx512f", "avx512_bf16"], " with AVX-512 and bfloat16"), ([], "")],
+)
+def test_processors_of_one_name_are_told_apart_by_their_instructions(flags, words):
+    own = machine.Machine(processor="EPYC", cores=2, cpu_flags=flags, memory_bytes=10**10, free_memory_bytes=0)
+    assert own.describe() == f"EPYC, 2 cores{words}, 10 GB of memory"

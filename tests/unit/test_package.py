@@ -1,6 +1,7 @@
 """The wheel, as someone without a clone gets it."""
 
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -37,6 +38,20 @@ def test_init_gives_a_study_and_notebooks_that_are_then_used(installed, tmp_path
     assert "10 server starts" in python(installed, tmp_path, "-m", "quantstudy", "plan", "study.yaml").stdout
     which = "from quantstudy.study.bundled import notebook_path; print(notebook_path('report'))"
     assert python(installed, tmp_path, "-c", which).stdout.strip() == str(tmp_path / "notebooks/report.ipynb")
+    links = [
+        path.parent / link
+        for path in tmp_path.glob("notebooks/*.ipynb")
+        for link in re.findall(r"\]\(([^)]+)\)", path.read_text())
+    ]
+    assert len(links) > 5
+    assert [link for link in links if not link.exists()] == []
     (tmp_path / "study.yaml").write_text("mine")
     assert python(installed, tmp_path, "-m", "quantstudy", "init").returncode == 2
     assert (tmp_path / "study.yaml").read_text() == "mine"
+
+
+def test_a_remedy_names_the_command_that_this_user_has(installed, tmp_path):
+    said = python(
+        installed, tmp_path, "-m", "quantstudy", "export", ROOT / "reports/catalogue-135m", "awq", "out"
+    ).stderr
+    assert f"quantstudy exec papermill {installed}/quantstudy/bundled/notebooks/quantize.ipynb" in said

@@ -12,6 +12,7 @@ from lm_eval.tasks import TaskManager
 from quantstudy.accuracy import builtin, own_data
 from quantstudy.accuracy.served_model import DEFAULT_ANSWER_TOKENS
 from quantstudy.errors import BadInputError, suggest
+from quantstudy.study.bundled import COMMAND
 from quantstudy.study.parameters import Study
 from quantstudy.study.tasks import BUILTIN, Task
 
@@ -62,7 +63,7 @@ def _specs(manager: TaskManager, task: Task, place: str) -> list[Any]:
     if name := {known.lower(): known for known in manager.all_tasks}.get(task.name.lower()):
         return [name]
     nearest = suggest(task.name.lower(), [BUILTIN, *manager.all_tasks])
-    advice = nearest if nearest.startswith("Did") else "List them with `./run exec lm-eval ls tasks`."
+    advice = nearest if nearest.startswith("Did") else f"List them with `{COMMAND} exec lm-eval ls tasks`."
     raise BadInputError(f"{place}lm-eval has no task `{task.name}`. {advice}")
 
 
@@ -76,7 +77,7 @@ def _load(manager: TaskManager, task: Task, study: Study, place: str) -> LoadedT
     except Exception as error:
         raise BadInputError(
             f"The data of the task `{task.name}` cannot be loaded ({type(error).__name__}: {str(error)[:300]}). "
-            "Fetch it with `./run plan --download` while online, or point `data_dir` at a mirror."
+            f"Fetch it with `{COMMAND} plan --download` while online, or point `data_dir` at a mirror."
         ) from error
     items = {}
     for leaf_name, leaf in tree["tasks"].items():

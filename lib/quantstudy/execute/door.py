@@ -5,6 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from nbclient.exceptions import DeadKernelError
 from papermill import PapermillExecutionError
 
 from quantstudy import errors
@@ -20,7 +21,15 @@ def run_study(study: Study) -> None:
     with tempfile.TemporaryDirectory(prefix="quantstudy-") as scratch:
         executed, failure = Path(scratch) / "study.ipynb", None
         try:
-            execute("study", executed, study.model_dump(mode="json", exclude_unset=True), stdout_file=sys.stdout)
+            parameters = study.model_dump(mode="json", exclude_unset=True)
+            # An interrupted kernel would log a traceback of its own sockets.
+            quiet = ["--IPKernelApp.log_level=CRITICAL"]
+            execute("study", executed, parameters, stdout_file=sys.stdout, extra_arguments=quiet)
+        except DeadKernelError:
+            raise errors.ExplainedError(
+                "The study's kernel was killed; check `dmesg` for a lack of memory. "
+                "Finished results are safe, and the same command carries on."
+            ) from None
         except PapermillExecutionError as error:
             kind = getattr(errors, error.ename, None)
             if error.ename == "KeyboardInterrupt":

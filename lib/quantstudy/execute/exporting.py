@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from quantstudy.report.advice import advise
 from quantstudy.report.sections import deployment_of
 from quantstudy.runs.cache import cache_folder, free_disk_bytes
 from quantstudy.runs.records import VariantKey
+from quantstudy.study.bundled import COMMAND, notebook_path
 from quantstudy.units import format_bytes
 
 
@@ -63,9 +65,10 @@ def _copy_checkpoint(results: Results, key: VariantKey, folder: Path) -> None:
     served = Path(results.plan["variants"][results.keys.index(key)]["command"][2])
     source = next((each for each in (served, cache_folder() / "checkpoints" / served.name) if each.is_dir()), None)
     if not source:
+        again = [COMMAND, "exec", "papermill", str(notebook_path("quantize")), "out.ipynb", "-p", "study", "FILE"]
         raise BadInputError(
             f"The checkpoint {served.name} is not in this machine's cache. Export where the study ran, or make it "
-            f"again: ./run exec papermill notebooks/quantize.ipynb out.ipynb -p study FILE -p scheme {key.scheme}"
+            f"again: {shlex.join([*again, '-p', 'scheme', key.scheme])}"
         )
     if (size := sum(path.stat().st_size for path in source.iterdir())) > free_disk_bytes(folder):
         raise BadInputError(f"The checkpoint needs {format_bytes(size)}, more than {folder.parent} has free.")

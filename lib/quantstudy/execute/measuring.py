@@ -19,6 +19,7 @@ from quantstudy.serving.diagnosis import diagnose, diagnose_hang, read_log
 from quantstudy.serving.endpoint import ServerError
 from quantstudy.serving.launcher import Launcher, Server
 from quantstudy.serving.proof import ask_for_proof, find_mismatch
+from quantstudy.speed.turns import Contestant
 
 _LAST_WORDS_SECONDS = 3  # for a dying server to say why
 
@@ -99,6 +100,10 @@ class Measurement:
     def each_server(self) -> list[tuple[VariantKey, Server]]:
         """A list, so that one can drop out while the others are gone through."""
         return list(self.servers.items())
+
+    def contestant(self, key: VariantKey) -> Contestant:
+        server, gpus = self.servers[key], self.plan.machine.gpus[: self.plan.variant(key).devices]
+        return Contestant(key, server.endpoint, server.pid, [gpu.index for gpu in gpus])
 
     def save(self) -> None:
         self.result.outcomes = list(self.outcomes.values())

@@ -10,7 +10,7 @@ from quantstudy.errors import ExplainedError
 from quantstudy.processes.child import Child, ChildFailedError, child_environment, read_job
 from quantstudy.runs.files import digest, fingerprint, write_atomically
 from quantstudy.runs.folder import RECORDS, Run
-from quantstudy.study.bundled import notebook_path
+from quantstudy.study.bundled import COMMAND, notebook_path
 
 _RENDERING = "QUANTSTUDY_RENDERING"
 
@@ -53,7 +53,7 @@ def render_report(run: Run, unless_current: bool = False) -> Path:
         except ChildFailedError as error:
             raise ExplainedError(
                 f"report.ipynb failed; {run.notebook('report')} shows the cell, and {error.log} the error. "
-                f"The results are safe: mend it, then `./run report {run.folder}`."
+                f"The results are safe: mend it, then `{COMMAND} report {run.folder}`."
             ) from None
         write_atomically(run.report, render_page(run.notebook("report"), f"quantstudy: {run.plan['study']['model']}"))
         write_atomically(stamp, sources)

@@ -16,7 +16,7 @@ from quantstudy.serving.command import cpu_threads
 from quantstudy.speed.causes import main_memory_bandwidth, profile_operators
 from quantstudy.speed.prompts import Traffic
 from quantstudy.speed.search import search_rate
-from quantstudy.speed.turns import Contestant, Timer, order_of_turns
+from quantstudy.speed.turns import Timer, order_of_turns
 from quantstudy.study.workloads import Workload, profiled_workloads, searched_workloads
 
 Stop = Literal["precision", "time", "rounds"]
@@ -28,7 +28,7 @@ class Timing:
         self._study, self._result = self._plan.study, measurement.result
         traffic = Traffic(self._study, self._plan.model)
         self._timer = Timer(traffic, self._group.number, self._group.repeat, self._group.bundle)
-        self._done = Done.of([each for each in measurement.run.groups() if each.number != self._group.number], [])
+        self._done = Done.by_other_groups(measurement.run, self._group.number)
 
     def warm_up(self) -> None:
         measurement = self._measurement
@@ -54,7 +54,7 @@ class Timing:
                 measurement.announce("timing", f"timing {workload.name}", done)
                 for key in order_of_turns(players, round):
                     with measurement.dropping_on_error(key, "timing"):
-                        blocks.append(self._timer.time_block(self._contestant(key), workload, round))
+                        blocks.append(self._timer.time_block(self._measurement.contestant(key), workload, round))
             if blocks and stop:
                 self._result.blocks += blocks
                 self._result.stopped_by[workload.name] = stop
@@ -137,9 +137,5 @@ class Timing:
         return [each for each in workloads if (key, each.name) not in self._done.profiled]
 
     def _search(self, key: VariantKey, workload: Workload, most_in_flight: int) -> Iterator[RateSearch]:
-        contestant = self._contestant(key)
+        contestant = self._measurement.contestant(key)
         return search_rate(key, workload, most_in_flight, lambda load: self._timer.time_block(contestant, load, 0))
-
-    def _contestant(self, key: VariantKey) -> Contestant:
-        server, gpus = self._measurement.servers[key], self._plan.machine.gpus[: self._plan.variant(key).devices]
-        return Contestant(key, server.endpoint, server.pid, [gpu.index for gpu in gpus])

@@ -11,6 +11,7 @@ from quantstudy.planning.widths import fitting_group_sizes, quantized_linears, s
 from quantstudy.schemes.catalogue import CATALOGUE, GROUP_SIZES
 from quantstudy.schemes.given import bits_of, format_of, group_size_of
 from quantstudy.schemes.scheme import Scheme
+from quantstudy.study.bundled import COMMAND
 from quantstudy.study.machine import Machine
 from quantstudy.study.parameters import Study
 from quantstudy.units import GB, format_bytes
@@ -164,7 +165,7 @@ def _on_gpu(scheme: Scheme, machine: Machine) -> Iterator[Obstacle]:
     if has_fp8_kv_cache(scheme) and machine.capability < (8, 9) and not machine.can_build_kernels:
         yield Obstacle(
             "On this GPU an FP8 KV cache needs FlashInfer, and there is no nvcc to build its kernels.",
-            "Install the CUDA toolkit, or run `./run exec vllm download-kernels`.",
+            f"Install the CUDA toolkit, or run `{COMMAND} exec vllm download-kernels`.",
         )
 
 

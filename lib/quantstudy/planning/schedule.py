@@ -40,6 +40,10 @@ class Done:
         return cls.of(run.groups(), list(run.scores().values()))
 
     @classmethod
+    def by_other_groups(cls, run: Run, number: int) -> "Done":
+        return cls.of([each for each in run.groups() if each.number != number], [])
+
+    @classmethod
     def of(cls, groups: list[GroupResult], scores: list[Scores]) -> "Done":
         return cls(
             timed={(each.key, each.workload, each.repeat) for group in groups for each in group.blocks},

@@ -20,6 +20,7 @@ from quantstudy.report.chart import Chart
 from quantstudy.report.csv_files import csv_files
 from quantstudy.runs.files import file_name
 from quantstudy.runs.records import VariantKey
+from quantstudy.study.bundled import COMMAND
 from quantstudy.study.tasks import BUILTIN
 
 TEMPLATES = Environment(loader=PackageLoader("quantstudy.report"), autoescape=True, undefined=StrictUndefined)
@@ -72,7 +73,7 @@ def deployment(results: Results) -> HTML | None:
     def commands(key: VariantKey) -> dict[str, str]:
         own, folder = deployment_of(results, key), f"./{file_name(key.scheme)}-{key.mode}"
         run = f"{results.study.output_dir}/{results.run.folder.name}"
-        export = shlex.join(["./run", "export", run, key.scheme, folder, "--mode", key.mode])
+        export = shlex.join([COMMAND, "export", run, key.scheme, folder, "--mode", key.mode])
         return {"name": str(key), "needs": own.needs, "text": f"{export}\n" * (not own.source) + own.command(folder)}
 
     chosen: list[VariantKey] = []
@@ -136,7 +137,8 @@ def provenance(results: Results) -> HTML:
         name: base64.b64encode(text.encode()).decode()
         for name, text in (csv_files(results) | {"study.yaml": study}).items()
     }
-    return render("provenance", results.run.manifest["provenance"], study, pd.DataFrame(schemes), commands, files)
+    about = results.run.manifest["provenance"]
+    return render("provenance", about, f"{COMMAND} study study.yaml", study, pd.DataFrame(schemes), commands, files)
 
 
 def study_file(results: Results) -> str:

@@ -1,7 +1,6 @@
 """The run folder: the only place where the stages of a study meet."""
 
 import contextlib
-import functools
 import json
 import shutil
 from datetime import UTC, datetime
@@ -19,6 +18,7 @@ FORMAT = 1
 MANIFEST = "run.json"
 RECORDS = ("groups", "accuracy", "quantized")
 
+Stored = GroupResult | Scores | Quantized
 AnyRecord = TypeVar("AnyRecord", bound=Record)
 
 # Kept here, not on a Run, so that running a notebook's cells again does not lock out their own kernel.
@@ -80,21 +80,8 @@ class Run:
     def notebook(self, name: str) -> Path:
         return self.folder / "notebooks" / f"{file_name(name)}.ipynb"
 
-    @functools.singledispatchmethod
-    def save(self, record: Record) -> None:
-        raise TypeError(f"A run does not store a {type(record).__name__}.")
-
-    @save.register
-    def _(self, record: GroupResult) -> None:
-        self._write("groups", f"{record.number:04d}", record)
-
-    @save.register
-    def _(self, record: Scores) -> None:
-        self._write("accuracy", record.scheme, record)
-
-    @save.register
-    def _(self, record: Quantized) -> None:
-        self._write("quantized", record.scheme, record)
+    def save(self, record: Stored) -> None:
+        write_atomically(self.path_of(record), record.model_dump_json())
 
     def groups(self) -> list[GroupResult]:
         return self._read("groups", GroupResult)
@@ -106,14 +93,16 @@ class Run:
         path = self.path("accuracy", scheme)
         return Scores.model_validate_json(path.read_bytes()) if path.exists() else None
 
-    def forget(self, record: Scores | Quantized) -> None:
-        self.path("accuracy" if isinstance(record, Scores) else "quantized", record.scheme).unlink()
+    def forget(self, record: Stored) -> None:
+        self.path_of(record).unlink()
 
     def quantized(self) -> dict[str, Quantized]:
         return {record.scheme: record for record in self._read("quantized", Quantized)}
 
-    def _write(self, kind: str, name: str, record: Record) -> None:
-        write_atomically(self.path(kind, name), record.model_dump_json())
+    def path_of(self, record: Stored) -> Path:
+        if isinstance(record, GroupResult):
+            return self.path("groups", f"{record.number:04d}")
+        return self.path("accuracy" if isinstance(record, Scores) else "quantized", record.scheme)
 
     def path(self, kind: str, name: str) -> Path:
         return self.folder / kind / f"{file_name(name)}.json"

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from quantstudy.runs.records import Failure
 from quantstudy.serving.tracebacks import real_exceptions, strip_prefix
+from quantstudy.study.bundled import COMMAND
 
 _LOG_TAIL_BYTES = 4_000_000
 
@@ -69,7 +70,7 @@ CAUSES = [
     Cause(
         r"nvcc: not found|Could not find nvcc",
         "A kernel has to be built, and there is no CUDA toolkit.",
-        "Install the CUDA toolkit, or run `./run exec vllm download-kernels`.",
+        f"Install the CUDA toolkit, or run `{COMMAND} exec vllm download-kernels`.",
     ),
     Cause(
         r"torch\._dynamo\.exc|torch\._inductor\.exc|BackendCompilerFailed|ConstraintViolationError",
@@ -110,12 +111,12 @@ CAUSES = [
     Cause(
         r"ModuleNotFoundError|ImportError|PackageNotFoundError",
         "A library is missing or does not suit the others.",
-        "Install the one named, or use the pinned environment through ./run.",
+        "Install the one named, or use the pinned environment (docs/setup.md).",
     ),
     Cause(
         r"vllm( serve)?: error:|main\.py( serve)?: error:",
         "vLLM refused its command line.",
-        "Check `engine_args` against `./run exec vllm serve --help=all`.",
+        f"Check `engine_args` against `{COMMAND} exec vllm serve --help=all`.",
     ),
     Cause(
         r"driver on your system is too old|CUDA driver version is insufficient",

@@ -10,6 +10,8 @@ NOTEBOOKS = ROOT / "notebooks"
 READY_STUDIES = ROOT / "params"
 SCHEMA = READY_STUDIES / "study.schema.json"
 REPORTS = ROOT / "reports"
+MANUAL = ROOT / "docs"
+COMMAND = "./run" if IS_CHECKOUT else "quantstudy"  # as this user types it, for remedies
 COPY_MARK = ".quantstudy"  # in a notebooks/ folder that `init` filled
 
 

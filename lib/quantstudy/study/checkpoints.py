@@ -11,6 +11,7 @@ from huggingface_hub import errors as hub_errors
 from pydantic import BaseModel
 
 from quantstudy.errors import BadInputError
+from quantstudy.study.bundled import COMMAND
 from quantstudy.study.reading import read_text
 from quantstudy.study.shape import Shape, read_shape
 
@@ -82,7 +83,9 @@ def download(checkpoint: Checkpoint, weights: bool = True) -> None:
     except (OSError, httpx.HTTPError) as error:
         raise BadInputError(_explain_hub_error(checkpoint.source, error)) from None
     if weights and not any(name.endswith(WEIGHT_SUFFIXES) for name in checkpoint.file_bytes):
-        remedy = "Fetch them with `./run plan --download` while online." if checkpoint.on_hub else "Copy them there."
+        remedy = (
+            f"Fetch them with `{COMMAND} plan --download` while online." if checkpoint.on_hub else "Copy them there."
+        )
         raise BadInputError(f"{checkpoint.source} has a config but no weights (*.safetensors or *.bin). {remedy}")
 
 
@@ -131,7 +134,7 @@ def _find_on_hub(source: str, revision: str | None) -> tuple[Path, dict[str, int
 
 def _explain_hub_error(source: str, error: Exception) -> str:
     status = getattr(getattr(error, "response", None), "status_code", None)
-    login = "log in with `./run exec hf auth login`"
+    login = f"log in with `{COMMAND} exec hf auth login`"
     if isinstance(error, hub_errors.GatedRepoError):
         return f"{source} is gated: accept its terms at https://huggingface.co/{source}, then {login}."
     if isinstance(error, hub_errors.RevisionNotFoundError):
@@ -147,5 +150,5 @@ def _explain_hub_error(source: str, error: Exception) -> str:
         return f"The disk filled up while downloading {source}. Free some space, or point HF_HOME at a larger disk."
     return (
         f"The hub cannot be reached ({type(error).__name__}), and {source} is not in the local cache. "
-        "Run `./run plan --download` on a machine that is online and copy its cache, or name a folder."
+        f"Run `{COMMAND} plan --download` on a machine that is online and copy its cache, or name a folder."
     )

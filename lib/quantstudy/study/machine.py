@@ -17,6 +17,15 @@ from quantstudy.workarounds import installed_version
 
 _CGROUP = Path("/sys/fs/cgroup")
 
+_INSTRUCTIONS = {  # the best first
+    "amx_bf16": "AMX",
+    "amx_tile": "AMX",
+    "avx512_bf16": "AVX-512 and bfloat16",
+    "avx512f": "AVX-512",
+    "avx2": "AVX2",
+    "bf16": "bfloat16",
+}
+
 
 class Gpu(BaseModel):
     index: int
@@ -54,7 +63,9 @@ class Machine(BaseModel):
 
     def describe(self) -> str:
         if not self.gpus:
-            return f"{self.processor}, {self.cores} cores, {format_bytes(self.memory_bytes)} of memory"
+            # A virtual machine's name for its processor hides the generation, which decides what kernels run.
+            best = next((f" with {name}" for flag, name in _INSTRUCTIONS.items() if flag in self.cpu_flags), "")
+            return f"{self.processor}, {self.cores} cores{best}, {format_bytes(self.memory_bytes)} of memory"
         gpu = self.gpus[0]
         capability = "{}.{}".format(*gpu.capability)
         return f"{len(self.gpus)} × {gpu.name} (capability {capability}, {format_bytes(gpu.memory_bytes)})"
@@ -74,9 +85,7 @@ def detect_machine(assume_gpu: str | None = None) -> Machine:
     return Machine(
         processor=cpu.get("model name") or platform.machine(),
         cores=_usable_cores(),
-        cpu_flags=[
-            flag for flag in flags if flag in ("avx2", "avx512f", "avx512_bf16", "amx_bf16", "amx_tile", "bf16")
-        ],
+        cpu_flags=[flag for flag in flags if flag in _INSTRUCTIONS],
         memory_bytes=total,
         free_memory_bytes=free,
         gpus=gpus,

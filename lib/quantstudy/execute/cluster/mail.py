@@ -26,7 +26,7 @@ def known_to(run: Run, plan: Plan, groups: list[Group]) -> dict[str, bytes]:
     }
     for result in run.groups():
         if result.number not in [group.number for group in groups]:
-            path = run.path("groups", f"{result.number:04d}").relative_to(run.folder)
+            path = run.path_of(result).relative_to(run.folder)
             known[str(path)] = result.model_copy(update={"blocks": []}).model_dump_json().encode()
     for path in {tokens_path(each.prompts, plan.study, plan.model) for each in plan.workloads if each.prompts}:
         known[str(path.relative_to(cache_folder()))] = path.read_bytes()
@@ -51,7 +51,7 @@ def file_letter(run: Run, letter: Letter) -> None:
 
 
 def _file_group(run: Run, result: GroupResult) -> None:
-    done = Done.of([each for each in run.groups() if each.number != result.number], [])
+    done = Done.by_other_groups(run, result.number)
     result.searches = [each for each in result.searches if (each.key, each.workload) not in done.searched]
     result.profiles = [each for each in result.profiles if (each.key, each.workload) not in done.profiled]
     run.save(result)

@@ -9,6 +9,7 @@ from typing import Any
 
 from quantstudy.errors import BadInputError
 from quantstudy.runs.provenance import provenance
+from quantstudy.study.bundled import COMMAND
 from quantstudy.study.machine import Machine, detect_machine
 from quantstudy.study.parameters import Study
 
@@ -56,7 +57,7 @@ def survey(study: Study) -> Fleet:
         except (ray.exceptions.RayError, TimeoutError) as error:
             raise BadInputError(
                 f"The node {nodes[name]['NodeManagerAddress']} cannot run quantstudy "
-                f"({str(error).strip().splitlines()[-1]}). Start Ray there with `./run exec ray start`."
+                f"({str(error).strip().splitlines()[-1]}). Start Ray there with `{COMMAND} exec ray start`."
             ) from None
         if differing := {package for package, _ in packages.items() ^ provenance()["packages"].items()}:
             raise BadInputError(
