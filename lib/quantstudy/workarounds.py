@@ -62,6 +62,16 @@ def rank_tokens_without_compiling() -> None:
         sampler.batched_count_greater_than = lambda logprobs, chosen: (logprobs >= chosen).sum(-1)
 
 
+def serve_int4_without_avx512() -> None:
+    """vLLM's library for AVX2 lacks the kernel that it picks for AWQ, GPTQ and W4A16."""
+    import torch
+
+    if _is_release("vllm", "0.32") and torch.cpu._is_avx2_supported() and not torch.cpu._is_avx512_supported():
+        from quantstudy.serving import int4_kernel
+
+        int4_kernel.install()
+
+
 def let_awq_run_without_accelerator() -> None:
     """llm-compressor's AWQ pins memory, which raises where there is no accelerator."""
     import torch

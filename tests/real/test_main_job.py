@@ -13,6 +13,7 @@ import torch
 from helpers import studies
 from helpers.tiny_models import ATTENTION_PARAMETERS, MLP_PARAMETERS, OTHER_PARAMETERS
 from quantstudy.accuracy.builtin import last_word_items
+from quantstudy.analysis.results import Results
 from quantstudy.runs.folder import Run
 from quantstudy.serving.endpoint import Endpoint
 from quantstudy.study.builtin_text import evaluation_paragraphs
@@ -169,7 +170,13 @@ def test_an_exported_checkpoint_answers_under_its_printed_command_without_the_pl
     exported = studies.quantstudy("export", run, "awq", "awq", "--mode", "eager", cwd=tmp_path)
     endpoint = Endpoint(studies.free_port(), "awq", "unused")
     command = f"{exported.stdout.splitlines()[-1]} --host 127.0.0.1 --port {endpoint.port}"
-    environment = os.environ | {"VLLM_PLUGINS": "", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    lacks_kernel = Results(run).machine.has_only_avx2  # then vLLM alone cannot serve it, and the export must say so
+    assert ("quantstudy for its plugin" in exported.stdout) == lacks_kernel
+    environment = os.environ | {
+        "VLLM_PLUGINS": "quantstudy" * lacks_kernel,
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+    }
     with subprocess.Popen(command, shell=True, cwd=tmp_path, env=environment) as server:
         try:
             while server.poll() is None and not endpoint.is_ready():

@@ -258,6 +258,15 @@ def test_a_deployment_keeps_the_users_own_arguments(model):
     assert all(words in command for words in ["--max-num-batched-tokens 16384", "custom_ops", "FULL_DECODE_ONLY"])
 
 
+def test_without_avx512_packed_int4_says_whose_kernel_it_runs(model):
+    machine = cpu().model_copy(update={"cpu_flags": ["avx2"]})
+    fine = {"name": "fine", "checkpoint": model(configs.SMOL_135M, configs.AWQ | {"group_size": 16})}
+    with_it, without = (plan_for(model(configs.SMOL_135M), each, schemes=["awq", fine]) for each in (cpu(), machine))
+    assert ["plugin" in " ".join(variant(plan, "awq").notes) for plan in (with_it, without)] == [False, True]
+    assert variant(with_it, "fine").status == "ready"
+    assert_skipped(variant(without, "fine"), "multiple of 32")
+
+
 def test_experts_are_quantized_only_where_vllm_can_run_them(model):
     schemes = ["bnb-nf4", "w4a16", "int8wo"]
     on_gpu, on_cpu = (plan_for(model(configs.MIXTRAL), each, schemes=schemes) for each in ("9.0,140,1", cpu(500)))

@@ -16,7 +16,8 @@ _OTHER_LOAD = 0.1
 _CLOCK_TICKS = 0.05  # seconds: the system counts processor time too coarsely to show less
 _GROWING_QUEUE = 1.5
 _FEW_ITEMS = 200
-_SAMPLES_FOR = {"p99": 368, "p10 and p90": 36}  # with fewer, no 95% interval from the samples' order reaches it
+# With fewer, no 95% interval from the samples' order reaches the percentile.
+_SAMPLES_FOR = {"p10, p90 and p99": range(36), "p99": range(36, 368)}
 
 
 def find_cautions(results: Results) -> list[str]:
@@ -33,10 +34,10 @@ def _about_sampling(results: Results) -> Iterator[str]:
     if late := _named(name for group in results.groups for name, why in group.stopped_by.items() if why == "time"):
         yield f"In {late}, time ran out before a precision of ±{study.precision:.1%}. Raise `timing_seconds`."
     counts = results.samples.groupby(["workload", "scheme", "mode"], sort=False).size().groupby("workload", sort=False)
-    for percentiles, needed in _SAMPLES_FOR.items():
-        if few := _named(workload for workload, fewest in counts.min().items() if fewest < needed):
+    for percentiles, too_few in _SAMPLES_FOR.items():
+        if few := _named(workload for workload, fewest in counts.min().items() if fewest in too_few):
             yield (
-                f"In {few} a variant has fewer than {needed} requests, too few for {percentiles}: read such figures as "
+                f"In {few} a variant has fewer than {too_few.stop} requests, too few for {percentiles}: read those as "
                 "the extremes seen, whose intervals are too narrow. Raise `rounds` or `requests`."
             )
     far = rounds = 0

@@ -36,6 +36,8 @@ def scheme_notes(scheme: Scheme, baseline: Scheme, study: Study, machine: Machin
     notes, shape = list(scheme.notes), scheme.source.shape
     if machine.gpus and machine.capability < _native_from(scheme):
         notes.append("weight-only: this GPU has no FP8 arithmetic, so activations stay in 16 bits")
+    if scheme.is_packed and machine.has_only_avx2:
+        notes.append("vLLM's int4 kernel needs AVX-512, so here quantstudy's plugin puts PyTorch's in its place")
     if scheme.library == "torchao" and shape.has_experts:
         notes.append("torchao leaves the experts, most of this model's weights, unquantized")
     if machine.gpus and scheme.method == "int8dq":

@@ -114,8 +114,6 @@ def _on_cpu(scheme: Scheme, machine: Machine) -> Iterator[Obstacle]:
         yield Obstacle(f"A CPU has no KV cache in {scheme.kv_cache_dtype}.", f"Use {', '.join(_CPU_KV_DTYPES)}.")
     if scheme.kv_cache_dtype != "auto" and "avx512f" not in machine.cpu_flags:
         yield Obstacle("An FP8 KV cache on a CPU needs AVX-512.", "Use a processor that has it, or a GPU.")
-    given = scheme.source.quantization or {}
-    is_packed = _format(scheme) in ("awq", "gptq") or given.get("format") == "pack-quantized"
     lacks_expert_kernels = (
         "avx2" in machine.cpu_flags and "amx_tile" not in machine.cpu_flags and not find_spec("zentorch")
     )
@@ -124,11 +122,17 @@ def _on_cpu(scheme: Scheme, machine: Machine) -> Iterator[Obstacle]:
             "On x86-64, vLLM's kernels for quantized experts need AMX, which this processor lacks.",
             "Use a GPU or a processor with AMX, or put `experts` in `ignore`.",
         )
-    if is_packed and _bits(scheme) != 4:
+    if scheme.is_packed and _bits(scheme) != 4:
         yield Obstacle(
             f"vLLM's CPU kernel for packed weights takes 4 bits, not {_bits(scheme):g}.", "Use a GPU, or w8a8."
         )
-    if is_packed or (scheme.library == "llmcompressor" and scheme.bits == 4):
+    group_size = group_size_of(scheme.source.quantization or {})
+    if scheme.is_packed and machine.has_only_avx2 and (group_size or 0) % _CPU_INT4_TILE:
+        yield Obstacle(
+            f"Without AVX-512, int4 groups must be a multiple of {_CPU_INT4_TILE}, and these are of {group_size}.",
+            "Use a processor that has it, a GPU, or another checkpoint.",
+        )
+    if scheme.is_packed:
         for linear in quantized_linears(scheme):
             if any(width % _CPU_INT4_TILE for width in linear.shard(scheme.tensor_parallel)):
                 yield Obstacle(

@@ -3,6 +3,7 @@
 import base64
 import io
 import shlex
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ from ruamel.yaml import YAML
 from quantstudy.analysis.cautions import find_cautions
 from quantstudy.analysis.results import Results
 from quantstudy.analysis.verdict import Verdict, decide
+from quantstudy.analysis.wording import name_some
 from quantstudy.planning.deployment import Deployment
 from quantstudy.report.advice import advise, describe_budget
 from quantstudy.report.chart import Chart
@@ -66,7 +68,10 @@ def verdict(results: Results, decided: Verdict | None = None) -> HTML:
 
 
 def deployment_of(results: Results, key: VariantKey) -> Deployment:
-    return Deployment.model_validate(results.plan["variants"][results.keys.index(key)]["deployment"])
+    deployment = Deployment.model_validate(results.plan["variants"][results.keys.index(key)]["deployment"])
+    if (proof := results.proof(key)) and "PyTorchWNA16" in proof.kernel:
+        deployment.needs = "quantstudy for its plugin on this processor: vLLM's own int4 kernel takes AVX-512"
+    return deployment
 
 
 def deployment(results: Results) -> HTML | None:
@@ -106,7 +111,11 @@ def resource_notes(results: Results) -> HTML | None:
 
 
 def cautions(results: Results) -> list[str]:
-    notes = [f"{variant['scheme']}: {note}." for variant in results.plan["variants"] for note in variant["notes"]]
+    noted: dict[str, dict[str, None]] = defaultdict(dict)
+    for variant in results.plan["variants"]:
+        for note in variant["notes"]:
+            noted[note][variant["scheme"]] = None
+    notes = [f"{name_some(list(schemes), 8)}: {note}." for note, schemes in noted.items()]
     return list(dict.fromkeys([*find_cautions(results), *results.plan["notes"], *notes]))
 
 

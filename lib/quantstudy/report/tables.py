@@ -28,8 +28,6 @@ def _table(results: Results, columns: dict[str, pd.Series]) -> pd.DataFrame:
 def overview_table(results: Results) -> pd.DataFrame:
     variants, light, heavy = _by_variant(results), lightest(results), heaviest(results)
     columns = {} if len(results.measured) == len(variants) else {"status": variants["status"]}
-    judgements = judge_schemes(results, results.study.accuracy_budget)
-    columns["budget"] = pd.Series({name: each.status for name, each in judgements.items()}, dtype=object)
     columns["weights"] = exact(variants["weight_bytes"], format_bytes)
     if light:
         columns |= _of(
@@ -41,6 +39,8 @@ def overview_table(results: Results) -> pd.DataFrame:
         )
     for task, metric in results.leading_metrics()[:3]:
         columns[f"{task.task}: recovery"] = estimated(results.pick(task.task, f"recovery_{metric.name}"), by_mode=False)
+    judgements = judge_schemes(results, results.study.accuracy_budget)
+    columns["budget"] = pd.Series({name: each.status for name, each in judgements.items()}, dtype=object)
     table = _table(results, columns)
     if "status" in table:  # a scheme's accuracy says nothing of a mode that did not run
         table.loc[table["status"].isin(["skipped", "failed"]), table.columns[3:]] = MISSING

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from quantstudy.runs.cache import cache_folder
 from quantstudy.runs.files import digest, file_name
+from quantstudy.schemes.given import format_of
 from quantstudy.study.checkpoints import Checkpoint
 from quantstudy.study.parameters import Calibration
 from quantstudy.workarounds import installed_version
@@ -63,6 +64,13 @@ class Scheme(BaseModel):
     @property
     def is_quantized(self) -> bool:
         return bool(self.library or self.source.quantization or self.engine_args.get("quantization"))
+
+    @property
+    def is_packed(self) -> bool:
+        """Small integers packed into 32 bits, as AWQ and GPTQ store them. A user's own recipe is not known."""
+        if given := self.source.quantization:
+            return format_of(given) in ("awq", "gptq") or given.get("format") == "pack-quantized"
+        return self.library == "llmcompressor" and self.bits == 4
 
     @property
     def folder(self) -> Path:

@@ -109,6 +109,11 @@ CAUSES = [
         "Choose another model, or use a newer vLLM (docs/setup.md).",
     ),
     Cause(
+        r"'_OpNamespace' '_\w+' object has no attribute",
+        "This build of vLLM lacks the kernel that it chose for this device.",
+        "Choose another scheme, or a processor with AVX-512; docs/schemes.md says what runs where.",
+    ),
+    Cause(
         r"ModuleNotFoundError|ImportError|PackageNotFoundError",
         "A library is missing or does not suit the others.",
         "Install the one named, or use the pinned environment (docs/setup.md).",

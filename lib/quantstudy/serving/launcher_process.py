@@ -6,7 +6,6 @@ the memory of their imports.
 
 import contextlib
 import faulthandler
-import gc
 import json
 import os
 import secrets
@@ -20,8 +19,8 @@ from typing import Any, NoReturn
 
 import psutil
 
-from quantstudy import workarounds
 from quantstudy.processes.child import read_job
+from quantstudy.serving import cpu_server
 from quantstudy.serving.endpoint import HOST, KEY_VARIABLE
 
 _GRACE_SECONDS = 10
@@ -100,11 +99,9 @@ class Servers:
             os.environ.update(environment | {KEY_VARIABLE: key})
             # Many variables are read on import, so a server that has its own needs a new interpreter.
             if environment or not self._can_fork:
-                os.execv(sys.executable, [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", *command[1:]])
-            from vllm.entrypoints.cli.main import main
-
-            sys.argv = command
-            main()
+                module = cpu_server.__name__ if self._can_fork else "vllm.entrypoints.cli.main"
+                os.execv(sys.executable, [sys.executable, "-P", "-m", module, *command[1:]])
+            cpu_server.serve(command)
             status = 0
         except SystemExit as request:
             status = request.code if isinstance(request.code, int) else int(request.code is not None)
@@ -124,17 +121,10 @@ def _group_is_alive(group: int) -> bool:
 
 def _import_vllm() -> bool:
     try:
-        import vllm.entrypoints.cli.benchmark.main
-        import vllm.entrypoints.cli.main
-        import vllm.entrypoints.cli.serve
-        import vllm.v1.engine.core
-        import vllm.v1.worker.cpu_worker  # noqa: F401
-
-        workarounds.reuse_imports_in_cpu_server()
+        cpu_server.import_vllm()
     except Exception:
         traceback.print_exc()
         return False  # each server then meets the same error, in a log that its failure points to
-    gc.freeze()  # or the collector's bookkeeping would copy every shared page
     return True
 
 

@@ -19,3 +19,4 @@ def register() -> None:
         workarounds.allow_torchao_cpu_int4()
         workarounds.let_cpu_compile_cache_load()
         workarounds.rank_tokens_without_compiling()
+        workarounds.serve_int4_without_avx512()

@@ -51,6 +51,10 @@ class Machine(BaseModel):
         return bool({"avx512_bf16", "amx_bf16", "bf16"} & set(self.cpu_flags))
 
     @property
+    def has_only_avx2(self) -> bool:
+        return not self.gpus and "avx2" in self.cpu_flags and "avx512f" not in self.cpu_flags
+
+    @property
     def capability(self) -> tuple[int, int]:
         """That of the oldest GPU. Ask only where there is one."""
         return min(gpu.capability for gpu in self.gpus)
