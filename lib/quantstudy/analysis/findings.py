@@ -25,7 +25,9 @@ def speed_finding(results: Results, workload: str) -> str:
     rows = results.pick(workload, "speedup")
     rows = rows[rows["scheme"].isin(results.candidates)]
     if rows.empty:
-        return f"{workload}: no scheme could be compared with a reference"
+        best = results.pick(workload, "median_e2el_ms").sort_values("value").iloc[0]
+        fastest = f"{best['scheme']} ({best['mode']}) answers in {number(best['value'])} ms"
+        return f"{workload}: {fastest}; there is no speedup to give"
     faster, slower = rows[rows["low"] > 1], rows[rows["high"] < 1]
     if not faster.empty:
         most, names = faster["value"].max(), _variants(faster, rows)

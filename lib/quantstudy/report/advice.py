@@ -66,7 +66,7 @@ def _advice(results: Results, verdict: Verdict, pick: Pick) -> Advice:
             subject = f"{label(pick.best)} {'has' if goal == 'throughput' else 'is'} " if pick.outcome == "tie" else ""
             yield f"{subject}{size} {_GAINS[goal]} {label(pick.against)}."
         if pick.best and pick.outcome == "switch" and (cost := _cost(verdict.judgements.get(pick.best.scheme))):
-            yield f"It costs, at worst, {cost}."
+            yield f"Its accuracy where it does worst: {cost}."
         if pick.outcome == "no reference":
             yield "Its gain and its cost in accuracy are unknown."
         if pick.outcome == "none":
@@ -77,8 +77,10 @@ def _advice(results: Results, verdict: Verdict, pick: Pick) -> Advice:
             others = verdict.judgements.values()
             if others and all(each.status == "outside" for each in others):
                 yield "Every other scheme is outside the accuracy budget."
+            elif others:
+                yield "No scheme within the budget does better."
             else:
-                yield "No scheme within the budget does better." if others else "No other scheme does better."
+                yield f"No other scheme {'does better' if len(results.candidates) > 1 else 'was measured'}."
         if pick.hopeful and pick.hopeful_gain:
             size = in_unit(pick.hopeful_gain.value, "x") if goal == "memory" else with_interval(pick.hopeful_gain, "x")
             doubt = _doubt(verdict.judgements[pick.hopeful.scheme])

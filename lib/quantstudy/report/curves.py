@@ -12,7 +12,17 @@ from quantstudy.analysis.ratios import Comparison
 from quantstudy.analysis.results import Results
 from quantstudy.analysis.verdict import heaviest, lightest
 from quantstudy.analysis.wording import name_some, number
-from quantstudy.report.chart import MARKERS, Chart, add_legend, colours, marker, new_figure, plain_log_scale, plot_style
+from quantstudy.report.chart import (
+    FAINT,
+    MARKERS,
+    Chart,
+    add_legend,
+    colours,
+    marker,
+    new_figure,
+    plain_log_scale,
+    plot_style,
+)
 from quantstudy.study.workloads import Workload
 
 _ENDS = ["value", "low", "high"]
@@ -186,7 +196,7 @@ def _scatter(axes: Any, rows: pd.DataFrame, results: Results, shown: list[str]) 
     colour = colours(results.schemes)
     for row in rows.replace([np.inf, -np.inf], np.nan).itertuples():
         if row.scheme not in shown:
-            axes.plot(row.value_x, row.value_y, ".", color="#bbbbbb", zorder=1)
+            axes.plot(row.value_x, row.value_y, ".", color=FAINT, zorder=1)
             continue
         whiskers = {"color": colour[row.scheme], "linewidth": 1, "alpha": 0.45}
         axes.plot([row.low_x, row.high_x], [row.value_y] * 2, **whiskers)

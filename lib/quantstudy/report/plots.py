@@ -1,6 +1,5 @@
 """Plots with a row for each scheme. Each function returns as many as the run has data for, which may be none."""
 
-import textwrap
 from typing import Any
 
 import pandas as pd
@@ -10,7 +9,7 @@ from matplotlib.ticker import MaxNLocator
 from quantstudy.analysis import findings
 from quantstudy.analysis.results import Results
 from quantstudy.analysis.verdict import heaviest, lightest
-from quantstudy.report.chart import Chart, Panel, colours, interval_chart, new_figure, plot_style
+from quantstudy.report.chart import Chart, Panel, colours, interval_chart, new_figure, plot_style, short_label
 from quantstudy.study.workloads import Workload
 from quantstudy.units import GB, MB, format_bytes
 
@@ -106,7 +105,7 @@ def size_charts(results: Results) -> list[Chart]:
         sns.barplot(x=sizes / unit, y=sizes.index, hue=sizes.index, palette=palette, saturation=1, ax=axes)
         for bars, size in zip(axes.containers, sizes, strict=True):
             axes.bar_label(bars, [format_bytes(size)], padding=4)
-        axes.set_yticks(range(len(sizes)), [textwrap.fill(scheme, 28) for scheme in sizes.index])
+        axes.set_yticks(range(len(sizes)), [short_label(scheme) for scheme in sizes.index])
         axes.set(xlabel=f"weights ({unit_name}), counted exactly, so with no interval\nlower is better", ylabel="")
         axes.margins(x=0.1)
     return [Chart(figure, title, f"Bars of each scheme's weights in {unit_name}.")]

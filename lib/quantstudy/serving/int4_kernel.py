@@ -30,11 +30,11 @@ class PyTorchWNA16LinearKernel(CPUWNA16LinearKernel):
 
     def _process_gptq_weights_w4a16(self, layer: torch.nn.Module) -> None:
         """By now every format has its inputs along the first axis, and its outputs along the second."""
-        packed, scales, zero_points = (each if each is None else each.data for each in self._get_weight_params(layer))
+        packed, scales, zero_points = self._get_weight_params(layer)
         kind, self._size = self.config.weight_type, _group_size(self.config)
-        values = unpack_quantized_values_into_int32(packed, kind, 0).t().contiguous()
-        zeros = _MIDDLE if zero_points is None else unpack_quantized_values_into_int32(zero_points, kind, 1)
-        pairs = torch.stack([scales, (_MIDDLE - zeros) * scales], dim=-1).to(self.config.act_type)
+        values = unpack_quantized_values_into_int32(packed.data, kind, 0).t().contiguous()
+        zeros = _MIDDLE if zero_points is None else unpack_quantized_values_into_int32(zero_points.data, kind, 1)
+        pairs = torch.stack([scales.data, (_MIDDLE - zeros) * scales.data], dim=-1).to(self.config.act_type)
         pairs = pairs.repeat_interleave(values.shape[1] // self._size // len(pairs), dim=0)
         for name, tensor in [
             (self.w_q_name, torch.ops.aten._convert_weight_to_int4pack_for_cpu(values, 1)),
