@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from quantstudy.serving import scorer
+from quantstudy.serving import scorer, wide_products
 from quantstudy.serving.sketch import divergence_from, sketch_of
 
 
@@ -41,3 +41,20 @@ def test_an_early_stage_of_a_pipeline_has_nothing_to_say():
     scorer.watch(SimpleNamespace(prompt_logprobs_worker=None))
     scorer.expect(name="abc", passages=[{"start": 1, "targets": [7]}], compared=[], sketch=None, writes=False)
     assert scorer.collect("abc") is None
+
+
+def test_only_scored_steps_multiply_in_float32_and_their_products_stay_the_same(monkeypatch):
+    generator, widened = torch.Generator().manual_seed(0), []
+    x, weight, bias = (torch.randn(size, generator=generator).bfloat16() for size in [(16, 96), (64, 96), (64,)])
+    choose = wide_products._working_dtype
+    monkeypatch.setattr(wide_products, "_working_dtype", lambda rows: widened.append(choose(rows)) or choose(rows))
+    linear = torch.nn.functional.linear
+    runner = SimpleNamespace(execute_model=lambda _: torch.cat([linear(x, weight), linear(x, weight, bias)]))
+    scorer._hasten_scored_steps(runner)
+    scorer.expect(name="abc", passages=[{"start": 1, "targets": [7]}], compared=[], sketch=None, writes=False)
+    scored, timed = (
+        runner.execute_model(SimpleNamespace(num_scheduled_tokens={f"cmpl-{name}-0": 16})) for name in ("abc", "timed")
+    )
+    scorer.collect("abc")
+    assert widened == [torch.float32] * 2
+    torch.testing.assert_close(scored, timed, rtol=2**-7, atol=2**-4)

@@ -5,6 +5,7 @@ probability of chosen tokens on a CPU. This projects only the scored ones, with 
 the divergence from the same pass. accuracy/modes.py checks it against vLLM's public log-probabilities at every start.
 """
 
+import contextlib
 import os
 import re
 from collections import defaultdict
@@ -16,6 +17,7 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
+from quantstudy.serving import wide_products
 from quantstudy.serving.sketch import divergence_from, sketch_of
 
 Span = tuple[str, int, int, int]  # a request, its first position in this step, and its first row and rows there
@@ -78,21 +80,47 @@ def collect(name: str) -> dict[str, Any] | None:
     return {part: getattr(batch, part).tolist() for part in ("logprobs", "greedy", "kl", "agrees")}
 
 
+def _batch_of(request: str) -> tuple[str, int] | None:
+    """With the passage's place in it. None for a request that is not being scored."""
+    found = re.match(r"cmpl-(\w+)-(\d+)", request)
+    return (found[1], int(found[2])) if found and found[1] in _batches else None
+
+
 def observe(compute_logits: Callable[[torch.Tensor], Any], hidden: torch.Tensor, spans: Iterable[Span]) -> None:
     wanted: dict[str, list[tuple[int, int]]] = defaultdict(list)  # rows of the step, and of the batch
     for request, position, offset, count in spans:
-        found = re.match(r"cmpl-(\w+)-(\d+)", request)
-        if found and (batch := _batches.get(found[1])):
-            index = int(found[2])
+        if found := _batch_of(request):
+            batch, index = _batches[found[0]], found[1]
             first, scored = batch.starts[index] - 1, batch.bounds[index + 1] - batch.bounds[index]
-            wanted[found[1]] += [
+            wanted[found[0]] += [
                 (offset + each - position, int(batch.bounds[index]) + each - first)
                 for each in range(max(position, first), min(position + count, first + scored))
             ]
     for name, pairs in wanted.items():
         for part in torch.tensor(pairs).split(_ROWS_AT_ONCE) if pairs else []:
-            if (logits := compute_logits(hidden[part[:, 0].to(hidden.device)])) is not None:
+            with _faster_products(hidden.device):
+                logits = compute_logits(hidden[part[:, 0].to(hidden.device)])
+            if logits is not None:
                 _batches[name].take(part[:, 1], logits)
+
+
+def _is_emulating(device: torch.device) -> bool:
+    return device.type == "cpu" and wide_products.IS_NEEDED
+
+
+def _faster_products(device: torch.device) -> contextlib.AbstractContextManager[None]:
+    return wide_products.in_float32() if _is_emulating(device) else contextlib.nullcontext()
+
+
+def _hasten_scored_steps(runner: Any) -> None:
+    execute = runner.execute_model
+
+    def execute_model(step: Any, *rest: Any, **options: Any) -> Any:
+        is_scored = _batches and all(map(_batch_of, step.num_scheduled_tokens))
+        with wide_products.in_float32() if is_scored else contextlib.nullcontext():
+            return execute(step, *rest, **options)
+
+    runner.execute_model = execute_model
 
 
 def watch(runner: Any) -> None:
@@ -113,6 +141,8 @@ def watch(runner: Any) -> None:
 
         worker.compute_prompt_logprobs = second_runner
         return
+    if _is_emulating(runner.device):
+        _hasten_scored_steps(runner)
     original = runner._get_prompt_logprobs_dict
 
     def first_runner(hidden: torch.Tensor, scheduled: dict[str, int]) -> Any:
