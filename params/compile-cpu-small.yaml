@@ -10,9 +10,10 @@ schemes:
   - {name: w8a8-no-dynamo, scheme: w8a8, modes: [eager], env: {TORCHDYNAMO_DISABLE: 1}}
 modes: [eager, compiled]
 workloads:
-  - {name: latency, input_tokens: 32, output_tokens: 16, concurrency: 1, requests: 1}
-  - {name: throughput, input_tokens: 32, output_tokens: 16, concurrency: 4, requests: 4}
-timing_seconds: 5
+  - {name: latency, input_tokens: 16, output_tokens: 16, concurrency: 1, requests: 1}
+  - {name: throughput, input_tokens: 16, output_tokens: 16, concurrency: 4, requests: 4}
+rounds: 10
+precision: off
 tasks: []
 engine_args:
-  max_num_batched_tokens: 512  # a compiled server warms up on one batch of this size
+  max_num_batched_tokens: 128  # a compiled server warms up on one batch of this size

@@ -5,11 +5,11 @@ model: HuggingFaceTB/SmolLM2-360M-Instruct
 schemes: [int8wo, int4wo, awq, bnb-nf4]
 calibration: {samples: 16, length: 128}
 workloads:
-  - {name: latency, input_tokens: 32, output_tokens: 8, concurrency: 1, requests: 1}
-  - {name: throughput, input_tokens: 32, output_tokens: 8, concurrency: 4, requests: 4}
+  - {name: latency, input_tokens: 16, output_tokens: 8, concurrency: 1, requests: 1}
+  - {name: throughput, input_tokens: 16, output_tokens: 8, concurrency: 4, requests: 4}
 rounds: 6
 precision: off
 tasks: [builtin]
-limit: 64
+limit: 40
 engine_args:
-  max_num_batched_tokens: 512  # a compiled server warms up on one batch of this size
+  max_num_batched_tokens: 256  # a compiled server warms up on one batch of this size
