@@ -3,7 +3,7 @@
 name: main-360m
 model: HuggingFaceTB/SmolLM2-360M-Instruct
 schemes: [int8wo, int4wo, awq, bnb-nf4]
-calibration: {samples: 16, length: 128}
+calibration: {samples: 8, length: 128}
 workloads:
   - {name: latency, input_tokens: 16, output_tokens: 8, concurrency: 1, requests: 1}
   - {name: throughput, input_tokens: 16, output_tokens: 8, concurrency: 4, requests: 4}
