@@ -12,7 +12,7 @@ modes: [eager, compiled]
 workloads:
   - {name: latency, input_tokens: 16, output_tokens: 16, concurrency: 1, requests: 1}
   - {name: throughput, input_tokens: 16, output_tokens: 16, concurrency: 4, requests: 4}
-rounds: 10
+rounds: 8
 precision: off
 tasks: []
 engine_args:
