@@ -68,6 +68,19 @@ def test_a_published_run_still_gives_its_published_figures(folder, tmp_path):
     assert [key for key in published if rebuilt[key] != pytest.approx(published[key], nan_ok=True)] == []
 
 
+def test_each_finding_in_the_readme_is_a_figure_of_the_study_that_it_links():
+    section = (studies.ROOT / "README.md").read_text().partition("## Findings")[2].partition("\n## ")[0]
+    findings = section.split("\n- ")[1:]
+    assert findings
+    for finding in findings:
+        published = studies.read_results(REPORTS / re.search(r"reports/([\w-]+)/", finding)[1]).values()
+        stated = re.findall(r"([\d.]+)[×%]\s+\(([\d.]+)\s+to\s+([\d.]+)\)", finding)
+        assert stated, finding
+        for figure in stated:
+            decimals = len(figure[0].partition(".")[2])
+            assert figure in {tuple(f"{part:.{decimals}f}" for part in each) for each in published}
+
+
 def test_a_report_is_rendered_where_torch_cannot_be_imported(tmp_path, monkeypatch):
     for name in ("torch", "vllm", "transformers", "lm_eval"):
         (tmp_path / f"{name}.py").write_text("raise ImportError")
