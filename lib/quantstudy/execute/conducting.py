@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Container
 from typing import Self
 
 from quantstudy.analysis.budget import judge_schemes
@@ -19,6 +20,7 @@ from quantstudy.runs.devices import release_devices, reserve_devices
 from quantstudy.runs.folder import Run, release
 from quantstudy.runs.records import GroupResult, Outcome, Quantized
 from quantstudy.schemes.scheme import Scheme
+from quantstudy.schemes.with_llm_compressor import share_calibrated
 from quantstudy.serving.diagnosis import diagnose
 from quantstudy.serving.launcher import ADDRESS_VARIABLE, Launcher
 from quantstudy.units import MB
@@ -88,6 +90,7 @@ class Conductor:
         plan, step, launcher = self.plan, (group.number, "quantizing"), self._launcher
         schemes = unprepared_schemes(self.run, plan, group)
         heavy = [scheme.name for scheme in schemes if scheme.needs_quantizing]
+        calibrated = [name for name in heavy if plan.scheme(name).calibration]
         text = f"quantizing {', '.join(heavy)}" if heavy else f"preparing {', '.join(dict(group.variants))}"
         self._progress.show(step, text)
 
@@ -110,7 +113,7 @@ class Conductor:
                     start_server(launcher, self.run, plan, unstarted.pop(0), group.number)
                 for name in [name for name, child in running.items() if not child.is_running]:
                     collect_quantized(self.run, name, running.pop(name))
-                self._progress.show(step, text)
+                self._progress.show(step, text, self._share_calibrated(calibrated, running))
                 time.sleep(0.2)
 
     def measure(self, group: Group) -> None:
@@ -137,6 +140,16 @@ class Conductor:
             self._progress.show((group.number, "reporting"), "writing the report")
             report_so_far(self.run, is_first)
             self._reported_at = time.monotonic()
+
+    def _share_calibrated(self, names: list[str], running: Container[str]) -> float | None:
+        """Calibrating takes far longer than the rest of quantizing, so it stands for the whole."""
+        shares = [
+            share_calibrated(self.run.log(f"quantize-{name}"))
+            if name in running
+            else float(not self.plan.scheme(name).needs_quantizing)
+            for name in names
+        ]
+        return sum(shares) / len(shares) if any(shares) else None
 
     def _record_crash(self, group: Group, error: ChildFailedError) -> None:
         """The notebook itself died. What it had stored is kept."""

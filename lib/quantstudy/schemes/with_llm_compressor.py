@@ -9,6 +9,8 @@ from quantstudy import workarounds
 from quantstudy.schemes.calibration import calibration_samples
 from quantstudy.schemes.scheme import ROUTERS, VISION_PARTS, Scheme, Target, in_both_spellings
 
+_LOG_TAIL_BYTES = 200_000  # more than one layer's output
+
 
 def _recipe(**modifiers: dict[str, Any]) -> dict[str, Any]:
     return {"quantize_stage": {"quantize_modifiers": modifiers}}
@@ -89,6 +91,17 @@ def write_checkpoint(scheme: Scheme, folder: Path) -> None:
     model.save_pretrained(folder, save_compressed=True)
     if scheme.ignore and scheme.source.shape.has_experts:
         _state_ignored_as_pattern(scheme, folder / "config.json")
+
+
+def share_calibrated(log: Path) -> float:
+    """By the newest of llm-compressor's progress bars, which count layers."""
+    try:
+        with log.open("rb") as file:
+            file.seek(max(0, log.stat().st_size - _LOG_TAIL_BYTES))
+            bars = re.findall(rb"\((\d+)/(\d+)\): (?:Calibrating|Propagating)", file.read())
+    except OSError:
+        return 0
+    return (int(bars[-1][0]) - 1) / int(bars[-1][1]) if bars else 0
 
 
 def _state_ignored_as_pattern(scheme: Scheme, path: Path) -> None:
