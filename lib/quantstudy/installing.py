@@ -10,7 +10,6 @@ from typing import NoReturn
 from quantstudy.errors import BadInputError
 from quantstudy.runs.files import digest, write_atomically
 from quantstudy.study.bundled import COPY_MARK, IS_CHECKOUT, MANUAL, NOTEBOOKS, READY_STUDIES, ROOT, SCHEMA
-from quantstudy.study.reading import read_text
 
 _INSIDE = "QUANTSTUDY_PACKAGE"
 
@@ -41,6 +40,8 @@ def move_to_vllm() -> None:
 
 
 def init(folder: Path, study: Path) -> list[Path]:
+    from quantstudy.study.reading import read_text  # slow to import, and every command imports this module
+
     if not study.is_file():
         names = ", ".join(sorted(path.stem for path in READY_STUDIES.glob("*.yaml")))
         raise BadInputError(f"There is no study {study}. Choose from: {names}.")

@@ -62,11 +62,15 @@ def rank_tokens_without_compiling() -> None:
         sampler.batched_count_greater_than = lambda logprobs, chosen: (logprobs >= chosen).sum(-1)
 
 
-def serve_int4_without_avx512() -> None:
-    """vLLM's library for AVX2 lacks the kernel that it picks for AWQ, GPTQ and W4A16."""
+def torch_has_only_avx2() -> bool:
     import torch
 
-    if _is_release("vllm", "0.32") and torch.cpu._is_avx2_supported() and not torch.cpu._is_avx512_supported():
+    return torch.cpu._is_avx2_supported() and not torch.cpu._is_avx512_supported()
+
+
+def serve_int4_without_avx512() -> None:
+    """vLLM's library for AVX2 lacks the kernel that it picks for AWQ, GPTQ and W4A16."""
+    if _is_release("vllm", "0.32") and torch_has_only_avx2():
         from quantstudy.serving import int4_kernel
 
         int4_kernel.install()

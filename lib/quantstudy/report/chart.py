@@ -17,12 +17,13 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 MARKERS = {"eager": "o", "graphs": "s", "compiled": "D"}
-FAINT = "#bbbbbb"
+OTHER_SCHEMES: dict[str, Any] = {"color": "#bbbbbb", "linestyle": "", "marker": ".", "label": "other schemes"}
 _GREY = "#555555"
 _COLOUR_BLIND_SAFE = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#882255", "#999933", "#332288"]
 _COLOUR_BLIND_SAFE += ["#44AA99", "#AA4499", "#117733", "#661100"]
 _WIDTH_INCHES = 10
 _DOTS_PER_INCH = 110
+_LABEL_WIDTH = 24
 
 
 @dataclass
@@ -67,7 +68,7 @@ def colours(schemes: list[str]) -> dict[str, str]:
     return {name: palette[(index - 1) % len(palette)] if index else _GREY for index, name in enumerate(schemes)}
 
 
-def short_label(name: str, width: int = 24) -> str:
+def short_label(name: str, width: int = _LABEL_WIDTH) -> str:
     """Two lines at most, which is what a row has room for. The middle goes, as names often differ at the end."""
     name = name if len(name) <= 2 * width else f"{name[:width]}…{name[1 - width :]}"
     return "\n".join(name[start : start + width] for start in range(0, len(name), width))
@@ -90,7 +91,7 @@ def interval_chart(title: str, panels: list[Panel], all_schemes: list[str], show
         all_axes = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
         for axes, panel in zip(all_axes, panels, strict=True):
             _draw_panel(axes, panel, schemes, modes, colours(all_schemes))
-            room = (110 - min(24, max(map(len, schemes)))) // len(panels)
+            room = (110 - min(_LABEL_WIDTH, max(map(len, schemes)))) // len(panels)
             axes.set_xlabel("\n".join(textwrap.fill(line, room) for line in panel.label.splitlines()))
         all_axes[0].set_yticks(range(len(schemes)), [short_label(scheme) for scheme in schemes])
         all_axes[0].set_ylim(len(schemes) - 0.5, -0.5)
@@ -105,8 +106,8 @@ def add_legend(figure: Figure, schemes: list[str], modes: list[str], all_schemes
     colour = colours(all_schemes)
     keys = [Line2D([], [], color=colour[name], linewidth=5, label=short_label(name)) for name in schemes]
     keys += [Line2D([], [], color=_GREY, linestyle="", label=mode, **marker(mode)) for mode in modes if len(modes) > 1]
-    if any(line.get_color() == FAINT for axes in figure.axes for line in axes.lines):
-        keys.append(Line2D([], [], color=FAINT, linestyle="", marker=".", label="other schemes"))
+    if any(line.get_label() == OTHER_SCHEMES["label"] for axes in figure.axes for line in axes.lines):
+        keys.append(Line2D([], [], **OTHER_SCHEMES))
     figure.axes[-1].legend(handles=keys, loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, fontsize=9)
 
 

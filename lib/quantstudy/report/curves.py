@@ -13,8 +13,8 @@ from quantstudy.analysis.results import Results
 from quantstudy.analysis.verdict import heaviest, lightest
 from quantstudy.analysis.wording import name_some, number
 from quantstudy.report.chart import (
-    FAINT,
     MARKERS,
+    OTHER_SCHEMES,
     Chart,
     add_legend,
     colours,
@@ -196,7 +196,7 @@ def _scatter(axes: Any, rows: pd.DataFrame, results: Results, shown: list[str]) 
     colour = colours(results.schemes)
     for row in rows.replace([np.inf, -np.inf], np.nan).itertuples():
         if row.scheme not in shown:
-            axes.plot(row.value_x, row.value_y, ".", color=FAINT, zorder=1)
+            axes.plot(row.value_x, row.value_y, zorder=1, **OTHER_SCHEMES)
             continue
         whiskers = {"color": colour[row.scheme], "linewidth": 1, "alpha": 0.45}
         axes.plot([row.low_x, row.high_x], [row.value_y] * 2, **whiskers)

@@ -19,6 +19,7 @@ from safetensors.torch import load_file, save_file
 
 from quantstudy.serving import wide_products
 from quantstudy.serving.sketch import divergence_from, sketch_of
+from quantstudy.workarounds import torch_has_only_avx2
 
 Span = tuple[str, int, int, int]  # a request, its first position in this step, and its first row and rows there
 
@@ -105,7 +106,7 @@ def observe(compute_logits: Callable[[torch.Tensor], Any], hidden: torch.Tensor,
 
 
 def _is_emulating(device: torch.device) -> bool:
-    return device.type == "cpu" and wide_products.IS_NEEDED
+    return device.type == "cpu" and torch_has_only_avx2()
 
 
 def _faster_products(device: torch.device) -> contextlib.AbstractContextManager[None]:

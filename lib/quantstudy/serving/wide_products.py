@@ -12,8 +12,6 @@ import torch
 
 _FEWEST_ROWS = 8  # with fewer, widening the weights costs more than it saves
 
-IS_NEEDED = torch.cpu._is_avx2_supported() and not torch.cpu._is_avx512_supported()
-
 
 def _working_dtype(rows: torch.Tensor) -> torch.dtype:
     is_narrow = rows.dtype in (torch.bfloat16, torch.float16)
