@@ -7,6 +7,7 @@ import pytest
 from helpers.studies import ROOT
 from quantstudy.errors import BadInputError
 from quantstudy.study.bundled import READY_STUDIES, SCHEMA
+from quantstudy.study.notebook import is_on
 from quantstudy.study.parameters import Study
 from quantstudy.study.reading import check_study, read_study, read_values
 from quantstudy.study.schema import study_schema
@@ -96,3 +97,12 @@ def test_the_shipped_schema_is_current_takes_the_ready_studies_and_refuses_mista
 def test_the_manual_has_every_parameter():
     manual = (ROOT / "docs/parameters.md").read_text()
     assert [name for name in Study.model_fields if f"`{name}`" not in manual] == []
+
+
+def test_a_notebooks_switch_is_read_as_papermill_passes_it():
+    assert [is_on({"go": value}, "go") for value in (True, "true", "Yes", 1, False, "false", "off")] == [
+        *[True] * 4,
+        *[False] * 3,
+    ]
+    with pytest.raises(BadInputError, match="`go` is `ture`"):
+        is_on({"go": "ture"}, "go")

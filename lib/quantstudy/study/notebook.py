@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from pydantic import TypeAdapter, ValidationError
 
 from quantstudy.errors import BadInputError, suggest
 from quantstudy.study.bundled import COPY_MARK, NOTEBOOKS
@@ -30,6 +31,14 @@ def notebook_parameters(namespace: Mapping[str, Any], known: Collection[str]) ->
             raise BadInputError(f"Unknown parameter `{name}`. {suggest(normal_key(name), known)}")
         values[normal_key(name)] = namespace[name]
     return values
+
+
+def is_on(parameters: Mapping[str, Any], name: str) -> bool:
+    """papermill passes `true` and `no` as text."""
+    try:
+        return TypeAdapter(bool).validate_python(parameters[name])
+    except ValidationError:
+        raise BadInputError(f"`{name}` is `{parameters[name]}`. Write True or False.") from None
 
 
 def _assigned_in(namespace: Mapping[str, Any], last_only: bool) -> list[str]:
