@@ -1,4 +1,4 @@
-"""A real Ray cluster on this machine: a head that does no work, and two workers with caches of their own."""
+"""Real Ray on this machine. The cluster has a head that does no work, and two workers with caches of their own."""
 
 import contextlib
 import secrets
@@ -64,6 +64,23 @@ def test_a_study_survives_the_loss_of_a_node(cluster, tiny_model, tmp_path):
     for cache in (tmp_path / survivor / "cache", cache_folder()):
         assert list(cache.glob("checkpoints/tiny-w8a8-*/model.safetensors"))
     assert list((tmp_path / survivor / "cache/inputs").glob("*/prose.txt"))
+
+
+def test_a_ray_of_the_studys_own_stays_on_loopback_and_ends_with_it(tiny_model, tmp_path):
+    settings = {"schemes": [], "modes": "eager", "tasks": [], "executor": "ray"}
+    command = studies.command("study", studies.write_study(tmp_path, model=tiny_model, **studies.SMALL | settings))
+    family, hosts = set(), set()
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as study:
+        while study.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                for process in psutil.Process(study.pid).children(recursive=True):
+                    family.add(process)
+                    hosts |= {each.laddr.ip for each in process.net_connections() if each.status == "LISTEN"}
+            time.sleep(2)
+        assert study.returncode == 0, study.stdout.read()
+    assert {host.removeprefix("::ffff:") for host in hosts} - {"::1"} == {"127.0.0.1"}
+    assert studies.survivors(family) == []
+    assert studies.read_variants(tmp_path / "run")["baseline", "eager"]["status"] == "measured"
 
 
 def test_a_cluster_that_does_not_answer_is_an_error_and_no_wait(tiny_model, tmp_path):

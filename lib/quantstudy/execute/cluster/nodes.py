@@ -2,7 +2,9 @@
 
 import logging
 import os
+import secrets
 import socket
+import sys
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +16,7 @@ from quantstudy.study.machine import Machine, detect_machine
 from quantstudy.study.parameters import Study
 
 _SURVEY_SECONDS = 120
+_CLOSED = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token"}  # the first is read on import
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,8 @@ def _describe_node() -> tuple[Machine, dict[str, str]]:
 
 def _connect(study: Study) -> Any:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    if not study.ray_address:
+        _close_ray_to_others()
     try:
         import ray
     except ImportError:
@@ -101,7 +106,7 @@ def _connect(study: Study) -> Any:
         return ray
     if "://" in (study.ray_address or ""):
         raise BadInputError("Run the study on one of the cluster's nodes, with `ray_address` as HOST:PORT or auto.")
-    own = {} if study.ray_address else {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
+    own = {} if study.ray_address else {"include_dashboard": False}
     try:
         _require_listener(study.ray_address or "")
         ray.init(study.ray_address or "local", log_to_driver=False, logging_level=logging.ERROR, **own)
@@ -110,6 +115,16 @@ def _connect(study: Study) -> Any:
             f"No Ray cluster answers at {study.ray_address} ({error}). Check `ray status` and `ray_address`."
         ) from None
     return ray
+
+
+def _close_ray_to_others() -> None:
+    """Whoever reaches Ray can run code. Asking it for 127.0.0.1 is no use: it swaps that for the machine's address."""
+    if "ray" in sys.modules and not _CLOSED.items() <= os.environ.items():
+        raise BadInputError(
+            "Ray is already imported, so it cannot be kept on loopback. Restart the kernel, or set `ray_address`."
+        )
+    os.environ |= _CLOSED
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(24))
 
 
 def _require_listener(address: str) -> None:
