@@ -18,6 +18,7 @@ from quantstudy.study.reading import read_study
 
 ROOT = Path(__file__).parents[2]
 STUDIES = [*configs.GPU_STUDIES.items(), ("gpu-check", "7.5,16,1"), ("gpu-check", "8.0,40,1")]
+DEPLOYED = [("quick", "8.0,40,1"), ("llama3-70b-bnb", "8.0,32,2")]
 FROM_LAUNCHER = ["--port=8000", "--served-model-name=study", "--middleware=quantstudy.serving.gate.Gate"]
 RESOLVED = {
     "eager": ("NONE", "NONE"),
@@ -42,6 +43,17 @@ def case_of(plan, variant):
         "source": str(scheme.source.folder),
         "folder": str(scheme.folder),
         "gpu": gpus[0].model_dump(include={"capability", "memory_bytes"}) | {"count": scheme.devices},
+    }
+
+
+def deployment_cases(plans):
+    """The commands that a report would print."""
+    return {
+        f"deploying {label(*key, variant)}": case_of(plan, variant)
+        | {"command": [*variant.command[:3], *variant.deployment.arguments], "env": variant.deployment.env}
+        for key, plan in plans.items()
+        for variant in ready(plan)
+        if key in DEPLOYED
     }
 
 
@@ -86,7 +98,7 @@ def plans(root):
 def answers(root, plans):
     """One process for all, since most of its time goes to imports."""
     cases = {label(*key, variant): case_of(plan, variant) for key, plan in plans.items() for variant in ready(plan)}
-    (root / "cases.json").write_text(json.dumps(cases | controls(cases, root)))
+    (root / "cases.json").write_text(json.dumps(cases | deployment_cases(plans) | controls(cases, root)))
     subprocess.run(
         [sys.executable, "-P", ROOT / "tests" / "helpers" / "vllm_checks.py", "cases.json", "answers.json"],
         env=os.environ | {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_CACHE_ROOT": str(root / "vllm")},
@@ -117,6 +129,16 @@ def test_no_scheme_can_load_what_another_compiled(study, gpus, plans, answers):
     compiled = [variant for variant in ready(plans[study, gpus]) if variant.mode == "compiled"]
     keys = {variant.scheme: answers[label(study, gpus, variant)]["compile_cache_key"] for variant in compiled}
     assert len(set(keys.values())) == len(keys), keys
+
+
+@pytest.mark.parametrize("key", DEPLOYED)
+def test_vllm_accepts_the_commands_for_deployment(key, plans, answers):
+    found = {variant.key: answers[f"deploying {label(*key, variant)}"] for variant in ready(plans[key])}
+    assert found
+    assert {variant: answer["error"] for variant, answer in found.items() if "error" in answer} == {}
+    for variant, answer in found.items():
+        assert answer["compilation_mode"] == RESOLVED[variant.mode][0], variant
+        assert bool(answer["quantization"]) == plans[key].scheme(variant.scheme).is_quantized, variant
 
 
 @pytest.mark.parametrize(

@@ -258,6 +258,12 @@ def test_a_deployment_keeps_the_users_own_arguments(model):
     assert all(words in command for words in ["--max-num-batched-tokens 16384", "custom_ops", "FULL_DECODE_ONLY"])
 
 
+@pytest.mark.parametrize(("own", "length"), [({}, "auto"), ({"max_model_len": 4096}, "4096")])
+def test_a_deployment_on_gpus_takes_the_context_that_fits(model, own, length):
+    plan = plan_for(model(configs.LLAMA_8B), "9.0,80,1", schemes=[], engine_args=own)
+    assert f"--max-model-len {length}" in variant(plan, "baseline", "compiled").deployment.command(".")
+
+
 def test_without_avx512_packed_int4_says_whose_kernel_it_runs(model):
     machine = cpu().model_copy(update={"cpu_flags": ["avx2"]})
     fine = {"name": "fine", "checkpoint": model(configs.SMOL_135M, configs.AWQ | {"group_size": 16})}

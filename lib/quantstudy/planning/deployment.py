@@ -39,7 +39,9 @@ def plan_deployment(
     args = pinned | args
     for name, value in modes[mode].items():
         args[name] = args.get(name, {}) | value if isinstance(value, dict) else value
-    if not machine.gpus and "kv_cache_memory_bytes" not in args:
+    if machine.gpus:  # a model's whole context may need more KV cache than the GPUs have, and vLLM then exits
+        args.setdefault("max_model_len", "auto")
+    elif "kv_cache_memory_bytes" not in args:
         # left alone, vLLM takes most of a machine's memory for its cache
         longest = memory.kv_bytes(scheme, scheme.source.shape.max_context or 0) / 2**30
         env = {"VLLM_CPU_KVCACHE_SPACE": str(max(_LEAST_CPU_KV_GIB, math.ceil(longest) + 1))} | env
