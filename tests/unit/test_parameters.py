@@ -62,12 +62,24 @@ def test_bad_input_names_its_cause(tmp_path, content, message):
 
 
 @pytest.mark.parametrize(
-    "where", ["env: {HF_TOKEN: s3cret}", "schemes: [{scheme: awq, engine_args: {api-key: s3cret}}]"]
+    "where",
+    [
+        "env: {HF_TOKEN: s3cret}",
+        "schemes: [{scheme: awq, engine_args: {api-key: s3cret}}]",
+        "env: {HTTPS_PROXY: 'http://me:s3cret@proxy.example:3128'}",
+        "engine_args: {model_loader_extra_config: {s3_secret_access_key: s3cret}}",
+        """engine_args: {model_loader_extra_config: '{"password": "s3cret"}'}""",
+    ],
 )
 def test_a_secret_is_refused_and_not_repeated(tmp_path, where):
     with pytest.raises(BadInputError, match="export it in your shell") as refusal:
         read(tmp_path, f"model: m\n{where}")
     assert "s3cret" not in str(refusal.value)
+
+
+def test_what_only_looks_like_a_secret_is_kept():
+    given = {"env": {"HTTPS_PROXY": "http://proxy.example:3128"}, "engine_args": {"hf_overrides": {"eos_token": "a"}}}
+    assert check_study({"model": "m"} | given).model_dump(include=set(given)) == given
 
 
 def test_strings_from_papermill_are_read_as_meant():

@@ -12,6 +12,11 @@ from quantstudy.errors import suggest
 
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _SECRET_NAME = re.compile(r"(^|_)(token|key|secret|password|credentials?)$", re.IGNORECASE)
+# A password in a URL, or a nested key. Those may also name a tokenizer's tokens, so fewer endings count.
+_SECRET_INSIDE = re.compile(
+    r'://[^/\s:@]*:[^/\s@]*@|(secret|password|credentials?|(access|api|secret)[_-]key|(hf|auth|access)[_-]token)\\*":',
+    re.IGNORECASE,
+)
 
 
 def normal_key(key: object) -> str:
@@ -73,8 +78,8 @@ def _as_mapping(value: Any) -> dict[str, Any]:
     value = _parse(value) or {}
     if not isinstance(value, dict):
         raise ValueError("must be a mapping, such as {name: value}")
-    for key in value:
-        if _SECRET_NAME.search(normal_key(key)):
+    for key, item in value.items():
+        if _SECRET_NAME.search(normal_key(key)) or _SECRET_INSIDE.search(json.dumps(item, default=str)):
             raise ValueError(
                 f"`{key}` looks like a secret, and a study is copied into its run; export it in your shell"
             )
