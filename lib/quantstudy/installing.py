@@ -1,6 +1,7 @@
 """An installed package: the pinned environment that `setup` builds for it, and the copies that `init` makes."""
 
 import os
+import re
 import sys
 from importlib import metadata
 from importlib.util import find_spec
@@ -39,6 +40,12 @@ def move_to_vllm() -> None:
         run_in_pinned_environment(sys.argv[1:])
 
 
+def _page_for_copy(page: Path) -> bytes:
+    """The schema lies beside the study, and the published reports do not come along."""
+    text = page.read_text(encoding="utf-8").replace(f"(../params/{SCHEMA.name})", f"(../{SCHEMA.name})")
+    return re.sub(r"\[([^]]+)\]\(\.\./reports/[^)]*\)", r"\1", text).encode()
+
+
 def init(folder: Path, study: Path) -> list[Path]:
     from quantstudy.study.reading import read_text  # slow to import, and every command imports this module
 
@@ -50,7 +57,7 @@ def init(folder: Path, study: Path) -> list[Path]:
         folder / "notebooks" / path.name: path.read_bytes().replace(b"(../docs/", b"(../manual/")
         for path in sorted(NOTEBOOKS.glob("*.ipynb"))
     }
-    copies |= {folder / "manual" / path.name: path.read_bytes() for path in sorted(MANUAL.glob("*.md"))}
+    copies |= {folder / "manual" / path.name: _page_for_copy(path) for path in sorted(MANUAL.glob("*.md"))}
     copies[folder / SCHEMA.name] = SCHEMA.read_bytes()
     copies[folder / "study.yaml"] = f"# yaml-language-server: $schema={SCHEMA.name}\n{read_text(study)}".encode()
     if taken := [path for path in copies if path.exists()]:

@@ -40,8 +40,8 @@ def test_init_gives_a_study_and_notebooks_that_are_then_used(installed, tmp_path
     assert python(installed, tmp_path, "-c", which).stdout.strip() == str(tmp_path / "notebooks/report.ipynb")
     links = [
         path.parent / link
-        for path in tmp_path.glob("notebooks/*.ipynb")
-        for link in re.findall(r"\]\(([^)]+)\)", path.read_text())
+        for path in [*tmp_path.glob("notebooks/*.ipynb"), *tmp_path.glob("manual/*.md")]
+        for link in re.findall(r"\]\((?!https:)([^)#]+)", path.read_text())
     ]
     assert len(links) > 5
     assert [link for link in links if not link.exists()] == []
