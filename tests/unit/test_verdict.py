@@ -6,8 +6,10 @@ from quantstudy.analysis.results import Results
 from quantstudy.analysis.verdict import decide
 from quantstudy.errors import OverBudgetError
 from quantstudy.execute.conducting import require_success
-from quantstudy.report.advice import advise
+from quantstudy.report.advice import advise, describe_budget
 from quantstudy.report.controls import verdict_controls
+from quantstudy.report.summary import markdown_summary
+from quantstudy.runs.records import Probe, RateSearch
 from quantstudy.study.tasks import Budget
 from quantstudy.study.workloads import Slo
 
@@ -20,6 +22,13 @@ def results_of(folder, times, losses=SMALL_LOSS, **options):
 
     settings = {"schemes": "awq, int8wo", "modes": "eager", "workloads": WORKLOADS} | options
     return Results(timed_run(folder, seconds, losses=losses, **settings))
+
+
+def search(scheme, within_slo):
+    """Of one probe with 60 requests, for an SLO at the 95th percentile."""
+    probes = [Probe(rate=2, requests=60, within_slo=within_slo)]
+    met = 2 if within_slo >= 57 else 0
+    return RateSearch(scheme=scheme, mode="eager", workload="chat", saturated_rate=3, met=met, probes=probes)
 
 
 def advice_of(results, slo=None):
@@ -131,3 +140,34 @@ def test_a_score_with_no_interval_decides_nothing(tmp_path):
 def test_a_baseline_that_misses_the_slo_is_not_recommended(tmp_path):
     results = results_of(tmp_path, {"awq": 0.5}, {"awq": 0.2})
     assert advice_of(results, Slo(ttft_ms=150))[1].startswith("No variant qualifies")
+
+
+def test_a_baseline_that_meets_the_slo_at_no_rate_is_no_tie(tmp_path):
+    workloads = [{"name": "chat", "concurrency": 8, "slo": {"ttft_ms": 100, "percentile": 95}}]
+    results = results_of(tmp_path, {}, schemes="awq", workloads=workloads)
+    results.searches = [search("baseline", within_slo=3), search("awq", within_slo=58)]  # too few to be clear
+    assert advice_of(results)[1].startswith("Serve awq (eager). baseline (eager) meets the SLO at no rate")
+
+
+def test_a_task_that_the_budget_cannot_judge_is_named(tmp_path):
+    results = results_of(tmp_path, {})
+    for each in results.scores.values():
+        each.tasks.append(each.tasks[0].model_copy(update={"task": "gsm8k", "divergence": None}))
+    said = [describe_budget(results, decide(results, budget)) for budget in (Budget(kl=0.01), Budget(recovery=99))]
+    assert ["every task but gsm8k" in each for each in said] == [True, False]
+
+
+def test_the_summary_says_when_its_times_do_not_compare(tmp_path):
+    results = results_of(tmp_path, {})
+    assert "drifted" not in markdown_summary(results)
+    results.blocks += [block.model_copy(update={"group": 9, "seconds": 2}) for block in results.blocks]
+    assert "drifted" in markdown_summary(results)
+
+
+def test_rates_from_different_nodes_come_with_a_caution(tmp_path):
+    results = results_of(tmp_path, {})
+    for group in results.groups:
+        group.searches = [search("awq", 60)]
+    assert "spans machines" not in " ".join(find_cautions(results))
+    results.groups[-1].blocks[0].machine = "another"
+    assert "spans machines" in " ".join(find_cautions(results))

@@ -21,7 +21,14 @@ _SAMPLES_FOR = {"p10, p90 and p99": range(36), "p99": range(36, 368)}
 
 
 def find_cautions(results: Results) -> list[str]:
-    kinds = [_about_sampling, _about_serving, _about_drift, _about_accuracy, _about_experts]
+    kinds = [
+        _about_sampling,
+        _about_serving,
+        _drift_within_groups,
+        drift_between_groups,
+        _about_accuracy,
+        _about_experts,
+    ]
     return [caution for kind in kinds for caution in kind(results)]
 
 
@@ -53,6 +60,9 @@ def _about_sampling(results: Results) -> Iterator[str]:
         yield "Some variants were never up together. Their ratios are chained through a third, and so are less sure."
     if "unpaired" in bases:
         yield "Servers ran one after another, so their ratios are unpaired: drift between them does not cancel."
+    searching = [group for group in results.groups if group.searches]
+    if len({block.machine for group in searching for block in group.blocks}) > 1:
+        yield "The highest rates were searched on different nodes of one kind, so the verdict on them spans machines."
 
 
 def _about_serving(results: Results) -> Iterator[str]:
@@ -95,22 +105,33 @@ def _named(names: Iterable[object]) -> str:
     return name_some(unique) if unique else ""
 
 
-def _about_drift(results: Results) -> Iterator[str]:
+def _costs_by_group(results: Results) -> dict[tuple[str, str], dict[int, list[float]]]:
     seconds: dict[tuple[str, str], dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
     for block in results.blocks:
         seconds[str(block.key), block.workload][block.group].append(block_cost(block))
-    medians = {name: [float(np.median(times)) for times in groups.values()] for name, groups in seconds.items()}
+    return seconds
+
+
+def _drift_within_groups(results: Results) -> Iterator[str]:
+    series = [times for groups in _costs_by_group(results).values() for times in groups.values() if len(times) >= 9]
+    changes = [np.median(last) / np.median(first) for first, _, last in (np.array_split(times, 3) for times in series)]
+    within = float(np.median(changes)) if changes else 1
+    if max(within, 1 / within) > _DRIFT:
+        yield f"The machine drifted: blocks took {within - 1:+.0%} at the end of timing against its start."
+
+
+def drift_between_groups(results: Results) -> Iterator[str]:
+    medians = {
+        name: [float(np.median(times)) for times in groups.values()]
+        for name, groups in _costs_by_group(results).items()
+    }
     ratio, (variant, workload) = max(
         ((max(times) / min(times), name) for name, times in medians.items()), default=(1, "--")
     )
-    thirds = [np.array_split(times, 3) for groups in seconds.values() for times in groups.values() if len(times) >= 9]
-    within = float(np.median([np.median(last) / np.median(first) for first, _, last in thirds])) if thirds else 1
-    if max(within, 1 / within) > _DRIFT:
-        yield f"The machine drifted: blocks took {within - 1:+.0%} at the end of timing against its start."
     if ratio > _DRIFT:
         yield (
             f"The machine drifted: {variant} at `{workload}` differed by {ratio - 1:.0%} between groups. "
-            "Paired ratios cancel that; milliseconds from different groups do not."
+            "Paired speedups cancel that; milliseconds and tokens/s from different groups do not."
         )
 
 

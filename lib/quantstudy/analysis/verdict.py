@@ -65,7 +65,8 @@ def _pick(contest: Contest, reference: str | None, judgements: dict[str, Judgeme
     if not (best := _best(allowed, contest.gain)) or best in contest.hopeless:
         return Pick(contest, "none")
     among = max(1, math.comb(len(allowed), 2))
-    ties = [key for key in allowed if key != best and not _beats(contest.gain(best, key, among))]
+    rivals = [key for key in allowed if key != best and key not in contest.hopeless]
+    ties = [key for key in rivals if not _beats(contest.gain(best, key, among))]
     if not against:
         return Pick(contest, "no reference", best, ties)
     hopeful = _best([key for key in contest.entrants if status(key) == "undecided"], contest.gain)
@@ -74,7 +75,7 @@ def _pick(contest: Contest, reference: str | None, judgements: dict[str, Judgeme
         hopeful = hopeful_gain = None
     is_tied = any(key.scheme == reference for key in ties)
     outcome: Literal["switch", "keep", "tie"] = "keep" if best.scheme == reference else "tie" if is_tied else "switch"
-    gain = None if best.scheme == reference else contest.gain(best, against, among)
+    gain = None if best.scheme == reference or against in contest.hopeless else contest.gain(best, against, among)
     return Pick(contest, outcome, best, ties, against, gain, hopeful, hopeful_gain)
 
 

@@ -11,7 +11,7 @@ from quantstudy.analysis.results import Results
 from quantstudy.analysis.verdict import decide
 from quantstudy.errors import BadInputError
 from quantstudy.execute.notebooks import render_report
-from quantstudy.report.advice import advise
+from quantstudy.report.advice import advise, describe_budget
 from quantstudy.report.page import Part, page_of
 from quantstudy.report.sections import render
 from quantstudy.runs.cache import cache_folder
@@ -79,14 +79,15 @@ def _local_folders(results: Results) -> list[str]:
 def _write_index(reports: Path) -> None:
     entries = []
     for results in (Results(path.parent) for path in sorted(reports.glob(f"[!.]*/{MANIFEST}"))):
-        advice = advise(results, decide(results, results.study.accuracy_budget))
+        verdict = decide(results, results.study.accuracy_budget)
         date = results.run.manifest["created"][:10]
         entries.append(
             {
                 "folder": results.run.folder.name,
                 "model": results.study.model,
                 "about": f"{results.machine.describe()} · {date} · {len(results.measured)} variants measured",
-                "advice": [f"{each.goal}: {each.headline}." for each in advice],
+                "advice": [f"{each.goal}: {each.headline}." for each in advise(results, verdict)],
+                "budget": describe_budget(results, verdict),
             }
         )
     write_atomically(

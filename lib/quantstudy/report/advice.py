@@ -36,7 +36,15 @@ def describe_budget(results: Results, verdict: Verdict) -> str:
         for status in ("within", "undecided", "outside")
         if (names := [name for name, each in verdict.judgements.items() if each.status == status])
     ]
-    return " ".join([f"The accuracy budget is {verdict.budget.describe()} on every task.", *parts])
+    return " ".join([f"The accuracy budget is {verdict.budget.describe()} on {_judged(results, verdict)}.", *parts])
+
+
+def _judged(results: Results, verdict: Verdict) -> str:
+    """A task whose answers are generated has no KL."""
+    judged = {each.task for judgement in verdict.judgements.values() for each in judgement.criteria}
+    if judged and (others := [task.task for task, _ in results.leading_metrics() if task.task not in judged]):
+        return f"every task but {name_some(others)}, which it cannot judge"
+    return "every task"
 
 
 def describe_criterion(criterion: Criterion) -> str:
@@ -65,6 +73,8 @@ def _advice(results: Results, verdict: Verdict, pick: Pick) -> Advice:
             size = in_unit(pick.gain.value, "x") if goal == "memory" else with_interval(pick.gain, "x")
             subject = f"{label(pick.best)} {'has' if goal == 'throughput' else 'is'} " if pick.outcome == "tie" else ""
             yield f"{subject}{size} {_GAINS[goal]} {label(pick.against)}."
+        if pick.against in pick.contest.hopeless:
+            yield f"{label(pick.against)} meets the SLO at no rate that was tried."
         if pick.best and pick.outcome == "switch" and (cost := _cost(verdict.judgements.get(pick.best.scheme))):
             yield f"Its accuracy where it does worst: {cost}."
         if pick.outcome == "no reference":

@@ -2,6 +2,7 @@
 
 import re
 
+from quantstudy.analysis.cautions import drift_between_groups
 from quantstudy.analysis.results import Results
 from quantstudy.analysis.verdict import decide
 from quantstudy.report.advice import advise, describe_budget
@@ -25,6 +26,7 @@ def describe_results(results: Results) -> str:
     table.columns = [name.removeprefix("builtin_").removesuffix(": recovery") for name in table.columns]
     parts = [
         table.to_string(index=False),
+        *drift_between_groups(results),
         "\n".join(f"{each.goal}: {each.headline}. {' '.join(each.details)}" for each in advise(results, verdict)),
         describe_budget(results, verdict),
         *(describe_failure(key, failure) for key in results.keys if (failure := results.failure(key))),
@@ -50,6 +52,7 @@ def markdown_summary(results: Results) -> str:
         _escaped(describe_budget(results, verdict)),
         "",
         *(f"| {' | '.join(row)} |" for row in rows),
+        *(f"\n{_escaped(caution.replace('`', ''))}" for caution in drift_between_groups(results)),
     ]
     return "\n".join(lines) + "\n"
 
