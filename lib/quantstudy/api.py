@@ -2,8 +2,6 @@
 
 import contextlib
 import json
-import os
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,15 +10,10 @@ import pandas as pd
 
 from quantstudy.analysis.results import Results
 from quantstudy.analysis.speed import speed_metrics
-from quantstudy.errors import BadInputError, ExplainedError
+from quantstudy.errors import BadInputError
+from quantstudy.execute.alone import served_alone
 from quantstudy.execute.measuring import Measurement
-from quantstudy.execute.preparing import fetch
 from quantstudy.planning.plan import make_plan
-from quantstudy.planning.schedule import Group
-from quantstudy.report.summary import describe_failure
-from quantstudy.runs.cache import cache_folder
-from quantstudy.runs.folder import Run
-from quantstudy.runs.provenance import provenance
 from quantstudy.speed.prompts import Traffic
 from quantstudy.speed.turns import Timer
 from quantstudy.study.bundled import REPORTS
@@ -91,17 +84,5 @@ def serve(
     variant = plan.variants[-1]
     if variant.status == "skipped":
         raise BadInputError(f"{variant.key} cannot run here. {variant.reason}")
-    plan = plan.model_copy(update={"variants": [variant], "groups": [Group(number=1, variants=[variant.key])]})
-    fetch(plan)
-    folder = cache_folder() / "logs" / f"serve-{os.getpid()}-{os.urandom(3).hex()}"
-    measurement = Measurement(Run.create(folder, plan.model_dump(mode="json"), provenance()), plan, 1)
-    try:
-        with contextlib.redirect_stdout(None):
-            measurement.start_servers()
-            measurement.prove()
-        if failure := measurement.outcomes[variant.key].failure:
-            raise ExplainedError(describe_failure(variant.key, failure))
+    with served_alone(plan, variant.key) as measurement:
         yield Server(measurement)
-    finally:
-        measurement.finish()
-    shutil.rmtree(folder)  # its logs stay if anything went wrong

@@ -23,10 +23,11 @@ ALL = ["baseline", "int8wo", "int4wo"]
 def resume(tmp_path):
     """Finishes a study, changes it, and says who would start, be timed at what, and be scored."""
 
-    def change(failed=(), meanwhile=lambda: None, **changes):
-        timed_run(tmp_path, lambda *_: 1, losses={}, failed=failed, **STUDY)
+    def change(failed=(), meanwhile=lambda: None, gpus=None, reference_starts=True, **changes):
+        timed_run(tmp_path, lambda *_: 1, gpus, losses={}, failed=failed, **STUDY)
         meanwhile()
-        carryover = Carryover(plan_for(str(tmp_path / "model"), output_dir=str(tmp_path), **STUDY | changes))
+        wanted = plan_for(str(tmp_path / "model"), gpus, output_dir=str(tmp_path), **STUDY | changes)
+        carryover = Carryover(wanted, lambda: reference_starts)
         plan = carryover.remaining_plan()
         done = Done.in_run(carryover.open(plan))
         started = list(dict.fromkeys(key.scheme for group in plan.groups for key in group.variants))
@@ -123,3 +124,36 @@ def test_a_variant_that_failed_late_has_to_start_again(resume, tmp_path):
         run.save(group)
 
     assert resume(meanwhile=fail_while_scoring) == (["int4wo"], set(), [])
+
+
+def test_while_the_reference_cannot_start_what_lacks_it_is_kept(resume, tmp_path):
+    assert resume(failed=["baseline"], reference_starts=False) == (["baseline"], {"latency"}, ["baseline"])
+    assert len(Results(tmp_path / "run").blocks) == 12
+
+
+def test_a_group_that_lost_its_reference_is_timed_again(resume, tmp_path):
+    def lose_it():
+        run = Run(tmp_path / "run")
+        group = run.groups()[-1]
+        group.outcomes[0].failure = FAILURE.model_copy(update={"stage": "timing"})
+        group.blocks = [block for block in group.blocks if block.scheme != "baseline"]
+        run.save(group)
+
+    assert resume(meanwhile=lose_it) == (["baseline", "int4wo"], {"latency"}, [])
+
+
+@pytest.mark.parametrize(("was_cut_off", "left"), [(False, ([], set(), [])), (True, (["baseline"], {"latency"}, []))])
+def test_on_a_gpu_the_reference_still_has_to_come_last(resume, tmp_path, was_cut_off, left):
+    def cut_off():
+        run = Run(tmp_path / "run")
+        if was_cut_off:
+            run.path_of(run.groups()[-1]).unlink()
+
+    assert resume(meanwhile=cut_off, gpus="9.0,80,1") == left
+
+
+@pytest.mark.parametrize("change", [{"can_build_kernels": False}, {"node_variables": ["other"]}])
+def test_what_a_gpus_servers_inherit_is_in_the_stamp(tmp_path, change):
+    model, machine = write_config(tmp_path, SMOL_135M), detect_machine("10.0,180,1")
+    before, after = (plan_for(model, each).stamps for each in (machine, machine.model_copy(update=change)))
+    assert before.schemes["baseline"] != after.schemes["baseline"]

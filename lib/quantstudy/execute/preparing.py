@@ -1,5 +1,6 @@
 """From a plan to a run: the last checks, the downloads and the folder."""
 
+import functools
 import os
 from pathlib import Path
 from typing import Any
@@ -45,11 +46,13 @@ def fetch(plan: Plan) -> None:
 
 def start_run(plan: Plan) -> tuple[Run, Plan]:
     """Opens the study's run, and returns it with a plan of the work that it still lacks."""
+    from quantstudy.execute.alone import reference_starts  # which needs this module
+
     plan.require_something_to_run()
     folder = plan.study.run_folder
     claim(folder)
     try:
-        carryover = Carryover(plan)
+        carryover = Carryover(plan, functools.partial(reference_starts, plan))
         plan = carryover.remaining_plan()
         if plan.groups:
             fetch(plan)

@@ -31,20 +31,24 @@ class Stamps(BaseModel):
     tasks: dict[str, str]  # by entry
 
 
-def make_stamps(study: Study, machine: Machine, schemes: list[Scheme], reference: str, context: int) -> Stamps:
-    """Limits that the plan sizes so that they never bind, such as the context length, are left out."""
-    about = provenance()
-    variables = {
+def shaping_variables() -> dict[str, str]:
+    return {
         name: value
         for name, value in os.environ.items()
         if _SHAPING_VARIABLE.fullmatch(name) and not _INDIFFERENT_VARIABLE.fullmatch(name)
     }
+
+
+def make_stamps(study: Study, machine: Machine, schemes: list[Scheme], reference: str, context: int) -> Stamps:
+    """Limits that the plan sizes so that they never bind, such as the context length, are left out."""
+    about = provenance()
     setting = [
         about["packages"],
         about["python"],
         machine.hardware,
-        variables,
-        machine.gpus and study.gpu_memory_utilization,
+        machine.node_variables or shaping_variables(),
+        # Whether kernels can be built decides which one does attention.
+        [study.gpu_memory_utilization, machine.can_build_kernels] if machine.gpus else [],
     ]
     stamps = {scheme.name: digest([scheme.identity, setting]) for scheme in schemes}
     # Results are pairs with the reference, and every scheme reads with the model's tokenizer.

@@ -45,6 +45,7 @@ class Machine(BaseModel):
     can_build_kernels: bool = True  # FlashInfer builds its own on first use
     assumed: bool = False
     places: int = 1  # how many such machines, or on a cluster GPUs, can work side by side
+    node_variables: list[str] = []  # on a cluster, digests of the variables that its nodes give their servers
 
     @property
     def has_native_bfloat16(self) -> bool:

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from quantstudy.errors import BadInputError
+from quantstudy.planning.stamps import shaping_variables
+from quantstudy.runs.files import digest
 from quantstudy.runs.provenance import provenance
 from quantstudy.study.bundled import COMMAND
 from quantstudy.study.machine import Machine, detect_machine
@@ -79,6 +81,7 @@ def survey(study: Study) -> Fleet:
     )
     least = min(chosen.values(), key=lambda each: each.free_memory_bytes)
     least.places = len(chosen) * max(1, len(least.gpus))
+    least.node_variables = sorted({variables for each in chosen.values() for variables in each.node_variables})
     return Fleet(least, {name: nodes[name]["Resources"]["CPU"] for name in chosen}, len(nodes) - len(chosen))
 
 
@@ -91,7 +94,8 @@ def on_node(node: str) -> dict[str, Any]:
 def _describe_node() -> tuple[Machine, dict[str, str]]:
     if os.environ.get("CUDA_VISIBLE_DEVICES") == "":  # Ray hides the GPUs from a task that reserved none
         del os.environ["CUDA_VISIBLE_DEVICES"]
-    return detect_machine(), provenance()["packages"]
+    machine = detect_machine().model_copy(update={"node_variables": [digest(shaping_variables())]})
+    return machine, provenance()["packages"]
 
 
 def _connect(study: Study) -> Any:
