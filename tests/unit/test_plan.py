@@ -280,3 +280,10 @@ def test_experts_are_quantized_only_where_vllm_can_run_them(model):
     assert variant(on_gpu, "w4a16").weight_bytes == pytest.approx(24.6e9, rel=0.02)
     assert "leaves the experts" in variant(on_gpu, "int8wo").notes[0]
     assert_skipped(variant(on_cpu, "w4a16"), "need AMX")
+
+
+@pytest.mark.parametrize(("flags", "warned"), [(["avx2"], True), (["avx2", "avx_vnni"], False)])
+def test_w8a8_warns_of_overflow_without_vnni(model, flags, warned):
+    plan = plan_for(model(configs.SMOL_135M), cpu().model_copy(update={"cpu_flags": flags}), schemes=["w8a8", "int8dq"])
+    said = {scheme: "no VNNI" in " ".join(variant(plan, scheme, "eager").notes) for scheme in ("w8a8", "int8dq")}
+    assert said == {"w8a8": warned, "int8dq": False}

@@ -22,7 +22,9 @@ _INSTRUCTIONS = {  # the best first
     "amx_tile": "AMX",
     "avx512_bf16": "AVX-512 and bfloat16",
     "avx512f": "AVX-512",
+    "avx512_vnni": "AVX-512",
     "avx2": "AVX2",
+    "avx_vnni": "AVX2",
     "bf16": "bfloat16",
 }
 
@@ -54,6 +56,11 @@ class Machine(BaseModel):
     @property
     def has_only_avx2(self) -> bool:
         return not self.gpus and "avx2" in self.cpu_flags and "avx512f" not in self.cpu_flags
+
+    @property
+    def lacks_vnni(self) -> bool:
+        """Without it, oneDNN sums pairs of int8 products in 16 bits, which can overflow."""
+        return not self.gpus and "avx2" in self.cpu_flags and not {"avx512_vnni", "avx_vnni"} & set(self.cpu_flags)
 
     @property
     def capability(self) -> tuple[int, int]:
