@@ -171,3 +171,12 @@ def test_rates_from_different_nodes_come_with_a_caution(tmp_path):
     assert "spans machines" not in " ".join(find_cautions(results))
     results.groups[-1].blocks[0].machine = "another"
     assert "spans machines" in " ".join(find_cautions(results))
+
+
+def test_schemes_outside_the_budget_do_not_widen_an_undecided_ones_gain(tmp_path):
+    def gain(folder, schemes):
+        losses = {"awq": 0.0095} | dict.fromkeys(schemes, 0.2)
+        results = results_of(folder, {"awq": 0.5}, losses, schemes=["awq", *schemes])
+        return decide(results, results.study.accuracy_budget).picks[0].hopeful_gain
+
+    assert gain(tmp_path / "many", ["int8wo", "int4wo", "gptq"]) == pytest.approx(gain(tmp_path / "one", []))

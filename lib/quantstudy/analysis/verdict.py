@@ -69,8 +69,9 @@ def _pick(contest: Contest, reference: str | None, judgements: dict[str, Judgeme
     ties = [key for key in rivals if not _beats(contest.gain(best, key, among))]
     if not against:
         return Pick(contest, "no reference", best, ties)
-    hopeful = _best([key for key in contest.entrants if status(key) == "undecided"], contest.gain)
-    hopeful_gain = hopeful and contest.gain(hopeful, best, max(1, math.comb(len(contest.entrants), 2)))
+    undecided = [key for key in contest.entrants if status(key) == "undecided"]
+    hopeful = _best(undecided, contest.gain)
+    hopeful_gain = hopeful and contest.gain(hopeful, best, len(undecided) * len(allowed))  # the pairs it could be
     if not _beats(hopeful_gain):
         hopeful = hopeful_gain = None
     is_tied = any(key.scheme == reference for key in ties)

@@ -43,11 +43,14 @@ def describe_plan(plan: Plan, commands: bool = False) -> str:
 def describe_work_left(plan: Plan, whole: Plan) -> str:
     if not plan.groups:
         return "This run is complete, so no server will start."
-    if [group.variants for group in plan.groups] == [group.variants for group in whole.groups] and plan.groups[
-        0
-    ].number == 1:
+    is_all_left = [group.variants for group in plan.groups] == [group.variants for group in whole.groups]
+    if is_all_left and plan.groups[0].number == 1:
         return "A new run."
-    return f"Carrying on from what the run holds: {study_needs(plan).server_starts} server starts are left."
+    return f"Carrying on from what the run holds, with {_count(study_needs(plan).server_starts, 'server start')} left."
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def _describe_needs(plan: Plan) -> list[str]:
@@ -55,10 +58,9 @@ def _describe_needs(plan: Plan) -> list[str]:
     downloads = [f"{source} (about {format_bytes(size)})" for source, size in needs.download_bytes.items()]
     downloads += [f"data for {name}, unless cached" for name in needs.data_sets]
     disk = needs.checkpoint_bytes + sum(needs.download_bytes.values())
-    groups = f"{len(plan.groups)} group{'s' * (len(plan.groups) > 1)}"
     manner = "taking turns" if any(len(group.variants) > 1 for group in plan.groups) else "one server at a time"
     return [
         f"Download: {'; '.join(downloads) or 'nothing'}",
         f"Needs:    about {format_bytes(disk)} more disk and {format_bytes(needs.memory_bytes)} of RAM",
-        f"Work:     {needs.server_starts} server starts in {groups}, {manner}",
+        f"Work:     {_count(needs.server_starts, 'server start')} in {_count(len(plan.groups), 'group')}, {manner}",
     ]

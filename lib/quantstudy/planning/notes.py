@@ -40,7 +40,7 @@ def scheme_notes(scheme: Scheme, baseline: Scheme, study: Study, machine: Machin
         notes.append("vLLM's int4 kernel needs AVX-512, so here quantstudy's plugin puts PyTorch's in its place")
     is_w8a8 = scheme.method == "w8a8" or (scheme.source.quantization or {}).get("format") == "int-quantized"
     if is_w8a8 and machine.lacks_vnni:
-        notes.append("this processor has no VNNI, so vLLM's int8 sums overflow and cost accuracy that others keep")
+        notes.append("this processor has no VNNI, so vLLM's int8 sums overflow, which can cost accuracy")
     if scheme.library == "torchao" and shape.has_experts:
         notes.append("torchao leaves the experts, most of this model's weights, unquantized")
     if machine.gpus and scheme.method == "int8dq":
