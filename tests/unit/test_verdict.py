@@ -1,7 +1,8 @@
 import pytest
 from helpers.made_up_runs import WORKLOADS, scores, timed_run, wobble
-from quantstudy.analysis.budget import judge_schemes
+from quantstudy.analysis.budget import Criterion, Judgement, judge_schemes
 from quantstudy.analysis.cautions import find_cautions
+from quantstudy.analysis.intervals import Interval
 from quantstudy.analysis.results import Results
 from quantstudy.analysis.verdict import decide
 from quantstudy.errors import OverBudgetError
@@ -180,3 +181,10 @@ def test_schemes_outside_the_budget_do_not_widen_an_undecided_ones_gain(tmp_path
         return decide(results, results.study.accuracy_budget).picks[0].hopeful_gain
 
     assert gain(tmp_path / "many", ["int8wo", "int4wo", "gptq"]) == pytest.approx(gain(tmp_path / "one", []))
+
+
+def test_the_items_that_would_decide_are_those_of_the_task_that_is_named():
+    narrow = Criterion("text", "recovery", Interval(99.6, 98.8, 100.5), "undecided", 40, 70)
+    wide = Criterion("quiz", "recovery", Interval(100, 78, 122), "undecided", 40, 19000)
+    judgement = Judgement("undecided", [narrow, wide])
+    assert (judgement.deciding.task, judgement.items_needed) == ("quiz", 19000)

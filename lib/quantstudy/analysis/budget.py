@@ -33,8 +33,10 @@ class Judgement(NamedTuple):
 
     @property
     def deciding(self) -> Criterion | None:
-        """The criterion that gives the status and, of several, the one that looks worst."""
+        """The criterion that gives the status and, of several, the one that needs the most items or looks worst."""
         own = [each for each in self.criteria if each.status == self.status]
+        if needed := self.items_needed:
+            own = [each for each in own if each.items_needed == needed]
         return min(
             own,
             key=lambda each: (
