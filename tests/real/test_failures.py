@@ -144,6 +144,7 @@ def test_a_start_that_hangs_says_where_it_stood(tiny_model, tmp_path):
     reason = studies.read_variants(tmp_path / "run")["baseline", "eager"]["reason"]
     assert "timed out" in reason
     assert "load_chat_template" in reason
+    assert "wait (threading.py" in reason  # the engine, which is idle
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=lambda how: how.name)

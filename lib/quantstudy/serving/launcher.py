@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import psutil
+
 from quantstudy.errors import ExplainedError
 from quantstudy.processes.child import Child, ChildFailedError
 from quantstudy.serving.command import server_environment
@@ -87,6 +89,9 @@ class Server:
 
     def log_stacks(self) -> None:
         """Has every process of the server write where it stands to the log. Any that cannot yet do so ends."""
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.pid, signal.SIGUSR2)
-        time.sleep(1)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            server = psutil.Process(self.pid)
+            for process in [server, *server.children(recursive=True)]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.send_signal(signal.SIGUSR2)
+                    time.sleep(1)  # they write a word at a time, so two at once cannot be read
