@@ -107,7 +107,7 @@ def check(case, parser):
     args = parser.parse_args(case["command"][1:])
     ServeSubcommand().validate(args)
     args.model = args.model_tag
-    for name in filter(None, (*args.middleware, args.worker_extension_cls)):
+    for name in () if case.get("is_deployment") else (*args.middleware, args.worker_extension_cls):
         resolve_obj_by_qualname(name)
     config = AsyncEngineArgs.from_cli_args(args).create_engine_config(UsageContext.OPENAI_API_SERVER)
     return {

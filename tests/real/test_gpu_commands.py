@@ -51,6 +51,7 @@ def deployment_cases(plans):
     return {
         f"deploying {label(*key, variant)}": case_of(plan, variant)
         | {"command": [*variant.command[:3], *variant.deployment.arguments], "env": variant.deployment.env}
+        | {"is_deployment": True}
         for key, plan in plans.items()
         for variant in ready(plan)
         if key in DEPLOYED

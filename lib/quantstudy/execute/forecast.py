@@ -52,11 +52,17 @@ class Forecast:
         self._latest: tuple[Step, float] | None = None
         self._first_sight: dict[Step, tuple[float, float]] = {}  # seconds spent, and the share done by then
 
-    def seconds_left(self, step: Step, now: float, share_done: float | None) -> float:
-        """Notes that the study is at this step."""
+    def note(self, step: Step, now: float, share_done: float | None) -> None:
+        """Where the study is. Cheap enough to call beside a timing, which `seconds_left` is not."""
         if self._latest:
             self._spent[self._latest[0]] += now - self._latest[1]
         self._latest = step, now
+        # A share that falls was an old log's.
+        if share_done is not None and (step not in self._first_sight or share_done < self._first_sight[step][1]):
+            self._first_sight[step] = self._spent[step], share_done
+
+    def seconds_left(self, step: Step, now: float, share_done: float | None) -> float:
+        self.note(step, now, share_done)
         steps = list(self._guesses)
         ended = {each: self._spent[each] for each in steps[: steps.index(step)] if each in self._spent}
         own = self._left_of(step, share_done, self._expected(step, ended))
@@ -66,8 +72,6 @@ class Forecast:
     def _left_of(self, step: Step, share_done: float | None, expected: float) -> float:
         spent = self._spent[step]
         if share_done is not None:
-            if step not in self._first_sight or share_done < self._first_sight[step][1]:  # that was an old log's
-                self._first_sight[step] = spent, share_done
             spent_then, share_then = self._first_sight[step]
             if share_done - share_then >= _TELLING_SHARE:
                 return (spent - spent_then) / (share_done - share_then) * (1 - share_done)

@@ -31,9 +31,10 @@ class Progress:
 
     def show(self, step: Step, text: str, share_done: float | None = None) -> None:
         now = time.monotonic()
-        spent, left = now - self._began, self._forecast.seconds_left(step, now, share_done)
         if text == self._text and now - self._shown_at < _QUIET_SECONDS:
+            self._forecast.note(step, now, share_done)
             return
+        spent, left = now - self._began, self._forecast.seconds_left(step, now, share_done)
         self._text, self._shown_at = text, now
         print(
             f"[{format_clock(spent):>5} {spent / (spent + left):4.0%}, about {max(1, round(left / 60))} min left] "

@@ -68,7 +68,7 @@ class Carryover:
         ]
         scored = {entry for scores in self._scores if scores.scheme == reference for entry in scores.seconds}
         scores = [_only(each, [entry for entry in each.seconds if entry in scored]) for each in self._scores]
-        if _dumped([*groups, *scores]) != _dumped([*self._groups, *self._scores]) and reference_starts():
+        if _count(groups, scores) < _count(self._groups, self._scores) and reference_starts():
             self._groups, self._scores = groups, scores
             self._why_replaced = "What lacks its reference is measured again"
 
@@ -108,6 +108,10 @@ class Carryover:
             if not each.failure or (each.proof and each.failure.stage in ("timing", "scoring", "measuring"))
         ]
         return group.model_copy(update={"outcomes": outcomes, "finished": True})
+
+
+def _count(groups: list[GroupResult], scores: list[Scores]) -> int:
+    return sum(len(group.blocks) for group in groups) + sum(len(each.seconds) for each in scores)
 
 
 def _only(scores: Scores, entries: list[str]) -> Scores:

@@ -6,7 +6,7 @@ import shlex
 from quantstudy.planning.needs import study_needs
 from quantstudy.planning.plan import Plan
 from quantstudy.planning.variants import Variant
-from quantstudy.units import format_bytes
+from quantstudy.units import format_bytes, format_count
 
 
 def plan_as_json(plan: Plan) -> str:
@@ -46,11 +46,8 @@ def describe_work_left(plan: Plan, whole: Plan) -> str:
     is_all_left = [group.variants for group in plan.groups] == [group.variants for group in whole.groups]
     if is_all_left and plan.groups[0].number == 1:
         return "A new run."
-    return f"Carrying on from what the run holds, with {_count(study_needs(plan).server_starts, 'server start')} left."
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    starts = format_count(study_needs(plan).server_starts, "server start")
+    return f"Carrying on from what the run holds, with {starts} left."
 
 
 def _describe_needs(plan: Plan) -> list[str]:
@@ -58,9 +55,10 @@ def _describe_needs(plan: Plan) -> list[str]:
     downloads = [f"{source} (about {format_bytes(size)})" for source, size in needs.download_bytes.items()]
     downloads += [f"data for {name}, unless cached" for name in needs.data_sets]
     disk = needs.checkpoint_bytes + sum(needs.download_bytes.values())
+    starts, groups = format_count(needs.server_starts, "server start"), format_count(len(plan.groups), "group")
     manner = "taking turns" if any(len(group.variants) > 1 for group in plan.groups) else "one server at a time"
     return [
         f"Download: {'; '.join(downloads) or 'nothing'}",
         f"Needs:    about {format_bytes(disk)} more disk and {format_bytes(needs.memory_bytes)} of RAM",
-        f"Work:     {_count(needs.server_starts, 'server start')} in {_count(len(plan.groups), 'group')}, {manner}",
+        f"Work:     {starts} in {groups}, {manner}",
     ]

@@ -14,7 +14,7 @@ from quantstudy.schemes.scheme import Scheme
 from quantstudy.study.bundled import COMMAND
 from quantstudy.study.machine import Machine
 from quantstudy.study.parameters import Study
-from quantstudy.units import GB, format_bytes
+from quantstudy.units import GB, format_bytes, format_count
 from quantstudy.workarounds import installed_version
 
 _PACKAGES = {  # module: what pip calls it
@@ -227,7 +227,7 @@ def _in_group_size(scheme: Scheme) -> Iterator[Obstacle]:
 def _in_gpu_memory(scheme: Scheme, study: Study, machine: Machine) -> Iterator[Obstacle]:
     if memory.fits_on_gpus(scheme, study, machine):
         return
-    has = f"{format_bytes(memory.gpu_bytes(scheme, machine))} on {scheme.devices} GPU{'s' * (scheme.devices > 1)}"
+    has = f"{format_bytes(memory.gpu_bytes(scheme, machine))} on {format_count(scheme.devices, 'GPU')}"
     if memory.fits_on_gpus(scheme.model_copy(update={"load": "checkpoint"}), study, machine):
         peak = format_bytes(memory.load_peak_bytes(scheme))
         yield Obstacle(
