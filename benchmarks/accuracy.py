@@ -8,8 +8,8 @@ import torch
 from common import MODEL, figure, items_of, options, study, timed
 from helpers.tiny_models import write_damaged
 from quantstudy.analysis.budget import judge_schemes
-from quantstudy.study.builtin_text import evaluation_paragraphs
-from quantstudy.study.checkpoints import download, find_checkpoint
+from quantstudy.data.builtin_text import evaluation_paragraphs
+from quantstudy.models.checkpoint import download, find_checkpoint
 from torchao.core.config import config_from_dict
 from torchao.quantization import quantize_
 from transformers import AutoModelForCausalLM, AutoTokenizer

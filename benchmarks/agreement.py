@@ -10,8 +10,8 @@ from bench_serve import bench_serve
 from common import MODEL, options, stock_environment
 from helpers.studies import free_port
 from quantstudy.analysis.intervals import Estimate
-from quantstudy.analysis.wording import with_interval
 from quantstudy.api import serve
+from quantstudy.report.wording import with_interval
 from quantstudy.serving.endpoint import HOST, Endpoint
 from quantstudy.speed.client import time_requests
 

@@ -10,8 +10,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from quantstudy.analysis.results import Results
-from quantstudy.study.machine import detect_machine
+from quantstudy.analysis.frames import Results
+from quantstudy.hardware import detect_machine
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

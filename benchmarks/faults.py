@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 from common import options
 from helpers import studies, tiny_models
-from quantstudy.analysis.results import Results
+from quantstudy.analysis.frames import Results
 
 # Timing is first, so that every kill has finished results to lose.
 STAGES = ["timing", "quantizing", "starting", "scoring", "reporting"]
@@ -28,7 +28,7 @@ CHAINS = [  # a victim and a signal for each stage
     [("command", KILL), ("command", INT), ("command", TERM), ("command", INT), ("command", TERM)],
     [("papermill", TERM), ("papermill", KILL), ("papermill", INT), ("papermill", KILL), ("papermill", INT)],
 ]
-WORDS = {"kernel": "ipykernel", "launcher": "launcher_process", "engine": "EngineCore"}
+WORDS = {"kernel": "ipykernel", "launcher": "supervisor", "engine": "EngineCore"}
 
 
 def family(folder: Path) -> list[psutil.Process]:

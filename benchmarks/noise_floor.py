@@ -8,12 +8,12 @@ import sys
 import numpy as np
 from common import MODEL, options
 from quantstudy.analysis.ratios import Comparison
-from quantstudy.execute.measuring import Measurement
-from quantstudy.execute.preparing import start_run
-from quantstudy.execute.timing import Timing
-from quantstudy.planning.plan import make_plan
+from quantstudy.config.loader import check_study
+from quantstudy.planning.planner import make_plan
 from quantstudy.serving.launcher import ADDRESS_VARIABLE, Launcher
-from quantstudy.study.reading import check_study
+from quantstudy.stages.measure import Measurement
+from quantstudy.stages.start import start_run
+from quantstudy.stages.timing import Timing
 
 # One core, busy for 1 s and then idle for 3 s, both on average and at random.
 BURSTS = """

@@ -6,8 +6,8 @@ import re
 from pathlib import Path
 
 from common import MODEL, items_of, options, stock_environment, study, timed
+from quantstudy.models.checkpoint import download, find_checkpoint
 from quantstudy.runs.records import VariantKey
-from quantstudy.study.checkpoints import download, find_checkpoint
 
 ROUNDS, BATCH, TOKENS_IN, TOKENS_OUT, CONTEXT = 4, 4, 64, 16, 512
 

@@ -1,4 +1,4 @@
-"""quantstudy from Python: open a run, or serve one variant and try it. docs/api.md has examples."""
+"""quantstudy from Python: open a run and draw it, or serve one variant and try it. docs/api.md has examples."""
 
 import contextlib
 import json
@@ -8,19 +8,42 @@ from typing import Any
 
 import pandas as pd
 
-from quantstudy.analysis.results import Results
+from quantstudy.analysis import frames
 from quantstudy.analysis.speed import speed_metrics
+from quantstudy.config.loader import check_study
 from quantstudy.errors import BadInputError
-from quantstudy.execute.alone import served_alone
-from quantstudy.execute.measuring import Measurement
-from quantstudy.planning.plan import make_plan
-from quantstudy.speed.prompts import Traffic
-from quantstudy.speed.turns import Timer
-from quantstudy.study.bundled import REPORTS
-from quantstudy.study.checkpoints import find_checkpoint
-from quantstudy.study.reading import check_study
+from quantstudy.models.checkpoint import find_checkpoint
+from quantstudy.paths import REPORTS
+from quantstudy.planning.planner import make_plan
+from quantstudy.report import accuracy_tables, curves, findings, plots, sections, tables
+from quantstudy.report.controls import verdict_controls
+from quantstudy.report.sections import section
+from quantstudy.speed.traffic import Traffic
+from quantstudy.speed.turns import BlockTimer
+from quantstudy.stages.measure import Measurement
+from quantstudy.stages.single_server import served_alone
 
-__all__ = ["Results", "Server", "open_run", "serve"]
+__all__ = [
+    "Results",
+    "Server",
+    "accuracy_tables",
+    "curves",
+    "findings",
+    "open_run",
+    "plots",
+    "section",
+    "sections",
+    "serve",
+    "tables",
+    "verdict_controls",
+]
+
+
+class Results(frames.Results):
+    """A run as tidy data frames, which shows its verdict as the value of a notebook's cell."""
+
+    def _repr_html_(self) -> str:
+        return sections.overview(self).data + sections.verdict(self).data
 
 
 def open_run(run: str | Path) -> Results:
@@ -35,7 +58,7 @@ class Server:
     def __init__(self, measurement: Measurement) -> None:
         ((variant, server),) = measurement.each_server()
         self._plan, self._endpoint = measurement.plan, server.endpoint
-        self._contestant = measurement.contestant(variant)
+        self._contestant = measurement.timed_server(variant)
         self.port = server.endpoint.port
         self.url, self.name, self.key = f"{server.endpoint.url}/v1", server.endpoint.name, server.endpoint.key
         self.proof = measurement.outcomes[variant].proof
@@ -60,7 +83,7 @@ class Server:
                 f"This server takes {most.concurrency} requests of {most.total_tokens} tokens at once. "
                 "Serve it with a larger `max_tokens` or `concurrency`."
             )
-        timer = Timer(Traffic(study, self._plan.model), group=1)
+        timer = BlockTimer(Traffic(study, self._plan.model), group=1)
         timer.warm_up(self._endpoint, [workload])
         blocks = [timer.time_block(self._contestant, workload, round) for round in range(study.rounds)]
         rows = [(name, *interval, unit) for name, interval, unit in speed_metrics(blocks)]

@@ -11,7 +11,7 @@ import click
 
 from quantstudy import installing
 from quantstudy.errors import BadInputError, ExplainedError, OverBudgetError
-from quantstudy.runs.files import write_atomically
+from quantstudy.files import write_atomically
 
 
 class _Commands(click.Group):
@@ -43,13 +43,13 @@ def main() -> None:
 def study(file: str) -> None:
     """Run a study and write its report."""
     installing.move_to_vllm()
-    from quantstudy.planning.plan import make_plan
-    from quantstudy.study.reading import find_study_file, read_study
+    from quantstudy.config.loader import find_study_file, read_study
+    from quantstudy.planning.planner import make_plan
 
     parameters = read_study(find_study_file(file))
     if parameters.executor == "local":
         make_plan(parameters).require_something_to_run()  # here, where an error can still name the file's line
-    from quantstudy.execute.door import run_study
+    from quantstudy.notebooks.study_command import run_study
 
     run_study(parameters)
 
@@ -62,18 +62,18 @@ def study(file: str) -> None:
 def plan(file: str, as_json: bool, assume_gpu: str | None, download: bool) -> None:
     """Check a study from configs alone, and list its variants."""
     installing.move_to_vllm()
-    from quantstudy.execute.cluster.nodes import machine_for
+    from quantstudy.config.loader import find_study_file, read_study
+    from quantstudy.executors.choice import machine_for
+    from quantstudy.hardware import detect_machine
     from quantstudy.planning.describe import describe_plan, plan_as_json
-    from quantstudy.planning.plan import make_plan
-    from quantstudy.study.machine import detect_machine
-    from quantstudy.study.reading import find_study_file, read_study
+    from quantstudy.planning.planner import make_plan
 
     parameters = read_study(find_study_file(file))
     planned = make_plan(parameters, detect_machine(assume_gpu) if assume_gpu else machine_for(parameters))
     click.echo(plan_as_json(planned) if as_json else describe_plan(planned, commands=True))
     planned.require_something_to_run()
     if download:
-        from quantstudy.execute.preparing import fetch
+        from quantstudy.stages.preflight import fetch
 
         with contextlib.redirect_stdout(sys.stderr):
             fetch(planned)
@@ -89,7 +89,7 @@ def report(runs: tuple[str, ...], output: Path | None) -> None:
 
     opened = [Run(run) for run in runs]
     if len(opened) == 1:
-        from quantstudy.execute.notebooks import render_report
+        from quantstudy.report.render import render_report
 
         rendered = render_report(opened[0])
         if not output:
@@ -97,7 +97,7 @@ def report(runs: tuple[str, ...], output: Path | None) -> None:
             return
         page = rendered.read_text(encoding="utf-8")
     else:
-        from quantstudy.analysis.results import Results
+        from quantstudy.analysis.frames import Results
         from quantstudy.report.comparison import comparison_page
 
         page = comparison_page([Results(run) for run in opened])
@@ -116,10 +116,10 @@ def report(runs: tuple[str, ...], output: Path | None) -> None:
 @click.option("--mode", type=click.Choice(["eager", "graphs", "compiled"]), help="By default, the verdict's.")
 def export(run: str, scheme: str, folder: Path, mode: str | None) -> None:
     """Write a scheme's checkpoint or config, ready to deploy."""
-    from quantstudy.analysis.results import Results
-    from quantstudy.execute import exporting
+    from quantstudy.analysis.frames import Results
+    from quantstudy.report.export import export_scheme
 
-    click.echo(exporting.export(Results(run), scheme, folder, mode))
+    click.echo(export_scheme(Results(run), scheme, folder, mode))
 
 
 @main.command()
@@ -128,10 +128,10 @@ def export(run: str, scheme: str, folder: Path, mode: str | None) -> None:
 @click.option("--to", "reports", type=Path, default="reports", show_default=True)
 def publish(run: str, name: str | None, reports: Path) -> None:
     """Copy a report and its data to reports/, and write their index."""
-    from quantstudy.analysis.results import Results
-    from quantstudy.execute import publishing
+    from quantstudy.analysis.frames import Results
+    from quantstudy.report.publish import publish_run
 
-    click.echo(publishing.publish(Results(run), reports, name))
+    click.echo(publish_run(Results(run), reports, name))
 
 
 @main.command()
@@ -139,8 +139,8 @@ def publish(run: str, name: str | None, reports: Path) -> None:
 @click.argument("names", nargs=-1)
 def cache(action: str, names: tuple[str, ...]) -> None:
     """List the cached checkpoints and compiled graphs, or clear the named ones or all."""
-    from quantstudy.runs.cache import cache_entries, cache_folder, clear_cache
-    from quantstudy.runs.devices import devices_in_use
+    from quantstudy.cache import cache_entries, cache_folder, clear_cache
+    from quantstudy.runs.locks import devices_in_use
     from quantstudy.units import format_bytes
 
     if action == "clear" and (holder := devices_in_use()):
@@ -155,7 +155,7 @@ def cache(action: str, names: tuple[str, ...]) -> None:
 @main.command()
 def schema() -> None:
     """Print the JSON Schema of study files."""
-    from quantstudy.study.schema import study_schema
+    from quantstudy.config.schema import study_schema
 
     click.echo(study_schema())
 
@@ -171,7 +171,7 @@ def setup() -> None:
 @click.option("--study", "name", default="quick", show_default=True, help="The ready study to start from.")
 def init(folder: Path, name: str) -> None:
     """Copy the notebooks, a study and the manual into a folder, to edit."""
-    from quantstudy.study.reading import find_study_file
+    from quantstudy.config.loader import find_study_file
 
     click.echo("\n".join(map(str, installing.init(folder, find_study_file(name)))))
 

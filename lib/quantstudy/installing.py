@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from quantstudy.errors import BadInputError
-from quantstudy.runs.files import digest, write_atomically
-from quantstudy.study.bundled import COPY_MARK, IS_CHECKOUT, MANUAL, NOTEBOOKS, READY_STUDIES, ROOT, SCHEMA
+from quantstudy.files import digest, write_atomically
+from quantstudy.paths import COPY_MARK, IS_CHECKOUT, MANUAL, NOTEBOOKS, READY_STUDIES, ROOT, SCHEMA
 
 _INSIDE = "QUANTSTUDY_PACKAGE"
 
@@ -47,7 +47,7 @@ def _page_for_copy(page: Path) -> bytes:
 
 
 def init(folder: Path, study: Path) -> list[Path]:
-    from quantstudy.study.reading import read_text  # slow to import, and every command imports this module
+    from quantstudy.files import read_text
 
     if not study.is_file():
         names = ", ".join(sorted(path.stem for path in READY_STUDIES.glob("*.yaml")))

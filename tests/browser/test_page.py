@@ -2,8 +2,8 @@
 
 import pytest
 from helpers.made_up_runs import WORKLOADS, timed_run, wobble
-from quantstudy.execute.notebooks import render_report
-from quantstudy.study.bundled import REPORTS
+from quantstudy.paths import REPORTS
+from quantstudy.report.render import render_report
 
 HOSTILE = "<script>document.title='run'</script>"
 

@@ -2,9 +2,9 @@
 
 import json
 
-from quantstudy.planning.plan import make_plan
-from quantstudy.study.machine import Machine, detect_machine
-from quantstudy.study.reading import check_study
+from quantstudy.config.loader import check_study
+from quantstudy.hardware import Machine, detect_machine
+from quantstudy.planning.planner import make_plan
 
 
 def _decoder(family, hidden, width, layers, heads, kv_heads, vocabulary, context, tied=False, **more):

@@ -4,7 +4,6 @@ import numpy as np
 from helpers.configs import SMOL_135M, plan_for, write_config
 from quantstudy.analysis.ratios import Comparison, is_precise
 from quantstudy.runs.folder import Run
-from quantstudy.runs.provenance import provenance
 from quantstudy.runs.records import (
     Block,
     Check,
@@ -19,6 +18,7 @@ from quantstudy.runs.records import (
     Scores,
     TaskScore,
 )
+from quantstudy.versions import provenance
 
 FAILURE = Failure(stage="starting", error="OSError: no", meaning="It broke.", remedy="Mend it.", log="/a/b/serve.log")
 WORKLOADS = [{"name": "latency"}, {"name": "throughput", "concurrency": 8}]

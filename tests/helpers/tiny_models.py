@@ -4,7 +4,7 @@ import json
 import shutil
 
 import torch
-from quantstudy.study.builtin_text import calibration_paragraphs, evaluation_paragraphs
+from quantstudy.data.builtin_text import calibration_paragraphs, evaluation_paragraphs
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoModelForCausalLM, LlamaConfig, MixtralConfig, PreTrainedTokenizerFast

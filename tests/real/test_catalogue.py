@@ -5,9 +5,9 @@ import json
 import pytest
 from helpers import studies, tiny_models
 from helpers.tiny_models import ATTENTION_PARAMETERS, EXPERTS, HIDDEN, LAYERS, MLP_PARAMETERS, OTHER_PARAMETERS
+from quantstudy.data.builtin_text import calibration_paragraphs
 from quantstudy.runs.folder import Run
 from quantstudy.schemes.catalogue import CATALOGUE
-from quantstudy.study.builtin_text import calibration_paragraphs
 
 RECIPE = """
 attention_stage:

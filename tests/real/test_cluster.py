@@ -8,9 +8,9 @@ import time
 import psutil
 import pytest
 from helpers import studies
-from quantstudy.runs.cache import cache_folder
+from quantstudy.cache import cache_folder
+from quantstudy.data.builtin_text import evaluation_paragraphs
 from quantstudy.runs.folder import Run
-from quantstudy.study.builtin_text import evaluation_paragraphs
 
 
 @pytest.fixture

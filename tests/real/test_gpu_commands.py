@@ -12,14 +12,18 @@ from pathlib import Path
 
 import pytest
 from helpers import configs
-from quantstudy.planning.plan import make_plan
-from quantstudy.study.machine import detect_machine
-from quantstudy.study.reading import read_study
+from quantstudy.config.loader import read_study
+from quantstudy.hardware import detect_machine
+from quantstudy.planning.planner import make_plan
 
 ROOT = Path(__file__).parents[2]
 STUDIES = [*configs.GPU_STUDIES.items(), ("gpu-check", "7.5,16,1"), ("gpu-check", "8.0,40,1")]
 DEPLOYED = [("quick", "8.0,40,1"), ("llama3-70b-bnb", "8.0,32,2")]
-FROM_LAUNCHER = ["--port=8000", "--served-model-name=study", "--middleware=quantstudy.serving.gate.Gate"]
+FROM_LAUNCHER = [
+    "--port=8000",
+    "--served-model-name=study",
+    "--middleware=quantstudy.vllm_plugin.middleware.AuthMiddleware",
+]
 RESOLVED = {
     "eager": ("NONE", "NONE"),
     "graphs": ("NONE", "FULL_DECODE_ONLY"),

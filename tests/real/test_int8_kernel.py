@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from quantstudy.study.machine import detect_machine
+from quantstudy.hardware import detect_machine
 
 
 @pytest.mark.skipif(not detect_machine().lacks_vnni, reason="only a processor without VNNI gets the warning")

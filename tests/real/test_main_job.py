@@ -13,10 +13,10 @@ import torch
 from helpers import studies
 from helpers.tiny_models import ATTENTION_PARAMETERS, MLP_PARAMETERS, OTHER_PARAMETERS
 from quantstudy.accuracy.builtin import last_word_items
-from quantstudy.analysis.results import Results
+from quantstudy.analysis.frames import Results
+from quantstudy.data.builtin_text import evaluation_paragraphs
 from quantstudy.runs.folder import Run
 from quantstudy.serving.endpoint import Endpoint
-from quantstudy.study.builtin_text import evaluation_paragraphs
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 QUANTIZED = ["int8wo", "int4wo", "awq", "bnb-nf4"]

@@ -9,12 +9,12 @@ import pytest
 import torch
 from helpers import studies, tiny_models
 from quantstudy.api import serve
+from quantstudy.cache import cache_folder
+from quantstudy.data.builtin_text import evaluation_paragraphs
+from quantstudy.data.documents import read_passages
 from quantstudy.errors import BadInputError
-from quantstudy.runs.cache import cache_folder
 from quantstudy.runs.folder import Run
 from quantstudy.serving.endpoint import Endpoint, ServerError
-from quantstudy.study.builtin_text import evaluation_paragraphs
-from quantstudy.study.documents import read_passages
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 TOKEN = "hf_" + "s3cret" * 6

@@ -2,10 +2,10 @@ import json
 
 import pytest
 from quantstudy.accuracy.builtin import last_word_items
+from quantstudy.config.study import Calibration
+from quantstudy.data.builtin_text import calibration_paragraphs, evaluation_paragraphs
+from quantstudy.data.calibration import calibration_samples
 from quantstudy.errors import BadInputError
-from quantstudy.schemes.calibration import calibration_samples
-from quantstudy.study.builtin_text import calibration_paragraphs, evaluation_paragraphs
-from quantstudy.study.parameters import Calibration
 
 
 class Words:

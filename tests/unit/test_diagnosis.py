@@ -1,8 +1,8 @@
 import re
 
 from helpers.studies import ROOT
-from quantstudy.serving.diagnosis import CAUSES, diagnose
-from quantstudy.serving.tracebacks import real_exceptions
+from quantstudy.diagnosis.causes import CAUSES, diagnose
+from quantstudy.diagnosis.tracebacks import real_exceptions
 
 ENGINE = "\x1b[0;36m(EngineCore pid=2)\x1b[0m ERROR 01-02 03:04:05 [core.py:9] "
 API = "(APIServer pid=1) "

@@ -1,7 +1,7 @@
 import pytest
 from helpers.configs import LLAMA_8B, SMOL_135M, cpu, plan_for, write_config
-from quantstudy.execute.forecast import Forecast, guess_seconds
-from quantstudy.schemes.with_llm_compressor import share_calibrated
+from quantstudy.executors.forecast import Forecast, guess_seconds
+from quantstudy.schemes.llm_compressor import share_calibrated
 
 QUANTIZING, TIMING, LATER_TIMING = (1, "quantizing"), (1, "timing"), (2, "timing")
 

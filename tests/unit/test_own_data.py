@@ -1,8 +1,8 @@
 import pytest
 from quantstudy.accuracy.own_data import judge
+from quantstudy.data.documents import read_passages
+from quantstudy.data.questions import read_questions
 from quantstudy.errors import BadInputError
-from quantstudy.study.documents import read_passages
-from quantstudy.study.questions import read_questions
 
 CLEAN = [("One, two?", ["3"]), ("Café?", ["yes"])]
 

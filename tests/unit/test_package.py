@@ -26,7 +26,7 @@ def python(installed, folder, *arguments):
 
 
 def test_the_wheel_carries_what_a_study_and_its_set_up_read(installed, tmp_path):
-    root = python(installed, tmp_path, "-c", "from quantstudy.study.bundled import ROOT; print(ROOT)").stdout.strip()
+    root = python(installed, tmp_path, "-c", "from quantstudy.paths import ROOT; print(ROOT)").stdout.strip()
     assert root == str(installed / "quantstudy/bundled")
     for name in ["run", "environment.yml", "locks/gpu.txt", "notebooks/study.ipynb", "../report/templates/page.html"]:
         assert (installed / "quantstudy/bundled" / name).is_file()
@@ -36,7 +36,7 @@ def test_init_gives_a_study_and_notebooks_that_are_then_used(installed, tmp_path
     configs.write_stand_ins(tmp_path)
     assert python(installed, tmp_path, "-m", "quantstudy", "init").returncode == 0
     assert "10 server starts" in python(installed, tmp_path, "-m", "quantstudy", "plan", "study.yaml").stdout
-    which = "from quantstudy.study.bundled import notebook_path; print(notebook_path('report'))"
+    which = "from quantstudy.paths import notebook_path; print(notebook_path('report'))"
     assert python(installed, tmp_path, "-c", which).stdout.strip() == str(tmp_path / "notebooks/report.ipynb")
     links = [
         path.parent / link

@@ -5,12 +5,12 @@ import jsonschema
 import nbformat
 import pytest
 from helpers.studies import ROOT
+from quantstudy.config.loader import check_study, read_study, read_values
+from quantstudy.config.schema import study_schema
+from quantstudy.config.study import Study
 from quantstudy.errors import BadInputError
-from quantstudy.study.bundled import READY_STUDIES, SCHEMA
-from quantstudy.study.notebook import is_on
-from quantstudy.study.parameters import Study
-from quantstudy.study.reading import check_study, read_study, read_values
-from quantstudy.study.schema import study_schema
+from quantstudy.notebooks.parameters import is_on
+from quantstudy.paths import READY_STUDIES, SCHEMA
 
 CLEAN = "model: m\nschemes: [int8wo, bnb-nf4]\nmodes: [eager]\nlimit: 200\ntrust_remote_code: false\n"
 

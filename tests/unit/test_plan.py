@@ -5,14 +5,14 @@ import sys
 import pytest
 from helpers import configs, studies
 from helpers.configs import cpu, plan_for, write_config
+from quantstudy.config.loader import read_study
 from quantstudy.errors import BadInputError
-from quantstudy.planning import obstacles
-from quantstudy.planning.needs import study_needs
-from quantstudy.planning.plan import make_plan
-from quantstudy.study.bundled import READY_STUDIES
-from quantstudy.study.machine import detect_machine
-from quantstudy.study.reading import read_study
-from quantstudy.study.shape import read_shape
+from quantstudy.hardware import detect_machine
+from quantstudy.models.shape import read_shape
+from quantstudy.paths import READY_STUDIES
+from quantstudy.planning import compatibility
+from quantstudy.planning.planner import make_plan
+from quantstudy.planning.requirements import study_requirements
 
 NEVER_RUN = [("bnb-int8", "graphs"), ("bnb-int8", "compiled"), ("int8dq", "graphs")]
 
@@ -119,7 +119,7 @@ def test_gpu_modes_set_both_flags_and_the_baseline_runs_first_and_last(model):
     assert_skipped(variant(plan, "bnb-int8", "graphs"), "eagerly")
     order = [key.scheme for group in plan.groups for key in group.variants]
     assert order == ["baseline"] * 3 + ["int4wo"] * 3 + ["bnb-int8"] + ["baseline"] * 3
-    assert study_needs(plan).server_starts == len(plan.groups) == 10
+    assert study_requirements(plan).server_starts == len(plan.groups) == 10
 
 
 def test_each_entry_can_have_its_own_gpus_and_settings(model):
@@ -172,7 +172,7 @@ def test_a_cpu_takes_an_int8_checkpoint_and_no_graphs(model):
 
 
 def test_a_missing_library_skips_with_its_install_command(model, monkeypatch):
-    monkeypatch.setattr(obstacles, "find_spec", lambda module: module != "vllm_bnb_plugin")
+    monkeypatch.setattr(compatibility, "find_spec", lambda module: module != "vllm_bnb_plugin")
     plan = plan_for(model(configs.SMOL_135M))
     assert_skipped(variant(plan, "bnb-nf4"), "pip install vllm-bnb-plugin")
     assert variant(plan, "awq").status == "ready"
@@ -184,7 +184,7 @@ def test_a_missing_library_skips_with_its_install_command(model, monkeypatch):
 def test_less_memory_makes_smaller_groups_and_loses_nothing(model, gigabytes, sizes):
     plan = plan_for(model(configs.SMOL_135M), cpu(gigabytes), schemes=["int8wo", "int4wo", "bnb-nf4", "int8dq"])
     assert {key for group in plan.groups for key in group.variants} == {each.key for each in plan.variants}
-    assert study_needs(plan).memory_bytes <= gigabytes * 1e9
+    assert study_requirements(plan).memory_bytes <= gigabytes * 1e9
     assert [len(group.variants) for group in plan.groups] == sizes
 
 

@@ -5,12 +5,12 @@ import nbformat
 import pytest
 from helpers import studies
 from helpers.made_up_runs import WORKLOADS, empty_run, timed_run, wobble
-from quantstudy.analysis.findings import speed_finding
-from quantstudy.analysis.results import Results
+from quantstudy.analysis.frames import Results
 from quantstudy.errors import BadInputError
+from quantstudy.paths import NOTEBOOKS
+from quantstudy.report.findings import speed_finding
 from quantstudy.report.page import render_page
 from quantstudy.runs.folder import Run
-from quantstudy.study.bundled import NOTEBOOKS
 
 HOSTILE = ["<script>alert(1)</script>", "=cmd()", r"$\nonsense$ ../{x}"]
 

@@ -5,15 +5,15 @@ import pytest
 from helpers import studies
 from helpers.configs import SMOL_135M, plan_for, write_config
 from helpers.made_up_runs import FAILURE, WORKLOADS, timed_run
-from quantstudy.analysis.results import Results
+from quantstudy.analysis.frames import Results
 from quantstudy.errors import BadInputError, DiskFullError
-from quantstudy.execute.resuming import Carryover
-from quantstudy.planning import stamps
-from quantstudy.planning.schedule import Done
-from quantstudy.runs import devices
-from quantstudy.runs.files import write_atomically
+from quantstudy.files import write_atomically
+from quantstudy.hardware import detect_machine
+from quantstudy.planning import cache_keys
+from quantstudy.planning.scheduler import Done
+from quantstudy.runs import locks
 from quantstudy.runs.folder import Run, claim
-from quantstudy.study.machine import detect_machine
+from quantstudy.stages.resume import Carryover
 
 STUDY = {"schemes": ["int8wo", "int4wo"], "modes": "eager", "workloads": WORKLOADS[:1], "name": "run"}
 ALL = ["baseline", "int8wo", "int4wo"]
@@ -74,7 +74,7 @@ def test_what_a_change_makes_stale_is_set_aside_whole(resume, tmp_path, changes,
 def test_a_change_outside_the_study_file_makes_all_stale(resume, tmp_path, monkeypatch, what):
     changes = {
         "weights": lambda: (tmp_path / "model/model.safetensors").write_text("new"),
-        "library": lambda: monkeypatch.setattr(stamps, "provenance", lambda: {"packages": {}, "python": ""}),
+        "library": lambda: monkeypatch.setattr(cache_keys, "provenance", lambda: {"packages": {}, "python": ""}),
         "variable": lambda: monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1"),
     }
     assert resume(meanwhile=changes[what]) == (ALL, {"latency"}, ALL)
@@ -102,9 +102,9 @@ def test_the_cache_is_listed_and_cleared_but_not_under_a_study(tmp_path, monkeyp
     for name in ("checkpoints/one/weights", "checkpoints/two/weights", "mine/notes"):
         write_atomically(tmp_path / name, "x" * 10**6)
     assert "1 MB  one" in studies.quantstudy("cache").stdout
-    devices.reserve_devices(detect_machine(), tmp_path / "busy")
+    locks.reserve_devices(detect_machine(), tmp_path / "busy")
     refused = studies.quantstudy("cache", "clear")
-    devices.release_devices()
+    locks.release_devices()
     assert (refused.returncode, f"the study {tmp_path / 'busy'}" in refused.stderr) == (2, True)
     studies.quantstudy("cache", "clear", "one")
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["two"]
@@ -155,5 +155,5 @@ def test_on_a_gpu_the_reference_still_has_to_come_last(resume, tmp_path, was_cut
 @pytest.mark.parametrize("change", [{"can_build_kernels": False}, {"node_variables": ["other"]}])
 def test_what_a_gpus_servers_inherit_is_in_the_stamp(tmp_path, change):
     model, machine = write_config(tmp_path, SMOL_135M), detect_machine("10.0,180,1")
-    before, after = (plan_for(model, each).stamps for each in (machine, machine.model_copy(update=change)))
+    before, after = (plan_for(model, each).cache_keys for each in (machine, machine.model_copy(update=change)))
     assert before.schemes["baseline"] != after.schemes["baseline"]

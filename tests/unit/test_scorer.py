@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from quantstudy.serving import scorer, wide_products
-from quantstudy.serving.sketch import divergence_from, sketch_of
+from quantstudy.vllm_plugin import fp32_matmul, logprobs
+from quantstudy.vllm_plugin.kl_sketch import divergence_from, sketch_of
 
 
 @pytest.mark.parametrize("noise", [0.03, 1])
@@ -22,8 +22,10 @@ def test_a_sketch_gives_the_whole_vocabularys_divergence(noise):
 def test_the_gpu_runners_steps_are_scored_across_chunks_of_a_prompt():
     logits = torch.randn(6, 50, generator=torch.Generator().manual_seed(0))
     runner = SimpleNamespace(prompt_logprobs_worker=SimpleNamespace(compute_prompt_logprobs=lambda *_: "vLLM's own"))
-    scorer.watch(runner)
-    scorer.expect(name="abc", passages=[{"start": 3, "targets": [7, 8, 9, 10]}], compared=[], sketch=None, writes=False)
+    logprobs.watch(runner)
+    logprobs.expect(
+        name="abc", passages=[{"start": 3, "targets": [7, 8, 9, 10]}], compared=[], sketch=None, writes=False
+    )
     for done, count in [(0, 4), (4, 2)]:
         step = SimpleNamespace(
             req_ids=["cmpl-other-0", "cmpl-abc-0-1f"],
@@ -34,27 +36,27 @@ def test_the_gpu_runners_steps_are_scored_across_chunks_of_a_prompt():
         hidden = torch.cat([torch.zeros(1, 50), logits[done : done + count]])
         assert runner.prompt_logprobs_worker.compute_prompt_logprobs(lambda rows: rows, hidden, step) == "vLLM's own"
     expected = logits.log_softmax(1)[[2, 3, 4, 5], [7, 8, 9, 10]]
-    assert scorer.collect("abc")["logprobs"] == pytest.approx(expected.tolist())
+    assert logprobs.collect("abc")["logprobs"] == pytest.approx(expected.tolist())
 
 
 def test_an_early_stage_of_a_pipeline_has_nothing_to_say():
-    scorer.watch(SimpleNamespace(prompt_logprobs_worker=None))
-    scorer.expect(name="abc", passages=[{"start": 1, "targets": [7]}], compared=[], sketch=None, writes=False)
-    assert scorer.collect("abc") is None
+    logprobs.watch(SimpleNamespace(prompt_logprobs_worker=None))
+    logprobs.expect(name="abc", passages=[{"start": 1, "targets": [7]}], compared=[], sketch=None, writes=False)
+    assert logprobs.collect("abc") is None
 
 
 def test_only_scored_steps_multiply_in_float32_and_their_products_stay_the_same(monkeypatch):
     generator, widened = torch.Generator().manual_seed(0), []
     x, weight, bias = (torch.randn(size, generator=generator).bfloat16() for size in [(16, 96), (64, 96), (64,)])
-    choose = wide_products._working_dtype
-    monkeypatch.setattr(wide_products, "_working_dtype", lambda rows: widened.append(choose(rows)) or choose(rows))
+    choose = fp32_matmul._working_dtype
+    monkeypatch.setattr(fp32_matmul, "_working_dtype", lambda rows: widened.append(choose(rows)) or choose(rows))
     linear = torch.nn.functional.linear
     runner = SimpleNamespace(execute_model=lambda _: torch.cat([linear(x, weight), linear(x, weight, bias)]))
-    scorer._hasten_scored_steps(runner)
-    scorer.expect(name="abc", passages=[{"start": 1, "targets": [7]}], compared=[], sketch=None, writes=False)
+    logprobs._hasten_scored_steps(runner)
+    logprobs.expect(name="abc", passages=[{"start": 1, "targets": [7]}], compared=[], sketch=None, writes=False)
     scored, timed = (
         runner.execute_model(SimpleNamespace(num_scheduled_tokens={f"cmpl-{name}-0": 16})) for name in ("abc", "timed")
     )
-    scorer.collect("abc")
+    logprobs.collect("abc")
     assert widened == [torch.float32] * 2
     torch.testing.assert_close(scored, timed, rtol=2**-7, atol=2**-4)

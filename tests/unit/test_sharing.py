@@ -9,12 +9,12 @@ import pandas as pd
 import pytest
 from helpers import studies
 from helpers.made_up_runs import timed_run, wobble
-from quantstudy.analysis.results import Results
+from quantstudy.analysis.frames import Results
 from quantstudy.errors import BadInputError
-from quantstudy.execute.exporting import export
-from quantstudy.execute.publishing import without_paths
+from quantstudy.paths import REPORTS
 from quantstudy.report.csv_files import csv_files
-from quantstudy.study.bundled import REPORTS
+from quantstudy.report.export import export_scheme
+from quantstudy.report.publish import without_paths
 
 PUBLISHED = sorted(path.parent for path in REPORTS.glob("*/run.json"))
 
@@ -27,11 +27,11 @@ def results(tmp_path):
 
 
 def test_a_scheme_made_on_the_fly_exports_its_config_and_names_the_plugin(results, tmp_path):
-    said = export(results, "int4wo", tmp_path / "out", "eager")
+    said = export_scheme(results, "int4wo", tmp_path / "out", "eager")
     script = (tmp_path / "out/serve.sh").read_text()
     assert "quantstudy for its plugin" in said
     assert all(words in script for words in ["--quantization torchao", "PrototypeInt4", "--enforce-eager"])
-    assert not re.search("prefix-caching|max-num-seqs|max-model-len|Witness|127.0.0.1", script)
+    assert not re.search("prefix-caching|max-num-seqs|max-model-len|WorkerExtension|127.0.0.1", script)
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def test_a_scheme_made_on_the_fly_exports_its_config_and_names_the_plugin(result
 )
 def test_an_export_that_cannot_work_writes_nothing(results, tmp_path, scheme, folder, message):
     with pytest.raises(BadInputError, match=message):
-        export(results, scheme, tmp_path / folder)
+        export_scheme(results, scheme, tmp_path / folder)
     assert [path.name for path in tmp_path.iterdir()] == ["my models"]
 
 

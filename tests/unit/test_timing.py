@@ -7,14 +7,14 @@ import pytest
 from helpers import made_up_runs
 from helpers.scripted_server import Script, serve
 from quantstudy.analysis.speed import rate_bracket, speed_metrics
+from quantstudy.config.loader import check_study
+from quantstudy.config.workloads import Slo, WorkloadEntry
 from quantstudy.runs.records import VariantKey
 from quantstudy.serving.endpoint import ServerError
 from quantstudy.speed.client import time_requests
-from quantstudy.speed.prompts import Traffic
 from quantstudy.speed.search import search_rate
-from quantstudy.speed.turns import Contestant, Timer, order_of_turns
-from quantstudy.study.reading import check_study
-from quantstudy.study.workloads import Slo, WorkloadEntry
+from quantstudy.speed.traffic import Traffic
+from quantstudy.speed.turns import BlockTimer, TimedServer, order_of_turns
 
 KEY = VariantKey("a", "eager")
 TRAFFIC = Traffic(check_study({"model": "m"}), SimpleNamespace(shape=SimpleNamespace(vocabulary=1000)))
@@ -26,7 +26,9 @@ def workload(**settings):
 
 def time_block(script, **settings):
     with serve(script) as endpoint:
-        return Timer(TRAFFIC, 1).time_block(Contestant(KEY, endpoint, os.getpid(), []), workload(**settings), round=0)
+        return BlockTimer(TRAFFIC, 1).time_block(
+            TimedServer(KEY, endpoint, os.getpid(), []), workload(**settings), round=0
+        )
 
 
 def test_tokens_come_from_the_servers_count_and_not_from_chunks():

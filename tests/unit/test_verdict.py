@@ -1,18 +1,18 @@
 import pytest
 from helpers.made_up_runs import WORKLOADS, scores, timed_run, wobble
 from quantstudy.analysis.budget import Criterion, Judgement, judge_schemes
-from quantstudy.analysis.cautions import find_cautions
+from quantstudy.analysis.frames import Results
 from quantstudy.analysis.intervals import Interval
-from quantstudy.analysis.results import Results
 from quantstudy.analysis.verdict import decide
+from quantstudy.config.tasks import Budget
+from quantstudy.config.workloads import Slo
 from quantstudy.errors import OverBudgetError
-from quantstudy.execute.conducting import require_success
 from quantstudy.report.advice import advise, describe_budget
+from quantstudy.report.cautions import find_cautions
 from quantstudy.report.controls import verdict_controls
 from quantstudy.report.summary import markdown_summary
 from quantstudy.runs.records import Probe, RateSearch
-from quantstudy.study.tasks import Budget
-from quantstudy.study.workloads import Slo
+from quantstudy.stages.exit_status import require_success
 
 SMALL_LOSS = {"awq": 0.001, "int8wo": 0.001}
 

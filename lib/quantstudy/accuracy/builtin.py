@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from quantstudy.study.builtin_text import evaluation_paragraphs
+from quantstudy.data.builtin_text import evaluation_paragraphs
 
 PERPLEXITY = "builtin_perplexity"
 LAST_WORD = "builtin_last_word"

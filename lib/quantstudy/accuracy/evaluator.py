@@ -5,15 +5,15 @@ import time
 from pathlib import Path
 from typing import Any
 
+from quantstudy.accuracy.metrics import score_task
 from quantstudy.accuracy.passages import Sketching
-from quantstudy.accuracy.scoring import score_task
 from quantstudy.accuracy.served_model import ServedModel
-from quantstudy.accuracy.tasks import load_tasks
+from quantstudy.accuracy.task_loader import load_tasks
+from quantstudy.config.study import Study
 from quantstudy.processes.child import read_job
 from quantstudy.runs.folder import Run
 from quantstudy.runs.records import Scores
 from quantstudy.serving.endpoint import Endpoint
-from quantstudy.study.parameters import Study
 
 
 def load_tokenizer(folder: str, study: Study) -> Any:

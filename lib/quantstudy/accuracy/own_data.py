@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from quantstudy.accuracy.builtin import perplexity_task, task_over
-from quantstudy.study.documents import read_passages
-from quantstudy.study.questions import read_questions
-from quantstudy.study.tasks import Task
+from quantstudy.config.tasks import Task
+from quantstudy.data.documents import read_passages
+from quantstudy.data.questions import read_questions
 
 _ANSWER_TOKENS = 32
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from quantstudy.runs.files import digest
+from quantstudy.files import digest
 from quantstudy.serving.endpoint import Endpoint, ServerError
 
 _BATCH_TOKENS = 8192

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from quantstudy.analysis.accuracy import leading_metric, mean_kl, recovery
+from quantstudy.analysis.frames import Results
 from quantstudy.analysis.intervals import Interval
-from quantstudy.analysis.results import Results
-from quantstudy.study.tasks import Budget
+from quantstudy.config.tasks import Budget
 
 Status = Literal["within", "outside", "undecided"]
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from quantstudy.analysis.intervals import Interval
 from quantstudy.analysis.speed import Figure, total_over_total
+from quantstudy.models.shape import Shape
 from quantstudy.runs.records import Block, Proof
-from quantstudy.study.shape import Shape
 
 
 def cost_per_million_tokens(tokens_per_second: Interval, price_per_hour: float) -> Interval:

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from scipy import special
 
 from quantstudy.analysis.intervals import Interval, clustered_share, over_blocks
+from quantstudy.config.workloads import Slo
 from quantstudy.runs.records import Block, RateSearch
-from quantstudy.study.workloads import Slo
 
 PERCENTILES = {"p10": 10, "p25": 25, "p50": 50, "median": 50, "p75": 75, "p90": 90, "p99": 99}
 

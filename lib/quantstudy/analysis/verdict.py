@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from quantstudy.analysis.budget import Judgement, judge_schemes
+from quantstudy.analysis.frames import Results
 from quantstudy.analysis.intervals import Estimate, Interval, safe_exp
 from quantstudy.analysis.ratios import Comparison
-from quantstudy.analysis.results import Results
 from quantstudy.analysis.speed import rate_bracket, slo_attainment
+from quantstudy.config.tasks import Budget
+from quantstudy.config.workloads import Slo, Workload
 from quantstudy.runs.records import VariantKey
-from quantstudy.study.tasks import Budget
-from quantstudy.study.workloads import Slo, Workload
 
 Gain = Callable[[VariantKey, VariantKey, int], Interval | None]  # of one over another, among so many comparisons
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from quantstudy.hardware import Machine
 from quantstudy.planning import memory
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.serving.command import mode_args, serve_command
-from quantstudy.study.machine import Machine
 
 _LEAST_CPU_KV_GIB = 4
 

@@ -3,9 +3,9 @@
 import json
 import shlex
 
-from quantstudy.planning.needs import study_needs
-from quantstudy.planning.plan import Plan
-from quantstudy.planning.variants import Variant
+from quantstudy.planning.engine_args import Variant
+from quantstudy.planning.planner import Plan
+from quantstudy.planning.requirements import study_requirements
 from quantstudy.units import format_bytes, format_count
 
 
@@ -46,12 +46,12 @@ def describe_work_left(plan: Plan, whole: Plan) -> str:
     is_all_left = [group.variants for group in plan.groups] == [group.variants for group in whole.groups]
     if is_all_left and plan.groups[0].number == 1:
         return "A new run."
-    starts = format_count(study_needs(plan).server_starts, "server start")
+    starts = format_count(study_requirements(plan).server_starts, "server start")
     return f"Carrying on from what the run holds, with {starts} left."
 
 
 def _describe_needs(plan: Plan) -> list[str]:
-    needs = study_needs(plan)
+    needs = study_requirements(plan)
     downloads = [f"{source} (about {format_bytes(size)})" for source, size in needs.download_bytes.items()]
     downloads += [f"data for {name}, unless cached" for name in needs.data_sets]
     disk = needs.checkpoint_bytes + sum(needs.download_bytes.values())

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from quantstudy.hardware import Machine
 from quantstudy.schemes.scheme import Scheme
-from quantstudy.study.machine import Machine
 
 _LARGEST_DEFAULT_GRAPH = 512
 

@@ -1,11 +1,11 @@
 """How long a context the study needs. A model's default is often more than its KV cache could hold."""
 
-from quantstudy.accuracy import modes
+from quantstudy.accuracy import mode_check
+from quantstudy.config.study import Study
+from quantstudy.config.tasks import BUILTIN
+from quantstudy.config.workloads import searched_workloads
 from quantstudy.errors import BadInputError
-from quantstudy.study.parameters import Study
-from quantstudy.study.shape import Shape
-from quantstudy.study.tasks import BUILTIN
-from quantstudy.study.workloads import searched_workloads
+from quantstudy.models.shape import Shape
 
 _SCORING_EXTRA = 1  # the server must be left room to generate a token
 BUILTIN_CONTEXT = 512  # its longest paragraph is 120 words
@@ -23,7 +23,7 @@ def scoring_context(study: Study, shape: Shape) -> int:
 
 def model_length(study: Study, shape: Shape) -> int:
     scoring = max(
-        scoring_context(study, shape) + _SCORING_EXTRA, min(modes.CONTEXT, shape.max_context or modes.CONTEXT)
+        scoring_context(study, shape) + _SCORING_EXTRA, min(mode_check.CONTEXT, shape.max_context or mode_check.CONTEXT)
     )
     return max([scoring, *(each.total_tokens for each in study.swept)])
 

@@ -2,13 +2,13 @@
 
 import math
 
+from quantstudy.config.study import Study
+from quantstudy.config.workloads import searched_workloads
+from quantstudy.hardware import Machine
+from quantstudy.models.quant_config import bits_of, group_size_of
 from quantstudy.planning.lengths import model_length, most_requests
-from quantstudy.planning.widths import quantized_linears
-from quantstudy.schemes.given import bits_of, group_size_of
+from quantstudy.planning.sharding import quantized_linears
 from quantstudy.schemes.scheme import Scheme
-from quantstudy.study.machine import Machine
-from quantstudy.study.parameters import Study
-from quantstudy.study.workloads import searched_workloads
 from quantstudy.units import GB
 
 STUDY_BYTES = int(1.8 * GB)  # the notebooks' kernels, the launcher's imports and lm-eval
@@ -91,7 +91,7 @@ def quantizer_bytes(scheme: Scheme) -> int:
     return _QUANTIZER_BYTES + scheme.source.shape.parameters * _dtype_bytes(scheme.working_dtype) + weight_bytes(scheme)
 
 
-def budget(study: Study, machine: Machine) -> int:
+def usable_bytes(study: Study, machine: Machine) -> int:
     """Main memory for servers and quantizing."""
     return int(min(machine.free_memory_bytes, (study.memory_gb or math.inf) * GB)) - STUDY_BYTES
 

@@ -1,12 +1,12 @@
 """Choices that the plan made and limits that it saw, which a reader of the results should know."""
 
+from quantstudy.config.study import Study
+from quantstudy.hardware import Machine
+from quantstudy.models.quant_config import format_of, weight_settings
 from quantstudy.planning import memory
 from quantstudy.planning.gpu_kernels import has_fp8_kv_cache
 from quantstudy.schemes.catalogue import CATALOGUE
-from quantstudy.schemes.given import format_of, weight_settings
 from quantstudy.schemes.scheme import Scheme
-from quantstudy.study.machine import Machine
-from quantstudy.study.parameters import Study
 
 
 def study_notes(study: Study, machine: Machine, schemes: list[Scheme], skipped_reference: str | None) -> list[str]:

@@ -7,17 +7,17 @@ from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
 
+from quantstudy.config.study import BASELINE, CONTROL, MODES, SchemeEntry, Study, repeated
+from quantstudy.data.calibration import calibration_revision
 from quantstudy.errors import BadInputError, suggest
+from quantstudy.files import read_text
+from quantstudy.hardware import Machine
+from quantstudy.models.checkpoint import Checkpoint, find_checkpoint
+from quantstudy.models.quant_config import describe_quantization
 from quantstudy.planning.memory import fits_on_gpus
-from quantstudy.planning.widths import fitting_group_sizes
-from quantstudy.schemes.calibration import calibration_revision
+from quantstudy.planning.sharding import fitting_group_sizes
 from quantstudy.schemes.catalogue import ALIASES, CATALOGUE, GROUP_SIZES, KV_FP8, Method, split_name
-from quantstudy.schemes.given import describe_quantization
 from quantstudy.schemes.scheme import FUSED, Scheme, Target
-from quantstudy.study.checkpoints import Checkpoint, find_checkpoint
-from quantstudy.study.machine import Machine
-from quantstudy.study.parameters import BASELINE, CONTROL, MODES, SchemeEntry, Study, repeated
-from quantstudy.study.reading import read_text
 
 MAIN_SCHEMES = ("int8wo", "int4wo", "awq", "bnb-nf4")
 _FLOAT32_CALIBRATION_PARAMETERS = 2e9  # beyond this, twice the memory costs more than emulated bfloat16 does

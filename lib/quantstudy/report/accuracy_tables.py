@@ -5,10 +5,10 @@ import itertools
 import pandas as pd
 
 from quantstudy.analysis.budget import judge_schemes
-from quantstudy.analysis.results import Results
-from quantstudy.analysis.wording import number
+from quantstudy.analysis.frames import Results
 from quantstudy.report.advice import describe_criterion
 from quantstudy.report.cells import MISSING, Cell, estimated, exact, side_by_side
+from quantstudy.report.wording import number
 from quantstudy.runs.records import Continuation, TaskScore
 
 _MOST_PARTINGS = 12

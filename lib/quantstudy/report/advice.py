@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from quantstudy.analysis.budget import Criterion, Judgement
-from quantstudy.analysis.results import Results
+from quantstudy.analysis.frames import Results
 from quantstudy.analysis.verdict import Pick, Verdict
-from quantstudy.analysis.wording import in_unit, name_some, with_interval
+from quantstudy.report.wording import in_unit, name_some, with_interval
 from quantstudy.runs.records import VariantKey
 
 _GOALS = {"latency": "Latency", "throughput": "Throughput per device", "memory": "Memory"}

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from quantstudy.analysis.wording import bounds, in_unit
+from quantstudy.report.wording import bounds, in_unit
 
 MISSING = "–"
 

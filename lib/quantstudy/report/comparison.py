@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from quantstudy.analysis.results import Results
+from quantstudy.analysis.frames import Results
 from quantstudy.report import sections
 from quantstudy.report.cells import MISSING, estimated, side_by_side
 from quantstudy.report.chart import Panel, interval_chart

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from quantstudy.analysis.results import Results
+from quantstudy.analysis.frames import Results
 from quantstudy.analysis.verdict import decide
+from quantstudy.config.tasks import Budget
+from quantstudy.config.workloads import Slo
 from quantstudy.errors import ExplainedError
 from quantstudy.report import sections
-from quantstudy.study.tasks import Budget
-from quantstudy.study.workloads import Slo
 
 
 def verdict_controls(results: Results) -> Any:

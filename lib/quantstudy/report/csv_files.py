@@ -3,7 +3,7 @@
 from typing import Any
 
 from quantstudy.analysis.budget import judge_schemes
-from quantstudy.analysis.results import Results
+from quantstudy.analysis.frames import Results
 
 
 def csv_files(results: Results) -> dict[str, str]:

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from quantstudy.analysis.frames import Results
 from quantstudy.analysis.ratios import Comparison
-from quantstudy.analysis.results import Results
 from quantstudy.analysis.verdict import heaviest, lightest
-from quantstudy.analysis.wording import name_some, number
+from quantstudy.config.workloads import Workload
 from quantstudy.report.chart import (
     MARKERS,
     OTHER_SCHEMES,
@@ -23,7 +23,7 @@ from quantstudy.report.chart import (
     plain_log_scale,
     plot_style,
 )
-from quantstudy.study.workloads import Workload
+from quantstudy.report.wording import name_some, number
 
 _ENDS = ["value", "low", "high"]
 

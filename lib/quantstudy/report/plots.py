@@ -6,11 +6,11 @@ import pandas as pd
 import seaborn as sns
 from matplotlib.ticker import MaxNLocator
 
-from quantstudy.analysis import findings
-from quantstudy.analysis.results import Results
+from quantstudy.analysis.frames import Results
 from quantstudy.analysis.verdict import heaviest, lightest
+from quantstudy.config.workloads import Workload
+from quantstudy.report import findings
 from quantstudy.report.chart import Chart, Panel, colours, interval_chart, new_figure, plot_style, short_label
-from quantstudy.study.workloads import Workload
 from quantstudy.units import GB, MB, format_bytes
 
 _MOST_TASKS = 8

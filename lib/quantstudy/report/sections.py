@@ -12,18 +12,18 @@ from IPython.display import HTML, display
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from ruamel.yaml import YAML
 
-from quantstudy.analysis.cautions import find_cautions
-from quantstudy.analysis.results import Results
+from quantstudy.analysis.frames import Results
 from quantstudy.analysis.verdict import Verdict, decide
-from quantstudy.analysis.wording import name_some
+from quantstudy.config.tasks import BUILTIN
+from quantstudy.files import file_name
+from quantstudy.paths import COMMAND
 from quantstudy.planning.deployment import Deployment
 from quantstudy.report.advice import advise, describe_budget
+from quantstudy.report.cautions import find_cautions
 from quantstudy.report.chart import Chart
 from quantstudy.report.csv_files import csv_files
-from quantstudy.runs.files import file_name
+from quantstudy.report.wording import name_some
 from quantstudy.runs.records import VariantKey
-from quantstudy.study.bundled import COMMAND
-from quantstudy.study.tasks import BUILTIN
 
 TEMPLATES = Environment(loader=PackageLoader("quantstudy.report"), autoescape=True, undefined=StrictUndefined)
 

@@ -2,21 +2,14 @@
 
 import re
 
-from quantstudy.analysis.cautions import drift_between_groups
-from quantstudy.analysis.results import Results
+from quantstudy.analysis.frames import Results
 from quantstudy.analysis.verdict import decide
+from quantstudy.diagnosis.causes import describe_failure
+from quantstudy.files import write_atomically
 from quantstudy.report.advice import advise, describe_budget
+from quantstudy.report.cautions import drift_between_groups
 from quantstudy.report.csv_files import csv_files
 from quantstudy.report.tables import overview_table
-from quantstudy.runs.files import write_atomically
-from quantstudy.runs.records import Failure, VariantKey
-
-
-def describe_failure(key: VariantKey | str, failure: Failure) -> str:
-    return (
-        f"{key} failed while {failure.stage}. {failure.meaning}\n"
-        f"    Error:  {failure.error}\n    Remedy: {failure.remedy}\n    Log:    {failure.log}"
-    )
 
 
 def describe_results(results: Results) -> str:

@@ -3,11 +3,11 @@
 import pandas as pd
 
 from quantstudy.analysis.budget import judge_schemes
-from quantstudy.analysis.results import MODE_CHECK, Results
+from quantstudy.analysis.frames import MODE_CHECK, Results
 from quantstudy.analysis.verdict import heaviest, lightest
-from quantstudy.analysis.wording import number
+from quantstudy.config.workloads import Workload
 from quantstudy.report.cells import MISSING, estimated, exact, side_by_side
-from quantstudy.study.workloads import Workload
+from quantstudy.report.wording import number
 from quantstudy.units import format_bytes
 
 _TOP_OPERATORS = 4

@@ -1,1 +1,1 @@
-"""What is stored: the run folder and the cache."""
+"""What a run stores: its plan, its records and their folder."""

@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
 from quantstudy.errors import BadInputError, ExplainedError
-from quantstudy.runs.files import file_name, write_atomically
+from quantstudy.files import file_name, write_atomically
 from quantstudy.runs.records import GroupResult, Quantized, Record, Scores
 
 FORMAT = 1
@@ -85,6 +85,9 @@ class Run:
 
     def groups(self) -> list[GroupResult]:
         return self._read("groups", GroupResult)
+
+    def group(self, number: int) -> GroupResult | None:
+        return next((result for result in self.groups() if result.number == number), None)
 
     def scores(self) -> dict[str, Scores]:
         return {record.scheme: record for record in self._read("accuracy", Scores)}

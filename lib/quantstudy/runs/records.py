@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
-from quantstudy.study.workloads import Slo
+from quantstudy.config.workloads import Slo
 
 
 class VariantKey(NamedTuple):

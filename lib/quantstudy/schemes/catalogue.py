@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from quantstudy.schemes import with_bitsandbytes, with_llm_compressor, with_torchao
+from quantstudy.schemes import bitsandbytes, llm_compressor, torchao
 from quantstudy.schemes.scheme import Library, Target
 
 Making = Literal["on-the-fly", "checkpoint"]
@@ -32,12 +32,12 @@ class Method:
 
 
 CATALOGUE: dict[str, Method] = {
-    "int8wo": Method("torchao int8 weights", "torchao", 8, with_torchao.int8_weights, EITHER, EITHER),
+    "int8wo": Method("torchao int8 weights", "torchao", 8, torchao.int8_weights, EITHER, EITHER),
     "int4wo": Method(
         "torchao int4 weights",
         "torchao",
         4,
-        with_torchao.int4_weights,
+        torchao.int4_weights,
         cpu_loads=("on-the-fly",),  # safetensors cannot hold the CPU's packing
         gpu_loads=EITHER,
         grouped=True,
@@ -45,36 +45,36 @@ CATALOGUE: dict[str, Method] = {
         needs_bfloat16_on_gpu=True,
     ),
     "int8dq": Method(
-        "torchao int8 weights, dynamic int8 activations", "torchao", 8, with_torchao.int8_dynamic, EITHER, EITHER
+        "torchao int8 weights, dynamic int8 activations", "torchao", 8, torchao.int8_dynamic, EITHER, EITHER
     ),
     "float8wo": Method(
-        "torchao float8 weights", "torchao", 8, with_torchao.float8_weights, EITHER, EITHER, min_capability=(8, 9)
+        "torchao float8 weights", "torchao", 8, torchao.float8_weights, EITHER, EITHER, min_capability=(8, 9)
     ),
     "float8dq": Method(
         "torchao float8 weights, dynamic float8 activations",
         "torchao",
         8,
-        with_torchao.float8_dynamic,
+        torchao.float8_dynamic,
         cpu_loads=(),
         gpu_loads=EITHER,
         min_capability=(8, 9),
         needs_bfloat16_on_gpu=True,
     ),
-    "awq": Method("AWQ int4 weights", "llmcompressor", 4, with_llm_compressor.awq, grouped=True, calibrated=True),
-    "gptq": Method("GPTQ int4 weights", "llmcompressor", 4, with_llm_compressor.gptq, grouped=True, calibrated=True),
-    "w4a16": Method("int4 weights rounded to nearest", "llmcompressor", 4, with_llm_compressor.w4a16, grouped=True),
-    "w8a8": Method("int8 weights, dynamic int8 activations", "llmcompressor", 8, with_llm_compressor.w8a8),
+    "awq": Method("AWQ int4 weights", "llmcompressor", 4, llm_compressor.awq, grouped=True, calibrated=True),
+    "gptq": Method("GPTQ int4 weights", "llmcompressor", 4, llm_compressor.gptq, grouped=True, calibrated=True),
+    "w4a16": Method("int4 weights rounded to nearest", "llmcompressor", 4, llm_compressor.w4a16, grouped=True),
+    "w8a8": Method("int8 weights, dynamic int8 activations", "llmcompressor", 8, llm_compressor.w8a8),
     "fp8": Method(
         "FP8 weights, dynamic FP8 activations",
         "llmcompressor",
         8,
-        with_llm_compressor.fp8,
+        llm_compressor.fp8,
         gpu_loads=("checkpoint", "on-the-fly"),
         weight_only_below=(8, 9),
         online_quantization="fp8_per_channel",
     ),
-    "bnb-nf4": Method("bitsandbytes NF4 weights", "bitsandbytes", 4.5, with_bitsandbytes.nf4, EITHER, EITHER),
-    "bnb-int8": Method("bitsandbytes LLM.int8", "bitsandbytes", 8, with_bitsandbytes.int8),
+    "bnb-nf4": Method("bitsandbytes NF4 weights", "bitsandbytes", 4.5, bitsandbytes.nf4, EITHER, EITHER),
+    "bnb-int8": Method("bitsandbytes LLM.int8", "bitsandbytes", 8, bitsandbytes.int8),
 }
 
 ALIASES = {"float8": "float8dq", "nf4": "bnb-nf4"}

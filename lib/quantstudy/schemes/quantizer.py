@@ -5,13 +5,13 @@ import shutil
 from filelock import FileLock
 
 from quantstudy.processes.child import read_job
-from quantstudy.schemes import with_bitsandbytes, with_llm_compressor, with_torchao
+from quantstudy.schemes import bitsandbytes, llm_compressor, torchao
 from quantstudy.schemes.scheme import Scheme
 
 _WRITERS = {
-    "torchao": with_torchao.write_checkpoint,
-    "llmcompressor": with_llm_compressor.write_checkpoint,
-    "bitsandbytes": with_bitsandbytes.write_checkpoint,
+    "torchao": torchao.write_checkpoint,
+    "llmcompressor": llm_compressor.write_checkpoint,
+    "bitsandbytes": bitsandbytes.write_checkpoint,
 }
 
 

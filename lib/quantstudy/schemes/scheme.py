@@ -6,12 +6,12 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from quantstudy.runs.cache import cache_folder
-from quantstudy.runs.files import digest, file_name
-from quantstudy.schemes.given import format_of
-from quantstudy.study.checkpoints import Checkpoint
-from quantstudy.study.parameters import Calibration
-from quantstudy.workarounds import installed_version
+from quantstudy.cache import cache_folder
+from quantstudy.config.study import Calibration
+from quantstudy.files import digest, file_name
+from quantstudy.models.checkpoint import Checkpoint
+from quantstudy.models.quant_config import format_of
+from quantstudy.versions import installed_version
 
 Library = Literal["torchao", "llmcompressor", "bitsandbytes"]
 

@@ -1,1 +1,1 @@
-"""Starting, proving, diagnosing and stopping vLLM servers."""
+"""Starting, proving and stopping vLLM servers, from outside them."""

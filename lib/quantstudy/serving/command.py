@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from quantstudy.cache import cache_folder
+from quantstudy.hardware import Machine
 from quantstudy.processes.child import child_environment
-from quantstudy.runs.cache import cache_folder
 from quantstudy.serving.endpoint import HOST
-from quantstudy.study.machine import Machine
 
 # Each would change, without a word, what is measured or who may reach it.
 _NOT_INHERITED = ("VLLM_CPU_CI_ENV", "VLLM_CPU_KVCACHE_SPACE", "VLLM_API_KEY", "VLLM_SERVER_DEV_MODE", "VLLM_PLUGINS")

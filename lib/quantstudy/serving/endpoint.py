@@ -6,9 +6,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-KEY_VARIABLE = "QUANTSTUDY_SERVER_KEY"
-PROOF_ROUTE = "/quantstudy/proof"
-WORKER_ROUTE = "/quantstudy/workers/"
+from quantstudy.vllm_plugin.routes import WORKER_ROUTE
+
 HOST = "127.0.0.1"
 
 
@@ -46,7 +45,7 @@ class Endpoint:
         return text
 
     def ask_workers(self, method: str, timeout: float = 600, **arguments: Any) -> list[Any]:
-        """Each worker's answer to one of `Witness`'s methods."""
+        """Each worker's answer to one of `WorkerExtension`'s methods."""
         return json.loads(self.call(WORKER_ROUTE + method, arguments, timeout))
 
     def complete(self, timeout: float = 3600, **request: Any) -> dict[str, Any]:

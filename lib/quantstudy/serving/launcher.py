@@ -15,10 +15,10 @@ from typing import Any, Self
 import psutil
 
 from quantstudy.errors import ExplainedError
+from quantstudy.hardware import Machine
 from quantstudy.processes.child import Child, ChildFailedError
 from quantstudy.serving.command import server_environment
 from quantstudy.serving.endpoint import Endpoint
-from quantstudy.study.machine import Machine
 
 ADDRESS_VARIABLE = "QUANTSTUDY_LAUNCHER"
 
@@ -32,7 +32,7 @@ class Launcher:
         if not self.address:
             self.address = str(Path(tempfile.mkdtemp(prefix="quantstudy-")) / "launcher")  # only its owner can enter
             job = {"address": self.address, "preload": not machine.gpus}
-            self._child = Child("quantstudy.serving.launcher_process", job, log, server_environment(machine))
+            self._child = Child("quantstudy.serving.supervisor", job, log, server_environment(machine))
             while not Path(self.address).exists():  # so that others can join at once
                 if not self._child.is_running:
                     raise ChildFailedError(self._child.log, 1)
@@ -42,10 +42,12 @@ class Launcher:
     def is_shared(self) -> bool:
         return self._child is None
 
-    def start(self, label: str, command: list[str], environment: dict[str, str], log: Path) -> "Server":
+    def start(self, label: str, command: list[str], environment: dict[str, str], log: Path) -> "ServerProcess":
         log.parent.mkdir(parents=True, exist_ok=True)
         found = self.ask("start", label=label, command=command, environment=environment, log=str(log))
-        return Server(self, label, found["pid"], Endpoint(**found["endpoint"]), Path(found["log"]), found["began"])
+        return ServerProcess(
+            self, label, found["pid"], Endpoint(**found["endpoint"]), Path(found["log"]), found["began"]
+        )
 
     def stop(self, labels: list[str]) -> None:
         self.ask("stop", labels=labels)
@@ -76,7 +78,7 @@ class Launcher:
 
 
 @dataclass(frozen=True)
-class Server:
+class ServerProcess:
     launcher: Launcher
     label: str
     pid: int

@@ -4,7 +4,8 @@ import json
 
 from quantstudy.runs.records import Layer, Proof
 from quantstudy.schemes.scheme import ROUTERS, VISION_PARTS, Scheme, has_part, in_both_spellings
-from quantstudy.serving.endpoint import PROOF_ROUTE, Endpoint
+from quantstudy.serving.endpoint import Endpoint
+from quantstudy.vllm_plugin.routes import PROOF_ROUTE
 
 
 def ask_for_proof(endpoint: Endpoint) -> tuple[Proof, float]:

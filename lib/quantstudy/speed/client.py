@@ -25,7 +25,7 @@ _EVENT = b"data: {"
 
 
 @dataclass(frozen=True)
-class Timings:
+class RequestTimes:
     seconds: float
     ttft_ms: list[float]
     e2el_ms: list[float]
@@ -35,7 +35,7 @@ class Timings:
 
 def time_requests(
     endpoint: Endpoint, prompts: list[list[int]], output_tokens: int, concurrency: int, due: list[float] | None = None
-) -> Timings:
+) -> RequestTimes:
     """Sends all prompts, at most `concurrency` at a time.
 
     With `due`, each is sent that many seconds in and is timed from then, even if it had to wait for a free place.
@@ -66,7 +66,7 @@ class _Block:
         self.ttft_ms, self.e2el_ms = [0.0] * len(prompts), [0.0] * len(prompts)
         self.in_flight = self.most_in_flight = 0
 
-    async def time(self, concurrency: int) -> Timings:
+    async def time(self, concurrency: int) -> RequestTimes:
         async with aiohttp.ClientSession(
             self.endpoint.url,
             headers=self.endpoint.headers,
@@ -80,7 +80,7 @@ class _Block:
             except (aiohttp.ClientError, OSError) as error:
                 raise ServerError(f"a request broke off: {error!r}") from None
             seconds, cpu_seconds = time.perf_counter() - began, time.thread_time() - cpu_began
-        return Timings(seconds, self.ttft_ms, self.e2el_ms, cpu_seconds / seconds, self.most_in_flight)
+        return RequestTimes(seconds, self.ttft_ms, self.e2el_ms, cpu_seconds / seconds, self.most_in_flight)
 
     async def _keep_one_in_flight(self, session: aiohttp.ClientSession, block_began: float) -> None:
         for index, (body, input_tokens) in self.waiting:

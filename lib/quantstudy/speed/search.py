@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Iterator
 
+from quantstudy.config.workloads import Workload
 from quantstudy.runs.records import Block, Probe, RateSearch, VariantKey
-from quantstudy.study.workloads import Workload
 
 _RESOLUTION = 1.1  # the search ends when the rates that met and missed are this close
 _LOWEST_SHARE = 1 / 16  # of the saturated rate; below it, requests hardly ever meet each other

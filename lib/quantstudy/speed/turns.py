@@ -9,13 +9,13 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from quantstudy.runs.files import digest
+from quantstudy.config.workloads import Workload
+from quantstudy.files import digest
 from quantstudy.runs.records import Block, VariantKey
 from quantstudy.serving.endpoint import Endpoint, ServerError
 from quantstudy.speed.client import time_requests
 from quantstudy.speed.meters import metering
-from quantstudy.speed.prompts import WARM_UP, Traffic
-from quantstudy.study.workloads import Workload
+from quantstudy.speed.traffic import WARM_UP, Traffic
 
 Player = TypeVar("Player")
 
@@ -34,7 +34,7 @@ def order_of_turns(players: Sequence[Player], round: int) -> list[Player]:
     return order[::-1] if round % 2 else order
 
 
-class Contestant(NamedTuple):
+class TimedServer(NamedTuple):
     key: VariantKey
     endpoint: Endpoint
     pid: int
@@ -42,7 +42,7 @@ class Contestant(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Timer:
+class BlockTimer:
     traffic: Traffic
     group: int
     repeat: int = 0
@@ -61,13 +61,13 @@ class Timer:
                 return True
         return False
 
-    def time_block(self, contestant: Contestant, workload: Workload, round: int) -> Block:
-        key, endpoint = contestant.key, contestant.endpoint
+    def time_block(self, timed_server: TimedServer, workload: Workload, round: int) -> Block:
+        key, endpoint = timed_server.key, timed_server.endpoint
         (prompts, cut), due = self.traffic.prompts(workload, round), self.traffic.arrivals(workload, round)
         (preempted_before,) = endpoint.counters("num_preemptions")
         time.sleep(_SETTLE_SECONDS)
         began = time.time()
-        with metering(contestant.pid, contestant.gpus) as reading:
+        with metering(timed_server.pid, timed_server.gpus) as reading:
             timings = time_requests(endpoint, prompts, workload.output_tokens, workload.concurrency, due)
         preempted, cache_hits = endpoint.counters("num_preemptions", "prefix_cache_hits")
         if cache_hits:

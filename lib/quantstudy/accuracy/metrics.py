@@ -1,0 +1,129 @@
+"""Running lm-eval, and keeping each item's result so that schemes can be compared item by item."""
+
+import math
+import random
+from typing import Any
+
+import numpy as np
+from lm_eval import evaluator
+
+from quantstudy.accuracy.passages import Scored
+from quantstudy.accuracy.served_model import ServedModel
+from quantstudy.accuracy.task_loader import LoadedTask
+from quantstudy.runs.records import Divergence, Metric, TaskScore
+
+_RESAMPLES = 200
+_AGGREGATIONS = {
+    "mean": "mean",
+    "perplexity": "perplexity",
+    "weighted_perplexity": "perplexity",
+    "bits_per_byte": "bits",
+}
+
+
+def score_task(model: ServedModel, task: LoadedTask, seed: int) -> list[TaskScore]:
+    random.seed(seed)
+    np.random.seed(seed)
+    for leaf in task.tree["tasks"].values():
+        leaf.set_fewshot_seed(seed=seed)  # again for each scheme, so that all see the same examples
+    results = evaluator.evaluate(
+        model,
+        task.tree,
+        samples=task.items,
+        bootstrap_iters=200,
+        apply_chat_template=task.chat_template,
+        fewshot_as_multiturn=task.chat_template,
+    )
+    scores = {
+        name: TaskScore(
+            task=name,
+            entry=task.entry,
+            items=[str(item) for item in task.items[name]],
+            metrics=_metrics(results, name, leaf.aggregation()),
+            num_fewshot=leaf.get_config("num_fewshot"),
+            chat_template=task.chat_template,
+            truncated_prompts=model.truncated_prompts[name],
+            cut_off_answers=model.cut_off_answers[name],
+            answer_tokens=float(np.mean(model.answer_tokens[name])) if model.answer_tokens[name] else None,
+            divergence=_divergence(list(model.compared[name].values())),
+        )
+        for name, leaf in task.tree["tasks"].items()
+    }
+    groups = []
+    for name, group in task.tree["groups"].items():
+        members = [scores[leaf.task_name] for leaf in group.get_all_tasks()]
+        if (whole := _score_group(results, name, members)).metrics:
+            whole.divergence = _divergence(
+                [each for member in members for each in model.compared[member.task].values()]
+            )
+            groups.append(whole)
+            for member in members:
+                member.is_member = True
+    for whole in groups:
+        whole.is_member = any(set(whole.items) < set(other.items) for other in groups)
+    return [*groups, *scores.values()]
+
+
+def _divergence(documents: list[list[Scored]]) -> Divergence | None:
+    """Single tokens' values are too many to keep, so their percentiles' intervals are drawn here, by document."""
+    if not documents:
+        return None
+    kl = [np.concatenate([passage.kl for passage in document]) for document in documents]
+    draws = np.random.default_rng(0).integers(len(kl), size=(_RESAMPLES, len(kl)))
+    resampled = [np.percentile(np.concatenate([kl[index] for index in draw]), [50, 99]) for draw in draws]
+    values = np.percentile(np.concatenate(kl), [50, 99])
+    lows, highs = np.percentile(resampled, [2.5, 97.5], axis=0) if len(kl) > 1 else np.full((2, 2), np.nan)
+    median, p99 = zip(values, np.minimum(lows, values), np.maximum(highs, values), strict=True)
+    return Divergence(
+        tokens=[len(each) for each in kl],
+        kl=[float(each.sum()) for each in kl],
+        top1_agreements=[int(sum(passage.top1_agrees.sum() for passage in document)) for document in documents],
+        median=median,
+        p99=p99,
+    )
+
+
+def _metrics(results: dict[str, Any], task: str, aggregations: dict[str, Any]) -> list[Metric]:
+    metrics = []
+    reported = results["results"].get(task, {})
+    for key, value in reported.items():
+        name, comma, filter_name = key.partition(",")
+        if not comma or name.endswith("_stderr") or not isinstance(value, int | float):
+            continue
+        samples = [sample for sample in results["samples"].get(task, []) if sample["filter"] == filter_name]
+        per_item = [sample.get(name) for sample in samples]
+        kind = _AGGREGATIONS.get(getattr(aggregations.get(name), "__name__", ""), "other")
+        pairs = [item if isinstance(item, tuple) else (item, 1) for item in per_item]
+        if not all(isinstance(number, int | float | np.number | np.bool_) for pair in pairs for number in pair):
+            kind = "other"
+        pairs = [] if kind == "other" else pairs
+        stderr = reported.get(f"{name}_stderr,{filter_name}")
+        metric = {
+            "name": name if filter_name == "none" else key,
+            "value": value,
+            "stderr": stderr if isinstance(stderr, float) else None,
+            "higher_is_better": results["higher_is_better"].get(task, {}).get(name),
+            "aggregation": kind,
+            "numerators": [float(numerator) for numerator, _ in pairs],
+            "denominators": [float(denominator) for _, denominator in pairs],
+        }
+        metrics.append(Metric.model_validate(metric))
+    return metrics
+
+
+def _score_group(results: dict[str, Any], name: str, members: list[TaskScore]) -> TaskScore:
+    """A group's metric keeps its members' items where pooling them gives lm-eval's own figure."""
+    metrics = _metrics(results, name, {})
+    for metric in metrics:
+        parts = [part for member in members for part in member.metrics if part.name == metric.name]
+        pooled = [number for part in parts if part.aggregation == "mean" for number in part.numerators]
+        if len(pooled) == sum(len(member.items) for member in members) and math.isclose(np.mean(pooled), metric.value):
+            metric.aggregation, metric.numerators, metric.denominators = "mean", pooled, [1.0] * len(pooled)
+    return TaskScore(
+        task=name,
+        entry=members[0].entry,
+        items=[f"{member.task}/{item}" for member in members for item in member.items],
+        metrics=metrics,
+        num_fewshot=None,
+        chat_template=members[0].chat_template,
+    )

@@ -1,0 +1,102 @@
+"""Loading lm-eval tasks, and drawing the items that every scheme will answer."""
+
+import contextlib
+import random
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.tasks import TaskManager
+
+from quantstudy.accuracy import builtin, own_data
+from quantstudy.accuracy.served_model import DEFAULT_ANSWER_TOKENS
+from quantstudy.config.study import Study
+from quantstudy.config.tasks import BUILTIN, Task
+from quantstudy.errors import BadInputError, suggest
+from quantstudy.paths import COMMAND
+
+
+@dataclass(frozen=True)
+class LoadedTask:
+    """One entry of `tasks`, which may be a group of many."""
+
+    entry: str
+    tree: dict[str, Any]  # as lm-eval's TaskManager returns it
+    items: dict[str, list[int]]
+    chat_template: bool
+
+    @property
+    def longest_answer(self) -> int:
+        settings = [
+            normalize_gen_kwargs(leaf.get_config("generation_kwargs") or {}, DEFAULT_ANSWER_TOKENS)
+            for leaf in self.tree["tasks"].values()
+            if leaf.get_config("output_type") == "generate_until"
+        ]
+        return max((each["max_gen_toks"] for each in settings), default=0)
+
+    @property
+    def only_generates(self) -> bool:
+        return all(leaf.get_config("output_type") == "generate_until" for leaf in self.tree["tasks"].values())
+
+
+def load_tasks(study: Study, tokenizer_folder: str, entries: list[str] | None = None) -> list[LoadedTask]:
+    tasks = {index: task for index, task in enumerate(study.tasks) if entries is None or task.name in entries}
+    needs_index = any(task.name != BUILTIN and not task.file for task in tasks.values())  # thousands of files
+    manager = TaskManager(
+        include_defaults=needs_index,
+        include_path=str(Path(study.task_dir).expanduser().resolve()) if study.task_dir else None,
+        metadata={"tokenizer": tokenizer_folder},
+    )
+    loaded = [_load(manager, task, study, study.place("tasks", index)) for index, task in tasks.items()]
+    names = [name for task in loaded for name in task.items]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise BadInputError(f"The task `{twice[0]}` is there twice, once through a group. Keep one.")
+    return loaded
+
+
+def _specs(manager: TaskManager, task: Task, place: str) -> list[Any]:
+    if task.file or task.name == BUILTIN:
+        return [own_data.task_config(task)] if task.file else builtin.task_configs()
+    if task.name in manager.all_tasks:
+        return [task.name]
+    if name := {known.lower(): known for known in manager.all_tasks}.get(task.name.lower()):
+        return [name]
+    nearest = suggest(task.name.lower(), [BUILTIN, *manager.all_tasks])
+    advice = nearest if nearest.startswith("Did") else f"List them with `{COMMAND} exec lm-eval ls tasks`."
+    raise BadInputError(f"{place}lm-eval has no task `{task.name}`. {advice}")
+
+
+def _load(manager: TaskManager, task: Task, study: Study, place: str) -> LoadedTask:
+    specs = _specs(manager, task, place)
+    try:
+        with contextlib.chdir(study.data_folder):
+            tree = manager.load(specs)
+    except ImportError as error:
+        raise BadInputError(f"The task `{task.name}` needs a library that is missing: {error}") from error
+    except Exception as error:
+        raise BadInputError(
+            f"The data of the task `{task.name}` cannot be loaded ({type(error).__name__}: {str(error)[:300]}). "
+            f"Fetch it with `{COMMAND} plan --download` while online, or point `data_dir` at a mirror."
+        ) from error
+    items = {}
+    for leaf_name, leaf in tree["tasks"].items():
+        if getattr(leaf, "UNSAFE_CODE", False):
+            raise BadInputError(f"The task `{leaf_name}` runs code that the model writes, which a study never does.")
+        available, limit = len(leaf.eval_docs), task.limit or study.limit
+        if task.file and (task.num_fewshot or 0) >= available:
+            raise BadInputError(f"{place}{task.file} has {available} rows, too few for examples. Lower `num_fewshot`.")
+        _configure(leaf, task, study.seed)
+        drawn = random.Random(f"{study.seed} {leaf_name}").sample(range(available), min(limit or available, available))
+        items[leaf_name] = sorted(drawn)
+    is_plain_text = task.name == BUILTIN or task.is_text
+    chat_template = study.chat_template and not is_plain_text if task.chat_template is None else task.chat_template
+    return LoadedTask(task.name, tree, items, chat_template)
+
+
+def _configure(leaf: Any, task: Task, seed: int) -> None:
+    shots = leaf.get_config("num_fewshot") if task.num_fewshot is None else task.num_fewshot
+    leaf.set_config(key="num_fewshot", value=shots or 0)
+    if task.max_gen_tokens and leaf.get_config("output_type") == "generate_until":
+        leaf.set_config(key="generation_kwargs", value={"max_gen_toks": task.max_gen_tokens}, update=True)
+    leaf.set_fewshot_seed(seed=seed)

@@ -1,0 +1,234 @@
+"""A run as tidy data frames."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from quantstudy.analysis import resources
+from quantstudy.analysis.accuracy import leading_metric, task_figures
+from quantstudy.analysis.intervals import Estimate, Interval
+from quantstudy.analysis.ratios import Comparison, decode_cost, prefill_cost
+from quantstudy.analysis.speed import rate_bracket, samples_frame, speed_metrics
+from quantstudy.config.study import Study
+from quantstudy.config.workloads import Workload
+from quantstudy.hardware import Machine
+from quantstudy.runs.folder import Run
+from quantstudy.runs.records import Block, Check, Failure, Metric, Outcome, Proof, TaskScore, VariantKey
+
+FIGURE_COLUMNS = ["scheme", "mode", "workload", "metric", "value", "low", "high", "unit", "basis"]
+VARIANT_COLUMNS = [
+    *["scheme", "mode", "status", "reason", "linear_layers", "quantized_layers", "kernel", "compiled", "weight_bytes"],
+    *["quantized_share", "bits_per_weight", "cudagraph_mode", "kv_cache_tokens", "peak_bytes", "devices"],
+    *["quantize_seconds", "startup_seconds", "compile_seconds", "remedy", "log"],
+]
+MODE_CHECK = "mode-check"  # its rows' `workload`
+
+_Row = tuple[str, Interval, str, str]  # a metric's name, interval, unit and basis
+
+
+class Results:
+    """What a run holds at the moment of opening. Needs neither the model nor torch."""
+
+    def __init__(self, run: Run | str | Path) -> None:
+        self.run = run if isinstance(run, Run) else Run(run)
+        self.plan = self.run.plan
+        self.study, self.machine = (
+            Study.model_validate(self.plan["study"]),
+            Machine.model_validate(self.plan["machine"]),
+        )
+        self.reference: str | None = self.plan["reference"]
+        self.groups, self.scores, self.quantized = self.run.groups(), self.run.scores(), self.run.quantized()
+        self.blocks = [block for group in self.groups for block in group.blocks]
+        self.searches = [search for group in self.groups for search in group.searches]
+        self.keys = [VariantKey(variant["scheme"], variant["mode"]) for variant in self.plan["variants"]]
+        self.schemes = list(dict.fromkeys(key.scheme for key in self.keys))
+        timed = {block.workload for block in self.blocks}
+        self.workloads = [Workload.model_validate(each) for each in self.plan["workloads"] if each["name"] in timed]
+        self._outcomes: dict[VariantKey, list[Outcome]] = defaultdict(list)
+        for outcome in (outcome for group in self.groups for outcome in group.outcomes):
+            self._outcomes[outcome.key].append(outcome)
+
+    def __repr__(self) -> str:
+        return f"Results({str(self.run.folder)!r})"
+
+    @property
+    def is_finished(self) -> bool:
+        return {group["number"] for group in self.plan["groups"]} <= {
+            group.number for group in self.groups if group.finished
+        }
+
+    @property
+    def memory_bandwidth(self) -> float | None:
+        """Bytes/s of one device, at its best."""
+        return max((group.memory_bandwidth for group in self.groups if group.memory_bandwidth), default=None)
+
+    @functools.cached_property
+    def measured(self) -> list[VariantKey]:
+        return [key for key, status in zip(self.keys, self.variants["status"], strict=True) if status == "measured"]
+
+    @property
+    def candidates(self) -> list[str]:
+        """The measured schemes that one could serve: all but the control."""
+        return list(dict.fromkeys(key.scheme for key in self.measured if not self.scheme(key.scheme)["is_control"]))
+
+    def scheme(self, name: str) -> dict[str, Any]:
+        return next(scheme for scheme in self.plan["schemes"] if scheme["name"] == name)
+
+    def devices(self, key: VariantKey) -> int:
+        """A CPU's server has the one machine, however many workers share it."""
+        return self.plan["variants"][self.keys.index(key)]["devices"] if self.machine.gpus else 1
+
+    def failure(self, key: VariantKey) -> Failure | None:
+        return next((outcome.failure for outcome in self._outcomes[key] if outcome.failure), None)
+
+    def proof(self, key: VariantKey) -> Proof | None:
+        return next((outcome.proof for outcome in self._outcomes[key] if outcome.proof), None)
+
+    def check(self, key: VariantKey) -> Check | None:
+        return next((outcome.check for outcome in self._outcomes[key] if outcome.check), None)
+
+    def blocks_of(self, workload: str, key: VariantKey | None = None) -> list[Block]:
+        return [block for block in self.blocks if block.workload == workload and key in (None, block.key)]
+
+    def reference_task(self, task: TaskScore) -> TaskScore | None:
+        """The reference's score on the very same items."""
+        scores = self.scores.get(self.reference or "")
+        return next(
+            (each for each in (scores.tasks if scores else []) if (each.task, each.items) == (task.task, task.items)),
+            None,
+        )
+
+    @functools.cached_property
+    def variants(self) -> pd.DataFrame:
+        """A row for each variant. Its status is `pending` until its group is done."""
+        rows = [self._variant_row(key, planned) for key, planned in zip(self.keys, self.plan["variants"], strict=True)]
+        counts = ["linear_layers", "quantized_layers", "weight_bytes", "kv_cache_tokens", "peak_bytes"]
+        return pd.DataFrame(rows, columns=VARIANT_COLUMNS).astype(
+            dict.fromkeys(counts, "Int64") | {"compiled": "boolean"}
+        )
+
+    @functools.cached_property
+    def figures(self) -> pd.DataFrame:
+        """A row for each measured figure, with its 95% interval."""
+        rows = [
+            (*key, name, metric, *interval, unit, basis) for key, name, (metric, interval, unit, basis) in self._rows()
+        ]
+        return pd.DataFrame(rows, columns=FIGURE_COLUMNS).astype(dict.fromkeys(["value", "low", "high"], float))
+
+    @functools.cached_property
+    def samples(self) -> pd.DataFrame:
+        """A row for each timed request."""
+        return samples_frame(self.blocks)
+
+    def pick(self, workload: str, metric: str) -> pd.DataFrame:
+        return self.figures[(self.figures["workload"] == workload) & (self.figures["metric"] == metric)]
+
+    def leading_metrics(self) -> list[tuple[TaskScore, Metric]]:
+        """One for each task of the reference or, if it has none, of any scheme. A group stands for its members."""
+        scores = self.scores.get(self.reference or "") or next(iter(self.scores.values()), None)
+        return [
+            (task, leading_metric(task))
+            for task in (scores.tasks if scores else [])
+            if task.metrics and not task.is_member
+        ]
+
+    def uncompiled(self, key: VariantKey) -> VariantKey | None:
+        """The mode that differs from this one in compiling alone, by what vLLM resolved."""
+        if not (proof := self.proof(key)) or not proof.compiled:
+            return None
+        proofs = {other: self.proof(other) for other in self.keys if other.scheme == key.scheme and other != key}
+        return next(
+            (other for other, its in proofs.items() if its and its.cudagraph_mode == proof.cudagraph_mode), None
+        )
+
+    def _compile_seconds(self, key: VariantKey) -> float | None:
+        return next(
+            (each.proof.compile_seconds for each in self._outcomes[key] if each.proof and each.proof.compile_seconds),
+            None,
+        )
+
+    def _variant_row(self, key: VariantKey, planned: dict[str, Any]) -> dict[str, Any]:
+        row = key._asdict() | {name: planned[name] for name in ("reason", "remedy", "devices")} | {"log": ""}
+        if planned["status"] == "skipped":
+            return row | {"status": "skipped"}
+        is_done = any(each.key == key for group in self.groups if group.finished for each in group.outcomes)
+        row["status"] = "measured" if is_done else "pending"
+        if failure := self.failure(key):
+            row |= {"status": "failed", "reason": failure.reason, "remedy": failure.remedy, "log": failure.log}
+        if proof := self.proof(key):
+            quantized = self.quantized.get(key.scheme)
+            row |= {
+                "linear_layers": len(proof.linears),
+                "quantized_layers": sum(layer.quantized for layer in proof.linears),
+                "kernel": proof.kernel,
+                "quantized_share": proof.quantized_share,
+                "bits_per_weight": 8 * proof.weight_bytes / proof.parameters,
+                "peak_bytes": max((each.peak_bytes for each in self._outcomes[key] if each.peak_bytes), default=None),
+                "quantize_seconds": quantized and quantized.seconds,
+                "startup_seconds": self._outcomes[key][0].startup_seconds,
+                "compile_seconds": self._compile_seconds(key),
+                **proof.model_dump(include={"compiled", "weight_bytes", "cudagraph_mode", "kv_cache_tokens"}),
+            }
+        return row
+
+    def _rows(self) -> Iterator[tuple[VariantKey, str, _Row]]:
+        for workload in self.workloads:
+            yield from ((key, workload.name, row) for key, row in self._speed_rows(workload))
+        slos = {each.name: each.slo for each in self.workloads}
+        for search in self.searches:
+            if slo := slos.get(search.workload):
+                bracket = rate_bracket(search, slo)
+                yield search.key, search.workload, ("max_request_rate", bracket, "requests/s", "bracket")
+        for scores in (self.scores[scheme] for scheme in self.schemes if scheme in self.scores):
+            for task in scores.tasks:
+                other = None if scores.scheme == self.reference else self.reference_task(task)
+                yield from ((scores.key, task.task, row) for row in task_figures(task, other))
+        for key in self.measured:
+            if (check := self.check(key)) and check.kl:
+                value, low, high = Estimate.of_mean(check.kl).interval()
+                yield key, MODE_CHECK, ("mode_kl", Interval(value, max(low, 0), high), "nats", "paired")
+
+    def _speed_rows(self, workload: Workload) -> Iterator[tuple[VariantKey, _Row]]:
+        blocks = self.blocks_of(workload.name)
+        comparisons = {"speedup": Comparison(blocks)}
+        if workload.is_single_user:
+            comparisons |= {
+                "prefill_speedup": Comparison(blocks, prefill_cost),
+                "decode_speedup": Comparison(blocks, decode_cost),
+            }
+        for key in self.keys:
+            if not (own := [block for block in blocks if block.key == key]):
+                continue
+            figures = {name: (interval, unit) for name, interval, unit in speed_metrics(own, workload.slo)}
+            throughput = figures["output_throughput"][0]
+            yield from ((key, (name, *figure, "")) for name, figure in figures.items())
+            yield from ((key, (*figure, "")) for figure in self._derived(key, workload, own, throughput))
+            for name, comparison in comparisons.items() if self.reference not in (None, key.scheme) else []:
+                if ratio := comparison.speedup(key, VariantKey(str(self.reference), key.mode)):
+                    yield key, (name, ratio.interval, "x", ratio.basis)
+            if (other := self.uncompiled(key)) and (ratio := comparisons["speedup"].speedup(key, other)):
+                yield key, ("compile_speedup", ratio.interval, "x", ratio.basis)
+                if (seconds := self._compile_seconds(key)) and not workload.rate:
+                    payback = resources.compile_payback_tokens(seconds, throughput.value, ratio.interval)
+                    yield key, ("compile_payback_tokens", payback, "tokens", ratio.basis)
+
+    def _derived(
+        self, key: VariantKey, workload: Workload, blocks: list[Block], throughput: Interval
+    ) -> Iterator[tuple[str, Interval, str]]:
+        if price := self.study.price_per_hour:
+            yield (
+                "cost_per_million_output_tokens",
+                resources.cost_per_million_tokens(throughput, price * self.devices(key)),
+                "price",
+            )
+        if workload.is_single_user and (proof := self.proof(key)):
+            scheme = self.scheme(key.scheme)
+            # In a pipeline one stage works at a time.
+            bandwidth = self.memory_bandwidth and self.memory_bandwidth * (
+                scheme["tensor_parallel"] if self.machine.gpus else 1
+            )
+            yield from resources.single_user_figures(blocks, proof, scheme, bandwidth)

@@ -1,0 +1,36 @@
+"""A JSON Schema of study files, for editors. It allows the short forms; `plan` remains the judge."""
+
+import json
+from typing import Any
+
+from quantstudy.config.study import Study
+
+_HAVE_SHORT_FORMS = ("Calibration", "SchemeEntry", "Task", "Budget")
+_CAN_BE_OFF = ("precision", "slo", "limit", "accuracy_budget", "tasks", "workloads")
+
+
+def study_schema() -> str:
+    schema = _loosen(Study.model_json_schema())
+    for section in [schema, *schema["$defs"].values()]:
+        section["additionalProperties"] = False
+    for name in _HAVE_SHORT_FORMS:
+        schema["$defs"][name]["type"] = ["object", "string", "number"]
+    for name in _CAN_BE_OFF:
+        schema["properties"][name] = {"anyOf": [schema["properties"][name], {"enum": [False, "off", None]}]}
+    del schema["$defs"]["Task"]["required"]  # its file can name it
+    schema["$defs"]["Budget"]["properties"]["recovery"]["anyOf"].append({"type": "string", "pattern": "%$"})
+    schema["properties"]["precision"]["anyOf"].append({"type": "string", "pattern": "%$"})
+    return json.dumps({"$schema": "https://json-schema.org/draft/2020-12/schema"} | schema, indent=1)
+
+
+def _loosen(node: Any) -> Any:
+    """One item stands for a list of it, and a variable's value can be a number."""
+    if isinstance(node, list):
+        return [_loosen(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    names = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
+    node = {names.get(key, key): _loosen(value) for key, value in node.items() if key != "title"}
+    if node.get("additionalProperties") == {"type": "string"}:
+        node["additionalProperties"] = {"type": ["string", "number", "boolean"]}
+    return {"anyOf": [node, node["items"]]} if node.get("type") == "array" else node

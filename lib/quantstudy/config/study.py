@@ -1,0 +1,187 @@
+"""A study's parameters and their defaults. docs/parameters.md explains each."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, PrivateAttr, field_validator, model_validator
+
+from quantstudy.config.fields import (
+    Count,
+    EngineArgs,
+    Environment,
+    Listed,
+    ListedOrNone,
+    Name,
+    Numeric,
+    OptionalCount,
+    OptionalFlag,
+    OptionalPositive,
+    OptionalText,
+    OrOff,
+    Parsed,
+    Positive,
+    Section,
+    Share,
+    Word,
+    normal_key,
+)
+from quantstudy.config.tasks import BUILTIN, Budget, Task
+from quantstudy.config.workloads import MAX_WORKLOADS, Slo, Workload, WorkloadEntry
+
+BASELINE = "baseline"
+CONTROL = "control"
+MODES = ("eager", "graphs", "compiled")
+MAX_SCHEMES = 200
+
+Mode = Annotated[Literal["eager", "graphs", "compiled"], Word]
+Modes = Annotated[Annotated[list[Mode], Field(min_length=1)] | None, ListedOrNone]
+
+
+class Calibration(Section):
+    source: str = BUILTIN
+    samples: Count = 64
+    length: Count = 512
+    subset: OptionalText = None
+    split: str = "train"
+    column: OptionalText = None
+
+    @classmethod
+    def from_text(cls, text: str) -> dict[str, str]:
+        return {"source": text}
+
+
+class SchemeEntry(Section):
+    """One line of `schemes`, as the user wrote it."""
+
+    name: Name | None = None
+    scheme: Annotated[str | None, Word] = None
+    checkpoint: OptionalText = None
+    revision: OptionalText = None
+    torchao_config: Annotated[dict[str, Any] | str | None, Parsed] = None
+    recipe: OptionalText = None
+    group_size: OptionalCount = None
+    ignore: Annotated[list[str], Listed] = []
+    calibration: Annotated[Calibration | None, Parsed] = None
+    load: Annotated[Literal["checkpoint", "on-the-fly"] | None, Word] = None
+    kv_cache_dtype: OptionalText = None
+    modes: Modes = None
+    tensor_parallel: OptionalCount = None
+    pipeline_parallel: OptionalCount = None
+    engine_args: EngineArgs = {}
+    env: Environment = {}
+
+    @classmethod
+    def from_text(cls, text: str) -> dict[str, str]:
+        return {"scheme": text}
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        given = [key for key in ("scheme", "checkpoint", "torchao_config", "recipe") if getattr(self, key)]
+        if len(given) > 1:
+            raise ValueError(f"`{given[0]}` and `{given[1]}` each say what to serve; keep one")
+        if not (given or self.name or self.kv_cache_dtype):
+            raise ValueError("needs one of `scheme`, `checkpoint`, `torchao_config`, `recipe` or `kv_cache_dtype`")
+        return self
+
+
+class Study(Section):
+    name: Annotated[Name | None, Parsed] = None
+    model: Annotated[str, Field(min_length=1)]
+    revision: OptionalText = None
+    schemes: Annotated[Annotated[list[SchemeEntry], Field(max_length=MAX_SCHEMES)] | None, ListedOrNone] = None
+    reference: str = BASELINE
+    modes: Modes = None
+    dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], Word] = "auto"
+    calibration: Calibration = Calibration()
+    workloads: Annotated[list[WorkloadEntry], Listed] = [
+        WorkloadEntry(name="latency", input_tokens=[128], concurrency=[1]),
+        WorkloadEntry(name="throughput", input_tokens=[128], concurrency=[8]),
+    ]
+    rounds: Annotated[Count, Field(ge=2)] = 10  # an interval needs two
+    precision: Annotated[Annotated[float, Field(gt=0, lt=1)] | None, Share] = 0.03
+    timing_seconds: Positive = 60
+    restarts: Annotated[int, Field(ge=0, le=50), Numeric] = 0
+    control: bool = False
+    slo: Annotated[Slo | None, OrOff] = None
+    profile: bool = False
+    price_per_hour: OptionalPositive = None
+    tasks: Annotated[list[Task], Listed] = [Task(name=BUILTIN)]
+    limit: Annotated[Count | None, OrOff] = 200
+    chat_template: bool = False
+    add_bos: OptionalFlag = None
+    context_length: Annotated[Annotated[Count, Field(ge=16)] | None, Parsed] = None
+    divergence_tokens: Annotated[int, Field(ge=0), Numeric] = 16384
+    accuracy_budget: Annotated[Budget | None, OrOff] = Budget(recovery=99)
+    data_dir: OptionalText = None
+    task_dir: OptionalText = None
+    devices: Annotated[list[Annotated[int, Field(ge=0), Numeric]] | None, ListedOrNone] = None
+    tensor_parallel: Count = 1
+    pipeline_parallel: Count = 1
+    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1), Share] = 0.9
+    memory_gb: OptionalPositive = None
+    engine_args: EngineArgs = {}
+    env: Environment = {}
+    trust_remote_code: bool = False
+    start_timeout: Count = 1800
+    executor: Annotated[Literal["local", "ray"], Word] = "local"
+    ray_address: OptionalText = None
+    seed: Annotated[int, Field(ge=0, lt=2**32), Numeric] = 0
+    output_dir: Annotated[str, Field(min_length=1)] = "runs"
+
+    _places: dict[tuple[str | int, ...], str] = PrivateAttr(default_factory=dict)
+
+    @field_validator("name")
+    @classmethod
+    def _is_one_folder(cls, name: str | None) -> str | None:
+        if name and (name.startswith(".") or re.search(r"[/\\]", name)):
+            raise ValueError("is a folder's name, so it takes no slash or leading dot; `output_dir` says where it goes")
+        return name
+
+    @model_validator(mode="after")
+    def _asks_something_once(self) -> Self:
+        if not self.workloads and not self.tasks:
+            raise ValueError("with no workloads and no tasks there is nothing to measure; add one")
+        if len(self.swept) > MAX_WORKLOADS:
+            raise ValueError(f"the study has {len(self.swept)} workloads, and the limit is {MAX_WORKLOADS}; split it")
+        if self.ray_address and self.executor != "ray":
+            raise ValueError("`ray_address` has no effect without `executor: ray`; add that")
+        if self.executor == "ray" and self.devices:
+            raise ValueError("Ray hands out the GPUs, so `devices` cannot choose them; remove it")
+        if not self.tasks and self.accuracy_budget and self.accuracy_budget.fail_on != "never":
+            raise ValueError("with no tasks, `fail_on` has nothing to judge; add a task")
+        names = [item.name for item in self.swept] + [item.name for item in self.tasks]
+        for kind, twice in [("workload or task", repeated(names)), ("device", repeated(self.devices or []))]:
+            if twice:
+                raise ValueError(f"the {kind} `{twice[0]}` is there twice; remove or rename one")
+        return self
+
+    @property
+    def swept(self) -> list[Workload]:
+        """Every workload, with lists spelt out."""
+        return [workload for entry in self.workloads for workload in entry.sweep(self.slo)]
+
+    @property
+    def run_folder(self) -> Path:
+        name = self.name or Path(self.model).expanduser().resolve().name.lstrip(".")
+        return Path(self.output_dir).expanduser().resolve() / name
+
+    @property
+    def data_folder(self) -> Path:
+        """Where lm-eval runs: the `datasets` library takes a relative folder named like a hub id before the hub."""
+        return Path(self.data_dir or ".").expanduser().resolve()
+
+    def place(self, *path: str | int) -> str:
+        """`file, line N: ` for a value that came from a file, to start an error message with."""
+        return place_in(self._places, path)
+
+
+def place_in(places: dict[tuple[str | int, ...], str], path: tuple[str | int, ...]) -> str:
+    path = tuple(part if isinstance(part, int) else normal_key(part) for part in path)
+    return next((f"{places[path[:end]]}: " for end in range(len(path), -1, -1) if path[:end] in places), "")
+
+
+def repeated(items: Iterable[object]) -> list[object]:
+    return [item for item, count in Counter(items).items() if count > 1]

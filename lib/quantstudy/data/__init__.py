@@ -1,0 +1,1 @@
+"""Text and questions: the built-in ones and the user's files."""

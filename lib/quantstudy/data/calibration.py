@@ -1,0 +1,79 @@
+"""Calibration text: built in, from a local file, or from a data set on the hub."""
+
+import json
+import random
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from quantstudy.cache import cache_folder
+from quantstudy.config.study import Calibration
+from quantstudy.config.tasks import BUILTIN
+from quantstudy.data.builtin_text import calibration_paragraphs
+from quantstudy.data.documents import Document, document_in, read_documents
+from quantstudy.errors import BadInputError
+from quantstudy.files import digest, write_atomically
+
+_CHARACTERS_PER_TOKEN = 8  # twice what is usual, so that enough is fetched for any tokenizer
+
+
+def is_on_hub(calibration: Calibration) -> bool:
+    source = calibration.source
+    looks_local = source.startswith((".", "/", "~")) or source.lower().endswith((".txt", ".jsonl", ".json", ".md"))
+    return not (source.lower() == BUILTIN or looks_local or Path(source).is_file())
+
+
+def calibration_revision(calibration: Calibration) -> str:
+    """Reads local text, which finds a bad file before any work."""
+    return calibration.source if is_on_hub(calibration) else digest(_documents(calibration))
+
+
+def calibration_samples(calibration: Calibration, tokenizer: Any, seed: int) -> list[list[int]]:
+    """Documents in a seeded order, joined and cut into samples of equal length."""
+    documents = _documents(calibration)
+    random.Random(seed).shuffle(documents)
+    length, wanted = calibration.length, calibration.samples * calibration.length
+    tokens: list[int] = []
+    for document in documents:
+        text = document if isinstance(document, str) else tokenizer.apply_chat_template(document, tokenize=False)
+        tokens += tokenizer.encode(f"{text}\n\n", add_special_tokens=False)
+        if len(tokens) >= wanted:
+            return [tokens[start : start + length] for start in range(0, wanted, length)]
+    raise BadInputError(
+        f"The calibration text ({calibration.source}) has {len(tokens):,} tokens, and {calibration.samples} samples "
+        f"of {length} need {wanted:,}. Lower `samples` or `length`, or name a longer `source`."
+    )
+
+
+def _documents(calibration: Calibration) -> list[Document]:
+    if calibration.source.lower() == BUILTIN:
+        return list(calibration_paragraphs())
+    path = _fetch(calibration) if is_on_hub(calibration) else Path(calibration.source).expanduser()
+    return read_documents(path, None if is_on_hub(calibration) else calibration.column)
+
+
+def _fetch(calibration: Calibration) -> Path:
+    """Streams no more of a data set than calibrating needs, and keeps that for machines that are offline."""
+    path = cache_folder() / "calibration" / f"{digest(calibration.model_dump())}.jsonl"
+    if not path.exists():
+        from datasets import load_dataset
+
+        try:
+            rows = load_dataset(calibration.source, calibration.subset, split=calibration.split, streaming=True)
+            lines = list(_enough_rows(rows.shuffle(seed=0, buffer_size=10_000), calibration))
+        except (OSError, ValueError) as error:
+            raise BadInputError(
+                f"The calibration data set {calibration.source} cannot be loaded ({error}). "
+                "Check its name, `subset` and `split`, or name a local file."
+            ) from None
+        write_atomically(path, "\n".join(lines))
+    return path
+
+
+def _enough_rows(rows: Iterable[Any], calibration: Calibration) -> Iterator[str]:
+    missing = calibration.samples * calibration.length * _CHARACTERS_PER_TOKEN
+    for row in rows:
+        line = json.dumps({"text": document_in(row, calibration.column, calibration.source)})
+        yield line
+        if (missing := missing - len(line)) <= 0:
+            return

@@ -1,0 +1,1 @@
+"""From a process's log to the cause of its failure."""

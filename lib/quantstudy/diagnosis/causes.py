@@ -1,0 +1,203 @@
+"""From a log to one real exception, what it means and what to do. docs/troubleshooting.md lists the same causes."""
+
+import re
+import signal
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from quantstudy.diagnosis.tracebacks import real_exceptions, strip_prefix
+from quantstudy.paths import COMMAND
+from quantstudy.runs.records import Failure, VariantKey
+
+_LOG_TAIL_BYTES = 4_000_000
+
+
+class Cause(NamedTuple):
+    pattern: str
+    meaning: str
+    remedy: str
+
+
+# The first that matches wins, so a specific cause stands before a general one.
+CAUSES = [
+    Cause(
+        r"InvalidCxxCompiler|No working C\+\+ compiler|Failed to find C compiler",
+        "torch.compile found no C++ compiler.",
+        "Install g++ or point CXX at one; the eager mode needs none.",
+    ),
+    Cause(
+        r"CppCompileError",
+        "The C++ compiler rejected the code that torch.compile wrote.",
+        "Use the pinned environment's compiler (unset CXX), or leave out the compiled mode.",
+    ),
+    Cause(
+        r"CUDA out of memory|OutOfMemoryError",
+        "The GPU ran out of memory.",
+        "Lower `gpu_memory_utilization` or the concurrency, raise `tensor_parallel`, or use `load: checkpoint`.",
+    ),
+    Cause(
+        r"Free memory on device",
+        "Another process holds memory on this GPU.",
+        "End it (see nvidia-smi), choose other `devices`, or lower `gpu_memory_utilization`.",
+    ),
+    Cause(
+        r"larger than the available KV cache|No available memory for the cache blocks|KV cache is needed",
+        "The KV cache is too small for one request of the full context length.",
+        "Shorten the workloads or `context_length`, or raise `kv_cache_memory_bytes` in `engine_args` on a CPU, "
+        "`gpu_memory_utilization` or `tensor_parallel` on a GPU.",
+    ),
+    Cause(
+        r"Available memory on node|can't allocate memory|Cannot allocate memory|MemoryError|bad_alloc",
+        "The machine ran out of memory.",
+        "Close other programs, or set `memory_gb` lower so that fewer servers run at once.",
+    ),
+    Cause(
+        r"SafetensorError|deserializing header|PytorchStreamReader failed|UnpicklingError",
+        "A weights file is truncated or damaged.",
+        "Delete it and download or copy it again.",
+    ),
+    Cause(r"No space left on device", "The disk is full.", "Free some space, or move QUANTSTUDY_CACHE."),
+    Cause(
+        r"aot_compile is not supported by the current configuration",
+        "Dynamo is switched off, as by TORCHDYNAMO_DISABLE, so vLLM cannot compile.",
+        "Unset the variable, or give this entry `modes: [eager]`.",
+    ),
+    Cause(
+        r"needs to be greater than 16",
+        "PyTorch's int8 matmul for GPUs refuses small batches.",
+        "Use w8a8, whose kernels take any batch.",
+    ),
+    Cause(
+        r"nvcc: not found|Could not find nvcc",
+        "A kernel has to be built, and there is no CUDA toolkit.",
+        f"Install the CUDA toolkit, or run `{COMMAND} exec vllm download-kernels`.",
+    ),
+    Cause(
+        r"torch\._dynamo\.exc|torch\._inductor\.exc|BackendCompilerFailed|ConstraintViolationError",
+        "torch.compile (Dynamo or Inductor) cannot compile this model.",
+        "Serve it without compiling, or choose a scheme whose layers compile.",
+    ),
+    Cause(
+        r"does not match the quantization method",
+        "`--quantization` disagrees with the checkpoint's own config.",
+        "Remove `quantization` from `engine_args`; vLLM reads it from the checkpoint.",
+    ),
+    Cause(
+        r"Failed to find a kernel|No .{0,40}MoE backend|not supported for the current GPU|no kernel image"
+        r"|currently not supported in|Could not run '.*' with arguments from the",
+        "vLLM has no kernel for this scheme on this device.",
+        "Choose another scheme or group size; docs/schemes.md says what runs where.",
+    ),
+    Cause(
+        r"not aligned with the quantized weight shape|not divisible by|must be divisible by",
+        "A layer's width does not divide by the group size or the number of devices.",
+        "Use a smaller group size, or `pipeline_parallel` in place of `tensor_parallel`.",
+    ),
+    Cause(
+        r"greater than the derived max_model_len",
+        "The study needs a longer context than the model has.",
+        "Shorten the workloads or `context_length`.",
+    ),
+    Cause(
+        r"trust_remote_code",
+        "The model needs to run code from its repository.",
+        "Read that code, then set `trust_remote_code: true`.",
+    ),
+    Cause(
+        r"architectures? .* (are|is) not supported|does not recognize this architecture",
+        "This version of vLLM or transformers does not know the model's architecture.",
+        "Choose another model, or use a newer vLLM (docs/setup.md).",
+    ),
+    Cause(
+        r"'_OpNamespace' '_\w+' object has no attribute",
+        "This build of vLLM lacks the kernel that it chose for this device.",
+        "Choose another scheme, or a processor with AVX-512; docs/schemes.md says what runs where.",
+    ),
+    Cause(
+        r"ModuleNotFoundError|ImportError|PackageNotFoundError",
+        "A library is missing or does not suit the others.",
+        "Install the one named, or use the pinned environment (docs/setup.md).",
+    ),
+    Cause(
+        r"vllm( serve)?: error:|main\.py( serve)?: error:",
+        "vLLM refused its command line.",
+        f"Check `engine_args` against `{COMMAND} exec vllm serve --help=all`.",
+    ),
+    Cause(
+        r"driver on your system is too old|CUDA driver version is insufficient",
+        "The NVIDIA driver is older than this build of vLLM needs.",
+        "Update the driver, or use a vLLM built for it (docs/setup.md).",
+    ),
+    Cause(
+        r"NCCL error|DistBackendError",
+        "The GPUs cannot talk to each other.",
+        "In a container, enlarge /dev/shm; for details, put NCCL_DEBUG: INFO in `env`.",
+    ),
+    Cause(
+        r"SIGILL",
+        "This build of vLLM uses an instruction that the processor lacks.",
+        "Use a build for this processor (docs/setup.md).",
+    ),
+    Cause(
+        r"SIGSEGV|SIGABRT|SIGBUS|Segfault encountered",
+        "Native code crashed.",
+        "Read the end of the log; another dtype, group size or mode may avoid that kernel.",
+    ),
+    Cause(
+        r"SIGKILL|SIGTERM|died unexpectedly|EngineDeadError|Engine core initialization failed",
+        "The engine's process was killed, most often by the system for lack of memory.",
+        "Check `dmesg` for the out-of-memory killer; if it was that, set `memory_gb` lower or free some memory.",
+    ),
+]
+_UNKNOWN = Cause("", "The cause is not one that quantstudy knows.", "Read the log around this error.")
+_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
+_LAST_WORDS = re.compile(r"^.*(?:: error: |Segfault encountered|died unexpectedly).*$", re.MULTILINE)
+
+
+def read_log(log: Path) -> str:
+    try:
+        with log.open("rb") as file:
+            file.seek(max(0, log.stat().st_size - _LOG_TAIL_BYTES))
+            return file.read().decode(errors="replace")
+    except OSError:
+        return ""
+
+
+def diagnose(stage: Any, log: Path, symptom: str = "", exit_status: int | None = None) -> Failure:
+    """`symptom` is what the caller saw. It is the last resort, as the cause usually lies in another process."""
+    text = read_log(log)
+    last_words = [strip_prefix(line) for line in _LAST_WORDS.findall(text)]
+    echo = re.findall(r"\S*(?:EngineDeadError|RuntimeError: Engine core initialization failed).*", text)
+    error = next(iter([*real_exceptions(text), *last_words, *echo, *_describe_exit(exit_status), symptom]))
+    cause = next((cause for cause in CAUSES if re.search(cause.pattern, error)), _UNKNOWN)
+    return Failure(
+        stage=stage, error=_TOKEN.sub("hf_…", error), meaning=cause.meaning, remedy=cause.remedy, log=str(log)
+    )
+
+
+def diagnose_hang(log: Path, log_before_stacks: str, seconds: float) -> Failure:
+    lines = [strip_prefix(line).strip() for line in log_before_stacks.splitlines()]
+    where = f'Its last words were "{next(filter(None, reversed(lines)), "")[:200]}"'
+    frames = re.findall(r'Stack \(most recent call first\):\s+File "(.*)", line (\d+) in (\S+)', read_log(log))
+    if frames:
+        where += "; it stood in " + ", ".join(f"{name} ({Path(file).name}:{line})" for file, line, name in frames)
+    return Failure(
+        stage="starting",
+        error=f"no answer after {seconds:.0f} s. {where}.",
+        meaning="The start timed out.",
+        remedy="If it was still loading or compiling, raise `start_timeout`. The log ends with each process's stack.",
+        log=str(log),
+    )
+
+
+def _describe_exit(status: int | None) -> list[str]:
+    if not status:
+        return []
+    return [f"the process was ended by {signal.Signals(-status).name}" if status < 0 else f"exit status {status}"]
+
+
+def describe_failure(key: VariantKey | str, failure: Failure) -> str:
+    return (
+        f"{key} failed while {failure.stage}. {failure.meaning}\n"
+        f"    Error:  {failure.error}\n    Remedy: {failure.remedy}\n    Log:    {failure.log}"
+    )

@@ -1,1 +1,0 @@
-"""The steps behind the notebooks, and papermill to run them."""

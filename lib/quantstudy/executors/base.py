@@ -1,0 +1,91 @@
+"""What study.ipynb asks of an executor."""
+
+import time
+from abc import ABC, abstractmethod
+from typing import Self
+
+from quantstudy.cache import cache_folder, free_disk_bytes
+from quantstudy.errors import DiskFullError, ExplainedError
+from quantstudy.executors.progress import Progress
+from quantstudy.planning.planner import Plan
+from quantstudy.planning.scheduler import Group
+from quantstudy.report.render import render_report
+from quantstudy.runs.folder import Run, release
+from quantstudy.runs.locks import release_devices
+from quantstudy.schemes.scheme import Scheme
+from quantstudy.units import MB
+
+_LEAST_DISK_BYTES = MB
+_FRESH_SECONDS = 30
+
+
+class Executor(ABC):
+    """Runs the stages' notebooks, a group at a time. It is a context manager, and no server outlives its block."""
+
+    def __init__(self, run: Run, plan: Plan) -> None:
+        self.run = run
+        self.plan = plan
+        self._progress = Progress(run, plan)
+        self._reported_at = 0.0
+
+    @abstractmethod
+    def quantize(self, group: Group) -> None:
+        """Returns when quantize.ipynb has run for each of the group's schemes."""
+
+    @abstractmethod
+    def measure(self, group: Group) -> None:
+        """Returns when measure.ipynb has run for the group, and its records are in the run."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Ends every process that it started."""
+
+    def report(self, group: Group) -> None:
+        """Rewrites the report, unless this is the last group or the last report is very fresh."""
+        is_first = group == self.plan.groups[0]
+        is_fresh = time.monotonic() - self._reported_at <= _FRESH_SECONDS
+        if group == self.plan.groups[-1] or (is_fresh and not is_first):
+            return
+        self._progress.show((group.number, "reporting"), "writing the report")
+        try:
+            render_report(self.run)
+        except ExplainedError as error:
+            print(error, flush=True)  # a mistake in a report's cell is no reason to stop measuring
+        else:
+            if is_first:
+                print(f"A first report is ready: {self.run.report}", flush=True)
+        self._reported_at = time.monotonic()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+        release_devices()
+        release(self.run.folder)
+
+
+def unprepared_schemes(run: Run, plan: Plan, group: Group) -> list[Scheme]:
+    """The group's schemes that quantize.ipynb has not seen, or whose checkpoint has left the cache since."""
+    records = run.quantized()
+
+    def is_unprepared(scheme: Scheme) -> bool:
+        record = records.get(scheme.name)
+        return record is None or (scheme.needs_quantizing and not record.failure)
+
+    schemes = [plan.scheme(name) for name in group.schemes]
+    return [scheme for scheme in schemes if scheme.recipe and is_unprepared(scheme)]
+
+
+def announce_failures(run: Run, group: Group) -> None:
+    result = run.group(group.number)
+    for outcome in result.outcomes if result else []:
+        if outcome.failure:
+            print(f"{outcome.key} failed. {outcome.failure.meaning}", flush=True)
+
+
+def require_room(run: Run) -> None:
+    """Stops the study on a full disk, where every later variant would fail too, each in its own strange way."""
+    for folder in (run.folder, cache_folder()):
+        if free_disk_bytes(folder) < _LEAST_DISK_BYTES:
+            raise DiskFullError(folder)

@@ -1,0 +1,126 @@
+"""The steps of study.ipynb: it runs the other notebooks, and owns the servers between them."""
+
+import contextlib
+import time
+from collections.abc import Container
+
+from quantstudy.diagnosis.causes import diagnose
+from quantstudy.executors.base import Executor, announce_failures, require_room, unprepared_schemes
+from quantstudy.notebooks.runner import start_stage
+from quantstudy.planning import memory
+from quantstudy.planning.planner import Plan
+from quantstudy.planning.scheduler import Group
+from quantstudy.processes.child import Child, ChildFailedError
+from quantstudy.runs.folder import Run
+from quantstudy.runs.locks import reserve_devices
+from quantstudy.runs.records import GroupResult, Outcome, Quantized
+from quantstudy.schemes.llm_compressor import share_calibrated
+from quantstudy.serving.launcher import ADDRESS_VARIABLE, Launcher
+from quantstudy.stages.measure import cannot_start, start_server
+from quantstudy.units import MB
+
+_NOTEBOOK_BYTES = 400 * MB  # papermill and a kernel
+
+
+def start_quantizing(run: Run, scheme: str) -> Child:
+    return start_stage(run, "quantize", f"quantize-{scheme}", {"study": str(run.folder), "scheme": scheme})
+
+
+def collect_quantized(run: Run, scheme: str, notebook: Child) -> None:
+    try:
+        notebook.wait()
+    except ChildFailedError as error:
+        require_room(run)
+        if not ((stored := run.quantized().get(scheme)) and stored.failure):
+            run.save(Quantized(scheme=scheme, failure=diagnose("quantizing", error.log, "", error.status)))
+
+
+class LocalExecutor(Executor):
+    def __init__(self, run: Run, plan: Plan) -> None:
+        super().__init__(run, plan)
+        self._launcher_if_started: Launcher | None = None
+
+    @property
+    def _launcher(self) -> Launcher:
+        if not self._launcher_if_started:
+            if self.plan.study.executor == "local":  # on a cluster, Ray has reserved them
+                reserve_devices(self.plan.machine, self.run.folder)
+            self._launcher_if_started = Launcher(self.plan.machine, self.run.log("launcher"))
+        return self._launcher_if_started
+
+    def quantize(self, group: Group) -> None:
+        """Runs quantize.ipynb for the group's new schemes.
+
+        On a CPU with memory to spare they run side by side, and servers that need no new checkpoint start meanwhile.
+        """
+        require_room(self.run)
+        plan, step, launcher = self.plan, (group.number, "quantizing"), self._launcher
+        schemes = unprepared_schemes(self.run, plan, group)
+        heavy = [scheme.name for scheme in schemes if scheme.needs_quantizing]
+        calibrated = [name for name in heavy if plan.scheme(name).calibration]
+        text = f"quantizing {', '.join(heavy)}" if heavy else f"preparing {', '.join(dict(group.variants))}"
+        self._progress.show(step, text)
+
+        hopeless = cannot_start(self.run)
+        early = [key for key in group.variants if key not in hopeless and not plan.scheme(key.scheme).needs_quantizing]
+        serving = sum(memory.cpu_server_bytes(plan.scheme(key.scheme), key.mode, plan.study) for key in early)
+        largest = max([_NOTEBOOK_BYTES, *map(memory.quantizer_bytes, schemes)])
+        room = 0 if plan.machine.gpus else (memory.usable_bytes(plan.study, plan.machine) - serving) // largest
+        unstarted = early if room > 0 else []
+
+        # The slowest go first, so that the others fit in beside them.
+        waiting = sorted(schemes, key=lambda scheme: (not scheme.calibration, not scheme.needs_quantizing))
+        with contextlib.ExitStack() as stack:
+            running: dict[str, Child] = {}
+            while waiting or running:
+                while waiting and len(running) < max(1, min(room, plan.machine.cores)):
+                    name = waiting.pop(0).name
+                    running[name] = stack.enter_context(start_quantizing(self.run, name))
+                while unstarted:  # after the first notebooks have begun, as the launcher may still be importing
+                    start_server(launcher, self.run, plan, unstarted.pop(0), group.number)
+                for name in [name for name, child in running.items() if not child.is_running]:
+                    collect_quantized(self.run, name, running.pop(name))
+                self._progress.show(step, text, self._share_calibrated(calibrated, running))
+                time.sleep(0.2)
+
+    def measure(self, group: Group) -> None:
+        self._progress.forget_announcement()
+        try:
+            start_stage(
+                self.run,
+                "measure",
+                f"measure-{group.number}",
+                {"study": str(self.run.folder), "group": group.number},
+                {ADDRESS_VARIABLE: self._launcher.address},
+            ).wait(lambda: self._progress.follow(group.number))
+        except ChildFailedError as error:
+            self._record_crash(group, error)
+        outcomes = next(result for result in self.run.groups() if result.number == group.number).outcomes
+        staying = [each.key for each in outcomes if not each.failure and each.key in self.plan.staying_up(group)]
+        self._launcher.stop([str(key) for key in group.variants if key not in staying])
+        announce_failures(self.run, group)
+
+    def close(self) -> None:
+        if self._launcher_if_started:
+            self._launcher_if_started.close()
+
+    def _share_calibrated(self, names: list[str], running: Container[str]) -> float | None:
+        """Calibrating takes far longer than the rest of quantizing, so it stands for the whole."""
+        shares = [
+            share_calibrated(self.run.log(f"quantize-{name}"))
+            if name in running
+            else float(not self.plan.scheme(name).needs_quantizing)
+            for name in names
+        ]
+        return sum(shares) / len(shares) if any(shares) else None
+
+    def _record_crash(self, group: Group, error: ChildFailedError) -> None:
+        """The notebook itself died. What it had stored is kept."""
+        require_room(self.run)
+        failure = diagnose("measuring", error.log, exit_status=error.status)
+        stored = next((result for result in self.run.groups() if result.number == group.number), None)
+        result = stored or GroupResult(number=group.number, repeat=group.repeat, outcomes=[])
+        result.outcomes = result.outcomes or [Outcome(scheme=key.scheme, mode=key.mode) for key in group.variants]
+        for outcome in result.outcomes:
+            outcome.failure = outcome.failure or failure
+        self.run.save(result.model_copy(update={"finished": True}))

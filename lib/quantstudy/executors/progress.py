@@ -1,0 +1,42 @@
+"""Showing where a study stands. A stage's notebook announces its step in a file, which the study reads."""
+
+import contextlib
+import json
+import time
+
+from quantstudy.executors.forecast import Forecast, Step, guess_seconds
+from quantstudy.planning.planner import Plan
+from quantstudy.runs.folder import Run
+from quantstudy.stages.status import status_file
+from quantstudy.units import format_clock
+
+_QUIET_SECONDS = 45  # after which a step that has not changed is shown again
+
+
+class Progress:
+    def __init__(self, run: Run, plan: Plan) -> None:
+        self._run, self._forecast = run, Forecast(guess_seconds(plan))
+        self._last_group = max((group.number for group in plan.groups), default=0)
+        self._began = self._shown_at = time.monotonic()
+        self._text = ""
+
+    def show(self, step: Step, text: str, share_done: float | None = None) -> None:
+        now = time.monotonic()
+        if text == self._text and now - self._shown_at < _QUIET_SECONDS:
+            self._forecast.note(step, now, share_done)
+            return
+        spent, left = now - self._began, self._forecast.seconds_left(step, now, share_done)
+        self._text, self._shown_at = text, now
+        print(
+            f"[{format_clock(spent):>5} {spent / (spent + left):4.0%}, about {max(1, round(left / 60))} min left] "
+            f"group {step[0]} of {self._last_group}: {text}",
+            flush=True,
+        )
+
+    def follow(self, group: int) -> None:
+        with contextlib.suppress(OSError, ValueError):  # not written yet, or being written
+            step, share_done, text = json.loads(status_file(self._run).read_text())
+            self.show((group, step), text, share_done)
+
+    def forget_announcement(self) -> None:
+        status_file(self._run).unlink(missing_ok=True)

@@ -1,0 +1,100 @@
+"""What a node does: the same notebooks as on one machine, in a scratch run whose new files it posts back."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ray
+
+from quantstudy.cache import cache_folder
+from quantstudy.executors.local import LocalExecutor, collect_quantized, start_quantizing
+from quantstudy.executors.ray.transfer import FileSet, send_folder, with_files_moved
+from quantstudy.files import files_under, write_atomically
+from quantstudy.hardware import detect_machine
+from quantstudy.planning.planner import Plan
+from quantstudy.runs.folder import MANIFEST, Run
+from quantstudy.speed.turns import NODE_VARIABLE
+from quantstudy.versions import provenance
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    plan: Plan  # with this task's groups alone
+    cache: Path
+    home: str  # the node of the study's own machine
+    file_server: Any
+    inputs: dict[str, FileSet]  # by the path that the user wrote
+    models: dict[Path, FileSet]
+    checkpoints: dict[str, FileSet]  # by scheme
+    known: dict[str, bytes]  # what the run holds already
+
+
+class JobUpdate(NamedTuple):
+    node: str
+    folder: str  # where its files were written
+    group: int | None
+    files: dict[str, bytes]
+
+
+def quantize(order: JobSpec, name: str) -> None:
+    with _ScratchRun.open(order) as scratch_run:
+        collect_quantized(scratch_run.run, name, start_quantizing(scratch_run.run, name))
+        folder = scratch_run.plan.scheme(name).folder
+        if folder.exists() and scratch_run.node != order.home:
+            send_folder(order.file_server, folder, order.cache / folder.relative_to(cache_folder()))
+        scratch_run.post(None)
+
+
+def measure(order: JobSpec) -> None:
+    with _ScratchRun.open(order) as scratch_run, LocalExecutor(scratch_run.run, scratch_run.plan) as executor:
+        for group in scratch_run.plan.groups:
+            executor.quantize(group)
+            executor.measure(group)
+            scratch_run.post(group.number)
+
+
+class _ScratchRun:
+    def __init__(self, order: JobSpec, folder: Path) -> None:
+        self._order, self.node = order, ray.get_runtime_context().get_node_id()
+        os.environ[NODE_VARIABLE] = self.node
+        if self.node == order.home:
+            os.environ["QUANTSTUDY_CACHE"] = str(order.cache)
+        plan = with_files_moved(order.plan, lambda path: str(self._fetch(order.inputs[path])))
+        for scheme in plan.schemes:
+            if file_set := order.models.get(scheme.source.folder):
+                scheme.source.folder = self._fetch(file_set)
+        for name, file_set in order.checkpoints.items():
+            file_set.fetch(order.file_server, plan.scheme(name).folder)
+        plan.study = plan.study.model_copy(update={"output_dir": str(folder.parent), "name": folder.name})
+        gpus = detect_machine().gpus if plan.machine.gpus else []  # those that Ray reserved
+        self.plan = plan.with_commands_for(plan.machine.model_copy(update={"gpus": gpus}))
+        for name, content in order.known.items():
+            write_atomically((cache_folder() if name.startswith("prompts/") else folder) / name, content)
+        self.run = Run.create(folder, self.plan.model_dump(mode="json"), provenance())
+        self._posted = self._dates()
+
+    @classmethod
+    @contextlib.contextmanager
+    def open(cls, order: JobSpec) -> Iterator["_ScratchRun"]:
+        with tempfile.TemporaryDirectory(prefix="quantstudy-") as scratch:
+            yield cls(order, Path(scratch).resolve() / "run")
+
+    def post(self, group: int | None) -> None:
+        """What has changed since the last update."""
+        dates, folder = self._dates(), self.run.folder
+        files = {name: (folder / name).read_bytes() for name in dates if self._posted.get(name) != dates[name]}
+        ray.get(self._order.file_server.post.remote(JobUpdate(self.node, str(folder), group, files)))
+        self._posted = dates
+
+    def _dates(self) -> dict[str, int]:
+        found = {str(path.relative_to(self.run.folder)): path for path in files_under(self.run.folder).values()}
+        return {name: path.stat().st_mtime_ns for name, path in found.items() if name != MANIFEST}
+
+    def _fetch(self, file_set: FileSet) -> Path:
+        if self.node == self._order.home:
+            return file_set.folder / file_set.name
+        return file_set.fetch(self._order.file_server, cache_folder() / "inputs" / file_set.key)

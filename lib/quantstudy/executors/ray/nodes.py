@@ -1,0 +1,133 @@
+"""Which of a cluster's nodes do a study's work. They are all alike, so that no figure pools unlike hardware."""
+
+import logging
+import os
+import secrets
+import socket
+import sys
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from quantstudy.config.study import Study
+from quantstudy.errors import BadInputError
+from quantstudy.files import digest
+from quantstudy.hardware import Machine, detect_machine
+from quantstudy.paths import COMMAND
+from quantstudy.planning.cache_keys import shaping_variables
+from quantstudy.versions import provenance
+
+_SURVEY_SECONDS = 120
+_CLOSED = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token"}  # the first is read on import
+
+
+@dataclass(frozen=True)
+class NodePool:
+    machine: Machine  # the least of its nodes
+    cpus: dict[str, float]  # by node
+    left_out: int  # nodes of other kinds
+
+    def reservation(self, gpus: int) -> dict[str, Any]:
+        """Ray's options for a task. On a CPU it takes a whole node, as a neighbour would spoil its timings."""
+        cpus = min(self.cpus.values())
+        return {
+            "num_cpus": int(cpus * gpus / len(self.machine.gpus)) if self.machine.gpus else cpus,
+            "num_gpus": gpus if self.machine.gpus else 0,
+            "label_selector": {"ray.io/node-id": f"in({','.join(self.cpus)})"},
+        }
+
+    @property
+    def is_alive(self) -> bool:
+        import ray
+
+        return any(node["Alive"] and node["NodeID"] in self.cpus for node in ray.nodes())
+
+
+def survey(study: Study) -> NodePool:
+    """Takes the kind of node with the most GPUs or, where there are none, the most cores."""
+    ray = _connect(study)
+    nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU", 0) >= 1}
+    if not nodes:
+        raise BadInputError("No node of the Ray cluster offers a CPU. Start one with `ray start --address`.")
+    describe = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(_describe_node)
+    kinds: dict[object, dict[str, Machine]] = defaultdict(dict)
+    for name, pending in {name: describe.options(**on_node(name)).remote() for name in nodes}.items():
+        try:
+            machine, packages = ray.get(pending, timeout=_SURVEY_SECONDS)
+        except (ray.exceptions.RayError, TimeoutError) as error:
+            raise BadInputError(
+                f"The node {nodes[name]['NodeManagerAddress']} cannot run quantstudy "
+                f"({str(error).strip().splitlines()[-1]}). Start Ray there with `{COMMAND} exec ray start`."
+            ) from None
+        if differing := {package for package, _ in packages.items() ^ provenance()["packages"].items()}:
+            raise BadInputError(
+                f"The node {nodes[name]['NodeManagerAddress']} has other versions of {', '.join(sorted(differing))}. "
+                "Use the same environment on every node and here."
+            )
+        offered = nodes[name]["Resources"]
+        machine.cores, machine.gpus = (
+            min(machine.cores, int(offered["CPU"])),
+            machine.gpus[: int(offered.get("GPU", 0))],
+        )
+        kinds[machine.hardware, len(machine.gpus)][name] = machine
+    chosen = max(
+        kinds.values(),
+        key=lambda kind: (sum(len(each.gpus) for each in kind.values()), sum(each.cores for each in kind.values())),
+    )
+    least = min(chosen.values(), key=lambda each: each.free_memory_bytes)
+    least.places = len(chosen) * max(1, len(least.gpus))
+    least.node_variables = sorted({variables for each in chosen.values() for variables in each.node_variables})
+    return NodePool(least, {name: nodes[name]["Resources"]["CPU"] for name in chosen}, len(nodes) - len(chosen))
+
+
+def on_node(node: str) -> dict[str, Any]:
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
+
+
+def _describe_node() -> tuple[Machine, dict[str, str]]:
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":  # Ray hides the GPUs from a task that reserved none
+        del os.environ["CUDA_VISIBLE_DEVICES"]
+    machine = detect_machine().model_copy(update={"node_variables": [digest(shaping_variables())]})
+    return machine, provenance()["packages"]
+
+
+def _connect(study: Study) -> Any:
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    if not study.ray_address:
+        _close_ray_to_others()
+    try:
+        import ray
+    except ImportError:
+        raise BadInputError("`executor: ray` needs Ray. Install quantstudy with its extra, `[ray]`.") from None
+    if ray.is_initialized():
+        return ray
+    if "://" in (study.ray_address or ""):
+        raise BadInputError("Run the study on one of the cluster's nodes, with `ray_address` as HOST:PORT or auto.")
+    own = {} if study.ray_address else {"include_dashboard": False}
+    try:
+        _require_listener(study.ray_address or "")
+        ray.init(study.ray_address or "local", log_to_driver=False, logging_level=logging.ERROR, **own)
+    except (OSError, ValueError) as error:
+        raise BadInputError(
+            f"No Ray cluster answers at {study.ray_address} ({error}). Check `ray status` and `ray_address`."
+        ) from None
+    return ray
+
+
+def _close_ray_to_others() -> None:
+    """Whoever reaches Ray can run code. Asking it for 127.0.0.1 is no use: it swaps that for the machine's address."""
+    if "ray" in sys.modules and not _CLOSED.items() <= os.environ.items():
+        raise BadInputError(
+            "Ray is already imported, so it cannot be kept on loopback. Restart the kernel, or set `ray_address`."
+        )
+    os.environ |= _CLOSED
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(24))
+
+
+def _require_listener(address: str) -> None:
+    """Ray itself would try for many minutes."""
+    host, _, port = address.rpartition(":")
+    if host:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()

@@ -1,0 +1,80 @@
+"""Writing files whole, and naming them safely."""
+
+import codecs
+import errno
+import hashlib
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from quantstudy.errors import BadInputError, DiskFullError
+
+_HASHED_BYTES = 10**7
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    """A reader sees the old file or the new one, never part of either."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise DiskFullError(path.parent) from None
+        raise
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def files_under(path: Path) -> dict[str, Path]:
+    """A file, or all in a folder but hidden ones and runs, by their names from its parent."""
+    found = [path] if path.is_file() else []
+    for folder, folders, files in os.walk(path, followlinks=True):
+        folders[:] = [
+            name
+            for name in folders
+            if not name.startswith((".", "__pycache__")) and not Path(folder, name, "run.json").exists()
+        ]
+        found += [Path(folder, name) for name in files if not name.startswith(".")]
+    return {str(file.relative_to(path.parent)): file for file in sorted(found) if file.is_file()}
+
+
+def fingerprint(path: Path) -> str:
+    """Changes when a file does. Large files are known by their size and date."""
+    marks = {}
+    for name, file in files_under(path).items():
+        stat = file.stat()
+        is_small = stat.st_size <= _HASHED_BYTES
+        marks[name.partition("/")[2]] = (
+            hashlib.sha256(file.read_bytes()).hexdigest() if is_small else (stat.st_size, stat.st_mtime_ns)
+        )
+    return digest(marks)
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def file_name(name: str) -> str:
+    """Any name as one harmless path part, different for different names."""
+    safe = re.sub(r"[^a-z0-9._-]+", "-", name.lower()).strip(".-")[:60]
+    return safe if safe == name else f"{safe}-{digest(name)[:6]}".lstrip("-")
+
+
+def read_text(path: Path) -> str:
+    """A user's text file, with or without a byte-order mark, with any line ending."""
+    try:
+        raw = path.read_bytes()
+        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except OSError as error:
+        raise BadInputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise BadInputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -1,0 +1,1 @@
+"""A model's files, config and shape, read without torch."""

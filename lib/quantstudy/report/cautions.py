@@ -1,0 +1,153 @@
+"""What should make a reader trust a figure less, in plain words."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from quantstudy.analysis.frames import Results
+from quantstudy.analysis.ratios import Comparison, block_cost
+from quantstudy.report.wording import name_some
+from quantstudy.runs.records import Block, VariantKey
+
+_DRIFT = 1.1
+_BUSY_CLIENT = 0.8
+_OTHER_LOAD = 0.1
+_CLOCK_TICKS = 0.05  # seconds: the system counts processor time too coarsely to show less
+_GROWING_QUEUE = 1.5
+_FEW_ITEMS = 200
+# With fewer, no 95% interval from the samples' order reaches the percentile.
+_SAMPLES_FOR = {"p10, p90 and p99": range(36), "p99": range(36, 368)}
+
+
+def find_cautions(results: Results) -> list[str]:
+    kinds = [
+        _about_sampling,
+        _about_serving,
+        _drift_within_groups,
+        drift_between_groups,
+        _about_accuracy,
+        _about_experts,
+    ]
+    return [caution for kind in kinds for caution in kind(results)]
+
+
+def _about_sampling(results: Results) -> Iterator[str]:
+    if not results.blocks:
+        return
+    study = results.study
+    if not study.restarts:
+        yield "Speed intervals come from one start of each server, and another can differ by more. Set `restarts`."
+    if late := _named(name for group in results.groups for name, why in group.stopped_by.items() if why == "time"):
+        yield f"In {late}, time ran out before a precision of ±{study.precision:.1%}. Raise `timing_seconds`."
+    counts = results.samples.groupby(["workload", "scheme", "mode"], sort=False).size().groupby("workload", sort=False)
+    for percentiles, too_few in _SAMPLES_FOR.items():
+        if few := _named(workload for workload, fewest in counts.min().items() if fewest in too_few):
+            yield (
+                f"In {few} a variant has fewer than {too_few.stop} requests, too few for {percentiles}: read those as "
+                "the extremes seen, whose intervals are too narrow. Raise `rounds` or `requests`."
+            )
+    far = rounds = 0
+    for workload in results.workloads:
+        comparison = Comparison(results.blocks_of(workload.name))
+        for key in (key for key in results.keys if key.scheme != results.reference):
+            its_far, its_rounds = comparison.outliers(key, VariantKey(results.reference or "", key.mode))
+            far, rounds = far + its_far, rounds + its_rounds
+    if far:
+        yield f"{far} of {rounds} pairs of blocks were outliers. They count in percentiles, and little in speedups."
+    bases = set(results.figures.query("unit == 'x'")["basis"])
+    if "chained" in bases:
+        yield "Some variants were never up together. Their ratios are chained through a third, and so are less sure."
+    if "unpaired" in bases:
+        yield "Servers ran one after another, so their ratios are unpaired: drift between them does not cancel."
+    searching = [group for group in results.groups if group.searches]
+    if len({block.machine for group in searching for block in group.blocks}) > 1:
+        yield "The highest rates were searched on different nodes of one kind, so the verdict on them spans machines."
+
+
+def _about_serving(results: Results) -> Iterator[str]:
+    blocks = results.blocks
+    outcomes = [outcome for group in results.groups for outcome in group.outcomes]
+    if unsteady := _named(outcome.key for outcome in outcomes if outcome.became_steady is False):
+        yield f"Warming up never became steady for {unsteady}, so first blocks may be slow."
+    preempted: Counter[str] = Counter()
+    for block in blocks:
+        preempted[str(block.key)] += block.preemptions
+    for variant, count in (+preempted).items():
+        yield f"{variant} pre-empted {count} requests for lack of KV cache, which slowed it. Lower the concurrency."
+    if busy := _named(block.workload for block in blocks if block.client_cpu_share > _BUSY_CLIENT):
+        yield f"In {busy} the client kept a core busy, so it may have been the limit. Lower the concurrency."
+    if cut := _named(block.workload for block in blocks if block.cut_prompts):
+        yield f"In {cut} some of your prompts lost their beginning. Raise `input_tokens`."
+    for workload in (each for each in results.workloads if each.rate):
+        behind = [key for key in results.keys if _falls_behind(results.blocks_of(workload.name, key))]
+        if behind:
+            yield (
+                f"{_named(behind)} could not keep up with `{workload.name}`: the queue grew through each block, so "
+                "those latencies would keep rising in a longer one."
+            )
+    cores = results.machine.cores
+    crowded = [block.other_cpu_seconds > max(_OTHER_LOAD * cores * block.seconds, _CLOCK_TICKS) for block in blocks]
+    if blocks and (share := np.mean(crowded)) > _OTHER_LOAD:
+        yield f"Other programs used the processor during {share:.0%} of the blocks. Stop them for steadier figures."
+    if shared := _named(block.key for block in blocks if block.foreign_gpu_processes):
+        yield f"Another process was on the GPU during the timing of {shared}. End it, or choose other `devices`."
+
+
+def _falls_behind(blocks: list[Block]) -> bool:
+    """The last third of a block's requests wait far longer than the first."""
+    thirds = [np.array_split(block.e2el_ms, 3) for block in blocks if len(block.e2el_ms) >= 3]
+    return bool(thirds) and np.median([np.mean(last) / np.mean(first) for first, _, last in thirds]) > _GROWING_QUEUE
+
+
+def _named(names: Iterable[object]) -> str:
+    unique = [f"`{name}`" for name in dict.fromkeys(names)]
+    return name_some(unique) if unique else ""
+
+
+def _costs_by_group(results: Results) -> dict[tuple[str, str], dict[int, list[float]]]:
+    seconds: dict[tuple[str, str], dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for block in results.blocks:
+        seconds[str(block.key), block.workload][block.group].append(block_cost(block))
+    return seconds
+
+
+def _drift_within_groups(results: Results) -> Iterator[str]:
+    series = [times for groups in _costs_by_group(results).values() for times in groups.values() if len(times) >= 9]
+    changes = [np.median(last) / np.median(first) for first, _, last in (np.array_split(times, 3) for times in series)]
+    within = float(np.median(changes)) if changes else 1
+    if max(within, 1 / within) > _DRIFT:
+        yield f"The machine drifted: blocks took {within - 1:+.0%} at the end of timing against its start."
+
+
+def drift_between_groups(results: Results) -> Iterator[str]:
+    medians = {
+        name: [float(np.median(times)) for times in groups.values()]
+        for name, groups in _costs_by_group(results).items()
+    }
+    ratio, (variant, workload) = max(
+        ((max(times) / min(times), name) for name, times in medians.items()), default=(1, "--")
+    )
+    if ratio > _DRIFT:
+        yield (
+            f"The machine drifted: {variant} at `{workload}` differed by {ratio - 1:.0%} between groups. "
+            "Paired speedups cancel that; milliseconds and tokens/s from different groups do not."
+        )
+
+
+def _about_accuracy(results: Results) -> Iterator[str]:
+    tasks = [task for scores in results.scores.values() for task in scores.tasks]
+    if tasks and (most := max(len(task.items) for task in tasks)) < _FEW_ITEMS:
+        yield f"No task has more than {most} items, so only large changes in accuracy can show. Raise `limit`."
+    for name in dict.fromkeys(task.task for task in tasks):
+        if truncated := max(task.truncated_prompts for task in tasks if task.task == name):
+            yield f"In `{name}`, {truncated} prompts lost their beginning. Raise `context_length`."
+        if cut_off := max(task.cut_off_answers for task in tasks if task.task == name):
+            yield f"In `{name}`, up to {cut_off} of a scheme's answers were cut off. Raise the task's `max_gen_tokens`."
+
+
+def _about_experts(results: Results) -> Iterator[str]:
+    proofs = {key.scheme: proof for key in results.keys if (proof := results.proof(key))}
+    for scheme, proof in proofs.items():
+        if proof.quantized_share and any(layer.is_experts and not layer.quantized for layer in proof.layers):
+            yield f"{scheme} leaves experts unquantized: it covers only {proof.quantized_share:.0%} of the parameters."

@@ -1,0 +1,91 @@
+"""The results in sentences, each of which claims only what its interval supports."""
+
+import pandas as pd
+
+from quantstudy.analysis.frames import Results
+from quantstudy.report.wording import in_unit, name_some, number
+from quantstudy.runs.records import Metric, TaskScore
+
+
+def _variants(rows: pd.DataFrame, among: pd.DataFrame) -> str:
+    """A scheme goes by its name alone when all its modes are meant."""
+    names = []
+    for scheme, own in rows.groupby("scheme", sort=False):
+        is_whole = len(own) == (among["scheme"] == scheme).sum()
+        names += [str(scheme)] if is_whole else [f"{scheme} ({mode})" for mode in own["mode"]]
+    return name_some(names)
+
+
+def variants_finding(results: Results) -> str:
+    counts = results.variants["status"].value_counts()
+    return f"{counts.get('measured', 0)} of {counts.sum()} variants were measured"
+
+
+def speed_finding(results: Results, workload: str) -> str:
+    rows = results.pick(workload, "speedup")
+    rows = rows[rows["scheme"].isin(results.candidates)]
+    if rows.empty:
+        best = results.pick(workload, "median_e2el_ms").sort_values("value").iloc[0]
+        fastest = f"{best['scheme']} ({best['mode']}) answers in {number(best['value'])} ms"
+        return f"{workload}: {fastest}; there is no speedup to give"
+    faster, slower = rows[rows["low"] > 1], rows[rows["high"] < 1]
+    if not faster.empty:
+        most, names = faster["value"].max(), _variants(faster, rows)
+        return f"{workload}: {names} can beat {results.reference} in the same mode, by up to {most:.2f}×"
+    if not slower.empty:
+        return f"{workload}: nothing clearly beats {results.reference}, which outruns {_variants(slower, rows)}"
+    return f"{workload}: no clear difference from {results.reference}"
+
+
+def compile_finding(results: Results) -> str:
+    rows = results.figures[results.figures["metric"] == "compile_speedup"]
+    helps, hurts = int((rows["low"] > 1).sum()), int((rows["high"] < 1).sum())
+    if not helps + hurts:
+        return "torch.compile makes no clear difference"
+    return f"torch.compile clearly helps in {helps} of {len(rows)} comparisons, and hurts in {hurts or 'none'}"
+
+
+def accuracy_finding(results: Results, task: TaskScore, metric: Metric) -> str:
+    rows = results.pick(task.task, f"recovery_{metric.name}")
+    if rows.empty:
+        return f"{task.task}: {metric.name} on {len(task.items)} items"
+    worse = rows[rows["high"] < 100].sort_values("value")
+    if worse.empty:
+        return f"{task.task}: no clear loss in {metric.name} on {len(task.items)} items"
+    losses = [f"{row.scheme} ({row.value:.1f}%)" for row in worse.itertuples()]
+    return f"{task.task}: recovery of {metric.name} is clearly below 100% with {name_some(losses)}"
+
+
+def measured_sizes(results: Results) -> pd.Series:
+    measured = results.variants[results.variants["status"] == "measured"]
+    measured = measured[measured["scheme"].isin(results.candidates)]
+    return measured.groupby("scheme", sort=False)["weight_bytes"].first().astype(float)
+
+
+def size_finding(results: Results) -> str:
+    sizes = measured_sizes(results)
+    smallest = sizes.idxmin()
+    if results.reference not in sizes or smallest == results.reference:
+        return f"{smallest} has the smallest weights"
+    share = sizes[smallest] / sizes[results.reference]
+    return f"{smallest} has the smallest weights, {share:.0%} of {results.reference}'s"
+
+
+def cause_finding(results: Results) -> str:
+    rows = results.figures[results.figures["metric"] == "bandwidth_utilization"]
+    if rows.empty:
+        return "Each variant's speed comes from its kernel"
+    low, high = (in_unit(value, "share") for value in (rows["value"].min(), rows["value"].max()))
+    limit = (
+        "so fewer bytes can buy speed"
+        if rows["value"].max() > 0.5
+        else "so kernels and overhead set the pace, not bytes"
+    )
+    span = low if low == high else f"{low} to {high}"
+    return f"Decoding uses {span} of the memory's {number((results.memory_bandwidth or 0) / 1e9)} GB/s, {limit}"
+
+
+def problems_finding(results: Results) -> str:
+    counts = results.variants["status"].value_counts()
+    parts = [f"{counts[status]} {status}" for status in ("skipped", "failed") if status in counts]
+    return f"Of {counts.sum()} variants, {' and '.join(parts)}" if parts else "No variant was skipped or failed"

@@ -1,0 +1,95 @@
+"""A run for others to read: its page and its raw records, without logs, sketches or this machine's paths."""
+
+import json
+import re
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from quantstudy.analysis.frames import Results
+from quantstudy.analysis.verdict import decide
+from quantstudy.cache import cache_folder
+from quantstudy.config.loader import check_study
+from quantstudy.errors import BadInputError
+from quantstudy.files import write_atomically
+from quantstudy.report.advice import advise, describe_budget
+from quantstudy.report.page import Part, page_of
+from quantstudy.report.render import render_report
+from quantstudy.report.sections import render
+from quantstudy.runs.folder import MANIFEST, RECORDS, Run
+
+_FOLDERS = re.compile(r"(?<![\w/.<])(?:~|\.\.?)?/(?:[^\s/:'\"]+/)+(?=[^\s/'\"])")
+
+
+def publish_run(results: Results, reports: Path, name: str | None = None) -> Path:
+    run = results.run
+    name = check_study({"model": "any", "name": name or run.folder.name}).name
+    target = reports.expanduser().resolve() / str(name)
+    if not results.is_finished:
+        raise BadInputError(f"{run.folder} is not finished. Run its study again, and publish it then.")
+    if target.exists() and (not (target / MANIFEST).exists() or (target / "logs" / "launcher.log").exists()):
+        raise BadInputError(f"{target} exists and is not a published run. Choose another --name or --to.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".publishing-", dir=target.parent) as scratch:
+        copy, folders = Path(scratch) / target.name, _local_folders(results)
+        manifest = json.loads(json.dumps(run.manifest))
+        manifest["plan"]["study"] |= {"name": name, "output_dir": "runs", "data_dir": None, "ray_address": None}
+        write_atomically(copy / MANIFEST, json.dumps(without_paths(manifest, folders)))
+        for path in (path for kind in RECORDS for path in (run.folder / kind).glob("*.json")):
+            record = without_paths(json.loads(path.read_bytes()), folders)
+            write_atomically(copy / path.relative_to(run.folder), json.dumps(record, separators=(",", ":")))
+        render_report(Run(copy))
+        for by_product in ("logs", "notebooks"):
+            shutil.rmtree(copy / by_product)
+        if target.exists():
+            target.rename(Path(scratch) / ".replaced")
+        copy.rename(target)
+    _write_index(target.parent)
+    return target / "report.html"
+
+
+def without_paths(value: Any, folders: list[str]) -> Any:
+    """Of every path, only its last part stays. `folders` are known ones, which may have spaces in their names."""
+    if isinstance(value, dict):
+        return {key: item if key == "continuations" else without_paths(item, folders) for key, item in value.items()}
+    if isinstance(value, list):
+        return [without_paths(item, folders) for item in value]
+    if not isinstance(value, str) or "/" not in value:
+        return value
+    for folder in folders:
+        value = re.sub(rf"(?<![\w/]){re.escape(folder)}/", "/known/", value)
+    return _FOLDERS.sub("", value)
+
+
+def _local_folders(results: Results) -> list[str]:
+    study = results.study
+    own = [study.task_dir, *(task.file for task in study.tasks), *(each.prompts for each in study.workloads)]
+    own += [
+        path for each in study.schemes or [] for path in (each.recipe, each.torchao_config) if isinstance(path, str)
+    ]
+    for scheme in results.plan["schemes"]:
+        source, calibration = scheme["source"], scheme["calibration"]
+        own += [source["folder"], None if source["on_hub"] else source["source"]]
+        own += [calibration["source"]] if calibration and Path(calibration["source"]).suffix else []
+    folders = {results.run.folder, cache_folder(), Path.home(), *(Path(path).parent for path in own if path)}
+    return sorted((str(folder) for folder in folders if folder.name), key=len, reverse=True)
+
+
+def _write_index(reports: Path) -> None:
+    entries = []
+    for results in (Results(path.parent) for path in sorted(reports.glob(f"[!.]*/{MANIFEST}"))):
+        verdict = decide(results, results.study.accuracy_budget)
+        date = results.run.manifest["created"][:10]
+        entries.append(
+            {
+                "folder": results.run.folder.name,
+                "model": results.study.model,
+                "about": f"{results.machine.describe()} · {date} · {len(results.measured)} variants measured",
+                "advice": [f"{each.goal}: {each.headline}." for each in advise(results, verdict)],
+                "budget": describe_budget(results, verdict),
+            }
+        )
+    write_atomically(
+        reports / "index.html", page_of([Part("html", render("index", entries).data)], "Published studies")
+    )

@@ -1,0 +1,60 @@
+"""One study at a time on a GPU or a core: two would spoil each other's timings."""
+
+import contextlib
+import os
+import tempfile
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from quantstudy.hardware import Machine
+
+# Kept here so that running a notebook's cells again does not lock out their own kernel.
+_held: dict[str, FileLock] = {}
+
+
+def _folder() -> Path:
+    folder = Path(os.environ.get("QUANTSTUDY_LOCKS") or Path(tempfile.gettempdir()) / "quantstudy-devices")
+    with contextlib.suppress(FileExistsError):
+        folder.mkdir(parents=True)
+        folder.chmod(0o777)  # other users' studies take the same locks
+    return folder
+
+
+def reserve_devices(machine: Machine, run: Path) -> None:
+    """Waits for any study that has them, and says which."""
+    names = [f"gpu-{gpu.index}" for gpu in machine.gpus] or [f"core-{core}" for core in os.sched_getaffinity(0)]
+    for name in sorted(set(names) - set(_held)):  # in one order, so that two studies cannot wait for each other
+        lock, note = FileLock(_folder() / f"{name}.lock", mode=0o666, thread_local=False), _folder() / f"{name}.holder"
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            print(f"Waiting for {_holder(note)}, which is using {name}.", flush=True)
+            lock.acquire(poll_interval=1)
+        _held[name] = lock
+        with contextlib.suppress(OSError):
+            note.unlink(missing_ok=True)
+            with note.open("x") as file:
+                file.write(f"the study {run} (process {os.getpid()})")
+
+
+def release_devices() -> None:
+    while _held:
+        _held.popitem()[1].release(force=True)
+
+
+def _holder(note: Path) -> str:
+    with contextlib.suppress(OSError):
+        return note.read_text()[:300]
+    return "another study"
+
+
+def devices_in_use() -> str | None:
+    """By which study, if any."""
+    for path in _folder().glob("*.lock"):
+        try:
+            with FileLock(path, mode=0o666, timeout=0):
+                continue
+        except Timeout:
+            return _holder(path.with_suffix(".holder"))
+    return None

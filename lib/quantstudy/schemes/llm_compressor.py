@@ -1,0 +1,127 @@
+"""llm-compressor schemes. A recipe is the content of one of its YAML recipe files."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from quantstudy.data.calibration import calibration_samples
+from quantstudy.schemes.scheme import ROUTERS, VISION_PARTS, Scheme, Target, in_both_spellings
+from quantstudy.versions import is_release
+
+_LOG_TAIL_BYTES = 200_000  # more than one layer's output
+
+
+def _recipe(**modifiers: dict[str, Any]) -> dict[str, Any]:
+    return {"quantize_stage": {"quantize_modifiers": modifiers}}
+
+
+def _pattern(parts: list[str]) -> str:
+    return rf"re:(.*\.)?({'|'.join(map(re.escape, parts))})(\..*)?$"
+
+
+def _ignore(target: Target) -> list[str]:
+    return ["lm_head", _pattern([*ROUTERS, *VISION_PARTS, *in_both_spellings(target.ignore)])]
+
+
+def _int4(target: Target, symmetric: bool) -> dict[str, Any]:
+    weights = {
+        "num_bits": 4,
+        "type": "int",
+        "symmetric": symmetric,
+        "strategy": "group",
+        "group_size": target.group_size,
+    }
+    return {"ignore": _ignore(target), "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}}}
+
+
+def _preset(name: str, target: Target) -> dict[str, Any]:
+    return _recipe(QuantizationModifier={"ignore": _ignore(target), "targets": ["Linear"], "scheme": name})
+
+
+def awq(target: Target) -> dict[str, Any]:
+    return _recipe(AWQModifier={"duo_scaling": True}, QuantizationModifier=_int4(target, symmetric=False))
+
+
+def gptq(target: Target) -> dict[str, Any]:
+    return _recipe(GPTQModifier=_int4(target, symmetric=True))
+
+
+def w4a16(target: Target) -> dict[str, Any]:
+    return _recipe(QuantizationModifier=_int4(target, symmetric=True))
+
+
+def w8a8(target: Target) -> dict[str, Any]:
+    return _preset("W8A8", target)
+
+
+def fp8(target: Target) -> dict[str, Any]:
+    return _preset("FP8_DYNAMIC", target)
+
+
+def write_checkpoint(scheme: Scheme, folder: Path) -> None:
+    """The model stays in main memory, or on disk, and llm-compressor brings one layer at a time to the GPU."""
+    import torch
+    from datasets import Dataset
+    from llmcompressor import oneshot
+    from llmcompressor.utils import load_context
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    _let_awq_run_without_accelerator()
+    trust = {"trust_remote_code": scheme.trust_remote_code}
+    tokenizer = AutoTokenizer.from_pretrained(scheme.source.folder, **trust)
+    calibration: dict[str, Any] = {}
+    if scheme.calibration:
+        samples = calibration_samples(scheme.calibration, tokenizer, scheme.seed)
+        calibration = {
+            "dataset": Dataset.from_list([{"input_ids": ids, "attention_mask": [1] * len(ids)} for ids in samples]),
+            "num_calibration_samples": len(samples),
+            "max_seq_length": scheme.calibration.length,
+            "shuffle_calibration_samples": False,
+            "batch_size": max(1, min(len(samples), 2048 // scheme.calibration.length)),
+        }
+    with load_context(AutoModelForCausalLM):
+        offload = {"device_map": "auto_offload", "offload_folder": folder.parent} if torch.cuda.is_available() else {}
+        model = AutoModelForCausalLM.from_pretrained(
+            scheme.source.folder, dtype=scheme.working_dtype, **trust, **offload
+        )
+    oneshot(model=model, processor=tokenizer, recipe=_recipe_file(scheme, folder.parent), **calibration)
+    if scheme.working_dtype != scheme.dtype:
+        model.to(getattr(torch, scheme.dtype))
+    model.save_pretrained(folder, save_compressed=True)
+    if scheme.ignore and scheme.source.shape.has_experts:
+        _state_ignored_as_pattern(scheme, folder / "config.json")
+
+
+def share_calibrated(log: Path) -> float:
+    """By the newest of llm-compressor's progress bars, which count layers."""
+    try:
+        with log.open("rb") as file:
+            file.seek(max(0, log.stat().st_size - _LOG_TAIL_BYTES))
+            bars = re.findall(rb"\((\d+)/(\d+)\): (?:Calibrating|Propagating)", file.read())
+    except OSError:
+        return 0
+    return (int(bars[-1][0]) - 1) / int(bars[-1][1]) if bars else 0
+
+
+def _state_ignored_as_pattern(scheme: Scheme, path: Path) -> None:
+    """The config lists layers by transformers' names, and vLLM's for a block of experts can differ."""
+    config = json.loads(path.read_text())
+    config["quantization_config"]["ignore"].append(_pattern(in_both_spellings(scheme.ignore)))
+    path.write_text(json.dumps(config, indent=2))
+
+
+def _recipe_file(scheme: Scheme, folder: Path) -> str:
+    path = folder / "recipe.yaml"
+    path.write_text(json.dumps(scheme.recipe))  # JSON is YAML
+    return str(path)
+
+
+def _let_awq_run_without_accelerator() -> None:
+    """llm-compressor's AWQ pins memory, which raises where there is no accelerator."""
+    import torch
+
+    if is_release("llmcompressor", "0.14") and not torch.accelerator.is_available():
+        from llmcompressor.pipelines.cache import IntermediatesCache
+
+        IntermediatesCache.pin_memory = lambda *args, **kwargs: None

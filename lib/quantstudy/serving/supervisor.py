@@ -1,0 +1,144 @@
+"""The process that owns a study's servers, so that they can outlive one notebook and none outlives the study.
+
+On a CPU it imports vLLM once and forks each `vllm serve` from there. A start then takes seconds, and the servers share
+the memory of their imports.
+"""
+
+import contextlib
+import faulthandler
+import json
+import os
+import secrets
+import signal
+import socket
+import sys
+import time
+import traceback
+from pathlib import Path
+from typing import Any, NoReturn
+
+import psutil
+
+from quantstudy.processes.child import read_job
+from quantstudy.serving.endpoint import HOST
+from quantstudy.vllm_plugin import cpu_server
+from quantstudy.vllm_plugin.routes import KEY_VARIABLE
+
+_GRACE_SECONDS = 10
+
+
+class Servers:
+    def __init__(self, can_fork: bool, listener: socket.socket) -> None:
+        self._can_fork = can_fork
+        self._sockets = [listener]
+        self._started: dict[str, dict[str, Any]] = {}
+
+    def answer(self, connection: socket.socket) -> None:
+        self._sockets[1:] = [connection]
+        with contextlib.suppress(ConnectionError), connection:  # a caller may be killed at any moment
+            if request := b"".join(iter(lambda: connection.recv(65536), b"")):
+                verb, arguments = json.loads(request)
+                connection.sendall(json.dumps(getattr(self, verb)(**arguments)).encode())
+
+    def start(self, label: str, command: list[str], environment: dict[str, str], log: str) -> dict[str, Any]:
+        """Starts a server, unless the one with this label is still up."""
+        if label not in self._started:
+            port, name, key = self._free_port(), f"study-{secrets.token_hex(6)}", secrets.token_hex(24)
+            command = [*command, f"--port={port}", f"--served-model-name={name}"]
+            command.append("--middleware=quantstudy.vllm_plugin.middleware.AuthMiddleware")
+            if not (pid := os.fork()):
+                self._become_server(command, environment, key, Path(log))
+            with contextlib.suppress(PermissionError):
+                os.setpgid(pid, pid)
+            endpoint = {"port": port, "name": name, "key": key}
+            self._started[label] = {"pid": pid, "endpoint": endpoint, "log": log, "began": time.time(), "status": None}
+        return self._started[label]
+
+    def exit_status(self, label: str) -> int | None:
+        server = self._started[label]
+        if server["status"] is None:
+            pid, status = os.waitpid(server["pid"], os.WNOHANG)
+            server["status"] = os.waitstatus_to_exitcode(status) if pid else None
+        return server["status"]
+
+    def stop(self, labels: list[str]) -> None:
+        labels = [label for label in labels if label in self._started]
+        for label in labels:
+            if self.exit_status(label) is None:
+                os.kill(self._started[label]["pid"], signal.SIGTERM)
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while time.monotonic() < deadline and any(self.exit_status(label) is None for label in labels):
+            time.sleep(0.05)
+        for label in labels:
+            # Even a clean stop leaves a process behind. The next server needs its memory, so wait until it is gone.
+            with contextlib.suppress(ProcessLookupError):
+                while time.monotonic() < deadline + _GRACE_SECONDS:
+                    os.killpg(self._started[label]["pid"], signal.SIGKILL)
+                    self.exit_status(label)
+                    if not _group_is_alive(self._started[label]["pid"]):
+                        break
+                    time.sleep(0.05)
+            del self._started[label]
+
+    def _free_port(self) -> int:
+        while True:
+            with socket.create_server((HOST, 0)) as probe:
+                port = probe.getsockname()[1]
+            if all(port != server["endpoint"]["port"] for server in self._started.values()):
+                return port
+
+    def _become_server(self, command: list[str], environment: dict[str, str], key: str, log: Path) -> NoReturn:
+        status = 1
+        try:
+            os.setpgid(0, 0)
+            for inherited in self._sockets:
+                inherited.close()
+            output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o644)
+            os.dup2(output, 1)
+            os.dup2(output, 2)
+            faulthandler.register(signal.SIGUSR2, file=2, all_threads=False)  # the plugin does so only later
+            os.environ.update(environment | {KEY_VARIABLE: key})
+            # Many variables are read on import, so a server that has its own needs a new interpreter.
+            if environment or not self._can_fork:
+                module = cpu_server.__name__ if self._can_fork else "vllm.entrypoints.cli.main"
+                os.execv(sys.executable, [sys.executable, "-P", "-m", module, *command[1:]])
+            cpu_server.serve(command)
+            status = 0
+        except SystemExit as request:
+            status = request.code if isinstance(request.code, int) else int(request.code is not None)
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(status)
+
+
+def _group_is_alive(group: int) -> bool:
+    for process in psutil.process_iter(["status"]):
+        with contextlib.suppress(ProcessLookupError):
+            if os.getpgid(process.pid) == group and process.info["status"] != psutil.STATUS_ZOMBIE:
+                return True
+    return False
+
+
+def _import_vllm() -> bool:
+    try:
+        cpu_server.import_vllm()
+    except Exception:
+        traceback.print_exc()
+        return False  # each server then meets the same error, in a log that its failure points to
+    return True
+
+
+def main() -> None:
+    job = read_job()
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(f"{job['address']}~")
+        listener.listen()
+        Path(f"{job['address']}~").rename(job["address"])  # whoever sees it can connect
+        servers = Servers(job["preload"] and _import_vllm(), listener)
+        while True:
+            servers.answer(listener.accept()[0])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""What the notebooks do: opening a run, quantizing, and measuring a group of servers."""

@@ -1,0 +1,45 @@
+"""The process that loads a study's tasks and calibration text before any server starts, and so also fetches them."""
+
+import sys
+
+from quantstudy.accuracy.evaluator import load_tokenizer
+from quantstudy.accuracy.task_loader import load_tasks
+from quantstudy.data.calibration import calibration_samples
+from quantstudy.errors import BadInputError
+from quantstudy.planning.planner import Plan
+from quantstudy.processes.child import read_job
+from quantstudy.speed.traffic import tokenize_prompts
+from quantstudy.stages.preflight import REFUSAL, calibrations_of
+
+
+def check(plan: Plan) -> None:
+    study, folder = plan.study, str(plan.model.folder)
+    try:
+        tokenizer = load_tokenizer(folder, study)
+    except (OSError, ValueError) as error:
+        remedy = (
+            "Set `trust_remote_code: true`" if "trust_remote_code" in str(error) else "Put its files beside the config"
+        )
+        raise BadInputError(f"The tokenizer of {study.model} cannot be loaded ({error}). {remedy}.") from None
+    for calibration in calibrations_of(plan):
+        calibration_samples(calibration, tokenizer, study.seed)
+    for file in {workload.prompts for workload in plan.workloads if workload.prompts}:
+        tokenize_prompts(file, study, plan.model, tokenizer)
+    tasks = load_tasks(study, folder)
+    for task in tasks:
+        if (longest := task.longest_answer) >= plan.context_length:
+            raise BadInputError(
+                f"The answers of `{task.entry}`, of {longest} tokens, leave no room for a prompt in a context of "
+                f"{plan.context_length}. Raise `context_length`, or lower the task's `max_gen_tokens`."
+            )
+    if study.accuracy_budget and study.accuracy_budget.kl and tasks and all(task.only_generates for task in tasks):
+        raise BadInputError("A budget for `kl` needs a task that scores text, and these only generate. Add `builtin`.")
+    if any(task.chat_template for task in tasks) and not tokenizer.chat_template:
+        raise BadInputError(f"{study.model} has no chat template. Set `chat_template: false`, or choose a chat model.")
+
+
+if __name__ == "__main__":
+    try:
+        check(Plan.model_validate(read_job()))
+    except BadInputError as refusal:
+        sys.exit(f"{REFUSAL}{refusal}")

@@ -1,0 +1,83 @@
+"""The steps of quantize.ipynb."""
+
+import contextlib
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+from quantstudy.cache import cache_folder
+from quantstudy.config.loader import find_study_file, read_study
+from quantstudy.diagnosis.causes import describe_failure, diagnose
+from quantstudy.errors import BadInputError, ExplainedError, suggest
+from quantstudy.files import write_atomically
+from quantstudy.planning.planner import Plan
+from quantstudy.processes.child import Child, ChildFailedError, child_environment
+from quantstudy.runs.folder import Run
+from quantstudy.runs.records import Quantized
+from quantstudy.schemes.scheme import Scheme
+from quantstudy.serving.command import device_environment
+from quantstudy.stages.preflight import fetch
+from quantstudy.stages.study_input import find_run, plan_with
+
+
+def choose_scheme(study: str, name: Any, overrides: dict[str, Any]) -> tuple[Run | None, Plan, Scheme]:
+    """A scheme of a run, or of a study file. With a file, it may also be one that the file does not list."""
+    if found := find_run(study):
+        run, plan = found
+        if name not in (names := [scheme.name for scheme in plan.schemes]):
+            raise BadInputError(f"This run has no scheme `{name}`. {suggest(str(name), names)}")
+        return run, plan, plan.scheme(name)
+    listed = read_study(find_study_file(study), **overrides).schemes or []
+    entry = next((entry for entry in listed if name == (entry.name or entry.scheme)), name)
+    plan = plan_with(study, overrides | {"schemes": [entry], "reference": "baseline"})
+    scheme = plan.schemes[-1]
+    if scheme not in plan.ready_schemes:
+        raise BadInputError(f"`{scheme.name}` cannot run here. {plan.variants[-1].reason}")
+    if scheme.needs_quantizing:
+        fetch(plan.model_copy(update={"study": plan.study.model_copy(update={"tasks": []})}))
+    return None, plan, scheme
+
+
+def quantize(scheme: Scheme, plan: Plan, run: Run | None) -> Quantized:
+    """Writes the scheme's checkpoint, unless it needs none or the cache has it. A failure is returned, not raised."""
+    result = Quantized(scheme=scheme.name)
+    if scheme.needs_quantizing:
+        log = run.log(f"quantize-{scheme.name}") if run else cache_folder() / "logs" / f"{scheme.folder.name}.log"
+        # Servers may be compiling beside it, and threads that spin while they wait would starve them.
+        environment = {"OMP_WAIT_POLICY": "PASSIVE"} | child_environment()
+        environment |= device_environment(plan.machine, len(plan.machine.gpus))
+        began = time.monotonic()
+        try:
+            Child("quantstudy.schemes.quantizer", scheme.model_dump(mode="json"), log, environment).wait()
+            result.seconds = time.monotonic() - began
+            write_atomically(_timing_note(scheme), json.dumps(result.seconds))
+        except ChildFailedError as error:
+            result.failure = diagnose("quantizing", log, exit_status=error.status)
+    elif scheme.load == "checkpoint":
+        result.from_cache = True
+        with contextlib.suppress(OSError, ValueError):
+            result.seconds = json.loads(_timing_note(scheme).read_text())
+    if run:
+        run.save(result)
+    return result
+
+
+def _timing_note(scheme: Scheme) -> Path:
+    return scheme.folder / "quantizing-seconds.txt"
+
+
+def make_checkpoint(scheme: Scheme, plan: Plan, run: Run | None) -> Path:
+    result = quantize(scheme, plan, run)
+    if result.failure:
+        raise ExplainedError(describe_failure(scheme.name, result.failure))
+    if result.seconds and not result.from_cache:
+        print(f"Quantized in {result.seconds:.0f} s.")
+    else:
+        messages = {
+            "checkpoint": "The cache already holds this checkpoint.",
+            "on-the-fly": "No checkpoint is needed: vLLM applies the recipe as it loads the model.",
+            "as-is": "There is nothing to quantize: this checkpoint is served as it is.",
+        }
+        print(messages[scheme.load])
+    return scheme.folder

@@ -1,0 +1,51 @@
+"""One variant's server, outside any run."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+
+from quantstudy.cache import cache_folder
+from quantstudy.diagnosis.causes import describe_failure
+from quantstudy.errors import ExplainedError
+from quantstudy.planning.planner import Plan
+from quantstudy.planning.scheduler import Group
+from quantstudy.runs.folder import Run
+from quantstudy.runs.records import VariantKey
+from quantstudy.stages.measure import Measurement
+from quantstudy.stages.preflight import fetch
+from quantstudy.versions import provenance
+
+
+class NotStartedError(ExplainedError):
+    pass
+
+
+@contextlib.contextmanager
+def served_alone(plan: Plan, key: VariantKey) -> Iterator[Measurement]:
+    plan = plan.model_copy(update={"variants": [plan.variant(key)], "groups": [Group(number=1, variants=[key])]})
+    fetch(plan)
+    folder = cache_folder() / "logs" / f"serve-{os.getpid()}-{os.urandom(3).hex()}"
+    measurement = Measurement(Run.create(folder, plan.model_dump(mode="json"), provenance()), plan, 1)
+    try:
+        with contextlib.redirect_stdout(None):
+            measurement.start_servers()
+            measurement.prove()
+        if failure := measurement.outcomes[key].failure:
+            raise NotStartedError(describe_failure(key, failure))
+        yield measurement
+    finally:
+        measurement.finish()
+    shutil.rmtree(folder)  # its logs stay if anything went wrong
+
+
+def reference_starts(plan: Plan) -> bool:
+    """A cluster's nodes cannot be asked from here, so there it is taken to."""
+    if plan.study.executor != "local":
+        return True
+    print(f"Some results lack their reference, so `{plan.reference}` is tried first.", flush=True)
+    for variant in (each for each in plan.variants if each.key.scheme == plan.reference and each.status == "ready"):
+        with contextlib.suppress(NotStartedError), served_alone(plan, variant.key):
+            return True
+    print("It still does not start, so they are kept.", flush=True)
+    return False

@@ -1,0 +1,42 @@
+"""Opening the run that a study fills."""
+
+import functools
+from typing import Any
+
+from quantstudy.errors import BadInputError
+from quantstudy.planning.planner import Plan
+from quantstudy.runs.folder import Run, claim, release
+from quantstudy.stages.preflight import fetch
+from quantstudy.stages.resume import Carryover
+from quantstudy.stages.single_server import reference_starts
+from quantstudy.stages.study_input import find_run, plan_with
+
+
+def start_run(plan: Plan) -> tuple[Run, Plan]:
+    """Opens the study's run, and returns it with a plan of the work that it still lacks."""
+    plan.require_something_to_run()
+    folder = plan.study.run_folder
+    claim(folder)
+    try:
+        carryover = Carryover(plan, functools.partial(reference_starts, plan))
+        plan = carryover.remaining_plan()
+        if plan.groups:
+            fetch(plan)
+        return carryover.open(plan), plan
+    except BaseException:
+        release(folder)
+        raise
+
+
+def join_or_start_run(study: str, overrides: dict[str, Any]) -> tuple[Run, Plan]:
+    """For a stage that runs alone: it adds to the run of the same study, if there is one."""
+    if found := find_run(study):
+        if overrides:
+            raise BadInputError(f"A run's parameters are fixed, so `{next(iter(overrides))}` needs a study file.")
+        return found
+    plan = plan_with(study, overrides)
+    found = find_run(str(plan.study.run_folder))
+    if found and (found[1].study.model_dump(), found[1].cache_keys) == (plan.study.model_dump(), plan.cache_keys):
+        claim(plan.study.run_folder)
+        return found
+    return start_run(plan)

@@ -1,0 +1,21 @@
+"""What a stage's `study` parameter names: a run's folder, or a study file."""
+
+from pathlib import Path
+from typing import Any
+
+from quantstudy.config.loader import find_study_file, read_study
+from quantstudy.planning.planner import Plan, make_plan
+from quantstudy.runs.folder import MANIFEST, Run
+
+
+def find_run(study: str) -> tuple[Run, Plan] | None:
+    """If `study` names a run's folder and not a study file."""
+    if not (Path(study).expanduser() / MANIFEST).is_file():
+        return None
+    run = Run(study)
+    return run, Plan.model_validate(run.plan)
+
+
+def plan_with(study: str, overrides: dict[str, Any]) -> Plan:
+    own_name = {"name": None, "revision": None} if "model" in overrides else {}  # they belong to the file's model
+    return make_plan(read_study(find_study_file(study), **own_name | overrides))

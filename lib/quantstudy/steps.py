@@ -1,0 +1,47 @@
+"""The steps that the notebooks take to run a study. docs/api.md describes each.
+
+The notebooks import from here and from `quantstudy.api` alone, so the modules behind these names are free to move.
+"""
+
+from quantstudy.executors.choice import executor_for, machine_for
+from quantstudy.notebooks.parameters import is_on, notebook_parameters, study_from, study_overrides
+from quantstudy.planning.describe import describe_plan, describe_work_left, shell_command
+from quantstudy.planning.planner import make_plan
+from quantstudy.report.render import render_report
+from quantstudy.report.summary import describe_results, write_data_files
+from quantstudy.schemes.inspection import planned_layers, stored_tensors
+from quantstudy.speed.turns import order_of_turns
+from quantstudy.stages.exit_status import require_success
+from quantstudy.stages.measure import Measurement
+from quantstudy.stages.quantize import choose_scheme, make_checkpoint
+from quantstudy.stages.scoring import check_modes, score
+from quantstudy.stages.start import join_or_start_run, start_run
+from quantstudy.stages.timing import Timing
+
+__all__ = [
+    "Measurement",
+    "Timing",
+    "check_modes",
+    "choose_scheme",
+    "describe_plan",
+    "describe_results",
+    "describe_work_left",
+    "executor_for",
+    "is_on",
+    "join_or_start_run",
+    "machine_for",
+    "make_checkpoint",
+    "make_plan",
+    "notebook_parameters",
+    "order_of_turns",
+    "planned_layers",
+    "render_report",
+    "require_success",
+    "score",
+    "shell_command",
+    "start_run",
+    "stored_tensors",
+    "study_from",
+    "study_overrides",
+    "write_data_files",
+]

@@ -1,1 +1,0 @@
-"""What is asked: the parameters, the machine and the model."""

@@ -1,0 +1,29 @@
+"""`vllm serve` on a CPU, with vLLM imported once and not by each of its three processes."""
+
+import gc
+import sys
+
+from quantstudy.vllm_plugin import patches
+
+
+def import_vllm() -> None:
+    import vllm.entrypoints.cli.benchmark.main
+    import vllm.entrypoints.cli.main
+    import vllm.entrypoints.cli.serve
+    import vllm.v1.engine.core
+    import vllm.v1.worker.cpu_worker  # noqa: F401
+
+    patches.reuse_imports_in_cpu_server()
+    gc.freeze()  # or the collector's bookkeeping would copy every shared page
+
+
+def serve(command: list[str]) -> None:
+    from vllm.entrypoints.cli.main import main
+
+    sys.argv = command
+    main()
+
+
+if __name__ == "__main__":
+    import_vllm()
+    serve(["vllm", *sys.argv[1:]])

@@ -1,0 +1,22 @@
+"""The entry point that vLLM calls in each of its processes."""
+
+import faulthandler
+import functools
+import os
+import signal
+
+from quantstudy.vllm_plugin import patches
+from quantstudy.vllm_plugin.routes import KEY_VARIABLE
+
+
+@functools.cache
+def register() -> None:
+    from vllm.platforms import current_platform
+
+    if KEY_VARIABLE in os.environ:  # in a study's server alone
+        faulthandler.register(signal.SIGUSR2, file=2, all_threads=False)
+    if current_platform.is_cpu():
+        patches.allow_torchao_cpu_int4()
+        patches.let_cpu_compile_cache_load()
+        patches.rank_tokens_without_compiling()
+        patches.serve_int4_without_avx512()

@@ -1,0 +1,27 @@
+# Does every scheme quantize, load and prove itself on this GPU? Run this first on a new one.
+# Needs any NVIDIA GPU that vLLM supports and 8 GB of disk. Schemes that the GPU is too old for are skipped, with why.
+name: gpu-check
+model: Qwen/Qwen3-0.6B
+schemes:
+  - int8wo
+  - int4wo
+  - int8dq
+  - float8wo
+  - float8dq
+  - awq
+  - gptq
+  - w4a16
+  - w8a8
+  - fp8
+  - bnb-nf4
+  - bnb-int8
+  - kv-fp8
+  - {name: int8wo-saved, scheme: int8wo, load: checkpoint, modes: [eager]}
+  - {name: int4wo-saved, scheme: int4wo, load: checkpoint, modes: [eager]}
+  - {name: bnb-nf4-saved, scheme: bnb-nf4, load: checkpoint, modes: [eager]}
+  - {name: fp8-on-the-fly, scheme: fp8, load: on-the-fly, modes: [eager]}
+modes: [eager, graphs, compiled]
+calibration: {samples: 32, length: 256}
+rounds: 3
+precision: off
+limit: 100
