@@ -28,9 +28,9 @@ def right_by_transformers(dtype: str) -> np.ndarray:
 def predictions(scheme: str) -> list[torch.Tensor]:
     model = AutoModelForCausalLM.from_pretrained(source.folder, dtype="bfloat16")
     if scheme == "int8wo":
-        quantize_(model.model.layers, config_from_dict(text.scheme(scheme)["recipe"]))
+        quantize_(model.model.layers, config_from_dict(text.plan.scheme(scheme).recipe))
     elif scheme != "baseline":
-        model = AutoModelForCausalLM.from_pretrained(text.plan["variants"][text.schemes.index(scheme)]["command"][2])
+        model = AutoModelForCausalLM.from_pretrained(text.plan.scheme(scheme).folder)
     tokenizer = AutoTokenizer.from_pretrained(source.folder)
     texts = [evaluation_paragraphs()[int(item)] for item in text.scores["baseline"].tasks[0].items]
     with torch.no_grad():

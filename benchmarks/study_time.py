@@ -71,8 +71,8 @@ print(f"The finished study again: {study(chosen.folder, 'study', **parameters)[1
 
 use_cold_caches("stock")
 commands = {}
-for key, variant in zip(results.keys, results.plan["variants"], strict=True):
-    commands[key] = stock(key, variant["command"][2])
+for key in results.keys:
+    commands[key] = stock(key, results.plan.variant(key).served_folder)
     print(
         f"Stock {key}:",
         ", ".join(f"{seconds:.0f} s ({busy:.0f} serving)" for seconds, busy in commands[key]),

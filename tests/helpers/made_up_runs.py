@@ -2,6 +2,7 @@
 
 import numpy as np
 from helpers.configs import SMOL_135M, plan_for, write_config
+from quantstudy.accuracy.answers import sketch_folder
 from quantstudy.analysis.ratios import Comparison, is_precise
 from quantstudy.runs.folder import Run
 from quantstudy.runs.records import (
@@ -9,6 +10,7 @@ from quantstudy.runs.records import (
     Check,
     Continuation,
     Divergence,
+    Effort,
     Failure,
     GroupResult,
     Layer,
@@ -18,9 +20,9 @@ from quantstudy.runs.records import (
     Scores,
     TaskScore,
 )
-from quantstudy.versions import provenance
 
 FAILURE = Failure(stage="starting", error="OSError: no", meaning="It broke.", remedy="Mend it.", log="/a/b/serve.log")
+ROUNDS = 6
 WORKLOADS = [{"name": "latency"}, {"name": "throughput", "concurrency": 8}]
 
 
@@ -91,14 +93,22 @@ def scores(scheme, loss, items=200):
         chat_template=False,
         divergence=divergence if loss else None,
     )
-    return Scores(scheme=scheme, mode="eager", context_length=512, add_bos=False, tasks=[task], seconds={"builtin": 1})
+    return Scores(
+        scheme=scheme,
+        mode="eager",
+        context_length=512,
+        add_bos=False,
+        tasks=[task],
+        seconds={"builtin": 1},
+        limits={"builtin": items},
+    )
 
 
 def empty_run(folder, gpus=None, **parameters):
-    own = {"workloads": WORKLOADS[:1], "output_dir": str(folder), "name": "run"}
+    own = {"workloads": WORKLOADS[:1], "rounds": ROUNDS, "output_dir": str(folder), "name": "run"}
     model = folder / "model"
     plan = plan_for(str(model) if model.exists() else write_config(model, SMOL_135M), gpus, **own | parameters)
-    return Run.create(plan.study.run_folder, plan.model_dump(mode="json"), provenance()), plan
+    return Run.create(plan.study.run_folder, plan), plan
 
 
 def timed_run(folder, seconds, gpus=None, losses=None, failed=(), **parameters):
@@ -114,13 +124,16 @@ def timed_run(folder, seconds, gpus=None, losses=None, failed=(), **parameters):
             block(*key, seconds(*key, round), round, group.number, each.name, each.concurrency, repeat=group.repeat)
             for each in plan.workloads
             for key in group.variants
-            for round in range(6)
+            for round in range(ROUNDS)
             if key.scheme not in failed
         ]
-        run.save(GroupResult(number=group.number, repeat=group.repeat, outcomes=outcomes, blocks=blocks))
+        ending = {"stopped_by": dict.fromkeys(group.timed, "time"), "effort": Effort.of(plan.study)}
+        run.save(GroupResult(number=group.number, repeat=group.repeat, outcomes=outcomes, blocks=blocks, **ending))
     for scheme in plan.ready_schemes if losses is not None else []:
-        if scheme.name not in failed:
+        if scheme.name not in failed and scheme.name == plan.predicting_like(scheme.name)[0]:
             run.save(scores(scheme.name, losses.get(scheme.name, 0)))
+    if losses is not None and plan.reference not in failed:
+        sketch_folder(run, plan, "builtin").mkdir(parents=True, exist_ok=True)
     return run
 
 

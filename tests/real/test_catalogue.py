@@ -86,14 +86,14 @@ def test_both_loads_hold_the_same_weights(run):
 
 
 def test_a_given_checkpoint_is_served_without_the_quantization_flag(run):
-    commands = {variant["scheme"]: variant["command"] for variant in Run(run).plan["variants"]}
+    commands = {variant.scheme: variant.command for variant in Run(run).plan.variants}
     assert "--quantization" not in commands["autoawq"]
     assert "--quantization" in commands["int8dq"]
 
 
 def test_a_quantized_kv_cache_is_proven_or_skipped_for_its_reason(run):
     row = studies.read_variants(run)["kv-fp8", "eager"]
-    if "avx512f" not in Run(run).plan["machine"]["cpu_flags"]:
+    if "avx512f" not in Run(run).plan.machine.cpu_flags:
         assert "AVX-512" in row["reason"]
         return
     (proof,) = [each.proof for group in Run(run).groups() for each in group.outcomes if each.scheme == "kv-fp8"]

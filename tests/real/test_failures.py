@@ -36,8 +36,8 @@ CAUSES = {
     ("truncated", "eager"): ("starting", "truncated or damaged", "SafetensorError"),
     ("strange", "eager"): ("starting", "not one that quantstudy knows", "LookupError: a fault that nobody foresaw"),
     ("misspelt-flag", "eager"): ("starting", "refused its command line", "--blok-size"),
-    ("killed", "eager"): ("timing", "process was killed", ""),
-    ("bad-recipe", "eager"): ("quantizing", "", "NoSuchModifier"),
+    ("killed", "eager"): ("timing", "process was killed", "EngineDeadError"),
+    ("bad-recipe", "eager"): ("quantizing", "not one that quantstudy knows", "NoSuchModifier"),
     ("undivided", "eager"): ("proving", "not what its label says", "0 of 8 layers are quantized"),
 }
 

@@ -41,7 +41,7 @@ def label(study, gpus, variant):
 
 def case_of(plan, variant):
     scheme, gpus = plan.scheme(variant.scheme), plan.machine.gpus
-    return scheme.model_dump(include={"library", "recipe", "load"}) | {
+    return scheme.weights.model_dump(include={"library", "recipe", "load"}) | {
         "command": [*variant.command, *FROM_LAUNCHER],
         "env": variant.env,
         "source": str(scheme.source.folder),
@@ -123,17 +123,17 @@ def test_vllm_accepts_every_command_and_resolves_it_as_labelled(study, gpus, pla
         scheme = plan.scheme(key.scheme)
         assert (answer["compilation_mode"], answer["cudagraph_mode"]) == RESOLVED[key.mode], key
         assert bool(answer["quantization"]) == scheme.is_quantized, key
-        assert (answer["dtype"], answer["kv_cache_dtype"]) == (scheme.dtype, scheme.kv_cache_dtype), key
+        assert (answer["dtype"], answer["kv_cache_dtype"]) == (scheme.weights.dtype, scheme.server.kv_cache_dtype), key
         assert (answer["devices"], answer["prefix_caching"]) == (scheme.devices, False), key
         if key.mode != "eager":  # a batch larger than every graph would run without one
             assert all(each.concurrency <= answer["largest_graph"] for each in plan.workloads), key
 
 
-@pytest.mark.parametrize(("study", "gpus"), STUDIES)
+@pytest.mark.parametrize(("study", "gpus"), [key for key in STUDIES if key[0] != "llama3-70b-bnb"])  # it is eager
 def test_no_scheme_can_load_what_another_compiled(study, gpus, plans, answers):
     compiled = [variant for variant in ready(plans[study, gpus]) if variant.mode == "compiled"]
     keys = {variant.scheme: answers[label(study, gpus, variant)]["compile_cache_key"] for variant in compiled}
-    assert len(set(keys.values())) == len(keys), keys
+    assert len(set(keys.values())) == len(keys) > 1, keys
 
 
 @pytest.mark.parametrize("key", DEPLOYED)

@@ -1,5 +1,6 @@
 import errno
 import os
+import shutil
 
 import pytest
 from helpers import studies
@@ -10,12 +11,13 @@ from quantstudy.errors import BadInputError, DiskFullError
 from quantstudy.files import write_atomically
 from quantstudy.hardware import detect_machine
 from quantstudy.planning import cache_keys
-from quantstudy.planning.scheduler import Done
 from quantstudy.runs import locks
+from quantstudy.runs.done import Done
 from quantstudy.runs.folder import Run, claim
 from quantstudy.stages.resume import Carryover
 
-STUDY = {"schemes": ["int8wo", "int4wo"], "modes": "eager", "workloads": WORKLOADS[:1], "name": "run"}
+STUDY = {"schemes": ["int8wo", "int4wo"], "modes": "eager", "workloads": WORKLOADS[:1], "name": "run", "rounds": 6}
+TWIN = {"name": "twin", "scheme": "int8wo", "engine_args": {"max_num_seqs": 32}}
 ALL = ["baseline", "int8wo", "int4wo"]
 
 
@@ -32,7 +34,7 @@ def resume(tmp_path):
         done = Done.in_run(carryover.open(plan))
         started = list(dict.fromkeys(key.scheme for group in plan.groups for key in group.variants))
         timed = {name for group in plan.groups for name in group.timed}
-        return started, timed, [each.name for each in plan.schemes if done.unscored(each, plan.study)]
+        return started, timed, [each.name for each in plan.schemes if done.unscored(each.name, plan)]
 
     return change
 
@@ -44,6 +46,12 @@ def resume(tmp_path):
         ({"accuracy_budget": 95, "price_per_hour": 3}, ([], set(), [])),
         ({"schemes": [*ALL, "bnb-nf4"]}, (["baseline", "bnb-nf4"], {"latency"}, ["bnb-nf4"])),
         ({"workloads": WORKLOADS}, (ALL, {"throughput"}, [])),
+        ({"limit": 400}, (ALL, set(), ALL)),
+        ({"limit": None}, (ALL, set(), ALL)),
+        ({"rounds": 12}, (ALL, {"latency"}, [])),
+        ({"timing_seconds": 120}, (ALL, {"latency"}, [])),
+        ({"limit": 50, "rounds": 2, "timing_seconds": 1, "precision": None}, ([], set(), [])),
+        ({"schemes": [*ALL, TWIN]}, (["baseline", "twin"], {"latency"}, [])),
         ({"restarts": 1}, (ALL, {"latency"}, [])),
         ({"failed": ["int4wo"]}, (["baseline", "int4wo"], {"latency"}, ["int4wo"])),
     ],
@@ -56,10 +64,10 @@ def test_only_what_is_new_is_run_and_nothing_is_set_aside(resume, tmp_path, chan
 @pytest.mark.parametrize(
     ("changes", "left"),
     [
-        ({"limit": 50}, (ALL, set(), ALL)),
         ({"workloads": [{"name": "latency", "input_tokens": 9}]}, (ALL, {"latency"}, [])),
         ({"schemes": ["int8wo", {"scheme": "int4wo", "group_size": 32}]}, (ALL[::2], {"latency"}, ["int4wo"])),
-        ({"engine_args": {"block_size": 32}}, (ALL, {"latency"}, ALL)),
+        ({"engine_args": {"block_size": 32}}, (ALL, {"latency"}, [])),
+        ({"engine_args": {"hf_overrides": {"rope_theta": 1}}}, (ALL, {"latency"}, ALL)),
         ({"seed": 1}, (ALL, {"latency"}, ALL)),
         ({"schemes": ["int8wo"]}, ([], set(), [])),
     ],
@@ -157,3 +165,19 @@ def test_what_a_gpus_servers_inherit_is_in_the_stamp(tmp_path, change):
     model, machine = write_config(tmp_path, SMOL_135M), detect_machine("10.0,180,1")
     before, after = (plan_for(model, each).cache_keys for each in (machine, machine.model_copy(update=change)))
     assert before.schemes["baseline"] != after.schemes["baseline"]
+
+
+@pytest.mark.parametrize("gpus", [None, "9.0,80,1"])
+def test_more_rounds_go_on_from_the_last_and_a_new_scheme_starts_at_the_first(resume, tmp_path, gpus):
+    resume(gpus=gpus, rounds=12, schemes=[*ALL, "bnb-nf4"])
+    groups = Run(tmp_path / "run").plan.groups
+    first_rounds = {name: group.first_rounds["latency"] for group in groups for name in group.schemes}
+    assert (first_rounds["int8wo"], first_rounds["bnb-nf4"], first_rounds["baseline"]) == (6, 0, 0)
+    assert len(Results(tmp_path / "run").blocks) == 24
+
+
+def test_without_the_references_sketches_it_answers_again_for_a_new_scheme(resume, tmp_path):
+    def lose_them():
+        shutil.rmtree(tmp_path / "run/sketches")
+
+    assert resume(meanwhile=lose_them, schemes=[*ALL, "bnb-nf4"])[2] == ["baseline", "bnb-nf4"]

@@ -9,6 +9,10 @@ from quantstudy.vllm_plugin import fp32_matmul, logprobs
 from quantstudy.vllm_plugin.kl_sketch import divergence_from, sketch_of
 
 
+def expect(**passage):
+    logprobs.expect(name="abc", passages=[passage | {"key": "1f", "sketched": 0}], sketch_file=None)
+
+
 @pytest.mark.parametrize("noise", [0.03, 1])
 def test_a_sketch_gives_the_whole_vocabularys_divergence(noise):
     generator = torch.Generator().manual_seed(0)
@@ -16,16 +20,16 @@ def test_a_sketch_gives_the_whole_vocabularys_divergence(noise):
     theirs, ours = logits.log_softmax(1), (logits + noise * torch.randn(500, 8000, generator=generator)).log_softmax(1)
     assert theirs.exp().topk(32).values.sum(1).mean() < 0.4  # most of it lies in the sampled part
     exact = (theirs.exp() * (theirs - ours)).sum(1).mean().item()
-    assert divergence_from(sketch_of(theirs, generator), ours).mean().item() == pytest.approx(exact, rel=0.03)
+    assert divergence_from(
+        sketch_of(theirs, torch.rand(500, generator=generator)), ours
+    ).mean().item() == pytest.approx(exact, rel=0.03)
 
 
 def test_the_gpu_runners_steps_are_scored_across_chunks_of_a_prompt():
     logits = torch.randn(6, 50, generator=torch.Generator().manual_seed(0))
     runner = SimpleNamespace(prompt_logprobs_worker=SimpleNamespace(compute_prompt_logprobs=lambda *_: "vLLM's own"))
     logprobs.watch(runner)
-    logprobs.expect(
-        name="abc", passages=[{"start": 3, "targets": [7, 8, 9, 10]}], compared=[], sketch=None, writes=False
-    )
+    expect(start=3, targets=[7, 8, 9, 10])
     for done, count in [(0, 4), (4, 2)]:
         step = SimpleNamespace(
             req_ids=["cmpl-other-0", "cmpl-abc-0-1f"],
@@ -41,7 +45,7 @@ def test_the_gpu_runners_steps_are_scored_across_chunks_of_a_prompt():
 
 def test_an_early_stage_of_a_pipeline_has_nothing_to_say():
     logprobs.watch(SimpleNamespace(prompt_logprobs_worker=None))
-    logprobs.expect(name="abc", passages=[{"start": 1, "targets": [7]}], compared=[], sketch=None, writes=False)
+    expect(start=1, targets=[7])
     assert logprobs.collect("abc") is None
 
 
@@ -53,7 +57,7 @@ def test_only_scored_steps_multiply_in_float32_and_their_products_stay_the_same(
     linear = torch.nn.functional.linear
     runner = SimpleNamespace(execute_model=lambda _: torch.cat([linear(x, weight), linear(x, weight, bias)]))
     logprobs._hasten_scored_steps(runner)
-    logprobs.expect(name="abc", passages=[{"start": 1, "targets": [7]}], compared=[], sketch=None, writes=False)
+    expect(start=1, targets=[7])
     scored, timed = (
         runner.execute_model(SimpleNamespace(num_scheduled_tokens={f"cmpl-{name}-0": 16})) for name in ("abc", "timed")
     )

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from lm_eval import evaluator
 
-from quantstudy.accuracy.passages import Scored
+from quantstudy.accuracy.answers import Likelihood
 from quantstudy.accuracy.served_model import ServedModel
 from quantstudy.accuracy.task_loader import LoadedTask
 from quantstudy.runs.records import Divergence, Metric, TaskScore
@@ -21,41 +21,42 @@ _AGGREGATIONS = {
 }
 
 
-def score_task(model: ServedModel, task: LoadedTask, seed: int) -> list[TaskScore]:
-    random.seed(seed)
-    np.random.seed(seed)
-    for leaf in task.tree["tasks"].values():
-        leaf.set_fewshot_seed(seed=seed)  # again for each scheme, so that all see the same examples
+def score_task(model: ServedModel, task: LoadedTask) -> list[TaskScore]:
+    """Scores the model's whole sample, so that every figure is lm-eval's own, whichever answers were stored."""
+    random.seed(model.settings.seed)
+    np.random.seed(model.settings.seed)
     results = evaluator.evaluate(
         model,
         task.tree,
-        samples=task.items,
+        samples=model.sample.items,
         bootstrap_iters=200,
         apply_chat_template=task.chat_template,
         fewshot_as_multiturn=task.chat_template,
     )
-    scores = {
-        name: TaskScore(
+    scores = {}
+    for name, leaf in task.tree["tasks"].items():
+        tally = model.tallies[name]
+        scores[name] = TaskScore(
             task=name,
             entry=task.entry,
-            items=[str(item) for item in task.items[name]],
+            items=[str(item) for item in model.sample.items[name]],
+            available=model.sample.available[name],
+            newly_scored=len(tally.asked),
             metrics=_metrics(results, name, leaf.aggregation()),
             num_fewshot=leaf.get_config("num_fewshot"),
             chat_template=task.chat_template,
-            truncated_prompts=model.truncated_prompts[name],
-            cut_off_answers=model.cut_off_answers[name],
-            answer_tokens=float(np.mean(model.answer_tokens[name])) if model.answer_tokens[name] else None,
-            divergence=_divergence(list(model.compared[name].values())),
+            truncated_prompts=tally.truncated_prompts,
+            cut_off_answers=tally.cut_off_answers,
+            answer_tokens=float(np.mean(tally.answer_tokens)) if tally.answer_tokens else None,
+            divergence=_divergence(list(tally.compared.values())),
         )
-        for name, leaf in task.tree["tasks"].items()
-    }
     groups = []
     for name, group in task.tree["groups"].items():
         members = [scores[leaf.task_name] for leaf in group.get_all_tasks()]
-        if (whole := _score_group(results, name, members)).metrics:
-            whole.divergence = _divergence(
-                [each for member in members for each in model.compared[member.task].values()]
-            )
+        whole = _score_group(results, name, members)
+        if whole.metrics:
+            documents = [item for member in members for item in model.tallies[member.task].compared.values()]
+            whole.divergence = _divergence(documents)
             groups.append(whole)
             for member in members:
                 member.is_member = True
@@ -64,8 +65,8 @@ def score_task(model: ServedModel, task: LoadedTask, seed: int) -> list[TaskScor
     return [*groups, *scores.values()]
 
 
-def _divergence(documents: list[list[Scored]]) -> Divergence | None:
-    """Single tokens' values are too many to keep, so their percentiles' intervals are drawn here, by document."""
+def _divergence(documents: list[list[Likelihood]]) -> Divergence | None:
+    """Totals for each document, and percentiles of single tokens, whose intervals come from resampling documents."""
     if not documents:
         return None
     kl = [np.concatenate([passage.kl for passage in document]) for document in documents]
@@ -75,9 +76,9 @@ def _divergence(documents: list[list[Scored]]) -> Divergence | None:
     lows, highs = np.percentile(resampled, [2.5, 97.5], axis=0) if len(kl) > 1 else np.full((2, 2), np.nan)
     median, p99 = zip(values, np.minimum(lows, values), np.maximum(highs, values), strict=True)
     return Divergence(
-        tokens=[len(each) for each in kl],
-        kl=[float(each.sum()) for each in kl],
-        top1_agreements=[int(sum(passage.top1_agrees.sum() for passage in document)) for document in documents],
+        tokens=[len(document) for document in kl],
+        kl=[float(document.sum()) for document in kl],
+        top1_agreements=[sum(passage.top1_agreements for passage in document) for document in documents],
         median=median,
         p99=p99,
     )
@@ -123,6 +124,8 @@ def _score_group(results: dict[str, Any], name: str, members: list[TaskScore]) -
         task=name,
         entry=members[0].entry,
         items=[f"{member.task}/{item}" for member in members for item in member.items],
+        available=sum(member.available or 0 for member in members),
+        newly_scored=sum(member.newly_scored or 0 for member in members),
         metrics=metrics,
         num_fewshot=None,
         chat_template=members[0].chat_template,

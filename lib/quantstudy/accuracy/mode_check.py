@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from quantstudy.accuracy.passages import Passage, Sketching, score_passages
+from quantstudy.accuracy.passages import Passage, Sketches, score_passages
 from quantstudy.data.builtin_text import evaluation_paragraphs
 from quantstudy.runs.records import Check, Continuation
 from quantstudy.serving.endpoint import Endpoint
@@ -26,37 +26,38 @@ MOST_KL = 0.25
 MOST_DECODE_GAP = 0.5
 
 
-def check_mode(endpoint: Endpoint, sketches: Path, stamp: str, against: str | None) -> Check:
-    """`against` is the mode of this scheme that was checked first, if this is not it."""
+def check_mode(endpoint: Endpoint, sketch_folder: Path, against: str | None) -> Check:
+    """Checks one server. `against` is the mode of its scheme that was checked first, if this is not it."""
 
     def tokenize(text: str) -> list[int]:
         return json.loads(endpoint.call("/tokenize", {"model": endpoint.name, "prompt": text}))["tokens"]
 
-    texts = [Passage(tokenize(text)[:_PASSAGE_TOKENS], 1) for text in evaluation_paragraphs()[:_PASSAGES]]
-    scored = score_passages(endpoint, texts, Sketching(sketches, stamp, not against, _PASSAGES * _PASSAGE_TOKENS))
+    texts = [tokenize(text)[:_PASSAGE_TOKENS] for text in evaluation_paragraphs()[:_PASSAGES]]
+    passages = [Passage(tokens, start=1, sketched=len(tokens) - 1) for tokens in texts]
+    scored = score_passages(endpoint, passages, Sketches(sketch_folder, writes=not against))
 
     # Reading a prompt uses no CUDA graph and no cached keys, so generating is checked too: against reading it back.
     prompts = [tokenize(prompt) for prompt in PROMPTS]
     options = {"max_tokens": _ANSWER_TOKENS, "ignore_eos": True, "logprobs": 0, "return_token_ids": True}
     answers = endpoint.complete(prompt=prompts, **options)["choices"]
     generated = [
-        Passage(prompt + each["token_ids"], len(prompt)) for prompt, each in zip(prompts, answers, strict=True)
+        Passage(prompt + answer["token_ids"], len(prompt)) for prompt, answer in zip(prompts, answers, strict=True)
     ]
-    read_back = np.concatenate([each.logprobs for each in score_passages(endpoint, generated)])
-    as_generated = np.concatenate([np.array(each["logprobs"]["token_logprobs"], float) for each in answers])
+    read_back = np.concatenate([passage.logprobs for passage in score_passages(endpoint, generated)])
+    as_generated = np.concatenate([np.array(answer["logprobs"]["token_logprobs"], float) for answer in answers])
     return Check(
         against=against,
-        kl=[float(each.kl.mean()) for each in scored if len(each.kl)],
+        kl=[float(passage.kl.mean()) for passage in scored if len(passage.kl)],
         decode_gap=float(np.abs(read_back - as_generated).mean()),
         continuations=[
-            Continuation(prompt=prompt, tokens=each["logprobs"]["tokens"])
-            for prompt, each in zip(PROMPTS, answers, strict=True)
+            Continuation(prompt=prompt, tokens=answer["logprobs"]["tokens"])
+            for prompt, answer in zip(PROMPTS, answers, strict=True)
         ],
     )
 
 
 def find_damage(check: Check) -> str | None:
-    """Written so that NaN counts as damage."""
+    """What is wrong with the server, if anything. The comparisons are written so that NaN counts as wrong."""
     if check.kl and not (kl := float(np.mean(check.kl))) <= MOST_KL:
         return f"its predictions diverge from its own {check.against} mode's by {kl:.3g} nats"
     if not check.decode_gap <= MOST_DECODE_GAP:

@@ -1,27 +1,37 @@
 """Scoring token sequences on a server: log-probabilities and, from the same pass, divergence from another server."""
 
 import itertools
-import math
+import json
 import secrets
-from collections.abc import Callable
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from safetensors import safe_open
 
 from quantstudy.files import digest
 from quantstudy.serving.endpoint import Endpoint, ServerError
 
 _BATCH_TOKENS = 8192
+_BATCH_PASSAGES = 1024  # vLLM refuses a request with more prompts
 _BATCHES_IN_FLIGHT = 3  # the server should not idle between one and the next
 
 
 class Passage(NamedTuple):
     tokens: list[int]
     start: int  # the first token that is scored
+    sketched: int = 0  # at how many positions, evenly spaced, a server that writes sketches does so
+
+    @property
+    def targets(self) -> list[int]:
+        return self.tokens[self.start :]
+
+    @property
+    def key(self) -> str:
+        return digest([self.tokens, self.start])
 
 
 class Scored(NamedTuple):
@@ -31,64 +41,76 @@ class Scored(NamedTuple):
     top1_agrees: NDArray
 
 
-@dataclass(frozen=True)
-class Sketching:
-    """One server writes sketches of its predictions, and others that score the same passages compare with them."""
-
-    folder: Path
-    author: str  # a stamp of the server that writes
-    writes: bool
-    most_tokens: int
+class _Place(NamedTuple):
+    file: str
+    first_row: int
+    rows: int
 
 
-def score_passages(
-    endpoint: Endpoint,
-    passages: list[Passage],
-    sketching: Sketching | None = None,
-    show_progress: Callable[[float], None] = lambda share: None,
-) -> list[Scored]:
-    """Beyond `most_tokens`, evenly spaced positions are compared, so that every passage has its say."""
-    counts = [len(passage.tokens) - passage.start for passage in passages]
-    stride = max(1, math.ceil(sum(counts) / sketching.most_tokens)) if sketching else 1
-    firsts = [0, *itertools.accumulate(counts)]
-    numbers = np.cumsum([len(passage.tokens) for passage in passages]) // _BATCH_TOKENS
-    batches = [list(indexes) for _, indexes in itertools.groupby(range(len(passages)), lambda index: numbers[index])]
+class Sketches:
+    """One server writes KL sketches of its predictions, and others that score the same passages compare with them.
 
-    def score(indexes: list[int]) -> list[Scored]:
-        first, end = firsts[indexes[0]], firsts[indexes[-1] + 1]
-        compared = list(range(-first % stride, end - first, stride)) if sketching else []
-        return _score_batch(endpoint, [passages[index] for index in indexes], compared, sketching)
+    A file holds those of one batch, and its header says which rows belong to which passage.
+    """
 
-    threads, scored = ThreadPoolExecutor(_BATCHES_IN_FLIGHT), []
+    def __init__(self, folder: Path, writes: bool) -> None:
+        self.folder = folder
+        self.writes = writes
+        self.places: dict[str, _Place] = {}
+        if writes:
+            folder.mkdir(parents=True, exist_ok=True)
+        for path in sorted(folder.glob("[!.]*.safetensors")):
+            with safe_open(path, framework="numpy") as file:
+                for key, rows in json.loads(file.metadata()["rows"]).items():
+                    self.places[key] = _Place(str(path), *rows)
+
+
+def score_passages(endpoint: Endpoint, passages: list[Passage], sketches: Sketches | None = None) -> list[Scored]:
+    return [scored for batch in score_in_batches(endpoint, passages, sketches) for _, scored in batch]
+
+
+def score_in_batches(
+    endpoint: Endpoint, passages: list[Passage], sketches: Sketches | None
+) -> Iterator[list[tuple[Passage, Scored]]]:
+    """Yields the passages in order, with their scores, as each batch ends."""
+    least_tokens = _BATCH_TOKENS // _BATCH_PASSAGES
+    ends = itertools.accumulate(max(len(passage.tokens), least_tokens) for passage in passages)
+    numbered = zip((end // _BATCH_TOKENS for end in ends), passages, strict=True)
+    batches = [[passage for _, passage in batch] for _, batch in itertools.groupby(numbered, lambda pair: pair[0])]
+    threads = ThreadPoolExecutor(_BATCHES_IN_FLIGHT)
     try:
-        for batch in threads.map(score, batches):
-            scored += batch
-            show_progress(len(scored) / len(passages))
-        return scored
+        scores = threads.map(lambda batch: _score_batch(endpoint, batch, sketches), batches)
+        for batch, scored in zip(batches, scores, strict=True):
+            yield list(zip(batch, scored, strict=True))
     finally:
         threads.shutdown(cancel_futures=True)
 
 
-def _score_batch(
-    endpoint: Endpoint, passages: list[Passage], compared: list[int], sketching: Sketching | None
-) -> list[Scored]:
-    path = None
-    if sketching and compared:
-        sketching.folder.mkdir(parents=True, exist_ok=True)
-        path = sketching.folder / f"{digest([sketching.author, passages, compared])}.safetensors"
-        if not sketching.writes and not path.exists():  # its author failed: scores are still worth having
-            path, compared = None, []
-    writes, name = bool(sketching and sketching.writes), secrets.token_hex(8)
-    targets = [{"start": passage.start, "targets": passage.tokens[passage.start :]} for passage in passages]
-    endpoint.ask_workers(
-        "expect", name=name, passages=targets, compared=compared, sketch=path and str(path), writes=writes
-    )
+def _score_batch(endpoint: Endpoint, passages: list[Passage], sketches: Sketches | None) -> list[Scored]:
+    name = secrets.token_hex(8)
+    sketch_file = None
+    if sketches and sketches.writes:
+        sketch_file = str(sketches.folder / f"{digest(passages)}.safetensors")
+    requests = [_request_for(passage, sketches) for passage in passages]
+    endpoint.ask_workers("expect", name=name, passages=requests, sketch_file=sketch_file)
     endpoint.complete(prompt=[passage.tokens[:-1] for passage in passages], max_tokens=1, request_id=name)
     answer = next(filter(None, endpoint.ask_workers("collect", name=name)), None)
     if not answer:
         raise ServerError("the worker did not see every position of the passages, as happens with another vLLM release")
-    ends = np.cumsum([len(passage.tokens) - passage.start for passage in passages])[:-1]
-    compared_ends = np.searchsorted([] if writes else compared, ends)
-    logprobs, greedy = (np.split(np.array(answer[part]), ends) for part in ("logprobs", "greedy"))
-    kl, agrees = (np.split(np.array([] if writes else answer[part]), compared_ends) for part in ("kl", "agrees"))
-    return [Scored(*parts) for parts in zip(logprobs, (bool(each.all()) for each in greedy), kl, agrees, strict=True)]
+    ends = np.cumsum([len(passage.targets) for passage in passages])[:-1]
+    logprobs = np.split(np.array(answer["logprobs"]), ends)
+    greedy = [bool(flags.all()) for flags in np.split(np.array(answer["greedy"]), ends)]
+    compared_ends = np.cumsum([request["sketched"] for request in requests])[:-1]
+    kl = np.split(np.array(answer["kl"]), compared_ends)
+    agrees = np.split(np.array(answer["agrees"]), compared_ends)
+    return [Scored(*parts) for parts in zip(logprobs, greedy, kl, agrees, strict=True)]
+
+
+def _request_for(passage: Passage, sketches: Sketches | None) -> dict[str, Any]:
+    """What the worker needs to know of a passage. If its sketch was never written, its score is still worth having."""
+    request = {"key": passage.key, "start": passage.start, "targets": passage.targets, "sketched": 0}
+    if sketches and sketches.writes:
+        return request | {"sketched": passage.sketched}
+    if sketches and (place := sketches.places.get(passage.key)):
+        return request | {"sketched": place.rows, "file": place.file, "first_row": place.first_row}
+    return request

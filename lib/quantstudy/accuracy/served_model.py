@@ -3,49 +3,73 @@
 lm-eval's own API back end picks a context length and a BOS rule without a word, and does not count what it cuts off.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, cast
 
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from quantstudy.accuracy.passages import Passage, Scored, Sketching, score_passages
+from quantstudy.accuracy.answers import Answer, Answers, Generation, Likelihood
+from quantstudy.accuracy.passages import Passage, Sketches, score_in_batches
+from quantstudy.accuracy.task_loader import DEFAULT_ANSWER_TOKENS, Sample
+from quantstudy.files import digest
 from quantstudy.serving.endpoint import Endpoint
 
-DEFAULT_ANSWER_TOKENS = 256
 _SERVER_STOP_LIMIT = 4
+_FEWEST_SKETCHED_ITEMS = 32  # `divergence_tokens` are shared among at least this many, as an interval needs many
+_GENERATIONS_IN_FILE = 64
 
 
-class _Answer(NamedTuple):
-    text: str
-    tokens: int
-    lost_prompt: bool
-    was_cut_off: bool
+@dataclass(frozen=True)
+class Settings:
+    """How a model is asked, which is the same for every scheme."""
+
+    tokenizer: Any
+    context_length: int
+    add_bos: bool
+    concurrency: int
+    seed: int
+    divergence_tokens: int
+
+
+@dataclass
+class Tally:
+    """What one task's requests met with, beside the answers that lm-eval takes."""
+
+    truncated_prompts: int = 0
+    cut_off_answers: int = 0
+    answer_tokens: list[int] = field(default_factory=list)
+    compared: dict[int, list[Likelihood]] = field(default_factory=lambda: defaultdict(list))  # by item
+    asked: set[int] = field(default_factory=set)  # the items that the run had no answer to
 
 
 class ServedModel(TemplateLM):
+    """Answers one sample of items: from the run where it can, and otherwise from the server."""
+
     def __init__(
         self,
         endpoint: Endpoint,
-        tokenizer: Any,
-        context_length: int,
-        add_bos: bool,
-        concurrency: int,
-        seed: int,
-        sketching: Sketching | None,
+        settings: Settings,
+        sample: Sample,
+        answers: Answers,
+        sketches: Sketches | None,
+        show_progress: Callable[[float], None],
     ) -> None:
         super().__init__()
-        self.endpoint, self.tokenizer, self.concurrency = endpoint, tokenizer, concurrency
-        self.max_length, self.add_bos, self.seed, self.sketching = context_length, add_bos, seed, sketching
-        self.show_progress: Callable[[float], None] = lambda share: None
-        # Each by task.
-        self.truncated_prompts: Counter[str] = Counter()
-        self.cut_off_answers: Counter[str] = Counter()
-        self.answer_tokens: dict[str, list[int]] = defaultdict(list)
-        self.compared: dict[str, dict[int, list[Scored]]] = defaultdict(lambda: defaultdict(list))
+        self.endpoint = endpoint
+        self.settings = settings
+        self.tokenizer = settings.tokenizer
+        self.max_length = settings.context_length
+        self.sample = sample
+        self.answers = answers
+        self.sketches = sketches
+        self.show_progress = show_progress
+        self.tallies: dict[str, Tally] = defaultdict(Tally)
 
     @property
     def eot_token_id(self) -> int:
@@ -69,7 +93,7 @@ class ServedModel(TemplateLM):
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         tokens = self.tokenizer.encode(string, add_special_tokens=False)
-        wants_bos = self.add_bos and add_special_tokens is not False
+        wants_bos = self.settings.add_bos and add_special_tokens is not False
         return [self.prefix_token_id, *tokens] if wants_bos and tokens[:1] != [self.prefix_token_id] else tokens
 
     def loglikelihood(self, requests: list[Any], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
@@ -79,7 +103,8 @@ class ServedModel(TemplateLM):
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
         pairs = [(context, continuation) for _texts, context, continuation in requests]
         for request, (context, continuation) in zip(self._requests, pairs, strict=True):
-            self.truncated_prompts[request.task_name] += len(context) + len(continuation) > self.max_length + 1
+            if len(context) + len(continuation) > self.max_length + 1:
+                self.tallies[request.task_name].truncated_prompts += 1
         return self._score(self._requests, pairs)
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
@@ -97,43 +122,116 @@ class ServedModel(TemplateLM):
         return totals
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        threads, answers = ThreadPoolExecutor(self.concurrency), []
+        keys = [digest(request.args) for request in requests]
+        new = {key: request for key, request in zip(keys, requests, strict=True) if key not in self.answers}
+        self._generate_all(new)
+        texts = []
+        for key, request in zip(keys, requests, strict=True):
+            answer = cast(Generation, self.answers[key])
+            tally = self.tallies[request.task_name]
+            tally.truncated_prompts += answer.lost_prompt
+            tally.cut_off_answers += answer.was_cut_off
+            tally.answer_tokens.append(answer.tokens)
+            if key in new:
+                tally.asked.add(request.doc_id)
+            texts.append(answer.text)
+        return texts
+
+    def _generate_all(self, requests: dict[str, Any]) -> None:
+        threads = ThreadPoolExecutor(self.settings.concurrency)
+        unsaved: dict[str, Answer] = {}
         try:
-            for answer in threads.map(lambda request: self._generate(*request.args), requests):
-                answers.append(answer)
-                self.show_progress(len(answers) / len(requests))
+            generations = threads.map(lambda request: self._generate(*request.args), requests.values())
+            for count, (key, generation) in enumerate(zip(requests, generations, strict=True), start=1):
+                unsaved[key] = generation
+                if len(unsaved) == _GENERATIONS_IN_FILE or count == len(requests):
+                    self.answers.add(unsaved)
+                    unsaved = {}
+                self.show_progress(count / len(requests))
         finally:
             threads.shutdown(cancel_futures=True)
-        for request, answer in zip(requests, answers, strict=True):
-            self.truncated_prompts[request.task_name] += answer.lost_prompt
-            self.cut_off_answers[request.task_name] += answer.was_cut_off
-            self.answer_tokens[request.task_name].append(answer.tokens)
-        return [answer.text for answer in answers]
 
     def _score(self, requests: list[Any], pairs: list[tuple[list[int], list[int]]]) -> list[tuple[float, bool]]:
+        """Each continuation's log-probability after its context, and whether it is the greedy one."""
         passages = {}
         for index, (context, continuation) in enumerate(pairs):
             tokens = (context + continuation)[-self.max_length - 1 :]
             if continuation:
-                passages[index] = Passage(tokens, max(1, len(tokens) - len(continuation)))
+                passages[index] = Passage(tokens, start=max(1, len(tokens) - len(continuation)))
+        passages = self._with_sketched_positions(passages, requests)
+        new = {passage.key: passage for passage in passages.values() if not self._is_answered(passage)}
+        self._score_all(list(new.values()))
         scores = [(0.0, True)] * len(pairs)
-        all_scored = score_passages(self.endpoint, [*passages.values()], self.sketching, self.show_progress)
-        for index, scored in zip(passages, all_scored, strict=True):
-            scores[index] = (float(scored.logprobs.sum()), scored.is_greedy)
-            if len(scored.kl):
-                self.compared[requests[index].task_name][requests[index].doc_id].append(scored)
+        for index, passage in passages.items():
+            answer = cast(Likelihood, self.answers[passage.key])
+            scores[index] = (answer.logprob, answer.is_greedy)
+            request = requests[index]
+            tally = self.tallies[request.task_name]
+            if answer.kl:
+                tally.compared[request.doc_id].append(answer)
+            if passage.key in new:
+                tally.asked.add(request.doc_id)
         return scores
 
-    def _generate(self, context: str, settings: dict[str, Any]) -> _Answer:
+    def _with_sketched_positions(self, passages: dict[int, Passage], requests: list[Any]) -> dict[int, Passage]:
+        """Deals `divergence_tokens` out to the items in their shuffled order, so that more items change no share."""
+        items: dict[tuple[int, str], list[int]] = defaultdict(list)
+        for index in passages:
+            request = requests[index]
+            items[self.sample.rank(request.task_name, request.doc_id), request.task_name].append(index)
+        available = sum(self.sample.available[task] for task in {task for _, task in items})
+        left = self.settings.divergence_tokens
+        most_for_item = math.ceil(left / max(1, min(available, _FEWEST_SKETCHED_ITEMS)))
+        sketched: Counter[int] = Counter()
+        for item in sorted(items):
+            if left <= 0:
+                break
+            lengths = {index: len(passages[index].targets) for index in items[item]}
+            share = min(1, most_for_item / sum(lengths.values()))
+            for index, length in lengths.items():
+                sketched[index] = math.ceil(share * length)
+                left -= sketched[index]
+        return {index: passage._replace(sketched=sketched[index]) for index, passage in passages.items()}
+
+    def _is_answered(self, passage: Passage) -> bool:
+        """Whether the run holds the passage's score, with the sketch or the divergence that is due."""
+        answer = self.answers.get(passage.key)
+        if not isinstance(answer, Likelihood):
+            return False
+        if not self.sketches:
+            return True
+        has_sketch = passage.key in self.sketches.places
+        if self.sketches.writes:
+            return has_sketch or not passage.sketched
+        return bool(answer.kl) or not has_sketch
+
+    def _score_all(self, passages: list[Passage]) -> None:
+        count = 0
+        for batch in score_in_batches(self.endpoint, passages, self.sketches):
+            answers: dict[str, Answer] = {
+                passage.key: Likelihood(
+                    logprob=scored.logprobs.sum(),
+                    is_greedy=scored.is_greedy,
+                    kl=scored.kl.tolist(),
+                    top1_agreements=int(scored.top1_agrees.sum()),
+                )
+                for passage, scored in batch
+            }
+            self.answers.add(answers)
+            count += len(batch)
+            self.show_progress(count / len(passages))
+
+    def _generate(self, context: str, settings: dict[str, Any]) -> Generation:
         settings = dict(normalize_gen_kwargs(settings, DEFAULT_ANSWER_TOKENS))
-        answer_tokens, stops = settings["max_gen_toks"], [stop for stop in settings["until"] if stop]
+        answer_tokens = settings["max_gen_toks"]
+        stops = [stop for stop in settings["until"] if stop]
         tokens = self.tok_encode(context)
         kept = tokens[answer_tokens - self.max_length :]
         sampling: dict[str, Any] = {
             name: settings[name] for name in ("temperature", "top_p", "top_k") if name in settings
         }
         if sampling.get("temperature"):
-            sampling["seed"] = self.seed
+            sampling["seed"] = self.settings.seed
         reply = self.endpoint.complete(
             prompt=kept, max_tokens=answer_tokens, stop=stops[:_SERVER_STOP_LIMIT], **sampling
         )
@@ -142,4 +240,9 @@ class ServedModel(TemplateLM):
         for stop in stops:
             text = text.partition(stop)[0]
         was_cut_off = choice["finish_reason"] == "length" and text == choice["text"]
-        return _Answer(text, reply["usage"]["completion_tokens"], len(kept) < len(tokens), was_cut_off)
+        return Generation(
+            text=text,
+            tokens=reply["usage"]["completion_tokens"],
+            lost_prompt=len(kept) < len(tokens),
+            was_cut_off=was_cut_off,
+        )

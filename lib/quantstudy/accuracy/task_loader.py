@@ -10,11 +10,28 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 
 from quantstudy.accuracy import builtin, own_data
-from quantstudy.accuracy.served_model import DEFAULT_ANSWER_TOKENS
 from quantstudy.config.study import Study
 from quantstudy.config.tasks import BUILTIN, Task
 from quantstudy.errors import BadInputError, suggest
+from quantstudy.files import digest
 from quantstudy.paths import COMMAND
+from quantstudy.runs.records import Scores
+
+DEFAULT_ANSWER_TOKENS = 256
+
+
+class Sample:
+    """The items of an entry that are scored in one pass: for each of its tasks, the start of that task's shuffle."""
+
+    def __init__(self, shuffles: dict[str, list[int]], limit: int | None) -> None:
+        self.available = {task: len(shuffle) for task, shuffle in shuffles.items()}
+        self.items = {task: sorted(shuffle[:limit]) for task, shuffle in shuffles.items()}  # as lm-eval takes them
+        self.is_whole = all(len(self.items[task]) == count for task, count in self.available.items())
+        self._ranks = {task: {item: rank for rank, item in enumerate(shuffle)} for task, shuffle in shuffles.items()}
+
+    def rank(self, task: str, doc_id: int) -> int:
+        """An item's place in the shuffle. lm-eval numbers the items by their place in `items`."""
+        return self._ranks[task][self.items[task][doc_id]]
 
 
 @dataclass(frozen=True)
@@ -23,8 +40,17 @@ class LoadedTask:
 
     entry: str
     tree: dict[str, Any]  # as lm-eval's TaskManager returns it
-    items: dict[str, list[int]]
+    shuffles: dict[str, list[int]]  # all the items of each of its tasks, in a seeded order
+    limit: int | None
     chat_template: bool
+
+    def sample(self, limit: int | None, earlier: list[Scores]) -> Sample:
+        """The first items of each shuffle. Those in `earlier` go first, since format 1 drew them in another way."""
+        shuffles = {}
+        for name, shuffle in self.shuffles.items():
+            held = [set(task.items) for scores in earlier for task in scores.tasks if task.task == name]
+            shuffles[name] = sorted(shuffle, key=lambda item: [str(item) not in items for items in held])
+        return Sample(shuffles, limit)
 
     @property
     def longest_answer(self) -> int:
@@ -33,7 +59,7 @@ class LoadedTask:
             for leaf in self.tree["tasks"].values()
             if leaf.get_config("output_type") == "generate_until"
         ]
-        return max((each["max_gen_toks"] for each in settings), default=0)
+        return max((setting["max_gen_toks"] for setting in settings), default=0)
 
     @property
     def only_generates(self) -> bool:
@@ -49,7 +75,7 @@ def load_tasks(study: Study, tokenizer_folder: str, entries: list[str] | None = 
         metadata={"tokenizer": tokenizer_folder},
     )
     loaded = [_load(manager, task, study, study.place("tasks", index)) for index, task in tasks.items()]
-    names = [name for task in loaded for name in task.items]
+    names = [name for task in loaded for name in task.shuffles]
     if twice := [name for name in names if names.count(name) > 1]:
         raise BadInputError(f"The task `{twice[0]}` is there twice, once through a group. Keep one.")
     return loaded
@@ -79,19 +105,18 @@ def _load(manager: TaskManager, task: Task, study: Study, place: str) -> LoadedT
             f"The data of the task `{task.name}` cannot be loaded ({type(error).__name__}: {str(error)[:300]}). "
             f"Fetch it with `{COMMAND} plan --download` while online, or point `data_dir` at a mirror."
         ) from error
-    items = {}
+    shuffles = {}
     for leaf_name, leaf in tree["tasks"].items():
         if getattr(leaf, "UNSAFE_CODE", False):
             raise BadInputError(f"The task `{leaf_name}` runs code that the model writes, which a study never does.")
-        available, limit = len(leaf.eval_docs), task.limit or study.limit
+        available = len(leaf.eval_docs)
         if task.file and (task.num_fewshot or 0) >= available:
             raise BadInputError(f"{place}{task.file} has {available} rows, too few for examples. Lower `num_fewshot`.")
         _configure(leaf, task, study.seed)
-        drawn = random.Random(f"{study.seed} {leaf_name}").sample(range(available), min(limit or available, available))
-        items[leaf_name] = sorted(drawn)
+        shuffles[leaf_name] = random.Random(f"{study.seed} {leaf_name}").sample(range(available), available)
     is_plain_text = task.name == BUILTIN or task.is_text
     chat_template = study.chat_template and not is_plain_text if task.chat_template is None else task.chat_template
-    return LoadedTask(task.name, tree, items, chat_template)
+    return LoadedTask(task.name, tree, shuffles, task.limit or study.limit, chat_template)
 
 
 def _configure(leaf: Any, task: Task, seed: int) -> None:
@@ -99,4 +124,15 @@ def _configure(leaf: Any, task: Task, seed: int) -> None:
     leaf.set_config(key="num_fewshot", value=shots or 0)
     if task.max_gen_tokens and leaf.get_config("output_type") == "generate_until":
         leaf.set_config(key="generation_kwargs", value={"max_gen_toks": task.max_gen_tokens}, update=True)
-    leaf.set_fewshot_seed(seed=seed)
+    _seed_examples_by_item(leaf, seed)
+
+
+def _seed_examples_by_item(leaf: Any, seed: int) -> None:
+    """lm-eval draws examples for one item after another, so an item's prompt would change with the `limit`."""
+    build_context = leaf.fewshot_context
+
+    def fewshot_context(doc: Any, *arguments: Any, **options: Any) -> Any:
+        leaf.set_fewshot_seed(seed=int(digest([seed, doc]), 16))
+        return build_context(doc, *arguments, **options)
+
+    leaf.fewshot_context = fewshot_context

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterator
+from itertools import compress
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +19,32 @@ from quantstudy.analysis.intervals import (
     safe_exp,
 )
 from quantstudy.runs.records import Divergence, Metric, TaskScore
+
+
+class Pair(NamedTuple):
+    """One task's scores on the same items."""
+
+    ours: TaskScore
+    reference: TaskScore
+
+
+def on_common_items(task: TaskScore, reference: TaskScore) -> Pair | None:
+    common = set(task.items) & set(reference.items)
+    return Pair(_restricted(task, common), _restricted(reference, common)) if common else None
+
+
+def _restricted(task: TaskScore, items: set[str]) -> TaskScore:
+    """The score on some of its items. A metric of the whole corpus cannot be cut, and stays as it is."""
+    if len(items) == len(task.items):
+        return task
+    is_kept = [item in items for item in task.items]
+    metrics = [metric.model_copy() for metric in task.metrics]
+    for metric in metrics:
+        if metric.aggregation != "other":
+            metric.numerators = list(compress(metric.numerators, is_kept))
+            metric.denominators = list(compress(metric.denominators, is_kept))
+            metric.value = score(metric).value
+    return task.model_copy(update={"items": list(compress(task.items, is_kept)), "metrics": metrics})
 
 
 def is_right_or_wrong(metric: Metric) -> bool:
@@ -35,6 +63,8 @@ def score(metric: Metric) -> Interval:
 
 def difference(metric: Metric, reference: Metric) -> tuple[Interval, str]:
     """The metric less the reference's, on the same items, and whether the interval could be paired."""
+    if metric is reference:  # a scheme that shares the reference's scores
+        return Interval(0, 0, 0), "paired"
     if "other" in (metric.aggregation, reference.aggregation):
         change = metric.value - reference.value
         errors = [math.nan if each.stderr is None else each.stderr for each in (metric, reference)]
@@ -81,22 +111,25 @@ def leading_metric(task: TaskScore) -> Metric:
     return next(filter(is_right_or_wrong, task.metrics), task.metrics[0])
 
 
-def task_figures(task: TaskScore, reference: TaskScore | None) -> Iterator[tuple[str, Interval, str, str]]:
+def task_figures(task: TaskScore, pair: Pair | None) -> Iterator[tuple[str, Interval, str, str]]:
     """Each metric's name, interval, unit and basis."""
-    theirs = {metric.name: metric for metric in reference.metrics} if reference else {}
+    ours = {metric.name: metric for metric in pair.ours.metrics} if pair else {}
+    theirs = {metric.name: metric for metric in pair.reference.metrics} if pair else {}
     for metric in task.metrics:
         unit = "share" if is_right_or_wrong(metric) else {"bits": "bits/byte"}.get(metric.aggregation, "")
         yield metric.name, score(metric), unit, ""
-        if not (other := theirs.get(metric.name)):
+        if metric.name not in theirs:
             continue
-        change, basis = difference(metric, other)
+        own = ours[metric.name]
+        other = theirs[metric.name]
+        change, basis = difference(own, other)
         yield f"delta_{metric.name}", change, unit, basis
-        if recovered := recovery(metric, other):
+        if recovered := recovery(own, other):
             yield f"recovery_{metric.name}", recovered, "%", basis
-        if metric is leading_metric(task) and is_right_or_wrong(metric) and is_right_or_wrong(other):
-            gained, lost = flips(metric, other)
+        if metric is leading_metric(task) and is_right_or_wrong(own) and is_right_or_wrong(other):
+            gained, lost = flips(own, other)
             for name, count in [("flip_rate", gained + lost), ("flips_to_right", gained), ("flips_to_wrong", lost)]:
-                yield name, proportion(count, len(metric.numerators)), "share", "paired"
+                yield name, proportion(count, len(own.numerators)), "share", "paired"
     if divergence := task.divergence:
         yield "kl", mean_kl(divergence), "nats", "paired"
         yield "median_kl", Interval(*divergence.median), "nats", "paired"

@@ -58,13 +58,15 @@ def judge_schemes(results: Results, budget: Budget | None) -> dict[str, Judgemen
         measures = {each.measure for each in criteria}
         is_whole = (
             scores is not None
-            and all(results.reference_task(task) for task in scores.tasks)
+            and all(results.pair(task) for task in scores.tasks)
             and len(scores.seconds) == len(results.study.tasks)
             and all(name in measures for name in ("recovery", "kl") if getattr(budget, name))
         )
         status: Status = (
             "outside" if "outside" in statuses else "within" if is_whole and statuses == {"within"} else "undecided"
         )
+        if results.predicts_like_reference(scheme):
+            status = "within"
         judgements[scheme] = Judgement(status, criteria)
     return judgements
 
@@ -72,8 +74,9 @@ def judge_schemes(results: Results, budget: Budget | None) -> dict[str, Judgemen
 def _criteria(results: Results, scheme: str, budget: Budget) -> Iterator[Criterion]:
     scores = results.scores.get(scheme)
     for task in (each for each in (scores.tasks if scores else []) if each.metrics and not each.is_member):
-        if not (theirs := results.reference_task(task)):
+        if not (pair := results.pair(task)):
             continue
+        task, theirs = pair
         if budget.recovery:
             metric = leading_metric(task)
             other = next((each for each in theirs.metrics if each.name == metric.name), None)

@@ -9,15 +9,15 @@ from typing import Any
 import pandas as pd
 
 from quantstudy.analysis import resources
-from quantstudy.analysis.accuracy import leading_metric, task_figures
+from quantstudy.analysis.accuracy import Pair, leading_metric, on_common_items, task_figures
 from quantstudy.analysis.intervals import Estimate, Interval
 from quantstudy.analysis.ratios import Comparison, decode_cost, prefill_cost
 from quantstudy.analysis.speed import rate_bracket, samples_frame, speed_metrics
-from quantstudy.config.study import Study
 from quantstudy.config.workloads import Workload
-from quantstudy.hardware import Machine
+from quantstudy.runs.done import Done
 from quantstudy.runs.folder import Run
-from quantstudy.runs.records import Block, Check, Failure, Metric, Outcome, Proof, TaskScore, VariantKey
+from quantstudy.runs.plan import Variant
+from quantstudy.runs.records import Block, Check, Failure, Metric, Outcome, Proof, Scores, TaskScore, VariantKey
 
 FIGURE_COLUMNS = ["scheme", "mode", "workload", "metric", "value", "low", "high", "unit", "basis"]
 VARIANT_COLUMNS = [
@@ -36,30 +36,28 @@ class Results:
     def __init__(self, run: Run | str | Path) -> None:
         self.run = run if isinstance(run, Run) else Run(run)
         self.plan = self.run.plan
-        self.study, self.machine = (
-            Study.model_validate(self.plan["study"]),
-            Machine.model_validate(self.plan["machine"]),
-        )
-        self.reference: str | None = self.plan["reference"]
-        self.groups, self.scores, self.quantized = self.run.groups(), self.run.scores(), self.run.quantized()
+        self.study = self.plan.study
+        self.machine = self.plan.machine
+        self.reference = self.plan.reference
+        self.groups = self.run.groups()
+        self.quantized = self.run.quantized()
         self.blocks = [block for group in self.groups for block in group.blocks]
         self.searches = [search for group in self.groups for search in group.searches]
-        self.keys = [VariantKey(variant["scheme"], variant["mode"]) for variant in self.plan["variants"]]
+        self.keys = [variant.key for variant in self.plan.variants]
         self.schemes = list(dict.fromkeys(key.scheme for key in self.keys))
         timed = {block.workload for block in self.blocks}
-        self.workloads = [Workload.model_validate(each) for each in self.plan["workloads"] if each["name"] in timed]
+        self.workloads = [workload for workload in self.plan.workloads if workload.name in timed]
         self._outcomes: dict[VariantKey, list[Outcome]] = defaultdict(list)
         for outcome in (outcome for group in self.groups for outcome in group.outcomes):
             self._outcomes[outcome.key].append(outcome)
+        self.scores = self._scores_by_scheme()
 
     def __repr__(self) -> str:
         return f"Results({str(self.run.folder)!r})"
 
     @property
     def is_finished(self) -> bool:
-        return {group["number"] for group in self.plan["groups"]} <= {
-            group.number for group in self.groups if group.finished
-        }
+        return {group.number for group in self.plan.groups} <= {group.number for group in self.groups if group.finished}
 
     @property
     def memory_bandwidth(self) -> float | None:
@@ -73,14 +71,11 @@ class Results:
     @property
     def candidates(self) -> list[str]:
         """The measured schemes that one could serve: all but the control."""
-        return list(dict.fromkeys(key.scheme for key in self.measured if not self.scheme(key.scheme)["is_control"]))
-
-    def scheme(self, name: str) -> dict[str, Any]:
-        return next(scheme for scheme in self.plan["schemes"] if scheme["name"] == name)
+        return list(dict.fromkeys(key.scheme for key in self.measured if not self.plan.scheme(key.scheme).is_control))
 
     def devices(self, key: VariantKey) -> int:
         """A CPU's server has the one machine, however many workers share it."""
-        return self.plan["variants"][self.keys.index(key)]["devices"] if self.machine.gpus else 1
+        return self.plan.variant(key).devices if self.machine.gpus else 1
 
     def failure(self, key: VariantKey) -> Failure | None:
         return next((outcome.failure for outcome in self._outcomes[key] if outcome.failure), None)
@@ -94,18 +89,33 @@ class Results:
     def blocks_of(self, workload: str, key: VariantKey | None = None) -> list[Block]:
         return [block for block in self.blocks if block.workload == workload and key in (None, block.key)]
 
-    def reference_task(self, task: TaskScore) -> TaskScore | None:
-        """The reference's score on the very same items."""
+    def pair(self, task: TaskScore) -> Pair | None:
+        """A scheme's score and the reference's, on the items that both have answered."""
         scores = self.scores.get(self.reference or "")
-        return next(
-            (each for each in (scores.tasks if scores else []) if (each.task, each.items) == (task.task, task.items)),
-            None,
-        )
+        for reference in scores.tasks if scores else []:
+            if reference.task == task.task:
+                return on_common_items(task, reference)
+        return None
+
+    def predicts_like_reference(self, scheme: str) -> bool:
+        return self.reference in self.plan.predicting_like(scheme)
+
+    def _scores_by_scheme(self) -> dict[str, Scores]:
+        """The stored scores, and for each working scheme that shares another's, those under its own name."""
+        stored = self.run.scores()
+        done = Done(scores=stored.values())
+        scores = dict(stored)
+        for scheme in self.schemes:
+            working = [key for key in self.keys if key.scheme == scheme and self.check(key) and not self.failure(key)]
+            shared = done.scores_for(scheme, self.plan)
+            if working and shared and shared.scheme != scheme:
+                scores[scheme] = shared.model_copy(update=working[0]._asdict())
+        return scores
 
     @functools.cached_property
     def variants(self) -> pd.DataFrame:
         """A row for each variant. Its status is `pending` until its group is done."""
-        rows = [self._variant_row(key, planned) for key, planned in zip(self.keys, self.plan["variants"], strict=True)]
+        rows = [self._variant_row(variant) for variant in self.plan.variants]
         counts = ["linear_layers", "quantized_layers", "weight_bytes", "kv_cache_tokens", "peak_bytes"]
         return pd.DataFrame(rows, columns=VARIANT_COLUMNS).astype(
             dict.fromkeys(counts, "Int64") | {"compiled": "boolean"}
@@ -151,9 +161,10 @@ class Results:
             None,
         )
 
-    def _variant_row(self, key: VariantKey, planned: dict[str, Any]) -> dict[str, Any]:
-        row = key._asdict() | {name: planned[name] for name in ("reason", "remedy", "devices")} | {"log": ""}
-        if planned["status"] == "skipped":
+    def _variant_row(self, planned: Variant) -> dict[str, Any]:
+        key = planned.key
+        row = planned.model_dump(include={"scheme", "mode", "reason", "remedy", "devices"}) | {"log": ""}
+        if planned.status == "skipped":
             return row | {"status": "skipped"}
         is_done = any(each.key == key for group in self.groups if group.finished for each in group.outcomes)
         row["status"] = "measured" if is_done else "pending"
@@ -185,8 +196,8 @@ class Results:
                 yield search.key, search.workload, ("max_request_rate", bracket, "requests/s", "bracket")
         for scores in (self.scores[scheme] for scheme in self.schemes if scheme in self.scores):
             for task in scores.tasks:
-                other = None if scores.scheme == self.reference else self.reference_task(task)
-                yield from ((scores.key, task.task, row) for row in task_figures(task, other))
+                pair = None if scores.scheme == self.reference else self.pair(task)
+                yield from ((scores.key, task.task, row) for row in task_figures(task, pair))
         for key in self.measured:
             if (check := self.check(key)) and check.kl:
                 value, low, high = Estimate.of_mean(check.kl).interval()
@@ -226,9 +237,9 @@ class Results:
                 "price",
             )
         if workload.is_single_user and (proof := self.proof(key)):
-            scheme = self.scheme(key.scheme)
+            scheme = self.plan.scheme(key.scheme)
             # In a pipeline one stage works at a time.
             bandwidth = self.memory_bandwidth and self.memory_bandwidth * (
-                scheme["tensor_parallel"] if self.machine.gpus else 1
+                scheme.server.tensor_parallel if self.machine.gpus else 1
             )
-            yield from resources.single_user_figures(blocks, proof, scheme, bandwidth)
+            yield from resources.single_user_figures(blocks, proof, scheme.source.shape, bandwidth)

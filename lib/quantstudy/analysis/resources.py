@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 from quantstudy.analysis.intervals import Interval
 from quantstudy.analysis.speed import Figure, total_over_total
@@ -21,9 +20,7 @@ def compile_payback_tokens(compile_seconds: float, tokens_per_second: float, spe
     return Interval(value, low, high)
 
 
-def single_user_figures(
-    blocks: list[Block], proof: Proof, scheme: dict[str, Any], bandwidth: float | None
-) -> Iterator[Figure]:
+def single_user_figures(blocks: list[Block], proof: Proof, shape: Shape, bandwidth: float | None) -> Iterator[Figure]:
     """Prefill apart from decode. With one request at a time, neither waits for the other."""
 
     def requests(block: Block) -> int:
@@ -35,7 +32,7 @@ def single_user_figures(
     decode = total_over_total(blocks, lambda block: 1000 * requests(block), lambda block: sum(block.tpot_ms))
     yield "prefill_throughput", prefill, "tokens/s"
     yield "decode_throughput", decode, "tokens/s"
-    if size := _bytes_read_per_token(blocks[0], proof, Shape.model_validate(scheme["source"]["shape"])):
+    if size := _bytes_read_per_token(blocks[0], proof, shape):
         yield "decode_bandwidth", decode.map(lambda rate: rate * size / 1e9), "GB/s"
         if bandwidth:
             yield "bandwidth_utilization", decode.map(lambda rate: rate * size / bandwidth), "share"

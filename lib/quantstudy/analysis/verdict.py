@@ -174,7 +174,11 @@ def _throughput_at(results: Results, slo: Slo, like: Workload) -> Contest:
 
 def _memory(results: Results) -> Contest | None:
     lasts = {key.scheme: key for key in results.measured if key.scheme in results.candidates}  # the most optimized mode
-    sizes = {key: proof.weight_bytes for key in lasts.values() if (proof := results.proof(key))}
+    # Entries that differ only in their servers' settings have one size, so the first of them stands for all.
+    distinct: dict[str, VariantKey] = {}
+    for scheme in sorted(lasts, key=lambda scheme: scheme != results.reference):
+        distinct.setdefault(results.plan.cache_keys.predictions[scheme], lasts[scheme])
+    sizes = {key: proof.weight_bytes for key in distinct.values() if (proof := results.proof(key))}
 
     def gain(key: VariantKey, other: VariantKey, among: int) -> Interval:
         """Sizes are exact, but a difference of under 2% decides nothing."""

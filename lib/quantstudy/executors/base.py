@@ -7,11 +7,10 @@ from typing import Self
 from quantstudy.cache import cache_folder, free_disk_bytes
 from quantstudy.errors import DiskFullError, ExplainedError
 from quantstudy.executors.progress import Progress
-from quantstudy.planning.planner import Plan
-from quantstudy.planning.scheduler import Group
 from quantstudy.report.render import render_report
 from quantstudy.runs.folder import Run, release
 from quantstudy.runs.locks import release_devices
+from quantstudy.runs.plan import Group, Plan
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.units import MB
 

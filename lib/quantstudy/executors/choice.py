@@ -5,8 +5,8 @@ from quantstudy.executors.base import Executor
 from quantstudy.executors.local import LocalExecutor
 from quantstudy.executors.ray.nodes import survey
 from quantstudy.hardware import Machine, detect_machine
-from quantstudy.planning.planner import Plan
 from quantstudy.runs.folder import Run
+from quantstudy.runs.plan import Plan
 
 
 def executor_for(run: Run, plan: Plan) -> Executor:

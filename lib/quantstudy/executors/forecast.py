@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from quantstudy.config.workloads import searched_workloads
-from quantstudy.planning.planner import Plan
+from quantstudy.runs.plan import Plan
 
 Step = tuple[int, str]  # a group's number and what is being done
 

@@ -8,13 +8,13 @@ from quantstudy.diagnosis.causes import diagnose
 from quantstudy.executors.base import Executor, announce_failures, require_room, unprepared_schemes
 from quantstudy.notebooks.runner import start_stage
 from quantstudy.planning import memory
-from quantstudy.planning.planner import Plan
-from quantstudy.planning.scheduler import Group
 from quantstudy.processes.child import Child, ChildFailedError
 from quantstudy.runs.folder import Run
 from quantstudy.runs.locks import reserve_devices
+from quantstudy.runs.plan import Group, Plan
 from quantstudy.runs.records import GroupResult, Outcome, Quantized
 from quantstudy.schemes.llm_compressor import share_calibrated
+from quantstudy.schemes.scheme import Scheme
 from quantstudy.serving.launcher import ADDRESS_VARIABLE, Launcher
 from quantstudy.stages.measure import cannot_start, start_server
 from quantstudy.units import MB
@@ -35,7 +35,16 @@ def collect_quantized(run: Run, scheme: str, notebook: Child) -> None:
             run.save(Quantized(scheme=scheme, failure=diagnose("quantizing", error.log, "", error.status)))
 
 
+def _one_for_each_checkpoint(schemes: list[Scheme]) -> list[Scheme]:
+    firsts: dict[object, Scheme] = {}
+    for scheme in schemes:
+        firsts.setdefault(scheme.folder if scheme.weights.load == "checkpoint" else scheme.name, scheme)
+    return list(firsts.values())
+
+
 class LocalExecutor(Executor):
+    """Runs the notebooks on this machine, and owns the servers between them."""
+
     def __init__(self, run: Run, plan: Plan) -> None:
         super().__init__(run, plan)
         self._launcher_if_started: Launcher | None = None
@@ -55,10 +64,11 @@ class LocalExecutor(Executor):
         """
         require_room(self.run)
         plan, step, launcher = self.plan, (group.number, "quantizing"), self._launcher
-        schemes = unprepared_schemes(self.run, plan, group)
+        self._share_checkpoints(group)
+        schemes = _one_for_each_checkpoint(unprepared_schemes(self.run, plan, group))
         heavy = [scheme.name for scheme in schemes if scheme.needs_quantizing]
         calibrated = [name for name in heavy if plan.scheme(name).calibration]
-        text = f"quantizing {', '.join(heavy)}" if heavy else f"preparing {', '.join(dict(group.variants))}"
+        text = f"quantizing {', '.join(heavy)}" if heavy else f"preparing {', '.join(group.schemes)}"
         self._progress.show(step, text)
 
         hopeless = cannot_start(self.run)
@@ -82,6 +92,19 @@ class LocalExecutor(Executor):
                     collect_quantized(self.run, name, running.pop(name))
                 self._progress.show(step, text, self._share_calibrated(calibrated, running))
                 time.sleep(0.2)
+        self._share_checkpoints(group)
+
+    def _share_checkpoints(self, group: Group) -> None:
+        """Gives each scheme the record of another that has made its checkpoint, or has failed to."""
+        records = self.run.quantized()
+        made = {
+            self.plan.scheme(name).folder: record
+            for name, record in records.items()
+            if self.plan.scheme(name).weights.load == "checkpoint"
+        }
+        for name in group.schemes:
+            if name not in records and (record := made.get(self.plan.scheme(name).folder)):
+                self.run.save(record.model_copy(update={"scheme": name, "from_cache": not record.failure}))
 
     def measure(self, group: Group) -> None:
         self._progress.forget_announcement()

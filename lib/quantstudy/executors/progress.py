@@ -5,9 +5,9 @@ import json
 import time
 
 from quantstudy.executors.forecast import Forecast, Step, guess_seconds
-from quantstudy.planning.planner import Plan
 from quantstudy.runs.folder import Run
-from quantstudy.stages.status import status_file
+from quantstudy.runs.plan import Plan
+from quantstudy.runs.status import status_file
 from quantstudy.units import format_clock
 
 _QUIET_SECONDS = 45  # after which a step that has not changed is shown again

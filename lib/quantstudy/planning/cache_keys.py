@@ -1,10 +1,8 @@
-"""Digests of all that shapes each result. A stored result is reused only while its stamps stay the same."""
+"""Digests of all that shapes each result. A stored result is reused only while its keys stay the same."""
 
 import os
 import re
 from pathlib import Path
-
-from pydantic import BaseModel
 
 from quantstudy.accuracy.own_data import read_rows
 from quantstudy.config.study import Study
@@ -13,6 +11,7 @@ from quantstudy.config.workloads import Workload
 from quantstudy.files import digest, fingerprint
 from quantstudy.hardware import Machine
 from quantstudy.planning.lengths import BUILTIN_CONTEXT
+from quantstudy.runs.plan import CacheKeys, Plan
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.speed.traffic import prompts_revision
 from quantstudy.versions import provenance
@@ -24,13 +23,6 @@ _SHAPING_VARIABLE = re.compile(
 _INDIFFERENT_VARIABLE = re.compile(r".*(KEY|TOKEN|_CACHE_ROOT|_CACHE_DIR|LOGGING_LEVEL)")
 
 
-class CacheKeys(BaseModel):
-    schemes: dict[str, str]
-    timings: dict[str, str]  # by workload
-    searches: dict[str, str]
-    tasks: dict[str, str]  # by entry
-
-
 def shaping_variables() -> dict[str, str]:
     return {
         name: value
@@ -40,7 +32,7 @@ def shaping_variables() -> dict[str, str]:
 
 
 def make_cache_keys(study: Study, machine: Machine, schemes: list[Scheme], reference: str, context: int) -> CacheKeys:
-    """Limits that the plan sizes so that they never bind, such as the context length, are left out."""
+    """Leaves out what only adds evidence, such as `limit` and `rounds`, and limits that are sized never to bind."""
     about = provenance()
     setting = [
         about["packages"],
@@ -50,37 +42,73 @@ def make_cache_keys(study: Study, machine: Machine, schemes: list[Scheme], refer
         # Whether kernels can be built decides which one does attention.
         [study.gpu_memory_utilization, machine.can_build_kernels] if machine.gpus else [],
     ]
-    stamps = {scheme.name: digest([scheme.identity, setting]) for scheme in schemes}
+    keys = CacheKeys(
+        schemes={scheme.name: digest([scheme.identity, setting]) for scheme in schemes},
+        predictions={scheme.name: digest([scheme.prediction_identity, setting]) for scheme in schemes},
+    )
     # Results are pairs with the reference, and every scheme reads with the model's tokenizer.
-    common = [reference, stamps[reference], schemes[0].source.revision, study.seed]
-    timings = {each.name: digest([common, _timing(each, study)]) for each in study.swept}
+    common = [reference, schemes[0].source.revision, study.seed]
+    for workload in study.swept:
+        timing = digest([common, keys.schemes[reference], _timing(workload, study)])
+        keys.timings[workload.name] = timing
+        keys.searches[workload.name] = _search_key(timing, workload, study)
+    for task in study.tasks:
+        keys.tasks[task.name] = digest([common, keys.predictions[reference], _scoring(task, study, context)])
+    return keys
+
+
+def comparable_keys(stored: Plan, plan: Plan) -> CacheKeys:
+    """A stored plan's keys, in a form that equals this plan's wherever a result is still valid."""
+    old = stored.cache_keys
+    if not old.are_of_format_1:
+        return old
+    same = old.shared_with(format_1_keys(plan, effort_of=stored.study))
+    new = plan.cache_keys
     return CacheKeys(
-        schemes=stamps,
-        timings=timings,
-        searches={each.name: digest([timings[each.name], each.slo, _most(study)]) for each in study.swept},
-        tasks={task.name: digest([common, _scoring(task, study, context)]) for task in study.tasks},
+        schemes=same.schemes,
+        predictions={name: new.predictions[name] for name in same.schemes},
+        timings={name: new.timings[name] for name in same.timings},
+        searches={name: new.searches[name] for name in same.searches},
+        tasks={name: new.tasks[name] for name in same.tasks},
     )
 
 
-def _most(study: Study) -> int:
-    """A search fills the server, so there its limit on requests does bind."""
-    return max(workload.concurrency for workload in study.swept)
+def format_1_keys(plan: Plan, effort_of: Study) -> CacheKeys:
+    """The keys that format 1 would have given this plan, with another study's `limit`, `rounds` and the like."""
+    keys = CacheKeys(schemes=plan.cache_keys.schemes, are_of_format_1=True)
+    reference = plan.reference or plan.study.reference
+    common = [reference, keys.schemes.get(reference), plan.model.revision, plan.study.seed]
+    effort = [effort_of.rounds, effort_of.precision, effort_of.precision and effort_of.timing_seconds]
+    for workload in plan.workloads:
+        timing = digest([common, [*_timing(workload, plan.study), effort]])
+        keys.timings[workload.name] = timing
+        keys.searches[workload.name] = _search_key(timing, workload, plan.study)
+    limits = {task.name: task.limit or effort_of.limit for task in effort_of.tasks}
+    for task in plan.study.tasks:
+        entry, data, settings = _scoring(task, plan.study, plan.context_length)
+        keys.tasks[task.name] = digest([common, [entry, data, [limits.get(task.name), *settings]]])
+    return keys
+
+
+def _search_key(timing: str, workload: Workload, study: Study) -> str:
+    most_requests = max(other.concurrency for other in study.swept)  # a search fills the server, so this limit binds
+    return digest([timing, workload.slo, most_requests])
 
 
 def _timing(workload: Workload, study: Study) -> list[object]:
     prompts = workload.prompts and prompts_revision(workload.prompts, study)
-    effort = [study.rounds, study.precision, study.precision and study.timing_seconds]
-    return [workload.model_dump(exclude={"slo", "prompts", "entry"}), prompts, effort]
+    return [workload.model_dump(exclude={"slo", "prompts", "entry"}), prompts]
 
 
-def _scoring(task: Task, study: Study, context: int) -> list[object]:
+def _scoring(task: Task, study: Study, context: int) -> tuple[object, object, list[object]]:
     if task.file:
         data: object = read_rows(task)
     elif task.name == BUILTIN:
-        data, context = None, min(context, BUILTIN_CONTEXT)  # no passage is longer
+        data = None
+        context = min(context, BUILTIN_CONTEXT)  # no passage is longer
     else:
         data = [
             fingerprint(Path(folder).expanduser().resolve()) for folder in (study.task_dir, study.data_dir) if folder
         ]
-    settings = [task.limit or study.limit, study.chat_template, study.add_bos, study.divergence_tokens, context]
-    return [task.model_dump(exclude={"file", "limit"}), data, settings]
+    settings: list[object] = [study.chat_template, study.add_bos, study.divergence_tokens, context]
+    return task.model_dump(exclude={"file", "limit"}), data, settings

@@ -1,28 +1,15 @@
 """How to serve a variant for real: what shapes its results, and none of a benchmark's settings."""
 
 import math
-import shlex
 from typing import Any
-
-from pydantic import BaseModel
 
 from quantstudy.hardware import Machine
 from quantstudy.planning import memory
+from quantstudy.runs.plan import Deployment
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.serving.command import mode_args, serve_command
 
 _LEAST_CPU_KV_GIB = 4
-
-
-class Deployment(BaseModel):
-    env: dict[str, str]
-    arguments: list[str]
-    source: str | None  # what vLLM loads; None if it is the exported checkpoint
-    needs: str = ""  # beside vLLM
-
-    def command(self, exported_to: str) -> str:
-        words = ["vllm", "serve", self.source or exported_to, *self.arguments]
-        return " ".join([*(f"{name}={shlex.quote(value)}" for name, value in self.env.items()), shlex.join(words)])
 
 
 def plan_deployment(
@@ -34,7 +21,7 @@ def plan_deployment(
         "graphs": mode_args("graphs", True),
         "compiled": {},
     }
-    is_saved = scheme.load == "checkpoint"
+    is_saved = scheme.weights.load == "checkpoint"
     pinned = {"revision": scheme.source.revision} if scheme.source.on_hub and not is_saved else {}
     args = pinned | args
     for name, value in modes[mode].items():
@@ -54,7 +41,7 @@ def plan_deployment(
 
 
 def _needs(scheme: Scheme) -> str:
-    if "PrototypeInt4" in str(scheme.recipe):
+    if scheme.weights.packing.needs_plugin:
         return "torchao, and quantstudy for its plugin: without it torchao refuses its own int4 config for CPUs"
-    library = scheme.library or (scheme.source.quantization or {}).get("quant_method")
+    library = scheme.weights.library or (scheme.source.quantization or {}).get("quant_method")
     return {"torchao": "torchao", "bitsandbytes": "bitsandbytes and vllm-bnb-plugin"}.get(library or "", "")

@@ -1,11 +1,9 @@
 """A plan as text for people and as JSON for programs."""
 
 import json
-import shlex
 
-from quantstudy.planning.engine_args import Variant
-from quantstudy.planning.planner import Plan
 from quantstudy.planning.requirements import study_requirements
+from quantstudy.runs.plan import Plan, Variant, shell_line
 from quantstudy.units import format_bytes, format_count
 
 
@@ -16,9 +14,7 @@ def plan_as_json(plan: Plan) -> str:
 
 
 def shell_command(variant: Variant) -> str:
-    return " ".join(
-        [*(f"{name}={shlex.quote(value)}" for name, value in variant.env.items()), shlex.join(variant.command)]
-    )
+    return shell_line(variant.env, variant.command)
 
 
 def describe_plan(plan: Plan, commands: bool = False) -> str:

@@ -1,39 +1,22 @@
 """One variant: its command and environment, or why it cannot run."""
 
-from typing import Any, Literal
+from typing import Any
 
 from quantstudy.config.study import Study
 from quantstudy.files import file_name
 from quantstudy.hardware import Machine
 from quantstudy.planning import memory
 from quantstudy.planning.compatibility import find_incompatibility
-from quantstudy.planning.deployment import Deployment, plan_deployment
+from quantstudy.planning.deployment import plan_deployment
 from quantstudy.planning.gpu_kernels import kernel_args, kernel_environment
 from quantstudy.planning.lengths import model_length, most_requests
 from quantstudy.planning.notes import scheme_notes
-from quantstudy.runs.records import VariantRecord
+from quantstudy.runs.plan import Variant
 from quantstudy.schemes import bitsandbytes, torchao
 from quantstudy.schemes.catalogue import CATALOGUE
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.serving.command import cpu_threads, device_environment, mode_args, serve_command
 from quantstudy.serving.endpoint import HOST
-
-
-class Variant(VariantRecord):
-    status: Literal["ready", "skipped"]
-    reason: str = ""
-    remedy: str = ""
-    summary: str
-    notes: list[str]
-    dtype: str
-    group_size: int | None
-    load: str
-    devices: int
-    weight_bytes: int  # estimated, like the next
-    load_peak_bytes: int
-    command: list[str] = []
-    env: dict[str, str] = {}
-    deployment: Deployment | None = None
 
 
 def plan_variant(scheme: Scheme, mode: str, baseline: Scheme, study: Study, machine: Machine) -> Variant:
@@ -44,9 +27,9 @@ def plan_variant(scheme: Scheme, mode: str, baseline: Scheme, study: Study, mach
         status="skipped" if incompatibility else "ready",
         summary=scheme.summary,
         notes=[] if incompatibility else scheme_notes(scheme, baseline, study, machine),
-        dtype=scheme.dtype,
-        group_size=scheme.group_size,
-        load=scheme.load,
+        dtype=scheme.weights.dtype,
+        group_size=scheme.weights.group_size,
+        load=scheme.weights.load,
         devices=scheme.devices,
         weight_bytes=memory.weight_bytes(scheme),
         load_peak_bytes=memory.load_peak_bytes(scheme),
@@ -55,12 +38,12 @@ def plan_variant(scheme: Scheme, mode: str, baseline: Scheme, study: Study, mach
         variant.reason, variant.remedy = f"{incompatibility.reason} {incompatibility.remedy}", incompatibility.remedy
     else:
         variant.command = serve_command(scheme.folder, _engine_args(scheme, mode, baseline, study, machine))
-        variant.env = _environment(scheme, machine) | scheme.env
+        variant.env = _environment(scheme, machine) | scheme.server.env
         steering, env = (
             (kernel_args(scheme, mode, 0, machine), kernel_environment(machine)) if machine.gpus else ({}, {})
         )
         own = _with_users_args(_scheme_args(scheme) | steering, scheme)
-        variant.deployment = plan_deployment(scheme, mode, machine, own, env | scheme.env)
+        variant.deployment = plan_deployment(scheme, mode, machine, own, env | scheme.server.env)
     return variant
 
 
@@ -83,35 +66,35 @@ def _engine_args(scheme: Scheme, mode: str, baseline: Scheme, study: Study, mach
         args["profiler_config"] = {"profiler": "torch", "torch_profiler_dir": str(traces)} | options
     args |= mode_args(mode, on_gpu) | _scheme_args(scheme)
     if on_gpu:
-        args |= kernel_args(scheme, mode, scheme.engine_args.get("max_num_seqs", args["max_num_seqs"]), machine)
+        args |= kernel_args(scheme, mode, scheme.server.engine_args.get("max_num_seqs", args["max_num_seqs"]), machine)
     return _with_users_args(args, scheme)
 
 
 def _scheme_args(scheme: Scheme) -> dict[str, Any]:
     return {
-        "dtype": scheme.dtype,
-        "tensor_parallel_size": scheme.tensor_parallel if scheme.tensor_parallel > 1 else None,
-        "pipeline_parallel_size": scheme.pipeline_parallel if scheme.pipeline_parallel > 1 else None,
-        "kv_cache_dtype": None if scheme.kv_cache_dtype == "auto" else scheme.kv_cache_dtype,
-        "trust_remote_code": scheme.trust_remote_code or None,
+        "dtype": scheme.weights.dtype,
+        "tensor_parallel_size": scheme.server.tensor_parallel if scheme.server.tensor_parallel > 1 else None,
+        "pipeline_parallel_size": scheme.server.pipeline_parallel if scheme.server.pipeline_parallel > 1 else None,
+        "kv_cache_dtype": None if scheme.server.kv_cache_dtype == "auto" else scheme.server.kv_cache_dtype,
+        "trust_remote_code": scheme.weights.trust_remote_code or None,
     } | _quantizing_args(scheme)
 
 
 def _with_users_args(args: dict[str, Any], scheme: Scheme) -> dict[str, Any]:
-    for name, value in scheme.engine_args.items():
+    for name, value in scheme.server.engine_args.items():
         args[name] = value | args[name] if isinstance(args.get(name), dict) else value
     return args
 
 
 def _quantizing_args(scheme: Scheme) -> dict[str, Any]:
     """None for a checkpoint: vLLM reads its config and picks the best kernel."""
-    if scheme.load != "on-the-fly":
+    if scheme.weights.load != "on-the-fly":
         return {}
-    if scheme.library == "torchao":
-        return torchao.on_the_fly_args(scheme)
-    if scheme.library == "bitsandbytes":
-        return bitsandbytes.on_the_fly_args(scheme)
-    return {"quantization": CATALOGUE[str(scheme.method)].online_quantization}
+    if scheme.weights.library == "torchao":
+        return torchao.on_the_fly_args(scheme.weights)
+    if scheme.weights.library == "bitsandbytes":
+        return bitsandbytes.on_the_fly_args(scheme.weights)
+    return {"quantization": CATALOGUE[str(scheme.weights.method)].online_quantization}
 
 
 def _environment(scheme: Scheme, machine: Machine) -> dict[str, str]:

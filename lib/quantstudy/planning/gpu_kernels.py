@@ -9,7 +9,7 @@ _LARGEST_DEFAULT_GRAPH = 512
 
 
 def has_fp8_kv_cache(scheme: Scheme) -> bool:
-    return scheme.kv_cache_dtype.startswith("fp8")
+    return scheme.server.kv_cache_dtype.startswith("fp8")
 
 
 def kernel_args(scheme: Scheme, mode: str, most_requests: int, machine: Machine) -> dict[str, Any]:

@@ -2,9 +2,8 @@
 
 from collections.abc import Mapping
 
+from quantstudy.runs.plan import Members
 from quantstudy.runs.records import VariantKey
-
-Members = list[VariantKey]
 
 _MOST_NEWCOMERS = 8  # beside a group's anchors: more would stretch a round, in which the machine should not drift far
 

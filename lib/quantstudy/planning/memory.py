@@ -22,7 +22,6 @@ _CPU_BLOCK_TOKENS = 128
 _SCORED_AT_ONCE, _USUAL_ITEM_TOKENS = 8, 1024
 _GROUP_SCALE_BITS = 20  # a 16-bit scale and a 4-bit zero point
 _TORCHAO_SCALE_BITS = 32  # its zero point has 16 bits too
-INT4_TILE_WIDTH = 1024  # tile packing pads a layer's inputs to a multiple of this
 _UNKNOWN_BITS = 4  # hopeful, so that a scheme of unknown size is tried
 
 
@@ -31,20 +30,22 @@ def _dtype_bytes(dtype: str) -> int:
 
 
 def unquantized_bytes(scheme: Scheme) -> int:
-    return scheme.source.shape.parameters * _dtype_bytes(scheme.dtype)
+    return scheme.source.shape.parameters * _dtype_bytes(scheme.weights.dtype)
 
 
 def weight_bytes(scheme: Scheme) -> int:
     given = scheme.source.quantization
     if given and scheme.source.weight_file_bytes:
         return scheme.source.weight_file_bytes
-    bits, group_size = (bits_of(given), group_size_of(given)) if given else (scheme.bits, scheme.group_size)
-    scale_bits = _TORCHAO_SCALE_BITS if scheme.library == "torchao" else _GROUP_SCALE_BITS
+    bits, group_size = (
+        (bits_of(given), group_size_of(given)) if given else (scheme.weights.bits, scheme.weights.group_size)
+    )
+    scale_bits = _TORCHAO_SCALE_BITS if scheme.weights.library == "torchao" else _GROUP_SCALE_BITS
     bits = (bits or _UNKNOWN_BITS) + (scale_bits / group_size if group_size else 0)
-    tile = INT4_TILE_WIDTH if "tile_packed_to_4d" in str(scheme.recipe) else 1
+    tile = scheme.weights.packing.tile_width
     linears = quantized_linears(scheme)
     stored = sum(math.ceil(linear.inputs / tile) * tile * linear.outputs * linear.count for linear in linears)
-    replaced = sum(linear.parameters for linear in linears) * _dtype_bytes(scheme.dtype)
+    replaced = sum(linear.parameters for linear in linears) * _dtype_bytes(scheme.weights.dtype)
     return int(unquantized_bytes(scheme) - replaced + stored * bits / 8)
 
 
@@ -52,13 +53,13 @@ def load_peak_bytes(scheme: Scheme) -> int:
     """torchao on the fly first allocates the whole unquantized model. The others quantize or load a layer at a time."""
     return (
         unquantized_bytes(scheme)
-        if (scheme.library, scheme.load) == ("torchao", "on-the-fly")
+        if (scheme.weights.library, scheme.weights.load) == ("torchao", "on-the-fly")
         else weight_bytes(scheme)
     )
 
 
 def kv_bytes(scheme: Scheme, tokens: int) -> int:
-    value_bytes = 1 if scheme.kv_cache_dtype.startswith(("fp8", "int8")) else _dtype_bytes(scheme.dtype)
+    value_bytes = 1 if scheme.server.kv_cache_dtype.startswith(("fp8", "int8")) else _dtype_bytes(scheme.weights.dtype)
     return scheme.source.shape.kv_values_per_token * value_bytes * tokens
 
 
@@ -68,7 +69,7 @@ def cpu_kv_bytes(scheme: Scheme, study: Study) -> int:
     def blocks(tokens: int) -> int:
         return math.ceil(tokens / _CPU_BLOCK_TOKENS)
 
-    length = int(scheme.engine_args.get("max_model_len") or model_length(study, scheme.source.shape))
+    length = int(scheme.server.engine_args.get("max_model_len") or model_length(study, scheme.source.shape))
     loads = [each.concurrency * blocks(each.total_tokens) for each in study.swept]
     loads += [most_requests(study, False) * blocks(each.total_tokens) for each in searched_workloads(study.swept)]
     scoring = _SCORED_AT_ONCE * blocks(min(length, _USUAL_ITEM_TOKENS)) if study.tasks else 0
@@ -77,7 +78,7 @@ def cpu_kv_bytes(scheme: Scheme, study: Study) -> int:
 
 
 def cpu_server_bytes(scheme: Scheme, mode: str, study: Study) -> int:
-    own_imports = _IMPORT_BYTES * scheme.devices if scheme.env or scheme.devices > 1 else 0
+    own_imports = _IMPORT_BYTES * scheme.devices if scheme.server.env or scheme.devices > 1 else 0
     processes = _FORKED_SERVER_BYTES + own_imports + (_COMPILER_BYTES if mode == "compiled" else 0)
     return int(processes + _REPACKING * load_peak_bytes(scheme) + cpu_kv_bytes(scheme, study))
 
@@ -86,9 +87,13 @@ def quantizer_bytes(scheme: Scheme) -> int:
     """Main memory while writing the checkpoint."""
     if not scheme.needs_quantizing:
         return 0
-    if scheme.library != "llmcompressor":
+    if scheme.weights.library != "llmcompressor":
         return _QUANTIZER_BYTES + weight_bytes(scheme)
-    return _QUANTIZER_BYTES + scheme.source.shape.parameters * _dtype_bytes(scheme.working_dtype) + weight_bytes(scheme)
+    return (
+        _QUANTIZER_BYTES
+        + scheme.source.shape.parameters * _dtype_bytes(scheme.weights.working_dtype)
+        + weight_bytes(scheme)
+    )
 
 
 def usable_bytes(study: Study, machine: Machine) -> int:
@@ -101,7 +106,7 @@ def gpu_bytes(scheme: Scheme, machine: Machine) -> int:
 
 
 def gpu_utilization(scheme: Scheme, study: Study) -> float:
-    return scheme.engine_args.get("gpu_memory_utilization", study.gpu_memory_utilization)
+    return scheme.server.engine_args.get("gpu_memory_utilization", study.gpu_memory_utilization)
 
 
 def gpu_kv_tokens(scheme: Scheme, study: Study, machine: Machine) -> int:
@@ -110,7 +115,7 @@ def gpu_kv_tokens(scheme: Scheme, study: Study, machine: Machine) -> int:
 
 
 def fits_on_gpus(scheme: Scheme, study: Study, machine: Machine) -> bool:
-    if scheme.engine_args.get("cpu_offload_gb"):
+    if scheme.server.engine_args.get("cpu_offload_gb"):
         return True  # only vLLM knows how much will stay on the GPU
     loads = load_peak_bytes(scheme) + _GPU_WORKSPACE_BYTES * scheme.devices <= gpu_bytes(scheme, machine)
     return loads and gpu_kv_tokens(scheme, study, machine) >= model_length(study, scheme.source.shape)

@@ -5,7 +5,7 @@ from quantstudy.hardware import Machine
 from quantstudy.models.quant_config import format_of, weight_settings
 from quantstudy.planning import memory
 from quantstudy.planning.gpu_kernels import has_fp8_kv_cache
-from quantstudy.schemes.catalogue import CATALOGUE
+from quantstudy.schemes.catalogue import FP8_CAPABILITY, method_of
 from quantstudy.schemes.scheme import Scheme
 
 
@@ -13,15 +13,17 @@ def study_notes(study: Study, machine: Machine, schemes: list[Scheme], skipped_r
     notes, baseline = [], schemes[0]
     if machine.gpus and machine.capability < (8, 0) and study.dtype == "auto":
         notes.append("bfloat16 needs a GPU of capability 8.0, so all variants use float16.")
-    elif len({scheme.dtype for scheme in schemes}) > 1:
-        notes.append("The dtypes differ: " + ", ".join(f"{each.name} uses {each.dtype}" for each in schemes) + ".")
+    elif len({scheme.weights.dtype for scheme in schemes}) > 1:
+        notes.append(
+            "The dtypes differ: " + ", ".join(f"{each.name} uses {each.weights.dtype}" for each in schemes) + "."
+        )
     else:
-        notes.append(f"All variants use {baseline.dtype}.")
-    if not machine.gpus and not machine.has_native_bfloat16 and baseline.dtype == "bfloat16":
+        notes.append(f"All variants use {baseline.weights.dtype}.")
+    if not machine.gpus and not machine.has_native_bfloat16 and baseline.weights.dtype == "bfloat16":
         notes.append("This processor emulates bfloat16, so its speeds say little about one that has it built in.")
     if len({gpu.name for gpu in machine.gpus}) > 1:
         notes.append("The GPUs are not all alike. Choose like ones with `devices`.")
-    if machine.gpus and any(scheme.library == "torchao" and "compiled" in scheme.modes for scheme in schemes):
+    if machine.gpus and any(scheme.weights.library == "torchao" and "compiled" in scheme.modes for scheme in schemes):
         notes.append("torchao turns on more of Inductor's tuning for its own compiled variants, as it does in service.")
     if baseline.source.quantization:
         notes.append(f"The model is quantized already ({baseline.summary}), and the baseline is that, as it is.")
@@ -36,27 +38,28 @@ def scheme_notes(scheme: Scheme, baseline: Scheme, study: Study, machine: Machin
     notes, shape = list(scheme.notes), scheme.source.shape
     if machine.gpus and machine.capability < _native_from(scheme):
         notes.append("weight-only: this GPU has no FP8 arithmetic, so activations stay in 16 bits")
-    if scheme.is_packed and machine.has_only_avx2:
+    if scheme.weights.packing.in_int32 and machine.has_only_avx2:
         notes.append("vLLM's int4 kernel needs AVX-512, so here quantstudy's plugin puts PyTorch's in its place")
-    is_w8a8 = scheme.method == "w8a8" or (scheme.source.quantization or {}).get("format") == "int-quantized"
-    if is_w8a8 and machine.lacks_vnni:
+    method = method_of(scheme.weights)
+    is_int8_checkpoint = (scheme.source.quantization or {}).get("format") == "int-quantized"
+    if (is_int8_checkpoint or (method and method.overflows_without_vnni)) and machine.lacks_vnni:
         notes.append("this processor has no VNNI, so vLLM's int8 sums overflow, which can cost accuracy")
-    if scheme.library == "torchao" and shape.has_experts:
+    if scheme.weights.library == "torchao" and shape.has_experts:
         notes.append("torchao leaves the experts, most of this model's weights, unquantized")
-    if machine.gpus and scheme.method == "int8dq":
-        notes.append("for 16 tokens or fewer, eager multiplies in float32, and compiling may fail; w8a8 does neither")
+    if machine.gpus and method and method.gpu_note:
+        notes.append(method.gpu_note)
     if machine.gpus and has_fp8_kv_cache(scheme) and machine.capability[0] in (8, 12):
         notes.append("on this GPU an FP8 KV cache also changes the attention kernel")
-    if scheme.library == "bitsandbytes" and scheme.dtype != "bfloat16":
+    if scheme.weights.library == "bitsandbytes" and scheme.weights.dtype != "bfloat16":
         notes.append("its layers compute in bfloat16, whatever the study's dtype")
-    if scheme.source.dtype not in (None, scheme.dtype):
-        notes.append(f"saved in {scheme.source.dtype}, served in {scheme.dtype}")
+    if scheme.source.dtype not in (None, scheme.weights.dtype):
+        notes.append(f"saved in {scheme.source.dtype}, served in {scheme.weights.dtype}")
     theirs = baseline.source.shape
     if (shape.layers, shape.hidden_size, shape.vocabulary) != (theirs.layers, theirs.hidden_size, theirs.vocabulary):
         notes.append("its shape differs from the baseline's, whose tokenizer it is scored with: is it the same model?")
     if scheme.devices > 1:
         notes.append(f"on {scheme.devices} devices")
-    if machine.gpus and study.workloads and not scheme.engine_args.get("cpu_offload_gb"):
+    if machine.gpus and study.workloads and not scheme.server.engine_args.get("cpu_offload_gb"):
         busiest = max(study.swept, key=lambda workload: workload.concurrency * workload.total_tokens)
         room = memory.gpu_kv_tokens(scheme, study, machine) // busiest.total_tokens
         if room < busiest.concurrency:
@@ -69,5 +72,7 @@ def _native_from(scheme: Scheme) -> tuple[int, int]:
     is_fp8 = given and (
         "fp8" in format_of(given) or any(each.get("type") == "float" for each in weight_settings(given))
     )
-    method = CATALOGUE.get("fp8" if is_fp8 else scheme.method or "")
+    if is_fp8:
+        return FP8_CAPABILITY
+    method = method_of(scheme.weights)
     return (method and method.weight_only_below) or (0, 0)

@@ -3,76 +3,19 @@
 from importlib.util import find_spec
 from pathlib import Path
 
-from pydantic import BaseModel
-
 from quantstudy.config.study import CONTROL, Study
-from quantstudy.config.workloads import Workload
 from quantstudy.errors import BadInputError, suggest
 from quantstudy.hardware import Machine, detect_machine, vllm_build
-from quantstudy.models.checkpoint import Checkpoint
-from quantstudy.planning.cache_keys import CacheKeys, make_cache_keys
-from quantstudy.planning.engine_args import Variant, plan_variant
+from quantstudy.planning.cache_keys import make_cache_keys
+from quantstudy.planning.engine_args import plan_variant
 from quantstudy.planning.lengths import check_lengths, scoring_context
 from quantstudy.planning.notes import study_notes
 from quantstudy.planning.resolve import resolve_schemes
-from quantstudy.planning.scheduler import Done, Group, Scheduler
-from quantstudy.runs.records import VariantKey
-from quantstudy.schemes.scheme import Scheme
+from quantstudy.planning.scheduler import Scheduler
+from quantstudy.runs.done import Done
+from quantstudy.runs.plan import Plan
 
 MAX_VARIANTS = 500
-
-
-class Plan(BaseModel):
-    study: Study
-    machine: Machine
-    schemes: list[Scheme]
-    variants: list[Variant]
-    workloads: list[Workload]
-    groups: list[Group] = []  # those that are left to do
-    cache_keys: CacheKeys
-    reference: str | None  # None if it cannot run
-    context_length: int
-    notes: list[str]
-
-    @property
-    def model(self) -> Checkpoint:
-        return self.schemes[0].source
-
-    @property
-    def ready_schemes(self) -> list[Scheme]:
-        names = {variant.scheme for variant in self.variants if variant.status == "ready"}
-        return [scheme for scheme in self.schemes if scheme.name in names]
-
-    def scheme(self, name: str) -> Scheme:
-        return next(scheme for scheme in self.schemes if scheme.name == name)
-
-    def variant(self, key: VariantKey) -> Variant:
-        return next(variant for variant in self.variants if variant.key == key)
-
-    def staying_up(self, group: Group) -> list[VariantKey]:
-        """The group's variants that the next group needs too."""
-        following = [each for each in self.groups if (each.number, each.bundle) == (group.number + 1, group.bundle)]
-        return [key for key in group.variants if following and key in following[0].variants]
-
-    def after(self, done: Done) -> "Plan":
-        """This plan, with groups for the work that is left."""
-        ready = [variant.key for variant in self.variants if variant.status == "ready"]
-        schemes = {scheme.name: scheme for scheme in self.schemes}
-        groups = Scheduler(self.study, self.machine, schemes, ready, self.reference or "").groups(done)
-        return self.model_copy(update={"groups": groups})
-
-    def with_commands_for(self, machine: Machine) -> "Plan":
-        """For another machine of the same kind, where devices and folders differ."""
-        variants = [
-            plan_variant(self.scheme(each.scheme), each.mode, self.schemes[0], self.study, machine)
-            for each in self.variants
-        ]
-        return self.model_copy(update={"machine": machine, "variants": variants})
-
-    def require_something_to_run(self) -> None:
-        if not self.ready_schemes:
-            causes = {f"  {each.scheme}: {each.reason}": None for each in self.variants}
-            raise BadInputError("\n".join(["Nothing in this study can run.", *causes]))
 
 
 def make_plan(study: Study, machine: Machine | None = None) -> Plan:
@@ -102,7 +45,7 @@ def make_plan(study: Study, machine: Machine | None = None) -> Plan:
     variants = [plan_variant(scheme, mode, schemes[0], study, machine) for scheme in schemes for mode in scheme.modes]
     ready = [variant.key for variant in variants if variant.status == "ready"]
     can_compare = any(key.scheme == reference for key in ready)
-    return Plan(
+    plan = Plan(
         study=study,
         machine=machine,
         schemes=schemes,
@@ -112,7 +55,22 @@ def make_plan(study: Study, machine: Machine | None = None) -> Plan:
         reference=reference if can_compare else None,
         context_length=scoring_context(study, shape),
         notes=study_notes(study, machine, schemes, None if can_compare or not ready else reference),
-    ).after(Done())
+    )
+    return with_work_left(plan, Done())
+
+
+def with_work_left(plan: Plan, done: Done) -> Plan:
+    """The plan, with groups for the work that is not done."""
+    return plan.model_copy(update={"groups": Scheduler(plan, done).groups()})
+
+
+def with_commands_for(plan: Plan, machine: Machine) -> Plan:
+    """The plan for another machine of the same kind, where devices and folders differ."""
+    variants = [
+        plan_variant(plan.scheme(variant.scheme), variant.mode, plan.schemes[0], plan.study, machine)
+        for variant in plan.variants
+    ]
+    return plan.model_copy(update={"machine": machine, "variants": variants})
 
 
 def _choose_devices(study: Study, machine: Machine) -> Machine:

@@ -6,7 +6,7 @@ from quantstudy.config.tasks import BUILTIN
 from quantstudy.data.calibration import is_on_hub
 from quantstudy.models.checkpoint import Checkpoint
 from quantstudy.planning import memory
-from quantstudy.planning.planner import Plan
+from quantstudy.runs.plan import Plan
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,12 @@ from quantstudy.models.checkpoint import Checkpoint, find_checkpoint
 from quantstudy.models.quant_config import describe_quantization
 from quantstudy.planning.memory import fits_on_gpus
 from quantstudy.planning.sharding import fitting_group_sizes
-from quantstudy.schemes.catalogue import ALIASES, CATALOGUE, GROUP_SIZES, KV_FP8, Method, split_name
-from quantstudy.schemes.scheme import FUSED, Scheme, Target
+from quantstudy.schemes import torchao
+from quantstudy.schemes.catalogue import ALIASES, CATALOGUE, GROUP_SIZES, KV_FP8, MAIN_SCHEMES, Method, split_name
+from quantstudy.schemes.layers import FUSED
+from quantstudy.schemes.scheme import Scheme, ServerSettings
+from quantstudy.schemes.weights import Packing, Target, Weights
 
-MAIN_SCHEMES = ("int8wo", "int4wo", "awq", "bnb-nf4")
 _FLOAT32_CALIBRATION_PARAMETERS = 2e9  # beyond this, twice the memory costs more than emulated bfloat16 does
 
 _SET_ELSEWHERE = {
@@ -144,41 +146,48 @@ def _resolve(entry: SchemeEntry, source: Checkpoint, dtype: str, study: Study, m
     asked = str(engine_args.pop("dtype", "auto"))
     dtype = {"auto": dtype, "half": "float16", "float": "float32"}.get(asked, asked)
     kv_cache_dtype = engine_args.pop("kv_cache_dtype", "auto")
-    emulates_bfloat16 = not machine.gpus and not machine.has_native_bfloat16
+    weights = Weights(
+        source=source,
+        packing=Packing.of_checkpoint(source.quantization or {}),
+        ignore=[name for name in entry.ignore if name != "lm_head"],  # no scheme touches it
+        dtype=dtype,
+        working_dtype=dtype,
+        trust_remote_code=study.trust_remote_code,
+    )
+    server = ServerSettings(
+        kv_cache_dtype=str(entry.kv_cache_dtype or kv_cache_dtype).lower(),
+        tensor_parallel=entry.tensor_parallel or study.tensor_parallel,
+        pipeline_parallel=entry.pipeline_parallel or study.pipeline_parallel,
+        engine_args=engine_args,
+        env=study.env | entry.env,
+    )
     scheme = Scheme(
         name=str(entry.name),
         summary=describe_quantization(source.quantization) if source.quantization else f"unquantized, {dtype}",
-        source=source,
-        dtype=dtype,
-        working_dtype=dtype,
-        kv_cache_dtype=str(entry.kv_cache_dtype or kv_cache_dtype).lower(),
+        weights=weights,
+        server=server,
         modes=[mode for mode in MODES if mode in (entry.modes or study.modes or _default_modes(machine))],
-        tensor_parallel=entry.tensor_parallel or study.tensor_parallel,
-        pipeline_parallel=entry.pipeline_parallel or study.pipeline_parallel,
-        ignore=[name for name in entry.ignore if name != "lm_head"],  # no scheme touches it
-        engine_args=engine_args,
-        env=study.env | entry.env,
-        trust_remote_code=study.trust_remote_code,
     )
     method = CATALOGUE.get(entry.scheme or "")
     if method:
         _apply_method(scheme, method, entry, study, machine)
     elif entry.torchao_config:
-        scheme.library, scheme.recipe = "torchao", _read_torchao_config(entry.torchao_config)
-        scheme.summary, scheme.load = f"torchao {scheme.recipe['_type']}", entry.load or "on-the-fly"
+        weights.library = "torchao"
+        weights.recipe = _read_torchao_config(entry.torchao_config)
+        weights.packing = torchao.packing_of(weights.recipe)
+        weights.load = entry.load or "on-the-fly"
+        scheme.summary = f"torchao {weights.recipe['_type']}"
     elif entry.recipe:
-        scheme.library, scheme.recipe = "llmcompressor", _read_recipe(Path(entry.recipe).expanduser())
-        scheme.summary, scheme.load = f"llm-compressor recipe {Path(entry.recipe).name}", "checkpoint"
+        weights.library = "llmcompressor"
+        weights.recipe = _read_recipe(Path(entry.recipe).expanduser())
+        weights.load = "checkpoint"
+        scheme.summary = f"llm-compressor recipe {Path(entry.recipe).name}"
     if entry.recipe or (method and method.calibrated):
-        own = entry.calibration.model_dump(exclude_unset=True) if entry.calibration else {}
-        scheme.calibration, scheme.seed = study.calibration.model_copy(update=own), study.seed
-        scheme.calibration_revision = calibration_revision(scheme.calibration)
-        if emulates_bfloat16 and source.shape.parameters < _FLOAT32_CALIBRATION_PARAMETERS:
-            scheme.working_dtype = "float32"
+        _calibrate(weights, entry, study, machine)
     if engine_args.get("quantization") and not source.quantization and not scheme.recipe:
         scheme.summary = f"vLLM's own {engine_args['quantization']}, on the fly"
-    if scheme.kv_cache_dtype != "auto":
-        scheme.summary += f"; KV cache in {scheme.kv_cache_dtype}"
+    if scheme.server.kv_cache_dtype != "auto":
+        scheme.summary += f"; KV cache in {scheme.server.kv_cache_dtype}"
     return scheme
 
 
@@ -186,28 +195,40 @@ def _default_modes(machine: Machine) -> list[str]:
     return ["eager", "graphs", "compiled"] if machine.gpus else ["eager", "compiled"]
 
 
+def _calibrate(weights: Weights, entry: SchemeEntry, study: Study, machine: Machine) -> None:
+    own = entry.calibration.model_dump(exclude_unset=True) if entry.calibration else {}
+    weights.calibration = study.calibration.model_copy(update=own)
+    weights.calibration_revision = calibration_revision(weights.calibration)
+    weights.seed = study.seed
+    emulates_bfloat16 = not machine.gpus and not machine.has_native_bfloat16
+    if emulates_bfloat16 and weights.source.shape.parameters < _FLOAT32_CALIBRATION_PARAMETERS:
+        weights.working_dtype = "float32"
+
+
 def _apply_method(scheme: Scheme, method: Method, entry: SchemeEntry, study: Study, machine: Machine) -> None:
-    scheme.method, scheme.library, scheme.bits, scheme.summary = (
-        entry.scheme,
-        method.library,
-        method.bits,
-        method.summary,
-    )
+    weights = scheme.weights
+    weights.method = entry.scheme
+    weights.library = method.library
+    weights.bits = method.bits
+    scheme.summary = method.summary
     if method.grouped:
-        fitting = fitting_group_sizes(scheme, scheme.tensor_parallel)
-        scheme.group_size = next(iter(fitting), GROUP_SIZES[-1]) if entry.group_size is None else entry.group_size
-        scheme.summary += f", groups of {scheme.group_size}"
+        fitting = fitting_group_sizes(scheme, scheme.server.tensor_parallel)
+        weights.group_size = next(iter(fitting), GROUP_SIZES[-1]) if entry.group_size is None else entry.group_size
+        scheme.summary += f", groups of {weights.group_size}"
         if entry.group_size is None and fitting and fitting[0] != GROUP_SIZES[0]:
             scheme.notes.append(f"group size {fitting[0]}, the largest that divides every layer")
-    scheme.recipe = method.recipe(Target(bool(machine.gpus), scheme.dtype, scheme.group_size, scheme.ignore))
+    weights.recipe = method.recipe(Target(bool(machine.gpus), weights.dtype, weights.group_size, weights.ignore))
+    if method.library == "torchao":
+        weights.packing = torchao.packing_of(weights.recipe)
+    else:
+        weights.packing = Packing(in_int32=method.packs_in_int32)
     loads = method.gpu_loads if machine.gpus else method.cpu_loads
-    scheme.load = entry.load or next(iter(loads), "on-the-fly")
-    if not entry.load and scheme.load == "on-the-fly" and "checkpoint" in loads:
-        saved = scheme.model_copy(update={"load": "checkpoint"})
-        if method.library == "bitsandbytes" and scheme.ignore:
-            scheme.load = "checkpoint"
-        elif machine.gpus and not fits_on_gpus(scheme, study, machine) and fits_on_gpus(saved, study, machine):
-            scheme.load = "checkpoint"
+    weights.load = entry.load or next(iter(loads), "on-the-fly")
+    if not entry.load and weights.load == "on-the-fly" and "checkpoint" in loads:
+        if method.library == "bitsandbytes" and weights.ignore:
+            weights.load = "checkpoint"
+        elif machine.gpus and not fits_on_gpus(scheme, study, machine) and fits_on_gpus(scheme.saved(), study, machine):
+            weights.load = "checkpoint"
             scheme.notes.append("saved as a checkpoint first, since the unquantized model does not fit")
 
 

@@ -2,17 +2,19 @@
 
 from quantstudy.models.shape import Linear, Shape
 from quantstudy.schemes.catalogue import GROUP_SIZES
-from quantstudy.schemes.scheme import Scheme, has_part, in_both_spellings
+from quantstudy.schemes.layers import has_part, in_both_spellings
+from quantstudy.schemes.scheme import Scheme
 
 
 def quantized_linears(scheme: Scheme) -> list[Linear]:
     if not scheme.is_quantized:
         return []
-    leaves_experts = scheme.library == "torchao"  # vLLM hands torchao only the plain linear layers
+    leaves_experts = scheme.weights.library == "torchao"  # vLLM hands torchao only the plain linear layers
     return [
         linear
         for linear in scheme.source.shape.linears
-        if not has_part(linear.name, in_both_spellings(scheme.ignore)) and not (linear.is_expert and leaves_experts)
+        if not has_part(linear.name, in_both_spellings(scheme.weights.ignore))
+        and not (linear.is_expert and leaves_experts)
     ]
 
 

@@ -46,21 +46,24 @@ def differences_table(runs: Runs) -> pd.DataFrame:
 
 
 def _settings(results: Results, shared: set[str]) -> dict[str, str]:
-    about = results.run.manifest["provenance"]
+    about = results.run.manifest.provenance
     settings = results.study.model_dump(mode="json", exclude={"name", "output_dir", "data_dir"}) | {
-        "revision": results.plan["schemes"][0]["source"]["revision"][:12],
+        "revision": results.plan.model.revision[:12],
         "schemes": ", ".join(results.schemes),
         "workloads": "; ".join(each.describe() for each in results.workloads),
         "tasks": ", ".join(task.name for task in results.study.tasks),
         "machine": results.machine.describe(),
         "driver": results.machine.driver,
-        "python": about["python"],
-        **about["packages"],
+        "python": about.python,
+        **about.packages,
     }
-    own = ["summary", "load", "ignore", "calibration", "tensor_parallel", "pipeline_parallel", "engine_args", "env"]
-    for scheme in results.plan["schemes"]:
-        facts = {name: scheme[name] for name in own} | {"revision": scheme["source"]["revision"][:12]}
-        settings |= {f"{scheme['name']}: {name}": value for name, value in facts.items() if scheme["name"] in shared}
+    for scheme in results.plan.schemes:
+        if scheme.name in shared:
+            facts = {"summary": scheme.summary}
+            facts |= scheme.weights.model_dump(include={"load", "ignore", "calibration"})
+            facts |= scheme.server.model_dump(exclude={"kv_cache_dtype"})  # the summary has it
+            facts["revision"] = scheme.source.revision[:12]
+            settings |= {f"{scheme.name}: {name}": value for name, value in facts.items()}
     stated = results.study.model_dump(mode="json", exclude_defaults=True)
     settings |= {f"{entry['name']}: settings": entry for entry in stated.get("tasks", []) + stated.get("workloads", [])}
     return {name: value if isinstance(value, str) else json.dumps(value) for name, value in settings.items()}

@@ -20,7 +20,7 @@ from quantstudy.units import format_bytes
 def export_scheme(results: Results, name: str, folder: Path, mode: str | None = None) -> str:
     """Writes the checkpoint or, for a scheme that vLLM applies as it loads, its config. Returns what to do next."""
     key, target = _choose(results, name, mode), folder.expanduser().resolve()
-    scheme, deployment = results.scheme(key.scheme), deployment_of(results, key)
+    scheme, deployment = results.plan.scheme(key.scheme), deployment_of(results, key)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise BadInputError(f"{folder} is not empty. Name a new folder.")
     partial = target.with_name(f".{target.name}.{os.getpid()}")
@@ -29,8 +29,8 @@ def export_scheme(results: Results, name: str, folder: Path, mode: str | None = 
             partial.mkdir(parents=True)
         else:
             _copy_checkpoint(results, key, partial)
-        if scheme["recipe"]:
-            (partial / "quantstudy-recipe.json").write_text(json.dumps(scheme["recipe"], indent=1))
+        if scheme.recipe:
+            (partial / "quantstudy-recipe.json").write_text(json.dumps(scheme.recipe, indent=1))
         (partial / "serve.sh").write_text(f'#!/bin/sh\ncd "$(dirname "$0")" || exit\n{deployment.command(".")} "$@"\n')
         (partial / "serve.sh").chmod(0o755)
         partial.rename(target)
@@ -62,7 +62,7 @@ def _choose(results: Results, name: str, mode: str | None) -> VariantKey:
 
 
 def _copy_checkpoint(results: Results, key: VariantKey, folder: Path) -> None:
-    served = Path(results.plan["variants"][results.keys.index(key)]["command"][2])
+    served = Path(results.plan.variant(key).served_folder)
     source = next((each for each in (served, cache_folder() / "checkpoints" / served.name) if each.is_dir()), None)
     if not source:
         again = [COMMAND, "exec", "papermill", str(notebook_path("quantize")), "out.ipynb", "-p", "study", "FILE"]

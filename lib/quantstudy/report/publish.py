@@ -33,7 +33,7 @@ def publish_run(results: Results, reports: Path, name: str | None = None) -> Pat
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".publishing-", dir=target.parent) as scratch:
         copy, folders = Path(scratch) / target.name, _local_folders(results)
-        manifest = json.loads(json.dumps(run.manifest))
+        manifest = json.loads((run.folder / MANIFEST).read_bytes())  # in the format of its records
         manifest["plan"]["study"] |= {"name": name, "output_dir": "runs", "data_dir": None, "ray_address": None}
         write_atomically(copy / MANIFEST, json.dumps(without_paths(manifest, folders)))
         for path in (path for kind in RECORDS for path in (run.folder / kind).glob("*.json")):
@@ -68,10 +68,12 @@ def _local_folders(results: Results) -> list[str]:
     own += [
         path for each in study.schemes or [] for path in (each.recipe, each.torchao_config) if isinstance(path, str)
     ]
-    for scheme in results.plan["schemes"]:
-        source, calibration = scheme["source"], scheme["calibration"]
-        own += [source["folder"], None if source["on_hub"] else source["source"]]
-        own += [calibration["source"]] if calibration and Path(calibration["source"]).suffix else []
+    for scheme in results.plan.schemes:
+        own.append(str(scheme.source.folder))
+        if not scheme.source.on_hub:
+            own.append(scheme.source.source)
+        if scheme.calibration and Path(scheme.calibration.source).suffix:
+            own.append(scheme.calibration.source)
     folders = {results.run.folder, cache_folder(), Path.home(), *(Path(path).parent for path in own if path)}
     return sorted((str(folder) for folder in folders if folder.name), key=len, reverse=True)
 
@@ -80,7 +82,7 @@ def _write_index(reports: Path) -> None:
     entries = []
     for results in (Results(path.parent) for path in sorted(reports.glob(f"[!.]*/{MANIFEST}"))):
         verdict = decide(results, results.study.accuracy_budget)
-        date = results.run.manifest["created"][:10]
+        date = results.run.manifest.created[:10]
         entries.append(
             {
                 "folder": results.run.folder.name,

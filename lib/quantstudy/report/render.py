@@ -28,7 +28,7 @@ def render_report(run: Run, unless_current: bool = False) -> Path:
                 f"report.ipynb failed; {run.notebook('report')} shows the cell, and {error.log} the error. "
                 f"The results are safe: mend it, then `{COMMAND} report {run.folder}`."
             ) from None
-        write_atomically(run.report, render_page(run.notebook("report"), f"quantstudy: {run.plan['study']['model']}"))
+        write_atomically(run.report, render_page(run.notebook("report"), f"quantstudy: {run.plan.study.model}"))
         write_atomically(stamp, sources)
     return run.report
 
@@ -36,4 +36,4 @@ def render_report(run: Run, unless_current: bool = False) -> Path:
 def _sources_of_report(run: Run) -> str:
     records = [fingerprint(run.folder / kind) for kind in RECORDS]
     code = [fingerprint(notebook_path("report")), fingerprint(Path(__file__).parents[1])]
-    return digest([run.plan["study"], run.plan["variants"], records, code])
+    return digest([run.plan.model_dump(include={"study", "variants"}), records, code])

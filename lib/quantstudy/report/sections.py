@@ -17,12 +17,12 @@ from quantstudy.analysis.verdict import Verdict, decide
 from quantstudy.config.tasks import BUILTIN
 from quantstudy.files import file_name
 from quantstudy.paths import COMMAND
-from quantstudy.planning.deployment import Deployment
 from quantstudy.report.advice import advise, describe_budget
 from quantstudy.report.cautions import find_cautions
 from quantstudy.report.chart import Chart
 from quantstudy.report.csv_files import csv_files
 from quantstudy.report.wording import name_some
+from quantstudy.runs.plan import Deployment, shell_line
 from quantstudy.runs.records import VariantKey
 
 TEMPLATES = Environment(loader=PackageLoader("quantstudy.report"), autoescape=True, undefined=StrictUndefined)
@@ -57,7 +57,7 @@ def _displayable(content: Any) -> list[Any]:
 
 def overview(results: Results) -> HTML:
     counts = results.variants["status"].value_counts().to_dict()
-    date = results.run.manifest["created"][:10]
+    date = results.run.manifest.created[:10]
     return render("overview", results.study.model, results.machine.describe(), date, counts, results.is_finished)
 
 
@@ -68,9 +68,12 @@ def verdict(results: Results, decided: Verdict | None = None) -> HTML:
 
 
 def deployment_of(results: Results, key: VariantKey) -> Deployment:
-    deployment = Deployment.model_validate(results.plan["variants"][results.keys.index(key)]["deployment"])
-    if (proof := results.proof(key)) and "PyTorchWNA16" in proof.kernel:
-        deployment.needs = "quantstudy for its plugin on this processor: vLLM's own int4 kernel takes AVX-512"
+    deployment = results.plan.variant(key).deployment
+    assert deployment  # a skipped variant has none
+    proof = results.proof(key)
+    if proof and proof.uses_plugin_kernel:
+        needs = "quantstudy for its plugin on this processor: vLLM's own int4 kernel takes AVX-512"
+        return deployment.model_copy(update={"needs": needs})
     return deployment
 
 
@@ -112,11 +115,11 @@ def resource_notes(results: Results) -> HTML | None:
 
 def cautions(results: Results) -> list[str]:
     noted: dict[str, dict[str, None]] = defaultdict(dict)
-    for variant in results.plan["variants"]:
-        for note in variant["notes"]:
-            noted[note][variant["scheme"]] = None
+    for variant in results.plan.variants:
+        for note in variant.notes:
+            noted[note][variant.scheme] = None
     notes = [f"{name_some(list(schemes), 8)}: {note}." for note, schemes in noted.items()]
-    return list(dict.fromkeys([*find_cautions(results), *results.plan["notes"], *notes]))
+    return list(dict.fromkeys([*find_cautions(results), *results.plan.notes, *notes]))
 
 
 def bullets(items: list[str]) -> HTML:
@@ -126,35 +129,35 @@ def bullets(items: list[str]) -> HTML:
 def provenance(results: Results) -> HTML:
     schemes = [
         {
-            "scheme": scheme["name"],
-            "what it is": scheme["summary"],
-            "load": scheme["load"],
-            "from": f"{scheme['source']['source']} at {scheme['source']['revision'][:12]}",
-            "calibration": "{samples} × {length} tokens of {source}".format(**given)
-            if (given := scheme["calibration"])
+            "scheme": scheme.name,
+            "what it is": scheme.summary,
+            "load": scheme.weights.load,
+            "from": f"{scheme.source.source} at {scheme.source.revision[:12]}",
+            "calibration": "{samples} × {length} tokens of {source}".format(**given.model_dump())
+            if (given := scheme.calibration)
             else "–",
         }
-        for scheme in results.plan["schemes"]
+        for scheme in results.plan.schemes
     ]
     commands = {
-        f"{each['scheme']} ({each['mode']})": shlex.join([*map("=".join, each["env"].items()), *each["command"]])
-        for each in results.plan["variants"]
-        if each["command"]
+        f"{each.scheme} ({each.mode})": shell_line(each.env, each.command)
+        for each in results.plan.variants
+        if each.command
     }
     study = study_file(results)
     files = {
         name: base64.b64encode(text.encode()).decode()
         for name, text in (csv_files(results) | {"study.yaml": study}).items()
     }
-    about = results.run.manifest["provenance"]
+    about = results.run.manifest.provenance
     return render("provenance", about, f"{COMMAND} study study.yaml", study, pd.DataFrame(schemes), commands, files)
 
 
 def study_file(results: Results) -> str:
     """What differs from the defaults, with the model's commit."""
-    model = results.plan["schemes"][0]["source"]
+    model = results.plan.model
     values = results.study.model_dump(mode="json", exclude_defaults=True)
     text, writer = io.StringIO(), YAML(typ="safe", pure=True)
     writer.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
-    writer.dump(values | ({"revision": model["revision"]} if model["on_hub"] else {}), text)
+    writer.dump(values | ({"revision": model.revision} if model.on_hub else {}), text)
     return text.getvalue()

@@ -30,7 +30,7 @@ def describe_results(results: Results) -> str:
 
 def markdown_summary(results: Results) -> str:
     verdict, table = decide(results, results.study.accuracy_budget), overview_table(results)
-    version = results.run.manifest["provenance"]["packages"].get("vllm", "")
+    version = results.run.manifest.provenance.packages.get("vllm", "")
     rows = [list(map(_escaped, table.columns)), ["---"] * len(table.columns), *table.map(_escaped).to_numpy()]
     lines = [
         f"## Quantizing {_escaped(results.study.model)}",

@@ -5,16 +5,19 @@ import json
 import shutil
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from filelock import FileLock, Timeout
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from quantstudy.errors import BadInputError, ExplainedError
 from quantstudy.files import file_name, write_atomically
+from quantstudy.runs import migrations
+from quantstudy.runs.plan import Plan
 from quantstudy.runs.records import GroupResult, Quantized, Record, Scores
+from quantstudy.versions import provenance
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "run.json"
 RECORDS = ("groups", "accuracy", "quantized")
 
@@ -25,25 +28,51 @@ AnyRecord = TypeVar("AnyRecord", bound=Record)
 _locks: dict[Path, FileLock] = {}
 
 
+class Provenance(BaseModel):
+    system: str
+    python: str
+    packages: dict[str, str]
+
+
+class Manifest(BaseModel):
+    """The content of run.json."""
+
+    format: int
+    created: str
+    provenance: Provenance
+    plan: Plan
+
+
 class Run:
+    """A run's folder, of this format or an earlier one."""
+
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder).expanduser().resolve()
         try:
-            self.manifest: dict[str, Any] = json.loads((self.folder / MANIFEST).read_text(encoding="utf-8"))
-            version = int(self.manifest["format"])
+            stored = json.loads((self.folder / MANIFEST).read_bytes())
+            version = int(stored["format"])
+            if version > FORMAT:
+                raise BadInputError(
+                    f"{folder} has format {version}, and this release reads up to {FORMAT}. Upgrade it."
+                )
+            if version == 1:
+                stored["plan"] = migrations.plan_from_format_1(stored["plan"])
+            self.manifest = Manifest.model_validate(stored)
         except (OSError, ValueError, KeyError, TypeError):
             raise BadInputError(
                 f"{folder} is not a run: it has no readable {MANIFEST}. Name a folder that a study filled."
             ) from None
-        if version > FORMAT:
-            raise BadInputError(f"{folder} has format {version}, and this release reads up to {FORMAT}. Upgrade it.")
 
     @classmethod
-    def create(cls, folder: Path, plan: dict[str, Any], provenance: dict[str, Any], created: str = "") -> "Run":
+    def create(cls, folder: Path, plan: Plan, created: str = "") -> "Run":
         """Writes the manifest. Whatever records the folder holds must be valid for this plan."""
-        created = created or datetime.now(UTC).isoformat()
-        manifest = {"format": FORMAT, "created": created, "provenance": provenance, "plan": plan}
-        write_atomically(folder / MANIFEST, json.dumps(manifest, indent=1))
+        manifest = Manifest(
+            format=FORMAT,
+            created=created or datetime.now(UTC).isoformat(),
+            provenance=Provenance(**provenance()),
+            plan=plan,
+        )
+        write_atomically(folder / MANIFEST, manifest.model_dump_json(indent=1))
         return cls(folder)
 
     def set_aside(self) -> Path:
@@ -62,8 +91,8 @@ class Run:
         return f"Run({str(self.folder)!r})"
 
     @property
-    def plan(self) -> dict[str, Any]:
-        return self.manifest["plan"]
+    def plan(self) -> Plan:
+        return self.manifest.plan
 
     @property
     def report(self) -> Path:
@@ -73,6 +102,11 @@ class Run:
     def sketches(self) -> Path:
         """What the reference predicted, for the others to be compared with."""
         return self.folder / "sketches"
+
+    @property
+    def answers(self) -> Path:
+        """What the servers answered to each item, so that none is asked twice."""
+        return self.folder / "answers"
 
     def log(self, name: str) -> Path:
         return self.folder / "logs" / f"{file_name(name)}.log"
@@ -84,17 +118,19 @@ class Run:
         write_atomically(self.path_of(record), record.model_dump_json())
 
     def groups(self) -> list[GroupResult]:
-        return self._read("groups", GroupResult)
+        groups = self._read("groups", GroupResult)
+        for group in groups:
+            migrations.complete_group(group, self.plan.study)
+        return groups
 
     def group(self, number: int) -> GroupResult | None:
         return next((result for result in self.groups() if result.number == number), None)
 
     def scores(self) -> dict[str, Scores]:
-        return {record.scheme: record for record in self._read("accuracy", Scores)}
-
-    def scores_of(self, scheme: str) -> Scores | None:
-        path = self.path("accuracy", scheme)
-        return Scores.model_validate_json(path.read_bytes()) if path.exists() else None
+        records = self._read("accuracy", Scores)
+        for scores in records:
+            migrations.complete_scores(scores, self.plan.study)
+        return {scores.scheme: scores for scores in records}
 
     def forget(self, record: Stored) -> None:
         self.path_of(record).unlink()

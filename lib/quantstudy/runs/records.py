@@ -4,7 +4,12 @@ from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
+from quantstudy.config.study import Study
 from quantstudy.config.workloads import Slo
+
+Stop = Literal["precision", "time", "rounds"]  # why a timing ended
+
+_PLUGIN_KERNEL = "PyTorchWNA16LinearKernel"
 
 
 class VariantKey(NamedTuple):
@@ -61,6 +66,10 @@ class Proof(Record):
     def quantized_share(self) -> float:
         """Of all parameters, embeddings and fused experts included."""
         return sum(layer.parameters for layer in self.layers if layer.quantized) / self.parameters
+
+    @property
+    def uses_plugin_kernel(self) -> bool:
+        return any(layer.kernel == _PLUGIN_KERNEL for layer in self.layers)
 
     @property
     def kernel(self) -> str:
@@ -165,12 +174,27 @@ class Profile(VariantRecord):
     operators: list[Operator]
 
 
+class Effort(Record):
+    """How long a study asked for its timings to go on."""
+
+    rounds: int
+    precision: float | None
+    timing_seconds: float
+
+    @classmethod
+    def of(cls, study: Study) -> "Effort":
+        return cls(rounds=study.rounds, precision=study.precision, timing_seconds=study.timing_seconds)
+
+
 class GroupResult(Record):
+    """What one group of servers measured."""
+
     number: int
     repeat: int = 0
     outcomes: list[Outcome]
     blocks: list[Block] = []
-    stopped_by: dict[str, Literal["precision", "time", "rounds"]] = {}  # for each workload
+    stopped_by: dict[str, Stop] = {}  # for each workload
+    effort: Effort | None = None
     searches: list[RateSearch] = []
     profiles: list[Profile] = []
     memory_bandwidth: float | None = None  # bytes/s of one device
@@ -200,10 +224,14 @@ class Divergence(Record):
 
 
 class TaskScore(Record):
+    """One lm-eval task or group. Each metric's lists follow the order of `items`."""
+
     task: str
     entry: str  # of `tasks`
     is_member: bool = False  # of a group that has a score of its own
     items: list[str]
+    available: int | None = None  # the items that the task has; format 1 did not store it
+    newly_scored: int | None = None  # in the latest pass, which found the others' answers stored
     metrics: list[Metric]
     num_fewshot: int | None
     chat_template: bool
@@ -219,7 +247,26 @@ class Scores(VariantRecord):
     context_length: int
     add_bos: bool
     tasks: list[TaskScore]
-    seconds: dict[str, float] = {}  # for each entry of `tasks`
+    seconds: dict[str, float] = {}  # for each entry of `tasks`, over all passes
+    limits: dict[str, int | None] = {}  # for each entry, the `limit` that it has reached; None for every item
+
+    @property
+    def item_count(self) -> int:
+        return sum(len(task.items) for task in self.tasks)
+
+    def reaches(self, entry: str, limit: int | None) -> bool:
+        if entry not in self.limits:
+            return False
+        reached = self.limits[entry]
+        return reached is None or (limit is not None and reached >= limit)
+
+    def only(self, entries: list[str]) -> "Scores":
+        kept = {
+            "tasks": [task for task in self.tasks if task.entry in entries],
+            "seconds": {entry: self.seconds[entry] for entry in entries},
+            "limits": {entry: self.limits[entry] for entry in entries},
+        }
+        return self.model_copy(update=kept)
 
 
 class Quantized(Record):

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from quantstudy.schemes import bitsandbytes, llm_compressor, torchao
-from quantstudy.schemes.scheme import Library, Target
+from quantstudy.schemes import llm_compressor, torchao
+from quantstudy.schemes.weights import Library, Target, Weights
 
 Making = Literal["on-the-fly", "checkpoint"]
 
@@ -15,8 +15,14 @@ SAVED: tuple[Making, ...] = ("checkpoint",)
 GROUP_SIZES = (128, 64, 32)
 
 
+FP8_CAPABILITY = (8, 9)  # the first GPUs with FP8 arithmetic
+MAIN_SCHEMES = ("int8wo", "int4wo", "awq", "bnb-nf4")  # for a study that names none
+
+
 @dataclass(frozen=True)
 class Method:
+    """All that is known of a scheme before there is a model. The plan reads these fields, and never its name."""
+
     summary: str
     library: Library
     bits: float  # for each weight, without the scales of its group
@@ -25,19 +31,52 @@ class Method:
     gpu_loads: tuple[Making, ...] = SAVED
     grouped: bool = False
     calibrated: bool = False
+    packs_in_int32: bool = False
     min_capability: tuple[int, int] = (7, 5)
     needs_bfloat16_on_gpu: bool = False
     weight_only_below: tuple[int, int] | None = None  # on older GPUs its activations stay in 16 bits
     online_quantization: str | None = None  # vLLM's own name for making it on the fly
+    overflows_without_vnni: bool = False
+    waits_for_gpu_uncompiled: bool = False  # which a CUDA graph cannot do
+    gpu_note: str | None = None
+
+
+def _torchao_int4(target: Target) -> dict[str, Any]:
+    if not target.on_gpu:
+        return torchao.config("PrototypeInt4WeightOnlyConfig", version=1, group_size=target.group_size)
+    # The default packing needs one more library, whose kernels are for Hopper alone. This one is part of PyTorch.
+    return torchao.config("Int4WeightOnlyConfig", group_size=target.group_size, int4_packing_format="tile_packed_to_4d")
+
+
+def _awq(target: Target) -> dict[str, Any]:
+    rounding = llm_compressor.int4(target, symmetric=False)
+    return llm_compressor.recipe(AWQModifier={"duo_scaling": True}, QuantizationModifier=rounding)
+
+
+def _nf4(target: Target) -> dict[str, Any]:
+    """The same settings that vLLM uses on the fly, so that the two loads hold the same weights."""
+    return {
+        "load_in_4bit": True,
+        "bnb_4bit_quant_type": "nf4",
+        "bnb_4bit_use_double_quant": True,
+        "bnb_4bit_compute_dtype": target.dtype,
+    }
 
 
 CATALOGUE: dict[str, Method] = {
-    "int8wo": Method("torchao int8 weights", "torchao", 8, torchao.int8_weights, EITHER, EITHER),
+    "int8wo": Method(
+        summary="torchao int8 weights",
+        library="torchao",
+        bits=8,
+        recipe=lambda target: torchao.config("Int8WeightOnlyConfig"),
+        cpu_loads=EITHER,
+        gpu_loads=EITHER,
+    ),
     "int4wo": Method(
-        "torchao int4 weights",
-        "torchao",
-        4,
-        torchao.int4_weights,
+        summary="torchao int4 weights",
+        library="torchao",
+        bits=4,
+        recipe=_torchao_int4,
         cpu_loads=("on-the-fly",),  # safetensors cannot hold the CPU's packing
         gpu_loads=EITHER,
         grouped=True,
@@ -45,36 +84,92 @@ CATALOGUE: dict[str, Method] = {
         needs_bfloat16_on_gpu=True,
     ),
     "int8dq": Method(
-        "torchao int8 weights, dynamic int8 activations", "torchao", 8, torchao.int8_dynamic, EITHER, EITHER
+        summary="torchao int8 weights, dynamic int8 activations",
+        library="torchao",
+        bits=8,
+        recipe=lambda target: torchao.config("Int8DynamicActivationInt8WeightConfig"),
+        cpu_loads=EITHER,
+        gpu_loads=EITHER,
+        waits_for_gpu_uncompiled=True,
+        gpu_note="for 16 tokens or fewer, eager multiplies in float32, and compiling may fail; w8a8 does neither",
     ),
     "float8wo": Method(
-        "torchao float8 weights", "torchao", 8, torchao.float8_weights, EITHER, EITHER, min_capability=(8, 9)
+        summary="torchao float8 weights",
+        library="torchao",
+        bits=8,
+        recipe=lambda target: torchao.config("Float8WeightOnlyConfig"),
+        cpu_loads=EITHER,
+        gpu_loads=EITHER,
+        min_capability=FP8_CAPABILITY,
     ),
     "float8dq": Method(
-        "torchao float8 weights, dynamic float8 activations",
-        "torchao",
-        8,
-        torchao.float8_dynamic,
+        summary="torchao float8 weights, dynamic float8 activations",
+        library="torchao",
+        bits=8,
+        recipe=lambda target: torchao.config(
+            "Float8DynamicActivationFloat8WeightConfig", granularity=torchao.config("PerRow", version=1)
+        ),
         cpu_loads=(),
         gpu_loads=EITHER,
-        min_capability=(8, 9),
+        min_capability=FP8_CAPABILITY,
         needs_bfloat16_on_gpu=True,
     ),
-    "awq": Method("AWQ int4 weights", "llmcompressor", 4, llm_compressor.awq, grouped=True, calibrated=True),
-    "gptq": Method("GPTQ int4 weights", "llmcompressor", 4, llm_compressor.gptq, grouped=True, calibrated=True),
-    "w4a16": Method("int4 weights rounded to nearest", "llmcompressor", 4, llm_compressor.w4a16, grouped=True),
-    "w8a8": Method("int8 weights, dynamic int8 activations", "llmcompressor", 8, llm_compressor.w8a8),
+    "awq": Method(
+        summary="AWQ int4 weights",
+        library="llmcompressor",
+        bits=4,
+        recipe=_awq,
+        grouped=True,
+        calibrated=True,
+        packs_in_int32=True,
+    ),
+    "gptq": Method(
+        summary="GPTQ int4 weights",
+        library="llmcompressor",
+        bits=4,
+        recipe=lambda target: llm_compressor.recipe(GPTQModifier=llm_compressor.int4(target, symmetric=True)),
+        grouped=True,
+        calibrated=True,
+        packs_in_int32=True,
+    ),
+    "w4a16": Method(
+        summary="int4 weights rounded to nearest",
+        library="llmcompressor",
+        bits=4,
+        recipe=lambda target: llm_compressor.recipe(QuantizationModifier=llm_compressor.int4(target, symmetric=True)),
+        grouped=True,
+        packs_in_int32=True,
+    ),
+    "w8a8": Method(
+        summary="int8 weights, dynamic int8 activations",
+        library="llmcompressor",
+        bits=8,
+        recipe=lambda target: llm_compressor.preset("W8A8", target),
+        overflows_without_vnni=True,
+    ),
     "fp8": Method(
-        "FP8 weights, dynamic FP8 activations",
-        "llmcompressor",
-        8,
-        llm_compressor.fp8,
+        summary="FP8 weights, dynamic FP8 activations",
+        library="llmcompressor",
+        bits=8,
+        recipe=lambda target: llm_compressor.preset("FP8_DYNAMIC", target),
         gpu_loads=("checkpoint", "on-the-fly"),
-        weight_only_below=(8, 9),
+        weight_only_below=FP8_CAPABILITY,
         online_quantization="fp8_per_channel",
     ),
-    "bnb-nf4": Method("bitsandbytes NF4 weights", "bitsandbytes", 4.5, bitsandbytes.nf4, EITHER, EITHER),
-    "bnb-int8": Method("bitsandbytes LLM.int8", "bitsandbytes", 8, bitsandbytes.int8),
+    "bnb-nf4": Method(
+        summary="bitsandbytes NF4 weights",
+        library="bitsandbytes",
+        bits=4.5,
+        recipe=_nf4,
+        cpu_loads=EITHER,
+        gpu_loads=EITHER,
+    ),
+    "bnb-int8": Method(
+        summary="bitsandbytes LLM.int8",
+        library="bitsandbytes",
+        bits=8,
+        recipe=lambda target: {"load_in_8bit": True},
+    ),
 }
 
 ALIASES = {"float8": "float8dq", "nf4": "bnb-nf4"}
@@ -87,3 +182,8 @@ def split_name(name: str) -> tuple[str, int | None]:
     if sized and sized[1] in CATALOGUE:
         return sized[1], int(sized[2])
     return ALIASES.get(name, name), None
+
+
+def method_of(weights: Weights) -> Method | None:
+    """The catalogue's entry. There is none for the model as it is, or for a checkpoint or recipe of the user's own."""
+    return CATALOGUE.get(weights.method or "")

@@ -1,13 +1,12 @@
 """Tables of a scheme's layers, before and after quantizing."""
 
-import json
 import math
 import re
-import struct
 from collections.abc import Iterator
 from pathlib import Path
 
 import pandas as pd
+from safetensors import safe_open
 
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.units import MB
@@ -32,10 +31,15 @@ def stored_tensors(folder: Path) -> pd.DataFrame:
 
 def _headers(folder: Path) -> Iterator[tuple[str, str, int, float]]:
     for path in sorted(folder.glob("*.safetensors")):
-        with path.open("rb") as file:
-            (length,) = struct.unpack("<Q", file.read(8))
-            header = json.loads(file.read(length))
-        header.pop("__metadata__", None)
-        for name, tensor in header.items():
-            start, end = tensor["data_offsets"]
-            yield re.sub(r"\.\d+\.", ".*.", name), tensor["dtype"], math.prod(tensor["shape"]), (end - start) / MB
+        with safe_open(path, framework="numpy") as file:
+            for name in file.offset_keys():
+                tensor = file.get_slice(name)
+                values = math.prod(tensor.get_shape())
+                dtype = tensor.get_dtype()
+                yield re.sub(r"\.\d+\.", ".*.", name), dtype, values, values * _bits(dtype) / 8 / MB
+
+
+def _bits(dtype: str) -> int:
+    """safetensors names a type by its width, as in BF16 and F8_E4M3. BOOL takes a byte."""
+    width = re.search(r"\d+", dtype)
+    return int(width[0]) if width else 8

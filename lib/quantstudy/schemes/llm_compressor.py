@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from quantstudy.data.calibration import calibration_samples
-from quantstudy.schemes.scheme import ROUTERS, VISION_PARTS, Scheme, Target, in_both_spellings
+from quantstudy.schemes.layers import ROUTERS, VISION_PARTS, in_both_spellings
+from quantstudy.schemes.weights import Target, Weights
 from quantstudy.versions import is_release
 
 _LOG_TAIL_BYTES = 200_000  # more than one layer's output
 
 
-def _recipe(**modifiers: dict[str, Any]) -> dict[str, Any]:
+def recipe(**modifiers: dict[str, Any]) -> dict[str, Any]:
     return {"quantize_stage": {"quantize_modifiers": modifiers}}
 
 
@@ -24,7 +25,7 @@ def _ignore(target: Target) -> list[str]:
     return ["lm_head", _pattern([*ROUTERS, *VISION_PARTS, *in_both_spellings(target.ignore)])]
 
 
-def _int4(target: Target, symmetric: bool) -> dict[str, Any]:
+def int4(target: Target, symmetric: bool) -> dict[str, Any]:
     weights = {
         "num_bits": 4,
         "type": "int",
@@ -35,31 +36,11 @@ def _int4(target: Target, symmetric: bool) -> dict[str, Any]:
     return {"ignore": _ignore(target), "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}}}
 
 
-def _preset(name: str, target: Target) -> dict[str, Any]:
-    return _recipe(QuantizationModifier={"ignore": _ignore(target), "targets": ["Linear"], "scheme": name})
+def preset(name: str, target: Target) -> dict[str, Any]:
+    return recipe(QuantizationModifier={"ignore": _ignore(target), "targets": ["Linear"], "scheme": name})
 
 
-def awq(target: Target) -> dict[str, Any]:
-    return _recipe(AWQModifier={"duo_scaling": True}, QuantizationModifier=_int4(target, symmetric=False))
-
-
-def gptq(target: Target) -> dict[str, Any]:
-    return _recipe(GPTQModifier=_int4(target, symmetric=True))
-
-
-def w4a16(target: Target) -> dict[str, Any]:
-    return _recipe(QuantizationModifier=_int4(target, symmetric=True))
-
-
-def w8a8(target: Target) -> dict[str, Any]:
-    return _preset("W8A8", target)
-
-
-def fp8(target: Target) -> dict[str, Any]:
-    return _preset("FP8_DYNAMIC", target)
-
-
-def write_checkpoint(scheme: Scheme, folder: Path) -> None:
+def write_checkpoint(weights: Weights, folder: Path) -> None:
     """The model stays in main memory, or on disk, and llm-compressor brings one layer at a time to the GPU."""
     import torch
     from datasets import Dataset
@@ -68,29 +49,29 @@ def write_checkpoint(scheme: Scheme, folder: Path) -> None:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     _let_awq_run_without_accelerator()
-    trust = {"trust_remote_code": scheme.trust_remote_code}
-    tokenizer = AutoTokenizer.from_pretrained(scheme.source.folder, **trust)
+    trust = {"trust_remote_code": weights.trust_remote_code}
+    tokenizer = AutoTokenizer.from_pretrained(weights.source.folder, **trust)
     calibration: dict[str, Any] = {}
-    if scheme.calibration:
-        samples = calibration_samples(scheme.calibration, tokenizer, scheme.seed)
+    if weights.calibration:
+        samples = calibration_samples(weights.calibration, tokenizer, weights.seed)
         calibration = {
             "dataset": Dataset.from_list([{"input_ids": ids, "attention_mask": [1] * len(ids)} for ids in samples]),
             "num_calibration_samples": len(samples),
-            "max_seq_length": scheme.calibration.length,
+            "max_seq_length": weights.calibration.length,
             "shuffle_calibration_samples": False,
-            "batch_size": max(1, min(len(samples), 2048 // scheme.calibration.length)),
+            "batch_size": max(1, min(len(samples), 2048 // weights.calibration.length)),
         }
     with load_context(AutoModelForCausalLM):
         offload = {"device_map": "auto_offload", "offload_folder": folder.parent} if torch.cuda.is_available() else {}
         model = AutoModelForCausalLM.from_pretrained(
-            scheme.source.folder, dtype=scheme.working_dtype, **trust, **offload
+            weights.source.folder, dtype=weights.working_dtype, **trust, **offload
         )
-    oneshot(model=model, processor=tokenizer, recipe=_recipe_file(scheme, folder.parent), **calibration)
-    if scheme.working_dtype != scheme.dtype:
-        model.to(getattr(torch, scheme.dtype))
+    oneshot(model=model, processor=tokenizer, recipe=_recipe_file(weights, folder.parent), **calibration)
+    if weights.working_dtype != weights.dtype:
+        model.to(getattr(torch, weights.dtype))
     model.save_pretrained(folder, save_compressed=True)
-    if scheme.ignore and scheme.source.shape.has_experts:
-        _state_ignored_as_pattern(scheme, folder / "config.json")
+    if weights.ignore and weights.source.shape.has_experts:
+        _state_ignored_as_pattern(weights, folder / "config.json")
 
 
 def share_calibrated(log: Path) -> float:
@@ -104,16 +85,16 @@ def share_calibrated(log: Path) -> float:
     return (int(bars[-1][0]) - 1) / int(bars[-1][1]) if bars else 0
 
 
-def _state_ignored_as_pattern(scheme: Scheme, path: Path) -> None:
+def _state_ignored_as_pattern(weights: Weights, path: Path) -> None:
     """The config lists layers by transformers' names, and vLLM's for a block of experts can differ."""
     config = json.loads(path.read_text())
-    config["quantization_config"]["ignore"].append(_pattern(in_both_spellings(scheme.ignore)))
+    config["quantization_config"]["ignore"].append(_pattern(in_both_spellings(weights.ignore)))
     path.write_text(json.dumps(config, indent=2))
 
 
-def _recipe_file(scheme: Scheme, folder: Path) -> str:
+def _recipe_file(weights: Weights, folder: Path) -> str:
     path = folder / "recipe.yaml"
-    path.write_text(json.dumps(scheme.recipe))  # JSON is YAML
+    path.write_text(json.dumps(weights.recipe))  # JSON is YAML
     return str(path)
 
 

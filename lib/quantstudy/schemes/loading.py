@@ -2,31 +2,32 @@
 
 from typing import Any
 
-from quantstudy.schemes.scheme import ROUTERS, VISION_PARTS, Scheme, has_part, in_both_spellings
+from quantstudy.schemes.layers import ROUTERS, VISION_PARTS, has_part, in_both_spellings
+from quantstudy.schemes.weights import Weights
 
 
-def load_model(scheme: Scheme, quantization_config: Any) -> Any:
+def load_model(weights: Weights, quantization_config: Any) -> Any:
     """transformers quantizes each layer as it arrives on its device, so the GPUs need room only for the result."""
     import torch
     from transformers import AutoModelForCausalLM
 
     return AutoModelForCausalLM.from_pretrained(
-        scheme.source.folder,
-        dtype=scheme.dtype,
+        weights.source.folder,
+        dtype=weights.dtype,
         quantization_config=quantization_config,
         device_map="auto" if torch.cuda.is_available() else "cpu",
-        trust_remote_code=scheme.trust_remote_code,
+        trust_remote_code=weights.trust_remote_code,
     )
 
 
-def layers_to_leave(scheme: Scheme) -> list[str]:
+def layers_to_leave(weights: Weights) -> list[str]:
     """Full names, the one form that transformers and vLLM match alike."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    config = AutoConfig.from_pretrained(scheme.source.folder, trust_remote_code=scheme.trust_remote_code)
+    config = AutoConfig.from_pretrained(weights.source.folder, trust_remote_code=weights.trust_remote_code)
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, trust_remote_code=scheme.trust_remote_code)
-    parts = ["lm_head", *ROUTERS, *VISION_PARTS, *in_both_spellings(scheme.ignore)]
+        model = AutoModelForCausalLM.from_config(config, trust_remote_code=weights.trust_remote_code)
+    parts = ["lm_head", *ROUTERS, *VISION_PARTS, *in_both_spellings(weights.ignore)]
     leaves = [name for name, module in model.named_modules() if getattr(module, "weight", None) is not None]
     return in_both_spellings([name for name in leaves if has_part(name, parts)])

@@ -6,7 +6,7 @@ from filelock import FileLock
 
 from quantstudy.processes.child import read_job
 from quantstudy.schemes import bitsandbytes, llm_compressor, torchao
-from quantstudy.schemes.scheme import Scheme
+from quantstudy.schemes.weights import Weights
 
 _WRITERS = {
     "torchao": torchao.write_checkpoint,
@@ -15,11 +15,11 @@ _WRITERS = {
 }
 
 
-def write_checkpoint(scheme: Scheme) -> None:
+def write_checkpoint(weights: Weights) -> None:
     """The folder appears whole or not at all, and two studies that want it make it once."""
     from transformers import AutoTokenizer, set_seed
 
-    folder = scheme.folder
+    folder = weights.folder
     folder.parent.mkdir(parents=True, exist_ok=True)
     workspace = folder.with_name(f".{folder.name}.partial")
     with FileLock(folder.with_name(f".{folder.name}.lock")):
@@ -29,9 +29,11 @@ def write_checkpoint(scheme: Scheme) -> None:
         partial = workspace / "checkpoint"
         partial.mkdir(parents=True)
         try:
-            set_seed(scheme.seed)
-            _WRITERS[str(scheme.library)](scheme, partial)
-            tokenizer = AutoTokenizer.from_pretrained(scheme.source.folder, trust_remote_code=scheme.trust_remote_code)
+            set_seed(weights.seed)
+            _WRITERS[str(weights.library)](weights, partial)
+            tokenizer = AutoTokenizer.from_pretrained(
+                weights.source.folder, trust_remote_code=weights.trust_remote_code
+            )
             tokenizer.save_pretrained(partial)
             partial.rename(folder)
         finally:
@@ -39,4 +41,4 @@ def write_checkpoint(scheme: Scheme) -> None:
 
 
 if __name__ == "__main__":
-    write_checkpoint(Scheme.model_validate(read_job()))
+    write_checkpoint(Weights.model_validate(read_job()))

@@ -1,115 +1,88 @@
-"""A scheme once every choice has been made for one model on one machine."""
+"""An entry of `schemes` once every choice has been made for one model on one machine."""
 
-from dataclasses import dataclass
+import re
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import BaseModel
 
-from quantstudy.cache import cache_folder
 from quantstudy.config.study import Calibration
-from quantstudy.files import digest, file_name
+from quantstudy.files import digest
 from quantstudy.models.checkpoint import Checkpoint
-from quantstudy.models.quant_config import format_of
-from quantstudy.versions import installed_version
+from quantstudy.schemes.weights import Weights
 
-Library = Literal["torchao", "llmcompressor", "bitsandbytes"]
-
-# A mixture of experts' routers stay unquantized: they are tiny, and an error there picks other experts.
-ROUTERS = ("gate", "router", "shared_expert_gate")
-VISION_PARTS = ("visual", "vision_tower", "vision_model", "multi_modal_projector")
-FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+# vLLM's arguments that make it load another model or answer otherwise, and not merely at another speed.
+_CHANGES_PREDICTIONS = re.compile(
+    r"quant|dtype|kv_scales|^hf_|^model_|_format$|rope|sliding_window|attention|lora|logits|tokenizer|generation_config"
+    r"|additional_config|^config$|^convert$|^runner$|^worker_cls$"
+)
 
 
-@dataclass(frozen=True)
-class Target:
-    """What a recipe may depend on."""
+class ServerSettings(BaseModel):
+    """How a scheme's servers are set up, in whichever mode."""
 
-    on_gpu: bool
-    dtype: str
-    group_size: int | None
-    ignore: list[str]
-
-
-class Scheme(BaseModel):
-    name: str
-    method: str | None = None  # its entry in the catalogue
-    summary: str
-    source: Checkpoint
-    load: Literal["as-is", "on-the-fly", "checkpoint"] = "as-is"
-    library: Library | None = None
-    recipe: dict[str, Any] | None = None
-    bits: float | None = None
-    group_size: int | None = None
-    ignore: list[str] = []
-    calibration: Calibration | None = None
-    calibration_revision: str | None = None  # changes when the calibration text does
-    seed: int = 0
-    dtype: str
-    working_dtype: str  # while calibrating
     kv_cache_dtype: str = "auto"
-    modes: list[str]
     tensor_parallel: int
     pipeline_parallel: int
     engine_args: dict[str, Any]
     env: dict[str, str]
-    trust_remote_code: bool
+
+
+class Scheme(BaseModel):
+    """Weights and server settings, under the name that the report shows."""
+
+    name: str
+    summary: str
+    weights: Weights
+    server: ServerSettings
+    modes: list[str]
     is_control: bool = False
     notes: list[str] = []
 
     @property
-    def devices(self) -> int:
-        return self.tensor_parallel * self.pipeline_parallel
+    def source(self) -> Checkpoint:
+        return self.weights.source
 
     @property
-    def is_quantized(self) -> bool:
-        return bool(self.library or self.source.quantization or self.engine_args.get("quantization"))
+    def recipe(self) -> dict[str, Any] | None:
+        return self.weights.recipe
+
+    @recipe.setter
+    def recipe(self, recipe: dict[str, Any]) -> None:
+        self.weights.recipe = recipe
 
     @property
-    def is_packed(self) -> bool:
-        """Small integers packed into 32 bits, as AWQ and GPTQ store them. A user's own recipe is not known."""
-        if given := self.source.quantization:
-            return format_of(given) in ("awq", "gptq") or given.get("format") == "pack-quantized"
-        return self.library == "llmcompressor" and self.bits == 4
+    def calibration(self) -> Calibration | None:
+        return self.weights.calibration
 
     @property
     def folder(self) -> Path:
-        """What vLLM loads. A checkpoint's name holds a digest of all that shapes it, so none is ever stale."""
-        if self.load != "checkpoint":
-            return self.source.folder
-        versions = [installed_version(name) for name in (str(self.library), "compressed-tensors", "transformers")]
-        key = digest([self._weights_identity(), versions])
-        model = file_name(Path(self.source.source).name.lower())
-        return cache_folder() / "checkpoints" / f"{model}-{self.method or 'custom'}-{key}"
-
-    @property
-    def identity(self) -> str:
-        """Changes with all that shapes what its servers do, and not with its name or with where its files are."""
-        serving = {"load", "kv_cache_dtype", "tensor_parallel", "pipeline_parallel", "engine_args", "env"}
-        return digest([self._weights_identity(), self.model_dump(include=serving)])
-
-    def _weights_identity(self) -> list[Any]:
-        shaping = {"recipe", "ignore", "calibration_revision", "seed", "dtype", "working_dtype"}
-        calibration = self.calibration and self.calibration.model_dump(exclude={"source"})
-        # A recipe's steps are ordered, so its keys must not be sorted.
-        return [self.source.revision, self.model_dump_json(include=shaping), calibration]
+        return self.weights.folder
 
     @property
     def needs_quantizing(self) -> bool:
-        return self.load == "checkpoint" and not self.folder.exists()
+        return self.weights.needs_quantizing
 
+    @property
+    def devices(self) -> int:
+        return self.server.tensor_parallel * self.server.pipeline_parallel
 
-def has_part(layer: str, parts: list[str] | tuple[str, ...]) -> bool:
-    """Whether a layer's dotted name holds one of `parts` whole: `layers.1` is in `layers.1.mlp`, not in `layers.12`."""
-    return any(f".{part}." in f".{layer}." for part in parts)
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self.weights.library or self.source.quantization or self.server.engine_args.get("quantization"))
 
+    @property
+    def identity(self) -> str:
+        """A digest of all that shapes what its servers do."""
+        return digest([self.weights.identity, {"load": self.weights.load} | self.server.model_dump()])
 
-def in_both_spellings(ignore: list[str]) -> list[str]:
-    """Names for transformers, which keeps `q_proj` apart, and for vLLM, which fuses it into `qkv_proj`."""
-    names = list(ignore)
-    for name in ignore:
-        head, dot, last = name.rpartition(".")
-        for fused, pieces in FUSED.items():
-            if last == fused or last in pieces:
-                names += [f"{head}{dot}{spelling}" for spelling in (fused, *pieces)]
-    return list(dict.fromkeys(names))
+    @property
+    def prediction_identity(self) -> str:
+        """A digest of all that shapes its predictions. Schemes that differ only in what shapes speed share it."""
+        arguments = self.server.engine_args
+        shaping = {name: value for name, value in arguments.items() if _CHANGES_PREDICTIONS.search(name)}
+        return digest([self.weights.identity, self.weights.load, self.server.kv_cache_dtype, shaping])
+
+    def saved(self) -> "Scheme":
+        """The same scheme, loaded from a checkpoint and not made on the fly."""
+        return self.model_copy(update={"weights": self.weights.model_copy(update={"load": "checkpoint"})})

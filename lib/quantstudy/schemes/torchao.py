@@ -1,51 +1,53 @@
 """torchao schemes. A recipe is a config as `config_to_dict` writes it, so that planning need not import torch."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from quantstudy.schemes.layers import ROUTERS, in_both_spellings
 from quantstudy.schemes.loading import layers_to_leave, load_model
-from quantstudy.schemes.scheme import ROUTERS, Scheme, Target, in_both_spellings
+from quantstudy.schemes.weights import Packing, Weights
+
+_TILE_WIDTH = 1024
 
 
-def _config(name: str, version: int = 2, **data: Any) -> dict[str, Any]:
+def config(name: str, version: int = 2, **data: Any) -> dict[str, Any]:
     return {"_type": name, "_version": version, "_data": data}
 
 
-def int8_weights(target: Target) -> dict[str, Any]:
-    return _config("Int8WeightOnlyConfig")
+def packing_of(recipe: dict[str, Any]) -> Packing:
+    """The packing that a config asks for, itself or in the configs that it holds for single layers."""
+    configs = list(_nested_configs(recipe))
+    formats = [part["_data"].get("int4_packing_format") for part in configs if isinstance(part["_data"], dict)]
+    # `config_to_dict` writes a member of an enumeration as a config of its own.
+    names = [name["_data"] if isinstance(name, dict) else name for name in formats if name]
+    return Packing(
+        tile_width=_TILE_WIDTH if "tile_packed_to_4d" in map(str.lower, names) else 1,
+        needs_plugin=any(part["_type"] == "PrototypeInt4WeightOnlyConfig" for part in configs),
+    )
 
 
-def int8_dynamic(target: Target) -> dict[str, Any]:
-    return _config("Int8DynamicActivationInt8WeightConfig")
+def _nested_configs(value: Any) -> Iterator[dict[str, Any]]:
+    if not isinstance(value, dict):
+        return
+    if {"_type", "_data"} <= value.keys():
+        yield value
+    for inner in value.values():
+        yield from _nested_configs(inner)
 
 
-def int4_weights(target: Target) -> dict[str, Any]:
-    if not target.on_gpu:
-        return _config("PrototypeInt4WeightOnlyConfig", version=1, group_size=target.group_size)
-    # The default packing needs one more library, whose kernels are for Hopper alone. This one is part of PyTorch.
-    return _config("Int4WeightOnlyConfig", group_size=target.group_size, int4_packing_format="tile_packed_to_4d")
-
-
-def float8_weights(target: Target) -> dict[str, Any]:
-    return _config("Float8WeightOnlyConfig")
-
-
-def float8_dynamic(target: Target) -> dict[str, Any]:
-    return _config("Float8DynamicActivationFloat8WeightConfig", granularity=_config("PerRow", version=1))
-
-
-def on_the_fly_args(scheme: Scheme) -> dict[str, Any]:
+def on_the_fly_args(weights: Weights) -> dict[str, Any]:
     """The config goes inline: vLLM's compile cache would key on a file's path and miss a change to its content."""
-    config = scheme.recipe
-    if left := in_both_spellings(scheme.ignore) + (list(ROUTERS) if scheme.source.shape.has_experts else []):
-        config = _config("FqnToConfig", version=1, module_fqn_to_config={"_default": config} | dict.fromkeys(left))
-    return {"quantization": "torchao", "hf_overrides": {"quantization_config_dict_json": json.dumps(config)}}
+    recipe = weights.recipe
+    if left := in_both_spellings(weights.ignore) + (list(ROUTERS) if weights.source.shape.has_experts else []):
+        recipe = config("FqnToConfig", version=1, module_fqn_to_config={"_default": recipe} | dict.fromkeys(left))
+    return {"quantization": "torchao", "hf_overrides": {"quantization_config_dict_json": json.dumps(recipe)}}
 
 
-def write_checkpoint(scheme: Scheme, folder: Path) -> None:
+def write_checkpoint(weights: Weights, folder: Path) -> None:
     from torchao.core.config import config_from_dict
     from transformers import TorchAoConfig
 
-    config = TorchAoConfig(config_from_dict(scheme.recipe), modules_to_not_convert=layers_to_leave(scheme))
-    load_model(scheme, config).save_pretrained(folder)
+    quantization = TorchAoConfig(config_from_dict(weights.recipe), modules_to_not_convert=layers_to_leave(weights))
+    load_model(weights, quantization).save_pretrained(folder)

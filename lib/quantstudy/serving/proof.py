@@ -3,7 +3,8 @@
 import json
 
 from quantstudy.runs.records import Layer, Proof
-from quantstudy.schemes.scheme import ROUTERS, VISION_PARTS, Scheme, has_part, in_both_spellings
+from quantstudy.schemes.layers import ROUTERS, VISION_PARTS, has_part, in_both_spellings
+from quantstudy.schemes.scheme import Scheme
 from quantstudy.serving.endpoint import Endpoint
 from quantstudy.vllm_plugin.routes import PROOF_ROUTE
 
@@ -35,10 +36,10 @@ def find_mismatch(proof: Proof, scheme: Scheme, mode: str, on_gpu: bool) -> str 
     has_graphs = proof.cudagraph_mode != "NONE" and proof.graphs_captured > 0
     if on_gpu and has_graphs != (mode != "eager"):
         return f"the mode is {mode}, but vLLM captured {proof.graphs_captured} CUDA graphs ({proof.cudagraph_mode})"
-    if proof.dtype != scheme.dtype:
-        return f"{scheme.dtype} was asked for, but the model runs in {proof.dtype}"
-    if scheme.kv_cache_dtype != "auto" and not proof.kv_cache_dtype.startswith(scheme.kv_cache_dtype):
-        return f"a KV cache in {scheme.kv_cache_dtype} was asked for, but it is {proof.kv_cache_dtype}"
+    if proof.dtype != scheme.weights.dtype:
+        return f"{scheme.weights.dtype} was asked for, but the model runs in {proof.dtype}"
+    if scheme.server.kv_cache_dtype != "auto" and not proof.kv_cache_dtype.startswith(scheme.server.kv_cache_dtype):
+        return f"a KV cache in {scheme.server.kv_cache_dtype} was asked for, but it is {proof.kv_cache_dtype}"
     return _layer_mismatch(proof, scheme)
 
 
@@ -46,10 +47,10 @@ def _layer_mismatch(proof: Proof, scheme: Scheme) -> str | None:
     quantized = [layer for layer in proof.layers if layer.quantized]
     if bool(quantized) != scheme.is_quantized:
         return f"{len(quantized)} of {len(proof.layers)} layers are quantized"
-    if not scheme.method:  # a given checkpoint or recipe decides for itself which layers to leave
+    if not scheme.weights.method:  # a given checkpoint or recipe decides for itself which layers to leave
         return None
-    ignored = in_both_spellings(scheme.ignore)
-    for name in scheme.ignore:
+    ignored = in_both_spellings(scheme.weights.ignore)
+    for name in scheme.weights.ignore:
         if not any(has_part(layer.name, in_both_spellings([name])) for layer in proof.layers):
             return f"`ignore` names `{name}`, which is in no layer's name (they read like {proof.layers[0].name})"
     if wrong := [layer.name for layer in quantized if has_part(layer.name, ignored)]:

@@ -6,8 +6,8 @@ from quantstudy.accuracy.evaluator import load_tokenizer
 from quantstudy.accuracy.task_loader import load_tasks
 from quantstudy.data.calibration import calibration_samples
 from quantstudy.errors import BadInputError
-from quantstudy.planning.planner import Plan
 from quantstudy.processes.child import read_job
+from quantstudy.runs.plan import Plan
 from quantstudy.speed.traffic import tokenize_prompts
 from quantstudy.stages.preflight import REFUSAL, calibrations_of
 

@@ -9,16 +9,18 @@ import pandas as pd
 
 from quantstudy.diagnosis.causes import describe_failure, diagnose, diagnose_hang, read_log
 from quantstudy.errors import BadInputError
-from quantstudy.planning.planner import Plan
 from quantstudy.runs.folder import Run, release
 from quantstudy.runs.locks import release_devices, reserve_devices
-from quantstudy.runs.records import Failure, GroupResult, Outcome, VariantKey
+from quantstudy.runs.plan import Group, Plan
+from quantstudy.runs.records import Effort, Failure, GroupResult, Outcome, VariantKey
+from quantstudy.runs.status import announce
+from quantstudy.serving.command import cpu_threads
 from quantstudy.serving.endpoint import ServerError
 from quantstudy.serving.launcher import Launcher, ServerProcess
 from quantstudy.serving.proof import ask_for_proof, find_mismatch
+from quantstudy.speed.profiler import main_memory_bandwidth
 from quantstudy.speed.turns import TimedServer
 from quantstudy.stages.quantize import quantize
-from quantstudy.stages.status import announce
 
 _LAST_WORDS_SECONDS = 3  # for a dying server to say why
 
@@ -30,23 +32,47 @@ def start_server(launcher: Launcher, run: Run, plan: Plan, key: VariantKey, grou
 
 def cannot_start(run: Run) -> dict[VariantKey, Failure]:
     """The variants that would only fail the same way in a later group."""
-    outcomes = [outcome for group in run.groups() for outcome in group.outcomes]
-    stages = ("quantizing", "starting", "proving", "checking")
-    return {each.key: each.failure for each in outcomes if each.failure and each.failure.stage in stages}
+    early_stages = ("quantizing", "starting", "proving", "checking")
+    return {
+        outcome.key: outcome.failure
+        for group in run.groups()
+        for outcome in group.outcomes
+        if outcome.failure and outcome.failure.stage in early_stages
+    }
+
+
+def _choose_group(run: Run, plan: Plan, number: Any) -> Group:
+    """The group with this number, as papermill may pass it, or with none the first that is not finished."""
+    choice = f"To measure one again, choose from {', '.join(str(group.number) for group in plan.groups)}."
+    if not plan.groups:
+        choice = "It is complete."
+    if str(number).lower() in ("none", "null", ""):
+        finished = {result.number for result in run.groups() if result.finished}
+        candidates = [group for group in plan.groups if group.number not in finished]
+        refusal = "This run has no group left to measure."
+    else:
+        candidates = [group for group in plan.groups if str(group.number) == str(number)]
+        refusal = f"This run has no group {number} to measure."
+    if not candidates:
+        raise BadInputError(f"{refusal} {choice}")
+    return candidates[0]
 
 
 class Measurement:
+    """One group's live servers, and the record that is being made of them."""
+
     def __init__(self, run: Run, plan: Plan, group: Any) -> None:
-        groups = {str(each.number): each for each in plan.groups}
-        finished = {str(each.number) for each in run.groups() if each.finished}
-        if str(group).lower() in ("none", "null", ""):
-            group = next((number for number in groups if number not in finished), "left")
-        if str(group) not in groups:
-            choice = f"To measure one again, choose from {', '.join(groups)}." if groups else "It is complete."
-            raise BadInputError(f"This run has no group {group} to measure. {choice}")
-        self.run, self.plan, self.group = run, plan, groups[str(group)]
+        self.run = run
+        self.plan = plan
+        self.group = _choose_group(run, plan, group)
         self.outcomes = {key: Outcome(scheme=key.scheme, mode=key.mode) for key in self.group.variants}
-        self.result = GroupResult(number=self.group.number, repeat=self.group.repeat, outcomes=[], finished=False)
+        self.result = GroupResult(
+            number=self.group.number,
+            repeat=self.group.repeat,
+            outcomes=[],
+            effort=Effort.of(plan.study),
+            finished=False,
+        )
         self.servers: dict[VariantKey, ServerProcess] = {}
         self._launcher = Launcher(plan.machine, run.log("launcher"))
         if not self._launcher.is_shared:
@@ -103,6 +129,17 @@ class Measurement:
     def timed_server(self, key: VariantKey) -> TimedServer:
         server, gpus = self.servers[key], self.plan.machine.gpus[: self.plan.variant(key).devices]
         return TimedServer(key, server.endpoint, server.pid, [gpu.index for gpu in gpus])
+
+    def read_memory(self) -> None:
+        """Notes each server's peak memory so far and, once, the bandwidth of the device's memory."""
+        machine = self.plan.machine
+        for key, server in self.each_server():
+            with self.dropping_on_error(key, "timing"):
+                self.outcomes[key].peak_bytes = sum(server.endpoint.ask_workers("peak_bytes"))
+                if machine.gpus and not self.result.memory_bandwidth:
+                    self.result.memory_bandwidth = server.endpoint.ask_workers("gpu_bandwidth")[0]
+        if not machine.gpus and not self.result.memory_bandwidth:
+            self.result.memory_bandwidth = main_memory_bandwidth(cpu_threads(machine))
 
     def save(self) -> None:
         self.result.outcomes = list(self.outcomes.values())

@@ -11,9 +11,9 @@ from quantstudy.config.tasks import BUILTIN, Task
 from quantstudy.diagnosis.causes import diagnose, read_log
 from quantstudy.errors import BadInputError
 from quantstudy.models.checkpoint import download
-from quantstudy.planning.planner import Plan
 from quantstudy.planning.requirements import checkpoints_of, study_requirements
 from quantstudy.processes.child import Child, ChildFailedError
+from quantstudy.runs.plan import Plan
 from quantstudy.units import format_bytes
 
 REFUSAL = "Bad input: "

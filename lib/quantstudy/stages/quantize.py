@@ -11,9 +11,9 @@ from quantstudy.config.loader import find_study_file, read_study
 from quantstudy.diagnosis.causes import describe_failure, diagnose
 from quantstudy.errors import BadInputError, ExplainedError, suggest
 from quantstudy.files import write_atomically
-from quantstudy.planning.planner import Plan
 from quantstudy.processes.child import Child, ChildFailedError, child_environment
 from quantstudy.runs.folder import Run
+from quantstudy.runs.plan import Plan
 from quantstudy.runs.records import Quantized
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.serving.command import device_environment
@@ -49,12 +49,12 @@ def quantize(scheme: Scheme, plan: Plan, run: Run | None) -> Quantized:
         environment |= device_environment(plan.machine, len(plan.machine.gpus))
         began = time.monotonic()
         try:
-            Child("quantstudy.schemes.quantizer", scheme.model_dump(mode="json"), log, environment).wait()
+            Child("quantstudy.schemes.quantizer", scheme.weights.model_dump(mode="json"), log, environment).wait()
             result.seconds = time.monotonic() - began
             write_atomically(_timing_note(scheme), json.dumps(result.seconds))
         except ChildFailedError as error:
             result.failure = diagnose("quantizing", log, exit_status=error.status)
-    elif scheme.load == "checkpoint":
+    elif scheme.weights.load == "checkpoint":
         result.from_cache = True
         with contextlib.suppress(OSError, ValueError):
             result.seconds = json.loads(_timing_note(scheme).read_text())
@@ -79,5 +79,5 @@ def make_checkpoint(scheme: Scheme, plan: Plan, run: Run | None) -> Path:
             "on-the-fly": "No checkpoint is needed: vLLM applies the recipe as it loads the model.",
             "as-is": "There is nothing to quantize: this checkpoint is served as it is.",
         }
-        print(messages[scheme.load])
+        print(messages[scheme.weights.load])
     return scheme.folder

@@ -1,64 +1,61 @@
 """Opening a run for a plan: what is still valid stays, and what the plan replaces is set aside."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 
-from pydantic import ValidationError
-
-from quantstudy.planning.cache_keys import CacheKeys
-from quantstudy.planning.planner import Plan
-from quantstudy.planning.scheduler import Done
+from quantstudy.accuracy.answers import sketch_folder
+from quantstudy.planning.cache_keys import comparable_keys
+from quantstudy.planning.planner import with_work_left
+from quantstudy.runs.done import Done, TimingKey
 from quantstudy.runs.folder import MANIFEST, Run
+from quantstudy.runs.plan import CacheKeys, Plan
 from quantstudy.runs.records import Block, GroupResult, Record, Scores, VariantKey
-from quantstudy.versions import provenance
+
+_LATE_STAGES = ("timing", "scoring", "measuring")  # a variant that fails in these had started and proved itself
 
 
 class Carryover:
     """What a plan can take over from the run in its folder. Nothing is changed before `open`."""
 
     def __init__(self, plan: Plan, reference_starts: Callable[[], bool]) -> None:
-        self._plan, self._folder = plan, plan.study.run_folder
-        self._run = Run(self._folder) if (self._folder / MANIFEST).exists() else None
-        self._ready = {variant.key for variant in plan.variants if variant.status == "ready"}
-        self._earlier = CacheKeys(schemes={}, timings={}, searches={}, tasks={})
-        with contextlib.suppress(ValidationError):
-            self._earlier = CacheKeys.model_validate(self._run and self._run.plan.get("cache_keys"))
-        self._stored_groups = self._run.groups() if self._run else []
-        self._stored_scores = list(self._run.scores().values()) if self._run else []
+        self._plan = plan
+        self._folder = plan.study.run_folder
+        self._run = run = Run(self._folder) if (self._folder / MANIFEST).exists() else None
+        self._ready = set(plan.ready_variants)
+        self._stored_groups = run.groups() if run else []
+        self._stored_scores = list(run.scores().values()) if run else []
+        self._unchanged = comparable_keys(run.plan, plan).shared_with(plan.cache_keys) if run else CacheKeys()
         self._groups = [self._valid_part(group) for group in self._stored_groups]
         self._scores = [self._valid_scores(scores) for scores in self._stored_scores]
         self._why_replaced = "The study has changed"
-        if plan.reference:
+        if run and plan.reference:
             self._drop_what_has_no_pair(plan.reference, reference_starts)
+            self._ask_again_what_lacks_answers(run, plan.reference)
 
     def remaining_plan(self) -> Plan:
-        done = Done.of([self._without_failures(group) for group in self._groups], self._scores)
-        done.timed -= _unclosed(self._groups, self._plan.reference)
-        return self._plan.after(done)
+        done = Done(map(self._without_failures, self._groups), self._scores)
+        for timing in _unclosed(self._groups, self._plan.reference):
+            done.forget(timing)
+        return with_work_left(self._plan, done)
 
     def open(self, plan: Plan) -> Run:
-        """Stale records go before the new manifest comes, so a run that is cut off here is never wrong."""
+        """Writes the plan into the run. Stale records go first, so a run that is cut off here is never wrong."""
         run = self._run
-        if run and (
-            _dumped(self._groups) != _dumped(self._stored_groups)
-            or _dumped(self._scores) != _dumped(self._stored_scores)
-        ):
+        if not run:
+            return Run.create(self._folder, plan)
+        if _dumped([*self._groups, *self._scores]) != _dumped([*self._stored_groups, *self._stored_scores]):
             print(f"{self._why_replaced}. The run as it was is now in {run.set_aside()}", flush=True)
-        if run:
-            for group, stored in zip(map(self._without_failures, self._groups), self._stored_groups, strict=True):
-                if group.model_dump_json() != stored.model_dump_json():
-                    run.save(group)
-            for scores, as_stored in zip(self._scores, self._stored_scores, strict=True):
-                if not scores.seconds:
-                    run.forget(scores)
-                elif scores.seconds != as_stored.seconds:
-                    run.save(scores)
-            for quantized in run.quantized().values():
-                if quantized.failure or not self._is_same("schemes", quantized.scheme):
-                    run.forget(quantized)
-        is_carried_on = run and any(group.outcomes for group in self._groups)
-        created = run.manifest["created"] if run and is_carried_on else ""
-        return Run.create(self._folder, plan.model_dump(mode="json"), provenance(), created)
+        for group in self._groups:
+            run.save(self._without_failures(group))
+        for scores in self._scores:
+            if scores.seconds:
+                run.save(scores)
+            else:
+                run.forget(scores)
+        for quantized in run.quantized().values():
+            if quantized.failure or quantized.scheme not in self._unchanged.predictions:
+                run.forget(quantized)
+        is_carried_on = any(group.outcomes for group in self._groups)
+        return Run.create(self._folder, plan, created=run.manifest.created if is_carried_on else "")
 
     def _drop_what_has_no_pair(self, reference: str, reference_starts: Callable[[], bool]) -> None:
         """What was measured while the reference had failed is measured again, if it can now be done beside it."""
@@ -66,80 +63,96 @@ class Carryover:
             group.model_copy(update={"blocks": _paired_blocks(group, self._groups, reference)})
             for group in self._groups
         ]
-        scored = {entry for scores in self._scores if scores.scheme == reference for entry in scores.seconds}
-        scores = [_only(each, [entry for entry in each.seconds if entry in scored]) for each in self._scores]
+        theirs = Done(scores=self._scores).scores_for(reference, self._plan)
+        paired_entries = theirs.seconds if theirs else {}
+        scores = [own.only([entry for entry in own.seconds if entry in paired_entries]) for own in self._scores]
         if _count(groups, scores) < _count(self._groups, self._scores) and reference_starts():
-            self._groups, self._scores = groups, scores
+            self._groups = groups
+            self._scores = scores
             self._why_replaced = "What lacks its reference is measured again"
 
-    def _is_same(self, kind: str, name: str) -> bool:
-        return getattr(self._earlier, kind).get(name, "") == getattr(self._plan.cache_keys, kind).get(name)
+    def _ask_again_what_lacks_answers(self, run: Run, reference: str) -> None:
+        """A run of format 1, or a published one, lacks the sketches that new scores are compared with.
+
+        The reference then answers its items again. With few-shot examples, which format 1 drew in another way, all do.
+        """
+        plan = self._plan
+        done = Done(scores=self._scores)
+        growing = {entry for scheme in plan.ready_schemes for entry in done.unscored(scheme.name, plan)}
+        lacking = {entry for entry in growing if not sketch_folder(run, plan, entry).exists()}
+        for scores in self._scores:
+            for task in scores.tasks:
+                if task.entry in lacking and (task.num_fewshot or scores.scheme in plan.predicting_like(reference)):
+                    scores.limits[task.entry] = 0
+                    self._why_replaced = "The run lacks the reference's predictions, so some items are asked again"
 
     def _is_valid(self, key: VariantKey) -> bool:
-        return key in self._ready and self._is_same("schemes", key.scheme)
+        return key in self._ready and key.scheme in self._unchanged.schemes
 
     def _valid_part(self, group: GroupResult) -> GroupResult:
         if group.repeat > self._plan.study.restarts:
-            return GroupResult(number=group.number, outcomes=[])
+            return GroupResult(number=group.number, outcomes=[], effort=group.effort)
 
-        def valid(records: list, kind: str) -> list:
-            return [each for each in records if self._is_valid(each.key) and self._is_same(kind, each.workload)]
+        def valid(records: list, workloads: dict[str, str]) -> list:
+            return [record for record in records if self._is_valid(record.key) and record.workload in workloads]
 
+        unchanged = self._unchanged
         return group.model_copy(
             update={
-                "outcomes": [each for each in group.outcomes if self._is_valid(each.key)],
-                "blocks": valid(group.blocks, "timings"),
-                "searches": valid(group.searches, "searches"),
-                "profiles": valid(group.profiles, "timings"),
-                "stopped_by": {name: why for name, why in group.stopped_by.items() if self._is_same("timings", name)},
+                "outcomes": [outcome for outcome in group.outcomes if self._is_valid(outcome.key)],
+                "blocks": valid(group.blocks, unchanged.timings),
+                "searches": valid(group.searches, unchanged.searches),
+                "profiles": valid(group.profiles, unchanged.timings),
+                "stopped_by": {name: why for name, why in group.stopped_by.items() if name in unchanged.timings},
             }
         )
 
     def _valid_scores(self, scores: Scores) -> Scores:
-        entries = [entry for entry in scores.seconds if self._is_valid(scores.key) and self._is_same("tasks", entry)]
-        return _only(scores, entries)
+        is_valid = scores.key in self._ready and scores.scheme in self._unchanged.predictions
+        return scores.only([entry for entry in scores.seconds if is_valid and entry in self._unchanged.tasks])
 
     def _without_failures(self, group: GroupResult) -> GroupResult:
         """A failed variant is tried again. What it had finished stays, but for its checks, so that it has to start."""
-        failed = {each.key for other in self._groups for each in other.outcomes if each.failure}
+        failed = {outcome.key for other in self._groups for outcome in other.outcomes if outcome.failure}
         outcomes = [
-            each.model_copy(update={"failure": None, "check": None}) if each.key in failed else each
-            for each in group.outcomes
-            if not each.failure or (each.proof and each.failure.stage in ("timing", "scoring", "measuring"))
+            outcome.model_copy(update={"failure": None, "check": None}) if outcome.key in failed else outcome
+            for outcome in group.outcomes
+            if not outcome.failure or (outcome.proof and outcome.failure.stage in _LATE_STAGES)
         ]
         return group.model_copy(update={"outcomes": outcomes, "finished": True})
 
 
 def _count(groups: list[GroupResult], scores: list[Scores]) -> int:
-    return sum(len(group.blocks) for group in groups) + sum(len(each.seconds) for each in scores)
-
-
-def _only(scores: Scores, entries: list[str]) -> Scores:
-    tasks = [task for task in scores.tasks if task.entry in entries]
-    return scores.model_copy(update={"tasks": tasks, "seconds": {entry: scores.seconds[entry] for entry in entries}})
+    return sum(len(group.blocks) for group in groups) + sum(len(own.seconds) for own in scores)
 
 
 def _paired_blocks(group: GroupResult, groups: list[GroupResult], reference: str) -> list[Block]:
-    """The reference must have been timed in this group if it belongs to it, and otherwise on the same machine."""
-    near = [group] if any(each.scheme == reference for each in group.outcomes) else groups
+    """The blocks beside which the reference was timed: in this group if it belongs to it, or else on that machine."""
+    has_reference = any(outcome.scheme == reference for outcome in group.outcomes)
     timed = {
-        (each.workload, each.repeat, each.machine)
-        for other in near
-        for each in other.blocks
-        if each.scheme == reference
+        (block.workload, block.repeat, block.machine)
+        for other in ([group] if has_reference else groups)
+        for block in other.blocks
+        if block.scheme == reference
     }
-    return [each for each in group.blocks if (each.workload, each.repeat, each.machine) in timed]
+    return [block for block in group.blocks if (block.workload, block.repeat, block.machine) in timed]
 
 
-def _unclosed(groups: list[GroupResult], reference: str | None) -> set[tuple[VariantKey, str, int]]:
-    """Where servers run one at a time, the reference also comes last: without that, drift would count as none."""
-    blocks = [each for group in sorted(groups, key=lambda group: group.number) for each in group.blocks]
-    latest = {(each.key, each.workload, each.repeat): each.group for each in blocks if each.scheme == reference}
-    shared = {each.group for each in blocks if each.scheme == reference}
-    alone = {(each.workload, each.repeat): each.group for each in blocks if each.group not in shared}
-    return {timing for timing, group in latest.items() if alone.get(timing[1:], 0) > group}
+def _unclosed(groups: list[GroupResult], reference: str | None) -> list[TimingKey]:
+    """The reference's timings that did not come last, as they must where servers run one at a time.
+
+    Without that closing one, the machine's drift would count as none.
+    """
+    blocks = [block for group in sorted(groups, key=lambda group: group.number) for block in group.blocks]
+    its_blocks = [block for block in blocks if block.scheme == reference]
+    its_groups = {block.group for block in its_blocks}
+    its_last = {TimingKey(block.key, block.workload, block.repeat): block.group for block in its_blocks}
+    last_without_it = {(block.workload, block.repeat): block.group for block in blocks if block.group not in its_groups}
+    return [
+        timing for timing, group in its_last.items() if last_without_it.get((timing.workload, timing.repeat), 0) > group
+    ]
 
 
 def _dumped(records: Sequence[Record]) -> list[str]:
-    """As text, in which NaN equals itself."""
+    """The records as text, in which NaN equals itself."""
     return [record.model_dump_json() for record in records]

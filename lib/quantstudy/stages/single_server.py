@@ -8,13 +8,11 @@ from collections.abc import Iterator
 from quantstudy.cache import cache_folder
 from quantstudy.diagnosis.causes import describe_failure
 from quantstudy.errors import ExplainedError
-from quantstudy.planning.planner import Plan
-from quantstudy.planning.scheduler import Group
 from quantstudy.runs.folder import Run
+from quantstudy.runs.plan import Group, Plan
 from quantstudy.runs.records import VariantKey
 from quantstudy.stages.measure import Measurement
 from quantstudy.stages.preflight import fetch
-from quantstudy.versions import provenance
 
 
 class NotStartedError(ExplainedError):
@@ -26,7 +24,7 @@ def served_alone(plan: Plan, key: VariantKey) -> Iterator[Measurement]:
     plan = plan.model_copy(update={"variants": [plan.variant(key)], "groups": [Group(number=1, variants=[key])]})
     fetch(plan)
     folder = cache_folder() / "logs" / f"serve-{os.getpid()}-{os.urandom(3).hex()}"
-    measurement = Measurement(Run.create(folder, plan.model_dump(mode="json"), provenance()), plan, 1)
+    measurement = Measurement(Run.create(folder, plan), plan, 1)
     try:
         with contextlib.redirect_stdout(None):
             measurement.start_servers()

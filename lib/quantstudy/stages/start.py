@@ -4,8 +4,8 @@ import functools
 from typing import Any
 
 from quantstudy.errors import BadInputError
-from quantstudy.planning.planner import Plan
 from quantstudy.runs.folder import Run, claim, release
+from quantstudy.runs.plan import Plan
 from quantstudy.stages.preflight import fetch
 from quantstudy.stages.resume import Carryover
 from quantstudy.stages.single_server import reference_starts

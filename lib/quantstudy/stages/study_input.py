@@ -4,8 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from quantstudy.config.loader import find_study_file, read_study
-from quantstudy.planning.planner import Plan, make_plan
+from quantstudy.planning.planner import make_plan
 from quantstudy.runs.folder import MANIFEST, Run
+from quantstudy.runs.plan import Plan
 
 
 def find_run(study: str) -> tuple[Run, Plan] | None:
@@ -13,7 +14,7 @@ def find_run(study: str) -> tuple[Run, Plan] | None:
     if not (Path(study).expanduser() / MANIFEST).is_file():
         return None
     run = Run(study)
-    return run, Plan.model_validate(run.plan)
+    return run, run.plan
 
 
 def plan_with(study: str, overrides: dict[str, Any]) -> Plan:

@@ -11,18 +11,20 @@ _SAMPLED = 96
 _CLOSE = 0.05  # nats
 
 
-def sketch_of(logprobs: torch.Tensor, generator: torch.Generator) -> dict[str, torch.Tensor]:
+def sketch_of(logprobs: torch.Tensor, offsets: torch.Tensor) -> dict[str, torch.Tensor]:
+    """A sketch of each row. Its offset, drawn evenly from 0 to 1, shifts the points at which the tail is sampled."""
     kept = logprobs.topk(_KEPT).indices
     tail = logprobs.exp().scatter_(1, kept, 0).cumsum_(1)
     mass = tail[:, -1:].clone()
-    points = (torch.arange(_SAMPLED) + torch.rand(len(logprobs), 1, generator=generator)) / _SAMPLED
+    points = (torch.arange(_SAMPLED) + offsets[:, None]) / _SAMPLED
     sampled = torch.searchsorted(tail, points.to(mass.device) * mass).clamp_(max=logprobs.shape[1] - 1)
     ids = torch.cat([kept, sampled], 1)
     return {"ids": ids.int(), "logprobs": logprobs.gather(1, ids), "tail_mass": mass[:, 0], "best": logprobs.argmax(1)}
 
 
 def divergence_from(sketch: dict[str, torch.Tensor], logprobs: torch.Tensor) -> torch.Tensor:
-    theirs, ours = sketch["logprobs"].double(), logprobs.gather(1, sketch["ids"].long()).double()
+    theirs = sketch["logprobs"].double()
+    ours = logprobs.gather(1, sketch["ids"].long()).double()
     log_ratio = theirs - ours
     weights = torch.cat([theirs[:, :_KEPT].exp(), sketch["tail_mass"][:, None].expand(-1, _SAMPLED) / _SAMPLED], 1)
     # q/p - 1 sums to nothing over the vocabulary. Adding it cancels the sampling noise of two close distributions, but

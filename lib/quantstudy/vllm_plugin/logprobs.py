@@ -2,10 +2,12 @@
 
 vLLM's prompt log-probabilities project every position onto the vocabulary, scored or not, and cannot give the
 probability of chosen tokens on a CPU. This projects only the scored ones, with the served model's own head, and takes
-the divergence from the same pass. accuracy/modes.py checks it against vLLM's public log-probabilities at every start.
+the divergence from the same pass. accuracy/mode_check.py holds it to vLLM's public ones at every start.
 """
 
 import contextlib
+import functools
+import json
 import os
 import re
 from collections import defaultdict
@@ -27,39 +29,79 @@ _ROWS_AT_ONCE = 256  # of logits, at 4 bytes for each token of the vocabulary
 
 
 class _Batch:
-    """Its rows are the scored tokens of all its passages, in order."""
+    """The scored tokens of some passages, a row for each. The rows that are sketched also have a slot."""
 
-    def __init__(self, passages: list[dict[str, Any]], compared: list[int], sketch: str | None, writes: bool) -> None:
-        self.starts = [passage["start"] for passage in passages]
-        self.bounds = np.cumsum([0, *(len(passage["targets"]) for passage in passages)])
+    def __init__(self, passages: list[dict[str, Any]], sketch_file: str | None) -> None:
+        self.passages = passages
+        self.sketch_file = sketch_file  # to write; without one, the passages say where to read
+        self.first_rows = np.cumsum([0, *(len(passage["targets"]) for passage in passages)])
         self.targets = torch.tensor([token for passage in passages for token in passage["targets"]])
+        sketched_rows = [
+            first_row + index * len(passage["targets"]) // passage["sketched"]
+            for passage, first_row in zip(passages, self.first_rows.tolist(), strict=False)
+            for index in range(passage["sketched"])
+        ]
         self.slots = torch.full_like(self.targets, -1)
-        self.slots[compared] = torch.arange(len(compared))
-        self.path, self.writes = sketch, writes
-        self.sketch = load_file(sketch) if sketch and not writes else {}
+        self.slots[sketched_rows] = torch.arange(len(sketched_rows))
+        self.sketch = {} if sketch_file else _read_sketches(passages)
+        self.offsets = torch.cat([_sampling_offsets(passage) for passage in passages])
         self.seen = torch.zeros(len(self.targets), dtype=torch.bool)
-        self.logprobs, self.greedy = torch.zeros(len(self.targets)), self.seen.clone()
-        self.kl, self.agrees = torch.zeros(len(compared)), torch.zeros(len(compared), dtype=torch.bool)
-        self.generator = torch.Generator().manual_seed(0)
+        self.logprobs = torch.zeros(len(self.targets))
+        self.greedy = torch.zeros_like(self.seen)
+        self.kl = torch.zeros(0 if sketch_file else len(sketched_rows))
+        self.agrees = torch.zeros_like(self.kl, dtype=torch.bool)
 
     def take(self, rows: torch.Tensor, logits: torch.Tensor) -> None:
-        logprobs, device = logits.log_softmax(-1, dtype=torch.float32), logits.device
-        best, targets = logprobs.argmax(1).cpu(), self.targets[rows]
+        """Scores these rows, and sketches or compares those of them that have a slot."""
+        device = logits.device
+        logprobs = logits.log_softmax(-1, dtype=torch.float32)
+        best = logprobs.argmax(1).cpu()
+        targets = self.targets[rows]
         self.logprobs[rows] = logprobs.gather(1, targets.to(device)[:, None])[:, 0].cpu()
-        self.greedy[rows], self.seen[rows] = best == targets, True
-        chosen = self.slots[rows] >= 0
-        if not self.path or not chosen.any():
+        self.greedy[rows] = best == targets
+        self.seen[rows] = True
+        has_slot = self.slots[rows] >= 0
+        if not has_slot.any():
             return
-        slots, logprobs = self.slots[rows][chosen], logprobs if chosen.all() else logprobs[chosen.to(device)]
-        if self.writes:
-            for name, part in sketch_of(logprobs, self.generator).items():
+        slots = self.slots[rows][has_slot]
+        if not has_slot.all():
+            logprobs = logprobs[has_slot.to(device)]
+        if self.sketch_file:
+            for name, part in sketch_of(logprobs, self.offsets[slots]).items():
                 if name not in self.sketch:
-                    self.sketch[name] = torch.zeros(len(self.kl), *part.shape[1:], dtype=part.dtype)
+                    self.sketch[name] = torch.zeros(len(self.offsets), *part.shape[1:], dtype=part.dtype)
                 self.sketch[name][slots] = part.cpu()
         else:
             theirs = {name: part[slots].to(device) for name, part in self.sketch.items()}
             self.kl[slots] = divergence_from(theirs, logprobs).cpu()
-            self.agrees[slots] = best[chosen] == self.sketch["best"][slots]
+            self.agrees[slots] = best[has_slot] == self.sketch["best"][slots]
+
+    def save_sketches(self, file: str) -> None:
+        rows = {}
+        first_row = 0
+        for passage in self.passages:
+            if passage["sketched"]:
+                rows[passage["key"]] = [first_row, passage["sketched"]]
+                first_row += passage["sketched"]
+        partial = Path(f"{file}.{os.getpid()}")
+        save_file(self.sketch, partial, metadata={"rows": json.dumps(rows)})
+        partial.replace(file)
+
+
+def _sampling_offsets(passage: dict[str, Any]) -> torch.Tensor:
+    """Random numbers that depend on the passage alone, so that its sketch is the same in any batch."""
+    generator = torch.Generator().manual_seed(int(passage["key"], 16))
+    return torch.rand(passage["sketched"], generator=generator)
+
+
+def _read_sketches(passages: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
+    read = functools.cache(load_file)
+    parts = defaultdict(list)
+    for passage in passages:
+        if passage["sketched"]:
+            for name, tensor in read(passage["file"]).items():
+                parts[name].append(tensor.narrow(0, passage["first_row"], passage["sketched"]))
+    return {name: torch.cat(tensors) for name, tensors in parts.items()}
 
 
 _batches: dict[str, _Batch] = {}
@@ -70,19 +112,17 @@ def expect(name: str, **batch: Any) -> None:
 
 
 def collect(name: str) -> dict[str, Any] | None:
-    """None from a worker that saw no logits, such as an early stage of a pipeline."""
+    """Ends a batch and returns its scores. A worker that saw no logits, such as a pipeline's first stage, has none."""
     batch = _batches.pop(name)
     if not batch.seen.all():
         return None
-    if batch.path and batch.writes and batch.sketch:
-        partial = Path(f"{batch.path}.{os.getpid()}")
-        save_file(batch.sketch, partial)
-        partial.replace(batch.path)
+    if batch.sketch_file and batch.sketch:
+        batch.save_sketches(batch.sketch_file)
     return {part: getattr(batch, part).tolist() for part in ("logprobs", "greedy", "kl", "agrees")}
 
 
 def _batch_of(request: str) -> tuple[str, int] | None:
-    """With the passage's place in it. None for a request that is not being scored."""
+    """A request's batch and its passage's place in that. None for a request that is not being scored."""
     found = re.match(r"cmpl-(\w+)-(\d+)", request)
     return (found[1], int(found[2])) if found and found[1] in _batches else None
 
@@ -91,12 +131,13 @@ def observe(compute_logits: Callable[[torch.Tensor], Any], hidden: torch.Tensor,
     wanted: dict[str, list[tuple[int, int]]] = defaultdict(list)  # rows of the step, and of the batch
     for request, position, offset, count in spans:
         if found := _batch_of(request):
-            batch, index = _batches[found[0]], found[1]
-            first, scored = batch.starts[index] - 1, batch.bounds[index + 1] - batch.bounds[index]
-            wanted[found[0]] += [
-                (offset + each - position, int(batch.bounds[index]) + each - first)
-                for each in range(max(position, first), min(position + count, first + scored))
-            ]
+            name, index = found
+            batch = _batches[name]
+            passage = batch.passages[index]
+            first = passage["start"] - 1  # the position that predicts the first scored token
+            scored = range(max(position, first), min(position + count, first + len(passage["targets"])))
+            first_row = int(batch.first_rows[index])
+            wanted[name] += [(offset + place - position, first_row + place - first) for place in scored]
     for name, pairs in wanted.items():
         for part in torch.tensor(pairs).split(_ROWS_AT_ONCE) if pairs else []:
             with _faster_products(hidden.device):
@@ -137,7 +178,9 @@ def watch(runner: Any) -> None:
         def second_runner(compute_logits: Any, hidden: torch.Tensor, step: Any, *rest: Any) -> Any:
             if _batches:
                 columns = step.num_computed_prefill_tokens_np, step.query_start_loc_np, step.num_scheduled_tokens
-                observe(compute_logits, hidden, zip(step.req_ids, *(each.tolist() for each in columns), strict=False))
+                observe(
+                    compute_logits, hidden, zip(step.req_ids, *(column.tolist() for column in columns), strict=False)
+                )
             return original(compute_logits, hidden, step, *rest)
 
         worker.compute_prompt_logprobs = second_runner
@@ -148,7 +191,8 @@ def watch(runner: Any) -> None:
 
     def first_runner(hidden: torch.Tensor, scheduled: dict[str, int]) -> Any:
         if _batches:
-            offsets, places = runner.query_start_loc.np, runner.input_batch.req_id_to_index
+            offsets = runner.query_start_loc.np
+            places = runner.input_batch.req_id_to_index
             spans = [
                 (request, runner.requests[request].num_computed_tokens, int(offsets[places[request]]), count)
                 for request, count in scheduled.items()

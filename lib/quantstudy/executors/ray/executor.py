@@ -17,10 +17,9 @@ from quantstudy.executors.ray import jobs
 from quantstudy.executors.ray.nodes import on_node, survey
 from quantstudy.executors.ray.sync import apply_update, known_to
 from quantstudy.executors.ray.transfer import FileServer, FileSet, with_files_moved
-from quantstudy.planning.planner import Plan
-from quantstudy.planning.scheduler import Group
 from quantstudy.runs.folder import Run
 from quantstudy.runs.locks import reserve_devices
+from quantstudy.runs.plan import Group, Plan
 
 _ATTEMPTS = 3
 
@@ -55,7 +54,7 @@ class RayExecutor(Executor):
         self._arrived: set[int | None] = set()
 
     def quantize(self, group: Group) -> None:
-        jobs = [job for job in self._jobs if not job.groups and job.schemes[0] in dict(group.variants)]
+        jobs = [job for job in self._jobs if not job.groups and job.schemes[0] in group.schemes]
         self._work_until(lambda: all(job.is_done for job in jobs), group, "quantizing")
 
     def measure(self, group: Group) -> None:
@@ -124,7 +123,7 @@ class RayExecutor(Executor):
 
     def _order(self, job: _Job) -> jobs.JobSpec:
         schemes = [self.plan.scheme(name) for name in job.schemes]
-        saved = [each for each in schemes if job.groups and each.load == "checkpoint"]
+        saved = [each for each in schemes if job.groups and each.weights.load == "checkpoint"]
         loaded = {each.source.folder for each in schemes if each not in saved}
         models = [self.plan.model, *(each.source for each in schemes)]
         return jobs.JobSpec(
@@ -150,8 +149,11 @@ def _jobs_for(run: Run, plan: Plan) -> list[_Job]:
                 quantizing.setdefault(scheme.folder, _Job(f"quantizing {scheme.name}", [scheme.name]))
         after = [quantizing[folder] for name in schemes if (folder := plan.scheme(name).folder) in quantizing]
         # A scheme is scored once, and needs the reference's predictions: from its own bundle, or else from the first.
-        own = set(schemes) - {plan.reference} or set(schemes)
-        after += [earlier for earlier in bundles if own & set(earlier.schemes)]
+        others = set(schemes) - {plan.reference} or set(schemes)
+        own = {alike for name in others for alike in plan.predicting_like(name)}
+        after += [
+            earlier for earlier in bundles if own & (set(earlier.schemes) - {plan.reference} or set(earlier.schemes))
+        ]
         after += [] if plan.reference in (None, *schemes) else bundles[:1]
         bundles.append(_Job(f"measuring {', '.join(schemes)}", schemes, groups, after))
     return [*quantizing.values(), *bundles]

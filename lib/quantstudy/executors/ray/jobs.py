@@ -15,10 +15,10 @@ from quantstudy.executors.local import LocalExecutor, collect_quantized, start_q
 from quantstudy.executors.ray.transfer import FileSet, send_folder, with_files_moved
 from quantstudy.files import files_under, write_atomically
 from quantstudy.hardware import detect_machine
-from quantstudy.planning.planner import Plan
+from quantstudy.planning.planner import with_commands_for
 from quantstudy.runs.folder import MANIFEST, Run
+from quantstudy.runs.plan import Plan
 from quantstudy.speed.turns import NODE_VARIABLE
-from quantstudy.versions import provenance
 
 
 @dataclass(frozen=True)
@@ -71,10 +71,10 @@ class _ScratchRun:
             file_set.fetch(order.file_server, plan.scheme(name).folder)
         plan.study = plan.study.model_copy(update={"output_dir": str(folder.parent), "name": folder.name})
         gpus = detect_machine().gpus if plan.machine.gpus else []  # those that Ray reserved
-        self.plan = plan.with_commands_for(plan.machine.model_copy(update={"gpus": gpus}))
+        self.plan = with_commands_for(plan, plan.machine.model_copy(update={"gpus": gpus}))
         for name, content in order.known.items():
             write_atomically((cache_folder() if name.startswith("prompts/") else folder) / name, content)
-        self.run = Run.create(folder, self.plan.model_dump(mode="json"), provenance())
+        self.run = Run.create(folder, self.plan)
         self._posted = self._dates()
 
     @classmethod

@@ -1,53 +1,69 @@
 """What a task is told of the run, and how its results join it."""
 
-import json
 from pathlib import Path
 
+from quantstudy.accuracy.answers import answer_folder
 from quantstudy.cache import cache_folder
 from quantstudy.executors.ray.jobs import JobUpdate
 from quantstudy.files import write_atomically
-from quantstudy.planning.planner import Plan
-from quantstudy.planning.scheduler import Done, Group
+from quantstudy.runs.done import Done
 from quantstudy.runs.folder import Run
-from quantstudy.runs.records import GroupResult, Scores
+from quantstudy.runs.plan import Group, Plan
+from quantstudy.runs.records import Failure, GroupResult, Quantized, Scores
 from quantstudy.speed.traffic import tokens_path
 
 
 def known_to(run: Run, plan: Plan, groups: list[Group]) -> dict[str, bytes]:
-    """Enough that it repeats no check, search or score."""
+    """The files that a job needs in order to repeat no round, check, search or item, by their names in the run."""
     if not groups:
         return {}
-    schemes = {plan.reference or "", *(key.scheme for group in groups for key in group.variants)}
+    schemes = {name for group in groups for name in group.schemes} | {plan.reference or groups[0].schemes[0]}
+    schemes = {alike for name in schemes for alike in plan.predicting_like(name)}
     paths = [run.path(kind, name) for kind in ("accuracy", "quantized") for name in schemes]
-    known = {
-        str(path.relative_to(run.folder)): path.read_bytes()
-        for path in [*paths, *run.sketches.glob("*.safetensors")]
-        if path.exists()
-    }
+    paths += run.sketches.glob("*/*.safetensors")
+    for name in schemes:
+        for task in plan.study.tasks:
+            paths += answer_folder(run, plan, name, task.name).glob("*.json")
+    known = {str(path.relative_to(run.folder)): path.read_bytes() for path in set(paths) if path.exists()}
+    own_numbers = {group.number for group in groups}
+    goes_on = any(first for group in groups for first in group.first_rounds.values())
     for result in run.groups():
-        if result.number not in [group.number for group in groups]:
-            path = run.path_of(result).relative_to(run.folder)
-            known[str(path)] = result.model_copy(update={"blocks": []}).model_dump_json().encode()
-    for path in {tokens_path(each.prompts, plan.study, plan.model) for each in plan.workloads if each.prompts}:
-        known[str(path.relative_to(cache_folder()))] = path.read_bytes()
+        if result.number not in own_numbers:
+            result.blocks = [block for block in result.blocks if goes_on and block.scheme in schemes]
+            known[str(run.path_of(result).relative_to(run.folder))] = result.model_dump_json().encode()
+    for workload in plan.workloads:
+        if workload.prompts:
+            path = tokens_path(workload.prompts, plan.study, plan.model)
+            known[str(path.relative_to(cache_folder()))] = path.read_bytes()
     return known
 
 
 def apply_update(run: Run, update: JobUpdate) -> None:
-    """Bundles that start together each do the reference's work, and the first to arrive counts."""
-    there, here = (json.dumps(folder, ensure_ascii=False)[1:-1].encode() for folder in (update.folder, str(run.folder)))
+    """Adds a job's files to the run. Bundles that start together each do the reference's work, and the first counts."""
     for name in sorted(update.files, key=lambda name: name.startswith("groups/")):  # a group is last to be stored
-        kind, content = Path(name).parts[0], update.files[name]
-        if kind in ("groups", "quantized"):
-            content = content.replace(there, here)  # the path of a failure's log
+        kind = Path(name).parts[0]
+        content = update.files[name]
         if kind == "groups":
-            _file_group(run, GroupResult.model_validate_json(content))
+            result = GroupResult.model_validate_json(content)
+            for outcome in result.outcomes:
+                _move_log(outcome.failure, update.folder, run)
+            _file_group(run, result)
+        elif kind == "quantized":
+            quantized = Quantized.model_validate_json(content)
+            _move_log(quantized.failure, update.folder, run)
+            run.save(quantized)
         elif kind == "accuracy":
             scores = Scores.model_validate_json(content)
-            if not (stored := run.scores_of(scores.scheme)) or set(scores.seconds) > set(stored.seconds):
+            stored = run.scores().get(scores.scheme)
+            if not stored or not all(stored.reaches(entry, limit) for entry, limit in scores.limits.items()):
                 run.save(scores)
-        elif kind != run.sketches.name or not (run.folder / name).exists():
+        elif kind not in (run.sketches.name, run.answers.name) or not (run.folder / name).exists():
             write_atomically(run.folder / name, content)
+
+
+def _move_log(failure: Failure | None, scratch_folder: str, run: Run) -> None:
+    if failure:
+        failure.log = failure.log.replace(scratch_folder, str(run.folder))
 
 
 def _file_group(run: Run, result: GroupResult) -> None:

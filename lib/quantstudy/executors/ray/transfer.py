@@ -14,7 +14,7 @@ from quantstudy.config.tasks import BUILTIN
 from quantstudy.data.calibration import is_on_hub
 from quantstudy.files import digest, files_under, fingerprint
 from quantstudy.models.checkpoint import WEIGHT_SUFFIXES, Checkpoint
-from quantstudy.planning.planner import Plan
+from quantstudy.runs.plan import Plan
 
 _CHUNK_BYTES = 2**26
 
@@ -103,7 +103,7 @@ def with_files_moved(plan: Plan, move: Callable[[str], str]) -> Plan:
     study = values["study"]
     places = [(study, "data_dir"), (study, "task_dir"), *((task, "file") for task in study["tasks"])]
     places += [(workload, "prompts") for workload in study["workloads"] + values["workloads"]]
-    for calibration in filter(None, (scheme["calibration"] for scheme in values["schemes"])):
+    for calibration in filter(None, (scheme["weights"]["calibration"] for scheme in values["schemes"])):
         if calibration["source"].lower() != BUILTIN and not is_on_hub(Calibration(**calibration)):
             places.append((calibration, "source"))
     for holder, key in places:

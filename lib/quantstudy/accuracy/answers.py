@@ -1,0 +1,58 @@
+"""What a server answered to each request, kept in the run so that a longer study asks only for what is new."""
+
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from quantstudy.files import digest, write_atomically
+from quantstudy.runs.folder import Run
+from quantstudy.runs.plan import Plan
+from quantstudy.runs.records import Record
+
+
+class Likelihood(Record):
+    """A passage's score and, at the positions that were compared, its divergence from the reference."""
+
+    logprob: float
+    is_greedy: bool
+    kl: list[float] = []
+    top1_agreements: int = 0
+
+
+class Generation(Record):
+    text: str
+    tokens: int
+    lost_prompt: bool
+    was_cut_off: bool
+
+
+Answer = Likelihood | Generation
+_FILE = TypeAdapter(dict[str, Answer], config={"ser_json_inf_nan": "constants"})
+
+
+def answer_folder(run: Run, plan: Plan, scheme: str, entry: str) -> Path:
+    """Its name holds the cache keys, so no scheme can ever be given the answers of another model."""
+    keys = plan.cache_keys
+    return run.answers / keys.predictions[scheme] / keys.tasks[entry]
+
+
+def sketch_folder(run: Run, plan: Plan, entry: str) -> Path:
+    """Where the reference's predictions on an entry of `tasks` are."""
+    return run.sketches / plan.cache_keys.tasks[entry]
+
+
+class Answers(dict[str, Answer]):
+    """One model's answers on one entry of `tasks`, by a digest of the request. Each batch adds a file."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._files = sorted(folder.glob("[!.]*.json"))
+        for file in self._files:
+            self.update(_FILE.validate_json(file.read_bytes()))
+
+    def add(self, answers: dict[str, Answer]) -> None:
+        # Numbered, so that an answer that was asked for again replaces the earlier one.
+        file = self._folder / f"{len(self._files):06d}-{digest(list(answers))}.json"
+        write_atomically(file, _FILE.dump_json(answers))
+        self._files.append(file)
+        self.update(answers)

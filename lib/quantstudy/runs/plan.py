@@ -1,0 +1,146 @@
+"""The plan of a study, as planning makes it, a run stores it and the report reads it."""
+
+import shlex
+from typing import Literal
+
+from pydantic import BaseModel
+
+from quantstudy.config.study import Study
+from quantstudy.config.workloads import Workload
+from quantstudy.errors import BadInputError
+from quantstudy.hardware import Machine
+from quantstudy.models.checkpoint import Checkpoint
+from quantstudy.runs.records import VariantKey, VariantRecord
+from quantstudy.schemes.scheme import Scheme
+
+Members = list[VariantKey]
+
+
+class Deployment(BaseModel):
+    """How to serve a variant outside a study."""
+
+    env: dict[str, str]
+    arguments: list[str]
+    source: str | None  # what vLLM loads; None if it is the exported checkpoint
+    needs: str = ""  # beside vLLM
+
+    def command(self, exported_to: str) -> str:
+        return shell_line(self.env, ["vllm", "serve", self.source or exported_to, *self.arguments])
+
+
+class Variant(VariantRecord):
+    """A scheme in a mode: its server's command, or why it cannot run."""
+
+    status: Literal["ready", "skipped"]
+    reason: str = ""
+    remedy: str = ""
+    summary: str
+    notes: list[str]
+    dtype: str
+    group_size: int | None
+    load: str
+    devices: int
+    weight_bytes: int  # estimated, like the next
+    load_peak_bytes: int
+    command: list[str] = []
+    env: dict[str, str] = {}
+    deployment: Deployment | None = None
+
+    @property
+    def served_folder(self) -> str:
+        """The model that `vllm serve` was given, on the machine that made the plan."""
+        return self.command[2]
+
+
+class Group(BaseModel):
+    """Variants whose servers are up together."""
+
+    number: int
+    repeat: int = 0  # of the whole study, with new starts
+    bundle: int = 1  # the first of the groups that run in a row on one machine
+    variants: Members
+    timed: dict[str, Members] = {}  # by workload
+    first_rounds: dict[str, int] = {}  # by workload; above 0 where earlier groups have served some
+
+    @property
+    def schemes(self) -> list[str]:
+        return list(dict.fromkeys(key.scheme for key in self.variants))
+
+
+class CacheKeys(BaseModel):
+    """Digests of all that shapes each result. A stored result is reused only while its keys stay the same."""
+
+    schemes: dict[str, str] = {}
+    predictions: dict[str, str] = {}  # by scheme; those with one key are scored once
+    timings: dict[str, str] = {}  # by workload
+    searches: dict[str, str] = {}
+    tasks: dict[str, str] = {}  # by entry
+    are_of_format_1: bool = False  # whose keys also covered `limit`, `rounds` and the like
+
+    def shared_with(self, other: "CacheKeys") -> "CacheKeys":
+        """The keys that both have, with the same value."""
+        return CacheKeys(
+            schemes=dict(self.schemes.items() & other.schemes.items()),
+            predictions=dict(self.predictions.items() & other.predictions.items()),
+            timings=dict(self.timings.items() & other.timings.items()),
+            searches=dict(self.searches.items() & other.searches.items()),
+            tasks=dict(self.tasks.items() & other.tasks.items()),
+        )
+
+
+class Plan(BaseModel):
+    """Everything that a study will do, and all that was decided beforehand."""
+
+    study: Study
+    machine: Machine
+    schemes: list[Scheme]
+    variants: list[Variant]
+    workloads: list[Workload]
+    groups: list[Group] = []  # those that are left to do
+    cache_keys: CacheKeys
+    reference: str | None  # None if it cannot run
+    context_length: int
+    notes: list[str]
+
+    @property
+    def model(self) -> Checkpoint:
+        return self.schemes[0].source
+
+    @property
+    def ready_variants(self) -> Members:
+        return [variant.key for variant in self.variants if variant.status == "ready"]
+
+    @property
+    def ready_schemes(self) -> list[Scheme]:
+        names = {key.scheme for key in self.ready_variants}
+        return [scheme for scheme in self.schemes if scheme.name in names]
+
+    def scheme(self, name: str) -> Scheme:
+        return next(scheme for scheme in self.schemes if scheme.name == name)
+
+    def variant(self, key: VariantKey) -> Variant:
+        return next(variant for variant in self.variants if variant.key == key)
+
+    def predicting_like(self, name: str) -> list[str]:
+        """The schemes that share this one's scores, itself included. The control shares none."""
+        if self.scheme(name).is_control:
+            return [name]
+        keys = self.cache_keys.predictions
+        return [scheme.name for scheme in self.schemes if keys[scheme.name] == keys[name] and not scheme.is_control]
+
+    def staying_up(self, group: Group) -> Members:
+        """The group's variants that the next group needs too."""
+        for following in self.groups:
+            if following.number == group.number + 1 and following.bundle == group.bundle:
+                return [key for key in group.variants if key in following.variants]
+        return []
+
+    def require_something_to_run(self) -> None:
+        if not self.ready_schemes:
+            causes = dict.fromkeys(f"  {variant.scheme}: {variant.reason}" for variant in self.variants)
+            raise BadInputError("\n".join(["Nothing in this study can run.", *causes]))
+
+
+def shell_line(env: dict[str, str], command: list[str]) -> str:
+    assignments = [f"{name}={shlex.quote(value)}" for name, value in env.items()]
+    return " ".join([*assignments, shlex.join(command)])

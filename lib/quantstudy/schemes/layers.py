@@ -1,0 +1,26 @@
+"""Names of layers, as transformers and vLLM spell them."""
+
+# A mixture of experts' routers stay unquantized: they are tiny, and an error there picks other experts.
+ROUTERS = ("gate", "router", "shared_expert_gate")
+
+
+VISION_PARTS = ("visual", "vision_tower", "vision_model", "multi_modal_projector")
+
+
+FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+
+
+def has_part(layer: str, parts: list[str] | tuple[str, ...]) -> bool:
+    """Whether a layer's dotted name holds one of `parts` whole: `layers.1` is in `layers.1.mlp`, not in `layers.12`."""
+    return any(f".{part}." in f".{layer}." for part in parts)
+
+
+def in_both_spellings(ignore: list[str]) -> list[str]:
+    """Names for transformers, which keeps `q_proj` apart, and for vLLM, which fuses it into `qkv_proj`."""
+    names = list(ignore)
+    for name in ignore:
+        head, dot, last = name.rpartition(".")
+        for fused, pieces in FUSED.items():
+            if last == fused or last in pieces:
+                names += [f"{head}{dot}{spelling}" for spelling in (fused, *pieces)]
+    return list(dict.fromkeys(names))

@@ -1,0 +1,81 @@
+"""How a scheme stores the model, apart from how a server is set up."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from quantstudy.cache import cache_folder
+from quantstudy.config.study import Calibration
+from quantstudy.files import digest, file_name
+from quantstudy.models.checkpoint import Checkpoint
+from quantstudy.models.quant_config import format_of
+from quantstudy.versions import installed_version
+
+Library = Literal["torchao", "llmcompressor", "bitsandbytes"]
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a recipe may depend on."""
+
+    on_gpu: bool
+    dtype: str
+    group_size: int | None
+    ignore: list[str]
+
+
+class Packing(BaseModel):
+    """How quantized values are laid out, which decides their size and the kernels that can read them."""
+
+    in_int32: bool = False  # several small integers in each, as AWQ and GPTQ store them
+    tile_width: int = 1  # a layer's inputs are padded to a multiple of this
+    needs_plugin: bool = False  # torchao reads its config only with quantstudy's plugin
+
+    @classmethod
+    def of_checkpoint(cls, quantization: dict[str, Any]) -> "Packing":
+        is_awq_or_gptq = format_of(quantization) in ("awq", "gptq")
+        return cls(in_int32=is_awq_or_gptq or quantization.get("format") == "pack-quantized")
+
+
+class Weights(BaseModel):
+    """A model as it is, or a recipe for quantizing it, with every choice made."""
+
+    source: Checkpoint
+    method: str | None = None  # its entry in the catalogue
+    load: Literal["as-is", "on-the-fly", "checkpoint"] = "as-is"
+    library: Library | None = None
+    recipe: dict[str, Any] | None = None
+    bits: float | None = None
+    group_size: int | None = None
+    packing: Packing = Packing()
+    ignore: list[str] = []
+    calibration: Calibration | None = None
+    calibration_revision: str | None = None  # changes when the calibration text does
+    seed: int = 0
+    dtype: str
+    working_dtype: str  # while calibrating
+    trust_remote_code: bool
+
+    @property
+    def identity(self) -> list[Any]:
+        """All that shapes the values. It leaves out names, and where the files are."""
+        shaping = {"recipe", "ignore", "calibration_revision", "seed", "dtype", "working_dtype"}
+        calibration = self.calibration and self.calibration.model_dump(exclude={"source"})
+        # A recipe's steps are ordered, so its keys must not be sorted.
+        return [self.source.revision, self.model_dump_json(include=shaping), calibration]
+
+    @property
+    def folder(self) -> Path:
+        """What vLLM loads. A checkpoint's name holds a digest of all that shapes it, so none is ever stale."""
+        if self.load != "checkpoint":
+            return self.source.folder
+        versions = [installed_version(name) for name in (str(self.library), "compressed-tensors", "transformers")]
+        key = digest([self.identity, versions])
+        model = file_name(Path(self.source.source).name.lower())
+        return cache_folder() / "checkpoints" / f"{model}-{self.method or 'custom'}-{key}"
+
+    @property
+    def needs_quantizing(self) -> bool:
+        return self.load == "checkpoint" and not self.folder.exists()
