@@ -7,6 +7,7 @@ from quantstudy.vllm_plugin import patches
 
 
 def import_vllm() -> None:
+    """Imports what a server's processes need, so that those forked from this one share it."""
     import vllm.entrypoints.cli.benchmark.main
     import vllm.entrypoints.cli.main
     import vllm.entrypoints.cli.serve
@@ -18,6 +19,7 @@ def import_vllm() -> None:
 
 
 def serve(command: list[str]) -> None:
+    """Runs a `vllm` command line in this process."""
     from vllm.entrypoints.cli.main import main
 
     sys.argv = command

@@ -11,9 +11,10 @@ from quantstudy.vllm_plugin.routes import KEY_VARIABLE
 
 @functools.cache
 def register() -> None:
+    """Applies the workarounds for this device, and lets a study ask a hung server for its stacks."""
     from vllm.platforms import current_platform
 
-    if KEY_VARIABLE in os.environ:  # in a study's server alone
+    if KEY_VARIABLE in os.environ:  # only in a study's server
         faulthandler.register(signal.SIGUSR2, file=2, all_threads=False)
     if current_platform.is_cpu():
         patches.allow_torchao_cpu_int4()

@@ -21,18 +21,22 @@ def _working_dtype(rows: torch.Tensor) -> torch.dtype:
 # With `out`, these reach PyTorch's kernels and not themselves.
 def _mm(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     dtype = _working_dtype(left)
-    return torch.mm(left.to(dtype), right.to(dtype), out=left.new_empty(0, dtype=dtype)).to(left.dtype)
+    out = left.new_empty(0, dtype=dtype)
+    return torch.mm(left.to(dtype), right.to(dtype), out=out).to(left.dtype)
 
 
 def _addmm(bias: torch.Tensor, left: torch.Tensor, right: torch.Tensor, **factors: float) -> torch.Tensor:
     dtype = _working_dtype(left)
-    operands = (each.to(dtype) for each in (bias, left, right))
-    return torch.addmm(*operands, **factors, out=left.new_empty(0, dtype=dtype)).to(left.dtype)
+    out = left.new_empty(0, dtype=dtype)
+    return torch.addmm(bias.to(dtype), left.to(dtype), right.to(dtype), **factors, out=out).to(left.dtype)
 
 
 @contextlib.contextmanager
 def in_float32() -> Iterator[None]:
-    """Replaces the kernels themselves, which reaches the products inside other libraries' operators too."""
+    """Multiplies 16-bit matrices in float32 while it is open.
+
+    It replaces the kernels themselves, which reaches the products inside other libraries' operators too.
+    """
     with torch.library._scoped_library("aten", "IMPL") as library:
         with warnings.catch_warnings(action="ignore"):  # of overriding a kernel
             library.impl("mm", _mm, "CPU")

@@ -16,12 +16,17 @@ _MIDDLE = 8  # PyTorch computes (value - 8) * scale + offset
 
 
 def _group_size(config: MPLinearLayerConfig) -> int:
-    """A larger group, or a whole row, is cut into equal ones that share its scale. 0 if it cannot be."""
+    """The group size to give PyTorch, or 0 if none fits.
+
+    A larger group, or a whole row, is cut into equal ones that share its scale.
+    """
     own = config.group_size if config.group_size > 0 else config.partition_weight_shape[0]
     return next((size for size in _GROUP_SIZES if own % size == 0), 0)
 
 
 class PyTorchWNA16LinearKernel(CPUWNA16LinearKernel):
+    """vLLM's CPU kernel for packed 4-bit weights, with PyTorch's packing and matmul in place of its own."""
+
     @classmethod
     def can_implement(cls, config: MPLinearLayerConfig) -> tuple[bool, str | None]:
         if not _group_size(config):
@@ -29,18 +34,22 @@ class PyTorchWNA16LinearKernel(CPUWNA16LinearKernel):
         return super().can_implement(config)
 
     def _process_gptq_weights_w4a16(self, layer: torch.nn.Module) -> None:
-        """By now every format has its inputs along the first axis, and its outputs along the second."""
+        """Repacks a layer's weights into PyTorch's layout, with a scale and an offset for each group.
+
+        By now every format has its inputs along the first axis, and its outputs along the second.
+        """
         packed, scales, zero_points = self._get_weight_params(layer)
-        kind, self._size = self.config.weight_type, _group_size(self.config)
-        values = unpack_quantized_values_into_int32(packed.data, kind, 0).t().contiguous()
-        zeros = _MIDDLE if zero_points is None else unpack_quantized_values_into_int32(zero_points.data, kind, 1)
-        pairs = torch.stack([scales.data, (_MIDDLE - zeros) * scales.data], dim=-1).to(self.config.act_type)
-        pairs = pairs.repeat_interleave(values.shape[1] // self._size // len(pairs), dim=0)
-        for name, tensor in [
-            (self.w_q_name, torch.ops.aten._convert_weight_to_int4pack_for_cpu(values, 1)),
-            (self.w_s_name, pairs.contiguous()),
-        ]:
-            replace_parameter(layer, name, torch.nn.Parameter(tensor, requires_grad=False))
+        weight_type = self.config.weight_type
+        self._size = _group_size(self.config)
+        values = unpack_quantized_values_into_int32(packed.data, weight_type, 0).t().contiguous()
+        zeros = _MIDDLE if zero_points is None else unpack_quantized_values_into_int32(zero_points.data, weight_type, 1)
+        offsets = (_MIDDLE - zeros) * scales.data
+        pairs = torch.stack([scales.data, offsets], dim=-1).to(self.config.act_type)
+        groups = values.shape[1] // self._size
+        pairs = pairs.repeat_interleave(groups // len(pairs), dim=0).contiguous()
+        weights = torch.ops.aten._convert_weight_to_int4pack_for_cpu(values, 1)
+        replace_parameter(layer, self.w_q_name, torch.nn.Parameter(weights, requires_grad=False))
+        replace_parameter(layer, self.w_s_name, torch.nn.Parameter(pairs, requires_grad=False))
 
     def apply_weights(self, layer: torch.nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         weights, pairs, _ = self._get_weight_params(layer)
@@ -51,5 +60,6 @@ class PyTorchWNA16LinearKernel(CPUWNA16LinearKernel):
 
 
 def install() -> None:
+    """Puts this kernel in the place of vLLM's own, among those that vLLM chooses from."""
     kernels = linear._POSSIBLE_KERNELS[PlatformEnum.CPU]
     kernels[kernels.index(CPUWNA16LinearKernel)] = PyTorchWNA16LinearKernel

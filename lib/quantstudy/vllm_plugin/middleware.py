@@ -18,29 +18,35 @@ from quantstudy.vllm_plugin.routes import KEY_VARIABLE, PROOF_ROUTE, WORKER_ROUT
 
 
 class AuthMiddleware:
+    """ASGI middleware that checks the server's key, and answers quantstudy's own routes."""
+
     def __init__(self, app: ASGIApp) -> None:
         self.app = app
         self.authorization = f"Bearer {os.environ[KEY_VARIABLE]}".encode()
         self.ready_at = time.time()  # the last step of a start; anyone who asks may be much later
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        handler = self.app
-        if scope["type"] != "lifespan" and scope["path"] != "/health":
-            if not hmac.compare_digest(dict(scope["headers"]).get(b"authorization", b""), self.authorization):
-                handler = JSONResponse({"error": "This server belongs to a study."}, status_code=401)
-            elif scope["path"] == PROOF_ROUTE:
-                handler = JSONResponse(
-                    await _ask_workers(scope["app"].state.engine_client) | {"ready_at": self.ready_at}
-                )
-            elif scope["path"].startswith(WORKER_ROUTE):
-                method, arguments = scope["path"].removeprefix(WORKER_ROUTE), await Request(scope, receive).json()
-                answers = await scope["app"].state.engine_client.collective_rpc(
-                    f"quantstudy_{method}", kwargs=arguments
-                )
-                handler = Response(json.dumps(answers))  # a broken model's NaN has to get through
+        handler = await self._choose_handler(scope, receive)
         await handler(scope, receive, send)
 
+    async def _choose_handler(self, scope: Scope, receive: Receive) -> ASGIApp:
+        if scope["type"] == "lifespan" or scope["path"] == "/health":
+            return self.app
+        authorization = dict(scope["headers"]).get(b"authorization", b"")
+        if not hmac.compare_digest(authorization, self.authorization):
+            return JSONResponse({"error": "This server belongs to a study."}, status_code=401)
+        if scope["path"] == PROOF_ROUTE:
+            proof = await _collect_proof(scope["app"].state.engine_client)
+            return JSONResponse(proof | {"ready_at": self.ready_at})
+        if scope["path"].startswith(WORKER_ROUTE):
+            method = scope["path"].removeprefix(WORKER_ROUTE)
+            arguments = await Request(scope, receive).json()
+            engine = scope["app"].state.engine_client
+            answers = await engine.collective_rpc(f"quantstudy_{method}", kwargs=arguments)
+            return Response(json.dumps(answers))  # a broken model's NaN has to get through
+        return self.app
 
-async def _ask_workers(engine: Any) -> dict[str, Any]:
+
+async def _collect_proof(engine: Any) -> dict[str, Any]:
     capacity = getattr(engine.vllm_config.cache_config, "kv_cache_size_tokens", None)
     return {"workers": await engine.collective_rpc("quantstudy_proof"), "kv_cache_tokens": capacity}

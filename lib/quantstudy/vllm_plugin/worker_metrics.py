@@ -11,24 +11,33 @@ import torch
 from vllm.compilation import decorators
 
 _PROBE_BYTES = 2**29  # ten times a large GPU's cache
+_PROBE_READS = 20  # in each timing
 _PYTHON = "Python, between operators"
 
-_monitor = decorators.monitor_torch_compile
 _compilations: list[float] = []
 _peak_before_probe = 0
 
 
-@contextlib.contextmanager
-def _timed_monitor(*args: Any, **kwargs: Any) -> Iterator[None]:
-    """Servers compile side by side. Where they crowd each other, processor time is what one alone would have taken."""
-    began, used = time.perf_counter(), sum(os.times()[:4])
-    with _monitor(*args, **kwargs):
-        yield
-    _compilations.append(min(time.perf_counter() - began, sum(os.times()[:4]) - used))
+def install_compile_timer() -> None:
+    """Patches vLLM to time each compilation, as its own figure stays at 0 on a CPU. Call it before the model loads."""
+    monitor = decorators.monitor_torch_compile
+
+    @contextlib.contextmanager
+    def timed_monitor(*args: Any, **kwargs: Any) -> Iterator[None]:
+        began = time.perf_counter()
+        cpu_began = _cpu_seconds()
+        with monitor(*args, **kwargs):
+            yield
+        # Servers compile side by side. Where they crowd each other, processor time is what one alone would have taken.
+        _compilations.append(min(time.perf_counter() - began, _cpu_seconds() - cpu_began))
+
+    decorators.monitor_torch_compile = timed_monitor
 
 
-# vLLM's own figure stays at 0 on a CPU. This module is imported before the model is loaded.
-decorators.monitor_torch_compile = _timed_monitor
+def _cpu_seconds() -> float:
+    """The processor time of this process and of its finished children, such as the C++ compiler."""
+    times = os.times()
+    return times.user + times.system + times.children_user + times.children_system
 
 
 def compile_seconds() -> float:
@@ -36,13 +45,14 @@ def compile_seconds() -> float:
 
 
 def peak_bytes(device: torch.device) -> int:
+    """The most memory that this worker has held on its device, apart from the bandwidth probe's."""
     if device.type == "cpu":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     return max(_peak_before_probe, torch.cuda.max_memory_allocated(device))
 
 
 def gpu_bandwidth(device: torch.device) -> float | None:
-    """Bytes read in a second, at best. None if there is no room to try."""
+    """Measures the bytes that the GPU reads in a second, at best. None if there is no room to try."""
     global _peak_before_probe
     _peak_before_probe = peak_bytes(device)
     try:
@@ -53,10 +63,10 @@ def gpu_bandwidth(device: torch.device) -> float | None:
     for _ in range(5):
         torch.cuda.synchronize(device)
         began = time.perf_counter()
-        for _ in range(20):
+        for _ in range(_PROBE_READS):
             values.sum()
         torch.cuda.synchronize(device)
-        times.append((time.perf_counter() - began) / 20)
+        times.append((time.perf_counter() - began) / _PROBE_READS)
     del values
     torch.cuda.reset_peak_memory_stats(device)
     return _PROBE_BYTES / min(times)
@@ -67,9 +77,11 @@ def operators(profiler: Any, device: torch.device) -> dict[str, tuple[float, int
     totals: dict[str, tuple[float, int]] = {}
     for event in profiler.key_averages():
         if device.type == "cpu":
-            name, micros = _PYTHON if event.is_user_annotation else event.key, event.self_cpu_time_total
+            name = _PYTHON if event.is_user_annotation else event.key
+            micros = event.self_cpu_time_total
         elif event.device_type.name == "CUDA" and not event.is_user_annotation:
-            name, micros = event.key, event.self_device_time_total
+            name = event.key
+            micros = event.self_device_time_total
         else:
             continue
         seconds, calls = totals.get(name, (0.0, 0))
