@@ -10,7 +10,7 @@ from quantstudy.analysis.speed import rate_bracket, speed_metrics
 from quantstudy.config.loader import check_study
 from quantstudy.config.workloads import Slo, WorkloadEntry
 from quantstudy.runs.records import VariantKey
-from quantstudy.serving.endpoint import ServerError
+from quantstudy.serving.endpoint import Endpoint, ServerError
 from quantstudy.speed.client import time_requests
 from quantstudy.speed.search import search_rate
 from quantstudy.speed.traffic import Traffic
@@ -37,10 +37,14 @@ def test_tokens_come_from_the_servers_count_and_not_from_chunks():
     # Only lower bounds: a busy machine can add time, but cannot take any away.
     assert min(block.ttft_ms) >= 100
     assert min(block.e2el_ms) >= 300
-    assert block.tpot_ms == [(last - first) / 20 for first, last in zip(block.ttft_ms, block.e2el_ms, strict=True)]
-    assert [(len(each["prompt"]), each["ignore_eos"], each["temperature"]) for each in script.requests] == [
-        (7, True, 0)
-    ] * 2
+    assert block.output_tokens == 21
+    sent = [(len(request["prompt"]), request["ignore_eos"], request["temperature"]) for request in script.requests]
+    assert sent == [(7, True, 0)] * 2
+
+
+def test_tpot_leaves_out_the_first_token():
+    block = made_up_runs.block(*KEY, 1, 0, output_tokens=21, ttft_ms=[100, 250], e2el_ms=[300, 1250])
+    assert block.tpot_ms == [10, 50]
 
 
 def test_concurrency_is_reached_and_not_passed():
@@ -64,18 +68,48 @@ def test_unequal_work_is_a_failure(fault, message):
         time_block(Script(fault=fault))
 
 
+def test_counters_are_summed_over_their_labels(monkeypatch):
+    page = """# TYPE vllm:hits_total counter
+vllm:hits_total{engine="0",model_name="a} b"} 2.0
+vllm:hits_created{engine="0"} 1.7e+09
+vllm:hits_total{engine="1",model_name="a} b"} 1e+03
+vllm:hits_total_bytes 7.0
+vllm:misses_total 5.0
+"""
+    monkeypatch.setattr(Endpoint, "call", lambda self, route: page)
+    endpoint = Endpoint(0, "unused", "unused")
+    assert endpoint.counters("misses", "hits") == [5, 1002]
+    with pytest.raises(ServerError, match="lacks one of the counters hits, other"):
+        endpoint.counters("hits", "other")
+
+
+def test_calls_never_go_through_a_proxy(monkeypatch):
+    with serve(Script()) as endpoint, serve(Script(fault="caches")) as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        monkeypatch.setenv("no_proxy", "")
+        assert endpoint.counters("prefix_cache_hits") == [0]
+
+
+def test_a_call_that_fails_says_how():
+    with serve(Script(first_seconds=0.3)) as endpoint:
+        with pytest.raises(ServerError, match="/nowhere answered HTTP 404"):
+            endpoint.call("/nowhere")
+        with pytest.raises(ServerError, match="/v1/completions did not answer: ReadTimeout"):
+            endpoint.complete(timeout=0.05, prompt=[1], max_tokens=1)
+
+
 def test_prompts_repeat_between_variants_and_not_between_rounds():
     assert TRAFFIC.prompts(workload(), 3) == TRAFFIC.prompts(workload(), 3) != TRAFFIC.prompts(workload(), 4)
 
 
-def test_every_player_takes_every_place_equally_often():
+def test_every_server_takes_every_place_equally_often():
     places = Counter(place for round in range(8) for place in enumerate(order_of_turns("abcd", round)))
     assert (len(places), set(places.values())) == (16, {2})
 
 
 def test_lists_sweep_over_their_product():
     swept = WorkloadEntry(name="w", input_tokens="64, 128", concurrency=[1, 4]).sweep()
-    assert [(each.name, each.requests) for each in swept] == [
+    assert [(workload.name, workload.requests) for workload in swept] == [
         ("w-in64-c1", 2),
         ("w-in64-c4", 8),
         ("w-in128-c1", 2),

@@ -10,23 +10,28 @@ from typing import Any
 from quantstudy.cache import cache_folder
 from quantstudy.hardware import Machine
 from quantstudy.processes.child import child_environment
-from quantstudy.serving.endpoint import HOST
+from quantstudy.vllm_plugin.routes import HOST
 
 # Each would change, without a word, what is measured or who may reach it.
 _NOT_INHERITED = ("VLLM_CPU_CI_ENV", "VLLM_CPU_KVCACHE_SPACE", "VLLM_API_KEY", "VLLM_SERVER_DEV_MODE", "VLLM_PLUGINS")
 
 
 def mode_args(mode: str, on_gpu: bool) -> dict[str, Any]:
-    """Sets compiling and CUDA graphs both: vLLM changes the one when it is told only the other.
+    """The engine arguments of a mode.
 
+    They set compiling and CUDA graphs both: vLLM changes the one when it is told only the other.
     `compiled` takes the one graph setting that also works without compiling, so it differs from `graphs` in that alone.
     """
     graphs = "FULL_DECODE_ONLY" if on_gpu and mode != "eager" else "NONE"
-    config = {"compilation_config": {"mode": 3 if mode == "compiled" else 0, "cudagraph_mode": graphs}}
-    return config | ({"enforce_eager": True} if mode == "eager" else {})
+    compilation_mode = 3 if mode == "compiled" else 0
+    args: dict[str, Any] = {"compilation_config": {"mode": compilation_mode, "cudagraph_mode": graphs}}
+    if mode == "eager":
+        args["enforce_eager"] = True
+    return args
 
 
 def serve_command(folder: Path, args: Mapping[str, Any]) -> list[str]:
+    """The `vllm serve` command line for a checkpoint and its engine arguments."""
     command = ["vllm", "serve", str(folder)]
     for name, value in args.items():
         flag = name.replace("_", "-")
@@ -46,6 +51,7 @@ def device_environment(machine: Machine, devices: int) -> dict[str, str]:
 
 
 def server_environment(machine: Machine) -> dict[str, str]:
+    """A server's variables: defaults, then the user's own, then those that the study fixes."""
     inherited = {name: value for name, value in child_environment().items() if name not in _NOT_INHERITED}
     fixed = {
         "VLLM_NO_USAGE_STATS": "1",
@@ -55,18 +61,20 @@ def server_environment(machine: Machine) -> dict[str, str]:
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
     }
-    defaults = {"VLLM_CACHE_ROOT": str(cache_folder() / "vllm")} | ({} if machine.gpus else _cpu_defaults(machine))
-    return defaults | inherited | fixed | ({} if machine.gpus else {"LD_PRELOAD": _preloads()})
+    defaults = {"VLLM_CACHE_ROOT": str(cache_folder() / "vllm")}
+    if not machine.gpus:
+        defaults |= _cpu_defaults(machine)
+        fixed["LD_PRELOAD"] = _preloads()
+    return defaults | inherited | fixed
 
 
 def cpu_threads(machine: Machine) -> int:
-    """A large machine keeps a core for the HTTP server and the client."""
+    """How many threads a CPU server computes on. A large machine keeps a core for the HTTP server and the client."""
     return machine.cores - 1 if machine.cores > 4 else machine.cores
 
 
 def _cpu_defaults(machine: Machine) -> dict[str, str]:
-    has_pinned_compiler = (Path(sys.prefix) / "bin" / "g++").exists()
-    return {
+    defaults = {
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "OMP_NUM_THREADS": str(cpu_threads(machine)),
         "KMP_BLOCKTIME": "10",  # milliseconds that idle threads spin; the default 200 would run into the next turn
@@ -74,10 +82,18 @@ def _cpu_defaults(machine: Machine) -> dict[str, str]:
         # vLLM sets these two for the engine, but a forked engine has read them already.
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
         "TORCHINDUCTOR_CPP_DYNAMIC_THREADS": "1",
+    }
+    has_pinned_compiler = (Path(sys.prefix) / "bin" / "g++").exists()
+    if has_pinned_compiler:
         # Spares each variant from test-compiling for instruction sets that the pinned compiler is known to have.
-    } | ({"TORCHINDUCTOR_VEC_ISA_OK": "1"} if has_pinned_compiler else {})
+        defaults["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
+    return defaults
 
 
 def _preloads() -> str:
+    """LD_PRELOAD: the user's own, then tcmalloc and OpenMP where the environment has them."""
     libraries = [Path(sys.prefix) / "lib" / name for name in ("libtcmalloc_minimal.so.4", "libomp.so")]
-    return ":".join(filter(None, [os.environ.get("LD_PRELOAD"), *(str(path) for path in libraries if path.exists())]))
+    preloads = [str(path) for path in libraries if path.exists()]
+    if inherited := os.environ.get("LD_PRELOAD"):
+        preloads.insert(0, inherited)
+    return ":".join(preloads)

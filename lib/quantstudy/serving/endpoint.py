@@ -1,14 +1,13 @@
 """Where one start of a server listens, and plain calls to it."""
 
-import http.client
 import json
-import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from quantstudy.vllm_plugin.routes import WORKER_ROUTE
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
 
-HOST = "127.0.0.1"
+from quantstudy.vllm_plugin.routes import HOST, WORKER_ROUTE
 
 
 class ServerError(Exception):
@@ -17,6 +16,8 @@ class ServerError(Exception):
 
 @dataclass(frozen=True)
 class Endpoint:
+    """The port, model name and key of a server on this machine."""
+
     port: int
     name: str  # the served model's, unique to this start
     key: str = field(repr=False)
@@ -30,28 +31,37 @@ class Endpoint:
         return {"Authorization": f"Bearer {self.key}", "Content-Type": "application/json"}
 
     def call(self, route: str, body: Any = None, timeout: float = 60) -> str:
-        connection = http.client.HTTPConnection(HOST, self.port, timeout=timeout)
+        """GETs a route or, with a body, POSTs to it, and returns the answer's text.
+
+        Each call has a connection of its own, so threads share nothing and no connection goes stale.
+        """
         try:
-            method, payload = ("GET", None) if body is None else ("POST", json.dumps(body))
-            connection.request(method, route, payload, self.headers)
-            response = connection.getresponse()
-            text = response.read().decode()
-        except (OSError, http.client.HTTPException) as error:
+            response = httpx.request(
+                "GET" if body is None else "POST",
+                self.url + route,
+                content=None if body is None else json.dumps(body),
+                headers=self.headers | {"Accept-Encoding": "identity"},  # or the server would compress /metrics
+                timeout=timeout,
+                trust_env=False,  # a proxy must never see the key
+                verify=False,  # this is plain HTTP, and loading certificates would slow every call
+            )
+        except httpx.RequestError as error:
             raise ServerError(f"{route} did not answer: {error!r}") from None
-        finally:
-            connection.close()
-        if response.status != 200:
-            raise ServerError(f"{route} answered HTTP {response.status}: {text[:500]}")
-        return text
+        if response.status_code != 200:
+            raise ServerError(f"{route} answered HTTP {response.status_code}: {response.text[:500]}")
+        return response.text
 
     def ask_workers(self, method: str, timeout: float = 600, **arguments: Any) -> list[Any]:
         """Each worker's answer to one of `WorkerExtension`'s methods."""
         return json.loads(self.call(WORKER_ROUTE + method, arguments, timeout))
 
     def complete(self, timeout: float = 3600, **request: Any) -> dict[str, Any]:
-        return json.loads(self.call("/v1/completions", {"model": self.name, "temperature": 0} | request, timeout))
+        """Asks for a completion, greedy unless the request says otherwise."""
+        body = {"model": self.name, "temperature": 0} | request
+        return json.loads(self.call("/v1/completions", body, timeout))
 
     def is_ready(self) -> bool:
+        """Whether this start's own server answers on the port."""
         try:
             return self.name in self.call("/v1/models", timeout=2)
         except ServerError:
@@ -59,8 +69,13 @@ class Endpoint:
 
     def counters(self, *names: str) -> list[float]:
         """The totals of some of vLLM's Prometheus counters."""
-        page = self.call("/metrics")
-        found = [re.findall(rf"^vllm:{name}_total(?:{{.*}})? (\S+)$", page, re.MULTILINE) for name in names]
-        if not all(found):
+        values: dict[str, list[float]] = {f"vllm:{name}_total": [] for name in names}
+        # The page is long and is read twice for each timed block, so only these counters' lines are parsed.
+        prefixes = tuple(metric + separator for metric in values for separator in "{ ")
+        lines = [line for line in self.call("/metrics").splitlines() if line.startswith(prefixes)]
+        for family in text_string_to_metric_families("\n".join(lines)):
+            for sample in family.samples:
+                values[sample.name].append(float(sample.value))
+        if not all(values.values()):
             raise ServerError(f"/metrics lacks one of the counters {', '.join(names)}")
-        return [sum(map(float, values)) for values in found]
+        return [sum(values[f"vllm:{name}_total"]) for name in names]

@@ -24,7 +24,10 @@ ADDRESS_VARIABLE = "QUANTSTUDY_LAUNCHER"
 
 
 class Launcher:
-    """Joins the launcher of the study that runs this notebook or, in a notebook run alone, starts one."""
+    """A client of the supervisor, the process that owns the servers.
+
+    It joins the supervisor of the study that runs this notebook or, in a notebook run alone, starts one.
+    """
 
     def __init__(self, machine: Machine, log: Path) -> None:
         self._child: Child | None = None
@@ -44,15 +47,15 @@ class Launcher:
 
     def start(self, label: str, command: list[str], environment: dict[str, str], log: Path) -> "ServerProcess":
         log.parent.mkdir(parents=True, exist_ok=True)
-        found = self.ask("start", label=label, command=command, environment=environment, log=str(log))
-        return ServerProcess(
-            self, label, found["pid"], Endpoint(**found["endpoint"]), Path(found["log"]), found["began"]
-        )
+        server = self.ask("start", label=label, command=command, environment=environment, log=str(log))
+        endpoint = Endpoint(**server["endpoint"])
+        return ServerProcess(self, label, server["pid"], endpoint, Path(server["log"]), server["began"])
 
     def stop(self, labels: list[str]) -> None:
         self.ask("stop", labels=labels)
 
     def ask(self, verb: str, **arguments: Any) -> Any:
+        """Calls one of the methods of the supervisor's `Servers`, and returns its result."""
         try:
             with socket.socket(socket.AF_UNIX) as connection:
                 connection.connect(self.address)
@@ -79,6 +82,8 @@ class Launcher:
 
 @dataclass(frozen=True)
 class ServerProcess:
+    """A server that was started. It may not be ready yet, or may have ended."""
+
     launcher: Launcher
     label: str
     pid: int

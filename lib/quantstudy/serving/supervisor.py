@@ -20,33 +20,42 @@ from typing import Any, NoReturn
 import psutil
 
 from quantstudy.processes.child import read_job
-from quantstudy.serving.endpoint import HOST
 from quantstudy.vllm_plugin import cpu_server
-from quantstudy.vllm_plugin.routes import KEY_VARIABLE
+from quantstudy.vllm_plugin.routes import HOST, KEY_VARIABLE
 
 _GRACE_SECONDS = 10
 
 
 class Servers:
+    """The running servers, by label. `Launcher` calls `start`, `exit_status` and `stop` over a Unix socket."""
+
     def __init__(self, can_fork: bool, listener: socket.socket) -> None:
         self._can_fork = can_fork
         self._sockets = [listener]
         self._started: dict[str, dict[str, Any]] = {}
 
     def answer(self, connection: socket.socket) -> None:
+        """Reads one request, calls the method that it names, and sends the result back."""
         self._sockets[1:] = [connection]
         with contextlib.suppress(ConnectionError), connection:  # a caller may be killed at any moment
-            if request := b"".join(iter(lambda: connection.recv(65536), b"")):
+            request = b""
+            while chunk := connection.recv(65536):
+                request += chunk
+            if request:
                 verb, arguments = json.loads(request)
-                connection.sendall(json.dumps(getattr(self, verb)(**arguments)).encode())
+                result = getattr(self, verb)(**arguments)
+                connection.sendall(json.dumps(result).encode())
 
     def start(self, label: str, command: list[str], environment: dict[str, str], log: str) -> dict[str, Any]:
         """Starts a server, unless the one with this label is still up."""
         if label not in self._started:
-            port, name, key = self._free_port(), f"study-{secrets.token_hex(6)}", secrets.token_hex(24)
+            port = self._free_port()
+            name = f"study-{secrets.token_hex(6)}"
+            key = secrets.token_hex(24)
             command = [*command, f"--port={port}", f"--served-model-name={name}"]
             command.append("--middleware=quantstudy.vllm_plugin.middleware.AuthMiddleware")
-            if not (pid := os.fork()):
+            pid = os.fork()
+            if pid == 0:
                 self._become_server(command, environment, key, Path(log))
             with contextlib.suppress(PermissionError):
                 os.setpgid(pid, pid)
@@ -62,6 +71,7 @@ class Servers:
         return server["status"]
 
     def stop(self, labels: list[str]) -> None:
+        """Asks the servers to end, and then kills whatever is left of them."""
         labels = [label for label in labels if label in self._started]
         for label in labels:
             if self.exit_status(label) is None:
@@ -75,7 +85,7 @@ class Servers:
                 while time.monotonic() < deadline + _GRACE_SECONDS:
                     os.killpg(self._started[label]["pid"], signal.SIGKILL)
                     self.exit_status(label)
-                    if not _group_is_alive(self._started[label]["pid"]):
+                    if not _process_group_is_alive(self._started[label]["pid"]):
                         break
                     time.sleep(0.05)
             del self._started[label]
@@ -88,6 +98,7 @@ class Servers:
                 return port
 
     def _become_server(self, command: list[str], environment: dict[str, str], key: str, log: Path) -> NoReturn:
+        """Turns the forked child into `vllm serve`, in a process group of its own."""
         status = 1
         try:
             os.setpgid(0, 0)
@@ -105,14 +116,17 @@ class Servers:
             cpu_server.serve(command)
             status = 0
         except SystemExit as request:
-            status = request.code if isinstance(request.code, int) else int(request.code is not None)
+            if isinstance(request.code, int):
+                status = request.code
+            elif request.code is None:
+                status = 0
         except BaseException:
             traceback.print_exc()
         finally:
             os._exit(status)
 
 
-def _group_is_alive(group: int) -> bool:
+def _process_group_is_alive(group: int) -> bool:
     for process in psutil.process_iter(["status"]):
         with contextlib.suppress(ProcessLookupError):
             if os.getpgid(process.pid) == group and process.info["status"] != psutil.STATUS_ZOMBIE:
