@@ -4,36 +4,43 @@ import contextlib
 import json
 import time
 
+from tqdm import tqdm
+
 from quantstudy.executors.forecast import Forecast, Step, guess_seconds
 from quantstudy.runs.folder import Run
 from quantstudy.runs.plan import Plan
 from quantstudy.runs.status import status_file
-from quantstudy.units import format_clock
 
 _QUIET_SECONDS = 45  # after which a step that has not changed is shown again
 
 
 class Progress:
+    """Prints a plain line for each step, with the time spent and a forecast. Lines suit logs and notebooks alike."""
+
     def __init__(self, run: Run, plan: Plan) -> None:
-        self._run, self._forecast = run, Forecast(guess_seconds(plan))
+        self._run = run
+        self._forecast = Forecast(guess_seconds(plan))
         self._last_group = max((group.number for group in plan.groups), default=0)
-        self._began = self._shown_at = time.monotonic()
+        self._began = time.monotonic()
+        self._shown_at = self._began
         self._text = ""
 
     def show(self, step: Step, text: str, share_done: float | None = None) -> None:
+        """Prints a line, unless the same was printed a moment ago."""
         now = time.monotonic()
         if text == self._text and now - self._shown_at < _QUIET_SECONDS:
             self._forecast.note(step, now, share_done)
             return
-        spent, left = now - self._began, self._forecast.seconds_left(step, now, share_done)
-        self._text, self._shown_at = text, now
-        print(
-            f"[{format_clock(spent):>5} {spent / (spent + left):4.0%}, about {max(1, round(left / 60))} min left] "
-            f"group {step[0]} of {self._last_group}: {text}",
-            flush=True,
-        )
+        spent = now - self._began
+        left = self._forecast.seconds_left(step, now, share_done)
+        self._text = text
+        self._shown_at = now
+        minutes_left = max(1, round(left / 60))
+        clock = f"{tqdm.format_interval(spent)} {spent / (spent + left):4.0%}, about {minutes_left} min left"
+        print(f"[{clock}] group {step[0]} of {self._last_group}: {text}", flush=True)
 
     def follow(self, group: int) -> None:
+        """Shows the step that a stage's notebook last announced."""
         with contextlib.suppress(OSError, ValueError):  # not written yet, or being written
             step, share_done, text = json.loads(status_file(self._run).read_text())
             self.show((group, step), text, share_done)
