@@ -13,6 +13,8 @@ _LOG_TAIL_BYTES = 4_000_000
 
 
 class Cause(NamedTuple):
+    """A known kind of failure: a regular expression for its error, and what to tell the user."""
+
     pattern: str
     meaning: str
     remedy: str
@@ -152,9 +154,12 @@ CAUSES = [
 _UNKNOWN = Cause("", "The cause is not one that quantstudy knows.", "Read the log around this error.")
 _TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
 _LAST_WORDS = re.compile(r"^.*(?:: error: |Segfault encountered|died unexpectedly).*$", re.MULTILINE)
+_ECHO = re.compile(r"\S*(?:EngineDeadError|RuntimeError: Engine core initialization failed).*")
+_TOP_FRAME = re.compile(r'Stack \(most recent call first\):\s+File "(.*)", line (\d+) in (\S+)')
 
 
 def read_log(log: Path) -> str:
+    """The end of a log, or nothing if it cannot be read."""
     try:
         with log.open("rb") as file:
             file.seek(max(0, log.stat().st_size - _LOG_TAIL_BYTES))
@@ -164,11 +169,14 @@ def read_log(log: Path) -> str:
 
 
 def diagnose(stage: Any, log: Path, symptom: str = "", exit_status: int | None = None) -> Failure:
-    """`symptom` is what the caller saw. It is the last resort, as the cause usually lies in another process."""
+    """Finds the error behind a failure in its log, and explains it.
+
+    `symptom` is what the caller saw. It is the last resort, as the cause usually lies in another process.
+    """
     text = read_log(log)
     last_words = [strip_prefix(line) for line in _LAST_WORDS.findall(text)]
-    echo = re.findall(r"\S*(?:EngineDeadError|RuntimeError: Engine core initialization failed).*", text)
-    error = next(iter([*real_exceptions(text), *last_words, *echo, *_describe_exit(exit_status), symptom]))
+    best_first = [*real_exceptions(text), *last_words, *_ECHO.findall(text), *_describe_exit(exit_status), symptom]
+    error = best_first[0]
     cause = next((cause for cause in CAUSES if re.search(cause.pattern, error)), _UNKNOWN)
     return Failure(
         stage=stage, error=_TOKEN.sub("hf_…", error), meaning=cause.meaning, remedy=cause.remedy, log=str(log)
@@ -176,9 +184,11 @@ def diagnose(stage: Any, log: Path, symptom: str = "", exit_status: int | None =
 
 
 def diagnose_hang(log: Path, log_before_stacks: str, seconds: float) -> Failure:
+    """Explains a start that timed out, by its last line and the stacks that its processes then logged."""
     lines = [strip_prefix(line).strip() for line in log_before_stacks.splitlines()]
-    where = f'Its last words were "{next(filter(None, reversed(lines)), "")[:200]}"'
-    frames = re.findall(r'Stack \(most recent call first\):\s+File "(.*)", line (\d+) in (\S+)', read_log(log))
+    last_line = next((line for line in reversed(lines) if line), "")
+    where = f'Its last words were "{last_line[:200]}"'
+    frames = _TOP_FRAME.findall(read_log(log))
     if frames:
         where += "; it stood in " + ", ".join(f"{name} ({Path(file).name}:{line})" for file, line, name in frames)
     return Failure(
@@ -193,7 +203,9 @@ def diagnose_hang(log: Path, log_before_stacks: str, seconds: float) -> Failure:
 def _describe_exit(status: int | None) -> list[str]:
     if not status:
         return []
-    return [f"the process was ended by {signal.Signals(-status).name}" if status < 0 else f"exit status {status}"]
+    if status < 0:
+        return [f"the process was ended by {signal.Signals(-status).name}"]
+    return [f"exit status {status}"]
 
 
 def describe_failure(key: VariantKey | str, failure: Failure) -> str:

@@ -14,19 +14,27 @@ from quantstudy.processes import watchdog
 
 
 class ChildFailedError(ExplainedError):
+    """A child process ended with a status other than 0."""
+
     def __init__(self, log: Path, status: int) -> None:
         super().__init__(f"A child process ended with status {status}. Its log is {log}.")
-        self.log, self.status = log, status
+        self.log = log
+        self.status = status
 
 
 def child_environment() -> dict[str, str]:
-    """A kernel's PATH need not hold its own environment, where Inductor looks for the compiler."""
+    """The variables of a child process.
+
+    A Jupyter kernel's PATH need not hold its own environment, where Inductor looks for the compiler, so that is added.
+    """
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
     inherited = {name: value for name, value in os.environ.items() if name not in ("JPY_SESSION_NAME", "FORCE_COLOR")}
     return inherited | {"PATH": path, "PYTHONUNBUFFERED": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "NO_COLOR": "1"}
 
 
 class Child:
+    """A module running in a process of its own, with a watchdog that kills it if this process dies."""
+
     def __init__(
         self, module: str, job: Any, log: Path, environment: Mapping[str, str] | None = None, cwd: Path | None = None
     ) -> None:
@@ -49,7 +57,7 @@ class Child:
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
-        os.waitid(os.P_PID, self._watchdog.pid, os.WEXITED | os.WNOWAIT)  # until it has left
+        os.waitid(os.P_PID, self._watchdog.pid, os.WEXITED | os.WNOWAIT)  # until it has detached
         # The job may hold a key, so it stays off the command line. The child waits for it, and so is watched first.
         assert self._process.stdin
         with contextlib.suppress(BrokenPipeError), self._process.stdin as pipe:

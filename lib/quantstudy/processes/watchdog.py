@@ -21,8 +21,12 @@ def _living_members(session: int) -> list[int]:
 
 
 def kill_session(session: int) -> None:
+    """Kills every process of a Unix session, and waits until they are gone."""
     deadline = time.monotonic() + 30  # a process that is freeing a GPU can take a while to go
-    while (members := _living_members(session)) and time.monotonic() < deadline:
+    while time.monotonic() < deadline:
+        members = _living_members(session)
+        if not members:
+            return
         for pid in members:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
@@ -31,5 +35,7 @@ def kill_session(session: int) -> None:
 
 if __name__ == "__main__":
     # It leaves its parent, since Ray kills a dying worker's children, and would take this with them.
-    if not os.fork() and not sys.stdin.buffer.read():  # any word from the other end stands it down
-        kill_session(int(sys.argv[1]))
+    if os.fork() == 0:
+        was_dismissed = bool(sys.stdin.buffer.read())  # by any word from the other end
+        if not was_dismissed:
+            kill_session(int(sys.argv[1]))

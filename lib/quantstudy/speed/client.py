@@ -26,6 +26,8 @@ _EVENT = b"data: {"
 
 @dataclass(frozen=True)
 class RequestTimes:
+    """The times of one block's requests, and the load on the client that took them."""
+
     seconds: float
     ttft_ms: list[float]
     e2el_ms: list[float]
@@ -40,14 +42,17 @@ def time_requests(
 
     With `due`, each is sent that many seconds in and is timed from then, even if it had to wait for a free place.
     """
-    thread = ThreadPoolExecutor(1)  # a kernel's own loop is taken
+    sender = _Sender(endpoint, prompts, output_tokens, due)
+    thread = ThreadPoolExecutor(1)  # a Jupyter kernel's own event loop is taken
     try:
-        return thread.submit(uvloop.run, _Block(endpoint, prompts, output_tokens, due).time(concurrency)).result()
+        return thread.submit(uvloop.run, sender.time(concurrency)).result()
     finally:
         thread.shutdown(wait=False)  # an interrupt should not wait for the block
 
 
-class _Block:
+class _Sender:
+    """Sends one block's requests. Their bodies are encoded before the clock starts."""
+
     def __init__(
         self, endpoint: Endpoint, prompts: list[list[int]], output_tokens: int, due: list[float] | None
     ) -> None:
@@ -59,12 +64,15 @@ class _Block:
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        self.endpoint, self.output_tokens, self.due = endpoint, output_tokens, due
-        self.waiting = enumerate(
-            [(json.dumps(request | {"prompt": prompt}).encode(), len(prompt)) for prompt in prompts]
-        )
-        self.ttft_ms, self.e2el_ms = [0.0] * len(prompts), [0.0] * len(prompts)
-        self.in_flight = self.most_in_flight = 0
+        self.endpoint = endpoint
+        self.output_tokens = output_tokens
+        self.due = due
+        encoded = [(json.dumps(request | {"prompt": prompt}).encode(), len(prompt)) for prompt in prompts]
+        self.waiting = enumerate(encoded)  # one iterator, which all connections draw from
+        self.ttft_ms = [0.0] * len(prompts)
+        self.e2el_ms = [0.0] * len(prompts)
+        self.in_flight = 0
+        self.most_in_flight = 0
 
     async def time(self, concurrency: int) -> RequestTimes:
         async with aiohttp.ClientSession(
@@ -74,12 +82,14 @@ class _Block:
             timeout=aiohttp.ClientTimeout(total=None),  # its read timeout would set a timer for every token
             read_bufsize=_ANSWER_BYTES,
         ) as session:
-            began, cpu_began = time.perf_counter(), time.thread_time()
+            began = time.perf_counter()
+            cpu_began = time.thread_time()
             try:
                 await asyncio.gather(*(self._keep_one_in_flight(session, began) for _ in range(concurrency)))
             except (aiohttp.ClientError, OSError) as error:
                 raise ServerError(f"a request broke off: {error!r}") from None
-            seconds, cpu_seconds = time.perf_counter() - began, time.thread_time() - cpu_began
+            seconds = time.perf_counter() - began
+            cpu_seconds = time.thread_time() - cpu_began
         return RequestTimes(seconds, self.ttft_ms, self.e2el_ms, cpu_seconds / seconds, self.most_in_flight)
 
     async def _keep_one_in_flight(self, session: aiohttp.ClientSession, block_began: float) -> None:
@@ -91,29 +101,34 @@ class _Block:
             self.most_in_flight = max(self.most_in_flight, self.in_flight)
             first, last = await self._stream(session, body, input_tokens)
             self.in_flight -= 1
-            self.ttft_ms[index], self.e2el_ms[index] = (first - began) * 1000, (last - began) * 1000
+            self.ttft_ms[index] = (first - began) * 1000
+            self.e2el_ms[index] = (last - began) * 1000
 
     async def _stream(self, session: aiohttp.ClientSession, body: bytes, input_tokens: int) -> tuple[float, float]:
-        """When the first token came, and the last, which vLLM sends together with the end of the stream."""
+        """Sends one request, and returns when its first and its last token came.
+
+        vLLM sends the last together with the end of the stream.
+        """
         async with (
-            asyncio.timeout(_SILENCE_SECONDS) as patience,
+            asyncio.timeout(_SILENCE_SECONDS) as first_token_timeout,
             session.post("/v1/completions", data=body) as response,
         ):
             if response.status != 200:
-                raise ServerError(
-                    f"a request was answered with HTTP {response.status}: {(await response.text())[:500]}"
-                )
-            stream, head = response.content, b""
+                text = await response.text()
+                raise ServerError(f"a request was answered with HTTP {response.status}: {text[:500]}")
+            stream = response.content
+            head = b""
             while _EVENT not in head and (chunk := await stream.readany()):
                 head += chunk
             first = time.perf_counter()
-            patience.reschedule(None)
+            first_token_timeout.reschedule(None)
             await _wait_for_end(response)
             last = time.perf_counter()
             self._check(head + stream.read_nowait(), input_tokens)
         return first, last
 
     def _check(self, answer: bytes, input_tokens: int) -> None:
+        """Verifies from an answer's last two events that the server did all the work that was asked for."""
         events = answer.rsplit(_EVENT, 2)[1:]
         try:
             closing: list[dict[str, Any]] = [json.loads(b"{" + event.partition(b"\n")[0]) for event in events]
@@ -123,16 +138,17 @@ class _Block:
             raise ServerError(f"a request failed midway: {errors[0]}")
         usage = closing[-1].get("usage") if closing else None
         counted = (usage["prompt_tokens"], usage["completion_tokens"]) if usage else None
-        has_tokens = any(event.get("choices") for event in closing)
-        if not has_tokens or counted != (input_tokens, self.output_tokens):
-            raise ServerError(
-                f"{input_tokens} tokens in and {self.output_tokens} out were asked for, but the server "
-                + (f"counted {counted or 'none'}" if has_tokens else "sent no tokens")
-            )
+        asked = f"{input_tokens} tokens in and {self.output_tokens} out were asked for"
+        if not any(event.get("choices") for event in closing):
+            raise ServerError(f"{asked}, but the server sent no tokens")
+        if counted != (input_tokens, self.output_tokens):
+            raise ServerError(f"{asked}, but the server counted {counted or 'none'}")
 
 
 async def _wait_for_end(response: aiohttp.ClientResponse) -> None:
-    stream, was_batching = response.content, True
+    """Sleeps until the stream ends, and raises TimeoutError if the server falls silent."""
+    stream = response.content
+    was_batching = True
     _wake_at(response, _BATCH_BYTES)
     while not stream.is_eof():
         if error := stream.exception():  # one that came before the wait would never wake it
@@ -149,6 +165,7 @@ async def _wait_for_end(response: aiohttp.ClientResponse) -> None:
 
 
 def _wake_at(response: aiohttp.ClientResponse, size: int) -> None:
+    """Tells the socket to wake the client only once this many bytes have come."""
     if response.connection and (transport := response.connection.transport):
         with contextlib.suppress(OSError):  # closed already
             transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, size)

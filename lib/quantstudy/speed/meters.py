@@ -14,6 +14,8 @@ _POWERCAP = Path("/sys/class/powercap")
 
 @dataclass
 class Reading:
+    """What `metering` measured. It is filled in when the block ends."""
+
     joules: float | None = None  # None where no counter can be read
     other_cpu_seconds: float = 0
     foreign_gpu_processes: int = 0
@@ -21,9 +23,14 @@ class Reading:
 
 @contextlib.contextmanager
 def metering(server_pid: int, gpus: list[int]) -> Iterator[Reading]:
-    """Energy is that of the server's GPUs or, with none, of all the machine's processor packages."""
-    reading, ours = Reading(), _family(server_pid)
-    energy_before, others_before = _energy_counters(gpus), _cpu_seconds_of_others(ours)
+    """Measures the energy drawn, and the load of other programs, while it is open.
+
+    Energy is that of the server's GPUs or, with none, of all the machine's processor packages.
+    """
+    reading = Reading()
+    ours = _our_processes(server_pid)
+    energy_before = _energy_counters(gpus)
+    others_before = _cpu_seconds_of_others(ours)
     yield reading
     reading.other_cpu_seconds = max(0.0, _cpu_seconds_of_others(ours) - others_before)
     energy_after = _energy_counters(gpus)
@@ -33,20 +40,23 @@ def metering(server_pid: int, gpus: list[int]) -> Iterator[Reading]:
     reading.foreign_gpu_processes = _foreign_gpu_processes(gpus, {process.pid for process in ours})
 
 
-def _family(pid: int) -> list[psutil.Process]:
+def _our_processes(server_pid: int) -> list[psutil.Process]:
+    """This process, the server, and the server's children."""
     with contextlib.suppress(psutil.Error):  # if it has died, its requests will say so
-        return list({psutil.Process(), psutil.Process(pid), *psutil.Process(pid).children(recursive=True)})
+        server = psutil.Process(server_pid)
+        return list({psutil.Process(), server, *server.children(recursive=True)})
     return []
 
 
 def _cpu_seconds_of_others(ours: list[psutil.Process]) -> float:
-    """On the cores that this study may use, counting time that a hypervisor took away."""
+    """The processor time of other programs on this study's cores, counting time that a hypervisor took away."""
     allowed = os.sched_getaffinity(0)
     cores = [times for core, times in enumerate(psutil.cpu_times(percpu=True)) if core in allowed]
     busy = sum(times.user + times.nice + times.system + times.steal for times in cores)
     for process in ours:
         with contextlib.suppress(psutil.Error):
-            busy -= sum(process.cpu_times()[:2])
+            own = process.cpu_times()
+            busy -= own.user + own.system
     return busy
 
 
@@ -66,12 +76,18 @@ def _energy_counters(gpus: list[int]) -> list[tuple[float, float]]:
 
 
 def _foreign_gpu_processes(gpus: list[int], ours: set[int]) -> int:
+    """The most processes of other programs on any one of these GPUs."""
     if not gpus:
         return 0
     with contextlib.suppress(pynvml.NVMLError), _gpu_handles(gpus) as handles:
-        running = [{each.pid for each in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)} for handle in handles]
-        # In a container NVML gives the host's process ids, so none is known as ours, though one must be.
-        return max(len(pids - ours) if pids & ours else max(0, len(pids) - 1) for pids in running)
+        counts = []
+        for handle in handles:
+            pids = {process.pid for process in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)}
+            if pids & ours:
+                counts.append(len(pids - ours))
+            else:  # in a container NVML gives the host's process ids, so none is known as ours, though one must be
+                counts.append(max(0, len(pids) - 1))
+        return max(counts)
     return 0
 
 

@@ -18,10 +18,11 @@ _OPERATORS = 12
 
 
 def main_memory_bandwidth(threads: int) -> float:
-    """Bytes that this many threads read in a second, at best."""
-    share = max(_PROBE_BYTES_PER_THREAD, _LEAST_PROBE_BYTES // threads) // 4
+    """Measures the bytes that this many threads read in a second, at best."""
+    bytes_per_thread = max(_PROBE_BYTES_PER_THREAD, _LEAST_PROBE_BYTES // threads)
     with ThreadPoolExecutor(threads) as pool:
-        arrays, times = list(pool.map(lambda _: np.ones(share, np.int32), range(threads))), []
+        arrays = list(pool.map(lambda _: np.ones(bytes_per_thread // 4, np.int32), range(threads)))
+        times = []
         for _ in range(8):
             began = time.perf_counter()
             list(pool.map(np.max, arrays))
@@ -30,10 +31,11 @@ def main_memory_bandwidth(threads: int) -> float:
 
 
 def profile_operators(key: VariantKey, endpoint: Endpoint, workload: Workload, traffic: Traffic) -> Profile:
-    """One wave of requests under vLLM's profiler, as the first worker saw it."""
-    prompts = traffic.prompts(workload, WARM_UP)[0][: workload.concurrency]
+    """Runs one wave of requests under vLLM's profiler, and returns the first worker's slowest operators."""
+    prompts, _ = traffic.prompts(workload, WARM_UP)
+    wave = prompts[: workload.concurrency]
     endpoint.call("/start_profile", {}, timeout=600)
-    time_requests(endpoint, prompts, min(workload.output_tokens, _PROFILED_TOKENS), workload.concurrency)
+    time_requests(endpoint, wave, min(workload.output_tokens, _PROFILED_TOKENS), workload.concurrency)
     endpoint.call("/stop_profile", {}, timeout=1800)
     totals = endpoint.ask_workers("operators")[0]
     operators = [Operator(name=name[:200], seconds=seconds, calls=calls) for name, (seconds, calls) in totals.items()]

@@ -14,7 +14,7 @@ _MISSES_EXPECTED = 3  # at the very limit; with fewer requests, not even a probe
 def search_rate(
     key: VariantKey, workload: Workload, most_in_flight: int, time_block: Callable[[Workload], Block]
 ) -> Iterator[RateSearch]:
-    """Yields after each probe, so that several variants can take turns.
+    """Bisects for the highest rate that meets the SLO. It yields after each probe, so that variants can take turns.
 
     It starts at the rate of a full server: a short probe above that could pass, and the queue would grow without end.
     """
@@ -30,8 +30,10 @@ def search_rate(
     is_hopeless = not load(1, 3).count_within(slo)  # not even alone
     yield search
     while not is_hopeless and rate >= _LOWEST_SHARE * search.saturated_rate:
-        requests = max(math.ceil(_MISSES_EXPECTED * 100 / (100 - slo.percentile)), math.ceil(rate * slo.search_seconds))
-        probe = Probe(rate=rate, requests=requests, within_slo=load(most_in_flight, requests, rate).count_within(slo))
+        fewest_requests = math.ceil(_MISSES_EXPECTED * 100 / (100 - slo.percentile))
+        requests = max(fewest_requests, math.ceil(rate * slo.search_seconds))
+        block = load(most_in_flight, requests, rate)
+        probe = Probe(rate=rate, requests=requests, within_slo=block.count_within(slo))
         search.probes.append(probe)
         if 100 * probe.within_slo >= slo.percentile * requests:
             search.met = rate

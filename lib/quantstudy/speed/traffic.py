@@ -20,7 +20,7 @@ WARM_UP = -1
 
 
 def prompts_revision(file: str, study: Study) -> str:
-    """Reads the file, which finds a bad one before any work."""
+    """A digest of the user's prompts. It reads the file, which finds a bad one before any work."""
     return digest([read_documents(Path(file).expanduser(), by_line=True), study.chat_template])
 
 
@@ -29,6 +29,7 @@ def tokens_path(file: str, study: Study, model: Checkpoint) -> Path:
 
 
 def tokenize_prompts(file: str, study: Study, model: Checkpoint, tokenizer: Any) -> None:
+    """Writes the token ids of the user's prompts to the cache, where `Traffic` reads them."""
     prompts = []
     for document in read_documents(Path(file).expanduser(), by_line=True):
         if isinstance(document, str) and not study.chat_template:
@@ -43,33 +44,38 @@ def tokenize_prompts(file: str, study: Study, model: Checkpoint, tokenizer: Any)
 
 
 class Traffic:
-    """The same for every variant in a round, and new in each round."""
+    """The prompts and arrival times of blocks: the same for every variant in a round, and new in each round."""
 
     def __init__(self, study: Study, model: Checkpoint) -> None:
-        self._seed, self._vocabulary = study.seed, model.shape.vocabulary
-        self._own = functools.cache(lambda file: json.loads(tokens_path(file, study, model).read_bytes()))
+        self._seed = study.seed
+        self._vocabulary = model.shape.vocabulary
+        self._read_tokens = functools.cache(lambda file: json.loads(tokens_path(file, study, model).read_bytes()))
 
     def prompts(self, workload: Workload, round: int) -> tuple[list[list[int]], int]:
-        """And how many of them were cut to the workload's length."""
+        """A block's prompts, and how many of them were cut to the workload's length."""
         if not workload.prompts:
             # Special and padding tokens sit at either end of a vocabulary.
-            low, high = self._vocabulary // 10, self._vocabulary * 9 // 10
-            return self._generator(workload, round).integers(
-                low, high, (workload.requests, workload.input_tokens)
-            ).tolist(), 0
-        own = self._own(workload.prompts)
+            low = self._vocabulary // 10
+            high = self._vocabulary * 9 // 10
+            tokens = self._generator(workload, round).integers(low, high, (workload.requests, workload.input_tokens))
+            return tokens.tolist(), 0
+        own = self._read_tokens(workload.prompts)
         order = self._generator(workload, WARM_UP).permutation(len(own))  # all are used before any comes again
-        drawn = [own[order[(round * workload.requests + index) % len(own)]] for index in range(workload.requests)]
+        first = round * workload.requests
+        drawn = [own[order[place % len(own)]] for place in range(first, first + workload.requests)]
         cut = sum(len(prompt) > workload.input_tokens for prompt in drawn)
         return [prompt[-workload.input_tokens :] for prompt in drawn], cut
 
     def arrivals(self, workload: Workload, round: int) -> list[float] | None:
-        """A Poisson process, given that it has exactly the workload's rate over the block."""
+        """When each request is due, in seconds into the block. None for a workload without a rate.
+
+        They are a Poisson process, given that it has exactly the workload's rate over the block.
+        """
         if not workload.rate:
             return None
-        return sorted(
-            self._generator(workload, round).uniform(0, workload.requests / workload.rate, workload.requests).tolist()
-        )
+        seconds = workload.requests / workload.rate
+        due = self._generator(workload, round).uniform(0, seconds, workload.requests)
+        return sorted(due.tolist())
 
     def _generator(self, workload: Workload, round: int) -> np.random.Generator:
         return np.random.default_rng([self._seed, zlib.crc32(workload.name.encode()), round - WARM_UP])

@@ -17,7 +17,7 @@ from quantstudy.speed.client import time_requests
 from quantstudy.speed.meters import metering
 from quantstudy.speed.traffic import WARM_UP, Traffic
 
-Player = TypeVar("Player")
+T = TypeVar("T")
 
 NODE_VARIABLE = "QUANTSTUDY_NODE"
 
@@ -27,14 +27,19 @@ _SHORT_ANSWER = 4
 _SETTLE_SECONDS = 0.02  # for the last server's threads to stop spinning
 
 
-def order_of_turns(players: Sequence[Player], round: int) -> list[Player]:
-    """Every other round runs backwards, and each pair of rounds starts one player later."""
-    shift = round // 2 % max(len(players), 1)
-    order = [*players[shift:], *players[:shift]]
+def order_of_turns(servers: Sequence[T], round: int) -> list[T]:
+    """The order in which a round times the servers.
+
+    Every other round runs backwards, and each pair of rounds starts one server later.
+    """
+    shift = round // 2 % max(len(servers), 1)
+    order = [*servers[shift:], *servers[:shift]]
     return order[::-1] if round % 2 else order
 
 
 class TimedServer(NamedTuple):
+    """A variant's running server, with the process and the GPUs to meter."""
+
     key: VariantKey
     endpoint: Endpoint
     pid: int
@@ -43,27 +48,38 @@ class TimedServer(NamedTuple):
 
 @dataclass(frozen=True)
 class BlockTimer:
+    """Warms up the servers of one group, and times blocks of requests on them."""
+
     traffic: Traffic
     group: int
     repeat: int = 0
     bundle: int = 1
 
     def warm_up(self, endpoint: Endpoint, workloads: list[Workload]) -> bool:
-        """Kernels are chosen and built for each new shape, so each is served once untimed. True if it became steady."""
+        """Sends untimed requests, and returns whether their times became steady.
+
+        Kernels are chosen and built for each new shape, so each workload is served once.
+        """
         for workload in workloads:
-            prompts = self.traffic.prompts(workload, WARM_UP)[0][: workload.concurrency]
-            time_requests(endpoint, prompts, min(workload.output_tokens, _SHORT_ANSWER), workload.concurrency)
+            prompts, _ = self.traffic.prompts(workload, WARM_UP)
+            wave = prompts[: workload.concurrency]
+            time_requests(endpoint, wave, min(workload.output_tokens, _SHORT_ANSWER), workload.concurrency)
         shortest = min(workloads, key=lambda workload: workload.input_tokens)
-        prompts, times = self.traffic.prompts(shortest, WARM_UP)[0][:1], []
+        prompts, _ = self.traffic.prompts(shortest, WARM_UP)
+        output_tokens = min(shortest.output_tokens, _SHORT_ANSWER)
+        times = []
         for _ in range(_MAX_WARM_REQUESTS):
-            times.append(time_requests(endpoint, prompts, min(shortest.output_tokens, _SHORT_ANSWER), 1).seconds)
+            times.append(time_requests(endpoint, prompts[:1], output_tokens, 1).seconds)
             if len(times) >= 3 and max(times[-3:]) < _STEADY * min(times[-3:]):
                 return True
         return False
 
     def time_block(self, timed_server: TimedServer, workload: Workload, round: int) -> Block:
-        key, endpoint = timed_server.key, timed_server.endpoint
-        (prompts, cut), due = self.traffic.prompts(workload, round), self.traffic.arrivals(workload, round)
+        """Times one round's requests of a workload on one server."""
+        key = timed_server.key
+        endpoint = timed_server.endpoint
+        prompts, cut = self.traffic.prompts(workload, round)
+        due = self.traffic.arrivals(workload, round)
         (preempted_before,) = endpoint.counters("num_preemptions")
         time.sleep(_SETTLE_SECONDS)
         began = time.time()
