@@ -12,6 +12,8 @@ _PARTS = ("vllm", "calibration", "prompts", "inputs", "logs")
 
 
 class Entry(NamedTuple):
+    """A folder of the cache that can be cleared, with its size in bytes."""
+
     name: str
     path: Path
     size: int
@@ -23,27 +25,31 @@ def cache_folder() -> Path:
 
 
 def free_disk_bytes(folder: Path) -> int:
-    return shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+    """The free space on the disk that holds a folder, which need not exist yet."""
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    return shutil.disk_usage(existing).free
 
 
 def cache_entries() -> list[Entry]:
-    paths = [*sorted((cache_folder() / "checkpoints").glob("*")), *(cache_folder() / part for part in _PARTS)]
-    return [
-        Entry(path.name, path, sum(file.stat().st_size for file in path.rglob("*") if file.is_file()))
-        for path in paths
-        if path.is_dir()
-    ]
+    checkpoints = sorted((cache_folder() / "checkpoints").glob("*"))
+    parts = [cache_folder() / part for part in _PARTS]
+    return [Entry(path.name, path, _folder_bytes(path)) for path in checkpoints + parts if path.is_dir()]
+
+
+def _folder_bytes(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
 
 
 def clear_cache(names: list[str]) -> list[Entry]:
-    """The named entries, or with no names all."""
+    """Deletes the named entries, or with no names all, and returns them."""
     entries = {entry.name: entry for entry in cache_entries()}
-    if unknown := [name for name in names if name not in entries]:
-        raise BadInputError(
-            f"The cache has no `{unknown[0]}`. {suggest(unknown[0], entries) if entries else 'It is empty.'}"
-        )
+    for name in names:
+        if name not in entries:
+            hint = suggest(name, entries) if entries else "It is empty."
+            raise BadInputError(f"The cache has no `{name}`. {hint}")
     chosen = [entries[name] for name in dict.fromkeys(names or entries)]
     for entry in chosen:
         # Renamed first, so that half a checkpoint is never taken for a whole one.
-        shutil.rmtree(entry.path.rename(entry.path.with_name(f".cleared-{os.getpid()}")))
+        renamed = entry.path.rename(entry.path.with_name(f".cleared-{os.getpid()}"))
+        shutil.rmtree(renamed)
     return chosen

@@ -1,5 +1,6 @@
 """A model in a folder or on the hub: its config now, its weights when they are needed."""
 
+import errno
 import hashlib
 import json
 from pathlib import Path
@@ -21,6 +22,8 @@ _HUB_TIMEOUT_SECONDS = 3
 
 
 class Checkpoint(BaseModel):
+    """A model's config, shape and list of files. Its weights may not be downloaded yet."""
+
     source: str  # as the user wrote it
     folder: Path
     revision: str  # the hub's commit, or a digest of a folder's file names, sizes and dates
@@ -49,6 +52,7 @@ class Checkpoint(BaseModel):
 
 
 def find_checkpoint(source: str, revision: str | None = None) -> Checkpoint:
+    """Reads the config of a model in a folder or, if there is no such folder, on the hub."""
     folder = Path(source).expanduser()
     on_hub = not folder.exists()
     if on_hub:
@@ -59,11 +63,12 @@ def find_checkpoint(source: str, revision: str | None = None) -> Checkpoint:
             raise BadInputError(f"{source} is not a folder with a config.json. Name the folder that holds the model.")
         folder = folder.resolve()
         file_bytes = _files_in(folder)
-        stamps = [(name, size, (folder / name).stat().st_mtime_ns) for name, size in file_bytes.items()]
-        revision = hashlib.sha256(repr((str(folder), stamps)).encode()).hexdigest()[:40]
+        listing = [(name, size, (folder / name).stat().st_mtime_ns) for name, size in file_bytes.items()]
+        revision = hashlib.sha256(repr((str(folder), listing)).encode()).hexdigest()[:40]
     config = _read_json(folder / "config.json")
-    if (beside := folder / "hf_quant_config.json").is_file():  # where NVIDIA's Model Optimizer keeps it
-        config.setdefault("quantization_config", {"quant_method": "modelopt"} | _read_json(beside))
+    modelopt_config = folder / "hf_quant_config.json"  # where NVIDIA's Model Optimizer describes its quantization
+    if modelopt_config.is_file():
+        config.setdefault("quantization_config", {"quant_method": "modelopt"} | _read_json(modelopt_config))
     return Checkpoint(
         source=source,
         folder=folder,
@@ -76,6 +81,7 @@ def find_checkpoint(source: str, revision: str | None = None) -> Checkpoint:
 
 
 def download(checkpoint: Checkpoint, weights: bool = True) -> None:
+    """Fetches the checkpoint's missing files from the hub."""
     try:
         for name in checkpoint.missing_files():
             if weights or not name.endswith(WEIGHT_SUFFIXES):
@@ -83,9 +89,10 @@ def download(checkpoint: Checkpoint, weights: bool = True) -> None:
     except (OSError, httpx.HTTPError) as error:
         raise BadInputError(_explain_hub_error(checkpoint.source, error)) from None
     if weights and not any(name.endswith(WEIGHT_SUFFIXES) for name in checkpoint.file_bytes):
-        remedy = (
-            f"Fetch them with `{COMMAND} plan --download` while online." if checkpoint.on_hub else "Copy them there."
-        )
+        if checkpoint.on_hub:
+            remedy = f"Fetch them with `{COMMAND} plan --download` while online."
+        else:
+            remedy = "Copy them there."
         raise BadInputError(f"{checkpoint.source} has a config but no weights (*.safetensors or *.bin). {remedy}")
 
 
@@ -104,7 +111,7 @@ def _files_in(folder: Path) -> dict[str, int]:
 
 
 def _needed_files(sizes: dict[str, int]) -> dict[str, int]:
-    """Leaves out the copies of the weights in other formats that many repositories hold."""
+    """The files that serving needs, without the copies of the weights in other formats that many repositories hold."""
     names = [name for name in sorted(sizes) if "/" not in name]
     safetensors = [name for name in names if name.endswith(".safetensors")]
     weights = [name for name in safetensors if not name.startswith("consolidated")] or safetensors
@@ -113,6 +120,7 @@ def _needed_files(sizes: dict[str, int]) -> dict[str, int]:
 
 
 def _find_on_hub(source: str, revision: str | None) -> tuple[Path, dict[str, int]]:
+    """The model's folder in the hub's cache, and its files' sizes. Offline, those of the cached files."""
     if source.startswith((".", "/", "~")) or source.count("/") > 1:
         raise BadInputError(f"The folder {source} does not exist (looked from {Path.cwd()}). Check the path.")
     try:
@@ -146,7 +154,7 @@ def _explain_hub_error(source: str, error: Exception) -> str:
             f"The model {source} is not a folder here, and the hub has none by that name that you may read "
             f"(HTTP {status}). Check the spelling; if it is private or gated, {login}."
         )
-    if isinstance(error, OSError) and error.errno == 28:
+    if isinstance(error, OSError) and error.errno == errno.ENOSPC:
         return f"The disk filled up while downloading {source}. Free some space, or point HF_HOME at a larger disk."
     return (
         f"The hub cannot be reached ({type(error).__name__}), and {source} is not in the local cache. "

@@ -32,6 +32,8 @@ class Linear(BaseModel):
 
 
 class Shape(BaseModel):
+    """The dimensions of a decoder-only model, from which its memory is estimated."""
+
     model_type: str
     layers: int
     hidden_size: int
@@ -57,23 +59,31 @@ class Shape(BaseModel):
 
 
 def read_shape(config: dict[str, Any], source: str) -> Shape:
+    """Works a model's shape out from its config.json, under any of the names that families give its fields."""
     config = config | (config.get("text_config") or {})
 
     def number(*names: str, default: int | None = None) -> int:
-        value = next((config[name] for name in names if isinstance(config.get(name), int) and config[name]), default)
-        if value is None:
+        for name in names:
+            value = config.get(name)
+            if isinstance(value, int) and value:
+                return value
+        if default is None:
             raise BadInputError(f"The config of {source} has no `{names[0]}`. Choose a decoder-only language model.")
-        return value
+        return default
 
-    hidden, layers = number("hidden_size", "n_embd", "d_model"), number("num_hidden_layers", "n_layer", "n_layers")
-    heads, vocabulary = number("num_attention_heads", "n_head", "n_heads"), number("vocab_size")
+    hidden = number("hidden_size", "n_embd", "d_model")
+    layers = number("num_hidden_layers", "n_layer", "n_layers")
+    heads = number("num_attention_heads", "n_head", "n_heads")
+    vocabulary = number("vocab_size")
     kv_heads = number("num_key_value_heads", "num_kv_heads", default=1 if config.get("multi_query") else heads)
     head_size = number("head_dim", default=hidden // heads)
     width = number("intermediate_size", "n_inner", "ffn_dim", default=4 * hidden)
     model_type = str(config.get("model_type", ""))
 
     def feed_forward(prefix: str, width: int, count: int, is_expert: bool = False) -> list[Linear]:
-        name, outputs = ("up_proj", width) if model_type in _UNGATED else ("gate_up_proj", 2 * width)
+        is_gated = model_type not in _UNGATED
+        name = "gate_up_proj" if is_gated else "up_proj"
+        outputs = 2 * width if is_gated else width
         common: dict[str, Any] = {"count": count, "is_expert": is_expert}
         return [
             Linear(name=prefix + name, inputs=hidden, outputs=outputs, **common),
@@ -85,21 +95,25 @@ def read_shape(config: dict[str, Any], source: str) -> Shape:
         Linear(name="o_proj", inputs=heads * head_size, outputs=hidden, count=layers, splits_inputs=True),
     ]
     experts = number("num_local_experts", "num_experts", "n_routed_experts", default=0)
-    dense_layers = (
-        number("first_k_dense_replace", default=len(config.get("mlp_only_layers") or [])) if experts else layers
-    )
+    dense_layers = layers
+    if experts:
+        dense_layers = number("first_k_dense_replace", default=len(config.get("mlp_only_layers") or []))
     if dense_layers:
         linears += feed_forward("", width, dense_layers)
     if experts:
-        expert_width, sparse_layers = number("moe_intermediate_size", default=width), layers - dense_layers
+        expert_width = number("moe_intermediate_size", default=width)
+        sparse_layers = layers - dense_layers
         linears += feed_forward("experts.", expert_width, experts * sparse_layers, is_expert=True)
-        shared = number("shared_expert_intermediate_size", default=number("n_shared_experts", default=0) * expert_width)
-        if shared:
-            linears += feed_forward("shared_expert.", shared, sparse_layers)
+        shared_experts = number("n_shared_experts", default=0)
+        shared_width = number("shared_expert_intermediate_size", default=shared_experts * expert_width)
+        if shared_width:
+            linears += feed_forward("shared_expert.", shared_width, sparse_layers)
 
     tied = config.get("tie_word_embeddings", model_type.startswith(("gpt2", "opt", "bloom", "gemma")))
-    stretched = (config.get("rope_scaling") or config.get("rope_parameters") or {}).get("factor")
-    context = number("max_position_embeddings", "n_positions", "max_seq_len", default=0)
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    max_context = number("max_position_embeddings", "n_positions", "max_seq_len", default=0) or None
+    if rope.get("factor"):
+        max_context = None  # with scaled positions, vLLM is the judge
     return Shape(
         model_type=model_type,
         layers=layers,
@@ -108,7 +122,7 @@ def read_shape(config: dict[str, Any], source: str) -> Shape:
         kv_heads=kv_heads,
         head_size=head_size,
         vocabulary=vocabulary,
-        max_context=None if stretched else context or None,  # with scaled positions, vLLM is the judge
+        max_context=max_context,
         embedding_parameters=vocabulary * hidden * (1 if tied else 2),
         linears=linears,
     )

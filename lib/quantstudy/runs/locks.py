@@ -22,10 +22,11 @@ def _folder() -> Path:
 
 
 def reserve_devices(machine: Machine, run: Path) -> None:
-    """Waits for any study that has them, and says which."""
+    """Locks the machine's GPUs or, with none, its cores. It waits for any study that has them, and says which."""
     names = [f"gpu-{gpu.index}" for gpu in machine.gpus] or [f"core-{core}" for core in os.sched_getaffinity(0)]
     for name in sorted(set(names) - set(_held)):  # in one order, so that two studies cannot wait for each other
-        lock, note = FileLock(_folder() / f"{name}.lock", mode=0o666, thread_local=False), _folder() / f"{name}.holder"
+        lock = FileLock(_folder() / f"{name}.lock", mode=0o666, thread_local=False)
+        note = _folder() / f"{name}.holder"
         try:
             lock.acquire(timeout=0)
         except Timeout:
@@ -40,7 +41,8 @@ def reserve_devices(machine: Machine, run: Path) -> None:
 
 def release_devices() -> None:
     while _held:
-        _held.popitem()[1].release(force=True)
+        _, lock = _held.popitem()
+        lock.release(force=True)
 
 
 def _holder(note: Path) -> str:
@@ -50,7 +52,7 @@ def _holder(note: Path) -> str:
 
 
 def devices_in_use() -> str | None:
-    """By which study, if any."""
+    """Names a study that holds a device, or returns None if all are free."""
     for path in _folder().glob("*.lock"):
         try:
             with FileLock(path, mode=0o666, timeout=0):

@@ -23,6 +23,8 @@ _CLOSED = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token"}  
 
 @dataclass(frozen=True)
 class NodePool:
+    """The nodes, all of one kind, that a study runs on."""
+
     machine: Machine  # the least of its nodes
     cpus: dict[str, float]  # by node
     left_out: int  # nodes of other kinds
@@ -30,8 +32,10 @@ class NodePool:
     def reservation(self, gpus: int) -> dict[str, Any]:
         """Ray's options for a task. On a CPU it takes a whole node, as a neighbour would spoil its timings."""
         cpus = min(self.cpus.values())
+        if self.machine.gpus:
+            cpus = int(cpus * gpus / len(self.machine.gpus))
         return {
-            "num_cpus": int(cpus * gpus / len(self.machine.gpus)) if self.machine.gpus else cpus,
+            "num_cpus": cpus,
             "num_gpus": gpus if self.machine.gpus else 0,
             "label_selector": {"ray.io/node-id": f"in({','.join(self.cpus)})"},
         }
@@ -44,43 +48,55 @@ class NodePool:
 
 
 def survey(study: Study) -> NodePool:
-    """Takes the kind of node with the most GPUs or, where there are none, the most cores."""
+    """Connects to the cluster, and chooses the kind of node with the most GPUs or, with none, the most cores."""
     ray = _connect(study)
     nodes = {node["NodeID"]: node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU", 0) >= 1}
     if not nodes:
         raise BadInputError("No node of the Ray cluster offers a CPU. Start one with `ray start --address`.")
     describe = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(_describe_node)
+    pending = {name: describe.options(**on_node(name)).remote() for name in nodes}
     kinds: dict[object, dict[str, Machine]] = defaultdict(dict)
-    for name, pending in {name: describe.options(**on_node(name)).remote() for name in nodes}.items():
-        try:
-            machine, packages = ray.get(pending, timeout=_SURVEY_SECONDS)
-        except (ray.exceptions.RayError, TimeoutError) as error:
-            raise BadInputError(
-                f"The node {nodes[name]['NodeManagerAddress']} cannot run quantstudy "
-                f"({str(error).strip().splitlines()[-1]}). Start Ray there with `{COMMAND} exec ray start`."
-            ) from None
-        if differing := {package for package, _ in packages.items() ^ provenance()["packages"].items()}:
-            raise BadInputError(
-                f"The node {nodes[name]['NodeManagerAddress']} has other versions of {', '.join(sorted(differing))}. "
-                "Use the same environment on every node and here."
-            )
-        offered = nodes[name]["Resources"]
-        machine.cores, machine.gpus = (
-            min(machine.cores, int(offered["CPU"])),
-            machine.gpus[: int(offered.get("GPU", 0))],
-        )
+    for name, node in nodes.items():
+        machine = _offered_machine(ray, node, pending[name])
         kinds[machine.hardware, len(machine.gpus)][name] = machine
-    chosen = max(
-        kinds.values(),
-        key=lambda kind: (sum(len(each.gpus) for each in kind.values()), sum(each.cores for each in kind.values())),
-    )
-    least = min(chosen.values(), key=lambda each: each.free_memory_bytes)
+    chosen = max(kinds.values(), key=_gpus_and_cores)
+    least = min(chosen.values(), key=lambda machine: machine.free_memory_bytes)
     least.places = len(chosen) * max(1, len(least.gpus))
-    least.node_variables = sorted({variables for each in chosen.values() for variables in each.node_variables})
-    return NodePool(least, {name: nodes[name]["Resources"]["CPU"] for name in chosen}, len(nodes) - len(chosen))
+    least.node_variables = sorted({variables for machine in chosen.values() for variables in machine.node_variables})
+    cpus = {name: nodes[name]["Resources"]["CPU"] for name in chosen}
+    return NodePool(least, cpus, left_out=len(nodes) - len(chosen))
+
+
+def _offered_machine(ray: Any, node: dict[str, Any], description: Any) -> Machine:
+    """Waits for a node's description, checks its packages, and cuts its machine down to what it offers Ray."""
+    address = node["NodeManagerAddress"]
+    try:
+        machine, packages = ray.get(description, timeout=_SURVEY_SECONDS)
+    except (ray.exceptions.RayError, TimeoutError) as error:
+        reason = str(error).strip().splitlines()[-1]
+        raise BadInputError(
+            f"The node {address} cannot run quantstudy ({reason}). Start Ray there with `{COMMAND} exec ray start`."
+        ) from None
+    differing = {package for package, _ in packages.items() ^ provenance()["packages"].items()}
+    if differing:
+        raise BadInputError(
+            f"The node {address} has other versions of {', '.join(sorted(differing))}. "
+            "Use the same environment on every node and here."
+        )
+    offered = node["Resources"]
+    machine.cores = min(machine.cores, int(offered["CPU"]))
+    machine.gpus = machine.gpus[: int(offered.get("GPU", 0))]
+    return machine
+
+
+def _gpus_and_cores(machines: dict[str, Machine]) -> tuple[int, int]:
+    gpus = sum(len(machine.gpus) for machine in machines.values())
+    cores = sum(machine.cores for machine in machines.values())
+    return gpus, cores
 
 
 def on_node(node: str) -> dict[str, Any]:
+    """Ray's options for running on this node and no other."""
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
@@ -94,6 +110,7 @@ def _describe_node() -> tuple[Machine, dict[str, str]]:
 
 
 def _connect(study: Study) -> Any:
+    """Joins the cluster at `ray_address` or starts a local one, and returns the module `ray`."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if not study.ray_address:
         _close_ray_to_others()
@@ -105,10 +122,10 @@ def _connect(study: Study) -> Any:
         return ray
     if "://" in (study.ray_address or ""):
         raise BadInputError("Run the study on one of the cluster's nodes, with `ray_address` as HOST:PORT or auto.")
-    own = {} if study.ray_address else {"include_dashboard": False}
+    options = {} if study.ray_address else {"include_dashboard": False}
     try:
         _require_listener(study.ray_address or "")
-        ray.init(study.ray_address or "local", log_to_driver=False, logging_level=logging.ERROR, **own)
+        ray.init(study.ray_address or "local", log_to_driver=False, logging_level=logging.ERROR, **options)
     except (OSError, ValueError) as error:
         raise BadInputError(
             f"No Ray cluster answers at {study.ray_address} ({error}). Check `ray status` and `ray_address`."
@@ -117,7 +134,10 @@ def _connect(study: Study) -> Any:
 
 
 def _close_ray_to_others() -> None:
-    """Whoever reaches Ray can run code. Asking it for 127.0.0.1 is no use: it swaps that for the machine's address."""
+    """Keeps a local Ray on loopback and behind a token, as whoever reaches it can run code.
+
+    Asking it for 127.0.0.1 is no use: it swaps that for the machine's address.
+    """
     if "ray" in sys.modules and not _CLOSED.items() <= os.environ.items():
         raise BadInputError(
             "Ray is already imported, so it cannot be kept on loopback. Restart the kernel, or set `ray_address`."
@@ -127,7 +147,7 @@ def _close_ray_to_others() -> None:
 
 
 def _require_listener(address: str) -> None:
-    """Ray itself would try for many minutes."""
+    """Raises OSError if nothing listens at the address. Ray itself would try for many minutes."""
     host, _, port = address.rpartition(":")
     if host:
         socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()

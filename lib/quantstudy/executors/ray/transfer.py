@@ -20,10 +20,10 @@ _CHUNK_BYTES = 2**26
 
 
 class FileServer:
-    """A Ray actor on the study's machine."""
+    """A Ray actor on the study's machine. Nodes read and write files through it, and post their jobs' updates."""
 
     def __init__(self) -> None:
-        self._mail: list[Any] = []
+        self._updates: list[Any] = []
 
     def read(self, path: Path, offset: int) -> bytes:
         with path.open("rb") as file:
@@ -42,11 +42,13 @@ class FileServer:
             partial.rename(folder)
 
     def post(self, update: Any) -> None:
-        self._mail.append(update)
+        self._updates.append(update)
 
     def collect(self) -> list[Any]:
-        mail, self._mail = self._mail, []
-        return mail
+        """Hands over the updates that were posted since the last call."""
+        updates = self._updates
+        self._updates = []
+        return updates
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ class FileSet:
         return cls(folder, [name.partition("/")[2] for name in files_under(folder)], folder.name)
 
     def fetch(self, file_server: Any, folder: Path) -> Path:
-        """The folder appears whole or not at all, and a node fetches it once."""
+        """Copies the files into a folder on this node, once. The folder appears whole or not at all."""
         folder.parent.mkdir(parents=True, exist_ok=True)
         partial = folder.with_name(f".{folder.name}.partial")
         with FileLock(folder.with_name(f".{folder.name}.lock")):
@@ -89,11 +91,13 @@ class FileSet:
 
 
 def send_folder(file_server: Any, folder: Path, destination: Path) -> None:
+    """Copies a folder from this node to the study's machine, where it appears whole or not at all."""
     partial = destination.with_name(f".{destination.name}.arriving")
     for path in files_under(folder).values():
+        target = partial / path.relative_to(folder)
         with path.open("rb") as file:
-            for offset in range(0, max(1, path.stat().st_size), _CHUNK_BYTES):
-                ray.get(file_server.write.remote(partial / path.relative_to(folder), offset, file.read(_CHUNK_BYTES)))
+            for offset in range(0, max(1, path.stat().st_size), _CHUNK_BYTES):  # an empty file is written too
+                ray.get(file_server.write.remote(target, offset, file.read(_CHUNK_BYTES)))
     ray.get(file_server.rename.remote(partial, destination))
 
 
