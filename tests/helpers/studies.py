@@ -14,6 +14,7 @@ import nbformat
 import psutil
 
 ROOT = Path(__file__).parents[2]
+FIRST_RELEASE = ROOT / "tests" / "first_release"
 SMALL = {
     "workloads": [{"name": "latency", "input_tokens": 16, "output_tokens": 8, "concurrency": 1}],
     "rounds": 2,
