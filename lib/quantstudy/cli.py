@@ -1,4 +1,4 @@
-"""The command: a thin door to the notebooks. Each subcommand imports only what it needs, so that `plan` is quick."""
+"""The `quantstudy` command. Each subcommand imports only what it needs, so that `plan` is quick."""
 
 import contextlib
 import io
@@ -10,17 +10,19 @@ from typing import Any
 import click
 
 from quantstudy import installing
-from quantstudy.errors import BadInputError, ExplainedError, OverBudgetError
-from quantstudy.files import write_atomically
+from quantstudy.errors import BadInputError, ExplainedError
+from quantstudy.files import user_path, write_atomically
 
 
 class _Commands(click.Group):
+    """Ends any subcommand's explained error with its message and exit status."""
+
     def invoke(self, context: click.Context) -> Any:
         try:
             return super().invoke(context)
         except ExplainedError as error:
             click.echo(error, err=True)
-            context.exit(2 if isinstance(error, BadInputError) else 3 if isinstance(error, OverBudgetError) else 1)
+            context.exit(error.exit_status)
         except KeyboardInterrupt:
             click.echo("Interrupted. What had finished is kept, and the same command carries on.", err=True)
             context.exit(130)
@@ -69,7 +71,8 @@ def plan(file: str, as_json: bool, assume_gpu: str | None, download: bool) -> No
     from quantstudy.planning.planner import make_plan
 
     parameters = read_study(find_study_file(file))
-    planned = make_plan(parameters, detect_machine(assume_gpu) if assume_gpu else machine_for(parameters))
+    machine = detect_machine(assume_gpu) if assume_gpu else machine_for(parameters)
+    planned = make_plan(parameters, machine)
     click.echo(plan_as_json(planned) if as_json else describe_plan(planned, commands=True))
     planned.require_something_to_run()
     if download:
@@ -81,9 +84,11 @@ def plan(file: str, as_json: bool, assume_gpu: str | None, download: bool) -> No
 
 
 @main.command()
-@click.argument("runs", nargs=-1, required=True)
-@click.option("--output", type=Path, help="Where a comparison goes; by default comparison.html, beside the first run.")
-def report(runs: tuple[str, ...], output: Path | None) -> None:
+@click.argument("runs", type=user_path, nargs=-1, required=True)
+@click.option(
+    "--output", type=user_path, help="Where a comparison goes; by default comparison.html, beside the first run."
+)
+def report(runs: tuple[Path, ...], output: Path | None) -> None:
     """Render a run's report again, or compare several."""
     from quantstudy.runs.folder import Run
 
@@ -110,11 +115,11 @@ def report(runs: tuple[str, ...], output: Path | None) -> None:
 
 
 @main.command()
-@click.argument("run")
+@click.argument("run", type=user_path)
 @click.argument("scheme")
-@click.argument("folder", type=Path)
+@click.argument("folder", type=user_path)
 @click.option("--mode", type=click.Choice(["eager", "graphs", "compiled"]), help="By default, the verdict's.")
-def export(run: str, scheme: str, folder: Path, mode: str | None) -> None:
+def export(run: Path, scheme: str, folder: Path, mode: str | None) -> None:
     """Write a scheme's checkpoint or config, ready to deploy."""
     from quantstudy.analysis.frames import Results
     from quantstudy.report.export import export_scheme
@@ -123,10 +128,10 @@ def export(run: str, scheme: str, folder: Path, mode: str | None) -> None:
 
 
 @main.command()
-@click.argument("run")
+@click.argument("run", type=user_path)
 @click.option("--name", help="Of the published folder; by default, the run's.")
-@click.option("--to", "reports", type=Path, default="reports", show_default=True)
-def publish(run: str, name: str | None, reports: Path) -> None:
+@click.option("--to", "reports", type=user_path, default="reports", show_default=True)
+def publish(run: Path, name: str | None, reports: Path) -> None:
     """Copy a report and its data to reports/, and write their index."""
     from quantstudy.analysis.frames import Results
     from quantstudy.report.publish import publish_run
@@ -149,7 +154,8 @@ def cache(action: str, names: tuple[str, ...]) -> None:
     for entry in entries:
         click.echo(f"{format_bytes(entry.size):>9}  {entry.name}")
     total = format_bytes(sum(entry.size for entry in entries))
-    click.echo(f"{total:>9}  {'cleared from' if action == 'clear' else 'in'} {cache_folder()}")
+    where = "cleared from" if action == "clear" else "in"
+    click.echo(f"{total:>9}  {where} {cache_folder()}")
 
 
 @main.command()
@@ -167,7 +173,7 @@ def setup() -> None:
 
 
 @main.command()
-@click.argument("folder", type=Path, default=".")
+@click.argument("folder", type=user_path, default=".")
 @click.option("--study", "name", default="quick", show_default=True, help="The ready study to start from.")
 def init(folder: Path, name: str) -> None:
     """Copy the notebooks, a study and the manual into a folder, to edit."""

@@ -5,24 +5,34 @@ from collections.abc import Iterable
 
 
 class ExplainedError(Exception):
+    """An error whose message gives the cause and the remedy."""
+
+    exit_status = 1
+
     def _render_traceback_(self) -> list[str]:
-        """IPython shows this in place of the traceback."""
+        """The lines that IPython shows in place of the traceback."""
         return [str(self)]
 
 
 class BadInputError(ExplainedError):
-    """The study cannot start as written. The command exits 2."""
+    """The study cannot start as written."""
+
+    exit_status = 2
 
 
 class VariantsFailedError(ExplainedError):
-    """The study finished and wrote its report, but a variant failed. The command exits 1."""
+    """The study finished and wrote its report, but a variant failed."""
 
 
 class OverBudgetError(ExplainedError):
-    """A scheme is not within an accuracy budget that has `fail_on`. The command exits 3."""
+    """A scheme is not within an accuracy budget that has `fail_on`."""
+
+    exit_status = 3
 
 
 class DiskFullError(ExplainedError):
+    """A write failed for lack of space."""
+
     def __init__(self, folder: object) -> None:
         super().__init__(
             f"The disk that holds {folder} is full. Finished results are safe: free some space "

@@ -1,8 +1,8 @@
-"""Writing files whole, and naming them safely."""
+"""Reading users' files, writing files whole, and naming them safely."""
 
-import codecs
 import errno
 import hashlib
+import io
 import json
 import os
 import re
@@ -15,7 +15,7 @@ _HASHED_BYTES = 10**7
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
-    """A reader sees the old file or the new one, never part of either."""
+    """Writes a file so that a reader sees the old file or the new one, never part of either."""
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -33,7 +33,7 @@ def write_atomically(path: Path, content: str | bytes) -> None:
 
 
 def files_under(path: Path) -> dict[str, Path]:
-    """A file, or all in a folder but hidden ones and runs, by their names from its parent."""
+    """Lists a file, or a folder's files without hidden ones and runs, by their names from its parent."""
     found = [path] if path.is_file() else []
     for folder, folders, files in os.walk(path, followlinks=True):
         folders[:] = [
@@ -46,18 +46,20 @@ def files_under(path: Path) -> dict[str, Path]:
 
 
 def fingerprint(path: Path) -> str:
-    """Changes when a file does. Large files are known by their size and date."""
-    marks = {}
+    """A hash that changes when a file under the path does. Large files are known by their size and date."""
+    marks: dict[str, object] = {}
     for name, file in files_under(path).items():
         stat = file.stat()
-        is_small = stat.st_size <= _HASHED_BYTES
-        marks[name.partition("/")[2]] = (
-            hashlib.sha256(file.read_bytes()).hexdigest() if is_small else (stat.st_size, stat.st_mtime_ns)
-        )
+        inner_name = name.partition("/")[2]
+        if stat.st_size <= _HASHED_BYTES:
+            marks[inner_name] = hashlib.sha256(file.read_bytes()).hexdigest()
+        else:
+            marks[inner_name] = (stat.st_size, stat.st_mtime_ns)
     return digest(marks)
 
 
 def digest(value: Any) -> str:
+    """A short hash of a value's JSON."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
@@ -67,14 +69,24 @@ def file_name(name: str) -> str:
     return safe if safe == name else f"{safe}-{digest(name)[:6]}".lstrip("-")
 
 
+def user_path(path: str | Path) -> Path:
+    """A path as a user typed it, with `~` expanded."""
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        first = Path(path).parts[0]
+        raise BadInputError(
+            f"`{first}` is no user's home folder. Write `~/` for your own, or `./{first}` if that is its name."
+        ) from None
+
+
 def read_text(path: Path) -> str:
-    """A user's text file, with or without a byte-order mark, with any line ending."""
+    """A user's text file in UTF-8, UTF-16 or UTF-32, with any line ending."""
     try:
         raw = path.read_bytes()
-        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        return io.TextIOWrapper(io.BytesIO(raw), encoding=json.detect_encoding(raw)).read()
     except OSError as error:
         raise BadInputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise BadInputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")

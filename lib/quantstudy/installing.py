@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from quantstudy.errors import BadInputError
-from quantstudy.files import digest, write_atomically
+from quantstudy.files import digest, read_text, write_atomically
 from quantstudy.paths import COPY_MARK, IS_CHECKOUT, MANUAL, NOTEBOOKS, READY_STUDIES, ROOT, SCHEMA
 
 _INSIDE = "QUANTSTUDY_PACKAGE"
@@ -23,7 +23,7 @@ def _environments() -> Path:
 
 
 def run_in_pinned_environment(arguments: list[str]) -> NoReturn:
-    """Through the same script as in a checkout. It links this very package into what it builds."""
+    """Replaces this process with the `run` script, which builds that environment and links this package into it."""
     environment = {name: value for name, value in os.environ.items() if name != "QUANTSTUDY_PYTHON"}
     if not IS_CHECKOUT:
         about = next(path for path in metadata.files("quantstudy") or [] if path.name == "METADATA")
@@ -35,20 +35,19 @@ def run_in_pinned_environment(arguments: list[str]) -> NoReturn:
 
 
 def move_to_vllm() -> None:
-    """If there is no vLLM here and `setup` has built one, the command starts again there."""
+    """Starts the command again in the pinned environment, if `setup` has built one and there is no vLLM here."""
     if _INSIDE not in os.environ and not find_spec("vllm") and any(_environments().glob("*.stamp")):
         run_in_pinned_environment(sys.argv[1:])
 
 
 def _page_for_copy(page: Path) -> bytes:
-    """The schema lies beside the study, and the published reports do not come along."""
+    """A page of the manual with its links mended: a copy has the schema beside the study, and no published reports."""
     text = page.read_text(encoding="utf-8").replace(f"(../params/{SCHEMA.name})", f"(../{SCHEMA.name})")
     return re.sub(r"\[([^]]+)\]\(\.\./reports/[^)]*\)", r"\1", text).encode()
 
 
 def init(folder: Path, study: Path) -> list[Path]:
-    from quantstudy.files import read_text
-
+    """Copies the notebooks, the manual and a study into a folder, and returns the paths to show."""
     if not study.is_file():
         names = ", ".join(sorted(path.stem for path in READY_STUDIES.glob("*.yaml")))
         raise BadInputError(f"There is no study {study}. Choose from: {names}.")

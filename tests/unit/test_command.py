@@ -1,4 +1,4 @@
-"""Bad input through the real doors: the command, papermill and the run script."""
+"""Bad input through the command, papermill and the run script."""
 
 import os
 import shutil
@@ -7,8 +7,10 @@ import subprocess
 import nbformat
 import papermill
 import pytest
+from click.testing import CliRunner
 from helpers import configs, studies
 from helpers.studies import ROOT
+from quantstudy.cli import main
 from quantstudy.runs.folder import claim, release
 
 
@@ -29,6 +31,18 @@ def test_bad_input_exits_2_before_any_work(tmp_path, parameters, message):
     finished = studies.quantstudy("study", file, env=os.environ | {"HF_HUB_OFFLINE": "1"})
     assert (finished.returncode, message in finished.stderr, "Traceback" in finished.stderr) == (2, True, False)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["plan PATH", "report PATH", "report a --output PATH", "export a awq PATH", "publish a --to PATH", "init PATH"],
+)
+def test_an_argument_in_nobodys_home_is_refused(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("quantstudy.installing.move_to_vllm", lambda: None)
+    result = CliRunner().invoke(main, command.replace("PATH", "~nobodyhere/a"))
+    assert result.exit_code == 2
+    assert "`~nobodyhere` is no user's home" in result.stderr
 
 
 def test_a_second_study_on_the_same_run_is_refused(tmp_path):

@@ -4,10 +4,12 @@ import json
 import jsonschema
 import nbformat
 import pytest
+import yaml
 from helpers.studies import ROOT
 from quantstudy.config.loader import check_study, read_study, read_values
 from quantstudy.config.schema import study_schema
 from quantstudy.config.study import Study
+from quantstudy.config.yaml_reader import read_yaml
 from quantstudy.errors import BadInputError
 from quantstudy.notebooks.parameters import is_on
 from quantstudy.paths import READY_STUDIES, SCHEMA
@@ -52,6 +54,19 @@ def test_a_file_as_typed_is_the_clean_study(tmp_path, typed):
         ("model: m\nschemes: [awq\n", "not valid YAML"),
         ("", "holds no parameters"),
         (b"model: caf\xe9", "not UTF-8"),
+        ("model: m\naccuracy_budget: 1%", r"line 2: .*accuracy to keep.*Did you mean 99\?$"),
+        ("model: m\naccuracy_budget: 2", r"Did you mean 98\?"),
+        ("model: m\naccuracy_budget: {recovery: 101%}", "at most 100%"),
+        ("model: m\naccuracy_budget: {recovery: 9900%}", "at most 100%"),
+        ('model: m\nenv: {"A B;touch x;C": 1}', "line 2: .*cannot name a variable"),
+        ("model: m\nschemes:\n-\n- {scheme: awq, env: {1A: 1}}", "line 4: .*cannot name a variable"),
+        ("model: \u201cm\u201d", "line 1: `model`: its curly quotes"),
+        ("model: m\ntasks: [\u2018a.csv\u2019]", "line 2: .*curly quotes"),
+        ("model: m\u200b", "zero-width space"),
+        ("model:\u00a0m", "Line 1 has a no-break space"),
+        ("model: m\nlimit:\u00a05\nseed: 1", "Line 2 has a no-break space"),
+        ("model: m\ntasks:\n- name: a\n\u00a0\u00a0limit: 5", "line 4: .*no-break space"),
+        ("model: m\nlimit: !!bool x", "not valid YAML"),
         ("a: &a [*a]", "nests deeper"),
         ("a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(9)), "expands to more"),
     ],
@@ -75,6 +90,61 @@ def test_a_secret_is_refused_and_not_repeated(tmp_path, where):
     with pytest.raises(BadInputError, match="export it in your shell") as refusal:
         read(tmp_path, f"model: m\n{where}")
     assert "s3cret" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("revision: 1.10", {"revision": "1.10"}),
+        ("revision: 0123456", {"revision": "0123456"}),
+        ("revision: 1234e56", {"revision": "1234e56"}),
+        ("schemes: [{checkpoint: c, revision: 1.10}]", {"schemes": [{"checkpoint": "c", "revision": "1.10"}]}),
+        ("name: 2026-12-25", {"name": "2026-12-25"}),
+        ("name: 1.10", {"name": "1.10"}),
+        ("modes:\n- eager\n-\n", {"modes": ["eager"]}),
+        ('env: {A: "true", B: true, C: off, D: 010}', {"env": {"A": "true", "B": "1", "C": "0", "D": "010"}}),
+        ('tasks: ["Bob\u2019s quiz.csv"]', {"tasks": [{"name": "Bob\u2019s quiz", "file": "Bob\u2019s quiz.csv"}]}),
+        ("limit: 1e3\nengine_args: {a: 0.90, b: [1, x]}", {"limit": 1000, "engine_args": {"a": 0.9, "b": [1, "x"]}}),
+        ("accuracy_budget: 0.99", {"accuracy_budget": {"recovery": 99.0}}),
+        ("accuracy_budget: 100%", {"accuracy_budget": {"recovery": 100.0}}),
+    ],
+)
+def test_a_value_means_what_was_typed(tmp_path, typed, meant):
+    values = read(tmp_path, f"model: m\n{typed}").model_dump(exclude_unset=True, exclude={"model"})
+    assert values == meant
+    assert yaml.safe_load(yaml.safe_dump(values)) == meant  # which takes Python's own types only
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        *(f"{key}: PATH" for key in ("model", "data_dir", "task_dir", "output_dir", "calibration")),
+        *(f"schemes: [{{{key}: PATH}}]" for key in ("checkpoint", "recipe", "torchao_config", "calibration")),
+        "tasks: [PATH]",
+        "workloads: [{name: a, prompts: PATH}]",
+    ],
+)
+def test_a_path_in_nobodys_home_is_refused(tmp_path, typed):
+    model = "" if typed.startswith("model") else "model: m"
+    with pytest.raises(BadInputError, match=r"line 1: .*`~nobodyhere` is no user's home"):
+        read(tmp_path, typed.replace("PATH", "~nobodyhere/a.txt") + f"\n{model}")
+
+
+@pytest.mark.parametrize("recovery", [0.5, 1.0, 1.01, 2.0])
+def test_a_stored_study_loads_unchanged_where_a_users_would_be_refused(recovery):
+    stored = check_study({"model": "m"}).model_dump(mode="json")
+    stored["accuracy_budget"]["recovery"] = recovery
+    stored |= {"env": {"A B": "true"}, "output_dir": "~nobodyhere/runs", "name": "\u201ca\u201d"}
+    assert Study.model_validate(stored).model_dump(mode="json") == stored
+
+
+def test_a_recipe_keeps_a_date_as_text_and_names_the_line_of_a_fault(tmp_path):
+    path = tmp_path / "recipe.yaml"
+    path.write_text("made: 2026-13-45\nsizes: [128, 0.10]")
+    assert yaml.safe_dump(read_yaml(path)) == yaml.safe_dump({"made": "2026-13-45", "sizes": [128, 0.1]})
+    path.write_text("a: 1\na: 2")
+    with pytest.raises(BadInputError, match=r"recipe\.yaml, line 2"):
+        read_yaml(path)
 
 
 def test_what_only_looks_like_a_secret_is_kept():

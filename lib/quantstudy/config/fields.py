@@ -2,15 +2,24 @@
 
 import json
 import re
-from typing import Annotated, Any
+from types import NoneType
+from typing import Annotated, Any, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 from pydantic_core import PydanticCustomError
-from ruamel.yaml import YAML, YAMLError
 
-from quantstudy.errors import suggest
+from quantstudy.config.yaml_reader import Spelt, Unquoted, parse_yaml, plain
+from quantstudy.errors import BadInputError, suggest
+from quantstudy.files import user_path
+
+# The validation context for what a user wrote. A stored study is loaded without it, so no new refusal can lock it out.
+USER_INPUT = "user input"
 
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_MODEL_PATHS = ("model", "checkpoint", "recipe", "torchao_config")
+_DATA_PATHS = ("source", "file", "prompts", "data_dir", "task_dir", "output_dir")
+_CURLY_QUOTED = re.compile(r"[\u2018\u201c\u201e].*[\u2018\u2019\u201c\u201d]")
+_VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _SECRET_NAME = re.compile(r"(^|_)(token|key|secret|password|credentials?)$", re.IGNORECASE)
 # A password in a URL, or a nested key. Those may also name a tokenizer's tokens, so fewer endings count.
 _SECRET_INSIDE = re.compile(
@@ -20,11 +29,12 @@ _SECRET_INSIDE = re.compile(
 
 
 def normal_key(key: object) -> str:
+    """A key as the fields spell it: `--Trust-Remote-Code` is `trust_remote_code`."""
     return str(key).strip().lstrip("-").lower().replace("-", "_")
 
 
 def _parse(value: Any) -> Any:
-    """papermill's -p hands over `[1, 2]` and `null` as strings."""
+    """Reads a list, a mapping or a null out of text, which is how papermill's -p hands them over."""
     if not isinstance(value, str):
         return value
     text = value.strip()
@@ -33,8 +43,8 @@ def _parse(value: Any) -> Any:
     if not text.startswith(("[", "{")):
         return text
     try:
-        return YAML(typ="safe", pure=True).load(text)
-    except YAMLError:
+        return parse_yaml(text, "the value").value
+    except BadInputError:
         raise ValueError(f"`{text}` starts like a list or a mapping but is not one; check its brackets") from None
 
 
@@ -42,7 +52,13 @@ def _as_list(value: Any) -> Any:
     value = _off_as_none(value)
     if isinstance(value, str):
         return [part.strip() for part in value.split(",") if part.strip()]
-    return [] if value is None else value if isinstance(value, list | tuple) else [value]
+    if value is None:
+        return []
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _as_list_or_none(value: Any) -> Any:
+    return None if _parse(value) is None else _as_list(value)
 
 
 def _as_word(value: Any) -> Any:
@@ -57,21 +73,25 @@ def _not_boolean(value: Any) -> Any:
 
 def _off_as_none(value: Any) -> Any:
     value = _parse(value)
-    return None if value is False or (isinstance(value, str) and _WORDS.get(value.lower()) is False) else value
+    is_off = value is False or (isinstance(value, str) and _WORDS.get(value.lower()) is False)
+    return None if is_off else value
 
 
 def _as_numbers(value: Any) -> Any:
     if isinstance(value, str) and re.fullmatch(r"\d{1,3}(,\d{3})+", value.strip()):
         raise ValueError(f"`{value}` could be one number or several; write {value.replace(',', '')} or [{value}]")
-    return None if _parse(value) is None else _as_list(value)
+    return _as_list_or_none(value)
 
 
-def _as_share(value: Any) -> Any:
-    """`3%` is 0.03."""
+def _as_share(value: Any, info: ValidationInfo) -> Any:
+    """Reads a percentage as a share: `3%` is 0.03."""
     value = _not_boolean(_off_as_none(value))
-    if isinstance(value, str) and (percent := re.fullmatch(r"(\d+\.?\d*) ?%", value)):
-        return float(percent[1]) / 100
-    return value
+    percent = re.fullmatch(r"(\d+\.?\d*) ?%", value) if isinstance(value, str) else None
+    if not percent:
+        return value
+    if float(percent[1]) > 100 and info.context == USER_INPUT:
+        raise ValueError(f"`{value}` is more than the whole; write at most 100%")
+    return float(percent[1]) / 100
 
 
 def _as_mapping(value: Any) -> dict[str, Any]:
@@ -87,26 +107,78 @@ def _as_mapping(value: Any) -> dict[str, Any]:
 
 
 def _as_engine_args(value: Any) -> dict[str, Any]:
-    def as_meant(text: str) -> Any:
-        is_number = re.fullmatch(r"-?(0|[1-9]\d{0,17})(\.\d*[1-9])?", text)  # written so, it is passed on unchanged
-        return json.loads(text) if is_number else _WORDS.get(text.lower(), text)
-
-    return {
-        normal_key(key): as_meant(item) if isinstance(item, str) else item for key, item in _as_mapping(value).items()
-    }
+    return {normal_key(key): _as_engine_value(item) for key, item in _as_mapping(value).items()}
 
 
-def _as_environment(value: Any) -> dict[str, str]:
-    def as_text(item: Any) -> str:
-        item = _WORDS.get(item.lower(), item) if isinstance(item, str) else item
-        return "" if item is None else str(int(item) if isinstance(item, bool) else item)
+def _as_engine_value(value: Any) -> Any:
+    """Reads a switch out of text, and a number if it would be written the same way again."""
+    if not isinstance(value, str):
+        return value
+    if re.fullmatch(r"-?(0|[1-9]\d{0,17})(\.\d*[1-9])?", value):
+        return json.loads(value)
+    return _WORDS.get(value.lower(), value)
 
-    return {str(key): as_text(item) for key, item in _as_mapping(value).items()}
+
+def _as_environment(value: Any, info: ValidationInfo) -> dict[str, str]:
+    variables = {str(name): _as_variable_value(item) for name, item in _as_mapping(value).items()}
+    for name in variables:
+        if info.context == USER_INPUT and not _VARIABLE_NAME.fullmatch(name.strip()):
+            raise ValueError(f"`{name}` cannot name a variable; use letters, digits and `_`, with no digit first")
+    return variables
+
+
+def _as_variable_value(value: Any) -> str:
+    """A switch becomes 1 or 0, and anything else stays as it was typed."""
+    if isinstance(value, Unquoted):
+        value = _WORDS.get(value.lower(), value)
+    if isinstance(value, bool):
+        return str(int(value))
+    return "" if value is None else str(_as_typed(value))
+
+
+def _as_typed(value: Any) -> Any:
+    """Turns numbers back into the text that they were read from."""
+    if isinstance(value, list):
+        return [_as_typed(item) for item in value]
+    return value.text if isinstance(value, Spelt) else value
+
+
+def _holds_text(annotation: Any) -> bool:
+    """Whether a field's type is text, or a list of texts."""
+    origin = get_origin(annotation)
+    parts = get_args(annotation)
+    if origin is Annotated:
+        return _holds_text(parts[0])
+    if origin in (None, dict):
+        return annotation in (str, NoneType)
+    return all(_holds_text(part) for part in parts)
+
+
+def _check_pasted_text(value: Any) -> None:
+    """Refuses what a word processor puts around a value, which would become part of it."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
+            _check_pasted_text(item)
+    elif isinstance(value, str) and _CURLY_QUOTED.fullmatch(value):
+        raise ValueError("its curly quotes would be part of the value; retype them as plain ones")
+    elif isinstance(value, str) and "\u200b" in value:
+        raise ValueError("holds a zero-width space, which does not show; retype it")
+
+
+def _check_path(path: str) -> None:
+    if "\0" in path:
+        raise ValueError("a path cannot hold a null character; in YAML, write `\\` only inside single quotes")
+    try:
+        user_path(path)
+    except BadInputError as error:
+        raise ValueError(str(error)) from None
 
 
 Parsed = BeforeValidator(_parse)
 Listed = BeforeValidator(_as_list)
-ListedOrNone = BeforeValidator(lambda value: None if _parse(value) is None else _as_list(value))
+ListedOrNone = BeforeValidator(_as_list_or_none)
 OrOff = BeforeValidator(_off_as_none)
 Numbers = BeforeValidator(_as_numbers)
 Share = BeforeValidator(_as_share)
@@ -143,16 +215,27 @@ class Section(BaseModel):
     def _check_keys(cls, given: Any) -> Any:
         given = _parse(given)
         if isinstance(given, str | int | float) and not isinstance(given, bool):
-            given = cls.from_text(str(given))
+            given = cls.from_text(str(_as_typed(given)))
         if not isinstance(given, dict):
             return given
         values: dict[str, Any] = {}
         for key, value in given.items():
             name = normal_key(key)
-            if name not in cls.model_fields or name in values:
-                problem = "duplicate" if name in values else "unknown"
-                advice = "Keep one of the two." if name in values else suggest(name, cls.model_fields)
-                context = {"problem": problem, "key": key, "advice": advice}
-                raise PydanticCustomError("key", "{problem} key `{key}`. {advice}", context)
-            values[name] = value
+            if name in values:
+                raise PydanticCustomError("key", "duplicate key `{key}`. Keep one of the two.", {"key": key})
+            if name not in cls.model_fields:
+                context = {"key": key, "advice": suggest(name, cls.model_fields)}
+                raise PydanticCustomError("key", "unknown key `{key}`. {advice}", context)
+            is_text = isinstance(value, Spelt | list) and _holds_text(cls.model_fields[name].annotation)
+            values[name] = _as_typed(value) if is_text else value
         return cls.complete(values)
+
+    @field_validator("*")
+    @classmethod
+    def _check_value(cls, value: Any, info: ValidationInfo) -> Any:
+        if info.context != USER_INPUT:
+            return plain(value)
+        _check_pasted_text(value)
+        if isinstance(value, str) and info.field_name in _MODEL_PATHS + _DATA_PATHS:
+            _check_path(value)
+        return plain(value)

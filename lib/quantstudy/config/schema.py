@@ -10,6 +10,7 @@ _CAN_BE_OFF = ("precision", "slo", "limit", "accuracy_budget", "tasks", "workloa
 
 
 def study_schema() -> str:
+    """The schema as JSON text."""
     schema = _loosen(Study.model_json_schema())
     for section in [schema, *schema["$defs"].values()]:
         section["additionalProperties"] = False
@@ -24,7 +25,7 @@ def study_schema() -> str:
 
 
 def _loosen(node: Any) -> Any:
-    """One item stands for a list of it, and a variable's value can be a number."""
+    """Widens a schema to the short forms: one item for a list of it, and a number as a variable's value."""
     if isinstance(node, list):
         return [_loosen(item) for item in node]
     if not isinstance(node, dict):

@@ -30,6 +30,7 @@ from quantstudy.config.fields import (
 )
 from quantstudy.config.tasks import BUILTIN, Budget, Task
 from quantstudy.config.workloads import MAX_WORKLOADS, Slo, Workload, WorkloadEntry
+from quantstudy.config.yaml_reader import KeyPath
 
 BASELINE = "baseline"
 CONTROL = "control"
@@ -131,7 +132,7 @@ class Study(Section):
     seed: Annotated[int, Field(ge=0, lt=2**32), Numeric] = 0
     output_dir: Annotated[str, Field(min_length=1)] = "runs"
 
-    _places: dict[tuple[str | int, ...], str] = PrivateAttr(default_factory=dict)
+    _places: dict[KeyPath, str] = PrivateAttr(default_factory=dict)
 
     @field_validator("name")
     @classmethod
@@ -178,10 +179,20 @@ class Study(Section):
         return place_in(self._places, path)
 
 
-def place_in(places: dict[tuple[str | int, ...], str], path: tuple[str | int, ...]) -> str:
-    path = tuple(part if isinstance(part, int) else normal_key(part) for part in path)
-    return next((f"{places[path[:end]]}: " for end in range(len(path), -1, -1) if path[:end] in places), "")
+def normal_path(path: KeyPath) -> KeyPath:
+    """The path with each key in the spelling that the fields have."""
+    return tuple(part if isinstance(part, int) else normal_key(part) for part in path)
+
+
+def place_in(places: dict[KeyPath, str], path: KeyPath) -> str:
+    """`file, line N: ` for a value, or for the nearest one around it that has a place."""
+    path = normal_path(path)
+    for end in range(len(path), -1, -1):
+        if path[:end] in places:
+            return f"{places[path[:end]]}: "
+    return ""
 
 
 def repeated(items: Iterable[object]) -> list[object]:
+    """The items that occur more than once."""
     return [item for item, count in Counter(items).items() if count > 1]

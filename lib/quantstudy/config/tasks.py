@@ -1,12 +1,12 @@
 """What is scored: the entries of `tasks`, and the accuracy that a scheme may lose."""
 
-import contextlib
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ModelWrapValidatorHandler, ValidationInfo, field_validator, model_validator
 
 from quantstudy.config.fields import (
+    USER_INPUT,
     Name,
     Numeric,
     OptionalCount,
@@ -22,6 +22,8 @@ from quantstudy.config.fields import (
 BUILTIN = "builtin"
 TEXT_SUFFIXES = (".txt", ".md")
 TABLE_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv")
+
+_LOOKS_LIKE_A_LOSS = 25  # percent: nobody asks to keep less of the accuracy than this
 
 
 class Task(Section):
@@ -40,7 +42,9 @@ class Task(Section):
 
     @classmethod
     def complete(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return {"name": Path(str(values["file"])).stem} | values if values.get("file") else values
+        if not values.get("file"):
+            return values
+        return {"name": Path(str(values["file"])).stem} | values
 
     @field_validator("name")
     @classmethod
@@ -75,15 +79,33 @@ class Budget(Section):
 
     @field_validator("recovery")
     @classmethod
-    def _in_percent(cls, recovery: float | None) -> float | None:
-        return round(100 * recovery, 6) if recovery and recovery <= 1 else recovery
+    def _in_percent(cls, recovery: float | None, info: ValidationInfo) -> float | None:
+        """Reads a share as a percentage, and refuses one that was surely meant as the loss."""
+        if recovery is None:
+            return None
+        percent = round(100 * recovery, 6) if recovery <= 1 else recovery
+        if percent < _LOOKS_LIKE_A_LOSS and info.context == USER_INPUT:
+            raise ValueError(
+                f"this is the accuracy to keep, so {percent:g}% would let a scheme lose nearly all of it. "
+                f"Did you mean {100 - percent:g}?"
+            )
+        return percent
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keeps_stored_percent(cls, given: Any, handler: ModelWrapValidatorHandler[Self], info: ValidationInfo) -> Self:
+        """Leaves the recovery of a stored budget as it is: it is in percent already, even at 1 or less."""
+        budget = handler(given)
+        is_dump = isinstance(given, dict) and given.keys() == cls.model_fields.keys()
+        if info.context != USER_INPUT and is_dump and isinstance(given["recovery"], float):
+            return budget.model_copy(update={"recovery": given["recovery"]})
+        return budget
 
     @field_validator("fail_on", mode="before")
     @classmethod
     def _in_any_case(cls, word: Any) -> Any:
-        with contextlib.suppress(KeyError):
-            return dict.fromkeys(["false", "off", "no", "none"], "never")[normal_key(word)]
-        return normal_key(word)
+        word = normal_key(word)
+        return "never" if word in ("false", "off", "no", "none") else word
 
     @model_validator(mode="after")
     def _sets_a_limit(self) -> Self:
@@ -92,8 +114,9 @@ class Budget(Section):
         return self
 
     def describe(self) -> str:
-        limits = [
-            self.recovery and f"recovery of at least {self.recovery:g}%",
-            self.kl and f"a mean KL of at most {self.kl:g}",
-        ]
-        return " and ".join(str(limit) for limit in limits if limit)
+        limits = []
+        if self.recovery:
+            limits.append(f"recovery of at least {self.recovery:g}%")
+        if self.kl:
+            limits.append(f"a mean KL of at most {self.kl:g}")
+        return " and ".join(limits)

@@ -76,7 +76,7 @@ class Workload(BaseModel):
 
     @property
     def shape(self) -> tuple[int, int, str | None]:
-        """Workloads of one shape differ in load alone."""
+        """The lengths and the prompts. Workloads of one shape differ in load alone."""
         return self.input_tokens, self.output_tokens, self.prompts
 
     def describe(self) -> str:
@@ -102,16 +102,18 @@ class WorkloadEntry(Section):
     def _can_be_sent(self) -> Self:
         if math.prod(len(getattr(self, key) or [0]) for key in _SWEPT) > MAX_WORKLOADS:
             raise ValueError(f"its lists make more than {MAX_WORKLOADS} workloads, the limit; shorten them")
-        for each in self.sweep():
-            if each.requests < each.concurrency and not each.rate:
+        for workload in self.sweep():
+            if workload.requests < workload.concurrency and not workload.rate:
                 raise ValueError(
-                    f"{each.requests} requests cannot fill a concurrency of {each.concurrency}; ask for more"
+                    f"{workload.requests} requests cannot fill a concurrency of {workload.concurrency}; ask for more"
                 )
-            if each.requests > MAX_REQUESTS:
+            if workload.requests > MAX_REQUESTS:
                 raise ValueError(f"a block holds at most {MAX_REQUESTS:,} requests; lower `requests`")
         return self
 
     def sweep(self, slo: Slo | None = None) -> list[Workload]:
+        """One workload for each combination of the listed values. `slo` is the study's."""
+        usual_tokens = _OWN_PROMPT_TOKENS if self.prompts else _RANDOM_PROMPT_TOKENS
         lists = {key: getattr(self, key) or [None] for key in _SWEPT}
         workloads = []
         for values in itertools.product(*lists.values()):
@@ -127,7 +129,7 @@ class WorkloadEntry(Section):
                 Workload(
                     name="-".join([self.name, *marks]),
                     entry=self.name,
-                    input_tokens=input_tokens or (_OWN_PROMPT_TOKENS if self.prompts else _RANDOM_PROMPT_TOKENS),
+                    input_tokens=input_tokens or usual_tokens,
                     output_tokens=output_tokens,
                     concurrency=concurrency,
                     rate=rate,
@@ -140,7 +142,10 @@ class WorkloadEntry(Section):
 
 
 def searched_workloads(workloads: list[Workload]) -> list[Workload]:
-    """The highest rate does not depend on a workload's own load, so the first of each shape and SLO stands for all."""
+    """The workloads whose highest rate is searched for.
+
+    That rate does not depend on a workload's own load, so the first of each shape and SLO stands for all.
+    """
     firsts: dict[object, Workload] = {}
     for workload in workloads:
         if workload.slo and workload.slo.search:
@@ -149,6 +154,8 @@ def searched_workloads(workloads: list[Workload]) -> list[Workload]:
 
 
 def profiled_workloads(workloads: list[Workload]) -> list[Workload]:
-    """The lightest and the heaviest."""
+    """The workloads that are profiled: the lightest and the heaviest."""
     ordered = sorted(workloads, key=lambda workload: (workload.concurrency, workload.total_tokens))
-    return ordered[:1] + ordered[1:][-1:]
+    if len(ordered) < 2:
+        return ordered
+    return [ordered[0], ordered[-1]]
