@@ -25,6 +25,10 @@ def test_questions_are_read_as_people_save_them(tmp_path, name, content):
     assert read(tmp_path, name, content) == CLEAN
 
 
+def test_a_very_long_cell_is_read(tmp_path):
+    assert read(tmp_path, "a.tsv", f"question\tanswer\n{'x' * 150_000}\ty") == [("x" * 150_000, ["y"])]
+
+
 def test_columns_can_be_named(tmp_path):
     assert read(tmp_path, "a.csv", "Q 1,A\nx,y", question="q_1", answer="a") == [("x", ["y"])]
 

@@ -12,7 +12,7 @@ from quantstudy.config.tasks import BUILTIN
 from quantstudy.data.builtin_text import calibration_paragraphs
 from quantstudy.data.documents import Document, document_in, read_documents
 from quantstudy.errors import BadInputError
-from quantstudy.files import digest, write_atomically
+from quantstudy.files import digest, user_path, write_atomically
 
 _CHARACTERS_PER_TOKEN = 8  # twice what is usual, so that enough is fetched for any tokenizer
 
@@ -24,7 +24,7 @@ def is_on_hub(calibration: Calibration) -> bool:
 
 
 def calibration_revision(calibration: Calibration) -> str:
-    """Reads local text, which finds a bad file before any work."""
+    """What identifies the calibration text. Local text is read for it, which finds a bad file before any work."""
     return calibration.source if is_on_hub(calibration) else digest(_documents(calibration))
 
 
@@ -48,8 +48,9 @@ def calibration_samples(calibration: Calibration, tokenizer: Any, seed: int) -> 
 def _documents(calibration: Calibration) -> list[Document]:
     if calibration.source.lower() == BUILTIN:
         return list(calibration_paragraphs())
-    path = _fetch(calibration) if is_on_hub(calibration) else Path(calibration.source).expanduser()
-    return read_documents(path, None if is_on_hub(calibration) else calibration.column)
+    if is_on_hub(calibration):
+        return read_documents(_fetch(calibration))
+    return read_documents(user_path(calibration.source), calibration.column)
 
 
 def _fetch(calibration: Calibration) -> Path:
@@ -75,5 +76,6 @@ def _enough_rows(rows: Iterable[Any], calibration: Calibration) -> Iterator[str]
     for row in rows:
         line = json.dumps({"text": document_in(row, calibration.column, calibration.source)})
         yield line
-        if (missing := missing - len(line)) <= 0:
+        missing -= len(line)
+        if missing <= 0:
             return

@@ -16,14 +16,18 @@ Document = str | list[dict[str, str]]  # plain text or a conversation
 
 
 def read_documents(path: Path, column: str | None = None, by_line: bool = False) -> list[Document]:
-    """In a plain file, blank lines part the documents. With `by_line`, one that has none holds a document a line."""
+    """The documents in a file.
+
+    In a plain file, blank lines part them. With `by_line`, a file without blank lines holds a document a line.
+    """
     text = read_text(path)
     if path.suffix.lower() in (".jsonl", ".json"):
         documents = [document_in(row, column, place) for place, row in json_rows(text, path)]
     else:
-        documents = list(re.split(r"\n{2,}", re.sub(r"(?m)[^\S\n]+$", "", text).strip()))
+        trimmed = re.sub(r"(?m)[^\S\n]+$", "", text).strip()
+        documents = list(re.split(r"\n{2,}", trimmed))
         if by_line and len(documents) == 1:
-            documents = list(str(documents[0]).split("\n"))
+            documents = list(trimmed.split("\n"))
     if not any(documents):
         raise BadInputError(f"The file {path} holds no text. Add some, or name another.")
     return [document for document in documents if document]
@@ -41,8 +45,10 @@ def read_passages(path: Path) -> list[str]:
 
 
 def json_rows(text: str, path: Path) -> Iterator[tuple[str, Any]]:
-    """One value a line, values over several lines, or one array of them."""
-    decoder, position, line = json.JSONDecoder(), 0, 1
+    """Yields each row with its place. The text is one value a line, values over several lines, or one array."""
+    decoder = json.JSONDecoder()
+    position = 0
+    line = 1
     while found := re.compile(r"\S").search(text, position):
         line += text.count("\n", position, found.start())
         try:
@@ -57,6 +63,7 @@ def json_rows(text: str, path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def document_in(row: Any, column: str | None, place: str) -> Document:
+    """The text or conversation in a row, from `column` or else from the first of the usual keys."""
     if isinstance(row, str):
         return row
     fields = {str(key).strip().lower(): value for key, value in row.items()} if isinstance(row, dict) else {}

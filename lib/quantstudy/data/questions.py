@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import re
 import unicodedata
 from collections.abc import Iterator
@@ -24,7 +25,14 @@ class Question(NamedTuple):
     answers: list[str]  # any of which is right
 
 
+class Header(NamedTuple):
+    names: list[str]
+    delimiter: str
+    line: int
+
+
 def read_questions(path: Path, question: str | None = None, answer: str | None = None) -> list[Question]:
+    """The questions in a file. `question` and `answer` name its columns, if they are not the usual ones."""
     columns: list[tuple[str, ...]] = [
         (_column(question),) if question else _QUESTION,
         (_column(answer),) if answer else _ANSWER,
@@ -33,7 +41,8 @@ def read_questions(path: Path, question: str | None = None, answer: str | None =
     rows = _json_rows(text, path) if path.suffix.lower() in (".jsonl", ".json") else _csv_rows(text, path, columns)
     questions = []
     for place, fields in rows:
-        asked, answers = (_cells(fields, names, place) for names in columns)
+        asked = _cells(fields, columns[0], place)
+        answers = _cells(fields, columns[1], place)
         if len(asked) > 1:
             raise BadInputError(f"{place}: the question is a list. Write it as one text.")
         questions.append(Question(asked[0], answers))
@@ -72,29 +81,27 @@ def _json_rows(text: str, path: Path) -> Iterator[Row]:
         yield place, {_column(key): value for key, value in row.items()} if isinstance(row, dict) else {}
 
 
-def _csv_rows(text: str, path: Path, columns: list[tuple[str, ...]]) -> Iterator[Row]:
-    """The delimiter is the one that makes a header with both columns."""
+def _find_header(text: str, path: Path, columns: list[tuple[str, ...]]) -> Header:
+    """The first row that names both columns. The delimiter is the one that makes such a row."""
     for delimiter in ",;\t|":
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        header = next(
-            (
-                names
-                for _, row in zip(range(_TITLE_ROWS), reader, strict=False)
-                if (names := [_column(cell) for cell in row]) and all(set(names) & set(each) for each in columns)
-            ),
-            None,
-        )
-        if header:
-            break
-    else:
-        raise BadInputError(
-            f"{path} has no header with `{columns[0][0]}` and `{columns[1][0]}`. Add one, or name its columns with "
-            "the task's `question` and `answer`."
-        )
+        for row in itertools.islice(reader, _TITLE_ROWS):
+            names = [_column(cell) for cell in row]
+            if all(set(names) & set(accepted) for accepted in columns):
+                return Header(names, delimiter, reader.line_num)
+    raise BadInputError(
+        f"{path} has no header with `{columns[0][0]}` and `{columns[1][0]}`. Add one, or name its columns with "
+        "the task's `question` and `answer`."
+    )
+
+
+def _csv_rows(text: str, path: Path, columns: list[tuple[str, ...]]) -> Iterator[Row]:
+    """Yields the rows below the header, without empty ones and repeats of the header."""
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # by default, a cell ends at 131,072 characters
+    header, delimiter, above = _find_header(text, path, columns)
     if twice := [name for names in columns for name in names if header.count(name) > 1]:
-        raise BadInputError(f"{path}, line {reader.line_num}: two columns are called `{twice[0]}`. Rename one.")
+        raise BadInputError(f"{path}, line {above}: two columns are called `{twice[0]}`. Rename one.")
     width = max(index for index, name in enumerate(header) if name) + 1
-    above = reader.line_num
     # Strictly, or a quote that is never closed would swallow the rest of the file.
     lines = [line.rstrip(" \n") + "\n" for line in io.StringIO(text)]
     reader = csv.reader(["\n"] * above + lines[above:], delimiter=delimiter, skipinitialspace=True, strict=True)
@@ -103,8 +110,11 @@ def _csv_rows(text: str, path: Path, columns: list[tuple[str, ...]]) -> Iterator
             place = f"{path}, line {reader.line_num}"
             if any(cell.strip() for cell in row[width:]):
                 raise BadInputError(f"{place}: more cells than the header has. Quote text that holds `{delimiter}`.")
-            if any(cell.strip() for cell in row) and [_column(cell) for cell in row][:width] != header[:width]:
-                yield place, dict(zip(header, [*row, *[""] * width], strict=False))
+            is_empty = not any(cell.strip() for cell in row)
+            repeats_header = [_column(cell) for cell in row[:width]] == header[:width]
+            if not (is_empty or repeats_header):
+                padded = row + [""] * width
+                yield place, dict(zip(header, padded, strict=False))
     except csv.Error as error:
         raise BadInputError(
             f"{path}, line {reader.line_num}: this is not valid CSV ({error}). Check its quotes."
