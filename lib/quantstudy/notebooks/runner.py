@@ -6,22 +6,39 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from quantstudy.notebooks.parameters import FROM_RUNNER
 from quantstudy.paths import notebook_path
 from quantstudy.processes.child import Child, child_environment, read_job
 from quantstudy.runs.folder import Run
 
 
+def with_parameters(notebook: str, parameters: dict[str, Any]) -> Any:
+    """The notebook with these parameters in place of the ones that were saved in it.
+
+    The report's cell stays, since it holds no part of a study and may set things for a user's own cells.
+    """
+    from papermill.iorw import load_notebook_node
+    from papermill.parameterize import parameterize_notebook
+
+    loaded = load_notebook_node(str(notebook_path(notebook)))
+    for cell in loaded.cells:
+        if "parameters" in cell.metadata.tags and notebook != "report":
+            cell.source = "# The next cell has the parameters of this run, in place of those that were saved here."
+    return parameterize_notebook(loaded, parameters | {FROM_RUNNER: True})
+
+
 def execute(notebook: str, output: Path, parameters: dict[str, Any], **options: Any) -> None:
+    """Runs a notebook in a new kernel, and writes it to `output` with its results."""
     import papermill
     from traitlets.config import Config
 
     os.environ["JUPYTER_PREFER_ENV_PATH"] = "1"  # a `python3` kernel of the user's own would lack these packages
     output.parent.mkdir(parents=True, exist_ok=True)
-    # papermill fills parameters into the braces of a path.
-    paths = [str(path).replace("{", "{{").replace("}", "}}") for path in (notebook_path(notebook), output)]
+    prepared = with_parameters(notebook, parameters)
+    escaped = str(output).replace("{", "{{").replace("}", "}}")  # papermill fills parameters into a path's braces
     with tempfile.TemporaryDirectory(prefix="quantstudy-") as private:  # so that the kernel opens no port
         config = Config({"KernelManager": {"transport": "ipc", "ip": f"{private}/kernel"}})
-        papermill.execute_notebook(*paths, parameters, progress_bar=False, start_timeout=300, config=config, **options)
+        papermill.execute_notebook(prepared, escaped, progress_bar=False, start_timeout=300, config=config, **options)
 
 
 def start_stage(
@@ -31,6 +48,7 @@ def start_stage(
     parameters: dict[str, Any],
     environment: Mapping[str, str] | None = None,
 ) -> Child:
+    """Starts a notebook in a process of its own. Its output and log go into the run, under `label`."""
     job = {"notebook": notebook, "output": str(run.notebook(label)), "parameters": parameters}
     log = run.log(f"{label}-notebook")
     return Child("quantstudy.notebooks.runner", job, log, child_environment() | dict(environment or {}))

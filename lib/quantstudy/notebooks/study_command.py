@@ -4,43 +4,58 @@ import logging
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from nbclient.exceptions import DeadKernelError
 from papermill import PapermillExecutionError
 
-from quantstudy import errors
 from quantstudy.config.study import Study
+from quantstudy.errors import BadInputError, ExplainedError, OverBudgetError, VariantsFailedError
 from quantstudy.files import write_atomically
 from quantstudy.notebooks.runner import execute
 from quantstudy.runs.folder import Run
 
+# The errors that callers tell apart, by the name that the kernel reports.
+_ERRORS = {kind.__name__: kind for kind in (BadInputError, OverBudgetError, VariantsFailedError)}
+
 
 def run_study(study: Study) -> None:
+    """Runs study.ipynb on exactly this study, and keeps the executed notebook in the run if the study finished."""
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
     # Written aside at first, because the run's folder may be another study's.
     with tempfile.TemporaryDirectory(prefix="quantstudy-") as scratch:
-        executed, failure = Path(scratch) / "study.ipynb", None
+        executed = Path(scratch) / "study.ipynb"
         try:
-            parameters = study.model_dump(mode="json", exclude_unset=True)
-            # An interrupted kernel would log a traceback of its own sockets.
-            quiet = ["--IPKernelApp.log_level=CRITICAL"]
-            execute("study", executed, parameters, stdout_file=sys.stdout, extra_arguments=quiet)
-        except DeadKernelError:
-            raise errors.ExplainedError(
-                "The study's kernel was killed; check `dmesg` for a lack of memory. "
-                "Finished results are safe, and the same command carries on."
-            ) from None
-        except PapermillExecutionError as error:
-            kind = getattr(errors, error.ename, None)
-            if error.ename == "KeyboardInterrupt":
-                raise KeyboardInterrupt from None
-            if not kind and error.ename != "ChildFailedError":
-                raise
-            if kind not in (errors.VariantsFailedError, errors.OverBudgetError):
-                raise (errors.BadInputError if kind is errors.BadInputError else errors.ExplainedError)(
-                    error.evalue
-                ) from None
-            failure = kind(error.evalue)
-        write_atomically(Run(study.run_folder).notebook("study"), executed.read_bytes())
-        if failure:
-            raise failure
+            _execute_study(study, executed)
+        except (VariantsFailedError, OverBudgetError):
+            _keep(executed, study)
+            raise
+        _keep(executed, study)
+
+
+def parameters_of(study: Study) -> dict[str, Any]:
+    """Every parameter of a study. Nested keys that the user left out stay out, since planning fills those in."""
+    return study.model_dump(mode="json") | study.model_dump(mode="json", exclude_unset=True)
+
+
+def _execute_study(study: Study, executed: Path) -> None:
+    quiet = ["--IPKernelApp.log_level=CRITICAL"]  # an interrupted kernel would log a traceback of its own sockets
+    try:
+        execute("study", executed, parameters_of(study), stdout_file=sys.stdout, extra_arguments=quiet)
+    except DeadKernelError:
+        raise ExplainedError(
+            "The study's kernel was killed; check `dmesg` for a lack of memory. "
+            "Finished results are safe, and the same command carries on."
+        ) from None
+    except PapermillExecutionError as error:
+        if error.ename == "KeyboardInterrupt":
+            raise KeyboardInterrupt from None
+        is_explained = error.traceback == [error.evalue]  # an ExplainedError shows its message as its traceback
+        if not is_explained:
+            raise
+        kind = _ERRORS.get(error.ename, ExplainedError)
+        raise kind(error.evalue) from None
+
+
+def _keep(executed: Path, study: Study) -> None:
+    write_atomically(Run(study.run_folder).notebook("study"), executed.read_bytes())
