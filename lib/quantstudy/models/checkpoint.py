@@ -12,7 +12,7 @@ from huggingface_hub import errors as hub_errors
 from pydantic import BaseModel
 
 from quantstudy.errors import BadInputError
-from quantstudy.files import read_text
+from quantstudy.files import read_text, user_path
 from quantstudy.models.shape import Shape, read_shape
 from quantstudy.paths import COMMAND
 
@@ -53,7 +53,7 @@ class Checkpoint(BaseModel):
 
 def find_checkpoint(source: str, revision: str | None = None) -> Checkpoint:
     """Reads the config of a model in a folder or, if there is no such folder, on the hub."""
-    folder = Path(source).expanduser()
+    folder = user_path(source)
     on_hub = not folder.exists()
     if on_hub:
         folder, file_bytes = _find_on_hub(source, revision)

@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
 from quantstudy.errors import BadInputError, ExplainedError
-from quantstudy.files import file_name, write_atomically
+from quantstudy.files import file_name, user_path, write_atomically
 from quantstudy.runs import migrations
 from quantstudy.runs.plan import Plan
 from quantstudy.runs.records import GroupResult, Quantized, Record, Scores
@@ -47,7 +47,7 @@ class Run:
     """A run's folder, of this format or an earlier one."""
 
     def __init__(self, folder: str | Path) -> None:
-        self.folder = Path(folder).expanduser().resolve()
+        self.folder = user_path(folder).resolve()
         try:
             stored = json.loads((self.folder / MANIFEST).read_bytes())
             version = int(stored["format"])

@@ -142,5 +142,5 @@ class Plan(BaseModel):
 
 
 def shell_line(env: dict[str, str], command: list[str]) -> str:
-    assignments = [f"{name}={shlex.quote(value)}" for name, value in env.items()]
+    assignments = [f"{shlex.quote(name)}={shlex.quote(value)}" for name, value in env.items()]
     return " ".join([*assignments, shlex.join(command)])
