@@ -47,7 +47,7 @@ class Results(frames.Results):
 
 
 def open_run(run: str | Path) -> Results:
-    """A run's folder, or the name of a published one."""
+    """Opens a run, given its folder or the name of a published one."""
     folders = [Path(run).expanduser(), Path("reports") / run, REPORTS / run]
     return Results(next((folder for folder in folders if folder.is_dir()), run))
 
@@ -57,10 +57,13 @@ class Server:
 
     def __init__(self, measurement: Measurement) -> None:
         ((variant, server),) = measurement.each_server()
-        self._plan, self._endpoint = measurement.plan, server.endpoint
+        self._plan = measurement.plan
+        self._endpoint = server.endpoint
         self._contestant = measurement.timed_server(variant)
         self.port = server.endpoint.port
-        self.url, self.name, self.key = f"{server.endpoint.url}/v1", server.endpoint.name, server.endpoint.key
+        self.url = f"{server.endpoint.url}/v1"
+        self.name = server.endpoint.name
+        self.key = server.endpoint.key
         self.proof = measurement.outcomes[variant].proof
 
     def prompt(self, text: str, max_tokens: int = 64, chat: bool = False) -> str:
@@ -77,7 +80,8 @@ class Server:
         """The figures of a study's workload, with their intervals."""
         entry = {"name": "timed", "input_tokens": input_tokens, "output_tokens": output_tokens}
         study = check_study({"model": "any", "rounds": rounds, "workloads": [entry | {"concurrency": concurrency}]})
-        (workload,), (most,) = study.swept, self._plan.workloads
+        (workload,) = study.swept
+        (most,) = self._plan.workloads
         if workload.total_tokens > most.total_tokens or workload.concurrency > most.concurrency:
             raise BadInputError(
                 f"This server takes {most.concurrency} requests of {most.total_tokens} tokens at once. "
@@ -100,7 +104,8 @@ def serve(
     **parameters: Any,
 ) -> Iterator[Server]:
     """Quantizes if need be, and serves until the `with` ends. `parameters` are a study's, such as `tensor_parallel`."""
-    limit = min(max_tokens, find_checkpoint(str(model), parameters.get("revision")).shape.max_context or max_tokens)
+    max_context = find_checkpoint(str(model), parameters.get("revision")).shape.max_context
+    limit = min(max_tokens, max_context or max_tokens)
     room = {"name": "room", "input_tokens": limit - 2, "output_tokens": 2, "concurrency": concurrency}
     own = {"model": str(model), "schemes": [scheme], "modes": [mode], "workloads": [room], "tasks": []}
     plan = make_plan(check_study(parameters | own))

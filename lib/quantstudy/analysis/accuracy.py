@@ -53,7 +53,7 @@ def is_right_or_wrong(metric: Metric) -> bool:
 
 def score(metric: Metric) -> Interval:
     if metric.aggregation == "other":
-        margin = math.nan if metric.stderr is None else Z * metric.stderr
+        margin = Z * _standard_error(metric)
         return Interval(metric.value, metric.value - margin, metric.value + margin)
     if is_right_or_wrong(metric):
         return proportion(sum(metric.numerators), len(metric.numerators))
@@ -67,8 +67,8 @@ def difference(metric: Metric, reference: Metric) -> tuple[Interval, str]:
         return Interval(0, 0, 0), "paired"
     if "other" in (metric.aggregation, reference.aggregation):
         change = metric.value - reference.value
-        errors = [math.nan if each.stderr is None else each.stderr for each in (metric, reference)]
-        return Interval(change, change - Z * math.hypot(*errors), change + Z * math.hypot(*errors)), "unpaired"
+        margin = Z * math.hypot(_standard_error(metric), _standard_error(reference))
+        return Interval(change, change - margin, change + margin), "unpaired"
     if is_right_or_wrong(metric) and is_right_or_wrong(reference):
         return paired_proportions(*flips(metric, reference), len(metric.numerators)), "paired"
     interval = Estimate.of_mean(_per_item(metric) - _per_item(reference)).interval()
@@ -89,8 +89,9 @@ def recovery(metric: Metric, reference: Metric) -> Interval | None:
     level = score(reference).value
     if metric.higher_is_better is None or not level > 0:
         return None
+    delta, _ = difference(metric, reference)
     # NumPy's maximum, since an end that is missing has to stay so.
-    ratio = difference(metric, reference)[0].map(lambda change: float(np.maximum(0, 1 + change / level)))
+    ratio = delta.map(lambda change: float(np.maximum(0, 1 + change / level)))
     if metric.higher_is_better:
         return ratio.map(lambda share: 100 * share)
     value, high, low = (100 / share if share else math.inf for share in ratio)
@@ -98,7 +99,7 @@ def recovery(metric: Metric, reference: Metric) -> Interval | None:
 
 
 def mean_kl(divergence: Divergence) -> Interval:
-    """By document, on a logarithmic scale: a few tokens carry much of the sum."""
+    """The mean KL divergence, with an interval by document on a log scale: a few tokens carry much of the sum."""
     estimate = Estimate.of_mean(ratio_of_totals(divergence.kl, divergence.tokens))
     if not estimate.value > 0:
         return Interval(estimate.value, estimate.value, estimate.value)
@@ -107,7 +108,7 @@ def mean_kl(divergence: Divergence) -> Interval:
 
 
 def leading_metric(task: TaskScore) -> Metric:
-    """The one that stands for the task: its first share of right answers, or else its first."""
+    """The metric that stands for the task: its first accuracy, or else its first."""
     return next(filter(is_right_or_wrong, task.metrics), task.metrics[0])
 
 
@@ -135,6 +136,10 @@ def task_figures(task: TaskScore, pair: Pair | None) -> Iterator[tuple[str, Inte
         yield "median_kl", Interval(*divergence.median), "nats", "paired"
         yield "p99_kl", Interval(*divergence.p99), "nats", "paired"
         yield "top1_agreement", clustered_share(divergence.top1_agreements, divergence.tokens), "share", "paired"
+
+
+def _standard_error(metric: Metric) -> float:
+    return math.nan if metric.stderr is None else metric.stderr
 
 
 def _per_item(metric: Metric) -> NDArray:

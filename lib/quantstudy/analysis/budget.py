@@ -13,6 +13,8 @@ Status = Literal["within", "outside", "undecided"]
 
 
 class Criterion(NamedTuple):
+    """One limit of the budget, held against one task."""
+
     task: str
     measure: Literal["recovery", "kl"]
     interval: Interval
@@ -22,64 +24,74 @@ class Criterion(NamedTuple):
 
 
 class Judgement(NamedTuple):
+    """A scheme's status, and the criteria that give it."""
+
     status: Status
     criteria: list[Criterion]
 
     @property
     def items_needed(self) -> int | None:
-        """For each task, to decide them all."""
-        needs = [each.items_needed for each in self.criteria if each.status == "undecided"]
+        """How many items of each task would decide every undecided criterion."""
+        needs = [criterion.items_needed for criterion in self.criteria if criterion.status == "undecided"]
         return max(filter(None, needs)) if self.status == "undecided" and needs and all(needs) else None
 
     @property
     def deciding(self) -> Criterion | None:
         """The criterion that gives the status and, of several, the one that needs the most items or looks worst."""
-        own = [each for each in self.criteria if each.status == self.status]
+        own = [criterion for criterion in self.criteria if criterion.status == self.status]
         if needed := self.items_needed:
-            own = [each for each in own if each.items_needed == needed]
+            own = [criterion for criterion in own if criterion.items_needed == needed]
         return min(
             own,
-            key=lambda each: (
-                each.measure != "recovery",
-                each.interval.value * (1 if each.measure == "recovery" else -1),
+            key=lambda criterion: (
+                criterion.measure != "recovery",
+                criterion.interval.value if criterion.measure == "recovery" else -criterion.interval.value,
             ),
             default=None,
         )
 
 
 def judge_schemes(results: Results, budget: Budget | None) -> dict[str, Judgement]:
-    """Every measured scheme but the reference. It is within only if every task shows so."""
+    """Judges every measured scheme but the reference. One is within only if every task shows so."""
     if not budget or not results.study.tasks:
         return {}
     judgements = {}
     for scheme in (name for name in results.candidates if name != results.reference):
         criteria = list(_criteria(results, scheme, budget))
-        statuses, scores = {each.status for each in criteria}, results.scores.get(scheme)
-        measures = {each.measure for each in criteria}
+        scores = results.scores.get(scheme)
+        statuses = {criterion.status for criterion in criteria}
+        measures = {criterion.measure for criterion in criteria}
         is_whole = (
             scores is not None
             and all(results.pair(task) for task in scores.tasks)
             and len(scores.seconds) == len(results.study.tasks)
             and all(name in measures for name in ("recovery", "kl") if getattr(budget, name))
         )
-        status: Status = (
-            "outside" if "outside" in statuses else "within" if is_whole and statuses == {"within"} else "undecided"
-        )
+        status: Status
         if results.predicts_like_reference(scheme):
             status = "within"
+        elif "outside" in statuses:
+            status = "outside"
+        elif is_whole and statuses == {"within"}:
+            status = "within"
+        else:
+            status = "undecided"
         judgements[scheme] = Judgement(status, criteria)
     return judgements
 
 
 def _criteria(results: Results, scheme: str, budget: Budget) -> Iterator[Criterion]:
     scores = results.scores.get(scheme)
-    for task in (each for each in (scores.tasks if scores else []) if each.metrics and not each.is_member):
-        if not (pair := results.pair(task)):
+    for scored in scores.tasks if scores else []:
+        if not scored.metrics or scored.is_member:
+            continue
+        pair = results.pair(scored)
+        if not pair:
             continue
         task, theirs = pair
         if budget.recovery:
             metric = leading_metric(task)
-            other = next((each for each in theirs.metrics if each.name == metric.name), None)
+            other = next((other for other in theirs.metrics if other.name == metric.name), None)
             interval = (other and recovery(metric, other)) or Interval(math.nan, math.nan, math.nan)
             if not math.isfinite(metric.value) and other and math.isfinite(other.value):
                 interval = Interval(0, 0, 0)  # the model gives NaN or infinity
@@ -90,7 +102,7 @@ def _criteria(results: Results, scheme: str, budget: Budget) -> Iterator[Criteri
 
 
 def _against(interval: Interval, limit: float, good_side: int, items: int) -> tuple[Status, int, int | None]:
-    value, *ends = (good_side * (each - limit) for each in interval)
+    value, *ends = (good_side * (point - limit) for point in interval)
     if all(end >= 0 for end in ends):
         return "within", items, None
     if all(end < 0 for end in ends):

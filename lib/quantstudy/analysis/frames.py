@@ -57,7 +57,8 @@ class Results:
 
     @property
     def is_finished(self) -> bool:
-        return {group.number for group in self.plan.groups} <= {group.number for group in self.groups if group.finished}
+        finished = {group.number for group in self.groups if group.finished}
+        return all(group.number in finished for group in self.plan.groups)
 
     @property
     def memory_bandwidth(self) -> float | None:
@@ -74,7 +75,7 @@ class Results:
         return list(dict.fromkeys(key.scheme for key in self.measured if not self.plan.scheme(key.scheme).is_control))
 
     def devices(self, key: VariantKey) -> int:
-        """A CPU's server has the one machine, however many workers share it."""
+        """How many devices the variant uses. A CPU's server has the one machine, however many workers share it."""
         return self.plan.variant(key).devices if self.machine.gpus else 1
 
     def failure(self, key: VariantKey) -> Failure | None:
@@ -124,9 +125,9 @@ class Results:
     @functools.cached_property
     def figures(self) -> pd.DataFrame:
         """A row for each measured figure, with its 95% interval."""
-        rows = [
-            (*key, name, metric, *interval, unit, basis) for key, name, (metric, interval, unit, basis) in self._rows()
-        ]
+        rows = []
+        for key, workload, (metric, interval, unit, basis) in self._rows():
+            rows.append((*key, workload, metric, *interval, unit, basis))
         return pd.DataFrame(rows, columns=FIGURE_COLUMNS).astype(dict.fromkeys(["value", "low", "high"], float))
 
     @functools.cached_property
@@ -138,47 +139,51 @@ class Results:
         return self.figures[(self.figures["workload"] == workload) & (self.figures["metric"] == metric)]
 
     def leading_metrics(self) -> list[tuple[TaskScore, Metric]]:
-        """One for each task of the reference or, if it has none, of any scheme. A group stands for its members."""
+        """Each task with the metric that stands for it.
+
+        The tasks are the reference's or, if it has none, any scheme's. A task group stands for its members.
+        """
         scores = self.scores.get(self.reference or "") or next(iter(self.scores.values()), None)
-        return [
-            (task, leading_metric(task))
-            for task in (scores.tasks if scores else [])
-            if task.metrics and not task.is_member
-        ]
+        tasks = scores.tasks if scores else []
+        return [(task, leading_metric(task)) for task in tasks if task.metrics and not task.is_member]
 
     def uncompiled(self, key: VariantKey) -> VariantKey | None:
         """The mode that differs from this one in compiling alone, by what vLLM resolved."""
-        if not (proof := self.proof(key)) or not proof.compiled:
+        proof = self.proof(key)
+        if not proof or not proof.compiled:
             return None
-        proofs = {other: self.proof(other) for other in self.keys if other.scheme == key.scheme and other != key}
-        return next(
-            (other for other, its in proofs.items() if its and its.cudagraph_mode == proof.cudagraph_mode), None
-        )
+        other_modes = [other for other in self.keys if other.scheme == key.scheme and other != key]
+        for other in other_modes:
+            other_proof = self.proof(other)
+            if other_proof and other_proof.cudagraph_mode == proof.cudagraph_mode:
+                return other
+        return None
 
     def _compile_seconds(self, key: VariantKey) -> float | None:
-        return next(
-            (each.proof.compile_seconds for each in self._outcomes[key] if each.proof and each.proof.compile_seconds),
-            None,
-        )
+        for outcome in self._outcomes[key]:
+            if outcome.proof and outcome.proof.compile_seconds:
+                return outcome.proof.compile_seconds
+        return None
 
     def _variant_row(self, planned: Variant) -> dict[str, Any]:
         key = planned.key
         row = planned.model_dump(include={"scheme", "mode", "reason", "remedy", "devices"}) | {"log": ""}
         if planned.status == "skipped":
             return row | {"status": "skipped"}
-        is_done = any(each.key == key for group in self.groups if group.finished for each in group.outcomes)
+        is_done = any(outcome.key == key for group in self.groups if group.finished for outcome in group.outcomes)
         row["status"] = "measured" if is_done else "pending"
         if failure := self.failure(key):
             row |= {"status": "failed", "reason": failure.reason, "remedy": failure.remedy, "log": failure.log}
         if proof := self.proof(key):
             quantized = self.quantized.get(key.scheme)
+            peaks = [outcome.peak_bytes for outcome in self._outcomes[key] if outcome.peak_bytes]
             row |= {
                 "linear_layers": len(proof.linears),
                 "quantized_layers": sum(layer.quantized for layer in proof.linears),
                 "kernel": proof.kernel,
                 "quantized_share": proof.quantized_share,
                 "bits_per_weight": 8 * proof.weight_bytes / proof.parameters,
-                "peak_bytes": max((each.peak_bytes for each in self._outcomes[key] if each.peak_bytes), default=None),
+                "peak_bytes": max(peaks, default=None),
                 "quantize_seconds": quantized and quantized.seconds,
                 "startup_seconds": self._outcomes[key][0].startup_seconds,
                 "compile_seconds": self._compile_seconds(key),
@@ -188,18 +193,22 @@ class Results:
 
     def _rows(self) -> Iterator[tuple[VariantKey, str, _Row]]:
         for workload in self.workloads:
-            yield from ((key, workload.name, row) for key, row in self._speed_rows(workload))
-        slos = {each.name: each.slo for each in self.workloads}
+            for key, row in self._speed_rows(workload):
+                yield key, workload.name, row
+        slos = {workload.name: workload.slo for workload in self.workloads}
         for search in self.searches:
             if slo := slos.get(search.workload):
                 bracket = rate_bracket(search, slo)
                 yield search.key, search.workload, ("max_request_rate", bracket, "requests/s", "bracket")
-        for scores in (self.scores[scheme] for scheme in self.schemes if scheme in self.scores):
+        scored = [self.scores[scheme] for scheme in self.schemes if scheme in self.scores]
+        for scores in scored:
             for task in scores.tasks:
                 pair = None if scores.scheme == self.reference else self.pair(task)
-                yield from ((scores.key, task.task, row) for row in task_figures(task, pair))
+                for row in task_figures(task, pair):
+                    yield scores.key, task.task, row
         for key in self.measured:
-            if (check := self.check(key)) and check.kl:
+            check = self.check(key)
+            if check and check.kl:
                 value, low, high = Estimate.of_mean(check.kl).interval()
                 yield key, MODE_CHECK, ("mode_kl", Interval(value, max(low, 0), high), "nats", "paired")
 
@@ -212,34 +221,44 @@ class Results:
                 "decode_speedup": Comparison(blocks, decode_cost),
             }
         for key in self.keys:
-            if not (own := [block for block in blocks if block.key == key]):
+            own = [block for block in blocks if block.key == key]
+            if not own:
                 continue
-            figures = {name: (interval, unit) for name, interval, unit in speed_metrics(own, workload.slo)}
-            throughput = figures["output_throughput"][0]
-            yield from ((key, (name, *figure, "")) for name, figure in figures.items())
-            yield from ((key, (*figure, "")) for figure in self._derived(key, workload, own, throughput))
-            for name, comparison in comparisons.items() if self.reference not in (None, key.scheme) else []:
-                if ratio := comparison.speedup(key, VariantKey(str(self.reference), key.mode)):
-                    yield key, (name, ratio.interval, "x", ratio.basis)
-            if (other := self.uncompiled(key)) and (ratio := comparisons["speedup"].speedup(key, other)):
-                yield key, ("compile_speedup", ratio.interval, "x", ratio.basis)
-                if (seconds := self._compile_seconds(key)) and not workload.rate:
-                    payback = resources.compile_payback_tokens(seconds, throughput.value, ratio.interval)
-                    yield key, ("compile_payback_tokens", payback, "tokens", ratio.basis)
+            figures = list(speed_metrics(own, workload.slo))
+            throughput = next(interval for name, interval, _ in figures if name == "output_throughput")
+            figures += self._derived(key, workload, own, throughput)
+            for name, interval, unit in figures:
+                yield key, (name, interval, unit, "")
+            if self.reference is not None and key.scheme != self.reference:
+                for name, comparison in comparisons.items():
+                    if ratio := comparison.speedup(key, VariantKey(self.reference, key.mode)):
+                        yield key, (name, ratio.interval, "x", ratio.basis)
+            for row in self._compile_rows(key, workload, comparisons["speedup"], throughput):
+                yield key, row
+
+    def _compile_rows(
+        self, key: VariantKey, workload: Workload, comparison: Comparison, throughput: Interval
+    ) -> Iterator[_Row]:
+        uncompiled = self.uncompiled(key)
+        ratio = comparison.speedup(key, uncompiled) if uncompiled else None
+        if not ratio:
+            return
+        yield "compile_speedup", ratio.interval, "x", ratio.basis
+        seconds = self._compile_seconds(key)
+        if seconds and not workload.rate:
+            payback = resources.compile_payback_tokens(seconds, throughput.value, ratio.interval)
+            yield "compile_payback_tokens", payback, "tokens", ratio.basis
 
     def _derived(
         self, key: VariantKey, workload: Workload, blocks: list[Block], throughput: Interval
     ) -> Iterator[tuple[str, Interval, str]]:
         if price := self.study.price_per_hour:
-            yield (
-                "cost_per_million_output_tokens",
-                resources.cost_per_million_tokens(throughput, price * self.devices(key)),
-                "price",
-            )
-        if workload.is_single_user and (proof := self.proof(key)):
+            cost = resources.cost_per_million_tokens(throughput, price * self.devices(key))
+            yield "cost_per_million_output_tokens", cost, "price"
+        proof = self.proof(key)
+        if proof and workload.is_single_user:
             scheme = self.plan.scheme(key.scheme)
-            # In a pipeline one stage works at a time.
-            bandwidth = self.memory_bandwidth and self.memory_bandwidth * (
-                scheme.server.tensor_parallel if self.machine.gpus else 1
-            )
+            bandwidth = self.memory_bandwidth
+            if bandwidth and self.machine.gpus:
+                bandwidth *= scheme.server.tensor_parallel  # in a pipeline, one stage works at a time
             yield from resources.single_user_figures(blocks, proof, scheme.source.shape, bandwidth)

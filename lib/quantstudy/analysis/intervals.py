@@ -17,6 +17,8 @@ FEWEST_TO_TRIM = 10
 
 
 class Interval(NamedTuple):
+    """An estimate and the ends of its confidence interval."""
+
     value: float
     low: float
     high: float
@@ -37,7 +39,8 @@ class Estimate:
     def of_mean(cls, samples: ArrayLike) -> "Estimate":
         samples = np.asarray(samples, dtype=float)
         count = len(samples)
-        return cls(float(samples.mean()), float(samples.var(ddof=1) / count) if count > 1 else math.nan, count - 1)
+        variance = float(samples.var(ddof=1) / count) if count > 1 else math.nan
+        return cls(float(samples.mean()), variance, count - 1)
 
     @classmethod
     def of_middle(cls, samples: ArrayLike) -> "Estimate":
@@ -46,12 +49,15 @@ class Estimate:
         count = len(samples)
         if count < FEWEST_TO_TRIM:
             return cls.of_mean(samples)
-        middle = samples[(cut := int(_TRIMMED * count)) : count - cut]
-        spread = np.clip(samples, middle[0], middle[-1]).var(ddof=1) * (count - 1)
-        return cls(float(middle.mean()), float(spread / (len(middle) * (len(middle) - 1))), len(middle) - 1)
+        cut = int(_TRIMMED * count)
+        middle = samples[cut : count - cut]
+        kept = len(middle)
+        winsorized = np.clip(samples, middle[0], middle[-1])
+        squares = winsorized.var(ddof=1) * (count - 1)
+        return cls(float(middle.mean()), float(squares / (kept * (kept - 1))), kept - 1)
 
     def __add__(self, other: "Estimate") -> "Estimate":
-        """For independent estimates, with the Welch–Satterthwaite degrees of freedom."""
+        """The sum of independent estimates, with the Welch–Satterthwaite degrees of freedom."""
         variance = self.variance + other.variance
         spread = sum(part.variance**2 / part.degrees for part in (self, other) if part.variance and part.degrees)
         return Estimate(self.value + other.value, variance, variance**2 / spread if spread else self.degrees)
@@ -60,7 +66,7 @@ class Estimate:
         return Estimate(-self.value, self.variance, self.degrees)
 
     def interval(self, among: int = 1) -> Interval:
-        """With `among`, it holds together with that many others like it (Bonferroni)."""
+        """The 95% interval. With `among`, it holds together with that many others like it (Bonferroni)."""
         upper = 1 - (1 - _UPPER) / among
         margin = float(special.stdtrit(self.degrees, upper)) * math.sqrt(self.variance) if self.degrees else math.nan
         return Interval(self.value, self.value - margin, self.value + margin)
@@ -72,11 +78,13 @@ def over_blocks(blocks: Sequence[NDArray], statistic: Callable[[NDArray], NDArra
     With a handful of blocks the bootstrap's own percentiles are too narrow, so it gives only the standard error, of
     the logarithm, and Student's t gives the width.
     """
-    count, generator = len(blocks), np.random.default_rng(0)
+    count = len(blocks)
+    generator = np.random.default_rng(0)
     values = statistic(np.concatenate(blocks))
     draws = generator.integers(count, size=(_RESAMPLES, count))
     resampled = np.array([statistic(np.concatenate([blocks[index] for index in draw])) for draw in draws])
-    variances = np.log(np.maximum(resampled, 1e-9)).var(axis=0) * (count / (count - 1) if count > 1 else math.nan)
+    correction = count / (count - 1) if count > 1 else math.nan
+    variances = np.log(np.maximum(resampled, 1e-9)).var(axis=0) * correction
     factors = [Estimate(0, variance, count - 1).interval().map(safe_exp) for variance in variances]
     return [Interval(*(float(value) * part for part in factor)) for value, factor in zip(values, factors, strict=True)]
 
@@ -91,22 +99,26 @@ def proportion(successes: float, count: float) -> Interval:
 
 def ratio_of_totals(numerators: ArrayLike, denominators: ArrayLike) -> NDArray:
     """A value for each cluster, with the ratio of the totals as its mean and that ratio's spread (delta method)."""
-    above, below = np.asarray(numerators, dtype=float), np.asarray(denominators, dtype=float)
+    above = np.asarray(numerators, dtype=float)
+    below = np.asarray(denominators, dtype=float)
     ratio = above.sum() / below.sum()
     return ratio + (above - ratio * below) / below.mean()
 
 
 def clustered_share(successes: Sequence[int], counts: Sequence[int]) -> Interval:
     """Wilson's interval, on as many independent trials as the spread between clusters is worth."""
-    estimate, total = Estimate.of_mean(ratio_of_totals(successes, counts)), sum(counts)
-    share, margin = sum(successes) / total, estimate.interval().high - estimate.value
-    worth = min(total, share * (1 - share) * (Z / margin) ** 2) if margin > 1e-12 else total
-    return proportion(share * worth, worth)._replace(value=share)
+    estimate = Estimate.of_mean(ratio_of_totals(successes, counts))
+    total = sum(counts)
+    share = sum(successes) / total
+    margin = estimate.interval().high - estimate.value
+    effective_size = min(total, share * (1 - share) * (Z / margin) ** 2) if margin > 1e-12 else total
+    return proportion(share * effective_size, effective_size)._replace(value=share)
 
 
 def paired_proportions(gained: int, lost: int, count: int) -> Interval:
     """Bonett and Price's interval for a change in a share, which is not of zero width when no item changed."""
-    up, down = (gained + 1) / (count + 2), (lost + 1) / (count + 2)
+    up = (gained + 1) / (count + 2)
+    down = (lost + 1) / (count + 2)
     margin = Z * math.sqrt((up + down - (up - down) ** 2) / (count + 2))
     change = (gained - lost) / count
     return Interval(change, max(-1.0, min(up - down - margin, change)), min(1.0, max(up - down + margin, change)))

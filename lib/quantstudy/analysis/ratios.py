@@ -16,7 +16,7 @@ _FEWEST_ROUNDS_TO_STOP = 20
 
 
 def block_cost(block: Block) -> float:
-    """At a fixed rate a block's length is set by its arrivals, so there it is the wait that tells variants apart."""
+    """A block's seconds or, at a fixed rate, where arrivals set its length, its requests' mean latency."""
     return float(np.mean(block.e2el_ms)) if block.rate else block.seconds
 
 
@@ -29,6 +29,8 @@ def decode_cost(block: Block) -> float:
 
 
 class Ratio(NamedTuple):
+    """A speedup, and its basis: paired, chained or unpaired."""
+
     logarithm: Estimate
     basis: str
 
@@ -38,6 +40,8 @@ class Ratio(NamedTuple):
 
 
 class _Turn(NamedTuple):
+    """Where and when a block was timed. Blocks of one turn are paired."""
+
     machine: str
     repeat: int
     bundle: int
@@ -46,7 +50,7 @@ class _Turn(NamedTuple):
 
 
 class Comparison:
-    """Of the blocks of one workload. No ratio spans two machines."""
+    """Speedups among the blocks of one workload. No ratio spans two machines."""
 
     def __init__(self, blocks: list[Block], cost: Cost = block_cost) -> None:
         self._costs: dict[VariantKey, dict[_Turn, float]] = defaultdict(dict)
@@ -55,7 +59,10 @@ class Comparison:
             self._costs[block.key][turn] = math.log(max(cost(block), 1e-9))
 
     def speedup(self, variant: VariantKey, reference: VariantKey) -> Ratio | None:
-        """Above 1, the variant is faster. Paired if they took turns, or else chained through one that met both."""
+        """The variant's speed over the reference's.
+
+        Above 1, the variant is faster. Paired if they took turns, or else chained through one that met both.
+        """
         if variant not in self._costs or reference not in self._costs:
             return None
         if direct := self._paired(variant, reference):
@@ -71,20 +78,24 @@ class Comparison:
 
     def outliers(self, variant: VariantKey, reference: VariantKey) -> tuple[int, int]:
         """Rounds whose ratio lies beyond Tukey's outer fences, and all their rounds."""
-        ours, theirs = self._costs.get(variant, {}), self._costs.get(reference, {})
+        ours = self._costs.get(variant, {})
+        theirs = self._costs.get(reference, {})
         ratios = np.array([theirs[turn] - ours[turn] for turn in ours if turn in theirs])
         if not len(ratios):
             return 0, 0
         low, high = np.percentile(ratios, [25, 75])
-        return int(((ratios < low - 3 * (high - low)) | (ratios > high + 3 * (high - low))).sum()), len(ratios)
+        reach = 3 * (high - low)
+        is_outlier = (ratios < low - reach) | (ratios > high + reach)
+        return int(is_outlier.sum()), len(ratios)
 
     def _paired(self, variant: VariantKey, reference: VariantKey, machines: set[str] | None = None) -> Estimate | None:
-        ours, theirs = self._costs[variant], self._costs[reference]
+        ours = self._costs[variant]
+        theirs = self._costs[reference]
         differences: dict[int, list[float]] = defaultdict(list)
         for turn in ours:
             if turn in theirs and (machines is None or turn.machine in machines):
                 differences[turn.repeat].append(theirs[turn] - ours[turn])
-        return _over_starts([Estimate.of_middle(each) for each in differences.values() if len(each) > 1])
+        return _over_starts([Estimate.of_middle(start) for start in differences.values() if len(start) > 1])
 
     def _chained(self, variant: VariantKey, reference: VariantKey, machines: set[str]) -> Estimate | None:
         links = [(self._paired(variant, via, machines), self._paired(via, reference, machines)) for via in self._costs]
@@ -92,40 +103,48 @@ class Comparison:
         return min(chains, key=lambda chain: chain.variance, default=None)
 
     def _unpaired(self, variant: VariantKey, reference: VariantKey) -> Estimate | None:
-        """Against the reference's starts in the same bundle if it had any, and on the rounds that both served."""
-        ours, theirs, estimates = self._costs[variant], self._costs[reference], []
-        for machine, repeat in dict.fromkeys(turn[:2] for turn in ours):
-            own, other = ([turn for turn in each if turn[:2] == (machine, repeat)] for each in (ours, theirs))
-            shared = {turn.bundle for turn in own} & {turn.bundle for turn in other}
-            own, other = ([turn for turn in each if turn.bundle in shared or not shared] for each in (own, other))
+        """The log ratio of variants that never took turns.
+
+        Against the reference's starts in the same bundle if it had any, and on the rounds that both served.
+        """
+        ours = self._costs[variant]
+        theirs = self._costs[reference]
+        estimates: dict[int, Estimate] = {}
+        for machine, repeat in dict.fromkeys((turn.machine, turn.repeat) for turn in ours):
+            own = [turn for turn in ours if turn.machine == machine and turn.repeat == repeat]
+            other = [turn for turn in theirs if turn.machine == machine and turn.repeat == repeat]
+            bundles = {turn.bundle for turn in own} & {turn.bundle for turn in other}
+            if bundles:
+                own = [turn for turn in own if turn.bundle in bundles]
+                other = [turn for turn in other if turn.bundle in bundles]
             rounds = {turn.round for turn in own} & {turn.round for turn in other}
             if len(rounds) > 1:
-                ours_then, theirs_then = (
-                    Estimate.of_middle([costs[turn] for turn in turns if turn.round in rounds])
-                    for costs, turns in [(ours, own), (theirs, other)]
-                )
-                estimates.append((repeat, theirs_then + -ours_then))
-        by_repeat = list(dict(reversed(estimates)).values())
+                our_cost = Estimate.of_middle([ours[turn] for turn in own if turn.round in rounds])
+                their_cost = Estimate.of_middle([theirs[turn] for turn in other if turn.round in rounds])
+                estimates.setdefault(repeat, their_cost + -our_cost)
+        by_repeat = list(estimates.values())
         return by_repeat[0] + self._drift() if len(by_repeat) == 1 else _over_starts(by_repeat)
 
     def _drift(self) -> Estimate:
         """What a variant that was timed in several groups shows of the spread between one occasion and another."""
-        spreads, degrees = [], 0
+        spreads = []
+        degrees = 0
         for costs in self._costs.values():
             occasions: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
             for turn, cost in costs.items():
                 occasions[turn.machine][turn.group].append(cost)
-            for groups in (each for each in occasions.values() if len(each) > 1):
-                spreads.append(np.var([Estimate.of_middle(each).value for each in groups.values()], ddof=1))
-                degrees += len(groups) - 1
+            for groups in occasions.values():
+                if len(groups) > 1:
+                    spreads.append(np.var([Estimate.of_middle(group).value for group in groups.values()], ddof=1))
+                    degrees += len(groups) - 1
         # Both sides of the ratio had an occasion of their own.
         return Estimate(0, 2 * float(np.mean(spreads)) if spreads else 0, degrees)
 
 
 def _over_starts(estimates: list[Estimate]) -> Estimate | None:
-    """With several starts, the spread between them holds every source of noise."""
+    """One estimate from those of each start. With several, their spread holds every source of noise."""
     if len(estimates) > 1:
-        return Estimate.of_mean([each.value for each in estimates])
+        return Estimate.of_mean([estimate.value for estimate in estimates])
     return estimates[0] if estimates else None
 
 
@@ -138,7 +157,7 @@ def is_precise(blocks: list[Block], reference: str | None, precision: float) -> 
     if rounds < _FEWEST_ROUNDS_TO_STOP or rounds % 2:  # a pair of rounds has both orders
         return False
     earlier = [block for block in blocks if block.round < rounds * 2 // 3]
-    return all(_is_narrow(each, reference, precision) for each in (earlier, blocks))
+    return all(_is_narrow(part, reference, precision) for part in (earlier, blocks))
 
 
 def _is_narrow(blocks: list[Block], reference: str | None, precision: float) -> bool:
@@ -149,4 +168,4 @@ def _is_narrow(blocks: list[Block], reference: str | None, precision: float) -> 
         partner = VariantKey(reference or "", key.mode)
         if ratio := comparison.speedup(key, partner if partner in keys and partner != key else keys[0]):
             estimates.append(ratio.logarithm)
-    return all(each.interval().high - each.value <= math.log1p(precision) for each in estimates)
+    return all(estimate.interval().high - estimate.value <= math.log1p(precision) for estimate in estimates)

@@ -15,8 +15,9 @@ def cost_per_million_tokens(tokens_per_second: Interval, price_per_hour: float) 
 
 
 def compile_payback_tokens(compile_seconds: float, tokens_per_second: float, speedup: Interval) -> Interval:
-    """Output tokens at this workload. Infinite where compiling saves nothing."""
-    value, high, low = (compile_seconds * tokens_per_second / (each - 1) if each > 1 else math.inf for each in speedup)
+    """The output tokens after which compiling has paid for itself. Infinite where it saves nothing."""
+    tokens = compile_seconds * tokens_per_second
+    value, high, low = (tokens / (ratio - 1) if ratio > 1 else math.inf for ratio in speedup)
     return Interval(value, low, high)
 
 
@@ -39,7 +40,7 @@ def single_user_figures(blocks: list[Block], proof: Proof, shape: Shape, bandwid
 
 
 def _bytes_read_per_token(block: Block, proof: Proof, shape: Shape) -> float | None:
-    """Each weight once, and the KV cache so far. Which experts a token reads is not known."""
+    """The bytes that one decode step reads: the weights and the KV cache. None with experts, whose use is unknown."""
     if shape.has_experts:
         return None
     value_bytes = 4 if proof.dtype == "float32" else 2

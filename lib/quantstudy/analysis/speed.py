@@ -20,7 +20,7 @@ Figure = tuple[str, Interval, str]  # a metric's name, interval and unit
 
 
 def speed_metrics(blocks: list[Block], slo: Slo | None = None) -> Iterator[Figure]:
-    """For the blocks of one variant at one workload."""
+    """Latency, throughput, energy and goodput, from the blocks of one variant at one workload."""
     for kind in ("ttft", "tpot", "e2el"):
         samples = _units(blocks, [np.array(getattr(block, f"{kind}_ms")) for block in blocks])
         intervals = over_blocks(samples, lambda ms: np.append(np.percentile(ms, list(PERCENTILES.values())), ms.mean()))
@@ -39,14 +39,13 @@ def speed_metrics(blocks: list[Block], slo: Slo | None = None) -> Iterator[Figur
         )
         yield "energy_per_output_token", energy, "J"
     if slo:
-        share, rate = slo_attainment(blocks, slo), per_second(lambda block: 1)
-        good = sum(block.count_within(slo) for block in blocks) / sum(block.seconds for block in blocks)
+        share = slo_attainment(blocks, slo)
+        rate = per_second(lambda block: 1)
+        goodput = sum(block.count_within(slo) for block in blocks) / sum(block.seconds for block in blocks)
+        low = min(goodput, share.low * rate.low)
+        high = max(goodput, share.high * rate.high)
         yield "slo_attainment", share, "share"
-        yield (
-            "request_goodput",
-            Interval(good, min(good, share.low * rate.low), max(good, share.high * rate.high)),
-            "requests/s",
-        )
+        yield "request_goodput", Interval(goodput, low, high), "requests/s"
 
 
 def slo_attainment(blocks: list[Block], slo: Slo) -> Interval:
@@ -58,16 +57,19 @@ def rate_bracket(search: RateSearch, slo: Slo) -> Interval:
 
     Clearly means by a one-sided binomial test at 5%. No rate above that of a full server can last.
     """
-    share, probes = slo.percentile / 100, search.probes
-    met = [each.rate for each in probes if special.bdtrc(each.within_slo - 1, each.requests, share) <= 0.05]
-    missed = [each.rate for each in probes if special.bdtr(each.within_slo, each.requests, share) <= 0.05]
-    full = search.saturated_rate if probes else 0
-    return Interval(search.met, min(max(met, default=0), full / _ONE_BLOCK), min(missed, default=full * _ONE_BLOCK))
+    share = slo.percentile / 100
+    probes = search.probes
+    met = [probe.rate for probe in probes if special.bdtrc(probe.within_slo - 1, probe.requests, share) <= 0.05]
+    missed = [probe.rate for probe in probes if special.bdtr(probe.within_slo, probe.requests, share) <= 0.05]
+    saturated = search.saturated_rate if probes else 0
+    low = min(max(met, default=0), saturated / _ONE_BLOCK)
+    high = min(missed, default=saturated * _ONE_BLOCK)
+    return Interval(search.met, low, high)
 
 
 def total_over_total(blocks: list[Block], above: Callable[[Block], float], below: Callable[[Block], float]) -> Interval:
     rows = _units(blocks, [np.array([[above(block), below(block)]]) for block in blocks])
-    return over_blocks(rows, lambda each: each[:, :1].sum(axis=0) / each[:, 1].sum())[0]
+    return over_blocks(rows, lambda pairs: pairs[:, :1].sum(axis=0) / pairs[:, 1].sum())[0]
 
 
 def samples_frame(blocks: list[Block]) -> pd.DataFrame:
@@ -84,4 +86,4 @@ def _units(blocks: list[Block], samples: list[NDArray]) -> list[NDArray]:
     starts: dict[int, list[NDArray]] = defaultdict(list)
     for block, own in zip(blocks, samples, strict=True):
         starts[block.repeat].append(own)
-    return [np.concatenate(each) for each in starts.values()] if len(starts) > 1 else samples
+    return [np.concatenate(start) for start in starts.values()] if len(starts) > 1 else samples

@@ -21,6 +21,8 @@ _SAME_SIZE = 1.02
 
 @dataclass(frozen=True)
 class Contest:
+    """The variants that compete for one goal, and how two of them compare."""
+
     goal: Literal["latency", "throughput", "memory"]
     measure: str
     gain: Gain
@@ -30,6 +32,8 @@ class Contest:
 
 @dataclass(frozen=True)
 class Pick:
+    """The outcome of one contest."""
+
     contest: Contest
     outcome: Literal["switch", "keep", "tie", "no reference", "none"]
     best: VariantKey | None = None
@@ -42,13 +46,15 @@ class Pick:
 
 @dataclass(frozen=True)
 class Verdict:
+    """Each scheme's accuracy against the budget, and a pick for each goal."""
+
     budget: Budget | None  # None if accuracy is not judged
     judgements: dict[str, Judgement]
     picks: list[Pick]
 
 
 def decide(results: Results, budget: Budget | None, slo: Slo | None = None) -> Verdict:
-    """`slo` replaces the study's own."""
+    """Judges accuracy, and picks a variant for each goal. `slo` replaces the study's own."""
     judgements = judge_schemes(results, budget)
     contests = [_latency(results), _throughput(results, slo), _memory(results)]
     picks = [_pick(contest, results.reference, judgements) for contest in contests if contest]
@@ -74,8 +80,13 @@ def _pick(contest: Contest, reference: str | None, judgements: dict[str, Judgeme
     hopeful_gain = hopeful and contest.gain(hopeful, best, len(undecided) * len(allowed))  # the pairs it could be
     if not _beats(hopeful_gain):
         hopeful = hopeful_gain = None
-    is_tied = any(key.scheme == reference for key in ties)
-    outcome: Literal["switch", "keep", "tie"] = "keep" if best.scheme == reference else "tie" if is_tied else "switch"
+    outcome: Literal["switch", "keep", "tie"]
+    if best.scheme == reference:
+        outcome = "keep"
+    elif any(key.scheme == reference for key in ties):
+        outcome = "tie"
+    else:
+        outcome = "switch"
     gain = None if best.scheme == reference or against in contest.hopeless else contest.gain(best, against, among)
     return Pick(contest, outcome, best, ties, against, gain, hopeful, hopeful_gain)
 
@@ -105,7 +116,7 @@ def _by_time(results: Results, workload: Workload, per_device: bool) -> Gain:
 
     def gain(key: VariantKey, other: VariantKey, among: int) -> Interval | None:
         # On different machines of a cluster, each one's gain over its own machine's reference is what compares.
-        references = [each for each in results.measured if each.scheme == results.reference]
+        references = [via for via in results.measured if via.scheme == results.reference]
         links = ((direct(key, via), direct(via, other)) for via in references)
         found = direct(key, other) or next((first + second for first, second in links if first and second), None)
         devices = results.devices(other) / results.devices(key) if per_device else 1
@@ -115,23 +126,37 @@ def _by_time(results: Results, workload: Workload, per_device: bool) -> Gain:
 
 
 def _by_bounds(amounts: dict[VariantKey, Interval]) -> Gain:
-    """The one's lowest over the other's highest, and the reverse."""
+    """A gain that is bounded by one variant's low end over the other's high end, and the reverse."""
 
     def gain(key: VariantKey, other: VariantKey, among: int) -> Interval:
-        ours, theirs = amounts[key], amounts[other]
-        pairs = [(ours.value, theirs.value), (ours.low, theirs.high), (ours.high, theirs.low)]
-        return Interval(*(above / below if below else math.inf if above else 1 for above, below in pairs))
+        ours = amounts[key]
+        theirs = amounts[other]
+        return Interval(_ratio(ours.value, theirs.value), _ratio(ours.low, theirs.high), _ratio(ours.high, theirs.low))
 
     return gain
 
 
+def _ratio(above: float, below: float) -> float:
+    if below:
+        return above / below
+    return math.inf if above else 1
+
+
 def lightest(results: Results) -> Workload | None:
-    return min(results.workloads, key=lambda each: (bool(each.rate), each.rate or each.concurrency), default=None)
+    return min(
+        results.workloads,
+        key=lambda workload: (bool(workload.rate), workload.rate or workload.concurrency),
+        default=None,
+    )
 
 
 def heaviest(results: Results) -> Workload | None:
-    """At a fixed rate every variant that keeps up has the same throughput, so those do not count."""
-    return max((each for each in results.workloads if not each.rate), key=lambda each: each.concurrency, default=None)
+    """The workload with the most users. At a fixed rate all that keep up have one throughput, so none such counts."""
+    return max(
+        (workload for workload in results.workloads if not workload.rate),
+        key=lambda workload: workload.concurrency,
+        default=None,
+    )
 
 
 def _latency(results: Results) -> Contest | None:
@@ -141,7 +166,7 @@ def _latency(results: Results) -> Contest | None:
 
 
 def _throughput(results: Results, slo: Slo | None) -> Contest | None:
-    stated = next((each for each in results.workloads if each.slo), None)
+    stated = next((workload for workload in results.workloads if workload.slo), None)
     if (slo := slo or (stated.slo if stated else None)) and results.workloads:
         return _throughput_at(results, slo, stated or results.workloads[0])
     if not (workload := heaviest(results)) or (workload.concurrency == 1 and not results.machine.gpus):
@@ -150,22 +175,26 @@ def _throughput(results: Results, slo: Slo | None) -> Contest | None:
 
 
 def _throughput_at(results: Results, slo: Slo, like: Workload) -> Contest:
-    """From the search for this SLO if there was one, or else from the busiest workload at which a variant met it."""
-    entrants, rates = _entrants(results, like), {}
+    """The contest for the highest request rate within an SLO.
+
+    From the search for this SLO if there was one, or else from the busiest workload at which a variant met it.
+    """
+    entrants = _entrants(results, like)
+    rates = {}
     for search in results.searches:
         if search.workload == like.name and like.slo and like.slo.describe() == slo.describe():
             rates[search.key] = rate_bracket(search, slo)
     for key in entrants if not rates else []:
         met = [
             Interval(row.value, row.low, row.high)
-            for each in results.workloads
-            if each.shape == like.shape and (blocks := results.blocks_of(each.name, key))
+            for workload in results.workloads
+            if workload.shape == like.shape and (blocks := results.blocks_of(workload.name, key))
             if 100 * slo_attainment(blocks, slo).value >= slo.percentile
-            for row in results.pick(each.name, "request_throughput").itertuples()
+            for row in results.pick(workload.name, "request_throughput").itertuples()
             if (row.scheme, row.mode) == key
         ]
         rates[key] = max(met, default=Interval(0, 0, 0))
-    per_device = {key: Interval(*(rate / results.devices(key) for rate in each)) for key, each in rates.items()}
+    per_device = {key: Interval(*(rate / results.devices(key) for rate in bracket)) for key, bracket in rates.items()}
     entrants = [key for key in entrants if key in rates]
     measure = f"requests/s with {slo.describe()}"
     hopeless = frozenset(key for key in entrants if not rates[key].value)
