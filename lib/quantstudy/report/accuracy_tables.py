@@ -1,7 +1,5 @@
 """The report's tables of accuracy. One that has no data is empty."""
 
-import itertools
-
 import pandas as pd
 
 from quantstudy.analysis.budget import judge_schemes
@@ -37,12 +35,12 @@ def score_tables(results: Results) -> dict[str, pd.DataFrame]:
 
 
 def _caption(task: TaskScore) -> str:
-    settings = [
-        f"{len(task.items)} items",
-        task.num_fewshot and f"{task.num_fewshot}-shot",
-        task.chat_template and "chat template",
-    ]
-    return f"{task.task}: {', '.join(str(each) for each in settings if each)}"
+    settings = [f"{len(task.items)} items"]
+    if task.num_fewshot:
+        settings.append(f"{task.num_fewshot}-shot")
+    if task.chat_template:
+        settings.append("chat template")
+    return f"{task.task}: {', '.join(settings)}"
 
 
 def _score_table(results: Results, task: TaskScore) -> pd.DataFrame:
@@ -64,11 +62,14 @@ def _score_table(results: Results, task: TaskScore) -> pd.DataFrame:
         "p99_kl": "p99 KL",
         "top1_agreement": "same top token",
     }
-    own = {name: each for name, scores in results.scores.items() for each in scores.tasks if each.task == task.task}
-    lengths = pd.Series({name: each.answer_tokens for name, each in own.items()}, dtype=float)
-    columns |= {label: cells(metric) for metric, label in labels.items()} | {
-        "mean answer (tokens)": exact(lengths, number)
+    columns |= {label: cells(metric) for metric, label in labels.items()}
+    lengths = {
+        scheme: scored.answer_tokens
+        for scheme, scores in results.scores.items()
+        for scored in scores.tasks
+        if scored.task == task.task
     }
+    columns["mean answer (tokens)"] = exact(pd.Series(lengths, dtype=float), number)
     return side_by_side(columns, pd.Index(results.schemes, name="scheme"))
 
 
@@ -76,19 +77,15 @@ def partings_table(results: Results) -> pd.DataFrame:
     """For each scheme, the prompt at which its greedy answer first leaves the reference's."""
     answers: dict[str, list[Continuation]] = {}
     for key in results.measured:
-        if (check := results.check(key)) and key.scheme in results.candidates:
+        check = results.check(key)
+        if check and key.scheme in results.candidates:
             answers.setdefault(key.scheme, check.continuations)
-    theirs, rows = answers.pop(results.reference or "", []), []
-    for scheme, ours in list(answers.items())[:_MOST_PARTINGS] if theirs else []:
-        shared = [
-            sum(
-                1
-                for _ in itertools.takewhile(
-                    lambda pair: pair[0] == pair[1], zip(one.tokens, other.tokens, strict=False)
-                )
-            )
-            for one, other in zip(ours, theirs, strict=True)
-        ]
+    theirs = answers.pop(results.reference or "", [])
+    if not theirs:
+        return pd.DataFrame()
+    rows = []
+    for scheme, ours in list(answers.items())[:_MOST_PARTINGS]:
+        shared = [_common_prefix_length(one.tokens, other.tokens) for one, other in zip(ours, theirs, strict=True)]
         differing = [index for index, count in enumerate(shared) if count < len(theirs[index].tokens)]
         row = {"scheme": scheme, "answers that differ": f"{len(differing)} of {len(theirs)}"}
         if differing:
@@ -101,3 +98,10 @@ def partings_table(results: Results) -> pd.DataFrame:
             }
         rows.append({name: text.replace("\n", "↵") for name, text in row.items()})
     return pd.DataFrame(rows).fillna(MISSING)
+
+
+def _common_prefix_length(ours: list[str], theirs: list[str]) -> int:
+    for index, (one, other) in enumerate(zip(ours, theirs, strict=False)):
+        if one != other:
+            return index
+    return min(len(ours), len(theirs))

@@ -15,6 +15,8 @@ _GAINS = {"latency": "as fast as", "throughput": "the throughput of", "memory": 
 
 
 class Advice(NamedTuple):
+    """What to serve for one goal, and why."""
+
     goal: str
     measure: str
     headline: str
@@ -31,17 +33,17 @@ def describe_budget(results: Results, verdict: Verdict) -> str:
         return "Accuracy was not measured, so it rules nothing out."
     if not verdict.budget:
         return "There is no accuracy budget, so accuracy rules nothing out."
-    parts = [
-        f"{status.capitalize()}: {name_some(names, 8)}."
-        for status in ("within", "undecided", "outside")
-        if (names := [name for name, each in verdict.judgements.items() if each.status == status])
-    ]
+    parts = []
+    for status in ("within", "undecided", "outside"):
+        names = [name for name, judgement in verdict.judgements.items() if judgement.status == status]
+        if names:
+            parts.append(f"{status.capitalize()}: {name_some(names, 8)}.")
     return " ".join([f"The accuracy budget is {verdict.budget.describe()} on {_judged(results, verdict)}.", *parts])
 
 
 def _judged(results: Results, verdict: Verdict) -> str:
-    """A task whose answers are generated has no KL."""
-    judged = {each.task for judgement in verdict.judgements.values() for each in judgement.criteria}
+    """The tasks that the budget judges, in words. A task whose answers are generated has no KL."""
+    judged = {criterion.task for judgement in verdict.judgements.values() for criterion in judgement.criteria}
     if judged and (others := [task.task for task, _ in results.leading_metrics() if task.task not in judged]):
         return f"every task but {name_some(others)}, which it cannot judge"
     return "every task"
@@ -58,12 +60,15 @@ def _advice(results: Results, verdict: Verdict, pick: Pick) -> Advice:
     goal = pick.contest.goal
 
     def label(key: VariantKey | None) -> str:
-        return "" if key is None else key.scheme if goal == "memory" else str(key)
+        if key is None:
+            return ""
+        return key.scheme if goal == "memory" else str(key)
 
+    article = "the " if results.reference == "baseline" else ""
     headline = {
         "switch": f"Serve {label(pick.best)}",
-        "keep": f"Keep {'the ' * (results.reference == 'baseline')}{label(pick.best)}",
-        "tie": f"No clear difference: keep {'the ' * (results.reference == 'baseline')}{label(pick.against)}",
+        "keep": f"Keep {article}{label(pick.best)}",
+        "tie": f"No clear difference: keep {article}{label(pick.against)}",
         "no reference": f"{label(pick.best)} leads, with no reference to compare with",
         "none": "No variant qualifies",
     }[pick.outcome]
@@ -85,7 +90,7 @@ def _advice(results: Results, verdict: Verdict, pick: Pick) -> Advice:
             yield f"Tied with {name_some(ties)}."
         if pick.outcome == "keep" and not pick.hopeful:
             others = verdict.judgements.values()
-            if others and all(each.status == "outside" for each in others):
+            if others and all(other.status == "outside" for other in others):
                 yield "Every other scheme is outside the accuracy budget."
             elif others:
                 yield "No scheme within the budget does better."

@@ -38,23 +38,30 @@ def _about_sampling(results: Results) -> Iterator[str]:
     study = results.study
     if not study.restarts:
         yield "Speed intervals come from one start of each server, and another can differ by more. Set `restarts`."
-    if late := _named(name for group in results.groups for name, why in group.stopped_by.items() if why == "time"):
+    endings = [ending for group in results.groups for ending in group.stopped_by.items()]
+    if late := _named(workload for workload, reason in endings if reason == "time"):
         yield f"In {late}, time ran out before a precision of ±{study.precision:.1%}. Raise `timing_seconds`."
-    counts = results.samples.groupby(["workload", "scheme", "mode"], sort=False).size().groupby("workload", sort=False)
+    counts = results.samples.groupby(["workload", "scheme", "mode"], sort=False).size()
+    fewest_requests = counts.groupby("workload", sort=False).min()
     for percentiles, too_few in _SAMPLES_FOR.items():
-        if few := _named(workload for workload, fewest in counts.min().items() if fewest in too_few):
+        if few := _named(workload for workload, fewest in fewest_requests.items() if fewest in too_few):
             yield (
                 f"In {few} a variant has fewer than {too_few.stop} requests, too few for {percentiles}: read those as "
                 "the extremes seen, whose intervals are too narrow. Raise `rounds` or `requests`."
             )
-    far = rounds = 0
+    outliers = 0
+    rounds = 0
     for workload in results.workloads:
         comparison = Comparison(results.blocks_of(workload.name))
-        for key in (key for key in results.keys if key.scheme != results.reference):
-            its_far, its_rounds = comparison.outliers(key, VariantKey(results.reference or "", key.mode))
-            far, rounds = far + its_far, rounds + its_rounds
-    if far:
-        yield f"{far} of {rounds} pairs of blocks were outliers. They count in percentiles, and little in speedups."
+        for key in results.keys:
+            if key.scheme != results.reference:
+                its_outliers, its_rounds = comparison.outliers(key, VariantKey(results.reference or "", key.mode))
+                outliers += its_outliers
+                rounds += its_rounds
+    if outliers:
+        yield (
+            f"{outliers} of {rounds} pairs of blocks were outliers. They count in percentiles, and little in speedups."
+        )
     bases = set(results.figures.query("unit == 'x'")["basis"])
     if "chained" in bases:
         yield "Some variants were never up together. Their ratios are chained through a third, and so are less sure."
@@ -73,13 +80,17 @@ def _about_serving(results: Results) -> Iterator[str]:
     preempted: Counter[str] = Counter()
     for block in blocks:
         preempted[str(block.key)] += block.preemptions
-    for variant, count in (+preempted).items():
+    for variant, count in preempted.items():
+        if not count:
+            continue
         yield f"{variant} pre-empted {count} requests for lack of KV cache, which slowed it. Lower the concurrency."
     if busy := _named(block.workload for block in blocks if block.client_cpu_share > _BUSY_CLIENT):
         yield f"In {busy} the client kept a core busy, so it may have been the limit. Lower the concurrency."
     if cut := _named(block.workload for block in blocks if block.cut_prompts):
         yield f"In {cut} some of your prompts lost their beginning. Raise `input_tokens`."
-    for workload in (each for each in results.workloads if each.rate):
+    for workload in results.workloads:
+        if not workload.rate:
+            continue
         behind = [key for key in results.keys if _falls_behind(results.blocks_of(workload.name, key))]
         if behind:
             yield (
@@ -88,16 +99,18 @@ def _about_serving(results: Results) -> Iterator[str]:
             )
     cores = results.machine.cores
     crowded = [block.other_cpu_seconds > max(_OTHER_LOAD * cores * block.seconds, _CLOCK_TICKS) for block in blocks]
-    if blocks and (share := np.mean(crowded)) > _OTHER_LOAD:
+    share = np.mean(crowded) if blocks else 0
+    if share > _OTHER_LOAD:
         yield f"Other programs used the processor during {share:.0%} of the blocks. Stop them for steadier figures."
     if shared := _named(block.key for block in blocks if block.foreign_gpu_processes):
         yield f"Another process was on the GPU during the timing of {shared}. End it, or choose other `devices`."
 
 
 def _falls_behind(blocks: list[Block]) -> bool:
-    """The last third of a block's requests wait far longer than the first."""
+    """Whether the last third of a block's requests typically wait far longer than the first."""
     thirds = [np.array_split(block.e2el_ms, 3) for block in blocks if len(block.e2el_ms) >= 3]
-    return bool(thirds) and np.median([np.mean(last) / np.mean(first) for first, _, last in thirds]) > _GROWING_QUEUE
+    growths = [np.mean(last) / np.mean(first) for first, _, last in thirds]
+    return bool(growths) and np.median(growths) > _GROWING_QUEUE
 
 
 def _named(names: Iterable[object]) -> str:
@@ -114,7 +127,8 @@ def _costs_by_group(results: Results) -> dict[tuple[str, str], dict[int, list[fl
 
 def _drift_within_groups(results: Results) -> Iterator[str]:
     series = [times for groups in _costs_by_group(results).values() for times in groups.values() if len(times) >= 9]
-    changes = [np.median(last) / np.median(first) for first, _, last in (np.array_split(times, 3) for times in series)]
+    thirds = [np.array_split(times, 3) for times in series]
+    changes = [np.median(last) / np.median(first) for first, _, last in thirds]
     within = float(np.median(changes)) if changes else 1
     if max(within, 1 / within) > _DRIFT:
         yield f"The machine drifted: blocks took {within - 1:+.0%} at the end of timing against its start."
@@ -125,9 +139,9 @@ def drift_between_groups(results: Results) -> Iterator[str]:
         name: [float(np.median(times)) for times in groups.values()]
         for name, groups in _costs_by_group(results).items()
     }
-    ratio, (variant, workload) = max(
-        ((max(times) / min(times), name) for name, times in medians.items()), default=(1, "--")
-    )
+    if not medians:
+        return
+    ratio, (variant, workload) = max((max(times) / min(times), name) for name, times in medians.items())
     if ratio > _DRIFT:
         yield (
             f"The machine drifted: {variant} at `{workload}` differed by {ratio - 1:.0%} between groups. "
@@ -137,7 +151,8 @@ def drift_between_groups(results: Results) -> Iterator[str]:
 
 def _about_accuracy(results: Results) -> Iterator[str]:
     tasks = [task for scores in results.scores.values() for task in scores.tasks]
-    if tasks and (most := max(len(task.items) for task in tasks)) < _FEW_ITEMS:
+    most = max((len(task.items) for task in tasks), default=0)
+    if tasks and most < _FEW_ITEMS:
         yield f"No task has more than {most} items, so only large changes in accuracy can show. Raise `limit`."
     for name in dict.fromkeys(task.task for task in tasks):
         if truncated := max(task.truncated_prompts for task in tasks if task.task == name):
@@ -147,7 +162,10 @@ def _about_accuracy(results: Results) -> Iterator[str]:
 
 
 def _about_experts(results: Results) -> Iterator[str]:
-    proofs = {key.scheme: proof for key in results.keys if (proof := results.proof(key))}
+    proofs = {}
+    for key in results.keys:
+        if proof := results.proof(key):
+            proofs[key.scheme] = proof
     for scheme, proof in proofs.items():
         if proof.quantized_share and any(layer.is_experts and not layer.quantized for layer in proof.layers):
             yield f"{scheme} leaves experts unquantized: it covers only {proof.quantized_share:.0%} of the parameters."

@@ -14,6 +14,8 @@ MISSING = "–"
 
 @dataclass(frozen=True)
 class Cell:
+    """A figure as text, with the number that it sorts by."""
+
     text: str
     number: float
     interval: str = ""
@@ -37,14 +39,12 @@ def estimated(rows: pd.DataFrame, by_mode: bool = True, signed: bool = False) ->
 
 
 def side_by_side(columns: dict[str, pd.Series], index: pd.Index) -> pd.DataFrame:
-    """Columns and rows that hold nothing are left out. A column by scheme repeats for each of its modes."""
-    filled = {
-        name: column.reindex(index if column.index.nlevels == index.nlevels else index.get_level_values(0)).set_axis(
-            index
-        )
-        for name, column in columns.items()
-        if column.notna().any()
-    }
-    return (
-        pd.DataFrame(filled, dtype=object).dropna(how="all").fillna(MISSING).reset_index() if filled else pd.DataFrame()
-    )
+    """Joins columns into a table, without empty columns and rows. A column by scheme repeats for each mode."""
+    filled = {}
+    for name, column in columns.items():
+        if column.notna().any():
+            labels = index if column.index.nlevels == index.nlevels else index.get_level_values(0)
+            filled[name] = column.reindex(labels).set_axis(index)
+    if not filled:
+        return pd.DataFrame()
+    return pd.DataFrame(filled, dtype=object).dropna(how="all").fillna(MISSING).reset_index()

@@ -28,14 +28,14 @@ _LABEL_WIDTH = 24
 
 @dataclass
 class Chart:
-    """Shows itself in a notebook, with alt text. `figure` is matplotlib's, to change or save."""
+    """A plot that shows itself in a notebook, with alt text. `figure` is matplotlib's, to change or save."""
 
     figure: Figure
     title: str
     description: str
 
     def untitled(self) -> "Chart":
-        """For under a heading that says the same."""
+        """Removes the title, for a chart under a heading that says the same."""
         self.figure.suptitle("")
         return self
 
@@ -49,6 +49,8 @@ class Chart:
 
 @dataclass(frozen=True)
 class Panel:
+    """One set of axes in an interval chart."""
+
     rows: pd.DataFrame  # scheme, mode, value, low, high
     label: str
     neutral: float | None = None  # where a comparison would show no difference
@@ -57,19 +59,22 @@ class Panel:
 
 @contextmanager
 def plot_style() -> Iterator[None]:
-    """A name with two dollar signs in it is not mathematics."""
+    """Applies the report's style. A name with two dollar signs in it is not mathematics."""
     with sns.axes_style("whitegrid"), matplotlib.rc_context({"text.parse_math": False, "font.size": 10}):
         yield
 
 
 def colours(schemes: list[str]) -> dict[str, str]:
-    """The baseline, which is first, is grey. Rows are labelled, so colours may repeat in a long study."""
+    """Each scheme's colour.
+
+    The baseline, which is first, is grey. Rows are labelled, so colours may repeat in a long study.
+    """
     palette = _COLOUR_BLIND_SAFE
     return {name: palette[(index - 1) % len(palette)] if index else _GREY for index, name in enumerate(schemes)}
 
 
 def short_label(name: str, width: int = _LABEL_WIDTH) -> str:
-    """Two lines at most, which is what a row has room for. The middle goes, as names often differ at the end."""
+    """A name on two lines at most. What does not fit goes from the middle, as names often differ at the end."""
     name = name if len(name) <= 2 * width else f"{name[:width]}…{name[1 - width :]}"
     return "\n".join(name[start : start + width] for start in range(0, len(name), width))
 
@@ -98,25 +103,30 @@ def interval_chart(title: str, panels: list[Panel], all_schemes: list[str], show
         if modes:
             keys = [Line2D([], [], color=_GREY, linestyle="", label=mode, **marker(mode)) for mode in modes]
             figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
-    labels = "; ".join(each.label for each in panels).replace("\n", ", ")
+    labels = "; ".join(panel.label for panel in panels).replace("\n", ", ")
     return Chart(figure, title, f"By scheme, with 95% intervals: {labels}.")
 
 
 def add_legend(figure: Figure, schemes: list[str], modes: list[str], all_schemes: list[str]) -> None:
     colour = colours(all_schemes)
     keys = [Line2D([], [], color=colour[name], linewidth=5, label=short_label(name)) for name in schemes]
-    keys += [Line2D([], [], color=_GREY, linestyle="", label=mode, **marker(mode)) for mode in modes if len(modes) > 1]
+    if len(modes) > 1:
+        keys += [Line2D([], [], color=_GREY, linestyle="", label=mode, **marker(mode)) for mode in modes]
     if any(line.get_label() == OTHER_SCHEMES["label"] for axes in figure.axes for line in axes.lines):
         keys.append(Line2D([], [], **OTHER_SCHEMES))
     figure.axes[-1].legend(handles=keys, loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, fontsize=9)
 
 
 def plain_log_scale(axes: Any, which: str) -> None:
-    """Ticks that read 0.01 and 20, as mathematics is switched off."""
+    """Makes an axis logarithmic, with ticks that read 0.01 and 20, as mathtext is switched off."""
     getattr(axes, f"set_{which}scale")("log")
-    axis, (low, high) = getattr(axes, f"{which}axis"), getattr(axes, f"get_{which}lim")()
+    axis = getattr(axes, f"{which}axis")
+    low, high = getattr(axes, f"get_{which}lim")()
     span = high / low
-    axis.set_major_locator(MaxNLocator(5) if span < 4 else LogLocator(subs=(1, 2, 5) if span < 300 else (1,)))
+    if span < 4:
+        axis.set_major_locator(MaxNLocator(5))
+    else:
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5) if span < 300 else (1,)))
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     axis.set_minor_formatter(NullFormatter())
 
@@ -127,7 +137,8 @@ def marker(mode: str) -> dict[str, Any]:
 
 def _draw_panel(axes: Any, panel: Panel, schemes: list[str], modes: list[str], colour: dict[str, str]) -> None:
     for row in panel.rows.replace([math.inf, -math.inf], math.nan).itertuples():
-        y = schemes.index(row.scheme) + (0.28 * (modes.index(row.mode) - (len(modes) - 1) / 2) if modes else 0)
+        offset = 0.28 * (modes.index(row.mode) - (len(modes) - 1) / 2) if modes else 0
+        y = schemes.index(row.scheme) + offset
         axes.plot([row.low, row.high], [y, y], color=colour[row.scheme], linewidth=2)
         axes.plot(row.value, y, color=colour[row.scheme], **marker(row.mode if modes else "graphs"))
     if panel.neutral is not None:

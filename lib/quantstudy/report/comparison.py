@@ -25,23 +25,36 @@ _METRICS = {"speedup": "speedup", "output_throughput": "output tokens/s", "media
 
 
 def comparison_page(results: list[Results]) -> str:
-    counts = Counter(each.run.folder.name for each in results)
-    runs = {
-        f"{name} ({number})" if counts[name := each.run.folder.name] > 1 else name: each
-        for number, each in enumerate(results, start=1)
-    }
-    title, differences = f"Comparing {', '.join(runs)}", differences_table(runs)
+    runs = _by_name(results)
+    title = f"Comparing {', '.join(runs)}"
+    differences = differences_table(runs)
     finding = f"These runs differ in {len(differences)} settings" if len(differences) else "Nothing in their set-up"
     shown = [render("title", title, _UNPAIRED), render("heading", "What differs", finding, "")]
-    shown += [render("table", differences)] if len(differences) else []
-    for name, each in runs.items():
-        shown += [render("heading", f"Verdict of {name}", each.study.model, ""), sections.verdict(each)]
-    return page_of([part for item in [*shown, *_speed(runs), *_accuracy(runs)] if (part := part_of(item))], title)
+    if len(differences):
+        shown.append(render("table", differences))
+    for name, run in runs.items():
+        shown += [render("heading", f"Verdict of {name}", run.study.model, ""), sections.verdict(run)]
+    shown += _speed(runs)
+    shown += _accuracy(runs)
+    parts = [part_of(item) for item in shown]
+    return page_of([part for part in parts if part], title)
+
+
+def _by_name(all_results: list[Results]) -> Runs:
+    """Names each run after its folder, with a number where two folders have one name."""
+    counts = Counter(results.run.folder.name for results in all_results)
+    runs = {}
+    for number, results in enumerate(all_results, start=1):
+        name = results.run.folder.name
+        if counts[name] > 1:
+            name = f"{name} ({number})"
+        runs[name] = results
+    return runs
 
 
 def differences_table(runs: Runs) -> pd.DataFrame:
-    shared = set.intersection(*(set(each.schemes) for each in runs.values()))
-    frame = pd.DataFrame({name: _settings(each, shared) for name, each in runs.items()}).fillna(MISSING)
+    shared = set.intersection(*(set(results.schemes) for results in runs.values()))
+    frame = pd.DataFrame({name: _settings(results, shared) for name, results in runs.items()}).fillna(MISSING)
     return frame[frame.nunique(axis=1) > 1].rename_axis("setting").reset_index()
 
 
@@ -50,7 +63,7 @@ def _settings(results: Results, shared: set[str]) -> dict[str, str]:
     settings = results.study.model_dump(mode="json", exclude={"name", "output_dir", "data_dir"}) | {
         "revision": results.plan.model.revision[:12],
         "schemes": ", ".join(results.schemes),
-        "workloads": "; ".join(each.describe() for each in results.workloads),
+        "workloads": "; ".join(workload.describe() for workload in results.workloads),
         "tasks": ", ".join(task.name for task in results.study.tasks),
         "machine": results.machine.describe(),
         "driver": results.machine.driver,
@@ -70,19 +83,20 @@ def _settings(results: Results, shared: set[str]) -> dict[str, str]:
 
 
 def _speed(runs: Runs) -> Iterator[Any]:
-    """Workloads go by what they send, as the same name can mean another."""
+    """A section for each workload. Workloads go by what they send, as the same name can mean another."""
     names: dict[str, dict[str, str]] = {}
     for run, results in runs.items():
         for workload in results.workloads:
             names.setdefault(workload.describe(), {}).setdefault(run, workload.name)
-    keys = list(dict.fromkeys(key for each in runs.values() for key in each.keys))
+    keys = list(dict.fromkeys(key for results in runs.values() for key in results.keys))
+    schemes = list(dict.fromkeys(key.scheme for key in keys))
     for work, own in names.items():
         yield render("heading", work, work, "" if len(own) > 1 else f"Only {next(iter(own))} timed this.")
         panels = [
             Panel(runs[run].pick(name, "speedup"), f"{run}: speedup\nhigher is better", 1) for run, name in own.items()
         ]
         if any(len(panel.rows) for panel in panels):
-            yield interval_chart("Speedups over each run's own reference", panels, list(dict(keys)))
+            yield interval_chart("Speedups over each run's own reference", panels, schemes)
         columns = {
             f"{run}: {label}": estimated(runs[run].pick(name, metric))
             for metric, label in _METRICS.items()
@@ -92,12 +106,15 @@ def _speed(runs: Runs) -> Iterator[Any]:
 
 
 def _accuracy(runs: Runs) -> Iterator[Any]:
-    schemes = pd.Index(list(dict.fromkeys(name for each in runs.values() for name in each.schemes)), name="scheme")
-    tasks = {task.task: metric.name for each in runs.values() for task, metric in each.leading_metrics()}
+    schemes = pd.Index(
+        list(dict.fromkeys(name for results in runs.values() for name in results.schemes)), name="scheme"
+    )
+    tasks = {task.task: metric.name for results in runs.values() for task, metric in results.leading_metrics()}
     for task, metric in tasks.items():
         columns = {
             f"{run}: {label}": estimated(results.pick(task, name), by_mode=False)
             for name, label in [(metric, metric), (f"recovery_{metric}", "recovery"), ("kl", "mean KL")]
             for run, results in runs.items()
         }
-        yield from [render("heading", task, task, ""), render("table", side_by_side(columns, schemes))]
+        yield render("heading", task, task, "")
+        yield render("table", side_by_side(columns, schemes))

@@ -16,17 +16,18 @@ def verdict_controls(results: Results) -> Any:
         import ipywidgets
     except ImportError:
         raise ExplainedError("The controls need ipywidgets. Install quantstudy with its extra, `[lab]`.") from None
-    budget, slo = results.study.accuracy_budget, next((each.slo for each in results.workloads if each.slo), None)
+    budget = results.study.accuracy_budget
+    slo = next((workload.slo for workload in results.workloads if workload.slo), None)
+    fields = [
+        ("Least recovery (%)", budget and budget.recovery, 100, 0.5),
+        ("Most KL", budget and budget.kl, 100, 0.01),
+        ("Most TTFT (ms)", slo and slo.ttft_ms, 1e7, 50),
+        ("Most TPOT (ms)", slo and slo.tpot_ms, 1e7, 5),
+    ]
+    style = {"description_width": "11em"}
     boxes = [
-        ipywidgets.BoundedFloatText(
-            value or 0, min=0, max=most, step=step, description=label, style={"description_width": "11em"}
-        )
-        for label, value, most, step in [
-            ("Least recovery (%)", budget and budget.recovery, 100, 0.5),
-            ("Most KL", budget and budget.kl, 100, 0.01),
-            ("Most TTFT (ms)", slo and slo.ttft_ms, 1e7, 50),
-            ("Most TPOT (ms)", slo and slo.tpot_ms, 1e7, 5),
-        ]
+        ipywidgets.BoundedFloatText(value or 0, min=0, max=most, step=step, description=label, style=style)
+        for label, value, most, step in fields
     ]
     shown = ipywidgets.HTML()
 

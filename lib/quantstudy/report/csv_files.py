@@ -7,7 +7,8 @@ from quantstudy.analysis.frames import Results
 
 
 def csv_files(results: Results) -> dict[str, str]:
-    statuses = {name: each.status for name, each in judge_schemes(results, results.study.accuracy_budget).items()}
+    judgements = judge_schemes(results, results.study.accuracy_budget)
+    statuses = {name: judgement.status for name, judgement in judgements.items()}
     variants = results.variants.assign(
         compiled=results.variants["compiled"].map({True: "true", False: "false"}),
         accuracy_budget=results.variants["scheme"].map(statuses),
@@ -20,5 +21,5 @@ def csv_files(results: Results) -> dict[str, str]:
 
 
 def _as_text(cell: Any) -> Any:
-    """A spreadsheet would run a name such as `=cmd()` as a formula."""
+    """Quotes a name such as `=cmd()`, which a spreadsheet would run as a formula."""
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell

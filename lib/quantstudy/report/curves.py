@@ -25,13 +25,15 @@ from quantstudy.report.chart import (
 )
 from quantstudy.report.wording import name_some, number
 
+_MOST_SWEEPS = 4
 _ENDS = ["value", "low", "high"]
 
 
 def tradeoff_charts(results: Results) -> list[Chart]:
     """Speed against each scheme's worst recovery, with the variants that no other beats in both."""
     recoveries = [results.pick(task.task, f"recovery_{metric.name}") for task, metric in results.leading_metrics()]
-    workloads = {each.name: each for each in (lightest(results), heaviest(results)) if each and not each.rate}
+    extremes = [lightest(results), heaviest(results)]
+    workloads = {workload.name: workload for workload in extremes if workload and not workload.rate}
     if not workloads or all(rows.empty for rows in recoveries):
         return []
     worst = pd.concat(recoveries).sort_values("value").drop_duplicates("scheme")[["scheme", *_ENDS]]
@@ -60,11 +62,18 @@ def tradeoff_charts(results: Results) -> list[Chart]:
 
 
 def _relative_speeds(results: Results, workload: str) -> pd.DataFrame:
-    """Over the reference's first mode. Tokens/s from different groups would carry the machine's drift."""
+    """Each variant's speedup.
+
+    Over the reference's first mode. Tokens/s from different groups would carry the machine's drift.
+    """
     comparison = Comparison(results.blocks_of(workload))
     anchor = next((key for key in results.measured if key.scheme == results.reference), None)
-    ratios = {key: ratio for key in results.measured if anchor and (ratio := comparison.speedup(key, anchor))}
-    rows = [(*key, *((1.0,) * 3 if key == anchor else ratio.interval)) for key, ratio in ratios.items()]
+    rows = []
+    for key in results.measured:
+        ratio = comparison.speedup(key, anchor) if anchor else None
+        if ratio:
+            interval = (1.0, 1.0, 1.0) if key == anchor else ratio.interval
+            rows.append((*key, *interval))
     return pd.DataFrame(rows, columns=["scheme", "mode", *_ENDS])
 
 
@@ -79,17 +88,19 @@ def divergence_charts(results: Results) -> list[Chart]:
         return []
     tokens = {
         task.task: sum(task.divergence.tokens)
-        for each in results.scores.values()
-        for task in each.tasks
+        for scores in results.scores.values()
+        for task in scores.tasks
         if task.divergence
     }
     task = max(rows["workload"], key=tokens.__getitem__)
     bits = results.variants.groupby("scheme")["bits_per_weight"].first()
     points = rows[rows["workload"] == task].rename(columns={end: f"{end}_y" for end in _ENDS})
     points = points.assign(mode="graphs", **{f"{end}_x": points["scheme"].map(bits) for end in _ENDS})
-    least, most = (points.loc[index] for index in (points["value_y"].idxmin(), points["value_y"].idxmax()))
+    least = points.loc[points["value_y"].idxmin()]
+    most = points.loc[points["value_y"].idxmax()]
     title = f"On {task}, {least['scheme']} stays closest to {results.reference} (KL {number(least['value_y'])})"
-    title += f" and {most['scheme']} strays furthest ({number(most['value_y'])})" if len(points) > 1 else ""
+    if len(points) > 1:
+        title += f" and {most['scheme']} strays furthest ({number(most['value_y'])})"
     floor = results.figures.query("metric == 'mode_kl' and scheme == @results.reference and value > 0")["value"]
     shown = _shown(results, points, [least["scheme"], most["scheme"]])
     with plot_style():
@@ -111,12 +122,13 @@ def divergence_charts(results: Results) -> list[Chart]:
 def load_charts(results: Results) -> list[Chart]:
     """Total throughput against each user's speed, over the loads of one shape of request."""
     charts = []
-    for workloads in _sweeps(results, lambda each: None if each.rate else each.shape, lambda each: each.concurrency):
+    sweeps = _sweeps(results, lambda workload: None if workload.rate else workload.shape, attrgetter("concurrency"))
+    for workloads in sweeps:
         rows = pd.concat(
-            results.pick(each.name, "median_tpot_ms").merge(
-                results.pick(each.name, "output_throughput"), on=["scheme", "mode"], suffixes=("_x", "_y")
+            results.pick(workload.name, "median_tpot_ms").merge(
+                results.pick(workload.name, "output_throughput"), on=["scheme", "mode"], suffixes=("_x", "_y")
             )
-            for each in workloads
+            for workload in workloads
         )
         rows = rows.assign(value_x=1000 / rows["value_x"], low_x=1000 / rows["high_x"], high_x=1000 / rows["low_x"])
         top = rows.iloc[int(rows["value_y"].argmax())]
@@ -124,7 +136,7 @@ def load_charts(results: Results) -> list[Chart]:
             f"The most throughput is {number(top['value_y'])} tokens/s, from {top['scheme']} ({top['mode']}), "
             f"where each user gets {number(top['value_x'])}"
         )
-        users = ", ".join(str(each.concurrency) for each in workloads)
+        users = ", ".join(str(workload.concurrency) for workload in workloads)
         labels = (
             f"tokens/s for each user at a concurrency of {users}; higher is better",
             "total output tokens/s, higher is better",
@@ -140,18 +152,17 @@ def length_charts(results: Results) -> list[Chart]:
         ("output_tokens", "input_tokens", "answer"),
     ]:
 
-        def family(each: Workload, other: str = other) -> object:
-            return getattr(each, other), each.concurrency, each.rate, each.prompts
+        def family(workload: Workload, other: str = other) -> object:
+            return getattr(workload, other), workload.concurrency, workload.rate, workload.prompts
 
         for workloads in _sweeps(results, family, attrgetter(swept)):
             panels = [
                 (_over(results, workloads, swept, metric), f"{words} length (tokens)", f"{label} (ms), lower is better")
                 for metric, label in [("median_ttft_ms", "median TTFT"), ("median_tpot_ms", "median TPOT")]
             ]
-            first, last = (
-                results.pick(each.name, "median_e2el_ms")["value"].median() for each in (workloads[0], workloads[-1])
-            )
-            lengths = [getattr(each, swept) for each in workloads]
+            first = results.pick(workloads[0].name, "median_e2el_ms")["value"].median()
+            last = results.pick(workloads[-1].name, "median_e2el_ms")["value"].median()
+            lengths = [getattr(workload, swept) for workload in workloads]
             span = f"{words}s of {lengths[0]:,} to {lengths[-1]:,} tokens"
             title = f"From {span}, a typical variant's latency grows {last / first:.1f}×"
             charts.append(_lines(results, title, panels))
@@ -160,25 +171,29 @@ def length_charts(results: Results) -> list[Chart]:
 
 def _over(results: Results, workloads: list[Workload], swept: str, metric: str) -> pd.DataFrame:
     return pd.concat(
-        results.pick(each.name, metric)
+        results.pick(workload.name, metric)
         .rename(columns={end: f"{end}_y" for end in _ENDS})
-        .assign(**{f"{end}_x": getattr(each, swept) for end in _ENDS})
-        for each in workloads
+        .assign(**{f"{end}_x": getattr(workload, swept) for end in _ENDS})
+        for workload in workloads
     )
 
 
 def _sweeps(
     results: Results, family: Callable[[Workload], object], along: Callable[[Workload], int]
 ) -> list[list[Workload]]:
+    """Series of workloads that are of one family and differ along one setting, in that setting's order."""
     families: dict[object, dict[int, Workload]] = defaultdict(dict)
     for workload in results.workloads:
         if family(workload) is not None:
             families[family(workload)].setdefault(along(workload), workload)
-    return [[each[key] for key in sorted(each)] for each in families.values() if len(each) > 1][:4]
+    sweeps = [sorted(members.values(), key=along) for members in families.values() if len(members) > 1]
+    return sweeps[:_MOST_SWEEPS]
 
 
 def _lines(results: Results, title: str, panels: list[tuple[pd.DataFrame, str, str]]) -> Chart:
-    shown, colour = _shown(results, panels[0][0], []), colours(results.schemes)
+    first_rows = panels[0][0]
+    shown = _shown(results, first_rows, [])
+    colour = colours(results.schemes)
     with plot_style():
         figure = new_figure(title, 4.6)
         for axes, (rows, across, up) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
@@ -187,12 +202,12 @@ def _lines(results: Results, title: str, panels: list[tuple[pd.DataFrame, str, s
                 axes.plot(own["value_x"], own["value_y"], color=colour[scheme], linewidth=1, linestyle=style)
             _scatter(axes, rows, results, shown)
             axes.set(xlabel=across, ylabel=up, xlim=(0, None), ylim=(0, None))
-        add_legend(figure, shown, _modes(panels[0][0]), results.schemes)
+        add_legend(figure, shown, _modes(first_rows), results.schemes)
     return Chart(figure, title, "; ".join(f"{up} against {across}" for _, across, up in panels) + ".")
 
 
 def _scatter(axes: Any, rows: pd.DataFrame, results: Results, shown: list[str]) -> None:
-    """Schemes beyond those shown are small grey dots."""
+    """Draws points with their whiskers. Schemes beyond those shown are small grey dots."""
     colour = colours(results.schemes)
     for row in rows.replace([np.inf, -np.inf], np.nan).itertuples():
         if row.scheme not in shown:
@@ -206,9 +221,13 @@ def _scatter(axes: Any, rows: pd.DataFrame, results: Results, shown: list[str]) 
 
 def _shown(results: Results, rows: pd.DataFrame, first: list[str]) -> list[str]:
     """In a long study, the schemes that matter most and whose colours differ."""
-    present, colour = set(rows["scheme"]), colours(results.schemes)
+    present = set(rows["scheme"])
+    colour = colours(results.schemes)
     ranked = [results.reference, *first, *rows.sort_values("value_y", ascending=False)["scheme"]]
-    chosen = {colour[name]: name for name in reversed(ranked) if name in present}
+    chosen: dict[str, str] = {}
+    for name in ranked:
+        if name and name in present:
+            chosen.setdefault(colour[name], name)
     return [name for name in results.schemes if name in chosen.values()]
 
 

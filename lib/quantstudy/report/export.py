@@ -19,8 +19,10 @@ from quantstudy.units import format_bytes
 
 def export_scheme(results: Results, name: str, folder: Path, mode: str | None = None) -> str:
     """Writes the checkpoint or, for a scheme that vLLM applies as it loads, its config. Returns what to do next."""
-    key, target = _choose(results, name, mode), folder.expanduser().resolve()
-    scheme, deployment = results.plan.scheme(key.scheme), deployment_of(results, key)
+    key = _choose(results, name, mode)
+    target = folder.expanduser().resolve()
+    scheme = results.plan.scheme(key.scheme)
+    deployment = deployment_of(results, key)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise BadInputError(f"{folder} is not empty. Name a new folder.")
     partial = target.with_name(f".{target.name}.{os.getpid()}")
@@ -38,15 +40,18 @@ def export_scheme(results: Results, name: str, folder: Path, mode: str | None = 
         raise BadInputError(f"Cannot write {folder}: {error.strerror or error}. Choose another folder.") from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-    written = f"vLLM loads {deployment.source} itself, so {folder} holds the settings." if deployment.source else ""
-    lines = [written or f"The checkpoint is in {folder}.", deployment.needs and f"It needs {deployment.needs}."]
-    return "\n".join(
-        [*filter(None, lines), f"Serve {key} with serve.sh there, or with:", deployment.command(str(folder))]
-    )
+    if deployment.source:
+        lines = [f"vLLM loads {deployment.source} itself, so {folder} holds the settings."]
+    else:
+        lines = [f"The checkpoint is in {folder}."]
+    if deployment.needs:
+        lines.append(f"It needs {deployment.needs}.")
+    lines += [f"Serve {key} with serve.sh there, or with:", deployment.command(str(folder))]
+    return "\n".join(lines)
 
 
 def _choose(results: Results, name: str, mode: str | None) -> VariantKey:
-    """By default in the mode that the verdict chose, or else the most optimized one that was measured."""
+    """The variant to export: by default in the verdict's mode, or else the most optimized one that was measured."""
     name = name if name in results.schemes else name.lower()
     if name not in results.schemes:
         raise BadInputError(f"This run has no scheme `{name}`. {suggest(name, results.schemes)}")
@@ -55,21 +60,23 @@ def _choose(results: Results, name: str, mode: str | None) -> VariantKey:
         raise BadInputError(
             f"`{name}` was not measured in {mode or 'any'} mode, so nothing vouches for it. See the report."
         )
-    advice = advise(results, decide(results, results.study.accuracy_budget))
-    return next(
-        (each.serve for each in advice if each.goal != "Memory" and each.serve and each.serve in keys), keys[-1]
-    )
+    for advice in advise(results, decide(results, results.study.accuracy_budget)):
+        if advice.goal != "Memory" and advice.serve and advice.serve in keys:
+            return advice.serve
+    return keys[-1]
 
 
 def _copy_checkpoint(results: Results, key: VariantKey, folder: Path) -> None:
     served = Path(results.plan.variant(key).served_folder)
-    source = next((each for each in (served, cache_folder() / "checkpoints" / served.name) if each.is_dir()), None)
+    cached = cache_folder() / "checkpoints" / served.name
+    source = next((path for path in (served, cached) if path.is_dir()), None)
     if not source:
         again = [COMMAND, "exec", "papermill", str(notebook_path("quantize")), "out.ipynb", "-p", "study", "FILE"]
         raise BadInputError(
             f"The checkpoint {served.name} is not in this machine's cache. Export where the study ran, or make it "
             f"again: {shlex.join([*again, '-p', 'scheme', key.scheme])}"
         )
-    if (size := sum(path.stat().st_size for path in source.iterdir())) > free_disk_bytes(folder):
+    size = sum(path.stat().st_size for path in source.iterdir())
+    if size > free_disk_bytes(folder):
         raise BadInputError(f"The checkpoint needs {format_bytes(size)}, more than {folder.parent} has free.")
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("quantizing-seconds.txt"))

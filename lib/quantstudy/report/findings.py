@@ -8,7 +8,7 @@ from quantstudy.runs.records import Metric, TaskScore
 
 
 def _variants(rows: pd.DataFrame, among: pd.DataFrame) -> str:
-    """A scheme goes by its name alone when all its modes are meant."""
+    """Names the rows' variants. A scheme goes by its name alone when all its modes are meant."""
     names = []
     for scheme, own in rows.groupby("scheme", sort=False):
         is_whole = len(own) == (among["scheme"] == scheme).sum()
@@ -28,9 +28,11 @@ def speed_finding(results: Results, workload: str) -> str:
         best = results.pick(workload, "median_e2el_ms").sort_values("value").iloc[0]
         fastest = f"{best['scheme']} ({best['mode']}) answers in {number(best['value'])} ms"
         return f"{workload}: {fastest}; there is no speedup to give"
-    faster, slower = rows[rows["low"] > 1], rows[rows["high"] < 1]
+    faster = rows[rows["low"] > 1]
+    slower = rows[rows["high"] < 1]
     if not faster.empty:
-        most, names = faster["value"].max(), _variants(faster, rows)
+        most = faster["value"].max()
+        names = _variants(faster, rows)
         return f"{workload}: {names} can beat {results.reference} in the same mode, by up to {most:.2f}×"
     if not slower.empty:
         return f"{workload}: nothing clearly beats {results.reference}, which outruns {_variants(slower, rows)}"
@@ -39,8 +41,9 @@ def speed_finding(results: Results, workload: str) -> str:
 
 def compile_finding(results: Results) -> str:
     rows = results.figures[results.figures["metric"] == "compile_speedup"]
-    helps, hurts = int((rows["low"] > 1).sum()), int((rows["high"] < 1).sum())
-    if not helps + hurts:
+    helps = int((rows["low"] > 1).sum())
+    hurts = int((rows["high"] < 1).sum())
+    if not helps and not hurts:
         return "torch.compile makes no clear difference"
     return f"torch.compile clearly helps in {helps} of {len(rows)} comparisons, and hurts in {hurts or 'none'}"
 
@@ -75,12 +78,12 @@ def cause_finding(results: Results) -> str:
     rows = results.figures[results.figures["metric"] == "bandwidth_utilization"]
     if rows.empty:
         return "Each variant's speed comes from its kernel"
-    low, high = (in_unit(value, "share") for value in (rows["value"].min(), rows["value"].max()))
-    limit = (
-        "so fewer bytes can buy speed"
-        if rows["value"].max() > 0.5
-        else "so kernels and overhead set the pace, not bytes"
-    )
+    low = in_unit(rows["value"].min(), "share")
+    high = in_unit(rows["value"].max(), "share")
+    if rows["value"].max() > 0.5:
+        limit = "so fewer bytes can buy speed"
+    else:
+        limit = "so kernels and overhead set the pace, not bytes"
     span = low if low == high else f"{low} to {high}"
     return f"Decoding uses {span} of the memory's {number((results.memory_bandwidth or 0) / 1e9)} GB/s, {limit}"
 

@@ -20,6 +20,8 @@ _PLOTTING_ECHO = re.compile(r"\[?<|Text\(")  # what a cell's last matplotlib cal
 
 
 class Part(NamedTuple):
+    """A piece of the page. Its kind is `html`, `text` or an image's media type."""
+
     kind: str
     content: str
     alt: str = ""
@@ -27,9 +29,8 @@ class Part(NamedTuple):
 
 def render_page(executed: Path, title: str) -> str:
     cells = nbformat.read(executed, as_version=4).cells
-    return page_of(
-        [part for cell in cells if _HIDDEN not in cell.metadata.get("tags", []) for part in _parts(cell)], title
-    )
+    shown = [cell for cell in cells if _HIDDEN not in cell.metadata.get("tags", [])]
+    return page_of([part for cell in shown for part in _parts(cell)], title)
 
 
 def page_of(parts: list[Part], title: str) -> str:
@@ -47,7 +48,8 @@ def page_of(parts: list[Part], title: str) -> str:
     for part in parts:
         if part.kind == "html":
             part = part._replace(content=re.sub(r"<h2([^>]*)>(.*?)</h2>", with_anchor, part.content, flags=re.DOTALL))
-        first = len(anchored) if contents and first is None else first
+        if contents and first is None:
+            first = len(anchored)
         anchored.append(part)
     script = (resources.files("quantstudy.report") / "templates/sorting.js").read_text()
     allowed = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
@@ -57,7 +59,7 @@ def page_of(parts: list[Part], title: str) -> str:
 
 
 def part_of(shown: Any) -> Part | None:
-    """For a chart or HTML that is in no notebook."""
+    """The part for a chart or HTML that is in no notebook."""
     return _richest(*shown._repr_mimebundle_()) if isinstance(shown, Chart) else Part("html", shown.data)
 
 

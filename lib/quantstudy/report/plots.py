@@ -17,11 +17,16 @@ _MOST_TASKS = 8
 
 
 def _featured(results: Results) -> list[Workload]:
-    """Of a sweep, its first and last: the curves show the rest."""
+    """The workloads that get a chart: of a sweep, its first and last, as the curves show the rest."""
     entries: dict[str, list[Workload]] = {}
     for workload in results.workloads:
         entries.setdefault(workload.entry, []).append(workload)
-    return [workload for sweep in entries.values() for workload in sweep[:1] + sweep[1:][-1:]]
+    featured = []
+    for sweep in entries.values():
+        featured.append(sweep[0])
+        if len(sweep) > 1:
+            featured.append(sweep[-1])
+    return featured
 
 
 def _scaled(rows: pd.DataFrame, factor: float) -> pd.DataFrame:
@@ -40,9 +45,8 @@ def latency_charts(results: Results) -> list[Chart]:
         "median_ttft_ms": "median time to first token (ms)\nlower is better",
         "median_tpot_ms": "median time per output token (ms)\nlower is better",
     }
-    return [
-        _speed_chart(results, each.name, metrics) for each in _featured(results) if each.is_single_user or each.rate
-    ]
+    workloads = [workload for workload in _featured(results) if workload.is_single_user or workload.rate]
+    return [_speed_chart(results, workload.name, metrics) for workload in workloads]
 
 
 def throughput_charts(results: Results) -> list[Chart]:
@@ -50,10 +54,11 @@ def throughput_charts(results: Results) -> list[Chart]:
         "output_throughput": "output tokens/s\nhigher is better",
         "median_e2el_ms": "median time per request (ms)\nlower is better",
     }
-    loaded = [each for each in _featured(results) if each.concurrency > 1 and not each.rate]
-    charts = [_speed_chart(results, each.name, metrics) for each in loaded]
+    loaded = [workload for workload in _featured(results) if workload.concurrency > 1 and not workload.rate]
+    charts = [_speed_chart(results, workload.name, metrics) for workload in loaded]
     for workload in results.workloads:
-        if workload.slo and not (rows := results.pick(workload.name, "max_request_rate")).empty:
+        rows = results.pick(workload.name, "max_request_rate")
+        if workload.slo and not rows.empty:
             best = rows.loc[rows["value"].idxmax()]
             title = (
                 f"{workload.entry}: the highest rate with {workload.slo.describe()} is {best['value']:.3g} requests/s"
@@ -64,12 +69,12 @@ def throughput_charts(results: Results) -> list[Chart]:
 
 
 def compile_charts(results: Results) -> list[Chart]:
-    workloads = {each.name for each in (lightest(results), heaviest(results)) if each}
-    panels = [
-        Panel(rows, f"{each.name}: speedup from compiling\nhigher is better", 1)
-        for each in results.workloads
-        if each.name in workloads and not (rows := results.pick(each.name, "compile_speedup")).empty
-    ]
+    extremes = {workload.name for workload in (lightest(results), heaviest(results)) if workload}
+    panels = []
+    for workload in results.workloads:
+        rows = results.pick(workload.name, "compile_speedup")
+        if workload.name in extremes and not rows.empty:
+            panels.append(Panel(rows, f"{workload.name}: speedup from compiling\nhigher is better", 1))
     if not panels:
         return []
     costs = results.variants.dropna(subset="compile_seconds")
@@ -79,7 +84,9 @@ def compile_charts(results: Results) -> list[Chart]:
 
 
 def accuracy_charts(results: Results) -> list[Chart]:
-    charts, least = [], budget.recovery if (budget := results.study.accuracy_budget) else None
+    budget = results.study.accuracy_budget
+    least = budget.recovery if budget else None
+    charts = []
     for task, metric in results.leading_metrics()[:_MOST_TASKS]:
         better = {True: "\nhigher is better", False: "\nlower is better", None: ""}[metric.higher_is_better]
         recovery = results.pick(task.task, f"recovery_{metric.name}")

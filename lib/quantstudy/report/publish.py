@@ -32,7 +32,8 @@ def publish_run(results: Results, reports: Path, name: str | None = None) -> Pat
         raise BadInputError(f"{target} exists and is not a published run. Choose another --name or --to.")
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".publishing-", dir=target.parent) as scratch:
-        copy, folders = Path(scratch) / target.name, _local_folders(results)
+        copy = Path(scratch) / target.name
+        folders = _local_folders(results)
         manifest = json.loads((run.folder / MANIFEST).read_bytes())  # in the format of its records
         manifest["plan"]["study"] |= {"name": name, "output_dir": "runs", "data_dir": None, "ray_address": None}
         write_atomically(copy / MANIFEST, json.dumps(without_paths(manifest, folders)))
@@ -50,7 +51,7 @@ def publish_run(results: Results, reports: Path, name: str | None = None) -> Pat
 
 
 def without_paths(value: Any, folders: list[str]) -> Any:
-    """Of every path, only its last part stays. `folders` are known ones, which may have spaces in their names."""
+    """Cuts every path in a record to its last part. `folders` are known ones, whose names may have spaces."""
     if isinstance(value, dict):
         return {key: item if key == "continuations" else without_paths(item, folders) for key, item in value.items()}
     if isinstance(value, list):
@@ -64,10 +65,11 @@ def without_paths(value: Any, folders: list[str]) -> Any:
 
 def _local_folders(results: Results) -> list[str]:
     study = results.study
-    own = [study.task_dir, *(task.file for task in study.tasks), *(each.prompts for each in study.workloads)]
-    own += [
-        path for each in study.schemes or [] for path in (each.recipe, each.torchao_config) if isinstance(path, str)
-    ]
+    own = [study.task_dir]
+    own += [task.file for task in study.tasks]
+    own += [workload.prompts for workload in study.workloads]
+    for entry in study.schemes or []:
+        own += [path for path in (entry.recipe, entry.torchao_config) if isinstance(path, str)]
     for scheme in results.plan.schemes:
         own.append(str(scheme.source.folder))
         if not scheme.source.on_hub:
@@ -80,7 +82,8 @@ def _local_folders(results: Results) -> list[str]:
 
 def _write_index(reports: Path) -> None:
     entries = []
-    for results in (Results(path.parent) for path in sorted(reports.glob(f"[!.]*/{MANIFEST}"))):
+    for manifest in sorted(reports.glob(f"[!.]*/{MANIFEST}")):
+        results = Results(manifest.parent)
         verdict = decide(results, results.study.accuracy_budget)
         date = results.run.manifest.created[:10]
         entries.append(
@@ -88,7 +91,7 @@ def _write_index(reports: Path) -> None:
                 "folder": results.run.folder.name,
                 "model": results.study.model,
                 "about": f"{results.machine.describe()} · {date} · {len(results.measured)} variants measured",
-                "advice": [f"{each.goal}: {each.headline}." for each in advise(results, verdict)],
+                "advice": [f"{advice.goal}: {advice.headline}." for advice in advise(results, verdict)],
                 "budget": describe_budget(results, verdict),
             }
         )

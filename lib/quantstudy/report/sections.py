@@ -52,7 +52,9 @@ def _displayable(content: Any) -> list[Any]:
         return [] if content.empty else [render("table", content)]
     if isinstance(content, Mapping):
         return [render("folded", caption, frame) for caption, frame in content.items() if not frame.empty]
-    return content if isinstance(content, list) else [content] if content else []
+    if isinstance(content, list):
+        return content
+    return [content] if content else []
 
 
 def overview(results: Results) -> HTML:
@@ -78,22 +80,31 @@ def deployment_of(results: Results, key: VariantKey) -> Deployment:
 
 
 def deployment(results: Results) -> HTML | None:
-    def commands(key: VariantKey) -> dict[str, str]:
-        own, folder = deployment_of(results, key), f"./{file_name(key.scheme)}-{key.mode}"
-        run = f"{results.study.output_dir}/{results.run.folder.name}"
-        export = shlex.join([COMMAND, "export", run, key.scheme, folder, "--mode", key.mode])
-        return {"name": str(key), "needs": own.needs, "text": f"{export}\n" * (not own.source) + own.command(folder)}
-
+    """The commands that serve the verdict's picks and, after them, the other variants."""
     chosen: list[VariantKey] = []
-    for each in advise(results, decide(results, results.study.accuracy_budget)):
-        if each.serve and (each.goal != "Memory" or each.serve.scheme not in dict(chosen)):
-            chosen.append(each.serve)
+    for advice in advise(results, decide(results, results.study.accuracy_budget)):
+        if not advice.serve or advice.serve in chosen:
+            continue
+        # Memory picks a scheme, so any mode of it will do.
+        if advice.goal != "Memory" or all(key.scheme != advice.serve.scheme for key in chosen):
+            chosen.append(advice.serve)
     others = [key for key in results.measured if key not in chosen and key.scheme in results.candidates]
-    return (
-        render("deployment", [*map(commands, dict.fromkeys(chosen))], [*map(commands, others)])
-        if chosen or others
-        else None
+    if not chosen and not others:
+        return None
+    return render(
+        "deployment", [_commands(results, key) for key in chosen], [_commands(results, key) for key in others]
     )
+
+
+def _commands(results: Results, key: VariantKey) -> dict[str, str]:
+    own = deployment_of(results, key)
+    folder = f"./{file_name(key.scheme)}-{key.mode}"
+    lines = []
+    if not own.source:
+        run = f"{results.study.output_dir}/{results.run.folder.name}"
+        lines.append(shlex.join([COMMAND, "export", run, key.scheme, folder, "--mode", key.mode]))
+    lines.append(own.command(folder))
+    return {"name": str(key), "needs": own.needs, "text": "\n".join(lines)}
 
 
 def accuracy_notes(results: Results) -> HTML | None:
@@ -103,13 +114,13 @@ def accuracy_notes(results: Results) -> HTML | None:
 
 
 def resource_notes(results: Results) -> HTML | None:
-    missing = {
-        "Energy is unavailable: this machine gave no counter to read (NVML, or RAPL, which often needs root).": not any(
-            block.joules for block in results.blocks
-        ),
-        "For the cost of a million tokens, set `price_per_hour`.": not results.study.price_per_hour,
-    }
-    notes = [note for note, applies in missing.items() if applies]
+    notes = []
+    if not any(block.joules for block in results.blocks):
+        notes.append(
+            "Energy is unavailable: this machine gave no counter to read (NVML, or RAPL, which often needs root)."
+        )
+    if not results.study.price_per_hour:
+        notes.append("For the cost of a million tokens, set `price_per_hour`.")
     return render("note", " ".join(notes)) if notes and results.blocks else None
 
 
@@ -133,31 +144,34 @@ def provenance(results: Results) -> HTML:
             "what it is": scheme.summary,
             "load": scheme.weights.load,
             "from": f"{scheme.source.source} at {scheme.source.revision[:12]}",
-            "calibration": "{samples} × {length} tokens of {source}".format(**given.model_dump())
-            if (given := scheme.calibration)
-            else "–",
+            "calibration": _describe_calibration(scheme.calibration.model_dump()) if scheme.calibration else "–",
         }
         for scheme in results.plan.schemes
     ]
     commands = {
-        f"{each.scheme} ({each.mode})": shell_line(each.env, each.command)
-        for each in results.plan.variants
-        if each.command
+        f"{variant.scheme} ({variant.mode})": shell_line(variant.env, variant.command)
+        for variant in results.plan.variants
+        if variant.command
     }
     study = study_file(results)
-    files = {
-        name: base64.b64encode(text.encode()).decode()
-        for name, text in (csv_files(results) | {"study.yaml": study}).items()
-    }
+    texts = csv_files(results) | {"study.yaml": study}
+    files = {name: base64.b64encode(text.encode()).decode() for name, text in texts.items()}
     about = results.run.manifest.provenance
     return render("provenance", about, f"{COMMAND} study study.yaml", study, pd.DataFrame(schemes), commands, files)
 
 
+def _describe_calibration(calibration: dict[str, Any]) -> str:
+    return "{samples} × {length} tokens of {source}".format(**calibration)
+
+
 def study_file(results: Results) -> str:
-    """What differs from the defaults, with the model's commit."""
+    """The study as YAML: what differs from the defaults, with the model's commit."""
     model = results.plan.model
     values = results.study.model_dump(mode="json", exclude_defaults=True)
-    text, writer = io.StringIO(), YAML(typ="safe", pure=True)
+    if model.on_hub:
+        values["revision"] = model.revision
+    text = io.StringIO()
+    writer = YAML(typ="safe", pure=True)
     writer.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
-    writer.dump(values | ({"revision": model.revision} if model.on_hub else {}), text)
+    writer.dump(values, text)
     return text.getvalue()

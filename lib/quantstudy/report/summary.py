@@ -17,19 +17,22 @@ def describe_results(results: Results) -> str:
     table = overview_table(results).map(lambda cell: getattr(cell, "text", cell))
     table = table[[name for name in table if not name.endswith("speedup")]]
     table.columns = [name.removeprefix("builtin_").removesuffix(": recovery") for name in table.columns]
+    picks = [f"{advice.goal}: {advice.headline}. {' '.join(advice.details)}" for advice in advise(results, verdict)]
+    failures = {key: results.failure(key) for key in results.keys}
     parts = [
         table.to_string(index=False),
         *drift_between_groups(results),
-        "\n".join(f"{each.goal}: {each.headline}. {' '.join(each.details)}" for each in advise(results, verdict)),
+        "\n".join(picks),
         describe_budget(results, verdict),
-        *(describe_failure(key, failure) for key in results.keys if (failure := results.failure(key))),
+        *(describe_failure(key, failure) for key, failure in failures.items() if failure),
         f"Report, with intervals: {results.run.report}",
     ]
     return "\n" + "\n\n".join(filter(None, parts))
 
 
 def markdown_summary(results: Results) -> str:
-    verdict, table = decide(results, results.study.accuracy_budget), overview_table(results)
+    verdict = decide(results, results.study.accuracy_budget)
+    table = overview_table(results)
     version = results.run.manifest.provenance.packages.get("vllm", "")
     rows = [list(map(_escaped, table.columns)), ["---"] * len(table.columns), *table.map(_escaped).to_numpy()]
     lines = [
@@ -38,8 +41,8 @@ def markdown_summary(results: Results) -> str:
         _escaped(f"{results.machine.describe()}; vLLM {version}; measured by quantstudy. Brackets are 95% intervals."),
         "",
         *(
-            f"- **{each.goal}: {_escaped(each.headline)}.** {_escaped(' '.join(each.details))}"
-            for each in advise(results, verdict)
+            f"- **{advice.goal}: {_escaped(advice.headline)}.** {_escaped(' '.join(advice.details))}"
+            for advice in advise(results, verdict)
         ),
         "",
         _escaped(describe_budget(results, verdict)),

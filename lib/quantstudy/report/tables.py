@@ -18,7 +18,9 @@ def _by_variant(results: Results) -> pd.DataFrame:
 
 
 def _of(results: Results, workload: Workload | None, metrics: dict[str, str]) -> dict[str, pd.Series]:
-    return {label: estimated(results.pick(workload.name, metric)) for metric, label in metrics.items() if workload}
+    if not workload:
+        return {}
+    return {label: estimated(results.pick(workload.name, metric)) for metric, label in metrics.items()}
 
 
 def _table(results: Results, columns: dict[str, pd.Series]) -> pd.DataFrame:
@@ -26,8 +28,12 @@ def _table(results: Results, columns: dict[str, pd.Series]) -> pd.DataFrame:
 
 
 def overview_table(results: Results) -> pd.DataFrame:
-    variants, light, heavy = _by_variant(results), lightest(results), heaviest(results)
-    columns = {} if len(results.measured) == len(variants) else {"status": variants["status"]}
+    variants = _by_variant(results)
+    light = lightest(results)
+    heavy = heaviest(results)
+    columns = {}
+    if len(results.measured) != len(variants):
+        columns["status"] = variants["status"]
     columns["weights"] = exact(variants["weight_bytes"], format_bytes)
     if light:
         columns |= _of(
@@ -40,7 +46,7 @@ def overview_table(results: Results) -> pd.DataFrame:
     for task, metric in results.leading_metrics()[:3]:
         columns[f"{task.task}: recovery"] = estimated(results.pick(task.task, f"recovery_{metric.name}"), by_mode=False)
     judgements = judge_schemes(results, results.study.accuracy_budget)
-    columns["budget"] = pd.Series({name: each.status for name, each in judgements.items()}, dtype=object)
+    columns["budget"] = pd.Series({name: judgement.status for name, judgement in judgements.items()}, dtype=object)
     table = _table(results, columns)
     if "status" in table:  # a scheme's accuracy says nothing of a mode that did not run
         table.loc[table["status"].isin(["skipped", "failed"]), table.columns[3:]] = MISSING
@@ -66,10 +72,10 @@ def compile_table(results: Results) -> pd.DataFrame:
         "start-up (s)": exact(variants["startup_seconds"], number),
         "compiling (s)": exact(variants["compile_seconds"], number),
     }
-    for each in (lightest(results), heaviest(results)):
-        columns |= _of(
-            results, each, {"compile_payback_tokens": f"{each and each.name}: pays back after (output tokens)"}
-        )
+    for workload in (lightest(results), heaviest(results)):
+        if workload:
+            label = f"{workload.name}: pays back after (output tokens)"
+            columns |= _of(results, workload, {"compile_payback_tokens": label})
     return _table(results, columns)
 
 
@@ -91,7 +97,7 @@ def resources_table(results: Results) -> pd.DataFrame:
 
 
 def causes_table(results: Results) -> pd.DataFrame:
-    alone = next((each for each in results.workloads if each.is_single_user), None)
+    alone = next((workload for workload in results.workloads if workload.is_single_user), None)
     metrics = {
         "prefill_throughput": "prefill tokens/s",
         "prefill_speedup": "prefill speedup",
@@ -104,17 +110,14 @@ def causes_table(results: Results) -> pd.DataFrame:
 
 
 def operators_table(results: Results) -> pd.DataFrame:
-    return pd.DataFrame(
-        profile.key._asdict()
-        | {"workload": profile.workload}
-        | {
-            f"operator {rank}": f"{operator.seconds / profile.seconds:.0%} {operator.name[:70]}"
-            for rank, operator in enumerate(profile.operators[:_TOP_OPERATORS], start=1)
-        }
-        for group in results.groups
-        for profile in group.profiles
-        if profile.seconds
-    )
+    profiles = [profile for group in results.groups for profile in group.profiles if profile.seconds]
+    rows = []
+    for profile in profiles:
+        row = profile.key._asdict() | {"workload": profile.workload}
+        for rank, operator in enumerate(profile.operators[:_TOP_OPERATORS], start=1):
+            row[f"operator {rank}"] = f"{operator.seconds / profile.seconds:.0%} {operator.name[:70]}"
+        rows.append(row)
+    return pd.DataFrame(rows)
 
 
 def problems_table(results: Results) -> pd.DataFrame:
@@ -122,7 +125,10 @@ def problems_table(results: Results) -> pd.DataFrame:
     reasons = [
         reason.removesuffix(remedy).strip() for reason, remedy in zip(rows["reason"], rows["remedy"], strict=True)
     ]
-    return rows.assign(reason=reasons)[["scheme", "mode", "status", "reason", "remedy", *["log"] * any(rows["log"])]]
+    columns = ["scheme", "mode", "status", "reason", "remedy"]
+    if any(rows["log"]):
+        columns.append("log")
+    return rows.assign(reason=reasons)[columns]
 
 
 def speed_table(results: Results, workload: Workload) -> pd.DataFrame:
@@ -145,13 +151,12 @@ def speed_table(results: Results, workload: Workload) -> pd.DataFrame:
 
 def percentile_tables(results: Results) -> dict[str, pd.DataFrame]:
     names = ["p10", "p25", "p50", "p75", "p90", "p99"]
-    return {
-        f"{workload.name}: percentiles of {label} (ms)": _table(
-            results, _of(results, workload, {f"{name}_{kind}_ms": name for name in names})
-        )
-        for workload in results.workloads[:12]  # results.csv has them all
-        for kind, label in [("ttft", "TTFT"), ("tpot", "TPOT"), ("e2el", "end-to-end latency")]
-    }
+    tables = {}
+    for workload in results.workloads[:12]:  # results.csv has them all
+        for kind, label in [("ttft", "TTFT"), ("tpot", "TPOT"), ("e2el", "end-to-end latency")]:
+            columns = _of(results, workload, {f"{name}_{kind}_ms": name for name in names})
+            tables[f"{workload.name}: percentiles of {label} (ms)"] = _table(results, columns)
+    return tables
 
 
 def speed_tables(results: Results) -> dict[str, pd.DataFrame]:
@@ -161,7 +166,6 @@ def speed_tables(results: Results) -> dict[str, pd.DataFrame]:
         stops = dict.fromkeys(
             endings[group.stopped_by[workload.name]] for group in results.groups if workload.name in group.stopped_by
         )
-        tables[f"{workload.name}: {workload.describe()}; timing {' or '.join(stops) or 'ended'}"] = speed_table(
-            results, workload
-        )
+        caption = f"{workload.name}: {workload.describe()}; timing {' or '.join(stops) or 'ended'}"
+        tables[caption] = speed_table(results, workload)
     return tables

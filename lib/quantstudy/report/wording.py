@@ -6,17 +6,25 @@ from typing import Any
 
 def number(value: float, signed: bool = False) -> str:
     """Three significant digits, without an exponent for anything of ordinary size."""
-    if not math.isfinite(value):
-        return "n/a" if math.isnan(value) else "∞" if value > 0 else "−∞"
+    if math.isnan(value):
+        return "n/a"
+    if math.isinf(value):
+        return "∞" if value > 0 else "−∞"
+    if abs(value) >= 1e9:
+        return f"{value:.2e}"
     decimals = max(0, 2 - math.floor(math.log10(abs(value)))) if value else 0
-    return f"{value:{'+' if signed and value else ''},.{min(decimals, 6)}f}" if abs(value) < 1e9 else f"{value:.2e}"
+    sign = "+" if signed and value else ""
+    return f"{value:{sign},.{min(decimals, 6)}f}"
 
 
 def in_unit(value: float, unit: str, signed: bool = False) -> str:
     if unit not in ("x", "%", "share") or not math.isfinite(value):
         return number(value, signed)
-    scaled = 100 * value if unit == "share" else value
-    return f"{scaled:{'+' if signed and value else ''}.{2 if unit == 'x' else 1}f}{'×' if unit == 'x' else '%'}"
+    sign = "+" if signed and value else ""
+    if unit == "x":
+        return f"{value:{sign}.2f}×"
+    percent = 100 * value if unit == "share" else value
+    return f"{percent:{sign}.1f}%"
 
 
 def bounds(interval: Any, unit: str = "", signed: bool = False) -> str:
@@ -34,4 +42,5 @@ def with_interval(interval: Any, unit: str = "") -> str:
 def name_some(names: list[str], most: int = 4) -> str:
     if len(names) > most:
         return f"{', '.join(names[: most - 1])} and {len(names) - most + 1} more"
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+    leading = ", ".join(names[:-1])
+    return f"{leading} and {names[-1]}" if leading else names[-1]
