@@ -11,10 +11,15 @@ from quantstudy.report.advice import advise, describe_budget
 from quantstudy.report.cautions import find_cautions
 from quantstudy.report.controls import verdict_controls
 from quantstudy.report.summary import markdown_summary
-from quantstudy.runs.records import Probe, RateSearch
+from quantstudy.runs.records import Metric, Probe, RateSearch, TaskScore
 from quantstudy.stages.exit_status import require_success
 
 SMALL_LOSS = {"awq": 0.001, "int8wo": 0.001}
+SERVER_SETTINGS = [
+    {"engine_args": {"max_num_seqs": 16}},
+    {"env": {"VLLM_LOGGING_LEVEL": "DEBUG"}},
+    {"tensor_parallel": 3},
+]
 
 
 def results_of(folder, times, losses=SMALL_LOSS, **options):
@@ -32,9 +37,28 @@ def search(scheme, within_slo):
     return RateSearch(scheme=scheme, mode="eager", workload="chat", saturated_rate=3, met=met, probes=probes)
 
 
+def quiz(right, items=200):
+    """A task of `builtin` whose first answers are right, and the rest wrong."""
+    accuracy = Metric(
+        name="acc",
+        value=right / items,
+        stderr=None,
+        higher_is_better=True,
+        aggregation="mean",
+        numerators=[1] * right + [0] * (items - right),
+        denominators=[1] * items,
+    )
+    names = [str(item) for item in range(items)]
+    return TaskScore(task="quiz", entry="builtin", items=names, metrics=[accuracy], num_fewshot=0, chat_template=False)
+
+
+def with_fewer_sequences(scheme):
+    return {"name": "tuned", "scheme": scheme, "engine_args": {"max_num_seqs": 16}}
+
+
 def advice_of(results, slo=None):
     advice = advise(results, decide(results, results.study.accuracy_budget, slo))
-    return [f"{each.headline}. {' '.join(each.details)}" for each in advice]
+    return [f"{pick.headline}. {' '.join(pick.details)}" for pick in advice]
 
 
 def test_a_clear_winner_comes_with_its_gain_and_its_cost(tmp_path):
@@ -57,7 +81,7 @@ def test_a_gain_within_the_noise_is_no_clear_difference(tmp_path):
 
 def test_when_all_are_outside_the_budget_the_baseline_stays(tmp_path):
     results = results_of(tmp_path, {"awq": 0.5}, {"awq": 0.2, "int8wo": 0.1})
-    assert all(each.startswith("Keep the baseline") and "outside" in each for each in advice_of(results))
+    assert all(advice.startswith("Keep the baseline") and "outside" in advice for advice in advice_of(results))
 
 
 def test_with_a_failed_baseline_no_gain_is_claimed(tmp_path):
@@ -152,10 +176,81 @@ def test_a_baseline_that_meets_the_slo_at_no_rate_is_no_tie(tmp_path):
 
 def test_a_task_that_the_budget_cannot_judge_is_named(tmp_path):
     results = results_of(tmp_path, {})
-    for each in results.scores.values():
-        each.tasks.append(each.tasks[0].model_copy(update={"task": "gsm8k", "divergence": None}))
-    said = [describe_budget(results, decide(results, budget)) for budget in (Budget(kl=0.01), Budget(recovery=99))]
-    assert ["every task but gsm8k" in each for each in said] == [True, False]
+    for record in results.scores.values():
+        record.tasks.append(record.tasks[0].model_copy(update={"task": "gsm8k", "divergence": None}))
+    assert "every task but gsm8k" in describe_budget(results, decide(results, Budget(kl=0.01)))
+    assert "every task but gsm8k" not in describe_budget(results, decide(results, Budget(recovery=99)))
+
+
+@pytest.mark.parametrize(("turned_wrong", "status"), [(0, "undecided"), (40, "outside")])
+def test_a_right_or_wrong_task_beside_perplexity_must_pass_too(tmp_path, turned_wrong, status):
+    """Even with no answer changed, 200 items cannot show a recovery of 99%."""
+    results = results_of(tmp_path, {"awq": 0.5})
+    results.scores["baseline"].tasks.append(quiz(right=120))
+    results.scores["awq"].tasks.append(quiz(right=120 - turned_wrong))
+    judgement = judge_schemes(results, Budget(recovery=99))["awq"]
+    assert {criterion.task: criterion.status for criterion in judgement.criteria} == {"text": "within", "quiz": status}
+    assert (judgement.status, judgement.deciding.task) == (status, "quiz")
+    assert advice_of(results)[0].startswith("Keep the baseline")
+
+
+@pytest.mark.parametrize("settings", SERVER_SETTINGS, ids=lambda settings: next(iter(settings)))
+def test_entries_that_differ_only_in_server_settings_share_scores(tmp_path, settings):
+    tuned = {"name": "tuned", "scheme": "awq"} | settings
+    partial = {"name": "partial", "scheme": "awq", "ignore": ["layers.0"]}
+    losses = {"awq": 0.2, "partial": 0.001}
+    results = results_of(tmp_path, {}, losses, gpus="9.0,80,3", schemes=["awq", tuned, partial])
+    assert results.plan.predicting_like("tuned") == ["awq", "tuned"]
+    assert results.plan.predicting_like("partial") == ["partial"]
+    assert set(results.run.scores()) == {"baseline", "awq", "partial"}
+    recoveries = results.pick("text", "recovery_word_perplexity").set_index("scheme")["value"]
+    assert recoveries["tuned"] == recoveries["awq"] < recoveries["partial"]
+    assert judge_schemes(results, Budget(recovery=99))["tuned"].status == "outside"
+
+
+def test_an_entry_whose_server_failed_borrows_no_scores(tmp_path):
+    results = results_of(tmp_path, {}, schemes=["awq", with_fewer_sequences("awq")], failed=["tuned"])
+    assert set(results.scores) == {"baseline", "awq"}
+
+
+def test_the_memory_contest_counts_shared_weights_once(tmp_path):
+    results = results_of(tmp_path, {"tuned": 0.5}, schemes=["awq", with_fewer_sequences("awq")])
+    latency, _, memory = decide(results, Budget(recovery=99)).picks
+    assert latency.best.scheme == "tuned"
+    assert [key.scheme for key in memory.contest.entrants] == ["baseline", "awq"]
+
+
+def test_an_entry_that_predicts_like_the_reference_is_within_any_budget(tmp_path):
+    results = results_of(tmp_path, {}, schemes=["awq", with_fewer_sequences("baseline")])
+    judgements = judge_schemes(results, Budget(recovery=100, kl=1e-9))
+    assert judgements["tuned"].status == "within"
+    assert judgements["awq"].status == "outside"
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [(200, 100), (100, 200)])
+def test_a_scheme_is_paired_on_the_items_that_the_reference_has_too(tmp_path, ours, theirs):
+    def recovery(results):
+        row = results.pick("text", "recovery_word_perplexity").iloc[0]
+        return [row["value"], row["low"], row["high"]]
+
+    def scored(folder, our_items, their_items):
+        run = results_of(folder, {}, schemes="awq").run
+        run.save(scores("awq", 0.05, items=our_items))
+        run.save(scores("baseline", 0, items=their_items))
+        return Results(run)
+
+    uneven = scored(tmp_path / "uneven", ours, theirs)
+    pair = uneven.pair(uneven.scores["awq"].tasks[0])
+    assert pair.ours.items == pair.reference.items == [str(item) for item in range(100)]
+    assert recovery(uneven) == pytest.approx(recovery(scored(tmp_path / "even", 100, 100)))
+
+
+def test_with_no_item_in_common_a_scheme_is_undecided(tmp_path):
+    results = results_of(tmp_path, {})
+    (task,) = results.scores["awq"].tasks
+    task.items = [f"other {item}" for item in task.items]
+    assert results.pair(task) is None
+    assert judge_schemes(results, Budget(recovery=99))["awq"].status == "undecided"
 
 
 def test_the_summary_says_when_its_times_do_not_compare(tmp_path):
