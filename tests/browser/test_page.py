@@ -18,14 +18,15 @@ def crowded(tmp_path_factory):
         lambda scheme, mode, round: times.get(scheme, 1) * wobble(scheme + mode, round),
         losses={name: 0.001 * (number + 1) for number, name in enumerate(names)},
         failed=["scheme 3"],
-        schemes=[{"name": name, "scheme": "int8wo"} for name in names],
+        schemes=[{"name": name, "scheme": "int8wo", "ignore": [f"layers.{layer}"]} for layer, name in enumerate(names)],
         workloads=WORKLOADS,
     )
     return render_report(run)
 
 
 def visit(browser, path, width=1280):
-    page, troubles = browser.new_context(offline=True, viewport={"width": width, "height": 800}).new_page(), []
+    page = browser.new_context(offline=True, viewport={"width": width, "height": 800}).new_page()
+    troubles = []
     page.on("request", lambda request: request.url.startswith(("data:", path.as_uri())) or troubles.append(request.url))
     page.on("console", lambda message: message.type == "error" and troubles.append(message.text))
     page.on("pageerror", lambda error: troubles.append(error))

@@ -3,9 +3,11 @@ import re
 
 import nbformat
 import pytest
+from click.testing import CliRunner
 from helpers import studies
 from helpers.made_up_runs import WORKLOADS, empty_run, timed_run, wobble
 from quantstudy.analysis.frames import Results
+from quantstudy.cli import main
 from quantstudy.errors import BadInputError
 from quantstudy.paths import NOTEBOOKS
 from quantstudy.report.findings import speed_finding
@@ -13,6 +15,11 @@ from quantstudy.report.page import render_page
 from quantstudy.runs.folder import Run
 
 HOSTILE = ["<script>alert(1)</script>", "=cmd()", r"$\nonsense$ ../{x}"]
+
+
+def report(*runs):
+    """The command, in this process, which has paid for its imports already."""
+    return CliRunner().invoke(main, ["report", *map(str, runs)], catch_exceptions=False)
 
 
 @pytest.mark.parametrize(
@@ -50,7 +57,10 @@ def test_names_stay_text_and_a_users_plot_appears(tmp_path):
     nbformat.write(notebook, tmp_path / "mine.ipynb")
     assert studies.papermill(tmp_path / "mine", tmp_path, "-p", "run", "run").returncode == 0
     page = render_page(tmp_path / "out.ipynb", HOSTILE[0])
-    assert len(re.findall("<img ", page)) == 4
+    alts = re.findall(r'<img [^>]*alt="([^"]*)"', page)
+    assert len(alts) == page.count("<img ") == len(set(alts))
+    for subject in ["median time to first token", "speedup from compiling", "weights in MB"]:
+        assert any(subject in alt for alt in alts), subject
     assert 'alt="A plot"' in page
     assert "&lt;b&gt;mine" in page
     assert "&lt;script&gt;alert(1)" in page
@@ -60,7 +70,7 @@ def test_names_stay_text_and_a_users_plot_appears(tmp_path):
 
 def test_a_run_with_nothing_measured_still_has_a_report(tmp_path):
     run, _ = empty_run(tmp_path, schemes="int4wo-128")
-    assert studies.quantstudy("report", run.folder).returncode == 0
+    assert report(run.folder).exit_code == 0
     page = run.report.read_text()
     for words in ["not finished", "2 pending", "128 does not divide 576", "No task has been scored"]:
         assert words in page
@@ -77,7 +87,7 @@ def test_a_comparison_says_what_differs_and_that_it_is_not_paired(tmp_path):
             seed=seed,
             workloads=WORKLOADS[: 1 + bool(seed)],
         )
-    assert studies.quantstudy("report", tmp_path / "a", tmp_path / "b").returncode == 0
+    assert report(tmp_path / "a", tmp_path / "b").exit_code == 0
     page = (tmp_path / "comparison.html").read_text()
     for words in [
         "not paired",

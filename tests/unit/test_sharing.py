@@ -1,5 +1,6 @@
 """What leaves a run: exported schemes and published reports."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -17,6 +18,10 @@ from quantstudy.report.export import export_scheme
 from quantstudy.report.publish import without_paths
 
 PUBLISHED = sorted(path.parent for path in REPORTS.glob("*/run.json"))
+
+
+def chart_descriptions(folder):
+    return set(re.findall(r'<img [^>]*alt="([^"]*)"', (folder / "report.html").read_text()))
 
 
 @pytest.fixture
@@ -78,18 +83,19 @@ def test_each_finding_in_the_readme_is_a_figure_of_the_study_that_it_links():
         assert stated, finding
         for figure in stated:
             decimals = len(figure[0].partition(".")[2])
-            assert figure in {tuple(f"{part:.{decimals}f}" for part in each) for each in published}
+            assert figure in {tuple(f"{part:.{decimals}f}" for part in interval) for interval in published}
 
 
 def test_a_report_is_rendered_where_torch_cannot_be_imported(tmp_path, monkeypatch):
     for name in ("torch", "vllm", "transformers", "lm_eval"):
         (tmp_path / f"{name}.py").write_text("raise ImportError")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     assert subprocess.run([sys.executable, "-c", "import torch"], capture_output=True).returncode
     run = shutil.copytree(PUBLISHED[-1], tmp_path / "run", ignore=shutil.ignore_patterns("report.html"))
     assert studies.quantstudy("report", run).returncode == 0
-    pictures = [len(re.findall("<img ", (folder / "report.html").read_text())) for folder in (run, PUBLISHED[-1])]
-    assert pictures[0] >= pictures[1] > 3
+    published = chart_descriptions(PUBLISHED[-1])
+    assert any("Pareto front" in description for description in published)
+    assert published <= chart_descriptions(run)
 
 
 @pytest.mark.parametrize(

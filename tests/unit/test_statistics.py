@@ -67,7 +67,7 @@ def test_restarts_allow_for_the_spread_between_starts():
         blocks = []
         for repeat in range(4):
             own = drifting_group(generator, {A: math.exp(generator.normal(0, 0.1)), B: 1.5}, group=repeat)
-            blocks += [each.model_copy(update={"repeat": repeat}) for each in own]
+            blocks += [timed.model_copy(update={"repeat": repeat}) for timed in own]
         return Comparison(blocks).speedup(A, B).interval
 
     assert 0.93 <= coverage(ratio, 1.5) <= 0.97
@@ -128,7 +128,8 @@ def test_a_change_in_perplexity_is_paired_by_document():
 
 
 def test_equal_scores_can_hide_flipped_answers():
-    ours, theirs = metric("mean", [1, 1, 0, 0, 1]), metric("mean", [0, 0, 1, 1, 1])
+    ours = metric("mean", [1, 1, 0, 0, 1])
+    theirs = metric("mean", [0, 0, 1, 1, 1])
     assert accuracy.flips(ours, theirs) == (2, 2)
     assert accuracy.difference(ours, theirs)[0].value == 0
 
