@@ -15,32 +15,52 @@ _LEAST_CPU_KV_GIB = 4
 def plan_deployment(
     scheme: Scheme, mode: str, machine: Machine, args: dict[str, Any], env: dict[str, str]
 ) -> Deployment:
-    """`args` are the scheme's and the user's own. Compiling is vLLM's default, so only the other modes take a flag."""
-    modes: dict[str, dict[str, Any]] = {
-        "eager": {"enforce_eager": True},
-        "graphs": mode_args("graphs", True),
-        "compiled": {},
-    }
-    is_saved = scheme.weights.load == "checkpoint"
-    pinned = {"revision": scheme.source.revision} if scheme.source.on_hub and not is_saved else {}
-    args = pinned | args
-    for name, value in modes[mode].items():
-        args[name] = args.get(name, {}) | value if isinstance(value, dict) else value
+    """The command that serves a variant in production. `args` and `env` are the scheme's and the user's own."""
+    is_pinned = scheme.source.on_hub and scheme.weights.load != "checkpoint"
+    revision = {"revision": scheme.source.revision} if is_pinned else {}
+    args = revision | args
+    for name, value in _mode_flags(mode).items():
+        if isinstance(value, dict):
+            args[name] = args.get(name, {}) | value
+        else:
+            args[name] = value
     if machine.gpus:  # a model's whole context may need more KV cache than the GPUs have, and vLLM then exits
         args.setdefault("max_model_len", "auto")
-    elif "kv_cache_memory_bytes" not in args:
-        # left alone, vLLM takes most of a machine's memory for its cache
-        longest = memory.kv_bytes(scheme, scheme.source.shape.max_context or 0) / 2**30
-        env = {"VLLM_CPU_KVCACHE_SPACE": str(max(_LEAST_CPU_KV_GIB, math.ceil(longest) + 1))} | env
+    elif "kv_cache_memory_bytes" not in args:  # left alone, vLLM takes most of a machine's memory for its cache
+        env = {"VLLM_CPU_KVCACHE_SPACE": str(_cpu_kv_gib(scheme))} | env
     return Deployment(
         env=env,
-        arguments=serve_command(scheme.folder, args)[3:],
-        source=None if is_saved else scheme.source.source if scheme.source.on_hub else str(scheme.source.folder),
+        arguments=serve_command(scheme.folder, args)[3:],  # those after `vllm serve FOLDER`
+        source=_source(scheme),
         needs=_needs(scheme),
     )
 
 
+def _mode_flags(mode: str) -> dict[str, Any]:
+    """The arguments that choose a mode. Compiling is vLLM's default, so it takes none."""
+    flags: dict[str, dict[str, Any]] = {
+        "eager": {"enforce_eager": True},
+        "graphs": mode_args("graphs", True),
+        "compiled": {},
+    }
+    return flags[mode]
+
+
+def _cpu_kv_gib(scheme: Scheme) -> int:
+    """The size of a KV cache that holds one request of the model's whole context, without which vLLM exits."""
+    longest = memory.kv_bytes(scheme, scheme.source.shape.max_context or 0) / 2**30
+    return max(_LEAST_CPU_KV_GIB, math.ceil(longest) + 1)
+
+
+def _source(scheme: Scheme) -> str | None:
+    """The hub id or folder that vLLM loads. None stands for the exported checkpoint."""
+    if scheme.weights.load == "checkpoint":
+        return None
+    return scheme.source.source if scheme.source.on_hub else str(scheme.source.folder)
+
+
 def _needs(scheme: Scheme) -> str:
+    """The packages that serving needs beside vLLM."""
     if scheme.weights.packing.needs_plugin:
         return "torchao, and quantstudy for its plugin: without it torchao refuses its own int4 config for CPUs"
     library = scheme.weights.library or (scheme.source.quantization or {}).get("quant_method")

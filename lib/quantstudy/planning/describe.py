@@ -8,7 +8,7 @@ from quantstudy.units import format_bytes, format_count
 
 
 def plan_as_json(plan: Plan) -> str:
-    """Holds nothing that depends on the moment, such as free memory or what is cached."""
+    """The plan as JSON. It holds nothing that depends on the moment, such as free memory or what is cached."""
     parts = plan.model_dump(mode="json", include={"variants", "workloads", "notes"})
     return json.dumps(parts | {"study": plan.study.model_dump(mode="json")}, indent=1)
 
@@ -29,14 +29,22 @@ def describe_plan(plan: Plan, commands: bool = False) -> str:
         lines.append(f"{head}  {variant.summary}{load}; peak while loading {format_bytes(variant.load_peak_bytes)}")
         if commands:
             lines.append(f"      {shell_command(variant)}")
-    notes = [*plan.notes, *(f"{variant.scheme}: {note}." for variant in plan.variants for note in variant.notes)]
-    lines += ["", *(f"Note: {note}" for note in dict.fromkeys(notes))]
+    notes = list(plan.notes)
+    for variant in plan.variants:
+        notes += [f"{variant.scheme}: {note}." for note in variant.notes]
+    lines.append("")
+    lines += [f"Note: {note}" for note in dict.fromkeys(notes)]
     if plan.workloads:
-        lines += ["", *(f"Workload: {each.name}: {each.describe()}" for each in plan.workloads)]
-    return "\n".join(lines + (["", *_describe_needs(plan)] if plan.groups else []))
+        lines.append("")
+        lines += [f"Workload: {workload.name}: {workload.describe()}" for workload in plan.workloads]
+    if plan.groups:
+        lines.append("")
+        lines += _describe_needs(plan)
+    return "\n".join(lines)
 
 
 def describe_work_left(plan: Plan, whole: Plan) -> str:
+    """Says whether the run is new, complete or carried on. `whole` is the plan with nothing done."""
     if not plan.groups:
         return "This run is complete, so no server will start."
     is_all_left = [group.variants for group in plan.groups] == [group.variants for group in whole.groups]
@@ -51,7 +59,8 @@ def _describe_needs(plan: Plan) -> list[str]:
     downloads = [f"{source} (about {format_bytes(size)})" for source, size in needs.download_bytes.items()]
     downloads += [f"data for {name}, unless cached" for name in needs.data_sets]
     disk = needs.checkpoint_bytes + sum(needs.download_bytes.values())
-    starts, groups = format_count(needs.server_starts, "server start"), format_count(len(plan.groups), "group")
+    starts = format_count(needs.server_starts, "server start")
+    groups = format_count(len(plan.groups), "group")
     manner = "taking turns" if any(len(group.variants) > 1 for group in plan.groups) else "one server at a time"
     return [
         f"Download: {'; '.join(downloads) or 'nothing'}",

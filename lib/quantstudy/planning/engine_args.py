@@ -11,10 +11,11 @@ from quantstudy.planning.deployment import plan_deployment
 from quantstudy.planning.gpu_kernels import kernel_args, kernel_environment
 from quantstudy.planning.lengths import model_length, most_requests
 from quantstudy.planning.notes import scheme_notes
-from quantstudy.runs.plan import Variant
+from quantstudy.runs.plan import Deployment, Variant
 from quantstudy.schemes import bitsandbytes, torchao
 from quantstudy.schemes.catalogue import CATALOGUE
 from quantstudy.schemes.scheme import Scheme
+from quantstudy.schemes.weights import Weights
 from quantstudy.serving.command import cpu_threads, device_environment, mode_args, serve_command
 from quantstudy.serving.endpoint import HOST
 
@@ -35,16 +36,22 @@ def plan_variant(scheme: Scheme, mode: str, baseline: Scheme, study: Study, mach
         load_peak_bytes=memory.load_peak_bytes(scheme),
     )
     if incompatibility:
-        variant.reason, variant.remedy = f"{incompatibility.reason} {incompatibility.remedy}", incompatibility.remedy
+        variant.reason = f"{incompatibility.reason} {incompatibility.remedy}"
+        variant.remedy = incompatibility.remedy
     else:
         variant.command = serve_command(scheme.folder, _engine_args(scheme, mode, baseline, study, machine))
         variant.env = _environment(scheme, machine) | scheme.server.env
-        steering, env = (
-            (kernel_args(scheme, mode, 0, machine), kernel_environment(machine)) if machine.gpus else ({}, {})
-        )
-        own = _with_users_args(_scheme_args(scheme) | steering, scheme)
-        variant.deployment = plan_deployment(scheme, mode, machine, own, env | scheme.server.env)
+        variant.deployment = _deployment(scheme, mode, machine)
     return variant
+
+
+def _deployment(scheme: Scheme, mode: str, machine: Machine) -> Deployment:
+    args = _scheme_args(scheme)
+    env: dict[str, str] = {}
+    if machine.gpus:
+        args |= kernel_args(scheme, mode, most_requests=0, machine=machine)
+        env = kernel_environment(machine)
+    return plan_deployment(scheme, mode, machine, _with_users_args(args, scheme), env | scheme.server.env)
 
 
 def _engine_args(scheme: Scheme, mode: str, baseline: Scheme, study: Study, machine: Machine) -> dict[str, Any]:
@@ -66,38 +73,48 @@ def _engine_args(scheme: Scheme, mode: str, baseline: Scheme, study: Study, mach
         args["profiler_config"] = {"profiler": "torch", "torch_profiler_dir": str(traces)} | options
     args |= mode_args(mode, on_gpu) | _scheme_args(scheme)
     if on_gpu:
-        args |= kernel_args(scheme, mode, scheme.server.engine_args.get("max_num_seqs", args["max_num_seqs"]), machine)
+        max_num_seqs = scheme.server.engine_args.get("max_num_seqs", args["max_num_seqs"])
+        args |= kernel_args(scheme, mode, max_num_seqs, machine)
     return _with_users_args(args, scheme)
 
 
 def _scheme_args(scheme: Scheme) -> dict[str, Any]:
+    """The arguments that make a server this scheme. Those that are None are left to vLLM."""
+    server = scheme.server
     return {
         "dtype": scheme.weights.dtype,
-        "tensor_parallel_size": scheme.server.tensor_parallel if scheme.server.tensor_parallel > 1 else None,
-        "pipeline_parallel_size": scheme.server.pipeline_parallel if scheme.server.pipeline_parallel > 1 else None,
-        "kv_cache_dtype": None if scheme.server.kv_cache_dtype == "auto" else scheme.server.kv_cache_dtype,
+        "tensor_parallel_size": server.tensor_parallel if server.tensor_parallel > 1 else None,
+        "pipeline_parallel_size": server.pipeline_parallel if server.pipeline_parallel > 1 else None,
+        "kv_cache_dtype": None if server.kv_cache_dtype == "auto" else server.kv_cache_dtype,
         "trust_remote_code": scheme.weights.trust_remote_code or None,
-    } | _quantizing_args(scheme)
+    } | _quantizing_args(scheme.weights)
 
 
 def _with_users_args(args: dict[str, Any], scheme: Scheme) -> dict[str, Any]:
+    """Adds the user's `engine_args`. Theirs replace plain values; within a mapping, the plan's keys stay."""
     for name, value in scheme.server.engine_args.items():
-        args[name] = value | args[name] if isinstance(args.get(name), dict) else value
+        if isinstance(args.get(name), dict):
+            args[name] = value | args[name]
+        else:
+            args[name] = value
     return args
 
 
-def _quantizing_args(scheme: Scheme) -> dict[str, Any]:
-    """None for a checkpoint: vLLM reads its config and picks the best kernel."""
-    if scheme.weights.load != "on-the-fly":
+def _quantizing_args(weights: Weights) -> dict[str, Any]:
+    """The arguments that quantize on the fly. A checkpoint needs none: vLLM reads its config and picks the kernel."""
+    if weights.load != "on-the-fly":
         return {}
-    if scheme.weights.library == "torchao":
-        return torchao.on_the_fly_args(scheme.weights)
-    if scheme.weights.library == "bitsandbytes":
-        return bitsandbytes.on_the_fly_args(scheme.weights)
-    return {"quantization": CATALOGUE[str(scheme.weights.method)].online_quantization}
+    if weights.library == "torchao":
+        return torchao.on_the_fly_args(weights)
+    if weights.library == "bitsandbytes":
+        return bitsandbytes.on_the_fly_args(weights)
+    return {"quantization": CATALOGUE[str(weights.method)].online_quantization}
 
 
 def _environment(scheme: Scheme, machine: Machine) -> dict[str, str]:
     if machine.gpus:
         return device_environment(machine, scheme.devices) | kernel_environment(machine)
-    return {"OMP_NUM_THREADS": str(max(1, cpu_threads(machine) // scheme.devices))} if scheme.devices > 1 else {}
+    if scheme.devices == 1:
+        return {}
+    threads_per_worker = max(1, cpu_threads(machine) // scheme.devices)
+    return {"OMP_NUM_THREADS": str(threads_per_worker)}

@@ -1,6 +1,7 @@
 """Which variants are up together, and in what order."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 
 from quantstudy.runs.plan import Members
 from quantstudy.runs.records import VariantKey
@@ -9,43 +10,75 @@ _MOST_NEWCOMERS = 8  # beside a group's anchors: more would stretch a round, in 
 
 
 def one_at_a_time(variants: Members, reference: str) -> list[Members]:
-    """The reference runs first and again last, which shows how far the machine drifted."""
+    """A group for each variant. The reference runs first and again last, which shows how far the machine drifted."""
     references = [key for key in variants if key.scheme == reference]
     others = [key for key in variants if key.scheme != reference]
-    return [[key] for key in references + others + (references if others else [])]
+    order = references + others
+    if others:
+        order += references
+    return [[key] for key in order]
 
 
 def taking_turns(
     server_bytes: Mapping[VariantKey, int], quantizer_bytes: Mapping[str, int], reference: str, budget: int
 ) -> list[Members]:
-    """Every group holds the same anchors, which stay up, and through which any two variants can be compared.
+    """Groups of variants that fit in `budget` bytes together, and take turns to be timed.
 
-    As memory gets tighter, the anchors shrink from all the reference's modes to one, then a scheme's modes part, and
-    then the servers run one at a time.
+    Every group holds the same anchors, which stay up, and through which any two variants can be compared. As memory
+    gets tighter, the anchors shrink from all the reference's modes to one, then a scheme's modes part, and then the
+    servers run one at a time.
     """
-    by_scheme: dict[str, list[VariantKey]] = {}
-    for key in sorted(server_bytes, key=lambda key: key.scheme != reference):
-        by_scheme.setdefault(key.scheme, []).append(key)
-    if not by_scheme:
+    if not server_bytes:
         return []
-    first, *others = by_scheme.values()
-    singles = [[key] for keys in by_scheme.values() for key in keys][1:]
+    room = _Room(server_bytes, quantizer_bytes, budget)
+    reference_modes, *other_schemes = _by_scheme(server_bytes, reference)
+    one_anchor = reference_modes[:1]
+    other_modes = reference_modes[1:]
+    whole_schemes = [keys for keys in [other_modes, *other_schemes] if keys]
+    single_variants = [[key] for keys in whole_schemes for key in keys]
+    return (
+        _pack(reference_modes, other_schemes, room)
+        or _pack(one_anchor, whole_schemes, room)
+        or _pack(one_anchor, single_variants, room)
+        or one_at_a_time(list(server_bytes), reference)
+    )
 
-    def fits(anchors: list[VariantKey], keys: list[VariantKey]) -> bool:
-        serving = sum(server_bytes[key] for key in keys)
-        quantizing = max((quantizer_bytes.get(key.scheme, 0) for key in keys), default=0)
-        return sum(server_bytes[key] for key in anchors) + max(serving, quantizing) <= budget
 
-    for anchors, units in [(first, others), (first[:1], [first[1:], *others]), (first[:1], singles)]:
-        units = [unit for unit in units if unit]
-        if all(fits(anchors, unit) for unit in units or [[]]):
-            # The first group is the smallest possible, so that there is a report to read early.
-            members = [units[0] if units else []]
-            for unit in units[1:]:
-                joined = members[-1] + unit
-                if len(members) > 1 and fits(anchors, joined) and len(joined) <= _MOST_NEWCOMERS:
-                    members[-1] = joined
-                else:
-                    members.append(unit)
-            return [anchors + keys for keys in members]
-    return one_at_a_time(list(server_bytes), reference)
+@dataclass(frozen=True)
+class _Room:
+    """The memory that there is, and what each server and each scheme's quantizer takes of it."""
+
+    server_bytes: Mapping[VariantKey, int]
+    quantizer_bytes: Mapping[str, int]
+    budget: int
+
+    def holds(self, anchors: Members, newcomers: Members) -> bool:
+        """Whether the newcomers can be quantized, one after another, and then served, all beside the anchors."""
+        staying = sum(self.server_bytes[key] for key in anchors)
+        serving = sum(self.server_bytes[key] for key in newcomers)
+        quantizing = max((self.quantizer_bytes.get(key.scheme, 0) for key in newcomers), default=0)
+        return staying + max(serving, quantizing) <= self.budget
+
+
+def _by_scheme(variants: Iterable[VariantKey], reference: str) -> list[Members]:
+    """Each scheme's variants, with the reference's first."""
+    by_scheme: dict[str, Members] = {}
+    for key in sorted(variants, key=lambda key: key.scheme != reference):
+        by_scheme.setdefault(key.scheme, []).append(key)
+    return list(by_scheme.values())
+
+
+def _pack(anchors: Members, units: list[Members], room: _Room) -> list[Members] | None:
+    """Fills groups with the anchors and as many whole units as fit. None if some unit fits in no group."""
+    if not units:
+        return [anchors] if room.holds(anchors, []) else None
+    if not all(room.holds(anchors, unit) for unit in units):
+        return None
+    first, *rest = units  # the first group takes one unit, so that there is a report to read early
+    later: list[Members] = []
+    for unit in rest:
+        if later and len(later[-1] + unit) <= _MOST_NEWCOMERS and room.holds(anchors, later[-1] + unit):
+            later[-1] = later[-1] + unit
+        else:
+            later.append(unit)
+    return [anchors + newcomers for newcomers in [first, *later]]

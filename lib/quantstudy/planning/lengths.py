@@ -22,19 +22,26 @@ def scoring_context(study: Study, shape: Shape) -> int:
 
 
 def model_length(study: Study, shape: Shape) -> int:
-    scoring = max(
-        scoring_context(study, shape) + _SCORING_EXTRA, min(mode_check.CONTEXT, shape.max_context or mode_check.CONTEXT)
-    )
-    return max([scoring, *(each.total_tokens for each in study.swept)])
+    """The servers' `max_model_len`: the longest request of any task, workload or check."""
+    scoring = scoring_context(study, shape) + _SCORING_EXTRA
+    checking = min(mode_check.CONTEXT, shape.max_context) if shape.max_context else mode_check.CONTEXT
+    timing = [workload.total_tokens for workload in study.swept]
+    return max(scoring, checking, *timing)
 
 
 def most_requests(study: Study, on_gpu: bool) -> int:
-    """At once, in any workload or while scoring."""
-    least = 8 if not on_gpu else 256 if searched_workloads(study.swept) else 64
+    """The most requests that a server has at once, in any workload or while scoring."""
+    if not on_gpu:
+        least = 8
+    elif searched_workloads(study.swept):
+        least = 256
+    else:
+        least = 64
     return max([least, *(workload.concurrency for workload in study.swept)])
 
 
 def check_lengths(study: Study, shape: Shape) -> None:
+    """Refuses workloads and tasks that do not fit in the model's context."""
     limit = shape.max_context
     for workload in study.swept:
         if limit and workload.total_tokens > limit:
@@ -47,7 +54,6 @@ def check_lengths(study: Study, shape: Shape) -> None:
         raise BadInputError(
             f"{study.place('context_length')}the model's context holds only {limit:,} tokens. Lower it."
         )
-    if study.tasks and (
-        short := [task for task in study.tasks if (task.max_gen_tokens or 0) >= scoring_context(study, shape)]
-    ):
-        raise BadInputError(f"The answers of `{short[0].name}` would fill the whole context. Raise `context_length`.")
+    for task in study.tasks:
+        if (task.max_gen_tokens or 0) >= scoring_context(study, shape):
+            raise BadInputError(f"The answers of `{task.name}` would fill the whole context. Raise `context_length`.")

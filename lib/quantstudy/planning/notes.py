@@ -10,13 +10,13 @@ from quantstudy.schemes.scheme import Scheme
 
 
 def study_notes(study: Study, machine: Machine, schemes: list[Scheme], skipped_reference: str | None) -> list[str]:
-    notes, baseline = [], schemes[0]
+    notes = []
+    baseline = schemes[0]
     if machine.gpus and machine.capability < (8, 0) and study.dtype == "auto":
         notes.append("bfloat16 needs a GPU of capability 8.0, so all variants use float16.")
     elif len({scheme.weights.dtype for scheme in schemes}) > 1:
-        notes.append(
-            "The dtypes differ: " + ", ".join(f"{each.name} uses {each.weights.dtype}" for each in schemes) + "."
-        )
+        uses = ", ".join(f"{scheme.name} uses {scheme.weights.dtype}" for scheme in schemes)
+        notes.append(f"The dtypes differ: {uses}.")
     else:
         notes.append(f"All variants use {baseline.weights.dtype}.")
     if not machine.gpus and not machine.has_native_bfloat16 and baseline.weights.dtype == "bfloat16":
@@ -35,25 +35,27 @@ def study_notes(study: Study, machine: Machine, schemes: list[Scheme], skipped_r
 
 
 def scheme_notes(scheme: Scheme, baseline: Scheme, study: Study, machine: Machine) -> list[str]:
-    notes, shape = list(scheme.notes), scheme.source.shape
+    notes = list(scheme.notes)
+    weights = scheme.weights
+    shape = scheme.source.shape
     if machine.gpus and machine.capability < _native_from(scheme):
         notes.append("weight-only: this GPU has no FP8 arithmetic, so activations stay in 16 bits")
-    if scheme.weights.packing.in_int32 and machine.has_only_avx2:
+    if weights.packing.in_int32 and machine.has_only_avx2:
         notes.append("vLLM's int4 kernel needs AVX-512, so here quantstudy's plugin puts PyTorch's in its place")
-    method = method_of(scheme.weights)
+    method = method_of(weights)
     is_int8_checkpoint = (scheme.source.quantization or {}).get("format") == "int-quantized"
     if (is_int8_checkpoint or (method and method.overflows_without_vnni)) and machine.lacks_vnni:
         notes.append("this processor has no VNNI, so vLLM's int8 sums overflow, which can cost accuracy")
-    if scheme.weights.library == "torchao" and shape.has_experts:
+    if weights.library == "torchao" and shape.has_experts:
         notes.append("torchao leaves the experts, most of this model's weights, unquantized")
     if machine.gpus and method and method.gpu_note:
         notes.append(method.gpu_note)
     if machine.gpus and has_fp8_kv_cache(scheme) and machine.capability[0] in (8, 12):
         notes.append("on this GPU an FP8 KV cache also changes the attention kernel")
-    if scheme.weights.library == "bitsandbytes" and scheme.weights.dtype != "bfloat16":
+    if weights.library == "bitsandbytes" and weights.dtype != "bfloat16":
         notes.append("its layers compute in bfloat16, whatever the study's dtype")
-    if scheme.source.dtype not in (None, scheme.weights.dtype):
-        notes.append(f"saved in {scheme.source.dtype}, served in {scheme.weights.dtype}")
+    if scheme.source.dtype not in (None, weights.dtype):
+        notes.append(f"saved in {scheme.source.dtype}, served in {weights.dtype}")
     theirs = baseline.source.shape
     if (shape.layers, shape.hidden_size, shape.vocabulary) != (theirs.layers, theirs.hidden_size, theirs.vocabulary):
         notes.append("its shape differs from the baseline's, whose tokenizer it is scored with: is it the same model?")
@@ -68,11 +70,13 @@ def scheme_notes(scheme: Scheme, baseline: Scheme, study: Study, machine: Machin
 
 
 def _native_from(scheme: Scheme) -> tuple[int, int]:
-    given = scheme.source.quantization or {}
-    is_fp8 = given and (
-        "fp8" in format_of(given) or any(each.get("type") == "float" for each in weight_settings(given))
-    )
-    if is_fp8:
-        return FP8_CAPABILITY
+    """The capability from which a GPU computes in the scheme's own format. Older ones run it weight-only."""
+    given = scheme.source.quantization
+    if given:
+        has_float_weights = any(settings.get("type") == "float" for settings in weight_settings(given))
+        if has_float_weights or "fp8" in format_of(given):
+            return FP8_CAPABILITY
     method = method_of(scheme.weights)
-    return (method and method.weight_only_below) or (0, 0)
+    if method and method.weight_only_below:
+        return method.weight_only_below
+    return (0, 0)

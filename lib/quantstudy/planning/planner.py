@@ -14,47 +14,43 @@ from quantstudy.planning.resolve import resolve_schemes
 from quantstudy.planning.scheduler import Scheduler
 from quantstudy.runs.done import Done
 from quantstudy.runs.plan import Plan
+from quantstudy.schemes.scheme import Scheme
 
 MAX_VARIANTS = 500
 
 
 def make_plan(study: Study, machine: Machine | None = None) -> Plan:
+    """Plans a study for a machine, by default this one. Bad input is refused here, before anything runs."""
     machine = _choose_devices(study, machine or detect_machine())
-    for key in ("data_dir", "task_dir"):
-        if not (folder := Path(getattr(study, key) or ".").expanduser().resolve()).is_dir():
-            raise BadInputError(f"{study.place(key)}the folder {folder} does not exist. Check `{key}`.")
+    _check_folders(study)
     if study.tasks and not machine.assumed and not find_spec("lm_eval"):
         raise BadInputError("Tasks need lm-eval. Install quantstudy with its extra, `[measure]`, or set `tasks: []`.")
     schemes = resolve_schemes(study, machine)
     shape = schemes[0].source.shape
     check_lengths(study, shape)
-    names = [scheme.name for scheme in schemes]
-    reference = next(
-        (name for name in [study.reference, study.reference.lower().replace("_", "-")] if name in names), None
-    )
-    if not reference:
-        advice = suggest(study.reference, names)
-        raise BadInputError(f"{study.place('reference')}the reference `{study.reference}` is not a scheme. {advice}")
+    reference = _find_reference(study, schemes)
     if study.control:
-        twin = {"name": CONTROL, "is_control": True, "summary": f"a second server of {reference}, for the noise floor"}
-        schemes.insert(1, schemes[names.index(reference)].model_copy(update=twin))
-    if (count := sum(len(scheme.modes) for scheme in schemes)) > MAX_VARIANTS:
+        schemes.insert(1, _control_for(reference))
+    count = sum(len(scheme.modes) for scheme in schemes)
+    if count > MAX_VARIANTS:
         raise BadInputError(
             f"{study.place('schemes')}{count} variants are more than the limit of {MAX_VARIANTS}. Split the study."
         )
     variants = [plan_variant(scheme, mode, schemes[0], study, machine) for scheme in schemes for mode in scheme.modes]
     ready = [variant.key for variant in variants if variant.status == "ready"]
-    can_compare = any(key.scheme == reference for key in ready)
+    can_compare = any(key.scheme == reference.name for key in ready)
+    skipped_reference = reference.name if ready and not can_compare else None
+    context_length = scoring_context(study, shape)
     plan = Plan(
         study=study,
         machine=machine,
         schemes=schemes,
         variants=variants,
         workloads=study.swept,
-        cache_keys=make_cache_keys(study, machine, schemes, reference, scoring_context(study, shape)),
-        reference=reference if can_compare else None,
-        context_length=scoring_context(study, shape),
-        notes=study_notes(study, machine, schemes, None if can_compare or not ready else reference),
+        cache_keys=make_cache_keys(study, machine, schemes, reference.name, context_length),
+        reference=reference.name if can_compare else None,
+        context_length=context_length,
+        notes=study_notes(study, machine, schemes, skipped_reference),
     )
     return with_work_left(plan, Done())
 
@@ -73,7 +69,30 @@ def with_commands_for(plan: Plan, machine: Machine) -> Plan:
     return plan.model_copy(update={"machine": machine, "variants": variants})
 
 
+def _check_folders(study: Study) -> None:
+    for key in ("data_dir", "task_dir"):
+        folder = Path(getattr(study, key) or ".").expanduser().resolve()
+        if not folder.is_dir():
+            raise BadInputError(f"{study.place(key)}the folder {folder} does not exist. Check `{key}`.")
+
+
+def _find_reference(study: Study, schemes: list[Scheme]) -> Scheme:
+    """The scheme that `reference` names, as it was written or as the catalogue would spell it."""
+    by_name = {scheme.name: scheme for scheme in schemes}
+    for name in (study.reference, study.reference.lower().replace("_", "-")):
+        if name in by_name:
+            return by_name[name]
+    advice = suggest(study.reference, list(by_name))
+    raise BadInputError(f"{study.place('reference')}the reference `{study.reference}` is not a scheme. {advice}")
+
+
+def _control_for(reference: Scheme) -> Scheme:
+    summary = f"a second server of {reference.name}, for the noise floor"
+    return reference.model_copy(update={"name": CONTROL, "is_control": True, "summary": summary})
+
+
 def _choose_devices(study: Study, machine: Machine) -> Machine:
+    """The machine with only the GPUs that the study names, if the installed vLLM can use it."""
     if not machine.assumed and not vllm_build():
         raise BadInputError("vLLM is not installed here. Run `quantstudy setup`, or start through a checkout's ./run.")
     if not machine.gpus and vllm_build() == "gpu":
@@ -84,7 +103,8 @@ def _choose_devices(study: Study, machine: Machine) -> Machine:
     if not study.devices:
         return machine
     visible = {gpu.index: gpu for gpu in machine.gpus}
-    if missing := [index for index in study.devices if index not in visible]:
+    missing = [index for index in study.devices if index not in visible]
+    if missing:
         remedy = f"Choose from {', '.join(map(str, visible))}." if visible else "On a CPU, remove `devices`."
         raise BadInputError(f"{study.place('devices')}there is no GPU {missing[0]}. {remedy}")
     return machine.model_copy(update={"gpus": [visible[index] for index in study.devices]})

@@ -11,6 +11,8 @@ from quantstudy.runs.plan import Plan
 
 @dataclass(frozen=True)
 class Requirements:
+    """Estimates for the work that a plan has left."""
+
     download_bytes: dict[str, int]
     data_sets: list[str]
     checkpoint_bytes: int
@@ -19,33 +21,50 @@ class Requirements:
 
 
 def checkpoints_of(plan: Plan) -> list[Checkpoint]:
-    return list({scheme.source.folder: scheme.source for scheme in plan.ready_schemes}.values())
+    """The models and given checkpoints that the plan's ready schemes read, each once."""
+    by_folder = {scheme.source.folder: scheme.source for scheme in plan.ready_schemes}
+    return list(by_folder.values())
 
 
 def study_requirements(plan: Plan) -> Requirements:
-    schemes = plan.ready_schemes
-    downloads = {}
-    for scheme in schemes:
-        if missing := scheme.source.missing_files():
-            stored = memory.weight_bytes(scheme) if scheme.source.quantization else memory.unquantized_bytes(scheme)
-            downloads[scheme.source.source] = sum(missing.values()) or stored
-    calibrations = [scheme.calibration for scheme in schemes if scheme.calibration and scheme.needs_quantizing]
-    tasks = (
-        []
-        if plan.study.data_dir
-        else [task.name for task in plan.study.tasks if task.name != BUILTIN and not task.file]
-    )
-    quantizing = max(map(memory.quantizer_bytes, schemes), default=0)
-    serving = [
-        sum(memory.cpu_server_bytes(plan.scheme(key.scheme), key.mode, plan.study) for key in group.variants)
-        for group in ([] if plan.machine.gpus else plan.groups)
-    ]
+    to_quantize = [scheme for scheme in plan.ready_schemes if scheme.needs_quantizing]
+    checkpoint_bytes = {scheme.folder: memory.weight_bytes(scheme) for scheme in to_quantize}
     return Requirements(
-        download_bytes=downloads,
-        data_sets=list(dict.fromkeys([*tasks, *(each.source for each in calibrations if is_on_hub(each))])),
-        checkpoint_bytes=sum(
-            {each.folder: memory.weight_bytes(each) for each in schemes if each.needs_quantizing}.values()
-        ),
-        memory_bytes=memory.STUDY_BYTES + max([quantizing, *serving]),
+        download_bytes=_download_bytes(plan),
+        data_sets=_data_sets(plan),
+        checkpoint_bytes=sum(checkpoint_bytes.values()),
+        memory_bytes=_peak_memory_bytes(plan),
         server_starts=sum(len(group.variants) - len(plan.staying_up(group)) for group in plan.groups),
     )
+
+
+def _download_bytes(plan: Plan) -> dict[str, int]:
+    """What is still to download, by source. Where a mirror of the hub gives no sizes, they are estimated."""
+    downloads = {}
+    for scheme in plan.ready_schemes:
+        missing = scheme.source.missing_files()
+        if missing:
+            estimate = memory.weight_bytes(scheme) if scheme.source.quantization else memory.unquantized_bytes(scheme)
+            downloads[scheme.source.source] = sum(missing.values()) or estimate
+    return downloads
+
+
+def _data_sets(plan: Plan) -> list[str]:
+    """The tasks and calibration texts that come from the hub."""
+    names = []
+    if not plan.study.data_dir:
+        names += [task.name for task in plan.study.tasks if task.name != BUILTIN and not task.file]
+    for scheme in plan.ready_schemes:
+        if scheme.calibration and scheme.needs_quantizing and is_on_hub(scheme.calibration):
+            names.append(scheme.calibration.source)
+    return list(dict.fromkeys(names))
+
+
+def _peak_memory_bytes(plan: Plan) -> int:
+    """The main memory of the study itself, with its largest quantizer or its largest group of CPU servers."""
+    peaks = [memory.quantizer_bytes(scheme) for scheme in plan.ready_schemes]
+    if not plan.machine.gpus:
+        for group in plan.groups:
+            servers = [memory.cpu_server_bytes(plan.scheme(key.scheme), key.mode, plan.study) for key in group.variants]
+            peaks.append(sum(servers))
+    return memory.STUDY_BYTES + max(peaks, default=0)

@@ -7,131 +7,53 @@ from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
 
-from quantstudy.config.study import BASELINE, CONTROL, MODES, SchemeEntry, Study, repeated
+from quantstudy.config.study import BASELINE, MODES, SchemeEntry, Study
 from quantstudy.data.calibration import calibration_revision
-from quantstudy.errors import BadInputError, suggest
+from quantstudy.errors import BadInputError
 from quantstudy.files import read_text
 from quantstudy.hardware import Machine
 from quantstudy.models.checkpoint import Checkpoint, find_checkpoint
 from quantstudy.models.quant_config import describe_quantization
+from quantstudy.planning.entries import complete_entries
 from quantstudy.planning.memory import fits_on_gpus
 from quantstudy.planning.sharding import fitting_group_sizes
 from quantstudy.schemes import torchao
-from quantstudy.schemes.catalogue import ALIASES, CATALOGUE, GROUP_SIZES, KV_FP8, MAIN_SCHEMES, Method, split_name
-from quantstudy.schemes.layers import FUSED
+from quantstudy.schemes.catalogue import CATALOGUE, GROUP_SIZES, MAIN_SCHEMES, Method
 from quantstudy.schemes.scheme import Scheme, ServerSettings
 from quantstudy.schemes.weights import Packing, Target, Weights
 
 _FLOAT32_CALIBRATION_PARAMETERS = 2e9  # beyond this, twice the memory costs more than emulated bfloat16 does
 
-_SET_ELSEWHERE = {
-    "tensor_parallel_size": "set `tensor_parallel`",
-    "pipeline_parallel_size": "set `pipeline_parallel`",
-    "trust_remote_code": "set the study's `trust_remote_code`",
-    "revision": "set the study's `revision`",
-    "enforce_eager": "choose `modes`",
-    "enable_prefix_caching": "it stays off so that every variant does the same work",
-    "disable_log_stats": "the counters are needed to check the timings",
-} | dict.fromkeys(
-    ["model", "host", "port", "uds", "served_model_name", "middleware", "worker_extension_cls"], "the study sets it"
-)
-
 
 def resolve_schemes(study: Study, machine: Machine) -> list[Scheme]:
-    """The baseline comes first."""
-    _check_engine_args(study.engine_args, study.place("engine_args"))
-    entries = [_complete(entry, study.place("schemes", index)) for index, entry in enumerate(study.schemes or [])]
-    if twice := repeated([entry.name for entry in entries] + [CONTROL] * study.control):
-        raise BadInputError(f"{study.place('schemes')}two schemes are called `{twice[0]}`. Give one another `name`.")
-    sources = [
-        (study.model, study.revision),
-        *((each.checkpoint, each.revision) for each in entries if each.checkpoint),
-    ]
-    with ThreadPoolExecutor() as threads:
-        checkpoints = dict(zip(sources, threads.map(lambda source: find_checkpoint(*source), sources), strict=True))
-    model = checkpoints[sources[0]]
+    """The study's schemes for this machine, with the baseline first."""
+    entries = complete_entries(study)
+    checkpoints = _find_checkpoints(study, entries)
+    model = checkpoints[study.model, study.revision]
     if study.schemes is None and not model.quantization:
         entries = [SchemeEntry(name=name, scheme=name) for name in MAIN_SCHEMES]
-    baseline = next((entry for entry in entries if entry.name == BASELINE), SchemeEntry(name=BASELINE, scheme=BASELINE))
     dtype = _common_dtype(study, model, machine)
-    return [
-        _resolve(
-            entry, checkpoints[entry.checkpoint, entry.revision] if entry.checkpoint else model, dtype, study, machine
-        )
-        for entry in [baseline, *(entry for entry in entries if entry is not baseline)]
-    ]
+    schemes = []
+    for entry in _with_baseline_first(entries):
+        source = checkpoints[entry.checkpoint, entry.revision] if entry.checkpoint else model
+        schemes.append(_resolve(entry, source, dtype, study, machine))
+    return schemes
 
 
-def _complete(entry: SchemeEntry, place: str) -> SchemeEntry:
-    """Fills in the name and the scheme, and refuses options that would do nothing."""
-    _check_engine_args(entry.engine_args, place)
-    scheme, size, kv_cache_dtype = entry.scheme, None, entry.kv_cache_dtype
-    if not (scheme or entry.checkpoint or entry.torchao_config or entry.recipe):
-        named = str(entry.name).lower().replace("_", "-")
-        scheme = BASELINE if kv_cache_dtype and split_name(named)[0] not in CATALOGUE else named
-    name = entry.name or _default_name(entry, scheme)
-    if scheme == KV_FP8:
-        scheme, kv_cache_dtype = BASELINE, kv_cache_dtype or "fp8"
-    if scheme:
-        scheme, size = split_name(scheme)
-        if scheme not in (known := [BASELINE, *CATALOGUE, KV_FP8, *ALIASES]):
-            advice = "For a checkpoint, write {checkpoint: ...}." if "/" in scheme else suggest(scheme, known)
-            raise BadInputError(f"{place}unknown scheme `{scheme}`. {advice}")
-    if size is not None and entry.group_size not in (None, size):
-        raise BadInputError(f"{place}`{name}` has two group sizes, {size} and {entry.group_size}. Keep one.")
-    if name == BASELINE and (scheme != BASELINE or kv_cache_dtype):
-        raise BadInputError(f"{place}the name `baseline` is kept for the model as it is. Choose another.")
-    size = entry.group_size if size is None else size
-    entry = entry.model_copy(
-        update={"name": name, "scheme": scheme, "group_size": size, "kv_cache_dtype": kv_cache_dtype}
-    )
-    _check_options(entry, place)
-    return entry
+def _find_checkpoints(study: Study, entries: list[SchemeEntry]) -> dict[tuple[str, str | None], Checkpoint]:
+    """The model and the given checkpoints, by source and revision. The hub is asked for all of them at once."""
+    sources = [(study.model, study.revision)]
+    sources += [(entry.checkpoint, entry.revision) for entry in entries if entry.checkpoint]
+    with ThreadPoolExecutor() as threads:
+        checkpoints = threads.map(lambda source: find_checkpoint(*source), sources)
+        return dict(zip(sources, checkpoints, strict=True))
 
 
-def _default_name(entry: SchemeEntry, scheme: str | None) -> str:
-    if entry.checkpoint:
-        name = Path(entry.checkpoint).resolve().name
-    else:
-        name = scheme or (Path(entry.recipe).stem if entry.recipe else "torchao")
-    return f"{name}-kv-{entry.kv_cache_dtype}".removeprefix("baseline-") if entry.kv_cache_dtype else name
-
-
-def _check_options(entry: SchemeEntry, place: str) -> None:
-    method = CATALOGUE.get(entry.scheme or "")
-    applies = {
-        "group_size": method and method.grouped,
-        "calibration": (method and method.calibrated) or entry.recipe,
-        "ignore": method or entry.torchao_config,
-        "load": method or entry.torchao_config,
-        "revision": entry.checkpoint,
-    }
-    for option, does_apply in applies.items():
-        if getattr(entry, option) not in (None, []) and not does_apply:
-            raise BadInputError(f"{place}`{option}` has no effect on `{entry.name}`. Remove it.")
-    for name in entry.ignore:
-        if name.startswith("re:") or "*" in name:
-            raise BadInputError(
-                f"{place}`ignore` takes parts of layer names, such as down_proj or layers.0, not `{name}`."
-            )
-        head, dot, last = name.rpartition(".")
-        for pieces in FUSED.values():
-            together = [f"{head}{dot}{piece}" for piece in pieces]
-            if last in pieces and not set(together) <= set(entry.ignore):
-                raise BadInputError(f"{place}vLLM fuses {', '.join(together)} into one layer. Ignore all or none.")
-
-
-def _check_engine_args(engine_args: dict[str, Any], place: str) -> None:
-    for name in engine_args.keys() & _SET_ELSEWHERE.keys():
-        raise BadInputError(f"{place}`{name}` cannot be among the `engine_args`: {_SET_ELSEWHERE[name]}.")
-    for name in ("compilation_config", "hf_overrides"):
-        if not isinstance(engine_args.get(name, {}), dict):
-            raise BadInputError(f"{place}`{name}` in `engine_args` must be a mapping.")
-    if engine_args.get("compilation_config", {}).keys() & {"mode", "cudagraph_mode"}:
-        raise BadInputError(f"{place}`compilation_config` cannot set `mode` or `cudagraph_mode`: choose `modes`.")
-    for name in ("gpu_memory_utilization", "max_model_len", "max_num_seqs"):
-        if not isinstance(engine_args.get(name, 0), int | float):
-            raise BadInputError(f"{place}`{name}` in `engine_args` must be a plain number.")
+def _with_baseline_first(entries: list[SchemeEntry]) -> list[SchemeEntry]:
+    listed = [entry for entry in entries if entry.name == BASELINE]
+    others = [entry for entry in entries if entry.name != BASELINE]
+    baseline = listed[0] if listed else SchemeEntry(name=BASELINE, scheme=BASELINE)
+    return [baseline, *others]
 
 
 def _common_dtype(study: Study, model: Checkpoint, machine: Machine) -> str:
@@ -161,12 +83,13 @@ def _resolve(entry: SchemeEntry, source: Checkpoint, dtype: str, study: Study, m
         engine_args=engine_args,
         env=study.env | entry.env,
     )
+    modes = entry.modes or study.modes or _default_modes(machine)
     scheme = Scheme(
         name=str(entry.name),
         summary=describe_quantization(source.quantization) if source.quantization else f"unquantized, {dtype}",
         weights=weights,
         server=server,
-        modes=[mode for mode in MODES if mode in (entry.modes or study.modes or _default_modes(machine))],
+        modes=[mode for mode in MODES if mode in modes],
     )
     method = CATALOGUE.get(entry.scheme or "")
     if method:
@@ -186,8 +109,8 @@ def _resolve(entry: SchemeEntry, source: Checkpoint, dtype: str, study: Study, m
         _calibrate(weights, entry, study, machine)
     if engine_args.get("quantization") and not source.quantization and not scheme.recipe:
         scheme.summary = f"vLLM's own {engine_args['quantization']}, on the fly"
-    if scheme.server.kv_cache_dtype != "auto":
-        scheme.summary += f"; KV cache in {scheme.server.kv_cache_dtype}"
+    if server.kv_cache_dtype != "auto":
+        scheme.summary += f"; KV cache in {server.kv_cache_dtype}"
     return scheme
 
 
@@ -196,6 +119,7 @@ def _default_modes(machine: Machine) -> list[str]:
 
 
 def _calibrate(weights: Weights, entry: SchemeEntry, study: Study, machine: Machine) -> None:
+    """Sets the weights' calibration: the study's, with the entry's own settings over it."""
     own = entry.calibration.model_dump(exclude_unset=True) if entry.calibration else {}
     weights.calibration = study.calibration.model_copy(update=own)
     weights.calibration_revision = calibration_revision(weights.calibration)
@@ -206,30 +130,48 @@ def _calibrate(weights: Weights, entry: SchemeEntry, study: Study, machine: Mach
 
 
 def _apply_method(scheme: Scheme, method: Method, entry: SchemeEntry, study: Study, machine: Machine) -> None:
+    """Fills in the scheme from its entry in the catalogue."""
     weights = scheme.weights
     weights.method = entry.scheme
     weights.library = method.library
     weights.bits = method.bits
     scheme.summary = method.summary
     if method.grouped:
-        fitting = fitting_group_sizes(scheme, scheme.server.tensor_parallel)
-        weights.group_size = next(iter(fitting), GROUP_SIZES[-1]) if entry.group_size is None else entry.group_size
+        weights.group_size = _choose_group_size(scheme) if entry.group_size is None else entry.group_size
         scheme.summary += f", groups of {weights.group_size}"
-        if entry.group_size is None and fitting and fitting[0] != GROUP_SIZES[0]:
-            scheme.notes.append(f"group size {fitting[0]}, the largest that divides every layer")
     weights.recipe = method.recipe(Target(bool(machine.gpus), weights.dtype, weights.group_size, weights.ignore))
     if method.library == "torchao":
         weights.packing = torchao.packing_of(weights.recipe)
     else:
         weights.packing = Packing(in_int32=method.packs_in_int32)
+    if entry.load:
+        weights.load = entry.load
+    else:
+        _choose_load(scheme, method, study, machine)
+
+
+def _choose_group_size(scheme: Scheme) -> int:
+    """The largest size that divides every layer, with a note if it is not the usual one."""
+    fitting = fitting_group_sizes(scheme, scheme.server.tensor_parallel)
+    if not fitting:
+        return GROUP_SIZES[-1]  # the variant is skipped, with the layer that even this does not divide
+    if fitting[0] != GROUP_SIZES[0]:
+        scheme.notes.append(f"group size {fitting[0]}, the largest that divides every layer")
+    return fitting[0]
+
+
+def _choose_load(scheme: Scheme, method: Method, study: Study, machine: Machine) -> None:
+    """Sets the method's usual way of loading, or a checkpoint where quantizing on the fly would not work."""
+    weights = scheme.weights
     loads = method.gpu_loads if machine.gpus else method.cpu_loads
-    weights.load = entry.load or next(iter(loads), "on-the-fly")
-    if not entry.load and weights.load == "on-the-fly" and "checkpoint" in loads:
-        if method.library == "bitsandbytes" and weights.ignore:
-            weights.load = "checkpoint"
-        elif machine.gpus and not fits_on_gpus(scheme, study, machine) and fits_on_gpus(scheme.saved(), study, machine):
-            weights.load = "checkpoint"
-            scheme.notes.append("saved as a checkpoint first, since the unquantized model does not fit")
+    weights.load = loads[0] if loads else "on-the-fly"
+    if weights.load == "checkpoint" or "checkpoint" not in loads:
+        return
+    if method.library == "bitsandbytes" and weights.ignore:
+        weights.load = "checkpoint"
+    elif machine.gpus and not fits_on_gpus(scheme, study, machine) and fits_on_gpus(scheme.saved(), study, machine):
+        weights.load = "checkpoint"
+        scheme.notes.append("saved as a checkpoint first, since the unquantized model does not fit")
 
 
 def _read_torchao_config(given: dict[str, Any] | str) -> dict[str, Any]:

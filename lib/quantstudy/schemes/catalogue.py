@@ -13,8 +13,6 @@ Making = Literal["on-the-fly", "checkpoint"]
 EITHER: tuple[Making, ...] = ("on-the-fly", "checkpoint")
 SAVED: tuple[Making, ...] = ("checkpoint",)
 GROUP_SIZES = (128, 64, 32)
-
-
 FP8_CAPABILITY = (8, 9)  # the first GPUs with FP8 arithmetic
 MAIN_SCHEMES = ("int8wo", "int4wo", "awq", "bnb-nf4")  # for a study that names none
 
@@ -54,7 +52,7 @@ def _awq(target: Target) -> dict[str, Any]:
 
 
 def _nf4(target: Target) -> dict[str, Any]:
-    """The same settings that vLLM uses on the fly, so that the two loads hold the same weights."""
+    """The NF4 recipe. It has the settings that vLLM uses on the fly, so that both loads hold the same weights."""
     return {
         "load_in_4bit": True,
         "bnb_4bit_quant_type": "nf4",
@@ -177,7 +175,7 @@ KV_FP8 = "kv-fp8"
 
 
 def split_name(name: str) -> tuple[str, int | None]:
-    """`awq-128` is `awq` with a group size of 128."""
+    """Splits a scheme's name into its method and group size: `awq-128` is `awq` with a group size of 128."""
     sized = re.fullmatch(r"(.+)-(\d{1,6})", name)
     if sized and sized[1] in CATALOGUE:
         return sized[1], int(sized[2])

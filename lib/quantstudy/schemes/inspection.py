@@ -30,6 +30,7 @@ def stored_tensors(folder: Path) -> pd.DataFrame:
 
 
 def _headers(folder: Path) -> Iterator[tuple[str, str, int, float]]:
+    """Yields each tensor's name, dtype, number of values and size in MB, without reading its values."""
     for path in sorted(folder.glob("*.safetensors")):
         with safe_open(path, framework="numpy") as file:
             for name in file.offset_keys():
@@ -40,6 +41,6 @@ def _headers(folder: Path) -> Iterator[tuple[str, str, int, float]]:
 
 
 def _bits(dtype: str) -> int:
-    """safetensors names a type by its width, as in BF16 and F8_E4M3. BOOL takes a byte."""
+    """The width of a safetensors dtype, which is in its name, as in BF16 and F8_E4M3. BOOL takes a byte."""
     width = re.search(r"\d+", dtype)
     return int(width[0]) if width else 8

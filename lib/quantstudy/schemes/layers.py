@@ -2,11 +2,7 @@
 
 # A mixture of experts' routers stay unquantized: they are tiny, and an error there picks other experts.
 ROUTERS = ("gate", "router", "shared_expert_gate")
-
-
 VISION_PARTS = ("visual", "vision_tower", "vision_model", "multi_modal_projector")
-
-
 FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
 
@@ -16,7 +12,7 @@ def has_part(layer: str, parts: list[str] | tuple[str, ...]) -> bool:
 
 
 def in_both_spellings(ignore: list[str]) -> list[str]:
-    """Names for transformers, which keeps `q_proj` apart, and for vLLM, which fuses it into `qkv_proj`."""
+    """Spells layers' names both for transformers, which has `q_proj`, and for vLLM, which has `qkv_proj`."""
     names = list(ignore)
     for name in ignore:
         head, dot, last = name.rpartition(".")

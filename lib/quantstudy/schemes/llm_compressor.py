@@ -11,6 +11,7 @@ from quantstudy.schemes.weights import Target, Weights
 from quantstudy.versions import is_release
 
 _LOG_TAIL_BYTES = 200_000  # more than one layer's output
+_CALIBRATION_BATCH_TOKENS = 2048
 
 
 def recipe(**modifiers: dict[str, Any]) -> dict[str, Any]:
@@ -18,6 +19,7 @@ def recipe(**modifiers: dict[str, Any]) -> dict[str, Any]:
 
 
 def _pattern(parts: list[str]) -> str:
+    """llm-compressor's pattern for the layers whose dotted names hold one of `parts` whole."""
     return rf"re:(.*\.)?({'|'.join(map(re.escape, parts))})(\..*)?$"
 
 
@@ -41,9 +43,11 @@ def preset(name: str, target: Target) -> dict[str, Any]:
 
 
 def write_checkpoint(weights: Weights, folder: Path) -> None:
-    """The model stays in main memory, or on disk, and llm-compressor brings one layer at a time to the GPU."""
+    """Applies the recipe to the model, and saves the result in `folder`.
+
+    The model stays in main memory, or on disk, and llm-compressor brings one layer at a time to the GPU.
+    """
     import torch
-    from datasets import Dataset
     from llmcompressor import oneshot
     from llmcompressor.utils import load_context
     from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -51,16 +55,7 @@ def write_checkpoint(weights: Weights, folder: Path) -> None:
     _let_awq_run_without_accelerator()
     trust = {"trust_remote_code": weights.trust_remote_code}
     tokenizer = AutoTokenizer.from_pretrained(weights.source.folder, **trust)
-    calibration: dict[str, Any] = {}
-    if weights.calibration:
-        samples = calibration_samples(weights.calibration, tokenizer, weights.seed)
-        calibration = {
-            "dataset": Dataset.from_list([{"input_ids": ids, "attention_mask": [1] * len(ids)} for ids in samples]),
-            "num_calibration_samples": len(samples),
-            "max_seq_length": weights.calibration.length,
-            "shuffle_calibration_samples": False,
-            "batch_size": max(1, min(len(samples), 2048 // weights.calibration.length)),
-        }
+    calibration = _calibration_args(weights, tokenizer)
     with load_context(AutoModelForCausalLM):
         offload = {"device_map": "auto_offload", "offload_folder": folder.parent} if torch.cuda.is_available() else {}
         model = AutoModelForCausalLM.from_pretrained(
@@ -74,19 +69,39 @@ def write_checkpoint(weights: Weights, folder: Path) -> None:
         _state_ignored_as_pattern(weights, folder / "config.json")
 
 
+def _calibration_args(weights: Weights, tokenizer: Any) -> dict[str, Any]:
+    """The arguments that give `oneshot` its calibration samples, if the recipe takes any."""
+    from datasets import Dataset
+
+    if not weights.calibration:
+        return {}
+    samples = calibration_samples(weights.calibration, tokenizer, weights.seed)
+    length = weights.calibration.length
+    return {
+        "dataset": Dataset.from_list([{"input_ids": ids, "attention_mask": [1] * len(ids)} for ids in samples]),
+        "num_calibration_samples": len(samples),
+        "max_seq_length": length,
+        "shuffle_calibration_samples": False,
+        "batch_size": max(1, min(len(samples), _CALIBRATION_BATCH_TOKENS // length)),
+    }
+
+
 def share_calibrated(log: Path) -> float:
-    """By the newest of llm-compressor's progress bars, which count layers."""
+    """The share of layers that are calibrated, by the newest of llm-compressor's progress bars in its log."""
     try:
         with log.open("rb") as file:
             file.seek(max(0, log.stat().st_size - _LOG_TAIL_BYTES))
             bars = re.findall(rb"\((\d+)/(\d+)\): (?:Calibrating|Propagating)", file.read())
     except OSError:
         return 0
-    return (int(bars[-1][0]) - 1) / int(bars[-1][1]) if bars else 0
+    if not bars:
+        return 0
+    current, total = bars[-1]
+    return (int(current) - 1) / int(total)
 
 
 def _state_ignored_as_pattern(weights: Weights, path: Path) -> None:
-    """The config lists layers by transformers' names, and vLLM's for a block of experts can differ."""
+    """Adds the ignored layers to a saved config as a pattern, since vLLM's names for experts can differ from its."""
     config = json.loads(path.read_text())
     config["quantization_config"]["ignore"].append(_pattern(in_both_spellings(weights.ignore)))
     path.write_text(json.dumps(config, indent=2))
@@ -99,7 +114,7 @@ def _recipe_file(weights: Weights, folder: Path) -> str:
 
 
 def _let_awq_run_without_accelerator() -> None:
-    """llm-compressor's AWQ pins memory, which raises where there is no accelerator."""
+    """Stops llm-compressor's AWQ from pinning memory, which raises where there is no accelerator."""
     import torch
 
     if is_release("llmcompressor", "0.14") and not torch.accelerator.is_available():

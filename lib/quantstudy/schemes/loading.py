@@ -7,7 +7,7 @@ from quantstudy.schemes.weights import Weights
 
 
 def load_model(weights: Weights, quantization_config: Any) -> Any:
-    """transformers quantizes each layer as it arrives on its device, so the GPUs need room only for the result."""
+    """Loads the model, quantizing each layer as it arrives on its device, so GPUs need room only for the result."""
     import torch
     from transformers import AutoModelForCausalLM
 
@@ -21,7 +21,7 @@ def load_model(weights: Weights, quantization_config: Any) -> Any:
 
 
 def layers_to_leave(weights: Weights) -> list[str]:
-    """Full names, the one form that transformers and vLLM match alike."""
+    """The layers that stay unquantized, by their full names: the one form that transformers and vLLM match alike."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 

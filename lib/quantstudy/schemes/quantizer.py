@@ -16,7 +16,7 @@ _WRITERS = {
 
 
 def write_checkpoint(weights: Weights) -> None:
-    """The folder appears whole or not at all, and two studies that want it make it once."""
+    """Quantizes the model into the cache. The folder appears whole or not at all, and two studies make it once."""
     from transformers import AutoTokenizer, set_seed
 
     folder = weights.folder

@@ -38,10 +38,17 @@ def _nested_configs(value: Any) -> Iterator[dict[str, Any]]:
 
 
 def on_the_fly_args(weights: Weights) -> dict[str, Any]:
-    """The config goes inline: vLLM's compile cache would key on a file's path and miss a change to its content."""
+    """vLLM's arguments for quantizing as it loads.
+
+    The config goes inline: vLLM's compile cache would key on a file's path and miss a change to its content.
+    """
     recipe = weights.recipe
-    if left := in_both_spellings(weights.ignore) + (list(ROUTERS) if weights.source.shape.has_experts else []):
-        recipe = config("FqnToConfig", version=1, module_fqn_to_config={"_default": recipe} | dict.fromkeys(left))
+    unquantized = in_both_spellings(weights.ignore)
+    if weights.source.shape.has_experts:
+        unquantized += ROUTERS
+    if unquantized:
+        by_layer = {"_default": recipe} | dict.fromkeys(unquantized)
+        recipe = config("FqnToConfig", version=1, module_fqn_to_config=by_layer)
     return {"quantization": "torchao", "hf_overrides": {"quantization_config_dict_json": json.dumps(recipe)}}
 
 

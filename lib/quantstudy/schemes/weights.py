@@ -10,7 +10,7 @@ from quantstudy.cache import cache_folder
 from quantstudy.config.study import Calibration
 from quantstudy.files import digest, file_name
 from quantstudy.models.checkpoint import Checkpoint
-from quantstudy.models.quant_config import format_of
+from quantstudy.models.quant_config import bits_of, format_of, group_size_of
 from quantstudy.versions import installed_version
 
 Library = Literal["torchao", "llmcompressor", "bitsandbytes"]
@@ -35,6 +35,7 @@ class Packing(BaseModel):
 
     @classmethod
     def of_checkpoint(cls, quantization: dict[str, Any]) -> "Packing":
+        """The packing that a checkpoint's `quantization_config` describes."""
         is_awq_or_gptq = format_of(quantization) in ("awq", "gptq")
         return cls(in_int32=is_awq_or_gptq or quantization.get("format") == "pack-quantized")
 
@@ -59,16 +60,34 @@ class Weights(BaseModel):
     trust_remote_code: bool
 
     @property
+    def stored_format(self) -> str | None:
+        """A given checkpoint's quantization format, or else the library that quantizes the model."""
+        given = self.source.quantization
+        return format_of(given) if given else self.library
+
+    @property
+    def stored_bits(self) -> float | None:
+        """The bits of each quantized weight, by a given checkpoint's config or else by the catalogue."""
+        given = self.source.quantization
+        return bits_of(given) if given else self.bits
+
+    @property
+    def stored_group_size(self) -> int | None:
+        """How many weights share a scale, by a given checkpoint's config or else by the plan."""
+        given = self.source.quantization
+        return group_size_of(given) if given else self.group_size
+
+    @property
     def identity(self) -> list[Any]:
         """All that shapes the values. It leaves out names, and where the files are."""
         shaping = {"recipe", "ignore", "calibration_revision", "seed", "dtype", "working_dtype"}
-        calibration = self.calibration and self.calibration.model_dump(exclude={"source"})
+        calibration = self.calibration.model_dump(exclude={"source"}) if self.calibration else None
         # A recipe's steps are ordered, so its keys must not be sorted.
         return [self.source.revision, self.model_dump_json(include=shaping), calibration]
 
     @property
     def folder(self) -> Path:
-        """What vLLM loads. A checkpoint's name holds a digest of all that shapes it, so none is ever stale."""
+        """The folder that vLLM loads. A checkpoint's name holds a digest of all that shapes it, so none is stale."""
         if self.load != "checkpoint":
             return self.source.folder
         versions = [installed_version(name) for name in (str(self.library), "compressed-tensors", "transformers")]

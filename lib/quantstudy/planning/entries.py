@@ -1,0 +1,120 @@
+"""Completing and checking the entries of `schemes`, as far as that needs neither the model nor the machine."""
+
+from pathlib import Path
+from typing import Any
+
+from quantstudy.config.study import BASELINE, CONTROL, SchemeEntry, Study, repeated
+from quantstudy.errors import BadInputError, suggest
+from quantstudy.schemes.catalogue import ALIASES, CATALOGUE, KV_FP8, split_name
+from quantstudy.schemes.layers import FUSED
+
+_SET_ELSEWHERE = {
+    "tensor_parallel_size": "set `tensor_parallel`",
+    "pipeline_parallel_size": "set `pipeline_parallel`",
+    "trust_remote_code": "set the study's `trust_remote_code`",
+    "revision": "set the study's `revision`",
+    "enforce_eager": "choose `modes`",
+    "enable_prefix_caching": "it stays off so that every variant does the same work",
+    "disable_log_stats": "the counters are needed to check the timings",
+} | dict.fromkeys(
+    ["model", "host", "port", "uds", "served_model_name", "middleware", "worker_extension_cls"], "the study sets it"
+)
+
+
+def complete_entries(study: Study) -> list[SchemeEntry]:
+    """The study's entries, each with a name of its own."""
+    _check_engine_args(study.engine_args, study.place("engine_args"))
+    entries = [_complete(entry, study.place("schemes", index)) for index, entry in enumerate(study.schemes or [])]
+    names = [entry.name for entry in entries]
+    if study.control:
+        names.append(CONTROL)
+    twice = repeated(names)
+    if twice:
+        raise BadInputError(f"{study.place('schemes')}two schemes are called `{twice[0]}`. Give one another `name`.")
+    return entries
+
+
+def _complete(entry: SchemeEntry, place: str) -> SchemeEntry:
+    """Fills in the name and the scheme, and refuses options that would do nothing."""
+    _check_engine_args(entry.engine_args, place)
+    scheme = entry.scheme
+    kv_cache_dtype = entry.kv_cache_dtype
+    if not (scheme or entry.checkpoint or entry.torchao_config or entry.recipe):
+        named = str(entry.name).lower().replace("_", "-")
+        scheme = BASELINE if kv_cache_dtype and split_name(named)[0] not in CATALOGUE else named
+    name = entry.name or _default_name(entry, scheme)
+    if scheme == KV_FP8:
+        scheme = BASELINE
+        kv_cache_dtype = kv_cache_dtype or "fp8"
+    size = None
+    if scheme:
+        scheme, size = split_name(scheme)
+        known = [BASELINE, *CATALOGUE, KV_FP8, *ALIASES]
+        if scheme not in known:
+            advice = "For a checkpoint, write {checkpoint: ...}." if "/" in scheme else suggest(scheme, known)
+            raise BadInputError(f"{place}unknown scheme `{scheme}`. {advice}")
+    if size is not None and entry.group_size not in (None, size):
+        raise BadInputError(f"{place}`{name}` has two group sizes, {size} and {entry.group_size}. Keep one.")
+    if name == BASELINE and (scheme != BASELINE or kv_cache_dtype):
+        raise BadInputError(f"{place}the name `baseline` is kept for the model as it is. Choose another.")
+    size = entry.group_size if size is None else size
+    entry = entry.model_copy(
+        update={"name": name, "scheme": scheme, "group_size": size, "kv_cache_dtype": kv_cache_dtype}
+    )
+    _check_options(entry, place)
+    _check_ignore(entry.ignore, place)
+    return entry
+
+
+def _default_name(entry: SchemeEntry, scheme: str | None) -> str:
+    if entry.checkpoint:
+        name = Path(entry.checkpoint).resolve().name
+    elif scheme:
+        name = scheme
+    elif entry.recipe:
+        name = Path(entry.recipe).stem
+    else:
+        name = "torchao"
+    if entry.kv_cache_dtype:
+        return f"{name}-kv-{entry.kv_cache_dtype}".removeprefix("baseline-")
+    return name
+
+
+def _check_options(entry: SchemeEntry, place: str) -> None:
+    method = CATALOGUE.get(entry.scheme or "")
+    applies = {
+        "group_size": method and method.grouped,
+        "calibration": (method and method.calibrated) or entry.recipe,
+        "ignore": method or entry.torchao_config,
+        "load": method or entry.torchao_config,
+        "revision": entry.checkpoint,
+    }
+    for option, does_apply in applies.items():
+        if getattr(entry, option) not in (None, []) and not does_apply:
+            raise BadInputError(f"{place}`{option}` has no effect on `{entry.name}`. Remove it.")
+
+
+def _check_ignore(ignore: list[str], place: str) -> None:
+    for name in ignore:
+        if name.startswith("re:") or "*" in name:
+            raise BadInputError(
+                f"{place}`ignore` takes parts of layer names, such as down_proj or layers.0, not `{name}`."
+            )
+        head, dot, last = name.rpartition(".")
+        for pieces in FUSED.values():
+            together = [f"{head}{dot}{piece}" for piece in pieces]
+            if last in pieces and not set(together) <= set(ignore):
+                raise BadInputError(f"{place}vLLM fuses {', '.join(together)} into one layer. Ignore all or none.")
+
+
+def _check_engine_args(engine_args: dict[str, Any], place: str) -> None:
+    for name in engine_args.keys() & _SET_ELSEWHERE.keys():
+        raise BadInputError(f"{place}`{name}` cannot be among the `engine_args`: {_SET_ELSEWHERE[name]}.")
+    for name in ("compilation_config", "hf_overrides"):
+        if not isinstance(engine_args.get(name, {}), dict):
+            raise BadInputError(f"{place}`{name}` in `engine_args` must be a mapping.")
+    if engine_args.get("compilation_config", {}).keys() & {"mode", "cudagraph_mode"}:
+        raise BadInputError(f"{place}`compilation_config` cannot set `mode` or `cudagraph_mode`: choose `modes`.")
+    for name in ("gpu_memory_utilization", "max_model_len", "max_num_seqs"):
+        if not isinstance(engine_args.get(name, 0), int | float):
+            raise BadInputError(f"{place}`{name}` in `engine_args` must be a plain number.")
