@@ -18,5 +18,5 @@ def executor_for(run: Run, plan: Plan) -> Executor:
 
 
 def machine_for(study: Study) -> Machine:
-    """This one or, on a cluster, one of the nodes that will do the work."""
+    """The machine to plan for: this one or, on a cluster, one of the nodes that will do the work."""
     return detect_machine() if study.executor == "local" else survey(study).machine

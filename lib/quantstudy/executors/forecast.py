@@ -1,9 +1,12 @@
 """How long a study has left: a guess for each step, corrected by how long its kind of step really takes."""
 
 from collections import defaultdict
+from typing import NamedTuple
 
 from quantstudy.config.workloads import searched_workloads
 from quantstudy.runs.plan import Plan
+from quantstudy.runs.records import VariantKey
+from quantstudy.schemes.scheme import Scheme
 
 Step = tuple[int, str]  # a group's number and what is being done
 
@@ -12,72 +15,108 @@ _TELLING_SHARE = 0.05  # of a step, after which its own pace is believed
 
 
 def _slowness(plan: Plan) -> float:
-    """The costs below are those of 135M parameters on two cores with AVX-512. None was measured on a GPU."""
+    """How many times slower this study is than one of 135M parameters on two cores with AVX-512.
+
+    The guesses are that study's costs. None was measured on a GPU.
+    """
     if plan.machine.gpus:
         return 1
-    return plan.model.shape.parameters / 135e6 * 2 / plan.machine.cores * (4 if plan.machine.has_only_avx2 else 1)
+    emulation = 4 if plan.machine.has_only_avx2 else 1
+    return plan.model.shape.parameters / 135e6 * 2 / plan.machine.cores * emulation
+
+
+def _quantizing_seconds(scheme: Scheme, slowness: float) -> float:
+    notebook = 3
+    if not scheme.needs_quantizing:
+        return notebook
+    return notebook + (60 * slowness if scheme.calibration else 10)
 
 
 def guess_seconds(plan: Plan) -> dict[Step, float]:
-    """Rough costs, in order."""
-    study, slowness = plan.study, _slowness(plan)
+    """A rough cost for each step of the study, in the order in which they run."""
+    study = plan.study
+    slowness = _slowness(plan)
+    per_turn = study.rounds * slowness
+    if study.precision:
+        per_turn = max(per_turn, 0.7 * study.timing_seconds)
+    searching_per_server = 100 * len(searched_workloads(plan.workloads))
+    if study.profile:
+        searching_per_server += 10
+    per_task = (3 + (study.limit or 1000) / 8) * slowness
+
     seconds: dict[Step, float] = {}
-    up: list[object] = []
+    already_up: list[VariantKey] = []
     seen: set[str] = set()
     for group in plan.groups:
-        new = [plan.scheme(name) for name in dict.fromkeys(key.scheme for key in group.variants) if name not in seen]
+        new = [plan.scheme(name) for name in group.schemes if name not in seen]
         turns = sum(map(len, group.timed.values()))
-        each_turn = max(study.rounds * slowness, 0.7 * study.timing_seconds if study.precision else 0)
-        searches = len(searched_workloads(plan.workloads)) * 100 + 10 * study.profile
-        starts = [45 if key.mode == "compiled" else 5 for key in group.variants if key not in up] or [1]
+        starts = [45 if key.mode == "compiled" else 5 for key in group.variants if key not in already_up] or [1]
         seconds |= {
-            (group.number, "quantizing"): sum(
-                3 + each.needs_quantizing * (60 * slowness if each.calibration else 10) for each in new
-            ),
+            (group.number, "quantizing"): sum(_quantizing_seconds(scheme, slowness) for scheme in new),
             (group.number, "starting"): max(*starts, sum(starts) / plan.machine.cores),
             (group.number, "warming"): (len(group.variants) + turns) * slowness,
-            (group.number, "timing"): turns * each_turn,
-            (group.number, "searching"): searches * len(starts),
-            (group.number, "scoring"): len(new) * len(study.tasks) * (3 + (study.limit or 1000) / 8) * slowness,
+            (group.number, "timing"): turns * per_turn,
+            (group.number, "searching"): len(starts) * searching_per_server,
+            (group.number, "scoring"): len(new) * len(study.tasks) * per_task,
             (group.number, "reporting"): 10,
         }
-        up, seen = list(plan.staying_up(group)), seen | {scheme.name for scheme in new}
+        already_up = list(plan.staying_up(group))
+        seen.update(group.schemes)
     return seconds
 
 
+class _Sighting(NamedTuple):
+    """The seconds that a step had taken when it told its share, and that share."""
+
+    spent: float
+    share_done: float
+
+
 class Forecast:
+    """Follows a study through its steps, and estimates the time that it has left."""
+
     def __init__(self, guesses: dict[Step, float]) -> None:
         self._guesses = guesses
         self._spent: dict[Step, float] = defaultdict(float)
         self._latest: tuple[Step, float] | None = None
-        self._first_sight: dict[Step, tuple[float, float]] = {}  # seconds spent, and the share done by then
+        self._first_sight: dict[Step, _Sighting] = {}
 
     def note(self, step: Step, now: float, share_done: float | None) -> None:
-        """Where the study is. Cheap enough to call beside a timing, which `seconds_left` is not."""
+        """Records where the study is. It is cheap enough to call beside a timing, which `seconds_left` is not."""
         if self._latest:
-            self._spent[self._latest[0]] += now - self._latest[1]
-        self._latest = step, now
-        # A share that falls was an old log's.
-        if share_done is not None and (step not in self._first_sight or share_done < self._first_sight[step][1]):
-            self._first_sight[step] = self._spent[step], share_done
+            latest_step, noted_at = self._latest
+            self._spent[latest_step] += now - noted_at
+        self._latest = (step, now)
+        if share_done is None:
+            return
+        first = self._first_sight.get(step)
+        if first is None or share_done < first.share_done:  # a share that falls was an old log's
+            self._first_sight[step] = _Sighting(self._spent[step], share_done)
 
     def seconds_left(self, step: Step, now: float, share_done: float | None) -> float:
+        """Records where the study is, and estimates the rest of this step and all the later ones."""
         self.note(step, now, share_done)
         steps = list(self._guesses)
-        ended = {each: self._spent[each] for each in steps[: steps.index(step)] if each in self._spent}
-        own = self._left_of(step, share_done, self._expected(step, ended))
-        known = ended | {step: self._spent[step] + own}
-        return max(1, own + sum(self._expected(each, known) for each in steps[steps.index(step) + 1 :]))
+        position = steps.index(step)
+        ended = {earlier: self._spent[earlier] for earlier in steps[:position] if earlier in self._spent}
+        left_of_step = self._left_of(step, share_done, self._expected(step, ended))
+        known = ended | {step: self._spent[step] + left_of_step}
+        left_after = sum(self._expected(later, known) for later in steps[position + 1 :])
+        return max(1, left_of_step + left_after)
 
     def _left_of(self, step: Step, share_done: float | None, expected: float) -> float:
         spent = self._spent[step]
         if share_done is not None:
-            spent_then, share_then = self._first_sight[step]
-            if share_done - share_then >= _TELLING_SHARE:
-                return (spent - spent_then) / (share_done - share_then) * (1 - share_done)
+            first = self._first_sight[step]
+            progress = share_done - first.share_done
+            if progress >= _TELLING_SHARE:
+                return (spent - first.spent) / progress * (1 - share_done)
         return max(expected - spent, spent / 4)  # a step that is overdue is not about to end
 
     def _expected(self, step: Step, known: dict[Step, float]) -> float:
-        alike = [each for each in known if each[1] == step[1]]
-        real, guessed = sum(known[each] for each in alike), sum(self._guesses[each] for each in alike)
+        """The step's guess, scaled by how the known steps of its kind compare with their own guesses."""
+        _, kind = step
+        alike = [(number, other_kind) for number, other_kind in known if other_kind == kind]
+        real = sum(known[other] for other in alike)
+        guessed = sum(self._guesses[other] for other in alike)
         return self._guesses[step] * (real + _TRUST_IN_GUESS) / (guessed + _TRUST_IN_GUESS)

@@ -1,4 +1,4 @@
-"""The steps of study.ipynb: it runs the other notebooks, and owns the servers between them."""
+"""The executor that runs a study on this machine."""
 
 import contextlib
 import time
@@ -12,7 +12,7 @@ from quantstudy.processes.child import Child, ChildFailedError
 from quantstudy.runs.folder import Run
 from quantstudy.runs.locks import reserve_devices
 from quantstudy.runs.plan import Group, Plan
-from quantstudy.runs.records import GroupResult, Outcome, Quantized
+from quantstudy.runs.records import GroupResult, Outcome, Quantized, VariantKey
 from quantstudy.schemes.llm_compressor import share_calibrated
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.serving.launcher import ADDRESS_VARIABLE, Launcher
@@ -27,18 +27,22 @@ def start_quantizing(run: Run, scheme: str) -> Child:
 
 
 def collect_quantized(run: Run, scheme: str, notebook: Child) -> None:
+    """Waits for quantize.ipynb. If it died without recording why, the failure is recorded here."""
     try:
         notebook.wait()
     except ChildFailedError as error:
         require_room(run)
-        if not ((stored := run.quantized().get(scheme)) and stored.failure):
+        stored = run.quantized().get(scheme)
+        if not (stored and stored.failure):
             run.save(Quantized(scheme=scheme, failure=diagnose("quantizing", error.log, "", error.status)))
 
 
 def _one_for_each_checkpoint(schemes: list[Scheme]) -> list[Scheme]:
+    """Leaves out the schemes whose checkpoint an earlier one will make."""
     firsts: dict[object, Scheme] = {}
     for scheme in schemes:
-        firsts.setdefault(scheme.folder if scheme.weights.load == "checkpoint" else scheme.name, scheme)
+        product = scheme.folder if scheme.weights.load == "checkpoint" else scheme.name
+        firsts.setdefault(product, scheme)
     return list(firsts.values())
 
 
@@ -63,7 +67,9 @@ class LocalExecutor(Executor):
         On a CPU with memory to spare they run side by side, and servers that need no new checkpoint start meanwhile.
         """
         require_room(self.run)
-        plan, step, launcher = self.plan, (group.number, "quantizing"), self._launcher
+        plan = self.plan
+        step = (group.number, "quantizing")
+        launcher = self._launcher  # started now, so that it imports vLLM meanwhile
         self._share_checkpoints(group)
         schemes = _one_for_each_checkpoint(unprepared_schemes(self.run, plan, group))
         heavy = [scheme.name for scheme in schemes if scheme.needs_quantizing]
@@ -73,26 +79,36 @@ class LocalExecutor(Executor):
 
         hopeless = cannot_start(self.run)
         early = [key for key in group.variants if key not in hopeless and not plan.scheme(key.scheme).needs_quantizing]
-        serving = sum(memory.cpu_server_bytes(plan.scheme(key.scheme), key.mode, plan.study) for key in early)
-        largest = max([_NOTEBOOK_BYTES, *map(memory.quantizer_bytes, schemes)])
-        room = 0 if plan.machine.gpus else (memory.usable_bytes(plan.study, plan.machine) - serving) // largest
+        room = self._room_for_notebooks(schemes, early)
         unstarted = early if room > 0 else []
+        most_at_once = max(1, min(room, plan.machine.cores))
 
         # The slowest go first, so that the others fit in beside them.
         waiting = sorted(schemes, key=lambda scheme: (not scheme.calibration, not scheme.needs_quantizing))
         with contextlib.ExitStack() as stack:
             running: dict[str, Child] = {}
             while waiting or running:
-                while waiting and len(running) < max(1, min(room, plan.machine.cores)):
+                while waiting and len(running) < most_at_once:
                     name = waiting.pop(0).name
                     running[name] = stack.enter_context(start_quantizing(self.run, name))
                 while unstarted:  # after the first notebooks have begun, as the launcher may still be importing
                     start_server(launcher, self.run, plan, unstarted.pop(0), group.number)
-                for name in [name for name, child in running.items() if not child.is_running]:
+                ended = [name for name, child in running.items() if not child.is_running]
+                for name in ended:
                     collect_quantized(self.run, name, running.pop(name))
                 self._progress.show(step, text, self._share_calibrated(calibrated, running))
                 time.sleep(0.2)
         self._share_checkpoints(group)
+
+    def _room_for_notebooks(self, schemes: list[Scheme], servers: list[VariantKey]) -> int:
+        """How many of these schemes' notebooks fit in memory beside the servers. On a GPU, none run beside them."""
+        plan = self.plan
+        if plan.machine.gpus:
+            return 0
+        serving = sum(memory.cpu_server_bytes(plan.scheme(key.scheme), key.mode, plan.study) for key in servers)
+        spare = memory.usable_bytes(plan.study, plan.machine) - serving
+        largest = max([_NOTEBOOK_BYTES, *map(memory.quantizer_bytes, schemes)])
+        return spare // largest
 
     def _share_checkpoints(self, group: Group) -> None:
         """Gives each scheme the record of another that has made its checkpoint, or has failed to."""
@@ -103,23 +119,23 @@ class LocalExecutor(Executor):
             if self.plan.scheme(name).weights.load == "checkpoint"
         }
         for name in group.schemes:
-            if name not in records and (record := made.get(self.plan.scheme(name).folder)):
+            record = made.get(self.plan.scheme(name).folder)
+            if record and name not in records:
                 self.run.save(record.model_copy(update={"scheme": name, "from_cache": not record.failure}))
 
     def measure(self, group: Group) -> None:
+        """Runs measure.ipynb for the group, and then stops the servers that the next group does not need."""
         self._progress.forget_announcement()
+        parameters = {"study": str(self.run.folder), "group": group.number}
         try:
-            start_stage(
-                self.run,
-                "measure",
-                f"measure-{group.number}",
-                {"study": str(self.run.folder), "group": group.number},
-                {ADDRESS_VARIABLE: self._launcher.address},
-            ).wait(lambda: self._progress.follow(group.number))
+            environment = {ADDRESS_VARIABLE: self._launcher.address}
+            notebook = start_stage(self.run, "measure", f"measure-{group.number}", parameters, environment)
+            notebook.wait(lambda: self._progress.follow(group.number))
         except ChildFailedError as error:
             self._record_crash(group, error)
         outcomes = next(result for result in self.run.groups() if result.number == group.number).outcomes
-        staying = [each.key for each in outcomes if not each.failure and each.key in self.plan.staying_up(group)]
+        healthy = [outcome.key for outcome in outcomes if not outcome.failure]
+        staying = [key for key in self.plan.staying_up(group) if key in healthy]
         self._launcher.stop([str(key) for key in group.variants if key not in staying])
         announce_failures(self.run, group)
 
@@ -128,20 +144,22 @@ class LocalExecutor(Executor):
             self._launcher_if_started.close()
 
     def _share_calibrated(self, names: list[str], running: Container[str]) -> float | None:
-        """Calibrating takes far longer than the rest of quantizing, so it stands for the whole."""
-        shares = [
-            share_calibrated(self.run.log(f"quantize-{name}"))
-            if name in running
-            else float(not self.plan.scheme(name).needs_quantizing)
-            for name in names
-        ]
+        """How far these schemes' calibration is. It takes far longer than the rest, so it stands for the whole."""
+        shares = []
+        for name in names:
+            if name in running:
+                shares.append(share_calibrated(self.run.log(f"quantize-{name}")))
+            elif self.plan.scheme(name).needs_quantizing:
+                shares.append(0.0)
+            else:
+                shares.append(1.0)
         return sum(shares) / len(shares) if any(shares) else None
 
     def _record_crash(self, group: Group, error: ChildFailedError) -> None:
-        """The notebook itself died. What it had stored is kept."""
+        """Fails the group's variants after measure.ipynb itself has died. What it had stored is kept."""
         require_room(self.run)
         failure = diagnose("measuring", error.log, exit_status=error.status)
-        stored = next((result for result in self.run.groups() if result.number == group.number), None)
+        stored = self.run.group(group.number)
         result = stored or GroupResult(number=group.number, repeat=group.repeat, outcomes=[])
         result.outcomes = result.outcomes or [Outcome(scheme=key.scheme, mode=key.mode) for key in group.variants]
         for outcome in result.outcomes:

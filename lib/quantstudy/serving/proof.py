@@ -1,4 +1,4 @@
-"""Holding a live server to its label."""
+"""Verifying that a live server runs the scheme and mode that it is labelled with."""
 
 import json
 
@@ -10,23 +10,31 @@ from quantstudy.vllm_plugin.routes import PROOF_ROUTE
 
 
 def ask_for_proof(endpoint: Endpoint) -> tuple[Proof, float]:
-    """The workers' accounts as one, and when the server became ready."""
+    """Asks the server what it runs. Returns its workers' answers as one, and the time at which it became ready."""
     answer = json.loads(endpoint.call(PROOF_ROUTE))
     workers = answer["workers"]
-    layers: dict[str, Layer] = {}
-    for shard in (Layer(**layer) for worker in workers for layer in worker["layers"]):
-        whole = layers.setdefault(shard.name, shard)
-        if whole is not shard:
-            whole.parameters += shard.parameters
-            whole.quantized &= shard.quantized
+    shards = [Layer(**layer) for worker in workers for layer in worker["layers"]]
     merged = {
-        "layers": list(layers.values()),
+        "layers": _whole_layers(shards),
         "parameters": sum(worker["parameters"] for worker in workers),
         "weight_bytes": sum(worker["weight_bytes"] for worker in workers),
         "compiled": all(worker["compiled"] for worker in workers),
         "kv_cache_tokens": answer["kv_cache_tokens"],
     }
     return Proof(**workers[0] | merged), answer["ready_at"]
+
+
+def _whole_layers(shards: list[Layer]) -> list[Layer]:
+    """Joins the shards that tensor parallelism makes of each layer."""
+    layers: dict[str, Layer] = {}
+    for shard in shards:
+        if shard.name in layers:
+            whole = layers[shard.name]
+            whole.parameters += shard.parameters
+            whole.quantized = whole.quantized and shard.quantized
+        else:
+            layers[shard.name] = shard
+    return list(layers.values())
 
 
 def find_mismatch(proof: Proof, scheme: Scheme, mode: str, on_gpu: bool) -> str | None:
@@ -38,8 +46,9 @@ def find_mismatch(proof: Proof, scheme: Scheme, mode: str, on_gpu: bool) -> str 
         return f"the mode is {mode}, but vLLM captured {proof.graphs_captured} CUDA graphs ({proof.cudagraph_mode})"
     if proof.dtype != scheme.weights.dtype:
         return f"{scheme.weights.dtype} was asked for, but the model runs in {proof.dtype}"
-    if scheme.server.kv_cache_dtype != "auto" and not proof.kv_cache_dtype.startswith(scheme.server.kv_cache_dtype):
-        return f"a KV cache in {scheme.server.kv_cache_dtype} was asked for, but it is {proof.kv_cache_dtype}"
+    kv_cache_dtype = scheme.server.kv_cache_dtype
+    if kv_cache_dtype != "auto" and not proof.kv_cache_dtype.startswith(kv_cache_dtype):
+        return f"a KV cache in {kv_cache_dtype} was asked for, but it is {proof.kv_cache_dtype}"
     return _layer_mismatch(proof, scheme)
 
 
@@ -53,9 +62,11 @@ def _layer_mismatch(proof: Proof, scheme: Scheme) -> str | None:
     for name in scheme.weights.ignore:
         if not any(has_part(layer.name, in_both_spellings([name])) for layer in proof.layers):
             return f"`ignore` names `{name}`, which is in no layer's name (they read like {proof.layers[0].name})"
-    if wrong := [layer.name for layer in quantized if has_part(layer.name, ignored)]:
+    wrong = [layer.name for layer in quantized if has_part(layer.name, ignored)]
+    if wrong:
         return f"{len(wrong)} layers that were to be left alone are quantized, such as {wrong[0]}"
     may_stay = [*ignored, *ROUTERS, *VISION_PARTS]
-    if left := [layer.name for layer in proof.linears if not layer.quantized and not has_part(layer.name, may_stay)]:
+    left = [layer.name for layer in proof.linears if not layer.quantized and not has_part(layer.name, may_stay)]
+    if left:
         return f"{len(left)} of {len(proof.linears)} linear layers were left unquantized, such as {left[0]}"
     return None

@@ -13,13 +13,14 @@ from quantstudy.stages.preflight import REFUSAL, calibrations_of
 
 
 def check(plan: Plan) -> None:
-    study, folder = plan.study, str(plan.model.folder)
+    """Loads all the data that the study reads, and refuses what would fail once the servers are up."""
+    study = plan.study
+    folder = str(plan.model.folder)
     try:
         tokenizer = load_tokenizer(folder, study)
     except (OSError, ValueError) as error:
-        remedy = (
-            "Set `trust_remote_code: true`" if "trust_remote_code" in str(error) else "Put its files beside the config"
-        )
+        needs_trust = "trust_remote_code" in str(error)
+        remedy = "Set `trust_remote_code: true`" if needs_trust else "Put its files beside the config"
         raise BadInputError(f"The tokenizer of {study.model} cannot be loaded ({error}). {remedy}.") from None
     for calibration in calibrations_of(plan):
         calibration_samples(calibration, tokenizer, study.seed)
@@ -27,7 +28,8 @@ def check(plan: Plan) -> None:
         tokenize_prompts(file, study, plan.model, tokenizer)
     tasks = load_tasks(study, folder)
     for task in tasks:
-        if (longest := task.longest_answer) >= plan.context_length:
+        longest = task.longest_answer
+        if longest >= plan.context_length:
             raise BadInputError(
                 f"The answers of `{task.entry}`, of {longest} tokens, leave no room for a prompt in a context of "
                 f"{plan.context_length}. Raise `context_length`, or lower the task's `max_gen_tokens`."

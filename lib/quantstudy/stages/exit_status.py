@@ -4,15 +4,17 @@ from quantstudy.analysis.budget import judge_schemes
 from quantstudy.analysis.frames import Results
 from quantstudy.errors import OverBudgetError, VariantsFailedError
 
+_REFUSED_STATUSES = {"never": (), "outside": ("outside",), "undecided": ("outside", "undecided")}  # by `fail_on`
+
 
 def require_success(results: Results) -> None:
-    if failed := [str(key) for key in results.keys if results.failure(key)]:
+    """Raises if a variant failed, or if a scheme misses the accuracy budget in a way that `fail_on` names."""
+    failed = [str(key) for key in results.keys if results.failure(key)]
+    if failed:
         raise VariantsFailedError(f"{len(failed)} of {len(results.keys)} variants failed: {', '.join(failed)}.")
     budget = results.study.accuracy_budget
-    refused = {"never": (), "outside": ("outside",), "undecided": ("outside", "undecided")}[
-        budget.fail_on if budget else "never"
-    ]
-    if over := [
-        f"{name} is {each.status}" for name, each in judge_schemes(results, budget).items() if each.status in refused
-    ]:
+    refused = _REFUSED_STATUSES[budget.fail_on if budget else "never"]
+    judgements = judge_schemes(results, budget)
+    over = [f"{name} is {judgement.status}" for name, judgement in judgements.items() if judgement.status in refused]
+    if over:
         raise OverBudgetError(f"Against the accuracy budget, {', '.join(over)}.")

@@ -22,7 +22,7 @@ from quantstudy.speed.profiler import main_memory_bandwidth
 from quantstudy.speed.turns import TimedServer
 from quantstudy.stages.quantize import quantize
 
-_LAST_WORDS_SECONDS = 3  # for a dying server to say why
+_EXIT_WAIT_SECONDS = 3  # for a dying server to log its error
 
 
 def start_server(launcher: Launcher, run: Run, plan: Plan, key: VariantKey, group: int) -> ServerProcess:
@@ -43,8 +43,9 @@ def cannot_start(run: Run) -> dict[VariantKey, Failure]:
 
 def _choose_group(run: Run, plan: Plan, number: Any) -> Group:
     """The group with this number, as papermill may pass it, or with none the first that is not finished."""
-    choice = f"To measure one again, choose from {', '.join(str(group.number) for group in plan.groups)}."
-    if not plan.groups:
+    if plan.groups:
+        choice = f"To measure one again, choose from {', '.join(str(group.number) for group in plan.groups)}."
+    else:
         choice = "It is complete."
     if str(number).lower() in ("none", "null", ""):
         finished = {result.number for result in run.groups() if result.finished}
@@ -56,6 +57,16 @@ def _choose_group(run: Run, plan: Plan, number: Any) -> Group:
     if not candidates:
         raise BadInputError(f"{refusal} {choice}")
     return candidates[0]
+
+
+def _mislabelled(mismatch: str, server: ServerProcess) -> Failure:
+    return Failure(
+        stage="proving",
+        error=mismatch,
+        meaning="The server is not what its label says, so it was not measured.",
+        remedy="Check this entry's options, `engine_args` and `env`; the log may say what vLLM changed.",
+        log=str(server.log),
+    )
 
 
 class Measurement:
@@ -79,37 +90,39 @@ class Measurement:
             reserve_devices(plan.machine, run.folder)
 
     def start_servers(self) -> pd.DataFrame:
-        """Side by side. Returns when each is ready or has failed."""
+        """Starts the group's servers side by side, and returns when each is ready or has failed."""
         known_failures = cannot_start(self.run) if self._launcher.is_shared else {}
         for key in self.group.variants:
-            if failure := known_failures.get(key) or self._lacks_checkpoint(key):
+            failure = known_failures.get(key) or self._ensure_checkpoint(key)
+            if failure:
                 self.fail(key, failure)
             else:
                 self.servers[key] = start_server(self._launcher, self.run, self.plan, key, self.group.number)
                 self.outcomes[key].start = self.servers[key].endpoint.name
-        waiting = list(self.servers)
-        while waiting := [key for key in waiting if self._is_starting(key)]:
+        waiting = self._still_starting(list(self.servers))
+        while waiting:
             self.announce("starting", f"starting {', '.join(map(str, waiting))}")
             time.sleep(0.25)
+            waiting = self._still_starting(waiting)
         return self.table({key: {"pid": server.pid, "log": server.log.name} for key, server in self.servers.items()})
 
     def prove(self) -> pd.DataFrame:
+        """Verifies that each server runs its scheme in its mode, and drops those that do not."""
+        on_gpu = bool(self.plan.machine.gpus)
         rows = {}
         for key, server in self.each_server():
             with self.dropping_on_error(key, "proving"):
                 proof, ready_at = ask_for_proof(server.endpoint)
-                self.outcomes[key].proof, self.outcomes[key].startup_seconds = proof, ready_at - server.began
+                self.outcomes[key].proof = proof
+                self.outcomes[key].startup_seconds = ready_at - server.began
                 rows[key] = {
                     "linear layers": len(proof.linears),
-                    "quantized": sum(layer.quantized for layer in proof.linears),
+                    "quantized": len([layer for layer in proof.linears if layer.quantized]),
                     "kernel": proof.kernel,
                 } | proof.model_dump(include={"compiled", "weight_bytes"})
-                scheme, on_gpu = self.plan.scheme(key.scheme), bool(self.plan.machine.gpus)
-                if mismatch := find_mismatch(proof, scheme, key.mode, on_gpu):
-                    meaning = "The server is not what its label says, so it was not measured."
-                    remedy = "Check this entry's options, `engine_args` and `env`; the log may say what vLLM changed."
-                    log = str(server.log)
-                    self.fail(key, Failure(stage="proving", error=mismatch, meaning=meaning, remedy=remedy, log=log))
+                mismatch = find_mismatch(proof, self.plan.scheme(key.scheme), key.mode, on_gpu)
+                if mismatch:
+                    self.fail(key, _mislabelled(mismatch, server))
         return self.table(rows)
 
     def finish(self) -> pd.DataFrame:
@@ -123,11 +136,12 @@ class Measurement:
         return self.table({key: {} for key in self.outcomes})
 
     def each_server(self) -> list[tuple[VariantKey, ServerProcess]]:
-        """A list, so that one can drop out while the others are gone through."""
+        """The live servers, as a copy, so that one can drop out during a loop over them."""
         return list(self.servers.items())
 
     def timed_server(self, key: VariantKey) -> TimedServer:
-        server, gpus = self.servers[key], self.plan.machine.gpus[: self.plan.variant(key).devices]
+        server = self.servers[key]
+        gpus = self.plan.machine.gpus[: self.plan.variant(key).devices]
         return TimedServer(key, server.endpoint, server.pid, [gpu.index for gpu in gpus])
 
     def read_memory(self) -> None:
@@ -150,15 +164,18 @@ class Measurement:
 
     @contextlib.contextmanager
     def dropping_on_error(self, key: VariantKey, stage: str) -> Iterator[None]:
+        """Fails the variant, with a diagnosis from its log, if its server gives an error within the block."""
         try:
             yield
         except ServerError as error:
-            server, deadline = self.servers[key], time.monotonic() + _LAST_WORDS_SECONDS
+            server = self.servers[key]
+            deadline = time.monotonic() + _EXIT_WAIT_SECONDS
             while server.exit_status() is None and time.monotonic() < deadline:
                 time.sleep(0.2)
             self.fail(key, diagnose(stage, server.log, str(error), server.exit_status()))
 
     def fail(self, key: VariantKey, failure: Failure) -> None:
+        """Records and prints a variant's failure, and stops its server."""
         self.outcomes[key].failure = failure
         print(describe_failure(key, failure))
         if self.servers.pop(key, None):
@@ -170,21 +187,30 @@ class Measurement:
             for key, row in rows.items()
         )
 
-    def _lacks_checkpoint(self, key: VariantKey) -> Failure | None:
+    def _ensure_checkpoint(self, key: VariantKey) -> Failure | None:
+        """Makes the variant's checkpoint if it is missing. Returns the failure if that fails, or has failed before."""
         earlier = self.run.quantized().get(key.scheme)
         if earlier and earlier.failure:
             return earlier.failure
         scheme = self.plan.scheme(key.scheme)
         return quantize(scheme, self.plan, self.run).failure if scheme.needs_quantizing else None
 
+    def _still_starting(self, keys: list[VariantKey]) -> list[VariantKey]:
+        return [key for key in keys if self._is_starting(key)]
+
     def _is_starting(self, key: VariantKey) -> bool:
+        """Whether the server is still on its way up. One that has exited or run out of time is failed here."""
         server = self.servers[key]
-        if (status := server.exit_status()) is not None:
+        status = server.exit_status()
+        if status is not None:
             self.fail(key, diagnose("starting", server.log, "the server exited without a word", status))
-        elif server.endpoint.is_ready():
             return False
-        elif (waited := time.time() - server.began) > self.plan.study.start_timeout:
+        if server.endpoint.is_ready():
+            return False
+        waited = time.time() - server.began
+        if waited > self.plan.study.start_timeout:
             before = read_log(server.log)
             server.log_stacks()
             self.fail(key, diagnose_hang(server.log, before, waited))
-        return key in self.servers
+            return False
+        return True

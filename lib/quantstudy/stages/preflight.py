@@ -1,4 +1,4 @@
-"""From a plan to a run: the last checks, the downloads and the folder."""
+"""What comes between planning and running: checks of the disk and the data, and the downloads."""
 
 import os
 from pathlib import Path
@@ -16,7 +16,7 @@ from quantstudy.processes.child import Child, ChildFailedError
 from quantstudy.runs.plan import Plan
 from quantstudy.units import format_bytes
 
-REFUSAL = "Bad input: "
+REFUSAL = "Bad input: "  # marks a refusal in the data check's log
 
 
 def calibrations_of(plan: Plan) -> list[Calibration]:
@@ -24,7 +24,7 @@ def calibrations_of(plan: Plan) -> list[Calibration]:
 
 
 def fetch(plan: Plan) -> None:
-    """Everything that the study reads. The weights come last, so that a misspelt task is not found an hour later."""
+    """Downloads all that the study reads. The weights come last, so that a misspelt task is found at once."""
     plan.require_something_to_run()
     needs = study_requirements(plan)
     _check_disk(Path(HF_HUB_CACHE), sum(needs.download_bytes.values()), "HF_HOME")
@@ -34,13 +34,15 @@ def fetch(plan: Plan) -> None:
     if _has_data_to_check(plan):
         _check_data(plan)
     for checkpoint in checkpoints_of(plan):
-        if size := needs.download_bytes.get(checkpoint.source):
+        size = needs.download_bytes.get(checkpoint.source)
+        if size:
             print(f"Downloading {checkpoint.source} (about {format_bytes(size)})", flush=True)
         download(checkpoint)
 
 
 def _check_disk(folder: Path, needed: int, variable: str) -> None:
-    if needed > (free := free_disk_bytes(folder)):
+    free = free_disk_bytes(folder)
+    if needed > free:
         raise BadInputError(
             f"The study needs about {format_bytes(needed)} in {folder}, which has {format_bytes(free)} free. "
             f"Free some space, or point {variable} at a larger disk."
@@ -48,17 +50,21 @@ def _check_disk(folder: Path, needed: int, variable: str) -> None:
 
 
 def _has_data_to_check(plan: Plan) -> bool:
-    """Checking imports transformers and lm-eval, which the built-in text at its default sizes does not call for."""
-    study, usual = plan.study, Calibration()
-    return bool(
-        any(task != Task(name=BUILTIN, limit=task.limit) for task in study.tasks)
-        or any(workload.prompts for workload in plan.workloads)
-        or any(
-            each.source != BUILTIN or each.samples * each.length > usual.samples * usual.length
-            for each in calibrations_of(plan)
-        )
-        or (study.tasks and (study.trust_remote_code or "tokenizer.json" not in plan.model.file_bytes))
-    )
+    """Whether the study reads more than the built-in text at its default sizes.
+
+    Checking imports transformers and lm-eval, which is too slow to do for nothing.
+    """
+    study = plan.study
+    has_own_tasks = any(task != Task(name=BUILTIN, limit=task.limit) for task in study.tasks)
+    has_own_prompts = any(workload.prompts for workload in plan.workloads)
+    has_own_calibration = any(map(_is_unusual, calibrations_of(plan)))
+    has_unusual_tokenizer = study.trust_remote_code or "tokenizer.json" not in plan.model.file_bytes
+    return has_own_tasks or has_own_prompts or has_own_calibration or (bool(study.tasks) and has_unusual_tokenizer)
+
+
+def _is_unusual(calibration: Calibration) -> bool:
+    usual = Calibration()
+    return calibration.source != BUILTIN or calibration.samples * calibration.length > usual.samples * usual.length
 
 
 def _check_data(plan: Plan) -> None:
@@ -67,10 +73,10 @@ def _check_data(plan: Plan) -> None:
         Child("quantstudy.stages.data_check", plan.model_dump(mode="json"), log).wait()
     except ChildFailedError as error:
         _, refused, reason = read_log(log).rpartition(REFUSAL)
+        if refused:
+            raise BadInputError(reason.strip()) from None
         failure = diagnose("starting", log, exit_status=error.status)
         raise BadInputError(
-            reason.strip()
-            if refused
-            else f"The tasks or the calibration text cannot be loaded: {failure.error}. See {log}."
+            f"The tasks or the calibration text cannot be loaded: {failure.error}. See {log}."
         ) from None
     log.unlink()

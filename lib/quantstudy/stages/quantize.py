@@ -22,10 +22,12 @@ from quantstudy.stages.study_input import find_run, plan_with
 
 
 def choose_scheme(study: str, name: Any, overrides: dict[str, Any]) -> tuple[Run | None, Plan, Scheme]:
-    """A scheme of a run, or of a study file. With a file, it may also be one that the file does not list."""
-    if found := find_run(study):
+    """Finds a scheme in a run or in a study file. With a file, it may also be one that the file does not list."""
+    found = find_run(study)
+    if found:
         run, plan = found
-        if name not in (names := [scheme.name for scheme in plan.schemes]):
+        names = [scheme.name for scheme in plan.schemes]
+        if name not in names:
             raise BadInputError(f"This run has no scheme `{name}`. {suggest(str(name), names)}")
         return run, plan, plan.scheme(name)
     listed = read_study(find_study_file(study), **overrides).schemes or []
@@ -35,7 +37,8 @@ def choose_scheme(study: str, name: Any, overrides: dict[str, Any]) -> tuple[Run
     if scheme not in plan.ready_schemes:
         raise BadInputError(f"`{scheme.name}` cannot run here. {plan.variants[-1].reason}")
     if scheme.needs_quantizing:
-        fetch(plan.model_copy(update={"study": plan.study.model_copy(update={"tasks": []})}))
+        without_tasks = plan.study.model_copy(update={"tasks": []})
+        fetch(plan.model_copy(update={"study": without_tasks}))
     return None, plan, scheme
 
 
@@ -64,10 +67,12 @@ def quantize(scheme: Scheme, plan: Plan, run: Run | None) -> Quantized:
 
 
 def _timing_note(scheme: Scheme) -> Path:
+    """The file in a checkpoint that says how long it took to make, for the studies that reuse it."""
     return scheme.folder / "quantizing-seconds.txt"
 
 
 def make_checkpoint(scheme: Scheme, plan: Plan, run: Run | None) -> Path:
+    """Quantizes the scheme, says what was done, and returns the folder that vLLM loads. A failure is raised."""
     result = quantize(scheme, plan, run)
     if result.failure:
         raise ExplainedError(describe_failure(scheme.name, result.failure))

@@ -16,11 +16,12 @@ from quantstudy.stages.preflight import fetch
 
 
 class NotStartedError(ExplainedError):
-    pass
+    """The server did not start, or is not what its label says."""
 
 
 @contextlib.contextmanager
 def served_alone(plan: Plan, key: VariantKey) -> Iterator[Measurement]:
+    """Starts and verifies one variant's server, which stays up for the length of the block."""
     plan = plan.model_copy(update={"variants": [plan.variant(key)], "groups": [Group(number=1, variants=[key])]})
     fetch(plan)
     folder = cache_folder() / "logs" / f"serve-{os.getpid()}-{os.urandom(3).hex()}"
@@ -29,7 +30,8 @@ def served_alone(plan: Plan, key: VariantKey) -> Iterator[Measurement]:
         with contextlib.redirect_stdout(None):
             measurement.start_servers()
             measurement.prove()
-        if failure := measurement.outcomes[key].failure:
+        failure = measurement.outcomes[key].failure
+        if failure:
             raise NotStartedError(describe_failure(key, failure))
         yield measurement
     finally:
@@ -38,11 +40,12 @@ def served_alone(plan: Plan, key: VariantKey) -> Iterator[Measurement]:
 
 
 def reference_starts(plan: Plan) -> bool:
-    """A cluster's nodes cannot be asked from here, so there it is taken to."""
+    """Whether the reference starts in any mode. On a cluster, which cannot be tried from here, it is assumed to."""
     if plan.study.executor != "local":
         return True
     print(f"Some results lack their reference, so `{plan.reference}` is tried first.", flush=True)
-    for variant in (each for each in plan.variants if each.key.scheme == plan.reference and each.status == "ready"):
+    ready = [variant for variant in plan.variants if variant.scheme == plan.reference and variant.status == "ready"]
+    for variant in ready:
         with contextlib.suppress(NotStartedError), served_alone(plan, variant.key):
             return True
     print("It still does not start, so they are kept.", flush=True)

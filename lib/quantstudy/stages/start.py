@@ -29,14 +29,17 @@ def start_run(plan: Plan) -> tuple[Run, Plan]:
 
 
 def join_or_start_run(study: str, overrides: dict[str, Any]) -> tuple[Run, Plan]:
-    """For a stage that runs alone: it adds to the run of the same study, if there is one."""
-    if found := find_run(study):
+    """Opens a run for a stage that runs alone. It adds to the run of the same study, if there is one."""
+    found = find_run(study)
+    if found:
         if overrides:
             raise BadInputError(f"A run's parameters are fixed, so `{next(iter(overrides))}` needs a study file.")
         return found
     plan = plan_with(study, overrides)
     found = find_run(str(plan.study.run_folder))
-    if found and (found[1].study.model_dump(), found[1].cache_keys) == (plan.study.model_dump(), plan.cache_keys):
-        claim(plan.study.run_folder)
-        return found
+    if found:
+        run, stored = found
+        if stored.study.model_dump() == plan.study.model_dump() and stored.cache_keys == plan.cache_keys:
+            claim(plan.study.run_folder)
+            return run, stored
     return start_run(plan)

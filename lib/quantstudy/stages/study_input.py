@@ -10,7 +10,7 @@ from quantstudy.runs.plan import Plan
 
 
 def find_run(study: str) -> tuple[Run, Plan] | None:
-    """If `study` names a run's folder and not a study file."""
+    """The run and its plan, if `study` names a run's folder and not a study file."""
     if not (Path(study).expanduser() / MANIFEST).is_file():
         return None
     run = Run(study)
@@ -18,5 +18,6 @@ def find_run(study: str) -> tuple[Run, Plan] | None:
 
 
 def plan_with(study: str, overrides: dict[str, Any]) -> Plan:
+    """Plans a study file, with some of its parameters replaced."""
     own_name = {"name": None, "revision": None} if "model" in overrides else {}  # they belong to the file's model
     return make_plan(read_study(find_study_file(study), **own_name | overrides))

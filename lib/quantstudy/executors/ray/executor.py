@@ -1,4 +1,4 @@
-"""The steps of study.ipynb on a cluster. Every task starts as soon as it can; each step waits for its own group."""
+"""The executor that runs a study on a Ray cluster."""
 
 import functools
 import itertools
@@ -38,24 +38,26 @@ class _Job:
 
 
 class RayExecutor(Executor):
+    """Runs the notebooks as Ray tasks. Every task starts as soon as it can; each step waits for its own group."""
+
     def __init__(self, run: Run, plan: Plan) -> None:
         super().__init__(run, plan)
-        self._pool, self._home = survey(plan.study), ray.get_runtime_context().get_node_id()
+        self._pool = survey(plan.study)
+        self._home = ray.get_runtime_context().get_node_id()
         if self._pool.machine.hardware != plan.machine.hardware:
             raise ExplainedError("The cluster's nodes have changed since the plan was made. Run the study again.")
         if self._pool.left_out:
             print(f"{self._pool.left_out} nodes have other hardware than {plan.machine.describe()}, and stay idle.")
         if not plan.study.ray_address:  # a Ray of its own knows nothing of other studies
             reserve_devices(plan.machine, run.folder)
-        self._file_server = (
-            ray.remote(FileServer).options(num_cpus=0, max_concurrency=8, **on_node(self._home)).remote()
-        )
+        file_server = ray.remote(FileServer).options(num_cpus=0, max_concurrency=8, **on_node(self._home))
+        self._file_server = file_server.remote()
         self._jobs = _jobs_for(run, plan)
         self._arrived: set[int | None] = set()
 
     def quantize(self, group: Group) -> None:
-        jobs = [job for job in self._jobs if not job.groups and job.schemes[0] in group.schemes]
-        self._work_until(lambda: all(job.is_done for job in jobs), group, "quantizing")
+        needed = [job for job in self._jobs if not job.groups and job.schemes[0] in group.schemes]
+        self._work_until(lambda: all(job.is_done for job in needed), group, "quantizing")
 
     def measure(self, group: Group) -> None:
         self._work_until(lambda: group.number in self._arrived, group, "timing")
@@ -65,10 +67,11 @@ class RayExecutor(Executor):
         ray.shutdown()  # which ends this study's tasks, and so their servers
 
     def _work_until(self, is_reached: Callable[[], bool], group: Group, step: str) -> None:
+        """Submits jobs and stores what they send back, until `is_reached` holds."""
         while not is_reached():
             require_room(self.run)
             for job in self._jobs:
-                if not (job.is_done or job.pending) and all(each.is_done for each in job.after):
+                if not (job.is_done or job.pending) and all(earlier.is_done for earlier in job.after):
                     self._submit(job)
             running = {job.pending: job for job in self._jobs if job.pending}
             ended, _ = ray.wait(list(running), timeout=0)
@@ -79,7 +82,7 @@ class RayExecutor(Executor):
                     print(f"Group {update.group} was measured on node {update.node[:8]}.", flush=True)
             for pending in ended:
                 self._settle(running[pending])
-            left = sum(not job.is_done for job in self._jobs)
+            left = len([job for job in self._jobs if not job.is_done])
             self._progress.show((group.number, step), f"{left} of {len(self._jobs)} tasks are left on the cluster")
             if left and not self._pool.is_alive:
                 raise ExplainedError("Every node that could do this work is gone. Start one, and run the study again.")
@@ -87,15 +90,17 @@ class RayExecutor(Executor):
 
     def _submit(self, job: _Job) -> None:
         devices = max(self.plan.scheme(name).devices for name in job.schemes)
-        task = ray.remote(max_calls=1, max_retries=0)(jobs.measure if job.groups else jobs.quantize)
+        function = jobs.measure if job.groups else jobs.quantize
         arguments = [] if job.groups else job.schemes
-        job.pending = task.options(name=job.label, **self._pool.reservation(devices)).remote(
-            self._order(job), *arguments
-        )
+        task = ray.remote(max_calls=1, max_retries=0)(function)
+        reserved = task.options(name=job.label, **self._pool.reservation(devices))
+        job.pending = reserved.remote(self._spec_for(job), *arguments)
         job.attempts += 1
 
     def _settle(self, job: _Job) -> None:
-        pending, job.pending = job.pending, None
+        """Marks an ended job as done or, if its node was lost, to be run again. Any other failure ends the study."""
+        pending = job.pending
+        job.pending = None
         try:
             ray.get(pending)
             job.is_done = True
@@ -106,12 +111,13 @@ class RayExecutor(Executor):
                 raise ExplainedError(
                     f"A node failed at {job.label}: {cause}\nFinished results are safe; the same command carries on."
                 ) from None
-            # All of a bundle, as its ratios must come from one machine.
+            # All of a bundle is measured again, as its ratios must come from one machine.
             print(f"The node that was {job.label} is lost, so that is run again.", flush=True)
             self._arrived -= {group.number for group in job.groups}
 
     @functools.cached_property
     def _inputs(self) -> dict[str, FileSet]:
+        """The user's own files that the plan names, by the path that the user wrote."""
         file_sets = {}
 
         def note(path: str) -> str:
@@ -121,39 +127,57 @@ class RayExecutor(Executor):
         with_files_moved(self.plan, note)
         return file_sets
 
-    def _order(self, job: _Job) -> jobs.JobSpec:
+    def _spec_for(self, job: _Job) -> jobs.JobSpec:
         schemes = [self.plan.scheme(name) for name in job.schemes]
-        saved = [each for each in schemes if job.groups and each.weights.load == "checkpoint"]
-        loaded = {each.source.folder for each in schemes if each not in saved}
-        models = [self.plan.model, *(each.source for each in schemes)]
+        saved = [scheme for scheme in schemes if job.groups and scheme.weights.load == "checkpoint"]
+        # A node that serves only a model's checkpoint needs its config and tokenizer, but not its weights.
+        loaded = {scheme.source.folder for scheme in schemes if scheme not in saved}
+        models = [self.plan.model, *(scheme.source for scheme in schemes)]
+        written = [scheme for scheme in saved if scheme.folder.exists()]
         return jobs.JobSpec(
             plan=self.plan.model_copy(update={"groups": job.groups}),
             cache=cache_folder(),
             home=self._home,
             file_server=self._file_server,
             inputs=self._inputs,
-            models={each.folder: FileSet.of_model(each, each.folder in loaded) for each in models},
-            checkpoints={each.name: FileSet.of_checkpoint(each.folder) for each in saved if each.folder.exists()},
+            models={model.folder: FileSet.of_model(model, model.folder in loaded) for model in models},
+            checkpoints={scheme.name: FileSet.of_checkpoint(scheme.folder) for scheme in written},
             known=known_to(self.run, self.plan, job.groups),
         )
 
 
 def _jobs_for(run: Run, plan: Plan) -> list[_Job]:
+    """A job for each checkpoint that is to be made, and one for each bundle of groups."""
     quantizing: dict[Path, _Job] = {}
     bundles: list[_Job] = []
     for _, members in itertools.groupby(plan.groups, lambda group: group.bundle):
         groups = list(members)
         schemes = list(dict.fromkeys(key.scheme for group in groups for key in group.variants))
-        for scheme in (each for group in groups for each in unprepared_schemes(run, plan, group)):
-            if scheme.needs_quantizing:
-                quantizing.setdefault(scheme.folder, _Job(f"quantizing {scheme.name}", [scheme.name]))
-        after = [quantizing[folder] for name in schemes if (folder := plan.scheme(name).folder) in quantizing]
-        # A scheme is scored once, and needs the reference's predictions: from its own bundle, or else from the first.
-        others = set(schemes) - {plan.reference} or set(schemes)
-        own = {alike for name in others for alike in plan.predicting_like(name)}
-        after += [
-            earlier for earlier in bundles if own & (set(earlier.schemes) - {plan.reference} or set(earlier.schemes))
-        ]
-        after += [] if plan.reference in (None, *schemes) else bundles[:1]
+        for group in groups:
+            for scheme in unprepared_schemes(run, plan, group):
+                if scheme.needs_quantizing:
+                    quantizing.setdefault(scheme.folder, _Job(f"quantizing {scheme.name}", [scheme.name]))
+        folders = [plan.scheme(name).folder for name in schemes]
+        after = [quantizing[folder] for folder in folders if folder in quantizing]
+        after += _bundles_to_wait_for(plan, schemes, bundles)
         bundles.append(_Job(f"measuring {', '.join(schemes)}", schemes, groups, after))
     return [*quantizing.values(), *bundles]
+
+
+def _bundles_to_wait_for(plan: Plan, schemes: list[str], earlier: list[_Job]) -> list[_Job]:
+    """The earlier bundles whose scores a bundle of these schemes needs.
+
+    Schemes that predict alike are scored once. Scoring needs the reference's predictions, which come from the bundle
+    itself or else from the first.
+    """
+    alike = {other for name in _own_schemes(plan, schemes) for other in plan.predicting_like(name)}
+    awaited = [bundle for bundle in earlier if alike & _own_schemes(plan, bundle.schemes)]
+    if plan.reference is not None and plan.reference not in schemes:
+        awaited += earlier[:1]
+    return awaited
+
+
+def _own_schemes(plan: Plan, schemes: list[str]) -> set[str]:
+    """The schemes that a bundle is there to measure: all but the reference, unless that is alone in it."""
+    others = {name for name in schemes if name != plan.reference}
+    return others or set(schemes)

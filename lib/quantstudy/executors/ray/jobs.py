@@ -23,6 +23,8 @@ from quantstudy.speed.turns import NODE_VARIABLE
 
 @dataclass(frozen=True)
 class JobSpec:
+    """All that a node needs for one job: the plan, and where to fetch the files that it names."""
+
     plan: Plan  # with this task's groups alone
     cache: Path
     home: str  # the node of the study's own machine
@@ -34,23 +36,27 @@ class JobSpec:
 
 
 class JobUpdate(NamedTuple):
+    """The files that a job has written since its last update, on their way to the study's own run."""
+
     node: str
     folder: str  # where its files were written
     group: int | None
     files: dict[str, bytes]
 
 
-def quantize(order: JobSpec, name: str) -> None:
-    with _ScratchRun.open(order) as scratch_run:
+def quantize(spec: JobSpec, name: str) -> None:
+    """Runs quantize.ipynb for one scheme, and sends its checkpoint to the study's own cache."""
+    with _ScratchRun.open(spec) as scratch_run:
         collect_quantized(scratch_run.run, name, start_quantizing(scratch_run.run, name))
         folder = scratch_run.plan.scheme(name).folder
-        if folder.exists() and scratch_run.node != order.home:
-            send_folder(order.file_server, folder, order.cache / folder.relative_to(cache_folder()))
+        if folder.exists() and scratch_run.node != spec.home:
+            send_folder(spec.file_server, folder, spec.cache / folder.relative_to(cache_folder()))
         scratch_run.post(None)
 
 
-def measure(order: JobSpec) -> None:
-    with _ScratchRun.open(order) as scratch_run, LocalExecutor(scratch_run.run, scratch_run.plan) as executor:
+def measure(spec: JobSpec) -> None:
+    """Measures a bundle's groups on this node, and posts each one's records as it ends."""
+    with _ScratchRun.open(spec) as scratch_run, LocalExecutor(scratch_run.run, scratch_run.plan) as executor:
         for group in scratch_run.plan.groups:
             executor.quantize(group)
             executor.measure(group)
@@ -58,43 +64,51 @@ def measure(order: JobSpec) -> None:
 
 
 class _ScratchRun:
-    def __init__(self, order: JobSpec, folder: Path) -> None:
-        self._order, self.node = order, ray.get_runtime_context().get_node_id()
+    """A temporary run on a node, with the job's files fetched and the plan's paths pointed at them."""
+
+    def __init__(self, spec: JobSpec, folder: Path) -> None:
+        self._spec = spec
+        self.node = ray.get_runtime_context().get_node_id()
         os.environ[NODE_VARIABLE] = self.node
-        if self.node == order.home:
-            os.environ["QUANTSTUDY_CACHE"] = str(order.cache)
-        plan = with_files_moved(order.plan, lambda path: str(self._fetch(order.inputs[path])))
+        if self.node == spec.home:
+            os.environ["QUANTSTUDY_CACHE"] = str(spec.cache)
+        plan = with_files_moved(spec.plan, lambda path: str(self._fetch(spec.inputs[path])))
         for scheme in plan.schemes:
-            if file_set := order.models.get(scheme.source.folder):
+            file_set = spec.models.get(scheme.source.folder)
+            if file_set:
                 scheme.source.folder = self._fetch(file_set)
-        for name, file_set in order.checkpoints.items():
-            file_set.fetch(order.file_server, plan.scheme(name).folder)
+        for name, file_set in spec.checkpoints.items():
+            file_set.fetch(spec.file_server, plan.scheme(name).folder)
         plan.study = plan.study.model_copy(update={"output_dir": str(folder.parent), "name": folder.name})
         gpus = detect_machine().gpus if plan.machine.gpus else []  # those that Ray reserved
         self.plan = with_commands_for(plan, plan.machine.model_copy(update={"gpus": gpus}))
-        for name, content in order.known.items():
-            write_atomically((cache_folder() if name.startswith("prompts/") else folder) / name, content)
+        for name, content in spec.known.items():
+            root = cache_folder() if name.startswith("prompts/") else folder
+            write_atomically(root / name, content)
         self.run = Run.create(folder, self.plan)
         self._posted = self._dates()
 
     @classmethod
     @contextlib.contextmanager
-    def open(cls, order: JobSpec) -> Iterator["_ScratchRun"]:
+    def open(cls, spec: JobSpec) -> Iterator["_ScratchRun"]:
         with tempfile.TemporaryDirectory(prefix="quantstudy-") as scratch:
-            yield cls(order, Path(scratch).resolve() / "run")
+            yield cls(spec, Path(scratch).resolve() / "run")
 
     def post(self, group: int | None) -> None:
-        """What has changed since the last update."""
-        dates, folder = self._dates(), self.run.folder
-        files = {name: (folder / name).read_bytes() for name in dates if self._posted.get(name) != dates[name]}
-        ray.get(self._order.file_server.post.remote(JobUpdate(self.node, str(folder), group, files)))
+        """Sends the files that have changed since the last update."""
+        folder = self.run.folder
+        dates = self._dates()
+        changed = [name for name, date in dates.items() if self._posted.get(name) != date]
+        files = {name: (folder / name).read_bytes() for name in changed}
+        ray.get(self._spec.file_server.post.remote(JobUpdate(self.node, str(folder), group, files)))
         self._posted = dates
 
     def _dates(self) -> dict[str, int]:
+        """When each of the run's files was last written. The manifest is the node's own, and stays here."""
         found = {str(path.relative_to(self.run.folder)): path for path in files_under(self.run.folder).values()}
         return {name: path.stat().st_mtime_ns for name, path in found.items() if name != MANIFEST}
 
     def _fetch(self, file_set: FileSet) -> Path:
-        if self.node == self._order.home:
+        if self.node == self._spec.home:
             return file_set.folder / file_set.name
-        return file_set.fetch(self._order.file_server, cache_folder() / "inputs" / file_set.key)
+        return file_set.fetch(self._spec.file_server, cache_folder() / "inputs" / file_set.key)
