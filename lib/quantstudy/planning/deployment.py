@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from quantstudy.hardware import Machine
+from quantstudy.models.checkpoint import Checkpoint
 from quantstudy.planning import memory
 from quantstudy.runs.plan import Deployment
 from quantstudy.schemes.scheme import Scheme
@@ -48,8 +49,16 @@ def _mode_flags(mode: str) -> dict[str, Any]:
 
 def _cpu_kv_gib(scheme: Scheme) -> int:
     """The size of a KV cache that holds one request of the model's whole context, without which vLLM exits."""
-    longest = memory.kv_bytes(scheme, scheme.source.shape.max_context or 0) / 2**30
+    longest = memory.kv_bytes(scheme, _context_length(scheme.source)) / 2**30
     return max(_LEAST_CPU_KV_GIB, math.ceil(longest) + 1)
+
+
+def _context_length(model: Checkpoint) -> int:
+    """The model's context in tokens, or 0 if its config gives none. With RoPE scaling its shape leaves that open."""
+    if model.shape.max_context:
+        return model.shape.max_context
+    config = model.config | (model.config.get("text_config") or {})
+    return config.get("max_position_embeddings") or 0
 
 
 def _source(scheme: Scheme) -> str | None:
