@@ -13,8 +13,20 @@ from quantstudy.schemes.weights import Weights
 
 # vLLM's arguments that make it load another model or answer otherwise, and not merely at another speed.
 _CHANGES_PREDICTIONS = re.compile(
-    r"quant|dtype|kv_scales|^hf_|^model_|_format$|rope|sliding_window|attention|lora|logits|tokenizer|generation_config"
-    r"|additional_config|^config$|^convert$|^runner$|^worker_cls$"
+    r"""
+    # which model is loaded
+    ^hf_ | ^model_ | _format$ | ^convert$ | ^runner$ | lora | tokenizer | ^code_revision$ | ^ignore_patterns$
+    # its arithmetic: a backend decides, for one, whether activations are quantized
+    | quant | dtype | kv_scales | ^linear_backend$ | ^moe_backend$ | ^kernel_config$
+    # what a token attends to
+    | rope | sliding_window | attention | ^swa_ | ^kv_sharing_ | ^kv_transfer_config$
+    # how tokens are chosen: a speculative config may accept drafts without checking them
+    | logits | generation_config | ^logprobs_mode$ | ^seed$ | ^watermark_config$ | ^diffusion_config$
+    | ^speculative_config$
+    # those that could hold anything
+    | additional_config | ^config$ | ^worker_cls$
+    """,
+    re.VERBOSE,
 )
 
 
