@@ -13,8 +13,21 @@ from quantstudy.paths import READY_STUDIES
 from quantstudy.planning import compatibility
 from quantstudy.planning.planner import make_plan
 from quantstudy.planning.requirements import study_requirements
+from quantstudy.schemes import llm_compressor, torchao
+from quantstudy.schemes.catalogue import CATALOGUE, Method
+from quantstudy.schemes.weights import Packing
 
 NEVER_RUN = [("bnb-int8", "graphs"), ("bnb-int8", "compiled"), ("int8dq", "graphs")]
+LLAMA_31_8B = configs.LLAMA_8B | {
+    "max_position_embeddings": 131072,
+    "rope_scaling": {
+        "rope_type": "llama3",
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    },
+}
 
 
 @pytest.fixture
@@ -78,7 +91,9 @@ def test_a_bitsandbytes_checkpoint_needs_pipeline_parallelism(model):
     with pytest.raises(BadInputError, match=r"does not support tensor parallelism.*pipeline_parallel: 2"):
         plan_for(folder, "8.0,80,2", tensor_parallel=2).require_something_to_run()
     plan = plan_for(folder, "8.0,80,2", pipeline_parallel=2, modes="eager")
-    assert [(each.scheme, flag(each, "--pipeline-parallel-size")) for each in plan.variants] == [("baseline", "2")]
+    assert [(planned.scheme, flag(planned, "--pipeline-parallel-size")) for planned in plan.variants] == [
+        ("baseline", "2")
+    ]
 
 
 def test_weights_that_do_not_fit_are_named_with_their_size(model):
@@ -98,7 +113,7 @@ def test_torchao_on_the_fly_peaks_at_the_unquantized_size(model):
 
 def test_an_old_gpu_gets_float16_and_weight_only_fp8(model):
     plan = plan_for(model(configs.LLAMA_8B), "7.5,48,1", schemes=["fp8", "int8wo", "int4wo"])
-    assert {flag(each, "--dtype") for each in plan.variants if each.command} == {"float16"}
+    assert {flag(planned, "--dtype") for planned in plan.variants if planned.command} == {"float16"}
     assert "all variants use float16" in plan.notes[0]
     assert "weight-only" in variant(plan, "fp8").notes[0]
     assert_skipped(variant(plan, "int4wo"), "packing needs bfloat16")
@@ -110,7 +125,7 @@ def test_gpu_modes_set_both_flags_and_the_baseline_runs_first_and_last(model):
     settings = [
         json.loads(flag(variant(plan, "int4wo", mode), "--compilation-config")) for mode in plan.schemes[0].modes
     ]
-    assert [tuple(each.values()) for each in settings] == [
+    assert [tuple(setting.values()) for setting in settings] == [
         (0, "NONE"),
         (0, "FULL_DECODE_ONLY"),
         (3, "FULL_DECODE_ONLY"),
@@ -158,7 +173,7 @@ def test_without_nvcc_no_kernel_is_chosen_that_needs_it(model):
         return variant(plan, "baseline"), variant(plan, "kv-fp8")
 
     assert_skipped(variants("8.0")[1], "no nvcc")
-    assert [flag(each, "--attention-backend") for each in variants("10.0")] == ["FLASH_ATTN", "TRITON_ATTN"]
+    assert [flag(planned, "--attention-backend") for planned in variants("10.0")] == ["FLASH_ATTN", "TRITON_ATTN"]
     assert "--attention-backend" not in variants("9.0")[1].command
     assert variants("9.0")[0].env["VLLM_USE_FLASHINFER_SAMPLER"] == "0"
 
@@ -183,13 +198,14 @@ def test_a_missing_library_skips_with_its_install_command(model, monkeypatch):
 )
 def test_less_memory_makes_smaller_groups_and_loses_nothing(model, gigabytes, sizes):
     plan = plan_for(model(configs.SMOL_135M), cpu(gigabytes), schemes=["int8wo", "int4wo", "bnb-nf4", "int8dq"])
-    assert {key for group in plan.groups for key in group.variants} == {each.key for each in plan.variants}
+    assert {key for group in plan.groups for key in group.variants} == {planned.key for planned in plan.variants}
     assert study_requirements(plan).memory_bytes <= gigabytes * 1e9
     assert [len(group.variants) for group in plan.groups] == sizes
 
 
 def test_a_checkpoint_is_keyed_by_all_that_shapes_it(model, tmp_path):
-    folder, text = model(configs.LLAMA_8B), tmp_path / "text.txt"
+    folder = model(configs.LLAMA_8B)
+    text = tmp_path / "text.txt"
 
     def checkpoint(source=folder, **entry):
         return plan_for(source, schemes=[{"scheme": "awq"} | entry]).schemes[1].folder
@@ -237,7 +253,7 @@ def test_every_ready_study_is_ready_on_the_machine_it_asks_for(file, tmp_path, m
     gpus = configs.GPU_STUDIES.get(file.stem)
     plan = make_plan(read_study(file), detect_machine(gpus) if gpus else cpu(32))
     hopeless = NEVER_RUN + [("float8dq", mode) for mode in ("eager", "compiled") if not gpus]
-    assert [each.reason for each in plan.variants if each.reason and each.key not in hopeless] == []
+    assert [planned.reason for planned in plan.variants if planned.reason and planned.key not in hopeless] == []
 
 
 def test_the_command_prints_the_same_json_each_time_and_imports_no_torch(model, tmp_path):
@@ -245,7 +261,7 @@ def test_the_command_prints_the_same_json_each_time_and_imports_no_torch(model, 
     command = [sys.executable, "-X", "importtime", "-m", "quantstudy", "plan", file, "--json"]
     first, second = (subprocess.run(command, capture_output=True, text=True, check=True) for _ in range(2))
     assert first.stdout == second.stdout
-    assert [each["command"][:2] for each in json.loads(first.stdout)["variants"]] == [["vllm", "serve"]] * 10
+    assert [planned["command"][:2] for planned in json.loads(first.stdout)["variants"]] == [["vllm", "serve"]] * 10
     imported = {line.rpartition("|")[2].strip() for line in first.stderr.splitlines()}
     assert "pydantic" in imported
     assert not imported & {"torch", "vllm", "transformers"}
@@ -267,7 +283,8 @@ def test_a_deployment_on_gpus_takes_the_context_that_fits(model, own, length):
 def test_without_avx512_packed_int4_says_whose_kernel_it_runs(model):
     machine = cpu().model_copy(update={"cpu_flags": ["avx2"]})
     fine = {"name": "fine", "checkpoint": model(configs.SMOL_135M, configs.AWQ | {"group_size": 16})}
-    with_it, without = (plan_for(model(configs.SMOL_135M), each, schemes=["awq", fine]) for each in (cpu(), machine))
+    with_it = plan_for(model(configs.SMOL_135M), cpu(), schemes=["awq", fine])
+    without = plan_for(model(configs.SMOL_135M), machine, schemes=["awq", fine])
     assert ["plugin" in " ".join(variant(plan, "awq").notes) for plan in (with_it, without)] == [False, True]
     assert variant(with_it, "fine").status == "ready"
     assert_skipped(variant(without, "fine"), "multiple of 32")
@@ -275,7 +292,8 @@ def test_without_avx512_packed_int4_says_whose_kernel_it_runs(model):
 
 def test_experts_are_quantized_only_where_vllm_can_run_them(model):
     schemes = ["bnb-nf4", "w4a16", "int8wo"]
-    on_gpu, on_cpu = (plan_for(model(configs.MIXTRAL), each, schemes=schemes) for each in ("9.0,140,1", cpu(500)))
+    on_gpu = plan_for(model(configs.MIXTRAL), "9.0,140,1", schemes=schemes)
+    on_cpu = plan_for(model(configs.MIXTRAL), cpu(500), schemes=schemes)
     assert_skipped(variant(on_gpu, "bnb-nf4"), "cannot load experts")
     assert variant(on_gpu, "w4a16").weight_bytes == pytest.approx(24.6e9, rel=0.02)
     assert "leaves the experts" in variant(on_gpu, "int8wo").notes[0]
@@ -287,3 +305,122 @@ def test_w8a8_warns_of_overflow_without_vnni(model, flags, warned):
     plan = plan_for(model(configs.SMOL_135M), cpu().model_copy(update={"cpu_flags": flags}), schemes=["w8a8", "int8dq"])
     said = {scheme: "no VNNI" in " ".join(variant(plan, scheme, "eager").notes) for scheme in ("w8a8", "int8dq")}
     assert said == {"w8a8": warned, "int8dq": False}
+
+
+@pytest.mark.parametrize(
+    ("config", "gibibytes"),
+    [(configs.LLAMA_8B, "4"), (LLAMA_31_8B, "17"), ({"text_config": LLAMA_31_8B}, "17")],
+    ids=["short", "scaled", "scaled-and-nested"],
+)
+def test_a_deployment_on_a_cpu_has_a_kv_cache_for_the_whole_context(model, config, gibibytes):
+    """A token takes 128 KiB here, so 131,072 take 16 GiB. One more is spare, and the least is 4."""
+    plan = plan_for(model(config), schemes=[])
+    assert variant(plan, "baseline").deployment.env["VLLM_CPU_KVCACHE_SPACE"] == gibibytes
+
+
+def test_a_new_scheme_needs_only_its_entry_in_the_catalogue(model, monkeypatch):
+    loaded = Method(
+        summary="int2 weights",
+        library="torchao",
+        bits=2,
+        recipe=lambda target: torchao.config("Int2Config", group_size=target.group_size),
+        gpu_loads=("on-the-fly",),
+        grouped=True,
+    )
+    saved = Method(
+        summary="int6 weights",
+        library="llmcompressor",
+        bits=6,
+        recipe=lambda target: llm_compressor.preset("W6A16", target),
+        min_capability=(9, 0),
+    )
+    monkeypatch.setitem(CATALOGUE, "int2wo", loaded)
+    monkeypatch.setitem(CATALOGUE, "w6a16", saved)
+    folder = model(configs.LLAMA_8B)
+    plan = plan_for(folder, "9.0,80,1", schemes=["int2wo-64", "w6a16"])
+    embedding_bytes = 2 * 128256 * 4096 * 2
+    linear_parameters = 6.979e9
+
+    int2 = variant(plan, "int2wo-64")
+    sent = json.loads(flag(int2, "--hf-overrides"))["quantization_config_dict_json"]
+    assert json.loads(sent) == {"_type": "Int2Config", "_version": 2, "_data": {"group_size": 64}}
+    assert int2.command[:3] == ["vllm", "serve", folder]
+    assert flag(int2, "--quantization") == "torchao"
+    assert int2.summary == "int2 weights, groups of 64"
+    assert int2.weight_bytes == pytest.approx(embedding_bytes + linear_parameters * 2.5 / 8, rel=0.001)
+
+    int6 = variant(plan, "w6a16")
+    scheme = plan.scheme("w6a16")
+    assert scheme.recipe["quantize_stage"]["quantize_modifiers"]["QuantizationModifier"]["scheme"] == "W6A16"
+    assert scheme.needs_quantizing
+    assert int6.command[:3] == ["vllm", "serve", str(scheme.folder)]
+    assert int6.weight_bytes == pytest.approx(embedding_bytes + linear_parameters * 6 / 8, rel=0.001)
+    assert_skipped(variant(plan_for(folder, "8.0,80,1", schemes="w6a16"), "w6a16"), "capability 9.0")
+
+
+@pytest.mark.parametrize("name", list(CATALOGUE))
+@pytest.mark.parametrize("gpus", [None, "7.5,48,1", "9.0,80,1"])
+def test_a_scheme_is_planned_by_its_fields_and_not_by_its_name(model, monkeypatch, name, gpus):
+    def outcome(scheme):
+        plan = plan_for(folder, gpus, schemes=[{"scheme": scheme, "name": "it"}])
+        fields = {"status", "notes", "load", "group_size", "weight_bytes", "load_peak_bytes", "env"}
+        return [(planned.model_dump(include=fields), planned.command[3:]) for planned in plan.variants]
+
+    folder = model(configs.LLAMA_8B)
+    monkeypatch.setitem(CATALOGUE, "renamed", CATALOGUE[name])
+    assert outcome("renamed") == outcome(name)
+
+
+def test_the_packing_of_a_users_torchao_config_is_read_from_its_fields(model):
+    from torchao.core.config import config_to_dict
+    from torchao.quantization import FqnToConfig, Int4WeightOnlyConfig, Int8WeightOnlyConfig
+    from torchao.quantization.quantize_.workflows import Int4PackingFormat
+
+    def packing(config):
+        entry = {"name": "own", "torchao_config": config_to_dict(config)}
+        return plan_for(model(configs.LLAMA_8B), "9.0,80,1", schemes=[entry]).scheme("own").weights.packing
+
+    tiled = Int4WeightOnlyConfig(int4_packing_format=Int4PackingFormat.TILE_PACKED_TO_4D)
+    assert packing(tiled) == Packing(tile_width=1024)
+    assert packing(Int4WeightOnlyConfig(int4_packing_format="tile_packed_to_4d")) == Packing(tile_width=1024)
+    assert packing(FqnToConfig({"_default": tiled, "lm_head": None})) == Packing(tile_width=1024)
+    assert packing(Int4WeightOnlyConfig()) == Packing()
+    oddly_named = {"tile_packed_to_4d": Int8WeightOnlyConfig(), "PrototypeInt4WeightOnlyConfig": None}
+    assert packing(FqnToConfig(oddly_named)) == Packing()
+
+
+@pytest.mark.parametrize(
+    ("gpus", "packing"), [(None, Packing(needs_plugin=True)), ("9.0,80,1", Packing(tile_width=1024))]
+)
+def test_only_the_cpus_int4_needs_the_plugin(model, gpus, packing):
+    plan = plan_for(model(configs.LLAMA_8B), gpus, schemes="int4wo")
+    assert plan.scheme("int4wo").weights.packing == packing
+    assert ("plugin" in variant(plan, "int4wo").deployment.needs) == packing.needs_plugin
+
+
+@pytest.mark.parametrize(
+    ("change", "is_shared"),
+    [
+        ({"engine_args": {"max_num_seqs": 7}}, True),
+        ({"engine_args": {"block_size": 32}}, True),
+        ({"engine_args": {"max_model_len": 2048}}, True),
+        ({"engine_args": {"watermark": 0.1}}, True),  # the scheduler's, of free KV blocks
+        ({"env": {"A": "1"}}, True),
+        ({"tensor_parallel": 2}, True),
+        ({"kv_cache_dtype": "fp8"}, False),
+        ({"engine_args": {"kv_cache_dtype": "fp8"}}, False),
+        ({"engine_args": {"quantization": "fp8"}}, False),
+        ({"engine_args": {"hf_overrides": {"rope_theta": 1e4}}}, False),
+        ({"engine_args": {"dtype": "float16"}}, False),
+        ({"engine_args": {"linear_backend": "marlin"}}, False),
+        ({"engine_args": {"watermark_config": {"key": 1}}}, False),
+        ({"engine_args": {"kv_sharing_fast_prefill": True}}, False),
+        ({"engine_args": {"code_revision": "v2"}}, False),
+    ],
+    ids=str,
+)
+def test_entries_share_predictions_unless_a_setting_shapes_them(model, change, is_shared):
+    entry = {"name": "changed", "scheme": "baseline"} | change
+    baseline, changed = plan_for(model(configs.LLAMA_8B), "9.0,80,2", schemes=[entry]).schemes
+    assert changed.identity != baseline.identity
+    assert (changed.prediction_identity == baseline.prediction_identity) == is_shared
