@@ -2,9 +2,9 @@
 
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
+from quantstudy.accuracy.passages import Passage, Sketches, score_passages
 from quantstudy.vllm_plugin import fp32_matmul, logprobs
 from quantstudy.vllm_plugin.kl_sketch import divergence_from, sketch_of
 
@@ -17,30 +17,52 @@ def expect(**passage):
 def test_a_sketch_gives_the_whole_vocabularys_divergence(noise):
     generator = torch.Generator().manual_seed(0)
     logits = 2 * torch.randn(500, 8000, generator=generator)
-    theirs, ours = logits.log_softmax(1), (logits + noise * torch.randn(500, 8000, generator=generator)).log_softmax(1)
+    theirs = logits.log_softmax(1)
+    ours = (logits + noise * torch.randn(500, 8000, generator=generator)).log_softmax(1)
     assert theirs.exp().topk(32).values.sum(1).mean() < 0.4  # most of it lies in the sampled part
     exact = (theirs.exp() * (theirs - ours)).sum(1).mean().item()
-    assert divergence_from(
-        sketch_of(theirs, torch.rand(500, generator=generator)), ours
-    ).mean().item() == pytest.approx(exact, rel=0.03)
+    sketch = sketch_of(theirs, torch.rand(500, generator=generator))
+    assert divergence_from(sketch, ours).mean().item() == pytest.approx(exact, rel=0.03)
 
 
-def test_the_gpu_runners_steps_are_scored_across_chunks_of_a_prompt():
-    logits = torch.randn(6, 50, generator=torch.Generator().manual_seed(0))
-    runner = SimpleNamespace(prompt_logprobs_worker=SimpleNamespace(compute_prompt_logprobs=lambda *_: "vLLM's own"))
-    logprobs.watch(runner)
-    expect(start=3, targets=[7, 8, 9, 10])
-    for done, count in [(0, 4), (4, 2)]:
-        step = SimpleNamespace(
-            req_ids=["cmpl-other-0", "cmpl-abc-0-1f"],
-            num_computed_prefill_tokens_np=np.array([0, done]),
-            query_start_loc_np=np.array([0, 1, 1 + count]),
-            num_scheduled_tokens=np.array([1, count]),
-        )
-        hidden = torch.cat([torch.zeros(1, 50), logits[done : done + count]])
-        assert runner.prompt_logprobs_worker.compute_prompt_logprobs(lambda rows: rows, hidden, step) == "vLLM's own"
-    expected = logits.log_softmax(1)[[2, 3, 4, 5], [7, 8, 9, 10]]
-    assert logprobs.collect("abc")["logprobs"] == pytest.approx(expected.tolist())
+class BigramServer:
+    """An endpoint with the real worker code behind it. The logits after a token are its row in a table."""
+
+    def __init__(self, table):
+        self.table = table
+
+    def ask_workers(self, method, **arguments):
+        return [getattr(logprobs, method)(**arguments)]
+
+    def complete(self, prompt, max_tokens, request_id):
+        for index, tokens in enumerate(prompt):
+            span = (f"cmpl-{request_id}-{index}", 0, 0, len(tokens))
+            logprobs.observe(lambda logits: logits, self.table[tokens], [span])
+
+
+def test_a_sketch_is_found_for_its_passage_from_any_batch(tmp_path):
+    generator = torch.Generator().manual_seed(0)
+    table = 2 * torch.randn(200, 200, generator=generator)
+    first = Passage(list(range(10, 20)), start=2, sketched=4)
+    second = Passage(list(range(30, 37)), start=1, sketched=6)
+    third = Passage(list(range(50, 62)), start=3, sketched=3)
+    unsketched = Passage(list(range(70, 75)), start=1, sketched=2)
+    for batch in ([first, second], [third]):
+        score_passages(BigramServer(table), batch, Sketches(tmp_path, writes=True))
+
+    def compare(table):
+        batch = [second, unsketched, third, first]
+        return score_passages(BigramServer(table), batch, Sketches(tmp_path, writes=False))
+
+    same = compare(table)
+    assert [len(scored.kl) for scored in same] == [6, 0, 3, 4]
+    assert all((scored.kl < 1e-6).all() and scored.top1_agrees.all() for scored in same)
+
+    altered = table.clone()
+    altered[third.tokens] = 2 * torch.randn(len(third.tokens), 200, generator=generator)
+    of_second, _, of_third, of_first = compare(altered)
+    assert of_third.kl.min() > 1
+    assert max(*of_first.kl, *of_second.kl) < 1e-6
 
 
 def test_an_early_stage_of_a_pipeline_has_nothing_to_say():
@@ -50,7 +72,8 @@ def test_an_early_stage_of_a_pipeline_has_nothing_to_say():
 
 
 def test_only_scored_steps_multiply_in_float32_and_their_products_stay_the_same(monkeypatch):
-    generator, widened = torch.Generator().manual_seed(0), []
+    generator = torch.Generator().manual_seed(0)
+    widened = []
     x, weight, bias = (torch.randn(size, generator=generator).bfloat16() for size in [(16, 96), (64, 96), (64,)])
     choose = fp32_matmul._working_dtype
     monkeypatch.setattr(fp32_matmul, "_working_dtype", lambda rows: widened.append(choose(rows)) or choose(rows))
