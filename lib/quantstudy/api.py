@@ -12,6 +12,7 @@ from quantstudy.analysis import frames
 from quantstudy.analysis.speed import speed_metrics
 from quantstudy.config.loader import check_study
 from quantstudy.errors import BadInputError
+from quantstudy.files import user_path
 from quantstudy.models.checkpoint import find_checkpoint
 from quantstudy.paths import REPORTS
 from quantstudy.planning.planner import make_plan
@@ -48,7 +49,7 @@ class Results(frames.Results):
 
 def open_run(run: str | Path) -> Results:
     """Opens a run, given its folder or the name of a published one."""
-    folders = [Path(run).expanduser(), Path("reports") / run, REPORTS / run]
+    folders = [user_path(run), Path("reports") / run, REPORTS / run]
     return Results(next((folder for folder in folders if folder.is_dir()), run))
 
 

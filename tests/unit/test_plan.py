@@ -424,3 +424,14 @@ def test_entries_share_predictions_unless_a_setting_shapes_them(model, change, i
     baseline, changed = plan_for(model(configs.LLAMA_8B), "9.0,80,2", schemes=[entry]).schemes
     assert changed.identity != baseline.identity
     assert (changed.prediction_identity == baseline.prediction_identity) == is_shared
+
+
+def test_a_recipe_with_an_impossible_date_is_read(model, tmp_path):
+    (tmp_path / "mine.yaml").write_text("made: 2026-13-45\nquantize_stage: {}")
+    plan = plan_for(model(configs.SMOL_135M), schemes=[{"recipe": str(tmp_path / "mine.yaml")}])
+    assert plan.scheme("mine").recipe["made"] == "2026-13-45"
+
+
+def test_a_variable_that_chooses_kernels_gives_an_entry_scores_of_its_own(model):
+    other = {"name": "other", "scheme": "w8a8", "env": {"VLLM_DISABLED_KERNELS": "CutlassInt8ScaledMMLinearKernel"}}
+    assert plan_for(model(configs.SMOL_135M), schemes=["w8a8", other]).predicting_like("other") == ["other"]

@@ -5,9 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, YAMLError
-
 from quantstudy.config.study import BASELINE, MODES, SchemeEntry, Study
+from quantstudy.config.yaml_reader import read_yaml
 from quantstudy.data.calibration import calibration_revision
 from quantstudy.errors import BadInputError
 from quantstudy.files import read_text
@@ -185,10 +184,7 @@ def _read_torchao_config(given: dict[str, Any] | str) -> dict[str, Any]:
 
 
 def _read_recipe(path: Path) -> dict[str, Any]:
-    try:
-        recipe = YAML(typ="safe", pure=True).load(read_text(path))
-    except YAMLError as error:
-        raise BadInputError(f"The recipe {path} is not valid YAML. Mend it: {error}") from None
+    recipe = read_yaml(path)
     if not isinstance(recipe, dict) or not any(str(key).endswith("_stage") for key in recipe):
         raise BadInputError(f"The recipe {path} has no `..._stage` key. Write it as an llm-compressor YAML recipe.")
     return recipe

@@ -28,7 +28,9 @@ def comparison_page(results: list[Results]) -> str:
     runs = _by_name(results)
     title = f"Comparing {', '.join(runs)}"
     differences = differences_table(runs)
-    finding = f"These runs differ in {len(differences)} settings" if len(differences) else "Nothing in their set-up"
+    finding = (
+        f"These runs differ in {len(differences)} settings" if len(differences) else "These runs have the same settings"
+    )
     shown = [render("title", title, _UNPAIRED), render("heading", "What differs", finding, "")]
     if len(differences):
         shown.append(render("table", differences))

@@ -117,7 +117,7 @@ def operators_table(results: Results) -> pd.DataFrame:
         for rank, operator in enumerate(profile.operators[:_TOP_OPERATORS], start=1):
             row[f"operator {rank}"] = f"{operator.seconds / profile.seconds:.0%} {operator.name[:70]}"
         rows.append(row)
-    return pd.DataFrame(rows)
+    return pd.DataFrame(rows).fillna(MISSING)
 
 
 def problems_table(results: Results) -> pd.DataFrame:

@@ -28,6 +28,9 @@ _CHANGES_PREDICTIONS = re.compile(
     """,
     re.VERBOSE,
 )
+_CHOOSES_KERNELS = re.compile(
+    r"KERNEL|BACKEND|QUANT|FP[48]|INT[48]|W4A|MARLIN|GEMM|FLASHINFER|TF32|FPMATH"
+)  # variables
 
 
 class ServerSettings(BaseModel):
@@ -93,6 +96,7 @@ class Scheme(BaseModel):
         """A digest of all that shapes its predictions. Schemes that differ only in what shapes speed share it."""
         arguments = self.server.engine_args
         shaping = {name: value for name, value in arguments.items() if _CHANGES_PREDICTIONS.search(name)}
+        shaping |= {name: value for name, value in self.server.env.items() if _CHOOSES_KERNELS.search(name)}
         return digest([self.weights.identity, self.weights.load, self.server.kv_cache_dtype, shaping])
 
     def saved(self) -> "Scheme":

@@ -23,7 +23,7 @@ from quantstudy.stages.study_input import find_run, plan_with
 
 def choose_scheme(study: str, name: Any, overrides: dict[str, Any]) -> tuple[Run | None, Plan, Scheme]:
     """Finds a scheme in a run or in a study file. With a file, it may also be one that the file does not list."""
-    found = find_run(study)
+    found = find_run(study, overrides)
     if found:
         run, plan = found
         names = [scheme.name for scheme in plan.schemes]

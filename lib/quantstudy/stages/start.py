@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-from quantstudy.errors import BadInputError
 from quantstudy.runs.folder import Run, claim, release
 from quantstudy.runs.plan import Plan
 from quantstudy.stages.preflight import fetch
@@ -30,13 +29,11 @@ def start_run(plan: Plan) -> tuple[Run, Plan]:
 
 def join_or_start_run(study: str, overrides: dict[str, Any]) -> tuple[Run, Plan]:
     """Opens a run for a stage that runs alone. It adds to the run of the same study, if there is one."""
-    found = find_run(study)
+    found = find_run(study, overrides)
     if found:
-        if overrides:
-            raise BadInputError(f"A run's parameters are fixed, so `{next(iter(overrides))}` needs a study file.")
         return found
     plan = plan_with(study, overrides)
-    found = find_run(str(plan.study.run_folder))
+    found = find_run(str(plan.study.run_folder), {})
     if found:
         run, stored = found
         if stored.study.model_dump() == plan.study.model_dump() and stored.cache_keys == plan.cache_keys:

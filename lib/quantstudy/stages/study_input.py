@@ -1,18 +1,21 @@
 """What a stage's `study` parameter names: a run's folder, or a study file."""
 
-from pathlib import Path
 from typing import Any
 
 from quantstudy.config.loader import find_study_file, read_study
+from quantstudy.errors import BadInputError
+from quantstudy.files import user_path
 from quantstudy.planning.planner import make_plan
 from quantstudy.runs.folder import MANIFEST, Run
 from quantstudy.runs.plan import Plan
 
 
-def find_run(study: str) -> tuple[Run, Plan] | None:
+def find_run(study: str, overrides: dict[str, Any]) -> tuple[Run, Plan] | None:
     """The run and its plan, if `study` names a run's folder and not a study file."""
-    if not (Path(study).expanduser() / MANIFEST).is_file():
+    if not (user_path(study) / MANIFEST).is_file():
         return None
+    if overrides:
+        raise BadInputError(f"A run's parameters are fixed, so `{next(iter(overrides))}` needs a study file.")
     run = Run(study)
     return run, run.plan
 
