@@ -9,7 +9,7 @@ from quantstudy.accuracy.passages import Sketches
 from quantstudy.accuracy.served_model import ServedModel, Settings
 from quantstudy.accuracy.task_loader import LoadedTask, load_tasks
 from quantstudy.config.study import Study
-from quantstudy.processes.child import read_job
+from quantstudy.processes.child import collect_garbage_rarely, read_job
 from quantstudy.runs.done import Done
 from quantstudy.runs.folder import Run
 from quantstudy.runs.plan import Plan
@@ -101,4 +101,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    collect_garbage_rarely()
     main()

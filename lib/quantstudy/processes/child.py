@@ -1,6 +1,7 @@
 """Runs one of this package's modules in a process of its own, so that memory comes back and a crash stays there."""
 
 import contextlib
+import gc
 import json
 import os
 import subprocess
@@ -89,6 +90,11 @@ class Child:
 
     def __exit__(self, *_: object) -> None:
         self.stop()
+
+
+def collect_garbage_rarely() -> None:
+    """For a child that imports torch, a fifth of which is otherwise spent walking the growing heap."""
+    gc.set_threshold(100_000)
 
 
 def read_job() -> Any:

@@ -4,7 +4,7 @@ import shutil
 
 from filelock import FileLock
 
-from quantstudy.processes.child import read_job
+from quantstudy.processes.child import collect_garbage_rarely, read_job
 from quantstudy.schemes import bitsandbytes, llm_compressor, torchao
 from quantstudy.schemes.weights import Weights
 
@@ -41,4 +41,5 @@ def write_checkpoint(weights: Weights) -> None:
 
 
 if __name__ == "__main__":
+    collect_garbage_rarely()
     write_checkpoint(Weights.model_validate(read_job()))

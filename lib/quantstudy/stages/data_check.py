@@ -6,7 +6,7 @@ from quantstudy.accuracy.evaluator import load_tokenizer
 from quantstudy.accuracy.task_loader import load_tasks
 from quantstudy.data.calibration import calibration_samples
 from quantstudy.errors import BadInputError
-from quantstudy.processes.child import read_job
+from quantstudy.processes.child import collect_garbage_rarely, read_job
 from quantstudy.runs.plan import Plan
 from quantstudy.speed.traffic import tokenize_prompts
 from quantstudy.stages.preflight import REFUSAL, calibrations_of
@@ -41,6 +41,7 @@ def check(plan: Plan) -> None:
 
 
 if __name__ == "__main__":
+    collect_garbage_rarely()
     try:
         check(Plan.model_validate(read_job()))
     except BadInputError as refusal:

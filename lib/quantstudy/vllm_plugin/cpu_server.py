@@ -8,6 +8,7 @@ from quantstudy.vllm_plugin import patches
 
 def import_vllm() -> None:
     """Imports what a server's processes need, so that those forked from this one share it."""
+    gc.disable()  # it would walk the growing heap again and again
     import vllm.entrypoints.cli.benchmark.main
     import vllm.entrypoints.cli.main
     import vllm.entrypoints.cli.serve
@@ -16,6 +17,7 @@ def import_vllm() -> None:
 
     patches.reuse_imports_in_cpu_server()
     gc.freeze()  # or the collector's bookkeeping would copy every shared page
+    gc.enable()
 
 
 def serve(command: list[str]) -> None:
