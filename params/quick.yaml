@@ -6,11 +6,11 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 schemes: [int8wo, int4wo, awq, bnb-nf4]
 calibration: {samples: 8, length: 128}
 workloads:
-  - {name: latency, input_tokens: 32, output_tokens: 16, concurrency: 1, requests: 1}
-  - {name: throughput, input_tokens: 32, output_tokens: 16, concurrency: 4, requests: 4}
-rounds: 5
-timing_seconds: 5
+  - {name: latency, input_tokens: 32, output_tokens: 8, concurrency: 1, requests: 1}
+  - {name: throughput, input_tokens: 32, output_tokens: 8, concurrency: 4, requests: 4}
+rounds: 4
+timing_seconds: 10
 tasks: [builtin]
-limit: 48
+accuracy_seconds: 90
 engine_args:
   max_num_batched_tokens: 512  # a compiled server warms up on one batch of this size

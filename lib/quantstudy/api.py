@@ -109,7 +109,7 @@ def serve(
     limit = min(max_tokens, max_context or max_tokens)
     room = {"name": "room", "input_tokens": limit - 2, "output_tokens": 2, "concurrency": concurrency}
     own = {"model": str(model), "schemes": [scheme], "modes": [mode], "workloads": [room], "tasks": []}
-    plan = make_plan(check_study(parameters | own))
+    plan = make_plan(check_study(parameters | own | {"fair_baseline": False}))
     variant = plan.variants[-1]
     if variant.status == "skipped":
         raise BadInputError(f"{variant.key} cannot run here. {variant.reason}")

@@ -46,7 +46,7 @@ def test_no_request_no_error_and_no_sideways_scrolling(browser, crowded, width):
 
 def test_a_column_sorts_by_number_both_ways(browser, crowded):
     table = visit(browser, crowded)[0].locator("table").first
-    column = table.locator("th").all_inner_texts().index("latency: ms/token") + 1
+    column = table.locator("th").all_inner_texts().index("latency: ms/request") + 1
     for is_descending in (False, True):
         table.locator(f"th:nth-child({column}) button").click()
         cells = table.locator(f"td:nth-child({column})").all_inner_texts()

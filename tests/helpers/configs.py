@@ -100,4 +100,4 @@ def cpu(gigabytes=64):
 
 def plan_for(model, gpus=None, **parameters):
     machine = detect_machine(gpus) if isinstance(gpus, str) else gpus or cpu()
-    return make_plan(check_study({"model": model} | parameters), machine)
+    return make_plan(check_study({"model": model, "fair_baseline": False} | parameters), machine)

@@ -3,7 +3,10 @@
 import numpy as np
 from helpers.configs import SMOL_135M, plan_for, write_config
 from quantstudy.accuracy.answers import sketch_folder
+from quantstudy.analysis.budget import judge
+from quantstudy.analysis.evidence import GrowingTask, next_step
 from quantstudy.analysis.ratios import Comparison, is_precise
+from quantstudy.config.loader import check_study
 from quantstudy.runs.folder import Run
 from quantstudy.runs.records import (
     Block,
@@ -105,14 +108,14 @@ def scores(scheme, loss, items=200):
 
 
 def empty_run(folder, gpus=None, **parameters):
-    own = {"workloads": WORKLOADS[:1], "rounds": ROUNDS, "output_dir": str(folder), "name": "run"}
+    own = {"workloads": WORKLOADS[:1], "rounds": ROUNDS, "limit": 200, "output_dir": str(folder), "name": "run"}
     model = folder / "model"
     plan = plan_for(str(model) if model.exists() else write_config(model, SMOL_135M), gpus, **own | parameters)
     return Run.create(plan.study.run_folder, plan), plan
 
 
-def timed_run(folder, seconds, gpus=None, losses=None, failed=(), **parameters):
-    """`seconds` gives the time of a block for a scheme, a mode and a round."""
+def timed_run(folder, seconds, gpus=None, losses=None, failed=(), drift=lambda group: 1, **parameters):
+    """`seconds` gives the time of a block for a scheme, a mode and a round, and `drift` a factor for its group."""
     run, plan = empty_run(folder, gpus, **parameters)
     for group in plan.groups:
         graphs = {key: "FULL_DECODE_ONLY" if gpus and key.mode != "eager" else "NONE" for key in group.variants}
@@ -121,7 +124,15 @@ def timed_run(folder, seconds, gpus=None, losses=None, failed=(), **parameters):
             for key in group.variants
         ]
         blocks = [
-            block(*key, seconds(*key, round), round, group.number, each.name, each.concurrency, repeat=group.repeat)
+            block(
+                *key,
+                seconds(*key, round) * drift(group.number),
+                round,
+                group.number,
+                each.name,
+                each.concurrency,
+                repeat=group.repeat,
+            )
             for each in plan.workloads
             for key in group.variants
             for round in range(ROUNDS)
@@ -155,3 +166,41 @@ def simulate_early_stopping(noise, trials, most_rounds=60):
         _, low, high = Comparison(blocks).speedup(("a", "eager"), ("b", "eager")).interval
         outcomes.append((low <= 1.5 <= high, round + 1))
     return np.mean(outcomes, axis=0)
+
+
+def simulate_auto(loss, generator, items=4000, spread=0.03, in_steps=True):
+    """Takes one scheme through `limit: auto` on a perplexity task. Gives its grade and the items that it used.
+
+    `loss` is its true one in nats a word. Passages differ in length, and their losses are skewed, as real ones are.
+    Without `in_steps` it is judged once, on all the items.
+    """
+    words = generator.integers(20, 120, items).astype(float)
+    theirs = -words * generator.normal(3, 0.5, items)
+    noise = (generator.gamma(4, 1, items) - 4) / 2
+    ours = theirs - words * (loss + spread * noise * np.sqrt(70 / words))
+    task, study = GrowingTask("text", [items], is_perplexity=True), check_study({"model": "any"})
+
+    def first(count, logprobs):
+        metric = {"name": "word_perplexity", "value": 1, "stderr": None, "higher_is_better": False}
+        metric |= {"aggregation": "perplexity", "numerators": logprobs[:count], "denominators": words[:count]}
+        return record_of([task_score("text", Metric.model_construct(**metric), looks)] if count else [])
+
+    looks, count = (len(task.limits), 0) if in_steps else (1, items)
+    while step := next_step([task], first(count, ours), first(count, theirs), study, reference_is_up=True):
+        count = step.limit
+    return judge(first(count, ours), first(count, theirs), study.accuracy_budget, is_finished=True).grade, count
+
+
+def task_score(name, metric, looks=1, seconds=0):
+    items = [str(item) for item in range(len(metric.numerators))]
+    settings = {"num_fewshot": 0, "chat_template": False, "looks": looks, "seconds": seconds}
+    return TaskScore(task=name, entry="builtin", items=items, metrics=[metric], **settings)
+
+
+def record_of(tasks):
+    return Scores(scheme="any", mode="eager", context_length=512, add_bos=False, tasks=tasks)
+
+
+def right_or_wrong(answers):
+    fields = {"name": "acc", "stderr": None, "higher_is_better": True, "aggregation": "mean"}
+    return Metric(**fields, value=np.mean(answers), numerators=answers, denominators=[1] * len(answers))

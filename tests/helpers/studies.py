@@ -20,6 +20,7 @@ SMALL = {
     "rounds": 2,
     "precision": None,
     "limit": 24,
+    "fair_baseline": False,
     "memory_gb": 11,  # two tests run at once
     "calibration": {"samples": 8, "length": 64},
 }

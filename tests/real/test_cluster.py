@@ -40,7 +40,13 @@ def engines_of(worker):
 def test_a_study_survives_the_loss_of_a_node(cluster, tiny_model, tmp_path):
     cluster, workers = cluster
     (tmp_path / "prose.txt").write_text("\n\n".join(evaluation_paragraphs()[:20]))
-    settings = {"schemes": ["int8wo", "w8a8"], "modes": "eager", "tasks": "prose.txt", "context_length": 256}
+    settings = {
+        "schemes": ["int8wo", "w8a8"],
+        "modes": "eager",
+        "tasks": "prose.txt",
+        "limit": "auto",
+        "context_length": 256,
+    }
     ray = {"executor": "ray", "ray_address": cluster.address}
     command = studies.command(
         "study", studies.write_study(tmp_path, model=tiny_model, **studies.SMALL | settings | ray)

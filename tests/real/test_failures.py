@@ -41,6 +41,8 @@ CAUSES = {
     ("undivided", "eager"): ("proving", "not what its label says", "0 of 8 layers are quantized"),
 }
 
+BASELINE_ALONE = {"schemes": [], "modes": "eager", "tasks": [], "fair_baseline": False}
+
 
 def _plugin(folder, name):
     info = folder / name / f"{name}-1.dist-info"
@@ -134,9 +136,7 @@ def test_a_start_that_hangs_says_where_it_stood(tiny_model, tmp_path):
     file = studies.write_study(
         tmp_path,
         model=tiny_model,
-        schemes=[],
-        modes="eager",
-        tasks=[],
+        **BASELINE_ALONE,
         start_timeout=15,
         engine_args={"chat_template": template},
     )
@@ -149,7 +149,7 @@ def test_a_start_that_hangs_says_where_it_stood(tiny_model, tmp_path):
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=lambda how: how.name)
 def test_no_server_outlives_a_command_that_is_stopped(tiny_model, tmp_path, how):
-    file = studies.write_study(tmp_path, model=tiny_model, schemes=[], modes="eager", tasks=[], rounds=1000)
+    file = studies.write_study(tmp_path, model=tiny_model, rounds=1000, **BASELINE_ALONE)
     with _started(file) as study:
         _wait_for(lambda: _is_timing(tmp_path / "run"), study)
         family = [psutil.Process(study.pid), *psutil.Process(study.pid).children(recursive=True)]
@@ -160,7 +160,7 @@ def test_no_server_outlives_a_command_that_is_stopped(tiny_model, tmp_path, how)
 
 
 def test_a_killed_kernel_is_explained_in_a_sentence(tiny_model, tmp_path):
-    with _started(studies.write_study(tmp_path, model=tiny_model, schemes=[], modes="eager", tasks=[])) as study:
+    with _started(studies.write_study(tmp_path, model=tiny_model, **BASELINE_ALONE)) as study:
         _wait_for((tmp_path / "run/run.json").exists, study)
         psutil.Process(study.pid).children()[0].kill()
         said = study.stdout.read()

@@ -1,23 +1,36 @@
 """A run that grows, on real vLLM. The steps are those of the notebooks, on servers that stay up from pass to pass."""
 
 import json
+import math
+import statistics
 
+import psutil
 import pytest
-from helpers import studies
+from helpers import studies, tiny_models
 from quantstudy import steps
 from quantstudy.api import Results
 from quantstudy.config.loader import check_study
-from quantstudy.data.builtin_text import evaluation_paragraphs
+from quantstudy.data.builtin_text import evaluation_paragraphs, last_word_items
 from quantstudy.hardware import detect_machine
+from quantstudy.report.verdict_file import verdict_json
 from quantstudy.runs.folder import release
 from quantstudy.serving.launcher import ADDRESS_VARIABLE, Launcher
 
 TWIN = {"name": "twin", "scheme": "int4wo", "engine_args": {"max_num_seqs": 4}}
+LONG_DOCUMENTS = """
+task: long
+dataset_path: org/long
+test_split: test
+output_type: loglikelihood_rolling
+doc_to_text: ""
+doc_to_target: text
+metric_list: [{metric: word_perplexity}, {metric: bits_per_byte}]
+"""
 TASKS = ["builtin_perplexity", "builtin_last_word", "quiz"]
 
 
 @pytest.fixture(scope="module")
-def passes(tiny_model, tmp_path_factory):
+def measure(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("growth")
     words = [text.split() for text in evaluation_paragraphs()[:60]]
     rows = [{"question": " ".join(text[:6]), "answer": text[6]} for text in words]
@@ -34,17 +47,22 @@ def passes(tiny_model, tmp_path_factory):
             measurement.start_servers()
             measurement.prove()
             steps.check_modes(measurement)
-            steps.Timing(measurement).take_turns()
             steps.score(measurement)
+            steps.Timing(measurement).take_turns()
             measurement.finish()
         release(run.folder)
         return Results(run)
 
     with Launcher(detect_machine(), folder / "launcher.log") as launcher, pytest.MonkeyPatch.context() as patch:
         patch.setenv(ADDRESS_VARIABLE, launcher.address)
-        first = measure(name="grown", limit=20, rounds=2)
-        grown = measure(name="grown", limit=40, rounds=5)
-        fresh = measure(name="fresh", limit=40, workloads=[], schemes=["int4wo"])
+        yield measure
+
+
+@pytest.fixture(scope="module")
+def passes(measure):
+    first = measure(name="grown", limit=20, rounds=2)
+    grown = measure(name="grown", limit=40, rounds=5)
+    fresh = measure(name="fresh", limit=40, workloads=[], schemes=["int4wo"])
     return first, grown, fresh
 
 
@@ -80,3 +98,56 @@ def test_entries_that_share_weights_are_scored_once(passes):
     assert len(list(grown.run.answers.iterdir())) == 2
     kl = grown.pick("builtin_perplexity", "kl").set_index("scheme")["value"]
     assert kl["twin"] == kl["int4wo"] > 0
+
+
+@pytest.fixture(scope="module")
+def raced(measure, tiny_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("race")
+    texts = evaluation_paragraphs()
+    (folder / "org/long").mkdir(parents=True)
+    rows = [{"text": " ".join(texts[start : start + 40])} for start in range(0, 240, 40)]
+    (folder / "org/long/test.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (folder / "long.yaml").write_text(LONG_DOCUMENTS)
+    damaged = {"name": "damaged", "checkpoint": str(tiny_models.write_damaged(tiny_model, folder / "damaged"))}
+    damaged["modes"] = ["eager", "compiled"]
+    data = {"tasks": ["builtin", "long"], "task_dir": str(folder), "data_dir": str(folder)}
+    return measure(name="raced", limit="auto", race=True, control=True, schemes=[damaged], **data)
+
+
+def test_auto_stops_a_damaged_model_at_once_and_recommends_an_identical_one(raced):
+    items = {name: {task.task: len(task.items) for task in scores.tasks} for name, scores in raced.scores.items()}
+    assert items["damaged"] == {"builtin_perplexity": 16}
+    assert items["control"]["builtin_perplexity"] < raced.scores["control"].task("builtin_perplexity").available
+    assert items["control"]["builtin_last_word"] == items["baseline"]["builtin_last_word"] == len(last_word_items())
+    grades = json.loads(verdict_json(raced))["accuracy"]
+    assert grades == {"baseline": "shown", "control": "no-loss-found", "damaged": "outside"}
+
+
+def test_long_documents_are_scored_in_windows_with_their_share_of_the_words(raced):
+    long, short = (raced.scores["baseline"].task(name) for name in ("long", "builtin_perplexity"))
+    assert (long.in_windows, short.in_windows) == (True, False)
+    assert long.available > 5 * 6
+    assert 250 < statistics.median(long.metrics[0].denominators) < 450
+    # The text is the same, but the tiny model has never trained on as many tokens in a row as a window has.
+    assert math.log(long.metrics[0].value) == pytest.approx(math.log(short.metrics[0].value), rel=0.2)
+
+
+def test_the_races_loser_is_neither_compiled_nor_timed(raced):
+    statuses = raced.variants.set_index(["scheme", "mode"])["status"].to_dict()
+    assert statuses["damaged", "eager"] == statuses["damaged", "compiled"] == "dropped"
+    assert {block.scheme for block in raced.blocks} == {"baseline", "control"}
+    assert list((raced.run.folder / "logs").glob("serve-*-compiled.log")) == []
+    assert raced.is_finished
+
+
+def test_while_one_server_has_its_turn_every_process_of_the_other_is_stopped(raced):
+    group = next(group for group in raced.plan.groups if group.timed)
+    measurement = steps.Measurement(raced.run, raced.plan, group.number)
+    measurement.start_servers()
+    (key, server), (_, other) = measurement.each_server()
+    processes = [psutil.Process(other.pid), *psutil.Process(other.pid).children(recursive=True)]
+    with measurement.turn_of(key, "timing"):
+        server.endpoint.complete(prompt="The", max_tokens=16, ignore_eos=True)
+        assert {process.status() for process in processes} == {psutil.STATUS_STOPPED}
+    assert len(processes) > 1
+    assert other.endpoint.complete(prompt="The", max_tokens=1)["choices"]

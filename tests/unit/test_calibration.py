@@ -1,9 +1,8 @@
 import json
 
 import pytest
-from quantstudy.accuracy.builtin import last_word_items
 from quantstudy.config.study import Calibration
-from quantstudy.data.builtin_text import calibration_paragraphs, evaluation_paragraphs
+from quantstudy.data.builtin_text import calibration_paragraphs, evaluation_paragraphs, last_word_items
 from quantstudy.data.calibration import calibration_samples
 from quantstudy.errors import BadInputError
 

@@ -17,7 +17,7 @@ from quantstudy.runs.folder import claim, release
 
 PRESENT = ROOT / "notebooks"
 FIRST_RELEASE = ROOT / "tests/first_release/notebooks"
-LIMIT = "limit = 200"
+LIMIT = 'limit = "auto"'
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 either_release = pytest.mark.parametrize("notebooks", [PRESENT, FIRST_RELEASE], ids=["present", "first-release"])
@@ -149,7 +149,7 @@ def test_an_annotated_list_and_a_revision_are_taken_as_typed(kernel, notebooks):
         ([edited("if True:\n    limt = 48")], "Did you mean `limit`"),
         ([PARAMETERS, "limt = 48"], "Did you mean `limit`"),
         ([edited("if False:\n    limit = 48")], "outside any `if`"),
-        ([edited("limit += 1")], "no plain line"),
+        ([edited("limit *= 2")], "no plain line"),
         ([edited("%time limit = 48")], "no plain line"),
         (["%%time\n" + PARAMETERS], "no cell magic"),
         ([edited("limit = fifty")], "failed, so the parameters are incomplete"),
@@ -173,7 +173,7 @@ def test_the_value_of_a_removed_line_is_refused_once_and_then_gone(kernel):
     (refusal,) = kernel.run(edited("# limit = 48"), READ)
     assert "a value for `limit`" in refusal
     assert kernel.run(edited("# limit = 48"), READ) == []
-    assert kernel.value("study.limit") == 200
+    assert kernel.value("study.limit") == "auto"
 
 
 @either_release
@@ -264,8 +264,8 @@ def under_papermill(kernel, arguments, injected):
 @pytest.mark.parametrize(
     ("file", "arguments", "injected", "expected"),
     [
-        ("model: m\nrevision: 1.10", [], {"model": "m", "revision": 1.1}, ["m", "1.10", 200]),
-        ("model: m\nrevision: a", ["-p", "revision", "0123"], {"model": "m", "revision": 123}, ["m", "0123", 200]),
+        ("model: m\nrevision: 1.10", [], {"model": "m", "revision": 1.1}, ["m", "1.10", "auto"]),
+        ("model: m\nrevision: a", ["-p", "revision", "0123"], {"model": "m", "revision": 123}, ["m", "0123", "auto"]),
         ("model: m\nlimit: 1", ["-y", "limit: 9"], {"model": "m", "limit": 9}, ["m", None, 9]),
         ("revision: 1.10", [], {"revision": 1.1}, [MODEL, "1.10", 5]),
         ("revision: a", ["-p", "model", "m"], {"revision": "a", "model": "m"}, ["m", "a", 5]),

@@ -83,7 +83,12 @@ def test_its_run_opens_whole_and_renders(run, tmp_path):
         (tmp_path / name).write_text(text)
     stored, opened = studies.read_results(run.folder), studies.read_results(tmp_path)
     assert stored
-    assert [key for key in stored if opened[key] != pytest.approx(stored[key], nan_ok=True)] == []
+    assert set(stored) <= set(opened)
+    timed = {workload.name for workload in run.plan.workloads}
+    # Absolute speeds are now read from one scale, which moves them a little.
+    changed = [key for key in stored if opened[key] != pytest.approx(stored[key], nan_ok=True)]
+    assert [key for key in changed if key[2] not in timed or key[3].endswith("speedup")] == []
+    assert [key for key in changed if opened[key][0] != pytest.approx(stored[key][0], rel=0.15)] == []
     for key, row in studies.read_variants(run.folder).items():
         assert row.items() <= studies.read_variants(tmp_path)[key].items()
     assert "2 measured" in render_report(run).read_text()
@@ -104,7 +109,7 @@ def test_its_run_is_resumed_on_the_machine_that_stored_it(run, monkeypatch, chan
     monkeypatch.setattr(cache_keys, "provenance", run.manifest.provenance.model_dump)
     monkeypatch.setattr(cache_keys, "shaping_variables", dict)
     where = {"name": "run", "output_dir": str(run.folder.parent)}
-    study = check_study(stored.study.model_dump() | where | changes)
+    study = check_study(stored.study.model_dump() | where | changes | {"fair_baseline": False})
     carryover = Carryover(make_plan(study, stored.machine), lambda: True)
     plan = carryover.remaining_plan()
     resumed = api.Results(carryover.open(plan))

@@ -28,7 +28,7 @@ def read(tmp_path, content):
     [
         b"\xef\xbb\xbf---\r\nmodel: m\r\nschemes: INT8WO, BNB_NF4\r\nmodes: Eager\r\nlimit: '200'\r\n",
         CLEAN.encode("utf-16"),
-        "Model: ' m '\nschemes: '[int8wo, bnb-nf4]'\nmodes: eager\ntrust-remote-code: off\n",
+        "Model: ' m '\nschemes: '[int8wo, bnb-nf4]'\nmodes: eager\nlimit: 2e2\ntrust-remote-code: off\n",
     ],
 )
 def test_a_file_as_typed_is_the_clean_study(tmp_path, typed):

@@ -257,7 +257,7 @@ def test_every_ready_study_is_ready_on_the_machine_it_asks_for(file, tmp_path, m
 
 
 def test_the_command_prints_the_same_json_each_time_and_imports_no_torch(model, tmp_path):
-    file = studies.write_study(tmp_path, model=model(configs.SMOL_135M))
+    file = studies.write_study(tmp_path, model=model(configs.SMOL_135M), fair_baseline=False)
     command = [sys.executable, "-X", "importtime", "-m", "quantstudy", "plan", file, "--json"]
     first, second = (subprocess.run(command, capture_output=True, text=True, check=True) for _ in range(2))
     assert first.stdout == second.stdout

@@ -16,7 +16,14 @@ from quantstudy.runs.done import Done
 from quantstudy.runs.folder import Run, claim
 from quantstudy.stages.resume import Carryover
 
-STUDY = {"schemes": ["int8wo", "int4wo"], "modes": "eager", "workloads": WORKLOADS[:1], "name": "run", "rounds": 6}
+STUDY = {
+    "schemes": ["int8wo", "int4wo"],
+    "modes": "eager",
+    "workloads": WORKLOADS[:1],
+    "name": "run",
+    "rounds": 6,
+    "limit": 200,
+}
 TWIN = {"name": "twin", "scheme": "int8wo", "engine_args": {"max_num_seqs": 32}}
 ALL = ["baseline", "int8wo", "int4wo"]
 

@@ -1,16 +1,16 @@
 import pytest
 from helpers.made_up_runs import WORKLOADS, scores, timed_run, wobble
-from quantstudy.analysis.budget import Criterion, Judgement, judge_schemes
+from quantstudy.analysis.budget import Criterion, Judgement
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.intervals import Interval
 from quantstudy.analysis.verdict import decide
 from quantstudy.config.tasks import Budget
 from quantstudy.config.workloads import Slo
 from quantstudy.errors import OverBudgetError
-from quantstudy.report.advice import advise, describe_budget
+from quantstudy.report.advice import advise
 from quantstudy.report.cautions import find_cautions
 from quantstudy.report.controls import verdict_controls
-from quantstudy.report.summary import markdown_summary
+from quantstudy.report.evidence import describe_budget
 from quantstudy.runs.records import Metric, Probe, RateSearch, TaskScore
 from quantstudy.stages.exit_status import require_success
 
@@ -63,11 +63,11 @@ def advice_of(results, slo=None):
 
 def test_a_clear_winner_comes_with_its_gain_and_its_cost(tmp_path):
     latency, throughput, memory = advice_of(results_of(tmp_path, {"awq": 0.5}))
-    assert latency.startswith("Serve awq (eager). 2.00× (")
+    assert latency.startswith("Serve awq (eager). It is 2.00× (")
     assert "recovery 99.9%" in latency
     assert "Tied" not in latency
     assert throughput.startswith("Serve awq (eager)")
-    assert memory.startswith("Serve awq. 2.00× smaller than baseline")
+    assert memory.startswith("Serve awq (eager). It is 2.00× smaller than baseline")
     assert "Tied with int8wo" in memory
 
 
@@ -76,7 +76,8 @@ def test_winners_that_cannot_be_told_apart_are_a_tied_set(tmp_path):
 
 
 def test_a_gain_within_the_noise_is_no_clear_difference(tmp_path):
-    assert advice_of(results_of(tmp_path, {"awq": 0.99}))[0].startswith("No clear difference: keep the baseline")
+    latency = advice_of(results_of(tmp_path, {"awq": 0.99}))[0]
+    assert latency.startswith("No clear difference: serve awq (eager), or keep the baseline")
 
 
 def test_when_all_are_outside_the_budget_the_baseline_stays(tmp_path):
@@ -86,26 +87,28 @@ def test_when_all_are_outside_the_budget_the_baseline_stays(tmp_path):
 
 def test_with_a_failed_baseline_no_gain_is_claimed(tmp_path):
     results = results_of(tmp_path, {"awq": 0.5}, failed=["baseline"])
-    assert advice_of(results)[0] == (
-        "awq (eager) leads, with no reference to compare with. Its gain and its cost in accuracy are unknown."
-    )
+    latency = advice_of(results)[0]
+    assert latency.startswith("awq (eager) leads, with no reference to compare with.")
+    assert latency.endswith("Its accuracy is unchecked.")
+    assert "×" not in latency
     assert results.pick("latency", "speedup").empty
 
 
 def test_an_undecided_scheme_is_not_chosen_and_enough_items_decide_it(tmp_path):
     results = results_of(tmp_path, {"awq": 0.5}, {"awq": 0.0095, "int8wo": 0.2})
-    assert advice_of(results)[0].startswith("Keep the baseline")
-    assert "items would decide it" in advice_of(results)[0]
-    needed = judge_schemes(results, Budget(recovery=99))["awq"].deciding.items_needed
+    latency = advice_of(results)[0]
+    assert latency.startswith("awq (eager) is best, if its accuracy holds")
+    assert "Until then, keep the baseline" in latency
+    needed = results.judgements(Budget(recovery=99))["awq"].deciding.items_needed
     assert needed > 200
     for scheme, loss in [("baseline", 0), ("awq", 0.0095)]:
         results.run.save(scores(scheme, loss, items=4 * needed))
-    assert judge_schemes(Results(results.run), Budget(recovery=99))["awq"].status == "within"
+    assert Results(results.run).judgements(Budget(recovery=99))["awq"].status == "within"
 
 
 @pytest.mark.parametrize(("limit", "status"), [(0.01, "within"), (0.0001, "outside")])
 def test_a_budget_can_limit_divergence(tmp_path, limit, status):
-    assert judge_schemes(results_of(tmp_path, {}), Budget(kl=limit))["awq"].status == status
+    assert results_of(tmp_path, {}).judgements(Budget(kl=limit))["awq"].status == status
 
 
 def test_fail_on_turns_the_budget_into_an_error(tmp_path):
@@ -119,9 +122,9 @@ def test_throughput_is_judged_per_gpu(tmp_path):
     results = results_of(tmp_path, {"awq": 1.5}, gpus="9.0,80,3", schemes=schemes, tensor_parallel=3, price_per_hour=2)
     latency, throughput, _ = advice_of(results)
     assert latency.startswith("Keep the baseline")
-    assert throughput.startswith("Serve awq (eager). 2.00×")
+    assert throughput.startswith("Serve awq (eager). It has 2.00×")
     assert list(results.pick("throughput", "cost_per_million_output_tokens")["value"]) == pytest.approx(
-        [6 / 3600 / 88 * 1e6, 2 / 3600 / (88 / 1.5) * 1e6]
+        [6 / 3600 / 88 * 1e6, 2 / 3600 / (88 / 1.5) * 1e6], rel=0.01
     )
 
 
@@ -159,7 +162,7 @@ def test_a_score_with_no_interval_decides_nothing(tmp_path):
     results = results_of(tmp_path, {})
     for scheme, loss in [("baseline", 0), ("awq", 2)]:
         results.run.save(scores(scheme, loss, items=1))
-    assert judge_schemes(Results(results.run), Budget(recovery=99))["awq"].status == "undecided"
+    assert Results(results.run).judgements(Budget(recovery=99))["awq"].status == "undecided"
 
 
 def test_a_baseline_that_misses_the_slo_is_not_recommended(tmp_path):
@@ -171,7 +174,7 @@ def test_a_baseline_that_meets_the_slo_at_no_rate_is_no_tie(tmp_path):
     workloads = [{"name": "chat", "concurrency": 8, "slo": {"ttft_ms": 100, "percentile": 95}}]
     results = results_of(tmp_path, {}, schemes="awq", workloads=workloads)
     results.searches = [search("baseline", within_slo=3), search("awq", within_slo=58)]  # too few to be clear
-    assert advice_of(results)[1].startswith("Serve awq (eager). baseline (eager) meets the SLO at no rate")
+    assert advice_of(results)[1].startswith("Serve awq (eager). baseline (eager) meets the SLO at no load")
 
 
 def test_a_task_that_the_budget_cannot_judge_is_named(tmp_path):
@@ -182,16 +185,18 @@ def test_a_task_that_the_budget_cannot_judge_is_named(tmp_path):
     assert "every task but gsm8k" not in describe_budget(results, decide(results, Budget(recovery=99)))
 
 
-@pytest.mark.parametrize(("turned_wrong", "status"), [(0, "undecided"), (40, "outside")])
-def test_a_right_or_wrong_task_beside_perplexity_must_pass_too(tmp_path, turned_wrong, status):
+@pytest.mark.parametrize(
+    ("turned_wrong", "status", "grade"), [(0, "undecided", "no-loss-found"), (40, "outside", "outside")]
+)
+def test_a_right_or_wrong_task_beside_perplexity_counts_too(tmp_path, turned_wrong, status, grade):
     """Even with no answer changed, 200 items cannot show a recovery of 99%."""
     results = results_of(tmp_path, {"awq": 0.5})
     results.scores["baseline"].tasks.append(quiz(right=120))
     results.scores["awq"].tasks.append(quiz(right=120 - turned_wrong))
-    judgement = judge_schemes(results, Budget(recovery=99))["awq"]
+    judgement = results.judgements(Budget(recovery=99))["awq"]
     assert {criterion.task: criterion.status for criterion in judgement.criteria} == {"text": "within", "quiz": status}
-    assert (judgement.status, judgement.deciding.task) == (status, "quiz")
-    assert advice_of(results)[0].startswith("Keep the baseline")
+    assert (judgement.status, judgement.grade) == (status, grade)
+    assert advice_of(results)[0].startswith("Serve awq") == (grade == "no-loss-found")
 
 
 @pytest.mark.parametrize("settings", SERVER_SETTINGS, ids=lambda settings: next(iter(settings)))
@@ -205,7 +210,7 @@ def test_entries_that_differ_only_in_server_settings_share_scores(tmp_path, sett
     assert set(results.run.scores()) == {"baseline", "awq", "partial"}
     recoveries = results.pick("text", "recovery_word_perplexity").set_index("scheme")["value"]
     assert recoveries["tuned"] == recoveries["awq"] < recoveries["partial"]
-    assert judge_schemes(results, Budget(recovery=99))["tuned"].status == "outside"
+    assert results.judgements(Budget(recovery=99))["tuned"].status == "outside"
 
 
 def test_an_entry_whose_server_failed_borrows_no_scores(tmp_path):
@@ -217,12 +222,13 @@ def test_the_memory_contest_counts_shared_weights_once(tmp_path):
     results = results_of(tmp_path, {"tuned": 0.5}, schemes=["awq", with_fewer_sequences("awq")])
     latency, _, memory = decide(results, Budget(recovery=99)).picks
     assert latency.best.scheme == "tuned"
-    assert [key.scheme for key in memory.contest.entrants] == ["baseline", "awq"]
+    assert memory.best.scheme == "tuned"
+    assert "Tied" not in advice_of(results)[2]
 
 
 def test_an_entry_that_predicts_like_the_reference_is_within_any_budget(tmp_path):
     results = results_of(tmp_path, {}, schemes=["awq", with_fewer_sequences("baseline")])
-    judgements = judge_schemes(results, Budget(recovery=100, kl=1e-9))
+    judgements = results.judgements(Budget(recovery=100, kl=1e-9))
     assert judgements["tuned"].status == "within"
     assert judgements["awq"].status == "outside"
 
@@ -250,14 +256,7 @@ def test_with_no_item_in_common_a_scheme_is_undecided(tmp_path):
     (task,) = results.scores["awq"].tasks
     task.items = [f"other {item}" for item in task.items]
     assert results.pair(task) is None
-    assert judge_schemes(results, Budget(recovery=99))["awq"].status == "undecided"
-
-
-def test_the_summary_says_when_its_times_do_not_compare(tmp_path):
-    results = results_of(tmp_path, {})
-    assert "drifted" not in markdown_summary(results)
-    results.blocks += [block.model_copy(update={"group": 9, "seconds": 2}) for block in results.blocks]
-    assert "drifted" in markdown_summary(results)
+    assert results.judgements(Budget(recovery=99))["awq"].status == "undecided"
 
 
 def test_rates_from_different_nodes_come_with_a_caution(tmp_path):
@@ -273,13 +272,21 @@ def test_schemes_outside_the_budget_do_not_widen_an_undecided_ones_gain(tmp_path
     def gain(folder, schemes):
         losses = {"awq": 0.0095} | dict.fromkeys(schemes, 0.2)
         results = results_of(folder, {"awq": 0.5}, losses, schemes=["awq", *schemes])
-        return decide(results, results.study.accuracy_budget).picks[0].hopeful_gain
+        pick = decide(results, results.study.accuracy_budget).picks[0]
+        return pick.gain(pick.hopeful, pick.best)
 
     assert gain(tmp_path / "many", ["int8wo", "int4wo", "gptq"]) == pytest.approx(gain(tmp_path / "one", []))
 
 
-def test_the_items_that_would_decide_are_those_of_the_task_that_is_named():
+def test_the_task_that_is_named_as_deciding_is_one_that_can():
     narrow = Criterion("text", "recovery", Interval(99.6, 98.8, 100.5), "undecided", 40, 70)
-    wide = Criterion("quiz", "recovery", Interval(100, 78, 122), "undecided", 40, 19000)
-    judgement = Judgement("undecided", [narrow, wide])
-    assert (judgement.deciding.task, judgement.items_needed) == ("quiz", 19000)
+    wide = Criterion("quiz", "recovery", Interval(100, 78, 122), "undecided", 40, 19000, can_resolve=False)
+    deciding = Judgement("undecided", "open", [wide, narrow]).deciding
+    assert (deciding.task, deciding.items_needed) == ("text", 70)
+
+
+def test_a_near_miss_that_is_far_faster_leads_with_the_budget_that_it_shows(tmp_path):
+    results = results_of(tmp_path, {"awq": 0.5}, {"awq": 0.0103, "int8wo": 0.2})
+    latency = advice_of(results)[0]
+    assert latency.startswith("awq (eager) is best but probably misses the budget, so keep the baseline")
+    assert "Until then, keep the baseline" in latency

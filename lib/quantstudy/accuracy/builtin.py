@@ -1,22 +1,9 @@
 """The two lm-eval tasks behind `builtin`."""
 
-import re
 from typing import Any
 
-from quantstudy.data.builtin_text import evaluation_paragraphs
-
-PERPLEXITY = "builtin_perplexity"
-LAST_WORD = "builtin_last_word"
-
-
-def last_word_items() -> list[dict[str, str]]:
-    """As in LAMBADA: a paragraph up to the end of one of its sentences, whose last word is the answer."""
-    items = []
-    for paragraph in evaluation_paragraphs():
-        endings = re.finditer(r" [a-z]{3,}(?=[.:](\s|$))", paragraph)
-        if ending := next((found for found in endings if paragraph.count(" ", 0, found.start()) >= 15), None):
-            items.append({"context": paragraph[: ending.start()], "word": ending[0]})
-    return items
+from quantstudy.data.builtin_text import evaluation_paragraphs, last_word_items
+from quantstudy.data.task_sizes import LAST_WORD, PERPLEXITY
 
 
 def task_configs() -> list[dict[str, Any]]:

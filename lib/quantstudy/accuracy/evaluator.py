@@ -4,18 +4,22 @@ import time
 from typing import Any
 
 from quantstudy.accuracy.answers import Answers, answer_folder, sketch_folder
+from quantstudy.accuracy.job import ScoredServer, ScoringJob
 from quantstudy.accuracy.metrics import score_task
 from quantstudy.accuracy.passages import Sketches
 from quantstudy.accuracy.served_model import ServedModel, Settings
 from quantstudy.accuracy.task_loader import LoadedTask, load_tasks
+from quantstudy.analysis.accuracy import leading_metric
+from quantstudy.analysis.budget import current_grades
+from quantstudy.analysis.evidence import GrowingTask, Step, next_step, step_ahead
 from quantstudy.config.study import Study
 from quantstudy.processes.child import collect_garbage_rarely, read_job
 from quantstudy.runs.done import Done
 from quantstudy.runs.folder import Run
-from quantstudy.runs.plan import Plan
-from quantstudy.runs.records import Scores, VariantKey
+from quantstudy.runs.plan import USUAL_LIMIT
+from quantstudy.runs.records import Goal, Scores
 from quantstudy.runs.status import announce
-from quantstudy.serving.endpoint import Endpoint
+from quantstudy.serving.pausing import paused
 
 
 def load_tokenizer(folder: str, study: Study) -> Any:
@@ -29,54 +33,150 @@ def _adds_bos(tokenizer: Any) -> bool:
 
 
 class Evaluator:
-    """Brings the scores of one scheme after another up to the study's `limit`."""
+    """Scores one scheme after another: up to each task's `limit`, and then until the budget is decided."""
 
-    def __init__(self, run: Run, plan: Plan, concurrency: int, passes: int) -> None:
-        self._run = run
-        self._plan = plan
-        self._passes = passes  # of one scheme over one entry, for showing progress
-        self._passes_done = 0
+    def __init__(self, job: ScoringJob) -> None:
+        self._job = job
+        self._run = Run(job.run)
+        self._plan = plan = job.plan
+        self._schemes_done = 0
         study = plan.study
         tokenizer = load_tokenizer(str(plan.model.folder), study)
         self._settings = Settings(
             tokenizer=tokenizer,
             context_length=plan.context_length,
             add_bos=_adds_bos(tokenizer) if study.add_bos is None else study.add_bos,
-            concurrency=concurrency,
+            concurrency=job.concurrency,
             seed=study.seed,
             divergence_tokens=study.divergence_tokens,
         )
+        self._done = Done(scores=self._run.scores().values())
+        unscored = [entry for server in job.servers for entry in self._done.unscored(server.key.scheme, plan)]
+        tasks = load_tasks(study, str(plan.model.folder), unscored + plan.auto_entries, self._windowed_entries())
+        self._tasks = {task.name: task for task in tasks}
 
-    def score(self, key: VariantKey, endpoint: Endpoint, task: LoadedTask) -> None:
-        """Scores one entry of `tasks`, and stores it at once, as it can have taken hours."""
+    def score(self, server: ScoredServer) -> None:
         plan = self._plan
-        done = Done(scores=self._run.scores().values())
-        scores = self._record_for(key, done)
-        reference = done.scores_for(plan.reference, plan) if plan.reference else None
-        sample = task.sample(task.limit, [scores, reference] if reference else [scores])
+        unscored = self._done.unscored(server.key.scheme, plan)
+        for entry in plan.study.tasks:
+            limit = plan.limit_of(entry)
+            if entry.name in unscored and limit != "auto":
+                self._score_entry(server, entry.name, limit)
+        if plan.auto_entries:
+            self._score_until_decided(server)
+        self._schemes_done += 1
+
+    def _score_entry(self, server: ScoredServer, entry: str, limit: int | None) -> None:
+        tasks = [task for task in self._tasks.values() if task.entry == entry]
+        for task in tasks:
+            self._score_task(server, task, limit)
+        is_whole = limit is None or all(size <= limit for task in tasks for size in task.growing.sizes)
+        scores = self._scores_of(server)
+        scores.limits[entry] = None if is_whole else limit
+        self._save(scores)
+
+    def _score_until_decided(self, server: ScoredServer) -> None:
+        plan = self._plan
+        job = self._job
+        tasks = [task for task in self._tasks.values() if task.entry in plan.auto_entries]
+        is_reference = plan.reference in plan.predicting_like(server.key.scheme)
+        if (scores := self._scores_of(server)).goal:  # so that a pass that is cut off does not count as finished
+            self._save(scores.model_copy(update={"goal": None}))
+        if is_reference:
+            self._take_first_steps(server, [task.growing for task in tasks])
+        growing = [task.growing for task in tasks if self._can_grow(task)]
+        if is_reference:
+            while job.goes_ahead and (step := step_ahead(growing, self._scores_of(server), plan.study)):
+                self._take(server, step)
+        else:
+            while growing and (step := self._next_step(server, growing)):
+                if job.reference and not step.is_covered_by(self._scores_of(job.reference)):
+                    self._take(job.reference, step)
+                self._take(server, step)
+        for task in tasks:
+            if task.growing not in growing and current_grades(plan, self._done)[server.key.scheme] != "outside":
+                self._score_task(server, task, USUAL_LIMIT)
+        scores = self._scores_of(server)
+        for entry in plan.auto_entries:  # a scheme that was outside at once has not begun them all
+            scores.seconds.setdefault(entry, 0)
+            scores.limits.setdefault(entry, 0)
+        scores.goal = Goal.of(plan.study).model_copy(update={"went_ahead": is_reference and job.goes_ahead})
+        self._save(scores)
+
+    def _can_grow(self, task: LoadedTask) -> bool:
+        """Whether the reference has a score that can be cut down to a scheme's items. One such as BLEU cannot."""
+        reference = self._reference_scores()
+        score = reference.task(task.name) if reference else None
+        return bool(score and score.metrics and leading_metric(score).aggregation != "other")
+
+    def _take_first_steps(self, reference: ScoredServer, tasks: list[GrowingTask]) -> None:
+        """Gives the reference a score on every task. If the run lacks its sketches, it answers its items again."""
+        entries = self._plan.auto_entries
+        lacking = {entry for entry in entries if not sketch_folder(self._run, self._plan, entry).exists()}
+        for task in tasks:
+            first = Step(task, task.limits[0])
+            if not first.is_covered_by(self._scores_of(reference)) or self._tasks[task.name].entry in lacking:
+                self._take(reference, first)
+
+    def _next_step(self, server: ScoredServer, tasks: list[GrowingTask]) -> Step | None:
+        reference = self._reference_scores()
+        assert reference
+        return next_step(tasks, self._scores_of(server), reference, self._plan.study, bool(self._job.reference))
+
+    def _take(self, server: ScoredServer, step: Step) -> None:
+        self._score_task(server, self._tasks[step.task.name], step.limit, looks=len(step.task.limits))
+
+    def _score_task(self, server: ScoredServer, task: LoadedTask, limit: int | None, looks: int = 1) -> None:
+        """Scores one task up to a limit, and stores it at once, as it can have taken hours."""
+        scheme = server.key.scheme
+        scores = self._scores_of(server)
+        reference = self._reference_scores()
+        sample = task.sample(limit, [scores, reference] if reference else [scores])
 
         def show_progress(share: float) -> None:
-            text = f"scoring {key.scheme} on {task.entry}"
-            announce(self._run, "scoring", (self._passes_done + share) / self._passes, text)
+            text = f"scoring {scheme} on {task.name}, {sum(map(len, sample.items.values())):,} items"
+            announce(self._run, "scoring", self._schemes_done / len(self._job.servers), text)
 
         show_progress(0)
         began = time.monotonic()
-        answers = Answers(answer_folder(self._run, plan, key.scheme, task.entry))
-        sketches = self._sketches_for(key.scheme, task.entry)
-        model = ServedModel(endpoint, self._settings, sample, answers, sketches, show_progress)
-        scored = [other for other in scores.tasks if other.entry != task.entry] + score_task(model, task)
-        entries = [entry.name for entry in plan.study.tasks]
-        scores.tasks = sorted(scored, key=lambda score: entries.index(score.entry))
-        scores.seconds[task.entry] = scores.seconds.get(task.entry, 0) + time.monotonic() - began
-        scores.limits[task.entry] = None if sample.is_whole else task.limit
-        self._run.save(scores)
-        self._passes_done += 1
+        answers = Answers(answer_folder(self._run, self._plan, scheme, task.entry))
+        sketches = self._sketches_for(scheme, task.entry)
+        model = ServedModel(server.endpoint, self._settings, sample, answers, sketches, show_progress)
+        waiting = {other.pid for other in [*self._job.servers, self._job.reference] if other} - {server.pid}
+        with paused(waiting):
+            scored = score_task(model, task)
+        seconds = time.monotonic() - began
+        earlier = scores.task(task.name)
+        for score in scored:
+            score.looks = looks
+            score.seconds = seconds + (earlier.seconds if earlier else 0)
+        by_name = {score.task: score for score in [*scores.tasks, *scored]}
+        entries = [entry.name for entry in self._plan.study.tasks]
+        scores.tasks = sorted(by_name.values(), key=lambda score: entries.index(score.entry))
+        scores.seconds[task.entry] = scores.seconds.get(task.entry, 0) + seconds
+        scores.limits.setdefault(task.entry, 0)
+        self._save(scores)
 
-    def _record_for(self, key: VariantKey, done: Done) -> Scores:
+    def _save(self, scores: Scores) -> None:
+        self._run.save(scores)
+        self._done.scores[scores.scheme] = scores
+
+    def _scores_of(self, server: ScoredServer) -> Scores:
         """What the scheme has so far, under the name of the server that goes on with it."""
-        own = {**key._asdict(), "context_length": self._settings.context_length, "add_bos": self._settings.add_bos}
-        stored = done.scores_for(key.scheme, self._plan)
+        settings = self._settings
+        own = {**server.key._asdict(), "context_length": settings.context_length, "add_bos": settings.add_bos}
+        stored = self._done.scores_for(server.key.scheme, self._plan)
         return stored.model_copy(update=own) if stored else Scores.model_validate(own | {"tasks": []})
+
+    def _reference_scores(self) -> Scores | None:
+        return self._done.scores_for(self._plan.reference, self._plan) if self._plan.reference else None
+
+    def _windowed_entries(self) -> set[str]:
+        """Those with `limit: auto`, but for any whose documents the reference has scored whole."""
+        reference = self._reference_scores()
+        tasks = reference.tasks if reference else []
+        whole = {task.entry for task in tasks} - {task.entry for task in tasks if task.in_windows}
+        return set(self._plan.auto_entries) - whole
 
     def _sketches_for(self, scheme: str, entry: str) -> Sketches | None:
         plan = self._plan
@@ -89,15 +189,10 @@ class Evaluator:
 
 
 def main() -> None:
-    job = read_job()
-    plan = Plan.model_validate(job["plan"])
-    entries = [entry for server in job["servers"] for entry in server["entries"]]
-    evaluator = Evaluator(Run(job["run"]), plan, job["concurrency"], passes=len(entries))
-    tasks = load_tasks(plan.study, str(plan.model.folder), entries)
-    for server in job["servers"]:
-        for task in tasks:
-            if task.entry in server["entries"]:
-                evaluator.score(VariantKey(*server["key"]), Endpoint(**server["endpoint"]), task)
+    job = ScoringJob.model_validate(read_job())
+    evaluator = Evaluator(job)
+    for server in job.servers:
+        evaluator.score(server)
 
 
 if __name__ == "__main__":

@@ -41,6 +41,7 @@ class Settings:
 class Tally:
     """What one task's requests met with, beside the answers that lm-eval takes."""
 
+    tokens: int = 0
     truncated_prompts: int = 0
     cut_off_answers: int = 0
     answer_tokens: list[int] = field(default_factory=list)
@@ -132,6 +133,7 @@ class ServedModel(TemplateLM):
             tally.truncated_prompts += answer.lost_prompt
             tally.cut_off_answers += answer.was_cut_off
             tally.answer_tokens.append(answer.tokens)
+            tally.tokens += len(self.tok_encode(request.args[0])) + answer.tokens
             if key in new:
                 tally.asked.add(request.doc_id)
             texts.append(answer.text)
@@ -167,6 +169,7 @@ class ServedModel(TemplateLM):
             scores[index] = (answer.logprob, answer.is_greedy)
             request = requests[index]
             tally = self.tallies[request.task_name]
+            tally.tokens += len(passage.tokens)
             if answer.kl:
                 tally.compared[request.doc_id].append(answer)
             if passage.key in new:

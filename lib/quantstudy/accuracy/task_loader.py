@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 
 from quantstudy.accuracy import builtin, own_data
+from quantstudy.accuracy.windows import windowed_config
+from quantstudy.analysis.evidence import GrowingTask
 from quantstudy.config.study import Study
 from quantstudy.config.tasks import BUILTIN, Task
 from quantstudy.errors import BadInputError, suggest
@@ -23,10 +26,11 @@ DEFAULT_ANSWER_TOKENS = 256
 class Sample:
     """The items of an entry that are scored in one pass: for each of its tasks, the start of that task's shuffle."""
 
-    def __init__(self, shuffles: dict[str, list[int]], limit: int | None) -> None:
+    def __init__(self, shuffles: dict[str, list[int]], limits: dict[str, int | None]) -> None:
         self.available = {task: len(shuffle) for task, shuffle in shuffles.items()}
-        self.items = {task: sorted(shuffle[:limit]) for task, shuffle in shuffles.items()}  # as lm-eval takes them
-        self.is_whole = all(len(self.items[task]) == count for task, count in self.available.items())
+        self.items = {
+            task: sorted(shuffle[: limits[task]]) for task, shuffle in shuffles.items()
+        }  # as lm-eval takes them
         self._ranks = {task: {item: rank for rank, item in enumerate(shuffle)} for task, shuffle in shuffles.items()}
 
     def rank(self, task: str, doc_id: int) -> int:
@@ -36,21 +40,36 @@ class Sample:
 
 @dataclass(frozen=True)
 class LoadedTask:
-    """One entry of `tasks`, which may be a group of many."""
+    """A task, or a group with a score of its own. An entry of `tasks` holds one or more."""
 
+    name: str
     entry: str
     tree: dict[str, Any]  # as lm-eval's TaskManager returns it
     shuffles: dict[str, list[int]]  # all the items of each of its tasks, in a seeded order
-    limit: int | None
     chat_template: bool
+    in_windows: bool = False
+
+    @property
+    def is_perplexity(self) -> bool:
+        return all(leaf.get_config("output_type") == "loglikelihood_rolling" for leaf in self.tree["tasks"].values())
+
+    @property
+    def growing(self) -> GrowingTask:
+        sizes = [len(shuffle) for shuffle in self.shuffles.values()]
+        return GrowingTask(self.name, sizes, self.is_perplexity, self.only_generates)
 
     def sample(self, limit: int | None, earlier: list[Scores]) -> Sample:
-        """The first items of each shuffle. Those in `earlier` go first, since format 1 drew them in another way."""
+        """The first items of each shuffle. No item of the scheme's own record, which is first in `earlier`, is lost.
+
+        Items in `earlier` go to the front, since format 1 drew them in another way.
+        """
         shuffles = {}
+        limits = {}
         for name, shuffle in self.shuffles.items():
-            held = [set(task.items) for scores in earlier for task in scores.tasks if task.task == name]
+            held = [set(task.items) if (task := scores.task(name)) else set() for scores in earlier]
             shuffles[name] = sorted(shuffle, key=lambda item: [str(item) not in items for items in held])
-        return Sample(shuffles, limit)
+            limits[name] = limit and max(limit, len(held[0]))
+        return Sample(shuffles, limits)
 
     @property
     def longest_answer(self) -> int:
@@ -66,7 +85,10 @@ class LoadedTask:
         return all(leaf.get_config("output_type") == "generate_until" for leaf in self.tree["tasks"].values())
 
 
-def load_tasks(study: Study, tokenizer_folder: str, entries: list[str] | None = None) -> list[LoadedTask]:
+def load_tasks(
+    study: Study, tokenizer_folder: str, entries: list[str] | None = None, windowed: Container[str] = ()
+) -> list[LoadedTask]:
+    """Loads these entries, or all. In those that are `windowed`, long documents are cut into shorter items."""
     tasks = {index: task for index, task in enumerate(study.tasks) if entries is None or task.name in entries}
     needs_index = any(task.name != BUILTIN and not task.file for task in tasks.values())  # thousands of files
     manager = TaskManager(
@@ -74,11 +96,35 @@ def load_tasks(study: Study, tokenizer_folder: str, entries: list[str] | None = 
         include_path=str(Path(study.task_dir).expanduser().resolve()) if study.task_dir else None,
         metadata={"tokenizer": tokenizer_folder},
     )
-    loaded = [_load(manager, task, study, study.place("tasks", index)) for index, task in tasks.items()]
+    loaded = []
+    for index, task in tasks.items():
+        place = study.place("tasks", index)
+        for name, tree in _parts(_load(manager, task, study, place)).items():
+            is_cuttable = task.name in windowed and not task.file and not tree["groups"]
+            config = windowed_config(tree["tasks"][name]) if is_cuttable else None
+            tree = manager.load([config]) if config else tree
+            loaded.append(_prepare(name, tree, task, study, place, in_windows=bool(config)))
     names = [name for task in loaded for name in task.shuffles]
     if twice := [name for name in names if names.count(name) > 1]:
         raise BadInputError(f"The task `{twice[0]}` is there twice, once through a group. Keep one.")
     return loaded
+
+
+def _parts(tree: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Splits what an entry loaded into the largest groups that have a score of their own, and single tasks."""
+    members = {name: [leaf.task_name for leaf in group.get_all_tasks()] for name, group in tree["groups"].items()}
+    scored = [name for name, group in tree["groups"].items() if group.aggregate_metric_list]
+    parts = {}
+    taken: set[str] = set()
+    for name in sorted(scored, key=lambda name: -len(members[name])):
+        if taken.isdisjoint(members[name]):
+            taken.update(members[name])
+            inner = {
+                other: group for other, group in tree["groups"].items() if set(members[other]) <= set(members[name])
+            }
+            parts[name] = {"tasks": {leaf: tree["tasks"][leaf] for leaf in members[name]}, "groups": inner}
+    singles = {name: {"tasks": {name: leaf}, "groups": {}} for name, leaf in tree["tasks"].items() if name not in taken}
+    return parts | singles
 
 
 def _specs(manager: TaskManager, task: Task, place: str) -> list[Any]:
@@ -93,11 +139,11 @@ def _specs(manager: TaskManager, task: Task, place: str) -> list[Any]:
     raise BadInputError(f"{place}lm-eval has no task `{task.name}`. {advice}")
 
 
-def _load(manager: TaskManager, task: Task, study: Study, place: str) -> LoadedTask:
+def _load(manager: TaskManager, task: Task, study: Study, place: str) -> dict[str, Any]:
     specs = _specs(manager, task, place)
     try:
         with contextlib.chdir(study.data_folder):
-            tree = manager.load(specs)
+            return manager.load(specs)
     except ImportError as error:
         raise BadInputError(f"The task `{task.name}` needs a library that is missing: {error}") from error
     except Exception as error:
@@ -105,6 +151,10 @@ def _load(manager: TaskManager, task: Task, study: Study, place: str) -> LoadedT
             f"The data of the task `{task.name}` cannot be loaded ({type(error).__name__}: {str(error)[:300]}). "
             f"Fetch it with `{COMMAND} plan --download` while online, or point `data_dir` at a mirror."
         ) from error
+
+
+def _prepare(name: str, tree: dict[str, Any], task: Task, study: Study, place: str, in_windows: bool) -> LoadedTask:
+    """Gives each of its members the entry's settings, and shuffles its items."""
     shuffles = {}
     for leaf_name, leaf in tree["tasks"].items():
         if getattr(leaf, "UNSAFE_CODE", False):
@@ -116,7 +166,7 @@ def _load(manager: TaskManager, task: Task, study: Study, place: str) -> LoadedT
         shuffles[leaf_name] = random.Random(f"{study.seed} {leaf_name}").sample(range(available), available)
     is_plain_text = task.name == BUILTIN or task.is_text
     chat_template = study.chat_template and not is_plain_text if task.chat_template is None else task.chat_template
-    return LoadedTask(task.name, tree, shuffles, task.limit or study.limit, chat_template)
+    return LoadedTask(name, task.name, tree, shuffles, chat_template, in_windows)
 
 
 def _configure(leaf: Any, task: Task, seed: int) -> None:

@@ -13,12 +13,13 @@ from quantstudy.analysis.intervals import (
     Interval,
     Z,
     clustered_share,
+    normal_quantile,
     paired_proportions,
     proportion,
     ratio_of_totals,
     safe_exp,
 )
-from quantstudy.runs.records import Divergence, Metric, TaskScore
+from quantstudy.runs.records import Divergence, Metric, Scores, TaskScore
 
 
 class Pair(NamedTuple):
@@ -31,6 +32,12 @@ class Pair(NamedTuple):
 def on_common_items(task: TaskScore, reference: TaskScore) -> Pair | None:
     common = set(task.items) & set(reference.items)
     return Pair(_restricted(task, common), _restricted(reference, common)) if common else None
+
+
+def pair_with(task: TaskScore, reference: Scores | None) -> Pair | None:
+    """A scheme's score and the reference's, on the items that both have answered."""
+    theirs = reference.task(task.task) if reference else None
+    return on_common_items(task, theirs) if theirs else None
 
 
 def _restricted(task: TaskScore, items: set[str]) -> TaskScore:
@@ -61,17 +68,20 @@ def score(metric: Metric) -> Interval:
     return interval.map(safe_exp) if metric.aggregation == "perplexity" else interval
 
 
-def difference(metric: Metric, reference: Metric) -> tuple[Interval, str]:
-    """The metric less the reference's, on the same items, and whether the interval could be paired."""
+def difference(metric: Metric, reference: Metric, looks: int = 1) -> tuple[Interval, str]:
+    """The metric less the reference's, on the same items, and whether the interval could be paired.
+
+    The interval holds at all of the `looks` at once, so it is right at whichever one the scoring stopped.
+    """
     if metric is reference:  # a scheme that shares the reference's scores
         return Interval(0, 0, 0), "paired"
     if "other" in (metric.aggregation, reference.aggregation):
         change = metric.value - reference.value
-        margin = Z * math.hypot(_standard_error(metric), _standard_error(reference))
+        margin = normal_quantile(looks) * math.hypot(_standard_error(metric), _standard_error(reference))
         return Interval(change, change - margin, change + margin), "unpaired"
     if is_right_or_wrong(metric) and is_right_or_wrong(reference):
-        return paired_proportions(*flips(metric, reference), len(metric.numerators)), "paired"
-    interval = Estimate.of_mean(_per_item(metric) - _per_item(reference)).interval()
+        return paired_proportions(*flips(metric, reference), len(metric.numerators), looks), "paired"
+    interval = Estimate.of_mean(_per_item(metric) - _per_item(reference)).interval(looks)
     if metric.aggregation == "perplexity":  # so far this is the logarithm of a ratio
         level = score(reference).value
         interval = interval.map(lambda log_ratio: level * (safe_exp(log_ratio) - 1))
@@ -84,12 +94,12 @@ def flips(metric: Metric, reference: Metric) -> tuple[int, int]:
     return int((change > 0).sum()), int((change < 0).sum())
 
 
-def recovery(metric: Metric, reference: Metric) -> Interval | None:
+def recovery(metric: Metric, reference: Metric, looks: int = 1) -> Interval | None:
     """The score in percent of the reference's, turned over where lower is better. None where that means nothing."""
     level = score(reference).value
     if metric.higher_is_better is None or not level > 0:
         return None
-    delta, _ = difference(metric, reference)
+    delta, _ = difference(metric, reference, looks)
     # NumPy's maximum, since an end that is missing has to stay so.
     ratio = delta.map(lambda change: float(np.maximum(0, 1 + change / level)))
     if metric.higher_is_better:
@@ -98,12 +108,12 @@ def recovery(metric: Metric, reference: Metric) -> Interval | None:
     return Interval(value, low, high)
 
 
-def mean_kl(divergence: Divergence) -> Interval:
+def mean_kl(divergence: Divergence, looks: int = 1) -> Interval:
     """The mean KL divergence, with an interval by document on a log scale: a few tokens carry much of the sum."""
     estimate = Estimate.of_mean(ratio_of_totals(divergence.kl, divergence.tokens))
     if not estimate.value > 0:
         return Interval(estimate.value, estimate.value, estimate.value)
-    factors = Estimate(0, estimate.variance / estimate.value**2, estimate.degrees).interval().map(safe_exp)
+    factors = Estimate(0, estimate.variance / estimate.value**2, estimate.degrees).interval(looks).map(safe_exp)
     return factors.map(lambda factor: factor * estimate.value)
 
 
@@ -123,16 +133,16 @@ def task_figures(task: TaskScore, pair: Pair | None) -> Iterator[tuple[str, Inte
             continue
         own = ours[metric.name]
         other = theirs[metric.name]
-        change, basis = difference(own, other)
+        change, basis = difference(own, other, task.looks)
         yield f"delta_{metric.name}", change, unit, basis
-        if recovered := recovery(own, other):
+        if recovered := recovery(own, other, task.looks):
             yield f"recovery_{metric.name}", recovered, "%", basis
         if metric is leading_metric(task) and is_right_or_wrong(own) and is_right_or_wrong(other):
             gained, lost = flips(own, other)
             for name, count in [("flip_rate", gained + lost), ("flips_to_right", gained), ("flips_to_wrong", lost)]:
                 yield name, proportion(count, len(own.numerators)), "share", "paired"
     if divergence := task.divergence:
-        yield "kl", mean_kl(divergence), "nats", "paired"
+        yield "kl", mean_kl(divergence, task.looks), "nats", "paired"
         yield "median_kl", Interval(*divergence.median), "nats", "paired"
         yield "p99_kl", Interval(*divergence.p99), "nats", "paired"
         yield "top1_agreement", clustered_share(divergence.top1_agreements, divergence.tokens), "share", "paired"

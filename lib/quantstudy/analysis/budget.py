@@ -1,15 +1,21 @@
-"""Whether a scheme keeps enough accuracy: within the budget, outside it, or undecided by these items."""
+"""Whether a scheme keeps enough accuracy, and how well that is known."""
 
 import math
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from quantstudy.analysis.accuracy import leading_metric, mean_kl, recovery
-from quantstudy.analysis.frames import Results
-from quantstudy.analysis.intervals import Interval
+from quantstudy.analysis.accuracy import Pair, is_right_or_wrong, leading_metric, mean_kl, pair_with, recovery
+from quantstudy.analysis.intervals import Interval, normal_quantile
 from quantstudy.config.tasks import Budget
+from quantstudy.data.task_sizes import known_size
+from quantstudy.runs.done import Done
+from quantstudy.runs.plan import Plan
+from quantstudy.runs.records import Metric, Scores, TaskScore
 
 Status = Literal["within", "outside", "undecided"]
+Grade = Literal["shown", "no-loss-found", "open", "outside", "unchecked"]
+
+_NO_INTERVAL = Interval(math.nan, math.nan, math.nan)
 
 
 class Criterion(NamedTuple):
@@ -21,93 +27,146 @@ class Criterion(NamedTuple):
     status: Status
     items: int
     items_needed: int | None  # to decide it, if the estimate stayed where it is
+    available: int | None = None  # the items that the task has
+    can_resolve: bool = True  # with these items, a model that changed nothing would be within
+    is_beyond: bool = False  # its estimate is, whatever its interval
+
+    @property
+    def shows_loss(self) -> bool:
+        """Whether the estimate is beyond the budget, and no loss at all is ruled out."""
+        return self.is_beyond and (self.measure == "kl" or self.interval.high < 100)
 
 
 class Judgement(NamedTuple):
-    """A scheme's status, and the criteria that give it."""
+    """`status` is strict: within means on every task. `grade` also weighs what the tasks could show."""
 
     status: Status
+    grade: Grade
     criteria: list[Criterion]
 
     @property
-    def items_needed(self) -> int | None:
-        """How many items of each task would decide every undecided criterion."""
-        needs = [criterion.items_needed for criterion in self.criteria if criterion.status == "undecided"]
-        return max(filter(None, needs)) if self.status == "undecided" and needs and all(needs) else None
+    def undecided(self) -> list[Criterion]:
+        return [criterion for criterion in self.criteria if criterion.status == "undecided"]
+
+    @property
+    def is_promising(self) -> bool:
+        """Whether it is open, and would be within if the estimates that count held."""
+        is_doubtful = any(
+            criterion.shows_loss or (criterion.is_beyond and criterion.can_resolve) for criterion in self.criteria
+        )
+        return self.grade == "open" and not is_doubtful
 
     @property
     def deciding(self) -> Criterion | None:
-        """The criterion that gives the status and, of several, the one that needs the most items or looks worst."""
-        own = [criterion for criterion in self.criteria if criterion.status == self.status]
-        if needed := self.items_needed:
-            own = [criterion for criterion in own if criterion.items_needed == needed]
-        return min(
-            own,
-            key=lambda criterion: (
-                criterion.measure != "recovery",
-                criterion.interval.value if criterion.measure == "recovery" else -criterion.interval.value,
-            ),
-            default=None,
-        )
+        """The criterion that the grade rests on and, of several, the one that looks worst."""
+        if self.grade == "open":
+            # One that shows a loss has to be settled. Otherwise any will do, so the nearest to a decision.
+            blocking = [criterion for criterion in self.undecided if criterion.shows_loss]
+            return min(blocking or self.undecided or self.criteria, key=_distance_from_decision, default=None)
+        status = "outside" if self.grade == "outside" else "within"
+        own = [criterion for criterion in self.criteria if criterion.status == status]
+        return min(own, key=_how_good, default=None)
 
 
-def judge_schemes(results: Results, budget: Budget | None) -> dict[str, Judgement]:
-    """Judges every measured scheme but the reference. One is within only if every task shows so."""
-    if not budget or not results.study.tasks:
+def _distance_from_decision(criterion: Criterion) -> tuple[bool, float]:
+    return not criterion.can_resolve, criterion.items_needed or math.inf
+
+
+def _how_good(criterion: Criterion) -> tuple[bool, bool, float]:
+    is_recovery = criterion.measure == "recovery"
+    value = criterion.interval.value
+    return not criterion.can_resolve, not is_recovery, value if is_recovery else -value
+
+
+def judge_scheme(scheme: str, plan: Plan, done: Done, budget: Budget) -> Judgement:
+    if plan.reference in plan.predicting_like(scheme):
+        return Judgement("within", "shown", [])
+    reference = done.scores_for(plan.reference, plan) if plan.reference else None
+    is_finished = not any(done.unscored(name, plan) for name in (scheme, plan.reference or scheme))
+    return judge(done.scores_for(scheme, plan), reference, budget, is_finished)
+
+
+def current_grades(plan: Plan, done: Done) -> dict[str, Grade]:
+    """What is known by now of each scheme's accuracy. With no budget or no tasks, nothing counts against any."""
+    budget = plan.study.accuracy_budget
+    if not (budget and plan.study.tasks):
         return {}
-    judgements = {}
-    for scheme in (name for name in results.candidates if name != results.reference):
-        criteria = list(_criteria(results, scheme, budget))
-        scores = results.scores.get(scheme)
-        statuses = {criterion.status for criterion in criteria}
-        measures = {criterion.measure for criterion in criteria}
-        is_whole = (
-            scores is not None
-            and all(results.pair(task) for task in scores.tasks)
-            and len(scores.seconds) == len(results.study.tasks)
-            and all(name in measures for name in ("recovery", "kl") if getattr(budget, name))
-        )
-        status: Status
-        if results.predicts_like_reference(scheme):
-            status = "within"
-        elif "outside" in statuses:
-            status = "outside"
-        elif is_whole and statuses == {"within"}:
-            status = "within"
+    return {scheme.name: judge_scheme(scheme.name, plan, done, budget).grade for scheme in plan.ready_schemes}
+
+
+def lost_race(plan: Plan, done: Done) -> set[str]:
+    """The schemes that `race` takes no further."""
+    grades = current_grades(plan, done) if plan.study.race else {}
+    return {name for name, grade in grades.items() if grade == "outside"}
+
+
+def judge(scores: Scores | None, reference: Scores | None, budget: Budget, is_finished: bool) -> Judgement:
+    """`is_finished` says that every task is decided, or has used up its items or its time."""
+    tasks = [task for task in scores.tasks if task.metrics and not task.is_member] if scores else []
+    pairs = [pair_with(task, reference) for task in tasks]
+    if not any(pairs):
+        return Judgement("undecided", "unchecked", [])
+    criteria = [criterion for pair in pairs if pair for criterion in _criteria(pair, budget)]
+    statuses = {criterion.status for criterion in criteria}
+    if "outside" in statuses:
+        return Judgement("outside", "outside", criteria)
+    assert scores and reference
+    # A scheme that a stricter budget ruled out at once has not begun every task.
+    has_begun_all = all(scores.task(task.task) for task in reference.tasks)
+    if not (is_finished and has_begun_all and all(pairs)):
+        return Judgement("undecided", "open", criteria)
+    limited = {measure for measure in ("recovery", "kl") if getattr(budget, measure)}
+    if statuses == {"within"} and limited == {criterion.measure for criterion in criteria}:
+        return Judgement("within", "shown", criteria)
+    shown = {criterion.measure for criterion in criteria if criterion.status == "within" and criterion.can_resolve}
+    if shown == limited and not any(criterion.shows_loss for criterion in criteria):
+        return Judgement("undecided", "no-loss-found", criteria)
+    return Judgement("undecided", "open", criteria)
+
+
+def items_to_show(recovery: float, accuracy: float, looks: int = 1) -> float:
+    """The fewest right-or-wrong items that can show this recovery, which they do if no answer changes."""
+    allowed_loss = accuracy * (1 - recovery / 100)
+    return normal_quantile(looks) * math.sqrt(2) / allowed_loss - 2 if allowed_loss > 0 else math.inf
+
+
+def _criteria(pair: Pair, budget: Budget) -> Iterator[Criterion]:
+    task = pair.ours
+    if budget.recovery:
+        metric = leading_metric(task)
+        theirs = next((other for other in pair.reference.metrics if other.name == metric.name), None)
+        interval = _recovery(metric, theirs, task.looks)
+        criterion = _against(task, "recovery", interval, budget.recovery)
+        if theirs and is_right_or_wrong(metric):
+            can_resolve = criterion.items >= items_to_show(budget.recovery, theirs.value, task.looks)
         else:
-            status = "undecided"
-        judgements[scheme] = Judgement(status, criteria)
-    return judgements
+            can_resolve = metric.aggregation != "other"
+        yield criterion._replace(can_resolve=can_resolve, is_beyond=interval.value < budget.recovery)
+    if budget.kl and task.divergence:
+        criterion = _against(task, "kl", mean_kl(task.divergence, task.looks), budget.kl)
+        yield criterion._replace(is_beyond=criterion.interval.value > budget.kl)
 
 
-def _criteria(results: Results, scheme: str, budget: Budget) -> Iterator[Criterion]:
-    scores = results.scores.get(scheme)
-    for scored in scores.tasks if scores else []:
-        if not scored.metrics or scored.is_member:
-            continue
-        pair = results.pair(scored)
-        if not pair:
-            continue
-        task, theirs = pair
-        if budget.recovery:
-            metric = leading_metric(task)
-            other = next((other for other in theirs.metrics if other.name == metric.name), None)
-            interval = (other and recovery(metric, other)) or Interval(math.nan, math.nan, math.nan)
-            if not math.isfinite(metric.value) and other and math.isfinite(other.value):
-                interval = Interval(0, 0, 0)  # the model gives NaN or infinity
-            yield Criterion(task.task, "recovery", interval, *_against(interval, budget.recovery, 1, len(task.items)))
-        if budget.kl and task.divergence:
-            interval = mean_kl(task.divergence)
-            yield Criterion(task.task, "kl", interval, *_against(interval, budget.kl, -1, len(task.items)))
+def _recovery(metric: Metric, reference: Metric | None, looks: int) -> Interval:
+    if not reference:
+        return _NO_INTERVAL
+    if not math.isfinite(metric.value) and math.isfinite(reference.value):
+        return Interval(0, 0, 0)  # the model gives NaN or infinity
+    return recovery(metric, reference, looks) or _NO_INTERVAL
 
 
-def _against(interval: Interval, limit: float, good_side: int, items: int) -> tuple[Status, int, int | None]:
-    value, *ends = (good_side * (point - limit) for point in interval)
+def _against(task: TaskScore, measure: Literal["recovery", "kl"], interval: Interval, limit: float) -> Criterion:
+    items = len(task.items)
+    size = known_size(task.task)
+    available = task.available or (size.items if size else None)
+    good_side = 1 if measure == "recovery" else -1
+    margin, *ends = (good_side * (point - limit) for point in interval)
     if all(end >= 0 for end in ends):
-        return "within", items, None
+        return Criterion(task.task, measure, interval, "within", items, None, available)
     if all(end < 0 for end in ends):
-        return "outside", items, None
+        return Criterion(task.task, measure, interval, "outside", items, None, available)
     # An interval narrows with the root of the items.
-    reach = value - min(ends) if value > 0 else max(ends) - value
-    needed = items * (reach / value) ** 2 if value else math.inf
-    return "undecided", items, int(float(f"{needed:.2g}")) if needed < 1e7 else None
+    reach = margin - min(ends) if margin > 0 else max(ends) - margin
+    needed = items * (reach / margin) ** 2 if margin else math.inf
+    rounded = max(items + 1, int(float(f"{needed:.2g}"))) if needed < 1e7 else None
+    return Criterion(task.task, measure, interval, "undecided", items, rounded, available)

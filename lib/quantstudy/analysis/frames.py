@@ -1,6 +1,7 @@
 """A run as tidy data frames."""
 
 import functools
+import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,15 +10,29 @@ from typing import Any
 import pandas as pd
 
 from quantstudy.analysis import resources
-from quantstudy.analysis.accuracy import Pair, leading_metric, on_common_items, task_figures
+from quantstudy.analysis.accuracy import Pair, leading_metric, pair_with, task_figures
+from quantstudy.analysis.budget import Judgement, judge_scheme, lost_race
 from quantstudy.analysis.intervals import Estimate, Interval
-from quantstudy.analysis.ratios import Comparison, decode_cost, prefill_cost
+from quantstudy.analysis.ratios import Comparison
+from quantstudy.analysis.scale import Scale
 from quantstudy.analysis.speed import rate_bracket, samples_frame, speed_metrics
+from quantstudy.config.tasks import Budget
 from quantstudy.config.workloads import Workload
 from quantstudy.runs.done import Done
 from quantstudy.runs.folder import Run
 from quantstudy.runs.plan import Variant
-from quantstudy.runs.records import Block, Check, Failure, Metric, Outcome, Proof, Scores, TaskScore, VariantKey
+from quantstudy.runs.records import (
+    Block,
+    Check,
+    Failure,
+    Metric,
+    Outcome,
+    Proof,
+    RateSearch,
+    Scores,
+    TaskScore,
+    VariantKey,
+)
 
 FIGURE_COLUMNS = ["scheme", "mode", "workload", "metric", "value", "low", "high", "unit", "basis"]
 VARIANT_COLUMNS = [
@@ -26,6 +41,12 @@ VARIANT_COLUMNS = [
     *["quantize_seconds", "startup_seconds", "compile_seconds", "remedy", "log"],
 ]
 MODE_CHECK = "mode-check"  # its rows' `workload`
+
+_DROPPED = {
+    "status": "dropped",
+    "reason": "Its scheme is outside the accuracy budget, so the race neither compiled nor timed it.",
+    "remedy": "To time it too, set `race: false`.",
+}
 
 _Row = tuple[str, Interval, str, str]  # a metric's name, interval, unit and basis
 
@@ -51,6 +72,7 @@ class Results:
         for outcome in (outcome for group in self.groups for outcome in group.outcomes):
             self._outcomes[outcome.key].append(outcome)
         self.scores = self._scores_by_scheme()
+        self._scales: dict[str, Scale] = {}
 
     def __repr__(self) -> str:
         return f"Results({str(self.run.folder)!r})"
@@ -90,16 +112,31 @@ class Results:
     def blocks_of(self, workload: str, key: VariantKey | None = None) -> list[Block]:
         return [block for block in self.blocks if block.workload == workload and key in (None, block.key)]
 
+    def scale(self, workload: Workload) -> Scale:
+        if workload.name not in self._scales:
+            self._scales[workload.name] = Scale(workload, self.blocks_of(workload.name))
+        return self._scales[workload.name]
+
+    def highest_rate(self, search: RateSearch, workload: Workload) -> Interval:
+        """What a search found, on the workload's scale."""
+        assert workload.slo
+        group = next((group.number for group in self.groups if search in group.searches), 0)
+        slowness = self.scale(workload).slowness(search.key, group)
+        return rate_bracket(search, workload.slo).map(lambda rate: rate * slowness)
+
     def pair(self, task: TaskScore) -> Pair | None:
         """A scheme's score and the reference's, on the items that both have answered."""
-        scores = self.scores.get(self.reference or "")
-        for reference in scores.tasks if scores else []:
-            if reference.task == task.task:
-                return on_common_items(task, reference)
-        return None
+        return pair_with(task, self.scores.get(self.reference or ""))
 
-    def predicts_like_reference(self, scheme: str) -> bool:
-        return self.reference in self.plan.predicting_like(scheme)
+    def judgements(self, budget: Budget | None) -> dict[str, Judgement]:
+        """Holds every scheme that ran, but the reference, against a budget."""
+        if not budget or not self.study.tasks:
+            return {}
+        done = Done(scores=self.scores.values())
+        ran = set(self.variants.query("status in ('measured', 'dropped')")["scheme"])
+        unscored_controls = {scheme.name for scheme in self.plan.schemes if scheme.is_control} - set(self.scores)
+        names = [name for name in self.schemes if name in ran - unscored_controls and name != self.reference]
+        return {name: judge_scheme(name, self.plan, done, budget) for name in names}
 
     def _scores_by_scheme(self) -> dict[str, Scores]:
         """The stored scores, and for each working scheme that shares another's, those under its own name."""
@@ -117,6 +154,11 @@ class Results:
     def variants(self) -> pd.DataFrame:
         """A row for each variant. Its status is `pending` until its group is done."""
         rows = [self._variant_row(variant) for variant in self.plan.variants]
+        losers = lost_race(self.plan, Done(scores=self.scores.values()))
+        timed = {block.key for block in self.blocks}
+        for key, row in zip(self.keys, rows, strict=True):
+            if key.scheme in losers and key not in timed and row["status"] in ("measured", "pending"):
+                row |= _DROPPED
         counts = ["linear_layers", "quantized_layers", "weight_bytes", "kv_cache_tokens", "peak_bytes"]
         return pd.DataFrame(rows, columns=VARIANT_COLUMNS).astype(
             dict.fromkeys(counts, "Int64") | {"compiled": "boolean"}
@@ -132,7 +174,7 @@ class Results:
 
     @functools.cached_property
     def samples(self) -> pd.DataFrame:
-        """A row for each timed request."""
+        """A row for each timed request, as it was measured."""
         return samples_frame(self.blocks)
 
     def pick(self, workload: str, metric: str) -> pd.DataFrame:
@@ -195,10 +237,10 @@ class Results:
         for workload in self.workloads:
             for key, row in self._speed_rows(workload):
                 yield key, workload.name, row
-        slos = {workload.name: workload.slo for workload in self.workloads}
+        with_slo = {workload.name: workload for workload in self.workloads if workload.slo}
         for search in self.searches:
-            if slo := slos.get(search.workload):
-                bracket = rate_bracket(search, slo)
+            if search.workload in with_slo:
+                bracket = self.highest_rate(search, with_slo[search.workload])
                 yield search.key, search.workload, ("max_request_rate", bracket, "requests/s", "bracket")
         scored = [self.scores[scheme] for scheme in self.schemes if scheme in self.scores]
         for scores in scored:
@@ -213,27 +255,21 @@ class Results:
                 yield key, MODE_CHECK, ("mode_kl", Interval(value, max(low, 0), high), "nats", "paired")
 
     def _speed_rows(self, workload: Workload) -> Iterator[tuple[VariantKey, _Row]]:
-        blocks = self.blocks_of(workload.name)
-        comparisons = {"speedup": Comparison(blocks)}
-        if workload.is_single_user:
-            comparisons |= {
-                "prefill_speedup": Comparison(blocks, prefill_cost),
-                "decode_speedup": Comparison(blocks, decode_cost),
-            }
+        scale = self.scale(workload)
         for key in self.keys:
-            own = [block for block in blocks if block.key == key]
-            if not own:
+            blocks = scale.blocks_of(key)
+            if not blocks:
                 continue
-            figures = list(speed_metrics(own, workload.slo))
-            throughput = next(interval for name, interval, _ in figures if name == "output_throughput")
-            figures += self._derived(key, workload, own, throughput)
+            figures = list(speed_metrics(blocks, workload.slo))
+            speeds = {name: interval for name, interval, _ in figures}
+            figures += self._derived(key, workload, speeds)
             for name, interval, unit in figures:
                 yield key, (name, interval, unit, "")
             if self.reference is not None and key.scheme != self.reference:
-                for name, comparison in comparisons.items():
+                for name, comparison in scale.speedups.items():
                     if ratio := comparison.speedup(key, VariantKey(self.reference, key.mode)):
                         yield key, (name, ratio.interval, "x", ratio.basis)
-            for row in self._compile_rows(key, workload, comparisons["speedup"], throughput):
+            for row in self._compile_rows(key, workload, scale.work, speeds["output_throughput"]):
                 yield key, row
 
     def _compile_rows(
@@ -250,10 +286,10 @@ class Results:
             yield "compile_payback_tokens", payback, "tokens", ratio.basis
 
     def _derived(
-        self, key: VariantKey, workload: Workload, blocks: list[Block], throughput: Interval
+        self, key: VariantKey, workload: Workload, speeds: dict[str, Interval]
     ) -> Iterator[tuple[str, Interval, str]]:
         if price := self.study.price_per_hour:
-            cost = resources.cost_per_million_tokens(throughput, price * self.devices(key))
+            cost = resources.cost_per_million_tokens(speeds["output_throughput"], price * self.devices(key))
             yield "cost_per_million_output_tokens", cost, "price"
         proof = self.proof(key)
         if proof and workload.is_single_user:
@@ -261,4 +297,7 @@ class Results:
             bandwidth = self.memory_bandwidth
             if bandwidth and self.machine.gpus:
                 bandwidth *= scheme.server.tensor_parallel  # in a pipeline, one stage works at a time
-            yield from resources.single_user_figures(blocks, proof, scheme.source.shape, bandwidth)
+            blocks = self.blocks_of(workload.name)
+            input_tokens = statistics.median(block.input_tokens for block in blocks)
+            typical = blocks[0].model_copy(update={"input_tokens": input_tokens})
+            yield from resources.single_user_figures(typical, speeds, proof, scheme.source.shape, bandwidth)

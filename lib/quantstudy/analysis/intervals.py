@@ -89,6 +89,11 @@ def over_blocks(blocks: Sequence[NDArray], statistic: Callable[[NDArray], NDArra
     return [Interval(*(float(value) * part for part in factor)) for value, factor in zip(values, factors, strict=True)]
 
 
+def normal_quantile(among: int) -> float:
+    """The standard errors on each side of an interval that holds together with that many like it (Bonferroni)."""
+    return float(special.ndtri(1 - (1 - _UPPER) / among))
+
+
 def proportion(successes: float, count: float) -> Interval:
     """Wilson's interval, which stays honest at none and at all."""
     share = successes / count
@@ -115,11 +120,11 @@ def clustered_share(successes: Sequence[int], counts: Sequence[int]) -> Interval
     return proportion(share * effective_size, effective_size)._replace(value=share)
 
 
-def paired_proportions(gained: int, lost: int, count: int) -> Interval:
+def paired_proportions(gained: int, lost: int, count: int, among: int = 1) -> Interval:
     """Bonett and Price's interval for a change in a share, which is not of zero width when no item changed."""
     up = (gained + 1) / (count + 2)
     down = (lost + 1) / (count + 2)
-    margin = Z * math.sqrt((up + down - (up - down) ** 2) / (count + 2))
+    margin = normal_quantile(among) * math.sqrt((up + down - (up - down) ** 2) / (count + 2))
     change = (gained - lost) / count
     return Interval(change, max(-1.0, min(up - down - margin, change)), min(1.0, max(up - down + margin, change)))
 

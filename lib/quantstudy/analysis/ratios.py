@@ -1,11 +1,15 @@
 """How much faster one variant is than another. In a round all variants do the same work, so their times compare."""
 
+import functools
+import itertools
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from scipy.cluster.hierarchy import DisjointSet
 
 from quantstudy.analysis.intervals import Estimate, Interval, safe_exp
 from quantstudy.runs.records import Block, VariantKey
@@ -16,16 +20,20 @@ _FEWEST_ROUNDS_TO_STOP = 20
 
 
 def block_cost(block: Block) -> float:
-    """A block's seconds or, at a fixed rate, where arrivals set its length, its requests' mean latency."""
-    return float(np.mean(block.e2el_ms)) if block.rate else block.seconds
+    """A block's seconds or, at a fixed rate, where arrivals set its length, its requests' latency."""
+    return request_cost(block) if block.rate else block.seconds
+
+
+def request_cost(block: Block) -> float:
+    return statistics.median(block.e2el_ms)
 
 
 def prefill_cost(block: Block) -> float:
-    return float(np.mean(block.ttft_ms))
+    return statistics.median(block.ttft_ms)
 
 
 def decode_cost(block: Block) -> float:
-    return float(np.mean(block.tpot_ms))
+    return statistics.median(block.tpot_ms)
 
 
 class Ratio(NamedTuple):
@@ -49,29 +57,88 @@ class _Turn(NamedTuple):
     round: int
 
 
+class _Link(NamedTuple):
+    """What two variants' own blocks say of their log ratio, and how much that counts in the fit."""
+
+    variant: VariantKey
+    other: VariantKey
+    log_speedup: float
+    weight: float
+
+
 class Comparison:
-    """Speedups among the blocks of one workload. No ratio spans two machines."""
+    """The variants of one workload on one scale, so that their speedups agree with each other.
+
+    Each pair that took turns gives a log ratio, in which the round's effect cancels. One log cost for each variant is
+    then fitted to all of those by least squares. No link spans two machines.
+    """
 
     def __init__(self, blocks: list[Block], cost: Cost = block_cost) -> None:
         self._costs: dict[VariantKey, dict[_Turn, float]] = defaultdict(dict)
         for block in blocks:
             turn = _Turn(block.machine, block.repeat, block.bundle, block.group, block.round)
             self._costs[block.key][turn] = math.log(max(cost(block), 1e-9))
+        self._linked = DisjointSet(self._costs)
+        self._hubs: dict[VariantKey, VariantKey] = {}  # what each variant that took no turns was linked to
+        self.log_costs = self._fit(self._paired_links() + self._unpaired_links())
 
     def speedup(self, variant: VariantKey, reference: VariantKey) -> Ratio | None:
-        """The variant's speed over the reference's.
+        """The variant's speed over the reference's, from the fit. Above 1, the variant is faster.
 
-        Above 1, the variant is faster. Paired if they took turns, or else chained through one that met both.
+        Its uncertainty is that of their own evidence: paired if they took turns, or else chained through a third.
         """
-        if variant not in self._costs or reference not in self._costs:
+        if variant not in self._costs or reference not in self._costs or not self._linked.connected(variant, reference):
             return None
-        if direct := self._paired(variant, reference):
-            return Ratio(direct, "paired")
-        machines = {turn.machine for turn in self._costs[variant]} & {turn.machine for turn in self._costs[reference]}
-        if chained := self._chained(variant, reference, machines):
-            return Ratio(chained, "chained")
-        unpaired = self._unpaired(variant, reference)
-        return Ratio(unpaired, "unpaired") if unpaired else None
+        value = self.log_costs[reference] - self.log_costs[variant]
+        ways = {"paired": self._paired, "chained": self._chained, "unpaired": self._unpaired_or_through_hub}
+        for basis, estimate_of in ways.items():
+            if estimate := estimate_of(variant, reference):
+                return Ratio(Estimate(value, estimate.variance, estimate.degrees), basis)
+        return Ratio(Estimate(value, math.nan, 0), "chained")
+
+    def _paired_links(self) -> list[_Link]:
+        """A link for each pair that took turns. Weighing a round of n by 1/n fits variant and round effects."""
+        players: dict[_Turn, list[VariantKey]] = defaultdict(list)
+        for key, costs in self._costs.items():
+            for turn in costs:
+                players[turn].append(key)
+        weights: dict[tuple[VariantKey, VariantKey], float] = defaultdict(float)
+        for keys in players.values():
+            for pair in itertools.combinations(keys, 2):
+                weights[pair] += 1 / len(keys)
+        links = []
+        for (variant, other), weight in weights.items():
+            if estimate := self._paired(variant, other):
+                links.append(_Link(variant, other, estimate.value, weight))
+                self._linked.merge(variant, other)
+        return links
+
+    def _unpaired_links(self) -> list[_Link]:
+        """Links whatever is still apart to the earliest variant that served the same rounds on the same machine."""
+        links = []
+        for hub, variant in itertools.combinations(self._costs, 2):
+            if not self._linked.connected(variant, hub) and (estimate := self._unpaired(variant, hub)):
+                links.append(_Link(variant, hub, estimate.value, 1))
+                self._linked.merge(variant, hub)
+                self._hubs[variant] = hub
+        return links
+
+    def _fit(self, links: list[_Link]) -> dict[VariantKey, float]:
+        """Each variant's log cost at the machine's typical speed."""
+        columns = {key: index for index, key in enumerate(self._costs)}
+        design = np.zeros((len(links), len(columns)))
+        for row, link in enumerate(links):
+            design[row, columns[link.other]] = 1
+            design[row, columns[link.variant]] = -1
+        roots = np.sqrt([link.weight for link in links])
+        targets = roots * [link.log_speedup for link in links]
+        effects = np.linalg.lstsq(design * roots[:, None], targets, rcond=None)[0] if links else np.zeros(len(columns))
+        log_costs: dict[VariantKey, float] = {}
+        for keys in self._linked.subsets():
+            residuals = [cost - effects[columns[key]] for key in keys for cost in self._costs[key].values()]
+            level = Estimate.of_middle(residuals).value
+            log_costs |= {key: float(effects[columns[key]]) + level for key in keys}
+        return log_costs
 
     def alone(self, variant: VariantKey) -> Estimate:
         return Estimate.of_middle(list(self._costs[variant].values()))
@@ -88,19 +155,28 @@ class Comparison:
         is_outlier = (ratios < low - reach) | (ratios > high + reach)
         return int(is_outlier.sum()), len(ratios)
 
-    def _paired(self, variant: VariantKey, reference: VariantKey, machines: set[str] | None = None) -> Estimate | None:
+    def _paired(self, variant: VariantKey, reference: VariantKey) -> Estimate | None:
         ours = self._costs[variant]
         theirs = self._costs[reference]
         differences: dict[int, list[float]] = defaultdict(list)
         for turn in ours:
-            if turn in theirs and (machines is None or turn.machine in machines):
+            if turn in theirs:
                 differences[turn.repeat].append(theirs[turn] - ours[turn])
         return _over_starts([Estimate.of_middle(start) for start in differences.values() if len(start) > 1])
 
-    def _chained(self, variant: VariantKey, reference: VariantKey, machines: set[str]) -> Estimate | None:
-        links = [(self._paired(variant, via, machines), self._paired(via, reference, machines)) for via in self._costs]
+    def _chained(self, variant: VariantKey, reference: VariantKey) -> Estimate | None:
+        links = [(self._paired(variant, via), self._paired(via, reference)) for via in self._costs]
         chains = [first + second for first, second in links if first and second]
         return min(chains, key=lambda chain: chain.variance, default=None)
+
+    def _unpaired_or_through_hub(self, variant: VariantKey, reference: VariantKey) -> Estimate | None:
+        """On different machines of a cluster, what compares is each one's gain over its own machine's reference."""
+        if direct := self._unpaired(variant, reference):
+            return direct
+        hub = self._hubs.get(variant) or self._hubs.get(reference)
+        first = self._unpaired(variant, hub) if hub else None
+        second = self._unpaired(hub, reference) if hub else None
+        return first + second if first and second else None
 
     def _unpaired(self, variant: VariantKey, reference: VariantKey) -> Estimate | None:
         """The log ratio of variants that never took turns.
@@ -123,8 +199,9 @@ class Comparison:
                 their_cost = Estimate.of_middle([theirs[turn] for turn in other if turn.round in rounds])
                 estimates.setdefault(repeat, their_cost + -our_cost)
         by_repeat = list(estimates.values())
-        return by_repeat[0] + self._drift() if len(by_repeat) == 1 else _over_starts(by_repeat)
+        return by_repeat[0] + self._drift if len(by_repeat) == 1 else _over_starts(by_repeat)
 
+    @functools.cached_property
     def _drift(self) -> Estimate:
         """What a variant that was timed in several groups shows of the spread between one occasion and another."""
         spreads = []

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from quantstudy.analysis.intervals import Interval
-from quantstudy.analysis.speed import Figure, total_over_total
+from quantstudy.analysis.speed import Figure
 from quantstudy.models.shape import Shape
 from quantstudy.runs.records import Block, Proof
 
@@ -21,22 +21,22 @@ def compile_payback_tokens(compile_seconds: float, tokens_per_second: float, spe
     return Interval(value, low, high)
 
 
-def single_user_figures(blocks: list[Block], proof: Proof, shape: Shape, bandwidth: float | None) -> Iterator[Figure]:
-    """Prefill apart from decode. With one request at a time, neither waits for the other."""
-
-    def requests(block: Block) -> int:
-        return len(block.e2el_ms)
-
-    prefill = total_over_total(
-        blocks, lambda block: 1000 * requests(block) * block.input_tokens, lambda block: sum(block.ttft_ms)
-    )
-    decode = total_over_total(blocks, lambda block: 1000 * requests(block), lambda block: sum(block.tpot_ms))
-    yield "prefill_throughput", prefill, "tokens/s"
+def single_user_figures(
+    block: Block, speeds: dict[str, Interval], proof: Proof, shape: Shape, bandwidth: float | None
+) -> Iterator[Figure]:
+    """Prefill apart from decode, from a typical block's lengths. For one user, neither waits for the other."""
+    decode = _per_second(1, speeds["median_tpot_ms"])
+    yield "prefill_throughput", _per_second(block.input_tokens, speeds["median_ttft_ms"]), "tokens/s"
     yield "decode_throughput", decode, "tokens/s"
-    if size := _bytes_read_per_token(blocks[0], proof, shape):
+    if size := _bytes_read_per_token(block, proof, shape):
         yield "decode_bandwidth", decode.map(lambda rate: rate * size / 1e9), "GB/s"
         if bandwidth:
             yield "bandwidth_utilization", decode.map(lambda rate: rate * size / bandwidth), "share"
+
+
+def _per_second(tokens: float, milliseconds: Interval) -> Interval:
+    value, high, low = (1000 * tokens / time if time else math.inf for time in milliseconds)
+    return Interval(value, low, high)
 
 
 def _bytes_read_per_token(block: Block, proof: Proof, shape: Shape) -> float | None:

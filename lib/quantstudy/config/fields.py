@@ -3,9 +3,18 @@
 import json
 import re
 from types import NoneType
-from typing import Annotated, Any, get_args, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import PydanticCustomError
 
 from quantstudy.config.yaml_reader import Spelt, Unquoted, parse_yaml, plain
@@ -193,6 +202,18 @@ OptionalPositive = Annotated[Positive | None, Parsed]
 OptionalFlag = Annotated[bool | None, Parsed]
 EngineArgs = Annotated[dict[str, Any], BeforeValidator(_as_engine_args)]
 Environment = Annotated[dict[str, str], BeforeValidator(_as_environment)]
+
+AUTO: Literal["auto"] = "auto"
+
+
+def _as_limit(value: Any) -> Any:
+    """Checks a count by itself, so that a mistake gets one message and not one for each form."""
+    if _as_word(value) == AUTO:
+        return AUTO
+    return TypeAdapter(Annotated[Count | None, OrOff]).validate_python(value)
+
+
+Limit = Annotated[Count | Literal["auto"] | None, BeforeValidator(_as_limit)]
 
 
 class Section(BaseModel):

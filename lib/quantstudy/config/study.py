@@ -9,9 +9,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from quantstudy.config.fields import (
+    AUTO,
     Count,
     EngineArgs,
     Environment,
+    Limit,
     Listed,
     ListedOrNone,
     Name,
@@ -34,6 +36,7 @@ from quantstudy.config.yaml_reader import KeyPath
 
 BASELINE = "baseline"
 CONTROL = "control"
+FLOAT32 = "float32"
 MODES = ("eager", "graphs", "compiled")
 MAX_SCHEMES = 200
 
@@ -106,11 +109,14 @@ class Study(Section):
     timing_seconds: Positive = 60
     restarts: Annotated[int, Field(ge=0, le=50), Numeric] = 0
     control: bool = False
+    fair_baseline: bool = True
     slo: Annotated[Slo | None, OrOff] = None
     profile: bool = False
     price_per_hour: OptionalPositive = None
     tasks: Annotated[list[Task], Listed] = [Task(name=BUILTIN)]
-    limit: Annotated[Count | None, OrOff] = 200
+    limit: Limit = AUTO
+    accuracy_seconds: Positive = 600
+    race: bool = False
     chat_template: bool = False
     add_bos: OptionalFlag = None
     context_length: Annotated[Annotated[Count, Field(ge=16)] | None, Parsed] = None
@@ -153,6 +159,8 @@ class Study(Section):
             raise ValueError("Ray hands out the GPUs, so `devices` cannot choose them; remove it")
         if not self.tasks and self.accuracy_budget and self.accuracy_budget.fail_on != "never":
             raise ValueError("with no tasks, `fail_on` has nothing to judge; add a task")
+        if self.race and not (self.tasks and self.accuracy_budget):
+            raise ValueError("`race` drops schemes by their accuracy, so it needs `tasks` and an `accuracy_budget`")
         names = [item.name for item in self.swept] + [item.name for item in self.tasks]
         for kind, twice in [("workload or task", repeated(names)), ("device", repeated(self.devices or []))]:
             if twice:

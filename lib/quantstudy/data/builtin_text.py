@@ -30,3 +30,13 @@ def evaluation_paragraphs() -> list[str]:
 def calibration_paragraphs() -> list[str]:
     seen = set().union(*map(_runs_of_words, evaluation_paragraphs()))
     return [text for text in _paragraphs() if seen.isdisjoint(_runs_of_words(text))]
+
+
+def last_word_items() -> list[dict[str, str]]:
+    """As in LAMBADA: a paragraph up to the end of one of its sentences, whose last word is the answer."""
+    items = []
+    for paragraph in evaluation_paragraphs():
+        endings = re.finditer(r" [a-z]{3,}(?=[.:](\s|$))", paragraph)
+        if ending := next((found for found in endings if paragraph.count(" ", 0, found.start()) >= 15), None):
+            items.append({"context": paragraph[: ending.start()], "word": ending[0]})
+    return items

@@ -35,9 +35,13 @@ def read_documents(path: Path, column: str | None = None, by_line: bool = False)
 
 def read_passages(path: Path) -> list[str]:
     """A text in pieces of a page or so, each of which is one item when schemes are compared."""
-    lines = "\n\n".join(map(str, read_documents(path)))
+    return cut_into_passages("\n\n".join(map(str, read_documents(path))))
+
+
+def cut_into_passages(text: str) -> list[str]:
+    """Cuts a text into pages or so, at the ends of sentences."""
     passages = [""]
-    for piece in re.split(r"(?<=[.!?\n])(?=\s)", lines):
+    for piece in re.split(r"(?<=[.!?\n])(?=\s)", text):
         if len(passages[-1]) >= _PASSAGE_CHARACTERS:
             passages.append("")
         passages[-1] += piece

@@ -10,6 +10,7 @@ from quantstudy.schemes.scheme import Scheme
 
 Step = tuple[int, str]  # a group's number and what is being done
 
+_AUTO_ITEMS = 150  # between a scheme that is decided at once and one that takes every item
 _TRUST_IN_GUESS = 30  # a guess counts as much as this many seconds of the real pace
 _TELLING_SHARE = 0.05  # of a step, after which its own pace is believed
 
@@ -42,7 +43,8 @@ def guess_seconds(plan: Plan) -> dict[Step, float]:
     searching_per_server = 100 * len(searched_workloads(plan.workloads))
     if study.profile:
         searching_per_server += 10
-    per_task = (3 + (study.limit or 1000) / 8) * slowness
+    items = _AUTO_ITEMS if study.limit == "auto" else study.limit or 1000
+    per_task = (3 + items / 8) * slowness
 
     seconds: dict[Step, float] = {}
     already_up: list[VariantKey] = []
@@ -54,10 +56,11 @@ def guess_seconds(plan: Plan) -> dict[Step, float]:
         seconds |= {
             (group.number, "quantizing"): sum(_quantizing_seconds(scheme, slowness) for scheme in new),
             (group.number, "starting"): max(*starts, sum(starts) / plan.machine.cores),
-            (group.number, "warming"): (len(group.variants) + turns) * slowness,
+            (group.number, "checking"): len(group.variants) * slowness,
+            (group.number, "scoring"): len(new) * len(study.tasks) * per_task,
+            (group.number, "warming"): turns * slowness,
             (group.number, "timing"): turns * per_turn,
             (group.number, "searching"): len(starts) * searching_per_server,
-            (group.number, "scoring"): len(new) * len(study.tasks) * per_task,
             (group.number, "reporting"): 10,
         }
         already_up = list(plan.staying_up(group))

@@ -8,7 +8,9 @@ from quantstudy.diagnosis.causes import diagnose
 from quantstudy.executors.base import Executor, announce_failures, require_room, unprepared_schemes
 from quantstudy.notebooks.runner import start_stage
 from quantstudy.planning import memory
+from quantstudy.planning.race import after_race
 from quantstudy.processes.child import Child, ChildFailedError
+from quantstudy.runs.done import Done
 from quantstudy.runs.folder import Run
 from quantstudy.runs.locks import reserve_devices
 from quantstudy.runs.plan import Group, Plan
@@ -70,6 +72,7 @@ class LocalExecutor(Executor):
         plan = self.plan
         step = (group.number, "quantizing")
         launcher = self._launcher  # started now, so that it imports vLLM meanwhile
+        group = after_race(plan, group, Done(scores=self.run.scores().values()))
         self._share_checkpoints(group)
         schemes = _one_for_each_checkpoint(unprepared_schemes(self.run, plan, group))
         heavy = [scheme.name for scheme in schemes if scheme.needs_quantizing]

@@ -44,7 +44,9 @@ def make_cache_keys(study: Study, machine: Machine, schemes: list[Scheme], refer
     ]
     keys = CacheKeys(
         schemes={scheme.name: digest([scheme.identity, setting]) for scheme in schemes},
-        predictions={scheme.name: digest([scheme.prediction_identity, setting]) for scheme in schemes},
+        predictions={
+            scheme.name: digest([scheme.prediction_identity, scheme.is_control, setting]) for scheme in schemes
+        },
     )
     # Results are pairs with the reference, and every scheme reads with the model's tokenizer.
     common = [reference, schemes[0].source.revision, study.seed]

@@ -2,6 +2,7 @@
 
 import json
 
+from quantstudy.planning.outlook import task_outlooks
 from quantstudy.planning.requirements import study_requirements
 from quantstudy.runs.plan import Plan, Variant, shell_line
 from quantstudy.units import format_bytes, format_count
@@ -10,7 +11,7 @@ from quantstudy.units import format_bytes, format_count
 def plan_as_json(plan: Plan) -> str:
     """The plan as JSON. It holds nothing that depends on the moment, such as free memory or what is cached."""
     parts = plan.model_dump(mode="json", include={"variants", "workloads", "notes"})
-    return json.dumps(parts | {"study": plan.study.model_dump(mode="json")}, indent=1)
+    return json.dumps(parts | {"tasks": task_outlooks(plan), "study": plan.study.model_dump(mode="json")}, indent=1)
 
 
 def shell_command(variant: Variant) -> str:
@@ -37,6 +38,7 @@ def describe_plan(plan: Plan, commands: bool = False) -> str:
     if plan.workloads:
         lines.append("")
         lines += [f"Workload: {workload.name}: {workload.describe()}" for workload in plan.workloads]
+    lines += [f"Task:     {name}: {outlook}" for name, outlook in task_outlooks(plan).items()]
     if plan.groups:
         lines.append("")
         lines += _describe_needs(plan)

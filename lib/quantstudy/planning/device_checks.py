@@ -136,3 +136,10 @@ def check_main_memory(scheme: Scheme, mode: str, study: Study, machine: Machine)
             f"memory, against {format_bytes(has)}.",
             "Use a smaller model, a ready-made quantized `checkpoint`, or more memory.",
         )
+    if scheme.is_fair_baseline:
+        baseline_server = memory.cpu_server_bytes(scheme, mode, study) - memory.weight_bytes(scheme) // 2
+        if needs + baseline_server > has:
+            yield Incompatibility(
+                "It does not fit in memory beside the baseline, and no server could then take turns with another.",
+                "To measure it all the same, add `float32` to `schemes`.",
+            )

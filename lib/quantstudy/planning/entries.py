@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from quantstudy.config.study import BASELINE, CONTROL, SchemeEntry, Study, repeated
+from quantstudy.config.study import BASELINE, CONTROL, FLOAT32, SchemeEntry, Study, repeated
 from quantstudy.errors import BadInputError, suggest
 from quantstudy.schemes.catalogue import ALIASES, CATALOGUE, KV_FP8, split_name
 from quantstudy.schemes.layers import FUSED
@@ -41,15 +41,19 @@ def _complete(entry: SchemeEntry, place: str) -> SchemeEntry:
     kv_cache_dtype = entry.kv_cache_dtype
     if not (scheme or entry.checkpoint or entry.torchao_config or entry.recipe):
         named = str(entry.name).lower().replace("_", "-")
-        scheme = BASELINE if kv_cache_dtype and split_name(named)[0] not in CATALOGUE else named
+        scheme = BASELINE if kv_cache_dtype and split_name(named)[0] not in [*CATALOGUE, FLOAT32] else named
     name = entry.name or _default_name(entry, scheme)
     if scheme == KV_FP8:
         scheme = BASELINE
         kv_cache_dtype = kv_cache_dtype or "fp8"
+    engine_args = entry.engine_args
+    if scheme == FLOAT32:
+        scheme = BASELINE
+        engine_args = engine_args | {"dtype": FLOAT32}
     size = None
     if scheme:
         scheme, size = split_name(scheme)
-        known = [BASELINE, *CATALOGUE, KV_FP8, *ALIASES]
+        known = [BASELINE, *CATALOGUE, KV_FP8, FLOAT32, *ALIASES]
         if scheme not in known:
             advice = "For a checkpoint, write {checkpoint: ...}." if "/" in scheme else suggest(scheme, known)
             raise BadInputError(f"{place}unknown scheme `{scheme}`. {advice}")
@@ -59,7 +63,13 @@ def _complete(entry: SchemeEntry, place: str) -> SchemeEntry:
         raise BadInputError(f"{place}the name `baseline` is kept for the model as it is. Choose another.")
     size = entry.group_size if size is None else size
     entry = entry.model_copy(
-        update={"name": name, "scheme": scheme, "group_size": size, "kv_cache_dtype": kv_cache_dtype}
+        update={
+            "name": name,
+            "scheme": scheme,
+            "group_size": size,
+            "kv_cache_dtype": kv_cache_dtype,
+            "engine_args": engine_args,
+        }
     )
     _check_options(entry, place)
     _check_ignore(entry.ignore, place)

@@ -12,13 +12,21 @@ from quantstudy.schemes.scheme import Scheme
 def study_notes(study: Study, machine: Machine, schemes: list[Scheme], skipped_reference: str | None) -> list[str]:
     notes = []
     baseline = schemes[0]
+    has_fair_baseline = any(scheme.is_fair_baseline for scheme in schemes)
+    schemes = [scheme for scheme in schemes if not scheme.is_fair_baseline]
     if machine.gpus and machine.capability < (8, 0) and study.dtype == "auto":
         notes.append("bfloat16 needs a GPU of capability 8.0, so all variants use float16.")
     elif len({scheme.weights.dtype for scheme in schemes}) > 1:
         uses = ", ".join(f"{scheme.name} uses {scheme.weights.dtype}" for scheme in schemes)
         notes.append(f"The dtypes differ: {uses}.")
     else:
-        notes.append(f"All variants use {baseline.weights.dtype}.")
+        notes.append(f"All {'other ' if has_fair_baseline else ''}variants use {baseline.weights.dtype}.")
+    if has_fair_baseline:
+        notes.insert(
+            0,
+            f"This processor emulates {baseline.weights.dtype}, so the unquantized model also competes in float32. "
+            "`fair_baseline: false` leaves that out.",
+        )
     if not machine.gpus and not machine.has_native_bfloat16 and baseline.weights.dtype == "bfloat16":
         notes.append("This processor emulates bfloat16, so its speeds say little about one that has it built in.")
     if len({gpu.name for gpu in machine.gpus}) > 1:
@@ -27,6 +35,8 @@ def study_notes(study: Study, machine: Machine, schemes: list[Scheme], skipped_r
         notes.append("torchao turns on more of Inductor's tuning for its own compiled variants, as it does in service.")
     if baseline.source.quantization:
         notes.append(f"The model is quantized already ({baseline.summary}), and the baseline is that, as it is.")
+    if study.race and any(scheme.modes == ["compiled"] for scheme in schemes):
+        notes.append("A race scores a scheme in its first mode, so one that has no other is compiled. Add `eager`.")
     if skipped_reference:
         notes.append(
             f"`{skipped_reference}` is skipped, so there will be no ratios. Name another scheme as `reference`."

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from quantstudy.config.study import BASELINE, MODES, SchemeEntry, Study
+from quantstudy.config.study import BASELINE, FLOAT32, MODES, SchemeEntry, Study
 from quantstudy.config.yaml_reader import read_yaml
 from quantstudy.data.calibration import calibration_revision
 from quantstudy.errors import BadInputError
@@ -36,7 +36,22 @@ def resolve_schemes(study: Study, machine: Machine) -> list[Scheme]:
     for entry in _with_baseline_first(entries):
         source = checkpoints[entry.checkpoint, entry.revision] if entry.checkpoint else model
         schemes.append(_resolve(entry, source, dtype, study, machine))
+    if _needs_fair_baseline(study, machine, schemes):
+        baseline = _with_baseline_first(entries)[0]
+        entry = baseline.model_copy(update={"name": FLOAT32, "engine_args": baseline.engine_args | {"dtype": FLOAT32}})
+        schemes.append(_resolve(entry, model, dtype, study, machine).model_copy(update={"is_fair_baseline": True}))
     return schemes
+
+
+def _needs_fair_baseline(study: Study, machine: Machine, schemes: list[Scheme]) -> bool:
+    """Whether the baseline is timed in 16 bits that the processor only emulates, where float32 can be far faster."""
+    baseline = schemes[0]
+    if not (study.fair_baseline and study.workloads) or machine.gpus or machine.has_native_bfloat16:
+        return False
+    has_one = any(
+        scheme.name == FLOAT32 or (scheme.weights.dtype == FLOAT32 and not scheme.is_quantized) for scheme in schemes
+    )
+    return not has_one and not baseline.is_quantized
 
 
 def _find_checkpoints(study: Study, entries: list[SchemeEntry]) -> dict[tuple[str, str | None], Checkpoint]:

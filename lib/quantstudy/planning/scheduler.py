@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from quantstudy.analysis.budget import lost_race
 from quantstudy.config.workloads import profiled_workloads, searched_workloads
 from quantstudy.planning import memory
 from quantstudy.planning.grouping import one_at_a_time, taking_turns
@@ -21,19 +22,28 @@ class Scheduler:
     def __init__(self, plan: Plan, done: Done) -> None:
         self._plan = plan
         self._done = done
-        self._ready = plan.ready_variants
+        losers = lost_race(plan, done)
+        self._ready = [key for key in plan.ready_variants if key.scheme not in losers]
+        self._scoring = self._scoring_variants()
+        self._groups: list[Group] = []
 
     def groups(self) -> list[Group]:
-        groups: list[Group] = []
-        for repeat in range(self._plan.study.restarts + 1):
+        study = self._plan.study
+        raced = self._scoring if study.race else []
+        self._add(raced, {key: {} for key in self._ready}, repeat=0)
+        for group in self._groups:
+            group.only_scores = True
+        for repeat in range(study.restarts + 1):
             untimed = {key: self._untimed(key, repeat) for key in self._ready}
-            needed = [key for key in self._ready if untimed[key] or (repeat == 0 and self._has_other_work(key))]
-            is_timing = any(untimed.values())
-            for bundle in self._bundles(needed, is_timing):
-                first = self._done.last_group + len(groups) + 1
-                for number, group in enumerate(self._with_timings(bundle, untimed), start=first):
-                    groups.append(group.model_copy(update={"number": number, "repeat": repeat, "bundle": first}))
-        return groups
+            needed = [key for key in self._ready if untimed[key] or (repeat == 0 and self._has_other_work(key, raced))]
+            self._add(needed, untimed, repeat)
+        return self._groups
+
+    def _add(self, needed: Members, untimed: Untimed, repeat: int) -> None:
+        for bundle in self._bundles(needed, is_timing=any(untimed.values())):
+            first = self._done.last_group + len(self._groups) + 1
+            for number, group in enumerate(self._with_timings(bundle, untimed), start=first):
+                self._groups.append(group.model_copy(update={"number": number, "repeat": repeat, "bundle": first}))
 
     def _untimed(self, key: VariantKey, repeat: int) -> dict[str, int]:
         timings = [TimingKey(key, workload.name, repeat) for workload in self._plan.workloads]
@@ -43,22 +53,31 @@ class Scheduler:
             if not self._done.is_timed(timing, self._plan.study)
         }
 
-    def _has_other_work(self, key: VariantKey) -> bool:
+    def _has_other_work(self, key: VariantKey, raced: Members) -> bool:
         """Whether the variant's server is needed for a check, a score, a search or a profile."""
         plan = self._plan
         done = self._done
         profiled = profiled_workloads(plan.workloads) if plan.study.profile else []
-        return bool(
-            key not in done.checks
-            or (done.unscored(key.scheme, plan) and key == self._scoring_variant(key.scheme))
+        return (
+            (key not in raced and (key not in done.checks or key in self._scoring))
             or any((key, workload.name) not in done.searched for workload in searched_workloads(plan.workloads))
             or any((key, workload.name) not in done.profiled for workload in profiled)
         )
+
+    def _scoring_variants(self) -> Members:
+        """The variants that have items to answer. With `limit: auto`, the reference may have to answer more too."""
+        plan = self._plan
+        schemes = {key.scheme for key in self._ready if self._done.unscored(key.scheme, plan)}
+        if schemes and plan.auto_entries and plan.reference:
+            schemes.add(plan.reference)
+        scoring = {self._scoring_variant(scheme) for scheme in schemes}
+        return [key for key in self._ready if key in scoring]
 
     def _scoring_variant(self, scheme: str) -> VariantKey:
         """The one that answers for all the schemes that predict alike: the first that is known to work, if any is."""
         alike = self._plan.predicting_like(scheme)
         variants = [key for key in self._ready if key.scheme in alike]
+        variants.sort(key=lambda key: key.scheme != self._plan.reference)
         return next((key for key in variants if key in self._done.checks), variants[0])
 
     def _bundles(self, needed: Members, is_timing: bool) -> list[list[Members]]:
@@ -74,7 +93,7 @@ class Scheduler:
         bundles = []
         for start in range(0, len(others), size):
             schemes = others[start : start + size]
-            if reference and (is_timing or start == 0):
+            if reference and (is_timing or self._plan.auto_entries or start == 0):
                 schemes.append(reference)
             bundles.append(self._members([key for key in keys if key.scheme in schemes]))
         return bundles

@@ -2,10 +2,9 @@
 
 import pandas as pd
 
-from quantstudy.analysis.budget import judge_schemes
 from quantstudy.analysis.frames import Results
-from quantstudy.report.advice import describe_criterion
 from quantstudy.report.cells import MISSING, Cell, estimated, exact, side_by_side
+from quantstudy.report.evidence import describe_blind_spots, describe_criterion, what_would_settle
 from quantstudy.report.wording import number
 from quantstudy.runs.records import Continuation, TaskScore
 
@@ -15,15 +14,17 @@ _SHOWN_TOKENS = 8
 
 def budget_table(results: Results) -> pd.DataFrame:
     rows = []
-    for scheme, judgement in judge_schemes(results, results.study.accuracy_budget).items():
+    for scheme, judgement in results.judgements(results.study.accuracy_budget).items():
         deciding = judgement.deciding
-        needed = judgement.items_needed
+        left = {"open": what_would_settle(judgement, results), "no-loss-found": f"{describe_blind_spots(judgement)}."}
         rows.append(
             {
                 "scheme": scheme,
+                "accuracy": judgement.grade,
                 "budget": judgement.status,
-                "because of": describe_criterion(deciding) if deciding else "no paired score",
-                "items that would decide it": Cell(f"about {needed:,}", needed) if needed else MISSING,
+                "because of": describe_criterion(deciding) if deciding else MISSING,
+                "on items": Cell(f"{deciding.items:,}", deciding.items) if deciding else MISSING,
+                "what is left": left.get(judgement.grade, MISSING).replace("`", ""),
             }
         )
     return pd.DataFrame(rows)
@@ -35,7 +36,7 @@ def score_tables(results: Results) -> dict[str, pd.DataFrame]:
 
 
 def _caption(task: TaskScore) -> str:
-    settings = [f"{len(task.items)} items"]
+    settings = [f"{len(task.items)} {'windows of its documents' if task.in_windows else 'items'}"]
     if task.num_fewshot:
         settings.append(f"{task.num_fewshot}-shot")
     if task.chat_template:
@@ -47,7 +48,9 @@ def _score_table(results: Results, task: TaskScore) -> pd.DataFrame:
     def cells(metric: str, signed: bool = False) -> pd.Series:
         return estimated(results.pick(task.task, metric), by_mode=False, signed=signed)
 
-    columns: dict[str, pd.Series] = {}
+    scored = {scheme: own for scheme, scores in results.scores.items() if (own := scores.task(task.task))}
+    counts = pd.Series({scheme: len(own.items) for scheme, own in scored.items()}, dtype=float)
+    columns = {"items": exact(counts, "{:,.0f}".format)} if counts.nunique() > 1 else {}
     for name in (metric.name for metric in task.metrics):
         columns |= {
             name: cells(name),
@@ -63,12 +66,7 @@ def _score_table(results: Results, task: TaskScore) -> pd.DataFrame:
         "top1_agreement": "same top token",
     }
     columns |= {label: cells(metric) for metric, label in labels.items()}
-    lengths = {
-        scheme: scored.answer_tokens
-        for scheme, scores in results.scores.items()
-        for scored in scores.tasks
-        if scored.task == task.task
-    }
+    lengths = {scheme: own.answer_tokens for scheme, own in scored.items()}
     columns["mean answer (tokens)"] = exact(pd.Series(lengths, dtype=float), number)
     return side_by_side(columns, pd.Index(results.schemes, name="scheme"))
 

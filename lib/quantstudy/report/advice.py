@@ -1,22 +1,28 @@
 """The verdict in words, for the page, the summary and the terminal alike."""
 
-import math
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from quantstudy.analysis.budget import Criterion, Judgement
 from quantstudy.analysis.frames import Results
+from quantstudy.analysis.goals import heaviest, lightest
 from quantstudy.analysis.verdict import Pick, Verdict
-from quantstudy.report.wording import in_unit, name_some, with_interval
+from quantstudy.config.study import BASELINE
+from quantstudy.report.evidence import describe_accuracy, what_would_settle
+from quantstudy.report.wording import in_unit, name_some, number, with_interval
 from quantstudy.runs.records import VariantKey
+from quantstudy.units import format_bytes
 
 _GOALS = {"latency": "Latency", "throughput": "Throughput per device", "memory": "Memory"}
-_GAINS = {"latency": "as fast as", "throughput": "the throughput of", "memory": "smaller than"}
+_GAINS = {"latency": "is {} as fast as", "throughput": "has {} the throughput of", "memory": "is {} smaller than"}
+_MISSED = {
+    "outside": "outside the accuracy budget",
+    "open": "accuracy still open",
+    "unchecked": "accuracy not checked",
+}
 
 
 class Advice(NamedTuple):
-    """What to serve for one goal, and why."""
-
     goal: str
     measure: str
     headline: str
@@ -25,93 +31,135 @@ class Advice(NamedTuple):
 
 
 def advise(results: Results, verdict: Verdict) -> list[Advice]:
-    return [_advice(results, verdict, pick) for pick in verdict.picks]
+    advice = []
+    for pick in verdict.picks:
+        details = list(_details(results, verdict, pick))
+        advice.append(
+            Advice(_GOALS[pick.contest.goal], pick.contest.measure, _headline(verdict, pick), details, pick.best)
+        )
+    return advice
 
 
-def describe_budget(results: Results, verdict: Verdict) -> str:
-    if not results.study.tasks:
-        return "Accuracy was not measured, so it rules nothing out."
-    if not verdict.budget:
-        return "There is no accuracy budget, so accuracy rules nothing out."
-    parts = []
-    for status in ("within", "undecided", "outside"):
-        names = [name for name, judgement in verdict.judgements.items() if judgement.status == status]
-        if names:
-            parts.append(f"{status.capitalize()}: {name_some(names, 8)}.")
-    return " ".join([f"The accuracy budget is {verdict.budget.describe()} on {_judged(results, verdict)}.", *parts])
+def variant_facts(results: Results, key: VariantKey) -> dict[str, float]:
+    """A variant's speed at the lightest and the heaviest load, and its size, as the table has them."""
+    facts = {}
+    for workload, metric in [(lightest(results), "median_e2el_ms"), (heaviest(results), "output_throughput")]:
+        for row in results.pick(workload.name, metric).itertuples() if workload else []:
+            if (row.scheme, row.mode) == key:
+                facts[metric] = float(row.value)
+    if proof := results.proof(key):
+        facts["weight_bytes"] = proof.weight_bytes
+    return facts
 
 
-def _judged(results: Results, verdict: Verdict) -> str:
-    """The tasks that the budget judges, in words. A task whose answers are generated has no KL."""
-    judged = {criterion.task for judgement in verdict.judgements.values() for criterion in judgement.criteria}
-    if judged and (others := [task.task for task, _ in results.leading_metrics() if task.task not in judged]):
-        return f"every task but {name_some(others)}, which it cannot judge"
-    return "every task"
+def missed_conditions(verdict: Verdict, pick: Pick) -> dict[str, list[str]]:
+    """For a goal at which nothing qualifies, the conditions that each candidate missed."""
+    missed = {}
+    for key in pick.contest.merits:
+        conditions = ["misses the SLO"] if key in pick.contest.missing_slo else []
+        if verdict.budget and verdict.grades[key.scheme] in _MISSED:
+            conditions.append(_MISSED[verdict.grades[key.scheme]])
+        missed[str(key)] = conditions
+    timed = {key.scheme for key in pick.contest.merits}
+    untimed = [name for name, grade in verdict.grades.items() if grade == "outside" and name not in timed]
+    return missed | {name: [_MISSED["outside"]] for name in untimed}
 
 
-def describe_criterion(criterion: Criterion) -> str:
-    if math.isnan(criterion.interval.value):
-        return f"{criterion.task} gives no {criterion.measure} (the reference scores nothing to compare with)"
-    name, unit = ("recovery", "%") if criterion.measure == "recovery" else ("KL", "")
-    return f"{name} {with_interval(criterion.interval, unit)} on {criterion.task}"
+def _headline(verdict: Verdict, pick: Pick) -> str:
+    if not pick.hopeful:
+        return _recommendation(pick)
+    if verdict.judgements[pick.hopeful.scheme].is_promising:
+        return f"{pick.hopeful} is best, if its accuracy holds"
+    return f"{pick.hopeful} is best but probably misses the budget, so {_as_clause(_recommendation(pick))}"
 
 
-def _advice(results: Results, verdict: Verdict, pick: Pick) -> Advice:
-    goal = pick.contest.goal
+def _as_clause(sentence: str) -> str:
+    return sentence[0].lower() + sentence[1:]
 
-    def label(key: VariantKey | None) -> str:
-        if key is None:
-            return ""
-        return key.scheme if goal == "memory" else str(key)
 
-    article = "the " if results.reference == "baseline" else ""
-    headline = {
-        "switch": f"Serve {label(pick.best)}",
-        "keep": f"Keep {article}{label(pick.best)}",
-        "tie": f"No clear difference: keep {article}{label(pick.against)}",
-        "no reference": f"{label(pick.best)} leads, with no reference to compare with",
+def _recommendation(pick: Pick) -> str:
+    reference = f"the {pick.against}" if pick.against and pick.against.scheme == BASELINE else pick.against
+    return {
+        "switch": f"Serve {pick.best}",
+        "keep": f"Keep {reference}",
+        "tie": f"No clear difference: serve {pick.best}, or keep {reference}",
+        "no reference": f"{pick.best} leads, with no reference to compare with",
         "none": "No variant qualifies",
     }[pick.outcome]
 
-    def details() -> Iterator[str]:
-        if pick.gain:
-            size = in_unit(pick.gain.value, "x") if goal == "memory" else with_interval(pick.gain, "x")
-            subject = f"{label(pick.best)} {'has' if goal == 'throughput' else 'is'} " if pick.outcome == "tie" else ""
-            yield f"{subject}{size} {_GAINS[goal]} {label(pick.against)}."
-        if pick.against in pick.contest.hopeless:
-            yield f"{label(pick.against)} meets the SLO at no rate that was tried."
-        if pick.best and pick.outcome == "switch" and (cost := _cost(verdict.judgements.get(pick.best.scheme))):
-            yield f"Its accuracy where it does worst: {cost}."
-        if pick.outcome == "no reference":
-            yield "Its gain and its cost in accuracy are unknown."
-        if pick.outcome == "none":
-            yield "None was measured, or none met the SLO and the budget."
-        if ties := [label(key) for key in pick.ties if pick.outcome != "tie" or key != pick.against]:
-            yield f"Tied with {name_some(ties)}."
-        if pick.outcome == "keep" and not pick.hopeful:
-            others = verdict.judgements.values()
-            if others and all(other.status == "outside" for other in others):
-                yield "Every other scheme is outside the accuracy budget."
-            elif others:
-                yield "No scheme within the budget does better."
-            else:
-                yield f"No other scheme {'does better' if len(results.candidates) > 1 else 'was measured'}."
-        if pick.hopeful and pick.hopeful_gain:
-            size = in_unit(pick.hopeful_gain.value, "x") if goal == "memory" else with_interval(pick.hopeful_gain, "x")
-            doubt = _doubt(verdict.judgements[pick.hopeful.scheme])
-            verb = "have" if goal == "throughput" else "be"
-            yield f"{label(pick.hopeful)} would {verb} {size} {_GAINS[goal]} {label(pick.best)}, but {doubt}."
 
-    serve = pick.against if pick.outcome == "tie" else pick.best
-    return Advice(_GOALS[goal], pick.contest.measure, headline, list(details()), serve)
+def _details(results: Results, verdict: Verdict, pick: Pick) -> Iterator[str]:
+    if pick.hopeful:
+        yield from _about(results, verdict, pick, pick.hopeful, [pick.best])
+        yield what_would_settle(verdict.judgements[pick.hopeful.scheme], results)
+        yield f"Until then, {_as_clause(_recommendation(pick))}."
+    if not pick.best:
+        yield from _why_none(verdict, pick)
+        return
+    yield from _about(results, verdict, pick, pick.best, [pick.against, pick.fair_baseline])
+    if ties := _ties(results, pick):
+        yield f"Tied with {name_some(ties)}."
+    if pick.outcome == "keep" and not pick.hopeful:
+        yield _why_keep(results, verdict)
 
 
-def _cost(judgement: Judgement | None) -> str:
-    return describe_criterion(judgement.deciding) if judgement and judgement.deciding else ""
+def _about(
+    results: Results, verdict: Verdict, pick: Pick, key: VariantKey, others: list[VariantKey | None]
+) -> Iterator[str]:
+    """A variant's gain over the others, and its speed, size and accuracy together."""
+    for other in others:
+        if other and other.scheme != key.scheme:
+            yield _comparison(pick, key, other)
+    facts = variant_facts(results, key)
+    parts = []
+    if "median_e2el_ms" in facts:
+        parts.append(f"{number(facts['median_e2el_ms'])} ms a request")
+    if "output_throughput" in facts:
+        parts.append(f"{number(facts['output_throughput'])} tokens/s")
+    if "weight_bytes" in facts:
+        parts.append(f"{format_bytes(facts['weight_bytes'])} of weights")
+    yield f"{', '.join(parts)}. {describe_accuracy(key.scheme, results, verdict)}"
 
 
-def _doubt(judgement: Judgement) -> str:
-    if not judgement.deciding:
-        return "its accuracy has not been measured against the reference"
-    remedy = f"; about {needed:,} items would decide it" if (needed := judgement.items_needed) else ""
-    return f"its accuracy is undecided: {describe_criterion(judgement.deciding)}{remedy}"
+def _comparison(pick: Pick, key: VariantKey, other: VariantKey) -> str:
+    contest = pick.contest
+    if gain := pick.gain(key, other):
+        size = in_unit(gain.value, "x") if contest.goal == "memory" else with_interval(gain, "x")
+        but = ", which misses the SLO" if other in contest.missing_slo else ""
+        return f"It {_GAINS[contest.goal].format(size)} {other}{but}."
+    if other in contest.missing_slo:
+        return f"{other} meets the SLO at no load that was tried."
+    loads = [contest.capacities[variant].workload for variant in (key, other) if variant in contest.capacities]
+    if len(loads) == 2 and loads[0] and loads[1]:
+        return f"It meets the SLO at `{loads[0].name}`, and {other} at `{loads[1].name}`; no load between was tried."
+    return f"It was not timed where {other} was."
+
+
+def _ties(results: Results, pick: Pick) -> list[str]:
+    """Those that the pick does not clearly beat, but for the reference, which the headline names."""
+    ties = [key for key in pick.ties if key != pick.against]
+    if pick.contest.goal != "memory" or not pick.best:
+        return list(map(str, ties))
+    same_weights = results.plan.predicting_like(pick.best.scheme)
+    return list(dict.fromkeys(key.scheme for key in ties if key.scheme not in same_weights))
+
+
+def _why_keep(results: Results, verdict: Verdict) -> str:
+    grades = [
+        judgement.grade for name, judgement in verdict.judgements.items() if not results.plan.scheme(name).is_control
+    ]
+    if grades and set(grades) == {"outside"}:
+        return "Every other scheme is outside the accuracy budget."
+    if len(results.candidates) == 1:
+        return "No other scheme was measured."
+    return "No scheme that qualifies does better."
+
+
+def _why_none(verdict: Verdict, pick: Pick) -> Iterator[str]:
+    by_conditions = defaultdict(list)
+    for name, conditions in missed_conditions(verdict, pick).items():
+        by_conditions["; ".join(conditions)].append(name)
+    for conditions_missed, names in by_conditions.items():
+        yield f"{conditions_missed[:1].upper()}{conditions_missed[1:]}: {name_some(names, 12)}."
+    if not by_conditions:
+        yield "None was measured."

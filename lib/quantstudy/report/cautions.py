@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from quantstudy.analysis.frames import Results
-from quantstudy.analysis.ratios import Comparison, block_cost
+from quantstudy.analysis.ratios import block_cost
 from quantstudy.report.wording import name_some
 from quantstudy.runs.records import Block, VariantKey
 
@@ -52,7 +52,7 @@ def _about_sampling(results: Results) -> Iterator[str]:
     outliers = 0
     rounds = 0
     for workload in results.workloads:
-        comparison = Comparison(results.blocks_of(workload.name))
+        comparison = results.scale(workload).work
         for key in results.keys:
             if key.scheme != results.reference:
                 its_outliers, its_rounds = comparison.outliers(key, VariantKey(results.reference or "", key.mode))
@@ -60,7 +60,7 @@ def _about_sampling(results: Results) -> Iterator[str]:
                 rounds += its_rounds
     if outliers:
         yield (
-            f"{outliers} of {rounds} pairs of blocks were outliers. They count in percentiles, and little in speedups."
+            f"{outliers} of {rounds} pairs of blocks were outliers. They count in percentiles, and little in the rest."
         )
     bases = set(results.figures.query("unit == 'x'")["basis"])
     if "chained" in bases:
@@ -142,18 +142,29 @@ def drift_between_groups(results: Results) -> Iterator[str]:
     if not medians:
         return
     ratio, (variant, workload) = max((max(times) / min(times), name) for name, times in medians.items())
+    if any(len({block.key for block in group.blocks}) > 1 for group in results.groups):
+        cure = "Every figure is corrected for that, and only the raw samples are not."
+    else:
+        cure = "Servers ran one at a time, so the intervals of speedups allow for that but it cannot be taken out."
     if ratio > _DRIFT:
-        yield (
-            f"The machine drifted: {variant} at `{workload}` differed by {ratio - 1:.0%} between groups. "
-            "Paired speedups cancel that; milliseconds and tokens/s from different groups do not."
-        )
+        yield (f"The machine drifted: {variant} at `{workload}` differed by {ratio - 1:.0%} between groups. {cure}")
 
 
 def _about_accuracy(results: Results) -> Iterator[str]:
     tasks = [task for scores in results.scores.values() for task in scores.tasks]
     most = max((len(task.items) for task in tasks), default=0)
-    if tasks and most < _FEW_ITEMS:
+    if tasks and most < _FEW_ITEMS and not results.plan.auto_entries:
         yield f"No task has more than {most} items, so only large changes in accuracy can show. Raise `limit`."
+    if windowed := _named(task.task for task in tasks if task.in_windows):
+        yield (
+            f"The documents of {windowed} were scored in windows, so their perplexity is higher than published ones. "
+            "For those, set `limit: null`."
+        )
+    if len({(task.task, len(task.items)) for task in tasks}) > len({task.task for task in tasks}):
+        yield (
+            "Schemes stopped at different numbers of items. Compare their recoveries, each of which is on its own "
+            "items, and not their scores."
+        )
     for name in dict.fromkeys(task.task for task in tasks):
         if truncated := max(task.truncated_prompts for task in tasks if task.task == name):
             yield f"In `{name}`, {truncated} prompts lost their beginning. Raise `context_length`."

@@ -21,7 +21,7 @@ _UNPAIRED = (
     "items, so they can differ by more than their intervals. Each run's speedups and recoveries, which are against its "
     "own reference, compare best."
 )
-_METRICS = {"speedup": "speedup", "output_throughput": "output tokens/s", "median_tpot_ms": "median TPOT (ms)"}
+_METRICS = {"output_throughput": "output tokens/s", "speedup": "speedup", "median_tpot_ms": "median TPOT (ms)"}
 
 
 def comparison_page(results: list[Results]) -> str:

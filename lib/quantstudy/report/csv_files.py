@@ -2,16 +2,17 @@
 
 from typing import Any
 
-from quantstudy.analysis.budget import judge_schemes
 from quantstudy.analysis.frames import Results
+from quantstudy.analysis.verdict import decide
 
 
 def csv_files(results: Results) -> dict[str, str]:
-    judgements = judge_schemes(results, results.study.accuracy_budget)
-    statuses = {name: judgement.status for name, judgement in judgements.items()}
+    verdict = decide(results, results.study.accuracy_budget)
+    statuses = {name: judgement.status for name, judgement in verdict.judgements.items()}
     variants = results.variants.assign(
         compiled=results.variants["compiled"].map({True: "true", False: "false"}),
         accuracy_budget=results.variants["scheme"].map(statuses),
+        accuracy=results.variants["scheme"].map(verdict.grades),
     )
     files = {}
     for name, frame in [("results.csv", results.figures), ("variants.csv", variants)]:

@@ -9,8 +9,7 @@ import numpy as np
 import pandas as pd
 
 from quantstudy.analysis.frames import Results
-from quantstudy.analysis.ratios import Comparison
-from quantstudy.analysis.verdict import heaviest, lightest
+from quantstudy.analysis.goals import heaviest, lightest
 from quantstudy.config.workloads import Workload
 from quantstudy.report.chart import (
     MARKERS,
@@ -39,8 +38,8 @@ def tradeoff_charts(results: Results) -> list[Chart]:
     worst = pd.concat(recoveries).sort_values("value").drop_duplicates("scheme")[["scheme", *_ENDS]]
     own = pd.DataFrame([[results.reference, 100.0, 100.0, 100.0]], columns=worst.columns)
     points = {
-        name: pd.concat([own, worst]).merge(_relative_speeds(results, name), on="scheme", suffixes=("_x", "_y"))
-        for name in workloads
+        name: pd.concat([own, worst]).merge(_relative_speeds(results, workload), on="scheme", suffixes=("_x", "_y"))
+        for name, workload in workloads.items()
     }
     if any(rows.empty for rows in points.values()):
         return []
@@ -61,12 +60,9 @@ def tradeoff_charts(results: Results) -> list[Chart]:
     return [Chart(figure, title, "Relative speed against recovery, with the Pareto front dashed.")]
 
 
-def _relative_speeds(results: Results, workload: str) -> pd.DataFrame:
-    """Each variant's speedup.
-
-    Over the reference's first mode. Tokens/s from different groups would carry the machine's drift.
-    """
-    comparison = Comparison(results.blocks_of(workload))
+def _relative_speeds(results: Results, workload: Workload) -> pd.DataFrame:
+    """Each variant's speedup over the reference's first mode."""
+    comparison = results.scale(workload).work
     anchor = next((key for key in results.measured if key.scheme == results.reference), None)
     rows = []
     for key in results.measured:

@@ -61,7 +61,7 @@ def _choose(results: Results, name: str, mode: str | None) -> VariantKey:
             f"`{name}` was not measured in {mode or 'any'} mode, so nothing vouches for it. See the report."
         )
     for advice in advise(results, decide(results, results.study.accuracy_budget)):
-        if advice.goal != "Memory" and advice.serve and advice.serve in keys:
+        if advice.serve and advice.serve in keys:
             return advice.serve
     return keys[-1]
 

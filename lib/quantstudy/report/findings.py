@@ -54,14 +54,15 @@ def accuracy_finding(results: Results, task: TaskScore, metric: Metric) -> str:
         return f"{task.task}: {metric.name} on {len(task.items)} items"
     worse = rows[rows["high"] < 100].sort_values("value")
     if worse.empty:
-        return f"{task.task}: no clear loss in {metric.name} on {len(task.items)} items"
+        return f"{task.task}: no clear loss in {metric.name} on up to {len(task.items)} items"
     losses = [f"{row.scheme} ({row.value:.1f}%)" for row in worse.itertuples()]
     return f"{task.task}: recovery of {metric.name} is clearly below 100% with {name_some(losses)}"
 
 
 def measured_sizes(results: Results) -> pd.Series:
-    measured = results.variants[results.variants["status"] == "measured"]
-    measured = measured[measured["scheme"].isin(results.candidates)]
+    measured = results.variants.query("status in ('measured', 'dropped')").dropna(subset="weight_bytes")
+    controls = [scheme.name for scheme in results.plan.schemes if scheme.is_control]
+    measured = measured[~measured["scheme"].isin(controls)]
     return measured.groupby("scheme", sort=False)["weight_bytes"].first().astype(float)
 
 
@@ -90,5 +91,5 @@ def cause_finding(results: Results) -> str:
 
 def problems_finding(results: Results) -> str:
     counts = results.variants["status"].value_counts()
-    parts = [f"{counts[status]} {status}" for status in ("skipped", "failed") if status in counts]
+    parts = [f"{counts[status]} {status}" for status in ("skipped", "failed", "dropped") if status in counts]
     return f"Of {counts.sum()} variants, {' and '.join(parts)}" if parts else "No variant was skipped or failed"

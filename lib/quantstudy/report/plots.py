@@ -7,7 +7,7 @@ import seaborn as sns
 from matplotlib.ticker import MaxNLocator
 
 from quantstudy.analysis.frames import Results
-from quantstudy.analysis.verdict import heaviest, lightest
+from quantstudy.analysis.goals import heaviest, lightest
 from quantstudy.config.workloads import Workload
 from quantstudy.report import findings
 from quantstudy.report.chart import Chart, Panel, colours, interval_chart, new_figure, plot_style, short_label
@@ -34,6 +34,7 @@ def _scaled(rows: pd.DataFrame, factor: float) -> pd.DataFrame:
 
 
 def _speed_chart(results: Results, workload: str, metrics: dict[str, str]) -> Chart:
+    """The speedup is that of the last of `metrics`, beside which it stands."""
     panels = [Panel(results.pick(workload, metric), label) for metric, label in metrics.items()]
     label = f"speedup over {results.reference}, same mode\nhigher is better"
     panels.append(Panel(results.pick(workload, "speedup"), label, 1))
@@ -44,6 +45,7 @@ def latency_charts(results: Results) -> list[Chart]:
     metrics = {
         "median_ttft_ms": "median time to first token (ms)\nlower is better",
         "median_tpot_ms": "median time per output token (ms)\nlower is better",
+        "median_e2el_ms": "median time per request (ms)\nlower is better",
     }
     workloads = [workload for workload in _featured(results) if workload.is_single_user or workload.rate]
     return [_speed_chart(results, workload.name, metrics) for workload in workloads]
@@ -51,8 +53,8 @@ def latency_charts(results: Results) -> list[Chart]:
 
 def throughput_charts(results: Results) -> list[Chart]:
     metrics = {
-        "output_throughput": "output tokens/s\nhigher is better",
         "median_e2el_ms": "median time per request (ms)\nlower is better",
+        "output_throughput": "output tokens/s\nhigher is better",
     }
     loaded = [workload for workload in _featured(results) if workload.concurrency > 1 and not workload.rate]
     charts = [_speed_chart(results, workload.name, metrics) for workload in loaded]

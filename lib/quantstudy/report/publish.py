@@ -13,7 +13,8 @@ from quantstudy.cache import cache_folder
 from quantstudy.config.loader import check_study
 from quantstudy.errors import BadInputError
 from quantstudy.files import write_atomically
-from quantstudy.report.advice import advise, describe_budget
+from quantstudy.report.advice import advise
+from quantstudy.report.evidence import describe_budget
 from quantstudy.report.page import Part, page_of
 from quantstudy.report.render import render_report
 from quantstudy.report.sections import render

@@ -17,7 +17,7 @@ def render_report(run: Run, unless_current: bool = False) -> Path:
     """Runs report.ipynb as it is saved, and exports it. Inside that very run it has nothing more to do."""
     stamp = run.folder / "logs" / "report.stamp"
     sources = _sources_of_report(run)
-    written = [stamp, run.report, run.folder / "results.csv", run.folder / "variants.csv"]
+    written = [stamp, run.report, run.folder / "results.csv", run.folder / "variants.csv", run.folder / "verdict.json"]
     is_current = all(path.exists() for path in written) and stamp.read_text() == sources
     if _RENDERING not in os.environ and not (unless_current and is_current):
         from quantstudy.report.page import render_page

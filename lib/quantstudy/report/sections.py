@@ -17,10 +17,11 @@ from quantstudy.analysis.verdict import Verdict, decide
 from quantstudy.config.tasks import BUILTIN
 from quantstudy.files import file_name
 from quantstudy.paths import COMMAND
-from quantstudy.report.advice import advise, describe_budget
+from quantstudy.report.advice import advise
 from quantstudy.report.cautions import find_cautions
 from quantstudy.report.chart import Chart
 from quantstudy.report.csv_files import csv_files
+from quantstudy.report.evidence import describe_budget
 from quantstudy.report.wording import name_some
 from quantstudy.runs.plan import Deployment, shell_line
 from quantstudy.runs.records import VariantKey
@@ -83,10 +84,7 @@ def deployment(results: Results) -> HTML | None:
     """The commands that serve the verdict's picks and, after them, the other variants."""
     chosen: list[VariantKey] = []
     for advice in advise(results, decide(results, results.study.accuracy_budget)):
-        if not advice.serve or advice.serve in chosen:
-            continue
-        # Memory picks a scheme, so any mode of it will do.
-        if advice.goal != "Memory" or all(key.scheme != advice.serve.scheme for key in chosen):
+        if advice.serve and advice.serve not in chosen:
             chosen.append(advice.serve)
     others = [key for key in results.measured if key not in chosen and key.scheme in results.candidates]
     if not chosen and not others:

@@ -6,10 +6,11 @@ from quantstudy.analysis.frames import Results
 from quantstudy.analysis.verdict import decide
 from quantstudy.diagnosis.causes import describe_failure
 from quantstudy.files import write_atomically
-from quantstudy.report.advice import advise, describe_budget
-from quantstudy.report.cautions import drift_between_groups
+from quantstudy.report.advice import advise
 from quantstudy.report.csv_files import csv_files
+from quantstudy.report.evidence import describe_budget
 from quantstudy.report.tables import overview_table
+from quantstudy.report.verdict_file import verdict_json
 
 
 def describe_results(results: Results) -> str:
@@ -17,11 +18,12 @@ def describe_results(results: Results) -> str:
     table = overview_table(results).map(lambda cell: getattr(cell, "text", cell))
     table = table[[name for name in table if not name.endswith("speedup")]]
     table.columns = [name.removeprefix("builtin_").removesuffix(": recovery") for name in table.columns]
-    picks = [f"{advice.goal}: {advice.headline}. {' '.join(advice.details)}" for advice in advise(results, verdict)]
+    picks = [
+        "\n    ".join([f"{advice.goal}: {advice.headline}.", *advice.details]) for advice in advise(results, verdict)
+    ]
     failures = {key: results.failure(key) for key in results.keys}
     parts = [
         table.to_string(index=False),
-        *drift_between_groups(results),
         "\n".join(picks),
         describe_budget(results, verdict),
         *(describe_failure(key, failure) for key, failure in failures.items() if failure),
@@ -41,20 +43,21 @@ def markdown_summary(results: Results) -> str:
         _escaped(f"{results.machine.describe()}; vLLM {version}; measured by quantstudy. Brackets are 95% intervals."),
         "",
         *(
-            f"- **{advice.goal}: {_escaped(advice.headline)}.** {_escaped(' '.join(advice.details))}"
+            f"- **{advice.goal}: {_escaped(advice.headline)}.** {_escaped(' '.join(advice.details).replace('`', ''))}"
             for advice in advise(results, verdict)
         ),
         "",
         _escaped(describe_budget(results, verdict)),
         "",
         *(f"| {' | '.join(row)} |" for row in rows),
-        *(f"\n{_escaped(caution.replace('`', ''))}" for caution in drift_between_groups(results)),
     ]
     return "\n".join(lines) + "\n"
 
 
 def write_data_files(results: Results) -> None:
-    for name, text in (csv_files(results) | {"summary.md": markdown_summary(results)}).items():
+    for name, text in (
+        csv_files(results) | {"summary.md": markdown_summary(results), "verdict.json": verdict_json(results)}
+    ).items():
         write_atomically(results.run.folder / name, text)
 
 

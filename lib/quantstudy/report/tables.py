@@ -2,9 +2,8 @@
 
 import pandas as pd
 
-from quantstudy.analysis.budget import judge_schemes
 from quantstudy.analysis.frames import MODE_CHECK, Results
-from quantstudy.analysis.verdict import heaviest, lightest
+from quantstudy.analysis.goals import heaviest, lightest
 from quantstudy.config.workloads import Workload
 from quantstudy.report.cells import MISSING, estimated, exact, side_by_side
 from quantstudy.report.wording import number
@@ -27,6 +26,11 @@ def _table(results: Results, columns: dict[str, pd.Series]) -> pd.DataFrame:
     return side_by_side(columns, _by_variant(results).index)
 
 
+def latency_speedup(results: Results, workload: Workload) -> str:
+    """The metric that compares the time of a request. Under load, `speedup` compares throughput instead."""
+    return "latency_speedup" if "latency_speedup" in results.scale(workload).speedups else "speedup"
+
+
 def overview_table(results: Results) -> pd.DataFrame:
     variants = _by_variant(results)
     light = lightest(results)
@@ -36,17 +40,18 @@ def overview_table(results: Results) -> pd.DataFrame:
         columns["status"] = variants["status"]
     columns["weights"] = exact(variants["weight_bytes"], format_bytes)
     if light:
-        columns |= _of(
-            results, light, {"median_tpot_ms": f"{light.name}: ms/token", "speedup": f"{light.name}: speedup"}
-        )
-    if heavy and heavy != light:
-        columns |= _of(
-            results, heavy, {"output_throughput": f"{heavy.name}: tokens/s", "speedup": f"{heavy.name}: speedup"}
-        )
+        metrics = {
+            "median_e2el_ms": f"{light.name}: ms/request",
+            latency_speedup(results, light): f"{light.name}: speedup",
+        }
+        columns |= _of(results, light, metrics)
+    if heavy and (heavy != light or heavy.concurrency > 1):
+        label = f"{heavy.name}: throughput speedup" if heavy == light else f"{heavy.name}: speedup"
+        columns |= _of(results, heavy, {"output_throughput": f"{heavy.name}: tokens/s", "speedup": label})
     for task, metric in results.leading_metrics()[:3]:
         columns[f"{task.task}: recovery"] = estimated(results.pick(task.task, f"recovery_{metric.name}"), by_mode=False)
-    judgements = judge_schemes(results, results.study.accuracy_budget)
-    columns["budget"] = pd.Series({name: judgement.status for name, judgement in judgements.items()}, dtype=object)
+    judgements = results.judgements(results.study.accuracy_budget)
+    columns["accuracy"] = pd.Series({name: judgement.grade for name, judgement in judgements.items()}, dtype=object)
     table = _table(results, columns)
     if "status" in table:  # a scheme's accuracy says nothing of a mode that did not run
         table.loc[table["status"].isin(["skipped", "failed"]), table.columns[3:]] = MISSING
@@ -121,7 +126,7 @@ def operators_table(results: Results) -> pd.DataFrame:
 
 
 def problems_table(results: Results) -> pd.DataFrame:
-    rows = results.variants[results.variants["status"].isin(["skipped", "failed"])]
+    rows = results.variants[results.variants["status"].isin(["skipped", "failed", "dropped"])]
     reasons = [
         reason.removesuffix(remedy).strip() for reason, remedy in zip(rows["reason"], rows["remedy"], strict=True)
     ]
@@ -136,15 +141,23 @@ def speed_table(results: Results, workload: Workload) -> pd.DataFrame:
         "median_ttft_ms": "median TTFT (ms)",
         "median_tpot_ms": "median TPOT (ms)",
         "median_e2el_ms": "median end to end (ms)",
+    }
+    throughputs = {
         "request_throughput": "requests/s",
-        "output_throughput": "output tokens/s",
         "total_token_throughput": "total tokens/s",
+        "output_throughput": "output tokens/s",
+    }
+    speedups = {"speedup": "speedup", "compile_speedup": "from compiling"}
+    # A speedup stands beside the quantity that it compares.
+    if workload.rate:
+        metrics |= speedups | throughputs
+    else:
+        metrics |= {"latency_speedup": "end-to-end speedup"} | throughputs | speedups
+    metrics |= {
         "slo_attainment": "within the SLO",
         "request_goodput": "goodput (requests/s)",
         "max_request_rate": "highest rate at the SLO",
         "energy_per_output_token": "J per output token",
-        "speedup": "speedup",
-        "compile_speedup": "from compiling",
     }
     return _table(results, _of(results, workload, metrics))
 
@@ -160,7 +173,12 @@ def percentile_tables(results: Results) -> dict[str, pd.DataFrame]:
 
 
 def speed_tables(results: Results) -> dict[str, pd.DataFrame]:
-    endings = {"precision": "reached its precision", "time": "ran out of time", "rounds": "served its rounds"}
+    endings = {
+        "precision": "reached its precision",
+        "time": "ran out of time",
+        "rounds": "served its rounds",
+        "decided": "left no rival in question",
+    }
     tables = {}
     for workload in results.workloads:
         stops = dict.fromkeys(

@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from quantstudy.config.study import Study
+from quantstudy.config.tasks import Task
 from quantstudy.runs.folder import Run
 from quantstudy.runs.plan import Plan
-from quantstudy.runs.records import GroupResult, Scores, VariantKey
+from quantstudy.runs.records import Goal, GroupResult, Scores, VariantKey
 
 
 class TimingKey(NamedTuple):
@@ -57,7 +58,7 @@ class Done:
         if not study.precision:
             return True
         groups = [self._groups[number] for number in self._timed_in[timing]]
-        return any(_ended_late_enough(group, timing.workload, study) for group in groups)
+        return any(_ended_late_enough(group, timing, study) for group in groups)
 
     def scores_for(self, scheme: str, plan: Plan) -> Scores | None:
         """The fullest record among the schemes that predict like this one, and of equal ones its own."""
@@ -66,17 +67,21 @@ class Done:
 
     def unscored(self, scheme: str, plan: Plan) -> list[str]:
         """The entries of `tasks` in which the scheme lacks some items."""
-        if plan.scheme(scheme).is_control:
-            return []
         scores = self.scores_for(scheme, plan)
-        study = plan.study
-        return [
-            task.name for task in study.tasks if not (scores and scores.reaches(task.name, task.limit or study.limit))
-        ]
+        return [task.name for task in plan.study.tasks if not (scores and _is_scored(scores, task, plan))]
 
 
-def _ended_late_enough(group: GroupResult, workload: str, study: Study) -> bool:
-    stop = group.stopped_by.get(workload)
+def _is_scored(scores: Scores, task: Task, plan: Plan) -> bool:
+    limit = plan.limit_of(task)
+    if limit != "auto":
+        return scores.reaches(task.name, limit)
+    return task.name in scores.seconds and scores.goal is not None and scores.goal.covers(Goal.of(plan.study))
+
+
+def _ended_late_enough(group: GroupResult, timing: TimingKey, study: Study) -> bool:
+    stop = group.stopped_by.get(timing.workload)
+    if stop == "decided" or timing.variant in group.settled.get(timing.workload, []):
+        return True
     effort = group.effort
     if not (effort and effort.precision and study.precision):
         return False

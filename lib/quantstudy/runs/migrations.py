@@ -36,5 +36,6 @@ def complete_group(group: GroupResult, study: Study) -> None:
 def complete_scores(scores: Scores, study: Study) -> None:
     """In format 1 an entry's limit was always that of the run's study."""
     for task in study.tasks:
-        if task.name in scores.seconds:
-            scores.limits.setdefault(task.name, task.limit or study.limit)
+        limit = task.limit or study.limit
+        if task.name in scores.seconds and limit != "auto":
+            scores.limits.setdefault(task.name, limit)

@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from quantstudy.config.study import Study
+from quantstudy.config.tasks import Task
 from quantstudy.config.workloads import Workload
 from quantstudy.errors import BadInputError
 from quantstudy.hardware import Machine
@@ -14,6 +15,8 @@ from quantstudy.runs.records import VariantKey, VariantRecord
 from quantstudy.schemes.scheme import Scheme
 
 Members = list[VariantKey]
+
+USUAL_LIMIT = 200  # where `limit: auto` has nothing to decide
 
 
 class Deployment(BaseModel):
@@ -61,6 +64,7 @@ class Group(BaseModel):
     variants: Members
     timed: dict[str, Members] = {}  # by workload
     first_rounds: dict[str, int] = {}  # by workload; above 0 where earlier groups have served some
+    only_scores: bool = False  # in a race, before anything is timed
 
     @property
     def schemes(self) -> list[str]:
@@ -122,11 +126,27 @@ class Plan(BaseModel):
         return next(variant for variant in self.variants if variant.key == key)
 
     def predicting_like(self, name: str) -> list[str]:
-        """The schemes that share this one's scores, itself included. The control shares none."""
+        """The schemes that share this one's scores, itself included. The control answers for itself."""
         if self.scheme(name).is_control:
             return [name]
         keys = self.cache_keys.predictions
         return [scheme.name for scheme in self.schemes if keys[scheme.name] == keys[name] and not scheme.is_control]
+
+    @property
+    def has_budget_to_decide(self) -> bool:
+        if not (self.study.accuracy_budget and self.reference):
+            return False
+        like_reference = self.predicting_like(self.reference)
+        return any(scheme.name not in like_reference for scheme in self.ready_schemes)
+
+    def limit_of(self, task: Task) -> int | Literal["auto"] | None:
+        limit = task.limit or self.study.limit
+        return USUAL_LIMIT if limit == "auto" and not self.has_budget_to_decide else limit
+
+    @property
+    def auto_entries(self) -> list[str]:
+        """The entries of `tasks` that get items until the budget is decided."""
+        return [task.name for task in self.study.tasks if self.limit_of(task) == "auto"]
 
     def staying_up(self, group: Group) -> Members:
         """The group's variants that the next group needs too."""

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict
 from quantstudy.config.study import Study
 from quantstudy.config.workloads import Slo
 
-Stop = Literal["precision", "time", "rounds"]  # why a timing ended
+Stop = Literal["precision", "time", "rounds", "decided"]  # why a timing ended
 
 _PLUGIN_KERNEL = "PyTorchWNA16LinearKernel"
 
@@ -194,6 +194,7 @@ class GroupResult(Record):
     outcomes: list[Outcome]
     blocks: list[Block] = []
     stopped_by: dict[str, Stop] = {}  # for each workload
+    settled: dict[str, list[VariantKey]] = {}  # for each workload, those that left early as they could not win
     effort: Effort | None = None
     searches: list[RateSearch] = []
     profiles: list[Profile] = []
@@ -232,6 +233,10 @@ class TaskScore(Record):
     items: list[str]
     available: int | None = None  # the items that the task has; format 1 did not store it
     newly_scored: int | None = None  # in the latest pass, which found the others' answers stored
+    looks: int = 1  # at how many sizes the budget may be judged, all of which its intervals allow for
+    in_windows: bool = False  # its items are pieces of the task's long documents
+    seconds: float = 0  # over all passes
+    tokens: int | None = None  # that its items have, prompts included
     metrics: list[Metric]
     num_fewshot: int | None
     chat_template: bool
@@ -239,6 +244,27 @@ class TaskScore(Record):
     cut_off_answers: int = 0
     answer_tokens: float | None = None  # the mean
     divergence: Divergence | None = None
+
+
+class Goal(Record):
+    """What `limit: auto` went on until."""
+
+    recovery: float | None
+    kl: float | None
+    seconds: float
+    went_ahead: bool = False  # the reference answered all that others might need, as it would not be up beside them
+
+    @classmethod
+    def of(cls, study: Study) -> "Goal":
+        budget = study.accuracy_budget
+        return cls(
+            recovery=budget.recovery if budget else None,
+            kl=budget.kl if budget else None,
+            seconds=study.accuracy_seconds,
+        )
+
+    def covers(self, other: "Goal") -> bool:
+        return self.recovery == other.recovery and self.kl == other.kl and self.seconds >= other.seconds
 
 
 class Scores(VariantRecord):
@@ -249,6 +275,10 @@ class Scores(VariantRecord):
     tasks: list[TaskScore]
     seconds: dict[str, float] = {}  # for each entry of `tasks`, over all passes
     limits: dict[str, int | None] = {}  # for each entry, the `limit` that it has reached; None for every item
+    goal: Goal | None = None  # set when `limit: auto` has nothing more to ask
+
+    def task(self, name: str) -> TaskScore | None:
+        return next((task for task in self.tasks if task.task == name), None)
 
     @property
     def item_count(self) -> int:
@@ -265,6 +295,7 @@ class Scores(VariantRecord):
             "tasks": [task for task in self.tasks if task.entry in entries],
             "seconds": {entry: self.seconds[entry] for entry in entries},
             "limits": {entry: self.limits[entry] for entry in entries},
+            "goal": self.goal if len(entries) == len(self.seconds) else None,  # what is left may not decide it
         }
         return self.model_copy(update=kept)
 

@@ -52,6 +52,7 @@ class Scheme(BaseModel):
     server: ServerSettings
     modes: list[str]
     is_control: bool = False
+    is_fair_baseline: bool = False  # added by the plan, like the control
     notes: list[str] = []
 
     @property

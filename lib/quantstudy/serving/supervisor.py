@@ -20,6 +20,7 @@ from typing import Any, NoReturn
 import psutil
 
 from quantstudy.processes.child import read_job
+from quantstudy.serving import pausing
 from quantstudy.vllm_plugin import cpu_server
 from quantstudy.vllm_plugin.routes import HOST, KEY_VARIABLE
 
@@ -75,6 +76,7 @@ class Servers:
         labels = [label for label in labels if label in self._started]
         for label in labels:
             if self.exit_status(label) is None:
+                pausing.resume([self._started[label]["pid"]])  # whoever paused it may have been killed
                 os.kill(self._started[label]["pid"], signal.SIGTERM)
         deadline = time.monotonic() + _GRACE_SECONDS
         while time.monotonic() < deadline and any(self.exit_status(label) is None for label in labels):

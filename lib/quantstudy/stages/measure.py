@@ -9,6 +9,8 @@ import pandas as pd
 
 from quantstudy.diagnosis.causes import describe_failure, diagnose, diagnose_hang, read_log
 from quantstudy.errors import BadInputError
+from quantstudy.planning.race import after_race
+from quantstudy.runs.done import Done
 from quantstudy.runs.folder import Run, release
 from quantstudy.runs.locks import release_devices, reserve_devices
 from quantstudy.runs.plan import Group, Plan
@@ -17,6 +19,7 @@ from quantstudy.runs.status import announce
 from quantstudy.serving.command import cpu_threads
 from quantstudy.serving.endpoint import ServerError
 from quantstudy.serving.launcher import Launcher, ServerProcess
+from quantstudy.serving.pausing import paused
 from quantstudy.serving.proof import ask_for_proof, find_mismatch
 from quantstudy.speed.profiler import main_memory_bandwidth
 from quantstudy.speed.turns import TimedServer
@@ -75,7 +78,7 @@ class Measurement:
     def __init__(self, run: Run, plan: Plan, group: Any) -> None:
         self.run = run
         self.plan = plan
-        self.group = _choose_group(run, plan, group)
+        self.group = after_race(plan, _choose_group(run, plan, group), Done(scores=run.scores().values()))
         self.outcomes = {key: Outcome(scheme=key.scheme, mode=key.mode) for key in self.group.variants}
         self.result = GroupResult(
             number=self.group.number,
@@ -173,6 +176,15 @@ class Measurement:
             while server.exit_status() is None and time.monotonic() < deadline:
                 time.sleep(0.2)
             self.fail(key, diagnose(stage, server.log, str(error), server.exit_status()))
+
+    @contextlib.contextmanager
+    def turn_of(self, key: VariantKey, stage: str) -> Iterator[None]:
+        """Gives one server the machine to itself: the others are stopped until the block ends."""
+        with (
+            self.dropping_on_error(key, stage),
+            paused(server.pid for other, server in self.each_server() if other != key),
+        ):
+            yield
 
     def fail(self, key: VariantKey, failure: Failure) -> None:
         """Records and prints a variant's failure, and stops its server."""

@@ -32,7 +32,7 @@ def choose_scheme(study: str, name: Any, overrides: dict[str, Any]) -> tuple[Run
         return run, plan, plan.scheme(name)
     listed = read_study(find_study_file(study), **overrides).schemes or []
     entry = next((entry for entry in listed if name == (entry.name or entry.scheme)), name)
-    plan = plan_with(study, overrides | {"schemes": [entry], "reference": "baseline"})
+    plan = plan_with(study, overrides | {"schemes": [entry], "reference": "baseline", "fair_baseline": False})
     scheme = plan.schemes[-1]
     if scheme not in plan.ready_schemes:
         raise BadInputError(f"`{scheme.name}` cannot run here. {plan.variants[-1].reason}")

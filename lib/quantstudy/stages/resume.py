@@ -3,12 +3,14 @@
 from collections.abc import Callable, Sequence
 
 from quantstudy.accuracy.answers import sketch_folder
+from quantstudy.analysis.budget import current_grades, judge
+from quantstudy.analysis.contenders import cannot_win
 from quantstudy.planning.cache_keys import comparable_keys
 from quantstudy.planning.planner import with_work_left
 from quantstudy.runs.done import Done, TimingKey
 from quantstudy.runs.folder import MANIFEST, Run
 from quantstudy.runs.plan import CacheKeys, Plan
-from quantstudy.runs.records import Block, GroupResult, Record, Scores, VariantKey
+from quantstudy.runs.records import Block, Goal, GroupResult, Record, Scores, VariantKey
 
 _LATE_STAGES = ("timing", "scoring", "measuring")  # a variant that fails in these had started and proved itself
 
@@ -29,6 +31,8 @@ class Carryover:
         self._why_replaced = "The study has changed"
         if run and plan.reference:
             self._drop_what_has_no_pair(plan.reference, reference_starts)
+            self._keep_what_is_decided()
+            self._reopen_timings(run.plan)
             self._ask_again_what_lacks_answers(run, plan.reference)
 
     def remaining_plan(self) -> Plan:
@@ -71,6 +75,39 @@ class Carryover:
             self._scores = scores
             self._why_replaced = "What lacks its reference is measured again"
 
+    def _keep_what_is_decided(self) -> None:
+        """Under a new budget or more time, a scheme that its stored scores already decide needs no server."""
+        plan = self._plan
+        budget = plan.study.accuracy_budget
+        if not (budget and plan.reference and plan.auto_entries):
+            return
+        reference = Done(scores=self._scores).scores_for(plan.reference, plan)
+        failed = {outcome.scheme for group in self._groups for outcome in group.outcomes if outcome.failure}
+        goal = Goal.of(plan.study)
+        for scores in self._scores:
+            if plan.reference in failed and scores is not reference:  # it may have been left short of items
+                scores.goal = None
+            if scores.goal and scores.goal.covers(goal):
+                continue
+            if scores is reference or judge(scores, reference, budget, is_finished=True).status != "undecided":
+                scores.goal = goal
+
+    def _reopen_timings(self, earlier: Plan) -> None:
+        """A variant that left the timing goes on, if under a new budget or without its rival it could win."""
+        plan = self._plan
+        has_same_rivals = all(self._is_valid(key) for key in earlier.ready_variants)
+        if has_same_rivals and earlier.study.accuracy_budget == plan.study.accuracy_budget:
+            return
+        grades = current_grades(plan, Done(scores=self._scores))
+        for workload in plan.workloads:
+            blocks = [block for group in self._groups for block in group.blocks if block.workload == workload.name]
+            for group in self._groups:
+                settled = [key for key in group.settled.get(workload.name, []) if self._is_valid(key)]
+                still_settled = cannot_win(settled, workload, blocks, plan, grades) if settled else []
+                if still_settled != settled:
+                    group.settled[workload.name] = still_settled
+                    group.stopped_by[workload.name] = "rounds"
+
     def _ask_again_what_lacks_answers(self, run: Run, reference: str) -> None:
         """A run of format 1, or a published one, lacks the sketches that new scores are compared with.
 
@@ -84,7 +121,9 @@ class Carryover:
             for task in scores.tasks:
                 if task.entry in lacking and (task.num_fewshot or scores.scheme in plan.predicting_like(reference)):
                     scores.limits[task.entry] = 0
+                    scores.goal = None
                     self._why_replaced = "The run lacks the reference's predictions, so some items are asked again"
+            scores.tasks = [task for task in scores.tasks if not (task.entry in lacking and task.num_fewshot)]
 
     def _is_valid(self, key: VariantKey) -> bool:
         return key in self._ready and key.scheme in self._unchanged.schemes
@@ -103,13 +142,17 @@ class Carryover:
                 "blocks": valid(group.blocks, unchanged.timings),
                 "searches": valid(group.searches, unchanged.searches),
                 "profiles": valid(group.profiles, unchanged.timings),
+                "settled": {name: keys for name, keys in group.settled.items() if name in unchanged.timings},
                 "stopped_by": {name: why for name, why in group.stopped_by.items() if name in unchanged.timings},
             }
         )
 
     def _valid_scores(self, scores: Scores) -> Scores:
         is_valid = scores.key in self._ready and scores.scheme in self._unchanged.predictions
-        return scores.only([entry for entry in scores.seconds if is_valid and entry in self._unchanged.tasks])
+        # Scores on windows say nothing of the whole documents that a fixed `limit` asks for.
+        unwanted = {task.entry for task in scores.tasks if task.in_windows} - set(self._plan.auto_entries)
+        entries = [entry for entry in scores.seconds if entry in self._unchanged.tasks and entry not in unwanted]
+        return scores.only(entries if is_valid else [])
 
     def _without_failures(self, group: GroupResult) -> GroupResult:
         """A failed variant is tried again. What it had finished stays, but for its checks, so that it has to start."""
@@ -155,4 +198,4 @@ def _unclosed(groups: list[GroupResult], reference: str | None) -> list[TimingKe
 
 def _dumped(records: Sequence[Record]) -> list[str]:
     """The records as text, in which NaN equals itself."""
-    return [record.model_dump_json() for record in records]
+    return [record.model_dump_json(exclude={"goal", "settled", "stopped_by"}) for record in records]

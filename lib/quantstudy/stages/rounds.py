@@ -4,8 +4,11 @@ from collections import defaultdict
 
 import numpy as np
 
+from quantstudy.analysis.budget import current_grades
+from quantstudy.analysis.contenders import cannot_win
 from quantstudy.analysis.ratios import is_precise
 from quantstudy.config.workloads import Workload
+from quantstudy.runs.done import Done
 from quantstudy.runs.records import Block, Stop, VariantKey
 from quantstudy.speed.turns import BlockTimer
 from quantstudy.stages.measure import Measurement
@@ -21,39 +24,45 @@ class Rounds:
         self._timer = timer
         self._study = measurement.plan.study
         self._new: list[Block] = []
+        other_groups = [group for group in measurement.run.groups() if group.number != measurement.group.number]
+        self._stored = [block for group in other_groups for block in group.blocks if block.workload == workload.name]
         self._earlier = [
-            block
-            for group in measurement.run.groups()
-            for block in group.blocks
-            if block.workload == workload.name
-            and block.repeat == measurement.group.repeat
-            and block.round < self._first
+            block for block in self._stored if block.repeat == measurement.group.repeat and block.round < self._first
         ]
+        self._settled: list[VariantKey] = []
+        self._grades = current_grades(measurement.plan, Done(scores=measurement.run.scores().values()))
 
     @property
     def variants(self) -> list[VariantKey]:
-        """Those that are timed here and have not failed."""
+        """Those that are timed here, have not failed, and could still win."""
         measurement = self._measurement
-        return [key for key in measurement.group.timed[self.workload.name] if key in measurement.servers]
+        keys = measurement.group.timed[self.workload.name]
+        return [key for key in keys if key in measurement.servers and key not in self._settled]
 
     def are_enough(self) -> bool:
-        """Whether the study's `rounds` are served, and its `precision` is reached or its `timing_seconds` are up."""
+        """Whether the study's `rounds` are served, and then its `precision`, its time or a decision is reached."""
         self._measurement.announce("timing", f"timing {self.workload.name}", self._share_done())
         return not self.variants or (self.number > self._first and self._reason_to_stop() is not None)
 
     def time_block(self, key: VariantKey) -> None:
         """Gives one variant its turn in this round."""
         measurement = self._measurement
-        with measurement.dropping_on_error(key, "timing"):
+        with measurement.turn_of(key, "timing"):
             self._new.append(self._timer.time_block(measurement.timed_server(key), self.workload, self.number))
 
     def advance(self) -> None:
+        """Ends the round. After the study's fewest, the variants that cannot win serve no more."""
         self.number += 1
+        study = self._study
+        if study.precision and self.number >= study.rounds and self.number % 2 == 0:  # a pair has both orders
+            blocks = self._stored + self._new
+            self._settled += cannot_win(self.variants, self.workload, blocks, self._measurement.plan, self._grades)
 
     def store(self) -> None:
         """Adds the blocks to the run, but for those of a variant that failed midway."""
         measurement = self._measurement
-        if blocks := self._of_live_variants(self._new):
+        if blocks := [block for block in self._new if block.key in measurement.servers]:
+            measurement.result.settled[self.workload.name] = self._settled
             measurement.result.blocks += blocks
             measurement.result.stopped_by[self.workload.name] = self._reason_to_stop() or "rounds"
             measurement.read_memory()
@@ -65,6 +74,8 @@ class Rounds:
             return None
         if not study.precision:
             return "rounds"
+        if self._settled and all(key.scheme == self._measurement.plan.reference for key in self.variants):
+            return "decided"
         blocks = self._of_live_variants(self._earlier + self._new)
         if is_precise(blocks, self._measurement.plan.reference, study.precision):
             return "precision"

@@ -1,10 +1,9 @@
 """The accuracy steps of measure.ipynb."""
 
-from dataclasses import asdict
-
 import numpy as np
 import pandas as pd
 
+from quantstudy.accuracy.job import ScoredServer, ScoringJob
 from quantstudy.accuracy.mode_check import check_mode, find_damage
 from quantstudy.diagnosis.causes import diagnose
 from quantstudy.files import digest
@@ -12,6 +11,7 @@ from quantstudy.planning.lengths import most_requests
 from quantstudy.processes.child import Child, ChildFailedError
 from quantstudy.runs.done import Done
 from quantstudy.runs.records import Failure, VariantKey
+from quantstudy.serving.pausing import paused, resume
 from quantstudy.stages.measure import Measurement
 
 
@@ -23,11 +23,11 @@ def check_modes(measurement: Measurement) -> pd.DataFrame:
         if key in checks:
             measurement.outcomes[key].check = checks[key]
             continue
-        measurement.announce("warming", "checking that no mode changes the model")
+        measurement.announce("checking", "checking that no mode changes the model")
         first_modes = [other.mode for other in checks if other.scheme == key.scheme and not checks[other].against]
         against = first_modes[0] if first_modes else None
         sketch_folder = measurement.run.sketches / digest([key.scheme, measurement.plan.cache_keys.schemes[key.scheme]])
-        with measurement.dropping_on_error(key, "checking"):
+        with measurement.turn_of(key, "checking"):
             check = check_mode(server.endpoint, sketch_folder, against)
             measurement.outcomes[key].check = check
             kl = np.mean(check.kl) if check.kl else None
@@ -50,7 +50,10 @@ def score(measurement: Measurement) -> pd.DataFrame:
     """Scores each scheme on the items that it lacks, with the first of its servers that can. Returns all its scores."""
     measurement.save()
     while waiting := _unscored(measurement):
+        live = len(measurement.servers)
         _score_in_order(measurement, waiting)
+        if len(measurement.servers) == live:  # none dropped out, so the pass reached its end
+            break
     rows = [
         (scores.scheme, task.task, metric.name, len(task.items), task.newly_scored, metric.value)
         for scores in measurement.run.scores().values()
@@ -61,40 +64,78 @@ def score(measurement: Measurement) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["scheme", "task", "metric", "items", "newly scored", "value"])
 
 
-def _unscored(measurement: Measurement) -> dict[VariantKey, list[str]]:
-    """The entries of `tasks` that are left, for one live server of each model. The reference comes first."""
+def _unscored(measurement: Measurement) -> list[VariantKey]:
+    """One live server of each model that has items left to answer. The reference comes first."""
     plan = measurement.plan
     done = Done(scores=measurement.run.scores().values())
-    waiting: dict[VariantKey, list[str]] = {}
+    reference = _reference_server(measurement)
+    waiting = []
     covered: set[str] = set()
-    like_reference = plan.predicting_like(plan.reference) if plan.reference else []
-    for key in sorted(measurement.servers, key=lambda key: key.scheme not in like_reference):
-        if key.scheme not in covered and (entries := done.unscored(key.scheme, plan)):
-            waiting[key] = entries
+    for key in sorted(measurement.servers, key=lambda key: key != reference):
+        has_work = done.unscored(key.scheme, plan) or (key == reference and _has_to_go_ahead(measurement, done))
+        if has_work and key.scheme not in covered:
+            waiting.append(key)
             covered.update(plan.predicting_like(key.scheme))
     return waiting
 
 
-def _score_in_order(measurement: Measurement, waiting: dict[VariantKey, list[str]]) -> None:
+def _reference_server(measurement: Measurement) -> VariantKey | None:
+    plan = measurement.plan
+    like_reference = plan.predicting_like(plan.reference) if plan.reference else []
+    return next((key for key in measurement.servers if key.scheme in like_reference), None)
+
+
+def _has_to_go_ahead(measurement: Measurement, done: Done) -> bool:
+    """Whether the reference must answer now what schemes will need that are scored when it is down."""
+    plan = measurement.plan
+    if not (plan.reference and plan.auto_entries):
+        return False
+    scores = done.scores_for(plan.reference, plan)
+    if scores and scores.goal and scores.goal.went_ahead and not done.unscored(plan.reference, plan):
+        return False
+    without_it = [group for group in plan.groups if plan.reference not in group.schemes]
+    return any(done.unscored(name, plan) for group in without_it for name in group.schemes)
+
+
+def _score_in_order(measurement: Measurement, waiting: list[VariantKey]) -> None:
     """Runs the evaluator over these servers. If it fails, the server that it was asking drops out."""
     plan = measurement.plan
-    servers = [
-        {"key": key, "entries": entries, "endpoint": asdict(measurement.servers[key].endpoint)}
-        for key, entries in waiting.items()
-    ]
-    job = {
-        "run": str(measurement.run.folder),
-        "plan": plan.model_dump(mode="json"),
-        "servers": servers,
-        "concurrency": most_requests(plan.study, bool(plan.machine.gpus)),
+    servers = {
+        key: ScoredServer(key=key, endpoint=server.endpoint, pid=server.pid)
+        for key, server in measurement.each_server()
     }
-    first = next(iter(waiting))
-    measurement.announce("scoring", f"scoring {first.scheme} on {waiting[first][0]}", 0)
+    reference = _reference_server(measurement)
+    job = ScoringJob(
+        run=measurement.run.folder,
+        plan=plan,
+        servers=[servers[key] for key in waiting],
+        reference=servers[reference] if reference else None,
+        goes_ahead=_has_to_go_ahead(measurement, Done(scores=measurement.run.scores().values())),
+        concurrency=most_requests(plan.study, bool(plan.machine.gpus)),
+    )
+    first = waiting[0]
+    measurement.announce("scoring", "loading the tasks", 0)
     log = measurement.run.log(f"score-{measurement.group.number}-from-{first.scheme}-{first.mode}")
     try:
-        Child("quantstudy.accuracy.evaluator", job, log).wait()
+        with paused(server.pid for key, server in servers.items() if key not in waiting and key != reference):
+            Child("quantstudy.accuracy.evaluator", job.model_dump(mode="json"), log).wait()
     except ChildFailedError as error:
-        if key := next(iter(_unscored(measurement)), None):
+        failure = diagnose("scoring", log, exit_status=error.status)
+    else:
+        return
+    finally:
+        resume(server.pid for server in servers.values())  # a killed evaluator leaves some paused
+    _drop_what_failed(measurement, failure)
+
+
+def _drop_what_failed(measurement: Measurement, failure: Failure) -> None:
+    """Fails a server that has died, whose own log has the cause, or else the one that was being scored."""
+    asked = _unscored(measurement)[:1]
+    for key in dict.fromkeys([_reference_server(measurement), *asked]):
+        if key:
             with measurement.dropping_on_error(key, "scoring"):
-                measurement.servers[key].endpoint.call("/health")  # if the server died, its own log has the cause
-                measurement.fail(key, diagnose("scoring", log, exit_status=error.status))
+                measurement.servers[key].endpoint.call("/health")
+            if key not in measurement.servers:
+                return
+    for key in asked:
+        measurement.fail(key, failure)

@@ -44,7 +44,7 @@ class Timing:
             timed = [workload for workload in self.workloads if key in self._group.timed[workload.name]]
             if workloads := timed or self._searches_for(key) or self._profiles_for(key):
                 measurement.announce("warming", "warming up")
-                with measurement.dropping_on_error(key, "timing"):
+                with measurement.turn_of(key, "timing"):
                     measurement.outcomes[key].became_steady = self._timer.warm_up(server.endpoint, workloads)
 
     def rounds(self, workload: Workload) -> Rounds:
@@ -82,7 +82,7 @@ class Timing:
         while keys := [key for key in unfinished if key in measurement.servers]:
             measurement.announce("searching", f"searching the highest rate for {workload.name}")
             for key in keys:
-                with measurement.dropping_on_error(key, "timing"):
+                with measurement.turn_of(key, "timing"):
                     if search := next(unfinished[key], None):
                         found[key] = search
                     else:
@@ -93,7 +93,7 @@ class Timing:
         """Runs vLLM's profiler, if the study asks for it. Returns the operators that took the most time."""
         measurement = self._measurement
         for key, server in measurement.each_server():
-            with measurement.dropping_on_error(key, "timing"):
+            with measurement.turn_of(key, "timing"):
                 for workload in self._profiles_for(key):
                     measurement.announce("searching", "profiling")
                     self._result.profiles.append(profile_operators(key, server.endpoint, workload, self._timer.traffic))
@@ -105,11 +105,12 @@ class Timing:
         )
 
     def _searches_for(self, key: VariantKey) -> list[Workload]:
-        workloads = searched_workloads(self._plan.workloads)
+        workloads = [] if self._group.only_scores else searched_workloads(self._plan.workloads)
         return [workload for workload in workloads if (key, workload.name) not in self._done.searched]
 
     def _profiles_for(self, key: VariantKey) -> list[Workload]:
-        workloads = profiled_workloads(self._plan.workloads) if self._plan.study.profile else []
+        is_profiling = self._plan.study.profile and not self._group.only_scores
+        workloads = profiled_workloads(self._plan.workloads) if is_profiling else []
         return [workload for workload in workloads if (key, workload.name) not in self._done.profiled]
 
     def _search(self, key: VariantKey, workload: Workload) -> Iterator[RateSearch]:

@@ -55,10 +55,25 @@ def apply_update(run: Run, update: JobUpdate) -> None:
         elif kind == "accuracy":
             scores = Scores.model_validate_json(content)
             stored = run.scores().get(scores.scheme)
-            if not stored or not all(stored.reaches(entry, limit) for entry, limit in scores.limits.items()):
-                run.save(scores)
+            run.save(_merged(stored, scores) if stored else scores)
         elif kind not in (run.sketches.name, run.answers.name) or not (run.folder / name).exists():
             write_atomically(run.folder / name, content)
+
+
+def _merged(stored: Scores, arrived: Scores) -> Scores:
+    """Of each task, the score on more items. Bundles take the reference as far as their own schemes need."""
+    tasks = {task.task: task for task in stored.tasks}
+    for task in arrived.tasks:
+        if task.task not in tasks or len(task.items) > len(tasks[task.task].items):
+            tasks[task.task] = task
+    further = {entry: limit for entry, limit in arrived.limits.items() if not stored.reaches(entry, limit)}
+    merged = {
+        "tasks": list(tasks.values()),
+        "seconds": stored.seconds | arrived.seconds,
+        "limits": stored.limits | further,
+        "goal": arrived.goal or stored.goal,
+    }
+    return stored.model_copy(update=merged)
 
 
 def _move_log(failure: Failure | None, scratch_folder: str, run: Run) -> None:

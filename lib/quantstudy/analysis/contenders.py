@@ -1,0 +1,41 @@
+"""Which variants are still worth timing: those whose speed could yet change the verdict."""
+
+from quantstudy.analysis.budget import Grade
+from quantstudy.analysis.ratios import Comparison, request_cost
+from quantstudy.config.workloads import Workload
+from quantstudy.runs.plan import Plan
+from quantstudy.runs.records import Block, VariantKey
+
+_LOOKS = 10  # a variant is held against the others again and again, and its interval allows for about this many
+
+
+def cannot_win(
+    variants: list[VariantKey], workload: Workload, blocks: list[Block], plan: Plan, grades: dict[str, Grade]
+) -> list[VariantKey]:
+    """Those that are outside the budget, or clearly slower than one that may be served, in any group.
+
+    The reference links the groups and the control measures the noise, so neither is ever among them.
+    """
+    comparisons = [Comparison(blocks), Comparison(blocks, request_cost)]
+
+    def may_be_served(key: VariantKey) -> bool:
+        grade = grades.get(key.scheme, "shown")
+        return grade in ("shown", "no-loss-found") and not plan.scheme(key.scheme).is_control
+
+    allowed = [key for key in comparisons[0].log_costs if may_be_served(key)]
+
+    def is_beaten(key: VariantKey, rival: VariantKey) -> bool:
+        if rival == key or plan.variant(rival).devices > plan.variant(key).devices:
+            return False
+        ratios = [comparison.speedup(rival, key) for comparison in comparisons]
+        return all(ratio and ratio.logarithm.interval(_LOOKS * len(allowed)).low > 0 for ratio in ratios)
+
+    def has_lost(key: VariantKey) -> bool:
+        if key.scheme == plan.reference or plan.scheme(key.scheme).is_control:
+            return False
+        if grades.get(key.scheme) == "outside":
+            return True
+        # With an SLO, a slower variant can still be the smallest that meets it.
+        return not workload.slo and any(is_beaten(key, rival) for rival in allowed)
+
+    return list(filter(has_lost, variants))

@@ -1,0 +1,36 @@
+"""How many items some tasks have, for what must be said before lm-eval has loaded them."""
+
+from typing import NamedTuple
+
+from quantstudy.data.builtin_text import evaluation_paragraphs, last_word_items
+
+PERPLEXITY = "builtin_perplexity"
+LAST_WORD = "builtin_last_word"
+
+
+class TaskSize(NamedTuple):
+    items: int
+    is_perplexity: bool = False
+
+
+# The splits that lm-eval scores.
+_STANDARD = {
+    "arc_challenge": TaskSize(1172),
+    "arc_easy": TaskSize(2376),
+    "gsm8k": TaskSize(1319),
+    "hellaswag": TaskSize(10_042),
+    "ifeval": TaskSize(541),
+    "lambada_openai": TaskSize(5153),
+    "mmlu": TaskSize(14_042),
+    "piqa": TaskSize(1838),
+    "wikitext": TaskSize(62, is_perplexity=True),
+    "winogrande": TaskSize(1267),
+}
+
+
+def known_size(task: str) -> TaskSize | None:
+    if task == PERPLEXITY:
+        return TaskSize(len(evaluation_paragraphs()), is_perplexity=True)
+    if task == LAST_WORD:
+        return TaskSize(len(last_word_items()))
+    return _STANDARD.get(task.lower())

@@ -1,0 +1,53 @@
+"""Which of a study's tasks can resolve its accuracy budget, said before anything runs."""
+
+from quantstudy.accuracy.own_data import read_rows
+from quantstudy.analysis.budget import items_to_show
+from quantstudy.analysis.evidence import GrowingTask
+from quantstudy.config.tasks import BUILTIN, Budget, Task
+from quantstudy.data.task_sizes import LAST_WORD, PERPLEXITY, TaskSize, known_size
+from quantstudy.runs.plan import Plan
+
+_USUAL_ACCURACY = 0.5
+
+
+def task_outlooks(plan: Plan) -> dict[str, str]:
+    """A sentence for each task. There are none without a budget."""
+    budget = plan.study.accuracy_budget
+    if not budget:
+        return {}
+    outlooks = {}
+    for task in plan.study.tasks:
+        limit = plan.limit_of(task)
+        for name, size in _sizes(task).items():
+            outlooks[name] = _outlook(name, size, limit, budget)
+    return outlooks
+
+
+def _sizes(task: Task) -> dict[str, TaskSize | None]:
+    if task.file:
+        return {task.name: TaskSize(len(read_rows(task)), task.is_text)}
+    names = [PERPLEXITY, LAST_WORD] if task.name == BUILTIN else [task.name]
+    return {name: known_size(name) for name in names}
+
+
+def _outlook(name: str, size: TaskSize | None, limit: int | str | None, budget: Budget) -> str:
+    if not budget.recovery:
+        return "can resolve the budget for KL, unless its answers are generated"
+    if not size:
+        needed = items_to_show(budget.recovery, _USUAL_ACCURACY)
+        return (
+            "its size is not known until it is loaded; perplexity can resolve the budget, and right-or-wrong "
+            f"questions need {needed:,.0f} or more if half are answered rightly"
+        )
+    items = min(size.items, limit) if isinstance(limit, int) else size.items
+    count = f"up to {items:,} items" if limit == "auto" else f"{items:,} items"
+    if size.is_perplexity:
+        return f"{count} of perplexity, which can resolve the budget"
+    looks = len(GrowingTask(name, [items]).limits) if limit == "auto" else 1
+    least_accuracy = items_to_show(budget.recovery, 1, looks) / items
+    if least_accuracy > 1:
+        return f"{count}, too few ever to show {budget.recovery:g}%; it can only rule a scheme out"
+    return (
+        f"{count}; it can show {budget.recovery:g}% only if the reference gets {least_accuracy:.0%} or more right "
+        "and hardly an answer changes"
+    )

@@ -1,0 +1,48 @@
+"""verdict.json: the verdict for programs. docs/results.md describes its keys."""
+
+import json
+import math
+from typing import Any
+
+from quantstudy.analysis.frames import Results
+from quantstudy.analysis.intervals import Interval
+from quantstudy.analysis.verdict import Pick, Verdict, decide
+from quantstudy.report.advice import Advice, advise, missed_conditions, variant_facts
+from quantstudy.report.evidence import what_would_settle
+
+
+def verdict_json(results: Results) -> str:
+    verdict = decide(results, results.study.accuracy_budget)
+    picks = [
+        _pick(results, verdict, pick, advice)
+        for pick, advice in zip(verdict.picks, advise(results, verdict), strict=True)
+    ]
+    content = {
+        "picks": picks,
+        "accuracy": verdict.grades,
+        "budget": verdict.budget.model_dump(include={"recovery", "kl"}) if verdict.budget else None,
+        "finished": results.is_finished,
+    }
+    return json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False) + "\n"
+
+
+def _pick(results: Results, verdict: Verdict, pick: Pick, advice: Advice) -> dict[str, Any]:
+    best = pick.best
+    entry: dict[str, Any] = {"goal": pick.contest.goal, "scheme": None, "mode": None, "accuracy": None}
+    if best:
+        entry |= best._asdict() | {"accuracy": verdict.grades[best.scheme]} | variant_facts(results, best)
+        entry["against"] = pick.against and pick.against._asdict()
+        entry["gain"] = _interval(pick.gain(best, pick.against))
+        entry["ties"] = [key._asdict() for key in pick.ties]
+    else:
+        entry["missed"] = missed_conditions(verdict, pick)
+    if pick.hopeful:
+        settle = what_would_settle(verdict.judgements[pick.hopeful.scheme], results)
+        entry["open"] = pick.hopeful._asdict() | {"gain": _interval(pick.gain(pick.hopeful, best)), "settle": settle}
+    return entry | {"headline": advice.headline, "details": advice.details}
+
+
+def _interval(interval: Interval | None) -> dict[str, float | None] | None:
+    if not interval:
+        return None
+    return {name: value if math.isfinite(value) else None for name, value in interval._asdict().items()}
