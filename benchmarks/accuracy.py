@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from common import MODEL, figure, items_of, options, study, timed
 from helpers.tiny_models import write_damaged
-from quantstudy.analysis.budget import judge_schemes
 from quantstudy.data.builtin_text import evaluation_paragraphs
 from quantstudy.models.checkpoint import download, find_checkpoint
 from torchao.core.config import config_from_dict
@@ -42,6 +41,7 @@ def predictions(scheme: str) -> list[torch.Tensor]:
 chosen = options(__doc__, model=MODEL, data_dir=None)
 download(source := find_checkpoint(chosen.model))
 common = {"model": chosen.model, "modes": "eager", "workloads": [], "data_dir": chosen.data_dir}
+common |= {"fair_baseline": False}
 
 asked = [{"name": "arc_easy", "limit": 100}, {"name": "gsm8k", "limit": 8, "num_fewshot": 2, "max_gen_tokens": 96}]
 tasks, _ = study(chosen.folder, "tasks", schemes=[], tasks=asked, **common)
@@ -67,4 +67,4 @@ paired = figure(text, "int8wo", TEXT, "delta_word_perplexity")
 alone = [figure(text, scheme, TEXT, "word_perplexity") for scheme in ("baseline", "int8wo")]
 narrower = math.hypot(*(each.high - each.low for each in alone)) / (paired.high - paired.low)
 print(f"The paired interval of int8wo's change in perplexity is {narrower:.0f}× narrower than the unpaired one")
-print({name: each.status for name, each in judge_schemes(text, text.study.accuracy_budget).items()})
+print({name: each.status for name, each in text.judgements(text.study.accuracy_budget).items()})

@@ -46,6 +46,11 @@ def study(folder: Path, name: str, **parameters: Any) -> tuple[Results, float]:
     return Results(folder / name), seconds
 
 
+def use_cold_caches(folder: Path) -> None:
+    for variable in ("QUANTSTUDY_CACHE", "VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR"):
+        os.environ[variable] = str(folder / variable.lower())
+
+
 def figure(results: Results, scheme: str, workload: str, metric: str) -> Any:
     return next(row for row in results.pick(workload, metric).itertuples() if row.scheme == scheme)
 

@@ -31,6 +31,7 @@ settings = {
     "model": chosen.model,
     "schemes": [],
     "control": True,
+    "fair_baseline": False,
     "modes": "eager",
     "workloads": [{"name": "latency", "input_tokens": 64, "output_tokens": 16, "requests": 1}],
     "tasks": [],

@@ -1,20 +1,14 @@
 """How long does a study take, against the same variants, requests and items with the stock commands, both cold?"""
 
 import json
-import os
 import re
 from pathlib import Path
 
-from common import MODEL, items_of, options, stock_environment, study, timed
+from common import MODEL, items_of, options, stock_environment, study, timed, use_cold_caches
 from quantstudy.models.checkpoint import download, find_checkpoint
 from quantstudy.runs.records import VariantKey
 
 ROUNDS, BATCH, TOKENS_IN, TOKENS_OUT, CONTEXT = 4, 4, 64, 16, 512
-
-
-def use_cold_caches(side: str) -> None:
-    for variable in ("QUANTSTUDY_CACHE", "VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR"):
-        os.environ[variable] = str(chosen.folder / side / variable.lower())
 
 
 def stock(key: VariantKey, folder: str) -> list[tuple[float, float]]:
@@ -47,7 +41,7 @@ def stock(key: VariantKey, folder: str) -> list[tuple[float, float]]:
 
 chosen = options(__doc__, model=MODEL, task="arc_easy", items=50, data_dir=None)
 download(find_checkpoint(chosen.model))
-use_cold_caches("ours")
+use_cold_caches(chosen.folder / "ours")
 lengths = {"input_tokens": TOKENS_IN, "output_tokens": TOKENS_OUT}
 parameters = {
     "model": chosen.model,
@@ -55,6 +49,7 @@ parameters = {
     "workloads": [lengths | {"name": f"c{each}", "concurrency": each, "requests": each} for each in (1, BATCH)],
     "rounds": ROUNDS,
     "precision": None,
+    "fair_baseline": False,
     "tasks": [chosen.task],
     "limit": chosen.items,
     "context_length": CONTEXT,
@@ -69,7 +64,7 @@ print(f"Study: {whole:.0f} s, of which {quantizing:.0f} quantizing and {serving:
 print(*re.findall(r"(?m)^\[.*", (chosen.folder / "study.log").read_text()), sep="\n")
 print(f"The finished study again: {study(chosen.folder, 'study', **parameters)[1]:.0f} s", flush=True)
 
-use_cold_caches("stock")
+use_cold_caches(chosen.folder / "stock")
 commands = {}
 for key in results.keys:
     commands[key] = stock(key, results.plan.variant(key).served_folder)
