@@ -111,7 +111,8 @@ def test_speed_figures_follow_from_the_raw_samples(run):
     # The scale takes the machine's drift out, so a figure is near its raw one and not equal to it.
     assert figure["output_throughput"] == pytest.approx(4 * 8 * 8 / sum(ours.values()), rel=0.5)
     assert figure["total_token_throughput"] == pytest.approx(32 * figure["request_throughput"])
-    assert figure["speedup"] == pytest.approx(math.prod(theirs[turn] / ours[turn] for turn in ours) ** (1 / 4))
+    paired = math.prod(theirs[turn] / ours[turn] for turn in ours) ** (1 / 4)
+    assert figure["speedup"] == pytest.approx(paired, rel=0.25)  # the fit also weighs the other pairs
     assert 0 < figure["p10_ttft_ms"] <= figure["median_ttft_ms"] <= figure["p99_ttft_ms"] < figure["p99_e2el_ms"]
     assert figure["mean_e2el_ms"] == pytest.approx(figure["mean_ttft_ms"] + 7 * figure["mean_tpot_ms"])
     assert all(low <= value <= high for value, low, high in results.values())

@@ -29,7 +29,9 @@ def test_bad_input_exits_2_before_any_work(tmp_path, parameters, message):
         tmp_path, **{"model": configs.write_config(tmp_path / "m", configs.SMOL_135M)} | parameters
     )
     finished = studies.quantstudy("study", file, env=os.environ | {"HF_HUB_OFFLINE": "1"})
-    assert (finished.returncode, message in finished.stderr, "Traceback" in finished.stderr) == (2, True, False)
+    assert finished.returncode == 2
+    assert message in finished.stderr
+    assert "Traceback" not in finished.stderr, finished.stderr
     assert not (tmp_path / "run").exists()
 
 

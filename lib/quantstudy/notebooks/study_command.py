@@ -1,11 +1,13 @@
 """`quantstudy study`: study.ipynb through papermill, with its errors turned back into sentences."""
 
 import logging
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
+from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 from papermill import PapermillExecutionError
 
@@ -17,6 +19,13 @@ from quantstudy.runs.folder import Run
 
 # The errors that callers tell apart, by the name that the kernel reports.
 _ERRORS = {kind.__name__: kind for kind in (BadInputError, OverBudgetError, VariantsFailedError)}
+
+
+class _QuietKernels(AsyncKernelManager):
+    """Keeps a kernel's own stderr off the terminal: it is interrupted as it stops, and may print a traceback then."""
+
+    async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
+        await super().start_kernel(**options, stderr=subprocess.DEVNULL)
 
 
 def run_study(study: Study) -> None:
@@ -39,9 +48,8 @@ def parameters_of(study: Study) -> dict[str, Any]:
 
 
 def _execute_study(study: Study, executed: Path) -> None:
-    quiet = ["--IPKernelApp.log_level=CRITICAL"]  # an interrupted kernel would log a traceback of its own sockets
     try:
-        execute("study", executed, parameters_of(study), stdout_file=sys.stdout, extra_arguments=quiet)
+        execute("study", executed, parameters_of(study), stdout_file=sys.stdout, kernel_manager_class=_QuietKernels)
     except DeadKernelError:
         raise ExplainedError(
             "The study's kernel was killed; check `dmesg` for a lack of memory. "
