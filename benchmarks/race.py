@@ -13,7 +13,7 @@ settings = {
     "workloads": [lengths | {"name": f"c{users}", "concurrency": users, "requests": users} for users in (1, 4)],
     "rounds": 4,
     "timing_seconds": 10,
-    "accuracy_seconds": 90,
+    "accuracy_seconds": 30,
     "engine_args": {"max_num_batched_tokens": 512},
 }
 seconds = {}

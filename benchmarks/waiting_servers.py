@@ -1,4 +1,7 @@
-"""Is a server as fast beside eight that wait for their turn as it is alone? And if those are left running?"""
+"""Is a server as fast beside eight that wait for their turn as it is alone? And if those are left running?
+
+The machine drifts, so in each cycle the eight start anew, and are ended just before the server is timed alone.
+"""
 
 import os
 import time
@@ -27,13 +30,10 @@ def start(variants: list[VariantKey]) -> list:
     return list(measurement.servers.values())
 
 
-def request_seconds() -> float:
-    return time_requests(timed.endpoint, [list(range(1000, 1016))], 8, 1).seconds
-
-
-def beside_stopped() -> float:
-    with paused(server.pid for server in others):
-        return request_seconds()
+def log_seconds() -> float:
+    """Of a typical request, at this moment."""
+    seconds = [time_requests(timed.endpoint, [list(range(1000, 1016))], 8, 1).seconds for _ in range(chosen.requests)]
+    return float(np.log(np.median(seconds)))
 
 
 def processor_seconds_of_others() -> float:
@@ -41,21 +41,17 @@ def processor_seconds_of_others() -> float:
     return sum(sum(process.cpu_times()[:2]) for root in roots for process in [root, *root.children(recursive=True)])
 
 
-def share_of_a_core(seconds: float = 3) -> float:
+def share_of_a_core(seconds: float = 1) -> float:
     before = processor_seconds_of_others()
     time.sleep(seconds)
     return (processor_seconds_of_others() - before) / seconds
 
 
-def log_seconds(count: int) -> list[float]:
-    return [np.log(request_seconds()) for _ in range(count)]
+def ratio(logarithms: list[float]) -> str:
+    return with_interval(Estimate.of_mean(logarithms).interval().map(np.exp), "x")
 
 
-def ratio(estimate: Estimate) -> str:
-    return with_interval(estimate.interval().map(np.exp), "x")
-
-
-chosen = options(__doc__, model=MODEL, requests=60)
+chosen = options(__doc__, model=MODEL, cycles=8, requests=7)
 copies = [{"name": f"copy-{n}", "scheme": "baseline", "engine_args": {"max_num_seqs": n + 2}} for n in range(WAITING)]
 settings = {
     "name": "waiting",
@@ -71,23 +67,19 @@ run, plan = start_run(make_plan(check_study(settings)))
 with Launcher(plan.machine, run.log("launcher")) as launcher:
     os.environ[ADDRESS_VARIABLE] = launcher.address
     (timed,) = start(plan.ready_variants[:1])
-    log_seconds(10)
-    before = log_seconds(chosen.requests // 2)
+    log_seconds()
+    cycles = []
+    for _ in range(chosen.cycles):
+        others = start(plan.ready_variants[1:])
+        assert len(others) == WAITING
+        running = log_seconds(), share_of_a_core()
+        with paused(server.pid for server in others):
+            share = share_of_a_core()
+            stopped = log_seconds(), share
+        launcher.stop([str(key) for key in plan.ready_variants[1:]])
+        cycles.append((running, stopped, log_seconds()))
 
-    others = start(plan.ready_variants[1:])
-    assert len(others) == WAITING
-    running_share = share_of_a_core()
-    with paused(server.pid for server in others):
-        stopped_share = share_of_a_core()
-    turns = np.log([(beside_stopped(), request_seconds()) for _ in range(chosen.requests)])
-
-    launcher.stop([str(key) for key in plan.ready_variants[1:]])
-    time.sleep(3)
-    after = log_seconds(chosen.requests // 2)
-
-alone = Estimate.of_middle(before + after)
-print(f"Eight waiting servers take {stopped_share:.1%} of a core when stopped, and {running_share:.1%} when running")
-print(f"A request beside stopped servers, over alone (unpaired): {ratio(Estimate.of_middle(turns[:, 0]) + -alone)}")
-print(f"Beside running ones, over stopped ones (paired): {ratio(Estimate.of_middle(turns[:, 1] - turns[:, 0]))}")
-drift = Estimate.of_middle(after) + -Estimate.of_middle(before)
-print(f"Alone afterwards, over alone before: {ratio(drift)}")
+running, stopped, alone = map(np.array, zip(*cycles, strict=True))
+for name, beside in [("stopped", stopped), ("running", running)]:
+    seconds, shares = beside.T
+    print(f"Eight {name} servers take {shares.mean():.1%} of a core; a request is {ratio(seconds - alone)} as long")

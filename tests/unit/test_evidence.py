@@ -198,6 +198,7 @@ def test_if_every_scheme_loses_the_race_the_reference_is_still_timed_once(model)
     done = Done(scores=[scores("baseline", 0), scores("int8wo", 0.2), scores("int4wo", 0.2)])
     timed = [after_race(plan, group, done).timed.get("latency") for group in plan.groups]
     assert list(filter(None, timed)) == [[("baseline", "eager"), ("baseline", "compiled")]]
+    assert after_race(plan, plan.groups[-1], done).variants == []
 
 
 def test_a_losers_rows_say_that_it_was_dropped(tmp_path):

@@ -142,3 +142,28 @@ def test_intervals_for_shares_are_never_empty(gained, lost, same):
     assert high > low
     wilson = stats.binomtest(gained, count).proportion_ci(method="wilson")
     assert proportion(gained, count)[1:] == pytest.approx(tuple(wilson), abs=1e-9)
+
+
+def beside_a_neighbour(generator):
+    """A is 1.5 times as fast as B. In three blocks of ten another program is busy, and slows the server."""
+    blocks = []
+    for round in range(60):
+        for (scheme, mode), seconds in {A: 1, B: 1.5}.items():
+            load = generator.uniform(0.2, 1) * (generator.random() < 0.3)
+            seconds *= (1 + load) * np.exp(generator.normal(0, 0.02))
+            blocks.append(block(scheme, mode, seconds, round, other_cpu_seconds=load * seconds))
+    return blocks
+
+
+def test_rounds_that_another_program_disturbed_do_not_blur_a_speedup():
+    def interval(generator):
+        return Comparison(beside_a_neighbour(generator)).speedup(A, B).interval
+
+    assert 0.92 <= coverage(interval, 1.5, trials=300) <= 0.98
+    _, low, high = interval(np.random.default_rng(0))
+    assert high / low < 1.03
+
+
+def test_a_variant_that_is_slow_by_itself_in_half_its_blocks_is_not_excused():
+    blocks = [block(*key, 1 + (key == A and round % 2), round) for round in range(40) for key in (A, B)]
+    assert Comparison(blocks).speedup(A, B).interval.value == pytest.approx(0.5**0.5)

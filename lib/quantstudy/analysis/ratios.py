@@ -11,12 +11,14 @@ from typing import NamedTuple
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
-from quantstudy.analysis.intervals import Estimate, Interval, safe_exp
+from quantstudy.analysis.intervals import FEWEST_TO_TRIM, Estimate, Interval, safe_exp
 from quantstudy.runs.records import Block, VariantKey
 
 Cost = Callable[[Block], float]
 
 _FEWEST_ROUNDS_TO_STOP = 20
+_DISTURBING_LOAD = 0.1  # of a core
+_CLOCK_TICKS = 0.03  # seconds: the system counts processor time too coarsely to show less
 
 
 def block_cost(block: Block) -> float:
@@ -75,9 +77,12 @@ class Comparison:
 
     def __init__(self, blocks: list[Block], cost: Cost = block_cost) -> None:
         self._costs: dict[VariantKey, dict[_Turn, float]] = defaultdict(dict)
+        self._disturbed: set[tuple[VariantKey, _Turn]] = set()
         for block in blocks:
             turn = _Turn(block.machine, block.repeat, block.bundle, block.group, block.round)
             self._costs[block.key][turn] = math.log(max(cost(block), 1e-9))
+            if block.other_cpu_seconds > max(_DISTURBING_LOAD * block.seconds, _CLOCK_TICKS):
+                self._disturbed.add((block.key, turn))
         self._linked = DisjointSet(self._costs)
         self._hubs: dict[VariantKey, VariantKey] = {}  # what each variant that took no turns was linked to
         self.log_costs = self._fit(self._paired_links() + self._unpaired_links())
@@ -159,10 +164,14 @@ class Comparison:
         ours = self._costs[variant]
         theirs = self._costs[reference]
         differences: dict[int, list[float]] = defaultdict(list)
+        calm: dict[int, list[float]] = defaultdict(list)
         for turn in ours:
             if turn in theirs:
                 differences[turn.repeat].append(theirs[turn] - ours[turn])
-        return _over_starts([Estimate.of_middle(start) for start in differences.values() if len(start) > 1])
+                if self._disturbed.isdisjoint([(variant, turn), (reference, turn)]):
+                    calm[turn.repeat].append(theirs[turn] - ours[turn])
+        starts = [repeat for repeat in differences if len(differences[repeat]) > 1]
+        return _over_starts([_of_rounds(differences[repeat], calm[repeat]) for repeat in starts])
 
     def _chained(self, variant: VariantKey, reference: VariantKey) -> Estimate | None:
         links = [(self._paired(variant, via), self._paired(via, reference)) for via in self._costs]
@@ -216,6 +225,15 @@ class Comparison:
                     degrees += len(groups) - 1
         # Both sides of the ratio had an occasion of their own.
         return Estimate(0, 2 * float(np.mean(spreads)) if spreads else 0, degrees)
+
+
+def _of_rounds(differences: list[float], calm: list[float]) -> Estimate:
+    """A log ratio from all the rounds or, if that is more precise, from those in which no other program was busy.
+
+    Those are chosen by the machine's load and not by their times, so a variant's own slow blocks still count.
+    """
+    candidates = [differences, calm] if len(calm) >= FEWEST_TO_TRIM else [differences]
+    return min(map(Estimate.of_middle, candidates), key=lambda estimate: estimate.variance)
 
 
 def _over_starts(estimates: list[Estimate]) -> Estimate | None:

@@ -40,10 +40,12 @@ class Executor(ABC):
         """Ends every process that it started."""
 
     def report(self, group: Group) -> None:
-        """Rewrites the report, unless this is the last group or the last report is very fresh."""
+        """Rewrites the report, unless this is the last group, nothing is new, or the last report is very fresh."""
         is_first = group == self.plan.groups[0]
         is_fresh = time.monotonic() - self._reported_at <= _FRESH_SECONDS
-        if group == self.plan.groups[-1] or (is_fresh and not is_first):
+        result = self.run.group(group.number)
+        has_news = bool(result and result.outcomes)  # after a race, a group may have had nothing left to do
+        if group == self.plan.groups[-1] or not has_news or (is_fresh and not is_first):
             return
         self._progress.show((group.number, "reporting"), "writing the report")
         try:

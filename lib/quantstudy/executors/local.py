@@ -73,6 +73,8 @@ class LocalExecutor(Executor):
         step = (group.number, "quantizing")
         launcher = self._launcher  # started now, so that it imports vLLM meanwhile
         group = after_race(plan, group, Done(scores=self.run.scores().values()))
+        if not group.variants:
+            return
         self._share_checkpoints(group)
         schemes = _one_for_each_checkpoint(unprepared_schemes(self.run, plan, group))
         heavy = [scheme.name for scheme in schemes if scheme.needs_quantizing]
@@ -128,6 +130,10 @@ class LocalExecutor(Executor):
 
     def measure(self, group: Group) -> None:
         """Runs measure.ipynb for the group, and then stops the servers that the next group does not need."""
+        if not after_race(self.plan, group, Done(scores=self.run.scores().values())).variants:
+            self.run.save(GroupResult(number=group.number, repeat=group.repeat, outcomes=[]))
+            self._launcher.stop([str(key) for key in group.variants if key not in self.plan.staying_up(group)])
+            return
         self._progress.forget_announcement()
         parameters = {"study": str(self.run.folder), "group": group.number}
         try:

@@ -20,5 +20,7 @@ def after_race(plan: Plan, group: Group, done: Done) -> Group:
     # The reference is timed beside its rivals. If none is left in any group, it is timed in the first.
     timing = [other for other in plan.groups if other.bundle == group.bundle and other.timed]
     is_needed = has_rival(group) or (timing[:1] == [group] and not any(map(has_rival, timing)))
-    timed = {name: surviving(keys) for name, keys in group.timed.items() if is_needed and surviving(keys)}
+    if group.timed and not is_needed:
+        return group.model_copy(update={"variants": [], "timed": {}})
+    timed = {name: surviving(keys) for name, keys in group.timed.items() if surviving(keys)}
     return group.model_copy(update={"variants": surviving(group.variants), "timed": timed})
