@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from common import MODEL, figure, items_of, options, study, timed
 from helpers.tiny_models import write_damaged
-from quantstudy.data.builtin_text import evaluation_paragraphs
+from quantstudy.data.builtin_text import perplexity_paragraphs
 from quantstudy.models.checkpoint import download, find_checkpoint
 from torchao.core.config import config_from_dict
 from torchao.quantization import quantize_
@@ -31,7 +31,7 @@ def predictions(scheme: str) -> list[torch.Tensor]:
     elif scheme != "baseline":
         model = AutoModelForCausalLM.from_pretrained(text.plan.scheme(scheme).folder)
     tokenizer = AutoTokenizer.from_pretrained(source.folder)
-    texts = [evaluation_paragraphs()[int(item)] for item in text.scores["baseline"].tasks[0].items]
+    texts = [perplexity_paragraphs()[int(item)] for item in text.scores["baseline"].tasks[0].items]
     with torch.no_grad():
         return [
             model(torch.tensor([[tokenizer.bos_token_id, *tokenizer.encode(each)[:-1]]])).logits[0] for each in texts

@@ -11,6 +11,6 @@ workloads:
 rounds: 4
 timing_seconds: 10
 tasks: [builtin]
-accuracy_seconds: 90
+accuracy_seconds: 60
 engine_args:
   max_num_batched_tokens: 512  # a compiled server warms up on one batch of this size

@@ -10,7 +10,7 @@ from helpers import studies, tiny_models
 from quantstudy import steps
 from quantstudy.api import Results
 from quantstudy.config.loader import check_study
-from quantstudy.data.builtin_text import evaluation_paragraphs, last_word_items
+from quantstudy.data.builtin_text import evaluation_paragraphs, last_word_items, perplexity_paragraphs
 from quantstudy.hardware import detect_machine
 from quantstudy.report.verdict_file import verdict_json
 from quantstudy.runs.folder import release
@@ -103,7 +103,7 @@ def test_entries_that_share_weights_are_scored_once(passes):
 @pytest.fixture(scope="module")
 def raced(measure, tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("race")
-    texts = evaluation_paragraphs()
+    texts = perplexity_paragraphs()
     (folder / "org/long").mkdir(parents=True)
     rows = [{"text": " ".join(texts[start : start + 40])} for start in range(0, 240, 40)]
     (folder / "org/long/test.jsonl").write_text("\n".join(map(json.dumps, rows)))

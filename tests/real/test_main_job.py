@@ -13,7 +13,7 @@ import torch
 from helpers import studies
 from helpers.tiny_models import ATTENTION_PARAMETERS, MLP_PARAMETERS, OTHER_PARAMETERS
 from quantstudy.analysis.frames import Results
-from quantstudy.data.builtin_text import evaluation_paragraphs, last_word_items
+from quantstudy.data.builtin_text import last_word_items, perplexity_paragraphs
 from quantstudy.runs.folder import Run
 from quantstudy.serving.endpoint import Endpoint
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -69,7 +69,7 @@ def test_scores_agree_with_transformers(run, tiny_model):
         with torch.no_grad():
             return model(torch.tensor([tokens[:-1]])).logits[0].log_softmax(-1)
 
-    texts = [evaluation_paragraphs()[int(item)] for item in perplexity_task.items]
+    texts = [perplexity_paragraphs()[int(item)] for item in perplexity_task.items]
     sequences = [[tokenizer.eos_token_id, *tokenizer.encode(text)] for text in texts]
     logprob = sum(predictions(tokens).gather(1, torch.tensor(tokens[1:])[:, None]).sum().item() for tokens in sequences)
     right = []

@@ -2,7 +2,12 @@ import json
 
 import pytest
 from quantstudy.config.study import Calibration
-from quantstudy.data.builtin_text import calibration_paragraphs, evaluation_paragraphs, last_word_items
+from quantstudy.data.builtin_text import (
+    calibration_paragraphs,
+    evaluation_paragraphs,
+    last_word_items,
+    perplexity_paragraphs,
+)
 from quantstudy.data.calibration import calibration_samples
 from quantstudy.errors import BadInputError
 
@@ -24,7 +29,7 @@ def test_built_in_calibration_text_is_apart_from_the_tasks():
     calibration = " ".join(calibration_paragraphs())
     assert min(len(evaluation_paragraphs()), len(last_word_items())) > 200
     assert len(calibration.split()) > 20_000
-    for words in (paragraph.split() for paragraph in evaluation_paragraphs()):
+    for words in (paragraph.split() for paragraph in perplexity_paragraphs()):
         assert not any(
             f" {' '.join(words[start : start + 10])} " in calibration for start in range(0, len(words) - 9, 5)
         )

@@ -14,6 +14,7 @@ from quantstudy.analysis.verdict import decide
 from quantstudy.api import Results, curves, open_run, tables
 from quantstudy.config.tasks import Budget
 from quantstudy.config.workloads import Slo
+from quantstudy.data.builtin_text import perplexity_paragraphs
 from quantstudy.report.advice import advise
 from quantstudy.report.verdict_file import verdict_json
 
@@ -135,7 +136,10 @@ def test_an_open_scheme_is_settled_within_its_tasks_real_size():
     results = open_run("main-360m")
     advice = advise(results, decide(results, results.study.accuracy_budget))[1]
     assert advice.headline == "int8wo (compiled) is best, if its accuracy holds"
-    assert "About 75 of that task's 410 items would settle it: raise `limit`." in advice.details
+    assert (
+        f"About 75 of that task's {len(perplexity_paragraphs()):,} items would settle it: raise `limit`."
+        in advice.details
+    )
     pick = json.loads(verdict_json(results))["picks"][1]
     assert (pick["goal"], pick["scheme"], pick["accuracy"], pick["open"]["scheme"]) == (
         "throughput",

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from quantstudy.data.builtin_text import evaluation_paragraphs, last_word_items
+from quantstudy.data.builtin_text import last_word_items, perplexity_paragraphs
 from quantstudy.data.task_sizes import LAST_WORD, PERPLEXITY
 
 
 def task_configs() -> list[dict[str, Any]]:
     last_word = {"doc_to_text": "context", "doc_to_target": "word", "metric_list": [{"metric": "acc"}]}
     return [
-        perplexity_task(PERPLEXITY, [{"text": text} for text in evaluation_paragraphs()]),
+        perplexity_task(PERPLEXITY, [{"text": text} for text in perplexity_paragraphs()]),
         task_over(LAST_WORD, last_word_items(), "loglikelihood") | last_word,
     ]
 

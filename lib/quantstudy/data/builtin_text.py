@@ -1,14 +1,18 @@
 """Real text that needs no download: the prose of Python's language reference, which ships with Python.
 
-Half of its paragraphs are for evaluation and the rest for calibration. No run of eight words is in both halves.
+Half of its paragraphs are for evaluation and the rest for calibration. Perplexity also has the standard library's
+docstrings. No run of eight words is in both an evaluated and a calibrating paragraph.
 """
 
 import functools
 import hashlib
 import re
+import sysconfig
+from pathlib import Path
 from pydoc_data.topics import topics
 
 _SHARED_RUN = 8
+_PACKAGES = ("asyncio", "email", "http", "importlib", "json", "logging", "unittest", "urllib")
 
 
 @functools.cache
@@ -30,6 +34,28 @@ def evaluation_paragraphs() -> list[str]:
 def calibration_paragraphs() -> list[str]:
     seen = set().union(*map(_runs_of_words, evaluation_paragraphs()))
     return [text for text in _paragraphs() if seen.isdisjoint(_runs_of_words(text))]
+
+
+@functools.cache
+def perplexity_paragraphs() -> list[str]:
+    """The evaluation paragraphs and then the docstrings' prose, without which a loss near the budget stays open."""
+    taken = set().union(*map(_runs_of_words, _paragraphs()))
+    paragraphs = evaluation_paragraphs()
+    for text in _docstring_paragraphs():
+        runs = _runs_of_words(text)
+        if taken.isdisjoint(runs):  # a repeated passage would count as new evidence
+            taken |= runs
+            paragraphs.append(text)
+    return paragraphs
+
+
+def _docstring_paragraphs() -> list[str]:
+    library = Path(sysconfig.get_path("stdlib"))
+    files = [*library.glob("[a-z]*.py"), *(file for package in _PACKAGES for file in (library / package).glob("*.py"))]
+    sources = [file.read_text(encoding="utf-8") for file in sorted(files)]
+    docstrings = [text for source in sources for text in re.findall(r':\n\s+r?"""(.*?)"""', source, re.DOTALL)]
+    paragraphs = [" ".join(paragraph.split()) for text in docstrings for paragraph in text.split("\n\n")]
+    return [text for text in paragraphs if 20 <= len(text.split()) <= 120 and not re.search(r">>>|--|[=|\\]", text)]
 
 
 def last_word_items() -> list[dict[str, str]]:

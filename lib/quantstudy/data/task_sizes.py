@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from quantstudy.data.builtin_text import evaluation_paragraphs, last_word_items
+from quantstudy.data.builtin_text import last_word_items, perplexity_paragraphs
 
 PERPLEXITY = "builtin_perplexity"
 LAST_WORD = "builtin_last_word"
@@ -30,7 +30,7 @@ _STANDARD = {
 
 def known_size(task: str) -> TaskSize | None:
     if task == PERPLEXITY:
-        return TaskSize(len(evaluation_paragraphs()), is_perplexity=True)
+        return TaskSize(len(perplexity_paragraphs()), is_perplexity=True)
     if task == LAST_WORD:
         return TaskSize(len(last_word_items()))
     return _STANDARD.get(task.lower())
