@@ -48,10 +48,10 @@ def share_of_a_core(seconds: float = 1) -> float:
 
 
 def ratio(logarithms: list[float]) -> str:
-    return with_interval(Estimate.of_mean(logarithms).interval().map(np.exp), "x")
+    return with_interval(Estimate.of_middle(logarithms).interval().map(np.exp), "x")
 
 
-chosen = options(__doc__, model=MODEL, cycles=8, requests=7)
+chosen = options(__doc__, model=MODEL, cycles=20, requests=9)
 copies = [{"name": f"copy-{n}", "scheme": "baseline", "engine_args": {"max_num_seqs": n + 2}} for n in range(WAITING)]
 settings = {
     "name": "waiting",

@@ -11,5 +11,6 @@ settings.load_profile("seeded")
 def _own_cache(tmp_path_factory):
     """No test reads or fills the user's cache, or waits for another's cores: none depends on its timings."""
     os.environ["QUANTSTUDY_LOCKS"] = str(tmp_path_factory.mktemp("locks"))
+    os.environ["QUANTSTUDY_INSPECT"] = "0"  # a first question to the libraries takes many seconds; some tests ask
     os.environ["OMP_NUM_THREADS"] = "1"
     os.environ["QUANTSTUDY_CACHE"] = str(tmp_path_factory.mktemp("cache"))

@@ -59,10 +59,11 @@ def study(file: str) -> None:
 @main.command()
 @click.argument("file")
 @click.option("--json", "as_json", is_flag=True, help="Print the variants as JSON, and nothing else.")
+@click.option("--commands", is_flag=True, help="Also print each server's command.")
 @click.option("--assume-gpu", metavar="CAPABILITY,GB,COUNT", help="Plan for other GPUs, such as 8.0,80,2.")
 @click.option("--download", is_flag=True, help="Fetch the models and data, for a machine that will be offline.")
-def plan(file: str, as_json: bool, assume_gpu: str | None, download: bool) -> None:
-    """Check a study from configs alone, and list its variants."""
+def plan(file: str, as_json: bool, commands: bool, assume_gpu: str | None, download: bool) -> None:
+    """Check a study without loading any weights, and list its variants."""
     installing.move_to_vllm()
     from quantstudy.config.loader import find_study_file, read_study
     from quantstudy.executors.choice import machine_for
@@ -73,7 +74,7 @@ def plan(file: str, as_json: bool, assume_gpu: str | None, download: bool) -> No
     parameters = read_study(find_study_file(file))
     machine = detect_machine(assume_gpu) if assume_gpu else machine_for(parameters)
     planned = make_plan(parameters, machine)
-    click.echo(plan_as_json(planned) if as_json else describe_plan(planned, commands=True))
+    click.echo(plan_as_json(planned) if as_json else describe_plan(planned, commands))
     planned.require_something_to_run()
     if download:
         from quantstudy.stages.preflight import fetch

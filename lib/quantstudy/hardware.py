@@ -62,6 +62,10 @@ class Machine(BaseModel):
         return not self.gpus and "avx2" in self.cpu_flags and "avx512f" not in self.cpu_flags
 
     @property
+    def lacks_amx(self) -> bool:
+        return not self.gpus and "avx2" in self.cpu_flags and "amx_tile" not in self.cpu_flags
+
+    @property
     def lacks_vnni(self) -> bool:
         """Whether this x86 CPU lacks VNNI. Then oneDNN sums pairs of int8 products in 16 bits, which can overflow."""
         return not self.gpus and "avx2" in self.cpu_flags and not {"avx512_vnni", "avx_vnni"} & set(self.cpu_flags)

@@ -32,6 +32,38 @@ LLAMA_70B = _decoder("Llama", 8192, 28672, 80, 64, 8, 128256, 131072)
 QWEN_72B = _decoder("Qwen2", 8192, 29568, 80, 64, 8, 152064, 32768)
 MIXTRAL = _decoder("Mixtral", 4096, 14336, 32, 32, 8, 32000, 32768, num_local_experts=8, num_experts_per_tok=2)
 
+GEMMA_4B = {  # it relies on its class for the heads and the vocabulary
+    "architectures": ["Gemma3ForConditionalGeneration"],
+    "model_type": "gemma3",
+    "torch_dtype": "bfloat16",
+    "text_config": {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34, "sliding_window": 1024},
+    "vision_config": {
+        "hidden_size": 1152,
+        "intermediate_size": 4304,
+        "num_hidden_layers": 27,
+        "num_attention_heads": 16,
+    }
+    | {"image_size": 896, "patch_size": 14, "vision_use_head": False},
+}
+HYBRID_9B = _decoder("Qwen3_5", 4096, 12288, 32, 16, 4, 248320, 262144, head_dim=256) | {
+    "model_type": "qwen3_5_text",
+    "layer_types": (3 * ["linear_attention"] + ["full_attention"]) * 8,
+    "mamba_ssm_dtype": "float32",
+}
+LATENT_16B = _decoder("DeepseekV2", 2048, 10944, 27, 16, 16, 102400, 163840) | {
+    "model_type": "deepseek_v2",
+    "kv_lora_rank": 512,
+    "q_lora_rank": None,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 64,
+    "n_shared_experts": 2,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 1408,
+}
+GPT2 = {"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2"}
+
+BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm", "zero_point": True}
 NF4 = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
 

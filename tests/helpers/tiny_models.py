@@ -4,6 +4,7 @@ import json
 import shutil
 
 import torch
+import transformers
 from quantstudy.data.builtin_text import calibration_paragraphs, evaluation_paragraphs
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -37,14 +38,14 @@ def _tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>", chat_template=template)
 
 
-def _train_and_save(config, folder, steps):
+def _train_and_save(config, folder, steps, loader=AutoModelForCausalLM):
     torch.manual_seed(0)
-    tokenizer, model = _tokenizer(), AutoModelForCausalLM.from_config(config)
+    tokenizer, model = _tokenizer(), loader.from_config(config)
     tokens = torch.tensor(tokenizer.encode("<end>".join(evaluation_paragraphs())))
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     for _ in range(steps):
         batch = torch.stack([tokens[start : start + 96] for start in torch.randint(len(tokens) - 96, (8,))])
-        model(batch, labels=batch).loss.backward()
+        model(input_ids=batch, labels=batch).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
     model.to(torch.bfloat16).save_pretrained(folder)
@@ -58,6 +59,52 @@ def write_dense(folder):
 
 def write_mixture_of_experts(folder):
     return _train_and_save(MixtralConfig(**_SIZES, num_local_experts=EXPERTS, num_experts_per_tok=2), folder, steps=60)
+
+
+def write_hybrid(folder):
+    """A Qwen3.5: one layer of linear attention, and one of full attention."""
+    linear = {
+        "linear_key_head_dim": 64,
+        "linear_value_head_dim": 64,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+    }
+    kinds = ["linear_attention", "full_attention"]
+    config = transformers.Qwen3_5TextConfig(**_SIZES, **linear, head_dim=64, layer_types=kinds)
+    return _train_and_save(config, folder, steps=20)
+
+
+def write_multimodal(folder):
+    """A Gemma 3: a vision tower, and a language model whose first layer has a sliding window."""
+    kinds = ["sliding_attention", "full_attention"]
+    text = _SIZES | {"head_dim": 64, "sliding_window": 32, "layer_types": kinds, "query_pre_attn_scalar": 64}
+    vision = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1}
+    vision |= {"image_size": 28, "patch_size": 14, "vision_use_head": False}
+    config = transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    return _train_and_save(config, folder, steps=20, loader=transformers.AutoModelForImageTextToText)
+
+
+def write_latent(folder):
+    """A DeepSeek with latent attention, in the only sizes that vLLM's kernel for CPUs takes, and shared experts."""
+    latent = {"kv_lora_rank": 512, "q_lora_rank": 64, "qk_rope_head_dim": 64, "qk_nope_head_dim": 64, "v_head_dim": 64}
+    experts = {"n_routed_experts": EXPERTS, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
+    own = {
+        "num_key_value_heads": 2,
+        "tie_word_embeddings": False,
+        "first_k_dense_replace": 1,
+        "moe_intermediate_size": 128,
+    }
+    return _train_and_save(transformers.DeepseekV3Config(**_SIZES | latent | experts | own), folder, steps=20)
+
+
+def write_mamba(folder):
+    """A Nemotron-H: a Mamba layer, an attention layer and a feed-forward one."""
+    mamba = {"mamba_num_heads": 4, "mamba_head_dim": 64, "n_groups": 1, "ssm_state_size": 32, "chunk_size": 32}
+    sizes = {name: value for name, value in _SIZES.items() if name != "num_hidden_layers"} | {
+        "tie_word_embeddings": False
+    }
+    config = transformers.NemotronHConfig(**sizes, **mamba, head_dim=64, hybrid_override_pattern="M*-")
+    return _train_and_save(config, folder, steps=20)
 
 
 def _pack(values, order):

@@ -10,7 +10,9 @@ import time
 
 import psutil
 import pytest
+import torch
 from helpers import studies
+from safetensors.torch import load_file
 
 # vLLM plugins, as a user's own code might be, each switched on for one entry through PYTHONPATH.
 PLUGINS = {
@@ -33,7 +35,7 @@ CAUSES = {
     ("untraceable", "compiled"): ("starting", "cannot compile this model", "Data-dependent branching"),
     ("no-dynamo", "compiled"): ("starting", "Dynamo is switched off", "aot_compile"),
     ("small-cache", "eager"): ("starting", "KV cache is too small", "ValueError"),
-    ("truncated", "eager"): ("starting", "truncated or damaged", "SafetensorError"),
+    ("truncated", "eager"): ("starting", "truncated or damaged", "PytorchStreamReader"),
     ("strange", "eager"): ("starting", "not one that quantstudy knows", "LookupError: a fault that nobody foresaw"),
     ("misspelt-flag", "eager"): ("starting", "refused its command line", "--blok-size"),
     ("killed", "eager"): ("timing", "process was killed", "EngineDeadError"),
@@ -77,7 +79,9 @@ def _is_timing(run):
 @pytest.fixture(scope="module")
 def finished(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("failures")
-    os.truncate(shutil.copytree(tiny_model, folder / "cut") / "model.safetensors", 100_000)
+    cut = shutil.copytree(tiny_model, folder / "cut", ignore=shutil.ignore_patterns("*.safetensors"))
+    torch.save(load_file(tiny_model / "model.safetensors"), cut / "pytorch_model.bin")  # the plan cannot look into it
+    os.truncate(cut / "pytorch_model.bin", 100_000)
     (folder / "recipe.yaml").write_text("one_stage: {some_modifiers: {NoSuchModifier: {}}}")
     plain = {"scheme": "baseline"}
     no_compiler = {"CXX": str(folder / "no-such-g++"), "VLLM_CACHE_ROOT": str(folder / "cache")}

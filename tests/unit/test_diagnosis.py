@@ -1,5 +1,6 @@
 import re
 
+import pytest
 from helpers.studies import ROOT
 from quantstudy.diagnosis.causes import CAUSES, diagnose
 from quantstudy.diagnosis.tracebacks import real_exceptions
@@ -51,3 +52,18 @@ def test_with_no_exception_the_signal_or_the_symptom_is_given(tmp_path):
 def test_the_manual_lists_every_cause():
     manual = re.sub(r"\s+", " ", (ROOT / "docs/troubleshooting.md").read_text())
     assert [cause.meaning for cause in CAUSES if cause.meaning not in manual] == []
+
+
+@pytest.mark.parametrize(
+    ("error", "meaning"),
+    [
+        ("The method mxfp4 is not supported for the current GPU. Minimum capability: 80.", "needs a newer GPU"),
+        ("fp8_e5m2 kv-cache is not supported with fp8 checkpoints.", "KV cache in fp8_e5m2"),
+        ("GPTQ group activation ordering (desc_act=True) is no longer supported.", "reordered by activations"),
+        ("max_num_seqs (512) exceeds available Mamba cache blocks (310).", "recurrent state"),
+        ("Unrecognized configuration class <class 'A'> for this kind of AutoModel", "cannot be quantized here"),
+    ],
+)
+def test_the_refusals_of_todays_models_are_named(tmp_path, error, meaning):
+    (tmp_path / "log").write_text("\n".join(traceback(ENGINE, f"ValueError: {error}")))
+    assert meaning in diagnose("starting", tmp_path / "log").meaning

@@ -13,7 +13,7 @@ from quantstudy import api
 from quantstudy.config.loader import check_study, read_study
 from quantstudy.errors import BadInputError, ExplainedError
 from quantstudy.hardware import detect_machine
-from quantstudy.planning import cache_keys, resolve
+from quantstudy.planning import cache_keys, compatibility, resolve
 from quantstudy.planning.planner import make_plan
 from quantstudy.report.csv_files import csv_files
 from quantstudy.report.render import render_report
@@ -106,6 +106,7 @@ def test_its_run_opens_whole_and_renders(run, tmp_path):
 def test_its_run_is_resumed_on_the_machine_that_stored_it(run, monkeypatch, changes, started, first_rounds):
     stored = run.plan
     monkeypatch.setattr(resolve, "find_checkpoint", lambda *_: stored.model)
+    monkeypatch.setattr(compatibility, "_check_files", lambda scheme: [])  # its weights were on that machine
     monkeypatch.setattr(cache_keys, "provenance", run.manifest.provenance.model_dump)
     monkeypatch.setattr(cache_keys, "shaping_variables", dict)
     where = {"name": "run", "output_dir": str(run.folder.parent)}

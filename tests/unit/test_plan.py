@@ -8,9 +8,10 @@ from helpers.configs import cpu, plan_for, write_config
 from quantstudy.config.loader import read_study
 from quantstudy.errors import BadInputError
 from quantstudy.hardware import detect_machine
-from quantstudy.models.shape import read_shape
+from quantstudy.models.rough_shape import guess_shape
 from quantstudy.paths import READY_STUDIES
 from quantstudy.planning import compatibility
+from quantstudy.planning.describe import describe_plan
 from quantstudy.planning.planner import make_plan
 from quantstudy.planning.requirements import study_requirements
 from quantstudy.schemes import llm_compressor, torchao
@@ -55,19 +56,19 @@ def assert_skipped(variant, *words):
     ("config", "published"), [(configs.SMOL_135M, 134.5e6), (configs.LLAMA_8B, 8.03e9), (configs.MIXTRAL, 46.7e9)]
 )
 def test_a_config_gives_the_published_number_of_parameters(config, published):
-    assert read_shape(config, "model").parameters == pytest.approx(published, rel=0.002)
+    assert guess_shape(config, "model").parameters == pytest.approx(published, rel=0.002)
 
 
 def test_a_group_size_is_picked_or_refused(model):
     plan = plan_for(model(configs.SMOL_135M), schemes=["int4wo-128", "int4wo"])
-    assert_skipped(variant(plan, "int4wo-128"), "128 does not divide 576", "64 or 32")
+    assert_skipped(variant(plan, "int4wo-128"), "128 does not divide 576", "`group_size: 64`")
     assert (variant(plan, "int4wo").status, variant(plan, "int4wo").group_size) == ("ready", 64)
 
 
 def test_a_group_size_must_divide_the_shard(model):
     given = {"name": "given", "checkpoint": model(configs.QWEN_72B, configs.AWQ)}
     plan = plan_for(model(configs.QWEN_72B), "8.0,80,4", schemes=["awq-128", "awq", given], tensor_parallel=4)
-    assert_skipped(variant(plan, "awq-128"), "29568 / 4 = 7392", "group size of 32", "`tensor_parallel` to 1")
+    assert_skipped(variant(plan, "awq-128"), "29568 / 4 = 7392", "`group_size: 32`", "pipeline_parallel: 4")
     assert_skipped(variant(plan, "given"), "7392")
     assert (variant(plan, "baseline").status, variant(plan, "awq").group_size) == ("ready", 32)
 
@@ -114,7 +115,7 @@ def test_torchao_on_the_fly_peaks_at_the_unquantized_size(model):
 def test_an_old_gpu_gets_float16_and_weight_only_fp8(model):
     plan = plan_for(model(configs.LLAMA_8B), "7.5,48,1", schemes=["fp8", "int8wo", "int4wo"])
     assert {flag(planned, "--dtype") for planned in plan.variants if planned.command} == {"float16"}
-    assert "all variants use float16" in plan.notes[0]
+    assert "all variants use float16" in " ".join(plan.notes)
     assert "weight-only" in variant(plan, "fp8").notes[0]
     assert_skipped(variant(plan, "int4wo"), "packing needs bfloat16")
     assert variant(plan_for(model(configs.LLAMA_8B), "8.9,48,1", schemes="fp8"), "fp8").notes == []
@@ -237,6 +238,7 @@ def test_a_checkpoint_is_keyed_by_all_that_shapes_it(model, tmp_path):
         ({"engine_args": {"host": "0.0.0.0"}}, "the study sets it"),
         ({"engine_args": {"enforce-eager": True}}, "choose `modes`"),
         ({"workloads": [{"name": "long", "input_tokens": 9000}]}, "context holds 8,192"),
+        ({"engine_args": {"max_model_len": 150}, "tasks": []}, "the workload `latency` needs 160"),
         ({"devices": [1]}, "there is no GPU 1"),
         ({"data_dir": "nowhere"}, "Check `data_dir`"),
     ],
@@ -291,13 +293,14 @@ def test_without_avx512_packed_int4_says_whose_kernel_it_runs(model):
 
 
 def test_experts_are_quantized_only_where_vllm_can_run_them(model):
-    schemes = ["bnb-nf4", "w4a16", "int8wo"]
+    schemes = ["bnb-nf4", "w4a16", "awq", "int8wo"]
     on_gpu = plan_for(model(configs.MIXTRAL), "9.0,140,1", schemes=schemes)
     on_cpu = plan_for(model(configs.MIXTRAL), cpu(500), schemes=schemes)
     assert_skipped(variant(on_gpu, "bnb-nf4"), "cannot load experts")
     assert variant(on_gpu, "w4a16").weight_bytes == pytest.approx(24.6e9, rel=0.02)
     assert "leaves the experts" in variant(on_gpu, "int8wo").notes[0]
-    assert_skipped(variant(on_cpu, "w4a16"), "need AMX")
+    assert_skipped(variant(on_cpu, "awq"), "need AMX", "the scheme `w4a16`")
+    assert "plugin runs them" in variant(on_cpu, "w4a16").notes[0]
 
 
 @pytest.mark.parametrize(("flags", "warned"), [(["avx2"], True), (["avx2", "avx_vnni"], False)])
@@ -435,3 +438,51 @@ def test_a_recipe_with_an_impossible_date_is_read(model, tmp_path):
 def test_a_variable_that_chooses_kernels_gives_an_entry_scores_of_its_own(model):
     other = {"name": "other", "scheme": "w8a8", "env": {"VLLM_DISABLED_KERNELS": "CutlassInt8ScaledMMLinearKernel"}}
     assert plan_for(model(configs.SMOL_135M), schemes=["w8a8", other]).predicting_like("other") == ["other"]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "remedy", "change"),
+    [
+        ("8.9,48,8", "Set `tensor_parallel: 4`.", "8.9,48,8"),
+        ("8.9,48,1", "Use 4 such GPUs with `tensor_parallel: 4`.", "8.9,48,4"),
+    ],
+)
+def test_a_skip_for_memory_names_the_smallest_layout_that_fits(model, gpus, remedy, change):
+    folder = model(configs.LLAMA_70B)
+    assert plan_for(folder, gpus, schemes=[]).variants[0].remedy == remedy
+    statuses = [plan_for(folder, change, schemes=[], tensor_parallel=count).variants[0].status for count in (2, 4)]
+    assert statuses == ["skipped", "ready"]
+
+
+def test_a_remedy_takes_all_the_steps_that_it_needs_or_says_that_there_is_none(model):
+    folder = model(configs.GEMMA_4B | {"text_config": configs.GEMMA_4B["text_config"] | {"model_type": "gemma3_text"}})
+    baseline, w4a16 = plan_for(folder, "7.5,16,2", schemes="w4a16", modes="eager").variants
+    assert baseline.remedy == "Set `dtype: float32` and `tensor_parallel: 2`."
+    assert w4a16.remedy.startswith("No setting makes it run")
+
+
+def test_expert_parallelism_leaves_experts_whole(model):
+    folder = model(configs.MIXTRAL | {"intermediate_size": 1536})
+    split = variant(plan_for(folder, "9.0,80,8", schemes="w4a16-128", tensor_parallel=8), "w4a16-128")
+    assert_skipped(split, "1536 / 8 = 192", "enable_expert_parallel: true")
+    own = {"enable_expert_parallel": True}
+    whole = plan_for(folder, "9.0,80,8", schemes="w4a16-128", tensor_parallel=8, engine_args=own)
+    assert variant(whole, "w4a16-128").status == "ready"
+
+
+def test_a_given_checkpoints_unquantized_layers_count_in_full(model):
+    some = configs.NF4 | {"llm_int8_skip_modules": ["model.layers.2.mlp"]}
+    sizes = [plan_for(model(configs.LLAMA_8B, own)).variants[0].weight_bytes for own in (configs.NF4, some)]
+    assert sizes[1] - sizes[0] == pytest.approx(3 * 4096 * 14336 * (16 - 4.5) / 8)
+
+
+def test_replicas_need_gpus_of_their_own(model):
+    plan = plan_for(model(configs.LLAMA_8B), "9.0,80,1", schemes=[], engine_args={"data_parallel_size": 2})
+    assert_skipped(plan.variants[0], "needs 2 GPUs", "data_parallel_size: 1")
+
+
+def test_the_plan_begins_with_its_problems_and_echoes_the_aims(model):
+    plan = plan_for(model(configs.SMOL_135M), schemes="int4wo-128", slo={"ttft_ms": 300}, limit=50)
+    starts = [line.split(":")[0] for line in describe_plan(plan).splitlines() if line[:1].isalpha()]
+    assert list(dict.fromkeys(starts))[2:8] == ["Skipped", "Note", "Workload", "SLO", "Budget", "Limit"]
+    assert ["vllm serve" in describe_plan(plan, commands) for commands in (False, True)] == [False, True]

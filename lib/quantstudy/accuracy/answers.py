@@ -22,6 +22,7 @@ class Likelihood(Record):
 class Generation(Record):
     text: str
     tokens: int
+    thinking_tokens: int = 0  # among those
     lost_prompt: bool
     was_cut_off: bool
 

@@ -1,5 +1,6 @@
 """The process that scores a group's servers. One for all, since loading lm-eval and the tasks takes a while."""
 
+import dataclasses
 import time
 from typing import Any
 
@@ -49,6 +50,7 @@ class Evaluator:
             concurrency=job.concurrency,
             seed=study.seed,
             divergence_tokens=study.divergence_tokens,
+            chat_template_kwargs=study.chat_template_kwargs,
         )
         self._done = Done(scores=self._run.scores().values())
         unscored = [entry for server in job.servers for entry in self._done.unscored(server.key.scheme, plan)]
@@ -141,7 +143,10 @@ class Evaluator:
         began = time.monotonic()
         answers = Answers(answer_folder(self._run, self._plan, scheme, task.entry))
         sketches = self._sketches_for(scheme, task.entry)
-        model = ServedModel(server.endpoint, self._settings, sample, answers, sketches, show_progress)
+        room = server.length - self._plan.context_length
+        thinking_tokens = min(self._plan.scheme(scheme).thinking_tokens, room) if task.chat_template else 0
+        settings = dataclasses.replace(self._settings, thinking_tokens=thinking_tokens)
+        model = ServedModel(server.endpoint, settings, sample, answers, sketches, show_progress, task.only_generates)
         waiting = {other.pid for other in [*self._job.servers, self._job.reference] if other} - {server.pid}
         with paused(waiting):
             scored = score_task(model, task)

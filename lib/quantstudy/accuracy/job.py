@@ -15,6 +15,7 @@ class ScoredServer(BaseModel):
     key: VariantKey
     endpoint: Endpoint
     pid: int
+    length: int  # its `max_model_len`
 
 
 class ScoringJob(BaseModel):

@@ -50,6 +50,9 @@ def score_task(model: ServedModel, task: LoadedTask) -> list[TaskScore]:
             truncated_prompts=tally.truncated_prompts,
             cut_off_answers=tally.cut_off_answers,
             answer_tokens=float(np.mean(tally.answer_tokens)) if tally.answer_tokens else None,
+            thinking_tokens=[count for _, count in sorted(tally.thinking_tokens.items())]
+            if any(tally.thinking_tokens.values())
+            else [],
             divergence=_divergence(list(tally.compared.values())),
         )
     groups = []

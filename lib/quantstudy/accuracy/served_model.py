@@ -18,6 +18,7 @@ from quantstudy.accuracy.answers import Answer, Answers, Generation, Likelihood
 from quantstudy.accuracy.passages import Passage, Sketches, score_in_batches
 from quantstudy.accuracy.task_loader import DEFAULT_ANSWER_TOKENS, Sample
 from quantstudy.files import digest
+from quantstudy.models.thinking import SWITCHES, USUAL_MARKERS, markers_in
 from quantstudy.serving.endpoint import Endpoint
 
 _SERVER_STOP_LIMIT = 4
@@ -35,6 +36,8 @@ class Settings:
     concurrency: int
     seed: int
     divergence_tokens: int
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    thinking_tokens: int = 0  # that the server has room for, beyond the context
 
 
 @dataclass
@@ -45,6 +48,7 @@ class Tally:
     truncated_prompts: int = 0
     cut_off_answers: int = 0
     answer_tokens: list[int] = field(default_factory=list)
+    thinking_tokens: dict[int, int] = field(default_factory=dict)  # by item
     compared: dict[int, list[Likelihood]] = field(default_factory=lambda: defaultdict(list))  # by item
     asked: set[int] = field(default_factory=set)  # the items that the run had no answer to
 
@@ -60,6 +64,7 @@ class ServedModel(TemplateLM):
         answers: Answers,
         sketches: Sketches | None,
         show_progress: Callable[[float], None],
+        generates: bool = True,
     ) -> None:
         super().__init__()
         self.endpoint = endpoint
@@ -70,6 +75,9 @@ class ServedModel(TemplateLM):
         self.answers = answers
         self.sketches = sketches
         self.show_progress = show_progress
+        self.generates = generates
+        self.own_markers = markers_in(str(self.tokenizer.chat_template))
+        self.markers = self.own_markers or USUAL_MARKERS
         self.tallies: dict[str, Tally] = defaultdict(Tally)
 
     @property
@@ -85,12 +93,18 @@ class ServedModel(TemplateLM):
         return str(self.tokenizer.name_or_path)
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        return self.tokenizer.apply_chat_template(
+        """The prompt in the chat format. A choice is scored where the answer is due, so there no thinking is."""
+        switches = {} if self.generates else dict.fromkeys(SWITCHES, False)
+        prompt = self.tokenizer.apply_chat_template(
             chat_history,
             tokenize=False,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=not add_generation_prompt,
+            **self.settings.chat_template_kwargs | switches,
         )
+        if not self.generates and self.markers.is_open_after(prompt):
+            return f"{prompt}{self.markers.end}\n\n"
+        return prompt
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         tokens = self.tokenizer.encode(string, add_special_tokens=False)
@@ -133,6 +147,7 @@ class ServedModel(TemplateLM):
             tally.truncated_prompts += answer.lost_prompt
             tally.cut_off_answers += answer.was_cut_off
             tally.answer_tokens.append(answer.tokens)
+            tally.thinking_tokens[request.doc_id] = answer.thinking_tokens
             tally.tokens += len(self.tok_encode(request.args[0])) + answer.tokens
             if key in new:
                 tally.asked.add(request.doc_id)
@@ -235,17 +250,29 @@ class ServedModel(TemplateLM):
         }
         if sampling.get("temperature"):
             sampling["seed"] = self.settings.seed
-        reply = self.endpoint.complete(
-            prompt=kept, max_tokens=answer_tokens, stop=stops[:_SERVER_STOP_LIMIT], **sampling
+        if self.own_markers:
+            sampling["skip_special_tokens"] = False  # the markers may be such
+
+        def ask(max_tokens: int, stop: list[str]) -> tuple[dict[str, Any], int]:
+            reply = self.endpoint.complete(prompt=kept, max_tokens=max_tokens, stop=stop, **sampling)
+            return reply["choices"][0], reply["usage"]["completion_tokens"]
+
+        # A stop word must not end the thinking, so a model that may think is left to end by itself.
+        may_think = bool(self.settings.thinking_tokens)
+        choice, count = ask(
+            answer_tokens + self.settings.thinking_tokens, [] if may_think else stops[:_SERVER_STOP_LIMIT]
         )
-        choice = reply["choices"][0]
-        text = choice["text"]
+        thinking, whole = self.markers.split(context, choice["text"])
+        if thinking is not None and not may_think and choice.get("stop_reason") in stops:
+            choice, count = ask(answer_tokens, [])
+            thinking, whole = self.markers.split(context, choice["text"])
+        text = whole
         for stop in stops:
             text = text.partition(stop)[0]
-        was_cut_off = choice["finish_reason"] == "length" and text == choice["text"]
         return Generation(
             text=text,
-            tokens=reply["usage"]["completion_tokens"],
+            tokens=count,
+            thinking_tokens=len(self.tok_encode(thinking or "", add_special_tokens=False)),
             lost_prompt=len(kept) < len(tokens),
-            was_cut_off=was_cut_off,
+            was_cut_off=choice["finish_reason"] == "length" and text == whole,
         )

@@ -15,8 +15,10 @@ from quantstudy.accuracy.windows import windowed_config
 from quantstudy.analysis.evidence import GrowingTask
 from quantstudy.config.study import Study
 from quantstudy.config.tasks import BUILTIN, Task
-from quantstudy.errors import BadInputError, suggest
+from quantstudy.data.task_sizes import unknown_task
+from quantstudy.errors import BadInputError
 from quantstudy.files import digest
+from quantstudy.models.thinking import uses_chat_template
 from quantstudy.paths import COMMAND
 from quantstudy.runs.records import Scores
 
@@ -134,9 +136,7 @@ def _specs(manager: TaskManager, task: Task, place: str) -> list[Any]:
         return [task.name]
     if name := {known.lower(): known for known in manager.all_tasks}.get(task.name.lower()):
         return [name]
-    nearest = suggest(task.name.lower(), [BUILTIN, *manager.all_tasks])
-    advice = nearest if nearest.startswith("Did") else f"List them with `{COMMAND} exec lm-eval ls tasks`."
-    raise BadInputError(f"{place}lm-eval has no task `{task.name}`. {advice}")
+    raise BadInputError(f"{place}{unknown_task(task.name, manager.all_tasks)}")
 
 
 def _load(manager: TaskManager, task: Task, study: Study, place: str) -> dict[str, Any]:
@@ -164,9 +164,7 @@ def _prepare(name: str, tree: dict[str, Any], task: Task, study: Study, place: s
             raise BadInputError(f"{place}{task.file} has {available} rows, too few for examples. Lower `num_fewshot`.")
         _configure(leaf, task, study.seed)
         shuffles[leaf_name] = random.Random(f"{study.seed} {leaf_name}").sample(range(available), available)
-    is_plain_text = task.name == BUILTIN or task.is_text
-    chat_template = study.chat_template and not is_plain_text if task.chat_template is None else task.chat_template
-    return LoadedTask(name, task.name, tree, shuffles, chat_template, in_windows)
+    return LoadedTask(name, task.name, tree, shuffles, uses_chat_template(task, study), in_windows)
 
 
 def _configure(leaf: Any, task: Task, seed: int) -> None:

@@ -51,7 +51,8 @@ def _restricted(task: TaskScore, items: set[str]) -> TaskScore:
             metric.numerators = list(compress(metric.numerators, is_kept))
             metric.denominators = list(compress(metric.denominators, is_kept))
             metric.value = score(metric).value
-    return task.model_copy(update={"items": list(compress(task.items, is_kept)), "metrics": metrics})
+    per_item = {name: list(compress(getattr(task, name), is_kept)) for name in ("items", "thinking_tokens")}
+    return task.model_copy(update=per_item | {"metrics": metrics})
 
 
 def is_right_or_wrong(metric: Metric) -> bool:
@@ -141,6 +142,12 @@ def task_figures(task: TaskScore, pair: Pair | None) -> Iterator[tuple[str, Inte
             gained, lost = flips(own, other)
             for name, count in [("flip_rate", gained + lost), ("flips_to_right", gained), ("flips_to_wrong", lost)]:
                 yield name, proportion(count, len(own.numerators)), "share", "paired"
+    if task.thinking_tokens:
+        yield "thinking_tokens", Estimate.of_mean(task.thinking_tokens).interval(), "tokens", ""
+    if pair and any(pair.reference.thinking_tokens):
+        own_tokens = pair.ours.thinking_tokens or [0] * len(pair.ours.items)
+        ratio = Estimate.of_mean(ratio_of_totals(own_tokens, pair.reference.thinking_tokens)).interval()
+        yield "thinking_ratio", ratio.map(lambda value: float(np.maximum(0, value))), "x", "paired"
     if divergence := task.divergence:
         yield "kl", mean_kl(divergence, task.looks), "nats", "paired"
         yield "median_kl", Interval(*divergence.median), "nats", "paired"

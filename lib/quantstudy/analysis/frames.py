@@ -300,4 +300,4 @@ class Results:
             blocks = self.blocks_of(workload.name)
             input_tokens = statistics.median(block.input_tokens for block in blocks)
             typical = blocks[0].model_copy(update={"input_tokens": input_tokens})
-            yield from resources.single_user_figures(typical, speeds, proof, scheme.source.shape, bandwidth)
+            yield from resources.single_user_figures(typical, speeds, proof, scheme, bandwidth)

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from quantstudy.analysis.intervals import Interval
 from quantstudy.analysis.speed import Figure
-from quantstudy.models.shape import Shape
 from quantstudy.runs.records import Block, Proof
+from quantstudy.schemes.scheme import Scheme
 
 
 def cost_per_million_tokens(tokens_per_second: Interval, price_per_hour: float) -> Interval:
@@ -22,13 +22,13 @@ def compile_payback_tokens(compile_seconds: float, tokens_per_second: float, spe
 
 
 def single_user_figures(
-    block: Block, speeds: dict[str, Interval], proof: Proof, shape: Shape, bandwidth: float | None
+    block: Block, speeds: dict[str, Interval], proof: Proof, scheme: Scheme, bandwidth: float | None
 ) -> Iterator[Figure]:
     """Prefill apart from decode, from a typical block's lengths. For one user, neither waits for the other."""
     decode = _per_second(1, speeds["median_tpot_ms"])
     yield "prefill_throughput", _per_second(block.input_tokens, speeds["median_ttft_ms"]), "tokens/s"
     yield "decode_throughput", decode, "tokens/s"
-    if size := _bytes_read_per_token(block, proof, shape):
+    if size := _bytes_read_per_token(block, proof, scheme):
         yield "decode_bandwidth", decode.map(lambda rate: rate * size / 1e9), "GB/s"
         if bandwidth:
             yield "bandwidth_utilization", decode.map(lambda rate: rate * size / bandwidth), "share"
@@ -39,12 +39,16 @@ def _per_second(tokens: float, milliseconds: Interval) -> Interval:
     return Interval(value, low, high)
 
 
-def _bytes_read_per_token(block: Block, proof: Proof, shape: Shape) -> float | None:
+def _bytes_read_per_token(block: Block, proof: Proof, scheme: Scheme) -> float | None:
     """The bytes that one decode step reads: the weights and the KV cache. None with experts, whose use is unknown."""
+    shape = scheme.source.shape
     if shape.has_experts:
         return None
     value_bytes = 4 if proof.dtype == "float32" else 2
     looked_up = shape.embedding_parameters - shape.vocabulary * shape.hidden_size  # an untied table: one row is read
     kv_value_bytes = 1 if proof.kv_cache_dtype.startswith(("fp8", "int8")) else value_bytes
-    kv_bytes = shape.kv_values_per_token * kv_value_bytes * (block.input_tokens + block.output_tokens / 2)
+    token_bytes = shape.kv_values_per_token * kv_value_bytes
+    if scheme.footprint:
+        token_bytes = scheme.footprint.kv_bytes_per_token * scheme.devices
+    kv_bytes = token_bytes * (block.input_tokens + block.output_tokens / 2)
     return proof.weight_bytes - looked_up * value_bytes + kv_bytes

@@ -119,6 +119,11 @@ def _as_engine_args(value: Any) -> dict[str, Any]:
     return {normal_key(key): _as_engine_value(item) for key, item in _as_mapping(value).items()}
 
 
+def _as_template_kwargs(value: Any) -> dict[str, Any]:
+    """The keys are a template's own variables, so they stay as they were typed."""
+    return {str(key).strip(): _as_engine_value(item) for key, item in _as_mapping(value).items()}
+
+
 def _as_engine_value(value: Any) -> Any:
     """Reads a switch out of text, and a number if it would be written the same way again."""
     if not isinstance(value, str):
@@ -201,6 +206,7 @@ OptionalCount = Annotated[Count | None, Parsed]
 OptionalPositive = Annotated[Positive | None, Parsed]
 OptionalFlag = Annotated[bool | None, Parsed]
 EngineArgs = Annotated[dict[str, Any], BeforeValidator(_as_engine_args)]
+TemplateKwargs = Annotated[dict[str, Any], BeforeValidator(_as_template_kwargs)]
 Environment = Annotated[dict[str, str], BeforeValidator(_as_environment)]
 
 AUTO: Literal["auto"] = "auto"

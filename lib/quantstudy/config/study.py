@@ -27,6 +27,7 @@ from quantstudy.config.fields import (
     Positive,
     Section,
     Share,
+    TemplateKwargs,
     Word,
     normal_key,
 )
@@ -118,6 +119,8 @@ class Study(Section):
     accuracy_seconds: Positive = 600
     race: bool = False
     chat_template: bool = False
+    chat_template_kwargs: TemplateKwargs = {}
+    thinking_tokens: Annotated[int, Field(ge=0), Numeric] = 8192
     add_bos: OptionalFlag = None
     context_length: Annotated[Annotated[Count, Field(ge=16)] | None, Parsed] = None
     divergence_tokens: Annotated[int, Field(ge=0), Numeric] = 16384

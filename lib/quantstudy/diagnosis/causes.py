@@ -85,6 +85,36 @@ CAUSES = [
         "Remove `quantization` from `engine_args`; vLLM reads it from the checkpoint.",
     ),
     Cause(
+        r"Minimum capability",
+        "The checkpoint's format needs a newer GPU.",
+        "Use a GPU of that capability, or another checkpoint. MXFP4, for one, needs 8.0 and bfloat16.",
+    ),
+    Cause(
+        r"fp8_e5m2 kv-cache is not supported",
+        "An FP8 checkpoint cannot have its KV cache in fp8_e5m2.",
+        "Set `kv_cache_dtype: fp8_e4m3`.",
+    ),
+    Cause(
+        r"desc_act=True|[Aa]ctivation ordering|actorder",
+        "The checkpoint's groups are reordered by activations, which vLLM no longer serves.",
+        "Choose one with `desc_act: false` or `actorder: static`, or use the scheme `gptq`.",
+    ),
+    Cause(
+        r"quantization method .* is deprecated|Unknown quantization method",
+        "vLLM does not serve this checkpoint's format, or no longer does.",
+        "Choose a checkpoint in compressed-tensors, AWQ, GPTQ or FP8.",
+    ),
+    Cause(
+        r"exceeds available Mamba cache blocks",
+        "There is too little memory for the recurrent state of every sequence that CUDA graphs allow.",
+        "Lower `max_num_seqs` in `engine_args` to the number in the error, or use the eager mode.",
+    ),
+    Cause(
+        r"Unrecognized configuration class",
+        "transformers cannot load this model as a language model, so it cannot be quantized here.",
+        "Use a scheme that quantizes on the fly, or give a quantized `checkpoint`.",
+    ),
+    Cause(
         r"Failed to find a kernel|No .{0,40}MoE backend|not supported for the current GPU|no kernel image"
         r"|currently not supported in|Could not run '.*' with arguments from the",
         "vLLM has no kernel for this scheme on this device.",
@@ -168,6 +198,10 @@ def read_log(log: Path) -> str:
         return ""
 
 
+def find_cause(error: str) -> Cause | None:
+    return next((cause for cause in CAUSES if re.search(cause.pattern, error)), None)
+
+
 def diagnose(stage: Any, log: Path, symptom: str = "", exit_status: int | None = None) -> Failure:
     """Finds the error behind a failure in its log, and explains it.
 
@@ -177,7 +211,7 @@ def diagnose(stage: Any, log: Path, symptom: str = "", exit_status: int | None =
     last_words = [strip_prefix(line) for line in _LAST_WORDS.findall(text)]
     best_first = [*real_exceptions(text), *last_words, *_ECHO.findall(text), *_describe_exit(exit_status), symptom]
     error = best_first[0]
-    cause = next((cause for cause in CAUSES if re.search(cause.pattern, error)), _UNKNOWN)
+    cause = find_cause(error) or _UNKNOWN
     return Failure(
         stage=stage, error=_TOKEN.sub("hf_…", error), meaning=cause.meaning, remedy=cause.remedy, log=str(log)
     )

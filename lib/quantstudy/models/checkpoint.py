@@ -1,36 +1,41 @@
 """A model in a folder or on the hub: its config now, its weights when they are needed."""
 
-import errno
+import contextlib
 import hashlib
 import json
+import re
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-import httpx
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 from pydantic import BaseModel
+from safetensors import SafetensorError, safe_open
 
 from quantstudy.errors import BadInputError
 from quantstudy.files import read_text, user_path
-from quantstudy.models.shape import Shape, read_shape
+from quantstudy.models import hub
+from quantstudy.models.rough_shape import guess_shape, with_tensors
+from quantstudy.models.shape import Shape
 from quantstudy.paths import COMMAND
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin")
 _SMALL_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
-_HUB_TIMEOUT_SECONDS = 3
+_MODELOPT_CONFIG = "hf_quant_config.json"  # where NVIDIA's Model Optimizer describes its quantization
+_SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d+)-of-(?P<count>\d+)(?P<suffix>\.safetensors|\.bin)")
 
 
-class Checkpoint(BaseModel):
-    """A model's config, shape and list of files. Its weights may not be downloaded yet."""
+class ModelFiles(BaseModel):
+    """A model's config and list of files. Its weights may not be downloaded yet."""
 
     source: str  # as the user wrote it
     folder: Path
     revision: str  # the hub's commit, or a digest of a folder's file names, sizes and dates
     on_hub: bool
     config: dict[str, Any]
-    shape: Shape
     file_bytes: dict[str, int]  # 0 where a mirror of the hub gives no sizes
+    hub_problem: str | None = None  # why only the cached files are known
 
     @property
     def quantization(self) -> dict[str, Any] | None:
@@ -45,55 +50,79 @@ class Checkpoint(BaseModel):
 
     @property
     def weight_file_bytes(self) -> int:
-        return sum(size for name, size in self.file_bytes.items() if name.endswith(WEIGHT_SUFFIXES))
+        """0 unless the size of every file is known."""
+        sizes = [size for name, size in self.file_bytes.items() if name.endswith(WEIGHT_SUFFIXES)]
+        return sum(sizes) if all(sizes) else 0
 
     def missing_files(self) -> dict[str, int]:
         return {name: size for name, size in self.file_bytes.items() if not (self.folder / name).exists()}
 
+    def damaged_files(self) -> list[str]:
+        """The safetensors files that are here, and are shorter than their headers say."""
+        damaged = []
+        for name in self.file_bytes.keys() - self.missing_files().keys():
+            try:
+                if name.endswith(".safetensors"):
+                    safe_open(self.folder / name, framework="numpy")
+            except SafetensorError:
+                damaged.append(name)
+        return sorted(damaged)
 
-def find_checkpoint(source: str, revision: str | None = None) -> Checkpoint:
-    """Reads the config of a model in a folder or, if there is no such folder, on the hub."""
-    folder = user_path(source)
-    on_hub = not folder.exists()
-    if on_hub:
-        folder, file_bytes = _find_on_hub(source, revision)
-        revision = folder.name
-    else:
-        if not (folder / "config.json").is_file():
-            raise BadInputError(f"{source} is not a folder with a config.json. Name the folder that holds the model.")
-        folder = folder.resolve()
-        file_bytes = _files_in(folder)
-        listing = [(name, size, (folder / name).stat().st_mtime_ns) for name, size in file_bytes.items()]
-        revision = hashlib.sha256(repr((str(folder), listing)).encode()).hexdigest()[:40]
-    config = _read_json(folder / "config.json")
-    modelopt_config = folder / "hf_quant_config.json"  # where NVIDIA's Model Optimizer describes its quantization
-    if modelopt_config.is_file():
-        config.setdefault("quantization_config", {"quant_method": "modelopt"} | _read_json(modelopt_config))
-    return Checkpoint(
-        source=source,
-        folder=folder,
-        revision=revision,
-        on_hub=on_hub,
-        config=config,
-        shape=read_shape(config, source),
-        file_bytes=file_bytes,
-    )
+    def fetch(self, names: Iterable[str]) -> None:
+        """Downloads those of these files that the model has and the cache lacks."""
+        try:
+            for name in sorted(self.missing_files().keys() & set(names)) if self.on_hub else []:
+                hub.fetch_file(self.source, name, self.revision)
+        except hub.ERRORS as error:
+            raise BadInputError(hub.explain(self.source, error)) from None
 
 
-def download(checkpoint: Checkpoint, weights: bool = True) -> None:
+class Checkpoint(ModelFiles):
+    shape: Shape
+
+
+Inspect = Callable[[ModelFiles], Shape | None]
+
+
+def find_checkpoint(source: str, revision: str | None = None, inspect: Inspect = lambda files: None) -> Checkpoint:
+    """Reads a model in a folder or, if there is no such folder, on the hub. `inspect` may know its exact shape."""
+    files = _find_in_folder(source) if user_path(source).exists() else _find_on_hub(source, revision)
+    return Checkpoint(**dict(files), shape=inspect(files) or _rough_shape(files))
+
+
+def download(checkpoint: ModelFiles, weights: bool = True) -> None:
     """Fetches the checkpoint's missing files from the hub."""
-    try:
-        for name in checkpoint.missing_files():
-            if weights or not name.endswith(WEIGHT_SUFFIXES):
-                huggingface_hub.hf_hub_download(checkpoint.source, name, revision=checkpoint.revision)
-    except (OSError, httpx.HTTPError) as error:
-        raise BadInputError(_explain_hub_error(checkpoint.source, error)) from None
+    checkpoint.fetch(name for name in checkpoint.file_bytes if weights or not name.endswith(WEIGHT_SUFFIXES))
     if weights and not any(name.endswith(WEIGHT_SUFFIXES) for name in checkpoint.file_bytes):
         if checkpoint.on_hub:
             remedy = f"Fetch them with `{COMMAND} plan --download` while online."
         else:
             remedy = "Copy them there."
-        raise BadInputError(f"{checkpoint.source} has a config but no weights (*.safetensors or *.bin). {remedy}")
+        lack = f"{checkpoint.source} has a config but no weights (*.safetensors or *.bin). {remedy}"
+        raise BadInputError(checkpoint.hub_problem or lack)
+
+
+def _rough_shape(files: ModelFiles) -> Shape:
+    guess = guess_shape(files.config, files.source)
+    names = [name for name in files.file_bytes if name.endswith(".safetensors")]
+    if not names or files.quantization:  # packed tensors do not have their layers' sizes
+        return guess
+    with contextlib.suppress(SafetensorError, hub_errors.SafetensorsParsingError, *hub.ERRORS):
+        if files.on_hub and not files.hub_problem and files.missing_files().keys() & set(names):
+            return with_tensors(guess, hub.tensor_shapes(files.source, files.revision))
+        tensors: dict[str, list[int]] = {}
+        for name in names:
+            with safe_open(files.folder / name, framework="numpy") as file:
+                tensors |= {tensor: file.get_slice(tensor).get_shape() for tensor in file.offset_keys()}
+        return with_tensors(guess, tensors)
+    return guess
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    config = _read_json(folder / "config.json")
+    if (folder / _MODELOPT_CONFIG).is_file():
+        config.setdefault("quantization_config", {"quant_method": "modelopt"} | _read_json(folder / _MODELOPT_CONFIG))
+    return config
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -107,7 +136,20 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def _files_in(folder: Path) -> dict[str, int]:
-    return _needed_files({path.name: path.stat().st_size for path in folder.iterdir() if path.is_file()})
+    """The folder's files and, at a size of 0, the shards that their names show to be missing."""
+    paths = [path for path in folder.iterdir() if path.is_file() and not path.name.startswith("._")]
+    sizes = _needed_files({path.name: path.stat().st_size for path in paths})
+    shards = [shard for shard in map(_SHARD.fullmatch, sizes) if shard]
+    if "model.safetensors.index.json" in sizes and "model.safetensors" not in sizes:
+        names = list(_read_json(folder / "model.safetensors.index.json").get("weight_map", {}).values())
+    elif shards:
+        stem, number, count, suffix = shards[0].groups()
+        first = min(1, int(number))  # a few models count from 0
+        names = [f"{stem}-{index:0{len(number)}}-of-{count}{suffix}" for index in range(first, first + int(count))]
+        names.append(f"{stem}{suffix}.index.json")
+    else:
+        names = []
+    return sizes | {name: 0 for name in names if name not in sizes}
 
 
 def _needed_files(sizes: dict[str, int]) -> dict[str, int]:
@@ -119,44 +161,46 @@ def _needed_files(sizes: dict[str, int]) -> dict[str, int]:
     return {name: sizes[name] for name in names if name in weights or name.endswith(_SMALL_FILES)}
 
 
-def _find_on_hub(source: str, revision: str | None) -> tuple[Path, dict[str, int]]:
-    """The model's folder in the hub's cache, and its files' sizes. Offline, those of the cached files."""
+def _find_in_folder(source: str) -> ModelFiles:
+    folder = user_path(source).resolve()
+    if not (folder / "config.json").is_file():
+        raise BadInputError(f"{source} is not a folder with a config.json. Name the folder that holds the model.")
+    file_bytes = _files_in(folder)
+    present = {name: size for name, size in file_bytes.items() if (folder / name).exists()}
+    listing = [(name, size, (folder / name).stat().st_mtime_ns) for name, size in present.items()]
+    revision = hashlib.sha256(repr((str(folder), listing)).encode()).hexdigest()[:40]
+    config = _read_config(folder)
+    return ModelFiles(
+        source=source, folder=folder, revision=revision, on_hub=False, config=config, file_bytes=file_bytes
+    )
+
+
+def _find_on_hub(source: str, revision: str | None) -> ModelFiles:
+    """The model's folder in the hub's cache. If the hub does not answer, what the cache knows of it."""
     if source.startswith((".", "/", "~")) or source.count("/") > 1:
         raise BadInputError(f"The folder {source} does not exist (looked from {Path.cwd()}). Check the path.")
+    problem = None
     try:
-        info = huggingface_hub.model_info(source, revision=revision, files_metadata=True, timeout=_HUB_TIMEOUT_SECONDS)
-        file_bytes = _needed_files({file.rfilename: file.size or 0 for file in info.siblings or []})
+        file_bytes = _needed_files(hub.list_files(source, revision))
         # By branch, not by commit: only so does the cache learn where the branch is, which it needs when offline.
-        config = huggingface_hub.hf_hub_download(source, "config.json", revision=revision)
-        if "hf_quant_config.json" in file_bytes:
-            huggingface_hub.hf_hub_download(source, "hf_quant_config.json", revision=info.sha)
-        return Path(config).parent, file_bytes
+        folder = hub.fetch_file(source, "config.json", revision).parent
+        if _MODELOPT_CONFIG in file_bytes:
+            hub.fetch_file(source, _MODELOPT_CONFIG, folder.name)
     except hub_errors.HFValidationError:
         raise BadInputError(f"`{source}` is neither a folder nor a hub id such as org/model. Check it.") from None
-    except (OSError, httpx.HTTPError) as error:
+    except hub.ERRORS as error:
+        problem = hub.explain(source, error)
         cached = huggingface_hub.try_to_load_from_cache(source, "config.json", revision=revision)
         if not isinstance(cached, str):
-            raise BadInputError(_explain_hub_error(source, error)) from None
-        return Path(cached).parent, _files_in(Path(cached).parent)
-
-
-def _explain_hub_error(source: str, error: Exception) -> str:
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    login = f"log in with `{COMMAND} exec hf auth login`"
-    if isinstance(error, hub_errors.GatedRepoError):
-        return f"{source} is gated: accept its terms at https://huggingface.co/{source}, then {login}."
-    if isinstance(error, hub_errors.RevisionNotFoundError):
-        return f"{source} has no such revision. Check `revision` against https://huggingface.co/{source}."
-    if isinstance(error, hub_errors.RemoteEntryNotFoundError):
-        return f"{source} has no config.json. Choose a checkpoint in the transformers layout (GGUF is not)."
-    if status in (401, 403, 404):
-        return (
-            f"The model {source} is not a folder here, and the hub has none by that name that you may read "
-            f"(HTTP {status}). Check the spelling; if it is private or gated, {login}."
-        )
-    if isinstance(error, OSError) and error.errno == errno.ENOSPC:
-        return f"The disk filled up while downloading {source}. Free some space, or point HF_HOME at a larger disk."
-    return (
-        f"The hub cannot be reached ({type(error).__name__}), and {source} is not in the local cache. "
-        f"Run `{COMMAND} plan --download` on a machine that is online and copy its cache, or name a folder."
+            raise BadInputError(problem) from None
+        folder = Path(cached).parent
+        file_bytes = _files_in(folder)
+    return ModelFiles(
+        source=source,
+        folder=folder,
+        revision=folder.name,
+        on_hub=True,
+        config=_read_config(folder),
+        file_bytes=file_bytes,
+        hub_problem=problem,
     )

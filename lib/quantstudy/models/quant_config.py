@@ -1,6 +1,10 @@
 """What a checkpoint that someone else quantized says of itself, in its `quantization_config`."""
 
+import fnmatch
+import re
 from typing import Any
+
+_UNQUANTIZED_KEYS = ("ignore", "ignored_layers", "modules_to_not_convert", "llm_int8_skip_modules", "exclude_modules")
 
 
 def format_of(config: dict[str, Any]) -> str:
@@ -8,7 +12,9 @@ def format_of(config: dict[str, Any]) -> str:
     if method := config.get("quant_method"):
         return str(method).lower()
     is_bitsandbytes = config.get("load_in_4bit") or config.get("load_in_8bit")
-    return "bitsandbytes" if is_bitsandbytes else "compressed-tensors"
+    if is_bitsandbytes:
+        return "bitsandbytes"
+    return "compressed-tensors" if "config_groups" in config else "foreign"
 
 
 def weight_settings(config: dict[str, Any]) -> list[dict[str, Any]]:
@@ -25,11 +31,39 @@ def bits_of(config: dict[str, Any]) -> float | None:
     stated = config.get("bits") or max((weights.get("num_bits", 0) for weights in weight_settings(config)), default=0)
     if stated:
         return float(stated)
-    type_names = f"{name} {config.get('quant_type', '')} {config.get('quantization', '')}".lower()
-    for bits in (4, 8):
-        if any(f"{kind}{bits}" in type_names for kind in ("int", "fp", "float")):
-            return bits
+    settings = config | (config.get("quantization") or {})
+    type_names = f"{name} {settings.get('quant_type', '')} {settings.get('quant_algo', '')}".lower()
+    return bits_in_name(type_names)
+
+
+def bits_in_name(name: str) -> float | None:
+    """The bits of a weight by a format's name, such as W4A16, FP8_DYNAMIC or Int8WeightOnlyConfig."""
+    name = name.lower()
+    for pattern in (r"w(\d+)a", r"(?:int|fp|float)(\d+)weight", r"(?:int|fp|float)(4)", r"(?:int|fp|float)(\d+)"):
+        if found := re.search(pattern, name):
+            return int(found[1])
     return None
+
+
+def microscaling_bits(config: dict[str, Any]) -> float | None:
+    """The bits of a weight in FP4, with its share of an 8-bit scale. None for other formats."""
+    settings = config | (config.get("quantization") or {})
+    names = f"{format_of(config)} {settings.get('format', '')} {settings.get('quant_algo', '')}".lower()
+    if "mxfp4" in names:
+        return 4 + 8 / 32
+    return 4 + 8 / 16 if "nvfp4" in names else None
+
+
+def leaves_unquantized(config: dict[str, Any], layer: str) -> bool:
+    """Whether the checkpoint lists the layer among those that it left alone, in any format's way."""
+    settings = config | (config.get("quantization") or {})
+    for pattern in (str(pattern) for key in _UNQUANTIZED_KEYS for pattern in settings.get(key) or []):
+        if pattern.startswith("re:"):
+            if re.match(pattern.removeprefix("re:"), layer):
+                return True
+        elif fnmatch.fnmatchcase(f".{layer}.", f"*.{pattern}.*"):
+            return True
+    return False
 
 
 def group_size_of(config: dict[str, Any]) -> int | None:

@@ -10,6 +10,7 @@ from quantstudy.config.tasks import BUILTIN, Task
 from quantstudy.config.workloads import Workload
 from quantstudy.files import digest, fingerprint
 from quantstudy.hardware import Machine
+from quantstudy.models.thinking import uses_chat_template
 from quantstudy.planning.lengths import BUILTIN_CONTEXT
 from quantstudy.runs.plan import CacheKeys, Plan
 from quantstudy.schemes.scheme import Scheme
@@ -55,7 +56,10 @@ def make_cache_keys(study: Study, machine: Machine, schemes: list[Scheme], refer
         keys.timings[workload.name] = timing
         keys.searches[workload.name] = _search_key(timing, workload, study)
     for task in study.tasks:
-        keys.tasks[task.name] = digest([common, keys.predictions[reference], _scoring(task, study, context)])
+        scoring = [common, keys.predictions[reference], _scoring(task, study, context)]
+        if uses_chat_template(task, study) and (study.chat_template_kwargs or schemes[0].thinking_tokens):
+            scoring.append([study.chat_template_kwargs, schemes[0].thinking_tokens])
+        keys.tasks[task.name] = digest(scoring)
     return keys
 
 
@@ -87,6 +91,10 @@ def format_1_keys(plan: Plan, effort_of: Study) -> CacheKeys:
         keys.searches[workload.name] = _search_key(timing, workload, plan.study)
     limits = {task.name: task.limit or effort_of.limit for task in effort_of.tasks}
     for task in plan.study.tasks:
+        if uses_chat_template(task, plan.study) and (
+            plan.study.chat_template_kwargs or plan.schemes[0].thinking_tokens
+        ):
+            continue  # format 1 knew of neither
         entry, data, settings = _scoring(task, plan.study, plan.context_length)
         keys.tasks[task.name] = digest([common, [entry, data, [limits.get(task.name), *settings]]])
     return keys

@@ -8,11 +8,13 @@ from importlib.util import find_spec
 from quantstudy.config.study import Study
 from quantstudy.hardware import Machine
 from quantstudy.planning.device_checks import check_cpu_kernels, check_gpu_kernels, check_gpu_memory, check_main_memory
-from quantstudy.planning.incompatibility import Incompatibility
-from quantstudy.planning.sharding import quantizes_experts
+from quantstudy.planning.incompatibility import Change, Incompatibility, setting
+from quantstudy.planning.library_checks import LibraryChecks
+from quantstudy.planning.sharding import quantized_linears, quantizes_experts
 from quantstudy.planning.sharding_checks import check_group_size, check_parallelism
 from quantstudy.schemes.catalogue import method_of
 from quantstudy.schemes.scheme import Scheme
+from quantstudy.units import format_count
 from quantstudy.versions import installed_version
 
 _PACKAGES = {  # module: what pip calls it
@@ -23,22 +25,63 @@ _PACKAGES = {  # module: what pip calls it
 _UNSTABLE_IN_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
 
 
-def find_incompatibility(scheme: Scheme, mode: str, study: Study, machine: Machine) -> Incompatibility | None:
+def find_incompatibility(
+    scheme: Scheme, mode: str, study: Study, machine: Machine, libraries: LibraryChecks
+) -> Incompatibility | None:
     """The first reason why the variant cannot run, if there is one.
 
     The checks are generators, and none runs past the first finding, so each may rely on those before it having passed.
     """
+    on_gpu = bool(machine.gpus)
     findings = itertools.chain(
+        _check_files(scheme),
         _check_checkpoint(scheme),
         _check_libraries(scheme),
-        check_gpu_kernels(scheme, machine) if machine.gpus else check_cpu_kernels(scheme, machine),
+        libraries.check_recipe(scheme),
+        _check_reach(scheme),
+        check_gpu_kernels(scheme, machine) if on_gpu else check_cpu_kernels(scheme, machine),
+        _check_replicas(scheme),
         check_parallelism(scheme),
         check_group_size(scheme),
-        check_gpu_memory(scheme, study, machine) if machine.gpus else check_main_memory(scheme, mode, study, machine),
         _check_loading(scheme, machine),
         _check_mode(scheme, mode, machine),
+        libraries.check_server(scheme, mode, machine),
+        (check_gpu_memory if on_gpu else check_main_memory)(scheme, mode, study, machine),
     )
     return next(findings, None)
+
+
+def _check_files(scheme: Scheme) -> Iterator[Incompatibility]:
+    source = scheme.source
+    if damaged := source.damaged_files():
+        yield Incompatibility(
+            f"{source.folder / damaged[0]} is truncated or damaged.", "Delete it, and download or copy it again."
+        )
+    if not source.on_hub and (missing := sorted(source.missing_files())):
+        yield Incompatibility(
+            f"{source.source} is not whole: it lacks {format_count(len(missing), 'file')}, such as {missing[0]}.",
+            "Finish downloading or copying it.",
+        )
+
+
+def _check_reach(scheme: Scheme) -> Iterator[Incompatibility]:
+    if scheme.weights.library and not quantized_linears(scheme):
+        is_plain = any(linear.is_plain for linear in scheme.source.shape.linears)
+        why = "by its targets and `ignore`" if is_plain else "as they are not of torch's class Linear"
+        change: Change = {"ignore": []} if is_plain else {"scheme": "int8wo"}
+        yield Incompatibility(
+            f"It would quantize none of this model's layers, {why}.",
+            "Compare its targets with the layers that quantize.ipynb lists.",
+            [[change]],
+        )
+
+
+def _check_replicas(scheme: Scheme) -> Iterator[Incompatibility]:
+    if scheme.server.data_parallel > 1:
+        yield Incompatibility(
+            "With `data_parallel_size` a server has several engines, and only one of them can be proved and scored.",
+            tries=[setting("engine_args", {"data_parallel_size": 1})],
+        )
 
 
 def _check_checkpoint(scheme: Scheme) -> Iterator[Incompatibility]:
@@ -53,6 +96,11 @@ def _check_checkpoint(scheme: Scheme) -> Iterator[Incompatibility]:
         yield Incompatibility(
             "`engine_args` pass --quantization for a quantized model, causing a mismatch error or a slower kernel.",
             "Remove it: vLLM picks the kernel from the checkpoint.",
+        )
+    if given and not given.keys() & {"quant_method", "config_groups", "load_in_4bit", "load_in_8bit"}:
+        yield Incompatibility(
+            "Its config names no `quant_method`, as those of Apple's MLX do, and vLLM cannot read such a format.",
+            "Choose a checkpoint in compressed-tensors, AWQ, GPTQ or FP8.",
         )
     if given and weights.stored_format == "awq":
         version = str(given.get("version", "gemm")).lower()
@@ -71,9 +119,15 @@ def _check_checkpoint(scheme: Scheme) -> Iterator[Incompatibility]:
         )
     is_0_32 = (installed_version("vllm") or "0.32.").startswith("0.32.")
     if is_bitsandbytes and quantizes_experts(scheme) and (is_0_32 or weights.stored_bits == 8):
-        yield Incompatibility("This vLLM cannot load experts in bitsandbytes' formats.", "Use awq, w4a16, w8a8 or fp8.")
+        yield Incompatibility(
+            "This vLLM cannot load experts in bitsandbytes' formats.", tries=[setting("scheme", "w4a16", "int8wo")]
+        )
     if weights.dtype == "float16" and scheme.source.shape.model_type in _UNSTABLE_IN_FLOAT16:
-        yield Incompatibility("vLLM refuses this model in float16.", "Set `dtype` to bfloat16 or float32.")
+        yield Incompatibility(
+            "vLLM refuses this model in float16.",
+            "Use a GPU that has bfloat16.",
+            [setting("dtype", "bfloat16", "float32")],
+        )
 
 
 def _check_libraries(scheme: Scheme) -> Iterator[Incompatibility]:
@@ -94,10 +148,12 @@ def _check_loading(scheme: Scheme, machine: Machine) -> Iterator[Incompatibility
     if weights.load not in loads:
         where = "a GPU" if machine.gpus else "a CPU"
         yield Incompatibility(
-            f"On {where}, {weights.method} has no `load: {weights.load}`.", f"Set `load: {loads[0]}`."
+            f"On {where}, {weights.method} has no `load: {weights.load}`.", tries=[setting("load", loads[0])]
         )
     if weights.load == "on-the-fly" and weights.ignore and method.library != "torchao":
-        yield Incompatibility(f"On the fly, {weights.method} cannot leave layers alone.", "Set `load: checkpoint`.")
+        yield Incompatibility(
+            f"On the fly, {weights.method} cannot leave layers alone.", tries=[setting("load", "checkpoint")]
+        )
 
 
 def _check_mode(scheme: Scheme, mode: str, machine: Machine) -> Iterator[Incompatibility]:
@@ -105,6 +161,11 @@ def _check_mode(scheme: Scheme, mode: str, machine: Machine) -> Iterator[Incompa
         yield Incompatibility("CUDA graphs need an NVIDIA GPU.", "Use eager and compiled on a CPU.")
     method = method_of(scheme.weights)
     if mode == "graphs" and method and method.waits_for_gpu_uncompiled:
-        yield Incompatibility("Uncompiled, its matmul waits for the GPU, which a CUDA graph cannot do.", "Use w8a8.")
+        yield Incompatibility(
+            "Uncompiled, its matmul waits for the GPU, which a CUDA graph cannot do.", tries=[setting("scheme", "w8a8")]
+        )
     if mode != "eager" and scheme.weights.stored_format == "bitsandbytes" and scheme.weights.stored_bits == 8:
-        yield Incompatibility("vLLM always runs 8-bit bitsandbytes eagerly.", "Use its eager mode, or int8wo or w8a8.")
+        yield Incompatibility(
+            "vLLM always runs 8-bit bitsandbytes eagerly.",
+            tries=[setting("modes", ["eager"]), setting("scheme", "w8a8", "int8wo")],
+        )

@@ -3,9 +3,12 @@
 import math
 from typing import Any
 
+from quantstudy.config.study import Study
 from quantstudy.hardware import Machine
 from quantstudy.models.checkpoint import Checkpoint
 from quantstudy.planning import memory
+from quantstudy.planning.engine_args import scheme_args, with_users_args
+from quantstudy.planning.gpu_kernels import kernel_args, kernel_environment
 from quantstudy.runs.plan import Deployment
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.serving.command import mode_args, serve_command
@@ -13,10 +16,14 @@ from quantstudy.serving.command import mode_args, serve_command
 _LEAST_CPU_KV_GIB = 4
 
 
-def plan_deployment(
-    scheme: Scheme, mode: str, machine: Machine, args: dict[str, Any], env: dict[str, str]
-) -> Deployment:
-    """The command that serves a variant in production. `args` and `env` are the scheme's and the user's own."""
+def plan_deployment(scheme: Scheme, mode: str, study: Study, machine: Machine) -> Deployment:
+    """The command that serves a variant in production."""
+    args: dict[str, Any] = scheme_args(scheme) | {"default_chat_template_kwargs": study.chat_template_kwargs or None}
+    env = scheme.server.env
+    if machine.gpus:
+        args |= kernel_args(scheme, mode, most_requests=0, machine=machine)
+        env = kernel_environment(machine) | env
+    args = with_users_args(args, scheme)
     is_pinned = scheme.source.on_hub and scheme.weights.load != "checkpoint"
     revision = {"revision": scheme.source.revision} if is_pinned else {}
     args = revision | args
@@ -28,7 +35,7 @@ def plan_deployment(
     if machine.gpus:  # a model's whole context may need more KV cache than the GPUs have, and vLLM then exits
         args.setdefault("max_model_len", "auto")
     elif "kv_cache_memory_bytes" not in args:  # left alone, vLLM takes most of a machine's memory for its cache
-        env = {"VLLM_CPU_KVCACHE_SPACE": str(_cpu_kv_gib(scheme))} | env
+        env = {"VLLM_CPU_KVCACHE_SPACE": str(_cpu_kv_gib(scheme, study, machine))} | env
     return Deployment(
         env=env,
         arguments=serve_command(scheme.folder, args)[3:],  # those after `vllm serve FOLDER`
@@ -47,9 +54,9 @@ def _mode_flags(mode: str) -> dict[str, Any]:
     return flags[mode]
 
 
-def _cpu_kv_gib(scheme: Scheme) -> int:
+def _cpu_kv_gib(scheme: Scheme, study: Study, machine: Machine) -> int:
     """The size of a KV cache that holds one request of the model's whole context, without which vLLM exits."""
-    longest = memory.kv_bytes(scheme, _context_length(scheme.source)) / 2**30
+    longest = memory.footprint(scheme, study, machine).request_bytes(_context_length(scheme.source)) / 2**30
     return max(_LEAST_CPU_KV_GIB, math.ceil(longest) + 1)
 
 

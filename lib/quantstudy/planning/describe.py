@@ -19,30 +19,63 @@ def shell_command(variant: Variant) -> str:
 
 
 def describe_plan(plan: Plan, commands: bool = False) -> str:
-    lines = [f"Model:    {plan.study.model}", f"Machine:  {plan.machine.describe()}", ""]
-    width = max(len(variant.scheme) for variant in plan.variants)
+    """The plan in paragraphs: what cannot run and what to know come first, and then what will be done."""
+    paragraphs = [
+        [f"Model:    {plan.study.model}", f"Machine:  {plan.machine.describe()}"],
+        _describe_problems(plan),
+        [f"Note: {note}" for note in _notes(plan)],
+        _describe_variants(plan, commands),
+        _describe_aims(plan),
+        _describe_needs(plan) if plan.groups else [],
+    ]
+    return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
+
+
+def _describe_problems(plan: Plan) -> list[str]:
+    modes: dict[tuple[str, str], list[str]] = {}
     for variant in plan.variants:
-        head = f"  {variant.scheme:<{width}}  {variant.mode:<8}  {variant.status:<7}"
         if variant.status == "skipped":
-            lines.append(f"{head}  {variant.reason}")
-            continue
-        load = "" if variant.load == "as-is" else f" ({variant.load})"
-        lines.append(f"{head}  {variant.summary}{load}; peak while loading {format_bytes(variant.load_peak_bytes)}")
-        if commands:
-            lines.append(f"      {shell_command(variant)}")
-    notes = list(plan.notes)
+            modes.setdefault((variant.scheme, variant.reason), []).append(variant.mode)
+    return [f"Skipped: {scheme} ({', '.join(own)}): {reason}" for (scheme, reason), own in modes.items()]
+
+
+def _notes(plan: Plan) -> list[str]:
+    """The study's notes, and then the variants', each once with the schemes that it is true of."""
+    schemes: dict[str, list[str]] = {}
     for variant in plan.variants:
-        notes += [f"{variant.scheme}: {note}." for note in variant.notes]
-    lines.append("")
-    lines += [f"Note: {note}" for note in dict.fromkeys(notes)]
-    if plan.workloads:
-        lines.append("")
-        lines += [f"Workload: {workload.name}: {workload.describe()}" for workload in plan.workloads]
-    lines += [f"Task:     {name}: {outlook}" for name, outlook in task_outlooks(plan).items()]
-    if plan.groups:
-        lines.append("")
-        lines += _describe_needs(plan)
-    return "\n".join(lines)
+        for note in variant.notes:
+            schemes.setdefault(note, []).append(variant.scheme)
+    return plan.notes + [f"{', '.join(dict.fromkeys(names))}: {note}." for note, names in schemes.items()]
+
+
+def _describe_variants(plan: Plan, commands: bool) -> list[str]:
+    width = max(len(variant.scheme) for variant in plan.variants)
+    lines = []
+    for variant in plan.variants:
+        load = "" if variant.load == "as-is" else f" ({variant.load})"
+        facts = [f"{variant.summary}{load}", f"{format_bytes(variant.weight_bytes)} of weights"]
+        if variant.load_peak_bytes > variant.weight_bytes:
+            facts.append(f"{format_bytes(variant.load_peak_bytes)} while loading")
+        if variant.kv_cache_tokens and plan.machine.gpus:
+            facts.append(f"KV cache of about {round(variant.kv_cache_tokens, -2):,} tokens")
+        lines.append(f"  {variant.scheme:<{width}}  {variant.mode:<8}  {variant.status:<7}  {'; '.join(facts)}")
+        if commands and variant.command:
+            lines.append(f"      {shell_command(variant)}")
+    return lines
+
+
+def _describe_aims(plan: Plan) -> list[str]:
+    study = plan.study
+    lines = [f"Workload: {workload.name}: {workload.describe()}" for workload in plan.workloads]
+    slos = dict.fromkeys(workload.slo.describe() for workload in plan.workloads if workload.slo)
+    lines += [f"SLO:      {slo}" for slo in slos]
+    if study.tasks:
+        until_decided = f"items are added until the budget is decided, for up to {study.accuracy_seconds:g} s a scheme"
+        fixed = f"{study.limit} items of each task" if study.limit else "every item"
+        limit = until_decided if study.limit == "auto" else fixed
+        lines.append(f"Budget:   {study.accuracy_budget.describe() if study.accuracy_budget else 'none'}")
+        lines.append(f"Limit:    {limit}")
+    return lines + [f"Task:     {name}: {outlook}" for name, outlook in task_outlooks(plan).items()]
 
 
 def describe_work_left(plan: Plan, whole: Plan) -> str:

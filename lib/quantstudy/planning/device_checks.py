@@ -10,8 +10,10 @@ from quantstudy.models.quant_config import group_size_of
 from quantstudy.paths import COMMAND
 from quantstudy.planning import memory
 from quantstudy.planning.gpu_kernels import has_fp8_kv_cache
-from quantstudy.planning.incompatibility import Incompatibility
-from quantstudy.planning.sharding import quantized_linears, quantizes_experts
+from quantstudy.planning.incompatibility import Change, Incompatibility, setting
+from quantstudy.planning.lengths import server_length
+from quantstudy.planning.sharding import quantized_linears, quantizes_experts, shard_of
+from quantstudy.planning.sharding_checks import layouts
 from quantstudy.schemes.catalogue import FP8_CAPABILITY, method_of
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.units import GB, format_bytes, format_count
@@ -20,6 +22,7 @@ _OLDEST_GPU = (7, 5)
 _FORMATS_WITHOUT_FLOAT32 = ("llmcompressor", "compressed-tensors", "awq", "gptq", "fp8")  # on a GPU
 _CPU_KV_DTYPES = ("auto", "fp8", "fp8_e4m3", "fp8_e5m2")
 _CPU_INT4_TILE = 32
+_GPU_COUNTS = (1, 2, 4, 8, 16, 32)
 
 
 def _dotted(capability: tuple[int, int]) -> str:
@@ -38,14 +41,17 @@ def check_cpu_kernels(scheme: Scheme, machine: Machine) -> Iterator[Incompatibil
             f"Use a GPU of capability {_dotted(method.min_capability)} or more.",
         )
     if kv_cache_dtype not in _CPU_KV_DTYPES:
-        yield Incompatibility(f"A CPU has no KV cache in {kv_cache_dtype}.", f"Use {', '.join(_CPU_KV_DTYPES)}.")
+        yield Incompatibility(
+            f"A CPU has no KV cache in {kv_cache_dtype}.", tries=[setting("kv_cache_dtype", "fp8", "auto")]
+        )
     if kv_cache_dtype != "auto" and "avx512f" not in flags:
         yield Incompatibility("An FP8 KV cache on a CPU needs AVX-512.", "Use a processor that has it, or a GPU.")
-    lacks_expert_kernels = "avx2" in flags and "amx_tile" not in flags and not find_spec("zentorch")
-    if weights.method and weights.library == "llmcompressor" and lacks_expert_kernels and quantizes_experts(scheme):
+    is_beyond_plugin = method and method.library == "llmcompressor" and (method.has_zero_points or method.bits != 4)
+    if is_beyond_plugin and machine.lacks_amx and not find_spec("zentorch") and quantizes_experts(scheme):
         yield Incompatibility(
-            "On x86-64, vLLM's kernels for quantized experts need AMX, which this processor lacks.",
-            "Use a GPU or a processor with AMX, or put `experts` in `ignore`.",
+            "On x86-64, vLLM's kernels for such experts need AMX, which this processor lacks.",
+            "Use a GPU or a processor with AMX.",
+            [setting("scheme", "w4a16"), setting("ignore", [*weights.ignore, "experts"])],
         )
     if weights.packing.in_int32:
         yield from _check_cpu_int4_kernel(scheme, machine)
@@ -55,7 +61,9 @@ def _check_cpu_int4_kernel(scheme: Scheme, machine: Machine) -> Iterator[Incompa
     bits = scheme.weights.stored_bits
     if bits != 4:
         yield Incompatibility(
-            f"vLLM's CPU kernel for packed weights takes 4 bits, not {bits:g}.", "Use a GPU, or w8a8."
+            f"vLLM's CPU kernel for packed weights takes 4 bits, not {bits:g}.",
+            "Use a GPU.",
+            [setting("scheme", "w8a8")],
         )
     group_size = group_size_of(scheme.source.quantization or {})
     if machine.has_only_avx2 and group_size and group_size % _CPU_INT4_TILE:
@@ -64,11 +72,11 @@ def _check_cpu_int4_kernel(scheme: Scheme, machine: Machine) -> Iterator[Incompa
             "Use a processor that has it, a GPU, or another checkpoint.",
         )
     for linear in quantized_linears(scheme):
-        if any(width % _CPU_INT4_TILE for width in linear.shard(scheme.server.tensor_parallel)):
+        if any(width % _CPU_INT4_TILE for width in shard_of(linear, scheme, scheme.server.tensor_parallel)):
             yield Incompatibility(
                 f"vLLM's int4 kernel for CPUs needs widths that are multiples of {_CPU_INT4_TILE}, and "
-                f"{linear.name} is {linear.inputs} × {linear.outputs}.",
-                "Use an 8-bit scheme or bnb-nf4.",
+                f"{linear.short_name} is {linear.inputs} × {linear.outputs}.",
+                tries=[setting("ignore", [*scheme.weights.ignore, linear.short_name]), setting("scheme", "w8a8")],
             )
 
 
@@ -80,31 +88,39 @@ def check_gpu_kernels(scheme: Scheme, machine: Machine) -> Iterator[Incompatibil
     if scheme.devices > len(machine.gpus):
         yield Incompatibility(
             f"It needs {scheme.devices} GPUs, and the study has {len(machine.gpus)}.",
-            "Lower `tensor_parallel` or `pipeline_parallel`, or add `devices`.",
+            tries=[setting("gpus", scheme.devices), _on_fewer_gpus(scheme, len(machine.gpus))],
         )
     if capability < _OLDEST_GPU:
         yield Incompatibility(
             f"vLLM needs a GPU of capability 7.5; {has}.", "Use a newer GPU, or QUANTSTUDY_DEVICE=cpu."
         )
     if weights.dtype == "bfloat16" and capability < (8, 0):
-        yield Incompatibility(f"bfloat16 needs a GPU of capability 8.0; {has}.", "Set `dtype` to auto or float16.")
+        yield Incompatibility(f"bfloat16 needs a GPU of capability 8.0; {has}.", tries=[setting("dtype", "float16")])
     if method and method.needs_bfloat16_on_gpu and weights.dtype != "bfloat16":
-        remedy = "Set `dtype: bfloat16`." if capability >= (8, 0) else "Use awq, gptq or w4a16 on this GPU."
-        yield Incompatibility(f"On a GPU its packing needs bfloat16, and the study runs in {weights.dtype}.", remedy)
+        yield Incompatibility(
+            f"On a GPU its packing needs bfloat16, and the study runs in {weights.dtype}.",
+            tries=[[{"dtype": "bfloat16"}, {"scheme": "w4a16"}]],
+        )
     if method and capability < method.min_capability:
         yield Incompatibility(
             f"It needs a GPU of capability {_dotted(method.min_capability)}; {has}.",
-            "Use fp8, which runs weight-only there.",
+            tries=[setting("scheme", "fp8")],
         )
     if weights.dtype == "float32" and weights.stored_format in _FORMATS_WITHOUT_FLOAT32:
-        yield Incompatibility("Its GPU kernels take 16-bit activations.", "Set `dtype` to auto.")
+        yield Incompatibility(
+            "Its GPU kernels take 16-bit activations.",
+            "Use a GPU that has bfloat16.",
+            [setting("dtype", "bfloat16", "float16")],
+        )
     is_weight_only = method and method.weight_only_below and capability < method.weight_only_below
     if is_weight_only and weights.load == "on-the-fly":
         yield Incompatibility(
-            f"On the fly it needs FP8 arithmetic, from capability 8.9; {has}.", "Set `load: checkpoint`."
+            f"On the fly it needs FP8 arithmetic, from capability 8.9; {has}.", tries=[setting("load", "checkpoint")]
         )
     if has_fp8_kv_cache(scheme) and capability < (8, 0):
-        yield Incompatibility(f"An FP8 KV cache needs a GPU of capability 8.0; {has}.", "Leave the KV cache as it is.")
+        yield Incompatibility(
+            f"An FP8 KV cache needs a GPU of capability 8.0; {has}.", tries=[setting("kv_cache_dtype", "auto")]
+        )
     if has_fp8_kv_cache(scheme) and capability < FP8_CAPABILITY and not machine.can_build_kernels:
         yield Incompatibility(
             "On this GPU an FP8 KV cache needs FlashInfer, and there is no nvcc to build its kernels.",
@@ -112,19 +128,53 @@ def check_gpu_kernels(scheme: Scheme, machine: Machine) -> Iterator[Incompatibil
         )
 
 
-def check_gpu_memory(scheme: Scheme, study: Study, machine: Machine) -> Iterator[Incompatibility]:
-    if memory.fits_on_gpus(scheme, study, machine):
-        return
-    has = f"{format_bytes(memory.gpu_bytes(scheme, machine))} on {format_count(scheme.devices, 'GPU')}"
-    if memory.fits_on_gpus(scheme.saved(), study, machine):
-        peak = format_bytes(memory.load_peak_bytes(scheme))
+def _on_fewer_gpus(scheme: Scheme, count: int) -> list[Change]:
+    if scheme.server.data_parallel > 1:
+        return setting("engine_args", {"data_parallel_size": 1})
+    return layouts(scheme, count)
+
+
+def check_gpu_memory(scheme: Scheme, mode: str, study: Study, machine: Machine) -> Iterator[Incompatibility]:
+    if scheme.server.engine_args.get("cpu_offload_gb"):
+        return  # only vLLM knows how much will stay on the GPU
+    has = f"{format_bytes(memory.gpu_bytes(scheme, machine) * scheme.devices)} on {format_count(scheme.devices, 'GPU')}"
+    footprint = memory.footprint(scheme, study, machine)
+    cache = memory.gpu_cache_bytes(scheme, mode, study, machine)
+    length = server_length(scheme, study)
+    needed = footprint.request_bytes(length) + footprint.block_bytes  # vLLM keeps one block empty
+    if cache < needed:
+        weights = format_bytes(memory.weight_bytes(scheme))
         yield Incompatibility(
-            f"On the fly, torchao first loads all {peak} unquantized, against {has}.", "Set `load: checkpoint`."
+            f"About {weights} of weights leave no room for a KV cache of {length:,} tokens "
+            f"({format_bytes(needed * scheme.devices)}) in {has}.",
+            "Use larger GPUs, fewer bits or a smaller model.",
+            [_larger_layouts(scheme, study, machine)],
         )
-    yield Incompatibility(
-        f"About {format_bytes(memory.weight_bytes(scheme))} of weights leave no room for a KV cache in {has}.",
-        "Use more GPUs (`tensor_parallel`), fewer bits or a smaller model.",
-    )
+    if not memory.loads_on_gpus(scheme, machine):
+        yield Incompatibility(
+            f"On the fly, torchao first loads all {format_bytes(memory.load_peak_bytes(scheme))} unquantized, "
+            f"against {has}.",
+            tries=[setting("load", "checkpoint")],
+        )
+    blocks = footprint.blocks_in(cache)
+    if mode != "eager" and footprint.has_recurrent_state and blocks < footprint.most_requests:
+        yield Incompatibility(
+            f"CUDA graphs need a block of recurrent state for each of {footprint.most_requests} sequences, and there "
+            f"is room for about {blocks}.",
+            tries=[setting("engine_args", {"max_num_seqs": blocks * 9 // 10}), setting("modes", ["eager"])],
+        )
+
+
+def _larger_layouts(scheme: Scheme, study: Study, machine: Machine) -> list[Change]:
+    """Those on more GPUs that at least hold the weights, smallest first. They may need more than the machine has."""
+    room = memory.gpu_bytes(scheme, machine) * memory.gpu_utilization(scheme, study)
+    counts = sorted({*_GPU_COUNTS, len(machine.gpus)})
+    return [
+        layout | ({"gpus": count} if count > len(machine.gpus) else {})
+        for count in counts
+        if count > scheme.devices and count * room > memory.weight_bytes(scheme)
+        for layout in layouts(scheme, count)
+    ]
 
 
 def check_main_memory(scheme: Scheme, mode: str, study: Study, machine: Machine) -> Iterator[Incompatibility]:

@@ -1,84 +1,44 @@
-"""One variant: its command and environment, or why it cannot run."""
+"""The arguments and variables of a variant's server."""
 
 from typing import Any
 
 from quantstudy.config.study import Study
 from quantstudy.files import file_name
 from quantstudy.hardware import Machine
-from quantstudy.planning import memory
-from quantstudy.planning.compatibility import find_incompatibility
-from quantstudy.planning.deployment import plan_deployment
 from quantstudy.planning.gpu_kernels import kernel_args, kernel_environment
-from quantstudy.planning.lengths import model_length, most_requests
-from quantstudy.planning.notes import scheme_notes
-from quantstudy.runs.plan import Deployment, Variant
+from quantstudy.planning.lengths import most_requests, server_length
 from quantstudy.schemes import bitsandbytes, torchao
 from quantstudy.schemes.catalogue import CATALOGUE
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.schemes.weights import Weights
-from quantstudy.serving.command import cpu_threads, device_environment, mode_args, serve_command
+from quantstudy.serving.command import cpu_threads, device_environment, mode_args
 from quantstudy.serving.endpoint import HOST
 
 
-def plan_variant(scheme: Scheme, mode: str, baseline: Scheme, study: Study, machine: Machine) -> Variant:
-    incompatibility = find_incompatibility(scheme, mode, study, machine)
-    variant = Variant(
-        scheme=scheme.name,
-        mode=mode,
-        status="skipped" if incompatibility else "ready",
-        summary=scheme.summary,
-        notes=[] if incompatibility else scheme_notes(scheme, baseline, study, machine),
-        dtype=scheme.weights.dtype,
-        group_size=scheme.weights.group_size,
-        load=scheme.weights.load,
-        devices=scheme.devices,
-        weight_bytes=memory.weight_bytes(scheme),
-        load_peak_bytes=memory.load_peak_bytes(scheme),
-    )
-    if incompatibility:
-        variant.reason = f"{incompatibility.reason} {incompatibility.remedy}"
-        variant.remedy = incompatibility.remedy
-    else:
-        variant.command = serve_command(scheme.folder, _engine_args(scheme, mode, baseline, study, machine))
-        variant.env = _environment(scheme, machine) | scheme.server.env
-        variant.deployment = _deployment(scheme, mode, machine)
-    return variant
-
-
-def _deployment(scheme: Scheme, mode: str, machine: Machine) -> Deployment:
-    args = _scheme_args(scheme)
-    env: dict[str, str] = {}
-    if machine.gpus:
-        args |= kernel_args(scheme, mode, most_requests=0, machine=machine)
-        env = kernel_environment(machine)
-    return plan_deployment(scheme, mode, machine, _with_users_args(args, scheme), env | scheme.server.env)
-
-
-def _engine_args(scheme: Scheme, mode: str, baseline: Scheme, study: Study, machine: Machine) -> dict[str, Any]:
+def server_args(scheme: Scheme, mode: str, study: Study, machine: Machine) -> dict[str, Any]:
     on_gpu = bool(machine.gpus)
     args: dict[str, Any] = {
         "host": HOST,
-        "max_model_len": model_length(study, baseline.source.shape),
+        "max_model_len": server_length(scheme, study),
         "max_num_seqs": most_requests(study, on_gpu),
         "enable_prefix_caching": False,
         "generation_config": "vllm",  # a checkpoint's own sampling defaults would change its answers
         "disable_uvicorn_access_log": True,
         "worker_extension_cls": "quantstudy.vllm_plugin.worker_extension.WorkerExtension",
         "gpu_memory_utilization": study.gpu_memory_utilization if on_gpu else None,
-        "kv_cache_memory_bytes": None if on_gpu else memory.cpu_kv_bytes(scheme, study),
     }
     if study.profile:
         traces = study.run_folder / "traces" / file_name(f"{scheme.name}-{mode}")
         options = {"torch_profiler_with_stack": False, "ignore_frontend": True}
         args["profiler_config"] = {"profiler": "torch", "torch_profiler_dir": str(traces)} | options
-    args |= mode_args(mode, on_gpu) | _scheme_args(scheme)
+    args |= mode_args(mode, on_gpu) | scheme_args(scheme)
     if on_gpu:
         max_num_seqs = scheme.server.engine_args.get("max_num_seqs", args["max_num_seqs"])
         args |= kernel_args(scheme, mode, max_num_seqs, machine)
-    return _with_users_args(args, scheme)
+    return with_users_args(args, scheme)
 
 
-def _scheme_args(scheme: Scheme) -> dict[str, Any]:
+def scheme_args(scheme: Scheme) -> dict[str, Any]:
     """The arguments that make a server this scheme. Those that are None are left to vLLM."""
     server = scheme.server
     return {
@@ -87,10 +47,11 @@ def _scheme_args(scheme: Scheme) -> dict[str, Any]:
         "pipeline_parallel_size": server.pipeline_parallel if server.pipeline_parallel > 1 else None,
         "kv_cache_dtype": None if server.kv_cache_dtype == "auto" else server.kv_cache_dtype,
         "trust_remote_code": scheme.weights.trust_remote_code or None,
+        "language_model_only": scheme.source.shape.is_multimodal or None,  # the traffic is text
     } | _quantizing_args(scheme.weights)
 
 
-def _with_users_args(args: dict[str, Any], scheme: Scheme) -> dict[str, Any]:
+def with_users_args(args: dict[str, Any], scheme: Scheme) -> dict[str, Any]:
     """Adds the user's `engine_args`. Theirs replace plain values; within a mapping, the plan's keys stay."""
     for name, value in scheme.server.engine_args.items():
         if isinstance(args.get(name), dict):
@@ -98,6 +59,11 @@ def _with_users_args(args: dict[str, Any], scheme: Scheme) -> dict[str, Any]:
         else:
             args[name] = value
     return args
+
+
+def without_quantizing(args: dict[str, Any], scheme: Scheme) -> dict[str, Any]:
+    """The arguments for the same server with unquantized weights."""
+    return args | {"quantization": None, "hf_overrides": scheme.server.engine_args.get("hf_overrides")}
 
 
 def _quantizing_args(weights: Weights) -> dict[str, Any]:
@@ -109,6 +75,10 @@ def _quantizing_args(weights: Weights) -> dict[str, Any]:
     if weights.library == "bitsandbytes":
         return bitsandbytes.on_the_fly_args(weights)
     return {"quantization": CATALOGUE[str(weights.method)].online_quantization}
+
+
+def server_env(scheme: Scheme, machine: Machine) -> dict[str, str]:
+    return _environment(scheme, machine) | scheme.server.env
 
 
 def _environment(scheme: Scheme, machine: Machine) -> dict[str, str]:

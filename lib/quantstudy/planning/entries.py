@@ -125,6 +125,6 @@ def _check_engine_args(engine_args: dict[str, Any], place: str) -> None:
             raise BadInputError(f"{place}`{name}` in `engine_args` must be a mapping.")
     if engine_args.get("compilation_config", {}).keys() & {"mode", "cudagraph_mode"}:
         raise BadInputError(f"{place}`compilation_config` cannot set `mode` or `cudagraph_mode`: choose `modes`.")
-    for name in ("gpu_memory_utilization", "max_model_len", "max_num_seqs"):
+    for name in ("gpu_memory_utilization", "max_model_len", "max_num_seqs", "data_parallel_size"):
         if not isinstance(engine_args.get(name, 0), int | float):
             raise BadInputError(f"{place}`{name}` in `engine_args` must be a plain number.")

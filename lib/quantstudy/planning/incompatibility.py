@@ -1,10 +1,22 @@
-"""Why a variant cannot run, and what to do about it."""
+"""Why a variant cannot run, and what might let it."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+Change = dict[str, Any]  # keys of a scheme's entry; `dtype`; or `gpus`, for more than the machine has
 
 
 class Incompatibility(NamedTuple):
-    """Two sentences for the user: what stops the variant, and what to change."""
+    """What stops a variant.
+
+    `advice` is what the user can do outside the study file. Changes within it go into `tries`, and are offered only
+    once they are known to work: of each list, the first that does.
+    """
 
     reason: str
-    remedy: str
+    advice: str = ""
+    tries: Sequence[Sequence[Change]] = ()
+
+
+def setting(key: str, *values: Any) -> list[Change]:
+    return [{key: value} for value in values]

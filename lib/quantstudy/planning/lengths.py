@@ -6,6 +6,7 @@ from quantstudy.config.tasks import BUILTIN
 from quantstudy.config.workloads import searched_workloads
 from quantstudy.errors import BadInputError
 from quantstudy.models.shape import Shape
+from quantstudy.schemes.scheme import Scheme
 
 _SCORING_EXTRA = 1  # the server must be left room to generate a token
 BUILTIN_CONTEXT = 512  # its longest paragraph is 120 words
@@ -21,12 +22,20 @@ def scoring_context(study: Study, shape: Shape) -> int:
     return min(wanted, shape.max_context - _SCORING_EXTRA) if shape.max_context else wanted
 
 
-def model_length(study: Study, shape: Shape) -> int:
-    """The servers' `max_model_len`: the longest request of any task, workload or check."""
+def needed_length(study: Study, shape: Shape) -> int:
+    """The longest request of any task, workload or check, before any thinking."""
     scoring = scoring_context(study, shape) + _SCORING_EXTRA
     checking = min(mode_check.CONTEXT, shape.max_context) if shape.max_context else mode_check.CONTEXT
     timing = [workload.total_tokens for workload in study.swept]
     return max(scoring, checking, *timing)
+
+
+def server_length(scheme: Scheme, study: Study) -> int:
+    """The `max_model_len` of the scheme's servers."""
+    shape = scheme.source.shape
+    thinking = scoring_context(study, shape) + scheme.thinking_tokens
+    length = max(needed_length(study, shape), min(thinking, shape.max_context or thinking))
+    return int(scheme.server.engine_args.get("max_model_len") or length)
 
 
 def most_requests(study: Study, on_gpu: bool) -> int:
@@ -57,3 +66,16 @@ def check_lengths(study: Study, shape: Shape) -> None:
     for task in study.tasks:
         if (task.max_gen_tokens or 0) >= scoring_context(study, shape):
             raise BadInputError(f"The answers of `{task.name}` would fill the whole context. Raise `context_length`.")
+
+
+def check_own_length(scheme: Scheme, study: Study) -> None:
+    """Refuses a `max_model_len` of the user's own that some request would not fit in."""
+    given = scheme.server.engine_args.get("max_model_len")
+    needed = needed_length(study, scheme.source.shape)
+    if given and 0 < given < needed:
+        too_long = [f"the workload `{load.name}`" for load in study.swept if load.total_tokens == needed]
+        what = too_long[0] if too_long else "scoring (see `context_length`)"
+        raise BadInputError(
+            f"{study.place('engine_args')}`max_model_len` is {given:,} for `{scheme.name}`, and {what} needs "
+            f"{needed:,} tokens. Raise it, or remove it."
+        )

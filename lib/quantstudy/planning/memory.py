@@ -1,11 +1,15 @@
-"""Estimates of memory from a config. They decide what is tried; a report shows only what was measured."""
+"""Estimates of memory. They decide what is tried; a report shows only what was measured."""
 
 import math
+import statistics
 
 from quantstudy.config.study import Study
 from quantstudy.config.workloads import searched_workloads
 from quantstudy.hardware import Machine
-from quantstudy.planning.lengths import model_length, most_requests
+from quantstudy.models.footprint import CacheGroup, Footprint
+from quantstudy.models.quant_config import microscaling_bits
+from quantstudy.models.shape import Linear
+from quantstudy.planning.lengths import most_requests, server_length
 from quantstudy.planning.sharding import quantized_linears
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.schemes.weights import Weights
@@ -16,7 +20,11 @@ _FORKED_SERVER_BYTES = int(0.55 * GB)
 _IMPORT_BYTES = int(1.3 * GB)  # more for a server that cannot share the launcher's
 _COMPILER_BYTES = int(0.4 * GB)
 _QUANTIZER_BYTES = int(1.5 * GB)
-_GPU_WORKSPACE_BYTES = int(1.5 * GB)  # CUDA's context, activations and graphs
+_GPU_RUNTIME_BYTES = int(0.45 * GB)  # what CUDA and NCCL hold outside PyTorch
+_GRAPH_BYTES = GB  # vLLM sets 0.5 to 2 GiB aside
+_SAMPLER_BYTES_PER_LOGIT = 14  # a few copies in float32; docs/planning.md says how it was fitted
+_USUAL_STEP_TOKENS = 8192
+_GPU_BLOCK_TOKENS = 16
 _REPACKING = 1.25  # a CPU kernel holds a layer twice while repacking it, and the allocator keeps what is freed
 _CPU_BLOCK_TOKENS = 128
 _SCORED_AT_ONCE = 8
@@ -40,14 +48,19 @@ def weight_bytes(scheme: Scheme) -> int:
         return scheme.source.weight_file_bytes
     weights = scheme.weights
     tile = weights.packing.tile_width
-    linears = quantized_linears(scheme)
-    stored_values = sum(math.ceil(linear.inputs / tile) * tile * linear.outputs * linear.count for linear in linears)
-    replaced_bytes = sum(linear.parameters for linear in linears) * _dtype_bytes(weights.dtype)
-    return int(unquantized_bytes(scheme) - replaced_bytes + stored_values * _bits_with_scales(weights) / 8)
+    size: float = unquantized_bytes(scheme)
+    for linear in quantized_linears(scheme):
+        stored_values = math.ceil(linear.inputs / tile) * tile * linear.outputs * linear.count
+        size += stored_values * _bits_with_scales(weights, linear) / 8 - linear.parameters * _dtype_bytes(weights.dtype)
+    return int(size)
 
 
-def _bits_with_scales(weights: Weights) -> float:
+def _bits_with_scales(weights: Weights, linear: Linear) -> float:
     """The bits of one quantized weight, with its share of its group's scale and zero point."""
+    if weights.reach.bits:
+        return statistics.mean(weights.reach.bits[name] for name in linear.names)
+    if bits := microscaling_bits(weights.source.quantization or {}):
+        return bits
     bits = weights.stored_bits or _UNKNOWN_BITS
     if not weights.stored_group_size:
         return bits
@@ -65,26 +78,43 @@ def load_peak_bytes(scheme: Scheme) -> int:
     return weight_bytes(scheme)
 
 
-def kv_bytes(scheme: Scheme, tokens: int) -> int:
-    """The size of a KV cache that holds this many tokens."""
-    is_8_bit = scheme.server.kv_cache_dtype.startswith(("fp8", "int8"))
-    value_bytes = 1 if is_8_bit else _dtype_bytes(scheme.weights.dtype)
-    return scheme.source.shape.kv_values_per_token * value_bytes * tokens
+def footprint(scheme: Scheme, study: Study, machine: Machine | None = None) -> Footprint:
+    """What one device holds: by vLLM if it was asked, and else as if every layer had plain attention."""
+    if scheme.footprint:
+        return scheme.footprint
+    on_gpu = bool(machine and machine.gpus)
+    shape = scheme.source.shape
+    server = scheme.server
+    value_bytes = 1 if server.kv_cache_dtype.startswith(("fp8", "int8")) else _dtype_bytes(scheme.weights.dtype)
+    shares = min(shape.kv_heads, server.tensor_parallel) * server.pipeline_parallel
+    token_bytes = shape.kv_values_per_token * value_bytes // shares
+    block_tokens = _GPU_BLOCK_TOKENS if on_gpu else _CPU_BLOCK_TOKENS
+    return Footprint(
+        parameters=(shape.parameters - shape.tower_parameters) // scheme.devices,
+        block_bytes=token_bytes * block_tokens,
+        groups=[CacheGroup(block_tokens=block_tokens)],
+        kv_layers=shape.layers,
+        kv_bytes_per_token=token_bytes,
+        kv_cache_dtype=server.kv_cache_dtype,
+        step_tokens=server.engine_args.get("max_num_batched_tokens", _USUAL_STEP_TOKENS),
+        most_requests=server.engine_args.get("max_num_seqs", most_requests(study, on_gpu)),
+    )
 
 
-def cpu_kv_bytes(scheme: Scheme, study: Study) -> int:
-    """The size of a CPU server's KV cache: room for the busiest workload, so that no request is pre-empted."""
+def cache_bytes(scheme: Scheme, mode: str, study: Study, machine: Machine) -> int:
+    """The size of one device's KV cache."""
+    return gpu_cache_bytes(scheme, mode, study, machine) if machine.gpus else cpu_cache_bytes(scheme, study)
 
-    def blocks(tokens: int) -> int:
-        return math.ceil(tokens / _CPU_BLOCK_TOKENS)
 
-    length = int(scheme.server.engine_args.get("max_model_len") or model_length(study, scheme.source.shape))
-    loads = [workload.concurrency * blocks(workload.total_tokens) for workload in study.swept]
+def cpu_cache_bytes(scheme: Scheme, study: Study) -> int:
+    """The size of a CPU worker's KV cache: room for the busiest workload, so that no request is pre-empted."""
+    own = footprint(scheme, study)
+    length = server_length(scheme, study)
+    loads = [workload.concurrency * own.request_bytes(workload.total_tokens) for workload in study.swept]
     for workload in searched_workloads(study.swept):
-        loads.append(most_requests(study, on_gpu=False) * blocks(workload.total_tokens))
-    scoring = _SCORED_AT_ONCE * blocks(min(length, _USUAL_ITEM_TOKENS)) if study.tasks else 0
-    needed = max([2 * blocks(length), scoring, *loads])
-    return kv_bytes(scheme, (needed + 2) * _CPU_BLOCK_TOKENS)
+        loads.append(most_requests(study, on_gpu=False) * own.request_bytes(workload.total_tokens))
+    scoring = _SCORED_AT_ONCE * own.request_bytes(min(length, _USUAL_ITEM_TOKENS)) if study.tasks else 0
+    return max([2 * own.request_bytes(length), scoring, *loads]) + 2 * own.block_bytes
 
 
 def cpu_server_bytes(scheme: Scheme, mode: str, study: Study) -> int:
@@ -94,7 +124,7 @@ def cpu_server_bytes(scheme: Scheme, mode: str, study: Study) -> int:
         processes += _IMPORT_BYTES * scheme.devices
     if mode == "compiled":
         processes += _COMPILER_BYTES
-    return int(processes + _REPACKING * load_peak_bytes(scheme) + cpu_kv_bytes(scheme, study))
+    return int(processes + _REPACKING * load_peak_bytes(scheme) + cpu_cache_bytes(scheme, study) * scheme.devices)
 
 
 def quantizer_bytes(scheme: Scheme) -> int:
@@ -113,22 +143,31 @@ def usable_bytes(study: Study, machine: Machine) -> int:
 
 
 def gpu_bytes(scheme: Scheme, machine: Machine) -> int:
-    return min(gpu.memory_bytes for gpu in machine.gpus[: scheme.devices]) * scheme.devices
+    """The memory of the smallest GPU that the scheme uses."""
+    return min(gpu.memory_bytes for gpu in machine.gpus[: scheme.devices])
 
 
 def gpu_utilization(scheme: Scheme, study: Study) -> float:
     return scheme.server.engine_args.get("gpu_memory_utilization", study.gpu_memory_utilization)
 
 
-def gpu_kv_tokens(scheme: Scheme, study: Study, machine: Machine) -> int:
-    """How many tokens of KV cache the GPUs hold beside the weights."""
-    spare = gpu_bytes(scheme, machine) * gpu_utilization(scheme, study) - weight_bytes(scheme)
-    return int((spare - _GPU_WORKSPACE_BYTES * scheme.devices) / kv_bytes(scheme, 1))
+def gpu_cache_bytes(scheme: Scheme, mode: str, study: Study, machine: Machine) -> int:
+    """What a GPU has left for its KV cache, after weights, activations and graphs."""
+    if isinstance(given := scheme.server.engine_args.get("kv_cache_memory_bytes"), int):
+        return given
+    shape = scheme.source.shape
+    own = footprint(scheme, study, machine)
+    value_bytes = _dtype_bytes(scheme.weights.dtype)
+    language_bytes = weight_bytes(scheme) - shape.tower_parameters * value_bytes
+    weights = language_bytes * own.parameters / (shape.parameters - shape.tower_parameters)
+    widest = max(linear.outputs for linear in shape.linears) // scheme.server.tensor_parallel
+    forward = own.step_tokens * (3 * widest + 4 * shape.hidden_size) * value_bytes
+    sampler = own.most_requests * shape.vocabulary * _SAMPLER_BYTES_PER_LOGIT
+    graphs = 0 if mode == "eager" else _GRAPH_BYTES
+    taken = weights + max(forward, sampler) + graphs + _GPU_RUNTIME_BYTES
+    return int(gpu_bytes(scheme, machine) * gpu_utilization(scheme, study) - taken)
 
 
-def fits_on_gpus(scheme: Scheme, study: Study, machine: Machine) -> bool:
-    """Whether the weights can be loaded, and then leave a KV cache for the longest request."""
-    if scheme.server.engine_args.get("cpu_offload_gb"):
-        return True  # only vLLM knows how much will stay on the GPU
-    loads = load_peak_bytes(scheme) + _GPU_WORKSPACE_BYTES * scheme.devices <= gpu_bytes(scheme, machine)
-    return loads and gpu_kv_tokens(scheme, study, machine) >= model_length(study, scheme.source.shape)
+def loads_on_gpus(scheme: Scheme, machine: Machine) -> bool:
+    """Whether the weights fit while they are being loaded."""
+    return load_peak_bytes(scheme) / scheme.devices + 2 * _GPU_RUNTIME_BYTES <= gpu_bytes(scheme, machine)

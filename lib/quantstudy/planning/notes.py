@@ -2,11 +2,13 @@
 
 from quantstudy.config.study import Study
 from quantstudy.hardware import Machine
-from quantstudy.models.quant_config import format_of, weight_settings
+from quantstudy.models.quant_config import format_of, microscaling_bits, weight_settings
 from quantstudy.planning import memory
 from quantstudy.planning.gpu_kernels import has_fp8_kv_cache
-from quantstudy.schemes.catalogue import FP8_CAPABILITY, method_of
+from quantstudy.planning.sharding import quantizes_experts
+from quantstudy.schemes.catalogue import FP4_CAPABILITY, FP8_CAPABILITY, method_of
 from quantstudy.schemes.scheme import Scheme
+from quantstudy.units import format_bytes
 
 
 def study_notes(study: Study, machine: Machine, schemes: list[Scheme], skipped_reference: str | None) -> list[str]:
@@ -33,6 +35,19 @@ def study_notes(study: Study, machine: Machine, schemes: list[Scheme], skipped_r
         notes.append("The GPUs are not all alike. Choose like ones with `devices`.")
     if machine.gpus and any(scheme.weights.library == "torchao" and "compiled" in scheme.modes for scheme in schemes):
         notes.append("torchao turns on more of Inductor's tuning for its own compiled variants, as it does in service.")
+    shape = baseline.source.shape
+    if shape.is_multimodal and baseline.server.engine_args.get("language_model_only", True):
+        tower = format_bytes(2 * shape.tower_parameters)
+        notes.append(f"Only the language model is served, so {tower} of the weights, for other media, are not loaded.")
+    if baseline.footprint and baseline.footprint.kv_layers < shape.layers:
+        notes.append(f"{baseline.footprint.kv_layers} of the model's {shape.layers} layers have a KV cache.")
+    if baseline.thinking_tokens:
+        notes.append(
+            f"The model thinks before it answers, so a generated answer gets {baseline.thinking_tokens:,} more tokens, "
+            "and is judged without its thinking. `chat_template_kwargs: {enable_thinking: false}` may turn that off."
+        )
+    if baseline.source.hub_problem and baseline.source.missing_files():
+        notes.append(baseline.source.hub_problem)
     if baseline.source.quantization:
         notes.append(f"The model is quantized already ({baseline.summary}), and the baseline is that, as it is.")
     if study.race and any(scheme.modes == ["compiled"] for scheme in schemes):
@@ -44,14 +59,20 @@ def study_notes(study: Study, machine: Machine, schemes: list[Scheme], skipped_r
     return notes
 
 
-def scheme_notes(scheme: Scheme, baseline: Scheme, study: Study, machine: Machine) -> list[str]:
+def scheme_notes(scheme: Scheme, mode: str, baseline: Scheme, study: Study, machine: Machine) -> list[str]:
     notes = list(scheme.notes)
     weights = scheme.weights
     shape = scheme.source.shape
     if machine.gpus and machine.capability < _native_from(scheme):
-        notes.append("weight-only: this GPU has no FP8 arithmetic, so activations stay in 16 bits")
+        kind = "FP8" if _native_from(scheme) == FP8_CAPABILITY else "FP4"
+        notes.append(f"weight-only: this GPU has no {kind} arithmetic, so activations stay in 16 bits")
+    footprint = memory.footprint(scheme, study, machine)
+    if footprint.kv_cache_dtype != scheme.server.kv_cache_dtype:
+        notes.append(f"the checkpoint's own config makes the KV cache {footprint.kv_cache_dtype}")
     if weights.packing.in_int32 and machine.has_only_avx2:
         notes.append("vLLM's int4 kernel needs AVX-512, so here quantstudy's plugin puts PyTorch's in its place")
+    if weights.packing.in_int32 and machine.lacks_amx and quantizes_experts(scheme):
+        notes.append("vLLM's int4 experts need AMX, so here quantstudy's plugin runs them on PyTorch's int4 kernel")
     method = method_of(weights)
     is_int8_checkpoint = (scheme.source.quantization or {}).get("format") == "int-quantized"
     if (is_int8_checkpoint or (method and method.overflows_without_vnni)) and machine.lacks_vnni:
@@ -73,7 +94,7 @@ def scheme_notes(scheme: Scheme, baseline: Scheme, study: Study, machine: Machin
         notes.append(f"on {scheme.devices} devices")
     if machine.gpus and study.workloads and not scheme.server.engine_args.get("cpu_offload_gb"):
         busiest = max(study.swept, key=lambda workload: workload.concurrency * workload.total_tokens)
-        room = memory.gpu_kv_tokens(scheme, study, machine) // busiest.total_tokens
+        room = int(footprint.requests_in(memory.gpu_cache_bytes(scheme, mode, study, machine), busiest.total_tokens))
         if room < busiest.concurrency:
             notes.append(f"its KV cache holds about {room} of the {busiest.concurrency} requests of `{busiest.name}`")
     return notes
@@ -83,8 +104,10 @@ def _native_from(scheme: Scheme) -> tuple[int, int]:
     """The capability from which a GPU computes in the scheme's own format. Older ones run it weight-only."""
     given = scheme.source.quantization
     if given:
+        if microscaling_bits(given) and format_of(given) != "mxfp4":  # that one never quantizes activations
+            return FP4_CAPABILITY
         has_float_weights = any(settings.get("type") == "float" for settings in weight_settings(given))
-        if has_float_weights or "fp8" in format_of(given):
+        if has_float_weights or "fp8" in f"{format_of(given)} {given.get('quantization')}".lower():
             return FP8_CAPABILITY
     method = method_of(scheme.weights)
     if method and method.weight_only_below:

@@ -6,12 +6,14 @@ from pathlib import Path
 from quantstudy.config.study import CONTROL, Study
 from quantstudy.errors import BadInputError, suggest
 from quantstudy.hardware import Machine, detect_machine, vllm_build
+from quantstudy.inspector.client import Inspector
 from quantstudy.planning.cache_keys import make_cache_keys
-from quantstudy.planning.engine_args import plan_variant
-from quantstudy.planning.lengths import check_lengths, scoring_context
+from quantstudy.planning.lengths import check_lengths, check_own_length, scoring_context
+from quantstudy.planning.library_checks import LibraryChecks
 from quantstudy.planning.notes import study_notes
 from quantstudy.planning.resolve import resolve_schemes
 from quantstudy.planning.scheduler import Scheduler
+from quantstudy.planning.variants import plan_variant, with_command
 from quantstudy.runs.done import Done
 from quantstudy.runs.plan import Plan
 from quantstudy.schemes.scheme import Scheme
@@ -25,9 +27,18 @@ def make_plan(study: Study, machine: Machine | None = None) -> Plan:
     _check_folders(study)
     if study.tasks and not machine.assumed and not find_spec("lm_eval"):
         raise BadInputError("Tasks need lm-eval. Install quantstudy with its extra, `[measure]`, or set `tasks: []`.")
-    schemes = resolve_schemes(study, machine)
+    with Inspector(machine) as inspector:
+        return checked_plan(study, machine, LibraryChecks(study, machine, inspector))
+
+
+def checked_plan(study: Study, machine: Machine, libraries: LibraryChecks) -> Plan:
+    """The plan for a machine whose devices are chosen. Several studies can share the inspector behind `libraries`."""
+    libraries.check_tasks()
+    schemes = resolve_schemes(study, machine, libraries.shape_of)
     shape = schemes[0].source.shape
     check_lengths(study, shape)
+    for scheme in schemes:
+        check_own_length(scheme, study)
     reference = _find_reference(study, schemes)
     if study.control:
         schemes.insert(1, _control_for(reference))
@@ -36,7 +47,9 @@ def make_plan(study: Study, machine: Machine | None = None) -> Plan:
         raise BadInputError(
             f"{study.place('schemes')}{count} variants are more than the limit of {MAX_VARIANTS}. Split the study."
         )
-    variants = [plan_variant(scheme, mode, schemes[0], study, machine) for scheme in schemes for mode in scheme.modes]
+    variants = [
+        plan_variant(scheme, mode, schemes[0], study, machine, libraries) for scheme in schemes for mode in scheme.modes
+    ]
     ready = [variant.key for variant in variants if variant.status == "ready"]
     can_compare = any(key.scheme == reference.name for key in ready)
     skipped_reference = reference.name if ready and not can_compare else None
@@ -50,7 +63,7 @@ def make_plan(study: Study, machine: Machine | None = None) -> Plan:
         cache_keys=make_cache_keys(study, machine, schemes, reference.name, context_length),
         reference=reference.name if can_compare else None,
         context_length=context_length,
-        notes=study_notes(study, machine, schemes, skipped_reference),
+        notes=libraries.notes() + study_notes(study, machine, schemes, skipped_reference),
     )
     return with_work_left(plan, Done())
 
@@ -63,7 +76,7 @@ def with_work_left(plan: Plan, done: Done) -> Plan:
 def with_commands_for(plan: Plan, machine: Machine) -> Plan:
     """The plan for another machine of the same kind, where devices and folders differ."""
     variants = [
-        plan_variant(plan.scheme(variant.scheme), variant.mode, plan.schemes[0], plan.study, machine)
+        with_command(variant, plan.scheme(variant.scheme), plan.study, machine) if variant.command else variant
         for variant in plan.variants
     ]
     return plan.model_copy(update={"machine": machine, "variants": variants})

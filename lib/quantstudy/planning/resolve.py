@@ -11,12 +11,14 @@ from quantstudy.data.calibration import calibration_revision
 from quantstudy.errors import BadInputError
 from quantstudy.files import read_text
 from quantstudy.hardware import Machine
-from quantstudy.models.checkpoint import Checkpoint, find_checkpoint
-from quantstudy.models.quant_config import describe_quantization
+from quantstudy.models.checkpoint import Checkpoint, Inspect, find_checkpoint
+from quantstudy.models.quant_config import bits_in_name, describe_quantization
+from quantstudy.models.thinking import thinking_budget
 from quantstudy.planning.entries import complete_entries
-from quantstudy.planning.memory import fits_on_gpus
+from quantstudy.planning.incompatibility import Change
+from quantstudy.planning.memory import loads_on_gpus
 from quantstudy.planning.sharding import fitting_group_sizes
-from quantstudy.schemes import torchao
+from quantstudy.schemes import llm_compressor, torchao
 from quantstudy.schemes.catalogue import CATALOGUE, GROUP_SIZES, MAIN_SCHEMES, Method
 from quantstudy.schemes.scheme import Scheme, ServerSettings
 from quantstudy.schemes.weights import Packing, Target, Weights
@@ -24,10 +26,10 @@ from quantstudy.schemes.weights import Packing, Target, Weights
 _FLOAT32_CALIBRATION_PARAMETERS = 2e9  # beyond this, twice the memory costs more than emulated bfloat16 does
 
 
-def resolve_schemes(study: Study, machine: Machine) -> list[Scheme]:
+def resolve_schemes(study: Study, machine: Machine, inspect: Inspect) -> list[Scheme]:
     """The study's schemes for this machine, with the baseline first."""
     entries = complete_entries(study)
-    checkpoints = _find_checkpoints(study, entries)
+    checkpoints = _find_checkpoints(study, entries, inspect)
     model = checkpoints[study.model, study.revision]
     if study.schemes is None and not model.quantization:
         entries = [SchemeEntry(name=name, scheme=name) for name in MAIN_SCHEMES]
@@ -40,7 +42,22 @@ def resolve_schemes(study: Study, machine: Machine) -> list[Scheme]:
         baseline = _with_baseline_first(entries)[0]
         entry = baseline.model_copy(update={"name": FLOAT32, "engine_args": baseline.engine_args | {"dtype": FLOAT32}})
         schemes.append(_resolve(entry, model, dtype, study, machine).model_copy(update={"is_fair_baseline": True}))
-    return schemes
+    thinking_tokens = thinking_budget(study, model)
+    return [scheme.model_copy(update={"thinking_tokens": thinking_tokens}) for scheme in schemes]
+
+
+def with_change(scheme: Scheme, change: Change, baseline: Scheme, study: Study, machine: Machine) -> Scheme:
+    """The scheme as it would be if the user made this change to its entry."""
+    assert scheme.entry
+    update = {key: value for key, value in change.items() if key in SchemeEntry.model_fields}
+    dtype = change.get("dtype", scheme.weights.dtype)
+    update["engine_args"] = scheme.entry.engine_args | change.get("engine_args", {}) | {"dtype": dtype}
+    source = scheme.source
+    if "scheme" in change:
+        update = dict.fromkeys(["checkpoint", "recipe", "torchao_config", "group_size", "load"]) | update
+        source = baseline.source
+    changed = _resolve(scheme.entry.model_copy(update=update), source, dtype, study, machine)
+    return changed.model_copy(update={"thinking_tokens": scheme.thinking_tokens})
 
 
 def _needs_fair_baseline(study: Study, machine: Machine, schemes: list[Scheme]) -> bool:
@@ -54,12 +71,14 @@ def _needs_fair_baseline(study: Study, machine: Machine, schemes: list[Scheme]) 
     return not has_one and not baseline.is_quantized
 
 
-def _find_checkpoints(study: Study, entries: list[SchemeEntry]) -> dict[tuple[str, str | None], Checkpoint]:
+def _find_checkpoints(
+    study: Study, entries: list[SchemeEntry], inspect: Inspect
+) -> dict[tuple[str, str | None], Checkpoint]:
     """The model and the given checkpoints, by source and revision. The hub is asked for all of them at once."""
-    sources = [(study.model, study.revision)]
+    sources: list[tuple[str, str | None]] = [(study.model, study.revision)]
     sources += [(entry.checkpoint, entry.revision) for entry in entries if entry.checkpoint]
     with ThreadPoolExecutor() as threads:
-        checkpoints = threads.map(lambda source: find_checkpoint(*source), sources)
+        checkpoints = threads.map(lambda source: find_checkpoint(source[0], source[1], inspect), sources)
         return dict(zip(sources, checkpoints, strict=True))
 
 
@@ -104,19 +123,22 @@ def _resolve(entry: SchemeEntry, source: Checkpoint, dtype: str, study: Study, m
         weights=weights,
         server=server,
         modes=[mode for mode in MODES if mode in modes],
+        entry=entry,
     )
     method = CATALOGUE.get(entry.scheme or "")
     if method:
-        _apply_method(scheme, method, entry, study, machine)
+        _apply_method(scheme, method, entry, machine)
     elif entry.torchao_config:
         weights.library = "torchao"
         weights.recipe = _read_torchao_config(entry.torchao_config)
         weights.packing = torchao.packing_of(weights.recipe)
+        weights.bits = bits_in_name(json.dumps(weights.recipe))
         weights.load = entry.load or "on-the-fly"
         scheme.summary = f"torchao {weights.recipe['_type']}"
     elif entry.recipe:
         weights.library = "llmcompressor"
         weights.recipe = _read_recipe(Path(entry.recipe).expanduser())
+        weights.bits = llm_compressor.stated_bits(weights.recipe)
         weights.load = "checkpoint"
         scheme.summary = f"llm-compressor recipe {Path(entry.recipe).name}"
     if entry.recipe or (method and method.calibrated):
@@ -143,7 +165,7 @@ def _calibrate(weights: Weights, entry: SchemeEntry, study: Study, machine: Mach
         weights.working_dtype = "float32"
 
 
-def _apply_method(scheme: Scheme, method: Method, entry: SchemeEntry, study: Study, machine: Machine) -> None:
+def _apply_method(scheme: Scheme, method: Method, entry: SchemeEntry, machine: Machine) -> None:
     """Fills in the scheme from its entry in the catalogue."""
     weights = scheme.weights
     weights.method = entry.scheme
@@ -153,7 +175,8 @@ def _apply_method(scheme: Scheme, method: Method, entry: SchemeEntry, study: Stu
     if method.grouped:
         weights.group_size = _choose_group_size(scheme) if entry.group_size is None else entry.group_size
         scheme.summary += f", groups of {weights.group_size}"
-    weights.recipe = method.recipe(Target(bool(machine.gpus), weights.dtype, weights.group_size, weights.ignore))
+    unquantized = [*weights.ignore, *weights.source.shape.fixed_parts]
+    weights.recipe = method.recipe(Target(bool(machine.gpus), weights.dtype, weights.group_size, unquantized))
     if method.library == "torchao":
         weights.packing = torchao.packing_of(weights.recipe)
     else:
@@ -161,7 +184,7 @@ def _apply_method(scheme: Scheme, method: Method, entry: SchemeEntry, study: Stu
     if entry.load:
         weights.load = entry.load
     else:
-        _choose_load(scheme, method, study, machine)
+        _choose_load(scheme, method, machine)
 
 
 def _choose_group_size(scheme: Scheme) -> int:
@@ -174,7 +197,7 @@ def _choose_group_size(scheme: Scheme) -> int:
     return fitting[0]
 
 
-def _choose_load(scheme: Scheme, method: Method, study: Study, machine: Machine) -> None:
+def _choose_load(scheme: Scheme, method: Method, machine: Machine) -> None:
     """Sets the method's usual way of loading, or a checkpoint where quantizing on the fly would not work."""
     weights = scheme.weights
     loads = method.gpu_loads if machine.gpus else method.cpu_loads
@@ -183,7 +206,7 @@ def _choose_load(scheme: Scheme, method: Method, study: Study, machine: Machine)
         return
     if method.library == "bitsandbytes" and weights.ignore:
         weights.load = "checkpoint"
-    elif machine.gpus and not fits_on_gpus(scheme, study, machine) and fits_on_gpus(scheme.saved(), study, machine):
+    elif machine.gpus and not loads_on_gpus(scheme, machine) and loads_on_gpus(scheme.saved(), machine):
         weights.load = "checkpoint"
         scheme.notes.append("saved as a checkpoint first, since the unquantized model does not fit")
 

@@ -1,6 +1,7 @@
 """Whether layers divide into groups, and across devices."""
 
-from quantstudy.models.shape import Linear, Shape
+from quantstudy.models.quant_config import leaves_unquantized
+from quantstudy.models.shape import Linear
 from quantstudy.schemes.catalogue import GROUP_SIZES
 from quantstudy.schemes.layers import has_part, in_both_spellings
 from quantstudy.schemes.scheme import Scheme
@@ -10,11 +11,26 @@ def quantized_linears(scheme: Scheme) -> list[Linear]:
     """The linear layers that the scheme quantizes."""
     if not scheme.is_quantized:
         return []
-    ignored = in_both_spellings(scheme.weights.ignore)
-    linears = [linear for linear in scheme.source.shape.linears if not has_part(linear.name, ignored)]
-    if scheme.weights.library == "torchao":  # vLLM hands torchao only the plain linear layers
-        return [linear for linear in linears if not linear.is_expert]
-    return linears
+    weights = scheme.weights
+    ignored = in_both_spellings(weights.ignore)
+    given = scheme.source.quantization
+
+    def is_reached(name: str) -> bool:
+        if given:
+            return not leaves_unquantized(given, name)
+        return not has_part(name, ignored) if weights.reach.bits is None else name in weights.reach.bits
+
+    linears = [linear.only(filter(is_reached, linear.names)) for linear in scheme.source.shape.linears]
+    if weights.library == "torchao":  # vLLM hands it no experts, and transformers only torch's own linear layers
+        is_saved = weights.load == "checkpoint"
+        linears = [linear for linear in linears if not linear.is_expert and (linear.is_plain or not is_saved)]
+    return [linear for linear in linears if linear.count]
+
+
+def shard_of(linear: Linear, scheme: Scheme, tensor_parallel: int) -> tuple[int, int]:
+    """A layer's inputs and outputs on one device. Expert parallelism deals whole experts out."""
+    is_whole = linear.is_expert and scheme.server.engine_args.get("enable_expert_parallel")
+    return linear.shard(1 if is_whole else tensor_parallel)
 
 
 def quantizes_experts(scheme: Scheme) -> bool:
@@ -24,7 +40,7 @@ def quantizes_experts(scheme: Scheme) -> bool:
 def undivided_layer(scheme: Scheme, group_size: int, tensor_parallel: int) -> Linear | None:
     """The first quantized layer whose inputs on one device do not divide into whole groups."""
     for linear in quantized_linears(scheme):
-        inputs, _ = linear.shard(tensor_parallel)
+        inputs, _ = shard_of(linear, scheme, tensor_parallel)
         if inputs % group_size:
             return linear
     return None
@@ -35,8 +51,10 @@ def fitting_group_sizes(scheme: Scheme, tensor_parallel: int) -> list[int]:
     return [size for size in GROUP_SIZES if not undivided_layer(scheme, size, tensor_parallel)]
 
 
-def splits_across(shape: Shape, tensor_parallel: int) -> bool:
+def splits_across(scheme: Scheme, tensor_parallel: int) -> bool:
     """Whether the model's heads and widths can be shared evenly among this many devices."""
+    shape = scheme.source.shape
     shares_kv_heads = shape.kv_heads % tensor_parallel == 0 or tensor_parallel % shape.kv_heads == 0
-    widths = [shape.heads, *(linear.inputs for linear in shape.linears if linear.splits_inputs)]
+    split = [linear for linear in shape.linears if shard_of(linear, scheme, 2)[0] != linear.inputs]
+    widths = [shape.heads, *(linear.inputs for linear in split)]
     return shares_kv_heads and all(width % tensor_parallel == 0 for width in widths)

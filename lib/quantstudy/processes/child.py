@@ -6,7 +6,7 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -37,7 +37,13 @@ class Child:
     """A module running in a process of its own, with a watchdog that kills it if this process dies."""
 
     def __init__(
-        self, module: str, job: Any, log: Path, environment: Mapping[str, str] | None = None, cwd: Path | None = None
+        self,
+        module: str,
+        job: Any,
+        log: Path,
+        environment: Mapping[str, str] | None = None,
+        cwd: Path | None = None,
+        keeps: Sequence[int] = (),  # open files that the child inherits
     ) -> None:
         self.log = log
         log.parent.mkdir(parents=True, exist_ok=True)
@@ -49,6 +55,7 @@ class Child:
                 stderr=subprocess.STDOUT,
                 env=environment or child_environment(),
                 cwd=cwd,
+                pass_fds=keeps,
                 start_new_session=True,
             )
         self._watchdog = subprocess.Popen(

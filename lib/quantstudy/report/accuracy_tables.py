@@ -64,6 +64,8 @@ def _score_table(results: Results, task: TaskScore) -> pd.DataFrame:
         "median_kl": "median KL",
         "p99_kl": "p99 KL",
         "top1_agreement": "same top token",
+        "thinking_tokens": "thinking (tokens)",
+        "thinking_ratio": "thinking against the reference",
     }
     columns |= {label: cells(metric) for metric, label in labels.items()}
     lengths = {scheme: own.answer_tokens for scheme, own in scored.items()}

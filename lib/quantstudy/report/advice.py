@@ -8,7 +8,7 @@ from quantstudy.analysis.frames import Results
 from quantstudy.analysis.goals import heaviest, lightest
 from quantstudy.analysis.verdict import Pick, Verdict
 from quantstudy.config.study import BASELINE
-from quantstudy.report.evidence import describe_accuracy, what_would_settle
+from quantstudy.report.evidence import describe_accuracy, thinking_changes, what_would_settle
 from quantstudy.report.wording import in_unit, name_some, number, with_interval
 from quantstudy.runs.records import VariantKey
 from quantstudy.units import format_bytes
@@ -119,6 +119,7 @@ def _about(
     if "weight_bytes" in facts:
         parts.append(f"{format_bytes(facts['weight_bytes'])} of weights")
     yield f"{', '.join(parts)}. {describe_accuracy(key.scheme, results, verdict)}"
+    yield from thinking_changes(results, key.scheme)
 
 
 def _comparison(pick: Pick, key: VariantKey, other: VariantKey) -> str:

@@ -7,6 +7,7 @@ import numpy as np
 
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.ratios import block_cost
+from quantstudy.report.evidence import thinking_changes
 from quantstudy.report.wording import name_some
 from quantstudy.runs.records import Block, VariantKey
 
@@ -27,6 +28,7 @@ def find_cautions(results: Results) -> list[str]:
         _drift_within_groups,
         drift_between_groups,
         _about_accuracy,
+        _about_thinking,
         _about_experts,
     ]
     return [caution for kind in kinds for caution in kind(results)]
@@ -168,8 +170,14 @@ def _about_accuracy(results: Results) -> Iterator[str]:
     for name in dict.fromkeys(task.task for task in tasks):
         if truncated := max(task.truncated_prompts for task in tasks if task.task == name):
             yield f"In `{name}`, {truncated} prompts lost their beginning. Raise `context_length`."
+        setting = "`thinking_tokens`" if results.plan.schemes[0].thinking_tokens else "the task's `max_gen_tokens`"
         if cut_off := max(task.cut_off_answers for task in tasks if task.task == name):
-            yield f"In `{name}`, up to {cut_off} of a scheme's answers were cut off. Raise the task's `max_gen_tokens`."
+            yield f"In `{name}`, up to {cut_off} of a scheme's answers were cut off. Raise {setting}."
+
+
+def _about_thinking(results: Results) -> Iterator[str]:
+    for scheme in results.schemes:
+        yield from thinking_changes(results, scheme)
 
 
 def _about_experts(results: Results) -> Iterator[str]:

@@ -4,6 +4,7 @@ import math
 
 from quantstudy.analysis.budget import Criterion, Judgement
 from quantstudy.analysis.frames import Results
+from quantstudy.analysis.intervals import Interval
 from quantstudy.analysis.verdict import Verdict
 from quantstudy.report.wording import name_some, number, with_interval
 
@@ -99,3 +100,17 @@ def what_would_settle(judgement: Judgement, results: Results) -> str:
     if criterion.measure == "recovery" and criterion.can_resolve and criterion.interval.low > 0:
         remedies += f", or accept a recovery of {math.floor(10 * criterion.interval.low) / 10:g}%, which it shows"
     return f"That task's {criterion.available:,} items are too few to settle it: {remedies}."
+
+
+def thinking_changes(results: Results, scheme: str) -> list[str]:
+    """A sentence for each task in which the scheme clearly thinks longer or shorter than the reference."""
+    rows = results.figures.query("metric == 'thinking_ratio' and scheme == @scheme and (low > 1 or high < 1)")
+    sentences = []
+    for row in rows.itertuples():
+        ratio = with_interval(Interval(row.value, row.low, row.high), "x")
+        effect = "costs as much as slower tokens" if row.value > 1 else "saves as much as faster tokens"
+        sentences.append(
+            f"In `{row.workload}`, {scheme} thinks {ratio} as long as {results.reference}. That {effect}, and no "
+            "speedup includes it."
+        )
+    return sentences

@@ -75,7 +75,7 @@ def deployment_of(results: Results, key: VariantKey) -> Deployment:
     assert deployment  # a skipped variant has none
     proof = results.proof(key)
     if proof and proof.uses_plugin_kernel:
-        needs = "quantstudy for its plugin on this processor: vLLM's own int4 kernel takes AVX-512"
+        needs = "quantstudy for its plugin on this processor: vLLM's own int4 kernels take AVX-512, and AMX for experts"
         return deployment.model_copy(update={"needs": needs})
     return deployment
 

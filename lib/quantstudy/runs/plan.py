@@ -43,8 +43,10 @@ class Variant(VariantRecord):
     group_size: int | None
     load: str
     devices: int
-    weight_bytes: int  # estimated, like the next
+    weight_bytes: int  # estimated, like the next three
     load_peak_bytes: int
+    kv_bytes_per_token: int | None = None  # on each device
+    kv_cache_tokens: int | None = None
     command: list[str] = []
     env: dict[str, str] = {}
     deployment: Deployment | None = None

@@ -9,7 +9,7 @@ from quantstudy.config.workloads import Slo
 
 Stop = Literal["precision", "time", "rounds", "decided"]  # why a timing ended
 
-_PLUGIN_KERNEL = "PyTorchWNA16LinearKernel"
+_PLUGIN_KERNELS = ("PyTorchWNA16LinearKernel", "PyTorchInt4Experts")
 
 
 class VariantKey(NamedTuple):
@@ -42,6 +42,7 @@ class Layer(Record):
     parameters: int
     quantized: bool
     kernel: str
+    is_fixed: bool = False  # the model's code keeps it from any quantizer, as it does routers and convolutions
 
 
 class Proof(Record):
@@ -69,7 +70,7 @@ class Proof(Record):
 
     @property
     def uses_plugin_kernel(self) -> bool:
-        return any(layer.kernel == _PLUGIN_KERNEL for layer in self.layers)
+        return any(layer.kernel in _PLUGIN_KERNELS for layer in self.layers)
 
     @property
     def kernel(self) -> str:
@@ -243,6 +244,7 @@ class TaskScore(Record):
     truncated_prompts: int = 0
     cut_off_answers: int = 0
     answer_tokens: float | None = None  # the mean
+    thinking_tokens: list[int] = []  # for each item, if the model thought at all
     divergence: Divergence | None = None
 
 

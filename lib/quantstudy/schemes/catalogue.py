@@ -14,6 +14,7 @@ EITHER: tuple[Making, ...] = ("on-the-fly", "checkpoint")
 SAVED: tuple[Making, ...] = ("checkpoint",)
 GROUP_SIZES = (128, 64, 32)
 FP8_CAPABILITY = (8, 9)  # the first GPUs with FP8 arithmetic
+FP4_CAPABILITY = (10, 0)
 MAIN_SCHEMES = ("int8wo", "int4wo", "awq", "bnb-nf4")  # for a study that names none
 
 
@@ -30,6 +31,7 @@ class Method:
     grouped: bool = False
     calibrated: bool = False
     packs_in_int32: bool = False
+    has_zero_points: bool = False
     min_capability: tuple[int, int] = (7, 5)
     needs_bfloat16_on_gpu: bool = False
     weight_only_below: tuple[int, int] | None = None  # on older GPUs its activations stay in 16 bits
@@ -117,6 +119,7 @@ CATALOGUE: dict[str, Method] = {
         library="llmcompressor",
         bits=4,
         recipe=_awq,
+        has_zero_points=True,
         grouped=True,
         calibrated=True,
         packs_in_int32=True,

@@ -13,7 +13,7 @@ from quantstudy.units import MB
 
 
 def planned_layers(scheme: Scheme) -> pd.DataFrame:
-    """The model's linear layers, fused as vLLM will serve them."""
+    """The model's linear layers that can be quantized, with those of all its blocks taken together."""
     rows = [
         {"layer": linear.name, "count": linear.count, "inputs": linear.inputs, "outputs": linear.outputs}
         | {"million parameters": round(linear.parameters / 1e6, 2)}

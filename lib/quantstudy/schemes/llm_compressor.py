@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from quantstudy.data.calibration import calibration_samples
+from quantstudy.models.quant_config import bits_in_name
 from quantstudy.schemes.layers import ROUTERS, VISION_PARTS, in_both_spellings
+from quantstudy.schemes.loading import model_class
 from quantstudy.schemes.weights import Target, Weights
 from quantstudy.versions import is_release
 
@@ -42,6 +44,14 @@ def preset(name: str, target: Target) -> dict[str, Any]:
     return recipe(QuantizationModifier={"ignore": _ignore(target), "targets": ["Linear"], "scheme": name})
 
 
+def stated_bits(recipe: dict[str, Any]) -> float | None:
+    """The bits of a weight as a recipe's text gives them, for when llm-compressor cannot be asked."""
+    text = json.dumps(recipe)
+    if stated := re.search(r'"weights": {[^}]*"num_bits": (\d+)', text):
+        return int(stated[1])
+    return bits_in_name(" ".join(re.findall(r'"scheme": {?"(\w+)"', text)))
+
+
 def write_checkpoint(weights: Weights, folder: Path) -> None:
     """Applies the recipe to the model, and saves the result in `folder`.
 
@@ -50,17 +60,16 @@ def write_checkpoint(weights: Weights, folder: Path) -> None:
     import torch
     from llmcompressor import oneshot
     from llmcompressor.utils import load_context
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoTokenizer
 
     _let_awq_run_without_accelerator()
     trust = {"trust_remote_code": weights.trust_remote_code}
     tokenizer = AutoTokenizer.from_pretrained(weights.source.folder, **trust)
     calibration = _calibration_args(weights, tokenizer)
-    with load_context(AutoModelForCausalLM):
+    loader = model_class(weights.source.folder, weights.trust_remote_code)
+    with load_context(loader):
         offload = {"device_map": "auto_offload", "offload_folder": folder.parent} if torch.cuda.is_available() else {}
-        model = AutoModelForCausalLM.from_pretrained(
-            weights.source.folder, dtype=weights.working_dtype, **trust, **offload
-        )
+        model = loader.from_pretrained(weights.source.folder, dtype=weights.working_dtype, **trust, **offload)
     oneshot(model=model, processor=tokenizer, recipe=_recipe_file(weights, folder.parent), **calibration)
     if weights.working_dtype != weights.dtype:
         model.to(getattr(torch, weights.dtype))

@@ -1,17 +1,38 @@
 """Loading the source model with transformers, in the quantizing process."""
 
+from pathlib import Path
 from typing import Any
 
 from quantstudy.schemes.layers import ROUTERS, VISION_PARTS, has_part, in_both_spellings
 from quantstudy.schemes.weights import Weights
 
 
+def model_class(folder: Path, trust_remote_code: bool) -> Any:
+    """The class that loads the whole checkpoint. A multimodal one keeps its wrapper, which is how vLLM knows it."""
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    is_wrapper = config.get_text_config() is not config
+    if is_wrapper and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def empty_model(folder: Path, trust_remote_code: bool) -> Any:
+    """The model on the meta device, with no memory behind its weights."""
+    import torch
+    from transformers import AutoConfig
+
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    with torch.device("meta"):
+        return model_class(folder, trust_remote_code).from_config(config, trust_remote_code=trust_remote_code)
+
+
 def load_model(weights: Weights, quantization_config: Any) -> Any:
     """Loads the model, quantizing each layer as it arrives on its device, so GPUs need room only for the result."""
     import torch
-    from transformers import AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(
+    return model_class(weights.source.folder, weights.trust_remote_code).from_pretrained(
         weights.source.folder,
         dtype=weights.dtype,
         quantization_config=quantization_config,
@@ -22,12 +43,7 @@ def load_model(weights: Weights, quantization_config: Any) -> Any:
 
 def layers_to_leave(weights: Weights) -> list[str]:
     """The layers that stay unquantized, by their full names: the one form that transformers and vLLM match alike."""
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    config = AutoConfig.from_pretrained(weights.source.folder, trust_remote_code=weights.trust_remote_code)
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, trust_remote_code=weights.trust_remote_code)
-    parts = ["lm_head", *ROUTERS, *VISION_PARTS, *in_both_spellings(weights.ignore)]
+    model = empty_model(weights.source.folder, weights.trust_remote_code)
+    parts = ["lm_head", *ROUTERS, *VISION_PARTS, *weights.source.shape.fixed_parts, *in_both_spellings(weights.ignore)]
     leaves = [name for name, module in model.named_modules() if getattr(module, "weight", None) is not None]
     return in_both_spellings([name for name in leaves if has_part(name, parts)])

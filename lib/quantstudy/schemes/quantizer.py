@@ -35,6 +35,8 @@ def write_checkpoint(weights: Weights) -> None:
                 weights.source.folder, trust_remote_code=weights.trust_remote_code
             )
             tokenizer.save_pretrained(partial)
+            for path in weights.source.folder.glob("*process*.json"):  # a multimodal model's
+                shutil.copyfile(path, partial / path.name)
             partial.rename(folder)
         finally:
             shutil.rmtree(workspace, ignore_errors=True)

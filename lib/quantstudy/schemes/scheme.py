@@ -4,11 +4,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
-from quantstudy.config.study import Calibration
+from quantstudy.config.study import Calibration, SchemeEntry
 from quantstudy.files import digest
 from quantstudy.models.checkpoint import Checkpoint
+from quantstudy.models.footprint import Footprint
 from quantstudy.schemes.weights import Weights
 
 # vLLM's arguments that make it load another model or answer otherwise, and not merely at another speed.
@@ -42,6 +43,10 @@ class ServerSettings(BaseModel):
     engine_args: dict[str, Any]
     env: dict[str, str]
 
+    @property
+    def data_parallel(self) -> int:
+        return int(self.engine_args.get("data_parallel_size", 1))
+
 
 class Scheme(BaseModel):
     """Weights and server settings, under the name that the report shows."""
@@ -54,6 +59,9 @@ class Scheme(BaseModel):
     is_control: bool = False
     is_fair_baseline: bool = False  # added by the plan, like the control
     notes: list[str] = []
+    thinking_tokens: int = 0  # that its servers leave room for, beyond the context of a task
+    footprint: Footprint | None = None  # by vLLM, if it could be asked
+    entry: SchemeEntry | None = Field(default=None, exclude=True)  # for planning it again with a change
 
     @property
     def source(self) -> Checkpoint:
@@ -81,7 +89,7 @@ class Scheme(BaseModel):
 
     @property
     def devices(self) -> int:
-        return self.server.tensor_parallel * self.server.pipeline_parallel
+        return self.server.tensor_parallel * self.server.pipeline_parallel * self.server.data_parallel
 
     @property
     def is_quantized(self) -> bool:

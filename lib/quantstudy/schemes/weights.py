@@ -40,6 +40,13 @@ class Packing(BaseModel):
         return cls(in_int32=is_awq_or_gptq or quantization.get("format") == "pack-quantized")
 
 
+class Reach(BaseModel):
+    """What the quantizing library says that a recipe will do."""
+
+    bits: dict[str, float] | None = None  # of a weight with its scales, for each layer that is quantized
+    config: dict[str, Any] | None = None  # the checkpoint's `quantization_config`
+
+
 class Weights(BaseModel):
     """A model as it is, or a recipe for quantizing it, with every choice made."""
 
@@ -52,6 +59,7 @@ class Weights(BaseModel):
     group_size: int | None = None
     packing: Packing = Packing()
     ignore: list[str] = []
+    reach: Reach = Reach()
     calibration: Calibration | None = None
     calibration_revision: str | None = None  # changes when the calibration text does
     seed: int = 0

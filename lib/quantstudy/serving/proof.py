@@ -65,8 +65,9 @@ def _layer_mismatch(proof: Proof, scheme: Scheme) -> str | None:
     wrong = [layer.name for layer in quantized if has_part(layer.name, ignored)]
     if wrong:
         return f"{len(wrong)} layers that were to be left alone are quantized, such as {wrong[0]}"
-    may_stay = [*ignored, *ROUTERS, *VISION_PARTS]
-    left = [layer.name for layer in proof.linears if not layer.quantized and not has_part(layer.name, may_stay)]
+    may_stay = [*ignored, *ROUTERS, *VISION_PARTS, *scheme.source.shape.fixed_parts]
+    plain = [layer for layer in proof.linears if not (layer.quantized or layer.is_fixed)]
+    left = [layer.name for layer in plain if not has_part(layer.name, may_stay)]
     if left:
         return f"{len(left)} of {len(proof.linears)} linear layers were left unquantized, such as {left[0]}"
     return None

@@ -21,7 +21,8 @@ WARM_UP = -1
 
 def prompts_revision(file: str, study: Study) -> str:
     """A digest of the user's prompts. It reads the file, which finds a bad one before any work."""
-    return digest([read_documents(Path(file).expanduser(), by_line=True), study.chat_template])
+    parts = [read_documents(Path(file).expanduser(), by_line=True), study.chat_template]
+    return digest([*parts, study.chat_template_kwargs] if study.chat_template_kwargs else parts)
 
 
 def tokens_path(file: str, study: Study, model: Checkpoint) -> Path:
@@ -38,7 +39,9 @@ def tokenize_prompts(file: str, study: Study, model: Checkpoint, tokenizer: Any)
         if not tokenizer.chat_template:
             raise BadInputError(f"{study.model} has no chat template for the prompts in {file}. Give plain text.")
         turns = [{"role": "user", "content": document}] if isinstance(document, str) else document
-        text = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+        text = tokenizer.apply_chat_template(
+            turns, tokenize=False, add_generation_prompt=True, **study.chat_template_kwargs
+        )
         prompts.append(tokenizer.encode(text, add_special_tokens=False))
     write_atomically(tokens_path(file, study, model), json.dumps(prompts))
 

@@ -7,7 +7,7 @@ from quantstudy.accuracy.job import ScoredServer, ScoringJob
 from quantstudy.accuracy.mode_check import check_mode, find_damage
 from quantstudy.diagnosis.causes import diagnose
 from quantstudy.files import digest
-from quantstudy.planning.lengths import most_requests
+from quantstudy.planning.lengths import most_requests, server_length
 from quantstudy.processes.child import Child, ChildFailedError
 from quantstudy.runs.done import Done
 from quantstudy.runs.records import Failure, VariantKey
@@ -101,7 +101,9 @@ def _score_in_order(measurement: Measurement, waiting: list[VariantKey]) -> None
     """Runs the evaluator over these servers. If it fails, the server that it was asking drops out."""
     plan = measurement.plan
     servers = {
-        key: ScoredServer(key=key, endpoint=server.endpoint, pid=server.pid)
+        key: ScoredServer(
+            key=key, endpoint=server.endpoint, pid=server.pid, length=server_length(plan.scheme(key.scheme), plan.study)
+        )
         for key, server in measurement.each_server()
     }
     reference = _reference_server(measurement)

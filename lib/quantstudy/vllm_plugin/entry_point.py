@@ -21,3 +21,4 @@ def register() -> None:
         patches.let_cpu_compile_cache_load()
         patches.rank_tokens_without_compiling()
         patches.serve_int4_without_avx512()
+        patches.serve_int4_experts_without_amx()

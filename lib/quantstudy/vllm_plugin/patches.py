@@ -6,6 +6,7 @@ The hooks that measure are elsewhere, and are on in every release of a study's s
 model as it loads, `worker_metrics` times compiling, and `logprobs` reads hidden states for scoring, with `fp32_matmul`.
 """
 
+import contextlib
 import sysconfig
 from pathlib import Path
 from typing import Any
@@ -85,6 +86,19 @@ def serve_int4_without_avx512() -> None:
         from quantstudy.vllm_plugin import int4_kernel
 
         int4_kernel.install()
+
+
+def serve_int4_experts_without_amx() -> None:
+    """Installs `int4_experts` on an x86-64 processor for which vLLM has no such kernel."""
+    import torch
+
+    with contextlib.suppress(ImportError, AttributeError):
+        from vllm.model_executor.layers.fused_moe.experts import cpu_moe
+
+        if torch.cpu._is_avx2_supported() and not cpu_moe.CPUExpertsInt4._supports_current_device():
+            from quantstudy.vllm_plugin import int4_experts
+
+            int4_experts.install()
 
 
 def reuse_imports_in_cpu_server() -> None:

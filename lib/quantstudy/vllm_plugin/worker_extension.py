@@ -92,7 +92,7 @@ def _parameters(layer: torch.nn.Module) -> int:
     return config.num_local_experts * hidden * width * matrices
 
 
-def _modules(model: torch.nn.Module) -> Iterator[dict[str, Any]]:
+def _modules(model: torch.nn.Module, is_quantized: bool) -> Iterator[dict[str, Any]]:
     """Each module's parameters and bytes and, for a linear or expert layer, its name and kernel."""
     for name, module in model.named_modules():
         values, size = _as_loaded.get(name) or (0, 0)
@@ -107,6 +107,7 @@ def _modules(model: torch.nn.Module) -> Iterator[dict[str, Any]]:
             "is_experts": isinstance(module, RoutedExperts),
             "quantized": quantized,
             "kernel": kernel,
+            "is_fixed": is_quantized and isinstance(module, LinearBase) and module.quant_config is None,
             "parameters": _parameters(module),
             "bytes": size,
         }
@@ -155,7 +156,7 @@ class WorkerExtension:
         if not _as_loaded:
             raise RuntimeError("This load format gives quantstudy no chance to weigh the model; use the default one.")
         config = self.vllm_config
-        modules = list(_modules(self.get_model()))
+        modules = list(_modules(self.get_model(), config.quant_config is not None))
         return {
             "layers": [module for module in modules if "name" in module],
             "parameters": sum(module["parameters"] for module in modules),

@@ -1,0 +1,190 @@
+"""The process that answers a plan's questions. Each public function is one, and takes and gives JSON."""
+
+import contextlib
+import json
+import logging
+import os
+import tempfile
+import traceback
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from pydantic import ValidationError
+
+from quantstudy.hardware import Gpu
+from quantstudy.models.checkpoint import WEIGHT_SUFFIXES
+from quantstudy.models.shape import Shape
+from quantstudy.processes.child import collect_garbage_rarely, read_job
+from quantstudy.schemes.weights import Weights
+from quantstudy.vllm_plugin import dry_run, pretended_gpu
+
+_QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+# What a pretended GPU lacks, where a real one would not.
+_ABOUT_KERNELS = ("kernel", "backend")
+
+
+class RefusalError(Exception):
+    """A library has judged, and says no. Any other error means only that it could not be asked."""
+
+
+def _message(problem: Any) -> str:
+    """Some of vLLM's errors have a logger's arguments, which were never filled in."""
+    template, *values = getattr(problem.get("ctx", {}).get("error"), "args", None) or [problem["msg"]]
+    return str(template).replace("%s", str(values[0]), 1) if values else str(template)
+
+
+@contextlib.contextmanager
+def _judged() -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        problems = [
+            ": ".join(filter(None, [".".join(map(str, problem["loc"])), _message(problem)]))
+            for problem in error.errors()
+        ]
+        raise RefusalError("; ".join(problems)) from error
+    except (ValueError, NotImplementedError) as error:
+        raise RefusalError(str(error)) from error
+
+
+@contextlib.contextmanager
+def _with_quantization(folder: str, quantization: dict[str, Any] | None) -> Iterator[str]:
+    """A folder with the model's small files and no weights, whose config has this quantization or none."""
+    with tempfile.TemporaryDirectory() as copy:
+        for path in Path(folder).iterdir():
+            if path.name not in ("config.json", "hf_quant_config.json") and not path.name.endswith(WEIGHT_SUFFIXES):
+                Path(copy, path.name).symlink_to(path)
+        config = json.loads(Path(folder, "config.json").read_bytes())
+        for section in (config, config.get("text_config") or {}):
+            for key in _QUANTIZATION_KEYS:
+                section.pop(key, None)
+        if quantization:
+            config["quantization_config"] = quantization
+        Path(copy, "config.json").write_text(json.dumps(config))
+        yield copy
+
+
+def shape(folder: str, trust_remote_code: bool) -> dict[str, Any]:
+    """The unquantized model's `Shape`: its dimensions by vLLM, and its parameters by transformers."""
+    from quantstudy.inspector.meta_model import sizes_of
+    from quantstudy.vllm_plugin import meta_engine
+
+    with _with_quantization(folder, None) as plain:
+        flags = ["--enforce-eager", "--language-model-only", *(["--trust-remote-code"] if trust_remote_code else [])]
+        config = dry_run.engine_config(["vllm", "serve", plain, *flags])
+        fixed: set[str] = set()
+        with _logged():
+            config.quant_config = meta_engine.NoQuantization()
+            fixed = meta_engine.never_quantized(meta_engine.build_model(config))
+        model = config.model_config
+        return Shape(
+            model_type=model.hf_text_config.model_type,
+            layers=model.get_total_num_hidden_layers(),
+            hidden_size=model.get_hidden_size(),
+            heads=model.model_arch_config.total_num_attention_heads,
+            kv_heads=1 if model.use_mla else model.get_total_num_kv_heads(),
+            head_size=model.get_head_size(),
+            vocabulary=model.get_vocab_size(),
+            max_context=model.max_model_len,
+            is_multimodal=model.is_multimodal_model,
+            basis="transformers",
+            **sizes_of(Path(plain), trust_remote_code, fixed),
+        ).model_dump()
+
+
+@contextlib.contextmanager
+def _logged() -> Iterator[None]:
+    """For a part of an answer that may be left out."""
+    try:
+        yield
+    except Exception:
+        traceback.print_exc()
+
+
+def recipe(weights: dict[str, Any]) -> dict[str, Any]:
+    from quantstudy.inspector.recipes import reach_of
+
+    with _judged():
+        return reach_of(Weights.model_validate(weights)).model_dump(mode="json")
+
+
+def server(command: list[str], quantization: dict[str, Any] | None, builds: bool) -> dict[str, Any]:
+    """How vLLM resolves a command, on a checkpoint that has or will have this quantization.
+
+    With `builds`, the model's layers are made too, and judge what they are given.
+    """
+    from quantstudy.vllm_plugin import meta_engine
+
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(_with_quantization(command[2], quantization)) if quantization else command[2]
+        try:
+            with _judged():
+                config = dry_run.engine_config([*command[:2], folder, *command[3:]])
+        except RefusalError as refusal:
+            if isinstance(refusal.__cause__, dry_run.UsageError):
+                return {"usage_error": str(refusal)}
+            raise
+        if builds:
+            with _logged_unless_refused():
+                meta_engine.build_model(config)
+    return {"is_compiled": bool(config.compilation_config.mode), "kv_cache_dtype": config.cache_config.cache_dtype}
+
+
+@contextlib.contextmanager
+def _logged_unless_refused() -> Iterator[None]:
+    """Only a ValueError is a layer's own judgement. Others can come of the meta device."""
+    try:
+        yield
+    except Exception as error:
+        is_about_kernels = any(word in str(error).lower() for word in _ABOUT_KERNELS)
+        if isinstance(error, ValueError) and not (pretended_gpu.gpus and is_about_kernels):
+            raise RefusalError(str(error)) from error
+        traceback.print_exc()
+
+
+def footprint(command: list[str]) -> dict[str, Any]:
+    """What a device holds of the model, which the command must not quantize."""
+    from quantstudy.vllm_plugin import meta_engine
+
+    with _with_quantization(command[2], None) as plain:
+        config = dry_run.engine_config([*command[:2], plain, *command[3:]])
+        return meta_engine.footprint_of(meta_engine.build_model(config), config).model_dump()
+
+
+def tasks(task_dir: str | None) -> list[str]:
+    from lm_eval.tasks import TaskManager
+
+    return TaskManager(include_path=task_dir).all_tasks
+
+
+def _answer(question: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    questions: dict[str, Any] = {function.__name__: function for function in (shape, recipe, server, footprint, tasks)}
+    try:
+        return {"facts": questions[question](**arguments)}
+    except RefusalError as refusal:
+        traceback.print_exc()
+        return {"refusal": " ".join(str(refusal).split())}
+    except Exception as error:
+        traceback.print_exc()
+        return {"unchecked": " ".join(f"{type(error).__name__}: {error}".split())[:300]}
+
+
+def main() -> None:
+    collect_garbage_rarely()
+    logging.captureWarnings(True)
+    job = read_job()
+    pipe = Connection(job["pipe"])
+    if job["on_gpu"]:
+        pretended_gpu.install()
+    while True:
+        request = pipe.recv()
+        pretended_gpu.choose(list(map(Gpu.model_validate, request["gpus"])))
+        with mock.patch.dict(os.environ, request["env"]):  # vLLM also sets variables, which must not reach the next
+            pipe.send(_answer(request["question"], request["arguments"]))
+
+
+if __name__ == "__main__":
+    main()

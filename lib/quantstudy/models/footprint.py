@@ -1,0 +1,45 @@
+"""What one device of a server holds: its share of the weights, and the blocks of its cache."""
+
+import math
+
+from pydantic import BaseModel
+
+
+class CacheGroup(BaseModel):
+    """Layers that take blocks together."""
+
+    block_tokens: int
+    spare_blocks: int = 0  # a window may begin in the middle of a block
+    most_blocks: int | None = None  # for a sliding window or a recurrent state
+    is_recurrent: bool = False
+
+    def blocks_for(self, tokens: int) -> int:
+        blocks = math.ceil(tokens / self.block_tokens) + self.spare_blocks
+        return min(blocks, self.most_blocks or blocks)
+
+
+class Footprint(BaseModel):
+    """The cache holds keys and values and any recurrent state, in blocks of one size that all the groups draw on."""
+
+    parameters: int  # on the device
+    block_bytes: int
+    groups: list[CacheGroup]
+    kv_layers: int
+    kv_bytes_per_token: int  # of the layers that attend to the whole context
+    kv_cache_dtype: str
+    step_tokens: int  # the most that one step of the engine takes in
+    most_requests: int
+
+    @property
+    def has_recurrent_state(self) -> bool:
+        return any(group.is_recurrent for group in self.groups)
+
+    def request_bytes(self, tokens: int) -> int:
+        return self.block_bytes * sum(group.blocks_for(tokens) for group in self.groups)
+
+    def blocks_in(self, cache_bytes: float) -> int:
+        return max(0, int(cache_bytes // self.block_bytes))
+
+    def requests_in(self, cache_bytes: float, tokens: int) -> float:
+        """How many requests of this length a cache holds at once, as vLLM counts them."""
+        return self.blocks_in(cache_bytes) * self.block_bytes / self.request_bytes(tokens)

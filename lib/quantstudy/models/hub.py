@@ -1,0 +1,84 @@
+"""Asking the model hub, with patience, and explaining its failures."""
+
+import errno
+from pathlib import Path
+
+import httpx
+import huggingface_hub
+import tenacity
+from huggingface_hub import errors as hub_errors
+
+from quantstudy.paths import COMMAND
+
+ERRORS = (OSError, httpx.HTTPError)
+_TIMEOUT_SECONDS = 15
+
+
+def _status(error: BaseException | None) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def _is_passing(error: BaseException) -> bool:
+    """Whether the hub is there but busy. A machine that is offline should not wait."""
+    if isinstance(error, hub_errors.LocalEntryNotFoundError) and error.__cause__:
+        return _is_passing(error.__cause__)
+    return isinstance(error, httpx.ReadTimeout) or _status(error) in (429, 500, 502, 503, 504)
+
+
+_patiently = tenacity.retry(
+    retry=tenacity.retry_if_exception(_is_passing),
+    wait=tenacity.wait_exponential(),
+    stop=tenacity.stop_after_attempt(4),
+    reraise=True,
+)
+
+
+@_patiently
+def list_files(source: str, revision: str | None) -> dict[str, int]:
+    """A repository's files with their sizes, which are 0 where a mirror gives none."""
+    info = huggingface_hub.model_info(source, revision=revision, files_metadata=True, timeout=_TIMEOUT_SECONDS)
+    return {file.rfilename: file.size or 0 for file in info.siblings or []}
+
+
+@_patiently
+def fetch_file(source: str, name: str, revision: str | None) -> Path:
+    return Path(huggingface_hub.hf_hub_download(source, name, revision=revision))
+
+
+def tensor_shapes(source: str, revision: str) -> dict[str, list[int]]:
+    """From the headers of the weights' files, which are not downloaded."""
+    files = huggingface_hub.get_safetensors_metadata(source, revision=revision).files_metadata
+    return {name: tensor.shape for file in files.values() for name, tensor in file.tensors.items()}
+
+
+def explain(source: str, error: BaseException) -> str:
+    """What went wrong with the hub, and what to do."""
+    if isinstance(error, hub_errors.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__
+    status = _status(error)
+    login = f"log in with `{COMMAND} exec hf auth login`"
+    if isinstance(error, hub_errors.GatedRepoError):
+        return f"{source} is gated: accept its terms at https://huggingface.co/{source}, then {login}."
+    if isinstance(error, hub_errors.RevisionNotFoundError):
+        return f"{source} has no such revision. Check `revision` against https://huggingface.co/{source}."
+    if isinstance(error, hub_errors.RemoteEntryNotFoundError):
+        return f"{source} has no config.json. Choose a checkpoint in the transformers layout (GGUF is not)."
+    if status in (401, 403, 404):
+        return (
+            f"The model {source} is not a folder here, and the hub has none by that name that you may read "
+            f"(HTTP {status}). Check the spelling; if it is private or gated, {login}."
+        )
+    if status == 429:
+        return (
+            f"The hub is limiting your requests (HTTP 429), so {source} cannot be fetched now. Wait a few minutes, or "
+            f"{login}, which raises the limit."
+        )
+    if _is_passing(error):
+        symptom = f"HTTP {status}" if status else "timed out"
+        return f"The hub is slow or failing ({symptom}), so {source} cannot be fetched now. Try again later."
+    if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+        return f"The disk filled up while downloading {source}. Free some space, or point HF_HOME at a larger disk."
+    return (
+        f"The hub cannot be reached ({type(error).__name__}), and {source} is not whole in the local cache. "
+        f"Run `{COMMAND} plan --download` on a machine that is online and copy its cache, or name a folder."
+    )

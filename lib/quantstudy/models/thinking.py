@@ -1,0 +1,58 @@
+"""Reasoning models, which think aloud between two markers before they answer."""
+
+from typing import NamedTuple
+
+from quantstudy.config.study import Study
+from quantstudy.config.tasks import BUILTIN, Task
+from quantstudy.files import read_text
+from quantstudy.models.checkpoint import ModelFiles
+
+SWITCHES = ("enable_thinking", "thinking")  # by which chat templates turn it off
+_TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")
+
+
+class Markers(NamedTuple):
+    start: str
+    end: str
+
+    def is_open_after(self, prompt: str) -> bool:
+        """Whether the template has begun the thinking for the model."""
+        return prompt.rstrip().endswith(self.start)
+
+    def split(self, prompt: str, reply: str) -> tuple[str | None, str]:
+        """A reply's thinking, or None if it has none, and its answer. Thinking that never ends leaves no answer."""
+        thinking, end, answer = reply.partition(self.end)
+        if end:
+            return thinking.replace(self.start, "").strip(), answer.lstrip()
+        if self.is_open_after(prompt) or reply.lstrip().startswith(self.start):
+            return reply.replace(self.start, "").strip(), ""
+        return None, reply
+
+
+USUAL_MARKERS = Markers("<think>", "</think>")
+_MARKERS = [
+    USUAL_MARKERS,
+    Markers("[THINK]", "[/THINK]"),  # Magistral
+    Markers("<seed:think>", "</seed:think>"),
+    Markers("<|channel|>analysis<|message|>", "<|channel|>final<|message|>"),  # gpt-oss
+    Markers("<|channel>thought", "<channel|>"),  # Gemma 4
+]
+
+
+def markers_in(template: str) -> Markers | None:
+    return next((markers for markers in _MARKERS if markers.end in template), None)
+
+
+def uses_chat_template(task: Task, study: Study) -> bool:
+    is_plain_text = task.name == BUILTIN or task.is_text
+    return study.chat_template and not is_plain_text if task.chat_template is None else task.chat_template
+
+
+def thinking_budget(study: Study, model: ModelFiles) -> int:
+    """The tokens that the study's answers get for thinking. None are needed unless a chat template can ask for it."""
+    is_off = any(study.chat_template_kwargs.get(switch) is False for switch in SWITCHES)
+    if is_off or not any(uses_chat_template(task, study) for task in study.tasks):
+        return 0
+    model.fetch(_TEMPLATE_FILES)
+    templates = [read_text(model.folder / name) for name in _TEMPLATE_FILES if (model.folder / name).exists()]
+    return study.thinking_tokens if markers_in("".join(templates)) else 0

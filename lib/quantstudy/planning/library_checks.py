@@ -1,0 +1,174 @@
+"""The checks that the libraries make themselves: vLLM of commands, the quantizers of recipes, lm-eval of tasks."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from quantstudy.config.study import Study
+from quantstudy.config.tasks import BUILTIN
+from quantstudy.data.task_sizes import known_size, unknown_task
+from quantstudy.diagnosis.causes import find_cause
+from quantstudy.errors import BadInputError
+from quantstudy.files import fingerprint
+from quantstudy.hardware import Gpu, Machine
+from quantstudy.inspector.client import Answer, Inspector
+from quantstudy.models.checkpoint import ModelFiles, download
+from quantstudy.models.footprint import Footprint
+from quantstudy.models.quant_config import group_size_of
+from quantstudy.models.shape import Shape
+from quantstudy.paths import COMMAND
+from quantstudy.planning.engine_args import server_args, server_env, without_quantizing
+from quantstudy.planning.incompatibility import Change, Incompatibility, setting
+from quantstudy.planning.sharding_checks import layouts, whole_experts
+from quantstudy.schemes.scheme import Scheme
+from quantstudy.schemes.weights import Packing, Reach
+from quantstudy.serving.command import serve_command
+
+# A shape is the same on any GPU, so it is asked of one that refuses no model.
+_CAPABLE_GPU = Gpu(index=0, name="assumed GPU", capability=(9, 0), memory_bytes=80 * 10**9)
+_LONGEST_REFUSAL = 400
+
+
+class LibraryChecks:
+    """Puts one study to the libraries, and keeps a list of what they could not be asked."""
+
+    def __init__(self, study: Study, machine: Machine, inspector: Inspector) -> None:
+        self._study = study
+        self._machine = machine
+        self._inspector = inspector
+        self.unchecked: dict[str, str] = {}  # what, and why
+
+    def shape_of(self, files: ModelFiles) -> Shape | None:
+        trusts = self._study.trust_remote_code
+        if trusts and not self._inspector.absent:
+            download(files, weights=False)
+        gpus = [_CAPABLE_GPU] if self._machine.gpus else []
+        machine = self._machine.model_copy(update={"gpus": gpus})
+        answer = self._inspector.ask(
+            "shape", files.revision, machine, folder=str(files.folder), trust_remote_code=trusts
+        )
+        self._note(f"the size of {files.source}", answer)
+        return Shape.model_validate(answer.facts) if answer.facts else None
+
+    def check_tasks(self) -> None:
+        study = self._study
+        named = {index: task.name for index, task in enumerate(study.tasks) if not task.file and task.name != BUILTIN}
+        if all(map(known_size, named.values())):  # listing lm-eval's tasks takes seconds
+            return
+        folder = Path(study.task_dir).expanduser().resolve() if study.task_dir else None
+        answer = self._inspector.ask("tasks", folder and fingerprint(folder), task_dir=folder and str(folder))
+        self._note("the names of the tasks", answer)
+        for index, name in named.items() if answer.facts else []:
+            if name.lower() not in map(str.lower, answer.facts):
+                raise BadInputError(f"{study.place('tasks', index)}{unknown_task(name, answer.facts)}")
+
+    def check_recipe(self, scheme: Scheme) -> Iterator[Incompatibility]:
+        """Has the scheme's library read its recipe, and notes on its weights what that will do."""
+        weights = scheme.weights
+        if not weights.library:
+            return
+        plain = weights.model_copy(update={"reach": Reach()})
+        fields = {"source", "library", "recipe", "load", "ignore", "dtype", "working_dtype", "trust_remote_code"}
+        answer = self._inspector.ask("recipe", None, weights=plain.model_dump(mode="json", include=fields))
+        self._note(f"the recipe of {scheme.name}", answer)
+        if answer.refusal:
+            reason = f"{weights.library} refuses the recipe of `{scheme.name}`: {_sentence(answer.refusal)}"
+            if not weights.method:
+                raise BadInputError(f"{self._study.place('schemes')}{reason} Mend the recipe.")
+            yield Incompatibility(reason, "Use the pinned environment (docs/setup.md).")
+        if answer.facts:
+            weights.reach = Reach.model_validate(answer.facts)
+        if weights.library == "llmcompressor" and weights.reach.config and not weights.method:
+            weights.packing = Packing.of_checkpoint(weights.reach.config)
+            weights.group_size = group_size_of(weights.reach.config)
+
+    def check_server(self, scheme: Scheme, mode: str, machine: Machine) -> Iterator[Incompatibility]:
+        """Has vLLM resolve the variant's command and build its layers, and notes the scheme's footprint."""
+        for asked_mode in dict.fromkeys(["eager", mode]):
+            answer = self._ask_about(
+                "server",
+                scheme,
+                server_args(scheme, asked_mode, self._study, machine),
+                machine,
+                quantization=scheme.weights.reach.config,
+                builds=asked_mode == "eager" and (scheme.is_quantized or not machine.gpus or scheme.devices > 1),
+            )
+            self._note(f"the command of {scheme.name}", answer)
+            if answer.refusal:
+                yield _refused(scheme, answer.refusal)
+            if answer.facts and "usage_error" in answer.facts:
+                raise BadInputError(
+                    f"{self._study.place('engine_args')}vLLM refuses the command line of `{scheme.name}`: "
+                    f"{_sentence(answer.facts['usage_error'])} Check `engine_args` against "
+                    f"`{COMMAND} exec vllm serve --help=all`."
+                )
+        if not answer.facts:
+            return
+        if mode == "compiled" and not answer.facts["is_compiled"]:
+            yield Incompatibility(
+                "vLLM turns torch.compile off for this architecture or these settings.",
+                tries=[setting("modes", ["graphs"], ["eager"])],
+            )
+        args = without_quantizing(server_args(scheme, "eager", self._study, machine), scheme)
+        args |= {"kv_cache_dtype": answer.facts["kv_cache_dtype"], "attention_backend": None}
+        # Every backend needs as much cache, and that of this generation is in either build of vLLM.
+        gpus = [gpu.model_copy(update={"capability": _CAPABLE_GPU.capability}) for gpu in machine.gpus]
+        answer = self._ask_about("footprint", scheme, args, machine.model_copy(update={"gpus": gpus}))
+        self._note(f"the KV cache of {scheme.name}", answer)
+        scheme.footprint = Footprint.model_validate(answer.facts) if answer.facts else None
+
+    @contextlib.contextmanager
+    def only_trying(self) -> Iterator[None]:
+        """For checks of a remedy, whose gaps are not the plan's."""
+        unchecked = dict(self.unchecked)
+        try:
+            yield
+        finally:
+            self.unchecked = unchecked
+
+    def notes(self) -> list[str]:
+        if self._inspector.absent:
+            return [
+                f"Not checked, as {self._inspector.absent}: vLLM has not seen the commands and checkpoints, nor the "
+                "quantizers the recipes, nor lm-eval the tasks. Sizes come from tensors' headers or else from the "
+                "config, and the KV cache is taken to be plain attention in every layer."
+            ]
+        by_reason: dict[str, list[str]] = {}
+        for what, why in self.unchecked.items():
+            by_reason.setdefault(why, []).append(what)
+        return [
+            f"Not checked, and so at best a guess: {', '.join(whats)}. The library raised {_sentence(why)}"
+            for why, whats in by_reason.items()
+        ]
+
+    def _ask_about(self, question: str, scheme: Scheme, args: dict[str, Any], machine: Machine, **more: Any) -> Answer:
+        command = serve_command(scheme.source.folder, args)
+        env = server_env(scheme, machine)
+        env.pop("CUDA_VISIBLE_DEVICES", None)
+        own = machine.model_copy(update={"gpus": machine.gpus[: scheme.devices]})
+        return self._inspector.ask(question, scheme.source.revision, own, env, command=command, **more)
+
+    def _note(self, what: str, answer: Answer) -> None:
+        if answer.unchecked:
+            self.unchecked[what] = answer.unchecked
+
+
+def _sentence(text: str) -> str:
+    text = re.sub(r"(?<=capability: )(\d+)(\d)", r"\1.\2", text)
+    return f"{text[:_LONGEST_REFUSAL].rstrip('. ')}."
+
+
+def _refused(scheme: Scheme, refusal: str) -> Incompatibility:
+    """vLLM's own words, with the settings to try that they point to."""
+    tries: list[list[Change]] = []
+    if re.search(r"kv.cache", refusal, re.IGNORECASE):
+        tries.append(setting("kv_cache_dtype", "fp8_e4m3", "auto"))
+    elif re.search(r"dtype|float\d\d", refusal):
+        tries.append(setting("dtype", "bfloat16", "float16", "float32"))
+    elif scheme.devices > 1 and re.search(r"divisible|parallel|partition|aligned", refusal):
+        tries += [whole_experts(scheme), layouts(scheme, scheme.devices)]
+    cause = find_cause(refusal)
+    advice = cause.remedy if cause else "Choose another checkpoint or scheme, or other `engine_args`."
+    return Incompatibility(f"vLLM refuses it: {_sentence(refusal)}", advice, tries)

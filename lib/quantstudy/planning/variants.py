@@ -1,0 +1,65 @@
+"""One variant: its command and environment, or why it cannot run and what would let it."""
+
+from quantstudy.config.study import Study
+from quantstudy.hardware import Machine
+from quantstudy.planning import memory
+from quantstudy.planning.compatibility import find_incompatibility
+from quantstudy.planning.deployment import plan_deployment
+from quantstudy.planning.engine_args import server_args, server_env
+from quantstudy.planning.incompatibility import Change, Incompatibility
+from quantstudy.planning.lengths import server_length
+from quantstudy.planning.library_checks import LibraryChecks
+from quantstudy.planning.notes import scheme_notes
+from quantstudy.planning.remedies import find_remedy
+from quantstudy.planning.resolve import with_change
+from quantstudy.runs.plan import Variant
+from quantstudy.schemes.scheme import Scheme
+from quantstudy.serving.command import serve_command
+
+
+def plan_variant(
+    scheme: Scheme, mode: str, baseline: Scheme, study: Study, machine: Machine, libraries: LibraryChecks
+) -> Variant:
+    def problem_after(change: Change) -> Incompatibility | None:
+        count = change.get("gpus")
+        other = machine.model_copy(update={"gpus": machine.gpus[:1] * count}) if count else machine
+        changed = with_change(scheme, change, baseline, study, other)
+        with libraries.only_trying():
+            return find_incompatibility(changed, change.get("modes", [mode])[0], study, other, libraries)
+
+    problem = find_incompatibility(scheme, mode, study, machine, libraries)
+    variant = Variant(
+        scheme=scheme.name,
+        mode=mode,
+        status="skipped" if problem else "ready",
+        summary=scheme.summary,
+        notes=[] if problem else scheme_notes(scheme, mode, baseline, study, machine),
+        dtype=scheme.weights.dtype,
+        group_size=scheme.weights.group_size,
+        load=scheme.weights.load,
+        devices=scheme.devices,
+        weight_bytes=memory.weight_bytes(scheme),
+        load_peak_bytes=memory.load_peak_bytes(scheme),
+    )
+    if problem:
+        variant.remedy = find_remedy(problem, problem_after)
+        variant.reason = f"{problem.reason} {variant.remedy}"
+        return variant
+    footprint = memory.footprint(scheme, study, machine)
+    length = server_length(scheme, study)
+    variant.kv_bytes_per_token = footprint.kv_bytes_per_token
+    variant.kv_cache_tokens = int(
+        length * footprint.requests_in(memory.cache_bytes(scheme, mode, study, machine), length)
+    )
+    return with_command(variant, scheme, study, machine)
+
+
+def with_command(variant: Variant, scheme: Scheme, study: Study, machine: Machine) -> Variant:
+    """A ready variant with its commands for this machine."""
+    cache = {} if machine.gpus else {"kv_cache_memory_bytes": memory.cpu_cache_bytes(scheme, study)}
+    commands = {
+        "command": serve_command(scheme.folder, cache | server_args(scheme, variant.mode, study, machine)),
+        "env": server_env(scheme, machine),
+        "deployment": plan_deployment(scheme, variant.mode, study, machine),
+    }
+    return variant.model_copy(update=commands)

@@ -1,0 +1,50 @@
+"""Models that are not shaped like Llama are planned, quantized, served and proved. benchmarks/kinds.py has more."""
+
+import numpy as np
+import pytest
+from helpers import tiny_models
+from quantstudy.accuracy.passages import Passage, score_passages
+from quantstudy.config.loader import check_study
+from quantstudy.hardware import detect_machine
+from quantstudy.inspector.client import SWITCH, Inspector
+from quantstudy.planning.library_checks import LibraryChecks
+from quantstudy.planning.planner import checked_plan
+from quantstudy.schemes.loading import model_class
+from quantstudy.stages.single_server import served_alone
+
+
+@pytest.fixture(scope="module")
+def inspector():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv(SWITCH)
+        shared = Inspector(detect_machine())
+    with shared:
+        yield shared
+
+
+@pytest.mark.parametrize(
+    ("write", "scheme"),
+    [
+        (tiny_models.write_hybrid, "int8wo"),
+        (tiny_models.write_multimodal, "w4a16"),
+        (tiny_models.write_mixture_of_experts, "w4a16"),
+    ],
+)
+def test_a_quantized_model_is_proved_scores_as_in_transformers_and_has_the_planned_cache(
+    inspector, tmp_path, write, scheme
+):
+    import torch
+
+    model = write(tmp_path / "model")
+    study = check_study({"model": str(model), "schemes": scheme, "modes": "eager", "fair_baseline": False})
+    machine = detect_machine()
+    plan = checked_plan(study, machine, LibraryChecks(study, machine, inspector))
+    variant = plan.variants[-1]
+    tokens = list(range(300, 400))
+    with served_alone(plan, variant.key) as measurement:
+        (scored,) = score_passages(measurement.servers[variant.key].endpoint, [Passage(tokens, start=1)])
+    assert measurement.outcomes[variant.key].proof.kv_cache_tokens == variant.kv_cache_tokens
+    with torch.no_grad():
+        logits = model_class(model, False).from_pretrained(model, dtype="float32")(torch.tensor([tokens])).logits[0]
+    expected = logits.log_softmax(-1)[range(99), tokens[1:]].numpy()
+    assert np.abs(scored.logprobs - expected).mean() < 0.1 * expected.std()

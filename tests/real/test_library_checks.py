@@ -1,0 +1,153 @@
+"""Plans as users get them: with shapes from transformers, and judged by vLLM, llm-compressor and lm-eval."""
+
+import pytest
+from helpers import configs
+from quantstudy.config.loader import check_study
+from quantstudy.errors import BadInputError
+from quantstudy.hardware import detect_machine
+from quantstudy.inspector.client import SWITCH, Inspector
+from quantstudy.planning.library_checks import LibraryChecks
+from quantstudy.planning.planner import checked_plan
+
+H100 = "9.0,80,1"
+RECIPE = "one_stage: {one_modifiers: {%s}}"
+
+
+@pytest.fixture(scope="module")
+def inspector():
+    """One process for all, since most of its time goes to imports."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv(SWITCH)
+        shared = Inspector(detect_machine(H100))
+    with shared:
+        yield shared
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folders = {}
+
+    def write(config, quantization=None):
+        key = repr((config, quantization))
+        if key not in folders:
+            folders[key] = configs.write_config(tmp_path_factory.mktemp("model"), config, quantization)
+        return folders[key]
+
+    return write
+
+
+@pytest.fixture
+def plan(inspector, model):
+    def make(config, gpus=H100, **parameters):
+        study = check_study({"model": model(config), "modes": "eager", "schemes": []} | parameters)
+        machine = detect_machine(gpus)
+        libraries = LibraryChecks(study, machine, inspector)
+        planned = checked_plan(study, machine, libraries)
+        assert libraries.notes() == []
+        return planned
+
+    return make
+
+
+def reasons(plan):
+    return {variant.scheme: variant.reason for variant in plan.variants}
+
+
+def test_a_multimodal_model_with_a_sparse_config_is_sized_and_its_windows_are_counted(plan):
+    planned = plan(configs.GEMMA_4B, schemes="fp8")
+    baseline, fp8 = planned.variants
+    assert baseline.weight_bytes == pytest.approx(8.6e9, rel=0.005)
+    assert baseline.kv_bytes_per_token == 5 * 2 * 4 * 256 * 2  # 5 of its 34 layers see the whole context
+    assert "--language-model-only" in fp8.command
+    assert not [name for name in planned.scheme("fp8").weights.reach.bits if "vision" in name]
+
+
+def test_a_hybrid_has_keys_in_some_layers_and_state_in_the_rest(plan):
+    many = [{"name": "many", "input_tokens": 64, "concurrency": 512}]
+    eager, graphs = plan(configs.HYBRID_9B, "9.0,30,1", modes=["eager", "graphs"], workloads=many).variants
+    assert eager.kv_bytes_per_token == 8 * 2 * 4 * 256 * 2
+    assert "of the 512 requests" in " ".join(eager.notes)
+    assert all(words in graphs.reason for words in ["recurrent state", "512 sequences", "max_num_seqs"])
+
+
+def test_latent_attention_is_whole_on_every_gpu(plan):
+    planned = plan(configs.LATENT_16B, "9.0,80,2", tensor_parallel=2)
+    assert planned.model.shape.parameters == pytest.approx(15.7e9, rel=0.002)
+    assert planned.variants[0].kv_bytes_per_token == 27 * (512 + 64) * 2
+
+
+@pytest.mark.parametrize(
+    ("config", "scheme", "published"),
+    [
+        (configs.LLAMA_8B, "baseline", 476_016),
+        (configs.LLAMA_8B, "kv-fp8", 952_032),
+        (configs.QWEN_7B, "baseline", 1_096_000),
+    ],
+)
+def test_the_kv_cache_is_that_which_llm_d_planner_measured_on_an_h100(plan, config, scheme, published):
+    settings = {"gpu_memory_utilization": 0.95, "engine_args": {"max_num_seqs": 1024}}
+    planned = plan(config, f"9.0,{79.19 * 2**30 / 1e9},1", schemes=scheme, **settings)
+    assert planned.variants[-1].kv_cache_tokens == pytest.approx(published, rel=0.02)
+
+
+def test_checkpoints_that_vllm_refuses_are_skipped(plan, model):
+    def given(name, quantization, **more):
+        return {"name": name, "checkpoint": model(configs.QWEN_06B, quantization)} | more
+
+    schemes = [
+        given("plain", configs.GPTQ),
+        given("reordered", configs.GPTQ | {"desc_act": True}),
+        given(
+            "deprecated", {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0, "modules_to_not_convert": []}
+        ),
+        given("mlx", {"bits": 4, "group_size": 64}),
+        given("e5m2", configs.BLOCK_FP8, kv_cache_dtype="fp8_e5m2"),
+    ]
+    found = reasons(plan(configs.QWEN_06B, schemes=schemes))
+    expected = {
+        "reordered": "desc_act",
+        "deprecated": "deprecated",
+        "mlx": "MLX",
+        "e5m2": "Set `kv_cache_dtype: fp8_e4m3`",
+    }
+    assert [name for name, words in expected.items() if words not in found[name]] == []
+    assert found["plain"] == ""
+
+
+def test_a_recipe_has_the_size_of_its_own_bits_and_targets(plan, tmp_path):
+    (tmp_path / "mine.yaml").write_text(
+        RECIPE % 'QuantizationModifier: {targets: [Linear], scheme: FP8_DYNAMIC, ignore: [lm_head, "re:.*attn.*"]}'
+    )
+    baseline, mine = plan(configs.QWEN_06B, schemes=[{"recipe": str(tmp_path / "mine.yaml")}]).variants
+    assert (mine.status, baseline.weight_bytes - mine.weight_bytes) == ("ready", 28 * 3 * 1024 * 3072)
+
+
+def test_a_quantizer_that_would_reach_no_layer_is_found(plan):
+    assert "none of this model's layers" in reasons(plan(configs.GPT2, schemes="w8a8"))["w8a8"]
+
+
+def test_a_mode_that_vllm_would_not_compile_is_skipped(plan):
+    (compiled,) = plan(configs.QWEN_06B, modes="compiled", env={"VLLM_USE_BREAKABLE_CUDAGRAPH": 1}).variants
+    assert "turns torch.compile off" in compiled.reason
+
+
+@pytest.mark.parametrize(
+    ("parameters", "message"),
+    [
+        ({"engine_args": {"blok_size": 32}}, "unrecognized arguments: --blok-size"),
+        ({"engine_args": {"max_num_batched_tokens": [512, 1024]}}, "unrecognized arguments: 1024"),
+        ({"tasks": "arc_eazy"}, "Did you mean `arc_easy`"),
+        ({"schemes": [{"recipe": "old.yaml"}]}, "sequential_update"),
+    ],
+)
+def test_what_a_library_cannot_read_is_bad_input(plan, parameters, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "old.yaml").write_text(RECIPE % "GPTQModifier: {scheme: W4A16, sequential_update: true}")
+    with pytest.raises(BadInputError, match=message):
+        plan(configs.QWEN_06B, **parameters)
+
+
+def test_a_repeated_plan_asks_nothing(plan, inspector, monkeypatch):
+    first = plan(configs.QWEN_06B, schemes="int8wo")
+    monkeypatch.delattr(Inspector, "_send")
+    assert plan(configs.QWEN_06B, schemes="int8wo").variants == first.variants
