@@ -23,8 +23,9 @@ for kind in chosen.kinds.split(","):
             print(f"  {variant.scheme}: {variant.reason}")
             continue
         recovery = results.pick("builtin_perplexity", "recovery_word_perplexity").query("scheme == @variant.scheme")
+        kept = "".join(f"recovery {value:.1f}%; " for value in recovery["value"])
         print(
-            f"  {variant.scheme}: {proof.quantized_share:.0%} quantized by {proof.kernel}; recovery "
-            f"{recovery['value'].mean():.1f}%; KV cache of {variant.kv_cache_tokens:,} tokens planned and "
+            f"  {variant.scheme}: {proof.quantized_share:.0%} quantized by {proof.kernel}; {kept}"
+            f"KV cache of {variant.kv_cache_tokens:,} tokens planned and "
             f"{proof.kv_cache_tokens:,} served"
         )

@@ -57,6 +57,8 @@ LATENT_16B = _decoder("DeepseekV2", 2048, 10944, 27, 16, 16, 102400, 163840) | {
     "first_k_dense_replace": 1,
     "n_routed_experts": 64,
     "n_shared_experts": 2,
+    "n_group": 1,
+    "topk_group": 1,
     "num_experts_per_tok": 6,
     "moe_intermediate_size": 1408,
 }

@@ -92,6 +92,8 @@ def write_latent(folder):
         "num_key_value_heads": 2,
         "tie_word_embeddings": False,
         "first_k_dense_replace": 1,
+        "topk_method": "noaux_tc",  # vLLM makes the router's bias only if the config says this
+        "scoring_func": "sigmoid",
         "moe_intermediate_size": 128,
     }
     return _train_and_save(transformers.DeepseekV3Config(**_SIZES | latent | experts | own), folder, steps=20)

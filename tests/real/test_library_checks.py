@@ -85,7 +85,7 @@ def test_latent_attention_is_whole_on_every_gpu(plan):
     ],
 )
 def test_the_kv_cache_is_that_which_llm_d_planner_measured_on_an_h100(plan, config, scheme, published):
-    settings = {"gpu_memory_utilization": 0.95, "engine_args": {"max_num_seqs": 1024}}
+    settings = {"gpu_memory_utilization": 0.95, "engine_args": {"max_num_seqs": 1024, "max_model_len": 8192}}
     planned = plan(config, f"9.0,{79.19 * 2**30 / 1e9},1", schemes=scheme, **settings)
     assert planned.variants[-1].kv_cache_tokens == pytest.approx(published, rel=0.02)
 

@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
+from transformers import CONFIG_MAPPING
 from transformers.pytorch_utils import Conv1D
 
 from quantstudy.models.shape import Linear, merge_linears
@@ -14,7 +16,8 @@ from quantstudy.schemes.loading import empty_model
 
 def sizes_of(folder: Path, trust_remote_code: bool, never_quantized: set[str]) -> dict[str, Any]:
     """The fields of a `Shape` that count parameters. `never_quantized` has last parts of layers' names."""
-    model = empty_model(folder, trust_remote_code)
+    with mock.patch.dict(CONFIG_MAPPING._extra_content, clear=True):  # vLLM registers its own over some of them
+        model = empty_model(folder, trust_remote_code)
     towers = _towers(model)
     head = model.get_output_embeddings()
     tables = {id(layer.weight): layer.weight for layer in (model.get_input_embeddings(), head) if layer is not None}

@@ -80,6 +80,8 @@ def shape(folder: str, trust_remote_code: bool) -> dict[str, Any]:
             config.quant_config = meta_engine.NoQuantization()
             fixed = meta_engine.never_quantized(meta_engine.build_model(config))
         model = config.model_config
+        with meta_engine.as_first_worker(config):  # vLLM may have wrapped transformers' class, which then needs this
+            sizes = sizes_of(Path(plain), trust_remote_code, fixed)
         return Shape(
             model_type=model.hf_text_config.model_type,
             layers=model.get_total_num_hidden_layers(),
@@ -91,7 +93,7 @@ def shape(folder: str, trust_remote_code: bool) -> dict[str, Any]:
             max_context=model.max_model_len,
             is_multimodal=model.is_multimodal_model,
             basis="transformers",
-            **sizes_of(Path(plain), trust_remote_code, fixed),
+            **sizes,
         ).model_dump()
 
 

@@ -66,7 +66,10 @@ def _llm_compressor(weights: Weights) -> Reach:
         written = Path(folder, "config.json")
         written.write_text("{}")
         compressor.update_config(folder)
-        return Reach(bits=bits, config=json.loads(written.read_text())["quantization_config"])
+        quantization = json.loads(written.read_text())["quantization_config"]
+    # The whole model's config would also list the ignored layers that the skeleton lacks, such as a vision tower's.
+    quantization["ignore"] += [pattern for config in configs for pattern in config.ignore or []]
+    return Reach(bits=bits, config=quantization)
 
 
 def _stored_bits(settings: Any) -> float:

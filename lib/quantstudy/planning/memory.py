@@ -160,7 +160,7 @@ def gpu_cache_bytes(scheme: Scheme, mode: str, study: Study, machine: Machine) -
     value_bytes = _dtype_bytes(scheme.weights.dtype)
     language_bytes = weight_bytes(scheme) - shape.tower_parameters * value_bytes
     weights = language_bytes * own.parameters / (shape.parameters - shape.tower_parameters)
-    widest = max(linear.outputs for linear in shape.linears) // scheme.server.tensor_parallel
+    widest = max((linear.outputs for linear in shape.linears), default=0) // scheme.server.tensor_parallel
     forward = own.step_tokens * (3 * widest + 4 * shape.hidden_size) * value_bytes
     sampler = own.most_requests * shape.vocabulary * _SAMPLER_BYTES_PER_LOGIT
     graphs = 0 if mode == "eager" else _GRAPH_BYTES

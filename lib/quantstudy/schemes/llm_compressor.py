@@ -74,8 +74,8 @@ def write_checkpoint(weights: Weights, folder: Path) -> None:
     if weights.working_dtype != weights.dtype:
         model.to(getattr(torch, weights.dtype))
     model.save_pretrained(folder, save_compressed=True)
-    if weights.ignore and weights.source.shape.has_experts:
-        _state_ignored_as_pattern(weights, folder / "config.json")
+    if weights.source.shape.has_experts or weights.source.shape.is_multimodal:
+        _state_ignored_as_patterns(weights, folder / "config.json")
 
 
 def _calibration_args(weights: Weights, tokenizer: Any) -> dict[str, Any]:
@@ -109,10 +109,14 @@ def share_calibrated(log: Path) -> float:
     return (int(current) - 1) / int(total)
 
 
-def _state_ignored_as_pattern(weights: Weights, path: Path) -> None:
-    """Adds the ignored layers to a saved config as a pattern, since vLLM's names for experts can differ from its."""
+def _state_ignored_as_patterns(weights: Weights, path: Path) -> None:
+    """Adds the recipe's patterns to a saved config's ignored layers, since vLLM names experts and towers otherwise."""
+    from llmcompressor.recipe import Recipe
+
+    modifiers = Recipe.create_instance(json.dumps(weights.recipe)).modifiers
+    ignored = [name for modifier in modifiers for name in getattr(modifier, "ignore", None) or []]
     config = json.loads(path.read_text())
-    config["quantization_config"]["ignore"].append(_pattern(in_both_spellings(weights.ignore)))
+    config["quantization_config"]["ignore"] += [name for name in ignored if name.startswith("re:")]
     path.write_text(json.dumps(config, indent=2))
 
 

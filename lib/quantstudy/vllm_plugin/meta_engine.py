@@ -63,7 +63,7 @@ def _first_rank_of(size: int) -> Any:
 
 
 @contextlib.contextmanager
-def _as_first_worker(config: Any) -> Iterator[None]:
+def as_first_worker(config: Any) -> Iterator[None]:
     """One rank of the tensor parallelism, with the layers of all the pipeline's stages."""
     tensor = config.parallel_config.tensor_parallel_size
     data = config.parallel_config.data_parallel_size
@@ -78,7 +78,7 @@ def build_model(config: Any) -> torch.nn.Module:
     """The model with no memory behind its weights. It raises what a server's layers would."""
     config.compilation_config.static_forward_context.clear()
     with (
-        _as_first_worker(config),
+        as_first_worker(config),
         pretended_gpu.making_layers() if pretended_gpu.gpus else contextlib.nullcontext(),
         set_default_torch_dtype(config.model_config.dtype),
         torch.device("meta"),
@@ -100,7 +100,7 @@ def never_quantized(model: torch.nn.Module) -> set[str]:
 
 def footprint_of(model: torch.nn.Module, config: Any) -> Footprint:
     """What a device holds, by the steps that the engine takes to lay its cache out."""
-    with _as_first_worker(config):
+    with as_first_worker(config):
         current_platform.update_block_size_for_backend(config)
         register_all_kvcache_specs(config)
         layers = get_kv_cache_spec(config)

@@ -38,6 +38,7 @@ def choose(chosen: list[Gpu]) -> None:
 def making_layers() -> Iterator[None]:
     """Lets layers be made that look up CUDA operators, open streams, or put tensors on the GPU. None of them runs."""
     import torch
+    from vllm.model_executor.layers import sparse_attn_indexer
 
     namespace = type(torch.ops._C)
     look_up = namespace.__getattr__
@@ -50,10 +51,12 @@ def making_layers() -> Iterator[None]:
                 raise
             return mock.Mock(name=name)
 
+    reading_values = (torch.Tensor.item, torch.Tensor.tolist, torch.Tensor.cpu)
+
     class OnMetaDevice(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            if function is torch.Tensor.item and args[0].is_meta:  # for a line in vLLM's log
-                return 0
+            if function in reading_values and args[0].is_meta:  # such as slopes, or a line of the log
+                return function(torch.zeros_like(args[0], device="cpu"))
             kwargs = dict(kwargs or {})
             if isinstance(kwargs.get("device"), int) or str(kwargs.get("device")).startswith("cuda"):
                 kwargs["device"] = "meta"
@@ -63,6 +66,7 @@ def making_layers() -> Iterator[None]:
         mock.patch.object(namespace, "__getattr__", look_up_or_pretend),
         mock.patch.multiple(torch.cuda, Stream=mock.MagicMock, Event=mock.MagicMock, current_device=lambda: 0),
         mock.patch.object(torch.accelerator, "current_device_index", lambda: 0),
+        mock.patch.object(sparse_attn_indexer, "has_deep_gemm", lambda: True),  # the build for GPUs has it
         OnMetaDevice(),
     ):
         yield
@@ -99,5 +103,6 @@ def install() -> None:
     engine_config.HAS_TRITON = True  # Triton finds no driver, and vLLM would fall back to its older model runner
     if not triton_utils.HAS_TRITON:  # some modules read their kernels' configs, which vLLM's placeholder lacks
         triton_utils.triton.Config = _triton_config
+        triton_utils.triton.set_allocator = lambda allocator: None
     _custom_ops.cutlass_scaled_mm_supports_fp8 = lambda capability: capability >= 89
     _custom_ops.cutlass_scaled_mm_supports_block_fp8 = lambda capability: capability >= 90
