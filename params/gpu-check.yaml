@@ -5,7 +5,7 @@ model: Qwen/Qwen3-0.6B
 schemes:
   - int8wo
   - int4wo
-  - int8dq
+  - {scheme: int8dq, modes: [eager]}  # compiled, PyTorch may refuse its small batches; `check-gpu` tries that
   - float8wo
   - float8dq
   - awq

@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -157,6 +158,23 @@ def cache(action: str, names: tuple[str, ...]) -> None:
     total = format_bytes(sum(entry.size for entry in entries))
     where = "cleared from" if action == "clear" else "in"
     click.echo(f"{total:>9}  {where} {cache_folder()}")
+
+
+@main.command("check-gpu")
+def check_gpu() -> None:
+    """Try the parts of a study that need a GPU and PyTorch, but not vLLM."""
+    if not find_spec("torch"):
+        installing.move_to_vllm()
+        raise BadInputError("These checks need PyTorch. Install it, or run `quantstudy setup`.")
+    from quantstudy.gpu_checks import run_checks
+
+    failed = []
+    for outcome in run_checks():
+        click.echo(f"{outcome.check:<20}  {outcome.status:<7}  {outcome.detail}")
+        if outcome.status == "failed":
+            failed.append(outcome.check)
+    if failed:
+        raise ExplainedError(f"Failed: {', '.join(failed)}. Leave such schemes or modes out of a study on this GPU.")
 
 
 @main.command()

@@ -45,6 +45,11 @@ def files_under(path: Path) -> dict[str, Path]:
     return {str(file.relative_to(path.parent)): file for file in sorted(found) if file.is_file()}
 
 
+def own_files(folder: Path, pattern: str) -> list[Path]:
+    """The folder's files whose whole names match. Finders and sync tools leave others, such as `._1` and `1 (copy)`."""
+    return [path for path in sorted(folder.glob("*")) if re.fullmatch(pattern, path.name)]
+
+
 def fingerprint(path: Path) -> str:
     """A hash that changes when a file under the path does. Large files are known by their size and date."""
     marks: dict[str, object] = {}

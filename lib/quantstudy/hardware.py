@@ -3,7 +3,9 @@
 import contextlib
 import os
 import platform
+import re
 import shutil
+import subprocess
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -15,7 +17,15 @@ from quantstudy.errors import BadInputError
 from quantstudy.units import GB, format_bytes
 from quantstudy.versions import installed_version
 
+SHARED_MEMORY = Path("/dev/shm")
+
 _CGROUP = Path("/sys/fs/cgroup")
+_OLDEST_TOOLKIT = (12, 9)  # DeepGEMM and Blackwell need it, and those before 12.8 refuse the pinned gcc
+
+_NO_MIG = (
+    "This GPU is partitioned by MIG. A partition shares its power and gives no energy or memory figures, so a study "
+    "needs a whole GPU. Choose one with CUDA_VISIBLE_DEVICES."
+)
 
 _INSTRUCTIONS = {  # the best first
     "amx_bf16": "AMX",
@@ -49,6 +59,8 @@ class Machine(BaseModel):
     gpus: list[Gpu] = []
     driver: str | None = None
     can_build_kernels: bool = True  # FlashInfer builds its own on first use
+    has_cuda_toolkit: bool = True  # so does DeepGEMM, which has none ready-built
+    shared_memory_bytes: int | None = None  # None where it is another machine's
     assumed: bool = False
     places: int = 1  # how many such machines, or on a cluster GPUs, can work side by side
     node_variables: list[str] = []  # on a cluster, digests of the variables that its nodes give their servers
@@ -101,7 +113,8 @@ def detect_machine(assume_gpu: str | None = None) -> Machine:
     if assume_gpu:
         gpus = _assumed_gpus(assume_gpu)
     elif vllm_build() != "cpu":
-        gpus, driver = _visible_gpus()
+        gpus, driver = visible_gpus()
+    has_cuda_toolkit = bool(assume_gpu) or _toolkit_version() >= _OLDEST_TOOLKIT
     return Machine(
         processor=cpu.get("model name") or platform.machine(),
         cores=_usable_cores(),
@@ -110,7 +123,9 @@ def detect_machine(assume_gpu: str | None = None) -> Machine:
         free_memory_bytes=free,
         gpus=gpus,
         driver=driver,
-        can_build_kernels=bool(assume_gpu) or _can_build_kernels(),
+        can_build_kernels=has_cuda_toolkit or bool(find_spec("flashinfer_jit_cache")),
+        has_cuda_toolkit=has_cuda_toolkit,
+        shared_memory_bytes=None if assume_gpu else shutil.disk_usage(SHARED_MEMORY).total,
         assumed=bool(assume_gpu),
     )
 
@@ -148,13 +163,15 @@ def _first_processor() -> dict[str, str]:
     return fields
 
 
-def _can_build_kernels() -> bool:
-    """Whether FlashInfer would find nvcc, by its own search, or has its kernels installed ready-built."""
+def _toolkit_version() -> tuple[int, int]:
+    """The version of the nvcc that FlashInfer's own search would find, or (0, 0)."""
     if toolkit := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
         nvcc = shutil.which(f"{toolkit}/bin/nvcc")
     else:
         nvcc = shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
-    return bool(nvcc or find_spec("flashinfer_jit_cache"))
+    said = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout if nvcc else ""
+    release = re.search(r"release (\d+)\.(\d+)", said)
+    return (int(release[1]), int(release[2])) if release else (0, 0)
 
 
 def _usable_cores() -> int:
@@ -189,7 +206,7 @@ def _read(path: Path) -> str:
     return ""
 
 
-def _visible_gpus() -> tuple[list[Gpu], str | None]:
+def visible_gpus() -> tuple[list[Gpu], str | None]:
     """The GPUs that CUDA_VISIBLE_DEVICES shows, in its order, and the driver's version."""
     try:
         pynvml.nvmlInit()
@@ -199,12 +216,16 @@ def _visible_gpus() -> tuple[list[Gpu], str | None]:
         handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
         indexes = list(range(len(handles)))
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        if "MIG-" in (visible or ""):
+            raise BadInputError(_NO_MIG)
         if visible is not None:
             uuids = [pynvml.nvmlDeviceGetUUID(handle) for handle in handles]
             names = [name.strip() for name in visible.split(",") if name.strip()]
             indexes = []
             for name in names:
                 indexes += [index for index, uuid in enumerate(uuids) if name == str(index) or uuid.startswith(name)]
+        if any(_is_partitioned(handles[index]) for index in indexes):
+            raise BadInputError(_NO_MIG)
         gpus = [
             Gpu(
                 index=index,
@@ -221,6 +242,22 @@ def _visible_gpus() -> tuple[list[Gpu], str | None]:
         pynvml.nvmlShutdown()
 
 
+def _is_partitioned(handle: object) -> bool:
+    with contextlib.suppress(pynvml.NVMLError):  # most GPUs have no such mode
+        current, _ = pynvml.nvmlDeviceGetMigMode(handle)
+        return current == pynvml.NVML_DEVICE_MIG_ENABLE
+    return False
+
+
+def gpu_uuids(gpus: list[Gpu]) -> list[str]:
+    """The names that GPUs have in every container and batch job, where their numbers differ."""
+    pynvml.nvmlInit()
+    try:
+        return [pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetHandleByIndex(gpu.index)) for gpu in gpus]
+    finally:
+        pynvml.nvmlShutdown()
+
+
 def _assumed_gpus(text: str) -> list[Gpu]:
     try:
         capability, gigabytes, count = (part.strip() for part in text.split(","))
@@ -231,6 +268,5 @@ def _assumed_gpus(text: str) -> list[Gpu]:
             raise ValueError
     except (ValueError, OverflowError):
         raise BadInputError(f"--assume-gpu takes CAPABILITY,GB,COUNT, such as 8.0,80,2, not `{text}`.") from None
-    return [
-        Gpu(index=index, name="assumed GPU", capability=version, memory_bytes=memory) for index in range(int(count))
-    ]
+    name = "assumed A100" if version == (8, 0) else "assumed GPU"  # vLLM has smaller defaults for that name
+    return [Gpu(index=index, name=name, capability=version, memory_bytes=memory) for index in range(int(count))]

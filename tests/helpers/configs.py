@@ -87,6 +87,8 @@ W8A8 = _compressed(
     {"num_bits": 8, "type": "int", "strategy": "token", "dynamic": True},
 )
 
+NO_TOOLKIT = {"can_build_kernels": False, "has_cuda_toolkit": False}
+
 # What stands in for each model that a ready study names.
 STAND_INS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": SMOL_135M,
@@ -123,6 +125,7 @@ def write_stand_ins(root):
     """With `root` as the working folder, each hub id is a folder."""
     for name, config in STAND_INS.items():
         write_config(root / name, config)
+    (root / "mistralai/Mistral-7B-Instruct-v0.3/params.json").write_text("{}")  # of its second layout
 
 
 def cpu(gigabytes=64):

@@ -4,53 +4,18 @@ It needs a process of its own, because vLLM settles on a platform once, on impor
 CUDA platform too, so either build will do.
 """
 
+import dataclasses
 import json
 import os
 import sys
 import tempfile
 import traceback
-import types
+from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
 
-gpu = {"capability": (9, 0), "memory_bytes": 0, "count": 1}  # what the device queries answer
-
-
-def pretend_gpu():
-    """vLLM's CUDA platform as it is, but for its questions to the device."""
-    # The kernels link to the driver, and no check runs one.
-    for name in ("_C_stable_libtorch", "vllm_flash_attn._vllm_fa2_C", "vllm_flash_attn._vllm_fa3_C"):
-        sys.modules[f"vllm.{name}"] = types.ModuleType(name)
-    import vllm.platforms
-    from vllm.platforms.cuda import CudaPlatformBase
-    from vllm.platforms.interface import DeviceCapability
-
-    class Pretended(CudaPlatformBase):
-        get_device_capability = classmethod(lambda cls, device_id=0: DeviceCapability(*gpu["capability"]))
-        get_device_total_memory = classmethod(lambda cls, device_id=0: gpu["memory_bytes"])
-        get_device_name = classmethod(lambda cls, device_id=0: "pretended GPU")
-        device_count = classmethod(lambda cls: gpu["count"])
-
-    vllm.platforms.current_platform = Pretended()
-    from vllm import _custom_ops
-    from vllm.config import vllm as engine_config
-
-    engine_config.HAS_TRITON = True  # Triton finds no driver here, and vLLM would fall back to its older model runner
-    _custom_ops.cutlass_scaled_mm_supports_fp8 = lambda capability: capability >= 89
-    _custom_ops.cutlass_scaled_mm_supports_block_fp8 = lambda capability: capability >= 90
-
-
-def make_parser():
-    from vllm.entrypoints.cli.serve import ServeSubcommand
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
-
-    def refuse(message):
-        raise ValueError(message)
-
-    parser = FlexibleArgumentParser()
-    serve = ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
-    parser.error = serve.error = refuse
-    return parser
+from quantstudy.hardware import Gpu
+from quantstudy.vllm_plugin import dry_run, pretended_gpu
 
 
 def read_torchao_recipe(recipe):
@@ -91,48 +56,79 @@ READERS = {
 }
 
 
-def check(case, parser):
-    from vllm.engine.arg_utils import AsyncEngineArgs
-    from vllm.entrypoints.cli.serve import ServeSubcommand
-    from vllm.usage.usage_lib import UsageContext
-    from vllm.utils.import_utils import resolve_obj_by_qualname
+def settings_of(section, prefix=""):
+    """Every value in vLLM's config, by its dotted name."""
+    settings = {}
+    for field in dataclasses.fields(section):
+        value = getattr(section, field.name, None)
+        if dataclasses.is_dataclass(value):
+            settings |= settings_of(value, f"{prefix}{field.name}.")
+        else:
+            settings[prefix + field.name] = type(value).__name__ if " at 0x" in repr(value) else repr(value)
+    return settings
 
-    gpu.update(case["gpu"])
+
+def attention_backend(config):
+    """The one that vLLM's own selection gives this model, or its refusal."""
+    from vllm.config import set_current_vllm_config
+    from vllm.platforms import current_platform
+    from vllm.v1.attention.selector import AttentionSelectorConfig
+
+    model = config.model_config
+    asked = AttentionSelectorConfig(
+        model.get_head_size(), model.dtype, config.cache_config.cache_dtype, None, model.use_mla
+    )
+    with set_current_vllm_config(config):
+        return current_platform.get_attn_backend_cls(config.attention_config.backend, asked).rpartition(".")[2]
+
+
+def would_build_deep_gemm():
+    from vllm.utils import deep_gemm
+
+    with mock.patch.object(deep_gemm, "has_deep_gemm", lambda: True):  # only the build for GPUs has it
+        return bool(deep_gemm.is_deep_gemm_supported.__wrapped__())
+
+
+def check(case):
+    pretended_gpu.choose(list(map(Gpu.model_validate, case["gpus"])))
     if case["recipe"]:
         written = READERS[case["library"]](case["recipe"])
         if case["load"] == "checkpoint":
             config = json.loads(Path(case["source"], "config.json").read_text()) | {"quantization_config": written}
             Path(case["folder"]).mkdir(parents=True, exist_ok=True)
             Path(case["folder"], "config.json").write_text(json.dumps(config))
-    args = parser.parse_args(case["command"][1:])
-    ServeSubcommand().validate(args)
-    args.model = args.model_tag
-    for name in () if case.get("is_deployment") else (*args.middleware, args.worker_extension_cls):
-        resolve_obj_by_qualname(name)
-    config = AsyncEngineArgs.from_cli_args(args).create_engine_config(UsageContext.OPENAI_API_SERVER)
-    return {
+    config = dry_run.engine_config(case["command"])
+    kernels = (
+        {"attention": attention_backend(config), "deep_gemm": would_build_deep_gemm()} if case.get("kernels") else {}
+    )
+    return kernels | {
         "compilation_mode": config.compilation_config.mode.name,
         "cudagraph_mode": config.compilation_config.cudagraph_mode.name,
         "largest_graph": config.compilation_config.max_cudagraph_capture_size,
+        "max_num_seqs": config.scheduler_config.max_num_seqs,
         "quantization": config.quant_config and config.quant_config.get_name(),
         "dtype": str(config.model_config.dtype).removeprefix("torch."),
         "kv_cache_dtype": config.cache_config.cache_dtype,
         "prefix_caching": config.cache_config.enable_prefix_caching,
         "devices": config.parallel_config.world_size,
         "compile_cache_key": config.compute_hash(),
+        "settings": settings_of(config),
     }
 
 
 def main(cases_file, answers_file):
-    pretend_gpu()
-    from vllm.model_executor.models import registry
+    pretended_gpu.install()
+    if not find_spec("flashinfer"):  # vLLM passes over a backend that it cannot import, and a GPU's lock has this one
+        from vllm.utils import flashinfer
 
-    registry._run_in_subprocess = lambda inspect: inspect()  # a new process would not see the pretended GPU
-    parser, answers = make_parser(), {}
+        flashinfer.has_flashinfer()  # cached, so the stand-ins below do not change it
+        for part in ("", ".decode", ".prefill", ".utils", ".page", ".cascade", ".mla"):
+            sys.modules[f"flashinfer{part}"] = mock.MagicMock(__spec__=mock.Mock())
+    answers = {}
     for name, case in json.loads(Path(cases_file).read_text()).items():
         try:
             with mock.patch.dict(os.environ, case["env"]):
-                answers[name] = check(case, parser)
+                answers[name] = check(case)
         except Exception as error:
             traceback.print_exc()
             answers[name] = {"error": f"{type(error).__name__}: {error}"}

@@ -6,12 +6,18 @@ import os
 import shutil
 import signal
 import subprocess
+import tempfile
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 import torch
 from helpers import studies
+from quantstudy.config.loader import check_study
+from quantstudy.planning.planner import make_plan
+from quantstudy.serving import stalls
+from quantstudy.stages.single_server import served_alone
 from safetensors.torch import load_file
 
 # vLLM plugins, as a user's own code might be, each switched on for one entry through PYTHONPATH.
@@ -21,6 +27,18 @@ def register():
     from vllm.model_executor.models.llama import LlamaMLP
     forward = LlamaMLP.forward
     LlamaMLP.forward = lambda self, x: forward(self, x) if x.abs().sum() >= 0 else x
+""",
+    "hookless": """
+def register():
+    from vllm.model_executor.layers import fused_moe
+    from vllm.v1.worker import gpu_model_runner
+    runner = gpu_model_runner.GPUModelRunner
+    keep = runner._bookkeeping_sync.__code__
+    names = tuple(name.replace("_get_prompt_logprobs_dict", "_renamed") for name in keep.co_names)
+    if hasattr(runner, "_get_prompt_logprobs_dict"):
+        runner._bookkeeping_sync.__code__ = keep.replace(co_names=names)
+        runner._renamed = runner._get_prompt_logprobs_dict
+        del runner._get_prompt_logprobs_dict, fused_moe.RoutedExperts
 """,
     "strange": """
 def register():
@@ -77,7 +95,15 @@ def _is_timing(run):
 
 
 @pytest.fixture(scope="module")
-def finished(tiny_model, tmp_path_factory):
+def scratch():
+    """The studies' temporary folder. pytest's own paths are too long for the sockets in it."""
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TMPDIR", folder)
+        yield Path(folder)
+
+
+@pytest.fixture(scope="module")
+def finished(tiny_model, tmp_path_factory, scratch):
     folder = tmp_path_factory.mktemp("failures")
     cut = shutil.copytree(tiny_model, folder / "cut", ignore=shutil.ignore_patterns("*.safetensors"))
     torch.save(load_file(tiny_model / "model.safetensors"), cut / "pytorch_model.bin")  # the plan cannot look into it
@@ -91,6 +117,7 @@ def finished(tiny_model, tmp_path_factory):
         plain | {"name": "untraceable", "modes": ["compiled"], "env": _plugin(folder, "untraceable")},
         plain | {"name": "no-dynamo", "modes": ["compiled"], "env": {"TORCHDYNAMO_DISABLE": 1}},
         plain | {"name": "strange", "env": _plugin(folder, "strange")},
+        plain | {"name": "hookless", "env": _plugin(folder, "hookless") | {"OTHER_KERNELS": 1}},  # so it is scored
         plain | {"name": "small-cache", "engine_args": {"kv_cache_memory_bytes": 140_000}},
         plain | {"name": "misspelt-flag", "engine_args": {"blok_size": 32}},
         {"name": "truncated", "checkpoint": folder / "cut"},
@@ -103,9 +130,7 @@ def finished(tiny_model, tmp_path_factory):
     workloads = [{"name": "load", "input_tokens": 16, "output_tokens": 200, "concurrency": 4, "requests": 4}]
     settings = studies.SMALL | {"workloads": workloads, "limit": 4}
     file = studies.write_study(folder, model=tiny_model, schemes=schemes, modes="eager", **settings)
-    with subprocess.Popen(
-        studies.command("study", file), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    ) as study:
+    with _started(file) as study:
         engine = _wait_for(lambda: _engine_of(folder / "run", "killed"), study)
         _wait_for(lambda: _is_timing(folder / "run"), study)
         _wait_for(lambda: engine.cpu_percent(0.05) > 50, study)  # it is its turn
@@ -129,9 +154,40 @@ def test_a_failure_is_named_in_the_table_the_terminal_and_the_report(finished, v
 def test_the_other_variants_finish_and_the_command_exits_1(finished):
     run, _, status = finished
     measured = [key for key, row in studies.read_variants(run).items() if row["status"] == "measured"]
-    assert (status, measured) == (1, [("baseline", "eager"), ("no-compiler", "eager")])
+    assert (status, measured) == (1, [("baseline", "eager"), ("no-compiler", "eager"), ("hookless", "eager")])
     assert studies.read_results(run)["no-compiler", "eager", "builtin_perplexity", "word_perplexity"][0] > 1
     assert studies.processes_writing_in(run) == []
+
+
+def test_a_vllm_without_our_hooks_is_measured_and_the_report_says_what_was_not_proved(finished):
+    run, _, _ = finished
+    figures = {key[3]: values[0] for key, values in studies.read_results(run).items() if key[0] == "hookless"}
+    assert figures["recovery_word_perplexity"] == pytest.approx(100, abs=1)
+    assert "speedup" in figures
+    assert "kl" not in figures
+    assert studies.read_variants(run)["hookless", "eager"]["quantized_layers"] == ""
+    assert (run / "report.html").read_text().count("Not proved for") == 2
+
+
+def test_a_study_leaves_nothing_in_the_temporary_folder(finished, scratch):
+    assert list(scratch.iterdir()) == []
+
+
+def test_a_frozen_engine_is_ended_and_named_but_an_idle_one_is_not(tiny_model, monkeypatch):
+    monkeypatch.setattr(stalls, "LOOK_SECONDS", 0.5)
+    plan = make_plan(check_study({"model": str(tiny_model)} | BASELINE_ALONE))
+    with served_alone(plan, plan.variants[0].key) as measurement:
+        ((key, server),) = measurement.each_server()
+        with measurement.turn_of(key, "timing"):
+            time.sleep(3)
+            assert server.endpoint.complete(prompt="The", max_tokens=1)
+            (engine,) = [child for child in psutil.Process(server.pid).children() if "EngineCore" in child.name()]
+            engine.suspend()
+            server.endpoint.complete(prompt="The", max_tokens=900, ignore_eos=True)
+    failure = measurement.outcomes[key].failure
+    assert "stopped making progress" in failure.meaning
+    assert "did no work; it stood in" in failure.error
+    assert studies.survivors([engine]) == []
 
 
 def test_a_start_that_hangs_says_where_it_stood(tiny_model, tmp_path):

@@ -4,6 +4,7 @@ Nothing is loaded and no kernel runs: params/gpu-check.yaml does that, on a real
 """
 
 import contextlib
+import itertools
 import json
 import os
 import subprocess
@@ -14,11 +15,34 @@ import pytest
 from helpers import configs
 from quantstudy.config.loader import read_study
 from quantstudy.hardware import detect_machine
+from quantstudy.planning.lengths import default_max_num_seqs
 from quantstudy.planning.planner import make_plan
 
 ROOT = Path(__file__).parents[2]
-STUDIES = [*configs.GPU_STUDIES.items(), ("gpu-check", "7.5,16,1"), ("gpu-check", "8.0,40,1")]
-DEPLOYED = [("quick", "8.0,40,1"), ("llama3-70b-bnb", "8.0,32,2")]
+CARDS = {"A100": "8.0,80", "H100": "9.0,80", "L4": "8.9,24", "B200": "10.0,180"}
+STUDIES = [*configs.GPU_STUDIES.items(), ("gpu-check", "7.5,16,1")]
+DEPLOYED = [("quick", f"{card},1") for card in CARDS.values()] + [("mistral-7b-awq", "8.6,24,1")]
+if os.environ.get("QUANTSTUDY_ALL_CARDS"):  # takes minutes
+    DEPLOYED = [(file.stem, f"{card},2") for file in sorted(ROOT.glob("params/*.yaml")) for card in CARDS.values()]
+STUDIES = list(dict.fromkeys(STUDIES + DEPLOYED))
+# All that may differ between a measured and a deployed server. docs/method.md lists the same.
+BENCHMARK_SETTINGS = (
+    "model_config.max_model_len",
+    "model_config.original_max_model_len",
+    "model_config.generation_config",
+    "cache_config.enable_prefix_caching",
+    "parallel_config.worker_extension_cls",
+    "instance_id",
+)
+KINDS = {
+    "plain": (configs.QWEN_06B, {}),
+    "fp8": (configs.QWEN_06B, {"engine_args": {"kv_cache_dtype": "fp8"}}),
+    "e5m2": (configs.QWEN_06B, {"engine_args": {"kv_cache_dtype": "fp8_e5m2"}}),
+    "float32": (configs.QWEN_06B, {"dtype": "float32"}),
+    "wide heads": (configs.QWEN_06B | {"head_dim": 512}, {}),
+    "latent": (configs.LATENT_16B, {}),
+}
+CAPABILITIES = ["7.5", "8.0", "8.9", "9.0", "10.0", "12.0"]
 FROM_LAUNCHER = [
     "--port=8000",
     "--served-model-name=study",
@@ -26,8 +50,8 @@ FROM_LAUNCHER = [
 ]
 RESOLVED = {
     "eager": ("NONE", "NONE"),
-    "graphs": ("NONE", "FULL_DECODE_ONLY"),
-    "compiled": ("VLLM_COMPILE", "FULL_DECODE_ONLY"),
+    "graphs": ("NONE", "FULL_AND_PIECEWISE"),
+    "compiled": ("VLLM_COMPILE", "FULL_AND_PIECEWISE"),
 }
 
 
@@ -46,7 +70,7 @@ def case_of(plan, variant):
         "env": variant.env,
         "source": str(scheme.source.folder),
         "folder": str(scheme.folder),
-        "gpu": gpus[0].model_dump(include={"capability", "memory_bytes"}) | {"count": scheme.devices},
+        "gpus": [gpu.model_dump() for gpu in gpus[: scheme.devices]],
     }
 
 
@@ -55,11 +79,23 @@ def deployment_cases(plans):
     return {
         f"deploying {label(*key, variant)}": case_of(plan, variant)
         | {"command": [*variant.command[:3], *variant.deployment.arguments], "env": variant.deployment.env}
-        | {"is_deployment": True}
         for key, plan in plans.items()
         for variant in ready(plan)
         if key in DEPLOYED
     }
+
+
+def kernel_cases(root):
+    """Each kind of attention on each generation of GPU, with and without a CUDA toolkit."""
+    cases = {}
+    for (kind, (config, settings)), capability in itertools.product(KINDS.items(), CAPABILITIES):
+        for toolkit, change in [("with", {}), ("without", configs.NO_TOOLKIT)]:
+            machine = detect_machine(f"{capability},80,1").model_copy(update=change)
+            model = configs.write_config(root / kind, config)
+            plan = configs.plan_for(model, machine, schemes=[], modes="eager", **settings)
+            for variant in ready(plan):
+                cases[f"{kind} on {capability} {toolkit} nvcc"] = case_of(plan, variant) | {"kernels": True}
+    return cases
 
 
 def controls(cases, root):
@@ -74,9 +110,9 @@ def controls(cases, root):
     baseline = good("baseline")
     five_bits = configs.write_config(root / "five-bits", configs.QWEN_06B, configs.AWQ | {"bits": 5})
     return {
-        "flag": edited(baseline, "--max-num-seqs", "--max-num-seqz"),
+        "flag": edited(baseline, "--max-model-len", "--max-model-lenz"),
         "checkpoint": edited(baseline, baseline["folder"], five_bits),
-        "old GPU": good("int8wo") | {"gpu": baseline["gpu"] | {"capability": (7, 0)}},
+        "old GPU": good("int8wo") | {"gpus": [baseline["gpus"][0] | {"capability": (7, 0)}]},
         "torchao on the fly": edited(good("int4wo"), "group_size", "group_sise") | {"recipe": None},
         "llm-compressor recipe": edited(good("fp8"), "FP8_DYNAMIC", "FP9_DYNAMIC"),
     }
@@ -103,12 +139,14 @@ def plans(root):
 def answers(root, plans):
     """One process for all, since most of its time goes to imports."""
     cases = {label(*key, variant): case_of(plan, variant) for key, plan in plans.items() for variant in ready(plan)}
-    (root / "cases.json").write_text(json.dumps(cases | deployment_cases(plans) | controls(cases, root)))
+    (root / "cases.json").write_text(
+        json.dumps(cases | deployment_cases(plans) | kernel_cases(root) | controls(cases, root))
+    )
     subprocess.run(
         [sys.executable, "-P", ROOT / "tests" / "helpers" / "vllm_checks.py", "cases.json", "answers.json"],
         env=os.environ | {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_CACHE_ROOT": str(root / "vllm")},
         check=True,
-        timeout=600,
+        timeout=1800,
     )
     return json.loads((root / "answers.json").read_text())
 
@@ -125,31 +163,45 @@ def test_vllm_accepts_every_command_and_resolves_it_as_labelled(study, gpus, pla
         assert bool(answer["quantization"]) == scheme.is_quantized, key
         assert (answer["dtype"], answer["kv_cache_dtype"]) == (scheme.weights.dtype, scheme.server.kv_cache_dtype), key
         assert (answer["devices"], answer["prefix_caching"]) == (scheme.devices, False), key
+        assert answer["max_num_seqs"] == default_max_num_seqs(plan.machine), key
         if key.mode != "eager":  # a batch larger than every graph would run without one
             assert all(each.concurrency <= answer["largest_graph"] for each in plan.workloads), key
 
 
-@pytest.mark.parametrize(("study", "gpus"), [key for key in STUDIES if key[0] != "llama3-70b-bnb"])  # it is eager
+@pytest.mark.parametrize(("study", "gpus"), [key for key in configs.GPU_STUDIES.items() if key[0] != "llama3-70b-bnb"])
 def test_no_scheme_can_load_what_another_compiled(study, gpus, plans, answers):
     compiled = [variant for variant in ready(plans[study, gpus]) if variant.mode == "compiled"]
     keys = {variant.scheme: answers[label(study, gpus, variant)]["compile_cache_key"] for variant in compiled}
     assert len(set(keys.values())) == len(keys) > 1, keys
 
 
-@pytest.mark.parametrize("key", DEPLOYED)
-def test_vllm_accepts_the_commands_for_deployment(key, plans, answers):
-    found = {variant.key: answers[f"deploying {label(*key, variant)}"] for variant in ready(plans[key])}
-    assert found
-    assert {variant: answer["error"] for variant, answer in found.items() if "error" in answer} == {}
-    for variant, answer in found.items():
-        assert answer["compilation_mode"] == RESOLVED[variant.mode][0], variant
-        assert bool(answer["quantization"]) == plans[key].scheme(variant.scheme).is_quantized, variant
+@pytest.mark.parametrize("key", DEPLOYED, ids=str)
+def test_vllm_resolves_the_deployed_command_to_the_measured_server(key, plans, answers):
+    for variant in ready(plans[key]):
+        measured = answers[label(*key, variant)]["settings"]
+        deployed = answers[f"deploying {label(*key, variant)}"]
+        assert "error" not in deployed, variant.key
+        differing = {name: (value, deployed["settings"][name]) for name, value in measured.items()}
+        differing = {name: pair for name, pair in differing.items() if pair[0] != pair[1]}
+        assert "cache_config.enable_prefix_caching" in differing
+        assert {name: pair for name, pair in differing.items() if name not in BENCHMARK_SETTINGS} == {}, variant.key
+
+
+def test_vllm_takes_each_steered_backend_and_without_nvcc_picks_no_kernel_that_needs_it(answers):
+    found = {name: answer for name, answer in answers.items() if name.endswith(" nvcc")}
+    assert {name: answer["error"] for name, answer in found.items() if "error" in answer} == {}
+    building = [name for name, answer in found.items() if "FlashInfer" in answer["attention"] or answer["deep_gemm"]]
+    assert [name for name in building if "without" in name] == []
+    assert {"plain on 10.0 with nvcc", "plain on 9.0 with nvcc", "fp8 on 8.9 with nvcc"} <= set(building)
+    for name, answer in found.items():
+        own_choice = found[name.replace("without", "with")]["attention"]
+        assert answer["attention"] == own_choice or "FlashInfer" in own_choice, name
 
 
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("flag", "unrecognized arguments: --max-num-seqz"),
+        ("flag", "unrecognized arguments: --max-model-lenz"),
         ("checkpoint", "num_bits"),
         ("old GPU", "Minimum capability: 75"),
         ("torchao on the fly", "group_sise"),

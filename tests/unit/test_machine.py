@@ -1,8 +1,12 @@
+import os
+import subprocess
 from types import SimpleNamespace
 
 import pytest
+from helpers.studies import ROOT
 from quantstudy import hardware
 from quantstudy.errors import BadInputError
+from quantstudy.runs import locks
 
 
 @pytest.fixture
@@ -16,6 +20,7 @@ def three_gpus(monkeypatch):
         "nvmlDeviceGetName": lambda handle: "Card",
         "nvmlDeviceGetCudaComputeCapability": lambda handle: (8, 6),
         "nvmlDeviceGetMemoryInfo": lambda handle: SimpleNamespace(total=24 * 10**9),
+        "nvmlDeviceGetMigMode": lambda handle: (0, 0),
         "nvmlSystemGetDriverVersion": lambda: "580.1",
     }
     for name, function in fake.items():
@@ -61,3 +66,51 @@ def test_a_bad_assumption_shows_the_form(text):
 def test_processors_of_one_name_are_told_apart_by_their_instructions(flags, words):
     own = hardware.Machine(processor="EPYC", cores=2, cpu_flags=flags, memory_bytes=10**10, free_memory_bytes=0)
     assert own.describe() == f"EPYC, 2 cores{words}, 10 GB of memory"
+
+
+@pytest.mark.parametrize(("visible", "mode"), [("MIG-1234", 0), ("1", 1)])
+def test_a_partition_is_refused_by_name(three_gpus, monkeypatch, visible, mode):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    monkeypatch.setattr(hardware.pynvml, "nvmlDeviceGetMigMode", lambda handle: (mode, mode))
+    with pytest.raises(BadInputError, match="partitioned by MIG"):
+        hardware.visible_gpus()
+
+
+def test_two_jobs_whose_gpus_both_have_the_number_0_take_different_locks(three_gpus, monkeypatch, tmp_path):
+    monkeypatch.setenv("QUANTSTUDY_LOCKS", str(tmp_path))
+    for job in ("one", "two"):
+        monkeypatch.setattr(hardware.pynvml, "nvmlDeviceGetUUID", lambda handle, job=job: f"GPU-{job}")
+        locks.reserve_devices(hardware.detect_machine("8.0,80,1"), tmp_path / job)
+    assert sorted(path.stem for path in tmp_path.glob("*.lock")) == ["GPU-one", "GPU-two"]
+    for job in ("one", "two"):
+        locks.release_devices(tmp_path / job)
+
+
+def program(path, script):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(f"#!/bin/bash\n{script}\n")
+    path.chmod(0o755)
+
+
+@pytest.mark.parametrize(("release", "counts"), [("12.6", False), ("12.9", True), ("13.0", True)])
+def test_an_old_nvcc_counts_as_none(tmp_path, monkeypatch, release, counts):
+    program(tmp_path / "bin/nvcc", f"echo 'Cuda compilation tools, release {release}, V{release}.77'")
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    assert hardware.detect_machine().has_cuda_toolkit == counts
+
+
+def set_up_with(folder, nvidia_smi):
+    """What `./run` says until it has chosen its device, and finds that it cannot build an environment."""
+    program(folder / "nvidia-smi", nvidia_smi)
+    program(folder / "micromamba", "exit 1")
+    own = {"PATH": f"{folder}:{os.defpath}", "QUANTSTUDY_ENVIRONMENTS": str(folder)}
+    return subprocess.run([ROOT / "run", "--help"], env=own, capture_output=True, text=True).stderr
+
+
+def test_set_up_chooses_the_gpu_however_slowly_several_are_listed(tmp_path):
+    four_gpus = "for gpu in 0 1 2 3; do echo 580.95.05; sleep 0.005; done"
+    assert ["building the gpu environment" in set_up_with(tmp_path, four_gpus) for _ in range(20)] == [True] * 20
+
+
+def test_set_up_says_so_when_it_takes_the_cpu_beside_a_broken_driver(tmp_path):
+    assert "so this runs on the CPU" in set_up_with(tmp_path, "echo 'NVIDIA-SMI has failed'; exit 9")

@@ -5,6 +5,7 @@ import sys
 import pytest
 from helpers import configs, studies
 from helpers.configs import cpu, plan_for, write_config
+from quantstudy import versions
 from quantstudy.config.loader import read_study
 from quantstudy.errors import BadInputError
 from quantstudy.hardware import detect_machine
@@ -17,6 +18,7 @@ from quantstudy.planning.requirements import study_requirements
 from quantstudy.schemes import llm_compressor, torchao
 from quantstudy.schemes.catalogue import CATALOGUE, Method
 from quantstudy.schemes.weights import Packing
+from quantstudy.serving.command import server_environment
 
 NEVER_RUN = [("bnb-int8", "graphs"), ("bnb-int8", "compiled"), ("int8dq", "graphs")]
 LLAMA_31_8B = configs.LLAMA_8B | {
@@ -121,16 +123,12 @@ def test_an_old_gpu_gets_float16_and_weight_only_fp8(model):
     assert variant(plan_for(model(configs.LLAMA_8B), "8.9,48,1", schemes="fp8"), "fp8").notes == []
 
 
-def test_gpu_modes_set_both_flags_and_the_baseline_runs_first_and_last(model):
+def test_only_eager_has_flags_for_its_mode_and_the_baseline_runs_first_and_last(model):
     plan = plan_for(model(configs.LLAMA_8B), "9.0,80,1", schemes=["int4wo", "bnb-int8"])
-    settings = [
-        json.loads(flag(variant(plan, "int4wo", mode), "--compilation-config")) for mode in plan.schemes[0].modes
-    ]
-    assert [tuple(setting.values()) for setting in settings] == [
-        (0, "NONE"),
-        (0, "FULL_DECODE_ONLY"),
-        (3, "FULL_DECODE_ONLY"),
-    ]
+    eager, graphs, compiled = (variant(plan, "int4wo", mode) for mode in plan.schemes[0].modes)
+    assert json.loads(flag(eager, "--compilation-config")) == {"mode": 0, "cudagraph_mode": "NONE"}
+    assert not {"--compilation-config", "--max-num-seqs", "--enforce-eager"} & {*graphs.command, *compiled.command}
+    assert graphs.env == compiled.env | {"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"}
     assert "tile_packed_to_4d" in flag(variant(plan, "int4wo"), "--hf-overrides")
     assert_skipped(variant(plan, "bnb-int8", "graphs"), "eagerly")
     order = [key.scheme for group in plan.groups for key in group.variants]
@@ -169,14 +167,14 @@ def test_what_a_gpu_cannot_run_is_skipped(model, gpus, entry, reason):
 
 def test_without_nvcc_no_kernel_is_chosen_that_needs_it(model):
     def variants(capability):
-        machine = detect_machine(f"{capability},80,1").model_copy(update={"can_build_kernels": False})
+        machine = detect_machine(f"{capability},80,1").model_copy(update=configs.NO_TOOLKIT)
         plan = plan_for(model(configs.LLAMA_8B), machine, schemes="kv-fp8")
         return variant(plan, "baseline"), variant(plan, "kv-fp8")
 
     assert_skipped(variants("8.0")[1], "no nvcc")
     assert [flag(planned, "--attention-backend") for planned in variants("10.0")] == ["FLASH_ATTN", "TRITON_ATTN"]
     assert "--attention-backend" not in variants("9.0")[1].command
-    assert variants("9.0")[0].env["VLLM_USE_FLASHINFER_SAMPLER"] == "0"
+    assert {variants("9.0")[0].env[name] for name in ("VLLM_USE_FLASHINFER_SAMPLER", "VLLM_USE_DEEP_GEMM")} == {"0"}
 
 
 def test_a_cpu_takes_an_int8_checkpoint_and_no_graphs(model):
@@ -273,7 +271,7 @@ def test_a_deployment_keeps_the_users_own_arguments(model):
     own = {"max_num_batched_tokens": 16384, "compilation_config": {"custom_ops": ["all"]}}
     plan = plan_for(model(configs.LLAMA_8B), "9.0,80,1", schemes=[], engine_args=own)
     command = variant(plan, "baseline", "graphs").deployment.command(".")
-    assert all(words in command for words in ["--max-num-batched-tokens 16384", "custom_ops", "FULL_DECODE_ONLY"])
+    assert all(words in command for words in ["--max-num-batched-tokens 16384", "custom_ops", "BREAKABLE_CUDAGRAPH=1"])
 
 
 @pytest.mark.parametrize(("own", "length"), [({}, "auto"), ({"max_model_len": 4096}, "4096")])
@@ -486,3 +484,44 @@ def test_the_plan_begins_with_its_problems_and_echoes_the_aims(model):
     starts = [line.split(":")[0] for line in describe_plan(plan).splitlines() if line[:1].isalpha()]
     assert list(dict.fromkeys(starts))[2:8] == ["Skipped", "Note", "Workload", "SLO", "Budget", "Limit"]
     assert ["vllm serve" in describe_plan(plan, commands) for commands in (False, True)] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "expected"),
+    [(None, (128, 32, 8)), ("8.9,24,1", (1024, 256, 64)), ("9.0,80,1", (1024, 256, 256))],
+)
+@pytest.mark.parametrize("given", [{}, {"workloads": "Auto"}])
+def test_the_default_workloads_are_one_user_and_a_load_that_suits_the_device(model, gpus, expected, given):
+    alone, full = plan_for(model(configs.QWEN_06B), gpus, schemes=[], **given).workloads
+    assert (alone.concurrency, alone.shape) == (1, full.shape)
+    assert (full.input_tokens, full.output_tokens, full.concurrency) == expected
+
+
+def test_a_deployment_on_a_cpu_has_the_measured_threads(model, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    plan = plan_for(model(configs.SMOL_135M), cpu().model_copy(update={"cores": 16}), schemes=[])
+    deployed = dict(variant(plan, "baseline").deployment.env)
+    del deployed["VLLM_CPU_KVCACHE_SPACE"]
+    assert deployed["OMP_NUM_THREADS"] == "15"
+    assert deployed.items() <= server_environment(plan.machine).items()
+
+
+def test_several_workers_need_more_shared_memory_than_docker_gives(model):
+    machine = detect_machine("9.0,80,2").model_copy(update={"shared_memory_bytes": 64 * 2**20})
+    plan = plan_for(model(configs.LLAMA_8B), machine, schemes=[{"scheme": "fp8", "tensor_parallel": 2}])
+    assert variant(plan, "baseline").status == "ready"
+    assert_skipped(variant(plan, "fp8"), "/dev/shm", "--shm-size")
+
+
+@pytest.mark.parametrize(("samples", "length", "device"), [(256, 2048, "cpu"), (64, 512, None)])
+def test_awq_keeps_its_cache_in_main_memory_if_the_gpu_has_no_room(model, samples, length, device):
+    calibration = {"source": "org/data", "samples": samples, "length": length}
+    weights = plan_for(model(configs.QWEN_7B), "8.9,24,1", schemes="awq", calibration=calibration).schemes[1].weights
+    recipe = llm_compressor.fitted_to_gpu(weights, free_gpu_bytes=24 * 10**9)
+    assert recipe["quantize_stage"]["quantize_modifiers"]["AWQModifier"].get("offload_device") == device
+
+
+@pytest.mark.parametrize(("version", "warned"), [("0.32.1", False), ("0.99.0", True)])
+def test_an_untested_vllm_is_named(model, monkeypatch, version, warned):
+    monkeypatch.setattr(versions, "installed_version", lambda package: version)
+    assert ("is untested" in " ".join(plan_for(model(configs.SMOL_135M), schemes=[]).notes)) == warned

@@ -35,3 +35,12 @@ def test_the_shards_of_a_layer_count_once():
 
     proof, _ = ask_for_proof(TwoWorkers())
     assert (len(proof.layers), proof.weight_bytes, proof.quantized_share) == (1, 2_000_000, 0.5)
+
+
+@pytest.mark.parametrize(("configured", "mismatch"), [(True, None), (False, "vLLM's config has no quantization")])
+def test_without_the_hook_for_layers_the_config_is_judged(tmp_path, configured, mismatch):
+    scheme = plan_for(write_config(tmp_path, SMOL_135M), schemes="int8wo").scheme("int8wo")
+    lacking = {"layers": [], "unproved": ["layers"], "is_configured_quantized": configured}
+    assert (
+        find_mismatch(outcome("int8wo", "eager").proof.model_copy(update=lacking), scheme, "eager", False) == mismatch
+    )

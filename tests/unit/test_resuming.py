@@ -120,7 +120,7 @@ def test_the_cache_is_listed_and_cleared_but_not_under_a_study(tmp_path, monkeyp
     assert "1 MB  one" in studies.quantstudy("cache").stdout
     locks.reserve_devices(detect_machine(), tmp_path / "busy")
     refused = studies.quantstudy("cache", "clear")
-    locks.release_devices()
+    locks.release_devices(tmp_path / "busy")
     assert (refused.returncode, f"the study {tmp_path / 'busy'}" in refused.stderr) == (2, True)
     studies.quantstudy("cache", "clear", "one")
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["two"]
@@ -189,3 +189,23 @@ def test_without_the_references_sketches_it_answers_again_for_a_new_scheme(resum
         shutil.rmtree(tmp_path / "run/sketches")
 
     assert resume(meanwhile=lose_them, schemes=[*ALL, "bnb-nf4"])[2] == ["baseline", "bnb-nf4"]
+
+
+def test_an_inner_run_leaves_the_outer_ones_devices_locked(tmp_path):
+    for name in ("outer", "inner"):
+        locks.reserve_devices(detect_machine(), tmp_path / name)
+    locks.release_devices(tmp_path / "inner")
+    assert "outer" in locks.devices_in_use()
+    locks.release_devices(tmp_path / "outer")
+    assert locks.devices_in_use() is None
+
+
+def test_stray_files_in_a_run_change_nothing(tmp_path):
+    run = Run(shutil.copytree(studies.ROOT / "reports/main-360m", tmp_path / "run"))
+    before = run.groups(), run.scores(), run.quantized()
+    for path in run.record_files():
+        path.with_name(f"._{path.name}").write_bytes(b"\0\5\26\7")
+        for ending in (" (copy)", "-copy", ".bak"):
+            shutil.copy(path, path.with_stem(path.stem + ending))
+    assert all(before)
+    assert (run.groups(), run.scores(), run.quantized()) == before

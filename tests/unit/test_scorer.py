@@ -32,7 +32,8 @@ class BigramServer:
         self.table = table
 
     def ask_workers(self, method, **arguments):
-        return [getattr(logprobs, method)(**arguments)]
+        answer = getattr(logprobs, method)(**arguments)
+        return [True if method == "expect" else answer]
 
     def complete(self, prompt, max_tokens, request_id):
         for index, tokens in enumerate(prompt):
@@ -87,3 +88,13 @@ def test_only_scored_steps_multiply_in_float32_and_their_products_stay_the_same(
     logprobs.collect("abc")
     assert widened == [torch.float32] * 2
     torch.testing.assert_close(scored, timed, rtol=2**-7, atol=2**-4)
+
+
+def test_the_repeats_of_a_sampled_request_are_different_draws():
+    from quantstudy.accuracy.served_model import _with_draws
+
+    sampled, greedy = (
+        SimpleNamespace(task_name="a", doc_id=item, args=("2 + 2", {"temperature": temperature}))
+        for item, temperature in enumerate([0.7, 0])
+    )
+    assert [arguments[2:] for arguments in _with_draws([sampled] * 3 + [greedy] * 2)] == [(), (1,), (2,), (), ()]

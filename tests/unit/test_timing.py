@@ -76,7 +76,7 @@ vllm:hits_total{engine="1",model_name="a} b"} 1e+03
 vllm:hits_total_bytes 7.0
 vllm:misses_total 5.0
 """
-    monkeypatch.setattr(Endpoint, "call", lambda self, route: page)
+    monkeypatch.setattr(Endpoint, "call", lambda self, route, timeout: page)
     endpoint = Endpoint(0, "unused", "unused")
     assert endpoint.counters("misses", "hits") == [5, 1002]
     with pytest.raises(ServerError, match="lacks one of the counters hits, other"):

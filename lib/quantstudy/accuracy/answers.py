@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from quantstudy.files import digest, write_atomically
+from quantstudy.files import digest, own_files, write_atomically
 from quantstudy.runs.folder import Run
 from quantstudy.runs.plan import Plan
 from quantstudy.runs.records import Record
@@ -47,7 +47,7 @@ class Answers(dict[str, Answer]):
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._files = sorted(folder.glob("[!.]*.json"))
+        self._files = own_files(folder, r"\d+-[0-9a-f]+\.json")
         for file in self._files:
             self.update(_FILE.validate_json(file.read_bytes()))
 

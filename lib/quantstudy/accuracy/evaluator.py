@@ -21,6 +21,7 @@ from quantstudy.runs.plan import USUAL_LIMIT
 from quantstudy.runs.records import Goal, Scores
 from quantstudy.runs.status import announce
 from quantstudy.serving.pausing import paused
+from quantstudy.serving.stalls import watching
 
 
 def load_tokenizer(folder: str, study: Study) -> Any:
@@ -142,13 +143,13 @@ class Evaluator:
         show_progress(0)
         began = time.monotonic()
         answers = Answers(answer_folder(self._run, self._plan, scheme, task.entry))
-        sketches = self._sketches_for(scheme, task.entry)
+        sketches = self._sketches_for(scheme, task.entry) if server.gives_divergence else None
         room = server.length - self._plan.context_length
         thinking_tokens = min(self._plan.scheme(scheme).thinking_tokens, room) if task.chat_template else 0
         settings = dataclasses.replace(self._settings, thinking_tokens=thinking_tokens)
         model = ServedModel(server.endpoint, settings, sample, answers, sketches, show_progress, task.only_generates)
         waiting = {other.pid for other in [*self._job.servers, self._job.reference] if other} - {server.pid}
-        with paused(waiting):
+        with paused(waiting), watching(server.endpoint, server.pid, server.log):
             scored = score_task(model, task)
         seconds = time.monotonic() - began
         earlier = scores.task(task.name)

@@ -15,7 +15,9 @@ class ScoredServer(BaseModel):
     key: VariantKey
     endpoint: Endpoint
     pid: int
+    log: Path
     length: int  # its `max_model_len`
+    gives_divergence: bool
 
 
 class ScoringJob(BaseModel):

@@ -12,11 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import safe_open
 
-from quantstudy.files import digest
+from quantstudy.files import digest, own_files
 from quantstudy.serving.endpoint import Endpoint, ServerError
 
 _BATCH_TOKENS = 8192
 _BATCH_PASSAGES = 1024  # vLLM refuses a request with more prompts
+_PUBLIC_REQUESTS_IN_FLIGHT = 4
 _BATCHES_IN_FLIGHT = 3  # the server should not idle between one and the next
 
 
@@ -59,7 +60,7 @@ class Sketches:
         self.places: dict[str, _Place] = {}
         if writes:
             folder.mkdir(parents=True, exist_ok=True)
-        for path in sorted(folder.glob("[!.]*.safetensors")):
+        for path in own_files(folder, r"[0-9a-f]+\.safetensors"):
             with safe_open(path, framework="numpy") as file:
                 for key, rows in json.loads(file.metadata()["rows"]).items():
                     self.places[key] = _Place(str(path), *rows)
@@ -92,7 +93,9 @@ def _score_batch(endpoint: Endpoint, passages: list[Passage], sketches: Sketches
     if sketches and sketches.writes:
         sketch_file = str(sketches.folder / f"{digest(passages)}.safetensors")
     requests = [_request_for(passage, sketches) for passage in passages]
-    endpoint.ask_workers("expect", name=name, passages=requests, sketch_file=sketch_file)
+    if not all(endpoint.ask_workers("expect", name=name, passages=requests, sketch_file=sketch_file)):
+        with ThreadPoolExecutor(_PUBLIC_REQUESTS_IN_FLIGHT) as threads:  # the proof has said that the hook is gone
+            return list(threads.map(lambda passage: _score_by_public_interface(endpoint, passage), passages))
     endpoint.complete(prompt=[passage.tokens[:-1] for passage in passages], max_tokens=1, request_id=name)
     answer = next(filter(None, endpoint.ask_workers("collect", name=name)), None)
     if not answer:
@@ -104,6 +107,25 @@ def _score_batch(endpoint: Endpoint, passages: list[Passage], sketches: Sketches
     kl = np.split(np.array(answer["kl"]), compared_ends)
     agrees = np.split(np.array(answer["agrees"]), compared_ends)
     return [Scored(*parts) for parts in zip(logprobs, greedy, kl, agrees, strict=True)]
+
+
+def _score_by_public_interface(endpoint: Endpoint, passage: Passage) -> Scored:
+    """Scores by vLLM's prompt log-probabilities, which are slower and give no divergence.
+
+    The last token is forced as the answer, since a prompt that fills the whole context is refused.
+    """
+    *prompt, last = passage.tokens
+    options: dict[str, Any] = {"max_tokens": 1, "prompt_logprobs": 0, "logprobs": 1, "allowed_token_ids": [last]}
+    (choice,) = endpoint.complete(prompt=prompt, **options)["choices"]
+    read = [choice["prompt_logprobs"][place][str(prompt[place])] for place in range(passage.start, len(prompt))]
+    (last_logprob,) = choice["logprobs"]["token_logprobs"]
+    (likeliest,) = choice["logprobs"]["top_logprobs"]
+    return Scored(
+        logprobs=np.array([*(token["logprob"] for token in read), last_logprob]),
+        is_greedy=all(token["rank"] == 1 for token in read) and last_logprob >= max(likeliest.values()),
+        kl=np.empty(0),
+        top1_agrees=np.empty(0),
+    )
 
 
 def _request_for(passage: Passage, sketches: Sketches | None) -> dict[str, Any]:

@@ -5,7 +5,7 @@ lm-eval's own API back end picks a context length and a BOS rule without a word,
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -51,6 +51,16 @@ class Tally:
     thinking_tokens: dict[int, int] = field(default_factory=dict)  # by item
     compared: dict[int, list[Likelihood]] = field(default_factory=lambda: defaultdict(list))  # by item
     asked: set[int] = field(default_factory=set)  # the items that the run had no answer to
+
+
+def _with_draws(requests: list[Any]) -> Iterator[tuple[Any, ...]]:
+    """Each request's arguments. The `repeats` of a sampled one get their numbers too, so that each has its own seed."""
+    seen: Counter[tuple[str, int, str]] = Counter()
+    for request in requests:
+        context, settings = request.args
+        draw = seen[request.task_name, request.doc_id, context]
+        seen[request.task_name, request.doc_id, context] += 1
+        yield (context, settings, draw) if draw and settings.get("temperature") else (context, settings)
 
 
 class ServedModel(TemplateLM):
@@ -137,8 +147,9 @@ class ServedModel(TemplateLM):
         return totals
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        keys = [digest(request.args) for request in requests]
-        new = {key: request for key, request in zip(keys, requests, strict=True) if key not in self.answers}
+        asked = list(_with_draws(requests))
+        keys = [digest(arguments) for arguments in asked]
+        new = {key: arguments for key, arguments in zip(keys, asked, strict=True) if key not in self.answers}
         self._generate_all(new)
         texts = []
         for key, request in zip(keys, requests, strict=True):
@@ -158,7 +169,7 @@ class ServedModel(TemplateLM):
         threads = ThreadPoolExecutor(self.settings.concurrency)
         unsaved: dict[str, Answer] = {}
         try:
-            generations = threads.map(lambda request: self._generate(*request.args), requests.values())
+            generations = threads.map(lambda arguments: self._generate(*arguments), requests.values())
             for count, (key, generation) in enumerate(zip(requests, generations, strict=True), start=1):
                 unsaved[key] = generation
                 if len(unsaved) == _GENERATIONS_IN_FILE or count == len(requests):
@@ -239,7 +250,7 @@ class ServedModel(TemplateLM):
             count += len(batch)
             self.show_progress(count / len(passages))
 
-    def _generate(self, context: str, settings: dict[str, Any]) -> Generation:
+    def _generate(self, context: str, settings: dict[str, Any], draw: int = 0) -> Generation:
         settings = dict(normalize_gen_kwargs(settings, DEFAULT_ANSWER_TOKENS))
         answer_tokens = settings["max_gen_toks"]
         stops = [stop for stop in settings["until"] if stop]
@@ -249,7 +260,7 @@ class ServedModel(TemplateLM):
             name: settings[name] for name in ("temperature", "top_p", "top_k") if name in settings
         }
         if sampling.get("temperature"):
-            sampling["seed"] = self.settings.seed
+            sampling["seed"] = self.settings.seed + draw
         if self.own_markers:
             sampling["skip_special_tokens"] = False  # the markers may be such
 

@@ -38,7 +38,7 @@ FIGURE_COLUMNS = ["scheme", "mode", "workload", "metric", "value", "low", "high"
 VARIANT_COLUMNS = [
     *["scheme", "mode", "status", "reason", "linear_layers", "quantized_layers", "kernel", "compiled", "weight_bytes"],
     *["quantized_share", "bits_per_weight", "cudagraph_mode", "kv_cache_tokens", "peak_bytes", "devices"],
-    *["quantize_seconds", "startup_seconds", "compile_seconds", "remedy", "log"],
+    *["quantize_seconds", "startup_seconds", "compile_seconds", "remedy", "log", "kv_cache_bytes"],
 ]
 MODE_CHECK = "mode-check"  # its rows' `workload`
 
@@ -160,6 +160,7 @@ class Results:
             if key.scheme in losers and key not in timed and row["status"] in ("measured", "pending"):
                 row |= _DROPPED
         counts = ["linear_layers", "quantized_layers", "weight_bytes", "kv_cache_tokens", "peak_bytes"]
+        counts.append("kv_cache_bytes")
         return pd.DataFrame(rows, columns=VARIANT_COLUMNS).astype(
             dict.fromkeys(counts, "Int64") | {"compiled": "boolean"}
         )
@@ -220,16 +221,20 @@ class Results:
             quantized = self.quantized.get(key.scheme)
             peaks = [outcome.peak_bytes for outcome in self._outcomes[key] if outcome.peak_bytes]
             row |= {
-                "linear_layers": len(proof.linears),
-                "quantized_layers": sum(layer.quantized for layer in proof.linears),
-                "kernel": proof.kernel,
-                "quantized_share": proof.quantized_share,
-                "bits_per_weight": 8 * proof.weight_bytes / proof.parameters,
                 "peak_bytes": max(peaks, default=None),
                 "quantize_seconds": quantized and quantized.seconds,
                 "startup_seconds": self._outcomes[key][0].startup_seconds,
                 "compile_seconds": self._compile_seconds(key),
                 **proof.model_dump(include={"compiled", "weight_bytes", "cudagraph_mode", "kv_cache_tokens"}),
+                "kv_cache_bytes": proof.kv_cache_bytes,
+            }
+        if proof and proof.layers:
+            row |= {
+                "linear_layers": len(proof.linears),
+                "quantized_layers": sum(layer.quantized for layer in proof.linears),
+                "kernel": proof.kernel,
+                "quantized_share": proof.quantized_share,
+                "bits_per_weight": 8 * proof.weight_bytes / proof.parameters,
             }
         return row
 

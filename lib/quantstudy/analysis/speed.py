@@ -33,7 +33,9 @@ def speed_metrics(blocks: list[Block], slo: Slo | None = None) -> Iterator[Figur
     yield "request_throughput", per_second(lambda block: 1), "requests/s"
     yield "output_throughput", per_second(lambda block: block.output_tokens), "tokens/s"
     yield "total_token_throughput", per_second(lambda block: block.input_tokens + block.output_tokens), "tokens/s"
-    if all(block.joules for block in blocks):
+    joules = [block.joules for block in blocks if block.joules is not None]
+    # A GPU's counter moves in steps, so a short block may see none. Their total is right all the same.
+    if len(joules) == len(blocks) and np.count_nonzero(joules) > len(blocks) / 2:
         energy = total_over_total(
             blocks, lambda block: block.joules or 0, lambda block: len(block.e2el_ms) * block.output_tokens
         )

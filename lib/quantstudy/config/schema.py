@@ -18,6 +18,8 @@ def study_schema() -> str:
         schema["$defs"][name]["type"] = ["object", "string", "number"]
     for name in _CAN_BE_OFF:
         schema["properties"][name] = {"anyOf": [schema["properties"][name], {"enum": [False, "off", None]}]}
+    schema["properties"]["workloads"]["anyOf"].append({"const": "auto"})
+    schema["properties"]["workloads"]["anyOf"][0]["anyOf"][0]["default"] = "auto"
     del schema["$defs"]["Task"]["required"]  # its file can name it
     schema["$defs"]["Budget"]["properties"]["recovery"]["anyOf"].append({"type": "string", "pattern": "%$"})
     schema["properties"]["precision"]["anyOf"].append({"type": "string", "pattern": "%$"})

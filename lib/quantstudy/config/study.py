@@ -101,10 +101,7 @@ class Study(Section):
     modes: Modes = None
     dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], Word] = "auto"
     calibration: Calibration = Calibration()
-    workloads: Annotated[list[WorkloadEntry], Listed] = [
-        WorkloadEntry(name="latency", input_tokens=[128], concurrency=[1]),
-        WorkloadEntry(name="throughput", input_tokens=[128], concurrency=[8]),
-    ]
+    workloads: Annotated[list[WorkloadEntry], Listed] = [WorkloadEntry(name=AUTO, by_device=True)]
     rounds: Annotated[Count, Field(ge=2)] = 10  # an interval needs two
     precision: Annotated[Annotated[float, Field(gt=0, lt=1)] | None, Share] = 0.03
     timing_seconds: Positive = 60
@@ -154,6 +151,8 @@ class Study(Section):
     def _asks_something_once(self) -> Self:
         if not self.workloads and not self.tasks:
             raise ValueError("with no workloads and no tasks there is nothing to measure; add one")
+        if len(self.workloads) > 1 and any(entry.by_device for entry in self.workloads):
+            raise ValueError("`auto` stands for all the workloads, so it cannot be among others; remove it")
         if len(self.swept) > MAX_WORKLOADS:
             raise ValueError(f"the study has {len(self.swept)} workloads, and the limit is {MAX_WORKLOADS}; split it")
         if self.ray_address and self.executor != "ray":

@@ -2,11 +2,13 @@
 
 import itertools
 import math
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from quantstudy.config.fields import (
+    AUTO,
     Count,
     Name,
     Numbers,
@@ -97,6 +99,11 @@ class WorkloadEntry(Section):
     requests: OptionalCount = None
     prompts: OptionalText = None
     slo: Annotated[Slo | None, OrOff] = None
+    by_device: SkipJsonSchema[bool] = False  # `auto`, which the plan replaces with workloads that suit the machine
+
+    @classmethod
+    def from_text(cls, text: str) -> Any:
+        return {"name": AUTO, "by_device": True} if text.lower() == AUTO else text
 
     @model_validator(mode="after")
     def _can_be_sent(self) -> Self:

@@ -23,6 +23,16 @@ class Cause(NamedTuple):
 # The first that matches wins, so a specific cause stands before a general one.
 CAUSES = [
     Cause(
+        r"The server stalled",
+        "The server stopped making progress, so it was ended.",
+        "Its log ends with each process's stack. Check for a stopped process, a hung GPU (`dmesg`) or a dead disk.",
+    ),
+    Cause(
+        r"Insufficient space in /dev/shm",
+        "There is too little shared memory for a server's workers.",
+        "Start the container with `--ipc=host` or `--shm-size=8g`.",
+    ),
+    Cause(
         r"InvalidCxxCompiler|No working C\+\+ compiler|Failed to find C compiler",
         "torch.compile found no C++ compiler.",
         "Install g++ or point CXX at one; the eager mode needs none.",
@@ -35,7 +45,8 @@ CAUSES = [
     Cause(
         r"CUDA out of memory|OutOfMemoryError",
         "The GPU ran out of memory.",
-        "Lower `gpu_memory_utilization` or the concurrency, raise `tensor_parallel`, or use `load: checkpoint`.",
+        "While calibrating, lower `calibration`'s `length`. While serving, lower `gpu_memory_utilization` or the "
+        "concurrency, raise `tensor_parallel`, or use `load: checkpoint`.",
     ),
     Cause(
         r"Free memory on device",
@@ -70,9 +81,9 @@ CAUSES = [
         "Use w8a8, whose kernels take any batch.",
     ),
     Cause(
-        r"nvcc: not found|Could not find nvcc",
-        "A kernel has to be built, and there is no CUDA toolkit.",
-        f"Install the CUDA toolkit, or run `{COMMAND} exec vllm download-kernels`.",
+        r"nvcc: not found|Could not find nvcc|NVCC (version|compiler)|gcc versions later|cannot find -lcuda",
+        "A kernel has to be built, and no CUDA toolkit here can do it.",
+        f"Install CUDA 12.9 or newer with its stubs, or run `{COMMAND} exec vllm download-kernels`.",
     ),
     Cause(
         r"torch\._dynamo\.exc|torch\._inductor\.exc|BackendCompilerFailed|ConstraintViolationError",
@@ -185,6 +196,7 @@ _UNKNOWN = Cause("", "The cause is not one that quantstudy knows.", "Read the lo
 _TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
 _LAST_WORDS = re.compile(r"^.*(?:: error: |Segfault encountered|died unexpectedly).*$", re.MULTILINE)
 _ECHO = re.compile(r"\S*(?:EngineDeadError|RuntimeError: Engine core initialization failed).*")
+_STALL = re.compile(r"^The server stalled: .*$", re.MULTILINE)
 _TOP_FRAME = re.compile(r'Stack \(most recent call first\):\s+File "(.*)", line (\d+) in (\S+)')
 
 
@@ -209,7 +221,15 @@ def diagnose(stage: Any, log: Path, symptom: str = "", exit_status: int | None =
     """
     text = read_log(log)
     last_words = [strip_prefix(line) for line in _LAST_WORDS.findall(text)]
-    best_first = [*real_exceptions(text), *last_words, *_ECHO.findall(text), *_describe_exit(exit_status), symptom]
+    stalls = [f"{stall}{_where_it_stood(text)}" for stall in _STALL.findall(text)]
+    best_first = [
+        *stalls,
+        *real_exceptions(text),
+        *last_words,
+        *_ECHO.findall(text),
+        *_describe_exit(exit_status),
+        symptom,
+    ]
     error = best_first[0]
     cause = find_cause(error) or _UNKNOWN
     return Failure(
@@ -221,10 +241,7 @@ def diagnose_hang(log: Path, log_before_stacks: str, seconds: float) -> Failure:
     """Explains a start that timed out, by its last line and the stacks that its processes then logged."""
     lines = [strip_prefix(line).strip() for line in log_before_stacks.splitlines()]
     last_line = next((line for line in reversed(lines) if line), "")
-    where = f'Its last words were "{last_line[:200]}"'
-    frames = _TOP_FRAME.findall(read_log(log))
-    if frames:
-        where += "; it stood in " + ", ".join(f"{name} ({Path(file).name}:{line})" for file, line, name in frames)
+    where = f'Its last words were "{last_line[:200]}"{_where_it_stood(read_log(log))}'
     return Failure(
         stage="starting",
         error=f"no answer after {seconds:.0f} s. {where}.",
@@ -232,6 +249,11 @@ def diagnose_hang(log: Path, log_before_stacks: str, seconds: float) -> Failure:
         remedy="If it was still loading or compiling, raise `start_timeout`. The log ends with each process's stack.",
         log=str(log),
     )
+
+
+def _where_it_stood(log: str) -> str:
+    places = [f"{name} ({Path(file).name}:{line})" for file, line, name in _TOP_FRAME.findall(log)]
+    return f"; it stood in {', '.join(places)}" if places else ""
 
 
 def _describe_exit(status: int | None) -> list[str]:

@@ -57,12 +57,18 @@ class Executor(ABC):
                 print(f"A first report is ready: {self.run.report}", flush=True)
         self._reported_at = time.monotonic()
 
+    def _announce_failures(self, group: Group) -> None:
+        result = self.run.group(group.number)
+        outcomes = result.outcomes if result else []
+        failures = {outcome.key: outcome.failure for outcome in outcomes if outcome.failure}
+        self._progress.show_failures([f"{key} failed. {failure.meaning}" for key, failure in failures.items()])
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
-        release_devices()
+        release_devices(self.run.folder)
         release(self.run.folder)
 
 
@@ -76,13 +82,6 @@ def unprepared_schemes(run: Run, plan: Plan, group: Group) -> list[Scheme]:
 
     schemes = [plan.scheme(name) for name in group.schemes]
     return [scheme for scheme in schemes if scheme.recipe and is_unprepared(scheme)]
-
-
-def announce_failures(run: Run, group: Group) -> None:
-    result = run.group(group.number)
-    for outcome in result.outcomes if result else []:
-        if outcome.failure:
-            print(f"{outcome.key} failed. {outcome.failure.meaning}", flush=True)
 
 
 def require_room(run: Run) -> None:

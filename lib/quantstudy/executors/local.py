@@ -5,7 +5,7 @@ import time
 from collections.abc import Container
 
 from quantstudy.diagnosis.causes import diagnose
-from quantstudy.executors.base import Executor, announce_failures, require_room, unprepared_schemes
+from quantstudy.executors.base import Executor, require_room, unprepared_schemes
 from quantstudy.notebooks.runner import start_stage
 from quantstudy.planning import memory
 from quantstudy.planning.race import after_race
@@ -146,7 +146,7 @@ class LocalExecutor(Executor):
         healthy = [outcome.key for outcome in outcomes if not outcome.failure]
         staying = [key for key in self.plan.staying_up(group) if key in healthy]
         self._launcher.stop([str(key) for key in group.variants if key not in staying])
-        announce_failures(self.run, group)
+        self._announce_failures(group)
 
     def close(self) -> None:
         if self._launcher_if_started:

@@ -9,7 +9,7 @@ from tqdm import tqdm
 from quantstudy.executors.forecast import Forecast, Step, guess_seconds
 from quantstudy.runs.folder import Run
 from quantstudy.runs.plan import Plan
-from quantstudy.runs.status import status_file
+from quantstudy.runs.status import failures_file, status_file
 
 _QUIET_SECONDS = 45  # after which a step that has not changed is shown again
 
@@ -21,13 +21,15 @@ class Progress:
         self._run = run
         self._forecast = Forecast(guess_seconds(plan))
         self._last_group = max((group.number for group in plan.groups), default=0)
-        self._began = time.monotonic()
-        self._shown_at = self._began
+        self._began = 0.0
+        self._shown_at = 0.0
         self._text = ""
+        self._failures_shown: set[str] = set()
 
     def show(self, step: Step, text: str, share_done: float | None = None) -> None:
         """Prints a line, unless the same was printed a moment ago."""
         now = time.monotonic()
+        self._began = self._began or now  # any wait for the devices is over by the first step
         if text == self._text and now - self._shown_at < _QUIET_SECONDS:
             self._forecast.note(step, now, share_done)
             return
@@ -40,10 +42,19 @@ class Progress:
         print(f"[{clock}] group {step[0]} of {self._last_group}: {text}", flush=True)
 
     def follow(self, group: int) -> None:
-        """Shows the step that a stage's notebook last announced."""
+        """Shows the step that a stage's notebook last announced, and any variant that has failed in it."""
+        with contextlib.suppress(OSError):
+            self.show_failures(failures_file(self._run).read_text().split("\n")[:-1])  # whole lines
         with contextlib.suppress(OSError, ValueError):  # not written yet, or being written
             step, share_done, text = json.loads(status_file(self._run).read_text())
             self.show((group, step), text, share_done)
 
+    def show_failures(self, lines: list[str]) -> None:
+        for line in lines:
+            if line not in self._failures_shown:
+                self._failures_shown.add(line)
+                print(line, flush=True)
+
     def forget_announcement(self) -> None:
+        failures_file(self._run).unlink(missing_ok=True)
         status_file(self._run).unlink(missing_ok=True)

@@ -92,6 +92,7 @@ def shape(folder: str, trust_remote_code: bool) -> dict[str, Any]:
             vocabulary=model.get_vocab_size(),
             max_context=model.max_model_len,
             is_multimodal=model.is_multimodal_model,
+            has_latent_attention=model.use_mla,
             basis="transformers",
             **sizes,
         ).model_dump()

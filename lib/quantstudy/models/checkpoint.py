@@ -49,6 +49,10 @@ class ModelFiles(BaseModel):
         return config.get("dtype") or config.get("torch_dtype")
 
     @property
+    def has_mistral_layout_too(self) -> bool:
+        return "params.json" in self.file_bytes
+
+    @property
     def weight_file_bytes(self) -> int:
         """0 unless the size of every file is known."""
         sizes = [size for name, size in self.file_bytes.items() if name.endswith(WEIGHT_SUFFIXES)]

@@ -83,6 +83,7 @@ def guess_shape(config: dict[str, Any], source: str) -> Shape:
         embedding_parameters=vocabulary * hidden * (1 if tied else 2),
         linears=merge_linears(linears),
         is_multimodal=is_multimodal,
+        has_latent_attention=bool(config.get("kv_lora_rank")),
     )
 
 

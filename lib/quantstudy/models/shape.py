@@ -65,6 +65,7 @@ class Shape(BaseModel):
     tower_parameters: int = 0  # for images or sound
     fixed_parts: list[str] = []  # of the names of linear layers that vLLM never quantizes
     is_multimodal: bool = False
+    has_latent_attention: bool = False
     basis: Literal["transformers", "headers", "config"] = "config"
 
     @property

@@ -43,8 +43,10 @@ def make_cache_keys(study: Study, machine: Machine, schemes: list[Scheme], refer
         # Whether kernels can be built decides which one does attention.
         [study.gpu_memory_utilization, machine.can_build_kernels] if machine.gpus else [],
     ]
+    # On a GPU, older runs timed servers with other graphs and limits, which no new timing may be compared with.
+    timed = [*setting, "vLLM's default graphs", machine.has_cuda_toolkit] if machine.gpus else setting
     keys = CacheKeys(
-        schemes={scheme.name: digest([scheme.identity, setting]) for scheme in schemes},
+        schemes={scheme.name: digest([scheme.identity, timed]) for scheme in schemes},
         predictions={
             scheme.name: digest([scheme.prediction_identity, scheme.is_control, setting]) for scheme in schemes
         },

@@ -7,7 +7,13 @@ from importlib.util import find_spec
 
 from quantstudy.config.study import Study
 from quantstudy.hardware import Machine
-from quantstudy.planning.device_checks import check_cpu_kernels, check_gpu_kernels, check_gpu_memory, check_main_memory
+from quantstudy.planning.device_checks import (
+    check_cpu_kernels,
+    check_gpu_kernels,
+    check_gpu_memory,
+    check_main_memory,
+    check_shared_memory,
+)
 from quantstudy.planning.incompatibility import Change, Incompatibility, setting
 from quantstudy.planning.library_checks import LibraryChecks
 from quantstudy.planning.sharding import quantized_linears, quantizes_experts
@@ -15,7 +21,6 @@ from quantstudy.planning.sharding_checks import check_group_size, check_parallel
 from quantstudy.schemes.catalogue import method_of
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.units import format_count
-from quantstudy.versions import installed_version
 
 _PACKAGES = {  # module: what pip calls it
     "torchao": {"torchao": "torchao"},
@@ -42,10 +47,11 @@ def find_incompatibility(
         check_gpu_kernels(scheme, machine) if on_gpu else check_cpu_kernels(scheme, machine),
         _check_replicas(scheme),
         check_parallelism(scheme),
+        check_shared_memory(scheme, machine),
         check_group_size(scheme),
         _check_loading(scheme, machine),
         _check_mode(scheme, mode, machine),
-        libraries.check_server(scheme, mode, machine),
+        libraries.check_server(scheme, mode, study, machine),
         (check_gpu_memory if on_gpu else check_main_memory)(scheme, mode, study, machine),
     )
     return next(findings, None)
@@ -117,10 +123,9 @@ def _check_checkpoint(scheme: Scheme) -> Iterator[Incompatibility]:
             f"vLLM reads bitsandbytes weights stored as uint8, and these are {given['bnb_4bit_quant_storage']}.",
             "Use the scheme `bnb-nf4` on the unquantized model.",
         )
-    is_0_32 = (installed_version("vllm") or "0.32.").startswith("0.32.")
-    if is_bitsandbytes and quantizes_experts(scheme) and (is_0_32 or weights.stored_bits == 8):
+    if is_bitsandbytes and quantizes_experts(scheme):
         yield Incompatibility(
-            "This vLLM cannot load experts in bitsandbytes' formats.", tries=[setting("scheme", "w4a16", "int8wo")]
+            "vLLM cannot load experts in bitsandbytes' formats.", tries=[setting("scheme", "w4a16", "int8wo")]
         )
     if weights.dtype == "float16" and scheme.source.shape.model_type in _UNSTABLE_IN_FLOAT16:
         yield Incompatibility(

@@ -7,51 +7,35 @@ from quantstudy.config.study import Study
 from quantstudy.hardware import Machine
 from quantstudy.models.checkpoint import Checkpoint
 from quantstudy.planning import memory
-from quantstudy.planning.engine_args import scheme_args, with_users_args
-from quantstudy.planning.gpu_kernels import kernel_args, kernel_environment
+from quantstudy.planning.engine_args import server_args, server_env
 from quantstudy.runs.plan import Deployment
 from quantstudy.schemes.scheme import Scheme
-from quantstudy.serving.command import mode_args, serve_command
+from quantstudy.serving.command import preloaded_libraries, serve_command, thread_settings
 
 _LEAST_CPU_KV_GIB = 4
 
 
 def plan_deployment(scheme: Scheme, mode: str, study: Study, machine: Machine) -> Deployment:
     """The command that serves a variant in production."""
-    args: dict[str, Any] = scheme_args(scheme) | {"default_chat_template_kwargs": study.chat_template_kwargs or None}
-    env = scheme.server.env
-    if machine.gpus:
-        args |= kernel_args(scheme, mode, most_requests=0, machine=machine)
-        env = kernel_environment(machine) | env
-    args = with_users_args(args, scheme)
     is_pinned = scheme.source.on_hub and scheme.weights.load != "checkpoint"
-    revision = {"revision": scheme.source.revision} if is_pinned else {}
-    args = revision | args
-    for name, value in _mode_flags(mode).items():
-        if isinstance(value, dict):
-            args[name] = args.get(name, {}) | value
-        else:
-            args[name] = value
-    if machine.gpus:  # a model's whole context may need more KV cache than the GPUs have, and vLLM then exits
-        args.setdefault("max_model_len", "auto")
-    elif "kv_cache_memory_bytes" not in args:  # left alone, vLLM takes most of a machine's memory for its cache
-        env = {"VLLM_CPU_KVCACHE_SPACE": str(_cpu_kv_gib(scheme, study, machine))} | env
+    args: dict[str, Any] = {"revision": scheme.source.revision if is_pinned else None}
+    args |= server_args(scheme, mode, study, machine, deployed=True)
+    env = server_env(scheme, mode, machine, deployed=True)
+    differences = "with the prefix cache off, and with only the context that the study needed"
+    if not machine.gpus:
+        env = thread_settings(machine) | env
+        if "kv_cache_memory_bytes" not in args:  # left alone, vLLM takes most of a machine's memory for its cache
+            env = {"VLLM_CPU_KVCACHE_SPACE": str(_cpu_kv_gib(scheme, study, machine))} | env
+        differences = "with the prefix cache off, with only the context and KV cache that the study needed"
+        if libraries := [path.name for path in preloaded_libraries()]:
+            differences += f", and with {' and '.join(libraries)} in LD_PRELOAD"
     return Deployment(
         env=env,
         arguments=serve_command(scheme.folder, args)[3:],  # those after `vllm serve FOLDER`
         source=_source(scheme),
         needs=_needs(scheme),
+        differences=f"This is the server that was measured, except that it ran {differences}.",
     )
-
-
-def _mode_flags(mode: str) -> dict[str, Any]:
-    """The arguments that choose a mode. Compiling is vLLM's default, so it takes none."""
-    flags: dict[str, dict[str, Any]] = {
-        "eager": {"enforce_eager": True},
-        "graphs": mode_args("graphs", True),
-        "compiled": {},
-    }
-    return flags[mode]
 
 
 def _cpu_kv_gib(scheme: Scheme, study: Study, machine: Machine) -> int:

@@ -22,6 +22,7 @@ _OLDEST_GPU = (7, 5)
 _FORMATS_WITHOUT_FLOAT32 = ("llmcompressor", "compressed-tensors", "awq", "gptq", "fp8")  # on a GPU
 _CPU_KV_DTYPES = ("auto", "fp8", "fp8_e4m3", "fp8_e5m2")
 _CPU_INT4_TILE = 32
+_MESSAGE_QUEUE_BYTES = 160 * 2**20
 _GPU_COUNTS = (1, 2, 4, 8, 16, 32)
 
 
@@ -123,7 +124,7 @@ def check_gpu_kernels(scheme: Scheme, machine: Machine) -> Iterator[Incompatibil
         )
     if has_fp8_kv_cache(scheme) and capability < FP8_CAPABILITY and not machine.can_build_kernels:
         yield Incompatibility(
-            "On this GPU an FP8 KV cache needs FlashInfer, and there is no nvcc to build its kernels.",
+            "On this GPU an FP8 KV cache needs FlashInfer, and there is no nvcc of 12.9 or newer to build it.",
             f"Install the CUDA toolkit, or run `{COMMAND} exec vllm download-kernels`.",
         )
 
@@ -157,9 +158,11 @@ def check_gpu_memory(scheme: Scheme, mode: str, study: Study, machine: Machine) 
             tries=[setting("load", "checkpoint")],
         )
     blocks = footprint.blocks_in(cache)
-    if mode != "eager" and footprint.has_recurrent_state and blocks < footprint.most_requests:
+    planned = memory.max_num_seqs(scheme, study, machine) or footprint.most_requests
+    sequences = scheme.server.engine_args.get("max_num_seqs", planned)
+    if mode != "eager" and footprint.has_recurrent_state and blocks < sequences:
         yield Incompatibility(
-            f"CUDA graphs need a block of recurrent state for each of {footprint.most_requests} sequences, and there "
+            f"CUDA graphs need a block of recurrent state for each of {sequences} sequences, and there "
             f"is room for about {blocks}.",
             tries=[setting("engine_args", {"max_num_seqs": blocks * 9 // 10}), setting("modes", ["eager"])],
         )
@@ -175,6 +178,15 @@ def _larger_layouts(scheme: Scheme, study: Study, machine: Machine) -> list[Chan
         if count > scheme.devices and count * room > memory.weight_bytes(scheme)
         for layout in layouts(scheme, count)
     ]
+
+
+def check_shared_memory(scheme: Scheme, machine: Machine) -> Iterator[Incompatibility]:
+    has = machine.shared_memory_bytes
+    if scheme.devices > 1 and has is not None and has < _MESSAGE_QUEUE_BYTES:
+        yield Incompatibility(
+            f"Its workers need {format_bytes(_MESSAGE_QUEUE_BYTES)} of /dev/shm, which has {format_bytes(has)}.",
+            "Start the container with `--ipc=host` or `--shm-size=8g`.",
+        )
 
 
 def check_main_memory(scheme: Scheme, mode: str, study: Study, machine: Machine) -> Iterator[Incompatibility]:

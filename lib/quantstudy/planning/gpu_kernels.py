@@ -1,28 +1,36 @@
-"""Steering vLLM 0.32 past GPU kernels that it would pick and then fail to run."""
+"""Steering vLLM past GPU kernels that it would pick and then fail to build or run."""
 
 from typing import Any
 
 from quantstudy.hardware import Machine
 from quantstudy.schemes.scheme import Scheme
 
-_LARGEST_DEFAULT_GRAPH = 512
+_WIDEST_FLASH_HEAD = 256
 
 
 def has_fp8_kv_cache(scheme: Scheme) -> bool:
     return scheme.server.kv_cache_dtype.startswith("fp8")
 
 
-def kernel_args(scheme: Scheme, mode: str, most_requests: int, machine: Machine) -> dict[str, Any]:
-    args: dict[str, Any] = {}
-    if mode != "eager" and most_requests > _LARGEST_DEFAULT_GRAPH:  # a larger batch would run without a graph
-        args["max_cudagraph_capture_size"] = most_requests
-    # vLLM picks FlashInfer's attention for these without checking that there is an nvcc to build it with.
-    if not machine.can_build_kernels:
-        if has_fp8_kv_cache(scheme) and machine.capability[0] != 9:
-            args["attention_backend"] = "TRITON_ATTN"
-        elif machine.capability[0] == 10:
-            args["attention_backend"] = "FLASH_ATTN"
-    return args
+def kernel_args(scheme: Scheme, machine: Machine) -> dict[str, Any]:
+    return {} if machine.can_build_kernels else {"attention_backend": _attention_without_flashinfer(scheme, machine)}
+
+
+def _attention_without_flashinfer(scheme: Scheme, machine: Machine) -> str | None:
+    """The backend after FlashInfer in vLLM's order, or None where vLLM would not pick that anyway.
+
+    It does pick it without checking that there is an nvcc to build it with.
+    """
+    shape = scheme.source.shape
+    generation = machine.capability[0]
+    if shape.has_latent_attention:
+        return "CUTLASS_MLA" if generation == 10 else None
+    kv_cache_dtype = scheme.footprint.kv_cache_dtype if scheme.footprint else scheme.server.kv_cache_dtype
+    takes_cache = not kv_cache_dtype.startswith("fp8") or (generation == 9 and kv_cache_dtype != "fp8_e5m2")
+    takes_heads = shape.head_size <= _WIDEST_FLASH_HEAD and scheme.weights.dtype != "float32"
+    if generation >= 8 and takes_cache and takes_heads:
+        return "FLASH_ATTN" if generation == 10 else None
+    return "TRITON_ATTN"
 
 
 def kernel_environment(machine: Machine) -> dict[str, str]:
@@ -30,4 +38,6 @@ def kernel_environment(machine: Machine) -> dict[str, str]:
     environment = {"VLLM_USE_FLASHINFER_SAMPLER": "0"}
     if machine.capability >= (10, 0):  # CUTLASS claims int8 there and then raises; Triton is next in line
         environment["VLLM_DISABLED_KERNELS"] = "CutlassInt8ScaledMMLinearKernel"
+    if machine.capability >= (9, 0) and not machine.has_cuda_toolkit:  # vLLM would pick it for block FP8
+        environment["VLLM_USE_DEEP_GEMM"] = "0"
     return environment

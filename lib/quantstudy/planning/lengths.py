@@ -3,14 +3,16 @@
 from quantstudy.accuracy import mode_check
 from quantstudy.config.study import Study
 from quantstudy.config.tasks import BUILTIN
-from quantstudy.config.workloads import searched_workloads
 from quantstudy.errors import BadInputError
+from quantstudy.hardware import Machine
 from quantstudy.models.shape import Shape
 from quantstudy.schemes.scheme import Scheme
 
 _SCORING_EXTRA = 1  # the server must be left room to generate a token
 BUILTIN_CONTEXT = 512  # its longest paragraph is 120 words
 _TASK_CONTEXT = 4096
+_CPU_CONCURRENCY = 8
+_GPU_SCORING_CONCURRENCY = 128
 
 
 def scoring_context(study: Study, shape: Shape) -> int:
@@ -38,15 +40,28 @@ def server_length(scheme: Scheme, study: Study) -> int:
     return int(scheme.server.engine_args.get("max_model_len") or length)
 
 
-def most_requests(study: Study, on_gpu: bool) -> int:
-    """The most requests that a server has at once, in any workload or while scoring."""
-    if not on_gpu:
-        least = 8
-    elif searched_workloads(study.swept):
-        least = 256
-    else:
-        least = 64
-    return max([least, *(workload.concurrency for workload in study.swept)])
+def default_max_num_seqs(machine: Machine) -> int:
+    """How many requests vLLM runs at once if it is not told. tests/real holds this against vLLM."""
+    if not machine.gpus:
+        return 128
+    gpu = machine.gpus[0]
+    is_large = gpu.memory_bytes >= 70 * 2**30 and "a100" not in gpu.name.lower()
+    return 1024 if is_large else 256
+
+
+def busiest_load(study: Study) -> int:
+    """The most requests that any workload has in flight."""
+    return max((workload.concurrency for workload in study.swept), default=1)
+
+
+def search_concurrency(study: Study, machine: Machine | None) -> int:
+    """The most requests in flight in a search for the highest rate. On a GPU it is all that vLLM would run."""
+    return max(default_max_num_seqs(machine) if machine and machine.gpus else _CPU_CONCURRENCY, busiest_load(study))
+
+
+def scoring_concurrency(study: Study, machine: Machine) -> int:
+    """How many answers are generated at once."""
+    return _GPU_SCORING_CONCURRENCY if machine.gpus else max(_CPU_CONCURRENCY, busiest_load(study))
 
 
 def check_lengths(study: Study, shape: Shape) -> None:

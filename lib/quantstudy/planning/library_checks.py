@@ -84,13 +84,15 @@ class LibraryChecks:
             weights.packing = Packing.of_checkpoint(weights.reach.config)
             weights.group_size = group_size_of(weights.reach.config)
 
-    def check_server(self, scheme: Scheme, mode: str, machine: Machine) -> Iterator[Incompatibility]:
+    def check_server(self, scheme: Scheme, mode: str, study: Study, machine: Machine) -> Iterator[Incompatibility]:
         """Has vLLM resolve the variant's command and build its layers, and notes the scheme's footprint."""
+        scheme.footprint = None  # so that every mode is asked about with the same limits
         for asked_mode in dict.fromkeys(["eager", mode]):
             answer = self._ask_about(
                 "server",
                 scheme,
-                server_args(scheme, asked_mode, self._study, machine),
+                asked_mode,
+                server_args(scheme, asked_mode, study, machine),
                 machine,
                 quantization=scheme.weights.reach.config,
                 builds=asked_mode == "eager" and (scheme.is_quantized or not machine.gpus or scheme.devices > 1),
@@ -111,11 +113,11 @@ class LibraryChecks:
                 "vLLM turns torch.compile off for this architecture or these settings.",
                 tries=[setting("modes", ["graphs"], ["eager"])],
             )
-        args = without_quantizing(server_args(scheme, "eager", self._study, machine), scheme)
+        args = without_quantizing(server_args(scheme, "eager", study, machine), scheme)
         args |= {"kv_cache_dtype": answer.facts["kv_cache_dtype"], "attention_backend": None}
         # Every backend needs as much cache, and that of this generation is in either build of vLLM.
         gpus = [gpu.model_copy(update={"capability": _CAPABLE_GPU.capability}) for gpu in machine.gpus]
-        answer = self._ask_about("footprint", scheme, args, machine.model_copy(update={"gpus": gpus}))
+        answer = self._ask_about("footprint", scheme, "eager", args, machine.model_copy(update={"gpus": gpus}))
         self._note(f"the KV cache of {scheme.name}", answer)
         scheme.footprint = Footprint.model_validate(answer.facts) if answer.facts else None
 
@@ -143,10 +145,11 @@ class LibraryChecks:
             for why, whats in by_reason.items()
         ]
 
-    def _ask_about(self, question: str, scheme: Scheme, args: dict[str, Any], machine: Machine, **more: Any) -> Answer:
+    def _ask_about(
+        self, question: str, scheme: Scheme, mode: str, args: dict[str, Any], machine: Machine, **more: Any
+    ) -> Answer:
         command = serve_command(scheme.source.folder, args)
-        env = server_env(scheme, machine)
-        env.pop("CUDA_VISIBLE_DEVICES", None)
+        env = server_env(scheme, mode, machine, deployed=True)  # with no GPU chosen, as they are pretended
         own = machine.model_copy(update={"gpus": machine.gpus[: scheme.devices]})
         return self._inspector.ask(question, scheme.source.revision, own, env, command=command, **more)
 

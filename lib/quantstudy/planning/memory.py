@@ -9,7 +9,7 @@ from quantstudy.hardware import Machine
 from quantstudy.models.footprint import CacheGroup, Footprint
 from quantstudy.models.quant_config import microscaling_bits
 from quantstudy.models.shape import Linear
-from quantstudy.planning.lengths import most_requests, server_length
+from quantstudy.planning.lengths import busiest_load, default_max_num_seqs, search_concurrency, server_length
 from quantstudy.planning.sharding import quantized_linears
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.schemes.weights import Weights
@@ -89,6 +89,7 @@ def footprint(scheme: Scheme, study: Study, machine: Machine | None = None) -> F
     shares = min(shape.kv_heads, server.tensor_parallel) * server.pipeline_parallel
     token_bytes = shape.kv_values_per_token * value_bytes // shares
     block_tokens = _GPU_BLOCK_TOKENS if on_gpu else _CPU_BLOCK_TOKENS
+    usual_requests = default_max_num_seqs(machine) if machine else 0
     return Footprint(
         parameters=(shape.parameters - shape.tower_parameters) // scheme.devices,
         block_bytes=token_bytes * block_tokens,
@@ -97,7 +98,7 @@ def footprint(scheme: Scheme, study: Study, machine: Machine | None = None) -> F
         kv_bytes_per_token=token_bytes,
         kv_cache_dtype=server.kv_cache_dtype,
         step_tokens=server.engine_args.get("max_num_batched_tokens", _USUAL_STEP_TOKENS),
-        most_requests=server.engine_args.get("max_num_seqs", most_requests(study, on_gpu)),
+        most_requests=server.engine_args.get("max_num_seqs", max(busiest_load(study), usual_requests)),
     )
 
 
@@ -112,7 +113,7 @@ def cpu_cache_bytes(scheme: Scheme, study: Study) -> int:
     length = server_length(scheme, study)
     loads = [workload.concurrency * own.request_bytes(workload.total_tokens) for workload in study.swept]
     for workload in searched_workloads(study.swept):
-        loads.append(most_requests(study, on_gpu=False) * own.request_bytes(workload.total_tokens))
+        loads.append(search_concurrency(study, None) * own.request_bytes(workload.total_tokens))
     scoring = _SCORED_AT_ONCE * own.request_bytes(min(length, _USUAL_ITEM_TOKENS)) if study.tasks else 0
     return max([2 * own.request_bytes(length), scoring, *loads]) + 2 * own.block_bytes
 
@@ -166,6 +167,18 @@ def gpu_cache_bytes(scheme: Scheme, mode: str, study: Study, machine: Machine) -
     graphs = 0 if mode == "eager" else _GRAPH_BYTES
     taken = weights + max(forward, sampler) + graphs + _GPU_RUNTIME_BYTES
     return int(gpu_bytes(scheme, machine) * gpu_utilization(scheme, study) - taken)
+
+
+def max_num_seqs(scheme: Scheme, study: Study, machine: Machine) -> int | None:
+    """A limit on sequences where vLLM's own will not do: it is below a workload, or its graphs would not fit."""
+    busiest = busiest_load(study)
+    if busiest > default_max_num_seqs(machine):
+        return busiest
+    own = scheme.footprint
+    if not (machine.gpus and own and own.has_recurrent_state):
+        return None
+    room = own.blocks_in(gpu_cache_bytes(scheme, "graphs", study, machine)) * 9 // 10  # the size is an estimate
+    return max(room, busiest) if room < default_max_num_seqs(machine) else None
 
 
 def loads_on_gpus(scheme: Scheme, machine: Machine) -> bool:

@@ -5,10 +5,12 @@ from quantstudy.hardware import Machine
 from quantstudy.models.quant_config import format_of, microscaling_bits, weight_settings
 from quantstudy.planning import memory
 from quantstudy.planning.gpu_kernels import has_fp8_kv_cache
+from quantstudy.planning.lengths import default_max_num_seqs
 from quantstudy.planning.sharding import quantizes_experts
 from quantstudy.schemes.catalogue import FP4_CAPABILITY, FP8_CAPABILITY, method_of
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.units import format_bytes
+from quantstudy.versions import TESTED_VLLM, untested_vllm
 
 
 def study_notes(study: Study, machine: Machine, schemes: list[Scheme], skipped_reference: str | None) -> list[str]:
@@ -52,6 +54,15 @@ def study_notes(study: Study, machine: Machine, schemes: list[Scheme], skipped_r
         notes.append(f"The model is quantized already ({baseline.summary}), and the baseline is that, as it is.")
     if study.race and any(scheme.modes == ["compiled"] for scheme in schemes):
         notes.append("A race scores a scheme in its first mode, so one that has no other is compiled. Add `eager`.")
+    if version := untested_vllm():
+        notes.append(
+            f"vLLM {version} is untested: quantstudy has run on {' and '.join(TESTED_VLLM)}. If it lacks a hook, the "
+            "study goes on, and the report says what was not proved."
+        )
+    if machine.gpus and machine.capability >= (9, 0) and not machine.has_cuda_toolkit:
+        notes.append(
+            "There is no nvcc of 12.9 or newer, so vLLM is kept from kernels that need it, which may be faster."
+        )
     if skipped_reference:
         notes.append(
             f"`{skipped_reference}` is skipped, so there will be no ratios. Name another scheme as `reference`."
@@ -90,6 +101,9 @@ def scheme_notes(scheme: Scheme, mode: str, baseline: Scheme, study: Study, mach
     theirs = baseline.source.shape
     if (shape.layers, shape.hidden_size, shape.vocabulary) != (theirs.layers, theirs.hidden_size, theirs.vocabulary):
         notes.append("its shape differs from the baseline's, whose tokenizer it is scored with: is it the same model?")
+    limit = memory.max_num_seqs(scheme, study, machine)
+    if limit and limit < default_max_num_seqs(machine) and "max_num_seqs" not in scheme.server.engine_args:
+        notes.append(f"it runs at most {limit} requests at once, as vLLM's default leaves no room for their state")
     if scheme.devices > 1:
         notes.append(f"on {scheme.devices} devices")
     if machine.gpus and study.workloads and not scheme.server.engine_args.get("cpu_offload_gb"):

@@ -8,6 +8,7 @@ from quantstudy.errors import BadInputError, suggest
 from quantstudy.hardware import Machine, detect_machine, vllm_build
 from quantstudy.inspector.client import Inspector
 from quantstudy.planning.cache_keys import make_cache_keys
+from quantstudy.planning.default_workloads import with_default_workloads
 from quantstudy.planning.lengths import check_lengths, check_own_length, scoring_context
 from quantstudy.planning.library_checks import LibraryChecks
 from quantstudy.planning.notes import study_notes
@@ -36,6 +37,7 @@ def checked_plan(study: Study, machine: Machine, libraries: LibraryChecks) -> Pl
     libraries.check_tasks()
     schemes = resolve_schemes(study, machine, libraries.shape_of)
     shape = schemes[0].source.shape
+    study = with_default_workloads(study, machine, shape)
     check_lengths(study, shape)
     for scheme in schemes:
         check_own_length(scheme, study)

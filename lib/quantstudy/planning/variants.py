@@ -59,7 +59,7 @@ def with_command(variant: Variant, scheme: Scheme, study: Study, machine: Machin
     cache = {} if machine.gpus else {"kv_cache_memory_bytes": memory.cpu_cache_bytes(scheme, study)}
     commands = {
         "command": serve_command(scheme.folder, cache | server_args(scheme, variant.mode, study, machine)),
-        "env": server_env(scheme, machine),
+        "env": server_env(scheme, variant.mode, machine),
         "deployment": plan_deployment(scheme, variant.mode, study, machine),
     }
     return variant.model_copy(update=commands)

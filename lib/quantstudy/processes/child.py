@@ -4,14 +4,19 @@ import contextlib
 import gc
 import json
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from quantstudy.cache import cache_folder
 from quantstudy.errors import ExplainedError
 from quantstudy.processes import watchdog
+
+_SCRATCH = "quantstudy."
 
 
 class ChildFailedError(ExplainedError):
@@ -30,7 +35,16 @@ def child_environment() -> dict[str, str]:
     """
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
     inherited = {name: value for name, value in os.environ.items() if name not in ("JPY_SESSION_NAME", "FORCE_COLOR")}
-    return inherited | {"PATH": path, "PYTHONUNBUFFERED": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "NO_COLOR": "1"}
+    defaults = {"TORCHINDUCTOR_CACHE_DIR": str(cache_folder() / "inductor")}
+    return (
+        defaults | inherited | {"PATH": path, "PYTHONUNBUFFERED": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "NO_COLOR": "1"}
+    )
+
+
+def _new_scratch_folder() -> Path:
+    """Makes it beside this process's own and not inside, since the path of a Unix socket there must stay short."""
+    own = Path(tempfile.gettempdir())
+    return Path(tempfile.mkdtemp(prefix=_SCRATCH, dir=own.parent if own.name.startswith(_SCRATCH) else own))
 
 
 class Child:
@@ -47,19 +61,20 @@ class Child:
     ) -> None:
         self.log = log
         log.parent.mkdir(parents=True, exist_ok=True)
+        self.scratch = _new_scratch_folder()  # its temporary folder, which goes when it does
         with log.open("wb") as output:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", module],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                env=environment or child_environment(),
+                env=dict(environment or child_environment()) | {"TMPDIR": str(self.scratch)},
                 cwd=cwd,
                 pass_fds=keeps,
                 start_new_session=True,
             )
         self._watchdog = subprocess.Popen(
-            [sys.executable, "-I", "-S", watchdog.__file__, str(self._process.pid)],
+            [sys.executable, "-I", "-S", watchdog.__file__, str(self._process.pid), self.scratch],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -91,6 +106,7 @@ class Child:
             watchdog.kill_session(self._process.pid)
             self._watchdog.communicate(b"done")
             self._process.wait()
+            shutil.rmtree(self.scratch, ignore_errors=True)
 
     def __enter__(self) -> Self:
         return self

@@ -39,3 +39,4 @@ if __name__ == "__main__":
         was_dismissed = bool(sys.stdin.buffer.read())  # by any word from the other end
         if not was_dismissed:
             kill_session(int(sys.argv[1]))
+            os.execvp("rm", ["rm", "-rf", "--", sys.argv[2]])  # its temporary folder

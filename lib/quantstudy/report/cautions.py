@@ -17,12 +17,20 @@ _OTHER_LOAD = 0.1
 _CLOCK_TICKS = 0.05  # seconds: the system counts processor time too coarsely to show less
 _GROWING_QUEUE = 1.5
 _FEW_ITEMS = 200
+_ENERGY_SECONDS = 1  # NVML's counter moves every 20 to 100 ms
 # With fewer, no 95% interval from the samples' order reaches the percentile.
 _SAMPLES_FOR = {"p10, p90 and p99": range(36), "p99": range(36, 368)}
+_UNPROVED = {
+    "layers": "which layers are quantized, and by which kernel. Only vLLM's config says that the model is",
+    "size": "the size of the weights. They were weighed after kernels had repacked them, which can hide some",
+    "mode": "whether the model was compiled and ran in CUDA graphs. Only vLLM's config says so",
+    "divergence": "that the modes predict alike. Scores are from vLLM's prompt log-probabilities, with no divergence",
+}
 
 
 def find_cautions(results: Results) -> list[str]:
     kinds = [
+        _about_proofs,
         _about_sampling,
         _about_serving,
         _drift_within_groups,
@@ -32,6 +40,13 @@ def find_cautions(results: Results) -> list[str]:
         _about_experts,
     ]
     return [caution for kind in kinds for caution in kind(results)]
+
+
+def _about_proofs(results: Results) -> Iterator[str]:
+    for part, consequence in _UNPROVED.items():
+        lacking = [key for key in results.keys if (proof := results.proof(key)) and part in proof.unproved]
+        if lacking:
+            yield f"Not proved for {_named(lacking)}, as this vLLM lacks a hook that quantstudy reads: {consequence}."
 
 
 def _about_sampling(results: Results) -> Iterator[str]:
@@ -104,6 +119,10 @@ def _about_serving(results: Results) -> Iterator[str]:
     share = np.mean(crowded) if blocks else 0
     if share > _OTHER_LOAD:
         yield f"Other programs used the processor during {share:.0%} of the blocks. Stop them for steadier figures."
+    if results.machine.gpus and (
+        brief := _named(block.workload for block in blocks if block.seconds < _ENERGY_SECONDS)
+    ):
+        yield f"Blocks of {brief} took under a second, which is short for the GPU's energy counter. Raise `requests`."
     if shared := _named(block.key for block in blocks if block.foreign_gpu_processes):
         yield f"Another process was on the GPU during the timing of {shared}. End it, or choose other `devices`."
 

@@ -46,6 +46,8 @@ def export_scheme(results: Results, name: str, folder: Path, mode: str | None = 
         lines = [f"The checkpoint is in {folder}."]
     if deployment.needs:
         lines.append(f"It needs {deployment.needs}.")
+    if deployment.differences:
+        lines.append(deployment.differences)
     lines += [f"Serve {key} with serve.sh there, or with:", deployment.command(str(folder))]
     return "\n".join(lines)
 

@@ -18,7 +18,7 @@ from quantstudy.report.evidence import describe_budget
 from quantstudy.report.page import Part, page_of
 from quantstudy.report.render import render_report
 from quantstudy.report.sections import render
-from quantstudy.runs.folder import MANIFEST, RECORDS, Run
+from quantstudy.runs.folder import MANIFEST, Run
 
 _FOLDERS = re.compile(r"(?<![\w/.<])(?:~|\.\.?)?/(?:[^\s/:'\"]+/)+(?=[^\s/'\"])")
 
@@ -38,7 +38,7 @@ def publish_run(results: Results, reports: Path, name: str | None = None) -> Pat
         manifest = json.loads((run.folder / MANIFEST).read_bytes())  # in the format of its records
         manifest["plan"]["study"] |= {"name": name, "output_dir": "runs", "data_dir": None, "ray_address": None}
         write_atomically(copy / MANIFEST, json.dumps(without_paths(manifest, folders)))
-        for path in (path for kind in RECORDS for path in (run.folder / kind).glob("*.json")):
+        for path in run.record_files():
             record = without_paths(json.loads(path.read_bytes()), folders)
             write_atomically(copy / path.relative_to(run.folder), json.dumps(record, separators=(",", ":")))
         render_report(Run(copy))

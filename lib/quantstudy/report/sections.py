@@ -89,9 +89,8 @@ def deployment(results: Results) -> HTML | None:
     others = [key for key in results.measured if key not in chosen and key.scheme in results.candidates]
     if not chosen and not others:
         return None
-    return render(
-        "deployment", [_commands(results, key) for key in chosen], [_commands(results, key) for key in others]
-    )
+    commands = [[_commands(results, key) for key in keys] for keys in (chosen, others)]
+    return render("deployment", *commands, deployment_of(results, [*chosen, *others][0]).differences)
 
 
 def _commands(results: Results, key: VariantKey) -> dict[str, str]:

@@ -86,11 +86,14 @@ def compile_table(results: Results) -> pd.DataFrame:
 
 def resources_table(results: Results) -> pd.DataFrame:
     variants = _by_variant(results)
+    peak = {"peak memory": variants["peak_bytes"]}
+    if results.machine.gpus and variants["kv_cache_bytes"].notna().any():  # the cache fills whatever is left
+        peak = {"peak memory, less the KV cache": variants["peak_bytes"] - variants["kv_cache_bytes"]}
     columns = {
         "weights": exact(variants["weight_bytes"], format_bytes),
         "bits per weight": exact(variants["bits_per_weight"], number),
         "KV cache (tokens)": exact(variants["kv_cache_tokens"], "{:,.0f}".format),
-        "peak memory": exact(variants["peak_bytes"], format_bytes),
+        **{label: exact(sizes, format_bytes) for label, sizes in peak.items()},
         "quantizing (s)": exact(variants["quantize_seconds"], number),
         "start-up (s)": exact(variants["startup_seconds"], number),
     }

@@ -11,10 +11,10 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
 from quantstudy.errors import BadInputError, ExplainedError
-from quantstudy.files import file_name, user_path, write_atomically
+from quantstudy.files import file_name, own_files, user_path, write_atomically
 from quantstudy.runs import migrations
 from quantstudy.runs.plan import Plan
-from quantstudy.runs.records import GroupResult, Quantized, Record, Scores
+from quantstudy.runs.records import GroupResult, Quantized, Scores
 from quantstudy.versions import provenance
 
 FORMAT = 2
@@ -22,7 +22,7 @@ MANIFEST = "run.json"
 RECORDS = ("groups", "accuracy", "quantized")
 
 Stored = GroupResult | Scores | Quantized
-AnyRecord = TypeVar("AnyRecord", bound=Record)
+AnyRecord = TypeVar("AnyRecord", GroupResult, Scores, Quantized)
 
 # Kept here, not on a Run, so that running a notebook's cells again does not lock out their own kernel.
 _locks: dict[Path, FileLock] = {}
@@ -138,6 +138,10 @@ class Run:
     def quantized(self) -> dict[str, Quantized]:
         return {record.scheme: record for record in self._read("quantized", Quantized)}
 
+    def record_files(self) -> list[Path]:
+        records: list[Stored] = [*self.groups(), *self.scores().values(), *self.quantized().values()]
+        return list(map(self.path_of, records))
+
     def path_of(self, record: Stored) -> Path:
         if isinstance(record, GroupResult):
             return self.path("groups", f"{record.number:04d}")
@@ -148,13 +152,15 @@ class Run:
 
     def _read(self, kind: str, record: type[AnyRecord]) -> list[AnyRecord]:
         records = []
-        for path in sorted((self.folder / kind).glob("*.json")):
+        for path in own_files(self.folder / kind, r"\d+\.json" if kind == "groups" else r"[a-z0-9_][a-z0-9._-]*\.json"):
             try:
-                records.append(record.model_validate_json(path.read_bytes()))
+                stored = record.model_validate_json(path.read_bytes())
             except ValidationError:
                 raise BadInputError(
                     f"{path} is damaged. Move it away, and a study will measure that part again."
                 ) from None
+            if path == self.path_of(stored):  # a copy under another name is no record
+                records.append(stored)
         return records
 
 

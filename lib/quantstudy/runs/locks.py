@@ -2,19 +2,19 @@
 
 import contextlib
 import os
-import tempfile
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from quantstudy.hardware import Machine
+from quantstudy.hardware import SHARED_MEMORY, Machine, gpu_uuids
 
 # Kept here so that running a notebook's cells again does not lock out their own kernel.
 _held: dict[str, FileLock] = {}
+_wanted: dict[Path, set[str]] = {}  # by run: one process can have several, as with nested `serve` blocks
 
 
 def _folder() -> Path:
-    folder = Path(os.environ.get("QUANTSTUDY_LOCKS") or Path(tempfile.gettempdir()) / "quantstudy-devices")
+    folder = Path(os.environ.get("QUANTSTUDY_LOCKS") or SHARED_MEMORY / "quantstudy-devices")
     with contextlib.suppress(FileExistsError):
         folder.mkdir(parents=True)
         folder.chmod(0o777)  # other users' studies take the same locks
@@ -23,7 +23,8 @@ def _folder() -> Path:
 
 def reserve_devices(machine: Machine, run: Path) -> None:
     """Locks the machine's GPUs or, with none, its cores. It waits for any study that has them, and says which."""
-    names = [f"gpu-{gpu.index}" for gpu in machine.gpus] or [f"core-{core}" for core in os.sched_getaffinity(0)]
+    names = gpu_uuids(machine.gpus) if machine.gpus else [f"core-{core}" for core in os.sched_getaffinity(0)]
+    _wanted[run] = set(names)
     for name in sorted(set(names) - set(_held)):  # in one order, so that two studies cannot wait for each other
         lock = FileLock(_folder() / f"{name}.lock", mode=0o666, thread_local=False)
         note = _folder() / f"{name}.holder"
@@ -39,10 +40,11 @@ def reserve_devices(machine: Machine, run: Path) -> None:
                 file.write(f"the study {run} (process {os.getpid()})")
 
 
-def release_devices() -> None:
-    while _held:
-        _, lock = _held.popitem()
-        lock.release(force=True)
+def release_devices(run: Path) -> None:
+    """Unlocks the run's devices, but for those that another run of this process still has."""
+    _wanted.pop(run, None)
+    for name in set(_held).difference(*_wanted.values()):
+        _held.pop(name).release(force=True)
 
 
 def _holder(note: Path) -> str:

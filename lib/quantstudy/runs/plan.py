@@ -26,6 +26,7 @@ class Deployment(BaseModel):
     arguments: list[str]
     source: str | None  # what vLLM loads; None if it is the exported checkpoint
     needs: str = ""  # beside vLLM
+    differences: str = ""  # from the server that was measured
 
     def command(self, exported_to: str) -> str:
         return shell_line(self.env, ["vllm", "serve", self.source or exported_to, *self.arguments])

@@ -57,7 +57,10 @@ class Proof(Record):
     dtype: str
     kv_cache_dtype: str
     kv_cache_tokens: int | None
+    kv_cache_bytes: int | None = None  # of all workers
     compile_seconds: float | None = None  # None if nothing was compiled, or it came from the cache
+    is_configured_quantized: bool | None = None
+    unproved: list[Literal["layers", "size", "mode", "divergence"]] = []  # for lack of a hook in this vLLM
 
     @property
     def linears(self) -> list[Layer]:

@@ -14,3 +14,12 @@ def announce(run: Run, step: str, share_done: float | None, text: str) -> None:
 
 def status_file(run: Run) -> Path:
     return run.folder / "logs" / "progress.json"
+
+
+def announce_failure(run: Run, text: str) -> None:
+    with contextlib.suppress(OSError), failures_file(run).open("a") as file:
+        print(text, file=file)
+
+
+def failures_file(run: Run) -> Path:
+    return run.folder / "logs" / "failures.txt"

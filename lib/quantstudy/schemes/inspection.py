@@ -31,7 +31,7 @@ def stored_tensors(folder: Path) -> pd.DataFrame:
 
 def _headers(folder: Path) -> Iterator[tuple[str, str, int, float]]:
     """Yields each tensor's name, dtype, number of values and size in MB, without reading its values."""
-    for path in sorted(folder.glob("*.safetensors")):
+    for path in sorted(folder.glob("[!.]*.safetensors")):
         with safe_open(path, framework="numpy") as file:
             for name in file.offset_keys():
                 tensor = file.get_slice(name)

@@ -1,19 +1,21 @@
 """llm-compressor schemes. A recipe is the content of one of its YAML recipe files."""
 
+import copy
 import json
 import re
 from pathlib import Path
 from typing import Any
 
 from quantstudy.data.calibration import calibration_samples
+from quantstudy.hardware import memory_bytes
 from quantstudy.models.quant_config import bits_in_name
 from quantstudy.schemes.layers import ROUTERS, VISION_PARTS, in_both_spellings
 from quantstudy.schemes.loading import model_class
 from quantstudy.schemes.weights import Target, Weights
-from quantstudy.versions import is_release
 
 _LOG_TAIL_BYTES = 200_000  # more than one layer's output
 _CALIBRATION_BATCH_TOKENS = 2048
+_WORKING_BYTES = 5 * 10**9  # of main memory, beside the model
 
 
 def recipe(**modifiers: dict[str, Any]) -> dict[str, Any]:
@@ -67,15 +69,45 @@ def write_checkpoint(weights: Weights, folder: Path) -> None:
     tokenizer = AutoTokenizer.from_pretrained(weights.source.folder, **trust)
     calibration = _calibration_args(weights, tokenizer)
     loader = model_class(weights.source.folder, weights.trust_remote_code)
+    recipe = weights.recipe or {}
+    offload = {}
+    if torch.cuda.is_available():
+        _, free_memory = memory_bytes()  # llm-compressor's own figure ignores the limit of a container or a job
+        room = {"cpu": max(0, free_memory - _WORKING_BYTES - awq_cache_bytes(weights))}
+        offload = {"device_map": "auto_offload", "offload_folder": folder.parent, "max_memory": room}
+        recipe = fitted_to_gpu(weights, free_gpu_bytes=torch.cuda.mem_get_info()[0])
     with load_context(loader):
-        offload = {"device_map": "auto_offload", "offload_folder": folder.parent} if torch.cuda.is_available() else {}
         model = loader.from_pretrained(weights.source.folder, dtype=weights.working_dtype, **trust, **offload)
-    oneshot(model=model, processor=tokenizer, recipe=_recipe_file(weights, folder.parent), **calibration)
+    oneshot(model=model, processor=tokenizer, recipe=_recipe_file(recipe, folder.parent), **calibration)
     if weights.working_dtype != weights.dtype:
         model.to(getattr(torch, weights.dtype))
     model.save_pretrained(folder, save_compressed=True)
     if weights.source.shape.has_experts or weights.source.shape.is_multimodal:
         _state_ignored_as_patterns(weights, folder / "config.json")
+
+
+def awq_cache_bytes(weights: Weights) -> int:
+    """What AWQ holds while it tunes one block: for every calibration token, its layers' inputs and one output."""
+    if not (weights.calibration and _awq_settings(weights.recipe or {})):
+        return 0
+    shape = weights.source.shape
+    values = 3 * shape.hidden_size + max(linear.inputs for linear in shape.linears)
+    return 2 * values * weights.calibration.samples * weights.calibration.length
+
+
+def fitted_to_gpu(weights: Weights, free_gpu_bytes: int) -> dict[str, Any]:
+    """The recipe, with AWQ's cache in main memory if it would take over half of the GPU. The result is the same."""
+    recipe = copy.deepcopy(weights.recipe or {})
+    if awq_cache_bytes(weights) > free_gpu_bytes / 2:
+        for settings in _awq_settings(recipe):
+            settings.setdefault("offload_device", "cpu")
+    return recipe
+
+
+def _awq_settings(node: dict[str, Any]) -> list[dict[str, Any]]:
+    inner = {name: value for name, value in node.items() if isinstance(value, dict)}
+    own = [inner.pop("AWQModifier")] if "AWQModifier" in inner else []
+    return own + [settings for value in inner.values() for settings in _awq_settings(value)]
 
 
 def _calibration_args(weights: Weights, tokenizer: Any) -> dict[str, Any]:
@@ -120,9 +152,9 @@ def _state_ignored_as_patterns(weights: Weights, path: Path) -> None:
     path.write_text(json.dumps(config, indent=2))
 
 
-def _recipe_file(weights: Weights, folder: Path) -> str:
+def _recipe_file(recipe: dict[str, Any], folder: Path) -> str:
     path = folder / "recipe.yaml"
-    path.write_text(json.dumps(weights.recipe))  # JSON is YAML
+    path.write_text(json.dumps(recipe))  # JSON is YAML
     return str(path)
 
 
@@ -130,7 +162,7 @@ def _let_awq_run_without_accelerator() -> None:
     """Stops llm-compressor's AWQ from pinning memory, which raises where there is no accelerator."""
     import torch
 
-    if is_release("llmcompressor", "0.14") and not torch.accelerator.is_available():
+    if not torch.accelerator.is_available():
         from llmcompressor.pipelines.cache import IntermediatesCache
 
         IntermediatesCache.pin_memory = lambda *args, **kwargs: None

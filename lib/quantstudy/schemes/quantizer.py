@@ -2,8 +2,6 @@
 
 import shutil
 
-from filelock import FileLock
-
 from quantstudy.processes.child import collect_garbage_rarely, read_job
 from quantstudy.schemes import bitsandbytes, llm_compressor, torchao
 from quantstudy.schemes.weights import Weights
@@ -16,30 +14,24 @@ _WRITERS = {
 
 
 def write_checkpoint(weights: Weights) -> None:
-    """Quantizes the model into the cache. The folder appears whole or not at all, and two studies make it once."""
+    """Quantizes the model into the cache. The folder appears whole or not at all."""
     from transformers import AutoTokenizer, set_seed
 
     folder = weights.folder
-    folder.parent.mkdir(parents=True, exist_ok=True)
     workspace = folder.with_name(f".{folder.name}.partial")
-    with FileLock(folder.with_name(f".{folder.name}.lock")):
-        if folder.exists():
-            return
+    shutil.rmtree(workspace, ignore_errors=True)
+    partial = workspace / "checkpoint"
+    partial.mkdir(parents=True)
+    try:
+        set_seed(weights.seed)
+        _WRITERS[str(weights.library)](weights, partial)
+        tokenizer = AutoTokenizer.from_pretrained(weights.source.folder, trust_remote_code=weights.trust_remote_code)
+        tokenizer.save_pretrained(partial)
+        for path in weights.source.folder.glob("*process*.json"):  # a multimodal model's
+            shutil.copyfile(path, partial / path.name)
+        partial.rename(folder)
+    finally:
         shutil.rmtree(workspace, ignore_errors=True)
-        partial = workspace / "checkpoint"
-        partial.mkdir(parents=True)
-        try:
-            set_seed(weights.seed)
-            _WRITERS[str(weights.library)](weights, partial)
-            tokenizer = AutoTokenizer.from_pretrained(
-                weights.source.folder, trust_remote_code=weights.trust_remote_code
-            )
-            tokenizer.save_pretrained(partial)
-            for path in weights.source.folder.glob("*process*.json"):  # a multimodal model's
-                shutil.copyfile(path, partial / path.name)
-            partial.rename(folder)
-        finally:
-            shutil.rmtree(workspace, ignore_errors=True)
 
 
 if __name__ == "__main__":

@@ -17,17 +17,16 @@ _NOT_INHERITED = ("VLLM_CPU_CI_ENV", "VLLM_CPU_KVCACHE_SPACE", "VLLM_API_KEY", "
 
 
 def mode_args(mode: str, on_gpu: bool) -> dict[str, Any]:
-    """The engine arguments of a mode.
+    """The engine arguments of a mode. `compiled` is vLLM's default, so it has none."""
+    if mode != "eager":
+        return {}
+    # On a GPU, --enforce-eager would also turn off the warm-up of kernels.
+    return {"compilation_config": {"mode": 0, "cudagraph_mode": "NONE"}} if on_gpu else {"enforce_eager": True}
 
-    They set compiling and CUDA graphs both: vLLM changes the one when it is told only the other.
-    `compiled` takes the one graph setting that also works without compiling, so it differs from `graphs` in that alone.
-    """
-    graphs = "FULL_DECODE_ONLY" if on_gpu and mode != "eager" else "NONE"
-    compilation_mode = 3 if mode == "compiled" else 0
-    args: dict[str, Any] = {"compilation_config": {"mode": compilation_mode, "cudagraph_mode": graphs}}
-    if mode == "eager":
-        args["enforce_eager"] = True
-    return args
+
+def mode_environment(mode: str) -> dict[str, str]:
+    """The variables of a mode. With this one, vLLM captures its default CUDA graphs and compiles nothing."""
+    return {"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"} if mode == "graphs" else {}
 
 
 def serve_command(folder: Path, args: Mapping[str, Any]) -> list[str]:
@@ -73,12 +72,19 @@ def cpu_threads(machine: Machine) -> int:
     return machine.cores - 1 if machine.cores > 4 else machine.cores
 
 
-def _cpu_defaults(machine: Machine) -> dict[str, str]:
+def thread_settings(machine: Machine) -> dict[str, str]:
+    """How a CPU server uses its cores: as this shell says, or else as suits the machine."""
     defaults = {
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "OMP_NUM_THREADS": str(cpu_threads(machine)),
         "KMP_BLOCKTIME": "10",  # milliseconds that idle threads spin; the default 200 would run into the next turn
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # the worker lives in the engine's process
+    }
+    return {name: os.environ.get(name, value) for name, value in defaults.items()}
+
+
+def _cpu_defaults(machine: Machine) -> dict[str, str]:
+    defaults = thread_settings(machine) | {
         # vLLM sets these two for the engine, but a forked engine has read them already.
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
         "TORCHINDUCTOR_CPP_DYNAMIC_THREADS": "1",
@@ -90,10 +96,15 @@ def _cpu_defaults(machine: Machine) -> dict[str, str]:
     return defaults
 
 
-def _preloads() -> str:
-    """LD_PRELOAD: the user's own, then tcmalloc and OpenMP where the environment has them."""
+def preloaded_libraries() -> list[Path]:
+    """tcmalloc and OpenMP, where the environment has them."""
     libraries = [Path(sys.prefix) / "lib" / name for name in ("libtcmalloc_minimal.so.4", "libomp.so")]
-    preloads = [str(path) for path in libraries if path.exists()]
+    return [path for path in libraries if path.exists()]
+
+
+def _preloads() -> str:
+    """LD_PRELOAD, with the user's own first."""
+    preloads = list(map(str, preloaded_libraries()))
     if inherited := os.environ.get("LD_PRELOAD"):
         preloads.insert(0, inherited)
     return ":".join(preloads)

@@ -67,12 +67,13 @@ class Endpoint:
         except ServerError:
             return False
 
-    def counters(self, *names: str) -> list[float]:
+    def counters(self, *names: str, timeout: float = 60) -> list[float]:
         """The totals of some of vLLM's Prometheus counters."""
         values: dict[str, list[float]] = {f"vllm:{name}_total": [] for name in names}
         # The page is long and is read twice for each timed block, so only these counters' lines are parsed.
         prefixes = tuple(metric + separator for metric in values for separator in "{ ")
-        lines = [line for line in self.call("/metrics").splitlines() if line.startswith(prefixes)]
+        page = self.call("/metrics", timeout=timeout)
+        lines = [line for line in page.splitlines() if line.startswith(prefixes)]
         for family in text_string_to_metric_families("\n".join(lines)):
             for sample in family.samples:
                 values[sample.name].append(float(sample.value))

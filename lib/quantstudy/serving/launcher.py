@@ -1,18 +1,12 @@
 """Starting and stopping servers, through the process that owns them."""
 
-import contextlib
 import json
 import os
-import shutil
-import signal
 import socket
-import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
-
-import psutil
 
 from quantstudy.errors import ExplainedError
 from quantstudy.hardware import Machine
@@ -33,9 +27,9 @@ class Launcher:
         self._child: Child | None = None
         self.address = os.environ.get(ADDRESS_VARIABLE, "")
         if not self.address:
-            self.address = str(Path(tempfile.mkdtemp(prefix="quantstudy-")) / "launcher")  # only its owner can enter
-            job = {"address": self.address, "preload": not machine.gpus}
+            job = {"socket": "launcher", "preload": not machine.gpus}
             self._child = Child("quantstudy.serving.supervisor", job, log, server_environment(machine))
+            self.address = str(self._child.scratch / "launcher")  # only its owner can enter that folder
             while not Path(self.address).exists():  # so that others can join at once
                 if not self._child.is_running:
                     raise ChildFailedError(self._child.log, 1)
@@ -71,7 +65,6 @@ class Launcher:
     def close(self) -> None:
         if self._child:
             self._child.stop()
-            shutil.rmtree(Path(self.address).parent, ignore_errors=True)
 
     def __enter__(self) -> Self:
         return self
@@ -93,12 +86,3 @@ class ServerProcess:
 
     def exit_status(self) -> int | None:
         return self.launcher.ask("exit_status", label=self.label)
-
-    def log_stacks(self) -> None:
-        """Has every process of the server write where it stands to the log. Any that cannot yet do so ends."""
-        with contextlib.suppress(psutil.NoSuchProcess):
-            server = psutil.Process(self.pid)
-            for process in [server, *server.children(recursive=True)]:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.send_signal(signal.SIGUSR2)
-                    time.sleep(1)  # they write a word at a time, so two at once cannot be read

@@ -20,6 +20,8 @@ def ask_for_proof(endpoint: Endpoint) -> tuple[Proof, float]:
         "weight_bytes": sum(worker["weight_bytes"] for worker in workers),
         "compiled": all(worker["compiled"] for worker in workers),
         "kv_cache_tokens": answer["kv_cache_tokens"],
+        "kv_cache_bytes": sum(worker.get("kv_cache_bytes") or 0 for worker in workers) or None,
+        "unproved": sorted({part for worker in workers for part in worker["unproved"]}),
     }
     return Proof(**workers[0] | merged), answer["ready_at"]
 
@@ -41,7 +43,7 @@ def find_mismatch(proof: Proof, scheme: Scheme, mode: str, on_gpu: bool) -> str 
     """How the server differs from its label, if it does."""
     if proof.compiled != (mode == "compiled"):
         return f"the mode is {mode}, but the model was {'' if proof.compiled else 'not '}compiled"
-    has_graphs = proof.cudagraph_mode != "NONE" and proof.graphs_captured > 0
+    has_graphs = proof.cudagraph_mode != "NONE" and (proof.graphs_captured > 0 or "mode" in proof.unproved)
     if on_gpu and has_graphs != (mode != "eager"):
         return f"the mode is {mode}, but vLLM captured {proof.graphs_captured} CUDA graphs ({proof.cudagraph_mode})"
     if proof.dtype != scheme.weights.dtype:
@@ -49,7 +51,11 @@ def find_mismatch(proof: Proof, scheme: Scheme, mode: str, on_gpu: bool) -> str 
     kv_cache_dtype = scheme.server.kv_cache_dtype
     if kv_cache_dtype != "auto" and not proof.kv_cache_dtype.startswith(kv_cache_dtype):
         return f"a KV cache in {kv_cache_dtype} was asked for, but it is {proof.kv_cache_dtype}"
-    return _layer_mismatch(proof, scheme)
+    if "layers" not in proof.unproved:
+        return _layer_mismatch(proof, scheme)
+    if proof.is_configured_quantized != scheme.is_quantized:
+        return f"vLLM's config has {'a' if proof.is_configured_quantized else 'no'} quantization"
+    return None
 
 
 def _layer_mismatch(proof: Proof, scheme: Scheme) -> str | None:

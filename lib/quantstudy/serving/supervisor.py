@@ -6,12 +6,14 @@ the memory of their imports.
 
 import contextlib
 import faulthandler
+import getpass
 import json
 import os
 import secrets
 import signal
 import socket
 import sys
+import tempfile
 import time
 import traceback
 from pathlib import Path
@@ -145,12 +147,22 @@ def _import_vllm() -> bool:
     return True
 
 
+def _keep_precompiled_headers() -> None:
+    """Leads Inductor's temporary folder to its cache. It builds headers there whatever its settings, which is slow."""
+    cache = Path(os.environ["TORCHINDUCTOR_CACHE_DIR"])
+    with contextlib.suppress(KeyError, OSError):  # a container's user may have no name
+        cache.mkdir(parents=True, exist_ok=True)
+        Path(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}").symlink_to(cache.resolve())
+
+
 def main() -> None:
     job = read_job()
+    _keep_precompiled_headers()
+    address = Path(tempfile.gettempdir(), job["socket"])
     with socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(f"{job['address']}~")
+        listener.bind(f"{address}~")
         listener.listen()
-        Path(f"{job['address']}~").rename(job["address"])  # whoever sees it can connect
+        Path(f"{address}~").rename(address)  # whoever sees it can connect
         servers = Servers(job["preload"] and _import_vllm(), listener)
         while True:
             servers.answer(listener.accept()[0])

@@ -7,6 +7,7 @@ only for a large batch, or when the server closes it. For that, each request has
 import asyncio
 import contextlib
 import json
+import resource
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -42,6 +43,8 @@ def time_requests(
 
     With `due`, each is sent that many seconds in and is timed from then, even if it had to wait for a free place.
     """
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # the usual 1,024 would not fill a GPU
     sender = _Sender(endpoint, prompts, output_tokens, due)
     thread = ThreadPoolExecutor(1)  # a Jupyter kernel's own event loop is taken
     try:

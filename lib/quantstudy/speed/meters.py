@@ -36,7 +36,7 @@ def metering(server_pid: int, gpus: list[int]) -> Iterator[Reading]:
     energy_after = _energy_counters(gpus)
     if energy_before and len(energy_after) == len(energy_before):
         pairs = zip(energy_before, energy_after, strict=True)
-        reading.joules = sum((after - before) % wrap for (before, wrap), (after, _) in pairs) or None
+        reading.joules = sum((after - before) % wrap for (before, wrap), (after, _) in pairs)
     reading.foreign_gpu_processes = _foreign_gpu_processes(gpus, {process.pid for process in ours})
 
 

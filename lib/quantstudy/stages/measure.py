@@ -15,12 +15,13 @@ from quantstudy.runs.folder import Run, release
 from quantstudy.runs.locks import release_devices, reserve_devices
 from quantstudy.runs.plan import Group, Plan
 from quantstudy.runs.records import Effort, Failure, GroupResult, Outcome, VariantKey
-from quantstudy.runs.status import announce
+from quantstudy.runs.status import announce, announce_failure
 from quantstudy.serving.command import cpu_threads
 from quantstudy.serving.endpoint import ServerError
 from quantstudy.serving.launcher import Launcher, ServerProcess
-from quantstudy.serving.pausing import paused
+from quantstudy.serving.pausing import paused, resume
 from quantstudy.serving.proof import ask_for_proof, find_mismatch
+from quantstudy.serving.stalls import log_stacks, watching
 from quantstudy.speed.profiler import main_memory_bandwidth
 from quantstudy.speed.turns import TimedServer
 from quantstudy.stages.quantize import quantize
@@ -88,6 +89,7 @@ class Measurement:
             finished=False,
         )
         self.servers: dict[VariantKey, ServerProcess] = {}
+        self._waiting_since = 0.0
         self._launcher = Launcher(plan.machine, run.log("launcher"))
         if not self._launcher.is_shared:
             reserve_devices(plan.machine, run.folder)
@@ -102,6 +104,8 @@ class Measurement:
             else:
                 self.servers[key] = start_server(self._launcher, self.run, self.plan, key, self.group.number)
                 self.outcomes[key].start = self.servers[key].endpoint.name
+        resume(server.pid for server in self.servers.values())  # a killed notebook leaves some paused
+        self._waiting_since = time.monotonic()  # a server that stayed up may be older than any timeout
         waiting = self._still_starting(list(self.servers))
         while waiting:
             self.announce("starting", f"starting {', '.join(map(str, waiting))}")
@@ -134,7 +138,7 @@ class Measurement:
         self.save()
         if not self._launcher.is_shared:
             self._launcher.close()
-            release_devices()
+            release_devices(self.run.folder)
             release(self.run.folder)
         return self.table({key: {} for key in self.outcomes})
 
@@ -166,22 +170,23 @@ class Measurement:
         announce(self.run, step, share_done, text)
 
     @contextlib.contextmanager
-    def dropping_on_error(self, key: VariantKey, stage: str) -> Iterator[None]:
-        """Fails the variant, with a diagnosis from its log, if its server gives an error within the block."""
+    def dropping_on_error(self, key: VariantKey, stage: str, usual_seconds: float = 0) -> Iterator[None]:
+        """Fails the variant, with a diagnosis from its log, if its server gives an error or stalls within the block."""
+        server = self.servers[key]
         try:
-            yield
+            with watching(server.endpoint, server.pid, server.log, usual_seconds):
+                yield
         except ServerError as error:
-            server = self.servers[key]
             deadline = time.monotonic() + _EXIT_WAIT_SECONDS
             while server.exit_status() is None and time.monotonic() < deadline:
                 time.sleep(0.2)
             self.fail(key, diagnose(stage, server.log, str(error), server.exit_status()))
 
     @contextlib.contextmanager
-    def turn_of(self, key: VariantKey, stage: str) -> Iterator[None]:
+    def turn_of(self, key: VariantKey, stage: str, usual_seconds: float = 0) -> Iterator[None]:
         """Gives one server the machine to itself: the others are stopped until the block ends."""
         with (
-            self.dropping_on_error(key, stage),
+            self.dropping_on_error(key, stage, usual_seconds),
             paused(server.pid for other, server in self.each_server() if other != key),
         ):
             yield
@@ -190,6 +195,7 @@ class Measurement:
         """Records and prints a variant's failure, and stops its server."""
         self.outcomes[key].failure = failure
         print(describe_failure(key, failure))
+        announce_failure(self.run, f"{key} failed. {failure.meaning}")
         if self.servers.pop(key, None):
             self._launcher.stop([str(key)])
 
@@ -219,10 +225,10 @@ class Measurement:
             return False
         if server.endpoint.is_ready():
             return False
-        waited = time.time() - server.began
+        waited = time.monotonic() - self._waiting_since
         if waited > self.plan.study.start_timeout:
             before = read_log(server.log)
-            server.log_stacks()
+            log_stacks(server.pid)
             self.fail(key, diagnose_hang(server.log, before, waited))
             return False
         return True

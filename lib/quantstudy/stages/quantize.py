@@ -6,6 +6,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from quantstudy.cache import cache_folder
 from quantstudy.config.loader import find_study_file, read_study
 from quantstudy.diagnosis.causes import describe_failure, diagnose
@@ -45,24 +47,34 @@ def choose_scheme(study: str, name: Any, overrides: dict[str, Any]) -> tuple[Run
 def quantize(scheme: Scheme, plan: Plan, run: Run | None) -> Quantized:
     """Writes the scheme's checkpoint, unless it needs none or the cache has it. A failure is returned, not raised."""
     result = Quantized(scheme=scheme.name)
-    if scheme.needs_quantizing:
-        log = run.log(f"quantize-{scheme.name}") if run else cache_folder() / "logs" / f"{scheme.folder.name}.log"
-        # Servers may be compiling beside it, and threads that spin while they wait would starve them.
-        environment = {"OMP_WAIT_POLICY": "PASSIVE"} | child_environment()
-        environment |= device_environment(plan.machine, len(plan.machine.gpus))
-        began = time.monotonic()
-        try:
-            Child("quantstudy.schemes.quantizer", scheme.weights.model_dump(mode="json"), log, environment).wait()
-            result.seconds = time.monotonic() - began
-            write_atomically(_timing_note(scheme), json.dumps(result.seconds))
-        except ChildFailedError as error:
-            result.failure = diagnose("quantizing", log, exit_status=error.status)
-    elif scheme.weights.load == "checkpoint":
-        result.from_cache = True
-        with contextlib.suppress(OSError, ValueError):
-            result.seconds = json.loads(_timing_note(scheme).read_text())
+    if scheme.weights.load == "checkpoint":
+        lock = scheme.folder.with_name(f".{scheme.folder.name}.lock")
+        with FileLock(lock) if scheme.needs_quantizing else contextlib.nullcontext():  # two studies make it once
+            result = _run_quantizer(scheme, plan, run) if scheme.needs_quantizing else _from_cache(scheme)
     if run:
         run.save(result)
+    return result
+
+
+def _run_quantizer(scheme: Scheme, plan: Plan, run: Run | None) -> Quantized:
+    log = run.log(f"quantize-{scheme.name}") if run else cache_folder() / "logs" / f"{scheme.folder.name}.log"
+    # Servers may be compiling beside it, and threads that spin while they wait would starve them.
+    environment = {"OMP_WAIT_POLICY": "PASSIVE"} | child_environment()
+    environment |= device_environment(plan.machine, len(plan.machine.gpus))
+    began = time.monotonic()
+    try:
+        Child("quantstudy.schemes.quantizer", scheme.weights.model_dump(mode="json"), log, environment).wait()
+    except ChildFailedError as error:
+        return Quantized(scheme=scheme.name, failure=diagnose("quantizing", log, exit_status=error.status))
+    seconds = time.monotonic() - began
+    write_atomically(_timing_note(scheme), json.dumps(seconds))
+    return Quantized(scheme=scheme.name, seconds=seconds)
+
+
+def _from_cache(scheme: Scheme) -> Quantized:
+    result = Quantized(scheme=scheme.name, from_cache=True)
+    with contextlib.suppress(OSError, ValueError):
+        result.seconds = json.loads(_timing_note(scheme).read_text())
     return result
 
 

@@ -47,7 +47,8 @@ class Rounds:
     def time_block(self, key: VariantKey) -> None:
         """Gives one variant its turn in this round."""
         measurement = self._measurement
-        with measurement.turn_of(key, "timing"):
+        usual_seconds = max((block.seconds for block in self._new if block.key == key), default=0)
+        with measurement.turn_of(key, "timing", usual_seconds):
             self._new.append(self._timer.time_block(measurement.timed_server(key), self.workload, self.number))
 
     def advance(self) -> None:

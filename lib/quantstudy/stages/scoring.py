@@ -7,7 +7,7 @@ from quantstudy.accuracy.job import ScoredServer, ScoringJob
 from quantstudy.accuracy.mode_check import check_mode, find_damage
 from quantstudy.diagnosis.causes import diagnose
 from quantstudy.files import digest
-from quantstudy.planning.lengths import most_requests, server_length
+from quantstudy.planning.lengths import scoring_concurrency, server_length
 from quantstudy.processes.child import Child, ChildFailedError
 from quantstudy.runs.done import Done
 from quantstudy.runs.records import Failure, VariantKey
@@ -97,15 +97,24 @@ def _has_to_go_ahead(measurement: Measurement, done: Done) -> bool:
     return any(done.unscored(name, plan) for group in without_it for name in group.schemes)
 
 
+def _as_scored(measurement: Measurement, key: VariantKey) -> ScoredServer:
+    plan = measurement.plan
+    server = measurement.servers[key]
+    proof = measurement.outcomes[key].proof
+    return ScoredServer(
+        key=key,
+        endpoint=server.endpoint,
+        pid=server.pid,
+        log=server.log,
+        length=server_length(plan.scheme(key.scheme), plan.study),
+        gives_divergence=not (proof and "divergence" in proof.unproved),
+    )
+
+
 def _score_in_order(measurement: Measurement, waiting: list[VariantKey]) -> None:
     """Runs the evaluator over these servers. If it fails, the server that it was asking drops out."""
     plan = measurement.plan
-    servers = {
-        key: ScoredServer(
-            key=key, endpoint=server.endpoint, pid=server.pid, length=server_length(plan.scheme(key.scheme), plan.study)
-        )
-        for key, server in measurement.each_server()
-    }
+    servers = {key: _as_scored(measurement, key) for key in measurement.servers}
     reference = _reference_server(measurement)
     job = ScoringJob(
         run=measurement.run.folder,
@@ -113,7 +122,7 @@ def _score_in_order(measurement: Measurement, waiting: list[VariantKey]) -> None
         servers=[servers[key] for key in waiting],
         reference=servers[reference] if reference else None,
         goes_ahead=_has_to_go_ahead(measurement, Done(scores=measurement.run.scores().values())),
-        concurrency=most_requests(plan.study, bool(plan.machine.gpus)),
+        concurrency=scoring_concurrency(plan.study, plan.machine),
     )
     first = waiting[0]
     measurement.announce("scoring", "loading the tasks", 0)

@@ -6,7 +6,7 @@ import pandas as pd
 
 from quantstudy.analysis.speed import samples_frame
 from quantstudy.config.workloads import Workload, profiled_workloads, searched_workloads
-from quantstudy.planning.lengths import most_requests
+from quantstudy.planning.lengths import search_concurrency
 from quantstudy.runs.done import Done
 from quantstudy.runs.records import RateSearch, VariantKey
 from quantstudy.speed.profiler import profile_operators
@@ -115,5 +115,5 @@ class Timing:
 
     def _search(self, key: VariantKey, workload: Workload) -> Iterator[RateSearch]:
         server = self._measurement.timed_server(key)
-        most_in_flight = most_requests(self._plan.study, bool(self._plan.machine.gpus))
+        most_in_flight = search_concurrency(self._plan.study, self._plan.machine)
         return search_rate(key, workload, most_in_flight, lambda load: self._timer.time_block(server, load, 0))

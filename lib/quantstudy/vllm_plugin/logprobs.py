@@ -12,6 +12,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,9 @@ from quantstudy.vllm_plugin.kl_sketch import divergence_from, sketch_of
 from quantstudy.vllm_plugin.patches import torch_has_only_avx2
 
 Span = tuple[str, int, int, int]  # a request, its first position in this step, and its first row and rows there
+
+FIRST_RUNNER_HOOKS = ("_get_prompt_logprobs_dict", "query_start_loc.np", "input_batch.req_id_to_index", "requests")
+SECOND_RUNNER_FIELDS = ("req_ids", "num_computed_prefill_tokens_np", "query_start_loc_np", "num_scheduled_tokens")
 
 _ROWS_AT_ONCE = 256  # of logits, at 4 bytes for each token of the vocabulary
 
@@ -165,10 +169,23 @@ def _hasten_scored_steps(runner: Any) -> None:
     runner.execute_model = execute_model
 
 
+def check_hooks(runner: Any) -> None:
+    """Raises AttributeError unless this model runner has what `watch` reads."""
+    if not hasattr(runner, "prompt_logprobs_worker"):
+        attrgetter(*FIRST_RUNNER_HOOKS)(runner)
+    elif runner.prompt_logprobs_worker:
+        from vllm.v1.worker.gpu.input_batch import InputBatch
+
+        attrgetter("prompt_logprobs_worker.compute_prompt_logprobs")(runner)
+        if gone := set(SECOND_RUNNER_FIELDS) - InputBatch.__annotations__.keys():
+            raise AttributeError(f"InputBatch has no {', '.join(gone)}")
+
+
 def watch(runner: Any) -> None:
     """Listens where vLLM computes its own prompt log-probabilities, in either of its model runners."""
     if getattr(runner, "quantstudy_watches", False):
         return
+    check_hooks(runner)
     runner.quantstudy_watches = True
     if hasattr(runner, "prompt_logprobs_worker"):
         if not (worker := runner.prompt_logprobs_worker):  # an early stage of a pipeline

@@ -1,7 +1,7 @@
 """Runs inside vLLM's HTTP server (`--middleware`).
 
 vLLM's own `--api-key` guards only some routes, and its route to the workers opens many others. This refuses every route
-but health without the key of this start, and adds two for asking the workers.
+but health without the key of this start, and adds those that ask the workers and count the requests in flight.
 """
 
 import hmac
@@ -14,7 +14,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from quantstudy.vllm_plugin.routes import KEY_VARIABLE, PROOF_ROUTE, WORKER_ROUTE
+from quantstudy.vllm_plugin.routes import IN_FLIGHT_ROUTE, KEY_VARIABLE, PROOF_ROUTE, WORKER_ROUTE
 
 
 class AuthMiddleware:
@@ -23,11 +23,17 @@ class AuthMiddleware:
     def __init__(self, app: ASGIApp) -> None:
         self.app = app
         self.authorization = f"Bearer {os.environ[KEY_VARIABLE]}".encode()
+        self.in_flight = 0
         self.ready_at = time.time()  # the last step of a start; anyone who asks may be much later
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        handler = await self._choose_handler(scope, receive)
-        await handler(scope, receive, send)
+        is_work = scope.get("method") == "POST"
+        self.in_flight += is_work
+        try:
+            handler = await self._choose_handler(scope, receive)
+            await handler(scope, receive, send)
+        finally:
+            self.in_flight -= is_work
 
     async def _choose_handler(self, scope: Scope, receive: Receive) -> ASGIApp:
         if scope["type"] == "lifespan" or scope["path"] == "/health":
@@ -35,6 +41,8 @@ class AuthMiddleware:
         authorization = dict(scope["headers"]).get(b"authorization", b"")
         if not hmac.compare_digest(authorization, self.authorization):
             return JSONResponse({"error": "This server belongs to a study."}, status_code=401)
+        if scope["path"] == IN_FLIGHT_ROUTE:
+            return JSONResponse(self.in_flight)
         if scope["path"] == PROOF_ROUTE:
             proof = await _collect_proof(scope["app"].state.engine_client)
             return JSONResponse(proof | {"ready_at": self.ready_at})

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from vllm.compilation import decorators
 
 _PROBE_BYTES = 2**29  # ten times a large GPU's cache
 _PROBE_READS = 20  # in each timing
@@ -20,6 +19,8 @@ _peak_before_probe = 0
 
 def install_compile_timer() -> None:
     """Patches vLLM to time each compilation, as its own figure stays at 0 on a CPU. Call it before the model loads."""
+    from vllm.compilation import decorators
+
     monitor = decorators.monitor_torch_compile
 
     @contextlib.contextmanager

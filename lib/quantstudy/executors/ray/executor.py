@@ -12,7 +12,7 @@ import ray
 
 from quantstudy.cache import cache_folder
 from quantstudy.errors import ExplainedError
-from quantstudy.executors.base import Executor, announce_failures, require_room, unprepared_schemes
+from quantstudy.executors.base import Executor, require_room, unprepared_schemes
 from quantstudy.executors.ray import jobs
 from quantstudy.executors.ray.nodes import on_node, survey
 from quantstudy.executors.ray.sync import apply_update, known_to
@@ -61,7 +61,7 @@ class RayExecutor(Executor):
 
     def measure(self, group: Group) -> None:
         self._work_until(lambda: group.number in self._arrived, group, "timing")
-        announce_failures(self.run, group)
+        self._announce_failures(group)
 
     def close(self) -> None:
         ray.shutdown()  # which ends this study's tasks, and so their servers

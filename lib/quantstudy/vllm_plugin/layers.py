@@ -1,0 +1,60 @@
+"""Runs inside each vLLM worker, and finds which of its layers are quantized, and by which kernel."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase
+
+from quantstudy.vllm_plugin.weighing import is_torchao
+
+
+def _kernel(layer: torch.nn.Module) -> tuple[bool, str]:
+    """Whether the layer is quantized, and by which kernel."""
+    method = layer.quant_method
+    name = type(method).__name__
+    if name == "TorchAOLinearMethod":  # it leaves a layer as it is when the group size does not divide it
+        return is_torchao(layer.weight), f"torchao {type(layer.weight).__name__}"
+    if name == "BitsAndBytesLinearMethod":
+        states = list(getattr(layer.weight, "bnb_quant_state", {}).values())
+        if not states:
+            return False, "bitsandbytes unquantized"
+        return True, f"bitsandbytes {getattr(states[0], 'quant_type', 'int8')}"
+    if any(base.__name__.startswith("Unquantized") for base in type(method).__mro__):
+        return False, "unquantized"
+    if experts := getattr(method, "experts_cls", None):
+        return True, experts.__name__
+    holder = getattr(layer, "scheme", None) or method
+    for attribute in ("kernel", "fp8_linear", "linear_kernel"):
+        if kernel := getattr(holder, attribute, None):
+            return True, type(kernel).__name__
+    return True, type(holder).__name__
+
+
+def _parameters(layer: torch.nn.Module) -> int:
+    """Counts a layer's parameters from its shape, as packed weights hold several in each value."""
+    if isinstance(layer, LinearBase):
+        inputs = getattr(layer, "input_size_per_partition", layer.input_size)
+        outputs = getattr(layer, "output_size_per_partition", layer.output_size)
+        return inputs * outputs
+    config = layer.moe_config
+    hidden = config.hidden_dim_unpadded or config.hidden_dim
+    width = config.intermediate_size_per_partition_unpadded or config.intermediate_size_per_partition
+    matrices = 3 if config.is_act_and_mul else 2
+    return config.num_local_experts * hidden * width * matrices
+
+
+def describe_layers(model: torch.nn.Module, is_quantized: bool) -> Iterator[dict[str, Any]]:
+    """The fields of a `Layer`, for each linear layer and each block of experts."""
+    for name, module in model.named_modules():
+        if isinstance(module, LinearBase | RoutedExperts):
+            quantized, kernel = _kernel(module)
+            yield {
+                "name": name,
+                "is_experts": isinstance(module, RoutedExperts),
+                "quantized": quantized,
+                "kernel": kernel,
+                "is_fixed": is_quantized and isinstance(module, LinearBase) and module.quant_config is None,
+                "parameters": _parameters(module),
+            }
