@@ -7,7 +7,7 @@ KINDS = {
     "hybrid": (tiny_models.write_hybrid, ["w8a8", "int8wo"]),
     "multimodal": (tiny_models.write_multimodal, ["w4a16", "int8wo"]),
     "experts": (tiny_models.write_mixture_of_experts, ["w8a8", "w4a16", "int8wo"]),
-    "latent": (tiny_models.write_latent, [{"scheme": "w8a8", "ignore": "experts"}]),
+    "latent": (tiny_models.write_latent, [{"scheme": "w8a8", "ignore": "experts, kv_b_proj"}, "w4a16"]),
     "mamba": (tiny_models.write_mamba, ["w8a8", "int8wo"]),
 }
 

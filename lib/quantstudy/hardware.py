@@ -249,6 +249,20 @@ def _is_partitioned(handle: object) -> bool:
     return False
 
 
+def gpus_are_idle(indexes: list[int]) -> bool:
+    """Whether NVML sees no kernel running on any of these GPUs. If it cannot tell, they count as busy."""
+    if not indexes:
+        return True
+    with contextlib.suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        try:
+            handles = map(pynvml.nvmlDeviceGetHandleByIndex, indexes)
+            return not any(pynvml.nvmlDeviceGetUtilizationRates(handle).gpu for handle in handles)
+        finally:
+            pynvml.nvmlShutdown()
+    return False
+
+
 def gpu_uuids(gpus: list[Gpu]) -> list[str]:
     """The names that GPUs have in every container and batch job, where their numbers differ."""
     pynvml.nvmlInit()

@@ -6,6 +6,7 @@ Nothing is loaded and no kernel runs: params/gpu-check.yaml does that, on a real
 import contextlib
 import itertools
 import json
+import math
 import os
 import subprocess
 import sys
@@ -32,6 +33,7 @@ BENCHMARK_SETTINGS = (
     "model_config.generation_config",
     "cache_config.enable_prefix_caching",
     "parallel_config.worker_extension_cls",
+    "model_config.served_model_name",
     "instance_id",
 )
 KINDS = {
@@ -163,7 +165,8 @@ def test_vllm_accepts_every_command_and_resolves_it_as_labelled(study, gpus, pla
         assert bool(answer["quantization"]) == scheme.is_quantized, key
         assert (answer["dtype"], answer["kv_cache_dtype"]) == (scheme.weights.dtype, scheme.server.kv_cache_dtype), key
         assert (answer["devices"], answer["prefix_caching"]) == (scheme.devices, False), key
-        assert answer["max_num_seqs"] == default_max_num_seqs(plan.machine), key
+        step_tokens = scheme.server.engine_args.get("max_num_batched_tokens", math.inf)
+        assert answer["max_num_seqs"] == min(step_tokens, default_max_num_seqs(plan.machine)), key
         if key.mode != "eager":  # a batch larger than every graph would run without one
             assert all(each.concurrency <= answer["largest_graph"] for each in plan.workloads), key
 

@@ -120,7 +120,7 @@ def test_an_old_gpu_gets_float16_and_weight_only_fp8(model):
     assert "all variants use float16" in " ".join(plan.notes)
     assert "weight-only" in variant(plan, "fp8").notes[0]
     assert_skipped(variant(plan, "int4wo"), "packing needs bfloat16")
-    assert variant(plan_for(model(configs.LLAMA_8B), "8.9,48,1", schemes="fp8"), "fp8").notes == []
+    assert variant(plan_for(model(configs.LLAMA_8B), "8.9,80,1", schemes="fp8"), "fp8").notes == []
 
 
 def test_only_eager_has_flags_for_its_mode_and_the_baseline_runs_first_and_last(model):

@@ -15,7 +15,6 @@ from quantstudy.runs import locks
 from quantstudy.runs.done import Done
 from quantstudy.runs.folder import Run, claim
 from quantstudy.stages.resume import Carryover
-from safetensors.numpy import save_file
 
 STUDY = {
     "schemes": ["int8wo", "int4wo"],
@@ -89,7 +88,7 @@ def test_what_a_change_makes_stale_is_set_aside_whole(resume, tmp_path, changes,
 @pytest.mark.parametrize("what", ["weights", "library", "variable"])
 def test_a_change_outside_the_study_file_makes_all_stale(resume, tmp_path, monkeypatch, what):
     changes = {
-        "weights": lambda: save_file({}, tmp_path / "model/model.safetensors"),
+        "weights": lambda: (tmp_path / "model/pytorch_model.bin").write_text("new"),
         "library": lambda: monkeypatch.setattr(cache_keys, "provenance", lambda: {"packages": {}, "python": ""}),
         "variable": lambda: monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1"),
     }

@@ -54,8 +54,9 @@ def ask(model, most_tokens):
 @pytest.mark.parametrize(
     ("template", "reply", "most_tokens", "thinking_tokens", "expected"),
     [
-        (SWITCHED, REPLY, 2, 50, ("Paris", 4, 0)),
-        (ALWAYS, REPLY.removeprefix("<think>"), 2, 50, ("Paris", 4, 0)),
+        (SWITCHED, REPLY, 4, 50, ("Paris", 4, 0)),
+        (SWITCHED, "a b c d", 2, 50, ("? ?", 0, 1)),
+        (ALWAYS, REPLY.removeprefix("<think>"), 4, 50, ("Paris", 4, 0)),
         (QUESTION, REPLY, 50, 0, ("Paris", 4, 0)),  # its template gave no sign of thinking
         (SWITCHED, "<think> Paris or Lyon or Nice", 1, 2, ("", 2, 1)),
         (QUESTION, "Paris\n\nAnything else?", 5, 0, ("Paris", 0, 0)),

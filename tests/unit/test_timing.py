@@ -1,4 +1,6 @@
 import os
+import subprocess
+import time
 from collections import Counter
 from types import SimpleNamespace
 
@@ -10,6 +12,7 @@ from quantstudy.analysis.speed import rate_bracket, speed_metrics
 from quantstudy.config.loader import check_study
 from quantstudy.config.workloads import Slo, WorkloadEntry
 from quantstudy.runs.records import VariantKey
+from quantstudy.serving import stalls
 from quantstudy.serving.endpoint import Endpoint, ServerError
 from quantstudy.speed.client import time_requests
 from quantstudy.speed.search import search_rate
@@ -146,3 +149,18 @@ def test_the_search_brackets_the_highest_rate(limit, found):
     assert found[0] / 1.1 <= low <= value <= found[1] <= high <= 1.1 * found[1]
     assert value >= found[0]
     assert (high > low) == (limit > 0)
+
+
+def test_a_busy_server_that_makes_no_token_has_stalled_once_it_is_far_behind_its_pace(tmp_path, monkeypatch):
+    monkeypatch.setattr(stalls, "LOOK_SECONDS", 0.05)
+    monkeypatch.setattr(stalls, "_IDLE_CORES", 0)
+    monkeypatch.setattr(stalls, "log_stacks", lambda pid: None)
+    owing = SimpleNamespace(call=lambda *_, **__: "1", counters=lambda *_, **__: [7])
+    with subprocess.Popen(["sleep", "30"], start_new_session=True) as server:
+        with stalls.watching(owing, server.pid, tmp_path / "log", []):
+            time.sleep(0.7)  # with no pace to go by, it may be reading a long prompt
+        with (
+            pytest.raises(ServerError, match="and was busy"),
+            stalls.watching(owing, server.pid, tmp_path / "log", [], 0.01),
+        ):
+            server.wait()

@@ -149,10 +149,11 @@ class Evaluator:
         settings = dataclasses.replace(self._settings, thinking_tokens=thinking_tokens)
         model = ServedModel(server.endpoint, settings, sample, answers, sketches, show_progress, task.only_generates)
         waiting = {other.pid for other in [*self._job.servers, self._job.reference] if other} - {server.pid}
-        with paused(waiting), watching(server.endpoint, server.pid, server.log):
+        earlier = scores.task(task.name)
+        usual_seconds = earlier.seconds if earlier else 0
+        with paused(waiting), watching(server.endpoint, server.pid, server.log, server.gpus, usual_seconds):
             scored = score_task(model, task)
         seconds = time.monotonic() - began
-        earlier = scores.task(task.name)
         for score in scored:
             score.looks = looks
             score.seconds = seconds + (earlier.seconds if earlier else 0)

@@ -16,6 +16,7 @@ class ScoredServer(BaseModel):
     endpoint: Endpoint
     pid: int
     log: Path
+    gpus: list[int]
     length: int  # its `max_model_len`
     gives_divergence: bool
 

@@ -277,6 +277,10 @@ class ServedModel(TemplateLM):
         if thinking is not None and not may_think and choice.get("stop_reason") in stops:
             choice, count = ask(answer_tokens, [])
             thinking, whole = self.markers.split(context, choice["text"])
+        is_cut_off = choice["finish_reason"] == "length"
+        if may_think and len(said := self.tok_encode(whole, add_special_tokens=False)) > answer_tokens:
+            whole = self.tokenizer.decode(said[:answer_tokens])  # room that it did not think in is not for the answer
+            is_cut_off = True
         text = whole
         for stop in stops:
             text = text.partition(stop)[0]
@@ -285,5 +289,5 @@ class ServedModel(TemplateLM):
             tokens=count,
             thinking_tokens=len(self.tok_encode(thinking or "", add_special_tokens=False)),
             lost_prompt=len(kept) < len(tokens),
-            was_cut_off=choice["finish_reason"] == "length" and text == whole,
+            was_cut_off=is_cut_off and text == whole,
         )

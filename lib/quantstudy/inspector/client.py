@@ -74,11 +74,14 @@ class Inspector:
         with self._lock:
             if not file.exists():
                 try:
-                    write_atomically(file, json.dumps(self._send(request)))
+                    answer = self._send(request)
                 except (EOFError, ConnectionError, TimeoutError):
                     self.close()
                     self.absent = f"the process that asks them died or hung; see {self._log}"
                     return Answer(unchecked=self.absent)
+                if answer.pop("may_pass", False):
+                    return Answer(**answer)
+                write_atomically(file, json.dumps(answer))
         return Answer(**json.loads(file.read_bytes()))
 
     @property

@@ -172,7 +172,8 @@ def _answer(question: str, arguments: dict[str, Any]) -> dict[str, Any]:
         return {"refusal": " ".join(str(refusal).split())}
     except Exception as error:
         traceback.print_exc()
-        return {"unchecked": " ".join(f"{type(error).__name__}: {error}".split())[:300]}
+        may_pass = isinstance(error, OSError | ImportError | MemoryError)  # so it is asked again the next time
+        return {"unchecked": " ".join(f"{type(error).__name__}: {error}".split())[:300], "may_pass": may_pass}
 
 
 def main() -> None:

@@ -1,5 +1,8 @@
 """Reasoning models, which think aloud between two markers before they answer."""
 
+import contextlib
+import json
+from pathlib import Path
 from typing import NamedTuple
 
 from quantstudy.config.study import Study
@@ -54,5 +57,13 @@ def thinking_budget(study: Study, model: ModelFiles) -> int:
     if is_off or not any(uses_chat_template(task, study) for task in study.tasks):
         return 0
     model.fetch(_TEMPLATE_FILES)
-    templates = [read_text(model.folder / name) for name in _TEMPLATE_FILES if (model.folder / name).exists()]
+    templates = [_template_in(model.folder / name) for name in _TEMPLATE_FILES if (model.folder / name).exists()]
     return study.thinking_tokens if markers_in("".join(templates)) else 0
+
+
+def _template_in(path: Path) -> str:
+    """A tokenizer's config may also list the markers among its tokens, though the model never thinks."""
+    text = read_text(path)
+    with contextlib.suppress(ValueError, AttributeError):  # loading the tokenizer names a damaged file
+        return str(json.loads(text).get("chat_template")) if path.suffix == ".json" else text
+    return ""

@@ -43,10 +43,8 @@ def make_cache_keys(study: Study, machine: Machine, schemes: list[Scheme], refer
         # Whether kernels can be built decides which one does attention.
         [study.gpu_memory_utilization, machine.can_build_kernels] if machine.gpus else [],
     ]
-    # On a GPU, older runs timed servers with other graphs and limits, which no new timing may be compared with.
-    timed = [*setting, "vLLM's default graphs", machine.has_cuda_toolkit] if machine.gpus else setting
     keys = CacheKeys(
-        schemes={scheme.name: digest([scheme.identity, timed]) for scheme in schemes},
+        schemes={scheme.name: digest([scheme.identity, setting]) for scheme in schemes},
         predictions={
             scheme.name: digest([scheme.prediction_identity, scheme.is_control, setting]) for scheme in schemes
         },
@@ -54,7 +52,7 @@ def make_cache_keys(study: Study, machine: Machine, schemes: list[Scheme], refer
     # Results are pairs with the reference, and every scheme reads with the model's tokenizer.
     common = [reference, schemes[0].source.revision, study.seed]
     for workload in study.swept:
-        timing = digest([common, keys.schemes[reference], _timing(workload, study)])
+        timing = digest([common, keys.schemes[reference], _timing(workload, study, machine)])
         keys.timings[workload.name] = timing
         keys.searches[workload.name] = _search_key(timing, workload, study)
     for task in study.tasks:
@@ -88,7 +86,7 @@ def format_1_keys(plan: Plan, effort_of: Study) -> CacheKeys:
     common = [reference, keys.schemes.get(reference), plan.model.revision, plan.study.seed]
     effort = [effort_of.rounds, effort_of.precision, effort_of.precision and effort_of.timing_seconds]
     for workload in plan.workloads:
-        timing = digest([common, [*_timing(workload, plan.study), effort]])
+        timing = digest([common, [*_timing(workload, plan.study, plan.machine), effort]])
         keys.timings[workload.name] = timing
         keys.searches[workload.name] = _search_key(timing, workload, plan.study)
     limits = {task.name: task.limit or effort_of.limit for task in effort_of.tasks}
@@ -107,9 +105,11 @@ def _search_key(timing: str, workload: Workload, study: Study) -> str:
     return digest([timing, workload.slo, most_requests])
 
 
-def _timing(workload: Workload, study: Study) -> list[object]:
+def _timing(workload: Workload, study: Study, machine: Machine) -> list[object]:
     prompts = workload.prompts and prompts_revision(workload.prompts, study)
-    return [workload.model_dump(exclude={"slo", "prompts", "entry"}), prompts]
+    # On a GPU, older runs timed servers with other graphs and limits, which no new timing may be compared with.
+    server = ["vLLM's default graphs", machine.has_cuda_toolkit] if machine.gpus else []
+    return [workload.model_dump(exclude={"slo", "prompts", "entry"}), prompts, *server]
 
 
 def _scoring(task: Task, study: Study, context: int) -> tuple[object, object, list[object]]:

@@ -13,7 +13,9 @@ _GPU_LENGTHS = (1024, 256)
 def with_default_workloads(study: Study, machine: Machine, shape: Shape) -> Study:
     if not any(entry.by_device for entry in study.workloads):
         return study
-    is_long_enough = not shape.max_context or shape.max_context >= sum(_GPU_LENGTHS)
+    engine_args = [study.engine_args, *(entry.engine_args for entry in study.schemes or [])]
+    contexts = [shape.max_context, *(own.get("max_model_len") for own in engine_args)]
+    is_long_enough = not any(0 < (context or 0) < sum(_GPU_LENGTHS) for context in contexts)
     input_tokens, output_tokens = _GPU_LENGTHS if machine.gpus and is_long_enough else _CPU_LENGTHS
     workloads = [
         WorkloadEntry(name=name, input_tokens=[input_tokens], output_tokens=[output_tokens], concurrency=[users])

@@ -54,6 +54,12 @@ def check_cpu_kernels(scheme: Scheme, machine: Machine) -> Iterator[Incompatibil
             "Use a GPU or a processor with AMX.",
             [setting("scheme", "w4a16"), setting("ignore", [*weights.ignore, "experts"])],
         )
+    folds_its_weights = any(linear.short_name == "kv_b_proj" for linear in quantized_linears(scheme))
+    if method and method.overflows_without_vnni and folds_its_weights:
+        yield Incompatibility(
+            "Latent attention reads the weights of kv_b_proj, which vLLM's int8 kernel for CPUs has given to oneDNN.",
+            tries=[setting("ignore", [*weights.ignore, "kv_b_proj"])],
+        )
     if weights.packing.in_int32:
         yield from _check_cpu_int4_kernel(scheme, machine)
 

@@ -86,13 +86,13 @@ class LibraryChecks:
 
     def check_server(self, scheme: Scheme, mode: str, study: Study, machine: Machine) -> Iterator[Incompatibility]:
         """Has vLLM resolve the variant's command and build its layers, and notes the scheme's footprint."""
-        scheme.footprint = None  # so that every mode is asked about with the same limits
+        asked = scheme.model_copy(update={"footprint": None})  # so that every mode has the same limits
         for asked_mode in dict.fromkeys(["eager", mode]):
             answer = self._ask_about(
                 "server",
                 scheme,
                 asked_mode,
-                server_args(scheme, asked_mode, study, machine),
+                server_args(asked, asked_mode, study, machine),
                 machine,
                 quantization=scheme.weights.reach.config,
                 builds=asked_mode == "eager" and (scheme.is_quantized or not machine.gpus or scheme.devices > 1),
@@ -113,7 +113,7 @@ class LibraryChecks:
                 "vLLM turns torch.compile off for this architecture or these settings.",
                 tries=[setting("modes", ["graphs"], ["eager"])],
             )
-        args = without_quantizing(server_args(scheme, "eager", study, machine), scheme)
+        args = without_quantizing(server_args(asked, "eager", study, machine), scheme)
         args |= {"kv_cache_dtype": answer.facts["kv_cache_dtype"], "attention_backend": None}
         # Every backend needs as much cache, and that of this generation is in either build of vLLM.
         gpus = [gpu.model_copy(update={"capability": _CAPABLE_GPU.capability}) for gpu in machine.gpus]

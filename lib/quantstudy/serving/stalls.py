@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+from quantstudy.hardware import gpus_are_idle
 from quantstudy.serving.endpoint import Endpoint, ServerError
 from quantstudy.vllm_plugin.routes import IN_FLIGHT_ROUTE
 
@@ -30,9 +31,12 @@ def log_stacks(pid: int) -> None:
 
 
 @contextlib.contextmanager
-def watching(endpoint: Endpoint, pid: int, log: Path, usual_seconds: float = 0) -> Iterator[None]:
-    """Ends the server if it stalls within the block, and raises ServerError. `usual_seconds` is the block's pace."""
-    watch = _Watch(endpoint, pid, log, usual_seconds)
+def watching(endpoint: Endpoint, pid: int, log: Path, gpus: list[int], usual_seconds: float = 0) -> Iterator[None]:
+    """Ends the server if it stalls within the block, and raises ServerError.
+
+    `usual_seconds` is how long such a block has taken before. Without it, only a server that is frozen has stalled.
+    """
+    watch = _Watch(endpoint, pid, log, gpus, usual_seconds)
     watch.start()
     try:
         yield
@@ -49,14 +53,15 @@ class _Watch(threading.Thread):
     It counts looks and not seconds, so that a machine that was suspended does not seem to have stalled.
     """
 
-    def __init__(self, endpoint: Endpoint, pid: int, log: Path, usual_seconds: float) -> None:
+    def __init__(self, endpoint: Endpoint, pid: int, log: Path, gpus: list[int], usual_seconds: float) -> None:
         super().__init__(daemon=True)
         self.is_over = threading.Event()
         self.stall: str | None = None
         self._endpoint = endpoint
         self._pid = pid
         self._log = log
-        self._usual_looks = usual_seconds / LOOK_SECONDS  # 0 until a pace is known
+        self._usual_looks = usual_seconds / LOOK_SECONDS
+        self._gpus = gpus
         self._tokens: float | None = None
         self._cpu_seconds = 0.0
 
@@ -65,7 +70,7 @@ class _Watch(threading.Thread):
         frozen = 0
         while not self.is_over.wait(LOOK_SECONDS):
             is_frozen = self._is_frozen()
-            if not self._is_silent(silent):
+            if not self._is_silent():
                 silent = 0
                 frozen = 0
                 continue
@@ -77,7 +82,7 @@ class _Watch(threading.Thread):
                 self._end(f"it made no token for over {silent * LOOK_SECONDS:g} s, and {state}")
                 return
 
-    def _is_silent(self, silent_looks: int) -> bool:
+    def _is_silent(self) -> bool:
         """Whether a request is waiting, and no token was made since the last look."""
         patience = max(1, LOOK_SECONDS / 2)
         try:
@@ -87,13 +92,10 @@ class _Watch(threading.Thread):
             return True
         before = self._tokens
         self._tokens = tokens
-        if before is not None and tokens > before:
-            self._usual_looks = max(self._usual_looks, silent_looks + 1)
-            return False
-        return in_flight > 0
+        return in_flight > 0 and before in (None, tokens)
 
     def _is_frozen(self) -> bool:
-        """Whether one of its processes is stopped, or all together have been idle since the last look."""
+        """Whether one of its processes is stopped, or they and its GPUs are all idle."""
         before = self._cpu_seconds
         self._cpu_seconds = 0
         is_stopped = False
@@ -101,7 +103,8 @@ class _Watch(threading.Thread):
             with contextlib.suppress(psutil.NoSuchProcess):
                 self._cpu_seconds += sum(process.cpu_times()[:4])  # with its ended children's, such as compilers
                 is_stopped = is_stopped or process.status() == psutil.STATUS_STOPPED
-        return is_stopped or self._cpu_seconds - before < _IDLE_CORES * LOOK_SECONDS
+        is_idle = self._cpu_seconds - before < _IDLE_CORES * LOOK_SECONDS
+        return is_stopped or (is_idle and gpus_are_idle(self._gpus))  # a worker sleeps while its GPU computes
 
     def _end(self, symptom: str) -> None:
         self.stall = f"The server stalled: {symptom}"

@@ -174,7 +174,7 @@ class Measurement:
         """Fails the variant, with a diagnosis from its log, if its server gives an error or stalls within the block."""
         server = self.servers[key]
         try:
-            with watching(server.endpoint, server.pid, server.log, usual_seconds):
+            with watching(server.endpoint, server.pid, server.log, self.timed_server(key).gpus, usual_seconds):
                 yield
         except ServerError as error:
             deadline = time.monotonic() + _EXIT_WAIT_SECONDS

@@ -106,6 +106,7 @@ def _as_scored(measurement: Measurement, key: VariantKey) -> ScoredServer:
         endpoint=server.endpoint,
         pid=server.pid,
         log=server.log,
+        gpus=measurement.timed_server(key).gpus,
         length=server_length(plan.scheme(key.scheme), plan.study),
         gives_divergence=not (proof and "divergence" in proof.unproved),
     )

@@ -82,7 +82,8 @@ class Timing:
         while keys := [key for key in unfinished if key in measurement.servers]:
             measurement.announce("searching", f"searching the highest rate for {workload.name}")
             for key in keys:
-                with measurement.turn_of(key, "timing"):
+                usual_seconds = max((block.seconds for block in self._result.blocks if block.key == key), default=0)
+                with measurement.turn_of(key, "timing", usual_seconds):
                     if search := next(unfinished[key], None):
                         found[key] = search
                     else:
