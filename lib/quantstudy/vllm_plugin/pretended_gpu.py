@@ -65,6 +65,7 @@ def making_layers() -> Iterator[None]:
     with (
         mock.patch.object(namespace, "__getattr__", look_up_or_pretend),
         mock.patch.multiple(torch.cuda, Stream=mock.MagicMock, Event=mock.MagicMock, current_device=lambda: 0),
+        mock.patch.object(torch.cuda, "get_device_properties", lambda device=0: mock.Mock(multi_processor_count=132)),
         mock.patch.object(torch.accelerator, "current_device_index", lambda: 0),
         mock.patch.object(sparse_attn_indexer, "has_deep_gemm", lambda: True),  # the build for GPUs has it
         OnMetaDevice(),
