@@ -3,6 +3,7 @@
 Its Triton kernels run in Triton's interpreter. The CPU's lock has no Triton, so the GPU's is installed into the folder.
 """
 
+import os
 import re
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from helpers import tiny_models
 from quantstudy.accuracy.passages import Passage, score_passages
 from quantstudy.api import Server
 from quantstudy.config.loader import check_study
+from quantstudy.inspector.client import SWITCH
 from quantstudy.planning.planner import make_plan
 from quantstudy.stages.single_server import served_alone
 
@@ -24,6 +26,7 @@ from triton.backends import backends
 backends["cpu"] = types.SimpleNamespace(driver=types.SimpleNamespace(is_active=lambda: False), compiler=None)
 """
 
+os.environ[SWITCH] = "0"  # the plan's own vLLM has no Triton, and would refuse this runner
 chosen = options(__doc__, scheme="int8wo")
 site = chosen.folder / "site"
 (triton,) = re.findall(r"^triton==\S+", (Path(__file__).parents[1] / "locks/gpu.txt").read_text(), re.MULTILINE)

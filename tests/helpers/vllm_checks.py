@@ -78,7 +78,7 @@ def attention_backend(config):
     asked = AttentionSelectorConfig(
         model.get_head_size(), model.dtype, config.cache_config.cache_dtype, None, model.use_mla
     )
-    with set_current_vllm_config(config), pretended_gpu.making_layers():
+    with set_current_vllm_config(config), pretended_gpu.without_kernels():
         return current_platform.get_attn_backend_cls(config.attention_config.backend, asked).rpartition(".")[2]
 
 

@@ -4,11 +4,13 @@ import ast
 import inspect
 import pkgutil
 import re
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 from quantstudy import vllm_plugin
 from quantstudy.vllm_plugin import logprobs
+from quantstudy.vllm_plugin.cache_layout import has_cache_planning
 
 # What the plugin reads of objects, which no import shows: a class or a function, and words that its source must hold.
 SHAPES = {
@@ -51,13 +53,17 @@ SHAPES = {
         "VLLM_DISABLED_KERNELS",
     ],
 }
+OTHER_LAYOUT = "_lay_out_by_specs" if has_cache_planning() else "_lay_out_by_planning"
+# A release that has dropped its first model runner needs none of these.
+FIRST_RUNNER = ("vllm.v1.worker.gpu_model_runner", "vllm.v1.sample.sampler", "vllm.config.vllm.HAS_TRITON")
 
 
 def imported_names():
     """All that the plugin's source imports from vLLM, and the attributes that it names on those."""
     names = set()
     for path in Path(vllm_plugin.__file__).parent.glob("*.py"):
-        nodes = list(ast.walk(ast.parse(path.read_text())))
+        parts = [part for part in ast.parse(path.read_text()).body if getattr(part, "name", "") != OTHER_LAYOUT]
+        nodes = [node for part in parts for node in ast.walk(part)]
         imports = {
             alias.asname or alias.name: f"{node.module}.{alias.name}"
             for node in nodes
@@ -78,6 +84,8 @@ def imported_names():
 def missing_internals():
     missing = []
     for name in [*imported_names(), *SHAPES]:
+        if name.startswith(FIRST_RUNNER) and not find_spec(FIRST_RUNNER[0]):
+            continue
         try:
             found = pkgutil.resolve_name(name)
         except (ImportError, AttributeError):
@@ -94,7 +102,11 @@ def test_every_internal_is_there():
 
 
 @pytest.mark.parametrize(
-    "hook", ["vllm.compilation.decorators.monitor_torch_compile", "vllm.v1.core.kv_cache_utils._pool_bytes_per_block"]
+    "hook",
+    [
+        "vllm.compilation.decorators.monitor_torch_compile",
+        "vllm.model_executor.model_loader.base_loader.process_weights_after_loading",
+    ],
 )
 def test_a_renamed_hook_is_noticed(monkeypatch, hook):
     monkeypatch.delattr(hook)

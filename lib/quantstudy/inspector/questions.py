@@ -150,11 +150,11 @@ def _logged_unless_refused() -> Iterator[None]:
 
 def footprint(command: list[str]) -> dict[str, Any]:
     """What a device holds of the model, which the command must not quantize."""
-    from quantstudy.vllm_plugin import meta_engine
+    from quantstudy.vllm_plugin import cache_layout, meta_engine
 
     with _with_quantization(command[2], None) as plain:
         config = dry_run.engine_config([*command[:2], plain, *command[3:]])
-        return meta_engine.footprint_of(meta_engine.build_model(config), config).model_dump()
+        return cache_layout.footprint_of(meta_engine.build_model(config), config).model_dump()
 
 
 def tasks(task_dir: str | None) -> list[str]:

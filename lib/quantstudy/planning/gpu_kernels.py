@@ -5,8 +5,6 @@ from typing import Any
 from quantstudy.hardware import Machine
 from quantstudy.schemes.scheme import Scheme
 
-_WIDEST_FLASH_HEAD = 256
-
 
 def has_fp8_kv_cache(scheme: Scheme) -> bool:
     return scheme.server.kv_cache_dtype.startswith("fp8")
@@ -27,7 +25,8 @@ def _attention_without_flashinfer(scheme: Scheme, machine: Machine) -> str | Non
         return "CUTLASS_MLA" if generation == 10 else None
     kv_cache_dtype = scheme.footprint.kv_cache_dtype if scheme.footprint else scheme.server.kv_cache_dtype
     takes_cache = not kv_cache_dtype.startswith("fp8") or (generation == 9 and kv_cache_dtype != "fp8_e5m2")
-    takes_heads = shape.head_size <= _WIDEST_FLASH_HEAD and scheme.weights.dtype != "float32"
+    widest_head = 512 if generation == 9 and not kv_cache_dtype.startswith("fp8") else 256  # the first by version 4
+    takes_heads = shape.head_size <= widest_head and scheme.weights.dtype != "float32"
     if generation >= 8 and takes_cache and takes_heads:
         return "FLASH_ATTN" if generation == 10 else None
     return "TRITON_ATTN"

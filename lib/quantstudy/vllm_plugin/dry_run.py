@@ -3,6 +3,8 @@
 import functools
 from typing import Any, NoReturn
 
+from quantstudy.vllm_plugin import pretended_gpu
+
 
 class UsageError(ValueError):
     """vLLM's parser does not take the command line."""
@@ -34,4 +36,5 @@ def engine_config(command: list[str]) -> Any:
     args = _parser().parse_args(command[1:])
     ServeSubcommand().validate(args)
     args.model = args.model_tag
-    return AsyncEngineArgs.from_cli_args(args).create_engine_config(UsageContext.OPENAI_API_SERVER)
+    with pretended_gpu.without_kernels():
+        return AsyncEngineArgs.from_cli_args(args).create_engine_config(UsageContext.OPENAI_API_SERVER)

@@ -35,8 +35,11 @@ def choose(chosen: list[Gpu]) -> None:
 
 
 @contextlib.contextmanager
-def making_layers() -> Iterator[None]:
-    """Lets layers be made that look up CUDA operators, open streams, or put tensors on the GPU. None of them runs."""
+def without_kernels() -> Iterator[None]:
+    """Lets vLLM look up CUDA operators, open streams and put tensors on a pretended GPU. Nothing runs there."""
+    if not gpus:
+        yield
+        return
     import torch
     from vllm.model_executor.layers import sparse_attn_indexer
 
@@ -51,6 +54,10 @@ def making_layers() -> Iterator[None]:
                 raise
             return mock.Mock(name=name)
 
+    gpu = gpus[0]
+    major, minor = gpu.capability
+    sizes = {"total_memory": gpu.memory_bytes, "multi_processor_count": 132, "L2_cache_size": 50 * 2**20}
+    properties = types.SimpleNamespace(name=gpu.name, major=major, minor=minor, **sizes)
     reading_values = (torch.Tensor.item, torch.Tensor.tolist, torch.Tensor.cpu)
 
     class OnMetaDevice(torch.overrides.TorchFunctionMode):
@@ -65,7 +72,8 @@ def making_layers() -> Iterator[None]:
     with (
         mock.patch.object(namespace, "__getattr__", look_up_or_pretend),
         mock.patch.multiple(torch.cuda, Stream=mock.MagicMock, Event=mock.MagicMock, current_device=lambda: 0),
-        mock.patch.object(torch.cuda, "get_device_properties", lambda device=0: mock.Mock(multi_processor_count=132)),
+        mock.patch.object(torch.cuda, "get_device_properties", lambda device=0: properties),
+        mock.patch.object(torch.cuda, "get_device_capability", lambda device=0: gpu.capability),
         mock.patch.object(torch.accelerator, "current_device_index", lambda: 0),
         mock.patch.object(sparse_attn_indexer, "has_deep_gemm", lambda: True),  # the build for GPUs has it
         OnMetaDevice(),
