@@ -13,7 +13,13 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 
 def bench_serve(
-    endpoint: Endpoint, model: str, lengths: tuple[int, int], concurrency: int, requests: int, seed: int = 0
+    endpoint: Endpoint,
+    model: str,
+    lengths: tuple[int, int],
+    concurrency: int,
+    requests: int,
+    seed: int = 0,
+    prefix: int = 0,
 ) -> dict[str, Any]:
     """Its result, with the processor time that it spent from its first request to its last answer."""
     parser = FlexibleArgumentParser()
@@ -22,7 +28,7 @@ def bench_serve(
         f"--base-url {endpoint.url} --model {model} --served-model-name {endpoint.name} --dataset-name random "
         f"--random-input-len {lengths[0]} --random-output-len {lengths[1]} --num-prompts {requests} --seed {seed} "
         f"--max-concurrency {concurrency} --ignore-eos --temperature 0 --disable-tqdm --save-detailed "
-        "--ready-check-timeout-sec 0".split()
+        f"--ready-check-timeout-sec 0 --random-prefix-len {prefix}".split()
     )
     marks = []
 

@@ -61,7 +61,9 @@ def study(file: str) -> None:
 @click.argument("file")
 @click.option("--json", "as_json", is_flag=True, help="Print the variants as JSON, and nothing else.")
 @click.option("--commands", is_flag=True, help="Also print each server's command.")
-@click.option("--assume-gpu", metavar="CAPABILITY,GB,COUNT", help="Plan for other GPUs, such as 8.0,80,2.")
+@click.option(
+    "--assume-gpu", metavar="CARD", help="Plan for other GPUs: H100, H100x8, or CAPABILITY,GB,COUNT as in 8.0,80,2."
+)
 @click.option("--download", is_flag=True, help="Fetch the models and data, for a machine that will be offline.")
 def plan(file: str, as_json: bool, commands: bool, assume_gpu: str | None, download: bool) -> None:
     """Check a study without loading any weights, and list its variants."""

@@ -1,11 +1,13 @@
 """Reading users' files, writing files whole, and naming them safely."""
 
+import contextlib
 import errno
 import hashlib
 import io
 import json
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -83,6 +85,20 @@ def user_path(path: str | Path) -> Path:
         raise BadInputError(
             f"`{first}` is no user's home folder. Write `~/` for your own, or `./{first}` if that is its name."
         ) from None
+
+
+@contextlib.contextmanager
+def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
+    """Like `read_text`, for a file that may be too large to hold."""
+    try:
+        with path.open("rb") as raw:
+            encoding = json.detect_encoding(raw.read(4))
+        with path.open(encoding=encoding) as text:
+            yield text
+    except OSError as error:
+        raise BadInputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except UnicodeDecodeError:
+        raise BadInputError(f"{path} is not UTF-8 text. Save the file as UTF-8.") from None
 
 
 def read_text(path: Path) -> str:

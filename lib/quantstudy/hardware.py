@@ -13,6 +13,7 @@ import psutil
 import pynvml
 from pydantic import BaseModel
 
+from quantstudy.cards import CARDS, Card, card_named
 from quantstudy.errors import BadInputError
 from quantstudy.units import GB, format_bytes
 from quantstudy.versions import installed_version
@@ -86,6 +87,11 @@ class Machine(BaseModel):
     def capability(self) -> tuple[int, int]:
         """The compute capability of the oldest GPU. Ask only where there is one."""
         return min(gpu.capability for gpu in self.gpus)
+
+    @property
+    def card(self) -> Card | None:
+        """The data sheet of the GPUs, if they were assumed by name."""
+        return CARDS.get(self.gpus[0].name) if self.assumed and self.gpus else None
 
     @property
     def hardware(self) -> tuple[object, ...]:
@@ -273,6 +279,11 @@ def gpu_uuids(gpus: list[Gpu]) -> list[str]:
 
 
 def _assumed_gpus(text: str) -> list[Gpu]:
+    counted = re.fullmatch(r"(.+?) ?[x×*] ?([1-9]\d?)", text.strip(), re.IGNORECASE)
+    if named := card_named(counted[1] if counted else text):
+        card = CARDS[named]
+        own = {"name": named, "capability": card.capability, "memory_bytes": int(card.gibibytes * 2**30)}
+        return [Gpu.model_validate(own | {"index": index}) for index in range(int(counted[2]) if counted else 1)]
     try:
         capability, gigabytes, count = (part.strip() for part in text.split(","))
         major, _, minor = capability.partition(".")
@@ -281,6 +292,9 @@ def _assumed_gpus(text: str) -> list[Gpu]:
         if not (0 < version[0] < 30 and memory > 0 and 0 < int(count) <= 1024):
             raise ValueError
     except (ValueError, OverflowError):
-        raise BadInputError(f"--assume-gpu takes CAPABILITY,GB,COUNT, such as 8.0,80,2, not `{text}`.") from None
+        raise BadInputError(
+            f"--assume-gpu takes a card, such as H100 or H100x8, or CAPABILITY,GB,COUNT, such as 8.0,80,2, "
+            f"not `{text}`. The cards are {', '.join(CARDS)}."
+        ) from None
     name = "assumed A100" if version == (8, 0) else "assumed GPU"  # vLLM has smaller defaults for that name
     return [Gpu(index=index, name=name, capability=version, memory_bytes=memory) for index in range(int(count))]

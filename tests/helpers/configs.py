@@ -25,6 +25,7 @@ def _decoder(family, hidden, width, layers, heads, kv_heads, vocabulary, context
 
 SMOL_135M = _decoder("Llama", 576, 1536, 30, 9, 3, 49152, 8192, tied=True)
 QWEN_06B = _decoder("Qwen3", 1024, 3072, 28, 16, 8, 151936, 40960, tied=True, head_dim=128)
+QWEN_32B = _decoder("Qwen3", 5120, 25600, 64, 64, 8, 151936, 40960, head_dim=128)
 QWEN_7B = _decoder("Qwen2", 3584, 18944, 28, 28, 4, 152064, 32768)
 MISTRAL_7B = _decoder("Mistral", 4096, 14336, 32, 32, 8, 32768, 32768)
 LLAMA_8B = _decoder("Llama", 4096, 14336, 32, 32, 8, 128256, 8192)
@@ -106,6 +107,7 @@ STAND_INS = {
 GPU_STUDIES = {
     "gpu-check": "9.0,80,1",
     "llama3-8b-gpu": "9.0,80,1",
+    "rag-8b": "9.0,80,1",
     "llama3-70b-bnb": "8.0,32,2",
     "chat-accuracy": "8.9,24,1",
     "mistral-7b-awq": "8.6,24,1",

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import threading
+import time
 
 from aiohttp import web
 from quantstudy.serving.endpoint import HOST, Endpoint
@@ -18,7 +19,7 @@ class Script:
 
     async def complete(self, request):
         body = await request.json()
-        self.requests.append(body)
+        self.requests.append(body | {"arrived": time.perf_counter()})
         if self.fault == "refuses":
             return web.Response(status=400, text="too long")
         self.in_flight += 1
@@ -39,7 +40,7 @@ class Script:
         return response
 
     async def metrics(self, request):
-        hits = 64 if self.fault == "caches" else 0
+        hits = 64 * len(self.requests) if self.fault == "caches" else 0
         return web.Response(text=f'vllm:num_preemptions_total{{engine="0"}} 0.0\nvllm:prefix_cache_hits_total {hits}\n')
 
 

@@ -31,6 +31,11 @@ metric_list: [{metric: acc}]
 GROUP = "{group: mine, task: [choices], aggregate_metric_list: [{metric: acc, weight_by_size: true}]}"
 
 
+def chat(text):
+    question, _, answer = text.partition(" ")
+    return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}] * 2
+
+
 @pytest.fixture(scope="module")
 def folder(tiny_model, tmp_path_factory):
     folder, texts = tmp_path_factory.mktemp("options"), evaluation_paragraphs()
@@ -39,6 +44,8 @@ def folder(tiny_model, tmp_path_factory):
     files = {
         "prose.txt": "\n\n".join(texts[:40]),
         "quiz.csv": "question,answer\n" + "\n".join(f"What is {number}?,the" for number in range(6)),
+        "picks.csv": "question,A,B,answer\n" + "\n".join(f"Is it {number}?,yes,no,A" for number in range(4)),
+        "chats.jsonl": "\n".join(json.dumps({"messages": chat(text)}) for text in texts[:4]),
         "prompts.txt": "A class\n" + texts[0],
         "tasks/choices.yaml": CHOICES,
         "tasks/mine.yaml": GROUP,
@@ -53,11 +60,20 @@ def folder(tiny_model, tmp_path_factory):
         "workloads": [
             short | {"name": "sweep", "concurrency": [1, 2]},
             short | {"name": "open", "rate": 20, "requests": 6, "prompts": "prompts.txt"},
+            short
+            | {
+                "name": "shared",
+                "input_tokens": 320,
+                "prefix_tokens": 256,
+                "slo": {"ttft_ms": 20_000, "search": False},
+            },
         ],
         "tasks": [
             "prose.txt",
             {"file": "quiz.csv", "num_fewshot": 2, "max_gen_tokens": 5, "chat_template": True},
             "mine",
+            "picks.csv",
+            "chats.jsonl",
         ],
         "slo": {"ttft_ms": 20_000, "search_seconds": 0.1},
         "accuracy_budget": {"recovery": 99, "fail_on": "outside"},
@@ -71,7 +87,13 @@ def folder(tiny_model, tmp_path_factory):
 
 def test_sweeps_rates_searches_and_profiles_give_their_figures(folder):
     results = studies.read_results(folder / "run")
-    assert {key[2] for key in results if key[::3] == ("control", "speedup")} == {"sweep-c1", "sweep-c2", "open"}
+    assert {key[2] for key in results if key[::3] == ("control", "speedup")} == {
+        "sweep-c1",
+        "sweep-c2",
+        "open",
+        "shared",
+    }
+    assert [values[0] for key, values in results.items() if key[3] == "prefix_hit_rate"] == [0.8] * 3
     assert results["baseline", "eager", "open", "slo_attainment"][0] == 1
     assert results["baseline", "eager", "sweep-c1", "max_request_rate"][0] > 0
     assert 0 < results["baseline", "eager", "sweep-c1", "bandwidth_utilization"][0] < 1
@@ -86,6 +108,15 @@ def test_own_tasks_are_scored_with_their_settings(folder):
     assert len(tasks["choices"].items) == 24
     assert max(map(int, tasks["choices"].items)) > 24  # a sample, not the first rows
     assert tasks["mine"].metrics[0].value == tasks["choices"].metrics[0].value > 0.8
+
+
+def test_choices_are_scored_by_likelihood_and_conversations_on_the_assistants_turns(folder, tiny_model):
+    tasks = {task.task: task for task in Run(folder / "run").scores()["damaged"].tasks}
+    assert (tasks["picks"].metrics[0].name, tasks["picks"].answer_tokens, len(tasks["picks"].items)) == ("acc", None, 4)
+    tokenizer = AutoTokenizer.from_pretrained(tiny_model)
+    answers = [chat(text)[1]["content"] for text in evaluation_paragraphs()[:4]]
+    assert tasks["chats"].divergence.tokens == [2 * len(tokenizer.encode(answer)) for answer in answers]
+    assert tasks["chats"].metrics[0].denominators == [2 * len(answer.split()) for answer in answers]
 
 
 def test_divergence_agrees_with_the_exact_one_from_transformers(folder, tiny_model):

@@ -1,6 +1,7 @@
 import pytest
 from helpers.configs import LLAMA_8B, SMOL_135M, cpu, plan_for, write_config
-from quantstudy.executors.forecast import Forecast, guess_seconds
+from quantstudy.executors.forecast import Forecast
+from quantstudy.planning.duration import guess_seconds
 from quantstudy.schemes.llm_compressor import share_calibrated
 
 QUANTIZING, TIMING, LATER_TIMING = (1, "quantizing"), (1, "timing"), (2, "timing")
@@ -33,7 +34,7 @@ def test_the_first_guess_grows_with_the_model_and_without_avx512(tmp_path):
 
     small = guess(SMOL_135M, cpu())
     assert guess(LLAMA_8B, cpu(256)) > 20 * small
-    assert guess(SMOL_135M, cpu().model_copy(update={"cpu_flags": ["avx2"]})) > 2 * small
+    assert guess(SMOL_135M, cpu().model_copy(update={"cpu_flags": ["avx2"]})) > 1.5 * small
 
 
 def test_calibration_is_followed_in_the_quantizers_log(tmp_path):

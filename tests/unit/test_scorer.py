@@ -28,6 +28,8 @@ def test_a_sketch_gives_the_whole_vocabularys_divergence(noise):
 class BigramServer:
     """An endpoint with the real worker code behind it. The logits after a token are its row in a table."""
 
+    caches_prefixes = False
+
     def __init__(self, table):
         self.table = table
 

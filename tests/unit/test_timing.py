@@ -63,7 +63,7 @@ def test_concurrency_is_reached_and_not_passed():
         ("stops-early", r"counted \(128, 31\)"),
         ("dies", "engine died"),
         ("refuses", "HTTP 400: too long"),
-        ("caches", "prefix cache served 64"),
+        ("caches", "prefix cache served 128"),
     ],
 )
 def test_unequal_work_is_a_failure(fault, message):
@@ -102,7 +102,7 @@ def test_a_call_that_fails_says_how():
 
 
 def test_prompts_repeat_between_variants_and_not_between_rounds():
-    assert TRAFFIC.prompts(workload(), 3) == TRAFFIC.prompts(workload(), 3) != TRAFFIC.prompts(workload(), 4)
+    assert TRAFFIC.requests(workload(), 3) == TRAFFIC.requests(workload(), 3) != TRAFFIC.requests(workload(), 4)
 
 
 def test_every_server_takes_every_place_equally_often():

@@ -1,29 +1,86 @@
-"""A user's file as an lm-eval task: a text for perplexity, or questions and answers for accuracy."""
+"""A user's file as an lm-eval task: texts or conversations for perplexity, or questions for accuracy."""
 
-import re
-import unicodedata
 from pathlib import Path
 from typing import Any
 
 from quantstudy.accuracy.builtin import perplexity_task, task_over
+from quantstudy.accuracy.judging import judge
 from quantstudy.config.tasks import Task
-from quantstudy.data.documents import read_passages
-from quantstudy.data.questions import read_questions
+from quantstudy.data.contents import Contents
+from quantstudy.data.documents import count_words, cut_into_passages, read_entries
+from quantstudy.data.questions import ANSWER_COLUMNS, LETTERS, read_quiz
+from quantstudy.data.tables import Table
+from quantstudy.errors import BadInputError
+
+PERPLEXITY_KINDS = ("passage", "conversation")
 
 _ANSWER_TOKENS = 32
+_UNLABELLED_COLUMNS = {"", "text", "messages", "conversations", "conversation"}
+
+
+def read_task(task: Task) -> Contents[dict[str, Any]]:
+    """The file's items, as the rows of an lm-eval task."""
+    path = Path(str(task.file)).expanduser()
+    if not (task.is_text or _is_unlabelled(path, task)):
+        quiz = read_quiz(path, task.question, task.answer)
+        return quiz.holding([question._asdict() for question in quiz.items])
+    if task.num_fewshot or task.max_gen_tokens:
+        raise BadInputError(f"{path} has no questions, so it is scored as it stands. Remove the task's settings.")
+    entries = read_entries(path)
+    documents = [entry.document for entry in entries.items]
+    if entries.kind == "text":
+        passages = cut_into_passages("\n\n".join(map(str, documents)))
+        return entries.holding([{"text": text} for text in passages], "passage")
+    rows = [_conversation(turns) for turns in documents if not isinstance(turns, str)]
+    answered = [row for row in rows if row["text"]]
+    if not answered:
+        raise BadInputError(f"No conversation in {path} has an assistant's turn to score. Give it as `prompts`.")
+    return entries.holding(answered, "conversation")
 
 
 def read_rows(task: Task) -> list[dict[str, Any]]:
-    path = Path(str(task.file)).expanduser()
-    if task.is_text:
-        return [{"text": text} for text in read_passages(path)]
-    return [question._asdict() for question in read_questions(path, task.question, task.answer)]
+    return read_task(task).items
+
+
+def _is_unlabelled(path: Path, task: Task) -> bool:
+    """Whether the table holds texts or conversations, and no answers to them."""
+
+    def is_header(names: set[str]) -> bool:
+        return bool(names & {*_UNLABELLED_COLUMNS, *ANSWER_COLUMNS} - {""})
+
+    if task.question or task.answer:
+        return False
+    try:
+        first = next(Table(path, is_header, "").rows(), None)
+    except BadInputError:
+        return False  # reading it as questions gives the better message
+    return bool(first and first.fields.keys() & _UNLABELLED_COLUMNS and not first.fields.keys() & set(ANSWER_COLUMNS))
+
+
+def _conversation(turns: list[dict[str, Any]]) -> dict[str, Any]:
+    plain = [{"role": turn.get("role", "user"), "content": turn["content"]} for turn in turns]
+    return {"turns": plain, "text": " ".join(plain[place]["content"] for place in scored_turns(plain))}
+
+
+def scored_turns(turns: list[dict[str, str]]) -> list[int]:
+    """The places of the assistant's answers."""
+    return [place for place, turn in enumerate(turns) if place and turn["role"] == "assistant" and turn["content"]]
 
 
 def task_config(task: Task) -> dict[str, Any]:
-    if task.is_text:
-        return perplexity_task(task.name, read_rows(task))
-    return task_over(task.name, read_rows(task), "generate_until") | {
+    contents = read_task(task)
+    rows = contents.items
+    if contents.kind in PERPLEXITY_KINDS:
+        return perplexity_task(task.name, rows) | {"process_results": _perplexity_results}
+    if "choices" in rows[0]:
+        return task_over(task.name, rows, "multiple_choice") | {
+            "doc_to_text": _with_choices,
+            "doc_to_choice": lambda row: list(LETTERS[: len(row["choices"])]),
+            "doc_to_target": lambda row: row["right"],
+            "target_delimiter": " ",
+            "metric_list": [{"metric": "acc"}],
+        }
+    return task_over(task.name, rows, "generate_until") | {
         "doc_to_text": lambda row: f"Question: {row['question']}\nAnswer:",
         "doc_to_target": lambda row: row["answers"][0],
         "target_delimiter": " ",
@@ -35,13 +92,12 @@ def task_config(task: Task) -> dict[str, Any]:
     }
 
 
-def judge(reply: str, answers: list[str]) -> dict[str, float]:
-    """By the reply's first line: `acc` if it holds an answer as whole words, `exact_match` if it holds nothing else."""
-    said, rights = _words(reply.strip().partition("\n")[0]), [_words(answer) for answer in answers]
-    return {"acc": float(any(f" {right} " in f" {said} " for right in rights)), "exact_match": float(said in rights)}
+def _with_choices(row: dict[str, Any]) -> str:
+    choices = [f"{letter}. {choice}" for letter, choice in zip(LETTERS, row["choices"], strict=False)]
+    return "\n".join([f"Question: {row['question']}", *choices, "Answer:"])
 
 
-def _words(text: str) -> str:
-    """Without case or punctuation, but a number keeps its sign and its decimals."""
-    text = re.sub(r"(?<=\d),(?=\d{3}\b)", "", unicodedata.normalize("NFKC", text).casefold())
-    return " ".join(re.findall(r"(?:(?<!\w)-)?\d+(?:\.\d+)?(?!\w)|\w+", text)) or text.strip()
+def _perplexity_results(row: dict[str, Any], logprobs: list[float]) -> dict[str, tuple[float, int]]:
+    """lm-eval counts words by their spaces, so its perplexity overflows on Chinese."""
+    text = row["text"]
+    return {"word_perplexity": (logprobs[0], count_words(text)), "bits_per_byte": (logprobs[0], len(text.encode()))}

@@ -18,6 +18,7 @@ from quantstudy.serving.endpoint import Endpoint, ServerError
 _BATCH_TOKENS = 8192
 _BATCH_PASSAGES = 1024  # vLLM refuses a request with more prompts
 _PUBLIC_REQUESTS_IN_FLIGHT = 4
+_SINGLE_PROMPTS_IN_FLIGHT = 16
 _BATCHES_IN_FLIGHT = 3  # the server should not idle between one and the next
 
 
@@ -96,7 +97,7 @@ def _score_batch(endpoint: Endpoint, passages: list[Passage], sketches: Sketches
     if not all(endpoint.ask_workers("expect", name=name, passages=requests, sketch_file=sketch_file)):
         with ThreadPoolExecutor(_PUBLIC_REQUESTS_IN_FLIGHT) as threads:  # the proof has said that the hook is gone
             return list(threads.map(lambda passage: _score_by_public_interface(endpoint, passage), passages))
-    endpoint.complete(prompt=[passage.tokens[:-1] for passage in passages], max_tokens=1, request_id=name)
+    _send(endpoint, [passage.tokens[:-1] for passage in passages], name)
     answer = next(filter(None, endpoint.ask_workers("collect", name=name)), None)
     if not answer:
         raise ServerError("the worker did not see every position of the passages, as happens with another vLLM release")
@@ -107,6 +108,19 @@ def _score_batch(endpoint: Endpoint, passages: list[Passage], sketches: Sketches
     kl = np.split(np.array(answer["kl"]), compared_ends)
     agrees = np.split(np.array(answer["agrees"]), compared_ends)
     return [Scored(*parts) for parts in zip(logprobs, greedy, kl, agrees, strict=True)]
+
+
+def _send(endpoint: Endpoint, prompts: list[list[int]], name: str) -> None:
+    """Prompts in one request would share their cached prefixes, whose positions the worker would then not see."""
+    if not endpoint.caches_prefixes:
+        endpoint.complete(prompt=prompts, max_tokens=1, request_id=name)
+        return
+
+    def send_one(index: int) -> None:
+        endpoint.complete(prompt=prompts[index], max_tokens=1, request_id=f"{name}-{index}")
+
+    with ThreadPoolExecutor(_SINGLE_PROMPTS_IN_FLIGHT) as threads:
+        list(threads.map(send_one, range(len(prompts))))
 
 
 def _score_by_public_interface(endpoint: Endpoint, passage: Passage) -> Scored:

@@ -15,6 +15,7 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from quantstudy.accuracy.answers import Answer, Answers, Generation, Likelihood
+from quantstudy.accuracy.own_data import scored_turns
 from quantstudy.accuracy.passages import Passage, Sketches, score_in_batches
 from quantstudy.accuracy.task_loader import DEFAULT_ANSWER_TOKENS, Sample
 from quantstudy.files import digest
@@ -133,18 +134,31 @@ class ServedModel(TemplateLM):
         return self._score(self._requests, pairs)
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
-        windows = [
-            (index, make_disjoint_window(window))
-            for index, request in enumerate(requests)
-            for window in get_rolling_token_windows(
-                self.tok_encode(request.args[0], add_special_tokens=False), self.prefix_token_id, self.max_length, 1
-            )
-        ]
+        windows = [(index, window) for index, request in enumerate(requests) for window in self._windows(request)]
         totals = [0.0] * len(requests)
         scores = self._score([requests[index] for index, _ in windows], [window for _, window in windows])
         for (index, _), (logprob, _is_greedy) in zip(windows, scores, strict=True):
             totals[index] += logprob
         return totals
+
+    def _windows(self, request: Any) -> list[tuple[list[int], list[int]]]:
+        """The contexts and continuations that cover a text, or the assistant's turns of a user's own conversation."""
+        if request.doc.keys() != {"turns", "text"}:
+            tokens = self.tok_encode(request.args[0], add_special_tokens=False)
+            return list(
+                map(make_disjoint_window, get_rolling_token_windows(tokens, self.prefix_token_id, self.max_length, 1))
+            )
+        turns = request.doc["turns"]
+        windows = []
+        for place in scored_turns(turns):
+            history = self.tok_encode(self.apply_chat_template(turns[:place]), add_special_tokens=False)
+            answer = self.tok_encode(turns[place]["content"], add_special_tokens=False)
+            self.tallies[request.task_name].truncated_prompts += len(history) + len(answer) > self.max_length + 1
+            step = self.max_length // 2  # so that every token of a long answer is scored, with some context
+            windows += [
+                (history + answer[:start], answer[start : start + step]) for start in range(0, len(answer), step)
+            ]
+        return windows
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         asked = list(_with_draws(requests))

@@ -15,7 +15,7 @@ from quantstudy.analysis.budget import Judgement, judge_scheme, lost_race
 from quantstudy.analysis.intervals import Estimate, Interval
 from quantstudy.analysis.ratios import Comparison
 from quantstudy.analysis.scale import Scale
-from quantstudy.analysis.speed import rate_bracket, samples_frame, speed_metrics
+from quantstudy.analysis.speed import rate_bracket, samples_frame, speed_metrics, total_over_total
 from quantstudy.config.tasks import Budget
 from quantstudy.config.workloads import Workload
 from quantstudy.runs.done import Done
@@ -95,6 +95,12 @@ class Results:
     def candidates(self) -> list[str]:
         """The measured schemes that one could serve: all but the control."""
         return list(dict.fromkeys(key.scheme for key in self.measured if not self.plan.scheme(key.scheme).is_control))
+
+    @property
+    def heaviest(self) -> Workload | None:
+        """The workload with the most users. At a fixed rate all that keep up have one throughput, so none counts."""
+        closed = [workload for workload in self.workloads if not workload.rate]
+        return max(closed, key=lambda workload: workload.concurrency, default=None)
 
     def devices(self, key: VariantKey) -> int:
         """How many devices the variant uses. A CPU's server has the one machine, however many workers share it."""
@@ -247,6 +253,8 @@ class Results:
             if search.workload in with_slo:
                 bracket = self.highest_rate(search, with_slo[search.workload])
                 yield search.key, search.workload, ("max_request_rate", bracket, "requests/s", "bracket")
+                for row in self._bill(search.key, bracket, "bracket") if search.met else []:
+                    yield search.key, search.workload, row
         scored = [self.scores[scheme] for scheme in self.schemes if scheme in self.scores]
         for scores in scored:
             for task in scores.tasks:
@@ -270,12 +278,29 @@ class Results:
             figures += self._derived(key, workload, speeds)
             for name, interval, unit in figures:
                 yield key, (name, interval, unit, "")
+            if capacity := self._unsearched_capacity(workload, speeds):
+                yield from ((key, row) for row in self._bill(key, capacity, ""))
             if self.reference is not None and key.scheme != self.reference:
                 for name, comparison in scale.speedups.items():
                     if ratio := comparison.speedup(key, VariantKey(self.reference, key.mode)):
                         yield key, (name, ratio.interval, "x", ratio.basis)
             for row in self._compile_rows(key, workload, scale.work, speeds["output_throughput"]):
                 yield key, row
+
+    def _unsearched_capacity(self, workload: Workload, speeds: dict[str, Interval]) -> Interval | None:
+        """A server's rate where none is searched for: at a load that met its SLO or, with no SLO, at the heaviest."""
+        if not any(other.slo for other in self.workloads):
+            return speeds["request_throughput"] if workload == self.heaviest else None
+        if not workload.slo or workload.slo.search or 100 * speeds["slo_attainment"].value < workload.slo.percentile:
+            return None
+        return Interval(*[workload.rate] * 3) if workload.rate else speeds["request_throughput"]
+
+    def _bill(self, key: VariantKey, capacity: Interval, basis: str) -> Iterator[_Row]:
+        if self.study.target_rate:
+            replicas = resources.replicas(capacity, self.study.target_rate)
+            yield "replicas", replicas, "count", basis
+            if price := self.study.price_per_hour:
+                yield "cost_per_hour", replicas.map(lambda count: count * price * self.devices(key)), "price", basis
 
     def _compile_rows(
         self, key: VariantKey, workload: Workload, comparison: Comparison, throughput: Interval
@@ -293,6 +318,10 @@ class Results:
     def _derived(
         self, key: VariantKey, workload: Workload, speeds: dict[str, Interval]
     ) -> Iterator[tuple[str, Interval, str]]:
+        if workload.uses_prefix_cache:
+            blocks = self.blocks_of(workload.name, key)
+            hits = total_over_total(blocks, lambda block: block.cached_tokens, lambda block: block.prompt_tokens)
+            yield "prefix_hit_rate", hits, "share"
         if price := self.study.price_per_hour:
             cost = resources.cost_per_million_tokens(speeds["output_throughput"], price * self.devices(key))
             yield "cost_per_million_output_tokens", cost, "price"

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.intervals import Interval, safe_exp
 from quantstudy.analysis.ratios import Comparison
+from quantstudy.analysis.resources import replicas
 from quantstudy.analysis.speed import slo_attainment
 from quantstudy.config.workloads import Slo, Workload
 from quantstudy.runs.records import VariantKey
@@ -23,19 +24,21 @@ class Capacity(NamedTuple):
 
     rate: Interval
     workload: Workload | None = None  # at which it did, if the rate was not searched
+    is_at_least: bool = True  # no higher rate was seen to fail
 
 
 @dataclass(frozen=True)
 class Contest:
     """One goal. `merits` has every variant that was measured for it, and more is better."""
 
-    goal: Literal["latency", "throughput", "memory"]
+    goal: Literal["latency", "throughput", "memory", "cost"]
     measure: str
     merits: dict[VariantKey, float]
     gain: Gain
     missing_slo: set[VariantKey]
     tolerance: float = _SAME_SPEED  # merits that are nearer than this ratio are equal
     capacities: dict[VariantKey, Capacity] = field(default_factory=dict)
+    replicas: dict[VariantKey, Interval] = field(default_factory=dict)
 
 
 def lightest(results: Results) -> Workload | None:
@@ -44,9 +47,7 @@ def lightest(results: Results) -> Workload | None:
 
 
 def heaviest(results: Results) -> Workload | None:
-    """The workload with the most users. At a fixed rate all that keep up have one throughput, so those do not count."""
-    closed = [workload for workload in results.workloads if not workload.rate]
-    return max(closed, key=lambda workload: workload.concurrency, default=None)
+    return results.heaviest
 
 
 def contests(results: Results, slo: Slo | None) -> list[Contest]:
@@ -65,6 +66,8 @@ def contests(results: Results, slo: Slo | None) -> list[Contest]:
         found.append(_throughput(results, heavy))
     if _entrants(results):
         found.append(_memory(results, missing))
+    if results.study.target_rate and results.study.price_per_hour and (targets or heavy):
+        found.append(_cost(results, _least_rates(capacities) if targets else _throughputs(results), missing))
     return found
 
 
@@ -92,7 +95,11 @@ def _capacities(results: Results, like: Workload, slo: Slo) -> dict[VariantKey, 
     was_searched = like.slo is not None and like.slo.describe() == slo.describe()
     searches = [search for search in results.searches if was_searched and search.workload == like.name]
     if searches:
-        return {search.key: Capacity(results.highest_rate(search, like)) for search in searches if search.met}
+        return {
+            search.key: Capacity(results.highest_rate(search, like), is_at_least=search.missed is None)
+            for search in searches
+            if search.met
+        }
     capacities: dict[VariantKey, Capacity] = {}
     for workload in results.workloads:
         if workload.shape != like.shape:
@@ -156,6 +163,37 @@ def _throughput_at(
 
     merits = {key: rates[key].value if key in rates else 0 for key in _entrants(results)}
     return Contest("throughput", f"requests/s with {slo.describe()}", merits, gain, missing, capacities=capacities)
+
+
+def _least_rates(capacities: list[dict[VariantKey, Capacity]]) -> dict[VariantKey, Interval]:
+    """Each variant's rate at the shape of request that it finds hardest, so that it would do for any of them."""
+    everywhere = [key for key in capacities[0] if all(key in found for found in capacities)]
+    return {key: min(found[key].rate for found in capacities) for key in everywhere}
+
+
+def _throughputs(results: Results) -> dict[VariantKey, Interval]:
+    assert results.heaviest
+    rows = results.pick(results.heaviest.name, "request_throughput").itertuples()
+    return {VariantKey(row.scheme, row.mode): Interval(row.value, row.low, row.high) for row in rows}
+
+
+def _cost(results: Results, rates: dict[VariantKey, Interval], missing: set[VariantKey]) -> Contest:
+    target = results.study.target_rate or 0
+    counts = {key: replicas(rate, target) for key, rate in rates.items() if key in _entrants(results)}
+
+    def gain(key: VariantKey, other: VariantKey, among: int) -> Interval | None:
+        if key not in counts or other not in counts:
+            return None
+        ours = counts[key]
+        theirs = counts[other]
+        ratio = Interval(theirs.value / ours.value, theirs.low / ours.high, theirs.high / ours.low)
+        return ratio.map(lambda value: value * results.devices(other) / results.devices(key))
+
+    merits = dict.fromkeys(missing, 0.0) | {
+        key: 1 / (count.value * results.devices(key)) for key, count in counts.items()
+    }
+    merits = {key: merits[key] for key in _entrants(results) if key in merits}
+    return Contest("cost", f"for {target:g} requests/s", merits, gain, missing, replicas=counts)
 
 
 def _memory(results: Results, missing: set[VariantKey]) -> Contest:

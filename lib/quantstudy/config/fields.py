@@ -26,7 +26,7 @@ USER_INPUT = "user input"
 
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _MODEL_PATHS = ("model", "checkpoint", "recipe", "torchao_config")
-_DATA_PATHS = ("source", "file", "prompts", "data_dir", "task_dir", "output_dir")
+_DATA_PATHS = ("source", "file", "prompts", "trace", "data_dir", "task_dir", "output_dir")
 _CURLY_QUOTED = re.compile(r"[\u2018\u201c\u201e].*[\u2018\u2019\u201c\u201d]")
 _VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _SECRET_NAME = re.compile(r"(^|_)(token|key|secret|password|credentials?)$", re.IGNORECASE)
@@ -220,6 +220,15 @@ def _as_limit(value: Any) -> Any:
 
 
 Limit = Annotated[Count | Literal["auto"] | None, BeforeValidator(_as_limit)]
+
+
+def _as_degrees(value: Any) -> Any:
+    """Checks the counts by themselves, so that a mistake gets one message and not one for each form."""
+    counts = TypeAdapter(Annotated[list[Count], Field(min_length=1), Numbers]).validate_python(value)
+    return counts[0] if len(counts) == 1 else list(dict.fromkeys(counts))
+
+
+Degrees = Annotated[Count | list[Count], BeforeValidator(_as_degrees)]
 
 
 class Section(BaseModel):

@@ -20,6 +20,8 @@ def study_schema() -> str:
         schema["properties"][name] = {"anyOf": [schema["properties"][name], {"enum": [False, "off", None]}]}
     schema["properties"]["workloads"]["anyOf"].append({"const": "auto"})
     schema["properties"]["workloads"]["anyOf"][0]["anyOf"][0]["default"] = "auto"
+    for name in ("input_tokens", "output_tokens"):  # a range
+        schema["$defs"]["WorkloadEntry"]["properties"][name]["anyOf"].append({"type": ["string", "object"]})
     del schema["$defs"]["Task"]["required"]  # its file can name it
     schema["$defs"]["Budget"]["properties"]["recovery"]["anyOf"].append({"type": "string", "pattern": "%$"})
     schema["properties"]["precision"]["anyOf"].append({"type": "string", "pattern": "%$"})

@@ -11,6 +11,7 @@ from pydantic import Field, PrivateAttr, field_validator, model_validator
 from quantstudy.config.fields import (
     AUTO,
     Count,
+    Degrees,
     EngineArgs,
     Environment,
     Limit,
@@ -32,7 +33,7 @@ from quantstudy.config.fields import (
     normal_key,
 )
 from quantstudy.config.tasks import BUILTIN, Budget, Task
-from quantstudy.config.workloads import MAX_WORKLOADS, Slo, Workload, WorkloadEntry
+from quantstudy.config.workloads import MAX_WORKLOADS, Slo, Workload, WorkloadEntry, searched_workloads
 from quantstudy.config.yaml_reader import KeyPath
 
 BASELINE = "baseline"
@@ -73,7 +74,7 @@ class SchemeEntry(Section):
     load: Annotated[Literal["checkpoint", "on-the-fly"] | None, Word] = None
     kv_cache_dtype: OptionalText = None
     modes: Modes = None
-    tensor_parallel: OptionalCount = None
+    tensor_parallel: Annotated[Degrees | None, Parsed] = None
     pipeline_parallel: OptionalCount = None
     engine_args: EngineArgs = {}
     env: Environment = {}
@@ -111,6 +112,7 @@ class Study(Section):
     slo: Annotated[Slo | None, OrOff] = None
     profile: bool = False
     price_per_hour: OptionalPositive = None
+    target_rate: OptionalPositive = None
     tasks: Annotated[list[Task], Listed] = [Task(name=BUILTIN)]
     limit: Limit = AUTO
     accuracy_seconds: Positive = 600
@@ -125,7 +127,7 @@ class Study(Section):
     data_dir: OptionalText = None
     task_dir: OptionalText = None
     devices: Annotated[list[Annotated[int, Field(ge=0), Numeric]] | None, ListedOrNone] = None
-    tensor_parallel: Count = 1
+    tensor_parallel: Degrees = 1
     pipeline_parallel: Count = 1
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1), Share] = 0.9
     memory_gb: OptionalPositive = None
@@ -161,6 +163,8 @@ class Study(Section):
             raise ValueError("Ray hands out the GPUs, so `devices` cannot choose them; remove it")
         if not self.tasks and self.accuracy_budget and self.accuracy_budget.fail_on != "never":
             raise ValueError("with no tasks, `fail_on` has nothing to judge; add a task")
+        if self.target_rate and not (searched_workloads(self.swept) or any(not load.rate for load in self.swept)):
+            raise ValueError("`target_rate` needs a server's capacity; add an `slo`, or a workload without a `rate`")
         if self.race and not (self.tasks and self.accuracy_budget):
             raise ValueError("`race` drops schemes by their accuracy, so it needs `tasks` and an `accuracy_budget`")
         names = [item.name for item in self.swept] + [item.name for item in self.tasks]

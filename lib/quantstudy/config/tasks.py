@@ -21,7 +21,7 @@ from quantstudy.config.fields import (
 
 BUILTIN = "builtin"
 TEXT_SUFFIXES = (".txt", ".md")
-TABLE_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv")
+TABLE_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet", ".xlsx")
 
 _LOOKS_LIKE_A_LOSS = 25  # percent: nobody asks to keep less of the accuracy than this
 
@@ -58,7 +58,7 @@ class Task(Section):
         if self.file and self.name == BUILTIN:
             raise ValueError("the name `builtin` is taken; give this file's task another `name`")
         if (self.question or self.answer) and (not self.file or self.is_text):
-            raise ValueError("`question` and `answer` name the columns of a JSONL or CSV `file`; remove them")
+            raise ValueError("`question` and `answer` name the columns of a table in `file`; remove them")
         if self.is_text and (self.num_fewshot or self.chat_template or self.max_gen_tokens):
             raise ValueError("a text file is scored as it stands, so of the settings only `limit` applies")
         return self

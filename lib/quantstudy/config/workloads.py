@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field, model_validator
@@ -17,6 +18,7 @@ from quantstudy.config.fields import (
     OptionalPositive,
     OptionalText,
     OrOff,
+    Parsed,
     Positive,
     Section,
 )
@@ -26,9 +28,17 @@ MAX_REQUESTS = 100_000  # in one block
 
 _RANDOM_PROMPT_TOKENS = 128
 _OWN_PROMPT_TOKENS = 1024
+_OUTPUT_TOKENS = 32
 _ARRIVAL_SECONDS = 5
+_ARRIVAL_SECONDS_PER_TOKEN = 0.12  # four times as long as an answer at 30 ms a token, so that the load is mostly steady
 _FEWEST_ARRIVALS = 10
 _MOST_ARRIVALS_IN_FLIGHT = 256
+_ESTIMATES = ("usual_input_tokens", "usual_output_tokens")
+_PASSED_ON = {
+    *_ESTIMATES,
+    *["prompts", "trace", "by_turn", "prefix_cache", "own_output_lengths"],
+    *["min_input_tokens", "min_output_tokens", "prefix_tokens", "prefixes"],
+}
 _SWEPT = {"input_tokens": "in", "output_tokens": "out", "concurrency": "c", "rate": "r"}
 
 Counts = Annotated[Annotated[list[Count], Field(min_length=1)] | None, Numbers]
@@ -67,6 +77,37 @@ class Workload(BaseModel):
     requests: int
     prompts: str | None = None
     slo: Slo | None = None
+    min_input_tokens: int | None = None  # lengths are then drawn evenly, up to the two above
+    min_output_tokens: int | None = None
+    prefix_tokens: int = 0
+    prefixes: int = 1
+    trace: str | None = None
+    by_turn: bool = False
+    own_output_lengths: bool = False  # from the file, with `output_tokens` as the most
+    prefix_cache: bool = False
+    usual_input_tokens: float | None = None  # the means of its file, for the plan's estimates
+    usual_output_tokens: float | None = None
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What shapes its timings, but for its files. A key that an older run lacks counts only if it is set."""
+        first_keys = {"name", "input_tokens", "output_tokens", "concurrency", "rate", "requests"}
+        later = self.model_dump(exclude={"slo", "prompts", "trace", "entry", *_ESTIMATES}, exclude_defaults=True)
+        return self.model_dump(include=first_keys) | later
+
+    @property
+    def uses_prefix_cache(self) -> bool:
+        return self.prefix_cache or self.by_turn or self.prefix_tokens > 0
+
+    @property
+    def mean_output_tokens(self) -> float:
+        middle = (self.output_tokens + (self.min_output_tokens or self.output_tokens)) / 2
+        return min(middle, self.usual_output_tokens or middle)
+
+    @property
+    def mean_input_tokens(self) -> float:
+        middle = (self.input_tokens + (self.min_input_tokens or self.input_tokens)) / 2
+        return min(middle, self.usual_input_tokens or middle)
 
     @property
     def total_tokens(self) -> int:
@@ -77,14 +118,23 @@ class Workload(BaseModel):
         return self.concurrency == 1 and not self.rate
 
     @property
-    def shape(self) -> tuple[int, int, str | None]:
+    def shape(self) -> tuple[object, ...]:
         """The lengths and the prompts. Workloads of one shape differ in load alone."""
-        return self.input_tokens, self.output_tokens, self.prompts
+        return tuple(self.model_dump(exclude={"name", "entry", "concurrency", "rate", "requests", "slo"}).values())
 
     def describe(self) -> str:
-        prompts = f"your prompts of up to {self.input_tokens}" if self.prompts else self.input_tokens
-        load = f"{self.rate:g} requests/s at random" if self.rate else f"{self.concurrency} at a time"
-        return f"{prompts} tokens in, {self.output_tokens} out, {load}"
+        tokens_in = f"{self.min_input_tokens} to {self.input_tokens}" if self.min_input_tokens else self.input_tokens
+        tokens_out = (
+            f"{self.min_output_tokens} to {self.output_tokens}" if self.min_output_tokens else self.output_tokens
+        )
+        if self.trace or self.prompts:
+            tokens_in = f"your {'trace' if self.trace else 'turns' if self.by_turn else 'prompts'} of up to {tokens_in}"
+        if self.own_output_lengths:
+            tokens_out = f"up to {tokens_out}"
+        shared = f" ({self.prefix_tokens} shared, {self.prefixes} ways)" if self.prefix_tokens else ""
+        arrivals = "on average" if self.trace else "at random"
+        load = f"{self.rate:g} requests/s {arrivals}" if self.rate else f"{self.concurrency} at a time"
+        return f"{tokens_in} tokens in{shared}, {tokens_out} out, {load}"
 
 
 class WorkloadEntry(Section):
@@ -93,17 +143,53 @@ class WorkloadEntry(Section):
     name: Name
     input_tokens: Counts = None
     # Time per output token needs a second token.
-    output_tokens: Annotated[list[Annotated[Count, Field(ge=2)]], Field(min_length=1), Numbers] = [32]
+    output_tokens: Annotated[Annotated[list[Annotated[Count, Field(ge=2)]], Field(min_length=1)] | None, Numbers] = None
+    min_input_tokens: OptionalCount = None
+    min_output_tokens: Annotated[Annotated[Count, Field(ge=2)] | None, Parsed] = None
+    prefix_tokens: Annotated[int, Field(ge=0), Numeric] = 0
+    prefixes: Count = 1
     concurrency: Counts = None
     rate: Annotated[Annotated[list[Positive], Field(min_length=1)] | None, Numbers] = None
     requests: OptionalCount = None
     prompts: OptionalText = None
+    trace: OptionalText = None
+    by_turn: bool = False
+    prefix_cache: bool = False
+    # The plan sets these from the files.
+    own_output_lengths: bool = False
+    usual_input_tokens: OptionalPositive = None
+    usual_output_tokens: OptionalPositive = None
     slo: Annotated[Slo | None, OrOff] = None
     by_device: SkipJsonSchema[bool] = False  # `auto`, which the plan replaces with workloads that suit the machine
 
     @classmethod
     def from_text(cls, text: str) -> Any:
         return {"name": AUTO, "by_device": True} if text.lower() == AUTO else text
+
+    @classmethod
+    def complete(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Reads a range of lengths, `100-400` or `{min: 100, max: 400}`, as its two ends."""
+        for key in ("input_tokens", "output_tokens"):
+            value = values.get(key)
+            if isinstance(value, dict) and value.keys() == {"min", "max"}:
+                values |= {f"min_{key}": value["min"], key: value["max"]}
+            elif isinstance(value, str) and (ends := re.fullmatch(r"(\d+) ?(?:-|–|\.\.|to) ?(\d+)", value.strip())):
+                values |= {f"min_{key}": ends[1], key: ends[2]}
+        return values
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        is_made_up = self.min_input_tokens or self.prefix_tokens
+        if sum(map(bool, [self.prompts, self.trace, is_made_up])) > 1:
+            raise ValueError(
+                "`prompts`, `trace`, and a range or `prefix_tokens` each say what is sent; keep one. For the prefixes "
+                "that your own prompts share, set `prefix_cache: true`"
+            )
+        if self.by_turn and not self.prompts:
+            raise ValueError("`by_turn` replays conversations; name their file as `prompts`")
+        if self.prefixes > 1 and not self.prefix_tokens:
+            raise ValueError("`prefixes` has no effect without `prefix_tokens`; add that")
+        return self
 
     @model_validator(mode="after")
     def _can_be_sent(self) -> Self:
@@ -114,6 +200,11 @@ class WorkloadEntry(Section):
                 raise ValueError(
                     f"{workload.requests} requests cannot fill a concurrency of {workload.concurrency}; ask for more"
                 )
+            if workload.prefix_tokens >= (workload.min_input_tokens or workload.input_tokens):
+                raise ValueError("`prefix_tokens` counts within `input_tokens`, so it must be less; lower it")
+            is_reversed = (workload.min_input_tokens or 0) > workload.input_tokens
+            if is_reversed or (workload.min_output_tokens or 0) > workload.output_tokens:
+                raise ValueError("a range of lengths goes from the least to the most; turn it round")
             if workload.requests > MAX_REQUESTS:
                 raise ValueError(f"a block holds at most {MAX_REQUESTS:,} requests; lower `requests`")
         return self
@@ -126,8 +217,10 @@ class WorkloadEntry(Section):
         for values in itertools.product(*lists.values()):
             input_tokens, output_tokens, concurrency, rate = values
             marks = [f"{_SWEPT[key]}{value:g}" for key, value in zip(lists, values, strict=True) if len(lists[key]) > 1]
+            output_tokens = output_tokens or _OUTPUT_TOKENS
             if rate:
-                requests = self.requests or max(_FEWEST_ARRIVALS, math.ceil(rate * _ARRIVAL_SECONDS))
+                seconds = max(_ARRIVAL_SECONDS, _ARRIVAL_SECONDS_PER_TOKEN * output_tokens)
+                requests = self.requests or max(_FEWEST_ARRIVALS, math.ceil(rate * seconds))
                 concurrency = concurrency or min(requests, _MOST_ARRIVALS_IN_FLIGHT)
             else:
                 concurrency = concurrency or 1
@@ -141,8 +234,8 @@ class WorkloadEntry(Section):
                     concurrency=concurrency,
                     rate=rate,
                     requests=requests,
-                    prompts=self.prompts,
                     slo=self.slo or slo,
+                    **self.model_dump(include=_PASSED_ON),
                 )
             )
         return workloads

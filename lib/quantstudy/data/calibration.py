@@ -8,9 +8,10 @@ from typing import Any
 
 from quantstudy.cache import cache_folder
 from quantstudy.config.study import Calibration
-from quantstudy.config.tasks import BUILTIN
+from quantstudy.config.tasks import BUILTIN, TABLE_SUFFIXES, TEXT_SUFFIXES
 from quantstudy.data.builtin_text import calibration_paragraphs
-from quantstudy.data.documents import Document, document_in, read_documents
+from quantstudy.data.documents import Document, entry_in, read_documents
+from quantstudy.data.tables import Row, column_name
 from quantstudy.errors import BadInputError
 from quantstudy.files import digest, user_path, write_atomically
 
@@ -19,7 +20,7 @@ _CHARACTERS_PER_TOKEN = 8  # twice what is usual, so that enough is fetched for 
 
 def is_on_hub(calibration: Calibration) -> bool:
     source = calibration.source
-    looks_local = source.startswith((".", "/", "~")) or source.lower().endswith((".txt", ".jsonl", ".json", ".md"))
+    looks_local = source.startswith((".", "/", "~")) or source.lower().endswith(TEXT_SUFFIXES + TABLE_SUFFIXES)
     return not (source.lower() == BUILTIN or looks_local or Path(source).is_file())
 
 
@@ -74,7 +75,8 @@ def _fetch(calibration: Calibration) -> Path:
 def _enough_rows(rows: Iterable[Any], calibration: Calibration) -> Iterator[str]:
     missing = calibration.samples * calibration.length * _CHARACTERS_PER_TOKEN
     for row in rows:
-        line = json.dumps({"text": document_in(row, calibration.column, calibration.source)})
+        fields = {column_name(key): value for key, value in row.items()}
+        line = json.dumps({"text": entry_in(Row(calibration.source, fields, {}), calibration.column).document})
         yield line
         missing -= len(line)
         if missing <= 0:

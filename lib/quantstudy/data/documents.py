@@ -1,36 +1,131 @@
-"""Users' text, for calibration, prompts or perplexity: a plain file, or JSON rows."""
+"""Users' texts and conversations, for calibration, prompts or perplexity."""
 
 import json
-import re
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import regex
+
+from quantstudy.config.tasks import TABLE_SUFFIXES
+from quantstudy.data.contents import Contents, read_once
+from quantstudy.data.tables import MOST_BYTES, Row, Table, column_name
 from quantstudy.errors import BadInputError
-from quantstudy.files import read_text
+from quantstudy.files import open_text
 
-_TEXT_COLUMNS = ("text", "messages", "content", "prompt")
+TEXT_COLUMNS = ("text", "messages", "conversations", "conversation", "content", "prompt", "instruction", "question")
+_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
 _PASSAGE_CHARACTERS = 2000
+# Scripts that put no spaces between words. Each of their characters counts as one.
+UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
 
-Document = str | list[dict[str, str]]  # plain text or a conversation
+Turns = list[dict[str, Any]]
+Document = str | Turns  # plain text or a conversation
 
 
-def read_documents(path: Path, column: str | None = None, by_line: bool = False) -> list[Document]:
+class Entry(NamedTuple):
+    """A document, with the limit on its answer if a batch file gives one."""
+
+    document: Document
+    max_tokens: int | None = None
+
+
+@read_once
+def read_entries(path: Path, column: str | None = None, by_line: bool = False) -> Contents[Entry]:
     """The documents in a file.
 
     In a plain file, blank lines part them. With `by_line`, a file without blank lines holds a document a line.
     """
-    text = read_text(path)
-    if path.suffix.lower() in (".jsonl", ".json"):
-        documents = [document_in(row, column, place) for place, row in json_rows(text, path)]
+    if path.suffix.lower() in TABLE_SUFFIXES:
+        names = {column_name(column)} if column else set(TEXT_COLUMNS)
+        table = Table(path, names.intersection, f"a column of text. Call it one of: {', '.join(sorted(names))}.")
+        entries = [entry for row in table.sample() if (entry := entry_in(row, column)).document]
+        kind = "text" if all(isinstance(entry.document, str) for entry in entries) else "conversation"
+        contents = Contents.of(table, entries, kind)
     else:
-        trimmed = re.sub(r"(?m)[^\S\n]+$", "", text).strip()
-        documents = list(re.split(r"\n{2,}", trimmed))
-        if by_line and len(documents) == 1:
-            documents = list(trimmed.split("\n"))
-    if not any(documents):
+        contents = _read_plain(path, by_line)
+    if not contents.items:
         raise BadInputError(f"The file {path} holds no text. Add some, or name another.")
-    return [document for document in documents if document]
+    return contents
+
+
+def read_documents(path: Path, column: str | None = None, by_line: bool = False) -> list[Document]:
+    return [entry.document for entry in read_entries(path, column, by_line).items]
+
+
+def _read_plain(path: Path, by_line: bool) -> Contents[Entry]:
+    with open_text(path) as file:
+        text = file.read(MOST_BYTES)
+        share = len(text.encode()) / path.stat().st_size if file.read(1) else 1
+    trimmed = "\n".join(line.rstrip() for line in text.split("\n")).strip()
+    documents = regex.split(r"\n{2,}", trimmed)
+    if by_line and len(documents) == 1:
+        documents = trimmed.split("\n")
+    return Contents([Entry(document) for document in documents if document], "text", share=share)
+
+
+def entry_in(row: Row, column: str | None = None) -> Entry:
+    """The text or conversation in a row, from `column` or else from the first of the usual ones."""
+    if not column and isinstance(body := row.get("body") if "url" in row.fields else None, dict):  # a batch file
+        row.fields |= {column_name(key): value for key, value in body.items()}
+    usable = [name for name in ("", *TEXT_COLUMNS) if _is_usable(name, row.fields.get(name))]
+    name = row.find(column_name(column)) if column else row.find(*usable)
+    value = None if name is None else row.fields[name]
+    if isinstance(value, str) and value.startswith("[{") and name in ("messages", "conversations", "conversation"):
+        value = _parsed(value, row.place)
+    limit = row.get("max completion tokens", "max tokens")
+    max_tokens = int(limit) if str(limit).isdecimal() else None
+    if isinstance(value, list) and all(isinstance(turn, dict) for turn in value):
+        system = row.get("system")
+        opening = [{"role": "system", "content": system}] if system and isinstance(system, str) else []
+        return Entry(opening + [_turn(turn, row.place) for turn in value], max_tokens)
+    if isinstance(value, int | float) and not isinstance(value, bool):  # as a spreadsheet gives "42"
+        value = str(value)
+    if not isinstance(value, str):
+        raise BadInputError(
+            f"{row.place}: no text in `{column or 'text'}`. Call its key one of {', '.join(TEXT_COLUMNS)}, "
+            f"or for calibration set `column` to one of: {', '.join(row.fields)}."
+        )
+    is_request = name in ("instruction", "question") and not column
+    return Entry(_exchange(value, row) if is_request else value, max_tokens)
+
+
+def _is_usable(column: str, value: Any) -> bool:
+    """Whether the value can be a document. A column `conversation` may hold only a number for one."""
+    if column.startswith("conversation"):
+        return isinstance(value, list) or str(value).startswith("[{")
+    return isinstance(value, str | list | int | float)
+
+
+def _exchange(request: str, row: Row) -> Turns:
+    """An instruction or a question as a conversation, with all that it refers to and any answer."""
+    parts = [row.get("context"), request, row.get("input")]
+    turns = {
+        "system": row.get("system"),
+        "user": "\n\n".join(str(part) for part in parts if part),
+        "assistant": row.get("output", "response", "answer"),
+    }
+    return [{"role": role, "content": str(content)} for role, content in turns.items() if content]
+
+
+def _parsed(cell: str, place: str) -> Any:
+    try:
+        return json.loads(cell)
+    except json.JSONDecodeError as error:
+        raise BadInputError(f"{place}: its messages are not valid JSON ({error.msg}). Save it as JSONL.") from None
+
+
+def _turn(turn: dict[str, Any], place: str) -> dict[str, Any]:
+    """A turn in OpenAI's form with plain text, from that form or ShareGPT's."""
+    if "from" in turn:
+        speaker = str(turn["from"]).lower()
+        return {"role": _ROLES.get(speaker, speaker), "content": str(turn.get("value") or "")}
+    content = turn.get("content")
+    if isinstance(content, list):
+        parts = [{"text": part} if isinstance(part, str) else part for part in content]
+        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
+            raise BadInputError(f"{place}: a message holds more than text, and a study sends text alone. Remove it.")
+        content = "\n".join(part["text"] for part in parts)
+    return turn | {"content": "" if content is None else str(content)}
 
 
 def read_passages(path: Path) -> list[str]:
@@ -41,41 +136,12 @@ def read_passages(path: Path) -> list[str]:
 def cut_into_passages(text: str) -> list[str]:
     """Cuts a text into pages or so, at the ends of sentences."""
     passages = [""]
-    for piece in re.split(r"(?<=[.!?\n])(?=\s)", text):
+    for piece in regex.split(r"(?<=[.!?\n])(?=\s)|(?<=[\u3002\uff01\uff1f\u0964])", text):
         if len(passages[-1]) >= _PASSAGE_CHARACTERS:
             passages.append("")
         passages[-1] += piece
     return [passage.strip() for passage in passages if passage.strip()]
 
 
-def json_rows(text: str, path: Path) -> Iterator[tuple[str, Any]]:
-    """Yields each row with its place. The text is one value a line, values over several lines, or one array."""
-    decoder = json.JSONDecoder()
-    position = 0
-    line = 1
-    while found := re.compile(r"\S").search(text, position):
-        line += text.count("\n", position, found.start())
-        try:
-            value, position = decoder.raw_decode(text, found.start())
-        except json.JSONDecodeError as error:
-            raise BadInputError(
-                f"{path}, line {error.lineno}: this is not valid JSON ({error.msg}). Mend it."
-            ) from None
-        for row in value if isinstance(value, list) else [value]:
-            yield f"{path}, line {line}", row
-        line += text.count("\n", found.start(), position)
-
-
-def document_in(row: Any, column: str | None, place: str) -> Document:
-    """The text or conversation in a row, from `column` or else from the first of the usual keys."""
-    if isinstance(row, str):
-        return row
-    fields = {str(key).strip().lower(): value for key, value in row.items()} if isinstance(row, dict) else {}
-    for name in [column.lower()] if column else _TEXT_COLUMNS:
-        value = fields.get(name)
-        if isinstance(value, str) or (isinstance(value, list) and all(isinstance(turn, dict) for turn in value)):
-            return value
-    raise BadInputError(
-        f"{place}: no text in `{column or 'text'}`. Call its key one of {', '.join(_TEXT_COLUMNS)}, "
-        f"or for calibration set `column` to one of: {', '.join(fields)}."
-    )
+def count_words(text: str) -> int:
+    return max(1, len(regex.findall(rf"[{UNSPACED}]|[^\s{UNSPACED}]+", text)))

@@ -1,23 +1,23 @@
-"""Users' questions and answers, from JSONL or from CSV as spreadsheets save it."""
+"""Users' questions, with free answers or with choices."""
 
-import csv
-import io
-import itertools
+import ast
+import contextlib
 import re
+import string
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from quantstudy.data.documents import json_rows
+from quantstudy.data.contents import Contents, read_once
+from quantstudy.data.tables import Row, Table, column_name
 from quantstudy.errors import BadInputError
-from quantstudy.files import read_text
 
-_QUESTION = ("question", "prompt", "input")
-_ANSWER = ("answer", "answers", "target", "output")
-_TITLE_ROWS = 20
-
-Row = tuple[str, dict[str, Any]]  # where it stands, and its fields
+QUESTION_COLUMNS = ("question", "prompt", "instruction", "input", "query", "problem")
+ANSWER_COLUMNS = ("answer", "answers", "target", "output", "answerkey", "answer key", "label")
+LETTERS = string.ascii_uppercase
+_BACKGROUND = ("system", "context", "passage", "instruction")  # what a question cannot be answered without
+_FINAL_ANSWER = "\n####"  # GSM8K's mark, after the working
 
 
 class Question(NamedTuple):
@@ -25,97 +25,147 @@ class Question(NamedTuple):
     answers: list[str]  # any of which is right
 
 
-class Header(NamedTuple):
-    names: list[str]
-    delimiter: str
-    line: int
+class Choice(NamedTuple):
+    question: str
+    choices: list[str]
+    right: int
 
 
-def read_questions(path: Path, question: str | None = None, answer: str | None = None) -> list[Question]:
+@read_once
+def read_quiz(path: Path, question: str | None = None, answer: str | None = None) -> Contents[Question | Choice]:
     """The questions in a file. `question` and `answer` name its columns, if they are not the usual ones."""
-    columns: list[tuple[str, ...]] = [
-        (_column(question),) if question else _QUESTION,
-        (_column(answer),) if answer else _ANSWER,
-    ]
-    text = read_text(path)
-    rows = _json_rows(text, path) if path.suffix.lower() in (".jsonl", ".json") else _csv_rows(text, path, columns)
-    questions = []
-    for place, fields in rows:
-        asked = _cells(fields, columns[0], place)
-        answers = _cells(fields, columns[1], place)
-        if len(asked) > 1:
-            raise BadInputError(f"{place}: the question is a list. Write it as one text.")
-        questions.append(Question(asked[0], answers))
-    if not questions:
+    asking = (column_name(question),) if question else QUESTION_COLUMNS
+    answering = (column_name(answer),) if answer else ANSWER_COLUMNS
+    remedy = (
+        f"`{asking[0]}` and `{answering[0]}`. Add one, or name its columns with the task's `question` and `answer`."
+    )
+    table = Table(path, lambda names: names & set(asking) and names & set(answering), remedy)
+    rows = list(table.sample())
+    if not rows:
         raise BadInputError(f"{path} holds no questions. Add some, or name another file.")
-    return questions
+    if _choices(rows[0]):
+        return Contents.of(table, list(_multiple_choice(rows, asking, answering)), "multiple-choice question")
+    return Contents.of(table, [Question(_question(row, asking), _answers(row, answering)) for row in rows], "question")
 
 
-def _column(name: object) -> str:
-    return re.sub(r"[\s_-]+", " ", str(name).replace("\ufeff", "")).strip().lower()
+def read_questions(path: Path, question: str | None = None, answer: str | None = None) -> list[Question | Choice]:
+    return read_quiz(path, question, answer).items
 
 
-def _cells(fields: dict[str, Any], names: tuple[str, ...], place: str) -> list[str]:
-    name = next((name for name in names if name in fields), None)
+def _question(row: Row, names: tuple[str, ...]) -> str:
+    """The question, with its background before it and its input after."""
+    name = _required(row, names)
+    asked = _texts(row, name)
+    if len(asked) > 1:
+        raise BadInputError(f"{row.place}: the question is a list. Write it as one text.")
+    before = [row.get(column) for column in _BACKGROUND if column != name]
+    after = row.get("input") if name != "input" else None
+    return "\n\n".join(filter(None, map(_plain, [*before, asked[0], after])))
+
+
+def _answers(row: Row, names: tuple[str, ...]) -> list[str]:
+    if _choices(row):
+        raise BadInputError(
+            f"{row.place}: this question has choices, and the first has none. Keep the two kinds apart."
+        )
+    return [answer.rpartition(_FINAL_ANSWER)[2].strip() for answer in _texts(row, _required(row, names))]
+
+
+def _choices(row: Row) -> list[str]:
+    """From a list, or from columns such as A, B and C. A row may leave the last of those empty."""
+    if name := row.find("choices", "options"):
+        return _texts(row, name)
+    for prefix in ("", "option ", "choice "):
+        names = [f"{prefix}{letter}" for letter in LETTERS[:10].lower()]
+        if {*names[:2]} <= row.fields.keys():
+            choices = [_plain(row.get(name)) for name in names]
+            while choices and not choices[-1]:
+                choices.pop()
+            return choices
+    return []
+
+
+def _multiple_choice(rows: list[Row], asking: tuple[str, ...], answering: tuple[str, ...]) -> list[Choice]:
+    """One way of reading the answers must fit all the rows, and no other may fit with another result."""
+    keys = [row.fields[_required(row, answering)] for row in rows]
+    options = list(map(_choices, rows))
+    readings = {
+        name: [read(_plain(key), choices) for key, choices in zip(keys, options, strict=True)]
+        for name, read in _READINGS.items()
+    }
+    is_valid = {
+        name: [0 <= place < len(choices) <= len(LETTERS) for place, choices in zip(places, options, strict=True)]
+        for name, places in readings.items()
+    }
+    fitting = {name: places for name, places in readings.items() if all(is_valid[name])}
+    if not fitting:
+        first_bad = max(valid.index(False) for valid in is_valid.values())
+        problem = f"{rows[first_bad].place}: `{_plain(keys[first_bad])}` names none of its choices as the rows above do"
+        raise BadInputError(f"{problem}. Write the right one's letter.")
+    if (
+        _FROM_0 in fitting
+        and rows[0].find("choices", "options")
+        and (_BY_TEXT not in fitting or isinstance(keys[0], int))
+    ):
+        fitting = {_FROM_0: fitting[_FROM_0]}  # a place in a list
+    rights, *others = fitting.values()
+    if any(other != rights for other in others):
+        problem = f"{rows[0].place}: the answers could name the choices {' or '.join(fitting)}"
+        raise BadInputError(f"{problem}. Write each as a letter in brackets, such as (B).")
+    return [
+        Choice(_question(row, asking), choices, right)
+        for row, choices, right in zip(rows, options, rights, strict=True)
+    ]
+
+
+def _by_text(key: str, choices: list[str]) -> int:
+    folded = [choice.casefold() for choice in choices]
+    return folded.index(key.casefold()) if key.casefold() in folded else -1
+
+
+def _by_letter(key: str, choices: list[str]) -> int:
+    letter = key.strip("().").upper()
+    return LETTERS.find(letter) if len(letter) == 1 else -1
+
+
+_BY_TEXT = "by their text"
+_FROM_0 = "counted from 0"
+_READINGS: dict[str, Callable[[str, list[str]], int]] = {
+    _BY_TEXT: _by_text,
+    "by their letter": _by_letter,
+    _FROM_0: lambda key, choices: int(key) if key.isdecimal() else -1,
+    "counted from 1": lambda key, choices: int(key) - 1 if key.isdecimal() else -1,
+}
+
+
+def _required(row: Row, names: tuple[str, ...]) -> str:
+    name = row.find(*names)
     if not name:
         raise BadInputError(
-            f"{place}: there is no `{names[0]}`. Name the columns with the task's `question` and `answer`; "
-            f"this row has: {', '.join(fields) or 'none'}."
+            f"{row.place}: there is no `{names[0]}`. Name the columns with the task's `question` and `answer`; "
+            f"this row has: {', '.join(row.fields) or 'none'}."
         )
-    values = fields[name] if isinstance(fields[name], list) else [fields[name]]
-    if any(isinstance(value, dict | list) for value in values):
-        raise BadInputError(f"{place}: `{name}` is nested. Write it as text, or as a list of texts.")
-    texts = [_plain(value) for value in values]
+    return name
+
+
+def _texts(row: Row, name: str) -> list[str]:
+    value = row.fields[name]
+    if isinstance(value, dict) and "text" in value:  # as ARC has its choices, and SQuAD its answers
+        value = value["text"]
+    if isinstance(value, str) and name in ("answers", "choices", "options") and value.startswith("["):
+        with contextlib.suppress(ValueError, SyntaxError):  # a list as pandas saves one, or NumPy without commas
+            value = ast.literal_eval(re.sub(r"""(?<=[^\s,\[]['"])\s+(?=['"])""", ", ", value))
+    values = value if isinstance(value, list) else [value]
+    if any(isinstance(part, dict | list) for part in values):
+        raise BadInputError(f"{row.place}: `{name}` is nested. Write it as text, or as a list of texts.")
+    texts = list(map(_plain, values))
     if not texts or not all(texts):
-        raise BadInputError(f"{place}: `{name}` is empty. Fill it in, or remove the row.")
+        raise BadInputError(f"{row.place}: `{name}` is empty. Fill it in, or remove the row.")
     return texts
 
 
 def _plain(value: Any) -> str:
+    if isinstance(value, list):  # such as the passages of a context
+        return "\n\n".join(map(_plain, value))
     value = int(value) if isinstance(value, float) and value.is_integer() else value
     return "" if value is None else unicodedata.normalize("NFC", str(value)).replace("\xa0", " ").strip()
-
-
-def _json_rows(text: str, path: Path) -> Iterator[Row]:
-    for place, row in json_rows(text, path):
-        yield place, {_column(key): value for key, value in row.items()} if isinstance(row, dict) else {}
-
-
-def _find_header(text: str, path: Path, columns: list[tuple[str, ...]]) -> Header:
-    """The first row that names both columns. The delimiter is the one that makes such a row."""
-    for delimiter in ",;\t|":
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        for row in itertools.islice(reader, _TITLE_ROWS):
-            names = [_column(cell) for cell in row]
-            if all(set(names) & set(accepted) for accepted in columns):
-                return Header(names, delimiter, reader.line_num)
-    raise BadInputError(
-        f"{path} has no header with `{columns[0][0]}` and `{columns[1][0]}`. Add one, or name its columns with "
-        "the task's `question` and `answer`."
-    )
-
-
-def _csv_rows(text: str, path: Path, columns: list[tuple[str, ...]]) -> Iterator[Row]:
-    """Yields the rows below the header, without empty ones and repeats of the header."""
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # by default, a cell ends at 131,072 characters
-    header, delimiter, above = _find_header(text, path, columns)
-    if twice := [name for names in columns for name in names if header.count(name) > 1]:
-        raise BadInputError(f"{path}, line {above}: two columns are called `{twice[0]}`. Rename one.")
-    width = max(index for index, name in enumerate(header) if name) + 1
-    # Strictly, or a quote that is never closed would swallow the rest of the file.
-    lines = [line.rstrip(" \n") + "\n" for line in io.StringIO(text)]
-    reader = csv.reader(["\n"] * above + lines[above:], delimiter=delimiter, skipinitialspace=True, strict=True)
-    try:
-        for row in reader:
-            place = f"{path}, line {reader.line_num}"
-            if any(cell.strip() for cell in row[width:]):
-                raise BadInputError(f"{place}: more cells than the header has. Quote text that holds `{delimiter}`.")
-            is_empty = not any(cell.strip() for cell in row)
-            repeats_header = [_column(cell) for cell in row[:width]] == header[:width]
-            if not (is_empty or repeats_header):
-                padded = row + [""] * width
-                yield place, dict(zip(header, padded, strict=False))
-    except csv.Error as error:
-        raise BadInputError(
-            f"{path}, line {reader.line_num}: this is not valid CSV ({error}). Check its quotes."
-        ) from None

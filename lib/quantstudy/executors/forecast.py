@@ -3,69 +3,10 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from quantstudy.config.workloads import searched_workloads
-from quantstudy.runs.plan import Plan
-from quantstudy.runs.records import VariantKey
-from quantstudy.schemes.scheme import Scheme
+from quantstudy.planning.duration import Step
 
-Step = tuple[int, str]  # a group's number and what is being done
-
-_AUTO_ITEMS = 150  # between a scheme that is decided at once and one that takes every item
 _TRUST_IN_GUESS = 30  # a guess counts as much as this many seconds of the real pace
 _TELLING_SHARE = 0.05  # of a step, after which its own pace is believed
-
-
-def _slowness(plan: Plan) -> float:
-    """How many times slower this study is than one of 135M parameters on two cores with AVX-512.
-
-    The guesses are that study's costs. None was measured on a GPU.
-    """
-    if plan.machine.gpus:
-        return 1
-    emulation = 4 if plan.machine.has_only_avx2 else 1
-    return plan.model.shape.parameters / 135e6 * 2 / plan.machine.cores * emulation
-
-
-def _quantizing_seconds(scheme: Scheme, slowness: float) -> float:
-    notebook = 3
-    if not scheme.needs_quantizing:
-        return notebook
-    return notebook + (60 * slowness if scheme.calibration else 10)
-
-
-def guess_seconds(plan: Plan) -> dict[Step, float]:
-    """A rough cost for each step of the study, in the order in which they run."""
-    study = plan.study
-    slowness = _slowness(plan)
-    per_turn = study.rounds * slowness
-    if study.precision:
-        per_turn = max(per_turn, 0.7 * study.timing_seconds)
-    searching_per_server = 100 * len(searched_workloads(plan.workloads))
-    if study.profile:
-        searching_per_server += 10
-    items = _AUTO_ITEMS if study.limit == "auto" else study.limit or 1000
-    per_task = (3 + items / 8) * slowness
-
-    seconds: dict[Step, float] = {}
-    already_up: list[VariantKey] = []
-    seen: set[str] = set()
-    for group in plan.groups:
-        new = [plan.scheme(name) for name in group.schemes if name not in seen]
-        turns = sum(map(len, group.timed.values()))
-        starts = [45 if key.mode == "compiled" else 5 for key in group.variants if key not in already_up] or [1]
-        seconds |= {
-            (group.number, "quantizing"): sum(_quantizing_seconds(scheme, slowness) for scheme in new),
-            (group.number, "starting"): max(*starts, sum(starts) / plan.machine.cores),
-            (group.number, "checking"): len(group.variants) * slowness,
-            (group.number, "scoring"): len(new) * len(study.tasks) * per_task,
-            (group.number, "warming"): turns * slowness,
-            (group.number, "timing"): turns * per_turn,
-            (group.number, "searching"): len(starts) * searching_per_server,
-            (group.number, "reporting"): 10,
-        }
-        already_up = list(plan.staying_up(group))
-        seen.update(group.schemes)
-    return seconds
 
 
 class _Sighting(NamedTuple):

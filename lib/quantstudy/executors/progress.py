@@ -6,7 +6,8 @@ import time
 
 from tqdm import tqdm
 
-from quantstudy.executors.forecast import Forecast, Step, guess_seconds
+from quantstudy.executors.forecast import Forecast
+from quantstudy.planning.duration import Step, guess_seconds
 from quantstudy.runs.folder import Run
 from quantstudy.runs.plan import Plan
 from quantstudy.runs.status import failures_file, status_file

@@ -8,13 +8,15 @@ from quantstudy.accuracy.own_data import read_rows
 from quantstudy.config.study import Study
 from quantstudy.config.tasks import BUILTIN, Task
 from quantstudy.config.workloads import Workload
-from quantstudy.files import digest, fingerprint
+from quantstudy.data.documents import count_words
+from quantstudy.data.traces import read_trace
+from quantstudy.files import digest, fingerprint, user_path
 from quantstudy.hardware import Machine
 from quantstudy.models.thinking import uses_chat_template
-from quantstudy.planning.lengths import BUILTIN_CONTEXT
+from quantstudy.planning.lengths import BUILTIN_CONTEXT, caches_prefixes
 from quantstudy.runs.plan import CacheKeys, Plan
 from quantstudy.schemes.scheme import Scheme
-from quantstudy.speed.traffic import prompts_revision
+from quantstudy.speed.own_prompts import prompts_revision
 from quantstudy.versions import provenance
 
 # Servers inherit the shell's variables, and these change what they do.
@@ -59,6 +61,8 @@ def make_cache_keys(study: Study, machine: Machine, schemes: list[Scheme], refer
         scoring = [common, keys.predictions[reference], _scoring(task, study, context)]
         if uses_chat_template(task, study) and (study.chat_template_kwargs or schemes[0].thinking_tokens):
             scoring.append([study.chat_template_kwargs, schemes[0].thinking_tokens])
+        if _is_scored_anew(task):
+            scoring.append(["symbols and scripts count", study.chat_template_kwargs])
         keys.tasks[task.name] = digest(scoring)
     return keys
 
@@ -95,9 +99,18 @@ def format_1_keys(plan: Plan, effort_of: Study) -> CacheKeys:
             plan.study.chat_template_kwargs or plan.schemes[0].thinking_tokens
         ):
             continue  # format 1 knew of neither
+        if _is_scored_anew(task):
+            continue
         entry, data, settings = _scoring(task, plan.study, plan.context_length)
         keys.tasks[task.name] = digest([common, [entry, data, [limits.get(task.name), *settings]]])
     return keys
+
+
+def _is_scored_anew(task: Task) -> bool:
+    """Whether an older run judged this file's answers or counted its words by rules that have been corrected."""
+    if not task.file:
+        return False
+    return not task.is_text or any(count_words(row["text"]) != len(row["text"].split()) for row in read_rows(task))
 
 
 def _search_key(timing: str, workload: Workload, study: Study) -> str:
@@ -106,10 +119,13 @@ def _search_key(timing: str, workload: Workload, study: Study) -> str:
 
 
 def _timing(workload: Workload, study: Study, machine: Machine) -> list[object]:
-    prompts = workload.prompts and prompts_revision(workload.prompts, study)
+    prompts = workload.prompts and prompts_revision(workload, study)
+    trace = workload.trace and digest(read_trace(user_path(workload.trace)).items)
     # On a GPU, older runs timed servers with other graphs and limits, which no new timing may be compared with.
-    server = ["vLLM's default graphs", machine.has_cuda_toolkit] if machine.gpus else []
-    return [workload.model_dump(exclude={"slo", "prompts", "entry"}), prompts, *server]
+    server: list[object] = ["vLLM's default graphs", machine.has_cuda_toolkit] if machine.gpus else []
+    if caches_prefixes(study):  # another workload may have turned it on
+        server.append("prefix cache")
+    return [workload.identity, prompts or trace, *server]
 
 
 def _scoring(task: Task, study: Study, context: int) -> tuple[object, object, list[object]]:

@@ -8,6 +8,7 @@ from quantstudy.hardware import Machine
 from quantstudy.models.checkpoint import Checkpoint
 from quantstudy.planning import memory
 from quantstudy.planning.engine_args import server_args, server_env
+from quantstudy.planning.lengths import caches_prefixes
 from quantstudy.runs.plan import Deployment
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.serving.command import preloaded_libraries, serve_command, thread_settings
@@ -21,12 +22,13 @@ def plan_deployment(scheme: Scheme, mode: str, study: Study, machine: Machine) -
     args: dict[str, Any] = {"revision": scheme.source.revision if is_pinned else None}
     args |= server_args(scheme, mode, study, machine, deployed=True)
     env = server_env(scheme, mode, machine, deployed=True)
-    differences = "with the prefix cache off, and with only the context that the study needed"
+    cache = "" if caches_prefixes(study) else "with the prefix cache off, and "
+    differences = f"{cache}with only the context that the study needed"
     if not machine.gpus:
         env = thread_settings(machine) | env
         if "kv_cache_memory_bytes" not in args:  # left alone, vLLM takes most of a machine's memory for its cache
             env = {"VLLM_CPU_KVCACHE_SPACE": str(_cpu_kv_gib(scheme, study, machine))} | env
-        differences = "with the prefix cache off, with only the context and KV cache that the study needed"
+        differences = f"{cache}with only the context and KV cache that the study needed"
         if libraries := [path.name for path in preloaded_libraries()]:
             differences += f", and with {' and '.join(libraries)} in LD_PRELOAD"
     return Deployment(

@@ -2,7 +2,9 @@
 
 import json
 
+from quantstudy.planning.duration import forecast_seconds
 from quantstudy.planning.outlook import task_outlooks
+from quantstudy.planning.own_files import describe_files
 from quantstudy.planning.requirements import study_requirements
 from quantstudy.runs.plan import Plan, Variant, shell_line
 from quantstudy.units import format_bytes, format_count
@@ -11,7 +13,8 @@ from quantstudy.units import format_bytes, format_count
 def plan_as_json(plan: Plan) -> str:
     """The plan as JSON. It holds nothing that depends on the moment, such as free memory or what is cached."""
     parts = plan.model_dump(mode="json", include={"variants", "workloads", "notes"})
-    return json.dumps(parts | {"tasks": task_outlooks(plan), "study": plan.study.model_dump(mode="json")}, indent=1)
+    parts |= {"tasks": task_outlooks(plan), "files": describe_files(plan), "forecast_seconds": forecast_seconds(plan)}
+    return json.dumps(parts | {"study": plan.study.model_dump(mode="json")}, indent=1)
 
 
 def shell_command(variant: Variant) -> str:
@@ -25,7 +28,9 @@ def describe_plan(plan: Plan, commands: bool = False) -> str:
         _describe_problems(plan),
         [f"Note: {note}" for note in _notes(plan)],
         _describe_variants(plan, commands),
+        _describe_limits(plan),
         _describe_aims(plan),
+        [f"File:     {use}: {contents}" for use, contents in describe_files(plan).items()],
         _describe_needs(plan) if plan.groups else [],
     ]
     return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
@@ -64,11 +69,28 @@ def _describe_variants(plan: Plan, commands: bool) -> list[str]:
     return lines
 
 
+def _describe_limits(plan: Plan) -> list[str]:
+    """A line for each scheme. Its modes have the same weights, so the first stands for all."""
+    firsts = {variant.scheme: variant for variant in reversed(plan.variants) if variant.least_tpot_ms}
+    if not firsts:
+        return []
+    lines = ["Limits:   by this card's bandwidth and arithmetic. No server does better, and real ones stay well short."]
+    for name, variant in reversed(firsts.items()):
+        limits = [
+            f"{workload}: TPOT at least {tpot:.3g} ms, at most {variant.most_tokens_per_second[workload]:,.0f} tokens/s"
+            for workload, tpot in variant.least_tpot_ms.items()
+        ]
+        lines.append(f"  {name:<{max(map(len, firsts))}}  {'; '.join(limits)}")
+    return lines
+
+
 def _describe_aims(plan: Plan) -> list[str]:
     study = plan.study
     lines = [f"Workload: {workload.name}: {workload.describe()}" for workload in plan.workloads]
     slos = dict.fromkeys(workload.slo.describe() for workload in plan.workloads if workload.slo)
     lines += [f"SLO:      {slo}" for slo in slos]
+    if study.target_rate:
+        lines.append(f"Target:   {study.target_rate:g} requests/s")
     if study.tasks:
         until_decided = f"items are added until the budget is decided, for up to {study.accuracy_seconds:g} s a scheme"
         fixed = f"{study.limit} items of each task" if study.limit else "every item"
@@ -101,4 +123,15 @@ def _describe_needs(plan: Plan) -> list[str]:
         f"Download: {'; '.join(downloads) or 'nothing'}",
         f"Needs:    about {format_bytes(disk)} more disk and {format_bytes(needs.memory_bytes)} of RAM",
         f"Work:     {starts} in {groups}, {manner}",
+        f"Forecast: {_describe_forecast(plan)}",
     ]
+
+
+def _describe_forecast(plan: Plan) -> str:
+    seconds = forecast_seconds(plan)
+    minutes = max(1, round(seconds / 60))
+    text = f"about {minutes} min" if minutes < 120 else f"about {minutes / 60:.1f} hours"
+    if price := plan.study.price_per_hour:
+        text += f", costing {seconds / 3600 * price * max(1, len(plan.machine.gpus)):,.2f}"
+    check = "; it is unchecked, as no study has run on a GPU" if plan.machine.gpus else ""
+    return f"{text}, apart from downloads{check}"

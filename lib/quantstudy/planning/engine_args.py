@@ -7,7 +7,7 @@ from quantstudy.files import file_name
 from quantstudy.hardware import Machine
 from quantstudy.planning import memory
 from quantstudy.planning.gpu_kernels import kernel_args, kernel_environment
-from quantstudy.planning.lengths import server_length
+from quantstudy.planning.lengths import caches_prefixes, server_length
 from quantstudy.schemes import bitsandbytes, torchao
 from quantstudy.schemes.catalogue import CATALOGUE
 from quantstudy.schemes.scheme import Scheme
@@ -35,7 +35,7 @@ def _benchmark_args(scheme: Scheme, mode: str, study: Study) -> dict[str, Any]:
     args: dict[str, Any] = {
         "host": HOST,
         "max_model_len": server_length(scheme, study),
-        "enable_prefix_caching": False,
+        "enable_prefix_caching": caches_prefixes(study),
         "generation_config": "vllm",  # a checkpoint's own sampling defaults would change its answers
         "disable_uvicorn_access_log": True,
         "worker_extension_cls": "quantstudy.vllm_plugin.worker_extension.WorkerExtension",

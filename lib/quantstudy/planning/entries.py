@@ -14,7 +14,7 @@ _SET_ELSEWHERE = {
     "trust_remote_code": "set the study's `trust_remote_code`",
     "revision": "set the study's `revision`",
     "enforce_eager": "choose `modes`",
-    "enable_prefix_caching": "it stays off so that every variant does the same work",
+    "enable_prefix_caching": "give a workload `prefix_tokens`, or `prefix_cache: true`",
     "disable_log_stats": "the counters are needed to check the timings",
 } | dict.fromkeys(
     ["model", "host", "port", "uds", "served_model_name", "middleware", "worker_extension_cls"], "the study sets it"
@@ -32,6 +32,25 @@ def complete_entries(study: Study) -> list[SchemeEntry]:
     if twice:
         raise BadInputError(f"{study.place('schemes')}two schemes are called `{twice[0]}`. Give one another `name`.")
     return entries
+
+
+def degrees_of(entry: SchemeEntry, study: Study) -> list[int]:
+    degrees = entry.tensor_parallel or study.tensor_parallel
+    return degrees if isinstance(degrees, list) else [degrees]
+
+
+def in_each_layout(entries: list[SchemeEntry], study: Study) -> list[SchemeEntry]:
+    """An entry for each of a list's degrees of tensor parallelism. The first keeps the plain name."""
+    swept = [
+        entry.model_copy(
+            update={"tensor_parallel": degree, "name": f"{entry.name}-tp{degree}" if place else entry.name}
+        )
+        for entry in entries
+        for place, degree in enumerate(degrees_of(entry, study))
+    ]
+    if twice := repeated(entry.name for entry in swept):
+        raise BadInputError(f"{study.place('schemes')}a layout and a scheme are both called `{twice[0]}`. Rename it.")
+    return swept
 
 
 def _complete(entry: SchemeEntry, place: str) -> SchemeEntry:

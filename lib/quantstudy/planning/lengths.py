@@ -49,6 +49,10 @@ def default_max_num_seqs(machine: Machine) -> int:
     return 1024 if is_large else 256
 
 
+def caches_prefixes(study: Study) -> bool:
+    return any(workload.uses_prefix_cache for workload in study.swept)
+
+
 def busiest_load(study: Study) -> int:
     """The most requests that any workload has in flight."""
     return max((workload.concurrency for workload in study.swept), default=1)

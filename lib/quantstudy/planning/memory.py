@@ -114,6 +114,9 @@ def cpu_cache_bytes(scheme: Scheme, study: Study) -> int:
     loads = [workload.concurrency * own.request_bytes(workload.total_tokens) for workload in study.swept]
     for workload in searched_workloads(study.swept):
         loads.append(search_concurrency(study, None) * own.request_bytes(workload.total_tokens))
+    for workload in study.swept:
+        if workload.uses_prefix_cache:  # so that no prefix is evicted before its next use
+            loads.append(2 * (workload.prefixes + workload.concurrency) * own.request_bytes(workload.total_tokens))
     scoring = _SCORED_AT_ONCE * own.request_bytes(min(length, _USUAL_ITEM_TOKENS)) if study.tasks else 0
     return max([2 * own.request_bytes(length), scoring, *loads]) + 2 * own.block_bytes
 

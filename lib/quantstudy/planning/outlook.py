@@ -1,6 +1,6 @@
 """Which of a study's tasks can resolve its accuracy budget, said before anything runs."""
 
-from quantstudy.accuracy.own_data import read_rows
+from quantstudy.accuracy.own_data import PERPLEXITY_KINDS, read_task
 from quantstudy.analysis.budget import items_to_show
 from quantstudy.analysis.evidence import GrowingTask
 from quantstudy.config.tasks import BUILTIN, Budget, Task
@@ -25,7 +25,8 @@ def task_outlooks(plan: Plan) -> dict[str, str]:
 
 def _sizes(task: Task) -> dict[str, TaskSize | None]:
     if task.file:
-        return {task.name: TaskSize(len(read_rows(task)), task.is_text)}
+        contents = read_task(task)
+        return {task.name: TaskSize(len(contents.items), contents.kind in PERPLEXITY_KINDS)}
     names = [PERPLEXITY, LAST_WORD] if task.name == BUILTIN else [task.name]
     return {name: known_size(name) for name in names}
 

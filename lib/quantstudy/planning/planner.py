@@ -1,5 +1,6 @@
 """The plan of a study: every variant with its command, or why it cannot run."""
 
+import re
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -53,6 +54,9 @@ def checked_plan(study: Study, machine: Machine, libraries: LibraryChecks) -> Pl
         plan_variant(scheme, mode, schemes[0], study, machine, libraries) for scheme in schemes for mode in scheme.modes
     ]
     ready = [variant.key for variant in variants if variant.status == "ready"]
+    if not any(key.scheme == reference.name for key in ready):  # it may fit in another of the layouts
+        names = [key.scheme for key in ready if re.fullmatch(rf"{re.escape(reference.name)}-tp\d+", key.scheme)]
+        reference = next((scheme for scheme in schemes if scheme.name in names), reference)
     can_compare = any(key.scheme == reference.name for key in ready)
     skipped_reference = reference.name if ready and not can_compare else None
     context_length = scoring_context(study, shape)

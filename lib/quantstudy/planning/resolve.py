@@ -14,7 +14,7 @@ from quantstudy.hardware import Machine
 from quantstudy.models.checkpoint import Checkpoint, Inspect, find_checkpoint
 from quantstudy.models.quant_config import bits_in_name, describe_quantization
 from quantstudy.models.thinking import thinking_budget
-from quantstudy.planning.entries import complete_entries
+from quantstudy.planning.entries import complete_entries, degrees_of, in_each_layout
 from quantstudy.planning.incompatibility import Change
 from quantstudy.planning.memory import loads_on_gpus
 from quantstudy.planning.sharding import fitting_group_sizes
@@ -35,11 +35,12 @@ def resolve_schemes(study: Study, machine: Machine, inspect: Inspect) -> list[Sc
         entries = [SchemeEntry(name=name, scheme=name) for name in MAIN_SCHEMES]
     dtype = _common_dtype(study, model, machine)
     schemes = []
-    for entry in _with_baseline_first(entries):
+    entries = in_each_layout(_with_baseline_first(entries), study)
+    for entry in entries:
         source = checkpoints[entry.checkpoint, entry.revision] if entry.checkpoint else model
         schemes.append(_resolve(entry, source, dtype, study, machine))
     if _needs_fair_baseline(study, machine, schemes):
-        baseline = _with_baseline_first(entries)[0]
+        baseline = entries[0]
         entry = baseline.model_copy(update={"name": FLOAT32, "engine_args": baseline.engine_args | {"dtype": FLOAT32}})
         schemes.append(_resolve(entry, model, dtype, study, machine).model_copy(update={"is_fair_baseline": True}))
     thinking_tokens = thinking_budget(study, model)
@@ -111,7 +112,7 @@ def _resolve(entry: SchemeEntry, source: Checkpoint, dtype: str, study: Study, m
     )
     server = ServerSettings(
         kv_cache_dtype=str(entry.kv_cache_dtype or kv_cache_dtype).lower(),
-        tensor_parallel=entry.tensor_parallel or study.tensor_parallel,
+        tensor_parallel=degrees_of(entry, study)[0],
         pipeline_parallel=entry.pipeline_parallel or study.pipeline_parallel,
         engine_args=engine_args,
         env=study.env | entry.env,

@@ -9,6 +9,7 @@ from quantstudy.planning.engine_args import server_args, server_env
 from quantstudy.planning.incompatibility import Change, Incompatibility
 from quantstudy.planning.lengths import server_length
 from quantstudy.planning.library_checks import LibraryChecks
+from quantstudy.planning.limits import Limits
 from quantstudy.planning.notes import scheme_notes
 from quantstudy.planning.remedies import find_remedy
 from quantstudy.planning.resolve import with_change
@@ -51,6 +52,11 @@ def plan_variant(
     variant.kv_cache_tokens = int(
         length * footprint.requests_in(memory.cache_bytes(scheme, mode, study, machine), length)
     )
+    for workload in study.swept if machine.card else []:
+        limits = Limits(scheme, mode, workload, study, machine)
+        variant.least_tpot_ms[workload.name] = limits.least_tpot_ms
+        variant.most_tokens_per_second[workload.name] = limits.most_tokens_per_second
+        variant.notes += limits.out_of_reach()
     return with_command(variant, scheme, study, machine)
 
 

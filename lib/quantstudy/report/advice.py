@@ -13,8 +13,13 @@ from quantstudy.report.wording import in_unit, name_some, number, with_interval
 from quantstudy.runs.records import VariantKey
 from quantstudy.units import format_bytes
 
-_GOALS = {"latency": "Latency", "throughput": "Throughput per device", "memory": "Memory"}
-_GAINS = {"latency": "is {} as fast as", "throughput": "has {} the throughput of", "memory": "is {} smaller than"}
+_GOALS = {"latency": "Latency", "throughput": "Throughput per device", "memory": "Memory", "cost": "Cost"}
+_GAINS = {
+    "latency": "is {} as fast as",
+    "throughput": "has {} the throughput of",
+    "memory": "is {} smaller than",
+    "cost": "is {} cheaper than",
+}
 _MISSED = {
     "outside": "outside the accuracy budget",
     "open": "accuracy still open",
@@ -107,6 +112,12 @@ def _about(
     results: Results, verdict: Verdict, pick: Pick, key: VariantKey, others: list[VariantKey | None]
 ) -> Iterator[str]:
     """A variant's gain over the others, and its speed, size and accuracy together."""
+    if capacity := pick.contest.capacities.get(key):
+        rate = f"at least {number(capacity.rate.value)}" if capacity.is_at_least else with_interval(capacity.rate)
+        yield f"One server takes {rate} requests/s within the SLO."
+    if replicas := pick.contest.replicas.get(key):
+        cost = replicas.map(lambda count: count * results.devices(key) * (results.study.price_per_hour or 0))
+        yield f"Replicas: {with_interval(replicas, 'count')}, at {with_interval(cost)} an hour."
     for other in others:
         if other and other.scheme != key.scheme:
             yield _comparison(pick, key, other)
@@ -125,6 +136,8 @@ def _about(
 def _comparison(pick: Pick, key: VariantKey, other: VariantKey) -> str:
     contest = pick.contest
     if gain := pick.gain(key, other):
+        if contest.goal == "cost" and gain.value == 1:
+            return f"It costs the same as {other}."
         size = in_unit(gain.value, "x") if contest.goal == "memory" else with_interval(gain, "x")
         but = ", which misses the SLO" if other in contest.missing_slo else ""
         return f"It {_GAINS[contest.goal].format(size)} {other}{but}."

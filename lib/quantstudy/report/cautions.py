@@ -17,6 +17,7 @@ _OTHER_LOAD = 0.1
 _CLOCK_TICKS = 0.05  # seconds: the system counts processor time too coarsely to show less
 _GROWING_QUEUE = 1.5
 _FEW_ITEMS = 200
+_UNEQUAL_HITS = 0.05
 _ENERGY_SECONDS = 1  # NVML's counter moves every 20 to 100 ms
 # With fewer, no 95% interval from the samples' order reaches the percentile.
 _SAMPLES_FOR = {"p10, p90 and p99": range(36), "p99": range(36, 368)}
@@ -114,6 +115,17 @@ def _about_serving(results: Results) -> Iterator[str]:
                 f"{_named(behind)} could not keep up with `{workload.name}`: the queue grew through each block, so "
                 "those latencies would keep rising in a longer one."
             )
+    for workload in results.workloads:
+        hits = results.pick(workload.name, "prefix_hit_rate")["value"]
+        if hits.max() - hits.min() > _UNEQUAL_HITS:
+            yield (
+                f"In `{workload.name}` the prefix cache served from {hits.min():.0%} to {hits.max():.0%} of the "
+                "prompts, so the variants did unequal work. One with a smaller KV cache keeps fewer prefixes."
+            )
+    if brief := _named(
+        block.workload for block in blocks if block.rate and 2 * np.median(block.e2el_ms) > 1000 * block.seconds
+    ):
+        yield f"Blocks of {brief} were hardly longer than one request, so the load was never steady. Raise `requests`."
     cores = results.machine.cores
     crowded = [block.other_cpu_seconds > max(_OTHER_LOAD * cores * block.seconds, _CLOCK_TICKS) for block in blocks]
     share = np.mean(crowded) if blocks else 0

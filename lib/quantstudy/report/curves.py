@@ -149,7 +149,13 @@ def length_charts(results: Results) -> list[Chart]:
     ]:
 
         def family(workload: Workload, other: str = other) -> object:
-            return getattr(workload, other), workload.concurrency, workload.rate, workload.prompts
+            return (
+                getattr(workload, other),
+                workload.concurrency,
+                workload.rate,
+                workload.prompts or workload.trace,
+                workload.prefix_tokens,
+            )
 
         for workloads in _sweeps(results, family, attrgetter(swept)):
             panels = [

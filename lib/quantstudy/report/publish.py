@@ -68,7 +68,7 @@ def _local_folders(results: Results) -> list[str]:
     study = results.study
     own = [study.task_dir]
     own += [task.file for task in study.tasks]
-    own += [workload.prompts for workload in study.workloads]
+    own += [workload.prompts or workload.trace for workload in study.workloads]
     for entry in study.schemes or []:
         own += [path for path in (entry.recipe, entry.torchao_config) if isinstance(path, str)]
     for scheme in results.plan.schemes:

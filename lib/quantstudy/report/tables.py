@@ -1,5 +1,7 @@
 """The report's tables of speed, resources and what ran. One that has no data is empty."""
 
+import dataclasses
+
 import pandas as pd
 
 from quantstudy.analysis.frames import MODE_CHECK, Results
@@ -48,6 +50,8 @@ def overview_table(results: Results) -> pd.DataFrame:
     if heavy and (heavy != light or heavy.concurrency > 1):
         label = f"{heavy.name}: throughput speedup" if heavy == light else f"{heavy.name}: speedup"
         columns |= _of(results, heavy, {"output_throughput": f"{heavy.name}: tokens/s", "speedup": label})
+    for workload in results.workloads:
+        columns |= _capacity_columns(results, workload)
     for task, metric in results.leading_metrics()[:3]:
         columns[f"{task.task}: recovery"] = estimated(results.pick(task.task, f"recovery_{metric.name}"), by_mode=False)
     judgements = results.judgements(results.study.accuracy_budget)
@@ -56,6 +60,18 @@ def overview_table(results: Results) -> pd.DataFrame:
     if "status" in table:  # a scheme's accuracy says nothing of a mode that did not run
         table.loc[table["status"].isin(["skipped", "failed"]), table.columns[3:]] = MISSING
     return table
+
+
+def _capacity_columns(results: Results, workload: Workload) -> dict[str, pd.Series]:
+    """The highest rate at the SLO, and the bill. A rate at which no probe failed is only a lower bound."""
+    labels = {"max_request_rate": "requests/s at the SLO", "replicas": "replicas", "cost_per_hour": "cost an hour"}
+    columns = _of(results, workload, {metric: f"{workload.name}: {label}" for metric, label in labels.items()})
+    rates = columns[f"{workload.name}: {labels['max_request_rate']}"]
+    for search in results.searches:
+        if search.workload == workload.name and search.met and search.missed is None and tuple(search.key) in rates:
+            cell = rates[tuple(search.key)]
+            rates[tuple(search.key)] = dataclasses.replace(cell, text=f"at least {cell.text}")
+    return columns
 
 
 def proof_table(results: Results) -> pd.DataFrame:
@@ -157,6 +173,7 @@ def speed_table(results: Results, workload: Workload) -> pd.DataFrame:
     else:
         metrics |= {"latency_speedup": "end-to-end speedup"} | throughputs | speedups
     metrics |= {
+        "prefix_hit_rate": "prefix cache hits",
         "slo_attainment": "within the SLO",
         "request_goodput": "goodput (requests/s)",
         "max_request_rate": "highest rate at the SLO",

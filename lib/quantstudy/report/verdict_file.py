@@ -31,6 +31,9 @@ def _pick(results: Results, verdict: Verdict, pick: Pick, advice: Advice) -> dic
     entry: dict[str, Any] = {"goal": pick.contest.goal, "scheme": None, "mode": None, "accuracy": None}
     if best:
         entry |= best._asdict() | {"accuracy": verdict.grades[best.scheme]} | variant_facts(results, best)
+        if replicas := pick.contest.replicas.get(best):
+            price = (results.study.price_per_hour or 0) * results.devices(best)
+            entry |= {"replicas": replicas.value, "cost_per_hour": replicas.value * price}
         entry["against"] = pick.against and pick.against._asdict()
         entry["gain"] = _interval(pick.gain(best, pick.against))
         entry["ties"] = [key._asdict() for key in pick.ties]

@@ -18,6 +18,8 @@ def number(value: float, signed: bool = False) -> str:
 
 
 def in_unit(value: float, unit: str, signed: bool = False) -> str:
+    if unit == "count" and math.isfinite(value):
+        return f"{value:,.0f}"
     if unit not in ("x", "%", "share") or not math.isfinite(value):
         return number(value, signed)
     sign = "+" if signed and value else ""

@@ -48,6 +48,8 @@ class Variant(VariantRecord):
     load_peak_bytes: int
     kv_bytes_per_token: int | None = None  # on each device
     kv_cache_tokens: int | None = None
+    least_tpot_ms: dict[str, float] = {}  # by workload. These two are physical limits, for a named card
+    most_tokens_per_second: dict[str, float] = {}
     command: list[str] = []
     env: dict[str, str] = {}
     deployment: Deployment | None = None

@@ -129,7 +129,9 @@ class Block(VariantRecord):
     began: float  # seconds since the epoch
     seconds: float
     input_tokens: float  # the mean of its requests
-    output_tokens: int
+    output_tokens: float
+    output_lengths: list[int] = []  # if they differ
+    cached_tokens: int = 0  # of the prompts
     rate: float | None = None
     cut_prompts: int = 0
     ttft_ms: list[float]
@@ -144,9 +146,15 @@ class Block(VariantRecord):
     @property
     def tpot_ms(self) -> list[float]:
         """Time per output token, after the first."""
+        lengths = self.output_lengths or [round(self.output_tokens)] * len(self.ttft_ms)
         return [
-            (last - first) / (self.output_tokens - 1) for first, last in zip(self.ttft_ms, self.e2el_ms, strict=True)
+            (last - first) / (length - 1)
+            for first, last, length in zip(self.ttft_ms, self.e2el_ms, lengths, strict=True)
         ]
+
+    @property
+    def prompt_tokens(self) -> float:
+        return self.input_tokens * len(self.ttft_ms)
 
     def count_within(self, slo: Slo) -> int:
         return sum(map(slo.is_met_by, self.ttft_ms, self.tpot_ms))

@@ -28,6 +28,7 @@ class Method:
     recipe: Callable[[Target], dict[str, Any]]
     cpu_loads: tuple[Making, ...] = SAVED  # the first is the default; none if a CPU cannot run it
     gpu_loads: tuple[Making, ...] = SAVED
+    quantizes_activations: bool = False
     grouped: bool = False
     calibrated: bool = False
     packs_in_int32: bool = False
@@ -87,6 +88,7 @@ CATALOGUE: dict[str, Method] = {
         summary="torchao int8 weights, dynamic int8 activations",
         library="torchao",
         bits=8,
+        quantizes_activations=True,
         recipe=lambda target: torchao.config("Int8DynamicActivationInt8WeightConfig"),
         cpu_loads=EITHER,
         gpu_loads=EITHER,
@@ -106,6 +108,7 @@ CATALOGUE: dict[str, Method] = {
         summary="torchao float8 weights, dynamic float8 activations",
         library="torchao",
         bits=8,
+        quantizes_activations=True,
         recipe=lambda target: torchao.config(
             "Float8DynamicActivationFloat8WeightConfig", granularity=torchao.config("PerRow", version=1)
         ),
@@ -145,6 +148,7 @@ CATALOGUE: dict[str, Method] = {
         summary="int8 weights, dynamic int8 activations",
         library="llmcompressor",
         bits=8,
+        quantizes_activations=True,
         recipe=lambda target: llm_compressor.preset("W8A8", target),
         overflows_without_vnni=True,
     ),
@@ -152,6 +156,7 @@ CATALOGUE: dict[str, Method] = {
         summary="FP8 weights, dynamic FP8 activations",
         library="llmcompressor",
         bits=8,
+        quantizes_activations=True,
         recipe=lambda target: llm_compressor.preset("FP8_DYNAMIC", target),
         gpu_loads=("checkpoint", "on-the-fly"),
         weight_only_below=FP8_CAPABILITY,
@@ -169,6 +174,7 @@ CATALOGUE: dict[str, Method] = {
         summary="bitsandbytes LLM.int8",
         library="bitsandbytes",
         bits=8,
+        quantizes_activations=True,
         recipe=lambda target: {"load_in_8bit": True},
     ),
 }

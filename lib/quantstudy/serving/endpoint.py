@@ -1,6 +1,7 @@
 """Where one start of a server listens, and plain calls to it."""
 
 import json
+import secrets
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +22,7 @@ class Endpoint:
     port: int
     name: str  # the served model's, unique to this start
     key: str = field(repr=False)
+    caches_prefixes: bool = False
 
     @property
     def url(self) -> str:
@@ -29,6 +31,10 @@ class Endpoint:
     @property
     def headers(self) -> dict[str, str]:
         return {"Authorization": f"Bearer {self.key}", "Content-Type": "application/json"}
+
+    def salted(self, salt: str = "") -> dict[str, str]:
+        """What keeps a request from the cached prefixes of all others, but for those with the same `salt`."""
+        return {"cache_salt": salt or secrets.token_hex(8)} if self.caches_prefixes else {}
 
     def call(self, route: str, body: Any = None, timeout: float = 60) -> str:
         """GETs a route or, with a body, POSTs to it, and returns the answer's text.
@@ -57,7 +63,7 @@ class Endpoint:
 
     def complete(self, timeout: float = 3600, **request: Any) -> dict[str, Any]:
         """Asks for a completion, greedy unless the request says otherwise."""
-        body = {"model": self.name, "temperature": 0} | request
+        body = {"model": self.name, "temperature": 0} | self.salted() | request
         return json.loads(self.call("/v1/completions", body, timeout))
 
     def is_ready(self) -> bool:

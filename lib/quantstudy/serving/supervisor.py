@@ -62,7 +62,7 @@ class Servers:
                 self._become_server(command, environment, key, Path(log))
             with contextlib.suppress(PermissionError):
                 os.setpgid(pid, pid)
-            endpoint = {"port": port, "name": name, "key": key}
+            endpoint = {"port": port, "name": name, "key": key, "caches_prefixes": "--enable-prefix-caching" in command}
             self._started[label] = {"pid": pid, "endpoint": endpoint, "log": log, "began": time.time(), "status": None}
         return self._started[label]
 

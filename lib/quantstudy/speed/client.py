@@ -37,15 +37,22 @@ class RequestTimes:
 
 
 def time_requests(
-    endpoint: Endpoint, prompts: list[list[int]], output_tokens: int, concurrency: int, due: list[float] | None = None
+    endpoint: Endpoint,
+    prompts: list[list[int]],
+    output_tokens: int | list[int],
+    concurrency: int,
+    due: list[float] | None = None,
+    cache_salts: list[str] | None = None,
 ) -> RequestTimes:
     """Sends all prompts, at most `concurrency` at a time.
 
     With `due`, each is sent that many seconds in and is timed from then, even if it had to wait for a free place.
+    Only those with the same one of `cache_salts` can share prefixes.
     """
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # the usual 1,024 would not fill a GPU
-    sender = _Sender(endpoint, prompts, output_tokens, due)
+    lengths = output_tokens if isinstance(output_tokens, list) else [output_tokens] * len(prompts)
+    sender = _Sender(endpoint, prompts, lengths, due, cache_salts or [""] * len(prompts))
     thread = ThreadPoolExecutor(1)  # a Jupyter kernel's own event loop is taken
     try:
         return thread.submit(uvloop.run, sender.time(concurrency)).result()
@@ -57,20 +64,27 @@ class _Sender:
     """Sends one block's requests. Their bodies are encoded before the clock starts."""
 
     def __init__(
-        self, endpoint: Endpoint, prompts: list[list[int]], output_tokens: int, due: list[float] | None
+        self,
+        endpoint: Endpoint,
+        prompts: list[list[int]],
+        lengths: list[int],
+        due: list[float] | None,
+        salts: list[str],
     ) -> None:
         request = {
             "model": endpoint.name,
-            "max_tokens": output_tokens,
             "ignore_eos": True,
             "temperature": 0,
             "stream": True,
             "stream_options": {"include_usage": True},
         }
         self.endpoint = endpoint
-        self.output_tokens = output_tokens
+        self.sizes = list(zip(map(len, prompts), lengths, strict=True))
         self.due = due
-        encoded = [(json.dumps(request | {"prompt": prompt}).encode(), len(prompt)) for prompt in prompts]
+        encoded = [
+            json.dumps(request | {"prompt": prompt, "max_tokens": length} | endpoint.salted(salt)).encode()
+            for prompt, length, salt in zip(prompts, lengths, salts, strict=True)
+        ]
         self.waiting = enumerate(encoded)  # one iterator, which all connections draw from
         self.ttft_ms = [0.0] * len(prompts)
         self.e2el_ms = [0.0] * len(prompts)
@@ -96,18 +110,18 @@ class _Sender:
         return RequestTimes(seconds, self.ttft_ms, self.e2el_ms, cpu_seconds / seconds, self.most_in_flight)
 
     async def _keep_one_in_flight(self, session: aiohttp.ClientSession, block_began: float) -> None:
-        for index, (body, input_tokens) in self.waiting:
+        for index, body in self.waiting:
             began = block_began + self.due[index] if self.due else time.perf_counter()
             while (early := began - time.perf_counter()) > 0:
                 await asyncio.sleep(early)
             self.in_flight += 1
             self.most_in_flight = max(self.most_in_flight, self.in_flight)
-            first, last = await self._stream(session, body, input_tokens)
+            first, last = await self._stream(session, body, self.sizes[index])
             self.in_flight -= 1
             self.ttft_ms[index] = (first - began) * 1000
             self.e2el_ms[index] = (last - began) * 1000
 
-    async def _stream(self, session: aiohttp.ClientSession, body: bytes, input_tokens: int) -> tuple[float, float]:
+    async def _stream(self, session: aiohttp.ClientSession, body: bytes, size: tuple[int, int]) -> tuple[float, float]:
         """Sends one request, and returns when its first and its last token came.
 
         vLLM sends the last together with the end of the stream.
@@ -127,10 +141,10 @@ class _Sender:
             first_token_timeout.reschedule(None)
             await _wait_for_end(response)
             last = time.perf_counter()
-            self._check(head + stream.read_nowait(), input_tokens)
+            self._check(head + stream.read_nowait(), *size)
         return first, last
 
-    def _check(self, answer: bytes, input_tokens: int) -> None:
+    def _check(self, answer: bytes, input_tokens: int, output_tokens: int) -> None:
         """Verifies from an answer's last two events that the server did all the work that was asked for."""
         events = answer.rsplit(_EVENT, 2)[1:]
         try:
@@ -141,10 +155,10 @@ class _Sender:
             raise ServerError(f"a request failed midway: {errors[0]}")
         usage = closing[-1].get("usage") if closing else None
         counted = (usage["prompt_tokens"], usage["completion_tokens"]) if usage else None
-        asked = f"{input_tokens} tokens in and {self.output_tokens} out were asked for"
+        asked = f"{input_tokens} tokens in and {output_tokens} out were asked for"
         if not any(event.get("choices") for event in closing):
             raise ServerError(f"{asked}, but the server sent no tokens")
-        if counted != (input_tokens, self.output_tokens):
+        if counted != (input_tokens, output_tokens):
             raise ServerError(f"{asked}, but the server counted {counted or 'none'}")
 
 

@@ -32,7 +32,7 @@ def main_memory_bandwidth(threads: int) -> float:
 
 def profile_operators(key: VariantKey, endpoint: Endpoint, workload: Workload, traffic: Traffic) -> Profile:
     """Runs one wave of requests under vLLM's profiler, and returns the first worker's slowest operators."""
-    prompts, _ = traffic.prompts(workload, WARM_UP)
+    prompts = traffic.requests(workload, WARM_UP).prompts
     wave = prompts[: workload.concurrency]
     endpoint.call("/start_profile", {}, timeout=600)
     time_requests(endpoint, wave, min(workload.output_tokens, _PROFILED_TOKENS), workload.concurrency)

@@ -1,84 +1,149 @@
 """What a block sends, and when. Prompts are token ids, because text would tokenize to other lengths."""
 
-import functools
+import itertools
 import json
+import math
 import zlib
-from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from quantstudy.cache import cache_folder
 from quantstudy.config.study import Study
 from quantstudy.config.workloads import Workload
-from quantstudy.data.documents import read_documents
-from quantstudy.errors import BadInputError
-from quantstudy.files import digest, write_atomically
+from quantstudy.data.traces import HASHED_BLOCK_TOKENS, Request, mean_rate, read_trace
+from quantstudy.files import digest, user_path
 from quantstudy.models.checkpoint import Checkpoint
+from quantstudy.speed.own_prompts import Turn, tokens_path
 
 WARM_UP = -1
 
-
-def prompts_revision(file: str, study: Study) -> str:
-    """A digest of the user's prompts. It reads the file, which finds a bad one before any work."""
-    parts = [read_documents(Path(file).expanduser(), by_line=True), study.chat_template]
-    return digest([*parts, study.chat_template_kwargs] if study.chat_template_kwargs else parts)
+_FEWEST_OUTPUT_TOKENS = 2  # for a time per output token
 
 
-def tokens_path(file: str, study: Study, model: Checkpoint) -> Path:
-    return cache_folder() / "prompts" / f"{digest([prompts_revision(file, study), model.revision])}.json"
+class Requests(NamedTuple):
+    """One block's."""
 
-
-def tokenize_prompts(file: str, study: Study, model: Checkpoint, tokenizer: Any) -> None:
-    """Writes the token ids of the user's prompts to the cache, where `Traffic` reads them."""
-    prompts = []
-    for document in read_documents(Path(file).expanduser(), by_line=True):
-        if isinstance(document, str) and not study.chat_template:
-            prompts.append(tokenizer.encode(document))
-            continue
-        if not tokenizer.chat_template:
-            raise BadInputError(f"{study.model} has no chat template for the prompts in {file}. Give plain text.")
-        turns = [{"role": "user", "content": document}] if isinstance(document, str) else document
-        text = tokenizer.apply_chat_template(
-            turns, tokenize=False, add_generation_prompt=True, **study.chat_template_kwargs
-        )
-        prompts.append(tokenizer.encode(text, add_special_tokens=False))
-    write_atomically(tokens_path(file, study, model), json.dumps(prompts))
+    prompts: list[list[int]]
+    output_tokens: list[int]
+    cut_prompts: int
+    passes: list[int]  # through a file that is shorter than the block. A prompt must not find itself in the cache
 
 
 class Traffic:
     """The prompts and arrival times of blocks: the same for every variant in a round, and new in each round."""
 
     def __init__(self, study: Study, model: Checkpoint) -> None:
-        self._seed = study.seed
-        self._vocabulary = model.shape.vocabulary
-        self._read_tokens = functools.cache(lambda file: json.loads(tokens_path(file, study, model).read_bytes()))
+        self._study = study
+        self._model = model
+        self._conversations: dict[str, list[list[Turn]]] = {}
 
-    def prompts(self, workload: Workload, round: int) -> tuple[list[list[int]], int]:
-        """A block's prompts, and how many of them were cut to the workload's length."""
-        if not workload.prompts:
-            # Special and padding tokens sit at either end of a vocabulary.
-            low = self._vocabulary // 10
-            high = self._vocabulary * 9 // 10
-            tokens = self._generator(workload, round).integers(low, high, (workload.requests, workload.input_tokens))
-            return tokens.tolist(), 0
-        own = self._read_tokens(workload.prompts)
-        order = self._generator(workload, WARM_UP).permutation(len(own))  # all are used before any comes again
-        first = round * workload.requests
-        drawn = [own[order[place % len(own)]] for place in range(first, first + workload.requests)]
-        cut = sum(len(prompt) > workload.input_tokens for prompt in drawn)
-        return [prompt[-workload.input_tokens :] for prompt in drawn], cut
+    def requests(self, workload: Workload, round: int) -> Requests:
+        passes = [0] * workload.requests
+        if workload.trace:
+            turns: list[Turn] = [
+                (self._prompt_like(request), request.output_tokens) for request in self._rows(workload, round)
+            ]
+        elif workload.prompts:
+            turns, passes = self._own(workload, round)
+        else:
+            turns = self._made_up(workload, round)
+        if workload.trace or workload.uses_prefix_cache:  # what is shared is at the start
+            prompts = [prompt[: workload.input_tokens] for prompt, _ in turns]
+        else:
+            prompts = [prompt[-workload.input_tokens :] for prompt, _ in turns]
+        most = workload.output_tokens
+        if workload.own_output_lengths:
+            usual = math.ceil(workload.mean_output_tokens)  # for a prompt whose answer the file lacks
+            lengths = [max(_FEWEST_OUTPUT_TOKENS, min(length or usual, most)) for _, length in turns]
+        else:
+            generator = self._generator(workload, round, "answers")
+            lengths = generator.integers(workload.min_output_tokens or most, most + 1, workload.requests).tolist()
+        return Requests(prompts, lengths, sum(len(prompt) > workload.input_tokens for prompt, _ in turns), passes)
+
+    def prefixes(self, workload: Workload) -> list[list[int]]:
+        """The shared prefixes, which a server that has been up for a while would hold."""
+        if not workload.prefix_tokens:
+            return []
+        return self._random(self._generator(workload, WARM_UP, "prefixes"), workload.prefixes, workload.prefix_tokens)
 
     def arrivals(self, workload: Workload, round: int) -> list[float] | None:
         """When each request is due, in seconds into the block. None for a workload without a rate.
 
-        They are a Poisson process, given that it has exactly the workload's rate over the block.
+        A trace has its own times. For another rate than its own they are scaled, so that the block has exactly that
+        rate. Others are a Poisson process, given that it has exactly the workload's rate over the block.
         """
         if not workload.rate:
             return None
-        seconds = workload.requests / workload.rate
-        due = self._generator(workload, round).uniform(0, seconds, workload.requests)
+        own_rate = mean_rate(read_trace(user_path(workload.trace)).items) if workload.trace else None
+        if own_rate:
+            times = np.array([request.seconds for request in self._rows(workload, round)])
+            times -= times[0]
+            if times[-1] and not math.isclose(own_rate, workload.rate):
+                times *= (len(times) - 1) / times[-1] / workload.rate
+            return times.tolist()
+        due = self._generator(workload, round).uniform(0, workload.requests / workload.rate, workload.requests)
         return sorted(due.tolist())
 
-    def _generator(self, workload: Workload, round: int) -> np.random.Generator:
-        return np.random.default_rng([self._seed, zlib.crc32(workload.name.encode()), round - WARM_UP])
+    def _made_up(self, workload: Workload, round: int) -> list[Turn]:
+        most = workload.input_tokens
+        prompts = self._random(self._generator(workload, round), workload.requests, most)
+        generator = self._generator(workload, round, "lengths")
+        lengths = generator.integers(workload.min_input_tokens or most, most + 1, workload.requests)
+        prefixes = itertools.cycle(self.prefixes(workload) or [[]])
+        return [
+            (prefix + prompt[len(prefix) : length], None)
+            for prompt, length, prefix in zip(prompts, lengths, prefixes, strict=False)
+        ]
+
+    def _own(self, workload: Workload, round: int) -> tuple[list[Turn], list[int]]:
+        """Takes conversations in a seeded order, and `concurrency` of them at a time go on by one turn each."""
+        if workload.name not in self._conversations:
+            self._conversations[workload.name] = json.loads(
+                tokens_path(workload, self._study, self._model).read_bytes()
+            )
+        own = self._conversations[workload.name]
+        order = self._generator(workload, WARM_UP).permutation(len(own))  # all are used before any comes again
+        mean_turns = sum(map(len, own)) / len(own)
+        side_by_side = max(1, min(workload.concurrency, int(workload.requests / mean_turns)))
+        own_in_order = (own[order[place % len(own)]] for place in itertools.count(round * workload.requests))
+        with_pass = ([(turn, taken // len(own)) for turn in turns] for taken, turns in enumerate(own_in_order))
+        sent: list[tuple[Turn, int]] = []
+        while len(sent) < workload.requests:
+            wave = itertools.islice(with_pass, side_by_side)
+            sent += [turn for together in itertools.zip_longest(*wave) for turn in together if turn]
+        del sent[workload.requests :]
+        return [turn for turn, _ in sent], [number for _, number in sent]
+
+    def _rows(self, workload: Workload, round: int) -> list[Request]:
+        """The round's stretch of the trace, which begins again when it ends."""
+        trace = read_trace(user_path(str(workload.trace))).items
+        period = len(trace) / (mean_rate(trace) or 1)
+        places = (divmod(round * workload.requests + index, len(trace)) for index in range(workload.requests))
+        return [_in_lap(trace[place], lap, place, period) for lap, place in places]
+
+    def _prompt_like(self, request: Request) -> list[int]:
+        """Random tokens of the request's length, whose blocks are the same wherever their ids are."""
+        blocks = [self._hashed_block(number) for number in request.hash_ids or []]
+        return list(itertools.chain.from_iterable(blocks))[: request.input_tokens]
+
+    def _hashed_block(self, number: int) -> list[int]:
+        return self._random(np.random.default_rng([self._study.seed, number]), 1, HASHED_BLOCK_TOKENS)[0]
+
+    def _random(self, generator: np.random.Generator, count: int, length: int) -> list[list[int]]:
+        """Special and padding tokens sit at either end of a vocabulary, so those are left out."""
+        vocabulary = self._model.shape.vocabulary
+        return generator.integers(vocabulary // 10, vocabulary * 9 // 10, (count, length)).tolist()
+
+    def _generator(self, workload: Workload, round: int, purpose: str = "") -> np.random.Generator:
+        return np.random.default_rng(
+            [self._study.seed, zlib.crc32(f"{workload.name}{purpose}".encode()), round - WARM_UP]
+        )
+
+
+def _in_lap(request: Request, lap: int, place: int, period: float) -> Request:
+    """The request in one pass through its trace, with an id for every block. No two passes share one."""
+    needed = -(-request.input_tokens // HASHED_BLOCK_TOKENS)
+    given: list[object] = list(request.hash_ids or [])
+    names = given + [(place, block) for block in range(len(given), needed)]
+    hash_ids = [int(digest([lap, name]), 16) for name in names]
+    return request._replace(seconds=(request.seconds or 0) + lap * period, hash_ids=hash_ids)

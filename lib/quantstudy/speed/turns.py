@@ -1,6 +1,7 @@
 """Warming servers up, and timing them in turns so that the machine's drift falls on all alike."""
 
 import os
+import secrets
 import socket
 import time
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ T = TypeVar("T")
 
 NODE_VARIABLE = "QUANTSTUDY_NODE"
 
+_COUNTERS = ("num_preemptions", "prefix_cache_hits")
 _STEADY = 1.15  # three requests in a row within 15% of each other
 _MAX_WARM_REQUESTS = 15
 _SHORT_ANSWER = 4
@@ -61,11 +63,11 @@ class BlockTimer:
         Kernels are chosen and built for each new shape, so each workload is served once.
         """
         for workload in workloads:
-            prompts, _ = self.traffic.prompts(workload, WARM_UP)
+            prompts = self.traffic.requests(workload, WARM_UP).prompts
             wave = prompts[: workload.concurrency]
             time_requests(endpoint, wave, min(workload.output_tokens, _SHORT_ANSWER), workload.concurrency)
         shortest = min(workloads, key=lambda workload: workload.input_tokens)
-        prompts, _ = self.traffic.prompts(shortest, WARM_UP)
+        prompts = self.traffic.requests(shortest, WARM_UP).prompts
         output_tokens = min(shortest.output_tokens, _SHORT_ANSWER)
         times = []
         for _ in range(_MAX_WARM_REQUESTS):
@@ -78,15 +80,20 @@ class BlockTimer:
         """Times one round's requests of a workload on one server."""
         key = timed_server.key
         endpoint = timed_server.endpoint
-        prompts, cut = self.traffic.prompts(workload, round)
+        prompts, lengths, cut, passes = self.traffic.requests(workload, round)
         due = self.traffic.arrivals(workload, round)
-        (preempted_before,) = endpoint.counters("num_preemptions")
+        # A block can hit only what it cached itself, so every variant and round earns the same hits.
+        salt = secrets.token_hex(8)
+        salts = [f"{salt}-{number}" for number in passes] if workload.uses_prefix_cache else None
+        if prefixes := self.traffic.prefixes(workload):
+            time_requests(endpoint, prefixes, 2, 1, cache_salts=[f"{salt}-0"] * len(prefixes))
+        before = endpoint.counters(*_COUNTERS)
         time.sleep(_SETTLE_SECONDS)
         began = time.time()
         with metering(timed_server.pid, timed_server.gpus) as reading:
-            timings = time_requests(endpoint, prompts, workload.output_tokens, workload.concurrency, due)
-        preempted, cache_hits = endpoint.counters("num_preemptions", "prefix_cache_hits")
-        if cache_hits:
+            timings = time_requests(endpoint, prompts, lengths, workload.concurrency, due, salts)
+        preempted, cache_hits = np.subtract(endpoint.counters(*_COUNTERS), before)
+        if cache_hits and not salts:
             raise ServerError(f"the prefix cache served {cache_hits:.0f} tokens, so the variants did unequal work")
         return Block(
             scheme=key.scheme,
@@ -100,10 +107,12 @@ class BlockTimer:
             start=endpoint.name,
             began=began,
             input_tokens=float(np.mean([len(prompt) for prompt in prompts])),
-            output_tokens=workload.output_tokens,
+            output_tokens=float(np.mean(lengths)),
+            output_lengths=lengths if len(set(lengths)) > 1 else [],
+            cached_tokens=int(cache_hits),
             rate=workload.rate,
             cut_prompts=cut,
-            preemptions=int(preempted - preempted_before),
+            preemptions=int(preempted),
             **vars(timings),
             **vars(reading),
         )

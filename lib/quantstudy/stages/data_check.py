@@ -3,12 +3,13 @@
 import sys
 
 from quantstudy.accuracy.evaluator import load_tokenizer
+from quantstudy.accuracy.own_data import read_task
 from quantstudy.accuracy.task_loader import load_tasks
 from quantstudy.data.calibration import calibration_samples
 from quantstudy.errors import BadInputError
 from quantstudy.processes.child import collect_garbage_rarely, read_job
 from quantstudy.runs.plan import Plan
-from quantstudy.speed.traffic import tokenize_prompts
+from quantstudy.speed.own_prompts import tokenize_prompts
 from quantstudy.stages.preflight import REFUSAL, calibrations_of
 
 
@@ -24,8 +25,8 @@ def check(plan: Plan) -> None:
         raise BadInputError(f"The tokenizer of {study.model} cannot be loaded ({error}). {remedy}.") from None
     for calibration in calibrations_of(plan):
         calibration_samples(calibration, tokenizer, study.seed)
-    for file in {workload.prompts for workload in plan.workloads if workload.prompts}:
-        tokenize_prompts(file, study, plan.model, tokenizer)
+    for workload in {workload.entry: workload for workload in plan.workloads if workload.prompts}.values():
+        tokenize_prompts(workload, study, plan.model, tokenizer)
     tasks = load_tasks(study, folder)
     for task in tasks:
         longest = task.longest_answer
@@ -36,6 +37,11 @@ def check(plan: Plan) -> None:
             )
     if study.accuracy_budget and study.accuracy_budget.kl and tasks and all(task.only_generates for task in tasks):
         raise BadInputError("A budget for `kl` needs a task that scores text, and these only generate. Add `builtin`.")
+    has_conversations = [task.file for task in study.tasks if task.file and read_task(task).kind == "conversation"]
+    if has_conversations and not tokenizer.chat_template:
+        raise BadInputError(
+            f"{study.model} has no chat template for the turns in {has_conversations[0]}. Give plain text."
+        )
     if any(task.chat_template for task in tasks) and not tokenizer.chat_template:
         raise BadInputError(f"{study.model} has no chat template. Set `chat_template: false`, or choose a chat model.")
 

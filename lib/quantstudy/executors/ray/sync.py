@@ -10,7 +10,7 @@ from quantstudy.runs.done import Done
 from quantstudy.runs.folder import Run
 from quantstudy.runs.plan import Group, Plan
 from quantstudy.runs.records import Failure, GroupResult, Quantized, Scores
-from quantstudy.speed.traffic import tokens_path
+from quantstudy.speed.own_prompts import tokens_path
 
 
 def known_to(run: Run, plan: Plan, groups: list[Group]) -> dict[str, bytes]:
@@ -33,7 +33,7 @@ def known_to(run: Run, plan: Plan, groups: list[Group]) -> dict[str, bytes]:
             known[str(run.path_of(result).relative_to(run.folder))] = result.model_dump_json().encode()
     for workload in plan.workloads:
         if workload.prompts:
-            path = tokens_path(workload.prompts, plan.study, plan.model)
+            path = tokens_path(workload, plan.study, plan.model)
             known[str(path.relative_to(cache_folder()))] = path.read_bytes()
     return known
 

@@ -106,7 +106,7 @@ def with_files_moved(plan: Plan, move: Callable[[str], str]) -> Plan:
     values = plan.model_dump()
     study = values["study"]
     places = [(study, "data_dir"), (study, "task_dir"), *((task, "file") for task in study["tasks"])]
-    places += [(workload, "prompts") for workload in study["workloads"] + values["workloads"]]
+    places += [(workload, key) for workload in study["workloads"] + values["workloads"] for key in ("prompts", "trace")]
     for calibration in filter(None, (scheme["weights"]["calibration"] for scheme in values["schemes"])):
         if calibration["source"].lower() != BUILTIN and not is_on_hub(Calibration(**calibration)):
             places.append((calibration, "source"))
