@@ -1,9 +1,11 @@
 """Configs without weights, in the shapes of well-known models. Planning needs nothing more."""
 
 import json
+import shutil
 
 from quantstudy.config.loader import check_study
 from quantstudy.hardware import Machine, detect_machine
+from quantstudy.paths import READY_STUDIES
 from quantstudy.planning.planner import make_plan
 
 
@@ -127,6 +129,7 @@ def write_stand_ins(root):
     """With `root` as the working folder, each hub id is a folder."""
     for name, config in STAND_INS.items():
         write_config(root / name, config)
+    shutil.copytree(READY_STUDIES, root / "params", dirs_exist_ok=True)  # for the files that they name
     (root / "mistralai/Mistral-7B-Instruct-v0.3/params.json").write_text("{}")  # of its second layout
 
 

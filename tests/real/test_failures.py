@@ -30,7 +30,8 @@ def register():
 """,
     "hookless": """
 def register():
-    from vllm.model_executor.layers import fused_moe
+    import sys
+    sys.modules["quantstudy.vllm_plugin.layers"] = None  # it fails to import, as when a class of vLLM's has gone
     from vllm.v1.worker import gpu_model_runner
     runner = gpu_model_runner.GPUModelRunner
     keep = runner._bookkeeping_sync.__code__
@@ -38,7 +39,7 @@ def register():
     if hasattr(runner, "_get_prompt_logprobs_dict"):
         runner._bookkeeping_sync.__code__ = keep.replace(co_names=names)
         runner._renamed = runner._get_prompt_logprobs_dict
-        del runner._get_prompt_logprobs_dict, fused_moe.RoutedExperts
+        del runner._get_prompt_logprobs_dict
 """,
     "strange": """
 def register():
@@ -183,7 +184,7 @@ def test_a_frozen_engine_is_ended_and_named_but_an_idle_one_is_not(tiny_model, m
             assert server.endpoint.complete(prompt="The", max_tokens=1)
             (engine,) = [child for child in psutil.Process(server.pid).children() if "EngineCore" in child.name()]
             engine.suspend()
-            server.endpoint.complete(prompt="The", max_tokens=900, ignore_eos=True)
+            server.endpoint.complete(prompt="The", max_tokens=1)
     failure = measurement.outcomes[key].failure
     assert "stopped making progress" in failure.meaning
     assert "did no work; it stood in" in failure.error

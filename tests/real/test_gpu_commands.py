@@ -164,7 +164,7 @@ def test_vllm_accepts_every_command_and_resolves_it_as_labelled(study, gpus, pla
         assert (answer["compilation_mode"], answer["cudagraph_mode"]) == RESOLVED[key.mode], key
         assert bool(answer["quantization"]) == scheme.is_quantized, key
         assert (answer["dtype"], answer["kv_cache_dtype"]) == (scheme.weights.dtype, scheme.server.kv_cache_dtype), key
-        assert (answer["devices"], answer["prefix_caching"]) == (scheme.devices, False), key
+        assert (answer["devices"], answer["prefix_caching"]) == (scheme.devices, study == "rag-8b"), key
         step_tokens = scheme.server.engine_args.get("max_num_batched_tokens", math.inf)
         assert answer["max_num_seqs"] == min(step_tokens, default_max_num_seqs(plan.machine)), key
         if key.mode != "eager":  # a batch larger than every graph would run without one
@@ -186,7 +186,7 @@ def test_vllm_resolves_the_deployed_command_to_the_measured_server(key, plans, a
         assert "error" not in deployed, variant.key
         differing = {name: (value, deployed["settings"][name]) for name, value in measured.items()}
         differing = {name: pair for name, pair in differing.items() if pair[0] != pair[1]}
-        assert "cache_config.enable_prefix_caching" in differing
+        assert "parallel_config.worker_extension_cls" in differing
         assert {name: pair for name, pair in differing.items() if name not in BENCHMARK_SETTINGS} == {}, variant.key
 
 

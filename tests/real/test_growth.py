@@ -2,6 +2,7 @@
 
 import json
 import math
+import random
 import statistics
 
 import psutil
@@ -103,7 +104,7 @@ def test_entries_that_share_weights_are_scored_once(passes):
 @pytest.fixture(scope="module")
 def raced(measure, tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("race")
-    texts = perplexity_paragraphs()
+    texts = random.Random(0).sample(perplexity_paragraphs(), 240)
     (folder / "org/long").mkdir(parents=True)
     rows = [{"text": " ".join(texts[start : start + 40])} for start in range(0, 240, 40)]
     (folder / "org/long/test.jsonl").write_text("\n".join(map(json.dumps, rows)))

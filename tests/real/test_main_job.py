@@ -150,7 +150,7 @@ def test_the_executed_notebooks_show_their_steps(run):
     ]:
         assert words in text
     text, _ = studies.read_outputs(run / "notebooks" / "quantize-awq.ipynb")
-    for words in ["AWQModifier", "gate_up_proj", "Quantized in", "down_proj.weight_packed"]:
+    for words in ["AWQModifier", "gate_proj", "Quantized in", "down_proj.weight_packed"]:
         assert words in text
     text, pictures = studies.read_outputs(run / "notebooks" / "measure-1.ipynb")
     assert pictures

@@ -112,15 +112,15 @@ def _about(
     results: Results, verdict: Verdict, pick: Pick, key: VariantKey, others: list[VariantKey | None]
 ) -> Iterator[str]:
     """A variant's gain over the others, and its speed, size and accuracy together."""
+    for other in others:
+        if other and other.scheme != key.scheme:
+            yield _comparison(pick, key, other)
     if capacity := pick.contest.capacities.get(key):
         rate = f"at least {number(capacity.rate.value)}" if capacity.is_at_least else with_interval(capacity.rate)
         yield f"One server takes {rate} requests/s within the SLO."
     if replicas := pick.contest.replicas.get(key):
         cost = replicas.map(lambda count: count * results.devices(key) * (results.study.price_per_hour or 0))
         yield f"Replicas: {with_interval(replicas, 'count')}, at {with_interval(cost)} an hour."
-    for other in others:
-        if other and other.scheme != key.scheme:
-            yield _comparison(pick, key, other)
     facts = variant_facts(results, key)
     parts = []
     if "median_e2el_ms" in facts:
