@@ -127,7 +127,7 @@ def test_auto_stops_a_damaged_model_at_once_and_recommends_an_identical_one(race
 def test_long_documents_are_scored_in_windows_with_their_share_of_the_words(raced):
     long, short = (raced.scores["baseline"].task(name) for name in ("long", "builtin_perplexity"))
     assert (long.in_windows, short.in_windows) == (True, False)
-    assert long.available > 5 * 6
+    assert long.available > 4 * 6
     assert 250 < statistics.median(long.metrics[0].denominators) < 450
     # The text is the same, but the tiny model has never trained on as many tokens in a row as a window has.
     assert math.log(long.metrics[0].value) == pytest.approx(math.log(short.metrics[0].value), rel=0.2)

@@ -138,12 +138,13 @@ def server(command: list[str], quantization: dict[str, Any] | None, builds: bool
 
 @contextlib.contextmanager
 def _logged_unless_refused() -> Iterator[None]:
-    """Only a ValueError is a layer's own judgement. Others can come of the meta device."""
+    """A layer refuses with a ValueError, or for lack of a kernel. Other errors can come of the meta device."""
     try:
         yield
     except Exception as error:
         is_about_kernels = any(word in str(error).lower() for word in _ABOUT_KERNELS)
-        if isinstance(error, ValueError) and not (pretended_gpu.gpus and is_about_kernels):
+        is_judgement = isinstance(error, ValueError) or "MoE backend" in str(error)
+        if is_judgement and not (pretended_gpu.gpus and is_about_kernels):
             raise RefusalError(str(error)) from error
         traceback.print_exc()
 

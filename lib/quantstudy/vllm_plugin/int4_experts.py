@@ -61,6 +61,10 @@ class PyTorchInt4Experts(cpu_moe.CPUExpertsInt4):
     def _supports_quant_scheme(weight_key: Any, activation_key: Any) -> bool:
         return weight_key in (quant_utils.kInt4Static, quant_utils.kInt4Static32) and activation_key is None
 
+    @staticmethod
+    def _supports_routing_method(*_: Any, **__: Any) -> bool:
+        return True  # the router has chosen before these run
+
     def apply(self, output: torch.Tensor, hidden_states: torch.Tensor, w1: Any, w2: Any, **step: Any) -> None:
         if step["apply_router_weight_on_input"] or step["expert_map"] is not None:
             raise NotImplementedError("Without AMX, int4 experts take neither weighted inputs nor expert parallelism.")
