@@ -123,3 +123,11 @@ def test_a_conversation_goes_on_turn_by_turn_with_its_own_lengths(planned, tmp_p
 def test_traffic_that_cannot_be_sent_is_refused(planned, workload, message):
     with pytest.raises(BadInputError, match=message):
         planned(**workload)
+
+
+def test_a_spreadsheets_numbers_are_read_and_its_days_are_not_taken_for_seconds(tmp_path):
+    (tmp_path / "a.csv").write_text("time;input_tokens;output_tokens\n0;4.1E+03;5\n0,5;7;5")
+    assert [request[:3] for request in read_trace(tmp_path / "a.csv").items] == [(4100, 5, 0), (7, 5, 0.5)]
+    (tmp_path / "b.csv").write_text("time,input_tokens,output_tokens\n45413.41,7,5\n45413.42,7,5")
+    with pytest.raises(BadInputError, match="spreadsheet's days"):
+        read_trace(tmp_path / "b.csv")

@@ -133,7 +133,7 @@ class Workload(BaseModel):
             tokens_out = f"up to {tokens_out}"
         shared = f" ({self.prefix_tokens} shared, {self.prefixes} ways)" if self.prefix_tokens else ""
         arrivals = "on average" if self.trace else "at random"
-        load = f"{self.rate:g} requests/s {arrivals}" if self.rate else f"{self.concurrency} at a time"
+        load = f"{self.rate:.4g} requests/s {arrivals}" if self.rate else f"{self.concurrency} at a time"
         return f"{tokens_in} tokens in{shared}, {tokens_out} out, {load}"
 
 

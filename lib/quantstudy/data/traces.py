@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import math
+import re
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +15,7 @@ from quantstudy.errors import BadInputError
 
 HASHED_BLOCK_TOKENS = 512  # what one of Mooncake's `hash_ids` stands for
 
+_SPREADSHEET_DAYS = (36_526, 73_051)  # the years 2000 to 2100
 _MOST_ROWS = 200_000
 _INPUT = (
     "input length",
@@ -63,6 +66,8 @@ def read_trace(path: Path) -> Contents[Request]:
     if times and len(times) < len(requests):
         raise BadInputError(f"Only some requests in {path} have a time. Give each one, or remove the column.")
     start = min(times, default=0)
+    if start % 1 and _SPREADSHEET_DAYS[0] < start < _SPREADSHEET_DAYS[1] and max(times) - start < 31:
+        raise BadInputError(f"The times in {path} look like a spreadsheet's days. Format them as dates, or start at 0.")
     has_pace = max(times, default=0) > start
     timed = [request._replace(seconds=(request.seconds or 0) - start if has_pace else None) for request in requests]
     return Contents.of(table, sorted(timed, key=lambda request: request.seconds or 0), "request")
@@ -86,11 +91,11 @@ def _request(row: Row) -> Request:
 
 def _count(row: Row, names: tuple[str, ...]) -> int:
     value = row.get(*names)
-    digits = str(value).strip().removesuffix(".0")
-    if not digits.isdecimal():
+    digits = str(value).strip()
+    if not re.fullmatch(r"\d+(\.0)?|\d(\.\d+)?[Ee]\+?0?\d", digits):  # a spreadsheet may write 4.1E+03
         problem = f"`{row.find(*names) or names[1]}` is `{value}`"
         raise BadInputError(f"{row.place}: {problem}, which is no count of tokens. Write digits alone.")
-    return int(digits)
+    return round(float(digits))
 
 
 def _seconds(row: Row) -> float | None:
@@ -100,9 +105,11 @@ def _seconds(row: Row) -> float | None:
     if value in (None, ""):
         return None
     try:
-        number = float(value)
-    except (ValueError, TypeError):
+        number = float(re.sub(r",(?!\d{3}$)", ".", str(value)))  # 0,5 has a decimal comma, and 1,250 may not
+    except ValueError:
         return _date(value, row.place)
+    if not math.isfinite(number):
+        raise BadInputError(f"{row.place}: `{value}` is no time. Mend it, or remove the row.")
     is_mooncake = name == "timestamp" and "hash ids" in row.fields
     is_epoch_in_milliseconds = number > 1e11
     return number / 1000 if is_mooncake or name in _MILLISECONDS or is_epoch_in_milliseconds else number

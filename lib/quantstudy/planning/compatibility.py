@@ -41,7 +41,7 @@ def find_incompatibility(
     findings = itertools.chain(
         _check_files(scheme),
         _check_checkpoint(scheme),
-        _check_libraries(scheme),
+        [] if machine.assumed else _check_libraries(scheme),  # another machine has its own
         libraries.check_recipe(scheme),
         _check_reach(scheme),
         check_gpu_kernels(scheme, machine) if on_gpu else check_cpu_kernels(scheme, machine),

@@ -20,7 +20,7 @@ def describe_files(plan: Plan) -> dict[str, str]:
             has_lengths = any(prompt.answer or prompt.max_tokens for prompt in prompts.items)
             use = "used" if workload.own_output_lengths else "not used, as `output_tokens` is set"
             files[f"{workload.prompts}, as prompts"] = (
-                prompts.describe() + f" Its answers' lengths are {use}." * has_lengths
+                prompts.describe() + f". Its answers' lengths are {use}." * has_lengths
             )
         if workload.trace:
             files[f"{workload.trace}, as `{workload.name}`"] = _describe_trace(workload, workload.trace)
@@ -36,7 +36,7 @@ def describe_files(plan: Plan) -> dict[str, str]:
 
 def _describe_trace(workload: Workload, file: str) -> str:
     trace = read_trace(user_path(file))
-    sentences = [trace.describe()]
+    sentences = [f"{trace.describe()}."]
     own_rate = mean_rate(trace.items)
     if not own_rate:
         sentences.append("It has no times.")
