@@ -51,6 +51,18 @@ def test_with_an_slo_the_bill_is_for_the_highest_rate_and_one_that_never_failed_
     for text in (describe_results(results), markdown_summary(results)):
         assert all(words in text for words in ["at least 5.10", "Cost: Serve int8wo", "Replicas: 4", "cost an hour"])
         assert "at least 2.10" not in text
+        assert "requests/s within the SLO" in text.split("Memory:")[1].split("Cost:")[0]
+
+
+def test_a_bill_that_is_the_same_at_both_ends_of_the_rate_has_no_brackets(tmp_path):
+    run = timed_run(tmp_path, lambda *_: 1, losses={}, slo={"ttft_ms": 5000}, **BILL)
+    (group,) = run.groups()
+    found = {"saturated_rate": 50, "met": 50, "missed": None, "probes": [Probe(rate=50, requests=60, within_slo=60)]}
+    group.searches.append(RateSearch(scheme="int8wo", mode="eager", workload="latency", **found))
+    run.save(group)
+    summary = markdown_summary(Results(run))
+    assert "Replicas: 1, at 1.50 an hour." in summary
+    assert "| 1 | 1.50 |" in summary
 
 
 def test_a_list_of_layouts_is_timed_apart_and_scored_once(tmp_path):

@@ -65,7 +65,7 @@ def contests(results: Results, slo: Slo | None) -> list[Contest]:
     elif heavy and (heavy.concurrency > 1 or results.machine.gpus):
         found.append(_throughput(results, heavy))
     if _entrants(results):
-        found.append(_memory(results, missing))
+        found.append(_memory(results, capacities[0] if targets else {}, missing))
     if results.study.target_rate and results.study.price_per_hour and (targets or heavy):
         found.append(_cost(results, _least_rates(capacities) if targets else _throughputs(results), missing))
     return found
@@ -196,7 +196,7 @@ def _cost(results: Results, rates: dict[VariantKey, Interval], missing: set[Vari
     return Contest("cost", f"for {target:g} requests/s", merits, gain, missing, replicas=counts)
 
 
-def _memory(results: Results, missing: set[VariantKey]) -> Contest:
+def _memory(results: Results, capacities: dict[VariantKey, Capacity], missing: set[VariantKey]) -> Contest:
     sizes = {key: proof.weight_bytes for key in _entrants(results) if (proof := results.proof(key))}
 
     def gain(key: VariantKey, other: VariantKey, among: int) -> Interval:
@@ -205,4 +205,4 @@ def _memory(results: Results, missing: set[VariantKey]) -> Contest:
         return Interval(ratio, ratio if ratio > _SAME_SIZE else min(ratio, 1), ratio)
 
     merits = {key: 1 / size for key, size in sizes.items()}
-    return Contest("memory", "bytes of weights", merits, gain, missing, tolerance=_SAME_SIZE)
+    return Contest("memory", "bytes of weights", merits, gain, missing, tolerance=_SAME_SIZE, capacities=capacities)

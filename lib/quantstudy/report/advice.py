@@ -120,7 +120,10 @@ def _about(
         yield f"One server takes {rate} requests/s within the SLO."
     if replicas := pick.contest.replicas.get(key):
         cost = replicas.map(lambda count: count * results.devices(key) * (results.study.price_per_hour or 0))
-        yield f"Replicas: {with_interval(replicas, 'count')}, at {with_interval(cost)} an hour."
+        if replicas.low == replicas.high:
+            yield f"Replicas: {in_unit(replicas.value, 'count')}, at {number(cost.value)} an hour."
+        else:
+            yield f"Replicas: {with_interval(replicas, 'count')}, at {with_interval(cost)} an hour."
     facts = variant_facts(results, key)
     parts = []
     if "median_e2el_ms" in facts:
