@@ -27,6 +27,16 @@ doc_to_text: ""
 doc_to_target: text
 metric_list: [{metric: word_perplexity}, {metric: bits_per_byte}]
 """
+WHOLE_CORPUS = """
+task: corpus
+dataset_path: org/corpus
+test_split: test
+output_type: generate_until
+doc_to_text: start
+doc_to_target: rest
+generation_kwargs: {max_gen_toks: 3, until: ["\\n"]}
+metric_list: [{metric: chrf}]
+"""
 TASKS = ["builtin_perplexity", "builtin_last_word", "quiz"]
 
 
@@ -131,6 +141,20 @@ def test_long_documents_are_scored_in_windows_with_their_share_of_the_words(race
     assert 250 < statistics.median(long.metrics[0].denominators) < 450
     # The text is the same, but the tiny model has never trained on as many tokens in a row as a window has.
     assert math.log(long.metrics[0].value) == pytest.approx(math.log(short.metrics[0].value), rel=0.2)
+
+
+def test_auto_gives_every_scheme_the_same_items_of_a_task_that_cannot_be_paired(measure, tmp_path):
+    words = [text.split() for text in evaluation_paragraphs()[:70]]
+    rows = [{"start": " ".join(text[:6]), "rest": " ".join(text[6:9])} for text in words]
+    (tmp_path / "org/corpus").mkdir(parents=True)
+    (tmp_path / "org/corpus/test.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (tmp_path / "corpus.yaml").write_text(WHOLE_CORPUS)
+    data = {"tasks": ["corpus"], "task_dir": str(tmp_path), "data_dir": str(tmp_path)}
+    results = measure(name="corpus", limit="auto", control=True, schemes=[], workloads=[], **data)
+    ours, theirs = (results.scores[name].task("corpus") for name in ("control", "baseline"))
+    assert (len(ours.items), ours.metrics[0].aggregation) == (70, "other")
+    assert ours.items == theirs.items
+    assert ours.metrics[0].value == pytest.approx(theirs.metrics[0].value, rel=0.05)
 
 
 def test_the_races_loser_is_neither_compiled_nor_timed(raced):
