@@ -9,6 +9,6 @@ workloads:
 slo: {ttft_ms: 2000, tpot_ms: 500, percentile: 80, search_seconds: 10}
 target_rate: 5
 price_per_hour: 0.1
-rounds: 2
+rounds: 6
 precision: off
 accuracy_seconds: 30
