@@ -106,6 +106,10 @@ class Results:
         """How many devices the variant uses. A CPU's server has the one machine, however many workers share it."""
         return self.plan.variant(key).devices if self.machine.gpus else 1
 
+    def server_price(self, key: VariantKey) -> float:
+        """Of an hour on all the variant's devices, or 0 if the study gives no price."""
+        return (self.study.price_per_hour or 0) * self.devices(key)
+
     def failure(self, key: VariantKey) -> Failure | None:
         return next((outcome.failure for outcome in self._outcomes[key] if outcome.failure), None)
 
@@ -165,8 +169,14 @@ class Results:
         for key, row in zip(self.keys, rows, strict=True):
             if key.scheme in losers and key not in timed and row["status"] in ("measured", "pending"):
                 row |= _DROPPED
-        counts = ["linear_layers", "quantized_layers", "weight_bytes", "kv_cache_tokens", "peak_bytes"]
-        counts.append("kv_cache_bytes")
+        counts = [
+            "linear_layers",
+            "quantized_layers",
+            "weight_bytes",
+            "kv_cache_tokens",
+            "kv_cache_bytes",
+            "peak_bytes",
+        ]
         return pd.DataFrame(rows, columns=VARIANT_COLUMNS).astype(
             dict.fromkeys(counts, "Int64") | {"compiled": "boolean"}
         )
@@ -299,8 +309,8 @@ class Results:
         if self.study.target_rate:
             replicas = resources.replicas(capacity, self.study.target_rate)
             yield "replicas", replicas, "count", basis
-            if price := self.study.price_per_hour:
-                yield "cost_per_hour", replicas.map(lambda count: count * price * self.devices(key)), "price", basis
+            if price := self.server_price(key):
+                yield "cost_per_hour", replicas.map(lambda count: count * price), "price", basis
 
     def _compile_rows(
         self, key: VariantKey, workload: Workload, comparison: Comparison, throughput: Interval
@@ -322,8 +332,8 @@ class Results:
             blocks = self.blocks_of(workload.name, key)
             hits = total_over_total(blocks, lambda block: block.cached_tokens, lambda block: block.prompt_tokens)
             yield "prefix_hit_rate", hits, "share"
-        if price := self.study.price_per_hour:
-            cost = resources.cost_per_million_tokens(speeds["output_throughput"], price * self.devices(key))
+        if price := self.server_price(key):
+            cost = resources.cost_per_million_tokens(speeds["output_throughput"], price)
             yield "cost_per_million_output_tokens", cost, "price"
         proof = self.proof(key)
         if proof and workload.is_single_user:

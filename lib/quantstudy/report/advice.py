@@ -119,7 +119,7 @@ def _about(
         rate = f"at least {number(capacity.rate.value)}" if capacity.is_at_least else with_interval(capacity.rate)
         yield f"One server takes {rate} requests/s within the SLO."
     if replicas := pick.contest.replicas.get(key):
-        cost = replicas.map(lambda count: count * results.devices(key) * (results.study.price_per_hour or 0))
+        cost = replicas.map(lambda count: count * results.server_price(key))
         if replicas.low == replicas.high:
             yield f"Replicas: {in_unit(replicas.value, 'count')}, at {number(cost.value)} an hour."
         else:

@@ -32,8 +32,7 @@ def _pick(results: Results, verdict: Verdict, pick: Pick, advice: Advice) -> dic
     if best:
         entry |= best._asdict() | {"accuracy": verdict.grades[best.scheme]} | variant_facts(results, best)
         if replicas := pick.contest.replicas.get(best):
-            price = (results.study.price_per_hour or 0) * results.devices(best)
-            entry |= {"replicas": replicas.value, "cost_per_hour": replicas.value * price}
+            entry |= {"replicas": replicas.value, "cost_per_hour": replicas.value * results.server_price(best)}
         entry["against"] = pick.against and pick.against._asdict()
         entry["gain"] = _interval(pick.gain(best, pick.against))
         entry["ties"] = [key._asdict() for key in pick.ties]
