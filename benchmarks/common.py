@@ -1,6 +1,7 @@
 """What the benchmarks share. Run each with `./run exec python benchmarks/NAME.py`, on an idle machine."""
 
 import argparse
+import contextlib
 import json
 import os
 import subprocess
@@ -10,8 +11,11 @@ import time
 from pathlib import Path
 from typing import Any
 
+from quantstudy.analysis.accuracy import mean_kl
 from quantstudy.analysis.frames import Results
+from quantstudy.analysis.intervals import Estimate, ratio_of_totals
 from quantstudy.hardware import detect_machine
+from quantstudy.report.wording import with_interval
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -65,3 +69,29 @@ def stock_environment() -> dict[str, str]:
     preloads = [Path(sys.prefix, "lib", name) for name in ("libtcmalloc_minimal.so.4", "libomp.so")]
     private = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     return os.environ | private | {"LD_PRELOAD": ":".join(map(str, preloads)), "VLLM_PLUGINS": ""}
+
+
+def wikitext_openings(folder: Path, data_dir: str | None, articles: int = 24) -> dict[str, Any]:
+    """A study's settings for scoring on the first page of WikiText's first test articles, and timing nothing."""
+    from datasets import load_dataset
+
+    with contextlib.chdir(data_dir or "."):
+        pages = load_dataset("EleutherAI/wikitext_document_level", "wikitext-2-raw-v1", split="test")["page"]
+    openings = [" ".join(page.split())[:2000] for page in pages[:articles]]
+    (folder / "wikitext.txt").write_text("\n\n".join(openings), encoding="utf-8")
+    task = {"name": "wikitext_openings", "file": folder / "wikitext.txt"}
+    return {"tasks": [task], "limit": None, "accuracy_budget": None, "workloads": [], "modes": "eager"}
+
+
+def describe_kl(results: Results, scheme: str, against: str | None = None) -> str:
+    """A scheme's mean KL or, paired by passage, its ratio to another's."""
+    divergences = {name: scores.tasks[0].divergence for name, scores in results.scores.items()}
+    if not against:
+        return with_interval(mean_kl(divergences[scheme]))
+    ratio = ratio_of_totals(divergences[scheme].kl, divergences[against].kl)
+    return with_interval(Estimate.of_mean(ratio).interval())
+
+
+def recipe_entry(folder: Path, name: str, recipe: dict[str, Any]) -> dict[str, Any]:
+    (folder / f"{name}.json").write_text(json.dumps(recipe))
+    return {"name": name, "recipe": folder / f"{name}.json"}

@@ -1,5 +1,5 @@
 # Does every scheme quantize, load and prove itself on this GPU? Run this first on a new one.
-# Needs any NVIDIA GPU that vLLM supports and 8 GB of disk. Schemes that the GPU is too old for are skipped, with why.
+# Needs any NVIDIA GPU that vLLM supports and 14 GB of disk. Schemes that the GPU is too old for are skipped, with why.
 name: gpu-check
 model: Qwen/Qwen3-0.6B
 schemes:
@@ -13,6 +13,12 @@ schemes:
   - w4a16
   - w8a8
   - fp8
+  - {scheme: w8a16, modes: [eager]}
+  - {scheme: fp8-block, modes: [eager]}
+  - {scheme: nvfp4, modes: [eager]}
+  - {scheme: mxfp4, modes: [eager]}
+  - {scheme: fp8, kv_scales: true, modes: [eager]}
+  - {scheme: auto, bits: 5, modes: [eager]}
   - bnb-nf4
   - bnb-int8
   - kv-fp8

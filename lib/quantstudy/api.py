@@ -12,16 +12,17 @@ from quantstudy.analysis import frames
 from quantstudy.analysis.speed import speed_metrics
 from quantstudy.config.loader import check_study
 from quantstudy.errors import BadInputError
-from quantstudy.files import user_path
 from quantstudy.models.checkpoint import find_checkpoint
-from quantstudy.paths import REPORTS
 from quantstudy.planning.planner import make_plan
-from quantstudy.report import accuracy_tables, curves, findings, plots, sections, tables
+from quantstudy.report import accuracy_tables, curves, findings, mixed_precision, plots, sections, tables
 from quantstudy.report.controls import verdict_controls
 from quantstudy.report.sections import section
+from quantstudy.runs.folder import Run
+from quantstudy.runs.published import find_run_folder, published_folders
 from quantstudy.speed.traffic import Traffic
 from quantstudy.speed.turns import BlockTimer
 from quantstudy.stages.measure import Measurement
+from quantstudy.stages.search import require_recipes
 from quantstudy.stages.single_server import served_alone
 
 __all__ = [
@@ -30,8 +31,10 @@ __all__ = [
     "accuracy_tables",
     "curves",
     "findings",
+    "mixed_precision",
     "open_run",
     "plots",
+    "published_runs",
     "section",
     "sections",
     "serve",
@@ -44,13 +47,22 @@ class Results(frames.Results):
     """A run as tidy data frames, which shows its verdict as the value of a notebook's cell."""
 
     def _repr_html_(self) -> str:
-        return sections.overview(self).data + sections.verdict(self).data
+        return sections.overview(self).data + sections.first_screen(self).data + sections.verdict(self).data
 
 
 def open_run(run: str | Path) -> Results:
     """Opens a run, given its folder or the name of a published one."""
-    folders = [user_path(run), Path("reports") / run, REPORTS / run]
-    return Results(next((folder for folder in folders if folder.is_dir()), run))
+    return Results(find_run_folder(run))
+
+
+def published_runs() -> pd.DataFrame:
+    """The runs that `open_run` knows by name."""
+    runs = {name: Run(folder) for name, folder in published_folders().items()}
+    rows = [
+        (name, run.plan.study.model, run.plan.machine.describe(), len(run.plan.schemes), run.manifest.created[:10])
+        for name, run in runs.items()
+    ]
+    return pd.DataFrame(rows, columns=["name", "model", "machine", "schemes", "date"]).set_index("name")
 
 
 class Server:
@@ -113,5 +125,5 @@ def serve(
     variant = plan.variants[-1]
     if variant.status == "skipped":
         raise BadInputError(f"{variant.key} cannot run here. {variant.reason}")
-    with served_alone(plan, variant.key) as measurement:
+    with served_alone(require_recipes(plan), variant.key) as measurement:
         yield Server(measurement)

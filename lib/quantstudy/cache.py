@@ -8,7 +8,7 @@ from typing import NamedTuple
 from quantstudy.errors import BadInputError, suggest
 
 # Only these are ever cleared, in case QUANTSTUDY_CACHE names a folder that holds other things too.
-_PARTS = ("vllm", "inductor", "calibration", "prompts", "inputs", "plans", "logs")
+_PARTS = ("vllm", "inductor", "calibration", "prompts", "inputs", "plans", "searches", "logs")
 
 
 class Entry(NamedTuple):

@@ -1,6 +1,7 @@
 """The `quantstudy` command. Each subcommand imports only what it needs, so that `plan` is quick."""
 
 import contextlib
+import functools
 import io
 import os
 import sys
@@ -95,8 +96,9 @@ def plan(file: str, as_json: bool, commands: bool, assume_gpu: str | None, downl
 def report(runs: tuple[Path, ...], output: Path | None) -> None:
     """Render a run's report again, or compare several."""
     from quantstudy.runs.folder import Run
+    from quantstudy.runs.published import find_run_folder
 
-    opened = [Run(run) for run in runs]
+    opened = [Run(find_run_folder(run)) for run in runs]
     if len(opened) == 1:
         from quantstudy.report.render import render_report
 
@@ -125,10 +127,14 @@ def report(runs: tuple[Path, ...], output: Path | None) -> None:
 @click.option("--mode", type=click.Choice(["eager", "graphs", "compiled"]), help="By default, the verdict's.")
 def export(run: Path, scheme: str, folder: Path, mode: str | None) -> None:
     """Write a scheme's checkpoint or config, ready to deploy."""
+    installing.move_to_vllm()
     from quantstudy.analysis.frames import Results
     from quantstudy.report.export import export_scheme
+    from quantstudy.runs.published import find_run_folder
+    from quantstudy.stages.remake import remake_checkpoint
 
-    click.echo(export_scheme(Results(run), scheme, folder, mode))
+    results = Results(find_run_folder(run))
+    click.echo(export_scheme(results, scheme, folder, mode, functools.partial(remake_checkpoint, results.plan)))
 
 
 @main.command()

@@ -6,6 +6,15 @@ from quantstudy.paths import REPORTS
 from quantstudy.report.render import render_report
 
 HOSTILE = "<script>document.title='run'</script>"
+# Pictures have at most 140 dots an inch, so at half their size a label is about 9 pixels high.
+SHRUNKEN_CHARTS = "[...document.images].filter(image => image.width < image.naturalWidth / 2).map(image => image.alt)"
+LOST_CELLS = """[...document.querySelectorAll('.scrolls')].flatMap(box => {
+    box.scrollTo(box.scrollWidth, box.scrollHeight);
+    const frame = box.getBoundingClientRect();
+    const lost = (selector, side) => [...box.querySelectorAll(selector)].filter(
+        cell => cell.getBoundingClientRect()[side] < frame[side] - 1).map(cell => cell.innerText);
+    return [...lost('tr > :first-child', 'left'), ...lost('th', 'top')];
+})"""
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +43,7 @@ def visit(browser, path, width=1280):
     return page, troubles
 
 
-@pytest.mark.parametrize("width", [1280, 375])
+@pytest.mark.parametrize("width", [1280, 390])
 def test_no_request_no_error_and_no_sideways_scrolling(browser, crowded, width):
     for path in [crowded, *REPORTS.rglob("*.html")]:
         page, troubles = visit(browser, path, width)
@@ -42,6 +51,8 @@ def test_no_request_no_error_and_no_sideways_scrolling(browser, crowded, width):
         assert page.evaluate("document.documentElement.scrollWidth") <= width, path
         assert page.evaluate("[...document.images].every(image => image.naturalWidth && image.alt.length > 20)")
         assert troubles == []
+        assert page.evaluate(SHRUNKEN_CHARTS) == [], path
+        assert page.evaluate(LOST_CELLS) == [], path
 
 
 def test_a_column_sorts_by_number_both_ways(browser, crowded):

@@ -23,7 +23,7 @@ def notebook_in_lab(browser, folder, name):
         try:
             while lab.poll() is None and not _listens(port):
                 time.sleep(0.3)
-            page = browser.new_page(viewport={"width": 1400, "height": 6000})  # cells out of sight are not drawn
+            page = browser.new_page(viewport={"width": 1400, "height": 12000})  # cells out of sight are not drawn
             page.set_default_timeout(180_000)
             page.goto(f"http://127.0.0.1:{port}/lab/tree/notebooks/{name}.ipynb?token={token}")
             page.get_by_text("| Idle").wait_for()

@@ -19,8 +19,8 @@ EXPECTED = {
     "int8dq": (8, "Int8Tensor"),
     "float8wo": (8, "Float8Tensor"),
     "gptq-32": (8, "WNA16"),
-    "w4a16": (8, "WNA16"),
-    "w8a8": (6, "Int8ScaledMM"),
+    "autoround": (8, "WNA16"),
+    "smoothquant": (6, "Int8ScaledMM"),
     "fp8": (8, "FP8"),
     "bnb-int8": (8, "bitsandbytes int8"),
     "int8wo-on-the-fly": (4, "Int8Tensor"),
@@ -39,9 +39,9 @@ def run(tiny_model, tmp_path_factory):
     (folder / "recipe.yaml").write_text(RECIPE)
     (folder / "text.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in calibration_paragraphs()))
     schemes = [
-        *["int8dq", "float8wo", "float8dq", "w4a16", "fp8", "bnb-int8", "kv-fp8"],
+        *["int8dq", "float8wo", "float8dq", "autoround", "fp8", "bnb-int8", "kv-fp8"],
         {"scheme": "gptq-32", "calibration": {"source": folder / "text.jsonl"}},
-        {"scheme": "w8a8", "ignore": ["down_proj"]},
+        {"name": "smoothquant", "scheme": "smoothquant", "ignore": ["down_proj"], "rotate": True},
         {"name": "int8wo-on-the-fly", "scheme": "int8wo", "load": "on-the-fly", "ignore": ["layers.0"]},
         {"name": "int8wo-saved", "scheme": "int8wo", "load": "checkpoint", "ignore": ["layers.0"]},
         {"name": "nf4-saved", "scheme": "bnb-nf4", "ignore": ["q_proj", "k_proj", "v_proj"]},
@@ -53,16 +53,18 @@ def run(tiny_model, tmp_path_factory):
         {"name": "autoawq", "checkpoint": tiny_models.write_int4(tiny_model, folder / "awq", "awq")},
         {"name": "autogptq", "checkpoint": tiny_models.write_int4(tiny_model, folder / "gptq", "gptq")},
     ]
-    finished = studies.quantstudy(
-        "study", studies.write_study(folder, model=tiny_model, schemes=schemes, modes="eager", **studies.SMALL)
-    )
+    study = studies.write_study(folder, model=tiny_model, schemes=schemes, modes="eager", **studies.SMALL)
+    studies.quantize_here(study)
+    finished = studies.quantstudy("study", study)
     assert finished.returncode == 0, finished.stdout + finished.stderr
     return folder / "run"
 
 
 def test_the_real_studies_cover_the_catalogue():
     main = {"int8wo", "int4wo", "awq", "bnb-nf4"}
-    assert set(CATALOGUE) - main - {name.removesuffix("-32") for name in EXPECTED} == {"float8dq"}
+    searched = {"auto", "w4a16", "w8a8"}  # test_mixed_precision.py serves these
+    unserved = set(CATALOGUE) - main - searched - {name.removesuffix("-32") for name in EXPECTED}
+    assert unserved == {"imatrix", "float8dq", "w8a16", "fp8-block", "nvfp4", "mxfp4"}  # the first is awq's rounding
 
 
 @pytest.mark.parametrize("scheme", EXPECTED)
@@ -110,6 +112,7 @@ def test_a_mixture_of_experts_shows_its_true_quantized_share(tmp_path):
     model = tiny_models.write_mixture_of_experts(tmp_path / "moe")
     schemes = ["int8wo", {"scheme": "w8a8", "ignore": "experts"}]
     study = studies.write_study(tmp_path, model=model, schemes=schemes, modes="eager", tasks=[], **studies.SMALL)
+    studies.quantize_here(study)
     finished = studies.quantstudy("study", study)
     assert finished.returncode == 0, finished.stdout + finished.stderr
     experts = EXPERTS * MLP_PARAMETERS

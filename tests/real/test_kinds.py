@@ -10,6 +10,7 @@ from quantstudy.inspector.client import SWITCH, Inspector
 from quantstudy.planning.library_checks import LibraryChecks
 from quantstudy.planning.planner import checked_plan
 from quantstudy.schemes.loading import model_class
+from quantstudy.schemes.quantizer import write_checkpoint
 from quantstudy.stages.single_server import served_alone
 
 
@@ -40,6 +41,8 @@ def test_a_quantized_model_is_proved_scores_as_in_transformers_and_has_the_plann
     machine = detect_machine()
     plan = checked_plan(study, machine, LibraryChecks(study, machine, inspector))
     variant = plan.variants[-1]
+    if plan.schemes[-1].needs_quantizing:
+        write_checkpoint(plan.schemes[-1].weights)
     tokens = list(range(300, 400))
     with served_alone(plan, variant.key) as measurement:
         (scored,) = score_passages(measurement.servers[variant.key].endpoint, [Passage(tokens, start=1)])

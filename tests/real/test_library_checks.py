@@ -1,5 +1,7 @@
 """Plans as users get them: with shapes from transformers, and judged by vLLM, llm-compressor and lm-eval."""
 
+import statistics
+
 import pytest
 from helpers import configs
 from quantstudy.config.loader import check_study
@@ -60,6 +62,25 @@ def test_a_multimodal_model_with_a_sparse_config_is_sized_and_its_windows_are_co
     assert baseline.kv_bytes_per_token == 5 * 2 * 4 * 256 * 2  # 5 of its 34 layers see the whole context
     assert "--language-model-only" in fp8.command
     assert not [name for name in planned.scheme("fp8").weights.reach.bits if "vision" in name]
+
+
+@pytest.mark.parametrize("gpus", ["A100", "H100", "B200"])
+def test_vllm_builds_the_layers_of_every_scheme_that_needs_a_gpu(plan, gpus):
+    schemes = ["w8a16", "fp8-block", "nvfp4", "mxfp4", {"scheme": "fp8", "kv_scales": True}]
+    planned = plan(configs.LLAMA_8B | {"num_hidden_layers": 2}, gpus, schemes=schemes)
+    assert set(reasons(planned).values()) == {""}
+    bits = [statistics.mean(scheme.weights.reach.bits.values()) for scheme in planned.schemes[1:]]
+    assert bits == [8, 8, 4.5, 4.25, 8]
+
+
+def test_vllm_builds_a_mix_of_every_format_that_a_search_may_choose(plan, inspector):
+    planned = plan(configs.LLAMA_8B | {"num_hidden_layers": 2}, schemes="auto")
+    search = planned.scheme("auto").weights.search
+    search.choice = [stored_as.name for stored_as in [*search.formats, search.formats[0]]]
+    libraries = LibraryChecks(planned.study, planned.machine, inspector)
+    mixed = checked_plan(planned.study, planned.machine, libraries, {"auto": search})
+    assert (reasons(mixed)["auto"], libraries.notes()) == ("", [])
+    assert len(mixed.scheme("auto").weights.reach.config["config_groups"]) == 6
 
 
 def test_a_hybrid_has_keys_in_some_layers_and_state_in_the_rest(plan):

@@ -3,16 +3,22 @@ import json
 import pytest
 from quantstudy.config.study import Calibration
 from quantstudy.data.builtin_text import (
+    calibration_conversations,
     calibration_paragraphs,
     evaluation_paragraphs,
+    held_out_text,
     last_word_items,
     perplexity_paragraphs,
 )
 from quantstudy.data.calibration import calibration_samples
+from quantstudy.data.documents import plain_text
+from quantstudy.data.overlap import count_shared
 from quantstudy.errors import BadInputError
 
 
 class Words:
+    chat_template = "any"
+
     def encode(self, text, add_special_tokens):
         return text.split()
 
@@ -33,6 +39,25 @@ def test_built_in_calibration_text_is_apart_from_the_tasks():
         assert not any(
             f" {' '.join(words[start : start + 10])} " in calibration for start in range(0, len(words) - 9, 5)
         )
+
+
+def test_the_conversations_and_the_held_out_text_are_apart_from_each_other_and_the_tasks():
+    conversations = list(map(plain_text, calibration_conversations()))
+    assert count_shared([*conversations, held_out_text()], perplexity_paragraphs()) == 0
+    assert count_shared(conversations, [held_out_text()]) == 0
+    assert count_shared(calibration_paragraphs(), [held_out_text()]) == 1
+
+
+@pytest.mark.parametrize("template", ["any", None])
+def test_built_in_calibration_is_conversations_in_the_models_own_format(template):
+    tokenizer = Words()
+    tokenizer.chat_template = template
+    tokenizer.apply_chat_template = lambda turns, tokenize: " ".join(
+        f"<{turn['role']}> {turn['content']}" for turn in turns
+    )
+    words = [word for sample in calibration_samples(Calibration(samples=16), tokenizer, seed=0) for word in sample]
+    assert (words.count("<assistant>") > 50) == bool(template)
+    assert count_shared([" ".join(words)], calibration_paragraphs()) == 0
 
 
 @pytest.mark.parametrize(

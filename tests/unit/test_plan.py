@@ -15,7 +15,7 @@ from quantstudy.planning import compatibility
 from quantstudy.planning.describe import describe_plan
 from quantstudy.planning.planner import make_plan
 from quantstudy.planning.requirements import study_requirements
-from quantstudy.schemes import llm_compressor, torchao
+from quantstudy.schemes import llm_compressor, recipes, torchao
 from quantstudy.schemes.catalogue import CATALOGUE, Method
 from quantstudy.schemes.weights import Packing
 from quantstudy.serving.command import server_environment
@@ -332,7 +332,7 @@ def test_a_new_scheme_needs_only_its_entry_in_the_catalogue(model, monkeypatch):
         summary="int6 weights",
         library="llmcompressor",
         bits=6,
-        recipe=lambda target: llm_compressor.preset("W6A16", target),
+        recipe=lambda target: recipes.preset("W6A16", target),
         min_capability=(9, 0),
     )
     monkeypatch.setitem(CATALOGUE, "int2wo", loaded)

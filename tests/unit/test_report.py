@@ -25,7 +25,7 @@ def report(*runs):
 @pytest.mark.parametrize(
     ("time", "finding"),
     [
-        (0.5, "int8wo can beat baseline in the same mode"),
+        (0.5, "gains most: it is 2.00× as fast as baseline"),
         (1, "no clear difference"),
         (2, "nothing clearly beats baseline, which outruns int8wo"),
     ],
@@ -91,7 +91,7 @@ def test_a_comparison_says_what_differs_and_that_it_is_not_paired(tmp_path):
     page = (tmp_path / "comparison.html").read_text()
     for words in [
         "not paired",
-        "<td>seed</td><td>0</td><td>7</td>",
+        ">seed</td><td>0</td><td>7</td>",
         "2.00×",
         "4.00×",
         "Only b timed this",

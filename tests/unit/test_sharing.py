@@ -11,11 +11,14 @@ import pytest
 from helpers import studies
 from helpers.made_up_runs import timed_run, wobble
 from quantstudy.analysis.frames import Results
+from quantstudy.api import open_run
 from quantstudy.errors import BadInputError
 from quantstudy.paths import REPORTS
+from quantstudy.report import publish
 from quantstudy.report.csv_files import csv_files
 from quantstudy.report.export import export_scheme
 from quantstudy.report.publish import without_paths
+from quantstudy.report.summary import write_data_files
 
 PUBLISHED = sorted(path.parent for path in REPORTS.glob("*/run.json"))
 
@@ -62,6 +65,93 @@ def test_a_published_run_keeps_its_figures_and_no_path(results, tmp_path):
     pd.testing.assert_frame_equal(Results(tmp_path / "reports/a b").figures, results.figures)
     assert 'href="a%20b/report.html"' in (tmp_path / "reports/index.html").read_text()
     assert "| awq | eager |" in (tmp_path / "reports/a b/summary.md").read_text()
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+def reports(results, tmp_path, monkeypatch):
+    """A folder in which the run is published. Its page is not rendered, which the test above does."""
+
+    def render(run):
+        for folder in ("logs", "notebooks"):
+            (run.folder / folder).mkdir()
+        run.report.write_text("page")
+
+    monkeypatch.setattr(publish, "render_report", render)
+    publish.publish_run(results, tmp_path / "reports", "mine")
+    return tmp_path / "reports"
+
+
+def another_run(folder, **parameters):
+    return Results(timed_run(folder, lambda name, _, round: wobble(name, round), None, {}, [], **parameters))
+
+
+def test_publishing_again_keeps_the_users_files(results, reports):
+    (reports / "mine/notes.md").write_text("mine")
+    (reports / "mine/groups/notes.json").write_text("mine")
+    before = files_in(reports)
+    publish.publish_run(results, reports, "mine")
+    assert files_in(reports) == before
+
+
+def test_publishing_never_replaces_another_study(reports, tmp_path):
+    before = files_in(reports)
+    with pytest.raises(BadInputError, match="holds another study"):
+        publish.publish_run(another_run(tmp_path / "other"), reports, "mine")
+    assert files_in(reports) == before
+
+
+@pytest.mark.parametrize(
+    ("in_the_way", "message"),
+    [("site", "Cannot publish to"), ("site/index.html", "not an index"), ("site/mine/x", "not a published run")],
+)
+def test_a_wrong_destination_gets_a_message_and_stays_as_it_is(results, tmp_path, in_the_way, message):
+    (tmp_path / in_the_way).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / in_the_way).write_text("mine")
+    before = files_in(tmp_path)
+    with pytest.raises(BadInputError, match=message):
+        publish.publish_run(results, tmp_path / "site", "mine")
+    assert files_in(tmp_path) == before
+
+
+def test_the_index_says_why_two_studies_of_a_model_disagree(tmp_path, reports):
+    def published(name, times):
+        run = timed_run(
+            tmp_path / "both",
+            lambda scheme, _, round: times.get(scheme, 1),
+            schemes=list(times),
+            name=name,
+        )
+        publish.publish_run(Results(run), reports, name)
+
+    published("older", {"int8wo": 0.5})
+    published("newer", {"int8wo": 0.5, "w8a8": 0.2})
+    assert "differs from that of newer, on the same model: it did not try w8a8." in (reports / "index.html").read_text()
+
+
+def test_a_published_run_opens_by_name_and_is_not_written_to(reports, monkeypatch):
+    monkeypatch.chdir(reports.parent)
+    (reports / "mine/results.csv").write_text("as published")
+    write_data_files(open_run("mine"))
+    assert (reports / "mine/results.csv").read_text() == "as published"
+    with pytest.raises(BadInputError, match="Did you mean `mine`"):
+        open_run("mien")
+
+
+def test_the_frames_have_the_columns_of_the_csv_files(results):
+    headers = {name: text.partition("\n")[0].split(",") for name, text in csv_files(results).items()}
+    assert headers == {"results.csv": list(results.figures), "variants.csv": list(results.variants)}
+
+
+def test_the_export_of_a_scheme_outside_the_budget_warns_and_says_what_to_try(tmp_path):
+    run = timed_run(tmp_path, lambda name, _, round: wobble(name, round), losses={"int4wo": 0.2}, schemes=["int4wo"])
+    said = export_scheme(Results(run), "int4wo", tmp_path / "out")
+    card = (tmp_path / "out/README.md").read_text()
+    assert said.startswith("Warning: int4wo is outside the accuracy budget, recovery of at least 99%. Try `gptq`")
+    assert all(words in card for words in ["**Warning: int4wo is outside", "| int4wo | eager |", "PrototypeInt4"])
 
 
 @pytest.mark.parametrize("folder", PUBLISHED, ids=lambda folder: folder.name)

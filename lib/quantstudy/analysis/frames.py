@@ -11,7 +11,7 @@ import pandas as pd
 
 from quantstudy.analysis import resources
 from quantstudy.analysis.accuracy import Pair, leading_metric, pair_with, task_figures
-from quantstudy.analysis.budget import Judgement, judge_scheme, lost_race
+from quantstudy.analysis.budget import Grade, Judgement, judge_scheme, lost_race
 from quantstudy.analysis.intervals import Estimate, Interval
 from quantstudy.analysis.ratios import Comparison
 from quantstudy.analysis.scale import Scale
@@ -89,7 +89,7 @@ class Results:
 
     @functools.cached_property
     def measured(self) -> list[VariantKey]:
-        return [key for key, status in zip(self.keys, self.variants["status"], strict=True) if status == "measured"]
+        return [key for key, status in zip(self.keys, self._served["status"], strict=True) if status == "measured"]
 
     @property
     def candidates(self) -> list[str]:
@@ -143,7 +143,7 @@ class Results:
         if not budget or not self.study.tasks:
             return {}
         done = Done(scores=self.scores.values())
-        ran = set(self.variants.query("status in ('measured', 'dropped')")["scheme"])
+        ran = set(self._served.query("status in ('measured', 'dropped')")["scheme"])
         unscored_controls = {scheme.name for scheme in self.plan.schemes if scheme.is_control} - set(self.scores)
         names = [name for name in self.schemes if name in ran - unscored_controls and name != self.reference]
         return {name: judge_scheme(name, self.plan, done, budget) for name in names}
@@ -163,6 +163,24 @@ class Results:
     @functools.cached_property
     def variants(self) -> pd.DataFrame:
         """A row for each variant. Its status is `pending` until its group is done."""
+        judgements = self.judgements(self.study.accuracy_budget)
+        schemes = self._served["scheme"]
+        return self._served.assign(
+            accuracy_budget=schemes.map({name: judgement.status for name, judgement in judgements.items()}),
+            accuracy=schemes.map(self.grades(judgements)),
+        )
+
+    def grades(self, judgements: dict[str, Judgement]) -> dict[str, Grade]:
+        """Of every scheme that ran."""
+        grades: dict[str, Grade] = dict.fromkeys((key.scheme for key in self.measured), "unchecked")
+        grades |= {name: judgement.grade for name, judgement in judgements.items()}
+        if self.reference in grades:
+            grades[self.reference] = "shown"
+        return grades
+
+    @functools.cached_property
+    def _served(self) -> pd.DataFrame:
+        """`variants`, before accuracy is judged."""
         rows = [self._variant_row(variant) for variant in self.plan.variants]
         losers = lost_race(self.plan, Done(scores=self.scores.values()))
         timed = {block.key for block in self.blocks}

@@ -48,10 +48,7 @@ class Verdict:
 def decide(results: Results, budget: Budget | None, slo: Slo | None = None) -> Verdict:
     """`slo` replaces the study's own."""
     judgements = results.judgements(budget)
-    grades: dict[str, Grade] = dict.fromkeys((key.scheme for key in results.measured), "unchecked")
-    grades |= {name: judgement.grade for name, judgement in judgements.items()}
-    if results.reference in grades:
-        grades[results.reference] = "shown"
+    grades = results.grades(judgements)
     # Accuracy that could not be checked rules nothing out.
     can_check = bool(judgements) and results.reference in results.scores
     servable = ("shown", "no-loss-found") if can_check else ("shown", "unchecked")

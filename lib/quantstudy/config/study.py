@@ -48,7 +48,7 @@ Modes = Annotated[Annotated[list[Mode], Field(min_length=1)] | None, ListedOrNon
 
 class Calibration(Section):
     source: str = BUILTIN
-    samples: Count = 64
+    samples: Count = 32
     length: Count = 512
     subset: OptionalText = None
     split: str = "train"
@@ -69,6 +69,9 @@ class SchemeEntry(Section):
     torchao_config: Annotated[dict[str, Any] | str | None, Parsed] = None
     recipe: OptionalText = None
     group_size: OptionalCount = None
+    bits: Annotated[Annotated[Positive, Field(lt=16)] | None, Parsed] = None
+    rotate: OptionalFlag = None
+    kv_scales: OptionalFlag = None
     ignore: Annotated[list[str], Listed] = []
     calibration: Annotated[Calibration | None, Parsed] = None
     load: Annotated[Literal["checkpoint", "on-the-fly"] | None, Word] = None

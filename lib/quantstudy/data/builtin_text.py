@@ -1,7 +1,8 @@
-"""Real text that needs no download: the prose of Python's language reference, which ships with Python.
+"""Text that needs no download.
 
-Half of its paragraphs are for evaluation and the rest for calibration. Perplexity also has the standard library's
-docstrings. No run of eight words is in both an evaluated and a calibrating paragraph.
+The tasks use half of the prose of Python's language reference, which ships with Python, and the standard library's
+docstrings. Calibration uses conversations that a language model wrote for this project, and after them the other half
+of the reference. No run of eight words is in both an evaluated and a calibrating text.
 """
 
 import functools
@@ -12,6 +13,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 _SHARED_RUN = 8
+_HELD_OUT_PARAGRAPHS = 180
 _PACKAGES = ("asyncio", "email", "http", "importlib", "json", "logging", "unittest", "urllib")
 
 
@@ -31,9 +33,24 @@ def evaluation_paragraphs() -> list[str]:
     return [text for text in _paragraphs()[::2] if 20 <= len(text.split()) <= 120]
 
 
+def calibration_conversations() -> list[list[dict[str, str]]]:
+    """Exchanges on many subjects and in many forms, since a recipe overfits text of one kind."""
+    text = Path(__file__).with_name("calibration_text.txt").read_text(encoding="utf-8")
+    conversations = []
+    for conversation in text.split("%% end\n")[:-1]:
+        turns = re.findall(r"^%% (\w+)\n(.*?)\n(?=%% |\Z)", conversation, re.DOTALL | re.MULTILINE)
+        conversations.append([{"role": role, "content": content} for role, content in turns])
+    return conversations
+
+
 def calibration_paragraphs() -> list[str]:
     seen = set().union(*map(_runs_of_words, evaluation_paragraphs()))
     return [text for text in _paragraphs() if seen.isdisjoint(_runs_of_words(text))]
+
+
+def held_out_text() -> str:
+    """What a search tries its candidates on: prose like the built-in tasks', and none of theirs."""
+    return "\n\n".join(calibration_paragraphs()[-_HELD_OUT_PARAGRAPHS:])
 
 
 @functools.cache

@@ -9,8 +9,8 @@ from typing import Any
 from quantstudy.cache import cache_folder
 from quantstudy.config.study import Calibration
 from quantstudy.config.tasks import BUILTIN, TABLE_SUFFIXES, TEXT_SUFFIXES
-from quantstudy.data.builtin_text import calibration_paragraphs
-from quantstudy.data.documents import Document, entry_in, read_documents
+from quantstudy.data.builtin_text import calibration_conversations, calibration_paragraphs
+from quantstudy.data.documents import Document, entry_in, plain_text, read_documents
 from quantstudy.data.tables import Row, column_name
 from quantstudy.errors import BadInputError
 from quantstudy.files import digest, user_path, write_atomically
@@ -26,17 +26,20 @@ def is_on_hub(calibration: Calibration) -> bool:
 
 def calibration_revision(calibration: Calibration) -> str:
     """What identifies the calibration text. Local text is read for it, which finds a bad file before any work."""
-    return calibration.source if is_on_hub(calibration) else digest(_documents(calibration))
+    return calibration.source if is_on_hub(calibration) else digest(calibration_documents(calibration))
 
 
 def calibration_samples(calibration: Calibration, tokenizer: Any, seed: int) -> list[list[int]]:
     """Documents in a seeded order, joined and cut into samples of equal length."""
-    documents = _documents(calibration)
+    documents = calibration_documents(calibration)
     random.Random(seed).shuffle(documents)
+    if calibration.source.lower() == BUILTIN:  # the reference's prose only makes up a shortfall, held-out text last
+        documents = [document for document in documents if not isinstance(document, str)] + [*calibration_paragraphs()]
     length, wanted = calibration.length, calibration.samples * calibration.length
     tokens: list[int] = []
     for document in documents:
-        text = document if isinstance(document, str) else tokenizer.apply_chat_template(document, tokenize=False)
+        is_chat = not isinstance(document, str) and tokenizer.chat_template
+        text = tokenizer.apply_chat_template(document, tokenize=False) if is_chat else plain_text(document)
         tokens += tokenizer.encode(f"{text}\n\n", add_special_tokens=False)
         if len(tokens) >= wanted:
             return [tokens[start : start + length] for start in range(0, wanted, length)]
@@ -46,9 +49,9 @@ def calibration_samples(calibration: Calibration, tokenizer: Any, seed: int) -> 
     )
 
 
-def _documents(calibration: Calibration) -> list[Document]:
+def calibration_documents(calibration: Calibration) -> list[Document]:
     if calibration.source.lower() == BUILTIN:
-        return list(calibration_paragraphs())
+        return [*calibration_conversations(), *calibration_paragraphs()]
     if is_on_hub(calibration):
         return read_documents(_fetch(calibration))
     return read_documents(user_path(calibration.source), calibration.column)

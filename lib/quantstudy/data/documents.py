@@ -128,6 +128,10 @@ def _turn(turn: dict[str, Any], place: str) -> dict[str, Any]:
     return turn | {"content": "" if content is None else str(content)}
 
 
+def plain_text(document: Document) -> str:
+    return document if isinstance(document, str) else "\n\n".join(turn["content"] for turn in document)
+
+
 def read_passages(path: Path) -> list[str]:
     """A text in pieces of a page or so, each of which is one item when schemes are compared."""
     return cut_into_passages("\n\n".join(map(str, read_documents(path))))

@@ -7,6 +7,7 @@ import time
 from tqdm import tqdm
 
 from quantstudy.executors.forecast import Forecast
+from quantstudy.notebooks.live import StatusLine
 from quantstudy.planning.duration import Step, guess_seconds
 from quantstudy.runs.folder import Run
 from quantstudy.runs.plan import Plan
@@ -16,19 +17,20 @@ _QUIET_SECONDS = 45  # after which a step that has not changed is shown again
 
 
 class Progress:
-    """Prints a plain line for each step, with the time spent and a forecast. Lines suit logs and notebooks alike."""
+    """Shows each step, with the time spent and a forecast."""
 
     def __init__(self, run: Run, plan: Plan) -> None:
         self._run = run
         self._forecast = Forecast(guess_seconds(plan))
         self._last_group = max((group.number for group in plan.groups), default=0)
+        self._line = StatusLine()
         self._began = 0.0
         self._shown_at = 0.0
         self._text = ""
         self._failures_shown: set[str] = set()
 
     def show(self, step: Step, text: str, share_done: float | None = None) -> None:
-        """Prints a line, unless the same was printed a moment ago."""
+        """Shows the step, unless the same was shown a moment ago."""
         now = time.monotonic()
         self._began = self._began or now  # any wait for the devices is over by the first step
         if text == self._text and now - self._shown_at < _QUIET_SECONDS:
@@ -39,8 +41,8 @@ class Progress:
         self._text = text
         self._shown_at = now
         minutes_left = max(1, round(left / 60))
-        clock = f"{tqdm.format_interval(spent)} {spent / (spent + left):4.0%}, about {minutes_left} min left"
-        print(f"[{clock}] group {step[0]} of {self._last_group}: {text}", flush=True)
+        doing = f"group {step[0]} of {self._last_group}: {text}"
+        self._line.show(tqdm.format_interval(spent), spent / (spent + left), minutes_left, doing)
 
     def follow(self, group: int) -> None:
         """Shows the step that a stage's notebook last announced, and any variant that has failed in it."""

@@ -69,6 +69,9 @@ def _llm_compressor(weights: Weights) -> Reach:
         quantization = json.loads(written.read_text())["quantization_config"]
     # The whole model's config would also list the ignored layers that the skeleton lacks, such as a vision tower's.
     quantization["ignore"] += [pattern for config in configs for pattern in config.ignore or []]
+    for config in configs:
+        if config.kv_cache_scheme:  # the skeleton has no attention to carry it
+            quantization["kv_cache_scheme"] = config.kv_cache_scheme.model_dump(mode="json")
     return Reach(bits=bits, config=quantization)
 
 

@@ -14,6 +14,7 @@ from quantstudy.config.study import Study
 from quantstudy.config.yaml_reader import parse_yaml, plain, spelt
 from quantstudy.errors import BadInputError, suggest
 from quantstudy.notebooks.cells import INJECTED_HEADING, read_cells
+from quantstudy.notebooks.open_notebook import watch_cells
 from quantstudy.paths import COPY_MARK, NOTEBOOKS
 
 FROM_RUNNER = "_from_runner"  # injected beside parameters that are complete, so that no cell adds to them
@@ -50,6 +51,7 @@ def study_overrides(namespace: dict[str, Any], own: Collection[str]) -> dict[str
 
 def notebook_parameters(namespace: dict[str, Any], known: Collection[str]) -> dict[str, Any]:
     """The values of a notebook's parameters. The first of `known` is one that its parameters cell always sets."""
+    watch_cells()
     given = _given(namespace, known)
     if FROM_RUNNER in namespace:
         in_cells = {name: namespace[name] for name in known if name in namespace}

@@ -12,29 +12,30 @@ from quantstudy.processes.child import Child, child_environment, read_job
 from quantstudy.runs.folder import Run
 
 
-def with_parameters(notebook: str, parameters: dict[str, Any]) -> Any:
-    """The notebook with these parameters in place of the ones that were saved in it.
+def with_parameters(notebook: str, parameters: dict[str, Any], file: str | None = None) -> Any:
+    """The notebook with these parameters in place of the ones that were saved in it. `file` is a copy to use for it.
 
     The report's cell stays, since it holds no part of a study and may set things for a user's own cells.
     """
     from papermill.iorw import load_notebook_node
     from papermill.parameterize import parameterize_notebook
 
-    loaded = load_notebook_node(str(notebook_path(notebook)))
+    loaded = load_notebook_node(file or str(notebook_path(notebook)))
     for cell in loaded.cells:
         if "parameters" in cell.metadata.tags and notebook != "report":
             cell.source = "# The next cell has the parameters of this run, in place of those that were saved here."
     return parameterize_notebook(loaded, parameters | {FROM_RUNNER: True})
 
 
-def execute(notebook: str, output: Path, parameters: dict[str, Any], **options: Any) -> None:
+def execute(notebook: str, output: Path, parameters: dict[str, Any], file: str | None = None, **options: Any) -> None:
     """Runs a notebook in a new kernel, and writes it to `output` with its results."""
     import papermill
     from traitlets.config import Config
 
     os.environ["JUPYTER_PREFER_ENV_PATH"] = "1"  # a `python3` kernel of the user's own would lack these packages
+    os.environ.pop("JPY_SESSION_NAME", None)  # that of a notebook which ran this as a command
     output.parent.mkdir(parents=True, exist_ok=True)
-    prepared = with_parameters(notebook, parameters)
+    prepared = with_parameters(notebook, parameters, file)
     escaped = str(output).replace("{", "{{").replace("}", "}}")  # papermill fills parameters into a path's braces
     with tempfile.TemporaryDirectory(prefix="quantstudy-") as private:  # so that the kernel opens no port
         config = Config({"KernelManager": {"transport": "ipc", "ip": f"{private}/kernel"}})
@@ -47,13 +48,19 @@ def start_stage(
     label: str,
     parameters: dict[str, Any],
     environment: Mapping[str, str] | None = None,
+    file: Path | None = None,
 ) -> Child:
     """Starts a notebook in a process of its own. Its output and log go into the run, under `label`."""
-    job = {"notebook": notebook, "output": str(run.notebook(label)), "parameters": parameters}
+    job = {
+        "notebook": notebook,
+        "output": str(run.notebook(label)),
+        "parameters": parameters,
+        "file": file and str(file),
+    }
     log = run.log(f"{label}-notebook")
     return Child("quantstudy.notebooks.runner", job, log, child_environment() | dict(environment or {}))
 
 
 if __name__ == "__main__":
     _job = read_job()
-    execute(_job["notebook"], Path(_job["output"]), _job["parameters"])
+    execute(_job["notebook"], Path(_job["output"]), _job["parameters"], _job["file"])

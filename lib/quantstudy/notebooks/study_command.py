@@ -1,5 +1,6 @@
 """`quantstudy study`: study.ipynb through papermill, with its errors turned back into sentences."""
 
+import contextlib
 import logging
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from papermill import PapermillExecutionError
 from quantstudy.config.study import Study
 from quantstudy.errors import BadInputError, ExplainedError, OverBudgetError, VariantsFailedError
 from quantstudy.files import write_atomically
+from quantstudy.notebooks.live import LiveTerminal
 from quantstudy.notebooks.runner import execute
 from quantstudy.runs.folder import Run
 
@@ -49,7 +51,8 @@ def parameters_of(study: Study) -> dict[str, Any]:
 
 def _execute_study(study: Study, executed: Path) -> None:
     try:
-        execute("study", executed, parameters_of(study), stdout_file=sys.stdout, kernel_manager_class=_QuietKernels)
+        with LiveTerminal(sys.stdout) if sys.stdout.isatty() else contextlib.nullcontext(sys.stdout) as output:
+            execute("study", executed, parameters_of(study), stdout_file=output, kernel_manager_class=_QuietKernels)
     except DeadKernelError:
         raise ExplainedError(
             "The study's kernel was killed; check `dmesg` for a lack of memory. "

@@ -1,6 +1,7 @@
 """Finding, before any server starts, why a variant cannot run and what would let it."""
 
 import itertools
+import math
 import sys
 from collections.abc import Iterator
 from importlib.util import find_spec
@@ -12,6 +13,7 @@ from quantstudy.planning.device_checks import (
     check_gpu_kernels,
     check_gpu_memory,
     check_main_memory,
+    check_search_memory,
     check_shared_memory,
 )
 from quantstudy.planning.incompatibility import Change, Incompatibility, setting
@@ -19,6 +21,7 @@ from quantstudy.planning.library_checks import LibraryChecks
 from quantstudy.planning.sharding import quantized_linears, quantizes_experts
 from quantstudy.planning.sharding_checks import check_group_size, check_parallelism
 from quantstudy.schemes.catalogue import method_of
+from quantstudy.schemes.recipes import ROTATABLE
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.units import format_count
 
@@ -31,17 +34,19 @@ _UNSTABLE_IN_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
 
 
 def find_incompatibility(
-    scheme: Scheme, mode: str, study: Study, machine: Machine, libraries: LibraryChecks
+    scheme: Scheme, mode: str, study: Study, machine: Machine, libraries: LibraryChecks, must_fit: bool = True
 ) -> Incompatibility | None:
     """The first reason why the variant cannot run, if there is one.
 
     The checks are generators, and none runs past the first finding, so each may rely on those before it having passed.
     """
     on_gpu = bool(machine.gpus)
+    check_memory = check_gpu_memory if on_gpu else check_main_memory
     findings = itertools.chain(
         _check_files(scheme),
         _check_checkpoint(scheme),
         [] if machine.assumed else _check_libraries(scheme),  # another machine has its own
+        _check_rotation(scheme),
         libraries.check_recipe(scheme),
         _check_reach(scheme),
         check_gpu_kernels(scheme, machine) if on_gpu else check_cpu_kernels(scheme, machine),
@@ -52,7 +57,9 @@ def find_incompatibility(
         _check_loading(scheme, machine),
         _check_mode(scheme, mode, machine),
         libraries.check_server(scheme, mode, study, machine),
-        (check_gpu_memory if on_gpu else check_main_memory)(scheme, mode, study, machine),
+        _check_search(scheme, study),
+        check_memory(scheme, mode, study, machine) if must_fit else [],
+        check_search_memory(scheme, study, machine),
     )
     return next(findings, None)
 
@@ -79,6 +86,34 @@ def _check_reach(scheme: Scheme) -> Iterator[Incompatibility]:
             f"It would quantize none of this model's layers, {why}.",
             "Compare its targets with the layers that quantize.ipynb lists.",
             [[change]],
+        )
+
+
+def _check_rotation(scheme: Scheme) -> Iterator[Incompatibility]:
+    model_type = scheme.source.shape.model_type
+    if scheme.weights.is_rotated and model_type not in ROTATABLE:
+        yield Incompatibility(
+            f"Rotations are known to leave {', '.join(ROTATABLE)} models unchanged, and this is a {model_type}.",
+            "Remove `rotate`.",
+        )
+
+
+def _check_search(scheme: Scheme, study: Study) -> Iterator[Incompatibility]:
+    search = scheme.weights.search
+    if not search:
+        return
+    if study.ray_address:
+        yield Incompatibility(
+            "The search runs on the study's own machine, and not on a cluster.",
+            "Run it on one node without `ray_address`, and give its export as a `checkpoint`.",
+        )
+    if not search.units:
+        yield Incompatibility("The model has no numbered blocks to choose formats for.", "Use `gptq`.")
+    least = search.point(search.smallest).bits
+    if search.bits and search.bits < least:
+        yield Incompatibility(
+            f"The smallest format here, {search.formats[0].name}, takes {least:.2f} bits a weight with its scales.",
+            f"Set `bits` to {math.ceil(100 * least) / 100:g} or more.",
         )
 
 

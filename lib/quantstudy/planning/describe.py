@@ -2,11 +2,14 @@
 
 import json
 
+from quantstudy.planning import memory
 from quantstudy.planning.duration import forecast_seconds
 from quantstudy.planning.outlook import task_outlooks
 from quantstudy.planning.own_files import describe_files
 from quantstudy.planning.requirements import study_requirements
 from quantstudy.runs.plan import Plan, Variant, shell_line
+from quantstudy.schemes.scheme import Scheme
+from quantstudy.schemes.search import MOST_TRIALS
 from quantstudy.units import format_bytes, format_count
 
 
@@ -31,6 +34,7 @@ def describe_plan(plan: Plan, commands: bool = False) -> str:
         _describe_limits(plan),
         _describe_aims(plan),
         [f"File:     {use}: {contents}" for use, contents in describe_files(plan).items()],
+        [f"Search:   {scheme.name}: {describe_search(scheme, plan)}" for scheme in plan.awaiting_search],
         _describe_needs(plan) if plan.groups else [],
     ]
     return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
@@ -98,6 +102,18 @@ def _describe_aims(plan: Plan) -> list[str]:
         lines.append(f"Budget:   {study.accuracy_budget.describe() if study.accuracy_budget else 'none'}")
         lines.append(f"Limit:    {limit}")
     return lines + [f"Task:     {name}: {outlook}" for name, outlook in task_outlooks(plan).items()]
+
+
+def describe_search(scheme: Scheme, plan: Plan) -> str:
+    search = scheme.weights.search
+    assert search
+    needs = memory.sensitivity_bytes(scheme)
+    if plan.machine.gpus:
+        room = f"{format_bytes(needs.working)} on one GPU and {format_bytes(needs.model)} of RAM"
+    else:
+        room = f"{format_bytes(needs.model + needs.working)} of RAM"
+    scoring = f"scores the sensitivity of {len(search.units)} units, in about {room}"
+    return scoring if search.bits else f"{scoring}; then times each format, and serves up to {MOST_TRIALS} candidates"
 
 
 def describe_work_left(plan: Plan, whole: Plan) -> str:

@@ -41,6 +41,10 @@ def check_cpu_kernels(scheme: Scheme, machine: Machine) -> Iterator[Incompatibil
             f"vLLM has no CPU kernel for {weights.method}.",
             f"Use a GPU of capability {_dotted(method.min_capability)} or more.",
         )
+    if method and method.needs_amx_on_cpu and "amx_tile" not in flags:
+        yield Incompatibility(
+            f"On a CPU, vLLM's kernel for {weights.method} needs AMX.", "Use a processor that has it, or a GPU."
+        )
     if kv_cache_dtype not in _CPU_KV_DTYPES:
         yield Incompatibility(
             f"A CPU has no KV cache in {kv_cache_dtype}.", tries=[setting("kv_cache_dtype", "fp8", "auto")]
@@ -66,7 +70,7 @@ def check_cpu_kernels(scheme: Scheme, machine: Machine) -> Iterator[Incompatibil
 
 def _check_cpu_int4_kernel(scheme: Scheme, machine: Machine) -> Iterator[Incompatibility]:
     bits = scheme.weights.stored_bits
-    if bits != 4:
+    if bits != 4 and not scheme.weights.search:
         yield Incompatibility(
             f"vLLM's CPU kernel for packed weights takes 4 bits, not {bits:g}.",
             "Use a GPU.",
@@ -111,7 +115,7 @@ def check_gpu_kernels(scheme: Scheme, machine: Machine) -> Iterator[Incompatibil
     if method and capability < method.min_capability:
         yield Incompatibility(
             f"It needs a GPU of capability {_dotted(method.min_capability)}; {has}.",
-            tries=[setting("scheme", "fp8")],
+            tries=[setting("scheme", "fp8" if method.bits == 8 else "w4a16")],
         )
     if weights.dtype == "float32" and weights.stored_format in _FORMATS_WITHOUT_FLOAT32:
         yield Incompatibility(
@@ -184,6 +188,23 @@ def _larger_layouts(scheme: Scheme, study: Study, machine: Machine) -> list[Chan
         if count > scheme.devices and count * room > memory.weight_bytes(scheme)
         for layout in layouts(scheme, count)
     ]
+
+
+def check_search_memory(scheme: Scheme, study: Study, machine: Machine) -> Iterator[Incompatibility]:
+    if not scheme.weights.awaits_search:
+        return
+    needs = memory.sensitivity_bytes(scheme)
+    main = needs.model if machine.gpus else needs.model + needs.working
+    has = min(machine.memory_bytes, (study.memory_gb or math.inf) * GB)
+    if main > has and not machine.assumed:  # another machine has its own
+        yield Incompatibility(
+            f"Scoring its layers needs {format_bytes(main)} of main memory, against {format_bytes(has)}.",
+            "Search on a larger machine, and give its export as a `checkpoint`.",
+        )
+    if machine.gpus and needs.working > machine.gpus[0].memory_bytes:
+        yield Incompatibility(
+            f"Scoring its layers needs {format_bytes(needs.working)} on one GPU.", "Use a larger GPU, or `gptq`."
+        )
 
 
 def check_shared_memory(scheme: Scheme, machine: Machine) -> Iterator[Incompatibility]:

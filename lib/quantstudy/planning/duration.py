@@ -6,17 +6,23 @@ The paces for a CPU were fitted to studies on two cores with AVX2. Those for a G
 import math
 from typing import NamedTuple
 
+from quantstudy.accuracy.own_data import read_rows
+from quantstudy.config.tasks import Task
 from quantstudy.config.workloads import Workload, searched_workloads
 from quantstudy.planning import memory
 from quantstudy.runs.plan import Group, Plan
 from quantstudy.runs.records import VariantKey
+from quantstudy.schemes.catalogue import method_of
 from quantstudy.schemes.scheme import Scheme
+from quantstudy.schemes.search import SENSITIVITY_TOKENS, TRIAL_TOKENS
 
 Step = tuple[int, str]  # a group's number and what is being done
 
 _TOKENS_OF_ITEM = 100
+_CHARACTERS_OF_TOKEN = 4
 _ITEMS_OF_TASK = 2000
 _TOKENS_TO_RULE_OUT = 1500
+_PASSES_OF_OWN_RECIPE = 25
 _SMALL_MODEL = 2e9  # parameters. At 4 bits, such a model is ruled out by its first items
 _NOTEBOOK_SECONDS = 7  # to start a kernel, to import lm-eval, or to write a report
 
@@ -46,7 +52,9 @@ def _pace(plan: Plan) -> _Pace:
 
 def _is_probably_outside(scheme: Scheme, plan: Plan) -> bool:
     is_small = scheme.source.shape.parameters < _SMALL_MODEL
-    return bool(plan.has_budget_to_decide and is_small and (scheme.weights.bits or 16) < 5)
+    return bool(
+        plan.has_budget_to_decide and is_small and (scheme.weights.bits or 16) < 5 and not scheme.weights.search
+    )
 
 
 def _quantizing_seconds(scheme: Scheme, pace: _Pace) -> float:
@@ -54,8 +62,31 @@ def _quantizing_seconds(scheme: Scheme, pace: _Pace) -> float:
     if scheme.weights.load != "checkpoint":
         return 0
     calibration = scheme.calibration
-    passes = 25 * calibration.samples * calibration.length * pace.scored_token if calibration else 0
-    return 15 + memory.unquantized_bytes(scheme) / 2e8 + passes
+    method = method_of(scheme.weights)
+    passes = max(3, method.calibration_passes) if method else _PASSES_OF_OWN_RECIPE
+    calibrating = passes * calibration.samples * calibration.length * pace.scored_token if calibration else 0
+    return 15 + memory.unquantized_bytes(scheme) / 2e8 + calibrating
+
+
+def _search_seconds(scheme: Scheme, plan: Plan) -> float:
+    """The last candidate's checkpoint is the study's own, and is counted there."""
+    search = scheme.weights.search
+    assert search
+    pace = _pace(plan)
+    seconds = 15 + 2 * (3 + len(search.formats)) * SENSITIVITY_TOKENS * pace.scored_token
+    if search.bits:
+        return seconds
+    kernels = len({stored_as.like for stored_as in search.formats})
+    seconds += kernels * (30 + pace.start + sum(4 * _block_seconds(workload, pace) for workload in plan.workloads[:2]))
+    return seconds + _quantizing_seconds(scheme, pace) + 3 * (30 + pace.start + TRIAL_TOKENS * pace.scored_token)
+
+
+def _size_of(task: Task) -> tuple[int, float]:
+    """A task's items and the tokens of each: by its file, or else typical ones."""
+    if not task.file:
+        return _ITEMS_OF_TASK, _TOKENS_OF_ITEM
+    rows = read_rows(task)
+    return len(rows), sum(len(str(row)) for row in rows) / len(rows) / _CHARACTERS_OF_TOKEN
 
 
 def _scoring_seconds(scheme: Scheme, plan: Plan, pace: _Pace) -> float:
@@ -64,10 +95,11 @@ def _scoring_seconds(scheme: Scheme, plan: Plan, pace: _Pace) -> float:
     growing = 0.0
     for task in study.tasks:
         limit = plan.limit_of(task)
+        items, item_tokens = _size_of(task)
         if limit == "auto":
-            growing += _ITEMS_OF_TASK * _TOKENS_OF_ITEM
+            growing += items * item_tokens
         else:
-            fixed += (limit or _ITEMS_OF_TASK) * _TOKENS_OF_ITEM
+            fixed += (min(limit or items, items) if task.file else limit or items) * item_tokens
     if growing and _is_probably_outside(scheme, plan):
         growing = _TOKENS_TO_RULE_OUT
     return fixed * pace.scored_token + min(growing * pace.scored_token, 0.8 * study.accuracy_seconds)
@@ -139,4 +171,5 @@ def guess_seconds(plan: Plan) -> dict[Step, float]:
 
 def forecast_seconds(plan: Plan) -> int:
     """For the work that the plan has left, with the study's own start and end."""
-    return round(2 * _NOTEBOOK_SECONDS + sum(guess_seconds(plan).values()) / plan.machine.places)
+    searching = sum(_search_seconds(scheme, plan) for scheme in plan.awaiting_search)
+    return round(2 * _NOTEBOOK_SECONDS + searching + sum(guess_seconds(plan).values()) / plan.machine.places)

@@ -1,13 +1,22 @@
 """Completing and checking the entries of `schemes`, as far as that needs neither the model nor the machine."""
 
+import re
 from pathlib import Path
 from typing import Any
 
+from quantstudy.config.fields import AUTO
 from quantstudy.config.study import BASELINE, CONTROL, FLOAT32, SchemeEntry, Study, repeated
 from quantstudy.errors import BadInputError, suggest
 from quantstudy.schemes.catalogue import ALIASES, CATALOGUE, KV_FP8, split_name
 from quantstudy.schemes.layers import FUSED
 
+_FORMAT_NAME = re.compile(
+    r"""(
+        w\d+a\d+ | w\d+a?fp\d | (bnb-|kv-)?(mx|nv)?(fp|nf|float)\d+(wo|dq|a\d+)? | (bnb-|kv-|mx)int\d+ | int\d+(wo|dq)
+        | int[^48] | i?q\d | exl\d | hqq | gguf | aqlm | quip | qqq | eetq | vptq | spqr
+    )(-.*)?""",
+    re.VERBOSE,
+)
 _SET_ELSEWHERE = {
     "tensor_parallel_size": "set `tensor_parallel`",
     "pipeline_parallel_size": "set `pipeline_parallel`",
@@ -25,6 +34,12 @@ def complete_entries(study: Study) -> list[SchemeEntry]:
     """The study's entries, each with a name of its own."""
     _check_engine_args(study.engine_args, study.place("engine_args"))
     entries = [_complete(entry, study.place("schemes", index)) for index, entry in enumerate(study.schemes or [])]
+    for index, entry in enumerate(entries):
+        if entry.scheme == AUTO and not (entry.bits or study.accuracy_budget):
+            raise BadInputError(
+                f"{study.place('schemes', index)}`auto` has nothing to aim at. Give it `bits`, or give the study an "
+                "`accuracy_budget`."
+            )
     names = [entry.name for entry in entries]
     if study.control:
         names.append(CONTROL)
@@ -57,7 +72,7 @@ def _complete(entry: SchemeEntry, place: str) -> SchemeEntry:
     """Fills in the name and the scheme, and refuses options that would do nothing."""
     _check_engine_args(entry.engine_args, place)
     scheme = entry.scheme
-    kv_cache_dtype = entry.kv_cache_dtype
+    kv_cache_dtype = entry.kv_cache_dtype or ("fp8" if entry.kv_scales else None)
     if not (scheme or entry.checkpoint or entry.torchao_config or entry.recipe):
         named = str(entry.name).lower().replace("_", "-")
         scheme = BASELINE if kv_cache_dtype and split_name(named)[0] not in [*CATALOGUE, FLOAT32] else named
@@ -74,8 +89,7 @@ def _complete(entry: SchemeEntry, place: str) -> SchemeEntry:
         scheme, size = split_name(scheme)
         known = [BASELINE, *CATALOGUE, KV_FP8, FLOAT32, *ALIASES]
         if scheme not in known:
-            advice = "For a checkpoint, write {checkpoint: ...}." if "/" in scheme else suggest(scheme, known)
-            raise BadInputError(f"{place}unknown scheme `{scheme}`. {advice}")
+            raise BadInputError(f"{place}unknown scheme `{scheme}`. {_advice_on(scheme, known)}")
     if size is not None and entry.group_size not in (None, size):
         raise BadInputError(f"{place}`{name}` has two group sizes, {size} and {entry.group_size}. Keep one.")
     if name == BASELINE and (scheme != BASELINE or kv_cache_dtype):
@@ -95,6 +109,18 @@ def _complete(entry: SchemeEntry, place: str) -> SchemeEntry:
     return entry
 
 
+def _advice_on(unknown: str, known: list[str]) -> str:
+    """What to write instead. A name that is spelt like a format's is no typing error, however near another it is."""
+    if "/" in unknown:
+        return "For a checkpoint, write {checkpoint: ...}."
+    if unknown in ("spinquant", "quarot"):
+        return "For rotations, add `rotate: true` to a scheme, as in {scheme: w8a8, rotate: true}."
+    own = "For any other format, give an llm-compressor `recipe:`, or a ready-made `checkpoint:`."
+    if _FORMAT_NAME.fullmatch(unknown):
+        return f"{own} The built-in schemes are {', '.join(known)}."
+    return f"{suggest(unknown, known)} {own}"
+
+
 def _default_name(entry: SchemeEntry, scheme: str | None) -> str:
     if entry.checkpoint:
         name = Path(entry.checkpoint).resolve().name
@@ -104,6 +130,12 @@ def _default_name(entry: SchemeEntry, scheme: str | None) -> str:
         name = Path(entry.recipe).stem
     else:
         name = "torchao"
+    if entry.bits:
+        name += f"-{entry.bits:g}bit"
+    if entry.rotate:
+        name += "-rotated"
+    if entry.kv_scales:
+        return f"{name}-kv-scales"
     if entry.kv_cache_dtype:
         return f"{name}-kv-{entry.kv_cache_dtype}".removeprefix("baseline-")
     return name
@@ -111,10 +143,21 @@ def _default_name(entry: SchemeEntry, scheme: str | None) -> str:
 
 def _check_options(entry: SchemeEntry, place: str) -> None:
     method = CATALOGUE.get(entry.scheme or "")
+    takes_steps = method and method.library == "llmcompressor" and entry.scheme != AUTO and entry.load != "on-the-fly"
+    if entry.bits and entry.scheme != AUTO:
+        raise BadInputError(f"{place}`bits` is for `scheme: auto`, and `{entry.name}` has its own. Remove one of them.")
+    for option in ("rotate", "kv_scales"):
+        if getattr(entry, option) and not takes_steps:
+            raise BadInputError(
+                f"{place}`{option}` adds a step to the recipe of a checkpoint such as `w8a8`, `fp8` or `gptq`, and "
+                f"`{entry.name}` takes none. Remove it, or choose such a scheme."
+            )
+    if entry.kv_scales and not str(entry.kv_cache_dtype).startswith("fp8"):
+        raise BadInputError(f"{place}`kv_scales` are for a KV cache in FP8. Remove `kv_cache_dtype`.")
     applies = {
         "group_size": method and method.grouped,
-        "calibration": (method and method.calibrated) or entry.recipe,
-        "ignore": method or entry.torchao_config,
+        "calibration": (method and method.calibration_passes) or entry.recipe or entry.kv_scales,
+        "ignore": method or entry.torchao_config or entry.recipe,
         "load": method or entry.torchao_config,
         "revision": entry.checkpoint,
     }

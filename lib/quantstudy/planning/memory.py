@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from typing import NamedTuple
 
 from quantstudy.config.study import Study
 from quantstudy.config.workloads import searched_workloads
@@ -12,6 +13,7 @@ from quantstudy.models.shape import Linear
 from quantstudy.planning.lengths import busiest_load, default_max_num_seqs, search_concurrency, server_length
 from quantstudy.planning.sharding import quantized_linears
 from quantstudy.schemes.scheme import Scheme
+from quantstudy.schemes.search import SENSITIVITY_BATCH_TOKENS
 from quantstudy.schemes.weights import Weights
 from quantstudy.units import GB
 
@@ -48,15 +50,24 @@ def weight_bytes(scheme: Scheme) -> int:
         return scheme.source.weight_file_bytes
     weights = scheme.weights
     tile = weights.packing.tile_width
-    size: float = unquantized_bytes(scheme)
+    size: float = unquantized_bytes(scheme) + untied_parameters(scheme) * _dtype_bytes(weights.dtype)
     for linear in quantized_linears(scheme):
         stored_values = math.ceil(linear.inputs / tile) * tile * linear.outputs * linear.count
         size += stored_values * _bits_with_scales(weights, linear) / 8 - linear.parameters * _dtype_bytes(weights.dtype)
     return int(size)
 
 
+def untied_parameters(scheme: Scheme) -> int:
+    """Those of the output head, if rotating parts it from the embeddings."""
+    shape = scheme.source.shape
+    is_tied = shape.embedding_parameters < 2 * shape.vocabulary * shape.hidden_size
+    return shape.embedding_parameters if scheme.weights.is_rotated and is_tied else 0
+
+
 def _bits_with_scales(weights: Weights, linear: Linear) -> float:
     """The bits of one quantized weight, with its share of its group's scale and zero point."""
+    if weights.search and weights.search.bits and weights.awaits_search:
+        return weights.search.bits
     if weights.reach.bits:
         return statistics.mean(weights.reach.bits[name] for name in linear.names)
     if bits := microscaling_bits(weights.source.quantization or {}):
@@ -139,6 +150,27 @@ def quantizer_bytes(scheme: Scheme) -> int:
         return _QUANTIZER_BYTES + weight_bytes(scheme)
     working_copy = scheme.source.shape.parameters * _dtype_bytes(scheme.weights.working_dtype)
     return _QUANTIZER_BYTES + working_copy + weight_bytes(scheme)
+
+
+class SensitivityBytes(NamedTuple):
+    """What scoring the layers takes. On a CPU, both are of main memory."""
+
+    model: int  # in main memory
+    working: int  # on the device: the embeddings, one block, every block's input and the logits
+
+
+def sensitivity_bytes(scheme: Scheme) -> SensitivityBytes:
+    shape = scheme.source.shape
+    value_bytes = 2 if scheme.weights.working_dtype == "bfloat16" else 4
+    in_blocks = sum(linear.parameters for linear in shape.linears)
+    largest = max((linear.parameters // max(1, len(linear.blocks)) for linear in shape.linears), default=0)
+    weights = (shape.parameters - in_blocks + 2 * in_blocks // shape.layers) * value_bytes
+    rounding = 4 * largest * 4  # a few copies of one layer, in float32
+    block_outputs = sum(linear.outputs for linear in shape.linears)
+    copies = 3 + len(scheme.weights.search.formats if scheme.weights.search else [])
+    token_bytes = (shape.layers * shape.hidden_size + copies * block_outputs) * value_bytes + 4 * shape.vocabulary * 4
+    working = weights + rounding + SENSITIVITY_BATCH_TOKENS * token_bytes
+    return SensitivityBytes(_QUANTIZER_BYTES + unquantized_bytes(scheme), working)
 
 
 def usable_bytes(study: Study, machine: Machine) -> int:

@@ -86,8 +86,15 @@ def scheme_notes(scheme: Scheme, mode: str, baseline: Scheme, study: Study, mach
         notes.append("vLLM's int4 experts need AMX, so here quantstudy's plugin runs them on PyTorch's int4 kernel")
     method = method_of(weights)
     is_int8_checkpoint = (scheme.source.quantization or {}).get("format") == "int-quantized"
-    if (is_int8_checkpoint or (method and method.overflows_without_vnni)) and machine.lacks_vnni:
-        notes.append("this processor has no VNNI, so vLLM's int8 sums overflow, which can cost accuracy")
+    if is_int8_checkpoint and machine.lacks_vnni:
+        notes.append("this processor has no VNNI, so vLLM's int8 sums can overflow, which costs accuracy")
+    has_int8_layers = weights.search and "w8a8" in weights.search.choice
+    if (has_int8_layers or (method and method.overflows_without_vnni)) and machine.lacks_vnni:
+        notes.append("this processor has no VNNI, so int8 weights keep to 7 bits, or vLLM's sums would overflow")
+    if weights.is_rotated and memory.untied_parameters(scheme):
+        notes.append("rotating unties the output head from the embeddings, so the model stores both")
+    if weights.search and weights.awaits_search and not weights.search.bits:
+        notes.append("its size is the least that the search could choose")
     if weights.library == "torchao" and shape.has_experts:
         notes.append("torchao leaves the experts, most of this model's weights, unquantized")
     if machine.gpus and method and method.gpu_note:

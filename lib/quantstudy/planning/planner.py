@@ -12,28 +12,36 @@ from quantstudy.planning.cache_keys import make_cache_keys
 from quantstudy.planning.default_workloads import with_default_workloads
 from quantstudy.planning.lengths import check_lengths, check_own_length, scoring_context
 from quantstudy.planning.library_checks import LibraryChecks
+from quantstudy.planning.mixed_precision import plan_searches
 from quantstudy.planning.notes import study_notes
+from quantstudy.planning.overlap import overlap_notes
 from quantstudy.planning.resolve import resolve_schemes
 from quantstudy.planning.scheduler import Scheduler
 from quantstudy.planning.variants import plan_variant, with_command
 from quantstudy.runs.done import Done
-from quantstudy.runs.plan import Plan
+from quantstudy.runs.plan import Plan, Variant
 from quantstudy.schemes.scheme import Scheme
+from quantstudy.schemes.search import Search
 
 MAX_VARIANTS = 500
 
 
-def make_plan(study: Study, machine: Machine | None = None) -> Plan:
-    """Plans a study for a machine, by default this one. Bad input is refused here, before anything runs."""
+def make_plan(study: Study, machine: Machine | None = None, found: dict[str, Search] | None = None) -> Plan:
+    """Plans a study for a machine, by default this one. Bad input is refused here, before anything runs.
+
+    `found` has the finished searches of `auto` schemes, by name.
+    """
     machine = _choose_devices(study, machine or detect_machine())
     _check_folders(study)
     if study.tasks and not machine.assumed and not find_spec("lm_eval"):
         raise BadInputError("Tasks need lm-eval. Install quantstudy with its extra, `[measure]`, or set `tasks: []`.")
     with Inspector(machine) as inspector:
-        return checked_plan(study, machine, LibraryChecks(study, machine, inspector))
+        return checked_plan(study, machine, LibraryChecks(study, machine, inspector), found)
 
 
-def checked_plan(study: Study, machine: Machine, libraries: LibraryChecks) -> Plan:
+def checked_plan(
+    study: Study, machine: Machine, libraries: LibraryChecks, found: dict[str, Search] | None = None
+) -> Plan:
     """The plan for a machine whose devices are chosen. Several studies can share the inspector behind `libraries`."""
     libraries.check_tasks()
     schemes = resolve_schemes(study, machine, libraries.shape_of)
@@ -42,6 +50,7 @@ def checked_plan(study: Study, machine: Machine, libraries: LibraryChecks) -> Pl
     check_lengths(study, shape)
     for scheme in schemes:
         check_own_length(scheme, study)
+    plan_searches(schemes, study, machine, libraries, found or {})
     reference = _find_reference(study, schemes)
     if study.control:
         schemes.insert(1, _control_for(reference))
@@ -59,6 +68,8 @@ def checked_plan(study: Study, machine: Machine, libraries: LibraryChecks) -> Pl
         reference = next((scheme for scheme in schemes if scheme.name in names), reference)
     can_compare = any(key.scheme == reference.name for key in ready)
     skipped_reference = reference.name if ready and not can_compare else None
+    if not can_compare or reference.weights.search:
+        variants = [_without_reference(variant, schemes) for variant in variants]
     context_length = scoring_context(study, shape)
     plan = Plan(
         study=study,
@@ -69,9 +80,21 @@ def checked_plan(study: Study, machine: Machine, libraries: LibraryChecks) -> Pl
         cache_keys=make_cache_keys(study, machine, schemes, reference.name, context_length),
         reference=reference.name if can_compare else None,
         context_length=context_length,
-        notes=libraries.notes() + study_notes(study, machine, schemes, skipped_reference),
+        notes=libraries.notes()
+        + study_notes(study, machine, schemes, skipped_reference)
+        + overlap_notes(study, schemes),
     )
     return with_work_left(plan, Done())
+
+
+def _without_reference(variant: Variant, schemes: list[Scheme]) -> Variant:
+    """The variant, skipped if it needs a search for the budget, whose candidates have nothing to be compared with."""
+    search = next(scheme for scheme in schemes if scheme.name == variant.scheme).weights.search
+    if variant.status == "skipped" or not search or search.bits:
+        return variant
+    remedy = "Give it `bits`, or name a fixed scheme that runs here as `reference`."
+    reason = f"A search for the accuracy budget needs a reference to compare its candidates with. {remedy}"
+    return variant.model_copy(update={"status": "skipped", "reason": reason, "remedy": remedy, "command": []})
 
 
 def with_work_left(plan: Plan, done: Done) -> Plan:

@@ -29,6 +29,9 @@ def checkpoints_of(plan: Plan) -> list[Checkpoint]:
 def study_requirements(plan: Plan) -> Requirements:
     to_quantize = [scheme for scheme in plan.ready_schemes if scheme.needs_quantizing]
     checkpoint_bytes = {scheme.folder: memory.weight_bytes(scheme) for scheme in to_quantize}
+    for scheme in plan.awaiting_search:
+        if scheme.weights.search and not scheme.weights.search.bits:  # its candidates, and a model in each format
+            checkpoint_bytes[scheme.folder] = 2 * memory.unquantized_bytes(scheme)
     return Requirements(
         download_bytes=_download_bytes(plan),
         data_sets=_data_sets(plan),
@@ -63,6 +66,9 @@ def _data_sets(plan: Plan) -> list[str]:
 def _peak_memory_bytes(plan: Plan) -> int:
     """The main memory of the study itself, with its largest quantizer or its largest group of CPU servers."""
     peaks = [memory.quantizer_bytes(scheme) for scheme in plan.ready_schemes]
+    for scheme in plan.awaiting_search:
+        needs = memory.sensitivity_bytes(scheme)
+        peaks.append(needs.model if plan.machine.gpus else needs.model + needs.working)
     if not plan.machine.gpus:
         for group in plan.groups:
             servers = [memory.cpu_server_bytes(plan.scheme(key.scheme), key.mode, plan.study) for key in group.variants]

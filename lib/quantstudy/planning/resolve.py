@@ -18,7 +18,7 @@ from quantstudy.planning.entries import complete_entries, degrees_of, in_each_la
 from quantstudy.planning.incompatibility import Change
 from quantstudy.planning.memory import loads_on_gpus
 from quantstudy.planning.sharding import fitting_group_sizes
-from quantstudy.schemes import llm_compressor, torchao
+from quantstudy.schemes import recipes, torchao
 from quantstudy.schemes.catalogue import CATALOGUE, GROUP_SIZES, MAIN_SCHEMES, Method
 from quantstudy.schemes.scheme import Scheme, ServerSettings
 from quantstudy.schemes.weights import Packing, Target, Weights
@@ -55,7 +55,8 @@ def with_change(scheme: Scheme, change: Change, baseline: Scheme, study: Study, 
     update["engine_args"] = scheme.entry.engine_args | change.get("engine_args", {}) | {"dtype": dtype}
     source = scheme.source
     if "scheme" in change:
-        update = dict.fromkeys(["checkpoint", "recipe", "torchao_config", "group_size", "load"]) | update
+        own_options = ["checkpoint", "recipe", "torchao_config", "group_size", "load", "bits", "rotate", "kv_scales"]
+        update = dict.fromkeys(own_options) | update
         source = baseline.source
     changed = _resolve(scheme.entry.model_copy(update=update), source, dtype, study, machine)
     return changed.model_copy(update={"thinking_tokens": scheme.thinking_tokens})
@@ -138,11 +139,11 @@ def _resolve(entry: SchemeEntry, source: Checkpoint, dtype: str, study: Study, m
         scheme.summary = f"torchao {weights.recipe['_type']}"
     elif entry.recipe:
         weights.library = "llmcompressor"
-        weights.recipe = _read_recipe(Path(entry.recipe).expanduser())
-        weights.bits = llm_compressor.stated_bits(weights.recipe)
+        weights.recipe = recipes.with_ignored(_read_recipe(Path(entry.recipe).expanduser()), weights.ignore)
+        weights.bits = recipes.stated_bits(weights.recipe)
         weights.load = "checkpoint"
         scheme.summary = f"llm-compressor recipe {Path(entry.recipe).name}"
-    if entry.recipe or (method and method.calibrated):
+    if entry.recipe or entry.kv_scales or (method and method.calibration_passes):
         _calibrate(weights, entry, study, machine)
     if engine_args.get("quantization") and not source.quantization and not scheme.recipe:
         scheme.summary = f"vLLM's own {engine_args['quantization']}, on the fly"
@@ -176,8 +177,14 @@ def _apply_method(scheme: Scheme, method: Method, entry: SchemeEntry, machine: M
     if method.grouped:
         weights.group_size = _choose_group_size(scheme) if entry.group_size is None else entry.group_size
         scheme.summary += f", groups of {weights.group_size}"
-    unquantized = [*weights.ignore, *weights.source.shape.fixed_parts]
-    weights.recipe = method.recipe(Target(bool(machine.gpus), weights.dtype, weights.group_size, unquantized))
+    weights.recipe = method.recipe(target_of(weights, machine))
+    if entry.rotate:
+        weights.recipe = recipes.with_rotations(weights.recipe, weights.source.shape)
+        weights.is_rotated = True
+        scheme.summary += ", rotated"
+    if entry.kv_scales:
+        weights.recipe = recipes.with_kv_scales(weights.recipe)
+        scheme.summary += ", with calibrated KV scales"
     if method.library == "torchao":
         weights.packing = torchao.packing_of(weights.recipe)
     else:
@@ -186,6 +193,18 @@ def _apply_method(scheme: Scheme, method: Method, entry: SchemeEntry, machine: M
         weights.load = entry.load
     else:
         _choose_load(scheme, method, machine)
+
+
+def target_of(weights: Weights, machine: Machine) -> Target:
+    shape = weights.source.shape
+    return Target(
+        on_gpu=bool(machine.gpus),
+        dtype=weights.dtype,
+        group_size=weights.group_size,
+        ignore=[*weights.ignore, *shape.fixed_parts],
+        has_experts=shape.has_experts,
+        lacks_vnni=machine.lacks_vnni,
+    )
 
 
 def _choose_group_size(scheme: Scheme) -> int:
@@ -202,7 +221,7 @@ def _choose_load(scheme: Scheme, method: Method, machine: Machine) -> None:
     """Sets the method's usual way of loading, or a checkpoint where quantizing on the fly would not work."""
     weights = scheme.weights
     loads = method.gpu_loads if machine.gpus else method.cpu_loads
-    weights.load = loads[0] if loads else "on-the-fly"
+    weights.load = (loads or method.gpu_loads)[0]
     if weights.load == "checkpoint" or "checkpoint" not in loads:
         return
     if method.library == "bitsandbytes" and weights.ignore:

@@ -10,7 +10,7 @@ from quantstudy.planning.sharding import (
     splits_across,
     undivided_layer,
 )
-from quantstudy.schemes.catalogue import GROUP_SIZES
+from quantstudy.schemes.catalogue import GROUP_SIZES, method_of
 from quantstudy.schemes.scheme import Scheme
 
 
@@ -55,14 +55,16 @@ def check_parallelism(scheme: Scheme) -> Iterator[Incompatibility]:
 
 
 def check_group_size(scheme: Scheme) -> Iterator[Incompatibility]:
-    size = scheme.weights.stored_group_size
+    method = method_of(scheme.weights)
+    fixed_size = method.fixed_group_size if method else None
+    size = fixed_size or scheme.weights.stored_group_size
     if size is None:
         return
     degree = scheme.server.tensor_parallel
     other_sizes = []
     if scheme.source.quantization and undivided_layer(scheme, size, 1):
         return  # it may have left the awkward layers alone, so a given checkpoint is judged only by how it is split
-    if scheme.weights.method:
+    if method and not fixed_size:
         other_sizes = setting("group_size", *fitting_group_sizes(scheme, degree))
         if size not in GROUP_SIZES:
             yield Incompatibility(f"Its kernels take no groups of {size}.", tries=[other_sizes])

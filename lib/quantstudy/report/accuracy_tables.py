@@ -5,6 +5,7 @@ import pandas as pd
 from quantstudy.analysis.frames import Results
 from quantstudy.report.cells import MISSING, Cell, estimated, exact, side_by_side
 from quantstudy.report.evidence import describe_blind_spots, describe_criterion, what_would_settle
+from quantstudy.report.next_steps import what_to_try
 from quantstudy.report.wording import number
 from quantstudy.runs.records import Continuation, TaskScore
 
@@ -14,9 +15,12 @@ _SHOWN_TOKENS = 8
 
 def budget_table(results: Results) -> pd.DataFrame:
     rows = []
-    for scheme, judgement in results.judgements(results.study.accuracy_budget).items():
+    judgements = results.judgements(results.study.accuracy_budget)
+    for scheme, judgement in judgements.items():
         deciding = judgement.deciding
         left = {"open": what_would_settle(judgement, results), "no-loss-found": f"{describe_blind_spots(judgement)}."}
+        if judgement.grade == "outside":
+            left["outside"] = what_to_try(scheme, results, judgements)
         rows.append(
             {
                 "scheme": scheme,
@@ -24,7 +28,7 @@ def budget_table(results: Results) -> pd.DataFrame:
                 "budget": judgement.status,
                 "because of": describe_criterion(deciding) if deciding else MISSING,
                 "on items": Cell(f"{deciding.items:,}", deciding.items) if deciding else MISSING,
-                "what is left": left.get(judgement.grade, MISSING).replace("`", ""),
+                "what next": left.get(judgement.grade, MISSING).replace("`", ""),
             }
         )
     return pd.DataFrame(rows)

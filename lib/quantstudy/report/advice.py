@@ -9,6 +9,7 @@ from quantstudy.analysis.goals import heaviest, lightest
 from quantstudy.analysis.verdict import Pick, Verdict
 from quantstudy.config.study import BASELINE
 from quantstudy.report.evidence import describe_accuracy, thinking_changes, what_would_settle
+from quantstudy.report.next_steps import what_to_try
 from quantstudy.report.wording import in_unit, name_some, number, with_interval
 from quantstudy.runs.records import VariantKey
 from quantstudy.units import format_bytes
@@ -114,16 +115,8 @@ def _about(
     """A variant's gain over the others, and its speed, size and accuracy together."""
     for other in others:
         if other and other.scheme != key.scheme:
-            yield _comparison(pick, key, other)
-    if capacity := pick.contest.capacities.get(key):
-        rate = f"at least {number(capacity.rate.value)}" if capacity.is_at_least else with_interval(capacity.rate)
-        yield f"One server takes {rate} requests/s within the SLO."
-    if replicas := pick.contest.replicas.get(key):
-        cost = replicas.map(lambda count: count * results.server_price(key))
-        if replicas.low == replicas.high:
-            yield f"Replicas: {in_unit(replicas.value, 'count')}, at {number(cost.value)} an hour."
-        else:
-            yield f"Replicas: {with_interval(replicas, 'count')}, at {with_interval(cost)} an hour."
+            yield describe_gain(pick, key, other)
+    yield from filter(None, [describe_capacity(pick, key), describe_replicas(results, pick, key)])
     facts = variant_facts(results, key)
     parts = []
     if "median_e2el_ms" in facts:
@@ -136,7 +129,25 @@ def _about(
     yield from thinking_changes(results, key.scheme)
 
 
-def _comparison(pick: Pick, key: VariantKey, other: VariantKey) -> str:
+def describe_capacity(pick: Pick, key: VariantKey) -> str:
+    capacity = pick.contest.capacities.get(key)
+    if not capacity:
+        return ""
+    rate = f"at least {number(capacity.rate.value)}" if capacity.is_at_least else with_interval(capacity.rate)
+    return f"One server takes {rate} requests/s within the SLO."
+
+
+def describe_replicas(results: Results, pick: Pick, key: VariantKey) -> str:
+    replicas = pick.contest.replicas.get(key)
+    if not replicas:
+        return ""
+    cost = replicas.map(lambda count: count * results.server_price(key))
+    if replicas.low == replicas.high:
+        return f"Replicas: {in_unit(replicas.value, 'count')}, at {number(cost.value)} an hour."
+    return f"Replicas: {with_interval(replicas, 'count')}, at {with_interval(cost)} an hour."
+
+
+def describe_gain(pick: Pick, key: VariantKey, other: VariantKey) -> str:
     contest = pick.contest
     if gain := pick.gain(key, other):
         if contest.goal == "cost" and gain.value == 1:
@@ -166,10 +177,20 @@ def _why_keep(results: Results, verdict: Verdict) -> str:
         judgement.grade for name, judgement in verdict.judgements.items() if not results.plan.scheme(name).is_control
     ]
     if grades and set(grades) == {"outside"}:
-        return "Every other scheme is outside the accuracy budget."
+        nearest = what_to_try(_nearest_to_budget(verdict), results, verdict.judgements)
+        return f"Every other scheme is outside the accuracy budget. {nearest}"
     if len(results.candidates) == 1:
         return "No other scheme was measured."
     return "No scheme that qualifies does better."
+
+
+def _nearest_to_budget(verdict: Verdict) -> str:
+    def merit(name: str) -> float:
+        deciding = verdict.judgements[name].deciding
+        assert deciding  # it is outside
+        return deciding.interval.value if deciding.measure == "recovery" else -deciding.interval.value
+
+    return max((name for name, judgement in verdict.judgements.items() if judgement.grade == "outside"), key=merit)
 
 
 def _why_none(verdict: Verdict, pick: Pick) -> Iterator[str]:

@@ -8,6 +8,7 @@ import numpy as np
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.ratios import block_cost
 from quantstudy.report.evidence import thinking_changes
+from quantstudy.report.next_steps import worse_than_rounding
 from quantstudy.report.wording import name_some
 from quantstudy.runs.records import Block, VariantKey
 
@@ -32,6 +33,7 @@ _UNPROVED = {
 def find_cautions(results: Results) -> list[str]:
     kinds = [
         _about_proofs,
+        worse_than_rounding,
         _about_sampling,
         _about_serving,
         _drift_within_groups,

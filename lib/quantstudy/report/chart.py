@@ -1,20 +1,26 @@
 """What all plots share: one colour for each scheme, one marker for each mode, and a title that states a finding."""
 
 import base64
+import functools
 import io
 import math
+import os
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ParamSpec
 
 import matplotlib
 import pandas as pd
 import seaborn as sns
+from IPython.display import display
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+
+from quantstudy.paths import RENDERING
+from quantstudy.report.phone import stacked
 
 MARKERS = {"eager": "o", "graphs": "s", "compiled": "D"}
 OTHER_SCHEMES: dict[str, Any] = {"color": "#bbbbbb", "linestyle": "", "marker": ".", "label": "other schemes"}
@@ -23,7 +29,10 @@ _COLOUR_BLIND_SAFE = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#5
 _COLOUR_BLIND_SAFE += ["#44AA99", "#AA4499", "#117733", "#661100"]
 _WIDTH_INCHES = 10
 _DOTS_PER_INCH = 110
+_PHONE_DOTS_PER_INCH = 140
 _LABEL_WIDTH = 24
+
+Arguments = ParamSpec("Arguments")
 
 
 @dataclass
@@ -39,12 +48,40 @@ class Chart:
         self.figure.suptitle("")
         return self
 
-    def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, str], dict[str, Any]]:
+    @property
+    def alt(self) -> str:
+        return f"{self.title}. {self.description}"
+
+    def png(self, for_phone: bool = False) -> str:
+        """The picture, in base64."""
         image = io.BytesIO()
         with plot_style():
-            self.figure.savefig(image, format="png", dpi=_DOTS_PER_INCH)
-        data = {"image/png": base64.b64encode(image.getvalue()).decode(), "text/plain": self.title}
-        return data, {"image/png": {"alt": f"{self.title}. {self.description}"}}
+            figure = stacked(self.figure) if for_phone else self.figure
+            figure.savefig(image, format="png", dpi=_PHONE_DOTS_PER_INCH if for_phone else _DOTS_PER_INCH)
+        return base64.b64encode(image.getvalue()).decode()
+
+    def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, str], dict[str, Any]]:
+        about = {"alt": self.alt}
+        if RENDERING in os.environ:
+            about["for_phone"] = self.png(for_phone=True)
+        return {"image/png": self.png(), "text/plain": self.title}, {"image/png": about}
+
+
+class Charts(list[Chart]):
+    """A list that shows its charts, as the value of a notebook's cell."""
+
+    def _ipython_display_(self) -> None:
+        display(*self)
+
+
+def displayed(function: Callable[Arguments, list[Chart]]) -> Callable[Arguments, Charts]:
+    """For a function that returns charts."""
+
+    @functools.wraps(function)
+    def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Charts:
+        return Charts(function(*args, **kwargs))
+
+    return wrapper
 
 
 @dataclass(frozen=True)

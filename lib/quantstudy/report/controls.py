@@ -24,9 +24,9 @@ def verdict_controls(results: Results) -> Any:
         ("Most TTFT (ms)", slo and slo.ttft_ms, 1e7, 50),
         ("Most TPOT (ms)", slo and slo.tpot_ms, 1e7, 5),
     ]
-    style = {"description_width": "11em"}
+    look = {"style": {"description_width": "10.5em"}, "layout": {"width": "17em"}}
     boxes = [
-        ipywidgets.BoundedFloatText(value or 0, min=0, max=most, step=step, description=label, style=style)
+        ipywidgets.BoundedFloatText(value or 0, min=0, max=most, step=step, description=label, **look)
         for label, value, most, step in fields
     ]
     shown = ipywidgets.HTML()
@@ -44,4 +44,5 @@ def verdict_controls(results: Results) -> Any:
     for box in boxes:
         box.observe(update, "value")
     update()
-    return ipywidgets.VBox([ipywidgets.HBox(boxes[:2]), ipywidgets.HBox(boxes[2:]), shown])
+    rows = [ipywidgets.HBox(pair, layout={"flex_flow": "row wrap"}) for pair in (boxes[:2], boxes[2:])]
+    return ipywidgets.VBox([*rows, shown])

@@ -3,17 +3,10 @@
 from typing import Any
 
 from quantstudy.analysis.frames import Results
-from quantstudy.analysis.verdict import decide
 
 
 def csv_files(results: Results) -> dict[str, str]:
-    verdict = decide(results, results.study.accuracy_budget)
-    statuses = {name: judgement.status for name, judgement in verdict.judgements.items()}
-    variants = results.variants.assign(
-        compiled=results.variants["compiled"].map({True: "true", False: "false"}),
-        accuracy_budget=results.variants["scheme"].map(statuses),
-        accuracy=results.variants["scheme"].map(verdict.grades),
-    )
+    variants = results.variants.assign(compiled=results.variants["compiled"].map({True: "true", False: "false"}))
     files = {}
     for name, frame in [("results.csv", results.figures), ("variants.csv", variants)]:
         texts = {column: frame[column].map(_as_text) for column in frame.select_dtypes(exclude="number")}

@@ -17,17 +17,19 @@ from quantstudy.report.chart import (
     Chart,
     add_legend,
     colours,
+    displayed,
     marker,
     new_figure,
     plain_log_scale,
     plot_style,
 )
-from quantstudy.report.wording import name_some, number
+from quantstudy.report.wording import number
 
 _MOST_SWEEPS = 4
 _ENDS = ["value", "low", "high"]
 
 
+@displayed
 def tradeoff_charts(results: Results) -> list[Chart]:
     """Speed against each scheme's worst recovery, with the variants that no other beats in both."""
     recoveries = [results.pick(task.task, f"recovery_{metric.name}") for task, metric in results.leading_metrics()]
@@ -45,7 +47,7 @@ def tradeoff_charts(results: Results) -> list[Chart]:
         return []
     fronts = {name: pareto_front(rows) for name, rows in points.items()}
     leaders = list(dict.fromkeys(scheme for front in fronts.values() for scheme in front["scheme"]))
-    title = f"Nothing is both faster and more accurate than {name_some(leaders)}, going by the estimates"
+    title = _tradeoff_finding(results, *list(points.items())[-1])
     shown = _shown(results, pd.concat(points.values()), leaders)
     with plot_style():
         figure = new_figure(title, 4.6)
@@ -58,6 +60,22 @@ def tradeoff_charts(results: Results) -> list[Chart]:
             )
         add_legend(figure, shown, _modes(pd.concat(points.values())), results.schemes)
     return [Chart(figure, title, "Relative speed against recovery, with the Pareto front dashed.")]
+
+
+def _tradeoff_finding(results: Results, workload: str, points: pd.DataFrame) -> str:
+    """Names the fastest variant, and the fastest that may be served if that is another."""
+
+    def describe(row: Any) -> str:
+        return f"{row.scheme} ({row.mode}) is fastest and keeps {row.value_x:.1f}%"
+
+    ranked = list(points.sort_values("value_y", ascending=False).itertuples())
+    judgements = results.judgements(results.study.accuracy_budget)
+    outside = {name for name, judgement in judgements.items() if judgement.grade == "outside"}
+    title = f"At {workload}, {describe(ranked[0])}"
+    if ranked[0].scheme in outside:
+        runner_up = next(row for row in ranked if row.scheme not in outside)
+        title += f", which is outside the budget; of the rest, {describe(runner_up)}"
+    return title
 
 
 def _relative_speeds(results: Results, workload: Workload) -> pd.DataFrame:
@@ -78,31 +96,46 @@ def pareto_front(points: pd.DataFrame) -> pd.DataFrame:
     return ordered[ordered["value_y"] > ordered["value_y"].cummax().shift(fill_value=-np.inf)]
 
 
-def divergence_charts(results: Results) -> list[Chart]:
+def divergence_points(results: Results) -> tuple[str, pd.DataFrame] | None:
+    """The task with divergences for the most schemes and tokens, and each scheme's KL there."""
     rows = results.figures[(results.figures["metric"] == "kl") & (results.figures["value"] > 0)]
     if rows.empty:
+        return None
+    tokens: dict[str, list[int]] = defaultdict(list)
+    for scores in results.scores.values():
+        for task in scores.tasks:
+            if task.divergence and scores.scheme != results.reference:
+                tokens[task.task].append(sum(task.divergence.tokens))
+    name = max(rows["workload"], key=lambda task: (len(tokens[task]), sum(tokens[task])))
+    points = rows[rows["workload"] == name].rename(columns={end: f"{end}_y" for end in _ENDS})
+    return name, points.assign(mode="graphs")
+
+
+def draw_points(axes: Any, points: pd.DataFrame, results: Results, first: list[str]) -> None:
+    """Draws a point for each scheme, and the legend. In a long study, those in `first` are sure of a colour."""
+    shown = _shown(results, points, first)
+    _scatter(axes, points, results, shown)
+    add_legend(axes.figure, shown, [], results.schemes)
+
+
+@displayed
+def divergence_charts(results: Results) -> list[Chart]:
+    measured = divergence_points(results)
+    if not measured:
         return []
-    tokens = {
-        task.task: sum(task.divergence.tokens)
-        for scores in results.scores.values()
-        for task in scores.tasks
-        if task.divergence
-    }
-    task = max(rows["workload"], key=tokens.__getitem__)
+    task, points = measured
     bits = results.variants.groupby("scheme")["bits_per_weight"].first()
-    points = rows[rows["workload"] == task].rename(columns={end: f"{end}_y" for end in _ENDS})
-    points = points.assign(mode="graphs", **{f"{end}_x": points["scheme"].map(bits) for end in _ENDS})
+    points = points.assign(**{f"{end}_x": points["scheme"].map(bits) for end in _ENDS})
     least = points.loc[points["value_y"].idxmin()]
     most = points.loc[points["value_y"].idxmax()]
     title = f"On {task}, {least['scheme']} stays closest to {results.reference} (KL {number(least['value_y'])})"
     if len(points) > 1:
         title += f" and {most['scheme']} strays furthest ({number(most['value_y'])})"
     floor = results.figures.query("metric == 'mode_kl' and scheme == @results.reference and value > 0")["value"]
-    shown = _shown(results, points, [least["scheme"], most["scheme"]])
     with plot_style():
         figure = new_figure(title, 4.4)
         axes = figure.subplots()
-        _scatter(axes, points, results, shown)
+        draw_points(axes, points, results, first=[least["scheme"], most["scheme"]])
         if not floor.empty:
             axes.axhline(floor.max(), color="black", linewidth=1, linestyle="--")
             note = f" floor: {results.reference} against itself in another mode"
@@ -111,10 +144,10 @@ def divergence_charts(results: Results) -> list[Chart]:
         axes.set(
             xlabel="bits per weight, embeddings included; lower is smaller", ylabel="mean KL (nats), lower is better"
         )
-        add_legend(figure, shown, [], results.schemes)
     return [Chart(figure, title, "Mean KL divergence against bits per weight, on a logarithmic scale.")]
 
 
+@displayed
 def load_charts(results: Results) -> list[Chart]:
     """Total throughput against each user's speed, over the loads of one shape of request."""
     charts = []
@@ -141,6 +174,7 @@ def load_charts(results: Results) -> list[Chart]:
     return charts
 
 
+@displayed
 def length_charts(results: Results) -> list[Chart]:
     charts = []
     for swept, other, words in [

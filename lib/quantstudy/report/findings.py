@@ -31,12 +31,13 @@ def speed_finding(results: Results, workload: str) -> str:
     faster = rows[rows["low"] > 1]
     slower = rows[rows["high"] < 1]
     if not faster.empty:
-        most = faster["value"].max()
-        names = _variants(faster, rows)
-        return f"{workload}: {names} can beat {results.reference} in the same mode, by up to {most:.2f}×"
+        best = faster.loc[faster["value"].idxmax()]
+        variant = f"{best['scheme']} ({best['mode']})"
+        gain = f"{best['value']:.2f}× as fast as {results.reference} in that mode"
+        return f"At {workload}, {variant} gains most: it is {gain}"
     if not slower.empty:
-        return f"{workload}: nothing clearly beats {results.reference}, which outruns {_variants(slower, rows)}"
-    return f"{workload}: no clear difference from {results.reference}"
+        return f"At {workload}, nothing clearly beats {results.reference}, which outruns {_variants(slower, rows)}"
+    return f"At {workload}, there is no clear difference from {results.reference}"
 
 
 def compile_finding(results: Results) -> str:
@@ -45,7 +46,14 @@ def compile_finding(results: Results) -> str:
     hurts = int((rows["high"] < 1).sum())
     if not helps and not hurts:
         return "torch.compile makes no clear difference"
-    return f"torch.compile clearly helps in {helps} of {len(rows)} comparisons, and hurts in {hurts or 'none'}"
+    clauses = []
+    if helps:
+        best = rows.loc[rows[rows["low"] > 1]["value"].idxmax()]
+        clauses.append(f"helps {best['scheme']} most, by {best['value']:.2f}× at {best['workload']}")
+    if hurts:
+        worst = rows.loc[rows[rows["high"] < 1]["value"].idxmin()]
+        clauses.append(f"slows {worst['scheme']} to {worst['value']:.2f}× at {worst['workload']}")
+    return f"torch.compile {', and '.join(clauses)}"
 
 
 def accuracy_finding(results: Results, task: TaskScore, metric: Metric) -> str:
@@ -55,8 +63,12 @@ def accuracy_finding(results: Results, task: TaskScore, metric: Metric) -> str:
     worse = rows[rows["high"] < 100].sort_values("value")
     if worse.empty:
         return f"{task.task}: no clear loss in {metric.name} on up to {len(task.items)} items"
-    losses = [f"{row.scheme} ({row.value:.1f}%)" for row in worse.itertuples()]
-    return f"{task.task}: recovery of {metric.name} is clearly below 100% with {name_some(losses)}"
+    best = rows.loc[rows["value"].idxmax()]
+    worst = worse.iloc[0]
+    if best["scheme"] == worst["scheme"]:
+        return f"On {task.task}, {worst['scheme']} keeps {worst['value']:.1f}%"
+    least = f"{worst['scheme']} keeps least, {worst['value']:.1f}%"
+    return f"On {task.task}, {best['scheme']} keeps {best['value']:.1f}%, and {least}"
 
 
 def measured_sizes(results: Results) -> pd.Series:

@@ -25,6 +25,8 @@ class Part(NamedTuple):
     kind: str
     content: str
     alt: str = ""
+    for_phone: str = ""  # a chart's narrow picture
+    width: int | None = None  # in pixels, if the figure asks for one
 
 
 def render_page(executed: Path, title: str) -> str:
@@ -60,7 +62,9 @@ def page_of(parts: list[Part], title: str) -> str:
 
 def part_of(shown: Any) -> Part | None:
     """The part for a chart or HTML that is in no notebook."""
-    return _richest(*shown._repr_mimebundle_()) if isinstance(shown, Chart) else Part("html", shown.data)
+    if isinstance(shown, Chart):
+        return Part("image/png", shown.png(), shown.alt, shown.png(for_phone=True))
+    return Part("html", shown.data)
 
 
 def _parts(cell: Any) -> Iterator[Part]:
@@ -77,7 +81,8 @@ def _richest(data: dict[str, str], metadata: dict[str, Any]) -> Part | None:
     for kind in ("image/png", "image/jpeg", "image/svg+xml"):
         if kind in data:
             encoded = base64.b64encode(data[kind].encode()).decode() if "svg" in kind else data[kind].strip()
-            return Part(kind, encoded, metadata.get(kind, {}).get("alt", "A plot"))
+            about = metadata.get(kind, {})
+            return Part(kind, encoded, about.get("alt", "A plot"), about.get("for_phone", ""), about.get("width"))
     if "text/html" in data:
         return Part("html", data["text/html"])
     if "text/markdown" in data:

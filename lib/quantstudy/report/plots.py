@@ -10,7 +10,16 @@ from quantstudy.analysis.frames import Results
 from quantstudy.analysis.goals import heaviest, lightest
 from quantstudy.config.workloads import Workload
 from quantstudy.report import findings
-from quantstudy.report.chart import Chart, Panel, colours, interval_chart, new_figure, plot_style, short_label
+from quantstudy.report.chart import (
+    Chart,
+    Panel,
+    colours,
+    displayed,
+    interval_chart,
+    new_figure,
+    plot_style,
+    short_label,
+)
 from quantstudy.units import GB, MB, format_bytes
 
 _MOST_TASKS = 8
@@ -41,6 +50,7 @@ def _speed_chart(results: Results, workload: str, metrics: dict[str, str]) -> Ch
     return interval_chart(findings.speed_finding(results, workload), panels, results.schemes)
 
 
+@displayed
 def latency_charts(results: Results) -> list[Chart]:
     metrics = {
         "median_ttft_ms": "median time to first token (ms)\nlower is better",
@@ -51,6 +61,7 @@ def latency_charts(results: Results) -> list[Chart]:
     return [_speed_chart(results, workload.name, metrics) for workload in workloads]
 
 
+@displayed
 def throughput_charts(results: Results) -> list[Chart]:
     metrics = {
         "median_e2el_ms": "median time per request (ms)\nlower is better",
@@ -70,6 +81,7 @@ def throughput_charts(results: Results) -> list[Chart]:
     return charts
 
 
+@displayed
 def compile_charts(results: Results) -> list[Chart]:
     extremes = {workload.name for workload in (lightest(results), heaviest(results)) if workload}
     panels = []
@@ -85,6 +97,7 @@ def compile_charts(results: Results) -> list[Chart]:
     return [interval_chart(findings.compile_finding(results), panels, results.schemes, False)]
 
 
+@displayed
 def accuracy_charts(results: Results) -> list[Chart]:
     budget = results.study.accuracy_budget
     least = budget.recovery if budget else None
@@ -101,6 +114,7 @@ def accuracy_charts(results: Results) -> list[Chart]:
     return charts
 
 
+@displayed
 def size_charts(results: Results) -> list[Chart]:
     sizes = findings.measured_sizes(results)
     if sizes.empty:
@@ -120,6 +134,7 @@ def size_charts(results: Results) -> list[Chart]:
     return [Chart(figure, title, f"Bars of each scheme's weights in {unit_name}.")]
 
 
+@displayed
 def sample_charts(samples: pd.DataFrame, schemes: list[str]) -> list[Chart]:
     """Every request by round, where drift shows as lines that move together."""
     charts = []

@@ -8,47 +8,70 @@ from pathlib import Path
 from typing import Any
 
 from quantstudy.analysis.frames import Results
-from quantstudy.analysis.verdict import decide
 from quantstudy.cache import cache_folder
 from quantstudy.config.loader import check_study
 from quantstudy.errors import BadInputError
-from quantstudy.files import write_atomically
-from quantstudy.report.advice import advise
-from quantstudy.report.evidence import describe_budget
-from quantstudy.report.page import Part, page_of
+from quantstudy.files import files_under, write_atomically
+from quantstudy.report.index import check_index, write_index
 from quantstudy.report.render import render_report
-from quantstudy.report.sections import render
 from quantstudy.runs.folder import MANIFEST, Run
 
 _FOLDERS = re.compile(r"(?<![\w/.<])(?:~|\.\.?)?/(?:[^\s/:'\"]+/)+(?=[^\s/'\"])")
 
 
 def publish_run(results: Results, reports: Path, name: str | None = None) -> Path:
-    run = results.run
-    name = check_study({"model": "any", "name": name or run.folder.name}).name
+    """Writes the run into a folder of `reports`, which may hold nothing but an earlier state of this very run."""
+    name = check_study({"model": "any", "name": name or results.run.folder.name}).name
     target = reports.expanduser().resolve() / str(name)
     if not results.is_finished:
-        raise BadInputError(f"{run.folder} is not finished. Run its study again, and publish it then.")
-    if target.exists() and (not (target / MANIFEST).exists() or (target / "logs" / "launcher.log").exists()):
-        raise BadInputError(f"{target} exists and is not a published run. Choose another --name or --to.")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".publishing-", dir=target.parent) as scratch:
-        copy = Path(scratch) / target.name
-        folders = _local_folders(results)
-        manifest = json.loads((run.folder / MANIFEST).read_bytes())  # in the format of its records
-        manifest["plan"]["study"] |= {"name": name, "output_dir": "runs", "data_dir": None, "ray_address": None}
-        write_atomically(copy / MANIFEST, json.dumps(without_paths(manifest, folders)))
-        for path in run.record_files():
-            record = without_paths(json.loads(path.read_bytes()), folders)
-            write_atomically(copy / path.relative_to(run.folder), json.dumps(record, separators=(",", ":")))
-        render_report(Run(copy))
-        for by_product in ("logs", "notebooks"):
-            shutil.rmtree(copy / by_product)
-        if target.exists():
-            target.rename(Path(scratch) / ".replaced")
-        copy.rename(target)
-    _write_index(target.parent)
+        raise BadInputError(f"{results.run.folder} is not finished. Run its study again, and publish it then.")
+    try:
+        earlier = _earlier_records(results.run, target)
+        check_index(target.parent)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".publishing-", dir=target.parent) as scratch:
+            copy = Path(scratch) / target.name
+            _write_copy(results, copy, published_as=f"{target.parent.name}/{name}")
+            written = {target / path.relative_to(copy): path for path in files_under(copy).values()}
+            for destination, path in written.items():
+                destination.parent.mkdir(parents=True, exist_ok=True)
+                path.replace(destination)
+        for stale in set(earlier) - set(written):
+            stale.unlink()
+        write_index(target.parent)
+    except OSError as error:
+        raise BadInputError(f"Cannot publish to {target.parent}: {error.strerror}. Choose another --to.") from None
     return target / "report.html"
+
+
+def _earlier_records(run: Run, target: Path) -> list[Path]:
+    """The records of this run that an earlier `publish` put there. Anything else in the way is refused."""
+    if not target.exists() or (target.is_dir() and not any(target.iterdir())):
+        return []
+    if not (target / MANIFEST).is_file() or Run(target).log("launcher").exists():
+        raise BadInputError(f"{target} exists and is not a published run. Choose another --name or --to.")
+    theirs = Run(target)
+    if theirs.manifest.created != run.manifest.created:
+        raise BadInputError(
+            f"{target} holds another study, of {theirs.plan.study.model} from {theirs.manifest.created[:10]}, and "
+            "nothing was changed. Choose another --name, or move that folder away."
+        )
+    return theirs.record_files()
+
+
+def _write_copy(results: Results, copy: Path, published_as: str) -> None:
+    run = results.run
+    folders = _local_folders(results)
+    manifest = json.loads((run.folder / MANIFEST).read_bytes())  # in the format of its records
+    manifest["plan"]["study"] |= {"name": copy.name, "output_dir": "runs", "data_dir": None, "ray_address": None}
+    manifest = without_paths(manifest, folders) | {"published_as": published_as}
+    write_atomically(copy / MANIFEST, json.dumps(manifest))
+    for path in run.record_files():
+        record = without_paths(json.loads(path.read_bytes()), folders)
+        write_atomically(copy / path.relative_to(run.folder), json.dumps(record, separators=(",", ":")))
+    render_report(Run(copy))
+    for by_product in ("logs", "notebooks"):
+        shutil.rmtree(copy / by_product)
 
 
 def without_paths(value: Any, folders: list[str]) -> Any:
@@ -79,23 +102,3 @@ def _local_folders(results: Results) -> list[str]:
             own.append(scheme.calibration.source)
     folders = {results.run.folder, cache_folder(), Path.home(), *(Path(path).parent for path in own if path)}
     return sorted((str(folder) for folder in folders if folder.name), key=len, reverse=True)
-
-
-def _write_index(reports: Path) -> None:
-    entries = []
-    for manifest in sorted(reports.glob(f"[!.]*/{MANIFEST}")):
-        results = Results(manifest.parent)
-        verdict = decide(results, results.study.accuracy_budget)
-        date = results.run.manifest.created[:10]
-        entries.append(
-            {
-                "folder": results.run.folder.name,
-                "model": results.study.model,
-                "about": f"{results.machine.describe()} · {date} · {len(results.measured)} variants measured",
-                "advice": [f"{advice.goal}: {advice.headline}." for advice in advise(results, verdict)],
-                "budget": describe_budget(results, verdict),
-            }
-        )
-    write_atomically(
-        reports / "index.html", page_of([Part("html", render("index", entries).data)], "Published studies")
-    )

@@ -1,40 +1,67 @@
 """Writing a run's report.html by running report.ipynb."""
 
+import json
 import os
 from pathlib import Path
 
-from quantstudy.errors import ExplainedError
+from quantstudy.errors import BadInputError, ExplainedError
 from quantstudy.files import digest, fingerprint, write_atomically
+from quantstudy.notebooks.open_notebook import saved_report_notebook
 from quantstudy.notebooks.runner import start_stage
-from quantstudy.paths import COMMAND, notebook_path
+from quantstudy.paths import COMMAND, RENDERING, notebook_path
 from quantstudy.processes.child import ChildFailedError
-from quantstudy.runs.folder import RECORDS, Run
-
-_RENDERING = "QUANTSTUDY_RENDERING"
+from quantstudy.runs.folder import MANIFEST, RECORDS, Run
 
 
 def render_report(run: Run, unless_current: bool = False) -> Path:
-    """Runs report.ipynb as it is saved, and exports it. Inside that very run it has nothing more to do."""
-    stamp = run.folder / "logs" / "report.stamp"
-    sources = _sources_of_report(run)
-    written = [stamp, run.report, run.folder / "results.csv", run.folder / "variants.csv", run.folder / "verdict.json"]
-    is_current = all(path.exists() for path in written) and stamp.read_text() == sources
-    if _RENDERING not in os.environ and not (unless_current and is_current):
-        from quantstudy.report.page import render_page
+    """Runs report.ipynb as it is saved, and exports it. Inside that very run it has nothing more to do.
 
-        try:
-            start_stage(run, "report", "report", {"run": str(run.folder)}, {_RENDERING: "1"}).wait()
-        except ChildFailedError as error:
-            raise ExplainedError(
-                f"report.ipynb failed; {run.notebook('report')} shows the cell, and {error.log} the error. "
-                f"The results are safe: mend it, then `{COMMAND} report {run.folder}`."
-            ) from None
-        write_atomically(run.report, render_page(run.notebook("report"), f"quantstudy: {run.plan.study.model}"))
-        write_atomically(stamp, sources)
+    In JupyterLab it is the open notebook that is run. A published page stays as it is, and a copy gets the new one.
+    """
+    if RENDERING in os.environ:
+        return run.report
+    from quantstudy.report.page import render_page
+
+    notebook = saved_report_notebook() or notebook_path("report")
+    if run.is_published:
+        run = _working_copy(run)
+    stamp = run.folder / "logs" / "report.stamp"
+    sources = _sources_of_report(run, notebook)
+    written = [stamp, run.report, run.folder / "results.csv", run.folder / "variants.csv", run.folder / "verdict.json"]
+    if unless_current and all(path.exists() for path in written) and stamp.read_text() == sources:
+        return run.report
+    try:
+        start_stage(run, "report", "report", {"run": str(run.folder)}, {RENDERING: "1"}, notebook).wait()
+    except ChildFailedError as error:
+        raise ExplainedError(
+            f"{notebook.name} failed; {run.notebook('report')} shows the cell, and {error.log} the error. "
+            f"The results are safe: mend it, then `{COMMAND} report {run.folder}`."
+        ) from None
+    except OSError as error:
+        raise BadInputError(f"Cannot write in {run.folder}: {error.strerror}. Copy the run elsewhere.") from None
+    write_atomically(run.report, render_page(run.notebook("report"), f"quantstudy: {run.plan.study.model}"))
+    write_atomically(stamp, sources)
     return run.report
 
 
-def _sources_of_report(run: Run) -> str:
+def _working_copy(published: Run) -> Run:
+    folder = Path("runs", f"{published.folder.name}-copy")
+    if folder.exists():
+        if Run(folder).manifest.created != published.manifest.created:
+            raise BadInputError(f"A page for a published run goes to {folder}, which holds another run. Move it away.")
+        return Run(folder)
+    manifest = json.loads((published.folder / MANIFEST).read_bytes())
+    manifest["plan"]["study"]["name"] = folder.name
+    try:
+        for path in published.record_files():
+            write_atomically(folder / path.relative_to(published.folder), path.read_bytes())
+        write_atomically(folder / MANIFEST, json.dumps(manifest | {"published_as": None}))
+    except OSError as error:
+        raise BadInputError(f"Cannot write {folder}: {error.strerror}. Work in a folder of your own.") from None
+    return Run(folder)
+
+
+def _sources_of_report(run: Run, notebook: Path) -> str:
     records = [fingerprint(run.folder / kind) for kind in RECORDS]
-    code = [fingerprint(notebook_path("report")), fingerprint(Path(__file__).parents[1])]
+    code = [fingerprint(notebook), fingerprint(Path(__file__).parents[1])]
     return digest([run.plan.model_dump(include={"study", "variants"}), records, code])

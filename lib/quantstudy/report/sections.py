@@ -2,9 +2,11 @@
 
 import base64
 import io
+import re
 import shlex
 from collections import defaultdict
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -21,7 +23,9 @@ from quantstudy.report.advice import advise
 from quantstudy.report.cautions import find_cautions
 from quantstudy.report.chart import Chart
 from quantstudy.report.csv_files import csv_files
+from quantstudy.report.decision import decision
 from quantstudy.report.evidence import describe_budget
+from quantstudy.report.verdict_file import verdict_json
 from quantstudy.report.wording import name_some
 from quantstudy.runs.plan import Deployment, shell_line
 from quantstudy.runs.records import VariantKey
@@ -61,13 +65,27 @@ def _displayable(content: Any) -> list[Any]:
 def overview(results: Results) -> HTML:
     counts = results.variants["status"].value_counts().to_dict()
     date = results.run.manifest.created[:10]
-    return render("overview", results.study.model, results.machine.describe(), date, counts, results.is_finished)
+    is_published = bool(results.run.manifest.published_as)
+    machine = results.machine.describe()
+    return render("overview", results.study.model, machine, date, counts, results.is_finished, is_published)
+
+
+def first_screen(results: Results) -> HTML:
+    """The pick for the goal that matters most: its gain, size, accuracy and cost, its command, and one chart."""
+    lead = decision(results, decide(results, results.study.accuracy_budget))
+    if not lead:
+        return HTML("")
+    return render("decision", lead, _commands(results, lead.serve) if lead.serve else None)
 
 
 def verdict(results: Results, decided: Verdict | None = None) -> HTML:
     decided = decided or decide(results, results.study.accuracy_budget)
     only_builtin = [task.name for task in results.study.tasks] == [BUILTIN]
-    return render("verdict", advise(results, decided), describe_budget(results, decided), only_builtin)
+    meanings: dict[str, list[str]] = defaultdict(list)
+    for scheme in results.plan.ready_schemes:
+        meanings[scheme.summary].append(scheme.name)
+    legend = {name_some(names): summary for summary, names in meanings.items()}
+    return render("verdict", advise(results, decided), describe_budget(results, decided), only_builtin, legend)
 
 
 def deployment_of(results: Results, key: VariantKey) -> Deployment:
@@ -78,6 +96,11 @@ def deployment_of(results: Results, key: VariantKey) -> Deployment:
         needs = "quantstudy for its plugin on this processor: vLLM's own int4 kernels take AVX-512, and AMX for experts"
         return deployment.model_copy(update={"needs": needs})
     return deployment
+
+
+def served_name(results: Results, key: VariantKey) -> str:
+    """What requests call an exported checkpoint."""
+    return re.sub(r"[^\w.]+", "-", f"{Path(results.study.model).name}-{key.scheme}").strip("-.")
 
 
 def deployment(results: Results) -> HTML | None:
@@ -98,9 +121,9 @@ def _commands(results: Results, key: VariantKey) -> dict[str, str]:
     folder = f"./{file_name(key.scheme)}-{key.mode}"
     lines = []
     if not own.source:
-        run = f"{results.study.output_dir}/{results.run.folder.name}"
+        run = results.run.manifest.published_as or f"{results.study.output_dir}/{results.run.folder.name}"
         lines.append(shlex.join([COMMAND, "export", run, key.scheme, folder, "--mode", key.mode]))
-    lines.append(own.command(folder))
+    lines.append(own.command(folder, served_name(results, key), through=f"{COMMAND} exec"))
     return {"name": str(key), "needs": own.needs, "text": "\n".join(lines)}
 
 
@@ -151,7 +174,7 @@ def provenance(results: Results) -> HTML:
         if variant.command
     }
     study = study_file(results)
-    texts = csv_files(results) | {"study.yaml": study}
+    texts = csv_files(results) | {"verdict.json": verdict_json(results), "study.yaml": study}
     files = {name: base64.b64encode(text.encode()).decode() for name, text in texts.items()}
     about = results.run.manifest.provenance
     return render("provenance", about, f"{COMMAND} study study.yaml", study, pd.DataFrame(schemes), commands, files)

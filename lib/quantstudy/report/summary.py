@@ -2,6 +2,8 @@
 
 import re
 
+import pandas as pd
+
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.verdict import decide
 from quantstudy.diagnosis.causes import describe_failure
@@ -9,6 +11,7 @@ from quantstudy.files import write_atomically
 from quantstudy.report.advice import advise
 from quantstudy.report.csv_files import csv_files
 from quantstudy.report.evidence import describe_budget
+from quantstudy.report.next_steps import worse_than_rounding
 from quantstudy.report.tables import overview_table
 from quantstudy.report.verdict_file import verdict_json
 
@@ -26,6 +29,7 @@ def describe_results(results: Results) -> str:
         table.to_string(index=False),
         "\n".join(picks),
         describe_budget(results, verdict),
+        *worse_than_rounding(results),
         *(describe_failure(key, failure) for key, failure in failures.items() if failure),
         f"Report, with intervals: {results.run.report}",
     ]
@@ -36,30 +40,41 @@ def markdown_summary(results: Results) -> str:
     verdict = decide(results, results.study.accuracy_budget)
     table = overview_table(results)
     version = results.run.manifest.provenance.packages.get("vllm", "")
-    rows = [list(map(_escaped, table.columns)), ["---"] * len(table.columns), *table.map(_escaped).to_numpy()]
     lines = [
-        f"## Quantizing {_escaped(results.study.model)}",
+        f"## Quantizing {as_markdown(results.study.model)}",
         "",
-        _escaped(f"{results.machine.describe()}; vLLM {version}; measured by quantstudy. Brackets are 95% intervals."),
+        as_markdown(
+            f"{results.machine.describe()}; vLLM {version}; measured by quantstudy. Brackets are 95% intervals."
+        ),
         "",
         *(
-            f"- **{advice.goal}: {_escaped(advice.headline)}.** {_escaped(' '.join(advice.details).replace('`', ''))}"
+            f"- **{advice.goal}: {as_markdown(advice.headline)}.** "
+            + as_markdown(" ".join(advice.details).replace("`", ""))
             for advice in advise(results, verdict)
         ),
         "",
-        _escaped(describe_budget(results, verdict)),
+        as_markdown(describe_budget(results, verdict)),
         "",
-        *(f"| {' | '.join(row)} |" for row in rows),
+        markdown_table(table),
     ]
     return "\n".join(lines) + "\n"
 
 
+def markdown_table(table: pd.DataFrame) -> str:
+    rows = [list(map(as_markdown, table.columns)), ["---"] * len(table.columns), *table.map(as_markdown).to_numpy()]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
 def write_data_files(results: Results) -> None:
+    """Writes the figures and the verdict into the run, unless it is a published one."""
+    if results.run.is_published:
+        return
     for name, text in (
         csv_files(results) | {"summary.md": markdown_summary(results), "verdict.json": verdict_json(results)}
     ).items():
         write_atomically(results.run.folder / name, text)
 
 
-def _escaped(text: object) -> str:
+def as_markdown(text: object) -> str:
+    """Escapes the text, so that it stays text."""
     return re.sub(r"[\\`*\[\]<>|$&~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", str(text))

@@ -8,6 +8,7 @@ from quantstudy.analysis.frames import MODE_CHECK, Results
 from quantstudy.analysis.goals import heaviest, lightest
 from quantstudy.config.workloads import Workload
 from quantstudy.report.cells import MISSING, estimated, exact, side_by_side
+from quantstudy.report.speed_causes import explain_speed
 from quantstudy.report.wording import number
 from quantstudy.units import format_bytes
 
@@ -21,7 +22,16 @@ def _by_variant(results: Results) -> pd.DataFrame:
 def _of(results: Results, workload: Workload | None, metrics: dict[str, str]) -> dict[str, pd.Series]:
     if not workload:
         return {}
-    return {label: estimated(results.pick(workload.name, metric)) for metric, label in metrics.items()}
+    return {label: estimated(_with_reference(results, workload, metric)) for metric, label in metrics.items()}
+
+
+def _with_reference(results: Results, workload: Workload, metric: str) -> pd.DataFrame:
+    """A metric's rows. Among speedups over the reference, the reference itself has exactly 1."""
+    rows = results.pick(workload.name, metric)
+    if rows.empty or metric not in results.scale(workload).speedups:
+        return rows
+    own = results.pick(workload.name, "median_e2el_ms").query("scheme == @results.reference")
+    return pd.concat([own.assign(value=1.0, low=1.0, high=1.0, unit="x", basis="exact"), rows])
 
 
 def _table(results: Results, columns: dict[str, pd.Series]) -> pd.DataFrame:
@@ -131,6 +141,18 @@ def causes_table(results: Results) -> pd.DataFrame:
         "bandwidth_utilization": "of the memory's",
     }
     return _table(results, {"kernel": _by_variant(results)["kernel"]} | _of(results, alone, metrics))
+
+
+def explanations_table(results: Results) -> pd.DataFrame:
+    """Why each variant is as fast as it is, and what would make it faster."""
+    keys = [key for key in results.measured if key.scheme in results.candidates]
+    workload = lightest(results)
+    if not (workload and keys):
+        return pd.DataFrame()
+    explanations = [[text.replace("`", "") for text in explain_speed(results, key)] for key in keys]
+    explained = pd.DataFrame(explanations, index=pd.MultiIndex.from_tuples(keys), columns=["why", "what would help"])
+    speedups = _of(results, workload, {latency_speedup(results, workload): f"{workload.name}: speedup"})
+    return _table(results, speedups | {name: explained[name] for name in explained})
 
 
 def operators_table(results: Results) -> pd.DataFrame:

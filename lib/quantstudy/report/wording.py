@@ -34,7 +34,7 @@ def bounds(interval: Any, unit: str = "", signed: bool = False) -> str:
         return "no interval"
     low, high = (in_unit(end, unit, signed).rstrip("×%") for end in (interval.low, interval.high))
     basis = getattr(interval, "basis", "")
-    if basis == "bracket" and interval.low == interval.high:  # both ends need the same number of replicas
+    if basis in ("bracket", "exact") and interval.low == interval.high:  # as where both ends need as many replicas
         return ""
     return f"{low} to {high}" + (f", {basis}" if basis in ("chained", "unpaired", "bracket") else "")
 

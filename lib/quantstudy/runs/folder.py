@@ -19,6 +19,7 @@ from quantstudy.versions import provenance
 
 FORMAT = 2
 MANIFEST = "run.json"
+INDEX = "index.html"  # beside published runs
 RECORDS = ("groups", "accuracy", "quantized")
 
 Stored = GroupResult | Scores | Quantized
@@ -41,6 +42,7 @@ class Manifest(BaseModel):
     created: str
     provenance: Provenance
     plan: Plan
+    published_as: str | None = None  # its folder, as its readers name it
 
 
 class Run:
@@ -93,6 +95,11 @@ class Run:
     @property
     def plan(self) -> Plan:
         return self.manifest.plan
+
+    @property
+    def is_published(self) -> bool:
+        """Whether it lies in a folder of published runs. A study that has run in a folder leaves its launcher's log."""
+        return (self.folder.parent / INDEX).exists() and self.report.exists() and not self.log("launcher").exists()
 
     @property
     def report(self) -> Path:

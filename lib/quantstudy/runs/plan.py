@@ -28,8 +28,11 @@ class Deployment(BaseModel):
     needs: str = ""  # beside vLLM
     differences: str = ""  # from the server that was measured
 
-    def command(self, exported_to: str) -> str:
-        return shell_line(self.env, ["vllm", "serve", self.source or exported_to, *self.arguments])
+    def command(self, exported_to: str, served_name: str | None = None, through: str = "") -> str:
+        """An export answers to `served_name`, and to its folder. `through` is a command that knows where vLLM is."""
+        names = ["--served-model-name", served_name, exported_to] if served_name and not self.source else []
+        serve = ["vllm", "serve", self.source or exported_to, *self.arguments, *names]
+        return shell_line(self.env, [*through.split(), *serve])
 
 
 class Variant(VariantRecord):
@@ -123,6 +126,10 @@ class Plan(BaseModel):
     def ready_schemes(self) -> list[Scheme]:
         names = {key.scheme for key in self.ready_variants}
         return [scheme for scheme in self.schemes if scheme.name in names]
+
+    @property
+    def awaiting_search(self) -> list[Scheme]:
+        return [scheme for scheme in self.ready_schemes if scheme.weights.awaits_search and not scheme.is_control]
 
     def scheme(self, name: str) -> Scheme:
         return next(scheme for scheme in self.schemes if scheme.name == name)

@@ -43,6 +43,9 @@ class Layer(Record):
     quantized: bool
     kernel: str
     is_fixed: bool = False  # the model's code keeps it from any quantizer, as it does routers and convolutions
+    weight_bits: int | None = None  # these three are known for compressed-tensors' formats
+    group_size: int | None = None
+    activation_type: Literal["int", "float"] | None = None  # None if they are not quantized
 
 
 class Proof(Record):

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from quantstudy.schemes import llm_compressor, torchao
+from quantstudy.config.fields import AUTO
+from quantstudy.schemes import recipes, torchao
 from quantstudy.schemes.weights import Library, Target, Weights
 
 Making = Literal["on-the-fly", "checkpoint"]
@@ -30,11 +31,14 @@ class Method:
     gpu_loads: tuple[Making, ...] = SAVED
     quantizes_activations: bool = False
     grouped: bool = False
-    calibrated: bool = False
+    fixed_group_size: int | None = None  # of the format itself, which every layer's inputs must divide into
+    calibration_passes: int = 0  # about how many times as long it takes as scoring the calibration text once
     packs_in_int32: bool = False
     has_zero_points: bool = False
     min_capability: tuple[int, int] = (7, 5)
     needs_bfloat16_on_gpu: bool = False
+    needs_amx_on_cpu: bool = False
+    is_searched: bool = False
     weight_only_below: tuple[int, int] | None = None  # on older GPUs its activations stay in 16 bits
     online_quantization: str | None = None  # vLLM's own name for making it on the fly
     overflows_without_vnni: bool = False
@@ -47,11 +51,6 @@ def _torchao_int4(target: Target) -> dict[str, Any]:
         return torchao.config("PrototypeInt4WeightOnlyConfig", version=1, group_size=target.group_size)
     # The default packing needs one more library, whose kernels are for Hopper alone. This one is part of PyTorch.
     return torchao.config("Int4WeightOnlyConfig", group_size=target.group_size, int4_packing_format="tile_packed_to_4d")
-
-
-def _awq(target: Target) -> dict[str, Any]:
-    rounding = llm_compressor.int4(target, symmetric=False)
-    return llm_compressor.recipe(AWQModifier={"duo_scaling": True}, QuantizationModifier=rounding)
 
 
 def _nf4(target: Target) -> dict[str, Any]:
@@ -121,27 +120,63 @@ CATALOGUE: dict[str, Method] = {
         summary="AWQ int4 weights",
         library="llmcompressor",
         bits=4,
-        recipe=_awq,
+        recipe=recipes.awq,
         has_zero_points=True,
         grouped=True,
-        calibrated=True,
+        calibration_passes=24,
         packs_in_int32=True,
     ),
     "gptq": Method(
         summary="GPTQ int4 weights",
         library="llmcompressor",
         bits=4,
-        recipe=lambda target: llm_compressor.recipe(GPTQModifier=llm_compressor.int4(target, symmetric=True)),
+        recipe=recipes.gptq,
         grouped=True,
-        calibrated=True,
+        calibration_passes=8,
+        packs_in_int32=True,
+    ),
+    "imatrix": Method(
+        summary="int4 weights, rounded by the importance of each input",
+        library="llmcompressor",
+        bits=4,
+        recipe=recipes.imatrix,
+        grouped=True,
+        calibration_passes=4,
+        packs_in_int32=True,
+    ),
+    "autoround": Method(
+        summary="AutoRound int4 weights",
+        library="llmcompressor",
+        bits=4,
+        recipe=recipes.autoround,
+        grouped=True,
+        calibration_passes=24,
         packs_in_int32=True,
     ),
     "w4a16": Method(
         summary="int4 weights rounded to nearest",
         library="llmcompressor",
         bits=4,
-        recipe=lambda target: llm_compressor.recipe(QuantizationModifier=llm_compressor.int4(target, symmetric=True)),
+        recipe=recipes.w4a16,
         grouped=True,
+        packs_in_int32=True,
+    ),
+    AUTO: Method(
+        summary="mixed precision",
+        library="llmcompressor",
+        bits=4,
+        recipe=recipes.gptq,  # the smallest that the search could choose, which stands in until it has
+        is_searched=True,
+        grouped=True,
+        calibration_passes=8,
+        packs_in_int32=True,
+    ),
+    "w8a16": Method(
+        summary="int8 weights rounded to nearest",
+        library="llmcompressor",
+        bits=8,
+        recipe=recipes.w8a16,
+        cpu_loads=(),
         packs_in_int32=True,
     ),
     "w8a8": Method(
@@ -149,7 +184,16 @@ CATALOGUE: dict[str, Method] = {
         library="llmcompressor",
         bits=8,
         quantizes_activations=True,
-        recipe=lambda target: llm_compressor.preset("W8A8", target),
+        recipe=recipes.w8a8,
+        overflows_without_vnni=True,
+    ),
+    "smoothquant": Method(
+        summary="SmoothQuant and GPTQ int8 weights, dynamic int8 activations",
+        library="llmcompressor",
+        bits=8,
+        quantizes_activations=True,
+        recipe=recipes.smoothquant,
+        calibration_passes=10,
         overflows_without_vnni=True,
     ),
     "fp8": Method(
@@ -157,10 +201,42 @@ CATALOGUE: dict[str, Method] = {
         library="llmcompressor",
         bits=8,
         quantizes_activations=True,
-        recipe=lambda target: llm_compressor.preset("FP8_DYNAMIC", target),
+        recipe=lambda target: recipes.preset("FP8_DYNAMIC", target),
         gpu_loads=("checkpoint", "on-the-fly"),
         weight_only_below=FP8_CAPABILITY,
         online_quantization="fp8_per_channel",
+    ),
+    "fp8-block": Method(
+        summary="FP8 weights in blocks of 128 by 128, dynamic FP8 activations",
+        library="llmcompressor",
+        bits=8,
+        quantizes_activations=True,
+        recipe=lambda target: recipes.preset("FP8_BLOCK", target),
+        fixed_group_size=128,
+        needs_amx_on_cpu=True,
+        weight_only_below=FP8_CAPABILITY,
+    ),
+    "nvfp4": Method(
+        summary="NVFP4 weights and activations",
+        library="llmcompressor",
+        bits=4.5,
+        quantizes_activations=True,
+        recipe=lambda target: recipes.preset("NVFP4", target),
+        cpu_loads=(),
+        fixed_group_size=16,
+        calibration_passes=3,
+        weight_only_below=FP4_CAPABILITY,
+    ),
+    "mxfp4": Method(
+        summary="MXFP4 weights and activations",
+        library="llmcompressor",
+        bits=4.25,
+        quantizes_activations=True,
+        recipe=lambda target: recipes.preset("MXFP4", target),
+        cpu_loads=(),
+        fixed_group_size=32,
+        min_capability=(8, 0),
+        weight_only_below=FP4_CAPABILITY,
     ),
     "bnb-nf4": Method(
         summary="bitsandbytes NF4 weights",
@@ -179,7 +255,7 @@ CATALOGUE: dict[str, Method] = {
     ),
 }
 
-ALIASES = {"float8": "float8dq", "nf4": "bnb-nf4"}
+ALIASES = {"float8": "float8dq", "nf4": "bnb-nf4", "auto-round": "autoround", "block-fp8": "fp8-block"}
 KV_FP8 = "kv-fp8"
 
 

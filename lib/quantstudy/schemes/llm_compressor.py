@@ -1,4 +1,4 @@
-"""llm-compressor schemes. A recipe is the content of one of its YAML recipe files."""
+"""Running llm-compressor on a recipe."""
 
 import copy
 import json
@@ -8,50 +8,13 @@ from typing import Any
 
 from quantstudy.data.calibration import calibration_samples
 from quantstudy.hardware import memory_bytes
-from quantstudy.models.quant_config import bits_in_name
-from quantstudy.schemes.layers import ROUTERS, VISION_PARTS, in_both_spellings
 from quantstudy.schemes.loading import model_class
-from quantstudy.schemes.weights import Target, Weights
+from quantstudy.schemes.recipes import modifiers_of
+from quantstudy.schemes.weights import Weights
 
 _LOG_TAIL_BYTES = 200_000  # more than one layer's output
 _CALIBRATION_BATCH_TOKENS = 2048
 _WORKING_BYTES = 5 * 10**9  # of main memory, beside the model
-
-
-def recipe(**modifiers: dict[str, Any]) -> dict[str, Any]:
-    return {"quantize_stage": {"quantize_modifiers": modifiers}}
-
-
-def _pattern(parts: list[str]) -> str:
-    """llm-compressor's pattern for the layers whose dotted names hold one of `parts` whole."""
-    return rf"re:(.*\.)?({'|'.join(map(re.escape, parts))})(\..*)?$"
-
-
-def _ignore(target: Target) -> list[str]:
-    return ["lm_head", _pattern([*ROUTERS, *VISION_PARTS, *in_both_spellings(target.ignore)])]
-
-
-def int4(target: Target, symmetric: bool) -> dict[str, Any]:
-    weights = {
-        "num_bits": 4,
-        "type": "int",
-        "symmetric": symmetric,
-        "strategy": "group",
-        "group_size": target.group_size,
-    }
-    return {"ignore": _ignore(target), "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}}}
-
-
-def preset(name: str, target: Target) -> dict[str, Any]:
-    return recipe(QuantizationModifier={"ignore": _ignore(target), "targets": ["Linear"], "scheme": name})
-
-
-def stated_bits(recipe: dict[str, Any]) -> float | None:
-    """The bits of a weight as a recipe's text gives them, for when llm-compressor cannot be asked."""
-    text = json.dumps(recipe)
-    if stated := re.search(r'"weights": {[^}]*"num_bits": (\d+)', text):
-        return int(stated[1])
-    return bits_in_name(" ".join(re.findall(r'"scheme": {?"(\w+)"', text)))
 
 
 def write_checkpoint(weights: Weights, folder: Path) -> None:
@@ -65,6 +28,9 @@ def write_checkpoint(weights: Weights, folder: Path) -> None:
     from transformers import AutoTokenizer
 
     _let_awq_run_without_accelerator()
+    _let_awq_skip_ignored_layers()
+    if weights.is_rotated:
+        _keep_rotations_exact()
     trust = {"trust_remote_code": weights.trust_remote_code}
     tokenizer = AutoTokenizer.from_pretrained(weights.source.folder, **trust)
     calibration = _calibration_args(weights, tokenizer)
@@ -81,6 +47,8 @@ def write_checkpoint(weights: Weights, folder: Path) -> None:
     oneshot(model=model, processor=tokenizer, recipe=_recipe_file(recipe, folder.parent), **calibration)
     if weights.working_dtype != weights.dtype:
         model.to(getattr(torch, weights.dtype))
+    if weights.is_rotated:  # they are in the weights by now, and the checkpoint is a plain one
+        del model.transform_config
     model.save_pretrained(folder, save_compressed=True)
     if weights.source.shape.has_experts or weights.source.shape.is_multimodal:
         _state_ignored_as_patterns(weights, folder / "config.json")
@@ -104,10 +72,8 @@ def fitted_to_gpu(weights: Weights, free_gpu_bytes: int) -> dict[str, Any]:
     return recipe
 
 
-def _awq_settings(node: dict[str, Any]) -> list[dict[str, Any]]:
-    inner = {name: value for name, value in node.items() if isinstance(value, dict)}
-    own = [inner.pop("AWQModifier")] if "AWQModifier" in inner else []
-    return own + [settings for value in inner.values() for settings in _awq_settings(value)]
+def _awq_settings(recipe: dict[str, Any]) -> list[dict[str, Any]]:
+    return [settings for name, settings in modifiers_of(recipe) if name == "AWQModifier"]
 
 
 def _calibration_args(weights: Weights, tokenizer: Any) -> dict[str, Any]:
@@ -118,12 +84,13 @@ def _calibration_args(weights: Weights, tokenizer: Any) -> dict[str, Any]:
         return {}
     samples = calibration_samples(weights.calibration, tokenizer, weights.seed)
     length = weights.calibration.length
+    is_tuned = "AutoRoundModifier" in dict(modifiers_of(weights.recipe or {}))  # which makes its own batches
     return {
         "dataset": Dataset.from_list([{"input_ids": ids, "attention_mask": [1] * len(ids)} for ids in samples]),
         "num_calibration_samples": len(samples),
         "max_seq_length": length,
         "shuffle_calibration_samples": False,
-        "batch_size": max(1, min(len(samples), _CALIBRATION_BATCH_TOKENS // length)),
+        "batch_size": 1 if is_tuned else max(1, min(len(samples), _CALIBRATION_BATCH_TOKENS // length)),
     }
 
 
@@ -166,3 +133,26 @@ def _let_awq_run_without_accelerator() -> None:
         from llmcompressor.pipelines.cache import IntermediatesCache
 
         IntermediatesCache.pin_memory = lambda *args, **kwargs: None
+
+
+def _let_awq_skip_ignored_layers() -> None:
+    """Drops the scalings that feed only ignored layers. AWQ would divide by their number of quantized weights."""
+    from llmcompressor.modifiers.transform.awq import AWQModifier
+
+    def resolve_and_drop(modifier: Any, model: Any) -> None:
+        resolve(modifier, model)
+        modifier._resolved_mappings = [
+            mapping
+            for mapping in modifier._resolved_mappings
+            if any(hasattr(layer, "quantization_scheme") for layer in mapping.balance_layers)
+        ]
+
+    resolve = AWQModifier._set_resolved_mappings
+    AWQModifier._set_resolved_mappings = resolve_and_drop
+
+
+def _keep_rotations_exact() -> None:
+    """Stops SpinQuant from taking the mean out of each embedding, which changes a model whose norms do not."""
+    from llmcompressor.modifiers.transform.spinquant import base
+
+    base.center_embeddings = lambda embedding: None

@@ -11,6 +11,7 @@ from quantstudy.config.study import Calibration
 from quantstudy.files import digest, file_name
 from quantstudy.models.checkpoint import Checkpoint
 from quantstudy.models.quant_config import bits_of, format_of, group_size_of
+from quantstudy.schemes.search import Search
 from quantstudy.versions import installed_version
 
 Library = Literal["torchao", "llmcompressor", "bitsandbytes"]
@@ -24,6 +25,8 @@ class Target:
     dtype: str
     group_size: int | None
     ignore: list[str]
+    has_experts: bool = False
+    lacks_vnni: bool = False
 
 
 class Packing(BaseModel):
@@ -59,6 +62,8 @@ class Weights(BaseModel):
     group_size: int | None = None
     packing: Packing = Packing()
     ignore: list[str] = []
+    is_rotated: bool = False
+    search: Search | None = None  # for mixed precision
     reach: Reach = Reach()
     calibration: Calibration | None = None
     calibration_revision: str | None = None  # changes when the calibration text does
@@ -91,7 +96,10 @@ class Weights(BaseModel):
         shaping = {"recipe", "ignore", "calibration_revision", "seed", "dtype", "working_dtype"}
         calibration = self.calibration.model_dump(exclude={"source"}) if self.calibration else None
         # A recipe's steps are ordered, so its keys must not be sorted.
-        return [self.source.revision, self.model_dump_json(include=shaping), calibration]
+        identity = [self.source.revision, self.model_dump_json(include=shaping), calibration]
+        if self.search and self.awaits_search:
+            identity.append(self.search.model_dump(mode="json"))
+        return identity
 
     @property
     def folder(self) -> Path:
@@ -102,6 +110,11 @@ class Weights(BaseModel):
         key = digest([self.identity, versions])
         model = file_name(Path(self.source.source).name.lower())
         return cache_folder() / "checkpoints" / f"{model}-{self.method or 'custom'}-{key}"
+
+    @property
+    def awaits_search(self) -> bool:
+        """Whether the recipe only stands in for one that has yet to be found."""
+        return self.search is not None and not self.search.choice
 
     @property
     def needs_quantizing(self) -> bool:

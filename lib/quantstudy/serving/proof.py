@@ -4,6 +4,8 @@ import json
 
 from quantstudy.runs.records import Layer, Proof
 from quantstudy.schemes.layers import ROUTERS, VISION_PARTS, has_part, in_both_spellings
+from quantstudy.schemes.mixing import group_for, is_mixed
+from quantstudy.schemes.recipes import RECIPE_FILE, Recipe
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.serving.endpoint import Endpoint
 from quantstudy.vllm_plugin.routes import PROOF_ROUTE
@@ -62,6 +64,9 @@ def _layer_mismatch(proof: Proof, scheme: Scheme) -> str | None:
     quantized = [layer for layer in proof.layers if layer.quantized]
     if bool(quantized) != scheme.is_quantized:
         return f"{len(quantized)} of {len(proof.layers)} layers are quantized"
+    recipe = scheme.recipe if scheme.weights.search else _exported_recipe(scheme)
+    if recipe and is_mixed(recipe):
+        return _format_mismatch(proof, recipe)
     if not scheme.weights.method:  # a given checkpoint or recipe decides for itself which layers to leave
         return None
     ignored = in_both_spellings(scheme.weights.ignore)
@@ -77,3 +82,32 @@ def _layer_mismatch(proof: Proof, scheme: Scheme) -> str | None:
     if left:
         return f"{len(left)} of {len(proof.linears)} linear layers were left unquantized, such as {left[0]}"
     return None
+
+
+def _exported_recipe(scheme: Scheme) -> Recipe | None:
+    path = scheme.source.folder / RECIPE_FILE
+    return json.loads(path.read_bytes()) if scheme.source.quantization and path.exists() else None
+
+
+def _format_mismatch(proof: Proof, recipe: Recipe) -> str | None:
+    """Holds each layer against a mixed recipe. vLLM gives a fused layer the format of its first part without a word."""
+    wrong = []
+    for layer in proof.layers:
+        served = _describe_format(layer.weight_bits, layer.group_size, layer.activation_type)
+        if layer.quantized and not layer.weight_bits:
+            served = layer.kernel
+        group = group_for(recipe, layer.name) or {}
+        weights = group.get("weights") or {}
+        activations = group.get("input_activations") or {}
+        expected = _describe_format(weights.get("num_bits"), weights.get("group_size"), activations.get("type"))
+        if served != expected:
+            wrong.append(f"{layer.name}, which is {served} and should be {expected}")
+    return f"{len(wrong)} of {len(proof.layers)} layers differ from the recipe, such as {wrong[0]}" if wrong else None
+
+
+def _describe_format(weight_bits: int | None, group_size: int | None, activation_type: str | None) -> str:
+    if not weight_bits:
+        return "unquantized"
+    groups = f" in groups of {group_size}" if group_size else ""
+    activations = f" with {activation_type} activations" if activation_type else ""
+    return f"{weight_bits}-bit{groups}{activations}"

@@ -17,6 +17,7 @@ from quantstudy.runs.plan import Plan
 from quantstudy.units import format_bytes
 
 REFUSAL = "Bad input: "  # marks a refusal in the data check's log
+WARNING = "Overlap: "
 
 
 def calibrations_of(plan: Plan) -> list[Calibration]:
@@ -79,4 +80,7 @@ def _check_data(plan: Plan) -> None:
         raise BadInputError(
             f"The tasks or the calibration text cannot be loaded: {failure.error}. See {log}."
         ) from None
+    for line in read_log(log).splitlines():
+        if line.startswith(WARNING):
+            print(line, flush=True)
     log.unlink()

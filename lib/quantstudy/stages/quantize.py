@@ -4,14 +4,12 @@ import contextlib
 import json
 import time
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock
 
 from quantstudy.cache import cache_folder
-from quantstudy.config.loader import find_study_file, read_study
 from quantstudy.diagnosis.causes import describe_failure, diagnose
-from quantstudy.errors import BadInputError, ExplainedError, suggest
+from quantstudy.errors import ExplainedError
 from quantstudy.files import write_atomically
 from quantstudy.processes.child import Child, ChildFailedError, child_environment
 from quantstudy.runs.folder import Run
@@ -19,33 +17,12 @@ from quantstudy.runs.plan import Plan
 from quantstudy.runs.records import Quantized
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.serving.command import device_environment
-from quantstudy.stages.preflight import fetch
-from quantstudy.stages.study_input import find_run, plan_with
-
-
-def choose_scheme(study: str, name: Any, overrides: dict[str, Any]) -> tuple[Run | None, Plan, Scheme]:
-    """Finds a scheme in a run or in a study file. With a file, it may also be one that the file does not list."""
-    found = find_run(study, overrides)
-    if found:
-        run, plan = found
-        names = [scheme.name for scheme in plan.schemes]
-        if name not in names:
-            raise BadInputError(f"This run has no scheme `{name}`. {suggest(str(name), names)}")
-        return run, plan, plan.scheme(name)
-    listed = read_study(find_study_file(study), **overrides).schemes or []
-    entry = next((entry for entry in listed if name == (entry.name or entry.scheme)), name)
-    plan = plan_with(study, overrides | {"schemes": [entry], "reference": "baseline", "fair_baseline": False})
-    scheme = plan.schemes[-1]
-    if scheme not in plan.ready_schemes:
-        raise BadInputError(f"`{scheme.name}` cannot run here. {plan.variants[-1].reason}")
-    if scheme.needs_quantizing:
-        without_tasks = plan.study.model_copy(update={"tasks": []})
-        fetch(plan.model_copy(update={"study": without_tasks}))
-    return None, plan, scheme
 
 
 def quantize(scheme: Scheme, plan: Plan, run: Run | None) -> Quantized:
     """Writes the scheme's checkpoint, unless it needs none or the cache has it. A failure is returned, not raised."""
+    if scheme.weights.awaits_search:
+        raise ExplainedError(f"The search of `{scheme.name}` failed, so it has no recipe. Run the study again.")
     result = Quantized(scheme=scheme.name)
     if scheme.weights.load == "checkpoint":
         lock = scheme.folder.with_name(f".{scheme.folder.name}.lock")

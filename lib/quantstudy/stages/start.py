@@ -5,23 +5,32 @@ from typing import Any
 
 from quantstudy.runs.folder import Run, claim, release
 from quantstudy.runs.plan import Plan
+from quantstudy.runs.records import Failure, Quantized
 from quantstudy.stages.preflight import fetch
 from quantstudy.stages.resume import Carryover
+from quantstudy.stages.search import require_recipes, with_recipes_found
 from quantstudy.stages.single_server import reference_starts
 from quantstudy.stages.study_input import find_run, plan_with
 
 
 def start_run(plan: Plan) -> tuple[Run, Plan]:
-    """Opens the study's run, and returns it with a plan of the work that it still lacks."""
+    """Opens the study's run, and returns it with a plan of the work that it still lacks. Any search comes first."""
     plan.require_something_to_run()
     folder = plan.study.run_folder
     claim(folder)
     try:
+        failures: dict[str, Failure] = {}
+        if plan.awaiting_search:
+            fetch(plan)  # so that bad data is refused before the search
+            plan, failures = with_recipes_found(plan)
         carryover = Carryover(plan, functools.partial(reference_starts, plan))
         plan = carryover.remaining_plan()
         if plan.groups:
             fetch(plan)
-        return carryover.open(plan), plan
+        run = carryover.open(plan)
+        for name, failure in failures.items():
+            run.save(Quantized(scheme=name, failure=failure))
+        return run, plan
     except BaseException:
         release(folder)
         raise
@@ -32,7 +41,7 @@ def join_or_start_run(study: str, overrides: dict[str, Any]) -> tuple[Run, Plan]
     found = find_run(study, overrides)
     if found:
         return found
-    plan = plan_with(study, overrides)
+    plan = require_recipes(plan_with(study, overrides))
     found = find_run(str(plan.study.run_folder), {})
     if found:
         run, stored = found

@@ -32,6 +32,19 @@ def _kernel(layer: torch.nn.Module) -> tuple[bool, str]:
     return True, type(holder).__name__
 
 
+def _format(layer: torch.nn.Module) -> dict[str, Any]:
+    """The format that vLLM built a compressed-tensors layer for."""
+    holder = getattr(layer, "scheme", None) or layer.quant_method
+    name = type(holder).__name__
+    if not name.startswith("CompressedTensors"):
+        return {}
+    if "WNA16" in name:
+        return {"weight_bits": holder.num_bits, "group_size": holder.group_size if holder.group_size > 0 else None}
+    if "W8A8" in name:
+        return {"weight_bits": 8, "activation_type": "int" if "Int8" in name else "float"}
+    return {}
+
+
 def _parameters(layer: torch.nn.Module) -> int:
     """Counts a layer's parameters from its shape, as packed weights hold several in each value."""
     if isinstance(layer, LinearBase):
@@ -57,4 +70,4 @@ def describe_layers(model: torch.nn.Module, is_quantized: bool) -> Iterator[dict
                 "kernel": kernel,
                 "is_fixed": is_quantized and isinstance(module, LinearBase) and module.quant_config is None,
                 "parameters": _parameters(module),
-            }
+            } | _format(module)

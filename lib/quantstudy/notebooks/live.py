@@ -1,0 +1,69 @@
+"""Showing a study's progress in place, in a notebook or a terminal. Anywhere else it stays plain lines."""
+
+import html
+import io
+import os
+import re
+from typing import Any, Self, TextIO
+
+from IPython.display import HTML, display
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Column
+
+_LINE = re.compile(r"\[[\d:]+ +(?P<percent>\d+)%, (?P<left>[^]]+)\] (?P<text>.*)")
+
+
+class StatusLine:
+    """Prints each line of progress or, in JupyterLab, rewrites one bar."""
+
+    def __init__(self) -> None:
+        self._shown: Any = None
+
+    def show(self, clock: str, share_done: float, minutes_left: int, text: str) -> None:
+        line = f"[{clock} {share_done:4.0%}, about {minutes_left} min left] {text}"
+        if "JPY_SESSION_NAME" not in os.environ:
+            print(line, flush=True)
+            return
+        bar = HTML(f'<progress value="{share_done:.3f}"></progress> {html.escape(line)}')
+        if self._shown:
+            self._shown.update(bar)
+        else:
+            self._shown = display(bar, display_id=True)
+
+
+class LiveTerminal(io.TextIOBase):
+    """Takes a study's output. Its lines of progress become one bar, and the others are printed above that."""
+
+    def __init__(self, terminal: TextIO) -> None:
+        self._console = Console(file=terminal, markup=False, highlight=False, emoji=False)
+        self._progress = Progress(
+            TimeElapsedColumn(),
+            BarColumn(bar_width=16),
+            TextColumn("{task.description}", markup=False, table_column=Column(ratio=1, no_wrap=True)),
+            console=self._console,
+            transient=True,
+            expand=True,
+            refresh_per_second=1,
+        )
+        self._task = self._progress.add_task("", visible=False)
+        self._unfinished = ""
+
+    def write(self, text: str) -> int:
+        *lines, self._unfinished = (self._unfinished + text).split("\n")
+        for line in lines:
+            if found := _LINE.fullmatch(line):
+                description = f"{found['left']}; {found['text']}"
+                self._progress.update(
+                    self._task, completed=int(found["percent"]), description=description, visible=True
+                )
+            else:
+                self._console.print(line, soft_wrap=True)
+        return len(text)
+
+    def __enter__(self) -> Self:
+        self._progress.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._progress.stop()

@@ -1,0 +1,28 @@
+"""Finding a run by its folder, or by the name that it was published under."""
+
+from pathlib import Path
+
+from quantstudy.errors import BadInputError, suggest
+from quantstudy.files import user_path
+from quantstudy.paths import REPORTS
+from quantstudy.runs.folder import MANIFEST
+
+
+def published_folders() -> dict[str, Path]:
+    """The project's own and, in place of any of the same name, those in the working folder's reports/."""
+    manifests = [path for reports in (REPORTS, Path("reports")) for path in sorted(reports.glob(f"[!.]*/{MANIFEST}"))]
+    return {path.parent.name: path.parent for path in manifests}
+
+
+def find_run_folder(run: str | Path) -> Path:
+    folder = user_path(run)
+    published = published_folders()
+    if (folder / MANIFEST).exists():
+        return folder
+    if folder.name in published and folder.parent in (Path(), Path("reports")):
+        return published[folder.name]
+    if folder.exists() or len(folder.parts) > 1 or not published:
+        return folder  # opening it says what it lacks
+    raise BadInputError(
+        f"`{run}` is not a run: no folder or published run has that name. {suggest(str(run), published)}"
+    )

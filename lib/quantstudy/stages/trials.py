@@ -1,0 +1,178 @@
+"""The small studies that a search runs: one that times each format, and one that scores its candidates."""
+
+import contextlib
+import math
+import shutil
+import statistics
+from pathlib import Path
+from typing import Any
+
+from quantstudy.analysis.accuracy import leading_metric, mean_kl, recovery
+from quantstudy.analysis.frames import Results
+from quantstudy.config.study import BASELINE, SchemeEntry
+from quantstudy.config.tasks import Budget, Task
+from quantstudy.config.workloads import Workload, WorkloadEntry
+from quantstudy.data.builtin_text import held_out_text
+from quantstudy.files import write_atomically
+from quantstudy.planning.planner import make_plan
+from quantstudy.runs.plan import Plan
+from quantstudy.schemes.scheme import Scheme
+from quantstudy.schemes.search import TRIAL_TOKENS, Choice, Search, Trial
+from quantstudy.stages.measure import Measurement
+from quantstudy.stages.resume import Carryover
+from quantstudy.stages.scoring import check_modes, score
+from quantstudy.stages.sensitivity import SearchFailedError
+from quantstudy.stages.timing import Timing
+
+_ROUNDS = 3
+_TOKENS_OF_WORD = 1.3
+_LEAST_LOSS = 1e-4  # for a budget of 100%
+
+
+class Trials:
+    """Serves for one scheme's search. Its runs lie in `folder`, so a search that was cut off carries on."""
+
+    def __init__(self, scheme: Scheme, plan: Plan, folder: Path) -> None:
+        assert scheme.entry
+        self.quantizing_seconds = 0.0
+        self._scheme = scheme
+        self._entry = scheme.entry
+        self._plan = plan
+        self._folder = folder
+        self._candidates: dict[str, Search] = {}
+        self._made: dict[Path, Choice] = {}  # the checkpoints that were new, and the choice in each
+
+    def time_formats(self, search: Search) -> dict[str, float]:
+        """How slow each format's kernel is against the fastest, at the study's lightest and heaviest load."""
+        loads = sorted(self._plan.workloads, key=lambda workload: workload.concurrency)
+        if not loads:
+            return {}
+        extremes = {workload.name: workload for workload in (loads[0], loads[-1])}
+        workloads = list(map(_one_wave, extremes.values()))
+        kernels = dict.fromkeys(stored_as.like for stored_as in search.formats if stored_as.serves_experts)
+        entries = [self._uniform(kernel) for kernel in kernels]
+        results = self._run("speeds", entries, reference="w4a16", workloads=workloads, tasks=[])
+        comparisons = [results.scale(workload).work for workload in results.workloads]
+        costs = {
+            key.scheme: statistics.mean(comparison.log_costs[key] for comparison in comparisons)
+            for key in results.measured
+        }
+        return {kernel: math.exp(cost - min(costs.values())) for kernel, cost in costs.items()}
+
+    def serve(self, search: Search, choice: Choice, budget: Budget) -> Trial:
+        """Quantizes and serves a candidate, and scores it against the study's reference on held-out text."""
+        name = f"candidate-{len(self._candidates) + 1}"
+        self._candidates[name] = search.model_copy(update={"choice": choice})
+        reference = self._plan.scheme(str(self._plan.reference))
+        text = self._folder / "held_out.txt"
+        write_atomically(text, held_out_text())
+        entries = [self._entry.model_copy(update={"name": name}) for name in self._candidates]
+        assert reference.entry
+        tasks = [Task(name="held_out", file=str(text))]
+        results = self._run(
+            "candidates", [reference.entry, *entries], reference=reference.name, workloads=[], tasks=tasks
+        )
+        for key in results.keys:
+            if failure := results.failure(key):
+                raise SearchFailedError(self._scheme.name, failure)
+        self.quantizing_seconds = sum(
+            results.quantized[name].seconds or 0 for name in self._candidates if name in results.quantized
+        )
+        point = search.point(choice)
+        if name not in results.scores:  # it was skipped, as too large for this machine
+            return Trial(**point.model_dump())
+        (task,) = results.scores[name].tasks
+        (theirs,) = results.scores[reference.name].tasks
+        recovered = recovery(leading_metric(task), leading_metric(theirs))
+        assert recovered  # a perplexity is positive
+        kl = mean_kl(task.divergence).value if task.divergence else None
+        return Trial(
+            **point.model_dump(), kl=kl, recovery=recovered.value, budget_used=_used(budget, kl, recovered.value)
+        )
+
+    def remove_checkpoints(self, but: Choice) -> None:
+        """Deletes the checkpoints that only the search needed."""
+        wanted = {scheme.folder for scheme in self._plan.ready_schemes}
+        for folder, choice in self._made.items():
+            if choice != but and folder not in wanted:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def _uniform(self, kernel: str) -> SchemeEntry:
+        own: dict[str, Any] = {"name": kernel, "scheme": kernel, "group_size": None, "calibration": None}
+        if kernel == BASELINE:
+            own |= {"ignore": [], "kv_cache_dtype": None, "load": None}
+        return self._entry.model_copy(update=own)
+
+    def _run(self, name: str, entries: list[SchemeEntry], **changes: Any) -> Results:
+        machine = self._plan.machine
+        # Compiling would take longer than all the rest, and a GPU without graphs would time its host.
+        modes = ["graphs" if machine.gpus and changes["workloads"] else "eager"]
+        layout = {"modes": modes, "tensor_parallel": self._scheme.server.tensor_parallel}
+        plain = dict.fromkeys(["slo", "target_rate", "precision", "limit", "context_length"])
+        plain |= dict.fromkeys(["control", "fair_baseline", "profile", "race", "chat_template"], False)
+        own = {
+            "name": name,
+            "output_dir": str(self._folder),
+            "schemes": [entry.model_copy(update={"modes": modes}) for entry in entries],
+            "rounds": _ROUNDS,
+            "restarts": 0,
+            "executor": "local",
+            "divergence_tokens": 2 * TRIAL_TOKENS,
+        }
+        study = self._plan.study.model_copy(update=plain | layout | own | changes)
+        plan = make_plan(study, machine, self._candidates)
+        for scheme in plan.ready_schemes:
+            if scheme.needs_quantizing:
+                self._made[scheme.folder] = scheme.weights.search.choice if scheme.weights.search else []
+        with contextlib.redirect_stdout(None):
+            return _measure(plan)
+
+
+def _one_wave(workload: Workload) -> WorkloadEntry:
+    """Requests of the workload's mean lengths, as many at once as it has users."""
+    users = 1 if workload.rate else workload.concurrency
+    return WorkloadEntry(
+        name=workload.name,
+        input_tokens=[round(workload.mean_input_tokens - workload.prefix_tokens)],
+        output_tokens=[round(workload.mean_output_tokens)],
+        concurrency=[users],
+        requests=users,
+    )
+
+
+def allowed_kl(budget: Budget) -> float:
+    """About the most KL that the budget leaves room for. A word's log-perplexity grows by that of its tokens."""
+    limits = [budget.kl, budget.recovery and _allowed_loss(budget.recovery) / _TOKENS_OF_WORD]
+    return min(limit for limit in limits if limit)
+
+
+def _allowed_loss(least_recovery: float) -> float:
+    return max(_LEAST_LOSS, math.log(100 / least_recovery))
+
+
+def _used(budget: Budget, kl: float | None, recovered: float) -> float:
+    """The share of the budget that a candidate uses. KL counts too, as so little text gives a noisy recovery."""
+    shares = [0.0 if kl is None else kl / allowed_kl(budget)]
+    if budget.recovery:
+        shares.append(math.log(100 / recovered) / _allowed_loss(budget.recovery) if recovered else math.inf)
+    return max(shares)
+
+
+def _measure(plan: Plan) -> Results:
+    """Does what the run lacks, with the steps of measure.ipynb."""
+    carryover = Carryover(plan, lambda: True)
+    plan = carryover.remaining_plan()
+    run = carryover.open(plan)
+    for group in plan.groups:
+        measurement = Measurement(run, plan, group.number)
+        try:
+            measurement.start_servers()
+            measurement.prove()
+            check_modes(measurement)
+            score(measurement)
+            timing = Timing(measurement)
+            timing.warm_up()
+            timing.take_turns()
+        finally:
+            measurement.finish()
+    return Results(run)

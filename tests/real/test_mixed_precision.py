@@ -1,0 +1,70 @@
+"""`scheme: auto` on real vLLM: searched, proved, resumed and exported."""
+
+import json
+import shutil
+import stat
+
+import pytest
+from helpers import studies
+from quantstudy.api import open_run, serve
+from quantstudy.errors import ExplainedError
+from quantstudy.report.export import export_scheme
+
+SETTINGS = studies.SMALL | {"modes": "eager", "accuracy_budget": {"kl": 0.002}}
+
+
+@pytest.fixture(scope="module")
+def folder(tiny_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mixed")
+    study = studies.write_study(folder, model=tiny_model, schemes=["auto"], **SETTINGS)
+    studies.quantize_here(study, schemes=["w4a16", "w8a8"])  # which the search times
+    finished = studies.quantstudy("study", study)
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    return folder
+
+
+def test_the_search_serves_candidates_and_its_choice_is_an_ordinary_scheme(folder):
+    results = open_run(folder / "run")
+    search = results.plan.scheme("auto").weights.search
+    assert set(search.slowness) == {"w4a16", "w8a8", "baseline"}
+    assert search.trials
+    assert len(set(search.choice)) > 1
+    row = studies.read_variants(folder / "run")["auto", "eager"]
+    assert row["status"] == "measured"
+    kl, _, _ = studies.read_results(folder / "run")["auto", "eager", "builtin_perplexity", "kl"]
+    assert kl < 2 * SETTINGS["accuracy_budget"]["kl"]
+    parameters = sum(unit.parameters for unit in search.units)
+    saved = int(studies.read_variants(folder / "run")["baseline", "eager"]["weight_bytes"]) - int(row["weight_bytes"])
+    assert 16 - 8 * saved / parameters == pytest.approx(search.point(search.choice).bits, abs=0.15)
+    assert "A map of blocks by projections" in (folder / "run/report.html").read_text()
+
+
+def test_a_run_keeps_its_search_when_the_cache_has_lost_it(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("QUANTSTUDY_CACHE", str(tmp_path))
+    finished = studies.quantstudy("study", folder / "study.yaml")
+    assert "This run is complete" in finished.stdout, finished.stdout + finished.stderr
+    assert not (tmp_path / "searches").exists()
+
+
+def test_an_export_is_readable_and_its_proof_fails_if_its_layers_differ_from_its_recipe(folder, tiny_model, tmp_path):
+    export_scheme(open_run(folder / "run"), "auto", tmp_path / "export")
+    assert all(path.stat().st_mode & stat.S_IROTH for path in (tmp_path / "export").iterdir())
+    assert "mixed precision at" in (tmp_path / "export/README.md").read_text()
+    altered = shutil.copytree(tmp_path / "export", tmp_path / "altered")
+    recipe = json.loads((altered / "quantstudy-recipe.json").read_text())
+    first, *_ = recipe["quantize_stage"]["quantize_modifiers"]["GPTQModifier"]["config_groups"].values()
+    first["weights"]["group_size"] = 16
+    (altered / "quantstudy-recipe.json").write_text(json.dumps(recipe))
+    with (
+        pytest.raises(ExplainedError, match=r"differ from the recipe.*groups of 16"),
+        serve(tiny_model, {"checkpoint": str(altered)}),
+    ):
+        pass
+
+
+def test_the_sensitivity_notebook_runs_alone(folder):
+    finished = studies.papermill("sensitivity", folder, "-p", "study", "study.yaml", "-p", "bits", "6")
+    assert finished.returncode == 0, finished.stderr
+    text, pictures = studies.read_outputs(folder / "out.ipynb")
+    assert pictures == 3
+    assert "down" in text

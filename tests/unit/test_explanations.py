@@ -1,0 +1,92 @@
+"""What the report says beyond its figures: the first screen, the causes of speed, and what to try next."""
+
+import io
+import itertools
+
+import pytest
+from helpers.made_up_runs import WORKLOADS, timed_run, wobble
+from quantstudy.analysis.frames import Results
+from quantstudy.analysis.verdict import decide
+from quantstudy.notebooks.live import LiveTerminal, StatusLine
+from quantstudy.paths import REPORTS
+from quantstudy.report import phone, plots, tables
+from quantstudy.report.accuracy_tables import budget_table
+from quantstudy.report.decision import decision
+from quantstudy.report.next_steps import worse_than_rounding
+
+
+def results_of(folder, losses, times=None):
+    def seconds(scheme, mode, round):
+        return (times or {}).get(scheme, 1) * wobble(scheme + mode, round)
+
+    return Results(timed_run(folder, seconds, losses=losses, schemes=list(losses), workloads=WORKLOADS))
+
+
+def test_the_first_screen_has_the_pick_and_its_chart_has_the_same_interval(tmp_path):
+    results = results_of(tmp_path, {"int8wo": 0.001, "int4wo": 0.3}, {"int8wo": 0.5, "int4wo": 0.3})
+    lead = decision(results, decide(results, results.study.accuracy_budget))
+    assert lead.headline.startswith("Serve int8wo")
+    assert list(lead.facts) == ["What it is", "Gain", "Size", "Accuracy"]
+    (axes,) = lead.chart.figure.axes
+    assert [label.get_text() for label in axes.get_yticklabels()] == ["int4wo", "int8wo", "baseline"]
+    low, high = axes.lines[2].get_xdata()
+    assert f"({low:.2f} to {high:.2f})" in lead.facts["Gain"]
+    assert axes.lines[1].get_label() == "outside the budget"
+
+
+def test_on_a_phone_panels_stack_and_each_keeps_its_labels(tmp_path):
+    (chart,) = plots.latency_charts(results_of(tmp_path, {"int8wo": 0.001}))
+    narrow = phone.stacked(chart.figure)
+    narrow.draw_without_rendering()
+    places = [axes.get_position() for axes in narrow.axes]
+    assert all(upper.y0 > lower.y1 for upper, lower in itertools.pairwise(places))
+    assert all([label.get_text() for label in axes.get_yticklabels()] == ["baseline", "int8wo"] for axes in narrow.axes)
+    assert narrow.get_tightbbox().width <= phone.WIDTH_INCHES
+    assert chart.figure.get_figwidth() == 10
+
+
+def test_the_reference_has_a_speedup_of_one(tmp_path):
+    table = tables.overview_table(results_of(tmp_path, {"int8wo": 0.001}))
+    assert {str(cell) for cell in table.query("scheme == 'baseline'")["latency: speedup"]} == {"1.00×"}
+
+
+@pytest.mark.parametrize(
+    ("losses", "advice"),
+    [
+        ({"int4wo": 0.3}, "Try gptq"),
+        ({"int4wo": 0.3, "gptq": 0.2}, "Add auto"),
+        ({"int4wo": 0.3, "gptq": 0.001}, "gptq is about this size, and keeps the budget"),
+        ({"w8a8": 0.05}, "Try smoothquant"),
+    ],
+)
+def test_a_scheme_outside_the_budget_gets_a_next_step_that_was_not_tried(tmp_path, losses, advice):
+    assert budget_table(results_of(tmp_path, losses))["what next"][0].startswith(advice)
+
+
+@pytest.mark.parametrize(("loss", "warnings"), [(0.4, 1), (0.1, 0)])
+def test_a_calibrated_scheme_that_does_worse_than_rounding_is_named(tmp_path, loss, warnings):
+    found = list(worse_than_rounding(results_of(tmp_path, {"w4a16": 0.2, "gptq": loss, "int8wo": 0.001})))
+    assert len(found) == warnings
+    assert all("`gptq` worse" in text and "`w4a16`" in text for text in found)
+
+
+def test_an_emulated_kernel_is_named_as_the_cause():
+    table = tables.explanations_table(Results(REPORTS / "catalogue-135m")).groupby("scheme").first()
+    assert "no FP8 arithmetic" in table["why"]["fp8"]
+    assert "w8a8" in table["what would help"]["fp8"]
+    assert table["why"].nunique() >= 5
+
+
+def test_a_terminal_gets_one_bar_and_a_log_gets_lines(capsys, monkeypatch):
+    StatusLine().show("00:10", 0.05, 3, "group 1 of 2: [bold]timing")
+    line = capsys.readouterr().out
+    assert line == "[00:10   5%, about 3 min left] group 1 of 2: [bold]timing\n"
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    terminal = io.StringIO()
+    with LiveTerminal(terminal) as live:
+        live.write(f"{line}A first report")
+        live.write(" is ready\n")
+    assert "about 3 min left; group 1 of 2: [bold]timing" in terminal.getvalue()
+    assert "A first report is ready\n" in terminal.getvalue()
+    assert "[00:10" not in terminal.getvalue()
