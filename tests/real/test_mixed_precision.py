@@ -7,10 +7,13 @@ import stat
 import pytest
 from helpers import studies
 from quantstudy.api import open_run, serve
+from quantstudy.config.loader import read_study
 from quantstudy.errors import ExplainedError
+from quantstudy.planning.planner import make_plan
 from quantstudy.report.export import export_scheme
+from quantstudy.stages import search as search_stage
 
-SETTINGS = studies.SMALL | {"modes": "eager", "accuracy_budget": {"kl": 0.002}}
+SETTINGS = studies.SMALL | {"modes": "eager", "accuracy_budget": {"kl": 0.0005}}
 
 
 @pytest.fixture(scope="module")
@@ -18,6 +21,9 @@ def folder(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("mixed")
     study = studies.write_study(folder, model=tiny_model, schemes=["auto"], **SETTINGS)
     studies.quantize_here(study, schemes=["w4a16", "w8a8"])  # which the search times
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(search_stage, "MOST_TRIALS", 1)  # tests/unit/test_search.py walks further
+        search_stage.require_recipes(make_plan(read_study(study)))
     finished = studies.quantstudy("study", study)
     assert finished.returncode == 0, finished.stdout + finished.stderr
     return folder
@@ -32,7 +38,7 @@ def test_the_search_serves_candidates_and_its_choice_is_an_ordinary_scheme(folde
     row = studies.read_variants(folder / "run")["auto", "eager"]
     assert row["status"] == "measured"
     kl, _, _ = studies.read_results(folder / "run")["auto", "eager", "builtin_perplexity", "kl"]
-    assert kl < 2 * SETTINGS["accuracy_budget"]["kl"]
+    assert kl == pytest.approx(search.trials[0].kl, rel=0.5)
     parameters = sum(unit.parameters for unit in search.units)
     saved = int(studies.read_variants(folder / "run")["baseline", "eager"]["weight_bytes"]) - int(row["weight_bytes"])
     assert 16 - 8 * saved / parameters == pytest.approx(search.point(search.choice).bits, abs=0.15)

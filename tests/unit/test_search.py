@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 from helpers import configs
+from helpers.made_up_runs import FAILURE
 from hypothesis import given
 from hypothesis import strategies as st
 from quantstudy.config.loader import check_study
@@ -12,10 +13,14 @@ from quantstudy.errors import BadInputError
 from quantstudy.hardware import detect_machine
 from quantstudy.models.shape import Linear
 from quantstudy.planning.planner import make_plan
+from quantstudy.runs.folder import release
 from quantstudy.schemes import allocation, formats
 from quantstudy.schemes.mixing import group_for, mixed_recipe, units_of
 from quantstudy.schemes.search import Search, Trial
+from quantstudy.stages import search as search_stage
+from quantstudy.stages import start
 from quantstudy.stages.search import walk_the_front
+from quantstudy.stages.sensitivity import SearchFailedError
 
 MENU = [formats.int4(128, False, True), formats.w8a8(False, False), formats.UNQUANTIZED]
 
@@ -141,6 +146,24 @@ def test_another_format_is_not_taken_for_a_typing_error(model, name):
     with pytest.raises(BadInputError, match="`recipe:`") as raised:
         planned(model, name)
     assert "Did you mean" not in str(raised.value)
+
+
+def test_a_search_for_the_budget_cannot_be_its_own_reference(model):
+    with pytest.raises(BadInputError, match="Give it `bits`, or name another"):
+        planned(model, "auto", reference="auto")
+
+
+def test_a_failed_search_fails_its_scheme_alone(model, tmp_path, monkeypatch):
+    def fail(scheme, plan):
+        raise SearchFailedError(scheme.name, FAILURE)
+
+    monkeypatch.setattr(search_stage, "score_sensitivity", fail)
+    monkeypatch.setattr(start, "fetch", lambda plan: None)
+    study = check_study({"model": str(model), "schemes": "int8wo, auto", "output_dir": str(tmp_path / "runs")})
+    run, plan = start.start_run(make_plan(study, detect_machine("H100")))
+    release(run.folder)
+    assert {name: record.failure for name, record in run.quantized().items()} == {"auto": FAILURE}
+    assert "int8wo" in [name for group in plan.groups for name in group.schemes]
 
 
 def test_calibrating_on_a_tasks_items_is_noted(model, tmp_path):

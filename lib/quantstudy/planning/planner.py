@@ -52,6 +52,11 @@ def checked_plan(
         check_own_length(scheme, study)
     plan_searches(schemes, study, machine, libraries, found or {})
     reference = _find_reference(study, schemes)
+    if reference.weights.search and not reference.weights.search.bits:
+        raise BadInputError(
+            f"{study.place('reference')}`{reference.name}` is chosen by comparison with the reference. "
+            "Give it `bits`, or name another."
+        )
     if study.control:
         schemes.insert(1, _control_for(reference))
     count = sum(len(scheme.modes) for scheme in schemes)

@@ -20,7 +20,7 @@ from quantstudy.data.calibration import calibration_samples
 from quantstudy.files import write_atomically
 from quantstudy.processes.child import collect_garbage_rarely, read_job
 from quantstudy.schemes.formats import Format
-from quantstudy.schemes.layers import VISION_PARTS, has_part
+from quantstudy.schemes.layers import ROUTERS, VISION_PARTS, has_part
 from quantstudy.schemes.loading import model_class
 from quantstudy.schemes.search import SENSITIVITY_BATCH_TOKENS, SENSITIVITY_TOKENS, Search, Unit
 from quantstudy.schemes.weights import Weights
@@ -52,6 +52,8 @@ def score_units(weights: Weights) -> Search:
         drawn = torch.multinomial(logits.detach().softmax(-1), 1).squeeze(1)
         torch.nn.functional.cross_entropy(logits, drawn, reduction="sum").backward()
     for unit, scorer in zip(search.units, scorers, strict=True):
+        if not scorer.squares:
+            raise RuntimeError(f"No gradient reached {unit.label} of block {unit.block}, so it cannot be scored")
         unit.kl = {name: squares / 2 / tokens.numel() for name, squares in scorer.squares.items()}
     return search
 
@@ -113,6 +115,7 @@ class UnitScorer:
             module.register_forward_hook(self._await_gradient, with_kwargs=True)
 
     def _await_gradient(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        output = _first(output)
         if self._is_quantizing or not output.requires_grad:
             return
         errors = {stored_as.name: self._quantized(module, args, kwargs, stored_as) for stored_as in self._formats}
@@ -128,13 +131,20 @@ class UnitScorer:
     @torch.no_grad()
     def _quantized(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], stored_as: Format) -> torch.Tensor:
         """The module's output in this format."""
-        matrices = {name: weight for name, weight in module.named_parameters() if "bias" not in name}
-        rounded = {name: round_to_nearest(weight, stored_as.weights) for name, weight in matrices.items()}
+        rounded = {
+            name: round_to_nearest(weight, stored_as.weights)
+            for name, weight in module.named_parameters()
+            if "bias" not in name and not has_part(name, ROUTERS)
+        }
         inputs = round_to_nearest(args[0], stored_as.input_activations)
         self._is_quantizing = True
         output = functional_call(module, rounded, (inputs, *args[1:]), kwargs)
         self._is_quantizing = False
-        return output
+        return _first(output)
+
+
+def _first(output: Any) -> torch.Tensor:
+    return output[0] if isinstance(output, tuple) else output
 
 
 def round_to_nearest(values: torch.Tensor, settings: dict[str, Any] | None) -> torch.Tensor:
