@@ -8,7 +8,7 @@ modes: [eager]  # compile-cpu-small has what torch.compile adds
 workloads:
   - {name: latency, input_tokens: 32, output_tokens: 8, concurrency: 1, requests: 1}
   - {name: throughput, input_tokens: 32, output_tokens: 8, concurrency: 4, requests: 4}
-rounds: 6
+rounds: 5
 precision: off
 tasks: [wikitext, lambada_openai, arc_easy]
 accuracy_budget: {recovery: 90}  # at 99, no quantization of so small a model is within it

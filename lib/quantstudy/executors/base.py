@@ -49,7 +49,7 @@ class Executor(ABC):
             return
         self._progress.show((group.number, "reporting"), "writing the report")
         try:
-            render_report(self.run)
+            render_report(self.run, is_draft=True)
         except ExplainedError as error:
             print(error, flush=True)  # a mistake in a report's cell is no reason to stop measuring
         else:

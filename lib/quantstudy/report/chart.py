@@ -62,7 +62,7 @@ class Chart:
 
     def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, str], dict[str, Any]]:
         about = {"alt": self.alt}
-        if RENDERING in os.environ:
+        if os.environ.get(RENDERING) == "final":
             about["for_phone"] = self.png(for_phone=True)
         return {"image/png": self.png(), "text/plain": self.title}, {"image/png": about}
 

@@ -71,7 +71,7 @@ def _tradeoff_finding(results: Results, workload: str, points: pd.DataFrame) -> 
     ranked = list(points.sort_values("value_y", ascending=False).itertuples())
     judgements = results.judgements(results.study.accuracy_budget)
     outside = {name for name, judgement in judgements.items() if judgement.grade == "outside"}
-    title = f"At {workload}, {describe(ranked[0])}"
+    title = f"In the {workload} workload, {describe(ranked[0])}"
     if ranked[0].scheme in outside:
         runner_up = next(row for row in ranked if row.scheme not in outside)
         title += f", which is outside the budget; of the rest, {describe(runner_up)}"

@@ -20,10 +20,10 @@ from quantstudy.units import format_bytes
 _GOALS_FIRST = ("cost", "throughput", "latency", "memory")
 _MOST_ROWS = 9
 _AXES = {
-    "cost": "times as cheap",
-    "throughput": "times the throughput",
-    "latency": "times as fast",
-    "memory": "times as small",
+    "cost": "times as cheap as",
+    "throughput": "times the throughput of",
+    "latency": "times as fast as",
+    "memory": "times smaller than",
 }
 _MODES = {
     "eager": "without torch.compile",
@@ -88,7 +88,7 @@ def _chart(results: Results, verdict: Verdict, pick: Pick) -> Chart | None:
     if len(gains) < 2:
         return None
     colour = colours(results.schemes)
-    label = f"{_AXES[pick.contest.goal]}, against {pick.against}"
+    label = f"{_AXES[pick.contest.goal]} {pick.against}"
     with plot_style():
         figure = Figure(figsize=(phone.WIDTH_INCHES, 1.5 + 0.26 * len(gains)), layout="constrained")
         axes: Any = figure.subplots()
@@ -102,13 +102,19 @@ def _chart(results: Results, verdict: Verdict, pick: Pick) -> Chart | None:
             axes.plot(gain.value, row, color=colour[key.scheme], **_marker(verdict.grades[key.scheme]))
         axes.axvline(1, color="black", linewidth=1, linestyle="--", zorder=1)
         axes.set_yticks(range(len(gains)), [short_label(key.scheme, 14) for key in gains])
-        axes.set(ylim=(len(gains) - 0.5, -0.5), xlim=(0, None), xlabel=f"{label}; higher is better")
+        axes.set(ylim=(len(gains) - 0.5, -0.5), xlim=(0, None), xlabel=label)
         axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
         axes.grid(axis="y", visible=False)
         kinds = {_marker(verdict.grades[key.scheme])["label"]: _marker(verdict.grades[key.scheme]) for key in gains}
         keys = [Line2D([], [], color="#555555", linestyle="", **style) for style in kinds.values()]
         figure.legend(
-            handles=keys, loc="outside lower center", ncols=len(keys), frameon=False, fontsize=8, columnspacing=0.6
+            handles=keys,
+            loc="outside lower center",
+            ncols=len(keys),
+            frameon=False,
+            fontsize=8,
+            columnspacing=0.6,
+            handletextpad=0,
         )
     return Chart(figure, "Each scheme in its best mode", f"With 95% intervals: {label}.")
 

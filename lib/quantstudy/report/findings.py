@@ -34,10 +34,11 @@ def speed_finding(results: Results, workload: str) -> str:
         best = faster.loc[faster["value"].idxmax()]
         variant = f"{best['scheme']} ({best['mode']})"
         gain = f"{best['value']:.2f}× as fast as {results.reference} in that mode"
-        return f"At {workload}, {variant} gains most: it is {gain}"
+        return f"In the {workload} workload, {variant} gains most: it is {gain}"
     if not slower.empty:
-        return f"At {workload}, nothing clearly beats {results.reference}, which outruns {_variants(slower, rows)}"
-    return f"At {workload}, there is no clear difference from {results.reference}"
+        beaten = _variants(slower, rows)
+        return f"In the {workload} workload, nothing clearly beats {results.reference}, which outruns {beaten}"
+    return f"In the {workload} workload, there is no clear difference from {results.reference}"
 
 
 def compile_finding(results: Results) -> str:
@@ -49,10 +50,10 @@ def compile_finding(results: Results) -> str:
     clauses = []
     if helps:
         best = rows.loc[rows[rows["low"] > 1]["value"].idxmax()]
-        clauses.append(f"helps {best['scheme']} most, by {best['value']:.2f}× at {best['workload']}")
+        clauses.append(f"helps {best['scheme']} most, by {best['value']:.2f}× in the {best['workload']} workload")
     if hurts:
         worst = rows.loc[rows[rows["high"] < 1]["value"].idxmin()]
-        clauses.append(f"slows {worst['scheme']} to {worst['value']:.2f}× at {worst['workload']}")
+        clauses.append(f"slows {worst['scheme']} to {worst['value']:.2f}× in the {worst['workload']} workload")
     return f"torch.compile {', and '.join(clauses)}"
 
 
@@ -62,7 +63,7 @@ def accuracy_finding(results: Results, task: TaskScore, metric: Metric) -> str:
         return f"{task.task}: {metric.name} on {len(task.items)} items"
     worse = rows[rows["high"] < 100].sort_values("value")
     if worse.empty:
-        return f"{task.task}: no clear loss in {metric.name} on up to {len(task.items)} items"
+        return f"On up to {len(task.items):,} items of {task.task}, no scheme shows a clear loss"
     best = rows.loc[rows["value"].idxmax()]
     worst = worse.iloc[0]
     if best["scheme"] == worst["scheme"]:

@@ -130,7 +130,7 @@ def size_charts(results: Results) -> list[Chart]:
             axes.bar_label(bars, [format_bytes(size)], padding=4)
         axes.set_yticks(range(len(sizes)), [short_label(scheme) for scheme in sizes.index])
         axes.set(xlabel=f"weights ({unit_name}), counted exactly, so with no interval\nlower is better", ylabel="")
-        axes.margins(x=0.1)
+        axes.margins(x=0.25)
     return [Chart(figure, title, f"Bars of each scheme's weights in {unit_name}.")]
 
 

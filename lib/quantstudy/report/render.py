@@ -13,10 +13,11 @@ from quantstudy.processes.child import ChildFailedError
 from quantstudy.runs.folder import MANIFEST, RECORDS, Run
 
 
-def render_report(run: Run, unless_current: bool = False) -> Path:
+def render_report(run: Run, unless_current: bool = False, is_draft: bool = False) -> Path:
     """Runs report.ipynb as it is saved, and exports it. Inside that very run it has nothing more to do.
 
     In JupyterLab it is the open notebook that is run. A published page stays as it is, and a copy gets the new one.
+    A draft, which a running study soon replaces, saves the time of laying its charts out again for a phone.
     """
     if RENDERING in os.environ:
         return run.report
@@ -30,8 +31,9 @@ def render_report(run: Run, unless_current: bool = False) -> Path:
     written = [stamp, run.report, run.folder / "results.csv", run.folder / "variants.csv", run.folder / "verdict.json"]
     if unless_current and all(path.exists() for path in written) and stamp.read_text() == sources:
         return run.report
+    environment = {RENDERING: "draft" if is_draft else "final"}
     try:
-        start_stage(run, "report", "report", {"run": str(run.folder)}, {RENDERING: "1"}, notebook).wait()
+        start_stage(run, "report", "report", {"run": str(run.folder)}, environment, notebook).wait()
     except ChildFailedError as error:
         raise ExplainedError(
             f"{notebook.name} failed; {run.notebook('report')} shows the cell, and {error.log} the error. "
