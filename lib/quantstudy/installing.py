@@ -57,6 +57,7 @@ def init(folder: Path, study: Path) -> list[Path]:
         for path in sorted(NOTEBOOKS.glob("*.ipynb"))
     }
     copies |= {folder / "manual" / path.name: _page_for_copy(path) for path in sorted(MANUAL.glob("*.md"))}
+    copies |= {folder / "manual" / path.name: path.read_bytes() for path in sorted(MANUAL.glob("*.png"))}
     copies[folder / SCHEMA.name] = SCHEMA.read_bytes()
     copies[folder / "study.yaml"] = f"# yaml-language-server: $schema={SCHEMA.name}\n{read_text(study)}".encode()
     if taken := [path for path in copies if path.exists()]:

@@ -7,6 +7,7 @@ import math
 import numpy as np
 import pytest
 from helpers.made_up_runs import WORKLOADS, timed_run
+from helpers.studies import FIRST_RELEASE
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from quantstudy.analysis.goals import heaviest, lightest
@@ -100,12 +101,12 @@ def test_under_strong_drift_the_figures_agree(tmp_path_factory, seed, machine):
 
 @pytest.fixture(scope="module")
 def catalogue():
-    return open_run("catalogue-135m")
+    return open_run(FIRST_RELEASE / "catalogue")
 
 
 @pytest.mark.parametrize("name", ["catalogue-135m", "compile-cpu-small", "main-360m"])
-def test_a_published_runs_figures_agree(name, catalogue):
-    results = catalogue if name == "catalogue-135m" else open_run(name)
+def test_a_published_runs_figures_agree(name):
+    results = open_run(name)
     assert_ratios_are_the_speedups(results)
     assert_picks_follow_the_table(results)
     table = tables.overview_table(results).set_index(["scheme", "mode"])

@@ -154,7 +154,7 @@ def test_the_export_of_a_scheme_outside_the_budget_warns_and_says_what_to_try(tm
     assert all(words in card for words in ["**Warning: int4wo is outside", "| int4wo | eager |", "PrototypeInt4"])
 
 
-@pytest.mark.parametrize("folder", PUBLISHED, ids=lambda folder: folder.name)
+@pytest.mark.parametrize("folder", [*PUBLISHED, studies.FIRST_RELEASE / "catalogue"], ids=lambda folder: folder.name)
 def test_a_published_run_still_gives_its_published_figures(folder, tmp_path):
     """These are runs stored by earlier releases, too."""
     (tmp_path / "results.csv").write_text(csv_files(Results(folder))["results.csv"])
