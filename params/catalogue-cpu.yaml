@@ -2,15 +2,35 @@
 # Needs 8 GB of memory and the tasks' data (from the hub, or `data_dir`). It is sized for two cores.
 name: catalogue-135m
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-schemes: [int8wo, int4wo, int8dq, float8wo, float8dq, awq, gptq, imatrix, autoround, w4a16, w8a8, smoothquant, fp8,
-          bnb-nf4, bnb-int8, auto]
-modes: [eager]  # compile-cpu-small has what torch.compile adds
+schemes:
+  # Each compilation takes a minute, so only these have both modes.
+  - {scheme: baseline, modes: [eager, compiled]}
+  - {scheme: int8wo, modes: [eager, compiled]}
+  - {scheme: w8a8, modes: [eager, compiled]}
+  - {scheme: smoothquant, modes: [eager, compiled]}
+  - {scheme: gptq, modes: [eager, compiled]}
+  - {scheme: auto, modes: [eager, compiled]}
+  - int4wo
+  - int8dq
+  - float8wo
+  - float8dq
+  - w4a16
+  - imatrix
+  - awq
+  - autoround
+  - fp8
+  - bnb-nf4
+  - bnb-int8
+  - kv-fp8
+modes: [eager]
 workloads:
   - {name: latency, input_tokens: 32, output_tokens: 8, concurrency: 1, requests: 1}
   - {name: throughput, input_tokens: 32, output_tokens: 8, concurrency: 4, requests: 4}
-rounds: 5
+rounds: 6
 precision: off
 tasks: [wikitext, lambada_openai, arc_easy]
-accuracy_budget: {recovery: 90}  # at 99, no quantization of so small a model is within it
-accuracy_seconds: 30
+accuracy_budget: {recovery: 90}  # the default of 99 suits far larger models
+accuracy_seconds: 40
 context_length: 512
+engine_args:
+  max_num_batched_tokens: 512  # a compiled server warms up on one batch of this size
