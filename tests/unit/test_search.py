@@ -1,6 +1,7 @@
 """Choosing formats, on units with made-up scores, and planning a search."""
 
 import itertools
+import os
 
 import pytest
 from helpers import configs
@@ -41,6 +42,14 @@ def test_no_choice_of_that_size_is_better(scores, bits):
     points = map(search.point, itertools.product([stored_as.name for stored_as in MENU], repeat=len(scores)))
     assert chosen.bits <= bits
     assert chosen.predicted_kl <= 1.01 * min(point.predicted_kl for point in points if point.bits < bits - 1e-4)
+
+
+def test_what_the_solver_prints_stays_out_of_the_terminal(monkeypatch, capfd):
+    solve = allocation.milp
+    monkeypatch.setattr(allocation, "milp", lambda *args, **kwargs: os.write(1, b"debug") and solve(*args, **kwargs))
+    assert allocation.least_divergent(search_over([0.1, 0.2]), 6.5) == ["int4-128", "w8a8"]
+    os.write(1, b"ours")
+    assert capfd.readouterr().out == "ours"
 
 
 def test_a_format_that_is_slow_here_has_to_save_more():

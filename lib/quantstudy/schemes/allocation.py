@@ -1,6 +1,9 @@
 """Choosing a format for each unit. Their divergences are taken to add up, which makes it an integer program."""
 
-from collections.abc import Callable
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import numpy as np
 from scipy import sparse
@@ -56,17 +59,30 @@ def _solve(search: Search, minimize: Measure, limit: Measure, most: float) -> Ch
     places = [place for place, _, _ in options]
     one_each = sparse.coo_array((np.ones(len(options)), (places, range(len(options)))))
     is_quantized = [name != UNQUANTIZED.name for _, _, name in options]
-    solution = milp(
-        objective / (objective.mean() or 1),  # the solver's tolerances are absolute
-        constraints=[
-            LinearConstraint(one_each, 1, 1),
-            LinearConstraint(usage / most, ub=1 - _ROUNDING),
-            LinearConstraint(is_quantized, lb=1),  # or it would be the baseline under another name
-        ],
-        integrality=np.ones(len(options)),
-        bounds=Bounds(0, 1),
-        options={"mip_rel_gap": _GAP},
-    )
+    constraints = [
+        LinearConstraint(one_each, 1, 1),
+        LinearConstraint(usage / most, ub=1 - _ROUNDING),
+        LinearConstraint(is_quantized, lb=1),  # or it would be the baseline under another name
+    ]
+    with _solver_silenced():
+        solution = milp(
+            objective / (objective.mean() or 1),  # the solver's tolerances are absolute
+            constraints=constraints,
+            integrality=np.ones(len(options)),
+            bounds=Bounds(0, 1),
+            options={"mip_rel_gap": _GAP},
+        )
     if not solution.success:
         return [min(unit.bits, key=lambda name: limit(unit, name)) for unit in search.units]
     return [name for (_, _, name), taken in zip(options, solution.x, strict=True) if taken > 0.5]
+
+
+@contextlib.contextmanager
+def _solver_silenced() -> Iterator[None]:
+    """HiGHS prints a debugging line from C++, whatever its options say."""
+    with os.fdopen(os.dup(1), "wb") as stdout, Path(os.devnull).open("wb") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+        try:
+            yield
+        finally:
+            os.dup2(stdout.fileno(), 1)
