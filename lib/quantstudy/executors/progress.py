@@ -27,6 +27,7 @@ class Progress:
         self._began = 0.0
         self._shown_at = 0.0
         self._text = ""
+        self._share_shown = 0.0
         self._failures_shown: set[str] = set()
 
     def show(self, step: Step, text: str, share_done: float | None = None) -> None:
@@ -42,7 +43,8 @@ class Progress:
         self._shown_at = now
         minutes_left = max(1, round(left / 60))
         doing = f"group {step[0]} of {self._last_group}: {text}"
-        self._line.show(tqdm.format_interval(spent), spent / (spent + left), minutes_left, doing)
+        self._share_shown = max(self._share_shown, spent / (spent + left))  # a longer forecast only stalls the bar
+        self._line.show(tqdm.format_interval(spent), self._share_shown, minutes_left, doing)
 
     def follow(self, group: int) -> None:
         """Shows the step that a stage's notebook last announced, and any variant that has failed in it."""
