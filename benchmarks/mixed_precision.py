@@ -8,6 +8,7 @@ import json
 from common import MODEL, describe_kl, options, recipe_entry, study, wikitext_openings
 from quantstudy.config.loader import check_study
 from quantstudy.data.calibration import calibration_samples
+from quantstudy.models.checkpoint import download
 from quantstudy.planning.planner import make_plan
 from quantstudy.schemes.mixing import mixed_recipe
 from quantstudy.schemes.search import SENSITIVITY_TOKENS
@@ -42,6 +43,7 @@ def by_autoscheme(weights, sizes, folder):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     search = weights.search
+    download(weights.source)
     tokenizer = AutoTokenizer.from_pretrained(weights.source.folder)
     length = weights.calibration.length
     samples = calibration_samples(weights.calibration, tokenizer, weights.seed)[: SENSITIVITY_TOKENS // length]

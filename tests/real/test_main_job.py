@@ -20,6 +20,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 QUANTIZED = ["int8wo", "int4wo", "awq", "bnb-nf4"]
 LINEAR = ATTENTION_PARAMETERS + MLP_PARAMETERS
+LAST_WORDS = 300
 WORKLOADS = [
     {"name": "latency", "input_tokens": 24, "output_tokens": 8, "concurrency": 1},
     {"name": "throughput", "input_tokens": 24, "output_tokens": 8, "concurrency": 4},
@@ -29,9 +30,10 @@ WORKLOADS = [
 @pytest.fixture(scope="module")
 def run(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("main")
-    study = studies.write_study(
-        folder, model=tiny_model, **studies.SMALL | {"workloads": WORKLOADS, "rounds": 4, "limit": 80}
-    )
+    # The tiny model gets about one last word in forty right, so fewer items could hold none.
+    tasks = [{"name": "builtin_perplexity", "limit": 40}, {"name": "builtin_last_word", "limit": LAST_WORDS}]
+    own = {"workloads": WORKLOADS, "rounds": 4, "tasks": tasks}
+    study = studies.write_study(folder, model=tiny_model, **studies.SMALL | own)
     finished = studies.papermill("study", folder, "-f", study)
     assert finished.returncode == 0, finished.stderr[-3000:] + studies.read_outputs(folder / "out.ipynb")[0]
     return folder / "run"
@@ -79,10 +81,12 @@ def test_scores_agree_with_transformers(run, tiny_model):
 
     results = studies.read_results(run)
     expected = math.exp(-logprob / sum(len(text.split()) for text in texts))
-    assert len(texts) == len(right) == 80
+    assert (len(texts), len(right)) == (40, LAST_WORDS)
     assert results["baseline", "eager", "builtin_perplexity", "word_perplexity"][0] == pytest.approx(expected, rel=0.01)
-    assert results["baseline", "eager", "builtin_last_word", "acc"][0] == pytest.approx(sum(right) / 80, abs=1.5 / 80)
-    assert sum(right) >= 2  # or the line above could not tell a model from none
+    assert LAST_WORDS * results["baseline", "eager", "builtin_last_word", "acc"][0] == pytest.approx(
+        sum(right), abs=2.5
+    )
+    assert sum(right) >= 3  # or the line above could not tell a model from none
 
 
 def test_quantized_schemes_answer_with_their_own_weights(run):
