@@ -78,7 +78,7 @@ def by_autoscheme(weights, sizes, folder):
     }
 
 
-chosen = options(__doc__, model=MODEL, data_dir=None, samples=8, bits="5,6", rivals="ends,autoscheme")
+chosen = options(__doc__, model=MODEL, data_dir=None, samples=8, articles=24, bits="5,6", rivals="ends,autoscheme")
 sizes = list(map(float, chosen.bits.split(",")))
 common = {"model": chosen.model, "calibration": {"samples": chosen.samples}}
 weights = make_plan(check_study(common | {"schemes": ["auto"], "fair_baseline": False})).schemes[1].weights
@@ -96,9 +96,8 @@ for rival, by_size in choices.items():
     for bits, choice in by_size.items():
         recipe = mixed_recipe(search.model_copy(update={"choice": choice}), [])
         schemes.append(recipe_entry(chosen.folder, f"{rival}-{bits:g}bit", recipe))
-results, _ = study(
-    chosen.folder, "mixed", **common, schemes=schemes, **wikitext_openings(chosen.folder, chosen.data_dir)
-)
+scoring = wikitext_openings(chosen.folder, chosen.data_dir, chosen.articles)
+results, _ = study(chosen.folder, "mixed", **common, schemes=schemes, **scoring)
 print(f"w4a16: KL {describe_kl(results, 'w4a16')}")
 for bits in sizes:
     name = f"auto-{bits:g}bit"

@@ -3,14 +3,21 @@
 from common import MODEL, describe_kl, figure, options, recipe_entry, study, wikitext_openings
 from quantstudy.schemes import formats, recipes
 
-chosen = options(__doc__, model=MODEL, data_dir=None, group_size=64)
+ALL = "imatrix,gptq,awq,autoround,gptq+rotate,w8a8,smoothquant,w8a8+rotate"
+
+
+def entry_of(name):
+    scheme, _, rotated = name.partition("+")
+    return {"scheme": scheme, "rotate": True} if rotated else scheme
+
+
+chosen = options(__doc__, model=MODEL, data_dir=None, group_size=64, schemes=ALL)
 rounding = formats.int4(chosen.group_size, symmetric=False, by_importance=False).config_group(["Linear"])
 zero_points = recipes.recipe(QuantizationModifier={"ignore": ["lm_head"], "config_groups": {"group_0": rounding}})
 schemes = [
     "w4a16",
     recipe_entry(chosen.folder, "zero-points", zero_points) | {"calibration": {"samples": 1, "length": 16}},
-    *["imatrix", "gptq", "awq", "autoround", {"scheme": "gptq", "rotate": True}],
-    *["w8a8", "smoothquant", {"scheme": "w8a8", "rotate": True}],
+    *map(entry_of, chosen.schemes.split(",")),
 ]
 results, _ = study(
     chosen.folder, "recipes", model=chosen.model, schemes=schemes, **wikitext_openings(chosen.folder, chosen.data_dir)

@@ -1,6 +1,6 @@
 """What did a finished run's search for the budget find, and does its export score the same under plain `vllm serve`?
 
-Give it a run that has `auto` and `awq`, such as that of params/catalogue-cpu.yaml.
+Give it a run that has `auto` and `awq`, such as that of params/search-cpu.yaml.
 """
 
 import json
@@ -20,7 +20,7 @@ from quantstudy.report.export import export_scheme
 from quantstudy.report.tables import overview_table
 from quantstudy.serving.endpoint import Endpoint
 
-chosen = options(__doc__, run="runs/catalogue-135m", data_dir=None, task="wikitext")
+chosen = options(__doc__, run="runs/search-135m", data_dir=None, task="wikitext")
 results = open_run(chosen.run)
 verdict = decide(results, results.study.accuracy_budget)
 search = results.plan.scheme("auto").weights.search

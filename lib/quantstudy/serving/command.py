@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,8 @@ from quantstudy.hardware import Machine
 from quantstudy.processes.child import child_environment
 from quantstudy.vllm_plugin.routes import HOST
 
+_TCMALLOC = "libtcmalloc_minimal.so.4"
+_SERVER_PRELOADS = (_TCMALLOC, "libomp.so")
 # Each would change, without a word, what is measured or who may reach it.
 _NOT_INHERITED = ("VLLM_CPU_CI_ENV", "VLLM_CPU_KVCACHE_SPACE", "VLLM_API_KEY", "VLLM_SERVER_DEV_MODE", "VLLM_PLUGINS")
 
@@ -63,7 +65,7 @@ def server_environment(machine: Machine) -> dict[str, str]:
     defaults = {"VLLM_CACHE_ROOT": str(cache_folder() / "vllm")}
     if not machine.gpus:
         defaults |= _cpu_defaults(machine)
-        fixed["LD_PRELOAD"] = _preloads()
+        fixed["LD_PRELOAD"] = _preloads(_SERVER_PRELOADS)
     return defaults | inherited | fixed
 
 
@@ -96,15 +98,20 @@ def _cpu_defaults(machine: Machine) -> dict[str, str]:
     return defaults
 
 
-def preloaded_libraries() -> list[Path]:
+def allocator_environment(machine: Machine) -> dict[str, str]:
+    """tcmalloc for calibrating on a CPU. The C library's allocator has every large tensor's pages faulted in anew."""
+    return {} if machine.gpus else {"LD_PRELOAD": _preloads([_TCMALLOC])}
+
+
+def preloaded_libraries(names: Sequence[str] = _SERVER_PRELOADS) -> list[Path]:
     """tcmalloc and OpenMP, where the environment has them."""
-    libraries = [Path(sys.prefix) / "lib" / name for name in ("libtcmalloc_minimal.so.4", "libomp.so")]
+    libraries = [Path(sys.prefix) / "lib" / name for name in names]
     return [path for path in libraries if path.exists()]
 
 
-def _preloads() -> str:
+def _preloads(names: Sequence[str]) -> str:
     """LD_PRELOAD, with the user's own first."""
-    preloads = list(map(str, preloaded_libraries()))
+    preloads = list(map(str, preloaded_libraries(names)))
     if inherited := os.environ.get("LD_PRELOAD"):
         preloads.insert(0, inherited)
     return ":".join(preloads)

@@ -16,7 +16,7 @@ from quantstudy.runs.folder import Run
 from quantstudy.runs.plan import Plan
 from quantstudy.runs.records import Quantized
 from quantstudy.schemes.scheme import Scheme
-from quantstudy.serving.command import device_environment
+from quantstudy.serving.command import allocator_environment, device_environment
 
 
 def quantize(scheme: Scheme, plan: Plan, run: Run | None) -> Quantized:
@@ -37,7 +37,7 @@ def _run_quantizer(scheme: Scheme, plan: Plan, run: Run | None) -> Quantized:
     log = run.log(f"quantize-{scheme.name}") if run else cache_folder() / "logs" / f"{scheme.folder.name}.log"
     # Servers may be compiling beside it, and threads that spin while they wait would starve them.
     environment = {"OMP_WAIT_POLICY": "PASSIVE"} | child_environment()
-    environment |= device_environment(plan.machine, len(plan.machine.gpus))
+    environment |= device_environment(plan.machine, len(plan.machine.gpus)) | allocator_environment(plan.machine)
     began = time.monotonic()
     try:
         Child("quantstudy.schemes.quantizer", scheme.weights.model_dump(mode="json"), log, environment).wait()

@@ -15,7 +15,7 @@ from quantstudy.runs.records import Failure
 from quantstudy.schemes import allocation
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.schemes.search import Search
-from quantstudy.serving.command import device_environment
+from quantstudy.serving.command import allocator_environment, device_environment
 from quantstudy.stages.preflight import fetch
 from quantstudy.stages.study_input import plan_with
 
@@ -51,7 +51,7 @@ def score_sensitivity(scheme: Scheme, plan: Plan) -> Search:
 def _run_scorer(scheme: Scheme, plan: Plan, path: Path) -> None:
     log = path.with_suffix(".log")
     job = {"weights": scheme.weights.model_dump(mode="json"), "output": str(path)}
-    environment = child_environment() | device_environment(plan.machine, 1)
+    environment = child_environment() | device_environment(plan.machine, 1) | allocator_environment(plan.machine)
     reserve_devices(plan.machine, path)
     try:
         Child("quantstudy.schemes.sensitivity", job, log, environment).wait()
