@@ -1,5 +1,5 @@
 # Which of the schemes that run on a CPU is best for this model, on standard tasks, and what does a search add?
-# Needs 8 GB of memory and the tasks' data (from the hub, or `data_dir`). It is sized for two cores.
+# Needs 13 GB of memory and the tasks' data (from the hub, or `data_dir`). It is sized for two cores.
 name: catalogue-135m
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 schemes:

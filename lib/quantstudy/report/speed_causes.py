@@ -9,6 +9,7 @@ from quantstudy.report.wording import with_interval
 from quantstudy.runs.records import Proof, VariantKey
 from quantstudy.schemes.catalogue import method_of
 from quantstudy.schemes.scheme import Scheme
+from quantstudy.schemes.search import Search
 
 Explanation = tuple[str, str]  # the cause and the remedy
 
@@ -40,10 +41,7 @@ def _by_kernel(scheme: Scheme, proof: Proof, machine: Machine) -> Explanation:
     if not proof.quantized_share:
         return _unquantized(proof, machine)
     if scheme.weights.search:
-        return (
-            "Each layer runs the kernel of its own format, so its speed lies between those of its formats.",
-            "Fewer `bits`, or a lower budget, leaves more layers in the smallest format.",
-        )
+        return _mixed(scheme.weights.search)
     if not machine.gpus and ("fp8" in kernel or "float8" in kernel):
         return (
             "This processor has no FP8 arithmetic, so the kernel is emulated: it converts every weight at every call.",
@@ -106,3 +104,13 @@ def _eight_bits(kernel: str, machine: Machine) -> Explanation:
     if "int8" in kernel or "fp8" in kernel:
         return "It reads half the bytes, and multiplies in 8 bits, which helps prompts and large batches too.", ""
     return "It reads fewer bytes, which helps decoding, and multiplies in 16 bits.", "For many users, try `w8a8`."
+
+
+def _mixed(search: Search) -> Explanation:
+    cause = "Each layer runs the kernel of its own format, so its speed lies between those of its formats."
+    if not search.slowness:
+        return cause, "Without `bits`, `auto` times each format and prefers the fast ones."
+    fastest = min(search.slowness, key=search.slowness.__getitem__)
+    if fastest == "w4a16":
+        return cause, "int4 was the fastest format here, and a lower budget leaves more layers in it."
+    return cause, f"The fastest format here was that of `{fastest}`, which is larger."

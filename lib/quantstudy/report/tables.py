@@ -218,7 +218,7 @@ def speed_tables(results: Results) -> dict[str, pd.DataFrame]:
     endings = {
         "precision": "reached its precision",
         "time": "ran out of time",
-        "rounds": "served its rounds",
+        "rounds": "ended after the rounds that were asked for",
         "decided": "left no rival in question",
     }
     tables = {}

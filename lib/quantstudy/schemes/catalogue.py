@@ -123,7 +123,7 @@ CATALOGUE: dict[str, Method] = {
         recipe=recipes.awq,
         has_zero_points=True,
         grouped=True,
-        calibration_passes=24,
+        calibration_passes=36,
         packs_in_int32=True,
     ),
     "gptq": Method(
@@ -132,7 +132,7 @@ CATALOGUE: dict[str, Method] = {
         bits=4,
         recipe=recipes.gptq,
         grouped=True,
-        calibration_passes=8,
+        calibration_passes=13,
         packs_in_int32=True,
     ),
     "imatrix": Method(
@@ -141,7 +141,7 @@ CATALOGUE: dict[str, Method] = {
         bits=4,
         recipe=recipes.imatrix,
         grouped=True,
-        calibration_passes=4,
+        calibration_passes=7,
         packs_in_int32=True,
     ),
     "autoround": Method(
@@ -150,7 +150,7 @@ CATALOGUE: dict[str, Method] = {
         bits=4,
         recipe=recipes.autoround,
         grouped=True,
-        calibration_passes=24,
+        calibration_passes=36,
         packs_in_int32=True,
     ),
     "w4a16": Method(
@@ -168,7 +168,7 @@ CATALOGUE: dict[str, Method] = {
         recipe=recipes.gptq,  # the smallest that the search could choose, which stands in until it has
         is_searched=True,
         grouped=True,
-        calibration_passes=8,
+        calibration_passes=13,
         packs_in_int32=True,
     ),
     "w8a16": Method(
@@ -193,7 +193,7 @@ CATALOGUE: dict[str, Method] = {
         bits=8,
         quantizes_activations=True,
         recipe=recipes.smoothquant,
-        calibration_passes=10,
+        calibration_passes=17,
         overflows_without_vnni=True,
     ),
     "fp8": Method(
