@@ -2,16 +2,17 @@
 
 from typing import Any
 
+from quantstudy.config.tasks import BUILTIN, BUILTIN_TASKS, LAST_WORD, PERPLEXITY
 from quantstudy.data.builtin_text import last_word_items, perplexity_paragraphs
-from quantstudy.data.task_sizes import LAST_WORD, PERPLEXITY
 
 
-def task_configs() -> list[dict[str, Any]]:
+def task_configs(entry: str = BUILTIN) -> list[dict[str, Any]]:
     last_word = {"doc_to_text": "context", "doc_to_target": "word", "metric_list": [{"metric": "acc"}]}
-    return [
+    configs = [
         perplexity_task(PERPLEXITY, [{"text": text} for text in perplexity_paragraphs()]),
         task_over(LAST_WORD, last_word_items(), "loglikelihood") | last_word,
     ]
+    return [config for config in configs if config["task"] in BUILTIN_TASKS[entry]]
 
 
 def perplexity_task(name: str, rows: list[dict[str, Any]]) -> dict[str, Any]:

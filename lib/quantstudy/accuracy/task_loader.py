@@ -14,7 +14,7 @@ from quantstudy.accuracy import builtin, own_data
 from quantstudy.accuracy.windows import windowed_config
 from quantstudy.analysis.evidence import GrowingTask
 from quantstudy.config.study import Study
-from quantstudy.config.tasks import BUILTIN, Task
+from quantstudy.config.tasks import Task
 from quantstudy.data.task_sizes import unknown_task
 from quantstudy.errors import BadInputError
 from quantstudy.files import digest
@@ -92,7 +92,7 @@ def load_tasks(
 ) -> list[LoadedTask]:
     """Loads these entries, or all. In those that are `windowed`, long documents are cut into shorter items."""
     tasks = {index: task for index, task in enumerate(study.tasks) if entries is None or task.name in entries}
-    needs_index = any(task.name != BUILTIN and not task.file for task in tasks.values())  # thousands of files
+    needs_index = any(not (task.is_builtin or task.file) for task in tasks.values())  # thousands of files
     manager = TaskManager(
         include_defaults=needs_index,
         include_path=str(Path(study.task_dir).expanduser().resolve()) if study.task_dir else None,
@@ -130,8 +130,8 @@ def _parts(tree: dict[str, Any]) -> dict[str, dict[str, Any]]:
 
 
 def _specs(manager: TaskManager, task: Task, place: str) -> list[Any]:
-    if task.file or task.name == BUILTIN:
-        return [own_data.task_config(task)] if task.file else builtin.task_configs()
+    if task.file or task.is_builtin:
+        return [own_data.task_config(task)] if task.file else builtin.task_configs(task.name)
     if task.name in manager.all_tasks:
         return [task.name]
     if name := {known.lower(): known for known in manager.all_tasks}.get(task.name.lower()):

@@ -20,6 +20,9 @@ from quantstudy.config.fields import (
 )
 
 BUILTIN = "builtin"
+PERPLEXITY = "builtin_perplexity"
+LAST_WORD = "builtin_last_word"
+BUILTIN_TASKS = {BUILTIN: [PERPLEXITY, LAST_WORD], PERPLEXITY: [PERPLEXITY], LAST_WORD: [LAST_WORD]}
 TEXT_SUFFIXES = (".txt", ".md")
 TABLE_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet", ".xlsx")
 
@@ -49,7 +52,7 @@ class Task(Section):
     @field_validator("name")
     @classmethod
     def _builtin_in_any_case(cls, name: str) -> str:
-        return BUILTIN if name.lower() == BUILTIN else name
+        return name.lower() if name.lower() in BUILTIN_TASKS else name
 
     @model_validator(mode="after")
     def _suits_its_file(self) -> Self:
@@ -62,6 +65,10 @@ class Task(Section):
         if self.is_text and (self.num_fewshot or self.chat_template or self.max_gen_tokens):
             raise ValueError("a text file is scored as it stands, so of the settings only `limit` applies")
         return self
+
+    @property
+    def is_builtin(self) -> bool:
+        return self.name in BUILTIN_TASKS and not self.file
 
     @property
     def is_text(self) -> bool:

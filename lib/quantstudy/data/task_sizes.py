@@ -2,13 +2,10 @@
 
 from typing import NamedTuple
 
-from quantstudy.config.tasks import BUILTIN
+from quantstudy.config.tasks import BUILTIN_TASKS, LAST_WORD, PERPLEXITY
 from quantstudy.data.builtin_text import last_word_items, perplexity_paragraphs
 from quantstudy.errors import suggest
 from quantstudy.paths import COMMAND
-
-PERPLEXITY = "builtin_perplexity"
-LAST_WORD = "builtin_last_word"
 
 
 class TaskSize(NamedTuple):
@@ -41,6 +38,6 @@ def known_size(task: str) -> TaskSize | None:
 
 def unknown_task(name: str, known: list[str]) -> str:
     """The message for a name that is none of lm-eval's tasks."""
-    nearest = suggest(name.lower(), [BUILTIN, *known])
+    nearest = suggest(name.lower(), [*BUILTIN_TASKS, *known])
     advice = nearest if nearest.startswith("Did") else f"List them with `{COMMAND} exec lm-eval ls tasks`."
     return f"lm-eval has no task `{name}`. {advice}"

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from quantstudy.config.study import Study
-from quantstudy.config.tasks import BUILTIN, Task
+from quantstudy.config.tasks import Task
 from quantstudy.files import read_text
 from quantstudy.models.checkpoint import ModelFiles
 
@@ -47,7 +47,7 @@ def markers_in(template: str) -> Markers | None:
 
 
 def uses_chat_template(task: Task, study: Study) -> bool:
-    is_plain_text = task.name == BUILTIN or task.is_text
+    is_plain_text = task.is_builtin or task.is_text
     return study.chat_template and not is_plain_text if task.chat_template is None else task.chat_template
 
 

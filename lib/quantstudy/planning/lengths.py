@@ -2,7 +2,6 @@
 
 from quantstudy.accuracy import mode_check
 from quantstudy.config.study import Study
-from quantstudy.config.tasks import BUILTIN
 from quantstudy.errors import BadInputError
 from quantstudy.hardware import Machine
 from quantstudy.models.shape import Shape
@@ -19,7 +18,7 @@ def scoring_context(study: Study, shape: Shape) -> int:
     """How many tokens a model sees at once in accuracy tasks."""
     if not study.tasks:
         return 0
-    usual = BUILTIN_CONTEXT if all(task.name == BUILTIN for task in study.tasks) else _TASK_CONTEXT
+    usual = BUILTIN_CONTEXT if all(task.is_builtin for task in study.tasks) else _TASK_CONTEXT
     wanted = study.context_length or usual
     return min(wanted, shape.max_context - _SCORING_EXTRA) if shape.max_context else wanted
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from quantstudy.config.study import Study
-from quantstudy.config.tasks import BUILTIN
 from quantstudy.data.task_sizes import known_size, unknown_task
 from quantstudy.diagnosis.causes import find_cause
 from quantstudy.errors import BadInputError
@@ -54,7 +53,7 @@ class LibraryChecks:
 
     def check_tasks(self) -> None:
         study = self._study
-        named = {index: task.name for index, task in enumerate(study.tasks) if not task.file and task.name != BUILTIN}
+        named = {index: task.name for index, task in enumerate(study.tasks) if not (task.is_builtin or task.file)}
         if all(map(known_size, named.values())):  # listing lm-eval's tasks takes seconds
             return
         folder = Path(study.task_dir).expanduser().resolve() if study.task_dir else None

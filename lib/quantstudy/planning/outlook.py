@@ -3,8 +3,8 @@
 from quantstudy.accuracy.own_data import PERPLEXITY_KINDS, read_task
 from quantstudy.analysis.budget import items_to_show
 from quantstudy.analysis.evidence import GrowingTask
-from quantstudy.config.tasks import BUILTIN, Budget, Task
-from quantstudy.data.task_sizes import LAST_WORD, PERPLEXITY, TaskSize, known_size
+from quantstudy.config.tasks import BUILTIN_TASKS, Budget, Task
+from quantstudy.data.task_sizes import TaskSize, known_size
 from quantstudy.runs.plan import Plan
 
 _USUAL_ACCURACY = 0.5
@@ -27,7 +27,7 @@ def _sizes(task: Task) -> dict[str, TaskSize | None]:
     if task.file:
         contents = read_task(task)
         return {task.name: TaskSize(len(contents.items), contents.kind in PERPLEXITY_KINDS)}
-    names = [PERPLEXITY, LAST_WORD] if task.name == BUILTIN else [task.name]
+    names = BUILTIN_TASKS.get(task.name, [task.name])
     return {name: known_size(name) for name in names}
 
 

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from quantstudy.config.tasks import BUILTIN
 from quantstudy.data.calibration import is_on_hub
 from quantstudy.models.checkpoint import Checkpoint
 from quantstudy.planning import memory
@@ -56,7 +55,7 @@ def _data_sets(plan: Plan) -> list[str]:
     """The tasks and calibration texts that come from the hub."""
     names = []
     if not plan.study.data_dir:
-        names += [task.name for task in plan.study.tasks if task.name != BUILTIN and not task.file]
+        names += [task.name for task in plan.study.tasks if not (task.is_builtin or task.file)]
     for scheme in plan.ready_schemes:
         if scheme.calibration and scheme.needs_quantizing and is_on_hub(scheme.calibration):
             names.append(scheme.calibration.source)

@@ -16,7 +16,6 @@ from ruamel.yaml import YAML
 
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.verdict import Verdict, decide
-from quantstudy.config.tasks import BUILTIN
 from quantstudy.files import file_name
 from quantstudy.paths import COMMAND
 from quantstudy.report.advice import advise
@@ -80,7 +79,7 @@ def first_screen(results: Results) -> HTML:
 
 def verdict(results: Results, decided: Verdict | None = None) -> HTML:
     decided = decided or decide(results, results.study.accuracy_budget)
-    only_builtin = [task.name for task in results.study.tasks] == [BUILTIN]
+    only_builtin = {task.is_builtin for task in results.study.tasks} == {True}
     meanings: dict[str, list[str]] = defaultdict(list)
     for scheme in results.plan.ready_schemes:
         meanings[scheme.summary].append(scheme.name)
@@ -128,7 +127,7 @@ def _commands(results: Results, key: VariantKey) -> dict[str, str]:
 
 
 def accuracy_notes(results: Results) -> HTML | None:
-    uses_builtin = any(task.name == BUILTIN for task in results.study.tasks)
+    uses_builtin = any(task.is_builtin for task in results.study.tasks)
     scores = next(iter(results.scores.values()), None)
     return render("accuracy", uses_builtin, scores, results.study.seed) if scores else None
 

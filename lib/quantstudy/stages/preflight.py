@@ -56,7 +56,7 @@ def _has_data_to_check(plan: Plan) -> bool:
     Checking imports transformers and lm-eval, which is too slow to do for nothing.
     """
     study = plan.study
-    has_own_tasks = any(task != Task(name=BUILTIN, limit=task.limit) for task in study.tasks)
+    has_own_tasks = any(not task.is_builtin or task != Task(name=task.name, limit=task.limit) for task in study.tasks)
     has_own_prompts = any(workload.prompts for workload in plan.workloads)
     has_own_calibration = any(map(_is_unusual, calibrations_of(plan)))
     has_unusual_tokenizer = study.trust_remote_code or "tokenizer.json" not in plan.model.file_bytes
