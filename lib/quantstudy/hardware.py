@@ -75,6 +75,10 @@ class Machine(BaseModel):
         return not self.gpus and "avx2" in self.cpu_flags and "avx512f" not in self.cpu_flags
 
     @property
+    def has_amx(self) -> bool:
+        return not self.gpus and "amx_tile" in self.cpu_flags
+
+    @property
     def lacks_amx(self) -> bool:
         return not self.gpus and "avx2" in self.cpu_flags and "amx_tile" not in self.cpu_flags
 

@@ -72,6 +72,7 @@ def test_a_scheme_runs_as_labelled_and_keeps_the_model_intact(run, scheme):
     row, (layers, kernel) = studies.read_variants(run)[scheme, "eager"], EXPECTED[scheme]
     assert (row["status"], int(row["quantized_layers"])) == ("measured", layers)
     assert kernel in row["kernel"]
+    assert "int8 activations" not in row["kernel"]
     results = studies.read_results(run)
     baseline, ours = (results[name, "eager", "builtin_perplexity", "bits_per_byte"][0] for name in ("baseline", scheme))
     assert ours != baseline

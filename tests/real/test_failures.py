@@ -41,6 +41,12 @@ def register():
         runner._renamed = runner._get_prompt_logprobs_dict
         del runner._get_prompt_logprobs_dict
 """,
+    "crashing": """
+def register():
+    import signal
+    from vllm.model_executor.models.llama import LlamaMLP
+    LlamaMLP.forward = lambda self, x: signal.raise_signal(signal.SIGILL)
+""",
     "strange": """
 def register():
     from vllm.model_executor.models.llama import LlamaModel
@@ -56,6 +62,7 @@ CAUSES = {
     ("small-cache", "eager"): ("starting", "KV cache is too small", "ValueError"),
     ("truncated", "eager"): ("starting", "truncated or damaged", "PytorchStreamReader"),
     ("strange", "eager"): ("starting", "not one that quantstudy knows", "LookupError: a fault that nobody foresaw"),
+    ("crashing", "eager"): ("checking", "an instruction that the processor lacks", "Illegal instruction"),
     ("misspelt-flag", "eager"): ("starting", "refused its command line", "--blok-size"),
     ("killed", "eager"): ("timing", "process was killed", "EngineDeadError"),
     ("bad-recipe", "eager"): ("quantizing", "not one that quantstudy knows", "NoSuchModifier"),
@@ -118,6 +125,7 @@ def finished(tiny_model, tmp_path_factory, scratch):
         plain | {"name": "untraceable", "modes": ["compiled"], "env": _plugin(folder, "untraceable")},
         plain | {"name": "no-dynamo", "modes": ["compiled"], "env": {"TORCHDYNAMO_DISABLE": 1}},
         plain | {"name": "strange", "env": _plugin(folder, "strange")},
+        plain | {"name": "crashing", "env": _plugin(folder, "crashing")},
         plain | {"name": "hookless", "env": _plugin(folder, "hookless") | {"OTHER_KERNELS": 1}},  # so it is scored
         plain | {"name": "small-cache", "engine_args": {"kv_cache_memory_bytes": 140_000}},
         plain | {"name": "misspelt-flag", "engine_args": {"blok_size": 32}},

@@ -79,7 +79,7 @@ def test_an_emulated_kernel_is_named_as_the_cause():
 
 def test_a_mix_is_not_told_to_shrink_where_its_larger_format_is_the_faster():
     table = tables.explanations_table(Results(REPORTS / "search-135m")).groupby("scheme").first()
-    assert table["what would help"]["auto"] == "The fastest format here was that of `w8a8`, which is larger."
+    assert table["what would help"]["auto"] == "The fastest format here was that of w8a8, which is larger."
 
 
 def test_a_terminal_gets_one_bar_and_a_log_gets_lines(capsys, monkeypatch):

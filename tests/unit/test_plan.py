@@ -308,6 +308,19 @@ def test_w8a8_warns_of_overflow_without_vnni(model, flags, warned):
     assert said == {"w8a8": warned, "int8dq": False}
 
 
+def test_with_amx_w4a16_keeps_its_activations_unless_an_entry_asks_for_int8(model):
+    name = "VLLM_CPU_INT4_W4A8"
+    machine = cpu().model_copy(update={"cpu_flags": ["avx2", "avx512f", "avx512_vnni", "amx_bf16", "amx_tile"]})
+    schemes = ["w4a16", {"name": "w4a8", "scheme": "w4a16", "env": {name: 1}}, "w8a8"]
+    plan = plan_for(model(configs.SMOL_135M), machine, schemes=schemes)
+    deployed = {scheme: variant(plan, scheme).deployment.env.get(name) for scheme in ("w4a16", "w4a8", "w8a8")}
+    assert deployed == {"w4a16": "0", "w4a8": "1", "w8a8": None}
+    assert server_environment(machine)[name] == "0"
+    assert variant(plan, "w4a16").notes == []
+    assert variant(plan, "w4a8").notes == ["its 4-bit layers round their activations to int8"]
+    assert plan.cache_keys.predictions["w4a16"] != plan.cache_keys.predictions["w4a8"]
+
+
 @pytest.mark.parametrize(
     ("config", "gibibytes"),
     [(configs.LLAMA_8B, "4"), (LLAMA_31_8B, "17"), ({"text_config": LLAMA_31_8B}, "17")],

@@ -177,12 +177,12 @@ CAUSES = [
         "In a container, enlarge /dev/shm; for details, put NCCL_DEBUG: INFO in `env`.",
     ),
     Cause(
-        r"SIGILL",
+        r"SIGILL|Illegal instruction",
         "This build of vLLM uses an instruction that the processor lacks.",
         "Use a build for this processor (docs/setup.md).",
     ),
     Cause(
-        r"SIGSEGV|SIGABRT|SIGBUS|Segfault encountered",
+        r"SIGSEGV|SIGABRT|SIGBUS|Segfault encountered|Fatal Python error",
         "Native code crashed.",
         "Read the end of the log; another dtype, group size or mode may avoid that kernel.",
     ),
@@ -194,7 +194,7 @@ CAUSES = [
 ]
 _UNKNOWN = Cause("", "The cause is not one that quantstudy knows.", "Read the log around this error.")
 _TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
-_LAST_WORDS = re.compile(r"^.*(?:: error: |Segfault encountered|died unexpectedly).*$", re.MULTILINE)
+_LAST_WORDS = re.compile(r"^.*(?:: error: |Fatal Python error|Segfault encountered|died unexpectedly).*$", re.MULTILINE)
 _ECHO = re.compile(r"\S*(?:EngineDeadError|RuntimeError: Engine core initialization failed).*")
 _STALL = re.compile(r"^The server stalled: .*$", re.MULTILINE)
 _TOP_FRAME = re.compile(r'Stack \(most recent call first\):\s+File "(.*)", line (\d+) in (\S+)')

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from quantstudy.accuracy.own_data import read_rows
 from quantstudy.config.study import Study
-from quantstudy.config.tasks import BUILTIN, Task
+from quantstudy.config.tasks import Task
 from quantstudy.config.workloads import Workload
 from quantstudy.data.documents import count_words
 from quantstudy.data.traces import read_trace
@@ -45,10 +45,12 @@ def make_cache_keys(study: Study, machine: Machine, schemes: list[Scheme], refer
         # Whether kernels can be built decides which one does attention.
         [study.gpu_memory_utilization, machine.can_build_kernels] if machine.gpus else [],
     ]
+    settings = {scheme.name: setting + _int4_setting(scheme, machine) for scheme in schemes}
     keys = CacheKeys(
-        schemes={scheme.name: digest([scheme.identity, setting]) for scheme in schemes},
+        schemes={scheme.name: digest([scheme.identity, settings[scheme.name]]) for scheme in schemes},
         predictions={
-            scheme.name: digest([scheme.prediction_identity, scheme.is_control, setting]) for scheme in schemes
+            scheme.name: digest([scheme.prediction_identity, scheme.is_control, settings[scheme.name]])
+            for scheme in schemes
         },
     )
     # Results are pairs with the reference, and every scheme reads with the model's tokenizer.
@@ -65,6 +67,11 @@ def make_cache_keys(study: Study, machine: Machine, schemes: list[Scheme], refer
             scoring.append(["symbols and scripts count", study.chat_template_kwargs])
         keys.tasks[task.name] = digest(scoring)
     return keys
+
+
+def _int4_setting(scheme: Scheme, machine: Machine) -> list[str]:
+    """With AMX, older runs served W4A16 as W4A8, which no new result may be compared with."""
+    return ["16-bit activations"] if machine.has_amx and scheme.weights.may_pack_in_int32 else []
 
 
 def comparable_keys(stored: Plan, plan: Plan) -> CacheKeys:
@@ -131,7 +138,7 @@ def _timing(workload: Workload, study: Study, machine: Machine) -> list[object]:
 def _scoring(task: Task, study: Study, context: int) -> tuple[object, object, list[object]]:
     if task.file:
         data: object = read_rows(task)
-    elif task.name == BUILTIN:
+    elif task.is_builtin:
         data = None
         context = min(context, BUILTIN_CONTEXT)  # no passage is longer
     else:

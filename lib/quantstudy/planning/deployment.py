@@ -11,7 +11,7 @@ from quantstudy.planning.engine_args import server_args, server_env
 from quantstudy.planning.lengths import caches_prefixes
 from quantstudy.runs.plan import Deployment
 from quantstudy.schemes.scheme import Scheme
-from quantstudy.serving.command import preloaded_libraries, serve_command, thread_settings
+from quantstudy.serving.command import int4_settings, preloaded_libraries, serve_command, thread_settings
 
 _LEAST_CPU_KV_GIB = 4
 
@@ -25,6 +25,8 @@ def plan_deployment(scheme: Scheme, mode: str, study: Study, machine: Machine) -
     cache = "" if caches_prefixes(study) else "with the prefix cache off, and "
     differences = f"{cache}with only the context that the study needed"
     if not machine.gpus:
+        if scheme.weights.may_pack_in_int32:
+            env = int4_settings(machine) | env
         env = thread_settings(machine) | env
         if "kv_cache_memory_bytes" not in args:  # left alone, vLLM takes most of a machine's memory for its cache
             env = {"VLLM_CPU_KVCACHE_SPACE": str(_cpu_kv_gib(scheme, study, machine))} | env

@@ -9,6 +9,7 @@ from quantstudy.planning.lengths import default_max_num_seqs
 from quantstudy.planning.sharding import quantizes_experts
 from quantstudy.schemes.catalogue import FP4_CAPABILITY, FP8_CAPABILITY, method_of
 from quantstudy.schemes.scheme import Scheme
+from quantstudy.serving.command import INT8_ACTIVATIONS, int4_settings
 from quantstudy.units import format_bytes
 from quantstudy.versions import TESTED_VLLM, untested_vllm
 
@@ -33,6 +34,11 @@ def study_notes(study: Study, machine: Machine, schemes: list[Scheme], skipped_r
         )
     if not machine.gpus and not machine.has_native_bfloat16 and baseline.weights.dtype == "bfloat16":
         notes.append("This processor emulates bfloat16, so its speeds say little about one that has it built in.")
+    if machine.has_amx and any(scheme.weights.packing.in_int32 for scheme in schemes):
+        notes.append(
+            f"With AMX, vLLM can round the activations of 4-bit checkpoints to int8. That is off unless `env` sets "
+            f"{INT8_ACTIVATIONS} to 1."
+        )
     if len({gpu.name for gpu in machine.gpus}) > 1:
         notes.append("The GPUs are not all alike. Choose like ones with `devices`.")
     if machine.gpus and any(scheme.weights.library == "torchao" and "compiled" in scheme.modes for scheme in schemes):
@@ -84,6 +90,11 @@ def scheme_notes(scheme: Scheme, mode: str, baseline: Scheme, study: Study, mach
         notes.append("vLLM's int4 kernel needs AVX-512, so here quantstudy's plugin puts PyTorch's in its place")
     if weights.packing.in_int32 and machine.lacks_amx and quantizes_experts(scheme):
         notes.append("vLLM's int4 experts need AMX, so here quantstudy's plugin runs them on PyTorch's int4 kernel")
+    if weights.packing.in_int32 and machine.has_amx:
+        if (int4_settings(machine) | scheme.server.env)[INT8_ACTIVATIONS] != "0":
+            notes.append("its 4-bit layers round their activations to int8")
+        elif quantizes_experts(scheme):
+            notes.append("with AMX, vLLM's int4 experts always round their activations to int8")
     method = method_of(weights)
     is_int8_checkpoint = (scheme.source.quantization or {}).get("format") == "int-quantized"
     if is_int8_checkpoint and machine.lacks_vnni:

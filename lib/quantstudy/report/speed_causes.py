@@ -10,6 +10,7 @@ from quantstudy.runs.records import Proof, VariantKey
 from quantstudy.schemes.catalogue import method_of
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.schemes.search import Search
+from quantstudy.serving.command import INT8_ACTIVATIONS
 
 Explanation = tuple[str, str]  # the cause and the remedy
 
@@ -57,6 +58,8 @@ def _by_kernel(scheme: Scheme, proof: Proof, machine: Machine) -> Explanation:
             "This GPU has no arithmetic in this format, so it reads fewer bytes and still multiplies in 16 bits.",
             f"Under load it gains more on a GPU of capability {'.'.join(map(str, method.weight_only_below))} or more.",
         )
+    if "int8 activations" in kernel:
+        return "It reads a quarter of the bytes, rounds its activations to int8, and multiplies those with AMX.", ""
     if "int4" in kernel or (scheme.weights.stored_bits or 16) < 5:
         return _four_bits(scheme, machine)
     if "torchao" in kernel:
@@ -81,6 +84,8 @@ def _four_bits(scheme: Scheme, machine: Machine) -> Explanation:
         "It reads a quarter of the bytes, which helps decoding. It unpacks them to multiply, so a long prompt or a "
         "large batch gains less, or loses."
     )
+    if machine.has_amx and scheme.weights.packing.in_int32:
+        return cause, f"An entry with `env: {{{INT8_ACTIVATIONS}: 1}}` multiplies in int8, at some cost in accuracy."
     return cause, f"For long prompts or many users, try `{'fp8' if machine.gpus else 'smoothquant'}`."
 
 

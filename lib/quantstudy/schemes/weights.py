@@ -73,6 +73,11 @@ class Weights(BaseModel):
     trust_remote_code: bool
 
     @property
+    def may_pack_in_int32(self) -> bool:
+        """Whether it does, or is a user's own recipe, which could."""
+        return self.packing.in_int32 or (self.library == "llmcompressor" and not self.method)
+
+    @property
     def stored_format(self) -> str | None:
         """A given checkpoint's quantization format, or else the library that quantizes the model."""
         given = self.source.quantization

@@ -12,6 +12,7 @@ from quantstudy.hardware import Machine
 from quantstudy.processes.child import child_environment
 from quantstudy.vllm_plugin.routes import HOST
 
+INT8_ACTIVATIONS = "VLLM_CPU_INT4_W4A8"
 _TCMALLOC = "libtcmalloc_minimal.so.4"
 _SERVER_PRELOADS = (_TCMALLOC, "libomp.so")
 # Each would change, without a word, what is measured or who may reach it.
@@ -85,8 +86,14 @@ def thread_settings(machine: Machine) -> dict[str, str]:
     return {name: os.environ.get(name, value) for name, value in defaults.items()}
 
 
+def int4_settings(machine: Machine) -> dict[str, str]:
+    """Keeps W4A16 what its name says, unless this shell says otherwise. With AMX, vLLM would run it as W4A8."""
+    return {INT8_ACTIVATIONS: os.environ.get(INT8_ACTIVATIONS, "0")} if machine.has_amx else {}
+
+
 def _cpu_defaults(machine: Machine) -> dict[str, str]:
-    defaults = thread_settings(machine) | {
+    defaults = thread_settings(machine) | int4_settings(machine)
+    defaults |= {
         # vLLM sets these two for the engine, but a forked engine has read them already.
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
         "TORCHINDUCTOR_CPP_DYNAMIC_THREADS": "1",

@@ -28,7 +28,8 @@ def _kernel(layer: torch.nn.Module) -> tuple[bool, str]:
     holder = getattr(layer, "scheme", None) or method
     for attribute in ("kernel", "fp8_linear", "linear_kernel"):
         if kernel := getattr(holder, attribute, None):
-            return True, type(kernel).__name__
+            rounding = " with int8 activations" if getattr(layer, "use_w4a8", False) else ""
+            return True, f"{type(kernel).__name__}{rounding}"
     return True, type(holder).__name__
 
 

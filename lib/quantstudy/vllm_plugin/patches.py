@@ -76,6 +76,18 @@ def rank_tokens_without_compiling() -> None:
             sampler.batched_count_greater_than = lambda logprobs, chosen: (logprobs >= chosen).sum(-1)
 
 
+def ask_for_amx() -> None:
+    """Asks Linux for leave to use AMX, where the processor has it.
+
+    vLLM's attention uses AMX without asking, and counts on an earlier matmul to have done so. torchao's int4 matmul
+    does not, so the engine would die of an illegal instruction at its first request.
+    """
+    import torch
+
+    with _if_present():
+        torch.cpu._init_amx()
+
+
 def torch_has_only_avx2() -> bool:
     import torch
 
