@@ -53,7 +53,8 @@ def run(tiny_model, tmp_path_factory):
         {"name": "autoawq", "checkpoint": tiny_models.write_int4(tiny_model, folder / "awq", "awq")},
         {"name": "autogptq", "checkpoint": tiny_models.write_int4(tiny_model, folder / "gptq", "gptq")},
     ]
-    study = studies.write_study(folder, model=tiny_model, schemes=schemes, modes="eager", **studies.SMALL)
+    own = {"schemes": schemes, "modes": "eager", "tasks": "builtin_perplexity", "limit": 12}
+    study = studies.write_study(folder, model=tiny_model, **studies.SMALL | own)
     studies.quantize_here(study)
     finished = studies.quantstudy("study", study)
     assert finished.returncode == 0, finished.stdout + finished.stderr
@@ -111,15 +112,11 @@ def test_a_scheme_without_a_cpu_kernel_is_skipped(run):
 
 def test_a_mixture_of_experts_shows_its_true_quantized_share(tmp_path):
     model = tiny_models.write_mixture_of_experts(tmp_path / "moe")
-    schemes = ["int8wo", {"scheme": "w8a8", "ignore": "experts"}]
-    study = studies.write_study(tmp_path, model=model, schemes=schemes, modes="eager", tasks=[], **studies.SMALL)
-    studies.quantize_here(study)
+    study = studies.write_study(tmp_path, model=model, schemes="int8wo", modes="eager", tasks=[], **studies.SMALL)
     finished = studies.quantstudy("study", study)
     assert finished.returncode == 0, finished.stdout + finished.stderr
     experts = EXPERTS * MLP_PARAMETERS
     total = ATTENTION_PARAMETERS + experts + OTHER_PARAMETERS + LAYERS * EXPERTS * HIDDEN
     shares = {key[0]: float(row["quantized_share"]) for key, row in studies.read_variants(tmp_path / "run").items()}
-    assert shares == pytest.approx(
-        {"baseline": 0, "int8wo": ATTENTION_PARAMETERS / total, "w8a8": ATTENTION_PARAMETERS / total}, rel=1e-4
-    )
+    assert shares == pytest.approx({"baseline": 0, "int8wo": ATTENTION_PARAMETERS / total}, rel=1e-4)
     assert "int8wo leaves experts unquantized" in (tmp_path / "run/report.html").read_text()

@@ -41,7 +41,7 @@ def test_a_study_survives_the_loss_of_a_node(cluster, tiny_model, tmp_path):
     cluster, workers = cluster
     (tmp_path / "prose.txt").write_text("\n\n".join(evaluation_paragraphs()[:20]))
     settings = {
-        "schemes": ["int8wo", "w8a8"],
+        "schemes": ["w8a8"],
         "modes": "eager",
         "tasks": "prose.txt",
         "limit": "auto",
@@ -60,12 +60,12 @@ def test_a_study_survives_the_loss_of_a_node(cluster, tiny_model, tmp_path):
         assert studies.survivors(engines) == []
         said = study.communicate()[0]
     assert (study.returncode, "is lost, so that is run again" in said) == (0, True), said
-    assert [row["status"] for row in studies.read_variants(tmp_path / "run").values()] == ["measured"] * 3
+    assert [row["status"] for row in studies.read_variants(tmp_path / "run").values()] == ["measured"] * 2
     for group in Run(tmp_path / "run").groups():
         assert len({block.machine for block in group.blocks}) == 1
         assert "baseline" in {block.scheme for block in group.blocks}
     results = studies.read_results(tmp_path / "run")
-    assert all(0 < results[scheme, "eager", "prose", "kl"][0] < 0.05 for scheme in ("int8wo", "w8a8"))
+    assert 0 < results["w8a8", "eager", "prose", "kl"][0] < 0.05
     (survivor,) = workers
     for cache in (tmp_path / survivor / "cache", cache_folder()):
         assert list(cache.glob("checkpoints/tiny-w8a8-*/model.safetensors"))

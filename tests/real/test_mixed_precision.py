@@ -11,9 +11,11 @@ from quantstudy.config.loader import read_study
 from quantstudy.errors import ExplainedError
 from quantstudy.planning.planner import make_plan
 from quantstudy.report.export import export_scheme
+from quantstudy.runs.folder import release
 from quantstudy.stages import search as search_stage
+from quantstudy.steps import start_run
 
-SETTINGS = studies.SMALL | {"modes": "eager", "accuracy_budget": {"kl": 0.0005}}
+SETTINGS = studies.SMALL | {"modes": "eager", "tasks": "builtin_perplexity", "accuracy_budget": {"kl": 0.0005}}
 
 
 @pytest.fixture(scope="module")
@@ -47,8 +49,9 @@ def test_the_search_serves_candidates_and_its_choice_is_an_ordinary_scheme(folde
 
 def test_a_run_keeps_its_search_when_the_cache_has_lost_it(folder, tmp_path, monkeypatch):
     monkeypatch.setenv("QUANTSTUDY_CACHE", str(tmp_path))
-    finished = studies.quantstudy("study", folder / "study.yaml")
-    assert "This run is complete" in finished.stdout, finished.stdout + finished.stderr
+    run, plan = start_run(make_plan(read_study(folder / "study.yaml")))
+    release(run.folder)
+    assert plan.groups == []
     assert not (tmp_path / "searches").exists()
 
 

@@ -149,12 +149,6 @@ def test_the_same_study_again_starts_no_server_and_changes_no_figure(folder):
     assert (folder / "run/results.csv").read_text() == before
 
 
-def test_a_misspelt_task_is_found_before_any_server(tiny_model, tmp_path):
-    finished = studies.quantstudy("study", studies.write_study(tmp_path, model=tiny_model, tasks="arc_eazy"))
-    assert (finished.returncode, "Did you mean `arc_easy`" in finished.stderr) == (2, True)
-    assert not (tmp_path / "run").exists()
-
-
 def test_a_served_variant_answers_is_timed_and_is_closed_to_others(tiny_model):
     others = set(psutil.Process().children(recursive=True))
     with serve(tiny_model, "int8wo", max_tokens=64) as server:

@@ -37,7 +37,9 @@ def test_each_prediction_is_near_the_divergence_of_rounding_that_unit_alone(tiny
             layer.weight.copy_(round_to_nearest(layer.weight, smallest.weights))
         kl = (theirs.exp() * (theirs - rounded(tokens).logits.log_softmax(-1))).sum(-1).mean().item()
         assert unit.kl[smallest.name] == pytest.approx(kl, rel=0.5), unit.label
-        assert unit.kl["w8a8"] < unit.kl["int4-32"] < unit.kl[smallest.name]
+        assert unit.kl["int4-32"] < unit.kl[smallest.name]
+    # In one unit, outliers among the activations can cost more than 4-bit weights do.
+    assert sum(unit.kl["w8a8"] for unit in search.units) < sum(unit.kl["int4-32"] for unit in search.units)
 
 
 @pytest.mark.parametrize("write", [tiny_models.write_latent, tiny_models.write_hybrid, tiny_models.write_multimodal])

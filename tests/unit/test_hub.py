@@ -1,6 +1,7 @@
 """A hub that is slow, limits requests or is out of reach, and downloads that broke off."""
 
 import json
+from pathlib import Path
 
 import httpx
 import huggingface_hub
@@ -81,3 +82,11 @@ def test_without_the_libraries_a_size_comes_from_the_headers_and_the_plan_says_s
     plan = configs.plan_for(folder, schemes=[])
     assert (plan.model.shape.parameters, plan.model.shape.has_experts) == (40 + 32 + 4 + 72, True)
     assert plan.notes[0].startswith("Not checked")
+
+
+def test_a_trainers_logs_are_not_asked_for(monkeypatch, tmp_path):
+    snapshot = configs.write_config(tmp_path / ("a" * 40), configs.SMOL_135M)
+    names = ["config.json", "tokenizer.json", "all_results.json", "trainer_state.json"]
+    monkeypatch.setattr(hub, "list_files", lambda source, revision: dict.fromkeys(names, 1))
+    monkeypatch.setattr(hub, "fetch_file", lambda source, name, revision: Path(snapshot, name))
+    assert find_checkpoint("org/model").missing_files() == {"tokenizer.json": 1}

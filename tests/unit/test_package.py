@@ -51,7 +51,5 @@ def test_init_gives_a_study_and_notebooks_that_are_then_used(installed, tmp_path
 
 
 def test_a_remedy_names_the_command_that_this_user_has(installed, tmp_path):
-    said = python(
-        installed, tmp_path, "-m", "quantstudy", "export", ROOT / "reports/catalogue-135m", "awq", "out"
-    ).stderr
-    assert f"quantstudy exec papermill {installed}/quantstudy/bundled/notebooks/quantize.ipynb" in said
+    code = "from quantstudy.data.task_sizes import unknown_task; print(unknown_task('zzz', []))"
+    assert "`quantstudy exec lm-eval ls tasks`" in python(installed, tmp_path, "-c", code).stdout

@@ -22,6 +22,7 @@ from quantstudy.paths import COMMAND
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin")
 _SMALL_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
+_TRAINING_LOGS = ("_results.json", "trainer_state.json")  # a mirror of the hub may list them and not serve them
 _MODELOPT_CONFIG = "hf_quant_config.json"  # where NVIDIA's Model Optimizer describes its quantization
 _SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d+)-of-(?P<count>\d+)(?P<suffix>\.safetensors|\.bin)")
 
@@ -185,7 +186,8 @@ def _find_on_hub(source: str, revision: str | None) -> ModelFiles:
         raise BadInputError(f"The folder {source} does not exist (looked from {Path.cwd()}). Check the path.")
     problem = None
     try:
-        file_bytes = _needed_files(hub.list_files(source, revision))
+        listed = hub.list_files(source, revision)
+        file_bytes = _needed_files({name: size for name, size in listed.items() if not name.endswith(_TRAINING_LOGS)})
         # By branch, not by commit: only so does the cache learn where the branch is, which it needs when offline.
         folder = hub.fetch_file(source, "config.json", revision).parent
         if _MODELOPT_CONFIG in file_bytes:
