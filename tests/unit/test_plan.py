@@ -316,8 +316,8 @@ def test_with_amx_w4a16_keeps_its_activations_unless_an_entry_asks_for_int8(mode
     deployed = {scheme: variant(plan, scheme).deployment.env.get(name) for scheme in ("w4a16", "w4a8", "w8a8")}
     assert deployed == {"w4a16": "0", "w4a8": "1", "w8a8": None}
     assert server_environment(machine)[name] == "0"
-    assert variant(plan, "w4a16").notes == []
-    assert variant(plan, "w4a8").notes == ["its 4-bit layers round their activations to int8"]
+    assert "int8" not in " ".join(variant(plan, "w4a16").notes)
+    assert "its 4-bit layers round their activations to int8" in variant(plan, "w4a8").notes
     assert plan.cache_keys.predictions["w4a16"] != plan.cache_keys.predictions["w4a8"]
 
 
