@@ -10,6 +10,7 @@ schemes:
   - {scheme: smoothquant, modes: [eager, compiled]}
   - {scheme: gptq, modes: [eager, compiled]}
   - {scheme: auto, modes: [eager, compiled]}
+  - {name: gptq-a8, scheme: gptq, env: {VLLM_CPU_INT4_W4A8: 1}}  # with AMX, its activations are int8
   - int4wo
   - int8dq
   - float8wo
