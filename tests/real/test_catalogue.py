@@ -39,7 +39,8 @@ def run(tiny_model, tmp_path_factory):
     (folder / "recipe.yaml").write_text(RECIPE)
     (folder / "text.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in calibration_paragraphs()))
     schemes = [
-        *["int8dq", "float8wo", "float8dq", "autoround", "fp8", "fp8-block", "bnb-int8", "kv-fp8"],
+        *["int8dq", "float8wo", "float8dq", "autoround", "fp8", "bnb-int8", "kv-fp8"],
+        {"name": "fp8-block", "scheme": "fp8-block", "ignore": ["self_attn"]},  # its keys are narrower than a block
         {"scheme": "gptq-32", "calibration": {"source": folder / "text.jsonl"}},
         {"name": "smoothquant", "scheme": "smoothquant", "ignore": ["down_proj"], "rotate": True},
         {"name": "int8wo-on-the-fly", "scheme": "int8wo", "load": "on-the-fly", "ignore": ["layers.0"]},
@@ -107,7 +108,7 @@ def test_a_quantized_kv_cache_is_proven_or_skipped_for_its_reason(run):
 def test_block_fp8_is_served_with_amx_and_skipped_without(run):
     row = studies.read_variants(run)["fp8-block", "eager"]
     if Run(run).plan.machine.has_amx:
-        assert (row["status"], row["quantized_layers"]) == ("measured", "8")
+        assert (row["status"], row["quantized_layers"]) == ("measured", "4")
         assert 0 < studies.read_results(run)["fp8-block", "eager", "builtin_perplexity", "kl"][0] < 0.01
     else:
         assert "needs AMX" in row["reason"]
