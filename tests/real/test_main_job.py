@@ -179,10 +179,11 @@ def test_an_exported_checkpoint_answers_under_its_printed_command_without_the_pl
     exported = studies.quantstudy("export", run, "awq", "awq", "--mode", "eager", cwd=tmp_path)
     endpoint = Endpoint(studies.free_port(), "awq", "unused")
     command = f"{exported.stdout.splitlines()[-1]} --host 127.0.0.1 --port {endpoint.port}"
-    lacks_kernel = Results(run).machine.has_only_avx2  # then vLLM alone cannot serve it, and the export must say so
-    assert ("quantstudy for its plugin" in exported.stdout) == lacks_kernel
+    machine = Results(run).machine
+    needs_plugin = machine.has_only_avx2 or machine.has_amx  # vLLM alone cannot serve it, and the export must say so
+    assert ("quantstudy for its plugin" in exported.stdout) == needs_plugin
     environment = os.environ | {
-        "VLLM_PLUGINS": "quantstudy" * lacks_kernel,
+        "VLLM_PLUGINS": "quantstudy" * needs_plugin,
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_HOST_IP": "127.0.0.1",
     }

@@ -37,9 +37,9 @@ def test_each_prediction_is_near_the_divergence_of_rounding_that_unit_alone(tiny
             layer.weight.copy_(round_to_nearest(layer.weight, smallest.weights))
         kl = (theirs.exp() * (theirs - rounded(tokens).logits.log_softmax(-1))).sum(-1).mean().item()
         assert unit.kl[smallest.name] == pytest.approx(kl, rel=0.5), unit.label
-        assert unit.kl["int4-32"] < unit.kl[smallest.name]
-    # In one unit, outliers among the activations can cost more than 4-bit weights do.
-    assert sum(unit.kl["w8a8"] for unit in search.units) < sum(unit.kl["int4-32"] for unit in search.units)
+    # In one small unit, larger groups can round better by luck.
+    totals = [sum(unit.kl[name] for unit in search.units) for name in ("w8a8", "int4-32", smallest.name)]
+    assert totals[0] < totals[1] < totals[2]
 
 
 @pytest.mark.parametrize("write", [tiny_models.write_latent, tiny_models.write_hybrid, tiny_models.write_multimodal])

@@ -179,7 +179,7 @@ CAUSES = [
     Cause(
         r"SIGILL|Illegal instruction",
         "This build of vLLM uses an instruction that the processor lacks.",
-        "Use a build for this processor (docs/setup.md).",
+        "Use a build for this processor (docs/setup.md). With AMX, keep quantstudy's plugin on.",
     ),
     Cause(
         r"SIGSEGV|SIGABRT|SIGBUS|Segfault encountered|Fatal Python error",

@@ -94,6 +94,9 @@ def deployment_of(results: Results, key: VariantKey) -> Deployment:
     if proof and proof.uses_plugin_kernel:
         needs = "quantstudy for its plugin on this processor: vLLM's own int4 kernels take AVX-512, and AMX for experts"
         return deployment.model_copy(update={"needs": needs})
+    if results.machine.has_amx and key.mode == "eager" and "plugin" not in deployment.needs:
+        plugin = "quantstudy for its plugin on this processor: eager, vLLM can use AMX before asking for it, and crash"
+        return deployment.model_copy(update={"needs": ", and ".join(filter(None, [deployment.needs, plugin]))})
     return deployment
 
 

@@ -79,8 +79,8 @@ def rank_tokens_without_compiling() -> None:
 def ask_for_amx() -> None:
     """Asks Linux for leave to use AMX, where the processor has it.
 
-    vLLM's attention uses AMX without asking, and counts on an earlier matmul to have done so. torchao's int4 matmul
-    does not, so the engine would die of an illegal instruction at its first request.
+    vLLM's own kernels use AMX without asking, and count on Inductor or oneDNN to have done so. An eager engine may
+    reach them first, and would die of an illegal instruction at its first request.
     """
     import torch
 
