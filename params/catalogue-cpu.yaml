@@ -1,5 +1,6 @@
 # Which of the schemes that run on a CPU is best for this model, on standard tasks, and what does a search add?
 # Needs 13 GB of memory and the tasks' data (from the hub, or `data_dir`). It is sized for two cores.
+# `fp8` is left out: its emulation can take hours to score.
 name: catalogue-135m
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 schemes:
@@ -19,7 +20,6 @@ schemes:
   - imatrix
   - awq
   - autoround
-  - fp8
   - bnb-nf4
   - bnb-int8
   - kv-fp8
