@@ -11,7 +11,7 @@ def test_explore_opens_a_published_run_and_its_controls_move_the_verdict(browser
         run_all(page)
         expect(page.locator(".jp-RenderedImage img").last).to_be_visible(timeout=180_000)
         verdict = page.locator(".widget-html-content")
-        expect(verdict).to_contain_text("recovery of at least 99%")
+        expect(verdict).to_contain_text("recovery of at least 90%")
         assert verdict.locator(".verdict").evaluate("cards => getComputedStyle(cards).display") == "grid"
         assert verdict.evaluate("shown => shown.scrollWidth <= shown.clientWidth + 1")
         page.get_by_label("Least recovery").fill("50")

@@ -72,8 +72,9 @@ def test_a_calibrated_scheme_that_does_worse_than_rounding_is_named(tmp_path, lo
 
 def test_an_emulated_kernel_is_named_as_the_cause():
     table = tables.explanations_table(Results(REPORTS / "catalogue-135m")).groupby("scheme").first()
-    assert "no FP8 arithmetic" in table["why"]["fp8"]
-    assert "w8a8" in table["what would help"]["fp8"]
+    assert "no FP8 arithmetic" in table["why"]["float8wo"]
+    assert "w8a8" in table["what would help"]["float8wo"]
+    assert "rounds its activations to int8" in table["why"]["gptq-a8"]
     assert table["why"].nunique() >= 5
 
 

@@ -69,7 +69,7 @@ def describe_accuracy(scheme: str, results: Results, verdict: Verdict) -> str:
 
 def describe_blind_spots(judgement: Judgement) -> str:
     """How large a loss each undecided task could have missed."""
-    return "; ".join(map(_blind_spot, judgement.undecided))
+    return ". ".join(map(_blind_spot, judgement.undecided))
 
 
 def _blind_spot(criterion: Criterion) -> str:
