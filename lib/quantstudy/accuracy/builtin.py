@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from quantstudy.config.tasks import BUILTIN, BUILTIN_TASKS, LAST_WORD, PERPLEXITY
+from quantstudy.config.tasks import BUILTIN_TASKS, LAST_WORD, PERPLEXITY
 from quantstudy.data.builtin_text import last_word_items, perplexity_paragraphs
 
 
-def task_configs(entry: str = BUILTIN) -> list[dict[str, Any]]:
+def task_configs(entry: str) -> list[dict[str, Any]]:
     last_word = {"doc_to_text": "context", "doc_to_target": "word", "metric_list": [{"metric": "acc"}]}
     configs = [
         perplexity_task(PERPLEXITY, [{"text": text} for text in perplexity_paragraphs()]),

@@ -41,7 +41,7 @@ def check_cpu_kernels(scheme: Scheme, machine: Machine) -> Iterator[Incompatibil
             f"vLLM has no CPU kernel for {weights.method}.",
             f"Use a GPU of capability {_dotted(method.min_capability)} or more.",
         )
-    if method and method.needs_amx_on_cpu and "amx_tile" not in flags:
+    if method and method.needs_amx_on_cpu and not machine.has_amx:
         yield Incompatibility(
             f"On a CPU, vLLM's kernel for {weights.method} needs AMX.", "Use a processor that has it, or a GPU."
         )
