@@ -9,7 +9,7 @@ from quantstudy.analysis.frames import Results
 from quantstudy.analysis.verdict import decide
 from quantstudy.notebooks.live import LiveTerminal, StatusLine
 from quantstudy.paths import REPORTS
-from quantstudy.report import phone, plots, tables
+from quantstudy.report import phone, plots, sections, tables
 from quantstudy.report.accuracy_tables import budget_table
 from quantstudy.report.decision import decision
 from quantstudy.report.next_steps import worse_than_rounding
@@ -76,6 +76,12 @@ def test_an_emulated_kernel_is_named_as_the_cause():
     assert "w8a8" in table["what would help"]["float8wo"]
     assert "rounds its activations to int8" in table["why"]["gptq-a8"]
     assert table["why"].nunique() >= 5
+
+
+def test_the_legend_tells_apart_two_entries_of_one_scheme():
+    legend = sections.verdict(Results(REPORTS / "catalogue-135m")).data
+    assert "groups of 64; with VLLM_CPU_INT4_W4A8=1" in legend
+    assert "gptq and gptq-a8" not in legend
 
 
 def test_a_mix_is_not_told_to_shrink_where_its_larger_format_is_the_faster():

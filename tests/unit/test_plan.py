@@ -308,6 +308,12 @@ def test_w8a8_warns_of_overflow_without_vnni(model, flags, warned):
     assert said == {"w8a8": warned, "int8dq": False}
 
 
+@pytest.mark.parametrize(("machine", "warned"), [(cpu(), True), ("9.0,80,1", False)])
+def test_fp8_on_a_cpu_is_warned_of_before_it_runs(model, machine, warned):
+    plan = plan_for(model(configs.SMOL_135M), machine, schemes=["fp8"])
+    assert ("can take hours" in " ".join(variant(plan, "fp8", "eager").notes)) == warned
+
+
 def test_with_amx_w4a16_keeps_its_activations_unless_an_entry_asks_for_int8(model):
     name = "VLLM_CPU_INT4_W4A8"
     machine = cpu().model_copy(update={"cpu_flags": ["avx2", "avx512f", "avx512_vnni", "amx_bf16", "amx_tile"]})

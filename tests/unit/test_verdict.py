@@ -11,7 +11,7 @@ from quantstudy.report.advice import advise
 from quantstudy.report.cautions import find_cautions
 from quantstudy.report.controls import verdict_controls
 from quantstudy.report.evidence import describe_budget
-from quantstudy.runs.records import Metric, Probe, RateSearch, TaskScore
+from quantstudy.runs.records import Metric, Probe, RateSearch, TaskScore, VariantKey
 from quantstudy.stages.exit_status import require_success
 
 SMALL_LOSS = {"awq": 0.001, "int8wo": 0.001}
@@ -73,6 +73,31 @@ def test_a_clear_winner_comes_with_its_gain_and_its_cost(tmp_path):
 
 def test_winners_that_cannot_be_told_apart_are_a_tied_set(tmp_path):
     assert "Tied with int8wo (eager)" in advice_of(results_of(tmp_path, {"awq": 0.5, "int8wo": 0.505}))[0]
+
+
+def with_a_noisy_winner(folder):
+    """`awq` takes half the baseline's time, but unsteadily. `int8wo` steadily takes a little more than the baseline."""
+
+    def seconds(scheme, mode, round):
+        if scheme == "awq":
+            return 0.5 * 1.7 ** (-1) ** round
+        return (1.02 if scheme == "int8wo" else 1) + 0.001 * wobble(scheme, round)
+
+    return Results(
+        timed_run(folder, seconds, losses=SMALL_LOSS, schemes="awq, int8wo", modes="eager", workloads=WORKLOADS)
+    )
+
+
+def test_a_variant_that_any_rival_clearly_beats_is_not_tied(tmp_path):
+    results = with_a_noisy_winner(tmp_path)
+    pick = decide(results, results.study.accuracy_budget).picks[0]
+    assert pick.contest.gain(pick.best, VariantKey("int8wo", "eager"), 3).low < 1
+    assert [key.scheme for key in pick.ties] == ["baseline"]
+
+
+def test_a_tie_whose_own_interval_shows_a_gain_says_why(tmp_path):
+    assert "counts as a tie" in advice_of(with_a_noisy_winner(tmp_path / "noisy"))[0]
+    assert "counts as a tie" not in advice_of(results_of(tmp_path / "close", {"awq": 0.99}))[0]
 
 
 def test_a_gain_within_the_noise_is_no_clear_difference(tmp_path):

@@ -92,7 +92,7 @@ def load_tasks(
 ) -> list[LoadedTask]:
     """Loads these entries, or all. In those that are `windowed`, long documents are cut into shorter items."""
     tasks = {index: task for index, task in enumerate(study.tasks) if entries is None or task.name in entries}
-    needs_index = any(not (task.is_builtin or task.file) for task in tasks.values())  # thousands of files
+    needs_index = any(task.is_from_lm_eval for task in tasks.values())  # thousands of files
     manager = TaskManager(
         include_defaults=needs_index,
         include_path=str(Path(study.task_dir).expanduser().resolve()) if study.task_dir else None,
@@ -130,7 +130,7 @@ def _parts(tree: dict[str, Any]) -> dict[str, dict[str, Any]]:
 
 
 def _specs(manager: TaskManager, task: Task, place: str) -> list[Any]:
-    if task.file or task.is_builtin:
+    if not task.is_from_lm_eval:
         return [own_data.task_config(task)] if task.file else builtin.task_configs(task.name)
     if task.name in manager.all_tasks:
         return [task.name]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from quantstudy.analysis.intervals import Interval
 from quantstudy.analysis.speed import Figure
+from quantstudy.models.footprint import dtype_bytes, kv_value_bytes
 from quantstudy.runs.records import Block, Proof
 from quantstudy.schemes.scheme import Scheme
 
@@ -50,11 +51,9 @@ def _bytes_read_per_token(block: Block, proof: Proof, scheme: Scheme) -> float |
     shape = scheme.source.shape
     if shape.has_experts:
         return None
-    value_bytes = 4 if proof.dtype == "float32" else 2
     looked_up = shape.embedding_parameters - shape.vocabulary * shape.hidden_size  # an untied table: one row is read
-    kv_value_bytes = 1 if proof.kv_cache_dtype.startswith(("fp8", "int8")) else value_bytes
-    token_bytes = shape.kv_values_per_token * kv_value_bytes
+    token_bytes = shape.kv_values_per_token * kv_value_bytes(proof.kv_cache_dtype, proof.dtype)
     if scheme.footprint:
         token_bytes = scheme.footprint.kv_bytes_per_token * scheme.devices
     kv_bytes = token_bytes * (block.input_tokens + block.output_tokens / 2)
-    return proof.weight_bytes - looked_up * value_bytes + kv_bytes
+    return proof.weight_bytes - looked_up * dtype_bytes(proof.dtype) + kv_bytes

@@ -18,7 +18,7 @@ from quantstudy.runs.records import VariantKey
 class Pick:
     contest: Contest
     best: VariantKey | None  # None if nothing qualifies
-    ties: list[VariantKey] = field(default_factory=list)  # those that it does not clearly beat
+    ties: list[VariantKey] = field(default_factory=list)  # those that could be the best too
     against: VariantKey | None = None  # the reference, in its best mode
     fair_baseline: VariantKey | None = None  # in its best mode, if that beats the reference
     hopeful: VariantKey | None = None  # is clearly better still, and its accuracy is open
@@ -78,9 +78,23 @@ def _pick(
     hopeful = best_of([key for key in rivals if still_open[key.scheme].is_promising] or rivals)
     if not best:
         return Pick(contest, None, against=against, hopeful=hopeful)
+    return Pick(contest, best, _ties(contest, best, against, qualified), against, fair, hopeful)
+
+
+def _ties(
+    contest: Contest, best: VariantKey, against: VariantKey | None, qualified: list[VariantKey]
+) -> list[VariantKey]:
+    """Those that could yet be the best. The intervals hold for all pairs at once, so any rival may rule one out.
+
+    Only the pick itself rules out the reference, as that decides whether to switch to it.
+    """
     pairs = max(1, math.comb(len(qualified), 2))
-    ties = [key for key in qualified if key != best and not _clearly_beats(contest, best, key, pairs)]
-    return Pick(contest, best, ties, against, fair, hopeful)
+
+    def is_ruled_out(key: VariantKey) -> bool:
+        rivals = [best] if key == against else qualified
+        return any(_clearly_beats(contest, rival, key, pairs) for rival in rivals if rival != key)
+
+    return [key for key in qualified if key != best and not is_ruled_out(key)]
 
 
 def _best(keys: list[VariantKey], contest: Contest, all_contests: list[Contest]) -> VariantKey | None:

@@ -71,6 +71,10 @@ class Task(Section):
         return self.name in BUILTIN_TASKS and not self.file
 
     @property
+    def is_from_lm_eval(self) -> bool:
+        return not (self.is_builtin or self.file)
+
+    @property
     def is_text(self) -> bool:
         return (self.file or "").lower().endswith(TEXT_SUFFIXES)
 

@@ -5,6 +5,14 @@ import math
 from pydantic import BaseModel
 
 
+def dtype_bytes(dtype: str) -> int:
+    return 4 if dtype == "float32" else 2
+
+
+def kv_value_bytes(kv_cache_dtype: str, dtype: str) -> int:
+    return 1 if kv_cache_dtype.startswith(("fp8", "int8")) else dtype_bytes(dtype)
+
+
 class CacheGroup(BaseModel):
     """Layers that take blocks together."""
 

@@ -53,7 +53,7 @@ class LibraryChecks:
 
     def check_tasks(self) -> None:
         study = self._study
-        named = {index: task.name for index, task in enumerate(study.tasks) if not (task.is_builtin or task.file)}
+        named = {index: task.name for index, task in enumerate(study.tasks) if task.is_from_lm_eval}
         if all(map(known_size, named.values())):  # listing lm-eval's tasks takes seconds
             return
         folder = Path(study.task_dir).expanduser().resolve() if study.task_dir else None

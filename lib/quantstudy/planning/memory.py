@@ -7,7 +7,7 @@ from typing import NamedTuple
 from quantstudy.config.study import Study
 from quantstudy.config.workloads import searched_workloads
 from quantstudy.hardware import Machine
-from quantstudy.models.footprint import CacheGroup, Footprint
+from quantstudy.models.footprint import CacheGroup, Footprint, dtype_bytes, kv_value_bytes
 from quantstudy.models.quant_config import microscaling_bits
 from quantstudy.models.shape import Linear
 from quantstudy.planning.lengths import busiest_load, default_max_num_seqs, search_concurrency, server_length
@@ -36,12 +36,8 @@ _TORCHAO_SCALE_BITS = 32  # its zero point has 16 bits too
 _UNKNOWN_BITS = 4  # hopeful, so that a scheme of unknown size is tried
 
 
-def _dtype_bytes(dtype: str) -> int:
-    return 4 if dtype == "float32" else 2
-
-
 def unquantized_bytes(scheme: Scheme) -> int:
-    return scheme.source.shape.parameters * _dtype_bytes(scheme.weights.dtype)
+    return scheme.source.shape.parameters * dtype_bytes(scheme.weights.dtype)
 
 
 def weight_bytes(scheme: Scheme) -> int:
@@ -50,10 +46,10 @@ def weight_bytes(scheme: Scheme) -> int:
         return scheme.source.weight_file_bytes
     weights = scheme.weights
     tile = weights.packing.tile_width
-    size: float = unquantized_bytes(scheme) + untied_parameters(scheme) * _dtype_bytes(weights.dtype)
+    size: float = unquantized_bytes(scheme) + untied_parameters(scheme) * dtype_bytes(weights.dtype)
     for linear in quantized_linears(scheme):
         stored_values = math.ceil(linear.inputs / tile) * tile * linear.outputs * linear.count
-        size += stored_values * _bits_with_scales(weights, linear) / 8 - linear.parameters * _dtype_bytes(weights.dtype)
+        size += stored_values * _bits_with_scales(weights, linear) / 8 - linear.parameters * dtype_bytes(weights.dtype)
     return int(size)
 
 
@@ -96,7 +92,7 @@ def footprint(scheme: Scheme, study: Study, machine: Machine | None = None) -> F
     on_gpu = bool(machine and machine.gpus)
     shape = scheme.source.shape
     server = scheme.server
-    value_bytes = 1 if server.kv_cache_dtype.startswith(("fp8", "int8")) else _dtype_bytes(scheme.weights.dtype)
+    value_bytes = kv_value_bytes(server.kv_cache_dtype, scheme.weights.dtype)
     shares = min(shape.kv_heads, server.tensor_parallel) * server.pipeline_parallel
     token_bytes = shape.kv_values_per_token * value_bytes // shares
     block_tokens = _GPU_BLOCK_TOKENS if on_gpu else _CPU_BLOCK_TOKENS
@@ -148,7 +144,7 @@ def quantizer_bytes(scheme: Scheme) -> int:
         return 0
     if scheme.weights.library != "llmcompressor":
         return _QUANTIZER_BYTES + weight_bytes(scheme)
-    working_copy = scheme.source.shape.parameters * _dtype_bytes(scheme.weights.working_dtype)
+    working_copy = scheme.source.shape.parameters * dtype_bytes(scheme.weights.working_dtype)
     return _QUANTIZER_BYTES + working_copy + weight_bytes(scheme)
 
 
@@ -193,7 +189,7 @@ def gpu_cache_bytes(scheme: Scheme, mode: str, study: Study, machine: Machine) -
         return given
     shape = scheme.source.shape
     own = footprint(scheme, study, machine)
-    value_bytes = _dtype_bytes(scheme.weights.dtype)
+    value_bytes = dtype_bytes(scheme.weights.dtype)
     language_bytes = weight_bytes(scheme) - shape.tower_parameters * value_bytes
     weights = language_bytes * own.parameters / (shape.parameters - shape.tower_parameters)
     widest = max((linear.outputs for linear in shape.linears), default=0) // scheme.server.tensor_parallel

@@ -110,6 +110,8 @@ def scheme_notes(scheme: Scheme, mode: str, baseline: Scheme, study: Study, mach
         notes.append("torchao leaves the experts, most of this model's weights, unquantized")
     if machine.gpus and method and method.gpu_note:
         notes.append(method.gpu_note)
+    if not machine.gpus and method and method.cpu_note:
+        notes.append(method.cpu_note)
     if machine.gpus and has_fp8_kv_cache(scheme) and machine.capability[0] in (8, 12):
         notes.append("on this GPU an FP8 KV cache also changes the attention kernel")
     if weights.library == "bitsandbytes" and weights.dtype != "bfloat16":

@@ -55,7 +55,7 @@ def _data_sets(plan: Plan) -> list[str]:
     """The tasks and calibration texts that come from the hub."""
     names = []
     if not plan.study.data_dir:
-        names += [task.name for task in plan.study.tasks if not (task.is_builtin or task.file)]
+        names += [task.name for task in plan.study.tasks if task.is_from_lm_eval]
     for scheme in plan.ready_schemes:
         if scheme.calibration and scheme.needs_quantizing and is_on_hub(scheme.calibration):
             names.append(scheme.calibration.source)

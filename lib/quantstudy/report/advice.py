@@ -103,6 +103,7 @@ def _details(results: Results, verdict: Verdict, pick: Pick) -> Iterator[str]:
         yield from _why_none(verdict, pick)
         return
     yield from _about(results, verdict, pick, pick.best, [pick.against, pick.fair_baseline])
+    yield from filter(None, [why_tied(pick)])
     if ties := _ties(results, pick):
         yield f"Tied with {name_some(ties)}."
     if pick.outcome == "keep" and not pick.hopeful:
@@ -163,8 +164,16 @@ def describe_gain(pick: Pick, key: VariantKey, other: VariantKey) -> str:
     return f"It was not timed where {other} was."
 
 
+def why_tied(pick: Pick) -> str:
+    """For a tie whose own interval looks like a clear gain."""
+    gain = pick.gain(pick.best, pick.against)
+    if pick.outcome != "tie" or not gain or not gain.low > 1:
+        return ""
+    return "Its lead counts as a tie, as the best of many can be so far ahead by luck. More `rounds` would settle it."
+
+
 def _ties(results: Results, pick: Pick) -> list[str]:
-    """Those that the pick does not clearly beat, but for the reference, which the headline names."""
+    """Those that could be the best too, but for the reference, which the headline names."""
     ties = [key for key in pick.ties if key != pick.against]
     if pick.contest.goal != "memory" or not pick.best:
         return list(map(str, ties))

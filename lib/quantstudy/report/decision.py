@@ -11,7 +11,7 @@ from quantstudy.analysis.frames import Results
 from quantstudy.analysis.intervals import Interval
 from quantstudy.analysis.verdict import Pick, Verdict
 from quantstudy.report import phone
-from quantstudy.report.advice import advise, describe_capacity, describe_gain, describe_replicas
+from quantstudy.report.advice import advise, describe_capacity, describe_gain, describe_replicas, why_tied
 from quantstudy.report.chart import Chart, colours, plot_style, short_label
 from quantstudy.report.evidence import describe_accuracy
 from quantstudy.runs.records import VariantKey
@@ -58,13 +58,22 @@ def decision(results: Results, verdict: Verdict) -> Decision | None:
     )
 
 
+def describe_scheme(results: Results, name: str) -> str:
+    """What a scheme is, with the server settings that its own entry gives it."""
+    scheme = results.plan.scheme(name)
+    shared = results.study.engine_args | results.study.env
+    settings = scheme.server.engine_args | scheme.server.env
+    own = [f"{key}={value}" for key, value in settings.items() if shared.get(key) != value]
+    return f"{scheme.summary}; with {', '.join(own)}" if own else scheme.summary
+
+
 def _facts(results: Results, verdict: Verdict, pick: Pick, key: VariantKey) -> dict[str, str]:
     others = [other for other in (pick.against, pick.fair_baseline) if other and other.scheme != key.scheme]
     capacities = (describe_capacity(other, key) for other in verdict.picks)
     slos = dict.fromkeys(workload.slo.describe() for workload in results.workloads if workload.slo)
     facts = {
-        "What it is": f"{results.plan.scheme(key.scheme).summary}, {_MODES[key.mode]}.",
-        "Gain": " ".join(describe_gain(pick, key, other) for other in others),
+        "What it is": f"{describe_scheme(results, key.scheme)}, {_MODES[key.mode]}.",
+        "Gain": " ".join([*(describe_gain(pick, key, other) for other in others), why_tied(pick)]).strip(),
         "Size": _size(results, key, pick.against),
         "Accuracy": describe_accuracy(key.scheme, results, verdict),
         "SLO": " ".join([*(f"{slo}." for slo in slos), next(filter(None, capacities), "")]).strip(),

@@ -22,7 +22,7 @@ from quantstudy.report.advice import advise
 from quantstudy.report.cautions import find_cautions
 from quantstudy.report.chart import Chart
 from quantstudy.report.csv_files import csv_files
-from quantstudy.report.decision import decision
+from quantstudy.report.decision import decision, describe_scheme
 from quantstudy.report.evidence import describe_budget
 from quantstudy.report.verdict_file import verdict_json
 from quantstudy.report.wording import name_some
@@ -82,7 +82,7 @@ def verdict(results: Results, decided: Verdict | None = None) -> HTML:
     only_builtin = {task.is_builtin for task in results.study.tasks} == {True}
     meanings: dict[str, list[str]] = defaultdict(list)
     for scheme in results.plan.ready_schemes:
-        meanings[scheme.summary].append(scheme.name)
+        meanings[describe_scheme(results, scheme.name)].append(scheme.name)
     legend = {name_some(names): summary for summary, names in meanings.items()}
     return render("verdict", advise(results, decided), describe_budget(results, decided), only_builtin, legend)
 
@@ -94,7 +94,8 @@ def deployment_of(results: Results, key: VariantKey) -> Deployment:
     if proof and proof.uses_plugin_kernel:
         needs = "quantstudy for its plugin on this processor: vLLM's own int4 kernels take AVX-512, and AMX for experts"
         return deployment.model_copy(update={"needs": needs})
-    if results.machine.has_amx and key.mode == "eager" and "plugin" not in deployment.needs:
+    needs_plugin = results.plan.scheme(key.scheme).weights.packing.needs_plugin
+    if results.machine.has_amx and key.mode == "eager" and not needs_plugin:
         plugin = "quantstudy for its plugin on this processor: eager, vLLM can use AMX before asking for it, and crash"
         return deployment.model_copy(update={"needs": ", and ".join(filter(None, [deployment.needs, plugin]))})
     return deployment
@@ -163,7 +164,7 @@ def provenance(results: Results) -> HTML:
     schemes = [
         {
             "scheme": scheme.name,
-            "what it is": scheme.summary,
+            "what it is": describe_scheme(results, scheme.name),
             "load": scheme.weights.load,
             "from": f"{scheme.source.source} at {scheme.source.revision[:12]}",
             "calibration": _describe_calibration(scheme.calibration.model_dump()) if scheme.calibration else "–",

@@ -44,6 +44,7 @@ class Method:
     overflows_without_vnni: bool = False
     waits_for_gpu_uncompiled: bool = False  # which a CUDA graph cannot do
     gpu_note: str | None = None
+    cpu_note: str | None = None
 
 
 def _torchao_int4(target: Target) -> dict[str, Any]:
@@ -205,6 +206,7 @@ CATALOGUE: dict[str, Method] = {
         gpu_loads=("checkpoint", "on-the-fly"),
         weight_only_below=FP8_CAPABILITY,
         online_quantization="fp8_per_channel",
+        cpu_note="a CPU emulates FP8, which can take hours beyond the forecast; `w8a8` is the 8-bit scheme for a CPU",
     ),
     "fp8-block": Method(
         summary="FP8 weights in blocks of 128 by 128, dynamic FP8 activations",
