@@ -151,6 +151,18 @@ def test_the_search_brackets_the_highest_rate(limit, found):
     assert (high > low) == (limit > 0)
 
 
+def test_a_search_whose_probes_all_had_a_stray_miss_still_finds_a_lower_end():
+    def serve_with_a_stray_miss(load):
+        ttft_ms = [900] + [100 if (load.rate or 0) <= 3 else 900] * (load.requests - 1)
+        return made_up_runs.block(*KEY, load.requests / 10, 0, requests=load.requests, ttft_ms=ttft_ms)
+
+    slo = Slo(ttft_ms=500, search_seconds=1)
+    *_, search = search_rate(KEY, workload(slo=slo), 8, serve_with_a_stray_miss)
+    value, low, high = rate_bracket(search, slo)
+    assert 3 / 1.1 <= value <= 3 < high
+    assert low == pytest.approx(0.7 * value)
+
+
 def test_a_busy_server_that_makes_no_token_has_stalled_once_it_is_far_behind_its_pace(tmp_path, monkeypatch):
     monkeypatch.setattr(stalls, "LOOK_SECONDS", 0.05)
     monkeypatch.setattr(stalls, "_IDLE_CORES", 0)

@@ -10,7 +10,7 @@ from scipy import special
 
 from quantstudy.analysis.intervals import Interval, clustered_share, over_blocks
 from quantstudy.config.workloads import Slo
-from quantstudy.runs.records import Block, RateSearch
+from quantstudy.runs.records import Block, Probe, RateSearch
 
 PERCENTILES = {"p10": 10, "p25": 25, "p50": 50, "median": 50, "p75": 75, "p90": 90, "p99": 99}
 
@@ -54,6 +54,10 @@ def slo_attainment(blocks: list[Block], slo: Slo) -> Interval:
     return clustered_share([block.count_within(slo) for block in blocks], [len(block.e2el_ms) for block in blocks])
 
 
+def clearly_meets(probe: Probe, slo: Slo) -> bool:
+    return bool(special.bdtrc(probe.within_slo - 1, probe.requests, slo.percentile / 100) <= 0.05)
+
+
 def rate_bracket(search: RateSearch, slo: Slo) -> Interval:
     """The highest rate that met the SLO, between the highest that clearly did and the lowest that clearly did not.
 
@@ -61,7 +65,7 @@ def rate_bracket(search: RateSearch, slo: Slo) -> Interval:
     """
     share = slo.percentile / 100
     probes = search.probes
-    met = [probe.rate for probe in probes if special.bdtrc(probe.within_slo - 1, probe.requests, share) <= 0.05]
+    met = [probe.rate for probe in probes if probe.rate <= search.met and clearly_meets(probe, slo)]
     missed = [probe.rate for probe in probes if special.bdtr(probe.within_slo, probe.requests, share) <= 0.05]
     saturated = search.saturated_rate if probes else 0
     low = min(max(met, default=0), saturated / _ONE_BLOCK)

@@ -127,7 +127,7 @@ def _commands(results: Results, key: VariantKey) -> dict[str, str]:
         run = results.run.manifest.published_as or f"{results.study.output_dir}/{results.run.folder.name}"
         lines.append(shlex.join([COMMAND, "export", run, key.scheme, folder, "--mode", key.mode]))
     lines.append(own.command(folder, served_name(results, key), through=f"{COMMAND} exec"))
-    return {"name": str(key), "needs": own.needs, "text": "\n".join(lines)}
+    return {"name": str(key), "needs": own.needs, "text": "\n\n".join(lines)}  # apart, as long ones wrap
 
 
 def accuracy_notes(results: Results) -> HTML | None:
