@@ -202,6 +202,15 @@ def test_a_baseline_that_meets_the_slo_at_no_rate_is_no_tie(tmp_path):
     assert advice_of(results)[1].startswith("Serve awq (eager). baseline (eager) meets the SLO at no load")
 
 
+def test_a_variant_whose_rate_is_not_searched_yet_keeps_the_rate_of_its_workload(tmp_path):
+    workloads = [{"name": "chat", "concurrency": 8, "slo": {"ttft_ms": 5000, "percentile": 95}}]
+    results = results_of(tmp_path, {}, schemes="awq", workloads=workloads)
+    results.searches = [search("awq", within_slo=60)]
+    picks = decide(results, results.study.accuracy_budget).picks
+    assert [pick.contest.missing_slo for pick in picks] == [set()] * 3
+    assert advice_of(results)[1].startswith("Keep the baseline (eager). One server takes at least 8")
+
+
 def test_a_task_that_the_budget_cannot_judge_is_named(tmp_path):
     results = results_of(tmp_path, {})
     for record in results.scores.values():

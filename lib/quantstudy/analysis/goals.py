@@ -94,12 +94,15 @@ def _capacities(results: Results, like: Workload, slo: Slo) -> dict[VariantKey, 
     """For the variants that meet the SLO: from its search if there was one, or else from their busiest workload."""
     was_searched = like.slo is not None and like.slo.describe() == slo.describe()
     searches = [search for search in results.searches if was_searched and search.workload == like.name]
-    if searches:
-        return {
-            search.key: Capacity(results.highest_rate(search, like), is_at_least=search.missed is None)
-            for search in searches
-            if search.met
-        }
+    capacities = _busiest_loads(results, like, slo)  # a run that was cut off may lack some searches
+    for search in searches:
+        capacities.pop(search.key, None)
+        if search.met:
+            capacities[search.key] = Capacity(results.highest_rate(search, like), is_at_least=search.missed is None)
+    return capacities
+
+
+def _busiest_loads(results: Results, like: Workload, slo: Slo) -> dict[VariantKey, Capacity]:
     capacities: dict[VariantKey, Capacity] = {}
     for workload in results.workloads:
         if workload.shape != like.shape:
