@@ -19,6 +19,7 @@ from quantstudy.schemes import llm_compressor, recipes, torchao
 from quantstudy.schemes.catalogue import CATALOGUE, Method
 from quantstudy.schemes.weights import Packing
 from quantstudy.serving.command import server_environment
+from quantstudy.stages.scheme_input import choose_scheme
 
 NEVER_RUN = [("bnb-int8", "graphs"), ("bnb-int8", "compiled"), ("int8dq", "graphs")]
 LLAMA_31_8B = configs.LLAMA_8B | {
@@ -544,3 +545,12 @@ def test_awq_keeps_its_cache_in_main_memory_if_the_gpu_has_no_room(model, sample
 def test_an_untested_vllm_is_named(model, monkeypatch, version, warned):
     monkeypatch.setattr(versions, "installed_version", lambda package: version)
     assert ("is untested" in " ".join(plan_for(model(configs.SMOL_135M), schemes=[]).notes)) == warned
+
+
+@pytest.mark.parametrize(("asked", "found"), [("w8a8-rotated", "w8a8-rotated"), ("w8a8", "w8a8"), ("w4a16", "w4a16")])
+def test_quantize_finds_a_scheme_by_the_name_that_the_plan_shows(model, tmp_path, monkeypatch, asked, found):
+    monkeypatch.setattr("quantstudy.stages.scheme_input.fetch", lambda plan: None)  # this model has no weights
+    study = tmp_path / "study.yaml"
+    study.write_text(f"model: {model(configs.SMOL_135M)}\nschemes: [{{scheme: w8a8, rotate: true}}, w8a8]")
+    _, _, scheme = choose_scheme(str(study), asked, {})
+    assert scheme.name == found

@@ -76,7 +76,7 @@ def _complete(entry: SchemeEntry, place: str) -> SchemeEntry:
     if not (scheme or entry.checkpoint or entry.torchao_config or entry.recipe):
         named = str(entry.name).lower().replace("_", "-")
         scheme = BASELINE if kv_cache_dtype and split_name(named)[0] not in [*CATALOGUE, FLOAT32] else named
-    name = entry.name or _default_name(entry, scheme)
+    name = name_of(entry)
     if scheme == KV_FP8:
         scheme = BASELINE
         kv_cache_dtype = kv_cache_dtype or "fp8"
@@ -121,15 +121,20 @@ def _advice_on(unknown: str, known: list[str]) -> str:
     return f"{suggest(unknown, known)} {own}"
 
 
-def _default_name(entry: SchemeEntry, scheme: str | None) -> str:
+def name_of(entry: SchemeEntry) -> str:
+    """What plans and reports call an entry: its own `name`, or one made of its scheme and options."""
+    if entry.name:
+        return entry.name
     if entry.checkpoint:
         name = Path(entry.checkpoint).resolve().name
-    elif scheme:
-        name = scheme
+    elif entry.scheme:
+        name = entry.scheme
     elif entry.recipe:
         name = Path(entry.recipe).stem
-    else:
+    elif entry.torchao_config:
         name = "torchao"
+    else:
+        name = BASELINE
     if entry.bits:
         name += f"-{entry.bits:g}bit"
     if entry.rotate:

@@ -3,13 +3,22 @@
 from typing import Any
 
 from quantstudy.config.loader import find_study_file, read_study
+from quantstudy.config.study import Study
 from quantstudy.errors import BadInputError, suggest
+from quantstudy.planning.entries import name_of
 from quantstudy.runs.folder import Run
 from quantstudy.runs.plan import Plan
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.stages.preflight import fetch
 from quantstudy.stages.search import require_recipes
 from quantstudy.stages.study_input import find_run, plan_with
+
+
+def _listed_entry(study: Study, name: Any) -> Any:
+    """The entry that a plan shows under this name, or else the first of this scheme, or else the name itself."""
+    named = [entry for entry in study.schemes or [] if name == name_of(entry)]
+    alike = [entry for entry in study.schemes or [] if name == entry.scheme and not entry.name]
+    return [*named, *alike, name][0]
 
 
 def choose_scheme(study: str, name: Any, overrides: dict[str, Any]) -> tuple[Run | None, Plan, Scheme]:
@@ -21,8 +30,7 @@ def choose_scheme(study: str, name: Any, overrides: dict[str, Any]) -> tuple[Run
         if name not in names:
             raise BadInputError(f"This run has no scheme `{name}`. {suggest(str(name), names)}")
         return run, plan, plan.scheme(name)
-    listed = read_study(find_study_file(study), **overrides).schemes or []
-    entry = next((entry for entry in listed if name == (entry.name or entry.scheme)), name)
+    entry = _listed_entry(read_study(find_study_file(study), **overrides), name)
     plan = plan_with(study, overrides | {"schemes": [entry], "reference": "baseline", "fair_baseline": False})
     scheme = plan.schemes[-1]
     if scheme not in plan.ready_schemes:
