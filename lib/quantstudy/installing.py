@@ -46,6 +46,13 @@ def _page_for_copy(page: Path) -> bytes:
     return re.sub(r"\[([^]]+)\]\(\.\./reports/[^)]*\)", r"\1", text).encode()
 
 
+def _files_named(study: Path) -> list[Path]:
+    """The files in params/ that a ready study names, such as a trace, alone or by their folder."""
+    named = [ROOT / name for name in re.findall(r": (params/[\w./-]+)", read_text(study))]
+    files = sorted(path for path in READY_STUDIES.rglob("*") if path.is_file())
+    return [path for path in files if path in named or path.parent in named]
+
+
 def init(folder: Path, study: Path) -> list[Path]:
     """Copies the notebooks, the manual and a study into a folder, and returns the paths to show."""
     if not study.is_file():
@@ -58,6 +65,7 @@ def init(folder: Path, study: Path) -> list[Path]:
     }
     copies |= {folder / "manual" / path.name: _page_for_copy(path) for path in sorted(MANUAL.glob("*.md"))}
     copies |= {folder / "manual" / path.name: path.read_bytes() for path in sorted(MANUAL.glob("*.png"))}
+    copies |= {folder / path.relative_to(ROOT): path.read_bytes() for path in _files_named(study)}
     copies[folder / SCHEMA.name] = SCHEMA.read_bytes()
     copies[folder / "study.yaml"] = f"# yaml-language-server: $schema={SCHEMA.name}\n{read_text(study)}".encode()
     if taken := [path for path in copies if path.exists()]:

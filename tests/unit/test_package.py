@@ -50,6 +50,16 @@ def test_init_gives_a_study_and_notebooks_that_are_then_used(installed, tmp_path
     assert (tmp_path / "study.yaml").read_text() == "mine"
 
 
+@pytest.mark.parametrize(
+    ("study", "files"), [("quick", []), ("rag-small", ["rag-small.csv"]), ("flagship-1.7b", ["wikitext_openings.yaml"])]
+)
+def test_init_copies_the_files_that_its_study_names(installed, tmp_path, study, files):
+    assert python(installed, tmp_path, "-m", "quantstudy", "init", "--study", study).returncode == 0
+    copies = [path for path in tmp_path.glob("params/**/*") if path.is_file()]
+    assert [path.name for path in copies] == files
+    assert all(path.read_bytes() == (ROOT / path.relative_to(tmp_path)).read_bytes() for path in copies)
+
+
 def test_a_remedy_names_the_command_that_this_user_has(installed, tmp_path):
     code = "from quantstudy.data.task_sizes import unknown_task; print(unknown_task('zzz', []))"
     assert "`quantstudy exec lm-eval ls tasks`" in python(installed, tmp_path, "-c", code).stdout
