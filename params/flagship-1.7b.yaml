@@ -7,8 +7,8 @@ schemes: [int8wo, int4wo, gptq, bnb-nf4, {scheme: auto, bits: 9}]
 modes: [compiled]
 calibration: {samples: 8, length: 256}
 workloads:
-  - {name: chat, input_tokens: 152, prefix_tokens: 128, output_tokens: 16, concurrency: 1, requests: 1}
-slo: {ttft_ms: 6000, tpot_ms: 750, percentile: 80, search: false}  # on a faster machine, search for the highest rate
+  - {name: chat, input_tokens: 288, prefix_tokens: 256, output_tokens: 16, concurrency: 1, requests: 1}
+slo: {ttft_ms: 4000, tpot_ms: 500, percentile: 80, search: false}
 target_rate: 1
 price_per_hour: 0.1
 rounds: 6
@@ -16,7 +16,7 @@ precision: off
 # In the short passages of `builtin_perplexity`, this model's loss lies mostly in the first token (docs/method.md).
 tasks: [wikitext_openings]
 task_dir: params/tasks
-limit: 12
+limit: 24
 context_length: 512
 accuracy_budget: {recovery: 95}
 engine_args:
