@@ -3,7 +3,7 @@
 # it takes hours; it can be resumed.
 name: flagship-1.7b
 model: HuggingFaceTB/SmolLM2-1.7B-Instruct
-schemes: [int8wo, int4wo, gptq, bnb-nf4, {scheme: auto, bits: 9}]
+schemes: [int8wo, int4wo, gptq, bnb-nf4, w8a8, {scheme: auto, bits: 9}]
 modes: [compiled]
 calibration: {samples: 8, length: 256}
 workloads:

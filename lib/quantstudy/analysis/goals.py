@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from quantstudy.analysis.frames import Results
@@ -39,6 +39,7 @@ class Contest:
     tolerance: float = _SAME_SPEED  # merits that are nearer than this ratio are equal
     capacities: dict[VariantKey, Capacity] = field(default_factory=dict)
     replicas: dict[VariantKey, Interval] = field(default_factory=dict)
+    never_saturated: set[VariantKey] = field(default_factory=set)  # whose replicas come from an "at least" rate
 
 
 def lightest(results: Results) -> Workload | None:
@@ -67,7 +68,8 @@ def contests(results: Results, slo: Slo | None) -> list[Contest]:
     if _entrants(results):
         found.append(_memory(results, capacities[0] if targets else {}, missing))
     if results.study.target_rate and results.study.price_per_hour and (targets or heavy):
-        found.append(_cost(results, _least_rates(capacities) if targets else _throughputs(results), missing))
+        cost = _cost(results, _least_rates(capacities) if targets else _throughputs(results), missing)
+        found.append(replace(cost, never_saturated=_never_saturated(capacities)))
     return found
 
 
@@ -172,6 +174,16 @@ def _least_rates(capacities: list[dict[VariantKey, Capacity]]) -> dict[VariantKe
     """Each variant's rate at the shape of request that it finds hardest, so that it would do for any of them."""
     everywhere = [key for key in capacities[0] if all(key in found for found in capacities)]
     return {key: min(found[key].rate for found in capacities) for key in everywhere}
+
+
+def _never_saturated(capacities: list[dict[VariantKey, Capacity]]) -> set[VariantKey]:
+    """The variants whose rate at their hardest shape of request is only a lower bound."""
+    if not capacities:
+        return set()
+    least = _least_rates(capacities)
+    return {
+        key for key in least if any(found[key].rate == least[key] and found[key].is_at_least for found in capacities)
+    }
 
 
 def _throughputs(results: Results) -> dict[VariantKey, Interval]:

@@ -143,9 +143,10 @@ def describe_replicas(results: Results, pick: Pick, key: VariantKey) -> str:
     if not replicas:
         return ""
     cost = replicas.map(lambda count: count * results.server_price(key))
-    if replicas.low == replicas.high:
-        return f"Replicas: {in_unit(replicas.value, 'count')}, at {number(cost.value)} an hour."
-    return f"Replicas: {with_interval(replicas, 'count')}, at {with_interval(cost)} an hour."
+    bill = f"Replicas: {with_interval(replicas, 'count')}, at {with_interval(cost)} an hour."
+    if key in pick.contest.never_saturated and replicas.value > 1:
+        return f"{bill} Fewer may do, as a server's highest rate was not found."
+    return bill
 
 
 def describe_gain(pick: Pick, key: VariantKey, other: VariantKey) -> str:

@@ -60,6 +60,12 @@ def _by_kernel(scheme: Scheme, proof: Proof, machine: Machine) -> Explanation:
         )
     if "int8 activations" in kernel:
         return "It reads a quarter of the bytes, rounds its activations to int8, and multiplies those with AMX.", ""
+    if "cpuwna16" in kernel and not machine.has_amx:
+        return (
+            "Without AMX, vLLM's kernel unpacks every weight to 16 bits at each step. A prompt or a batch shares that "
+            "work, but for one user's next token it can cost more than the smaller weights save.",
+            "`int4wo` has a kernel that decodes faster, and loses more accuracy. At 8 bits, try `smoothquant`.",
+        )
     if "int4" in kernel or (scheme.weights.stored_bits or 16) < 5:
         return _four_bits(scheme, machine)
     if "torchao" in kernel:

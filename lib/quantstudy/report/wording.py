@@ -32,15 +32,17 @@ def in_unit(value: float, unit: str, signed: bool = False) -> str:
 def bounds(interval: Any, unit: str = "", signed: bool = False) -> str:
     if math.isnan(interval.low):
         return "no interval"
+    if interval.low == interval.high:  # as where both ends need as many replicas
+        return ""
     low, high = (in_unit(end, unit, signed).rstrip("×%") for end in (interval.low, interval.high))
     basis = getattr(interval, "basis", "")
-    if basis in ("bracket", "exact") and interval.low == interval.high:  # as where both ends need as many replicas
-        return ""
     return f"{low} to {high}" + (f", {basis}" if basis in ("chained", "unpaired", "bracket") else "")
 
 
 def with_interval(interval: Any, unit: str = "") -> str:
-    return f"{in_unit(interval.value, unit)} ({bounds(interval, unit)})"
+    value = in_unit(interval.value, unit)
+    ends = bounds(interval, unit)
+    return f"{value} ({ends})" if ends else value
 
 
 def name_some(names: list[str], most: int = 4) -> str:
