@@ -1,6 +1,6 @@
 # Which scheme serves a chat product on a 1.7B model most cheaply, within its SLO?
 # Needs 22 GB of memory and 10 GB of disk. Run it from the project's folder. It is sized for two slow cores, on which
-# it takes hours; it can be resumed.
+# it takes about two hours; it can be resumed. It needs WikiText, from the hub or `data_dir`.
 name: flagship-1.7b
 model: HuggingFaceTB/SmolLM2-1.7B-Instruct
 schemes: [int8wo, int4wo, gptq, bnb-nf4, w8a8, {scheme: auto, bits: 9}]

@@ -8,6 +8,7 @@ from helpers.configs import plan_for, write_config
 from helpers.made_up_runs import timed_run
 from quantstudy.analysis.frames import Results
 from quantstudy.hardware import detect_machine
+from quantstudy.paths import REPORTS
 from quantstudy.planning.describe import describe_plan, plan_as_json
 from quantstudy.report.summary import describe_results, markdown_summary
 from quantstudy.report.verdict_file import verdict_json
@@ -51,6 +52,7 @@ def test_with_an_slo_the_bill_is_for_the_highest_rate_and_one_that_never_failed_
     for text in (describe_results(results), markdown_summary(results)):
         assert all(words in text for words in ["at least 5.10", "Cost: Serve int8wo", "Replicas: 4", "cost an hour"])
         assert "at least 2.10" not in text
+        assert "Fewer may do" in text
         assert "requests/s within the SLO" in text.split("Memory:")[1].split("Cost:")[0]
 
 
@@ -63,6 +65,13 @@ def test_a_bill_that_is_the_same_at_both_ends_of_the_rate_has_no_brackets(tmp_pa
     summary = markdown_summary(Results(run))
     assert "Replicas: 1, at 1.50 an hour." in summary
     assert "| 1 | 1.50 |" in summary
+    assert "Fewer may do" not in summary
+
+
+def test_a_bill_from_a_load_that_was_only_tried_is_exact_and_an_upper_bound():
+    summary = markdown_summary(Results(REPORTS / "flagship-1.7b"))
+    assert "It is 2.00× cheaper than baseline (compiled). Replicas: 3, at 0.300 an hour. Fewer may do" in summary
+    assert "| 6 | 0.600 |" in summary
 
 
 def test_a_list_of_layouts_is_timed_apart_and_scored_once(tmp_path):

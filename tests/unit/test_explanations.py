@@ -7,10 +7,12 @@ import pytest
 from helpers.made_up_runs import WORKLOADS, timed_run, wobble
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.verdict import decide
+from quantstudy.config.tasks import Budget
 from quantstudy.notebooks.live import LiveTerminal, StatusLine
 from quantstudy.paths import REPORTS
 from quantstudy.report import phone, plots, sections, tables
 from quantstudy.report.accuracy_tables import budget_table
+from quantstudy.report.cautions import _about_accuracy
 from quantstudy.report.decision import decision
 from quantstudy.report.next_steps import worse_than_rounding
 
@@ -76,6 +78,20 @@ def test_an_emulated_kernel_is_named_as_the_cause():
     assert "w8a8" in table["what would help"]["float8wo"]
     assert "rounds its activations to int8" in table["why"]["gptq-a8"]
     assert table["why"].nunique() >= 5
+
+
+def test_two_4_bit_kernels_that_decode_differently_have_their_own_causes():
+    table = tables.explanations_table(Results(REPORTS / "flagship-1.7b")).groupby("scheme").first()
+    assert "Without AMX" in table["why"]["gptq"]
+    assert "helps decoding" in table["why"]["int4wo"]
+
+
+def test_few_items_are_no_caution_where_they_decided_every_scheme():
+    results = Results(REPORTS / "flagship-1.7b")
+    assert "only large changes" not in " ".join(_about_accuracy(results))
+    undecided = Budget(recovery=97.4)  # the estimate of auto-9bit
+    results.study = results.study.model_copy(update={"accuracy_budget": undecided})
+    assert "No task has more than 24 items" in " ".join(_about_accuracy(results))
 
 
 def test_the_legend_tells_apart_two_entries_of_one_scheme():

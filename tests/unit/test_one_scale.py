@@ -104,7 +104,7 @@ def catalogue():
     return open_run(FIRST_RELEASE / "catalogue")
 
 
-@pytest.mark.parametrize("name", ["catalogue-135m", "compile-cpu-small", "main-360m", "search-135m"])
+@pytest.mark.parametrize("name", ["catalogue-135m", "compile-cpu-small", "flagship-1.7b", "main-360m", "search-135m"])
 def test_a_published_runs_figures_agree(name):
     results = open_run(name)
     assert_ratios_are_the_speedups(results)

@@ -13,7 +13,7 @@ from helpers.made_up_runs import timed_run, wobble
 from quantstudy.analysis.frames import Results
 from quantstudy.api import open_run
 from quantstudy.errors import BadInputError
-from quantstudy.paths import REPORTS
+from quantstudy.paths import READY_STUDIES, REPORTS
 from quantstudy.report import publish
 from quantstudy.report.csv_files import csv_files
 from quantstudy.report.export import export_scheme
@@ -65,6 +65,11 @@ def test_a_published_run_keeps_its_figures_and_no_path(results, tmp_path):
     pd.testing.assert_frame_equal(Results(tmp_path / "reports/a b").figures, results.figures)
     assert 'href="a%20b/report.html"' in (tmp_path / "reports/index.html").read_text()
     assert "| awq | eager |" in (tmp_path / "reports/a b/summary.md").read_text()
+
+
+def test_a_file_that_every_clone_has_keeps_its_place_in_a_published_study():
+    paths = [str(READY_STUDIES / "tasks"), "params/tasks", "params/mine.csv", "/home/me/params/tasks"]
+    assert without_paths(paths, ["params"]) == ["params/tasks", "params/tasks", "mine.csv", "tasks"]
 
 
 def files_in(folder):
@@ -168,7 +173,7 @@ def test_each_finding_in_the_readme_is_a_figure_of_the_study_that_it_links():
     findings = section.split("\n- ")[1:]
     assert findings
     for finding in findings:
-        published = studies.read_results(REPORTS / re.search(r"reports/([\w-]+)/", finding)[1]).values()
+        published = studies.read_results(REPORTS / re.search(r"reports/([\w.-]+)/", finding)[1]).values()
         stated = re.findall(r"([\d.]+)[×%]\s+\(([\d.]+)\s+to\s+([\d.]+)\)", finding)
         assert stated, finding
         for figure in stated:

@@ -131,7 +131,8 @@ class Workload(BaseModel):
             tokens_in = f"your {'trace' if self.trace else 'turns' if self.by_turn else 'prompts'} of up to {tokens_in}"
         if self.own_output_lengths:
             tokens_out = f"up to {tokens_out}"
-        shared = f" ({self.prefix_tokens} shared, {self.prefixes} ways)" if self.prefix_tokens else ""
+        among = f", one of {self.prefixes} prefixes" if self.prefixes > 1 else ""
+        shared = f" ({self.prefix_tokens} shared{among})" if self.prefix_tokens else ""
         arrivals = "on average" if self.trace else "at random"
         load = f"{self.rate:.4g} requests/s {arrivals}" if self.rate else f"{self.concurrency} at a time"
         return f"{tokens_in} tokens in{shared}, {tokens_out} out, {load}"

@@ -188,7 +188,9 @@ def drift_between_groups(results: Results) -> Iterator[str]:
 def _about_accuracy(results: Results) -> Iterator[str]:
     tasks = [task for scores in results.scores.values() for task in scores.tasks]
     most = max((len(task.items) for task in tasks), default=0)
-    if tasks and most < _FEW_ITEMS and not results.plan.auto_entries:
+    judgements = results.judgements(results.study.accuracy_budget).values()
+    is_decided = bool(judgements) and all(judgement.grade in ("shown", "outside") for judgement in judgements)
+    if tasks and most < _FEW_ITEMS and not results.plan.auto_entries and not is_decided:
         yield f"No task has more than {most} items, so only large changes in accuracy can show. Raise `limit`."
     if windowed := _named(task.task for task in tasks if task.in_windows):
         yield (

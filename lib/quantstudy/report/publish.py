@@ -1,5 +1,6 @@
 """A run for others to read: its page and its raw records, without logs, sketches or this machine's paths."""
 
+import functools
 import json
 import re
 import shutil
@@ -12,6 +13,7 @@ from quantstudy.cache import cache_folder
 from quantstudy.config.loader import check_study
 from quantstudy.errors import BadInputError
 from quantstudy.files import files_under, write_atomically
+from quantstudy.paths import READY_STUDIES, ROOT
 from quantstudy.report.index import check_index, write_index
 from quantstudy.report.render import render_report
 from quantstudy.runs.folder import MANIFEST, Run
@@ -75,16 +77,27 @@ def _write_copy(results: Results, copy: Path, published_as: str) -> None:
 
 
 def without_paths(value: Any, folders: list[str]) -> Any:
-    """Cuts every path in a record to its last part. `folders` are known ones, whose names may have spaces."""
+    """Cuts every path in a record to its last part. `folders` are known ones, whose names may have spaces.
+
+    A file in the project's params/ keeps its place there, as the reader's clone has it too.
+    """
     if isinstance(value, dict):
         return {key: item if key == "continuations" else without_paths(item, folders) for key, item in value.items()}
     if isinstance(value, list):
         return [without_paths(item, folders) for item in value]
     if not isinstance(value, str) or "/" not in value:
         return value
+    in_project = value.removeprefix(f"{ROOT}/")
+    if Path(in_project) in _ready_files():
+        return in_project
     for folder in folders:
         value = re.sub(rf"(?<![\w/]){re.escape(folder)}/", "/known/", value)
     return _FOLDERS.sub("", value)
+
+
+@functools.cache
+def _ready_files() -> set[Path]:
+    return {path.relative_to(ROOT) for path in READY_STUDIES.rglob("*")}
 
 
 def _local_folders(results: Results) -> list[str]:

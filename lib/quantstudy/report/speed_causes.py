@@ -77,7 +77,7 @@ def _unquantized(proof: Proof, machine: Machine) -> Explanation:
     if not machine.gpus and not machine.has_native_bfloat16 and proof.dtype != "float32":
         return (
             f"This processor has no {proof.dtype} arithmetic, so every product is emulated.",
-            "Serve `float32` if its size will do, or use a processor with AMX or AVX-512 BF16.",
+            "Use a processor with AMX or AVX-512 BF16. `float32` multiplies faster here, but reads twice the bytes.",
         )
     return f"It multiplies in {proof.dtype}, which this device has built in, and reads every byte for each token.", ""
 
