@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from quantstudy.analysis.frames import Results
@@ -68,8 +68,7 @@ def contests(results: Results, slo: Slo | None) -> list[Contest]:
     if _entrants(results):
         found.append(_memory(results, capacities[0] if targets else {}, missing))
     if results.study.target_rate and results.study.price_per_hour and (targets or heavy):
-        cost = _cost(results, _least_rates(capacities) if targets else _throughputs(results), missing)
-        found.append(replace(cost, never_saturated=_never_saturated(capacities)))
+        found.append(_cost(results, _hardest(capacities) if targets else _throughputs(results), missing))
     return found
 
 
@@ -170,31 +169,23 @@ def _throughput_at(
     return Contest("throughput", f"requests/s with {slo.describe()}", merits, gain, missing, capacities=capacities)
 
 
-def _least_rates(capacities: list[dict[VariantKey, Capacity]]) -> dict[VariantKey, Interval]:
-    """Each variant's rate at the shape of request that it finds hardest, so that it would do for any of them."""
+def _hardest(capacities: list[dict[VariantKey, Capacity]]) -> dict[VariantKey, Capacity]:
+    """Each variant's capacity at the shape of request that it finds hardest, so that it would do for any of them."""
     everywhere = [key for key in capacities[0] if all(key in found for found in capacities)]
-    return {key: min(found[key].rate for found in capacities) for key in everywhere}
+    return {key: min((found[key] for found in capacities), key=lambda capacity: capacity.rate) for key in everywhere}
 
 
-def _never_saturated(capacities: list[dict[VariantKey, Capacity]]) -> set[VariantKey]:
-    """The variants whose rate at their hardest shape of request is only a lower bound."""
-    if not capacities:
-        return set()
-    least = _least_rates(capacities)
-    return {
-        key for key in least if any(found[key].rate == least[key] and found[key].is_at_least for found in capacities)
-    }
-
-
-def _throughputs(results: Results) -> dict[VariantKey, Interval]:
+def _throughputs(results: Results) -> dict[VariantKey, Capacity]:
+    """Without an SLO, a server is taken to be full at the heaviest load."""
     assert results.heaviest
     rows = results.pick(results.heaviest.name, "request_throughput").itertuples()
-    return {VariantKey(row.scheme, row.mode): Interval(row.value, row.low, row.high) for row in rows}
+    rates = {VariantKey(row.scheme, row.mode): Interval(row.value, row.low, row.high) for row in rows}
+    return {key: Capacity(rate, is_at_least=False) for key, rate in rates.items()}
 
 
-def _cost(results: Results, rates: dict[VariantKey, Interval], missing: set[VariantKey]) -> Contest:
+def _cost(results: Results, capacities: dict[VariantKey, Capacity], missing: set[VariantKey]) -> Contest:
     target = results.study.target_rate or 0
-    counts = {key: replicas(rate, target) for key, rate in rates.items() if key in _entrants(results)}
+    counts = {key: replicas(capacity.rate, target) for key, capacity in capacities.items() if key in _entrants(results)}
 
     def gain(key: VariantKey, other: VariantKey, among: int) -> Interval | None:
         if key not in counts or other not in counts:
@@ -208,7 +199,9 @@ def _cost(results: Results, rates: dict[VariantKey, Interval], missing: set[Vari
         key: 1 / (count.value * results.devices(key)) for key, count in counts.items()
     }
     merits = {key: merits[key] for key in _entrants(results) if key in merits}
-    return Contest("cost", f"for {target:g} requests/s", merits, gain, missing, replicas=counts)
+    never_saturated = {key for key in counts if capacities[key].is_at_least}
+    measure = f"for {target:g} requests/s"
+    return Contest("cost", measure, merits, gain, missing, replicas=counts, never_saturated=never_saturated)
 
 
 def _memory(results: Results, capacities: dict[VariantKey, Capacity], missing: set[VariantKey]) -> Contest:

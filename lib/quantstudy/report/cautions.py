@@ -188,9 +188,7 @@ def drift_between_groups(results: Results) -> Iterator[str]:
 def _about_accuracy(results: Results) -> Iterator[str]:
     tasks = [task for scores in results.scores.values() for task in scores.tasks]
     most = max((len(task.items) for task in tasks), default=0)
-    judgements = results.judgements(results.study.accuracy_budget).values()
-    is_decided = bool(judgements) and all(judgement.grade in ("shown", "outside") for judgement in judgements)
-    if tasks and most < _FEW_ITEMS and not results.plan.auto_entries and not is_decided:
+    if tasks and most < _FEW_ITEMS and not results.plan.auto_entries and not _is_decided(results):
         yield f"No task has more than {most} items, so only large changes in accuracy can show. Raise `limit`."
     if windowed := _named(task.task for task in tasks if task.in_windows):
         yield (
@@ -208,6 +206,11 @@ def _about_accuracy(results: Results) -> Iterator[str]:
         setting = "`thinking_tokens`" if results.plan.schemes[0].thinking_tokens else "the task's `max_gen_tokens`"
         if cut_off := max(task.cut_off_answers for task in tasks if task.task == name):
             yield f"In `{name}`, up to {cut_off} of a scheme's answers were cut off. Raise {setting}."
+
+
+def _is_decided(results: Results) -> bool:
+    grades = {judgement.grade for judgement in results.judgements(results.study.accuracy_budget).values()}
+    return bool(grades) and grades <= {"shown", "outside"}
 
 
 def _about_thinking(results: Results) -> Iterator[str]:
