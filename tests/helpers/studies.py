@@ -24,7 +24,7 @@ SMALL = {
     "precision": None,
     "limit": 24,
     "fair_baseline": False,
-    "memory_gb": 11,  # two tests run at once
+    "memory_gb": 11,  # other tests run beside it
     "calibration": {"samples": 8, "length": 64},
 }
 

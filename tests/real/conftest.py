@@ -9,11 +9,21 @@ def pytest_itemcollected(item):
 
 
 @pytest.fixture(scope="session")
-def tiny_model(tmp_path_factory):
-    """Trained once, by whichever worker asks first."""
+def trained(tmp_path_factory):
+    """Gives the model that one of `tiny_models` writes. Each is trained once, by whichever worker asks first."""
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+    def trained(write):
+        folder = shared / write.__name__.removeprefix("write_")
+        with FileLock(folder.with_suffix(".lock")):
+            return folder if folder.exists() else write(folder)
+
+    return trained
+
+
+@pytest.fixture(scope="session")
+def tiny_model(trained):
     from helpers.tiny_models import write_dense
 
-    own = tmp_path_factory.getbasetemp()
-    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "tiny"
-    with FileLock(folder.with_suffix(".lock")):
-        return folder if folder.exists() else write_dense(folder)
+    return trained(write_dense)

@@ -4,7 +4,6 @@ import json
 
 import pytest
 from helpers import studies, tiny_models
-from helpers.tiny_models import ATTENTION_PARAMETERS, EXPERTS, HIDDEN, LAYERS, MLP_PARAMETERS, OTHER_PARAMETERS
 from quantstudy.data.builtin_text import calibration_paragraphs
 from quantstudy.runs.folder import Run
 from quantstudy.schemes.catalogue import CATALOGUE
@@ -118,15 +117,3 @@ def test_a_scheme_without_a_cpu_kernel_is_skipped(run):
     row = studies.read_variants(run)["float8dq", "eager"]
     assert row["status"] == "skipped"
     assert "no CPU kernel" in row["reason"]
-
-
-def test_a_mixture_of_experts_shows_its_true_quantized_share(tmp_path):
-    model = tiny_models.write_mixture_of_experts(tmp_path / "moe")
-    study = studies.write_study(tmp_path, model=model, schemes="int8wo", modes="eager", tasks=[], **studies.SMALL)
-    finished = studies.quantstudy("study", study)
-    assert finished.returncode == 0, finished.stdout + finished.stderr
-    experts = EXPERTS * MLP_PARAMETERS
-    total = ATTENTION_PARAMETERS + experts + OTHER_PARAMETERS + LAYERS * EXPERTS * HIDDEN
-    shares = {key[0]: float(row["quantized_share"]) for key, row in studies.read_variants(tmp_path / "run").items()}
-    assert shares == pytest.approx({"baseline": 0, "int8wo": ATTENTION_PARAMETERS / total}, rel=1e-4)
-    assert "int8wo leaves experts unquantized" in (tmp_path / "run/report.html").read_text()

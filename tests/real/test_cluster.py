@@ -7,7 +7,8 @@ import time
 
 import psutil
 import pytest
-from helpers import studies
+from helpers import studies, tiny_models
+from helpers.tiny_models import ATTENTION_PARAMETERS, EXPERTS, HIDDEN, LAYERS, MLP_PARAMETERS, OTHER_PARAMETERS
 from quantstudy.cache import cache_folder
 from quantstudy.data.builtin_text import evaluation_paragraphs
 from quantstudy.runs.folder import Run
@@ -68,15 +69,18 @@ def test_a_study_survives_the_loss_of_a_node(cluster, tiny_model, tmp_path):
     assert 0 < results["w8a8", "eager", "prose", "kl"][0] < 0.05
     (survivor,) = workers
     for cache in (tmp_path / survivor / "cache", cache_folder()):
-        assert list(cache.glob("checkpoints/tiny-w8a8-*/model.safetensors"))
+        assert list(cache.glob("checkpoints/dense-w8a8-*/model.safetensors"))
     assert list((tmp_path / survivor / "cache/inputs").glob("*/prose.txt"))
 
 
-def test_a_ray_of_the_studys_own_stays_on_loopback_and_ends_with_it(tiny_model, tmp_path):
-    settings = {"schemes": [], "modes": "eager", "tasks": [], "executor": "ray"}
-    command = studies.command("study", studies.write_study(tmp_path, model=tiny_model, **studies.SMALL | settings))
+@pytest.fixture(scope="module")
+def on_its_own_ray(trained, tmp_path_factory):
+    """A study's run, its processes and where they listened. The model has experts, which spares another study."""
+    folder, model = tmp_path_factory.mktemp("own-ray"), trained(tiny_models.write_mixture_of_experts)
+    settings = {"schemes": "int8wo", "modes": "eager", "tasks": [], "executor": "ray"}
+    command = studies.command("study", studies.write_study(folder, model=model, **studies.SMALL | settings))
     family, hosts = set(), set()
-    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as study:
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as study:
         while study.poll() is None:
             with contextlib.suppress(psutil.Error):
                 for process in psutil.Process(study.pid).children(recursive=True):
@@ -84,9 +88,22 @@ def test_a_ray_of_the_studys_own_stays_on_loopback_and_ends_with_it(tiny_model, 
                     hosts |= {each.laddr.ip for each in process.net_connections() if each.status == "LISTEN"}
             time.sleep(2)
         assert study.returncode == 0, study.stdout.read()
+    return folder / "run", family, hosts
+
+
+def test_a_ray_of_the_studys_own_stays_on_loopback_and_ends_with_it(on_its_own_ray):
+    run, family, hosts = on_its_own_ray
     assert {host.removeprefix("::ffff:") for host in hosts} - {"::1"} == {"127.0.0.1"}
     assert studies.survivors(family) == []
-    assert studies.read_variants(tmp_path / "run")["baseline", "eager"]["status"] == "measured"
+    assert [row["status"] for row in studies.read_variants(run).values()] == ["measured"] * 2
+
+
+def test_a_mixture_of_experts_shows_its_true_quantized_share(on_its_own_ray):
+    run, _, _ = on_its_own_ray
+    total = ATTENTION_PARAMETERS + EXPERTS * MLP_PARAMETERS + OTHER_PARAMETERS + LAYERS * EXPERTS * HIDDEN
+    shares = {key[0]: float(row["quantized_share"]) for key, row in studies.read_variants(run).items()}
+    assert shares == pytest.approx({"baseline": 0, "int8wo": ATTENTION_PARAMETERS / total}, rel=1e-4)
+    assert "int8wo leaves experts unquantized" in (run / "report.html").read_text()
 
 
 def test_a_cluster_that_does_not_answer_is_an_error_and_no_wait(tiny_model, tmp_path):

@@ -13,48 +13,13 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from helpers import studies
+from helpers import faulty_plugin, studies
 from quantstudy.config.loader import check_study
 from quantstudy.planning.planner import make_plan
 from quantstudy.serving import stalls
 from quantstudy.stages.single_server import served_alone
 from safetensors.torch import load_file
 
-# vLLM plugins, as a user's own code might be, each switched on for one entry through PYTHONPATH.
-PLUGINS = {
-    "untraceable": """
-def register():
-    from vllm.model_executor.models.llama import LlamaMLP
-    forward = LlamaMLP.forward
-    LlamaMLP.forward = lambda self, x: forward(self, x) if x.abs().sum() >= 0 else x
-""",
-    "hookless": """
-def register():
-    import sys
-    sys.modules["quantstudy.vllm_plugin.layers"] = None  # it fails to import, as when a class of vLLM's has gone
-    from vllm.v1.worker import gpu_model_runner
-    runner = gpu_model_runner.GPUModelRunner
-    keep = runner._bookkeeping_sync.__code__
-    names = tuple(name.replace("_get_prompt_logprobs_dict", "_renamed") for name in keep.co_names)
-    if hasattr(runner, "_get_prompt_logprobs_dict"):
-        runner._bookkeeping_sync.__code__ = keep.replace(co_names=names)
-        runner._renamed = runner._get_prompt_logprobs_dict
-        del runner._get_prompt_logprobs_dict
-""",
-    "crashing": """
-def register():
-    import signal
-    from vllm.model_executor.models.llama import LlamaMLP
-    LlamaMLP.forward = lambda self, x: signal.raise_signal(signal.SIGILL)
-""",
-    "strange": """
-def register():
-    from vllm.model_executor.models.llama import LlamaModel
-    def load_weights(self, weights):
-        raise LookupError("a fault that nobody foresaw")
-    LlamaModel.load_weights = load_weights
-""",
-}
 CAUSES = {
     ("no-compiler", "compiled"): ("starting", "found no C++ compiler", "InvalidCxxCompiler"),
     ("untraceable", "compiled"): ("starting", "cannot compile this model", "Data-dependent branching"),
@@ -72,13 +37,19 @@ CAUSES = {
 BASELINE_ALONE = {"schemes": [], "modes": "eager", "tasks": [], "fair_baseline": False}
 
 
-def _plugin(folder, name):
-    info = folder / name / f"{name}-1.dist-info"
+def _install_plugin(folder):
+    """Returns the variables under which vLLM finds it."""
+    info = folder / "faulty_plugin-1.dist-info"
     info.mkdir(parents=True)
-    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1\n")
-    (info / "entry_points.txt").write_text(f"[vllm.general_plugins]\n{name} = {name}:register\n")
-    (folder / name / f"{name}.py").write_text(PLUGINS[name])
-    return {"PYTHONPATH": str(folder / name)}
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: faulty_plugin\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[vllm.general_plugins]\nfaulty_plugin = faulty_plugin:register\n")
+    shutil.copy(faulty_plugin.__file__, folder)
+    return {"PYTHONPATH": str(folder)}
+
+
+def _with_fault(name):
+    """By an argument, since a server with variables of its own must import vLLM again."""
+    return {"scheme": "baseline", "name": name, "engine_args": {"additional_config": {"fault": name}}}
 
 
 def _engine_of(run, scheme):
@@ -122,11 +93,11 @@ def finished(tiny_model, tmp_path_factory, scratch):
     schemes = [
         plain | {"name": "killed"},
         plain | {"name": "no-compiler", "modes": ["eager", "compiled"], "env": no_compiler},
-        plain | {"name": "untraceable", "modes": ["compiled"], "env": _plugin(folder, "untraceable")},
+        _with_fault("untraceable") | {"modes": ["compiled"]},
         plain | {"name": "no-dynamo", "modes": ["compiled"], "env": {"TORCHDYNAMO_DISABLE": 1}},
-        plain | {"name": "strange", "env": _plugin(folder, "strange")},
-        plain | {"name": "crashing", "env": _plugin(folder, "crashing")},
-        plain | {"name": "hookless", "env": _plugin(folder, "hookless") | {"OTHER_KERNELS": 1}},  # so it is scored
+        _with_fault("strange"),
+        _with_fault("crashing"),
+        _with_fault("hookless") | {"env": {"OTHER_KERNELS": 1}},  # so it is scored
         plain | {"name": "small-cache", "engine_args": {"kv_cache_memory_bytes": 140_000}},
         plain | {"name": "misspelt-flag", "engine_args": {"blok_size": 32}},
         {"name": "truncated", "checkpoint": folder / "cut"},
@@ -139,7 +110,7 @@ def finished(tiny_model, tmp_path_factory, scratch):
     workloads = [{"name": "load", "input_tokens": 16, "output_tokens": 200, "concurrency": 4, "requests": 4}]
     settings = studies.SMALL | {"workloads": workloads, "limit": 4}
     file = studies.write_study(folder, model=tiny_model, schemes=schemes, modes="eager", **settings)
-    with _started(file) as study:
+    with _started(file, env=os.environ | _install_plugin(folder / "plugin")) as study:
         engine = _wait_for(lambda: _engine_of(folder / "run", "killed"), study)
         _wait_for(lambda: _is_timing(folder / "run"), study)
         _wait_for(lambda: engine.cpu_percent(0.05) > 50, study)  # it is its turn
@@ -236,6 +207,6 @@ def test_a_killed_kernel_is_explained_in_a_sentence(tiny_model, tmp_path):
     assert (study.returncode, "kernel was killed" in said, "Traceback" in said) == (1, True, False)
 
 
-def _started(file):
+def _started(file, env=None):
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    return subprocess.Popen(studies.command("study", file), preexec_fn=studies.hear_interrupts, **output)
+    return subprocess.Popen(studies.command("study", file), preexec_fn=studies.hear_interrupts, env=env, **output)

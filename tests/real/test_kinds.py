@@ -11,6 +11,7 @@ from quantstudy.planning.library_checks import LibraryChecks
 from quantstudy.planning.planner import checked_plan
 from quantstudy.schemes.loading import model_class
 from quantstudy.schemes.quantizer import write_checkpoint
+from quantstudy.serving.launcher import ADDRESS_VARIABLE, Launcher
 from quantstudy.stages.single_server import served_alone
 
 
@@ -23,6 +24,15 @@ def inspector():
         yield shared
 
 
+@pytest.fixture(scope="module")
+def launcher(tmp_path_factory):
+    """One for all, as importing vLLM takes longer than starting a tiny server."""
+    log = tmp_path_factory.mktemp("kinds") / "launcher.log"
+    with Launcher(detect_machine(), log) as shared, pytest.MonkeyPatch.context() as patch:
+        patch.setenv(ADDRESS_VARIABLE, shared.address)
+        yield shared
+
+
 @pytest.mark.parametrize(
     ("write", "scheme"),
     [
@@ -32,11 +42,11 @@ def inspector():
     ],
 )
 def test_a_quantized_model_is_proved_scores_as_in_transformers_and_has_the_planned_cache(
-    inspector, tmp_path, write, scheme
+    inspector, launcher, trained, write, scheme
 ):
     import torch
 
-    model = write(tmp_path / "model")
+    model = trained(write)
     study = check_study({"model": str(model), "schemes": scheme, "modes": "eager", "fair_baseline": False})
     machine = detect_machine()
     plan = checked_plan(study, machine, LibraryChecks(study, machine, inspector))
@@ -46,6 +56,7 @@ def test_a_quantized_model_is_proved_scores_as_in_transformers_and_has_the_plann
     tokens = list(range(300, 400))
     with served_alone(plan, variant.key) as measurement:
         (scored,) = score_passages(measurement.servers[variant.key].endpoint, [Passage(tokens, start=1)])
+    launcher.stop([str(variant.key)])
     assert measurement.outcomes[variant.key].proof.kv_cache_tokens == variant.kv_cache_tokens
     with torch.no_grad():
         logits = model_class(model, False).from_pretrained(model, dtype="float32")(torch.tensor([tokens])).logits[0]

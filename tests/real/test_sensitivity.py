@@ -43,8 +43,8 @@ def test_each_prediction_is_near_the_divergence_of_rounding_that_unit_alone(tiny
 
 
 @pytest.mark.parametrize("write", [tiny_models.write_latent, tiny_models.write_hybrid, tiny_models.write_multimodal])
-def test_other_kinds_of_model_are_scored_and_get_the_formats_that_were_chosen(write, tmp_path):
-    weights = planned(write(tmp_path / "model"), "H100")
+def test_other_kinds_of_model_are_scored_and_get_the_formats_that_were_chosen(trained, write):
+    weights = planned(trained(write), "H100")
     search = score_units(weights)
     assert all(0 < unit.kl["w8a16"] < unit.kl[search.formats[0].name] for unit in search.units)
     search.choice = ["w8a16" if unit.block else search.formats[0].name for unit in search.units]
