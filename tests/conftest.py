@@ -2,7 +2,9 @@ import os
 
 import pytest
 from hypothesis import settings
+from quantstudy.processes.child import collect_garbage_rarely
 
+collect_garbage_rarely()  # each worker imports torch
 settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -12,9 +12,6 @@ from pathlib import Path
 
 import nbformat
 import psutil
-from quantstudy.config.loader import read_study
-from quantstudy.planning.planner import make_plan
-from quantstudy.schemes.quantizer import write_checkpoint
 
 ROOT = Path(__file__).parents[2]
 FIRST_RELEASE = ROOT / "tests" / "first_release"
@@ -24,7 +21,7 @@ SMALL = {
     "precision": None,
     "limit": 24,
     "fair_baseline": False,
-    "memory_gb": 11,  # other tests run beside it
+    "memory_gb": 11,  # two tests run at once
     "calibration": {"samples": 8, "length": 64},
 }
 
@@ -33,13 +30,6 @@ def write_study(folder, **parameters):
     path = folder / "study.yaml"
     path.write_text(json.dumps({"name": "run", "output_dir": str(folder)} | parameters, default=str))
     return path
-
-
-def quantize_here(study, **changes):
-    """Fills the cache from this process, which has imported what a quantizer's own spends most of its time on."""
-    for scheme in make_plan(read_study(study, **changes)).ready_schemes:
-        if scheme.needs_quantizing and not scheme.weights.awaits_search:
-            write_checkpoint(scheme.weights)
 
 
 def command(*arguments):

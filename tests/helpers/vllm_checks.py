@@ -15,6 +15,7 @@ from pathlib import Path
 from unittest import mock
 
 from quantstudy.hardware import Gpu
+from quantstudy.processes.child import collect_garbage_rarely
 from quantstudy.vllm_plugin import dry_run, pretended_gpu
 
 
@@ -136,4 +137,5 @@ def main(cases_file, answers_file):
 
 
 if __name__ == "__main__":
+    collect_garbage_rarely()
     main(*sys.argv[1:])

@@ -2,6 +2,8 @@ import os
 
 import pytest
 from filelock import FileLock
+from quantstudy.hardware import detect_machine
+from quantstudy.serving.launcher import Launcher
 
 
 def pytest_itemcollected(item):
@@ -27,3 +29,10 @@ def tiny_model(trained):
     from helpers.tiny_models import write_dense
 
     return trained(write_dense)
+
+
+@pytest.fixture(scope="session")
+def launcher(tmp_path_factory):
+    """For `in_process.servers_from`."""
+    with Launcher(detect_machine(), tmp_path_factory.mktemp("launcher") / "launcher.log") as shared:
+        yield shared

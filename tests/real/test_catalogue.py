@@ -3,10 +3,12 @@
 import json
 
 import pytest
-from helpers import studies, tiny_models
+from helpers import in_process, studies, tiny_models
+from quantstudy.config.loader import read_study
 from quantstudy.data.builtin_text import calibration_paragraphs
 from quantstudy.runs.folder import Run
 from quantstudy.schemes.catalogue import CATALOGUE
+from quantstudy.steps import write_data_files
 
 RECIPE = """
 attention_stage:
@@ -33,7 +35,7 @@ EXPECTED = {
 
 
 @pytest.fixture(scope="module")
-def run(tiny_model, tmp_path_factory):
+def run(tiny_model, launcher, tmp_path_factory):
     folder = tmp_path_factory.mktemp("catalogue")
     (folder / "recipe.yaml").write_text(RECIPE)
     (folder / "text.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in calibration_paragraphs()))
@@ -55,9 +57,8 @@ def run(tiny_model, tmp_path_factory):
     ]
     own = {"schemes": schemes, "modes": "eager", "tasks": "builtin_perplexity", "limit": 12}
     study = studies.write_study(folder, model=tiny_model, **studies.SMALL | own)
-    studies.quantize_here(study)
-    finished = studies.quantstudy("study", study)
-    assert finished.returncode == 0, finished.stdout + finished.stderr
+    with in_process.servers_from(launcher):
+        write_data_files(in_process.measure(read_study(study)))
     return folder / "run"
 
 

@@ -55,7 +55,7 @@ def test_a_study_survives_the_loss_of_a_node(cluster, tiny_model, tmp_path):
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as study:
         while not (busy := [name for name, worker in workers.items() if engines_of(worker)]):
             assert study.poll() is None, study.stdout.read()
-            time.sleep(0.2)
+            time.sleep(1)
         engines = engines_of(workers[busy[0]])
         cluster.remove_node(workers.pop(busy[0]), allow_graceful=False)
         assert studies.survivors(engines) == []

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from helpers import faulty_plugin, studies
+from helpers import faulty_plugin, in_process, studies
 from quantstudy.config.loader import check_study
 from quantstudy.planning.planner import make_plan
 from quantstudy.serving import stalls
@@ -111,6 +111,7 @@ def finished(tiny_model, tmp_path_factory, scratch):
     settings = studies.SMALL | {"workloads": workloads, "limit": 4}
     file = studies.write_study(folder, model=tiny_model, schemes=schemes, modes="eager", **settings)
     with _started(file, env=os.environ | _install_plugin(folder / "plugin")) as study:
+        _wait_for((folder / "run/logs/score-1-from-baseline-eager.log").exists, study)  # the next look is costly
         engine = _wait_for(lambda: _engine_of(folder / "run", "killed"), study)
         _wait_for(lambda: _is_timing(folder / "run"), study)
         _wait_for(lambda: engine.cpu_percent(0.05) > 50, study)  # it is its turn
@@ -153,10 +154,10 @@ def test_a_study_leaves_nothing_in_the_temporary_folder(finished, scratch):
     assert list(scratch.iterdir()) == []
 
 
-def test_a_frozen_engine_is_ended_and_named_but_an_idle_one_is_not(tiny_model, monkeypatch):
+def test_a_frozen_engine_is_ended_and_named_but_an_idle_one_is_not(tiny_model, launcher, monkeypatch):
     monkeypatch.setattr(stalls, "LOOK_SECONDS", 0.5)
     plan = make_plan(check_study({"model": str(tiny_model)} | BASELINE_ALONE))
-    with served_alone(plan, plan.variants[0].key) as measurement:
+    with in_process.servers_from(launcher), served_alone(plan, plan.variants[0].key) as measurement:
         ((key, server),) = measurement.each_server()
         with measurement.turn_of(key, "timing"):
             time.sleep(3)

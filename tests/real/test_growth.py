@@ -7,14 +7,12 @@ import statistics
 
 import psutil
 import pytest
-from helpers import studies, tiny_models
+from helpers import in_process, studies, tiny_models
 from quantstudy import steps
-from quantstudy.api import Results
 from quantstudy.config.loader import check_study
 from quantstudy.data.builtin_text import evaluation_paragraphs, last_word_items, perplexity_paragraphs
 from quantstudy.hardware import detect_machine
 from quantstudy.report.verdict_file import verdict_json
-from quantstudy.runs.folder import release
 from quantstudy.serving.launcher import ADDRESS_VARIABLE, Launcher
 
 TWIN = {"name": "twin", "scheme": "int4wo", "engine_args": {"max_num_seqs": 4}}
@@ -52,17 +50,7 @@ def measure(tiny_model, tmp_path_factory):
     common |= {"model": str(tiny_model), "schemes": ["int4wo", TWIN], "modes": "eager", "output_dir": str(folder)}
 
     def measure(**parameters):
-        run, plan = steps.start_run(steps.make_plan(check_study(common | parameters)))
-        for group in plan.groups:
-            measurement = steps.Measurement(run, plan, group.number)
-            measurement.start_servers()
-            measurement.prove()
-            steps.check_modes(measurement)
-            steps.score(measurement)
-            steps.Timing(measurement).take_turns()
-            measurement.finish()
-        release(run.folder)
-        return Results(run)
+        return in_process.measure(check_study(common | parameters))
 
     with Launcher(detect_machine(), folder / "launcher.log") as launcher, pytest.MonkeyPatch.context() as patch:
         patch.setenv(ADDRESS_VARIABLE, launcher.address)

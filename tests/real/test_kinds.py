@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import tiny_models
+from helpers import in_process, tiny_models
 from quantstudy.accuracy.passages import Passage, score_passages
 from quantstudy.config.loader import check_study
 from quantstudy.hardware import detect_machine
@@ -11,7 +11,6 @@ from quantstudy.planning.library_checks import LibraryChecks
 from quantstudy.planning.planner import checked_plan
 from quantstudy.schemes.loading import model_class
 from quantstudy.schemes.quantizer import write_checkpoint
-from quantstudy.serving.launcher import ADDRESS_VARIABLE, Launcher
 from quantstudy.stages.single_server import served_alone
 
 
@@ -21,15 +20,6 @@ def inspector():
         patch.delenv(SWITCH)
         shared = Inspector(detect_machine())
     with shared:
-        yield shared
-
-
-@pytest.fixture(scope="module")
-def launcher(tmp_path_factory):
-    """One for all, as importing vLLM takes longer than starting a tiny server."""
-    log = tmp_path_factory.mktemp("kinds") / "launcher.log"
-    with Launcher(detect_machine(), log) as shared, pytest.MonkeyPatch.context() as patch:
-        patch.setenv(ADDRESS_VARIABLE, shared.address)
         yield shared
 
 
@@ -54,9 +44,8 @@ def test_a_quantized_model_is_proved_scores_as_in_transformers_and_has_the_plann
     if plan.schemes[-1].needs_quantizing:
         write_checkpoint(plan.schemes[-1].weights)
     tokens = list(range(300, 400))
-    with served_alone(plan, variant.key) as measurement:
+    with in_process.servers_from(launcher), served_alone(plan, variant.key) as measurement:
         (scored,) = score_passages(measurement.servers[variant.key].endpoint, [Passage(tokens, start=1)])
-    launcher.stop([str(variant.key)])
     assert measurement.outcomes[variant.key].proof.kv_cache_tokens == variant.kv_cache_tokens
     with torch.no_grad():
         logits = model_class(model, False).from_pretrained(model, dtype="float32")(torch.tensor([tokens])).logits[0]

@@ -5,7 +5,7 @@ import shutil
 import stat
 
 import pytest
-from helpers import studies
+from helpers import in_process, studies
 from quantstudy.api import open_run, serve
 from quantstudy.config.loader import read_study
 from quantstudy.errors import ExplainedError
@@ -19,11 +19,10 @@ SETTINGS = studies.SMALL | {"modes": "eager", "tasks": "builtin_perplexity", "ac
 
 
 @pytest.fixture(scope="module")
-def folder(tiny_model, tmp_path_factory):
+def folder(tiny_model, launcher, tmp_path_factory):
     folder = tmp_path_factory.mktemp("mixed")
     study = studies.write_study(folder, model=tiny_model, schemes=["auto"], **SETTINGS)
-    studies.quantize_here(study, schemes=["w4a16", "w8a8"])  # which the search times
-    with pytest.MonkeyPatch.context() as patch:
+    with in_process.servers_from(launcher), in_process.children_here(), pytest.MonkeyPatch.context() as patch:
         patch.setattr(search_stage, "MOST_TRIALS", 1)  # tests/unit/test_search.py walks further
         search_stage.require_recipes(make_plan(read_study(study)))
     finished = studies.quantstudy("study", study)
@@ -55,7 +54,9 @@ def test_a_run_keeps_its_search_when_the_cache_has_lost_it(folder, tmp_path, mon
     assert not (tmp_path / "searches").exists()
 
 
-def test_an_export_is_readable_and_its_proof_fails_if_its_layers_differ_from_its_recipe(folder, tiny_model, tmp_path):
+def test_an_export_is_readable_and_its_proof_fails_if_its_layers_differ_from_its_recipe(
+    folder, tiny_model, launcher, tmp_path
+):
     export_scheme(open_run(folder / "run"), "auto", tmp_path / "export")
     assert all(path.stat().st_mode & stat.S_IROTH for path in (tmp_path / "export").iterdir())
     assert "mixed precision at" in (tmp_path / "export/README.md").read_text()
@@ -65,6 +66,7 @@ def test_an_export_is_readable_and_its_proof_fails_if_its_layers_differ_from_its
     first["weights"]["group_size"] = 16
     (altered / "quantstudy-recipe.json").write_text(json.dumps(recipe))
     with (
+        in_process.servers_from(launcher),
         pytest.raises(ExplainedError, match=r"differ from the recipe.*groups of 16"),
         serve(tiny_model, {"checkpoint": str(altered)}),
     ):
