@@ -60,9 +60,15 @@ for scheme in schemes[:2]:
     pairs = (
         [logits.float().log_softmax(-1) for logits in pair] for pair in zip(theirs, predictions(scheme), strict=True)
     )
-    exact = torch.cat([(first.exp() * (first - second)).sum(-1) for first, second in pairs]).mean().item()
-    kl = figure(text, scheme, TEXT, "kl").value
-    print(f"KL of {scheme}: {kl:.5f}, exact {exact:.5f} ({kl / exact - 1:+.1%})")
+    exact = [(first.exp() * (first - second)).sum(-1) for first, second in pairs]
+    kl, mean = figure(text, scheme, TEXT, "kl").value, torch.cat(exact).mean().item()
+    print(f"KL of {scheme}: {kl:.5f}, exact {mean:.5f} ({kl / mean - 1:+.1%})")
+    # A few tokens, at which any rounding tips the model, can carry much of the mean.
+    divergence = text.scores[scheme].tasks[0].divergence
+    ours, by_passage = np.divide(divergence.kl, divergence.tokens), np.array([each.mean().item() for each in exact])
+    print(f"  In the median passage the ratio is {np.median(ours / by_passage):.3f}. The three that differ most:")
+    for index in np.argsort(-np.abs(ours - by_passage))[:3]:
+        print(f"  {ours[index]:.4f}, exact {by_passage[index]:.4f}, whose worst token has {exact[index].max():.2f}")
 paired = figure(text, "int8wo", TEXT, "delta_word_perplexity")
 alone = [figure(text, scheme, TEXT, "word_perplexity") for scheme in ("baseline", "int8wo")]
 narrower = math.hypot(*(each.high - each.low for each in alone)) / (paired.high - paired.low)

@@ -45,7 +45,8 @@ with subprocess.Popen([sys.executable, find_spec("helpers.fast_server").origin],
         ]
         ours, theirs = requests * LENGTHS[1] / np.median(turns, axis=0)
         print(f"Tokens/s per core: {ours:,.0f}, against {theirs:,.0f} of vllm bench serve: {ours / theirs:.1f}×")
-        for name, cost in [("processor time", our_cpu_seconds), ("memory", our_peak_bytes)]:
-            print(f"At ten times the requests, {name} grows {cost(10 * STREAMS) / cost(STREAMS):.1f}×")
+        growths = [our_cpu_seconds(10 * STREAMS) / our_cpu_seconds(STREAMS) for _ in range(5)]
+        print(f"At ten times the requests, processor time grows {np.median(growths):.1f}×, of", np.round(growths, 1))
+        print(f"At ten times the requests, memory grows {our_peak_bytes(10 * STREAMS) / our_peak_bytes(STREAMS):.1f}×")
     finally:
         server.kill()
