@@ -45,8 +45,9 @@ def find(kind: str, folder: Path) -> psutil.Process | None:
     word = WORDS.get(kind.removeprefix("stage ").replace("server", "engine"), kind)
     with contextlib.suppress(psutil.Error, IndexError):
         matches = [each for each in family(folder) if word in " ".join(each.cmdline())]
-        process = matches[-1] if kind == "stage kernel" and matches[1] else matches[0]
-        return process.parent() if kind == "server" else process
+        if kind == "stage kernel":  # by its parent, as any new child of the study's kernel looks like one at first
+            matches = [each for each in matches if "quantstudy.notebooks.runner" in each.parent().cmdline()]
+        return matches[0].parent() if kind == "server" else matches[0]
     return None
 
 
