@@ -8,7 +8,7 @@ from quantstudy.config.loader import read_study
 from quantstudy.data.builtin_text import calibration_paragraphs
 from quantstudy.runs.folder import Run
 from quantstudy.schemes.catalogue import CATALOGUE
-from quantstudy.steps import write_data_files
+from quantstudy.steps import require_success, write_data_files
 
 RECIPE = """
 attention_stage:
@@ -58,7 +58,9 @@ def run(tiny_model, launcher, tmp_path_factory):
     own = {"schemes": schemes, "modes": "eager", "tasks": "builtin_perplexity", "limit": 12}
     study = studies.write_study(folder, model=tiny_model, **studies.SMALL | own)
     with in_process.servers_from(launcher):
-        write_data_files(in_process.measure(read_study(study)))
+        results = in_process.measure(read_study(study))
+    require_success(results)
+    write_data_files(results)
     return folder / "run"
 
 

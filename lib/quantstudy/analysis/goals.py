@@ -172,7 +172,11 @@ def _throughput_at(
 def _hardest(capacities: list[dict[VariantKey, Capacity]]) -> dict[VariantKey, Capacity]:
     """Each variant's capacity at the shape of request that it finds hardest, so that it would do for any of them."""
     everywhere = [key for key in capacities[0] if all(key in found for found in capacities)]
-    return {key: min((found[key] for found in capacities), key=lambda capacity: capacity.rate) for key in everywhere}
+
+    def order(capacity: Capacity) -> tuple[Interval, bool]:
+        return capacity.rate, not capacity.is_at_least  # of equal rates, the one that is only a lower bound
+
+    return {key: min((found[key] for found in capacities), key=order) for key in everywhere}
 
 
 def _throughputs(results: Results) -> dict[VariantKey, Capacity]:

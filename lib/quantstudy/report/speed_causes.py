@@ -60,8 +60,14 @@ def _by_kernel(scheme: Scheme, proof: Proof, machine: Machine) -> Explanation:
         )
     if "int8 activations" in kernel:
         return "It reads a quarter of the bytes, rounds its activations to int8, and multiplies those with AMX.", ""
-    if "int4" in kernel or "cpuwna16" in kernel or (scheme.weights.stored_bits or 16) < 5:
-        return _four_bits(scheme, kernel, machine)
+    if "cpuwna16" in kernel and not machine.has_amx:
+        return (
+            "Without AMX, vLLM's kernel unpacks every weight to 16 bits at each step. A prompt or a batch shares that "
+            "work, but for one user's next token it can cost more than the smaller weights save.",
+            "`int4wo` has a kernel that decodes faster, and loses more accuracy. At 8 bits, try `smoothquant`.",
+        )
+    if "int4" in kernel or (scheme.weights.stored_bits or 16) < 5:
+        return _four_bits(scheme, machine)
     if "torchao" in kernel:
         return _torchao(scheme, proof)
     return _eight_bits(kernel, machine)
@@ -76,16 +82,10 @@ def _unquantized(proof: Proof, machine: Machine) -> Explanation:
     return f"It multiplies in {proof.dtype}, which this device has built in, and reads every byte for each token.", ""
 
 
-def _four_bits(scheme: Scheme, kernel: str, machine: Machine) -> Explanation:
+def _four_bits(scheme: Scheme, machine: Machine) -> Explanation:
     method = method_of(scheme.weights)
     if method and method.quantizes_activations:
         return "It reads a quarter of the bytes, and multiplies in 4 bits.", ""
-    if "cpuwna16" in kernel and not machine.has_amx:
-        return (
-            "Without AMX, vLLM's kernel unpacks every weight to 16 bits at each step. A prompt or a batch shares that "
-            "work, but for one user's next token it can cost more than the smaller weights save.",
-            "`int4wo` has a kernel that decodes faster, and loses more accuracy. At 8 bits, try `smoothquant`.",
-        )
     cause = (
         "It reads a quarter of the bytes, which helps decoding. It unpacks them to multiply, so a long prompt or a "
         "large batch gains less, or loses."
