@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import nbformat
 import psutil
@@ -82,6 +83,19 @@ def processes_writing_in(folder):
         except psutil.Error:
             continue
     return found
+
+
+def listening_hosts(process):
+    """Where a process listens, in whichever network namespace it is. All of loopback counts as 127.0.0.1."""
+    connections = psutil._pslinux.NetConnections
+    read = connections.process_inet
+
+    def own_table(file, *rest, **more):
+        return read(file.replace("/net/", f"/{process.pid}/net/"), *rest, **more)
+
+    with mock.patch.object(connections, "process_inet", staticmethod(own_table)):
+        hosts = {each.laddr.ip for each in process.net_connections() if each.status == "LISTEN"}
+    return {"127.0.0.1" if host == "::1" else host.removeprefix("::ffff:") for host in hosts}
 
 
 def free_port():

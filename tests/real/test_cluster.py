@@ -3,14 +3,16 @@
 import contextlib
 import secrets
 import subprocess
+import sys
 import time
 
 import psutil
 import pytest
-from helpers import studies, tiny_models
+from helpers import loopback_only, studies, tiny_models
 from helpers.tiny_models import ATTENTION_PARAMETERS, EXPERTS, HIDDEN, LAYERS, MLP_PARAMETERS, OTHER_PARAMETERS
 from quantstudy.cache import cache_folder
 from quantstudy.data.builtin_text import evaluation_paragraphs
+from quantstudy.executors.ray.nodes import without_api_server
 from quantstudy.runs.folder import Run
 
 
@@ -22,7 +24,8 @@ def cluster(tmp_path, monkeypatch):
     from ray.cluster_utils import Cluster
 
     small = {"object_store_memory": 200 * 2**20, "node_ip_address": "127.0.0.1"}
-    cluster = Cluster(initialize_head=True, head_node_args=small | {"num_cpus": 0, "include_dashboard": False})
+    with without_api_server():
+        cluster = Cluster(initialize_head=True, head_node_args=small | {"num_cpus": 0, "include_dashboard": False})
     workers = {}
     for name in ("one", "two"):
         own = {"QUANTSTUDY_CACHE": str(tmp_path / name / "cache")}
@@ -79,13 +82,14 @@ def on_its_own_ray(trained, tmp_path_factory):
     folder, model = tmp_path_factory.mktemp("own-ray"), trained(tiny_models.write_mixture_of_experts)
     settings = {"schemes": "int8wo", "modes": "eager", "tasks": [], "executor": "ray"}
     command = studies.command("study", studies.write_study(folder, model=model, **studies.SMALL | settings))
+    command = loopback_only.command(command, folder / "unrouted")
     family, hosts = set(), set()
     with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as study:
         while study.poll() is None:
             with contextlib.suppress(psutil.Error):
                 for process in psutil.Process(study.pid).children(recursive=True):
                     family.add(process)
-                    hosts |= {each.laddr.ip for each in process.net_connections() if each.status == "LISTEN"}
+                    hosts |= studies.listening_hosts(process)
             time.sleep(2)
         assert study.returncode == 0, study.stdout.read()
     return folder / "run", family, hosts
@@ -93,9 +97,16 @@ def on_its_own_ray(trained, tmp_path_factory):
 
 def test_a_ray_of_the_studys_own_stays_on_loopback_and_ends_with_it(on_its_own_ray):
     run, family, hosts = on_its_own_ray
-    assert {host.removeprefix("::ffff:") for host in hosts} - {"::1"} == {"127.0.0.1"}
+    assert hosts == {"127.0.0.1"}
+    assert (run.parent / "unrouted").read_text() == "0"
     assert studies.survivors(family) == []
     assert [row["status"] for row in studies.read_variants(run).values()] == ["measured"] * 2
+
+
+def test_an_attempt_to_leave_loopback_is_counted(tmp_path):
+    attempt = "import socket; socket.socket().connect_ex(('192.0.2.1', 80))"  # an address kept for examples
+    subprocess.run(loopback_only.command([sys.executable, "-c", attempt], tmp_path / "unrouted"), check=True)
+    assert (tmp_path / "unrouted").read_text() == "1"
 
 
 def test_a_mixture_of_experts_shows_its_true_quantized_share(on_its_own_ray):

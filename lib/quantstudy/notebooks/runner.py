@@ -1,7 +1,6 @@
 """Running the stages' notebooks with papermill."""
 
 import os
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 from quantstudy.notebooks.parameters import FROM_RUNNER
 from quantstudy.paths import notebook_path
 from quantstudy.processes.child import Child, child_environment, read_job
+from quantstudy.processes.scratch import Scratch
 from quantstudy.runs.folder import Run
 
 
@@ -37,8 +37,8 @@ def execute(notebook: str, output: Path, parameters: dict[str, Any], file: str |
     output.parent.mkdir(parents=True, exist_ok=True)
     prepared = with_parameters(notebook, parameters, file)
     escaped = str(output).replace("{", "{{").replace("}", "}}")  # papermill fills parameters into a path's braces
-    with tempfile.TemporaryDirectory(prefix="quantstudy-") as private:  # so that the kernel opens no port
-        config = Config({"KernelManager": {"transport": "ipc", "ip": f"{private}/kernel"}})
+    with Scratch() as private:  # so that the kernel opens no port
+        config = Config({"KernelManager": {"transport": "ipc", "ip": f"{private.folder}/kernel"}})
         papermill.execute_notebook(prepared, escaped, progress_bar=False, start_timeout=300, config=config, **options)
 
 

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from quantstudy.errors import BadInputError, ExplainedError, OverBudgetError, Va
 from quantstudy.files import write_atomically
 from quantstudy.notebooks.live import LiveTerminal
 from quantstudy.notebooks.runner import execute
+from quantstudy.processes.scratch import Scratch
 from quantstudy.runs.folder import Run
 
 # The errors that callers tell apart, by the name that the kernel reports.
@@ -34,8 +34,8 @@ def run_study(study: Study) -> None:
     """Runs study.ipynb on exactly this study, and keeps the executed notebook in the run if the study finished."""
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
     # Written aside at first, because the run's folder may be another study's.
-    with tempfile.TemporaryDirectory(prefix="quantstudy-") as scratch:
-        executed = Path(scratch) / "study.ipynb"
+    with Scratch() as scratch:
+        executed = scratch.folder / "study.ipynb"
         try:
             _execute_study(study, executed)
         except (VariantsFailedError, OverBudgetError):

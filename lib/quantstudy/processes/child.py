@@ -4,10 +4,8 @@ import contextlib
 import gc
 import json
 import os
-import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -15,8 +13,7 @@ from typing import Any, Self
 from quantstudy.cache import cache_folder
 from quantstudy.errors import ExplainedError
 from quantstudy.processes import watchdog
-
-_SCRATCH = "quantstudy."
+from quantstudy.processes.scratch import Scratch
 
 
 class ChildFailedError(ExplainedError):
@@ -41,12 +38,6 @@ def child_environment() -> dict[str, str]:
     )
 
 
-def _new_scratch_folder() -> Path:
-    """Makes it beside this process's own and not inside, since the path of a Unix socket there must stay short."""
-    own = Path(tempfile.gettempdir())
-    return Path(tempfile.mkdtemp(prefix=_SCRATCH, dir=own.parent if own.name.startswith(_SCRATCH) else own))
-
-
 class Child:
     """A module running in a process of its own, with a watchdog that kills it if this process dies."""
 
@@ -61,26 +52,19 @@ class Child:
     ) -> None:
         self.log = log
         log.parent.mkdir(parents=True, exist_ok=True)
-        self.scratch = _new_scratch_folder()  # its temporary folder, which goes when it does
+        self.scratch = Scratch()
         with log.open("wb") as output:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", module],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                env=dict(environment or child_environment()) | {"TMPDIR": str(self.scratch)},
+                env=dict(environment or child_environment()) | {"TMPDIR": str(self.scratch.folder)},
                 cwd=cwd,
                 pass_fds=keeps,
                 start_new_session=True,
             )
-        self._watchdog = subprocess.Popen(
-            [sys.executable, "-I", "-S", watchdog.__file__, str(self._process.pid), self.scratch],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
-        os.waitid(os.P_PID, self._watchdog.pid, os.WEXITED | os.WNOWAIT)  # until it has detached
+        self.scratch.watch(self._process.pid)
         # The job may hold a key, so it stays off the command line. The child waits for it, and so is watched first.
         assert self._process.stdin
         with contextlib.suppress(BrokenPipeError), self._process.stdin as pipe:
@@ -102,11 +86,10 @@ class Child:
                 raise ChildFailedError(self.log, self._process.returncode)
 
     def stop(self) -> None:
-        if self._watchdog.returncode is None:
+        if self.scratch.is_open:
             watchdog.kill_session(self._process.pid)
-            self._watchdog.communicate(b"done")
             self._process.wait()
-            shutil.rmtree(self.scratch, ignore_errors=True)
+            self.scratch.close()
 
     def __enter__(self) -> Self:
         return self

@@ -1,4 +1,4 @@
-"""Kills a session once its standard input ends, which it does however the process at the other end dies.
+"""Kills sessions and removes a folder once its standard input ends, which it does however the other end dies.
 
 A kernel that is killed runs no `finally`, so this has to be a process of its own. It imports next to nothing.
 """
@@ -8,6 +8,8 @@ import os
 import signal
 import sys
 import time
+
+DISMISSAL = b"done"
 
 
 def _living_members(session: int) -> list[int]:
@@ -36,7 +38,8 @@ def kill_session(session: int) -> None:
 if __name__ == "__main__":
     # It leaves its parent, since Ray kills a dying worker's children, and would take this with them.
     if os.fork() == 0:
-        was_dismissed = bool(sys.stdin.buffer.read())  # by any word from the other end
-        if not was_dismissed:
-            kill_session(int(sys.argv[1]))
-            os.execvp("rm", ["rm", "-rf", "--", sys.argv[2]])  # its temporary folder
+        words = sys.stdin.buffer.read().split()
+        if DISMISSAL not in words:
+            for word in words:
+                kill_session(int(word))
+            os.execvp("rm", ["rm", "-rf", "--", sys.argv[1]])

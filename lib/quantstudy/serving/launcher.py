@@ -29,7 +29,7 @@ class Launcher:
         if not self.address:
             job = {"socket": "launcher", "preload": not machine.gpus}
             self._child = Child("quantstudy.serving.supervisor", job, log, server_environment(machine))
-            self.address = str(self._child.scratch / "launcher")  # only its owner can enter that folder
+            self.address = str(self._child.scratch.folder / "launcher")  # only its owner can enter that folder
             while not Path(self.address).exists():  # so that others can join at once
                 if not self._child.is_running:
                     raise ChildFailedError(self._child.log, 1)

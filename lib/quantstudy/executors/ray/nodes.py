@@ -1,5 +1,6 @@
 """Which of a cluster's nodes do a study's work. They are all alike, so that no figure pools unlike hardware."""
 
+import functools
 import logging
 import os
 import secrets
@@ -8,6 +9,7 @@ import sys
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 from quantstudy.config.study import Study
 from quantstudy.errors import BadInputError
@@ -15,6 +17,7 @@ from quantstudy.files import digest
 from quantstudy.hardware import Machine, detect_machine
 from quantstudy.paths import COMMAND
 from quantstudy.planning.cache_keys import shaping_variables
+from quantstudy.processes.scratch import Scratch
 from quantstudy.versions import provenance
 
 _SURVEY_SECONDS = 120
@@ -122,15 +125,43 @@ def _connect(study: Study) -> Any:
         return ray
     if "://" in (study.ray_address or ""):
         raise BadInputError("Run the study on one of the cluster's nodes, with `ray_address` as HOST:PORT or auto.")
-    options = {} if study.ray_address else {"include_dashboard": False}
+    if not study.ray_address:
+        _start_own(ray)
+        return ray
     try:
-        _require_listener(study.ray_address or "")
-        ray.init(study.ray_address or "local", log_to_driver=False, logging_level=logging.ERROR, **options)
+        _require_listener(study.ray_address)
+        ray.init(study.ray_address, log_to_driver=False, logging_level=logging.ERROR)
     except (OSError, ValueError) as error:
         raise BadInputError(
             f"No Ray cluster answers at {study.ray_address} ({error}). Check `ray status` and `ray_address`."
         ) from None
     return ray
+
+
+def without_api_server() -> Any:
+    """A context in which Ray starts without its API server, which a study does not need.
+
+    Even with the dashboard and usage statistics off, that process asks three clouds' metadata addresses where it runs.
+    """
+    return mock.patch("ray._private.node.Node.start_api_server")
+
+
+@functools.cache
+def _own_folder() -> Scratch:
+    """Ray's sockets and logs, which last as long as this process."""
+    return Scratch()
+
+
+def _start_own(ray: Any) -> None:
+    with without_api_server():
+        ray.init(
+            "local",
+            include_dashboard=False,
+            resources={"TPU": 0},  # on a machine with TPUs, Ray would ask the cloud about those too
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+            _temp_dir=str(_own_folder().folder),
+        )
 
 
 def _close_ray_to_others() -> None:
