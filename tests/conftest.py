@@ -3,6 +3,7 @@ import os
 import pytest
 from hypothesis import settings
 from quantstudy.processes.child import collect_garbage_rarely
+from quantstudy.redaction import VAULT
 
 collect_garbage_rarely()  # each worker imports torch
 settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None, database=None)
@@ -16,3 +17,9 @@ def _own_cache(tmp_path_factory):
     os.environ["QUANTSTUDY_INSPECT"] = "0"  # a first question to the libraries takes many seconds; some tests ask
     os.environ["OMP_NUM_THREADS"] = "1"
     os.environ["QUANTSTUDY_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _no_secrets_of_other_tests():
+    yield
+    os.environ.pop(VAULT, None)

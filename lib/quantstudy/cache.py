@@ -1,18 +1,40 @@
-"""What studies share: checkpoints and vLLM's compiled graphs."""
+"""What studies share: checkpoints and vLLM's compiled graphs. Only what bears quantstudy's mark is ever deleted."""
 
+import contextlib
+import hashlib
+import json
 import os
 import shutil
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from quantstudy.errors import BadInputError, suggest
+from pydantic import BaseModel
 
-# Only these are ever cleared, in case QUANTSTUDY_CACHE names a folder that holds other things too.
-_PARTS = ("vllm", "inductor", "calibration", "prompts", "inputs", "plans", "searches", "logs")
+from quantstudy.errors import BadInputError, DiskFullError, is_disk_full, suggest, writing_in
+from quantstudy.files import digest, is_whole_safetensors, write_atomically
+
+CHECKPOINT_MARK = "quantstudy-checkpoint.json"
+_WORK = "quantstudy-work"
+_WORK_MARK = ".made-by-quantstudy"
+_ELSEWHERE = "Point QUANTSTUDY_CACHE at another folder."
+_PROBE_BYTES = 10**6
+
+
+class CheckpointMark(BaseModel):
+    """What quantstudy wrote into a checkpoint's folder."""
+
+    seconds: float  # that quantizing took
+    files: dict[str, tuple[int, str]]  # each one's size and SHA-256
+
+    @property
+    def digest(self) -> str:
+        return digest(self.files)
 
 
 class Entry(NamedTuple):
-    """A folder of the cache that can be cleared, with its size in bytes."""
+    """A folder of the cache, with the size of what can be cleared in it."""
 
     name: str
     path: Path
@@ -24,20 +46,104 @@ def cache_folder() -> Path:
     return Path(os.environ.get("QUANTSTUDY_CACHE") or default).expanduser().resolve()
 
 
+def work_folder(part: str) -> Path:
+    """Where one kind of by-product goes, such as compiled graphs or logs."""
+    work = cache_folder() / _WORK
+    if not (work / _WORK_MARK).exists():
+        if any(path.name != _WORK_MARK for path in work.glob("*")) and not (work / _WORK_MARK).exists():
+            raise BadInputError(f"{work} holds files that quantstudy did not write. {_ELSEWHERE}")
+        with writing_in(work, _ELSEWHERE):
+            work.mkdir(parents=True, exist_ok=True)
+            (work / _WORK_MARK).touch()
+    return work / part
+
+
 def free_disk_bytes(folder: Path) -> int:
     """The free space on the disk that holds a folder, which need not exist yet."""
-    existing = next(path for path in (folder, *folder.parents) if path.exists())
-    return shutil.disk_usage(existing).free
+    return shutil.disk_usage(_nearest_existing(folder)).free
+
+
+def require_room(*folders: Path) -> None:
+    """Raises if a disk is full, where each later step would fail in its own strange way. A write also finds a quota."""
+    for folder in (*folders, Path(tempfile.gettempdir())):
+        try:
+            with tempfile.TemporaryFile(dir=_nearest_existing(folder)) as probe:
+                os.posix_fallocate(probe.fileno(), 0, _PROBE_BYTES)
+        except OSError as error:
+            if is_disk_full(error):
+                raise DiskFullError(folder) from None
+
+
+def _nearest_existing(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.parents) if path.exists())
+
+
+def mark_checkpoint(folder: Path, seconds: float) -> None:
+    names = [str(path.relative_to(folder)) for path in sorted(folder.rglob("*")) if path.is_file()]
+    hashes = _hashes(folder, names)
+    files = {name: ((folder / name).stat().st_size, hashes[name]) for name in names}
+    write_atomically(folder / CHECKPOINT_MARK, CheckpointMark(seconds=seconds, files=files).model_dump_json())
+
+
+def mark_of(folder: Path) -> CheckpointMark | None:
+    with contextlib.suppress(OSError, ValueError):
+        return CheckpointMark.model_validate(json.loads((folder / CHECKPOINT_MARK).read_bytes()))
+    return None
+
+
+def damaged_file(folder: Path, reads_all: bool = False) -> Path | None:
+    """A file of a checkpoint that is not as it was written: by its size and header or, reading all, its hash."""
+    mark = mark_of(folder)
+    files = mark.files if mark else {}
+    for name, (size, _) in files.items():
+        if not (folder / name).is_file() or (folder / name).stat().st_size != size:
+            return folder / name
+    for path in sorted(folder.glob("[!.]*.safetensors")):
+        if not is_whole_safetensors(path):
+            return path
+    hashes = _hashes(folder, list(files) if reads_all else [])
+    return next((folder / name for name, own in hashes.items() if own != files[name][1]), None)
+
+
+def _hashes(folder: Path, names: list[str]) -> dict[str, str]:
+    def hash_of(name: str) -> str:
+        with (folder / name).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    with ThreadPoolExecutor() as threads:
+        return dict(zip(names, threads.map(hash_of, names), strict=True))
 
 
 def cache_entries() -> list[Entry]:
-    checkpoints = sorted((cache_folder() / "checkpoints").glob("*"))
-    parts = [cache_folder() / part for part in _PARTS]
-    return [Entry(path.name, path, _folder_bytes(path)) for path in checkpoints + parts if path.is_dir()]
+    work = cache_folder() / _WORK
+    parts = sorted(work.glob("[!.]*")) if (work / _WORK_MARK).exists() else []
+    folders = [*filter(mark_of, sorted((cache_folder() / "checkpoints").glob("[!.]*"))), *parts]
+    return [
+        Entry(folder.name, folder, sum(path.lstat().st_size for path in _own_files(folder)))
+        for folder in folders
+        if folder.is_dir() and not folder.is_symlink()
+    ]
 
 
-def _folder_bytes(folder: Path) -> int:
-    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+def _own_files(folder: Path) -> list[Path]:
+    mark = mark_of(folder)
+    found = [path for path in folder.rglob("*") if not path.is_dir() or path.is_symlink()]
+    return [path for path in found if not mark or str(path.relative_to(folder)) in (CHECKPOINT_MARK, *mark.files)]
+
+
+def remove_checkpoint(folder: Path) -> None:
+    """Deletes the files that its mark lists. Any others stay, in a folder that says so."""
+    if not mark_of(folder):
+        return
+    # Renamed first, so that half a checkpoint is never taken for a whole one.
+    renamed = folder.replace(tempfile.mkdtemp(prefix=f"kept-from-{folder.name}-", dir=folder.parent))
+    for path in sorted(_own_files(renamed), key=lambda path: path.name == CHECKPOINT_MARK):
+        path.unlink()
+    for path in [*sorted(renamed.rglob("*/"), reverse=True), renamed]:
+        with contextlib.suppress(OSError):
+            path.rmdir()
+    if renamed.exists():
+        print(f"The files that quantstudy did not write in {folder.name} are now in {renamed}.")
 
 
 def clear_cache(names: list[str]) -> list[Entry]:
@@ -45,11 +151,12 @@ def clear_cache(names: list[str]) -> list[Entry]:
     entries = {entry.name: entry for entry in cache_entries()}
     for name in names:
         if name not in entries:
-            hint = suggest(name, entries) if entries else "It is empty."
-            raise BadInputError(f"The cache has no `{name}`. {hint}")
+            hint = suggest(name, entries) if entries else "It holds nothing that quantstudy wrote."
+            raise BadInputError(f"The cache has no `{name}` of quantstudy's own. {hint}")
     chosen = [entries[name] for name in dict.fromkeys(names or entries)]
     for entry in chosen:
-        # Renamed first, so that half a checkpoint is never taken for a whole one.
-        renamed = entry.path.rename(entry.path.with_name(f".cleared-{os.getpid()}"))
-        shutil.rmtree(renamed)
+        if entry.path.parent.name == _WORK:
+            shutil.rmtree(entry.path.rename(entry.path.with_name(f"{entry.name}-cleared-{os.getpid()}")))
+        else:
+            remove_checkpoint(entry.path)
     return chosen

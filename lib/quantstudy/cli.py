@@ -12,8 +12,8 @@ from typing import Any
 import click
 
 from quantstudy import installing
-from quantstudy.errors import BadInputError, ExplainedError
-from quantstudy.files import user_path, write_atomically
+from quantstudy.errors import BadInputError, DiskFullError, ExplainedError, is_disk_full
+from quantstudy.files import user_path
 
 
 class _Commands(click.Group):
@@ -25,6 +25,11 @@ class _Commands(click.Group):
         except ExplainedError as error:
             click.echo(error, err=True)
             context.exit(error.exit_status)
+        except OSError as error:
+            if not is_disk_full(error):
+                raise
+            click.echo(DiskFullError(error.filename or "quantstudy's files"), err=True)
+            context.exit(DiskFullError.exit_status)
         except KeyboardInterrupt:
             click.echo("Interrupted. What had finished is kept, and the same command carries on.", err=True)
             context.exit(130)
@@ -48,9 +53,10 @@ def study(file: str) -> None:
     """Run a study and write its report."""
     installing.move_to_vllm()
     from quantstudy.config.loader import find_study_file, read_study
+    from quantstudy.planning.inputs import check_inputs
     from quantstudy.planning.planner import make_plan
 
-    parameters = read_study(find_study_file(file))
+    parameters = read_study(find_study_file(file), check_inputs)
     if parameters.executor == "local":
         make_plan(parameters).require_something_to_run()  # here, where an error can still name the file's line
     from quantstudy.notebooks.study_command import run_study
@@ -73,9 +79,10 @@ def plan(file: str, as_json: bool, commands: bool, assume_gpu: str | None, downl
     from quantstudy.executors.choice import machine_for
     from quantstudy.hardware import detect_machine
     from quantstudy.planning.describe import describe_plan, plan_as_json
+    from quantstudy.planning.inputs import check_inputs
     from quantstudy.planning.planner import make_plan
 
-    parameters = read_study(find_study_file(file))
+    parameters = read_study(find_study_file(file), check_inputs)
     machine = detect_machine(assume_gpu) if assume_gpu else machine_for(parameters)
     planned = make_plan(parameters, machine)
     click.echo(plan_as_json(planned) if as_json else describe_plan(planned, commands))
@@ -95,10 +102,14 @@ def plan(file: str, as_json: bool, commands: bool, assume_gpu: str | None, downl
 )
 def report(runs: tuple[Path, ...], output: Path | None) -> None:
     """Render a run's report again, or compare several."""
+    from quantstudy.report.page import require_replaceable, write_page
     from quantstudy.runs.folder import Run
     from quantstudy.runs.published import find_run_folder
 
     opened = [Run(find_run_folder(run)) for run in runs]
+    remedy = "Choose another --output."
+    if output:
+        require_replaceable(output, remedy)
     if len(opened) == 1:
         from quantstudy.report.render import render_report
 
@@ -113,10 +124,7 @@ def report(runs: tuple[Path, ...], output: Path | None) -> None:
 
         page = comparison_page([Results(run) for run in opened])
         output = output or opened[0].folder.parent / "comparison.html"
-    try:
-        write_atomically(output, page)
-    except OSError as error:
-        raise BadInputError(f"Cannot write {output}: {error.strerror}. Choose another --output.") from None
+    write_page(output, page, remedy)
     click.echo(output)
 
 
@@ -144,9 +152,13 @@ def export(run: Path, scheme: str, folder: Path, mode: str | None) -> None:
 def publish(run: Path, name: str | None, reports: Path) -> None:
     """Copy a report and its data to reports/, and write their index."""
     from quantstudy.analysis.frames import Results
-    from quantstudy.report.publish import publish_run
+    from quantstudy.report.publish import own_text_in, publish_run
+    from quantstudy.runs.folder import Run
 
-    click.echo(publish_run(Results(run), reports, name))
+    page = publish_run(Results(run), reports, name)
+    if own_text := own_text_in(Results(Run(page.parent))):
+        click.echo("\n  ".join(["This text of your own is in the published folder:", *own_text]), err=True)
+    click.echo(page)
 
 
 @main.command()

@@ -1,13 +1,20 @@
 """Errors that are written for the user, who should see a sentence and no traceback."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+import errno
+from collections.abc import Iterable, Iterator
+
+from quantstudy.redaction import scrub
 
 
 class ExplainedError(Exception):
     """An error whose message gives the cause and the remedy."""
 
     exit_status = 1
+
+    def __init__(self, message: str) -> None:
+        super().__init__(scrub(message))
 
     def _render_traceback_(self) -> list[str]:
         """The lines that IPython shows in place of the traceback."""
@@ -38,6 +45,39 @@ class DiskFullError(ExplainedError):
             f"The disk that holds {folder} is full. Finished results are safe: free some space "
             "(`quantstudy cache` shows the checkpoints), and the same command carries on."
         )
+
+
+@contextlib.contextmanager
+def writing_in(folder: object, remedy: str) -> Iterator[None]:
+    """Explains a write that fails within the block."""
+    try:
+        yield
+    except OSError as error:
+        if is_disk_full(error):
+            raise DiskFullError(folder) from None
+        raise BadInputError(f"Cannot write {folder}: {error.strerror or error}. {remedy}") from None
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+class Mistakes:
+    """Gathers the refusals of several checks, so that the user can mend all of them at once."""
+
+    def __init__(self) -> None:
+        self.messages: list[str] = []
+
+    @contextlib.contextmanager
+    def noted(self) -> Iterator[None]:
+        try:
+            yield
+        except BadInputError as error:
+            self.messages += str(error).splitlines()
+
+    def refuse(self) -> None:
+        if self.messages:
+            raise BadInputError("\n".join(dict.fromkeys(self.messages)))
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -1,19 +1,26 @@
 """Reading users' files, writing files whole, and naming them safely."""
 
+import codecs
 import contextlib
-import errno
 import hashlib
 import io
+import itertools
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from quantstudy.errors import BadInputError, DiskFullError
+from quantstudy.errors import BadInputError, DiskFullError, is_disk_full
 
+T = TypeVar("T")
+
+MOST_DEPTH = 100  # of JSON
+MOST_TEXT_BYTES = 50 * 10**6  # of a config, a recipe or a template
 _HASHED_BYTES = 10**7
+_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
+_PACKED_STARTS = (b"\x1f\x8b", b"BZh9", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"PK\x03\x04")
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
@@ -27,11 +34,40 @@ def write_atomically(path: Path, content: str | bytes) -> None:
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if is_disk_full(error):
             raise DiskFullError(path.parent) from None
         raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+def set_aside(path: Path, damaged: Path | None = None) -> None:
+    """Renames a damaged file, or a folder that holds one, and says so."""
+    names = (path.with_name(f"{path.name}.damaged{number or ''}") for number in itertools.count())
+    renamed = path.rename(next(name for name in names if not name.exists()))
+    print(f"{damaged or path} is damaged. It is set aside as {renamed.name}, and will be made again.", flush=True)
+
+
+def read_or_set_aside(path: Path, parse: Callable[[bytes], T]) -> T | None:
+    """The content of a file that can be made again, or None if it is missing or damaged."""
+    try:
+        return parse(path.read_bytes())
+    except FileNotFoundError:
+        return None
+    except ValueError:
+        set_aside(path)
+        return None
+
+
+def is_whole_safetensors(path: Path) -> bool:
+    """Whether the file is as long as its header says."""
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        safe_open(path, framework="numpy")
+    except SafetensorError:
+        return False
+    return True
 
 
 def files_under(path: Path) -> dict[str, Path]:
@@ -87,27 +123,87 @@ def user_path(path: str | Path) -> Path:
         ) from None
 
 
+def suffix_of(path: str | Path) -> str:
+    """The ending that gives a file's format, as `.jsonl` does in `log.jsonl.gz`."""
+    path = Path(str(path).lower())
+    return (path.with_suffix("") if path.suffix in _COMPRESSIONS else path).suffix
+
+
+def open_bytes(path: Path) -> io.BufferedReader:
+    """A user's file, unpacked if its name says that it is compressed."""
+    raw = path.open("rb")
+    if path.suffix.lower() not in _COMPRESSIONS:
+        return raw
+    import pyarrow
+
+    return io.BufferedReader(pyarrow.CompressedInputStream(raw, _COMPRESSIONS[path.suffix.lower()]))
+
+
+def _drop_cut_character(error: UnicodeError) -> tuple[str, int]:
+    """A log that is still being written may end in the middle of a character."""
+    if isinstance(error, UnicodeDecodeError) and error.reason == "unexpected end of data":
+        return "", error.end
+    raise error
+
+
+codecs.register_error("cut", _drop_cut_character)
+
+
 @contextlib.contextmanager
 def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
-    """Like `read_text`, for a file that may be too large to hold."""
-    try:
-        with path.open("rb") as raw:
-            encoding = json.detect_encoding(raw.read(4))
-        with path.open(encoding=encoding) as text:
-            yield text
-    except OSError as error:
-        raise BadInputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except UnicodeDecodeError:
-        raise BadInputError(f"{path} is not UTF-8 text. Save the file as UTF-8.") from None
-
-
-def read_text(path: Path) -> str:
     """A user's text file in UTF-8, UTF-16 or UTF-32, with any line ending."""
     try:
-        raw = path.read_bytes()
-        return io.TextIOWrapper(io.BytesIO(raw), encoding=json.detect_encoding(raw)).read()
+        with open_bytes(path) as raw:
+            start = raw.peek(8)
+            if start.startswith(_PACKED_STARTS):
+                raise BadInputError(f"{path} is compressed. Unpack it, or name it as {', '.join(_COMPRESSIONS)} if so.")
+            errors = "cut" if suffix_of(path) == ".jsonl" else "strict"
+            yield io.TextIOWrapper(raw, encoding=json.detect_encoding(start[:4]), errors=errors)
     except OSError as error:
-        raise BadInputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise BadInputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+        raise BadInputError(f"Cannot read {path}: {error.strerror or error}. Check the path and the file.") from None
+    except UnicodeDecodeError:
+        raise BadInputError(
+            f"{path}{_undecodable_line(path)}: this is not UTF-8 text. Save the file as UTF-8."
+        ) from None
+
+
+def _undecodable_line(path: Path) -> str:
+    with open_bytes(path) as raw:
+        try:
+            raw.read(MOST_TEXT_BYTES).decode()
+        except UnicodeDecodeError as error:
+            return f", line {len(error.object[: error.start + 1].splitlines())}"
+    return ""
+
+
+def read_text(path: Path, most: int = MOST_TEXT_BYTES) -> str:
+    with open_text(path) as file:
+        text = file.read(most + 1)
+    if len(text) > most:
+        raise BadInputError(f"{path} is larger than {most:,} bytes, the limit for such a file. Is it the right one?")
+    return text
+
+
+def parse_json(text: str, place: str) -> Any:
+    """The value in a user's JSON. `place` names it in a refusal."""
+    try:
+        return shallow(json.loads(text), place)
+    except RecursionError:
+        raise too_deep(place) from None
+    except ValueError as error:
+        raise BadInputError(f"{place}: this is not valid JSON ({error}). Mend it.") from None
+
+
+def shallow(value: T, place: str) -> T:
+    """The value, unless it nests too deeply."""
+    level: list[Any] = [value]
+    for _ in range(MOST_DEPTH + 1):
+        nests = [each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)]
+        if not nests:
+            return value
+        level = list(itertools.chain.from_iterable(nests))
+    raise too_deep(place)
+
+
+def too_deep(place: str) -> BadInputError:
+    return BadInputError(f"{place}: this nests deeper than {MOST_DEPTH} levels, the limit. Flatten it.")

@@ -7,6 +7,7 @@ from quantstudy.config.loader import check_study
 from quantstudy.hardware import Machine, detect_machine
 from quantstudy.paths import READY_STUDIES
 from quantstudy.planning.planner import make_plan
+from quantstudy.runs.plan import shell_line
 
 
 def _decoder(family, hidden, width, layers, heads, kv_heads, vocabulary, context, tied=False, **more):
@@ -143,3 +144,7 @@ def cpu(gigabytes=64):
 def plan_for(model, gpus=None, **parameters):
     machine = detect_machine(gpus) if isinstance(gpus, str) else gpus or cpu()
     return make_plan(check_study({"model": model, "fair_baseline": False} | parameters), machine)
+
+
+def deployed(variant):
+    return shell_line(variant.deployment.env, variant.deployment.arguments)

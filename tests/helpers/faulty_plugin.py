@@ -1,6 +1,8 @@
 """A vLLM plugin, as a user's own code might be. It has the fault that the server's --additional-config names."""
 
 import json
+import os
+import shutil
 import signal
 import sys
 
@@ -39,7 +41,29 @@ def strange():
     LlamaModel.load_weights = load_weights
 
 
+def leak():
+    from vllm.model_executor.models.llama import LlamaModel
+
+    def load_weights(self, weights):
+        store = json.loads(sys.argv[sys.argv.index("--additional-config") + 1])["store"]
+        raise PermissionError(f"the store refused {os.environ['PLUGIN_LOGIN']} at {store}")
+
+    LlamaModel.load_weights = load_weights
+
+
+def install(folder):
+    """Returns the variables under which vLLM finds this plugin."""
+    info = folder / "faulty_plugin-1.dist-info"
+    info.mkdir(parents=True)
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: faulty_plugin\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[vllm.general_plugins]\nfaulty_plugin = faulty_plugin:register\n")
+    shutil.copy(__file__, folder)
+    return {"PYTHONPATH": str(folder)}
+
+
 def register():
+    if "PLUGIN_LOGIN" in os.environ:
+        leak()
     for fault in (untraceable, hookless, crashing, strange):
         if json.dumps({"fault": fault.__name__}) in " ".join(sys.argv):
             fault()

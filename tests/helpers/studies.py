@@ -1,8 +1,10 @@
 """Running real studies, and reading what they leave as a user's program would."""
 
+import base64
 import contextlib
 import csv
 import json
+import re
 import signal
 import socket
 import subprocess
@@ -73,16 +75,65 @@ def read_outputs(notebook):
     return text, sum("image/png" in output.get("data", {}) for output in outputs)
 
 
+def files_holding(text, folder):
+    """Also within what a page offers for download."""
+
+    def holds(content):
+        downloads = re.findall(rb"data:text/plain;base64,([\w+/=]+)", content)
+        return any(text.encode() in part for part in [content, *map(base64.b64decode, downloads)])
+
+    return [path for path in folder.rglob("*") if path.is_file() and holds(path.read_bytes())]
+
+
 def processes_writing_in(folder):
-    """Every process of a study has a log in the run as its output."""
-    found = []
+    """Every process of a study writes to a filter, which has a log in the run as its output."""
+    ends = {}
     for process in psutil.process_iter():
-        try:
-            if any(Path(file.path).is_relative_to(folder) for file in process.open_files()):
-                found.append(process)
-        except psutil.Error:
-            continue
+        with contextlib.suppress(OSError):
+            ends[process] = [Path(f"/proc/{process.pid}/fd/{number}").readlink() for number in (0, 1)]
+    logs = {source: log for source, log in ends.values() if log.is_relative_to(folder)}
+    return {process: logs[output] for process, (_, output) in ends.items() if output in logs}
+
+
+def engine_of(run, scheme):
+    for process, log in processes_writing_in(run).items():
+        with contextlib.suppress(psutil.Error):
+            if "EngineCore" in process.name() and f"-{scheme}-" in log.name:
+                return process
+    return None
+
+
+def started(file, **options):
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen(command("study", file), preexec_fn=hear_interrupts, **output | options)
+
+
+def wait_for(condition, study):
+    while not (found := condition()):
+        assert study.poll() is None, study.stdout.read()
+        time.sleep(0.05)
     return found
+
+
+def is_doing(run, words):
+    with contextlib.suppress(OSError, ValueError):
+        return json.loads((run / "logs/progress.json").read_text())[2].startswith(words)
+    return False
+
+
+def freeze(study, seconds):
+    """Stops all of a study's processes for a while, as a batch system does."""
+    family = [psutil.Process(study.pid), *psutil.Process(study.pid).children(recursive=True)]
+    running = []
+    for process in family:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if process.status() != psutil.STATUS_STOPPED:
+                process.suspend()
+                running.append(process)
+    time.sleep(seconds)
+    for process in reversed(running):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.resume()
 
 
 def listening_hosts(process):

@@ -73,7 +73,7 @@ def test_a_study_survives_the_loss_of_a_node(cluster, tiny_model, tmp_path):
     (survivor,) = workers
     for cache in (tmp_path / survivor / "cache", cache_folder()):
         assert list(cache.glob("checkpoints/dense-w8a8-*/model.safetensors"))
-    assert list((tmp_path / survivor / "cache/inputs").glob("*/prose.txt"))
+    assert list((tmp_path / survivor / "cache").glob("*/inputs/*/prose.txt"))
 
 
 @pytest.fixture(scope="module")
@@ -81,22 +81,40 @@ def on_its_own_ray(trained, tmp_path_factory):
     """A study's run, its processes and where they listened. The model has experts, which spares another study."""
     folder, model = tmp_path_factory.mktemp("own-ray"), trained(tiny_models.write_mixture_of_experts)
     settings = {"schemes": "int8wo", "modes": "eager", "tasks": [], "executor": "ray"}
+    settings["workloads"] = [{"name": "first", "output_tokens": 4}, {"name": "second", "output_tokens": 500}]
     command = studies.command("study", studies.write_study(folder, model=model, **studies.SMALL | settings))
     command = loopback_only.command(command, folder / "unrouted")
-    family, hosts = set(), set()
+    family, hosts, finished_first = set(), set(), None
     with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as study:
         while study.poll() is None:
-            with contextlib.suppress(psutil.Error):
-                for process in psutil.Process(study.pid).children(recursive=True):
+            for process in psutil.Process(study.pid).children(recursive=True):
+                with contextlib.suppress(psutil.Error, OSError):
                     family.add(process)
                     hosts |= studies.listening_hosts(process)
-            time.sleep(2)
+                    if not finished_first and "ray::measuring" in str(process.cmdline()):
+                        finished_first = _kill_at_second_workload(process, folder / "run")
+            time.sleep(1)
         assert study.returncode == 0, study.stdout.read()
-    return folder / "run", family, hosts
+    return folder / "run", family, hosts, finished_first
+
+
+def _kill_at_second_workload(worker, run):
+    """Returns the blocks that had reached the run by then."""
+    if studies.is_doing(run, "timing second") and (groups := Run(run).groups()) and groups[0].blocks:
+        worker.kill()
+        return groups[0].blocks
+    return None
+
+
+def test_what_had_ended_before_a_worker_died_is_not_done_again(on_its_own_ray):
+    run, _, _, finished_first = on_its_own_ray
+    (group,) = Run(run).groups()
+    assert [block for block in group.blocks if block.workload == "first"] == finished_first
+    assert {block.start for block in group.blocks} > {block.start for block in finished_first}
 
 
 def test_a_ray_of_the_studys_own_stays_on_loopback_and_ends_with_it(on_its_own_ray):
-    run, family, hosts = on_its_own_ray
+    run, family, hosts, _ = on_its_own_ray
     assert hosts == {"127.0.0.1"}
     assert (run.parent / "unrouted").read_text() == "0"
     assert studies.survivors(family) == []
@@ -110,7 +128,7 @@ def test_an_attempt_to_leave_loopback_is_counted(tmp_path):
 
 
 def test_a_mixture_of_experts_shows_its_true_quantized_share(on_its_own_ray):
-    run, _, _ = on_its_own_ray
+    run, *_ = on_its_own_ray
     total = ATTENTION_PARAMETERS + EXPERTS * MLP_PARAMETERS + OTHER_PARAMETERS + LAYERS * EXPERTS * HIDDEN
     shares = {key[0]: float(row["quantized_share"]) for key, row in studies.read_variants(run).items()}
     assert shares == pytest.approx({"baseline": 0, "int8wo": ATTENTION_PARAMETERS / total}, rel=1e-4)

@@ -1,11 +1,8 @@
 """Real failures, provoked in one study: each is named rightly, and the other variants finish."""
 
-import contextlib
-import json
 import os
 import shutil
 import signal
-import subprocess
 import tempfile
 import time
 from pathlib import Path
@@ -18,7 +15,7 @@ from quantstudy.config.loader import check_study
 from quantstudy.planning.planner import make_plan
 from quantstudy.serving import stalls
 from quantstudy.stages.single_server import served_alone
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 CAUSES = {
     ("no-compiler", "compiled"): ("starting", "found no C++ compiler", "InvalidCxxCompiler"),
@@ -30,6 +27,7 @@ CAUSES = {
     ("crashing", "eager"): ("checking", "an instruction that the processor lacks", "Illegal instruction"),
     ("misspelt-flag", "eager"): ("starting", "refused its command line", "--blok-size"),
     ("killed", "eager"): ("timing", "process was killed", "EngineDeadError"),
+    ("not-a-number", "eager"): ("checking", "computes NaN", "Out of range float values"),
     ("bad-recipe", "eager"): ("quantizing", "not one that quantstudy knows", "NoSuchModifier"),
     ("undivided", "eager"): ("proving", "not what its label says", "0 of 8 layers are quantized"),
 }
@@ -37,40 +35,9 @@ CAUSES = {
 BASELINE_ALONE = {"schemes": [], "modes": "eager", "tasks": [], "fair_baseline": False}
 
 
-def _install_plugin(folder):
-    """Returns the variables under which vLLM finds it."""
-    info = folder / "faulty_plugin-1.dist-info"
-    info.mkdir(parents=True)
-    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: faulty_plugin\nVersion: 1\n")
-    (info / "entry_points.txt").write_text("[vllm.general_plugins]\nfaulty_plugin = faulty_plugin:register\n")
-    shutil.copy(faulty_plugin.__file__, folder)
-    return {"PYTHONPATH": str(folder)}
-
-
 def _with_fault(name):
     """By an argument, since a server with variables of its own must import vLLM again."""
     return {"scheme": "baseline", "name": name, "engine_args": {"additional_config": {"fault": name}}}
-
-
-def _engine_of(run, scheme):
-    for process in studies.processes_writing_in(run):
-        with contextlib.suppress(psutil.Error):
-            if "EngineCore" in process.name() and any(f"-{scheme}-" in file.path for file in process.open_files()):
-                return process
-    return None
-
-
-def _wait_for(condition, study):
-    while not (found := condition()):
-        assert study.poll() is None, study.stdout.read()
-        time.sleep(0.05)
-    return found
-
-
-def _is_timing(run):
-    with contextlib.suppress(OSError, ValueError):
-        return json.loads((run / "logs/progress.json").read_text())[0] == "timing"
-    return False
 
 
 @pytest.fixture(scope="module")
@@ -87,6 +54,10 @@ def finished(tiny_model, tmp_path_factory, scratch):
     cut = shutil.copytree(tiny_model, folder / "cut", ignore=shutil.ignore_patterns("*.safetensors"))
     torch.save(load_file(tiny_model / "model.safetensors"), cut / "pytorch_model.bin")  # the plan cannot look into it
     os.truncate(cut / "pytorch_model.bin", 100_000)
+    with_nan = shutil.copytree(tiny_model, folder / "nan")
+    tensors = load_file(tiny_model / "model.safetensors")
+    tensors["model.layers.0.mlp.down_proj.weight"][0, 0] = torch.nan
+    save_file(tensors, with_nan / "model.safetensors", {"format": "pt"})
     (folder / "recipe.yaml").write_text("one_stage: {some_modifiers: {NoSuchModifier: {}}}")
     plain = {"scheme": "baseline"}
     no_compiler = {"CXX": str(folder / "no-such-g++"), "VLLM_CACHE_ROOT": str(folder / "cache")}
@@ -101,6 +72,7 @@ def finished(tiny_model, tmp_path_factory, scratch):
         plain | {"name": "small-cache", "engine_args": {"kv_cache_memory_bytes": 140_000}},
         plain | {"name": "misspelt-flag", "engine_args": {"blok_size": 32}},
         {"name": "truncated", "checkpoint": folder / "cut"},
+        {"name": "not-a-number", "checkpoint": with_nan},
         {"name": "bad-recipe", "recipe": folder / "recipe.yaml"},
         {
             "name": "undivided",
@@ -110,12 +82,14 @@ def finished(tiny_model, tmp_path_factory, scratch):
     workloads = [{"name": "load", "input_tokens": 16, "output_tokens": 200, "concurrency": 4, "requests": 4}]
     settings = studies.SMALL | {"workloads": workloads, "limit": 4}
     file = studies.write_study(folder, model=tiny_model, schemes=schemes, modes="eager", **settings)
-    with _started(file, env=os.environ | _install_plugin(folder / "plugin")) as study:
-        _wait_for((folder / "run/logs/score-1-from-baseline-eager.log").exists, study)  # the next look is costly
-        engine = _wait_for(lambda: _engine_of(folder / "run", "killed"), study)
-        _wait_for(lambda: _is_timing(folder / "run"), study)
-        _wait_for(lambda: engine.cpu_percent(0.05) > 50, study)  # it is its turn
-        engine.kill()
+    with studies.started(file, env=os.environ | faulty_plugin.install(folder / "plugin")) as study:
+        studies.wait_for((folder / "run/logs/score-1-from-baseline-eager.log").exists, study)  # the next look is costly
+        for _ in range(2):  # after its first death it is started again
+            engine = studies.wait_for(lambda: studies.engine_of(folder / "run", "killed"), study)
+            studies.wait_for(lambda: studies.is_doing(folder / "run", ("timing", "warming")), study)
+            studies.wait_for(lambda: engine.cpu_percent(0.05) > 50, study)  # noqa: B023  # it is its turn
+            engine.kill()
+            psutil.wait_procs([engine], 10)
         return folder / "run", study.communicate()[0], study.returncode
 
 
@@ -137,7 +111,7 @@ def test_the_other_variants_finish_and_the_command_exits_1(finished):
     measured = [key for key, row in studies.read_variants(run).items() if row["status"] == "measured"]
     assert (status, measured) == (1, [("baseline", "eager"), ("no-compiler", "eager"), ("hookless", "eager")])
     assert studies.read_results(run)["no-compiler", "eager", "builtin_perplexity", "word_perplexity"][0] > 1
-    assert studies.processes_writing_in(run) == []
+    assert studies.processes_writing_in(run) == {}
 
 
 def test_a_vllm_without_our_hooks_is_measured_and_the_report_says_what_was_not_proved(finished):
@@ -158,17 +132,22 @@ def test_a_frozen_engine_is_ended_and_named_but_an_idle_one_is_not(tiny_model, l
     monkeypatch.setattr(stalls, "LOOK_SECONDS", 0.5)
     plan = make_plan(check_study({"model": str(tiny_model)} | BASELINE_ALONE))
     with in_process.servers_from(launcher), served_alone(plan, plan.variants[0].key) as measurement:
-        ((key, server),) = measurement.each_server()
-        with measurement.turn_of(key, "timing"):
+        (key,) = measurement.servers
+        engines = []
+
+        def idle_then_freeze(key):
+            server = measurement.servers[key]
             time.sleep(3)
             assert server.endpoint.complete(prompt="The", max_tokens=1)
-            (engine,) = [child for child in psutil.Process(server.pid).children() if "EngineCore" in child.name()]
-            engine.suspend()
+            engines.extend(child for child in psutil.Process(server.pid).children() if "EngineCore" in child.name())
+            engines[-1].suspend()
             server.endpoint.complete(prompt="The", max_tokens=1)
+
+        assert measurement.attempt(key, "timing", idle_then_freeze) is None
     failure = measurement.outcomes[key].failure
     assert "stopped making progress" in failure.meaning
     assert "did no work; it stood in" in failure.error
-    assert studies.survivors([engine]) == []
+    assert (len(engines), studies.survivors(engines)) == (2, [])
 
 
 def test_a_start_that_hangs_says_where_it_stood(tiny_model, tmp_path):
@@ -191,8 +170,8 @@ def test_a_start_that_hangs_says_where_it_stood(tiny_model, tmp_path):
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=lambda how: how.name)
 def test_no_server_outlives_a_command_that_is_stopped(tiny_model, tmp_path, how):
     file = studies.write_study(tmp_path, model=tiny_model, rounds=1000, **BASELINE_ALONE)
-    with _started(file) as study:
-        _wait_for(lambda: _is_timing(tmp_path / "run"), study)
+    with studies.started(file) as study:
+        studies.wait_for(lambda: studies.is_doing(tmp_path / "run", "timing"), study)
         family = [psutil.Process(study.pid), *psutil.Process(study.pid).children(recursive=True)]
         assert any("EngineCore" in process.name() for process in family)
         study.send_signal(how)
@@ -201,13 +180,9 @@ def test_no_server_outlives_a_command_that_is_stopped(tiny_model, tmp_path, how)
 
 
 def test_a_killed_kernel_is_explained_in_a_sentence(tiny_model, tmp_path):
-    with _started(studies.write_study(tmp_path, model=tiny_model, **BASELINE_ALONE)) as study:
-        _wait_for((tmp_path / "run/run.json").exists, study)
-        psutil.Process(study.pid).children()[0].kill()
+    with studies.started(studies.write_study(tmp_path, model=tiny_model, **BASELINE_ALONE)) as study:
+        studies.wait_for((tmp_path / "run/run.json").exists, study)
+        (kernel,) = [own for own in psutil.Process(study.pid).children() if own.status() != psutil.STATUS_ZOMBIE]
+        kernel.kill()
         said = study.stdout.read()
     assert (study.returncode, "kernel was killed" in said, "Traceback" in said) == (1, True, False)
-
-
-def _started(file, env=None):
-    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    return subprocess.Popen(studies.command("study", file), preexec_fn=studies.hear_interrupts, env=env, **output)

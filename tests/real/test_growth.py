@@ -159,8 +159,11 @@ def test_while_one_server_has_its_turn_every_process_of_the_other_is_stopped(rac
     measurement.start_servers()
     (key, server), (_, other) = measurement.each_server()
     processes = [psutil.Process(other.pid), *psutil.Process(other.pid).children(recursive=True)]
-    with measurement.turn_of(key, "timing"):
+
+    def statuses_of_the_other(_):
         server.endpoint.complete(prompt="The", max_tokens=16, ignore_eos=True)
-        assert {process.status() for process in processes} == {psutil.STATUS_STOPPED}
+        return {process.status() for process in processes}
+
+    assert measurement.attempt(key, "timing", statuses_of_the_other) == {psutil.STATUS_STOPPED}
     assert len(processes) > 1
     assert other.endpoint.complete(prompt="The", max_tokens=1)["choices"]

@@ -129,7 +129,7 @@ def test_each_variant_starts_once_and_baselines_stay_up(run):
     assert all(
         {"eager", "compiled"} == {each.mode for each in group.blocks if each.scheme == "baseline"} for group in groups
     )
-    assert studies.processes_writing_in(run) == []
+    assert studies.processes_writing_in(run) == {}
 
 
 def test_the_report_is_one_file_with_its_plots(run):

@@ -9,7 +9,7 @@ import pytest
 import torch
 from helpers import studies, tiny_models
 from quantstudy.api import serve
-from quantstudy.cache import cache_folder
+from quantstudy.cache import work_folder
 from quantstudy.data.builtin_text import evaluation_paragraphs
 from quantstudy.data.documents import read_passages
 from quantstudy.errors import BadInputError
@@ -166,6 +166,6 @@ def test_a_served_variant_answers_is_timed_and_is_closed_to_others(tiny_model):
         for route in ["/v1/models", "/metrics", "/invocations", "/tokenize", "/quantstudy/proof", "/docs"]:
             with pytest.raises(ServerError, match="HTTP 401"):
                 stranger.call(route)
-        logs = (cache_folder() / "logs").rglob("serve-*.log")
+        logs = work_folder("logs").rglob("serve-*.log")
         assert {server.key in log.read_text() for log in logs} == {False}
     assert studies.survivors(servers) == []

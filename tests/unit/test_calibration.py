@@ -86,7 +86,7 @@ def test_a_data_set_is_streamed_once_and_then_works_offline(tmp_path, monkeypatc
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ('{"text": "a"}\n{"text": ', "line 2: this is not valid JSON"),
+        ('{"text": "a"}\n{"text": }\n', "line 2: this is not valid JSON"),
         ('"a"\n{"body": "b"}', "line 2: .*one of: body"),
         ("", "no text"),
         ('"a b c"', "has 3 tokens"),

@@ -16,11 +16,8 @@ from quantstudy.paths import COPY_MARK
 from quantstudy.runs.folder import claim, release
 
 PRESENT = ROOT / "notebooks"
-FIRST_RELEASE = ROOT / "tests/first_release/notebooks"
 LIMIT = 'limit = "auto"'
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-either_release = pytest.mark.parametrize("notebooks", [PRESENT, FIRST_RELEASE], ids=["present", "first-release"])
 
 
 def code_of(notebook):
@@ -129,7 +126,7 @@ def test_any_python_that_sets_a_parameter_is_honoured(kernel, cells):
     assert kernel.value("study.limit") == 48
 
 
-@either_release
+@pytest.mark.parametrize("notebooks", [PRESENT])
 def test_an_annotated_list_and_a_revision_are_taken_as_typed(kernel, notebooks):
     cell = edited('schemes: list[str] = ["awq"]', "schemes = None", cells_of("study", notebooks)[0])
     assert kernel.run(edited("revision = 1.10", "revision = None", cell), cell_with("study_from(", notebooks)) == []
@@ -176,7 +173,7 @@ def test_the_value_of_a_removed_line_is_refused_once_and_then_gone(kernel):
     assert kernel.value("study.limit") == "auto"
 
 
-@either_release
+@pytest.mark.parametrize("notebooks", [PRESENT])
 @pytest.mark.parametrize(
     ("line", "message", "left"),
     [
@@ -225,7 +222,7 @@ def as_the_runner_runs(name, notebooks, saved, parameters, folder, monkeypatch):
     return code_of(with_parameters(name, parameters))
 
 
-@either_release
+@pytest.mark.parametrize("notebooks", [PRESENT])
 @pytest.mark.parametrize("saved", ["name = 'saved'\nlimit = 5\nrevision = 'old'", "limt = 5", "limit = = 5"])
 def test_the_study_command_runs_its_file_whatever_was_saved(kernel, notebooks, saved, tmp_path, monkeypatch):
     schemes = [{"scheme": "awq", "calibration": {"samples": 8}}]
@@ -236,7 +233,7 @@ def test_the_study_command_runs_its_file_whatever_was_saved(kernel, notebooks, s
     assert kernel.value("study.schemes[0].calibration.model_dump(exclude_unset=True)") == {"samples": 8}
 
 
-@either_release
+@pytest.mark.parametrize("notebooks", [PRESENT])
 @pytest.mark.parametrize(("stage", "own"), [("quantize", "scheme"), ("measure", "group")])
 def test_a_stage_in_a_study_takes_nothing_from_its_saved_cell(kernel, notebooks, stage, own, tmp_path, monkeypatch):
     parameters = {"study": "runs/mine", own: 1}

@@ -131,7 +131,17 @@ PLANETS = {"question": "Which is largest?", "choices": ["Mars", "Jupiter", "Venu
             {"question": "Which is largest?", "A": "Mars", "B": "Jupiter", "C": "Venus", "D": None, "answer": "b"},
             PLANETS,
         ),
-        ({"question": "Which is largest?", "choices": PLANETS["choices"], "answer": 1}, PLANETS),
+        ({"question": "Which is largest?", "choices": PLANETS["choices"], "answer": 0}, PLANETS | {"right": 0}),
+        (
+            {
+                "question": "Which is largest?",
+                "option1": "Mars",
+                "option2": "Jupiter",
+                "option3": "Venus",
+                "answer": "B",
+            },
+            PLANETS,
+        ),
         ({"question": "Which is largest?", "options": PLANETS["choices"], "answer": "jupiter"}, PLANETS),
         ({"text": "Some prose."}, {"text": "Some prose."}),
     ],

@@ -1,10 +1,12 @@
 import ast
 import json
+import textwrap
 
 import jsonschema
 import nbformat
 import pytest
 import yaml
+from helpers.configs import SMOL_135M, cpu, write_config
 from helpers.studies import ROOT
 from quantstudy.config.loader import check_study, read_study, read_values
 from quantstudy.config.schema import study_schema
@@ -12,7 +14,11 @@ from quantstudy.config.study import Study
 from quantstudy.config.yaml_reader import read_yaml
 from quantstudy.errors import BadInputError
 from quantstudy.notebooks.parameters import is_on
+from quantstudy.notebooks.study_command import parameters_of
 from quantstudy.paths import READY_STUDIES, SCHEMA
+from quantstudy.planning.inputs import check_inputs
+from quantstudy.planning.planner import make_plan
+from quantstudy.runs.plan import Plan
 
 CLEAN = "model: m\nschemes: [int8wo, bnb-nf4]\nmodes: [eager]\nlimit: 200\ntrust_remote_code: false\n"
 
@@ -77,22 +83,6 @@ def test_bad_input_names_its_cause(tmp_path, content, message):
 
 
 @pytest.mark.parametrize(
-    "where",
-    [
-        "env: {HF_TOKEN: s3cret}",
-        "schemes: [{scheme: awq, engine_args: {api-key: s3cret}}]",
-        "env: {HTTPS_PROXY: 'http://me:s3cret@proxy.example:3128'}",
-        "engine_args: {model_loader_extra_config: {s3_secret_access_key: s3cret}}",
-        """engine_args: {model_loader_extra_config: '{"password": "s3cret"}'}""",
-    ],
-)
-def test_a_secret_is_refused_and_not_repeated(tmp_path, where):
-    with pytest.raises(BadInputError, match="export it in your shell") as refusal:
-        read(tmp_path, f"model: m\n{where}")
-    assert "s3cret" not in str(refusal.value)
-
-
-@pytest.mark.parametrize(
     ("typed", "meant"),
     [
         ("revision: 1.10", {"revision": "1.10"}),
@@ -147,9 +137,34 @@ def test_a_recipe_keeps_a_date_as_text_and_names_the_line_of_a_fault(tmp_path):
         read_yaml(path)
 
 
-def test_what_only_looks_like_a_secret_is_kept():
-    given = {"env": {"HTTPS_PROXY": "http://proxy.example:3128"}, "engine_args": {"hf_overrides": {"eos_token": "a"}}}
-    assert check_study({"model": "m"} | given).model_dump(include=set(given)) == given
+def test_all_of_a_studys_mistakes_are_named_at_once(tmp_path):
+    lines = ["model: m", "shemes: [w8a8]", "rouns: 5", "timing_seconds: -1", "workloads: [{name: a, concurency: 4}]"]
+    lines += ["schemes: [awk, gtpq]", "tasks: [nowhere.csv]"]
+    (tmp_path / "a.yaml").write_text("\n".join(lines))
+    with pytest.raises(BadInputError) as refusal:
+        read_study(tmp_path / "a.yaml", check_inputs)
+    causes = ["`schemes`?", "`rounds`?", "greater than 0", "`concurrency`?", "`awq`?", "`gptq`?", "nowhere.csv"]
+    assert [str(refusal.value).count(cause) for cause in causes] == [1] * 7
+
+
+def test_off_turns_a_setting_off_wherever_it_stands_and_in_a_stored_plan(tmp_path):
+    typed = """
+        slo: {ttft_ms: 500, tpot_ms: off}
+        limit: 50
+        divergence_tokens: off
+        context_length: off
+        workloads: [{name: chat}, {name: batch, slo: off}]
+        tasks: [{name: builtin_perplexity, limit: null}, {name: piqa, limit: off}, builtin_last_word]
+    """
+    study = read(tmp_path, f"model: {write_config(tmp_path / 'model', SMOL_135M)}{textwrap.dedent(typed)}")
+    assert check_study(parameters_of(study)).model_dump() == study.model_dump()
+    plan = Plan.model_validate_json(make_plan(study, cpu()).model_dump_json())
+    assert [workload.slo and workload.slo.describe() for workload in plan.study.swept] == [
+        "95% of requests within TTFT 500 ms",
+        None,
+    ]
+    assert [plan.limit_of(task) for task in plan.study.tasks] == [None, None, 50]
+    assert (plan.study.divergence_tokens, plan.study.context_length) == (0, None)
 
 
 def test_strings_from_papermill_are_read_as_meant():

@@ -271,14 +271,14 @@ def test_the_command_prints_the_same_json_each_time_and_imports_no_torch(model, 
 def test_a_deployment_keeps_the_users_own_arguments(model):
     own = {"max_num_batched_tokens": 16384, "compilation_config": {"custom_ops": ["all"]}}
     plan = plan_for(model(configs.LLAMA_8B), "9.0,80,1", schemes=[], engine_args=own)
-    command = variant(plan, "baseline", "graphs").deployment.command(".")
+    command = configs.deployed(variant(plan, "baseline", "graphs"))
     assert all(words in command for words in ["--max-num-batched-tokens 16384", "custom_ops", "BREAKABLE_CUDAGRAPH=1"])
 
 
 @pytest.mark.parametrize(("own", "length"), [({}, "auto"), ({"max_model_len": 4096}, "4096")])
 def test_a_deployment_on_gpus_takes_the_context_that_fits(model, own, length):
     plan = plan_for(model(configs.LLAMA_8B), "9.0,80,1", schemes=[], engine_args=own)
-    assert f"--max-model-len {length}" in variant(plan, "baseline", "compiled").deployment.command(".")
+    assert f"--max-model-len {length}" in configs.deployed(variant(plan, "baseline", "compiled"))
 
 
 def test_without_avx512_packed_int4_says_whose_kernel_it_runs(model):

@@ -1,12 +1,14 @@
 import errno
 import os
 import shutil
+import subprocess
 
 import pytest
 from helpers import studies
 from helpers.configs import SMOL_135M, plan_for, write_config
 from helpers.made_up_runs import FAILURE, WORKLOADS, timed_run
 from quantstudy.analysis.frames import Results
+from quantstudy.cache import mark_checkpoint, work_folder
 from quantstudy.errors import BadInputError, DiskFullError
 from quantstudy.files import write_atomically
 from quantstudy.hardware import detect_machine
@@ -114,17 +116,31 @@ def test_a_full_disk_is_named_and_the_old_file_stays(tmp_path, monkeypatch):
 
 def test_the_cache_is_listed_and_cleared_but_not_under_a_study(tmp_path, monkeypatch):
     monkeypatch.setenv("QUANTSTUDY_CACHE", str(tmp_path))
-    for name in ("checkpoints/one/weights", "checkpoints/two/weights", "mine/notes"):
-        write_atomically(tmp_path / name, "x" * 10**6)
+    for name in ("one", "two"):
+        write_atomically(tmp_path / "checkpoints" / name / "weights", "x" * 10**6)
+        mark_checkpoint(tmp_path / "checkpoints" / name, seconds=1)
+    write_atomically(work_folder("logs") / "a.log", "x")
+    folders = ["checkpoints/my-finetune", "checkpoints/two", "prompts", "logs", "inputs", "calibration", "vllm"]
+    for folder in folders:
+        write_atomically(tmp_path / folder / "notes", "mine")
+    (tmp_path / "checkpoints/link").symlink_to(tmp_path / "prompts")
+    (work_folder("logs") / "link").symlink_to(tmp_path / "logs")
     assert "1 MB  one" in studies.quantstudy("cache").stdout
     locks.reserve_devices(detect_machine(), tmp_path / "busy")
     refused = studies.quantstudy("cache", "clear")
     locks.release_devices(tmp_path / "busy")
     assert (refused.returncode, f"the study {tmp_path / 'busy'}" in refused.stderr) == (2, True)
     studies.quantstudy("cache", "clear", "one")
-    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["two"]
-    studies.quantstudy("cache", "clear")
-    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["notes"]
+    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["link", "my-finetune", "two"]
+    assert studies.quantstudy("cache", "clear").returncode == 0
+    assert [path.name for path in tmp_path.rglob("[!.]*") if path.is_file()] == ["notes"] * len(folders)
+
+
+def test_set_up_leaves_an_environment_of_the_users_own(tmp_path):
+    write_atomically(tmp_path / "cpu/notes", "mine")
+    own = {"QUANTSTUDY_ENVIRONMENTS": str(tmp_path), "QUANTSTUDY_DEVICE": "cpu", "QUANTSTUDY_PYTHON": ""}
+    refused = subprocess.run([studies.ROOT / "run", "exec", "true"], env=os.environ | own, capture_output=True)
+    assert (refused.returncode, (tmp_path / "cpu/notes").read_text()) == (2, "mine")
 
 
 def test_what_was_measured_without_its_reference_is_measured_again(resume):

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from quantstudy.config.loader import check_study
 from quantstudy.config.tasks import Budget
+from quantstudy.data.overlap import count_shared
 from quantstudy.errors import BadInputError
 from quantstudy.hardware import detect_machine
 from quantstudy.models.shape import Linear
@@ -167,7 +168,7 @@ def test_a_failed_search_fails_its_scheme_alone(model, tmp_path, monkeypatch):
         raise SearchFailedError(scheme.name, FAILURE)
 
     monkeypatch.setattr(search_stage, "score_sensitivity", fail)
-    monkeypatch.setattr(start, "fetch", lambda plan: None)
+    monkeypatch.setattr(start, "fetch", lambda plan, checks_data: None)
     study = check_study({"model": str(model), "schemes": "int8wo, auto", "output_dir": str(tmp_path / "runs")})
     run, plan = start.start_run(make_plan(study, detect_machine("H100")))
     release(run.folder)
@@ -175,10 +176,17 @@ def test_a_failed_search_fails_its_scheme_alone(model, tmp_path, monkeypatch):
     assert "int8wo" in [name for group in plan.groups for name in group.schemes]
 
 
-def test_calibrating_on_a_tasks_items_is_noted(model, tmp_path):
+def test_a_phrase_that_all_items_have_is_no_overlap():
+    phrase = " ".join(f"rule{number}" for number in range(20))
+    items = [f"{phrase} question {number}" for number in range(9)]
+    assert (count_shared([f"{phrase} question 100"], items), count_shared([items[3]], items)) == (0, 1)
+
+
+def test_a_scheme_calibrated_on_a_tasks_items_is_skipped(model, tmp_path):
     text = " ".join(f"word{number}" for number in range(40))
     (tmp_path / "calibration.txt").write_text(f"Other words. {text.upper()}")
     (tmp_path / "task.txt").write_text(text)
     parameters = {"calibration": str(tmp_path / "calibration.txt"), "tasks": str(tmp_path / "task.txt")}
     plan = make_plan(check_study({"model": str(model), "schemes": "gptq"} | parameters), detect_machine("H100"))
-    assert "1 of the 1 items of `task` share text" in " ".join(plan.notes)
+    assert {variant.scheme for variant in plan.variants if variant.status == "ready"} == {"baseline"}
+    assert "1 of the 1 items of `task` share text" in plan.variants[-1].reason

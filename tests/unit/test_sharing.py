@@ -17,6 +17,7 @@ from quantstudy.paths import READY_STUDIES, REPORTS
 from quantstudy.report import publish
 from quantstudy.report.csv_files import csv_files
 from quantstudy.report.export import export_scheme
+from quantstudy.report.page import page_of, write_page
 from quantstudy.report.publish import without_paths
 from quantstudy.report.summary import write_data_files
 
@@ -39,7 +40,7 @@ def test_a_scheme_made_on_the_fly_exports_its_config_and_names_the_plugin(result
     script = (tmp_path / "out/serve.sh").read_text()
     assert "quantstudy for its plugin" in said
     assert all(words in script for words in ["--quantization torchao", "PrototypeInt4", "--enforce-eager"])
-    assert not re.search("prefix-caching|max-num-seqs|max-model-len|WorkerExtension|127.0.0.1", script)
+    assert not re.search("prefix-caching|max-num-seqs|max-model-len|WorkerExtension", script)
 
 
 @pytest.mark.parametrize(
@@ -94,6 +95,26 @@ def another_run(folder, **parameters):
     return Results(timed_run(folder, lambda name, _, round: wobble(name, round), None, {}, [], **parameters))
 
 
+def test_publishing_says_which_of_the_users_text_is_public(tmp_path):
+    (tmp_path / "clients.txt").write_text("Some text.")
+    own = {"tasks": [str(tmp_path / "clients.txt")], "chat_template_kwargs": {"persona": "Acme's helper"}}
+    said = "\n".join(publish.own_text_in(Results(timed_run(tmp_path, lambda *_: 1, failed=["awq"], **own))))
+    assert all(words in said for words in ["clients.txt", "Acme's helper", "OSError: no"])
+
+
+def test_a_report_replaces_only_a_page_that_it_wrote(results, tmp_path):
+    (tmp_path / "notes.md").write_text("mine")
+    before = files_in(tmp_path)
+    for output in (tmp_path / "notes.md", results.run.folder / "run.json"):
+        refused = studies.quantstudy("report", results.run.folder, "--output", output)
+        assert (refused.returncode, "not a page that quantstudy wrote" in refused.stderr) == (2, True)
+    assert files_in(tmp_path) == before
+    shutil.copy(PUBLISHED[0] / "report.html", tmp_path / "page.html")
+    for text in ("one", "two"):
+        write_page(tmp_path / "page.html", page_of([], text), "")
+    assert "<title>two" in (tmp_path / "page.html").read_text()
+
+
 def test_publishing_again_keeps_the_users_files(results, reports):
     (reports / "mine/notes.md").write_text("mine")
     (reports / "mine/groups/notes.json").write_text("mine")
@@ -111,7 +132,11 @@ def test_publishing_never_replaces_another_study(reports, tmp_path):
 
 @pytest.mark.parametrize(
     ("in_the_way", "message"),
-    [("site", "Cannot publish to"), ("site/index.html", "not an index"), ("site/mine/x", "not a published run")],
+    [
+        ("site", "Choose another --to"),
+        ("site/index.html", "not a page that quantstudy"),
+        ("site/mine/x", "not a published run"),
+    ],
 )
 def test_a_wrong_destination_gets_a_message_and_stays_as_it_is(results, tmp_path, in_the_way, message):
     (tmp_path / in_the_way).parent.mkdir(parents=True, exist_ok=True)

@@ -92,7 +92,7 @@ def test_the_servers_have_room_to_think_unless_it_is_off(tmp_path):
     commands = [plan.variants[0].command for plan in (thinking, silent)]
     assert [command[command.index("--max-model-len") + 1] for command in commands] == ["12288", "4097"]
     assert thinking.cache_keys.tasks != silent.cache_keys.tasks
-    assert "enable_thinking" in silent.variants[0].deployment.command(".")
+    assert "enable_thinking" in configs.deployed(silent.variants[0])
 
 
 def test_longer_thinking_is_a_paired_ratio():

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from quantstudy.files import digest, own_files, write_atomically
+from quantstudy.files import digest, own_files, read_or_set_aside, write_atomically
 from quantstudy.runs.folder import Run
 from quantstudy.runs.plan import Plan
 from quantstudy.runs.records import Record
@@ -42,18 +42,24 @@ def sketch_folder(run: Run, plan: Plan, entry: str) -> Path:
     return run.sketches / plan.cache_keys.tasks[entry]
 
 
+def set_aside_damaged_answers(run: Run) -> None:
+    for folder in run.answers.glob("*/*/"):
+        Answers(folder)
+
+
 class Answers(dict[str, Answer]):
     """One model's answers on one entry of `tasks`, by a digest of the request. Each batch adds a file."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._files = own_files(folder, r"\d+-[0-9a-f]+\.json")
-        for file in self._files:
-            self.update(_FILE.validate_json(file.read_bytes()))
+        self._next_number = 0
+        for file in own_files(folder, r"\d+-[0-9a-f]+\.json"):
+            self.update(read_or_set_aside(file, _FILE.validate_json) or {})
+            self._next_number = int(file.name.partition("-")[0]) + 1
 
     def add(self, answers: dict[str, Answer]) -> None:
         # Numbered, so that an answer that was asked for again replaces the earlier one.
-        file = self._folder / f"{len(self._files):06d}-{digest(list(answers))}.json"
+        file = self._folder / f"{self._next_number:06d}-{digest(list(answers))}.json"
         write_atomically(file, _FILE.dump_json(answers))
-        self._files.append(file)
+        self._next_number += 1
         self.update(answers)

@@ -1,7 +1,6 @@
 """The process that scores a group's servers. One for all, since loading lm-eval and the tasks takes a while."""
 
 import dataclasses
-import time
 from typing import Any
 
 from quantstudy.accuracy.answers import Answers, answer_folder, sketch_folder
@@ -13,6 +12,7 @@ from quantstudy.accuracy.task_loader import LoadedTask, load_tasks
 from quantstudy.analysis.accuracy import leading_metric
 from quantstudy.analysis.budget import current_grades
 from quantstudy.analysis.evidence import GrowingTask, Step, next_step, step_ahead
+from quantstudy.clock import awake_seconds
 from quantstudy.config.study import Study
 from quantstudy.processes.child import collect_garbage_rarely, read_job
 from quantstudy.runs.done import Done
@@ -55,7 +55,7 @@ class Evaluator:
         )
         self._done = Done(scores=self._run.scores().values())
         unscored = [entry for server in job.servers for entry in self._done.unscored(server.key.scheme, plan)]
-        tasks = load_tasks(study, str(plan.model.folder), unscored + plan.auto_entries, self._windowed_entries())
+        tasks = load_tasks(study, tokenizer, unscored + plan.auto_entries, self._windowed_entries())
         self._tasks = {task.name: task for task in tasks}
 
     def score(self, server: ScoredServer) -> None:
@@ -141,7 +141,7 @@ class Evaluator:
             announce(self._run, "scoring", self._schemes_done / len(self._job.servers), text)
 
         show_progress(0)
-        began = time.monotonic()
+        began = awake_seconds()
         answers = Answers(answer_folder(self._run, self._plan, scheme, task.entry))
         sketches = self._sketches_for(scheme, task.entry) if server.gives_divergence else None
         room = server.length - self._plan.context_length
@@ -153,7 +153,7 @@ class Evaluator:
         usual_seconds = earlier.seconds if earlier else 0
         with paused(waiting), watching(server.endpoint, server.pid, server.log, server.gpus, usual_seconds):
             scored = score_task(model, task)
-        seconds = time.monotonic() - began
+        seconds = awake_seconds() - began
         for score in scored:
             score.looks = looks
             score.seconds = seconds + (earlier.seconds if earlier else 0)

@@ -1,6 +1,9 @@
 """Whether a model's free reply holds a right answer."""
 
+import contextlib
+import json
 import unicodedata
+from typing import Any
 
 import regex
 
@@ -28,7 +31,10 @@ def judge(reply: str, answers: list[str]) -> dict[str, float]:
 
 
 def _compare(reply: str, answer: str) -> tuple[bool, bool]:
-    """Looks at as many lines as the answer has."""
+    """Looks at as many lines as the answer has or, if that is a JSON object or list, at the reply's first."""
+    if right_value := _first_json(answer, whole=True):
+        holds = _first_json(reply) == right_value
+        return holds, holds and bool(_first_json(regex.sub(r"^```\w*|```$", "", reply.strip()), whole=True))
     lines = reply.strip().split("\n")[: answer.count("\n") + 1]
     said = _tokens("\n".join(lines))
     right = _tokens(answer)
@@ -38,6 +44,23 @@ def _compare(reply: str, answer: str) -> tuple[bool, bool]:
     if len(right) == 1 and _OPTION_LETTER.fullmatch(right[0]):  # "a" is also a word, and a reply may name several
         return next(filter(_OPTION_LETTER.fullmatch, said), None) == right[0], False
     return right_text in said_text, False
+
+
+def _first_json(text: str, whole: bool = False) -> str | None:
+    """The first object or list in the text, in one spelling. With `whole`, the text must hold nothing else."""
+    text = text.strip()
+    start = regex.search(r"[\[{]", text)
+    with contextlib.suppress(ValueError, RecursionError):
+        if start:
+            value, end = json.JSONDecoder(parse_float=_number).raw_decode(text, start.start())
+            if not whole or (start.start(), end) == (0, len(text)):
+                return json.dumps(value, sort_keys=True)
+    return None
+
+
+def _number(text: str) -> Any:
+    number = float(text)
+    return int(number) if number.is_integer() else number
 
 
 def _tokens(text: str) -> list[str]:

@@ -1,5 +1,6 @@
 """A user's file as an lm-eval task: texts or conversations for perplexity, or questions for accuracy."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from quantstudy.errors import BadInputError
 
 PERPLEXITY_KINDS = ("passage", "conversation")
 
-_ANSWER_TOKENS = 32
+_FEWEST_REPLY_TOKENS = 32
 _UNLABELLED_COLUMNS = {"", "text", "messages", "conversations", "conversation"}
 
 
@@ -67,7 +68,7 @@ def scored_turns(turns: list[dict[str, str]]) -> list[int]:
     return [place for place, turn in enumerate(turns) if place and turn["role"] == "assistant" and turn["content"]]
 
 
-def task_config(task: Task) -> dict[str, Any]:
+def task_config(task: Task, encode: Callable[[str], list[int]]) -> dict[str, Any]:
     contents = read_task(task)
     rows = contents.items
     if contents.kind in PERPLEXITY_KINDS:
@@ -80,11 +81,13 @@ def task_config(task: Task) -> dict[str, Any]:
             "target_delimiter": " ",
             "metric_list": [{"metric": "acc"}],
         }
+    longest = max(len(encode(answer)) for row in rows for answer in row["answers"])
+    reply_tokens = max(_FEWEST_REPLY_TOKENS, 2 * longest)  # a right reply may say it in more words
     return task_over(task.name, rows, "generate_until") | {
         "doc_to_text": lambda row: f"Question: {row['question']}\nAnswer:",
         "doc_to_target": lambda row: row["answers"][0],
         "target_delimiter": " ",
-        "generation_kwargs": {"until": ["\nQuestion:"], "do_sample": False, "max_gen_toks": _ANSWER_TOKENS},
+        "generation_kwargs": {"until": ["\nQuestion:"], "do_sample": False, "max_gen_toks": reply_tokens},
         "process_results": lambda row, replies: judge(replies[0], row["answers"]),
         "metric_list": [
             {"metric": name, "aggregation": "mean", "higher_is_better": True} for name in ("acc", "exact_match")

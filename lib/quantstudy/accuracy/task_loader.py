@@ -2,15 +2,16 @@
 
 import contextlib
 import random
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 
-from quantstudy.accuracy import builtin, own_data
+from quantstudy.accuracy import builtin, item_digests, own_data
 from quantstudy.accuracy.windows import windowed_config
 from quantstudy.analysis.evidence import GrowingTask
 from quantstudy.config.study import Study
@@ -88,7 +89,7 @@ class LoadedTask:
 
 
 def load_tasks(
-    study: Study, tokenizer_folder: str, entries: list[str] | None = None, windowed: Container[str] = ()
+    study: Study, tokenizer: Any, entries: list[str] | None = None, windowed: Container[str] = ()
 ) -> list[LoadedTask]:
     """Loads these entries, or all. In those that are `windowed`, long documents are cut into shorter items."""
     tasks = {index: task for index, task in enumerate(study.tasks) if entries is None or task.name in entries}
@@ -96,12 +97,12 @@ def load_tasks(
     manager = TaskManager(
         include_defaults=needs_index,
         include_path=str(Path(study.task_dir).expanduser().resolve()) if study.task_dir else None,
-        metadata={"tokenizer": tokenizer_folder},
+        metadata={"tokenizer": tokenizer.name_or_path},
     )
     loaded = []
     for index, task in tasks.items():
         place = study.place("tasks", index)
-        for name, tree in _parts(_load(manager, task, study, place)).items():
+        for name, tree in _parts(_load(manager, _specs(manager, task, tokenizer.encode, place), task, study)).items():
             is_cuttable = task.name in windowed and not task.file and not tree["groups"]
             config = windowed_config(tree["tasks"][name]) if is_cuttable else None
             tree = manager.load([config]) if config else tree
@@ -110,6 +111,13 @@ def load_tasks(
     if twice := [name for name in names if names.count(name) > 1]:
         raise BadInputError(f"The task `{twice[0]}` is there twice, once through a group. Keep one.")
     return loaded
+
+
+def remember_items(study: Study, tasks: list[LoadedTask]) -> None:
+    for entry in study.tasks:
+        leaves = [leaf for task in tasks if task.entry == entry.name for leaf in task.tree["tasks"].values()]
+        if entry.is_from_lm_eval:
+            item_digests.remember(study, entry.name, digest(sorted(digest(list(leaf.eval_docs)) for leaf in leaves)))
 
 
 def _parts(tree: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -129,9 +137,9 @@ def _parts(tree: dict[str, Any]) -> dict[str, dict[str, Any]]:
     return parts | singles
 
 
-def _specs(manager: TaskManager, task: Task, place: str) -> list[Any]:
+def _specs(manager: TaskManager, task: Task, encode: Callable[[str], list[int]], place: str) -> list[Any]:
     if not task.is_from_lm_eval:
-        return [own_data.task_config(task)] if task.file else builtin.task_configs(task.name)
+        return [own_data.task_config(task, encode)] if task.file else builtin.task_configs(task.name)
     if task.name in manager.all_tasks:
         return [task.name]
     if name := {known.lower(): known for known in manager.all_tasks}.get(task.name.lower()):
@@ -139,8 +147,9 @@ def _specs(manager: TaskManager, task: Task, place: str) -> list[Any]:
     raise BadInputError(f"{place}{unknown_task(task.name, manager.all_tasks)}")
 
 
-def _load(manager: TaskManager, task: Task, study: Study, place: str) -> dict[str, Any]:
-    specs = _specs(manager, task, place)
+def _load(manager: TaskManager, specs: list[Any], task: Task, study: Study) -> dict[str, Any]:
+    random.seed(study.seed)  # some tasks draw their documents, or shuffle their choices, as they load
+    np.random.seed(study.seed)
     try:
         with contextlib.chdir(study.data_folder):
             return manager.load(specs)

@@ -10,6 +10,7 @@ from typing import Any
 import pandas as pd
 
 from quantstudy.analysis import resources
+from quantstudy.analysis.accidents import held_up
 from quantstudy.analysis.accuracy import Pair, leading_metric, pair_with, task_figures
 from quantstudy.analysis.budget import Grade, Judgement, judge_scheme, lost_race
 from quantstudy.analysis.intervals import Estimate, Interval
@@ -42,6 +43,7 @@ VARIANT_COLUMNS = [
 ]
 MODE_CHECK = "mode-check"  # its rows' `workload`
 
+_ACCIDENTS = ("starting", "timing", "scoring", "measuring")  # stages whose failure says nothing against the figures
 _DROPPED = {
     "status": "dropped",
     "reason": "Its scheme is outside the accuracy budget, so the race neither compiled nor timed it.",
@@ -62,7 +64,9 @@ class Results:
         self.reference = self.plan.reference
         self.groups = self.run.groups()
         self.quantized = self.run.quantized()
-        self.blocks = [block for group in self.groups for block in group.blocks]
+        self._all_blocks = [block for group in self.groups for block in group.blocks]
+        self.held_up = held_up(self._all_blocks)  # which count in no figure
+        self.blocks = [block for block in self._all_blocks if not any(block is other for other in self.held_up)]
         self.searches = [search for group in self.groups for search in group.searches]
         self.keys = [variant.key for variant in self.plan.variants]
         self.schemes = list(dict.fromkeys(key.scheme for key in self.keys))
@@ -71,6 +75,7 @@ class Results:
         self._outcomes: dict[VariantKey, list[Outcome]] = defaultdict(list)
         for outcome in (outcome for group in self.groups for outcome in group.outcomes):
             self._outcomes[outcome.key].append(outcome)
+        self._stored_scores = self.run.scores()
         self.scores = self._scores_by_scheme()
         self._scales: dict[str, Scale] = {}
 
@@ -111,7 +116,23 @@ class Results:
         return (self.study.price_per_hour or 0) * self.devices(key)
 
     def failure(self, key: VariantKey) -> Failure | None:
-        return next((outcome.failure for outcome in self._outcomes[key] if outcome.failure), None)
+        """Why the variant has no figures. A server that died in one group does not undo what it finished in others."""
+        failures = [outcome.failure for outcome in self._outcomes[key] if outcome.failure]
+        is_excused = failures and all(failure.stage in _ACCIDENTS for failure in failures) and self._is_whole(key)
+        return None if is_excused else next(iter(failures), None)
+
+    def deaths(self, key: VariantKey) -> list[Failure]:
+        """Those that a variant with figures came through."""
+        found = [each for outcome in self._outcomes[key] for each in (*outcome.deaths, outcome.failure) if each]
+        return [] if self.failure(key) else found
+
+    def _is_whole(self, key: VariantKey) -> bool:
+        finished = [outcome for group in self.groups if group.finished for outcome in group.outcomes]
+        return (
+            any(outcome.key == key and not outcome.failure for outcome in finished)
+            and all(self.blocks_of(workload.name, key) for workload in self.plan.workloads)
+            and not Done(scores=self._stored_scores.values()).unscored(key.scheme, self.plan)
+        )
 
     def proof(self, key: VariantKey) -> Proof | None:
         return next((outcome.proof for outcome in self._outcomes[key] if outcome.proof), None)
@@ -150,7 +171,7 @@ class Results:
 
     def _scores_by_scheme(self) -> dict[str, Scores]:
         """The stored scores, and for each working scheme that shares another's, those under its own name."""
-        stored = self.run.scores()
+        stored = self._stored_scores
         done = Done(scores=stored.values())
         scores = dict(stored)
         for scheme in self.schemes:
@@ -210,7 +231,7 @@ class Results:
     @functools.cached_property
     def samples(self) -> pd.DataFrame:
         """A row for each timed request, as it was measured."""
-        return samples_frame(self.blocks)
+        return samples_frame(self._all_blocks)
 
     def pick(self, workload: str, metric: str) -> pd.DataFrame:
         return self.figures[(self.figures["workload"] == workload) & (self.figures["metric"] == metric)]

@@ -1,40 +1,47 @@
 """Field types that read values as people type them: `a, b` for a list, any letter case, YAML inside a string."""
 
+import contextlib
 import json
 import re
 from types import NoneType
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
+    ModelWrapValidatorHandler,
     TypeAdapter,
+    ValidationError,
     ValidationInfo,
     field_validator,
     model_validator,
 )
-from pydantic_core import PydanticCustomError
+from pydantic_core import InitErrorDetails, PydanticCustomError
 
 from quantstudy.config.yaml_reader import Spelt, Unquoted, parse_yaml, plain
 from quantstudy.errors import BadInputError, suggest
 from quantstudy.files import user_path
+from quantstudy.redaction import is_credential_key
 
 # The validation context for what a user wrote. A stored study is loaded without it, so no new refusal can lock it out.
 USER_INPUT = "user input"
+
+OFF: Literal["off"] = "off"
 
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _MODEL_PATHS = ("model", "checkpoint", "recipe", "torchao_config")
 _DATA_PATHS = ("source", "file", "prompts", "trace", "data_dir", "task_dir", "output_dir")
 _CURLY_QUOTED = re.compile(r"[\u2018\u201c\u201e].*[\u2018\u2019\u201c\u201d]")
 _VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-_SECRET_NAME = re.compile(r"(^|_)(token|key|secret|password|credentials?)$", re.IGNORECASE)
-# A password in a URL, or a nested key. Those may also name a tokenizer's tokens, so fewer endings count.
-_SECRET_INSIDE = re.compile(
-    r'://[^/\s:@]*:[^/\s@]*@|(secret|password|credentials?|(access|api|secret)[_-]key|(hf|auth|access)[_-]token)\\*":',
-    re.IGNORECASE,
-)
+# Far beyond any real study. Past these, a plan's arithmetic or a block's memory would fail before a server did.
+_LARGEST_NUMBER = 10**12
+_SMALLEST_NUMBER = 1e-9
+_LARGEST = dict.fromkeys(
+    ["rounds", "rate", "concurrency", "prefixes", "samples", "num_fewshot", "tensor_parallel", "pipeline_parallel"],
+    100_000,
+) | dict.fromkeys(["input_tokens", "output_tokens", "length", "context_length", "thinking_tokens", "group_size"], 10**8)
 
 
 def normal_key(key: object) -> str:
@@ -54,7 +61,7 @@ def _parse(value: Any) -> Any:
     try:
         return parse_yaml(text, "the value").value
     except BadInputError:
-        raise ValueError(f"`{text}` starts like a list or a mapping but is not one; check its brackets") from None
+        raise ValueError("this starts like a list or a mapping but is not one; check its brackets") from None
 
 
 def _as_list(value: Any) -> Any:
@@ -68,6 +75,16 @@ def _as_list(value: Any) -> Any:
 
 def _as_list_or_none(value: Any) -> Any:
     return None if _parse(value) is None else _as_list(value)
+
+
+# For a setting whose None means "as the study says". It is left out of a dump, where it would read as "off".
+AS_THE_STUDY: Any = Field(default=None, exclude_if=lambda value: value is None)
+
+
+def own_off(value: Any, info: ValidationInfo) -> Any:
+    """A study that an earlier release stored has None where the key was left out."""
+    is_off = _off_as_none(value) is None and (value is not None or info.context == USER_INPUT)
+    return OFF if is_off else value
 
 
 def _as_word(value: Any) -> Any:
@@ -89,7 +106,7 @@ def _off_as_none(value: Any) -> Any:
 def _as_numbers(value: Any) -> Any:
     if isinstance(value, str) and re.fullmatch(r"\d{1,3}(,\d{3})+", value.strip()):
         raise ValueError(f"`{value}` could be one number or several; write {value.replace(',', '')} or [{value}]")
-    return _as_list_or_none(value)
+    return _as_list_or_none(_off_as_none(value))
 
 
 def _as_share(value: Any, info: ValidationInfo) -> Any:
@@ -104,14 +121,9 @@ def _as_share(value: Any, info: ValidationInfo) -> Any:
 
 
 def _as_mapping(value: Any) -> dict[str, Any]:
-    value = _parse(value) or {}
+    value = _off_as_none(value) or {}
     if not isinstance(value, dict):
         raise ValueError("must be a mapping, such as {name: value}")
-    for key, item in value.items():
-        if _SECRET_NAME.search(normal_key(key)) or _SECRET_INSIDE.search(json.dumps(item, default=str)):
-            raise ValueError(
-                f"`{key}` looks like a secret, and a study is copied into its run; export it in your shell"
-            )
     return value
 
 
@@ -119,15 +131,24 @@ def _as_engine_args(value: Any) -> dict[str, Any]:
     return {normal_key(key): _as_engine_value(item) for key, item in _as_mapping(value).items()}
 
 
-def _as_template_kwargs(value: Any) -> dict[str, Any]:
+def _as_template_kwargs(value: Any, info: ValidationInfo) -> dict[str, Any]:
     """The keys are a template's own variables, so they stay as they were typed."""
-    return {str(key).strip(): _as_engine_value(item) for key, item in _as_mapping(value).items()}
+    for key in _as_mapping(value):
+        if info.context == USER_INPUT and is_credential_key(str(key)):
+            raise ValueError(f"`{key}` looks like a secret, and these go into prompts and into the run; remove it")
+    return {
+        str(key).strip(): item if str(item).startswith("{") else _as_engine_value(item)
+        for key, item in _as_mapping(value).items()
+    }
 
 
 def _as_engine_value(value: Any) -> Any:
-    """Reads a switch out of text, and a number if it would be written the same way again."""
+    """Reads a switch or a JSON object out of text, and a number if it would be written the same way again."""
     if not isinstance(value, str):
         return value
+    with contextlib.suppress(ValueError, RecursionError):
+        if value.lstrip().startswith("{"):
+            return json.loads(value)
     if re.fullmatch(r"-?(0|[1-9]\d{0,17})(\.\d*[1-9])?", value):
         return json.loads(value)
     return _WORDS.get(value.lower(), value)
@@ -181,6 +202,16 @@ def _check_pasted_text(value: Any) -> None:
         raise ValueError("holds a zero-width space, which does not show; retype it")
 
 
+def _check_size(value: Any, largest: float) -> None:
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_size(item, largest)
+    elif isinstance(value, int | float) and abs(value) > largest:
+        raise ValueError(f"the limit is {largest:,}; lower it")
+    elif isinstance(value, float) and 0 < value < _SMALLEST_NUMBER and largest < _LARGEST_NUMBER:
+        raise ValueError(f"the least is {_SMALLEST_NUMBER:g}; raise it")
+
+
 def _check_path(path: str) -> None:
     if "\0" in path:
         raise ValueError("a path cannot hold a null character; in YAML, write `\\` only inside single quotes")
@@ -202,8 +233,9 @@ Count = Annotated[int, Field(ge=1), Numeric]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), Numeric]
 Name = Annotated[str, Field(min_length=1, max_length=100, pattern=r"^[^\x00-\x1f]+$")]
 OptionalText = Annotated[str | None, Parsed]
-OptionalCount = Annotated[Count | None, Parsed]
-OptionalPositive = Annotated[Positive | None, Parsed]
+OptionalCount = Annotated[Count | None, OrOff]
+OptionalPositive = Annotated[Positive | None, OrOff]
+CountOrZero = Annotated[int, Field(ge=0), Numeric, BeforeValidator(lambda value: _off_as_none(value) or 0)]
 OptionalFlag = Annotated[bool | None, Parsed]
 EngineArgs = Annotated[dict[str, Any], BeforeValidator(_as_engine_args)]
 TemplateKwargs = Annotated[dict[str, Any], BeforeValidator(_as_template_kwargs)]
@@ -222,6 +254,13 @@ def _as_limit(value: Any) -> Any:
 Limit = Annotated[Count | Literal["auto"] | None, BeforeValidator(_as_limit)]
 
 
+def _as_own_limit(value: Any, info: ValidationInfo) -> Any:
+    return OFF if own_off(value, info) == OFF else _as_limit(value)
+
+
+OwnLimit = Annotated[Count | Literal["auto", "off"] | None, BeforeValidator(_as_own_limit)]
+
+
 def _as_degrees(value: Any) -> Any:
     """Checks the counts by themselves, so that a mistake gets one message and not one for each form."""
     counts = TypeAdapter(Annotated[list[Count], Field(min_length=1), Numbers]).validate_python(value)
@@ -229,6 +268,16 @@ def _as_degrees(value: Any) -> Any:
 
 
 Degrees = Annotated[Count | list[Count], BeforeValidator(_as_degrees)]
+
+
+def _key_mistake(kind: str, key: object, advice: str) -> InitErrorDetails:
+    error = PydanticCustomError("key", "{kind} key `{key}`. {advice}", {"kind": kind, "key": key, "advice": advice})
+    return {"type": error, "input": None}
+
+
+def _as_raised(problem: Any) -> InitErrorDetails:
+    error = PydanticCustomError(problem["type"], problem["msg"], problem.get("ctx"))
+    return {"type": error, "loc": problem["loc"], "input": problem["input"]}
 
 
 class Section(BaseModel):
@@ -246,25 +295,34 @@ class Section(BaseModel):
         """Fills in keys that follow from others."""
         return values
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _check_keys(cls, given: Any) -> Any:
+    def _check_keys(cls, given: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
+        """Reports the mistakes in keys together with those in the other keys' values."""
         given = _parse(given)
         if isinstance(given, str | int | float) and not isinstance(given, bool):
             given = cls.from_text(str(_as_typed(given)))
         if not isinstance(given, dict):
-            return given
+            return handler(given)
         values: dict[str, Any] = {}
+        mistakes: list[InitErrorDetails] = []
         for key, value in given.items():
             name = normal_key(key)
             if name in values:
-                raise PydanticCustomError("key", "duplicate key `{key}`. Keep one of the two.", {"key": key})
-            if name not in cls.model_fields:
-                context = {"key": key, "advice": suggest(name, cls.model_fields)}
-                raise PydanticCustomError("key", "unknown key `{key}`. {advice}", context)
-            is_text = isinstance(value, Spelt | list) and _holds_text(cls.model_fields[name].annotation)
-            values[name] = _as_typed(value) if is_text else value
-        return cls.complete(values)
+                mistakes.append(_key_mistake("duplicate", key, "Keep one of the two."))
+            elif name not in cls.model_fields:
+                mistakes.append(_key_mistake("unknown", key, suggest(name, cls.model_fields)))
+            else:
+                is_text = isinstance(value, Spelt | list) and _holds_text(cls.model_fields[name].annotation)
+                values[name] = _as_typed(value) if is_text else value
+        if not mistakes:
+            return handler(cls.complete(values))
+        try:
+            handler(cls.complete(values))
+        except ValidationError as error:
+            # What the section as a whole lacks may be the very key that was misspelt.
+            mistakes += [_as_raised(each) for each in error.errors() if each["loc"] and each["type"] != "missing"]
+        raise ValidationError.from_exception_data(cls.__name__, mistakes)
 
     @field_validator("*")
     @classmethod
@@ -272,6 +330,7 @@ class Section(BaseModel):
         if info.context != USER_INPUT:
             return plain(value)
         _check_pasted_text(value)
+        _check_size(value, _LARGEST.get(str(info.field_name), _LARGEST_NUMBER))
         if isinstance(value, str) and info.field_name in _MODEL_PATHS + _DATA_PATHS:
             _check_path(value)
         return plain(value)

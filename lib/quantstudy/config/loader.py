@@ -1,22 +1,24 @@
 """One validation for parameters from anywhere, with errors that name the file and the line."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from quantstudy import redaction
 from quantstudy.config.fields import USER_INPUT, normal_key
 from quantstudy.config.study import Study, normal_path, place_in
-from quantstudy.config.yaml_reader import KeyPath, no_break_space_hint, parse_yaml
-from quantstudy.errors import BadInputError
+from quantstudy.config.yaml_reader import MAX_FILE_BYTES, KeyPath, no_break_space_hint, parse_yaml
+from quantstudy.errors import BadInputError, Mistakes
 from quantstudy.files import read_text, user_path
 from quantstudy.paths import READY_STUDIES
 
 Places = dict[KeyPath, str]
 
-MAX_FILE_BYTES = 256_000
+Check = Callable[[Study], object]
 
 
 def find_study_file(name: str) -> Path:
@@ -27,18 +29,16 @@ def find_study_file(name: str) -> Path:
     return ready[name]
 
 
-def read_study(path: str | Path, **overrides: Any) -> Study:
+def read_study(path: str | Path, also: Check | None = None, /, **overrides: Any) -> Study:
     """The study in a file, with `overrides` in place of its keys."""
     values, places = read_values(user_path(path))
     kept = {key: value for key, value in values.items() if normal_key(key) not in overrides}
-    return check_study(kept | overrides, places)
+    return check_study(kept | overrides, places, also)
 
 
 def read_values(path: Path) -> tuple[dict[str, Any], Places]:
     """A study file's values before validation, and the file and line of each."""
-    if path.is_file() and path.stat().st_size > MAX_FILE_BYTES:
-        raise BadInputError(f"{path} is larger than {MAX_FILE_BYTES:,} bytes, the limit for a study. Is it one?")
-    text = read_text(path)
+    text = read_text(path, MAX_FILE_BYTES)
     values, lines = parse_yaml(text, str(path))
     if not isinstance(values, dict):
         advice = "A study is `key: value` lines, at least `model: ...`."
@@ -49,24 +49,56 @@ def read_values(path: Path) -> tuple[dict[str, Any], Places]:
     return values, places
 
 
-def check_study(values: Mapping[str, Any], places: Places | None = None) -> Study:
-    """Validates what a user wrote, which is stricter than loading a stored study."""
+def check_study(values: Mapping[str, Any], places: Places | None = None, also: Check | None = None) -> Study:
+    """Validates what a user wrote, which is stricter than loading a stored study, and takes its secrets out.
+
+    If it is refused, `also` looks for further mistakes in the keys that have none, so that all are named at once.
+    """
+    places = places or {}
     try:
         study = Study.model_validate(dict(values), context=USER_INPUT)
     except ValidationError as error:
-        raise BadInputError("\n".join(_describe(problem, places or {}) for problem in error.errors())) from None
-    study._places = places or {}
+        mistakes = Mistakes()
+        mistakes.messages += [line for problem in error.errors() for line in _describe(problem, places)]
+        faulty = {normal_key((*problem["loc"], problem.get("ctx", {}).get("key"))[0]) for problem in error.errors()}
+        rest = {key: value for key, value in values.items() if normal_key(key) not in faulty}
+        with mistakes.noted(), contextlib.suppress(ValidationError):
+            if also:
+                also(_placed(Study.model_validate(rest, context=USER_INPUT), places))
+        raise BadInputError("\n".join(dict.fromkeys(mistakes.messages))) from None
+    return _concealed(_placed(study, places))
+
+
+def _placed(study: Study, places: Places) -> Study:
+    study._places = places
     return study
 
 
-def _describe(problem: ErrorDetails, places: Places) -> str:
+def _concealed(study: Study) -> Study:
+    """The study with references in place of its secrets. Those that the user wrote must have a value."""
+    entries = study.schemes or []
+    given = [part.model_dump(include={"env", "engine_args"}, exclude_unset=True) for part in (study, *entries)]
+    found: redaction.Secrets = {}
+    for name in redaction.references_in(given):
+        value = redaction.value_of(name)
+        if value is None:
+            raise BadInputError(f"{study.place('env')}the study refers to ${{{name}}}. Export {name} in your shell.")
+        found[name] = value
+    own, *theirs = redaction.conceal(given, found)
+    redaction.keep(found)
+    if entries:
+        own["schemes"] = [entry.model_copy(update=update) for entry, update in zip(entries, theirs, strict=True)]
+    return study.model_copy(update=own)
+
+
+def _describe(problem: ErrorDetails, places: Places) -> list[str]:
     path = problem["loc"]
     name = ".".join(str(part + 1 if isinstance(part, int) else part) for part in path)
     if problem["type"] == "key":
         where = f"in `{name}`, " if name else ""
-        return f"{place_in(places, (*path, str(problem['ctx']['key'])))}{where}{problem['msg']}"
+        return [f"{place_in(places, (*path, str(problem['ctx']['key'])))}{where}{problem['msg']}"]
     if problem["type"] == "missing":
-        return f"{place_in(places, path)}`{name}` is required. Add it."
+        return [f"{place_in(places, path)}`{name}` is required. Add it."]
     message = problem["msg"].removeprefix("Value error, ")
     if problem["type"] == "model_type":
         message = "must be a mapping, such as {name: value}"
@@ -74,9 +106,8 @@ def _describe(problem: ErrorDetails, places: Places) -> str:
     is_plain_mistake = problem["type"] != "value_error" and _is_scalar(problem["input"])
     echo = f", not `{problem['input']}`" if is_plain_mistake else ""
     subject = f"`{name}`: " if name else ""
-    sentence = f"{message[0].lower()}{message[1:]}{echo}"
-    stop = "" if sentence.endswith((".", "?")) else "."
-    return f"{place_in(places, path)}{subject}{sentence}{stop}"
+    sentences = f"{message[0].lower()}{message[1:]}{echo}".splitlines()
+    return [f"{place_in(places, path)}{subject}{line}{'' if line.endswith(('.', '?')) else '.'}" for line in sentences]
 
 
 def _is_scalar(value: object) -> bool:

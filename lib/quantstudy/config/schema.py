@@ -6,7 +6,7 @@ from typing import Any
 from quantstudy.config.study import Study
 
 _HAVE_SHORT_FORMS = ("Calibration", "SchemeEntry", "Task", "Budget")
-_CAN_BE_OFF = ("precision", "slo", "limit", "accuracy_budget", "tasks", "workloads")
+_CAN_BE_OFF = ("precision", "slo", "limit", "accuracy_budget", "tasks", "workloads", "divergence_tokens", "restarts")
 
 
 def study_schema() -> str:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -11,6 +11,7 @@ from pydantic import Field, PrivateAttr, field_validator, model_validator
 from quantstudy.config.fields import (
     AUTO,
     Count,
+    CountOrZero,
     Degrees,
     EngineArgs,
     Environment,
@@ -69,7 +70,7 @@ class SchemeEntry(Section):
     torchao_config: Annotated[dict[str, Any] | str | None, Parsed] = None
     recipe: OptionalText = None
     group_size: OptionalCount = None
-    bits: Annotated[Annotated[Positive, Field(lt=16)] | None, Parsed] = None
+    bits: Annotated[Annotated[Positive, Field(lt=16)] | None, OrOff] = None
     rotate: OptionalFlag = None
     kv_scales: OptionalFlag = None
     ignore: Annotated[list[str], Listed] = []
@@ -109,7 +110,7 @@ class Study(Section):
     rounds: Annotated[Count, Field(ge=2)] = 10  # an interval needs two
     precision: Annotated[Annotated[float, Field(gt=0, lt=1)] | None, Share] = 0.03
     timing_seconds: Positive = 60
-    restarts: Annotated[int, Field(ge=0, le=50), Numeric] = 0
+    restarts: Annotated[CountOrZero, Field(le=50)] = 0
     control: bool = False
     fair_baseline: bool = True
     slo: Annotated[Slo | None, OrOff] = None
@@ -122,10 +123,10 @@ class Study(Section):
     race: bool = False
     chat_template: bool = False
     chat_template_kwargs: TemplateKwargs = {}
-    thinking_tokens: Annotated[int, Field(ge=0), Numeric] = 8192
+    thinking_tokens: CountOrZero = 8192
     add_bos: OptionalFlag = None
-    context_length: Annotated[Annotated[Count, Field(ge=16)] | None, Parsed] = None
-    divergence_tokens: Annotated[int, Field(ge=0), Numeric] = 16384
+    context_length: Annotated[Annotated[Count, Field(ge=16)] | None, OrOff] = None
+    divergence_tokens: CountOrZero = 16384
     accuracy_budget: Annotated[Budget | None, OrOff] = Budget(recovery=99)
     data_dir: OptionalText = None
     task_dir: OptionalText = None
@@ -154,27 +155,31 @@ class Study(Section):
 
     @model_validator(mode="after")
     def _asks_something_once(self) -> Self:
+        if contradictions := list(self._contradictions()):
+            raise ValueError("\n".join(contradictions))
+        return self
+
+    def _contradictions(self) -> Iterator[str]:
         if not self.workloads and not self.tasks:
-            raise ValueError("with no workloads and no tasks there is nothing to measure; add one")
+            yield "with no workloads and no tasks there is nothing to measure; add one"
         if len(self.workloads) > 1 and any(entry.by_device for entry in self.workloads):
-            raise ValueError("`auto` stands for all the workloads, so it cannot be among others; remove it")
+            yield "`auto` stands for all the workloads, so it cannot be among others; remove it"
         if len(self.swept) > MAX_WORKLOADS:
-            raise ValueError(f"the study has {len(self.swept)} workloads, and the limit is {MAX_WORKLOADS}; split it")
+            yield f"the study has {len(self.swept)} workloads, and the limit is {MAX_WORKLOADS}; split it"
         if self.ray_address and self.executor != "ray":
-            raise ValueError("`ray_address` has no effect without `executor: ray`; add that")
+            yield "`ray_address` has no effect without `executor: ray`; add that"
         if self.executor == "ray" and self.devices:
-            raise ValueError("Ray hands out the GPUs, so `devices` cannot choose them; remove it")
+            yield "Ray hands out the GPUs, so `devices` cannot choose them; remove it"
         if not self.tasks and self.accuracy_budget and self.accuracy_budget.fail_on != "never":
-            raise ValueError("with no tasks, `fail_on` has nothing to judge; add a task")
+            yield "with no tasks, `fail_on` has nothing to judge; add a task"
         if self.target_rate and not (searched_workloads(self.swept) or any(not load.rate for load in self.swept)):
-            raise ValueError("`target_rate` needs a server's capacity; add an `slo`, or a workload without a `rate`")
+            yield "`target_rate` needs a server's capacity; add an `slo`, or a workload without a `rate`"
         if self.race and not (self.tasks and self.accuracy_budget):
-            raise ValueError("`race` drops schemes by their accuracy, so it needs `tasks` and an `accuracy_budget`")
+            yield "`race` drops schemes by their accuracy, so it needs `tasks` and an `accuracy_budget`"
         names = [item.name for item in self.swept] + [item.name for item in self.tasks]
         for kind, twice in [("workload or task", repeated(names)), ("device", repeated(self.devices or []))]:
             if twice:
-                raise ValueError(f"the {kind} `{twice[0]}` is there twice; remove or rename one")
-        return self
+                yield f"the {kind} `{twice[0]}` is there twice; remove or rename one"
 
     @property
     def swept(self) -> list[Workload]:

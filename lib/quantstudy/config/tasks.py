@@ -6,18 +6,21 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ModelWrapValidatorHandler, ValidationInfo, field_validator, model_validator
 
 from quantstudy.config.fields import (
+    AS_THE_STUDY,
     USER_INPUT,
+    CountOrZero,
     Name,
-    Numeric,
     OptionalCount,
     OptionalFlag,
     OptionalPositive,
     OptionalText,
+    OwnLimit,
     Parsed,
     Section,
     Share,
     normal_key,
 )
+from quantstudy.files import suffix_of
 
 BUILTIN = "builtin"
 PERPLEXITY = "builtin_perplexity"
@@ -34,20 +37,21 @@ class Task(Section):
     file: OptionalText = None
     question: OptionalText = None  # the file's columns
     answer: OptionalText = None
-    limit: OptionalCount = None
-    num_fewshot: Annotated[Annotated[int, Field(ge=0), Numeric] | None, Parsed] = None
+    limit: OwnLimit = AS_THE_STUDY
+    num_fewshot: Annotated[CountOrZero | None, Parsed] = None
     chat_template: OptionalFlag = None
     max_gen_tokens: OptionalCount = None
 
     @classmethod
     def from_text(cls, text: str) -> dict[str, str]:
-        return {"file" if text.lower().endswith(TEXT_SUFFIXES + TABLE_SUFFIXES) else "name": text}
+        return {"file" if suffix_of(text) in TEXT_SUFFIXES + TABLE_SUFFIXES else "name": text}
 
     @classmethod
     def complete(cls, values: dict[str, Any]) -> dict[str, Any]:
         if not values.get("file"):
             return values
-        return {"name": Path(str(values["file"])).stem} | values
+        name = Path(str(values["file"])).name
+        return {"name": name[: name.lower().rfind(suffix_of(name))] or name} | values
 
     @field_validator("name")
     @classmethod
@@ -56,7 +60,7 @@ class Task(Section):
 
     @model_validator(mode="after")
     def _suits_its_file(self) -> Self:
-        if self.file and not self.file.lower().endswith(TEXT_SUFFIXES + TABLE_SUFFIXES):
+        if self.file and suffix_of(self.file) not in TEXT_SUFFIXES + TABLE_SUFFIXES:
             raise ValueError(f"a task's file ends in one of {', '.join(TEXT_SUFFIXES + TABLE_SUFFIXES)}; rename it")
         if self.file and self.name == BUILTIN:
             raise ValueError("the name `builtin` is taken; give this file's task another `name`")
@@ -76,7 +80,7 @@ class Task(Section):
 
     @property
     def is_text(self) -> bool:
-        return (self.file or "").lower().endswith(TEXT_SUFFIXES)
+        return suffix_of(self.file or "") in TEXT_SUFFIXES
 
 
 class Budget(Section):

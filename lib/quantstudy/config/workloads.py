@@ -3,14 +3,17 @@
 import itertools
 import math
 import re
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, Field, ValidationInfo, field_validator, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from quantstudy.config.fields import (
+    AS_THE_STUDY,
     AUTO,
+    OFF,
     Count,
+    CountOrZero,
     Name,
     Numbers,
     Numeric,
@@ -18,13 +21,14 @@ from quantstudy.config.fields import (
     OptionalPositive,
     OptionalText,
     OrOff,
-    Parsed,
     Positive,
     Section,
+    own_off,
 )
 
 MAX_WORKLOADS = 200
 MAX_REQUESTS = 100_000  # in one block
+MAX_BLOCK_TOKENS = 10**9
 
 _RANDOM_PROMPT_TOKENS = 128
 _OWN_PROMPT_TOKENS = 1024
@@ -146,8 +150,8 @@ class WorkloadEntry(Section):
     # Time per output token needs a second token.
     output_tokens: Annotated[Annotated[list[Annotated[Count, Field(ge=2)]], Field(min_length=1)] | None, Numbers] = None
     min_input_tokens: OptionalCount = None
-    min_output_tokens: Annotated[Annotated[Count, Field(ge=2)] | None, Parsed] = None
-    prefix_tokens: Annotated[int, Field(ge=0), Numeric] = 0
+    min_output_tokens: Annotated[Annotated[Count, Field(ge=2)] | None, OrOff] = None
+    prefix_tokens: CountOrZero = 0
     prefixes: Count = 1
     concurrency: Counts = None
     rate: Annotated[Annotated[list[Positive], Field(min_length=1)] | None, Numbers] = None
@@ -160,7 +164,7 @@ class WorkloadEntry(Section):
     own_output_lengths: bool = False
     usual_input_tokens: OptionalPositive = None
     usual_output_tokens: OptionalPositive = None
-    slo: Annotated[Slo | None, OrOff] = None
+    slo: Slo | Literal["off"] | None = AS_THE_STUDY
     by_device: SkipJsonSchema[bool] = False  # `auto`, which the plan replaces with workloads that suit the machine
 
     @classmethod
@@ -177,6 +181,13 @@ class WorkloadEntry(Section):
             elif isinstance(value, str) and (ends := re.fullmatch(r"(\d+) ?(?:-|–|\.\.|to) ?(\d+)", value.strip())):
                 values |= {f"min_{key}": ends[1], key: ends[2]}
         return values
+
+    @field_validator("slo", mode="before")
+    @classmethod
+    def _as_own_slo(cls, value: Any, info: ValidationInfo) -> Any:
+        """Checks an SLO by itself, so that a mistake gets one message and not one for each form."""
+        value = own_off(value, info)
+        return value if value in (OFF, None) else Slo.model_validate(value, context=info.context)
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
@@ -207,7 +218,12 @@ class WorkloadEntry(Section):
             if is_reversed or (workload.min_output_tokens or 0) > workload.output_tokens:
                 raise ValueError("a range of lengths goes from the least to the most; turn it round")
             if workload.requests > MAX_REQUESTS:
-                raise ValueError(f"a block holds at most {MAX_REQUESTS:,} requests; lower `requests`")
+                raise ValueError(f"a block holds at most {MAX_REQUESTS:,} requests; lower `requests` or `rate`")
+            if (
+                workload.requests * workload.input_tokens + workload.prefixes * workload.prefix_tokens
+                > MAX_BLOCK_TOKENS
+            ):
+                raise ValueError(f"a block's prompts and prefixes hold at most {MAX_BLOCK_TOKENS:,} tokens; send fewer")
         return self
 
     def sweep(self, slo: Slo | None = None) -> list[Workload]:
@@ -235,7 +251,7 @@ class WorkloadEntry(Section):
                     concurrency=concurrency,
                     rate=rate,
                     requests=requests,
-                    slo=self.slo or slo,
+                    slo=None if self.slo == OFF else self.slo or slo,
                     **self.model_dump(include=_PASSED_ON),
                 )
             )

@@ -12,6 +12,7 @@ from quantstudy.files import read_text
 
 MAX_VALUES = 50_000  # counted with aliases expanded
 MAX_DEPTH = 20
+MAX_FILE_BYTES = 256_000
 
 KeyPath = tuple[str | int, ...]  # the keys and indices that lead to a value
 
@@ -66,7 +67,7 @@ def plain(value: Any) -> Any:
 
 def read_yaml(path: Path) -> Any:
     """The content of a user's YAML file. Dates stay text, and a fault is refused with its line."""
-    return plain(parse_yaml(read_text(path), str(path)).value)
+    return plain(parse_yaml(read_text(path, MAX_FILE_BYTES), str(path)).value)
 
 
 def parse_yaml(text: str, source: str) -> Document:

@@ -6,27 +6,28 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from quantstudy.cache import cache_folder
+from quantstudy.cache import work_folder
 from quantstudy.config.study import Calibration
 from quantstudy.config.tasks import BUILTIN, TABLE_SUFFIXES, TEXT_SUFFIXES
 from quantstudy.data.builtin_text import calibration_conversations, calibration_paragraphs
 from quantstudy.data.documents import Document, entry_in, plain_text, read_documents
 from quantstudy.data.tables import Row, column_name
 from quantstudy.errors import BadInputError
-from quantstudy.files import digest, user_path, write_atomically
+from quantstudy.files import digest, read_or_set_aside, suffix_of, user_path, write_atomically
 
 _CHARACTERS_PER_TOKEN = 8  # twice what is usual, so that enough is fetched for any tokenizer
 
 
 def is_on_hub(calibration: Calibration) -> bool:
     source = calibration.source
-    looks_local = source.startswith((".", "/", "~")) or source.lower().endswith(TEXT_SUFFIXES + TABLE_SUFFIXES)
+    looks_local = source.startswith((".", "/", "~")) or suffix_of(source) in TEXT_SUFFIXES + TABLE_SUFFIXES
     return not (source.lower() == BUILTIN or looks_local or Path(source).is_file())
 
 
 def calibration_revision(calibration: Calibration) -> str:
     """What identifies the calibration text. Local text is read for it, which finds a bad file before any work."""
-    return calibration.source if is_on_hub(calibration) else digest(calibration_documents(calibration))
+    is_unfetched = is_on_hub(calibration) and not _fetched_path(calibration).exists()
+    return calibration.source if is_unfetched else digest(calibration_documents(calibration))
 
 
 def calibration_samples(calibration: Calibration, tokenizer: Any, seed: int) -> list[list[int]]:
@@ -57,10 +58,14 @@ def calibration_documents(calibration: Calibration) -> list[Document]:
     return read_documents(user_path(calibration.source), calibration.column)
 
 
+def _fetched_path(calibration: Calibration) -> Path:
+    return work_folder("calibration") / f"{digest(calibration.model_dump())}.json"
+
+
 def _fetch(calibration: Calibration) -> Path:
     """Streams no more of a data set than calibrating needs, and keeps that for machines that are offline."""
-    path = cache_folder() / "calibration" / f"{digest(calibration.model_dump())}.jsonl"
-    if not path.exists():
+    path = _fetched_path(calibration)
+    if not read_or_set_aside(path, json.loads):
         from datasets import load_dataset
 
         try:
@@ -71,7 +76,7 @@ def _fetch(calibration: Calibration) -> Path:
                 f"The calibration data set {calibration.source} cannot be loaded ({error}). "
                 "Check its name, `subset` and `split`, or name a local file."
             ) from None
-        write_atomically(path, "\n".join(lines))
+        write_atomically(path, f"[{','.join(lines)}]")
     return path
 
 

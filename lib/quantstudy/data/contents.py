@@ -22,15 +22,16 @@ class Contents(Generic[Item]):
     used: list[str] = field(default_factory=list)  # columns
     unused: list[str] = field(default_factory=list)
     share: float = 1  # of the file
+    notes: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, table: Table, items: list[Item], kind: str) -> "Contents[Item]":
         unused = [name for name in table.columns if name not in table.used]
-        return cls(items, kind, list(table.used), unused, table.share)
+        return cls(items, kind, list(table.used), unused, table.share, table.notes)
 
     def holding(self, items: list[Other], kind: str | None = None) -> "Contents[Other]":
         """The same file, with its items in another form."""
-        return Contents(items, kind or self.kind, self.used, self.unused, self.share)
+        return Contents(items, kind or self.kind, self.used, self.unused, self.share, self.notes)
 
     def describe(self) -> str:
         """The count, the columns and one example."""
@@ -41,6 +42,7 @@ class Contents(Generic[Item]):
             parts.append(f", from {_listed(self.used)}")
         if self.unused:
             parts.append(f"; not used: {_listed(self.unused)}")
+        parts += [f"; {note}" for note in self.notes]
         return f"{''.join(parts)}. The first: {json.dumps(_shortened(self.items[0]), ensure_ascii=False)}"
 
 

@@ -1,6 +1,5 @@
 """Users' texts and conversations, for calibration, prompts or perplexity."""
 
-import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,9 +7,11 @@ import regex
 
 from quantstudy.config.tasks import TABLE_SUFFIXES
 from quantstudy.data.contents import Contents, read_once
+from quantstudy.data.numbers import token_count
+from quantstudy.data.sizes import unpacked_bytes
 from quantstudy.data.tables import MOST_BYTES, Row, Table, column_name
 from quantstudy.errors import BadInputError
-from quantstudy.files import open_text
+from quantstudy.files import open_text, parse_json, suffix_of
 
 TEXT_COLUMNS = ("text", "messages", "conversations", "conversation", "content", "prompt", "instruction", "question")
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
@@ -35,7 +36,7 @@ def read_entries(path: Path, column: str | None = None, by_line: bool = False) -
 
     In a plain file, blank lines part them. With `by_line`, a file without blank lines holds a document a line.
     """
-    if path.suffix.lower() in TABLE_SUFFIXES:
+    if suffix_of(path) in TABLE_SUFFIXES:
         names = {column_name(column)} if column else set(TEXT_COLUMNS)
         table = Table(path, names.intersection, f"a column of text. Call it one of: {', '.join(sorted(names))}.")
         entries = [entry for row in table.sample() if (entry := entry_in(row, column)).document]
@@ -55,7 +56,7 @@ def read_documents(path: Path, column: str | None = None, by_line: bool = False)
 def _read_plain(path: Path, by_line: bool) -> Contents[Entry]:
     with open_text(path) as file:
         text = file.read(MOST_BYTES)
-        share = len(text.encode()) / path.stat().st_size if file.read(1) else 1
+        share = len(text.encode()) / unpacked_bytes(path) if file.read(1) else 1
     trimmed = "\n".join(line.rstrip() for line in text.split("\n")).strip()
     documents = regex.split(r"\n{2,}", trimmed)
     if by_line and len(documents) == 1:
@@ -71,9 +72,9 @@ def entry_in(row: Row, column: str | None = None) -> Entry:
     name = row.find(column_name(column)) if column else row.find(*usable)
     value = None if name is None else row.fields[name]
     if isinstance(value, str) and value.startswith("[{") and name in ("messages", "conversations", "conversation"):
-        value = _parsed(value, row.place)
-    limit = row.get("max completion tokens", "max tokens")
-    max_tokens = int(limit) if str(limit).isdecimal() else None
+        value = parse_json(value, f"{row.place}, in `{name}`")
+    limits = [own for own in ("max completion tokens", "max tokens") if row.fields.get(own) not in (None, "", -1)]
+    max_tokens = token_count(row, *limits) if limits else None
     if isinstance(value, list) and all(isinstance(turn, dict) for turn in value):
         system = row.get("system")
         opening = [{"role": "system", "content": system}] if system and isinstance(system, str) else []
@@ -105,13 +106,6 @@ def _exchange(request: str, row: Row) -> Turns:
         "assistant": row.get("output", "response", "answer"),
     }
     return [{"role": role, "content": str(content)} for role, content in turns.items() if content]
-
-
-def _parsed(cell: str, place: str) -> Any:
-    try:
-        return json.loads(cell)
-    except json.JSONDecodeError as error:
-        raise BadInputError(f"{place}: its messages are not valid JSON ({error.msg}). Save it as JSONL.") from None
 
 
 def _turn(turn: dict[str, Any], place: str) -> dict[str, Any]:

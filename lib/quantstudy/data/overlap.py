@@ -1,5 +1,6 @@
 """Whether a task's items are in the calibration text, which would flatter a calibrated scheme."""
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,10 +11,21 @@ from quantstudy.data.documents import UNSPACED
 _SHARED_RUN = 13  # words, the usual test for contamination
 
 
+_STOCK_PHRASE = 5  # items. What so many have in common, such as a system prompt, gives none of them away
+_HARMLESS_SHARE = 0.01  # of a task's items. Any two large texts from the web have a few sentences in common
+
+
 def count_shared(texts: Iterable[str], items: Iterable[Any]) -> int:
     """How many items have a long run of words in common with the texts. An item is text, or nests some."""
     known = {run for text in texts for run in _runs(text)}
-    return sum(not known.isdisjoint(_runs(_text_in(item))) for item in items)
+    copies = Counter(map(_text_in, items))
+    shared = {text: known.intersection(_runs(text)) for text in copies}
+    holders = Counter(run for runs in shared.values() for run in runs)
+    return sum(copies[text] for text, runs in shared.items() if any(holders[run] < _STOCK_PHRASE for run in runs))
+
+
+def flatters(shared: int, items: int) -> bool:
+    return shared > _HARMLESS_SHARE * items
 
 
 def _text_in(item: Any) -> str:

@@ -17,6 +17,15 @@ QUESTION_COLUMNS = ("question", "prompt", "instruction", "input", "query", "prob
 ANSWER_COLUMNS = ("answer", "answers", "target", "output", "answerkey", "answer key", "label")
 LETTERS = string.ascii_uppercase
 _BACKGROUND = ("system", "context", "passage", "instruction")  # what a question cannot be answered without
+_CHOICE_COLUMNS = [
+    list(LETTERS.lower()),
+    *(
+        [f"{word}{gap}{mark}" for mark in marks]
+        for word in ("option", "choice", "answer", "ending", "op")
+        for gap in (" ", "")
+        for marks in (LETTERS.lower(), range(26), range(1, 27))
+    ),
+]
 _FINAL_ANSWER = "\n####"  # GSM8K's mark, after the working
 
 
@@ -75,8 +84,7 @@ def _choices(row: Row) -> list[str]:
     """From a list, or from columns such as A, B and C. A row may leave the last of those empty."""
     if name := row.find("choices", "options"):
         return _texts(row, name)
-    for prefix in ("", "option ", "choice "):
-        names = [f"{prefix}{letter}" for letter in LETTERS[:10].lower()]
+    for names in _CHOICE_COLUMNS:
         if {*names[:2]} <= row.fields.keys():
             choices = [_plain(row.get(name)) for name in names]
             while choices and not choices[-1]:
@@ -102,12 +110,9 @@ def _multiple_choice(rows: list[Row], asking: tuple[str, ...], answering: tuple[
         first_bad = max(valid.index(False) for valid in is_valid.values())
         problem = f"{rows[first_bad].place}: `{_plain(keys[first_bad])}` names none of its choices as the rows above do"
         raise BadInputError(f"{problem}. Write the right one's letter.")
-    if (
-        _FROM_0 in fitting
-        and rows[0].find("choices", "options")
-        and (_BY_TEXT not in fitting or isinstance(keys[0], int))
-    ):
-        fitting = {_FROM_0: fitting[_FROM_0]}  # a place in a list
+    is_place_in_list = _FROM_0 in fitting and rows[0].find("choices", "options") and isinstance(keys[0], int)
+    if is_place_in_list:
+        fitting.pop(_BY_TEXT, None)
     rights, *others = fitting.values()
     if any(other != rights for other in others):
         problem = f"{rows[0].place}: the answers could name the choices {' or '.join(fitting)}"
@@ -153,7 +158,8 @@ def _texts(row: Row, name: str) -> list[str]:
     if isinstance(value, dict) and "text" in value:  # as ARC has its choices, and SQuAD its answers
         value = value["text"]
     if isinstance(value, str) and name in ("answers", "choices", "options") and value.startswith("["):
-        with contextlib.suppress(ValueError, SyntaxError):  # a list as pandas saves one, or NumPy without commas
+        # A list as pandas saves one, or NumPy without commas.
+        with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError):
             value = ast.literal_eval(re.sub(r"""(?<=[^\s,\[]['"])\s+(?=['"])""", ", ", value))
     values = value if isinstance(value, list) else [value]
     if any(isinstance(part, dict | list) for part in values):

@@ -1,41 +1,36 @@
 """One reader for users' tables and logs: CSV as spreadsheets save it, JSON, JSONL, Parquet and xlsx."""
 
-import codecs
 import csv
+import functools
 import io
 import itertools
-import json
+import operator
 import random
 import re
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, TextIO
 
-import ijson
-
+from quantstudy.data.json_values import MOST_ROW_BYTES, json_values, row_too_long
+from quantstudy.data.sheets import shown
+from quantstudy.data.sizes import parquet_batches, unpacked_bytes
 from quantstudy.errors import BadInputError
-from quantstudy.files import open_text, read_text
+from quantstudy.files import open_text, shallow, suffix_of
 
 MOST_BYTES = 20_000_000  # of a larger file, a sample of about this size is kept
 
 _TITLE_ROWS = 20
-_PACKED = {".parquet": 4, ".xlsx": 4}  # how many times larger their text is than the file
+_NESTS = {dict, list}
 
 IsHeader = Callable[[set[str]], object]
 
 
+@functools.lru_cache(maxsize=4096, typed=True)
 def column_name(name: object) -> str:
     """A column's name, whatever its case and however its words are joined."""
     return re.sub(r"[\s_-]+", " ", str(name).replace("\ufeff", "")).strip().lower()
-
-
-def is_conversation(value: Any) -> bool:
-    if not (isinstance(value, list) and value):
-        return False
-    return all(isinstance(turn, dict) and ("role" in turn or {"from", "value"} <= turn.keys()) for turn in value)
 
 
 @dataclass
@@ -64,14 +59,13 @@ class Table:
     def __init__(self, path: Path, is_header: IsHeader, remedy: str) -> None:
         """A spreadsheet's header is the first row whose names pass `is_header`. `remedy` is for when none does."""
         self.path = path
+        self._name = str(path)
         self.columns: dict[str, None] = {}
         self.used: dict[str, None] = {}
+        self.notes: list[str] = []
         self._is_header = is_header
         self._no_header = f"{path} has no header with {remedy}"
-        try:
-            self._bytes = path.stat().st_size * _PACKED.get(path.suffix.lower(), 1)
-        except OSError as error:
-            raise BadInputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+        self._bytes = unpacked_bytes(path)
 
     @property
     def share(self) -> float:
@@ -81,7 +75,8 @@ class Table:
     def sample(self) -> Iterator[Row]:
         """All the rows or, of a huge file, a seeded sample."""
         generator = random.Random(0)
-        return self._as_rows(entry for entry in self._entries() if generator.random() < self.share)
+        share = self.share
+        return self._as_rows(entry for entry in self._entries() if generator.random() < share)
 
     def rows(self) -> Iterator[Row]:
         return self._as_rows(self._entries())
@@ -89,15 +84,18 @@ class Table:
     def _as_rows(self, entries: Iterable[tuple[str, Any]]) -> Iterator[Row]:
         for place, value in entries:
             fields = {column_name(key): item for key, item in value.items()} if isinstance(value, dict) else {"": value}
-            yield Row(f"{self.path}, {place}", fields, self.used)
+            where = f"{self._name}, {place}"
+            is_flat = _NESTS.isdisjoint(map(type, fields.values()))
+            yield Row(where, fields if is_flat else shallow(fields, where), self.used)
             self.columns |= dict.fromkeys(filter(None, fields))  # with any that its reader has unpacked
 
     def _entries(self) -> Iterator[tuple[str, Any]]:
-        suffix = self.path.suffix.lower()
+        suffix = suffix_of(self.path)
         if suffix in (".json", ".jsonl"):
-            return _small_json(self.path) if self.share == 1 else _large_json(self.path)
+            return json_values(self.path, self.notes)
         if suffix == ".parquet":
-            return _parquet(self.path)
+            rows = (row for batch in parquet_batches(self.path) for row in batch.to_pylist())
+            return ((f"row {number}", row) for number, row in enumerate(rows, start=1))
         return self._sheet() if suffix == ".xlsx" else self._csv()
 
     def _header_in(self, rows: Iterable[list[Any]]) -> tuple[int, list[str]] | None:
@@ -109,7 +107,7 @@ class Table:
         return None
 
     def _csv(self) -> Iterator[tuple[str, Any]]:
-        csv.field_size_limit(2**31 - 1)  # by default, a cell ends at 131,072 characters
+        csv.field_size_limit(MOST_ROW_BYTES)  # by default, a cell ends at 131,072 characters
         with open_text(self.path) as file:
             start = file.read(MOST_BYTES // 20)
         headers = {
@@ -122,10 +120,10 @@ class Table:
         delimiter = max(found, key=lambda mark: len(found[mark][1]))
         above, header = found[delimiter]
         with open_text(self.path) as file:
-            loose = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
+            loose = csv.reader(self._lines(file), delimiter=delimiter, skipinitialspace=True)
             list(itertools.islice(loose, above + 1))
             # Strictly, or a quote that is never closed would swallow the rest of the file.
-            lines = (line.rstrip(" \n") + "\n" for line in file)
+            lines = (line.rstrip(" \n") + "\n" for line in self._lines(file))
             reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
             try:
                 rows = ((f"line {loose.line_num + reader.line_num}", row) for row in reader)
@@ -133,6 +131,12 @@ class Table:
             except csv.Error as error:
                 place = f"{self.path}, line {loose.line_num + reader.line_num}"
                 raise BadInputError(f"{place}: this is not valid CSV ({error}). Check its quotes.") from None
+
+    def _lines(self, file: TextIO) -> Iterator[str]:
+        while line := file.readline(MOST_ROW_BYTES):
+            if len(line) == MOST_ROW_BYTES:
+                raise row_too_long(self._name)
+            yield line
 
     def _sheet(self) -> Iterator[tuple[str, Any]]:
         """The first sheet that has the header."""
@@ -143,9 +147,7 @@ class Table:
         except (zipfile.BadZipFile, KeyError):
             raise BadInputError(f"{self.path} is not an Excel workbook. Save it again as .xlsx or .csv.") from None
         for sheet in workbook:
-            rows = (
-                ["" if cell is None else cell for cell in row] for row in sheet.iter_rows(min_row=1, values_only=True)
-            )
+            rows = (list(map(shown, row)) for row in sheet.iter_rows(min_row=1))
             if found := self._header_in(rows):
                 above, header = found
                 placed = ((f"row {number}", row) for number, row in enumerate(rows, start=above + 2))
@@ -162,52 +164,9 @@ class Table:
             if any(str(cell).strip() for cell in row[width:]):
                 raise BadInputError(f"{self.path}, {place}: more cells than the header has. {remedy}")
             is_empty = not any(str(cell).strip() for cell in row)
-            repeats_header = [column_name(str(cell)[:100]) for cell in row[:width]] == header[:width]
+            names = (column_name(str(cell)[:100]) for cell in row[:width])
+            repeats_header = len(row) >= width and all(map(operator.eq, names, header))
             if not (is_empty or repeats_header):
                 yield place, {name: cell for name, cell in zip(header, row + [""] * width, strict=False) if name}
         if ambiguous := twice & self.used.keys():
             raise BadInputError(f"{self.path}: two columns are called `{min(ambiguous)}`. Rename one.")
-
-
-def _small_json(path: Path) -> Iterator[tuple[str, Any]]:
-    """The text is one value a line, values over several lines, or one array."""
-    text = read_text(path)
-    decoder = json.JSONDecoder()
-    position = 0
-    line = 1
-    while found := re.compile(r"\S").search(text, position):
-        line += text.count("\n", position, found.start())
-        try:
-            value, position = decoder.raw_decode(text, found.start())
-        except json.JSONDecodeError as error:
-            problem = f"{path}, line {error.lineno}: this is not valid JSON ({error.msg})"
-            raise BadInputError(f"{problem}. Mend it.") from None
-        if isinstance(value, list) and not is_conversation(value):
-            yield from ((f"item {number}", item) for number, item in enumerate(value, start=1))
-        else:
-            yield f"line {line}", value
-        line += text.count("\n", found.start(), position)
-
-
-def _large_json(path: Path) -> Iterator[tuple[str, Any]]:
-    """Streams the values of a JSONL file, or the items of one array."""
-    with open_text(path) as text:
-        is_array = path.suffix.lower() == ".json" and text.read(1000).lstrip().startswith("[")
-        encoding = text.encoding
-    with codecs.EncodedFile(path.open("rb"), "utf-8", encoding) as file:
-        try:
-            recoded = SimpleNamespace(read=file.read)  # ijson would prefer the raw file's `readinto`
-            values = ijson.items(recoded, "item" if is_array else "", multiple_values=True, use_float=True)
-            yield from ((f"item {number}", value) for number, value in enumerate(values, start=1))
-        except (ijson.JSONError, UnicodeError) as error:
-            raise BadInputError(f"{path} is not valid JSON ({' '.join(str(error).split())}). Mend it.") from None
-
-
-def _parquet(path: Path) -> Iterator[tuple[str, Any]]:
-    from pyarrow import ArrowException, parquet
-
-    try:
-        rows = (row for batch in parquet.ParquetFile(path).iter_batches(1000) for row in batch.to_pylist())
-        yield from ((f"row {number}", row) for number, row in enumerate(rows, start=1))
-    except ArrowException as error:
-        raise BadInputError(f"{path} is not a Parquet file ({error}). Write it again.") from None

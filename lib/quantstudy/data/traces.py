@@ -1,7 +1,6 @@
 """Logs of requests without their text: Mooncake's, Azure's, BurstGPT's, or any table of lengths."""
 
-import itertools
-import json
+import functools
 import math
 import re
 from datetime import UTC, datetime
@@ -10,13 +9,14 @@ from typing import Any, NamedTuple
 
 from quantstudy.config.tasks import TABLE_SUFFIXES
 from quantstudy.data.contents import Contents, read_once
+from quantstudy.data.numbers import token_count
 from quantstudy.data.tables import Row, Table
 from quantstudy.errors import BadInputError
+from quantstudy.files import parse_json, suffix_of
 
 HASHED_BLOCK_TOKENS = 512  # what one of Mooncake's `hash_ids` stands for
 
 _SPREADSHEET_DAYS = (36_526, 73_051)  # the years 2000 to 2100
-_MOST_ROWS = 200_000
 _INPUT = (
     "input length",
     "input tokens",
@@ -30,8 +30,14 @@ _OUTPUT = (
     *["output length", "output tokens", "generatedtokens", "response tokens", "num decode tokens"],
     *["completion tokens", "osl"],
 )
-_MILLISECONDS = ("timestamp ms", "time ms")
-_TIME = ("timestamp", "time", "arrived at", "arrival time", "seconds")
+_TIME = re.compile(
+    r"(?:timestamp|time|ts|date ?time|date|arriv(?:ed|al)(?: at| time)?|(?:start|request) time|created(?: at)?)"
+    r"(?: ?[(\[]?(?:in )?(?P<unit>\w+)[)\]]?)?|seconds"
+)
+_PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "µs": 1e6, "ns": 1e9, "min": 1 / 60}
+_PER_SECOND |= {"sec": 1, "seconds": 1, "milliseconds": 1e3, "microseconds": 1e6, "nanoseconds": 1e9, "minutes": 1 / 60}
+_LONGEST_GAP = 60  # seconds between requests, on average, in a trace that anyone would replay
+_EPOCH_SECONDS = 1e11  # no date is later, so a larger number is in a finer unit
 
 
 class Request(NamedTuple):
@@ -48,7 +54,7 @@ def _table(path: Path) -> Table:
 
 def looks_like_trace(path: Path) -> bool:
     try:
-        first = next(_table(path).rows(), None) if path.suffix.lower() in TABLE_SUFFIXES else None
+        first = next(_table(path).rows(), None) if suffix_of(path) in TABLE_SUFFIXES else None
     except BadInputError:
         return False
     return bool(first and first.find(*_INPUT) and first.find(*_OUTPUT))
@@ -56,10 +62,9 @@ def looks_like_trace(path: Path) -> bool:
 
 @read_once
 def read_trace(path: Path) -> Contents[Request]:
-    """The first requests in order of time, without those that failed and have no tokens."""
+    """The requests in order of time, without those that failed and have no tokens."""
     table = _table(path)
-    requests = [_request(row) for row in itertools.islice(table.rows(), _MOST_ROWS)]
-    requests = [request for request in requests if request.input_tokens and request.output_tokens]
+    requests = [request for request in map(_request, table.rows()) if request.input_tokens and request.output_tokens]
     if not requests:
         raise BadInputError(f"{path} holds no request with tokens in and out. Add some, or name another file.")
     times = [request.seconds for request in requests if request.seconds is not None]
@@ -68,9 +73,14 @@ def read_trace(path: Path) -> Contents[Request]:
     start = min(times, default=0)
     if start % 1 and _SPREADSHEET_DAYS[0] < start < _SPREADSHEET_DAYS[1] and max(times) - start < 31:
         raise BadInputError(f"The times in {path} look like a spreadsheet's days. Format them as dates, or start at 0.")
+    unit = _bare_unit(table, times)
     has_pace = max(times, default=0) > start
-    timed = [request._replace(seconds=(request.seconds or 0) - start if has_pace else None) for request in requests]
-    return Contents.of(table, sorted(timed, key=lambda request: request.seconds or 0), "request")
+    for place, (tokens_in, tokens_out, seconds, hash_ids) in enumerate(requests):
+        requests[place] = Request(
+            tokens_in, tokens_out, ((seconds or 0) - start) * unit if has_pace else None, hash_ids
+        )
+    requests.sort(key=lambda request: request.seconds or 0)
+    return Contents.of(table, requests, "request")
 
 
 def mean_rate(requests: list[Request]) -> float | None:
@@ -82,26 +92,25 @@ def _request(row: Row) -> Request:
     hash_ids = row.get("hash ids")
     try:
         if isinstance(hash_ids, str):
-            hash_ids = json.loads(hash_ids or "[]")
+            hash_ids = parse_json(hash_ids or "[]", f"{row.place}, in `hash_ids`")
         hashes = [abs(int(number)) for number in hash_ids] if hash_ids else None
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, OverflowError):
         raise BadInputError(f"{row.place}: `hash_ids` is not a list of whole numbers. Mend it.") from None
-    return Request(_count(row, _INPUT), _count(row, _OUTPUT), _seconds(row), hashes)
+    return Request(token_count(row, *_INPUT), token_count(row, *_OUTPUT), _seconds(row), hashes)
 
 
-def _count(row: Row, names: tuple[str, ...]) -> int:
-    value = row.get(*names)
-    digits = str(value).strip()
-    if not re.fullmatch(r"\d+(\.0)?|\d(\.\d+)?[Ee]\+?0?\d", digits):  # a spreadsheet may write 4.1E+03
-        problem = f"`{row.find(*names) or names[1]}` is `{value}`"
-        raise BadInputError(f"{row.place}: {problem}, which is no count of tokens. Write digits alone.")
-    return round(float(digits))
+@functools.lru_cache(maxsize=64)
+def _time_column(columns: tuple[str, ...]) -> tuple[str, float | None]:
+    """The column of times, if there is one, and how many of its unit make a second, if its name says so."""
+    named = [(name, found["unit"]) for name in columns if (found := _TIME.fullmatch(name))]
+    usable = [(name, _PER_SECOND.get(unit)) for name, unit in named if not unit or unit in _PER_SECOND]
+    return min(usable, key=lambda column: (column[0] == "date", not column[1]), default=("", None))
 
 
 def _seconds(row: Row) -> float | None:
-    """A time is a date or a number of seconds. Mooncake's files, known by their `hash_ids`, count milliseconds."""
-    name = row.find(*_MILLISECONDS, *_TIME)
-    value: Any = row.fields[name] if name else None
+    """A time is a date or a number, of seconds unless something says otherwise. Mooncake counts milliseconds."""
+    name, per_second = _time_column(tuple(row.fields))
+    value: Any = row.get(name) if name else None
     if value in (None, ""):
         return None
     try:
@@ -110,14 +119,28 @@ def _seconds(row: Row) -> float | None:
         return _date(value, row.place)
     if not math.isfinite(number):
         raise BadInputError(f"{row.place}: `{value}` is no time. Mend it, or remove the row.")
+    if not per_second and number > _EPOCH_SECONDS:
+        per_second = next((finer for finer in (1e3, 1e6) if number / finer < _EPOCH_SECONDS), 1e9)
     is_mooncake = name == "timestamp" and "hash ids" in row.fields
-    is_epoch_in_milliseconds = number > 1e11
-    return number / 1000 if is_mooncake or name in _MILLISECONDS or is_epoch_in_milliseconds else number
+    return number / (per_second or (1000 if is_mooncake else 1))
+
+
+def _bare_unit(table: Table, times: list[float]) -> float:
+    """The unit, in seconds, of whole numbers under Mooncake's names where no `hash_ids` say that the file is its."""
+    has_its_names = {"timestamp", "input length", "output length"} <= table.used.keys() and "hash ids" not in table.used
+    is_bare = times and max(times) < _EPOCH_SECONDS / 100 and all(time.is_integer() for time in times)
+    if not (has_its_names and is_bare and max(times) > min(times)):
+        return 1
+    if (max(times) - min(times)) / (len(times) - 1) < _LONGEST_GAP:
+        raise BadInputError(
+            f"The times in {table.path} could be seconds or milliseconds. Call the column `seconds` or `timestamp_ms`."
+        )
+    return 0.001
 
 
 def _date(value: Any, place: str) -> float:
     try:
-        date = datetime.fromisoformat(str(value).strip())
+        date = datetime.fromisoformat(str(value).strip().replace("/", "-").removesuffix(" UTC"))
     except ValueError:
         raise BadInputError(f"{place}: `{value}` is no time. Write seconds, or as in 2026-01-31 12:00:00.5.") from None
     return date.replace(tzinfo=date.tzinfo or UTC).timestamp()

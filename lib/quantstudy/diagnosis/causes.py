@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from quantstudy.diagnosis.tracebacks import real_exceptions, strip_prefix
 from quantstudy.paths import COMMAND
+from quantstudy.redaction import scrub
 from quantstudy.runs.records import Failure, VariantKey
 
 _LOG_TAIL_BYTES = 4_000_000
@@ -20,8 +21,25 @@ class Cause(NamedTuple):
     remedy: str
 
 
+_DISK_FULL = Cause(
+    r"No space left on device|Disk quota exceeded",
+    "The disk is full, or your quota on it is.",
+    "Free some space, or point QUANTSTUDY_CACHE or TMPDIR at a larger disk.",
+)
+KILLED = Cause(
+    r"SIGKILL|SIGTERM|died unexpectedly|EngineDeadError|Engine core initialization failed",
+    "The engine's process was killed, most often by the system for lack of memory.",
+    "Check `dmesg` for the out-of-memory killer; if it was that, set `memory_gb` lower or free some memory.",
+)
+NOT_A_NUMBER = Cause(
+    r"Out of range float values are not JSON compliant",
+    "The model computes NaN.",
+    "Look for NaN or infinite weights, as after a training run that diverged. In float16, try `dtype: bfloat16`.",
+)
+
 # The first that matches wins, so a specific cause stands before a general one.
 CAUSES = [
+    _DISK_FULL,
     Cause(
         r"The server stalled",
         "The server stopped making progress, so it was ended.",
@@ -69,7 +87,7 @@ CAUSES = [
         "A weights file is truncated or damaged.",
         "Delete it and download or copy it again.",
     ),
-    Cause(r"No space left on device", "The disk is full.", "Free some space, or move QUANTSTUDY_CACHE."),
+    NOT_A_NUMBER,
     Cause(
         r"aot_compile is not supported by the current configuration",
         "Dynamo is switched off, as by TORCHDYNAMO_DISABLE, so vLLM cannot compile.",
@@ -186,14 +204,9 @@ CAUSES = [
         "Native code crashed.",
         "Read the end of the log; another dtype, group size or mode may avoid that kernel.",
     ),
-    Cause(
-        r"SIGKILL|SIGTERM|died unexpectedly|EngineDeadError|Engine core initialization failed",
-        "The engine's process was killed, most often by the system for lack of memory.",
-        "Check `dmesg` for the out-of-memory killer; if it was that, set `memory_gb` lower or free some memory.",
-    ),
+    KILLED,
 ]
 _UNKNOWN = Cause("", "The cause is not one that quantstudy knows.", "Read the log around this error.")
-_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
 _LAST_WORDS = re.compile(r"^.*(?:: error: |Fatal Python error|Segfault encountered|died unexpectedly).*$", re.MULTILINE)
 _ECHO = re.compile(r"\S*(?:EngineDeadError|RuntimeError: Engine core initialization failed).*")
 _STALL = re.compile(r"^The server stalled: .*$", re.MULTILINE)
@@ -224,6 +237,7 @@ def diagnose(stage: Any, log: Path, symptom: str = "", exit_status: int | None =
     stalls = [f"{stall}{_where_it_stood(text)}" for stall in _STALL.findall(text)]
     best_first = [
         *stalls,
+        *(strip_prefix(line)[-300:] for line in _failures_to_write(text)),  # whatever error that then became
         *real_exceptions(text),
         *last_words,
         *_ECHO.findall(text),
@@ -232,9 +246,11 @@ def diagnose(stage: Any, log: Path, symptom: str = "", exit_status: int | None =
     ]
     error = best_first[0]
     cause = find_cause(error) or _UNKNOWN
-    return Failure(
-        stage=stage, error=_TOKEN.sub("hf_…", error), meaning=cause.meaning, remedy=cause.remedy, log=str(log)
-    )
+    return Failure(stage=stage, error=scrub(error), meaning=cause.meaning, remedy=cause.remedy, log=str(log))
+
+
+def _failures_to_write(log: str) -> list[str]:
+    return [line for line in log.splitlines() if re.search(_DISK_FULL.pattern, line) and "WARNING" not in line]
 
 
 def diagnose_hang(log: Path, log_before_stacks: str, seconds: float) -> Failure:

@@ -4,17 +4,14 @@ import time
 from abc import ABC, abstractmethod
 from typing import Self
 
-from quantstudy.cache import cache_folder, free_disk_bytes
-from quantstudy.errors import DiskFullError, ExplainedError
+from quantstudy.errors import ExplainedError
 from quantstudy.executors.progress import Progress
 from quantstudy.report.render import render_report
 from quantstudy.runs.folder import Run, release
 from quantstudy.runs.locks import release_devices
 from quantstudy.runs.plan import Group, Plan
 from quantstudy.schemes.scheme import Scheme
-from quantstudy.units import MB
 
-_LEAST_DISK_BYTES = MB
 _FRESH_SECONDS = 30
 
 
@@ -82,10 +79,3 @@ def unprepared_schemes(run: Run, plan: Plan, group: Group) -> list[Scheme]:
 
     schemes = [plan.scheme(name) for name in group.schemes]
     return [scheme for scheme in schemes if scheme.recipe and is_unprepared(scheme)]
-
-
-def require_room(run: Run) -> None:
-    """Stops the study on a full disk, where every later variant would fail too, each in its own strange way."""
-    for folder in (run.folder, cache_folder()):
-        if free_disk_bytes(folder) < _LEAST_DISK_BYTES:
-            raise DiskFullError(folder)

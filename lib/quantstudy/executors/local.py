@@ -2,10 +2,11 @@
 
 import contextlib
 import time
-from collections.abc import Container
+from collections.abc import Callable, Container
 
+from quantstudy.cache import cache_folder, require_room
 from quantstudy.diagnosis.causes import diagnose
-from quantstudy.executors.base import Executor, require_room, unprepared_schemes
+from quantstudy.executors.base import Executor, unprepared_schemes
 from quantstudy.notebooks.runner import start_stage
 from quantstudy.planning import memory
 from quantstudy.planning.race import after_race
@@ -33,7 +34,7 @@ def collect_quantized(run: Run, scheme: str, notebook: Child) -> None:
     try:
         notebook.wait()
     except ChildFailedError as error:
-        require_room(run)
+        require_room(run.folder, cache_folder())
         stored = run.quantized().get(scheme)
         if not (stored and stored.failure):
             run.save(Quantized(scheme=scheme, failure=diagnose("quantizing", error.log, "", error.status)))
@@ -51,13 +52,16 @@ def _one_for_each_checkpoint(schemes: list[Scheme]) -> list[Scheme]:
 class LocalExecutor(Executor):
     """Runs the notebooks on this machine, and owns the servers between them."""
 
-    def __init__(self, run: Run, plan: Plan) -> None:
+    def __init__(self, run: Run, plan: Plan, meanwhile: Callable[[], None] = lambda: None) -> None:
+        """`meanwhile` is called every second while measure.ipynb runs."""
         super().__init__(run, plan)
+        self._meanwhile = meanwhile
         self._launcher_if_started: Launcher | None = None
 
     @property
     def _launcher(self) -> Launcher:
-        if not self._launcher_if_started:
+        if not self._launcher_if_started or self._launcher_if_started.has_died:
+            self.close()
             if self.plan.study.executor == "local":  # on a cluster, Ray has reserved them
                 reserve_devices(self.plan.machine, self.run.folder)
             self._launcher_if_started = Launcher(self.plan.machine, self.run.log("launcher"))
@@ -68,7 +72,7 @@ class LocalExecutor(Executor):
 
         On a CPU with memory to spare they run side by side, and servers that need no new checkpoint start meanwhile.
         """
-        require_room(self.run)
+        require_room(self.run.folder, cache_folder())
         plan = self.plan
         step = (group.number, "quantizing")
         launcher = self._launcher  # started now, so that it imports vLLM meanwhile
@@ -76,13 +80,15 @@ class LocalExecutor(Executor):
         if not group.variants:
             return
         self._share_checkpoints(group)
-        schemes = _one_for_each_checkpoint(unprepared_schemes(self.run, plan, group))
+        hopeless = cannot_start(self.run)
+        hopeful = {key.scheme for key in group.variants if key not in hopeless}
+        schemes = [scheme for scheme in unprepared_schemes(self.run, plan, group) if scheme.name in hopeful]
+        schemes = _one_for_each_checkpoint(schemes)
         heavy = [scheme.name for scheme in schemes if scheme.needs_quantizing]
         calibrated = [name for name in heavy if plan.scheme(name).calibration]
         text = f"quantizing {', '.join(heavy)}" if heavy else f"preparing {', '.join(group.schemes)}"
         self._progress.show(step, text)
 
-        hopeless = cannot_start(self.run)
         early = [key for key in group.variants if key not in hopeless and not plan.scheme(key.scheme).needs_quantizing]
         room = self._room_for_notebooks(schemes, early)
         unstarted = early if room > 0 else []
@@ -135,18 +141,30 @@ class LocalExecutor(Executor):
             self._launcher.stop([str(key) for key in group.variants if key not in self.plan.staying_up(group)])
             return
         self._progress.forget_announcement()
-        parameters = {"study": str(self.run.folder), "group": group.number}
-        try:
-            environment = {ADDRESS_VARIABLE: self._launcher.address}
-            notebook = start_stage(self.run, "measure", f"measure-{group.number}", parameters, environment)
-            notebook.wait(lambda: self._progress.follow(group.number))
-        except ChildFailedError as error:
+        for label in (f"measure-{group.number}", f"measure-{group.number}-again"):  # which carries on
+            error = self._run_measuring(group, label)
+            if not error or ((stored := self.run.group(group.number)) and stored.finished):
+                break
+            require_room(self.run.folder, cache_folder())
+        if error:
             self._record_crash(group, error)
         outcomes = next(result for result in self.run.groups() if result.number == group.number).outcomes
         healthy = [outcome.key for outcome in outcomes if not outcome.failure]
         staying = [key for key in self.plan.staying_up(group) if key in healthy]
         self._launcher.stop([str(key) for key in group.variants if key not in staying])
         self._announce_failures(group)
+
+    def _run_measuring(self, group: Group, label: str) -> ChildFailedError | None:
+        def follow() -> None:
+            self._progress.follow(group.number)
+            self._meanwhile()
+
+        parameters = {"study": str(self.run.folder), "group": group.number}
+        try:
+            start_stage(self.run, "measure", label, parameters, {ADDRESS_VARIABLE: self._launcher.address}).wait(follow)
+        except ChildFailedError as error:
+            return error
+        return None
 
     def close(self) -> None:
         if self._launcher_if_started:
@@ -166,7 +184,6 @@ class LocalExecutor(Executor):
 
     def _record_crash(self, group: Group, error: ChildFailedError) -> None:
         """Fails the group's variants after measure.ipynb itself has died. What it had stored is kept."""
-        require_room(self.run)
         failure = diagnose("measuring", error.log, exit_status=error.status)
         stored = self.run.group(group.number)
         result = stored or GroupResult(number=group.number, repeat=group.repeat, outcomes=[])

@@ -50,9 +50,14 @@ class Progress:
         """Shows the step that a stage's notebook last announced, and any variant that has failed in it."""
         with contextlib.suppress(OSError):
             self.show_failures(failures_file(self._run).read_text().split("\n")[:-1])  # whole lines
-        with contextlib.suppress(OSError, ValueError):  # not written yet, or being written
-            step, share_done, text = json.loads(status_file(self._run).read_text())
+        if announced := self.announcement():
+            step, share_done, text = announced
             self.show((group, step), text, share_done)
+
+    def announcement(self) -> tuple[str, float | None, str] | None:
+        with contextlib.suppress(OSError, ValueError):  # not written yet, or being written
+            return json.loads(status_file(self._run).read_text())
+        return None
 
     def show_failures(self, lines: list[str]) -> None:
         for line in lines:

@@ -10,8 +10,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from quantstudy.cache import cache_folder
-from quantstudy.files import digest, fingerprint, write_atomically
+from quantstudy import redaction
+from quantstudy.cache import work_folder
+from quantstudy.files import digest, fingerprint, read_or_set_aside, write_atomically
 from quantstudy.hardware import Machine, vllm_build
 from quantstudy.processes.child import Child, child_environment
 from quantstudy.versions import provenance
@@ -68,25 +69,27 @@ class Inspector:
         machine = machine or self._machine
         gpus = [gpu.model_dump() for gpu in machine.gpus]
         request = {"question": question, "arguments": arguments, "gpus": gpus, "env": env or {}}
-        inherited = {name: value for name, value in os.environ.items() if name.startswith("VLLM_")}
-        key = digest([request, revision, machine.cpu_flags, inherited, _software()])
-        file = cache_folder() / "plans" / f"{key}.json"
+        inherited = {
+            name: value for name, value in os.environ.items() if name.startswith("VLLM_") and "KEY" not in name
+        }
+        key = digest([redaction.fingerprinted(request), revision, machine.cpu_flags, inherited, _software()])
+        file = work_folder("plans") / f"{key}.json"
         with self._lock:
-            if not file.exists():
+            answer = read_or_set_aside(file, json.loads)
+            if answer is None:
                 try:
-                    answer = self._send(request)
+                    answer = self._send(redaction.revealed(request))
                 except (EOFError, ConnectionError, TimeoutError):
                     self.close()
                     self.absent = f"the process that asks them died or hung; see {self._log}"
                     return Answer(unchecked=self.absent)
-                if answer.pop("may_pass", False):
-                    return Answer(**answer)
-                write_atomically(file, json.dumps(answer))
-        return Answer(**json.loads(file.read_bytes()))
+                if not answer.pop("may_pass", False):
+                    write_atomically(file, json.dumps(answer))
+        return Answer(**answer)
 
     @property
     def _log(self) -> Path:
-        return cache_folder() / "logs" / "inspector.log"
+        return work_folder("logs") / "inspector.log"
 
     def _send(self, request: dict[str, Any]) -> dict[str, Any]:
         if not self._running:
@@ -94,7 +97,7 @@ class Inspector:
             with theirs:
                 job = {"pipe": theirs.fileno(), "on_gpu": bool(self._machine.gpus)}
                 quiet = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "CUDA_VISIBLE_DEVICES": ""}
-                environment = {"VLLM_CACHE_ROOT": str(cache_folder() / "vllm")} | child_environment() | quiet
+                environment = {"VLLM_CACHE_ROOT": str(work_folder("vllm"))} | child_environment() | quiet
                 child = Child("quantstudy.inspector.questions", job, self._log, environment, keeps=[theirs.fileno()])
             self._running = (child, ours)
         _, pipe = self._running

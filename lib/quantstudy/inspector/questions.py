@@ -18,6 +18,7 @@ from quantstudy.hardware import Gpu
 from quantstudy.models.checkpoint import WEIGHT_SUFFIXES
 from quantstudy.models.shape import Shape
 from quantstudy.processes.child import collect_garbage_rarely, read_job
+from quantstudy.redaction import scrub
 from quantstudy.schemes.weights import Weights
 from quantstudy.vllm_plugin import dry_run, pretended_gpu
 
@@ -128,7 +129,7 @@ def server(command: list[str], quantization: dict[str, Any] | None, builds: bool
                 config = dry_run.engine_config([*command[:2], folder, *command[3:]])
         except RefusalError as refusal:
             if isinstance(refusal.__cause__, dry_run.UsageError):
-                return {"usage_error": str(refusal)}
+                return {"usage_error": scrub(str(refusal))}
             raise
         if builds:
             with _logged_unless_refused():
@@ -170,11 +171,11 @@ def _answer(question: str, arguments: dict[str, Any]) -> dict[str, Any]:
         return {"facts": questions[question](**arguments)}
     except RefusalError as refusal:
         traceback.print_exc()
-        return {"refusal": " ".join(str(refusal).split())}
+        return {"refusal": " ".join(scrub(str(refusal)).split())}
     except Exception as error:
         traceback.print_exc()
         may_pass = isinstance(error, OSError | ImportError | MemoryError)  # so it is asked again the next time
-        return {"unchecked": " ".join(f"{type(error).__name__}: {error}".split())[:300], "may_pass": may_pass}
+        return {"unchecked": " ".join(scrub(f"{type(error).__name__}: {error}").split())[:300], "may_pass": may_pass}
 
 
 def main() -> None:

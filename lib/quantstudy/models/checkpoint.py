@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import json
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -14,7 +13,7 @@ from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 
 from quantstudy.errors import BadInputError
-from quantstudy.files import read_text, user_path
+from quantstudy.files import is_whole_safetensors, parse_json, read_text, user_path
 from quantstudy.models import hub
 from quantstudy.models.rough_shape import guess_shape, with_tensors
 from quantstudy.models.shape import Shape
@@ -64,14 +63,8 @@ class ModelFiles(BaseModel):
 
     def damaged_files(self) -> list[str]:
         """The safetensors files that are here, and are shorter than their headers say."""
-        damaged = []
-        for name in self.file_bytes.keys() - self.missing_files().keys():
-            try:
-                if name.endswith(".safetensors"):
-                    safe_open(self.folder / name, framework="numpy")
-            except SafetensorError:
-                damaged.append(name)
-        return sorted(damaged)
+        here = sorted(name for name in self.file_bytes.keys() - self.missing_files() if name.endswith(".safetensors"))
+        return [name for name in here if not is_whole_safetensors(self.folder / name)]
 
     def fetch(self, names: Iterable[str]) -> None:
         """Downloads those of these files that the model has and the cache lacks."""
@@ -131,10 +124,7 @@ def _read_config(folder: Path) -> dict[str, Any]:
 
 
 def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise BadInputError(f"{path}, line {error.lineno}: this is not valid JSON. Fetch the file again.") from None
+    content = parse_json(read_text(path), str(path))
     if not isinstance(content, dict):
         raise BadInputError(f"{path} is not a JSON object. Fetch the file again.")
     return content

@@ -1,6 +1,5 @@
 """Asking the model hub, with patience, and explaining its failures."""
 
-import errno
 from pathlib import Path
 
 import httpx
@@ -8,6 +7,7 @@ import huggingface_hub
 import tenacity
 from huggingface_hub import errors as hub_errors
 
+from quantstudy.errors import is_disk_full
 from quantstudy.paths import COMMAND
 
 ERRORS = (OSError, httpx.HTTPError)
@@ -76,7 +76,7 @@ def explain(source: str, error: BaseException) -> str:
     if _is_passing(error):
         symptom = f"HTTP {status}" if status else "timed out"
         return f"The hub is slow or failing ({symptom}), so {source} cannot be fetched now. Try again later."
-    if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+    if is_disk_full(error):
         return f"The disk filled up while downloading {source}. Free some space, or point HF_HOME at a larger disk."
     return (
         f"The hub cannot be reached ({type(error).__name__}), and {source} is not whole in the local cache. "

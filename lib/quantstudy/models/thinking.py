@@ -64,6 +64,6 @@ def thinking_budget(study: Study, model: ModelFiles) -> int:
 def _template_in(path: Path) -> str:
     """A tokenizer's config may also list the markers among its tokens, though the model never thinks."""
     text = read_text(path)
-    with contextlib.suppress(ValueError, AttributeError):  # loading the tokenizer names a damaged file
+    with contextlib.suppress(ValueError, AttributeError, RecursionError):  # loading the tokenizer names a damaged file
         return str(json.loads(text).get("chat_template")) if path.suffix == ".json" else text
     return ""

@@ -2,6 +2,8 @@
 
 import contextlib
 import logging
+import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -33,6 +35,7 @@ class _QuietKernels(AsyncKernelManager):
 def run_study(study: Study) -> None:
     """Runs study.ipynb on exactly this study, and keeps the executed notebook in the run if the study finished."""
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
+    signal.signal(signal.SIGTSTP, _say_that_it_goes_on)
     # Written aside at first, because the run's folder may be another study's.
     with Scratch() as scratch:
         executed = scratch.folder / "study.ipynb"
@@ -42,6 +45,14 @@ def run_study(study: Study) -> None:
             _keep(executed, study)
             raise
         _keep(executed, study)
+
+
+def _say_that_it_goes_on(*_: object) -> None:
+    """For Ctrl-Z. Stopping the servers too would leave them holding the devices if the job were then killed."""
+    os.write(
+        2, b"\nThe study goes on, unseen. `fg` shows it again, and Ctrl-C then ends it; the same command carries on.\n"
+    )
+    os.kill(os.getpid(), signal.SIGSTOP)
 
 
 def parameters_of(study: Study) -> dict[str, Any]:

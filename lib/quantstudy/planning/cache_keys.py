@@ -4,6 +4,7 @@ import os
 import re
 from pathlib import Path
 
+from quantstudy.accuracy import item_digests
 from quantstudy.accuracy.own_data import read_rows
 from quantstudy.config.study import Study
 from quantstudy.config.tasks import Task
@@ -14,7 +15,7 @@ from quantstudy.files import digest, fingerprint, user_path
 from quantstudy.hardware import Machine
 from quantstudy.models.thinking import uses_chat_template
 from quantstudy.planning.lengths import BUILTIN_CONTEXT, caches_prefixes
-from quantstudy.runs.plan import CacheKeys, Plan
+from quantstudy.runs.plan import CacheKeys
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.speed.own_prompts import prompts_revision
 from quantstudy.versions import provenance
@@ -54,7 +55,7 @@ def make_cache_keys(study: Study, machine: Machine, schemes: list[Scheme], refer
         },
     )
     # Results are pairs with the reference, and every scheme reads with the model's tokenizer.
-    common = [reference, schemes[0].source.revision, study.seed]
+    common = [reference, schemes[0].source.revision, study.seed, "the checkpoint's own sampling defaults"]
     for workload in study.swept:
         timing = digest([common, keys.schemes[reference], _timing(workload, study, machine)])
         keys.timings[workload.name] = timing
@@ -64,7 +65,9 @@ def make_cache_keys(study: Study, machine: Machine, schemes: list[Scheme], refer
         if uses_chat_template(task, study) and (study.chat_template_kwargs or schemes[0].thinking_tokens):
             scoring.append([study.chat_template_kwargs, schemes[0].thinking_tokens])
         if _is_scored_anew(task):
-            scoring.append(["symbols and scripts count", study.chat_template_kwargs])
+            scoring.append(["symbols, scripts and JSON count", study.chat_template_kwargs])
+        if task.is_from_lm_eval:
+            scoring.append([item_digests.last_seen(study, task.name)])
         keys.tasks[task.name] = digest(scoring)
     return keys
 
@@ -72,45 +75,6 @@ def make_cache_keys(study: Study, machine: Machine, schemes: list[Scheme], refer
 def _int4_setting(scheme: Scheme, machine: Machine) -> list[str]:
     """With AMX, older runs served W4A16 as W4A8, which no new result may be compared with."""
     return ["16-bit activations"] if machine.has_amx and scheme.weights.may_pack_in_int32 else []
-
-
-def comparable_keys(stored: Plan, plan: Plan) -> CacheKeys:
-    """A stored plan's keys, in a form that equals this plan's wherever a result is still valid."""
-    old = stored.cache_keys
-    if not old.are_of_format_1:
-        return old
-    same = old.shared_with(format_1_keys(plan, effort_of=stored.study))
-    new = plan.cache_keys
-    return CacheKeys(
-        schemes=same.schemes,
-        predictions={name: new.predictions[name] for name in same.schemes},
-        timings={name: new.timings[name] for name in same.timings},
-        searches={name: new.searches[name] for name in same.searches},
-        tasks={name: new.tasks[name] for name in same.tasks},
-    )
-
-
-def format_1_keys(plan: Plan, effort_of: Study) -> CacheKeys:
-    """The keys that format 1 would have given this plan, with another study's `limit`, `rounds` and the like."""
-    keys = CacheKeys(schemes=plan.cache_keys.schemes, are_of_format_1=True)
-    reference = plan.reference or plan.study.reference
-    common = [reference, keys.schemes.get(reference), plan.model.revision, plan.study.seed]
-    effort = [effort_of.rounds, effort_of.precision, effort_of.precision and effort_of.timing_seconds]
-    for workload in plan.workloads:
-        timing = digest([common, [*_timing(workload, plan.study, plan.machine), effort]])
-        keys.timings[workload.name] = timing
-        keys.searches[workload.name] = _search_key(timing, workload, plan.study)
-    limits = {task.name: task.limit or effort_of.limit for task in effort_of.tasks}
-    for task in plan.study.tasks:
-        if uses_chat_template(task, plan.study) and (
-            plan.study.chat_template_kwargs or plan.schemes[0].thinking_tokens
-        ):
-            continue  # format 1 knew of neither
-        if _is_scored_anew(task):
-            continue
-        entry, data, settings = _scoring(task, plan.study, plan.context_length)
-        keys.tasks[task.name] = digest([common, [entry, data, [limits.get(task.name), *settings]]])
-    return keys
 
 
 def _is_scored_anew(task: Task) -> bool:

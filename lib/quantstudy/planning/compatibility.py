@@ -18,6 +18,7 @@ from quantstudy.planning.device_checks import (
 )
 from quantstudy.planning.incompatibility import Change, Incompatibility, setting
 from quantstudy.planning.library_checks import LibraryChecks
+from quantstudy.planning.overlap import check_overlap
 from quantstudy.planning.sharding import quantized_linears, quantizes_experts
 from quantstudy.planning.sharding_checks import check_group_size, check_parallelism
 from quantstudy.schemes.catalogue import method_of
@@ -47,6 +48,7 @@ def find_incompatibility(
         _check_checkpoint(scheme),
         [] if machine.assumed else _check_libraries(scheme),  # another machine has its own
         _check_rotation(scheme),
+        check_overlap(scheme, study),
         libraries.check_recipe(scheme),
         _check_reach(scheme),
         check_gpu_kernels(scheme, machine) if on_gpu else check_cpu_kernels(scheme, machine),

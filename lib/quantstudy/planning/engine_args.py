@@ -12,7 +12,7 @@ from quantstudy.schemes import bitsandbytes, torchao
 from quantstudy.schemes.catalogue import CATALOGUE
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.schemes.weights import Weights
-from quantstudy.serving.command import cpu_threads, device_environment, mode_args, mode_environment
+from quantstudy.serving.command import API_KEY, cpu_threads, device_environment, mode_args, mode_environment
 from quantstudy.serving.endpoint import HOST
 
 
@@ -27,7 +27,7 @@ def server_args(scheme: Scheme, mode: str, study: Study, machine: Machine, deplo
         args |= _benchmark_args(scheme, mode, study)
     elif machine.gpus:  # a model's whole context may need more KV cache than the GPUs have, and vLLM then exits
         args["max_model_len"] = "auto"
-    return _with_users_args(args, scheme)
+    return _with_users_args(args, scheme) | {"api_key": None}  # a key goes into a variable, and only to deploy
 
 
 def _benchmark_args(scheme: Scheme, mode: str, study: Study) -> dict[str, Any]:
@@ -36,7 +36,6 @@ def _benchmark_args(scheme: Scheme, mode: str, study: Study) -> dict[str, Any]:
         "host": HOST,
         "max_model_len": server_length(scheme, study),
         "enable_prefix_caching": caches_prefixes(study),
-        "generation_config": "vllm",  # a checkpoint's own sampling defaults would change its answers
         "disable_uvicorn_access_log": True,
         "worker_extension_cls": "quantstudy.vllm_plugin.worker_extension.WorkerExtension",
     }
@@ -98,4 +97,6 @@ def server_env(scheme: Scheme, mode: str, machine: Machine, deployed: bool = Fal
             env |= device_environment(machine, scheme.devices)
     elif scheme.devices > 1:
         env["OMP_NUM_THREADS"] = str(max(1, cpu_threads(machine) // scheme.devices))
-    return env | scheme.server.env
+    env |= scheme.server.env
+    key = env.pop(API_KEY, None) or scheme.server.engine_args.get("api_key")
+    return env | {API_KEY: key[0] if isinstance(key, list) else key} if key and deployed else env

@@ -6,7 +6,7 @@ from typing import Any
 
 from quantstudy.config.fields import AUTO
 from quantstudy.config.study import BASELINE, CONTROL, FLOAT32, SchemeEntry, Study, repeated
-from quantstudy.errors import BadInputError, suggest
+from quantstudy.errors import BadInputError, Mistakes, suggest
 from quantstudy.schemes.catalogue import ALIASES, CATALOGUE, KV_FP8, split_name
 from quantstudy.schemes.layers import FUSED
 
@@ -32,14 +32,19 @@ _SET_ELSEWHERE = {
 
 def complete_entries(study: Study) -> list[SchemeEntry]:
     """The study's entries, each with a name of its own."""
-    _check_engine_args(study.engine_args, study.place("engine_args"))
-    entries = [_complete(entry, study.place("schemes", index)) for index, entry in enumerate(study.schemes or [])]
-    for index, entry in enumerate(entries):
-        if entry.scheme == AUTO and not (entry.bits or study.accuracy_budget):
-            raise BadInputError(
-                f"{study.place('schemes', index)}`auto` has nothing to aim at. Give it `bits`, or give the study an "
-                "`accuracy_budget`."
-            )
+    mistakes = Mistakes()
+    with mistakes.noted():
+        _check_engine_args(study.engine_args, study.place("engine_args"))
+    entries = []
+    for index, entry in enumerate(study.schemes or []):
+        place = study.place("schemes", index)
+        with mistakes.noted():
+            entries.append(_complete(entry, place))
+            if entries[-1].scheme == AUTO and not (entry.bits or study.accuracy_budget):
+                raise BadInputError(
+                    f"{place}`auto` has nothing to aim at. Give it `bits`, or give the study an `accuracy_budget`."
+                )
+    mistakes.refuse()
     names = [entry.name for entry in entries]
     if study.control:
         names.append(CONTROL)
@@ -185,8 +190,9 @@ def _check_ignore(ignore: list[str], place: str) -> None:
 
 
 def _check_engine_args(engine_args: dict[str, Any], place: str) -> None:
-    for name in engine_args.keys() & _SET_ELSEWHERE.keys():
-        raise BadInputError(f"{place}`{name}` cannot be among the `engine_args`: {_SET_ELSEWHERE[name]}.")
+    if refused := [name for name in engine_args if name in _SET_ELSEWHERE]:
+        lines = [f"{place}`{name}` cannot be among the `engine_args`: {_SET_ELSEWHERE[name]}." for name in refused]
+        raise BadInputError("\n".join(lines))
     for name in ("compilation_config", "hf_overrides"):
         if not isinstance(engine_args.get(name, {}), dict):
             raise BadInputError(f"{place}`{name}` in `engine_args` must be a mapping.")

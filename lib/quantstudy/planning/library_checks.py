@@ -59,9 +59,11 @@ class LibraryChecks:
         folder = Path(study.task_dir).expanduser().resolve() if study.task_dir else None
         answer = self._inspector.ask("tasks", folder and fingerprint(folder), task_dir=folder and str(folder))
         self._note("the names of the tasks", answer)
-        for index, name in named.items() if answer.facts else []:
-            if name.lower() not in map(str.lower, answer.facts):
-                raise BadInputError(f"{study.place('tasks', index)}{unknown_task(name, answer.facts)}")
+        known = {name.lower() for name in answer.facts or named.values()}
+        unknown = {index: name for index, name in named.items() if name.lower() not in known}
+        if unknown:
+            lines = [f"{study.place('tasks', at)}{unknown_task(name, answer.facts)}" for at, name in unknown.items()]
+            raise BadInputError("\n".join(lines))
 
     def check_recipe(self, scheme: Scheme) -> Iterator[Incompatibility]:
         """Has the scheme's library read its recipe, and notes on its weights what that will do."""

@@ -2,19 +2,18 @@
 
 import re
 from importlib.util import find_spec
-from pathlib import Path
 
 from quantstudy.config.study import CONTROL, Study
-from quantstudy.errors import BadInputError, suggest
+from quantstudy.errors import BadInputError, Mistakes, suggest
 from quantstudy.hardware import Machine, detect_machine, vllm_build
 from quantstudy.inspector.client import Inspector
 from quantstudy.planning.cache_keys import make_cache_keys
 from quantstudy.planning.default_workloads import with_default_workloads
+from quantstudy.planning.inputs import check_inputs
 from quantstudy.planning.lengths import check_lengths, check_own_length, scoring_context
 from quantstudy.planning.library_checks import LibraryChecks
 from quantstudy.planning.mixed_precision import plan_searches
 from quantstudy.planning.notes import study_notes
-from quantstudy.planning.overlap import overlap_notes
 from quantstudy.planning.resolve import resolve_schemes
 from quantstudy.planning.scheduler import Scheduler
 from quantstudy.planning.variants import plan_variant, with_command
@@ -32,7 +31,6 @@ def make_plan(study: Study, machine: Machine | None = None, found: dict[str, Sea
     `found` has the finished searches of `auto` schemes, by name.
     """
     machine = _choose_devices(study, machine or detect_machine())
-    _check_folders(study)
     if study.tasks and not machine.assumed and not find_spec("lm_eval"):
         raise BadInputError("Tasks need lm-eval. Install quantstudy with its extra, `[measure]`, or set `tasks: []`.")
     with Inspector(machine) as inspector:
@@ -43,8 +41,14 @@ def checked_plan(
     study: Study, machine: Machine, libraries: LibraryChecks, found: dict[str, Search] | None = None
 ) -> Plan:
     """The plan for a machine whose devices are chosen. Several studies can share the inspector behind `libraries`."""
-    libraries.check_tasks()
-    schemes = resolve_schemes(study, machine, libraries.shape_of)
+    mistakes = Mistakes()
+    with mistakes.noted():
+        check_inputs(study)
+    with mistakes.noted():
+        libraries.check_tasks()
+    with mistakes.noted():
+        schemes = resolve_schemes(study, machine, libraries.shape_of)
+    mistakes.refuse()
     shape = schemes[0].source.shape
     study = with_default_workloads(study, machine, shape)
     check_lengths(study, shape)
@@ -85,9 +89,7 @@ def checked_plan(
         cache_keys=make_cache_keys(study, machine, schemes, reference.name, context_length),
         reference=reference.name if can_compare else None,
         context_length=context_length,
-        notes=libraries.notes()
-        + study_notes(study, machine, schemes, skipped_reference)
-        + overlap_notes(study, schemes),
+        notes=libraries.notes() + study_notes(study, machine, schemes, skipped_reference),
     )
     return with_work_left(plan, Done())
 
@@ -114,13 +116,6 @@ def with_commands_for(plan: Plan, machine: Machine) -> Plan:
         for variant in plan.variants
     ]
     return plan.model_copy(update={"machine": machine, "variants": variants})
-
-
-def _check_folders(study: Study) -> None:
-    for key in ("data_dir", "task_dir"):
-        folder = Path(getattr(study, key) or ".").expanduser().resolve()
-        if not folder.is_dir():
-            raise BadInputError(f"{study.place(key)}the folder {folder} does not exist. Check `{key}`.")
 
 
 def _find_reference(study: Study, schemes: list[Scheme]) -> Scheme:

@@ -9,7 +9,7 @@ from quantstudy.config.study import BASELINE, FLOAT32, MODES, SchemeEntry, Study
 from quantstudy.config.yaml_reader import read_yaml
 from quantstudy.data.calibration import calibration_revision
 from quantstudy.errors import BadInputError
-from quantstudy.files import read_text
+from quantstudy.files import parse_json, read_text
 from quantstudy.hardware import Machine
 from quantstudy.models.checkpoint import Checkpoint, Inspect, find_checkpoint
 from quantstudy.models.quant_config import bits_in_name, describe_quantization
@@ -232,10 +232,7 @@ def _choose_load(scheme: Scheme, method: Method, machine: Machine) -> None:
 
 
 def _read_torchao_config(given: dict[str, Any] | str) -> dict[str, Any]:
-    try:
-        config = given if isinstance(given, dict) else json.loads(read_text(Path(given).expanduser()))
-    except json.JSONDecodeError as error:
-        raise BadInputError(f"{given}, line {error.lineno}: this is not valid JSON. Mend it.") from None
+    config = given if isinstance(given, dict) else parse_json(read_text(Path(given).expanduser()), given)
     if not isinstance(config, dict) or not {"_type", "_data"} <= config.keys():
         raise BadInputError("A `torchao_config` needs `_type` and `_data`. Write it with torchao's `config_to_dict`.")
     return config

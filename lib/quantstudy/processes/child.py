@@ -10,9 +10,10 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from quantstudy.cache import cache_folder
+from quantstudy.cache import work_folder
 from quantstudy.errors import ExplainedError
 from quantstudy.processes import watchdog
+from quantstudy.processes.log_filter import Log
 from quantstudy.processes.scratch import Scratch
 
 
@@ -32,7 +33,7 @@ def child_environment() -> dict[str, str]:
     """
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
     inherited = {name: value for name, value in os.environ.items() if name not in ("JPY_SESSION_NAME", "FORCE_COLOR")}
-    defaults = {"TORCHINDUCTOR_CACHE_DIR": str(cache_folder() / "inductor")}
+    defaults = {"TORCHINDUCTOR_CACHE_DIR": str(work_folder("inductor"))}
     return (
         defaults | inherited | {"PATH": path, "PYTHONUNBUFFERED": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "NO_COLOR": "1"}
     )
@@ -51,9 +52,9 @@ class Child:
         keeps: Sequence[int] = (),  # open files that the child inherits
     ) -> None:
         self.log = log
-        log.parent.mkdir(parents=True, exist_ok=True)
+        self._log = Log(log)
         self.scratch = Scratch()
-        with log.open("wb") as output:
+        with self._log.handed_over() as output:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", module],
                 stdin=subprocess.PIPE,
@@ -89,6 +90,7 @@ class Child:
         if self.scratch.is_open:
             watchdog.kill_session(self._process.pid)
             self._process.wait()
+            self._log.drain()
             self.scratch.close()
 
     def __enter__(self) -> Self:

@@ -11,6 +11,7 @@ from quantstudy.report.evidence import thinking_changes
 from quantstudy.report.next_steps import worse_than_rounding
 from quantstudy.report.wording import name_some
 from quantstudy.runs.records import Block, VariantKey
+from quantstudy.units import format_count
 
 _DRIFT = 1.1
 _BUSY_CLIENT = 0.8
@@ -32,6 +33,7 @@ _UNPROVED = {
 
 def find_cautions(results: Results) -> list[str]:
     kinds = [
+        _about_accidents,
         _about_proofs,
         worse_than_rounding,
         _about_sampling,
@@ -43,6 +45,19 @@ def find_cautions(results: Results) -> list[str]:
         _about_experts,
     ]
     return [caution for kind in kinds for caution in kind(results)]
+
+
+def _about_accidents(results: Results) -> Iterator[str]:
+    for key in results.keys:
+        for death in results.deaths(key):
+            yield f"The server of {key} died while {death.stage}, which cost no figure. {death.meaning}"
+    if pauses := sum(group.pauses for group in results.groups):
+        yield f"The study was paused, as a suspended job is. It took {format_count(pauses, 'turn')} again for that."
+    for block in results.held_up:
+        yield (
+            f"One block of {block.key} at `{block.workload}` took {block.seconds:.3g} s, far beyond all its others, "
+            "so it counts in no figure. The samples keep it."
+        )
 
 
 def _about_proofs(results: Results) -> Iterator[str]:

@@ -1,24 +1,32 @@
 """From a run to a folder that is ready to deploy."""
 
 import json
-import os
+import re
 import shutil
+import tempfile
 from collections.abc import Callable
+from importlib import resources
 from pathlib import Path
 
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.verdict import Verdict, decide
-from quantstudy.cache import cache_folder, free_disk_bytes
-from quantstudy.errors import BadInputError, suggest
+from quantstudy.cache import cache_folder, damaged_file, free_disk_bytes, mark_of
+from quantstudy.errors import BadInputError, suggest, writing_in
+from quantstudy.files import files_under, set_aside
+from quantstudy.models.checkpoint import Checkpoint, find_checkpoint
 from quantstudy.paths import COMMAND
+from quantstudy.redaction import references_in
 from quantstudy.report.advice import advise
-from quantstudy.report.model_card import budget_warning, model_card
-from quantstudy.report.sections import deployment_of, served_name
+from quantstudy.report.deploying import deployed_server, deployment_of, served_names
+from quantstudy.report.model_card import REMADE, budget_warning, model_card
+from quantstudy.runs.plan import shell_line
 from quantstudy.runs.records import VariantKey
 from quantstudy.schemes.recipes import RECIPE_FILE
 from quantstudy.units import format_bytes
 
 Remake = Callable[[str], Path]
+
+_PACKAGE = resources.files("quantstudy")
 
 
 def export_scheme(
@@ -33,38 +41,70 @@ def export_scheme(
     target = folder.expanduser().resolve()
     scheme = results.plan.scheme(key.scheme)
     deployment = deployment_of(results, key)
-    name_served = served_name(results, key)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise BadInputError(f"{folder} is not empty. Name a new folder.")
-    partial = target.with_name(f".{target.name}.{os.getpid()}")
-    try:
-        if deployment.source:
-            partial.mkdir(parents=True)
-        else:
-            _copy_checkpoint(_find_checkpoint(results, key, remake), partial)
-        if scheme.recipe:
-            (partial / RECIPE_FILE).write_text(json.dumps(scheme.recipe, indent=1))
-        command = deployment.command(".", name_served)
-        (partial / "README.md").write_text(model_card(results, verdict, key, command), encoding="utf-8")
-        (partial / "serve.sh").write_text(f'#!/bin/sh\ncd "$(dirname "$0")" || exit\n{command} "$@"\n')
-        (partial / "serve.sh").chmod(0o755)
-        partial.rename(target)
-    except OSError as error:
-        raise BadInputError(f"Cannot write {folder}: {error.strerror or error}. Choose another folder.") from None
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-    if deployment.source:
-        lines = [f"vLLM loads {deployment.source} itself, so {folder} holds the settings and a model card."]
-    else:
-        lines = [f"The checkpoint is in {folder}, with a model card. Requests name it {name_served}."]
-    if warning := budget_warning(results, verdict, key.scheme):
-        lines.insert(0, warning)
-    if deployment.needs:
-        lines.append(f"It needs {deployment.needs}.")
-    if deployment.differences:
-        lines.append(deployment.differences)
-    lines += [f"Serve {key} with serve.sh there, or with:", deployment.command(str(folder), name_served)]
-    return "\n".join(lines)
+    env, command = deployed_server(results, key, ".")
+    for model in (scheme.source, results.plan.model):
+        if str(model.folder) in command:
+            require_unchanged(model)
+    checkpoint = None if deployment.source else _find_checkpoint(results, key, remake)
+    is_remade = bool(checkpoint and _differs_from_measured(results, key, checkpoint))
+    with writing_in(folder, "Choose another folder."):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".exporting-", dir=target.parent) as scratch:
+            partial = Path(scratch) / target.name
+            (partial / "guard").mkdir(parents=True)
+            if checkpoint:
+                _copy_checkpoint(checkpoint, partial)
+            if scheme.recipe:
+                (partial / RECIPE_FILE).write_text(json.dumps(scheme.recipe, indent=1))
+            (partial / "README.md").write_text(model_card(results, verdict, key, is_remade), encoding="utf-8")
+            (partial / "guard/require_key.py").write_bytes((_PACKAGE / "vllm_plugin/require_key.py").read_bytes())
+            (partial / "serve.sh").write_text(_script(env, command[:-2]))
+            (partial / "serve.sh").chmod(0o755)
+            partial.rename(target)
+    variables = references_in([env, command])
+    lines = [
+        budget_warning(results, verdict, key.scheme),
+        f"vLLM loads {deployment.source} itself, so {folder} holds the settings and a model card."
+        if deployment.source
+        else f"The checkpoint is in {folder}, with a model card.",
+        is_remade and REMADE,
+        f"Requests name it {' or '.join(served_names(results, key))}.",
+        deployment.needs and f"It needs {deployment.needs}.",
+        variables and f"The run does not store {', '.join(variables)}, so export each in your shell.",
+        deployment.differences,
+        f"Serve {key} to this machine with serve.sh there, whose heading says how to open it to others, or with:",
+        shell_line(*deployed_server(results, key, str(folder))),
+    ]
+    return "\n".join(str(line) for line in lines if line)
+
+
+def _script(env: dict[str, str], command: list[str]) -> str:
+    """serve.sh, which adds the host to the command."""
+    parts = {
+        "ENVIRONMENT": "\n".join(f"export {shell_line({name: value}, [])}" for name, value in env.items()),
+        "COMMAND": shell_line({}, command),
+    }
+    return re.sub(r"@([A-Z]+)@", lambda mark: parts[mark[1]], (_PACKAGE / "report/templates/serve.sh").read_text())
+
+
+def require_unchanged(model: Checkpoint) -> None:
+    """Refuses a model in a folder whose files are not those that the study read."""
+    if model.on_hub:
+        return
+    if find_checkpoint(str(model.folder), None, lambda _: model.shape).revision != model.revision:
+        raise BadInputError(
+            f"The files in {model.folder} have changed since the study, so its results do not vouch for them. "
+            "Run the study again."
+        )
+
+
+def _differs_from_measured(results: Results, key: VariantKey, checkpoint: Path) -> bool:
+    """A run of an earlier release has no digest, and its own checkpoints have no mark."""
+    measured = results.quantized.get(key.scheme)
+    mark = mark_of(checkpoint)
+    return (measured.digest if measured else None) != (mark.digest if mark else None)
 
 
 def _choose(results: Results, verdict: Verdict, name: str, mode: str | None) -> VariantKey:
@@ -87,7 +127,9 @@ def _find_checkpoint(results: Results, key: VariantKey, remake: Remake | None) -
     served = Path(results.plan.variant(key).served_folder)
     for folder in (served, cache_folder() / "checkpoints" / served.name):
         if folder.is_dir():
-            return folder
+            if not (damaged := damaged_file(folder, reads_all=True)):
+                return folder
+            set_aside(folder, damaged)
     if not remake:
         raise BadInputError(
             f"The checkpoint {served.name} is not in this machine's cache. `{COMMAND} export` makes it."
@@ -96,10 +138,11 @@ def _find_checkpoint(results: Results, key: VariantKey, remake: Remake | None) -
 
 
 def _copy_checkpoint(source: Path, folder: Path) -> None:
-    size = sum(path.stat().st_size for path in source.iterdir())
+    mark = mark_of(source)
+    names = list(mark.files) if mark else [str(path.relative_to(source)) for path in files_under(source).values()]
+    size = sum((source / name).stat().st_size for name in names)
     if size > free_disk_bytes(folder):
-        raise BadInputError(f"The checkpoint needs {format_bytes(size)}, more than {folder.parent} has free.")
-    folder.mkdir(parents=True)
-    for path in source.iterdir():
-        if path.name != "quantizing-seconds.txt":
-            shutil.copyfile(path, folder / path.name)  # without its mode: safetensors writes for the owner alone
+        raise BadInputError(f"The checkpoint needs {format_bytes(size)}, more than the disk has free. Choose another.")
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source / name, folder / name)  # without its mode: safetensors writes for the owner alone

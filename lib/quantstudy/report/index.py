@@ -10,7 +10,7 @@ from quantstudy.errors import BadInputError
 from quantstudy.files import write_atomically
 from quantstudy.report.advice import advise
 from quantstudy.report.evidence import describe_budget
-from quantstudy.report.page import Part, page_of
+from quantstudy.report.page import Part, page_of, require_replaceable
 from quantstudy.report.sections import render
 from quantstudy.report.wording import name_some
 from quantstudy.runs.folder import INDEX, MANIFEST
@@ -20,6 +20,7 @@ _TITLE = "Published studies"
 
 def check_index(reports: Path) -> None:
     index = reports / INDEX
+    require_replaceable(index, "Choose another --to.")
     if index.exists() and f"<title>{_TITLE}</title>".encode() not in index.read_bytes():
         raise BadInputError(f"{index} is not an index of studies, and would be replaced. Choose another --to.")
 

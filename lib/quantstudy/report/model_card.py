@@ -5,14 +5,21 @@ from pathlib import Path
 
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.verdict import Verdict
+from quantstudy.report.deploying import deployed_server, deployment_of
 from quantstudy.report.evidence import describe_accuracy
 from quantstudy.report.next_steps import what_to_try
-from quantstudy.report.sections import deployment_of
+from quantstudy.report.publish import local_folders, without_paths
 from quantstudy.report.summary import as_markdown, markdown_table
 from quantstudy.report.tables import overview_table
+from quantstudy.runs.plan import shell_line
 from quantstudy.runs.records import VariantKey
 from quantstudy.schemes.recipes import RECIPE_FILE
 from quantstudy.schemes.scheme import Scheme
+
+REMADE = (
+    "These files are not known to be the very ones that were measured. They were made again from the same model, "
+    "recipe and calibration text, and another machine or library can round differently."
+)
 
 
 def budget_warning(results: Results, verdict: Verdict, name: str) -> str | None:
@@ -25,7 +32,7 @@ def budget_warning(results: Results, verdict: Verdict, name: str) -> str | None:
     return f"{warning} {what_to_try(name, results, verdict.judgements)}" if judgement.grade == "outside" else warning
 
 
-def model_card(results: Results, verdict: Verdict, key: VariantKey, command: str) -> str:
+def model_card(results: Results, verdict: Verdict, key: VariantKey, is_remade: bool) -> str:
     """It names no path of the machine that measured it."""
     scheme = results.plan.scheme(key.scheme)
     source = scheme.source
@@ -35,13 +42,18 @@ def model_card(results: Results, verdict: Verdict, key: VariantKey, command: str
     deployment = deployment_of(results, key)
     warning = budget_warning(results, verdict, key.scheme)
     about = results.run.manifest
+    env, command = deployed_server(results, key, ".")
+    env, command = without_paths([env, command], local_folders(results))
     paragraphs = [
         _front_matter(scheme),
         f"# {as_markdown(model)}, {as_markdown(key.scheme)}",
         as_markdown(f"This is {model} as {scheme.summary}. The original's licence applies."),
         f"> **{as_markdown(warning.replace('`', ''))}**" if warning else "",
         "## Serving it",
-        _code(command, "sh"),
+        "`./serve.sh` serves it to this machine alone. To open it to others, give it a key and a host:",
+        _code("VLLM_API_KEY=... ./serve.sh --host 0.0.0.0", "sh"),
+        "It runs this command, where a file or folder of the machine that measured it stands by its last name:",
+        _code(shell_line(env, command), "sh"),
         as_markdown(f"It needs {deployment.needs}.") if deployment.needs else "",
         "## What was measured",
         as_markdown(
@@ -49,6 +61,7 @@ def model_card(results: Results, verdict: Verdict, key: VariantKey, command: str
             f"{results.machine.describe()}. Brackets are 95% intervals. "
             + describe_accuracy(key.scheme, results, verdict)
         ),
+        REMADE if is_remade else "",
         markdown_table(table),
         "\n".join(as_markdown(f"- {workload.name}: {workload.describe()}") for workload in results.workloads),
         *_recipe(scheme),

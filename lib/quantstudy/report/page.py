@@ -12,11 +12,31 @@ import nbformat
 from markupsafe import Markup
 from nbconvert.filters import markdown2html_mistune
 
+from quantstudy.errors import BadInputError, writing_in
+from quantstudy.files import write_atomically
 from quantstudy.report.chart import Chart
 from quantstudy.report.sections import TEMPLATES
 
 _HIDDEN = "not-in-report"
 _PLOTTING_ECHO = re.compile(r"\[?<|Text\(")  # what a cell's last matplotlib call returns
+
+
+# The second is the head of a page from before the first was added.
+_MARKS = (b'<meta name="generator" content="quantstudy">', b"style-src 'unsafe-inline'; script-src 'sha256-")
+
+
+def require_replaceable(path: Path, remedy: str) -> None:
+    if path.exists():
+        with writing_in(path, remedy), path.open("rb") as file:
+            head = file.read(1000)
+        if not (head.startswith(b"<!doctype html>") and any(mark in head for mark in _MARKS)):
+            raise BadInputError(f"{path} exists, and is not a page that quantstudy wrote. {remedy}")
+
+
+def write_page(path: Path, page: str, remedy: str) -> None:
+    require_replaceable(path, remedy)
+    with writing_in(path, remedy):
+        write_atomically(path, page)
 
 
 class Part(NamedTuple):

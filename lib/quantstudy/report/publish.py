@@ -11,7 +11,8 @@ from typing import Any
 from quantstudy.analysis.frames import Results
 from quantstudy.cache import cache_folder
 from quantstudy.config.loader import check_study
-from quantstudy.errors import BadInputError
+from quantstudy.config.tasks import BUILTIN
+from quantstudy.errors import BadInputError, writing_in
 from quantstudy.files import files_under, write_atomically
 from quantstudy.paths import READY_STUDIES, ROOT
 from quantstudy.report.index import check_index, write_index
@@ -27,7 +28,7 @@ def publish_run(results: Results, reports: Path, name: str | None = None) -> Pat
     target = reports.expanduser().resolve() / str(name)
     if not results.is_finished:
         raise BadInputError(f"{results.run.folder} is not finished. Run its study again, and publish it then.")
-    try:
+    with writing_in(target.parent, "Choose another --to."):
         earlier = _earlier_records(results.run, target)
         check_index(target.parent)
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -41,9 +42,30 @@ def publish_run(results: Results, reports: Path, name: str | None = None) -> Pat
         for stale in set(earlier) - set(written):
             stale.unlink()
         write_index(target.parent)
-    except OSError as error:
-        raise BadInputError(f"Cannot publish to {target.parent}: {error.strerror}. Choose another --to.") from None
     return target / "report.html"
+
+
+def own_text_in(published: Results) -> list[str]:
+    """What a published run tells of its author's own work, beyond names and figures."""
+    study = published.study
+    schemes = published.plan.schemes
+    files = [task.file for task in study.tasks] + [load.prompts or load.trace for load in study.workloads]
+    files += [scheme.calibration.source for scheme in schemes if scheme.calibration]
+    files += [scheme.source.source for scheme in schemes if not scheme.source.on_hub]
+    outcomes = [outcome for group in published.groups for outcome in group.outcomes]
+    kinds: dict[str, list[Any]] = {
+        "the names of files and folders": [name for name in [*files, study.task_dir] if name != BUILTIN],
+        "chat_template_kwargs": [study.chat_template_kwargs],
+        "env": [scheme.server.env for scheme in schemes],
+        "engine_args": [scheme.server.engine_args for scheme in schemes],
+        "the recipes of": [scheme.name for scheme in schemes if scheme.recipe and not scheme.weights.method],
+        "errors": [each.error for outcome in outcomes for each in (*outcome.deaths, outcome.failure) if each],
+    }
+    texts = {
+        kind: dict.fromkeys(json.dumps(own, ensure_ascii=False) for own in found if own)
+        for kind, found in kinds.items()
+    }
+    return [f"{kind}: {', '.join(found)}" for kind, found in texts.items() if found]
 
 
 def _earlier_records(run: Run, target: Path) -> list[Path]:
@@ -63,13 +85,13 @@ def _earlier_records(run: Run, target: Path) -> list[Path]:
 
 def _write_copy(results: Results, copy: Path, published_as: str) -> None:
     run = results.run
-    folders = _local_folders(results)
-    manifest = json.loads((run.folder / MANIFEST).read_bytes())  # in the format of its records
+    folders = local_folders(results)
+    manifest = run.stored_json(run.folder / MANIFEST)  # in the format of its records
     manifest["plan"]["study"] |= {"name": copy.name, "output_dir": "runs", "data_dir": None, "ray_address": None}
     manifest = without_paths(manifest, folders) | {"published_as": published_as}
     write_atomically(copy / MANIFEST, json.dumps(manifest))
     for path in run.record_files():
-        record = without_paths(json.loads(path.read_bytes()), folders)
+        record = without_paths(run.stored_json(path), folders)
         write_atomically(copy / path.relative_to(run.folder), json.dumps(record, separators=(",", ":")))
     render_report(Run(copy))
     for by_product in ("logs", "notebooks"):
@@ -100,7 +122,7 @@ def _ready_files() -> set[Path]:
     return {path.relative_to(ROOT) for path in READY_STUDIES.rglob("*")}
 
 
-def _local_folders(results: Results) -> list[str]:
+def local_folders(results: Results) -> list[str]:
     study = results.study
     own = [study.task_dir]
     own += [task.file for task in study.tasks]

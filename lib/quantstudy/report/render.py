@@ -4,7 +4,8 @@ import json
 import os
 from pathlib import Path
 
-from quantstudy.errors import BadInputError, ExplainedError
+from quantstudy.cache import require_room
+from quantstudy.errors import BadInputError, ExplainedError, writing_in
 from quantstudy.files import digest, fingerprint, write_atomically
 from quantstudy.notebooks.open_notebook import saved_report_notebook
 from quantstudy.notebooks.runner import start_stage
@@ -31,16 +32,17 @@ def render_report(run: Run, unless_current: bool = False, is_draft: bool = False
     written = [stamp, run.report, run.folder / "results.csv", run.folder / "variants.csv", run.folder / "verdict.json"]
     if unless_current and all(path.exists() for path in written) and stamp.read_text() == sources:
         return run.report
+    run.record_files()  # names a damaged record here, and not in the notebook's log
     environment = {RENDERING: "draft" if is_draft else "final"}
     try:
-        start_stage(run, "report", "report", {"run": str(run.folder)}, environment, notebook).wait()
+        with writing_in(run.folder, "Copy the run elsewhere."):
+            start_stage(run, "report", "report", {"run": str(run.folder)}, environment, notebook).wait()
     except ChildFailedError as error:
+        require_room(run.folder)
         raise ExplainedError(
             f"{notebook.name} failed; {run.notebook('report')} shows the cell, and {error.log} the error. "
             f"The results are safe: mend it, then `{COMMAND} report {run.folder}`."
         ) from None
-    except OSError as error:
-        raise BadInputError(f"Cannot write in {run.folder}: {error.strerror}. Copy the run elsewhere.") from None
     write_atomically(run.report, render_page(run.notebook("report"), f"quantstudy: {run.plan.study.model}"))
     write_atomically(stamp, sources)
     return run.report
@@ -52,14 +54,12 @@ def _working_copy(published: Run) -> Run:
         if Run(folder).manifest.created != published.manifest.created:
             raise BadInputError(f"A page for a published run goes to {folder}, which holds another run. Move it away.")
         return Run(folder)
-    manifest = json.loads((published.folder / MANIFEST).read_bytes())
+    manifest = published.stored_json(published.folder / MANIFEST)
     manifest["plan"]["study"]["name"] = folder.name
-    try:
+    with writing_in(folder, "Work in a folder of your own."):
         for path in published.record_files():
             write_atomically(folder / path.relative_to(published.folder), path.read_bytes())
         write_atomically(folder / MANIFEST, json.dumps(manifest | {"published_as": None}))
-    except OSError as error:
-        raise BadInputError(f"Cannot write {folder}: {error.strerror}. Work in a folder of your own.") from None
     return Run(folder)
 
 

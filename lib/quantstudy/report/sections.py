@@ -2,11 +2,9 @@
 
 import base64
 import io
-import re
 import shlex
 from collections import defaultdict
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -23,10 +21,11 @@ from quantstudy.report.cautions import find_cautions
 from quantstudy.report.chart import Chart
 from quantstudy.report.csv_files import csv_files
 from quantstudy.report.decision import decision, describe_scheme
+from quantstudy.report.deploying import deployed_server, deployment_of
 from quantstudy.report.evidence import describe_budget
 from quantstudy.report.verdict_file import verdict_json
 from quantstudy.report.wording import name_some
-from quantstudy.runs.plan import Deployment, shell_line
+from quantstudy.runs.plan import shell_line
 from quantstudy.runs.records import VariantKey
 
 TEMPLATES = Environment(loader=PackageLoader("quantstudy.report"), autoescape=True, undefined=StrictUndefined)
@@ -87,25 +86,6 @@ def verdict(results: Results, decided: Verdict | None = None) -> HTML:
     return render("verdict", advise(results, decided), describe_budget(results, decided), only_builtin, legend)
 
 
-def deployment_of(results: Results, key: VariantKey) -> Deployment:
-    deployment = results.plan.variant(key).deployment
-    assert deployment  # a skipped variant has none
-    proof = results.proof(key)
-    if proof and proof.uses_plugin_kernel:
-        needs = "quantstudy for its plugin on this processor: vLLM's own int4 kernels take AVX-512, and AMX for experts"
-        return deployment.model_copy(update={"needs": needs})
-    needs_plugin = results.plan.scheme(key.scheme).weights.packing.needs_plugin
-    if results.machine.has_amx and key.mode == "eager" and not needs_plugin:
-        plugin = "quantstudy for its plugin on this processor: eager, vLLM can use AMX before asking for it, and crash"
-        return deployment.model_copy(update={"needs": ", and ".join(filter(None, [deployment.needs, plugin]))})
-    return deployment
-
-
-def served_name(results: Results, key: VariantKey) -> str:
-    """What requests call an exported checkpoint."""
-    return re.sub(r"[^\w.]+", "-", f"{Path(results.study.model).name}-{key.scheme}").strip("-.")
-
-
 def deployment(results: Results) -> HTML | None:
     """The commands that serve the verdict's picks and, after them, the other variants."""
     chosen: list[VariantKey] = []
@@ -126,7 +106,8 @@ def _commands(results: Results, key: VariantKey) -> dict[str, str]:
     if not own.source:
         run = results.run.manifest.published_as or f"{results.study.output_dir}/{results.run.folder.name}"
         lines.append(shlex.join([COMMAND, "export", run, key.scheme, folder, "--mode", key.mode]))
-    lines.append(own.command(folder, served_name(results, key), through=f"{COMMAND} exec"))
+    env, command = deployed_server(results, key, folder)
+    lines.append(shell_line(env, [COMMAND, "exec", *command]))
     return {"name": str(key), "needs": own.needs, "text": "\n\n".join(lines)}  # apart, as long ones wrap
 
 

@@ -41,10 +41,6 @@ class Done:
     def in_run(cls, run: Run) -> "Done":
         return cls(run.groups(), run.scores().values())
 
-    @classmethod
-    def by_other_groups(cls, run: Run, number: int) -> "Done":
-        return cls(group for group in run.groups() if group.number != number)
-
     def rounds(self, timing: TimingKey) -> int:
         return self._rounds[timing]
 

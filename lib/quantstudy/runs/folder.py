@@ -5,13 +5,21 @@ import json
 import shutil
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from quantstudy.errors import BadInputError, ExplainedError
-from quantstudy.files import file_name, own_files, user_path, write_atomically
+from quantstudy.errors import BadInputError, ExplainedError, writing_in
+from quantstudy.files import (
+    file_name,
+    is_whole_safetensors,
+    own_files,
+    read_or_set_aside,
+    set_aside,
+    user_path,
+    write_atomically,
+)
 from quantstudy.runs import migrations
 from quantstudy.runs.plan import Plan
 from quantstudy.runs.records import GroupResult, Quantized, Scores
@@ -19,11 +27,14 @@ from quantstudy.versions import provenance
 
 FORMAT = 2
 MANIFEST = "run.json"
+_SPARE = "run.spare.json"  # a copy, since without the manifest no record can be read
 INDEX = "index.html"  # beside published runs
 RECORDS = ("groups", "accuracy", "quantized")
 
 Stored = GroupResult | Scores | Quantized
 AnyRecord = TypeVar("AnyRecord", GroupResult, Scores, Quantized)
+
+_KINDS: dict[str, Any] = dict(zip(RECORDS, (GroupResult, Scores, Quantized), strict=True))
 
 # Kept here, not on a Run, so that running a notebook's cells again does not lock out their own kernel.
 _locks: dict[Path, FileLock] = {}
@@ -57,10 +68,14 @@ class Run:
                 raise BadInputError(
                     f"{folder} has format {version}, and this release reads up to {FORMAT}. Upgrade it."
                 )
+            self._secrets = migrations.secrets_in(stored["plan"])
+            stored = self._without_secrets(stored)
             if version == 1:
                 stored["plan"] = migrations.plan_from_format_1(stored["plan"])
             self.manifest = Manifest.model_validate(stored)
-        except (OSError, ValueError, KeyError, TypeError):
+        except (OSError, ValueError, KeyError, TypeError, RecursionError):
+            if (self.folder / _SPARE).exists() or (self.folder / "groups").is_dir():
+                raise _damaged_manifest(self.folder) from None
             raise BadInputError(
                 f"{folder} is not a run: it has no readable {MANIFEST}. Name a folder that a study filled."
             ) from None
@@ -74,7 +89,8 @@ class Run:
             provenance=Provenance(**provenance()),
             plan=plan,
         )
-        write_atomically(folder / MANIFEST, manifest.model_dump_json(indent=1))
+        for name in (MANIFEST, _SPARE):
+            write_atomically(folder / name, manifest.model_dump_json(indent=1))
         return cls(folder)
 
     def set_aside(self) -> Path:
@@ -88,6 +104,24 @@ class Run:
                 f"The results that this study replaces cannot be copied to {copy.parent}, so nothing was changed. "
                 f"Free some space, or choose another `name`. ({str(error)[:300]})"
             ) from None
+
+    def stored_json(self, path: Path) -> Any:
+        """The manifest or a record, in the format that it was stored in."""
+        return self._without_secrets(json.loads(path.read_bytes()))
+
+    def _without_secrets(self, stored: Any) -> Any:
+        return migrations.without_secrets(stored, self._secrets) if self._secrets else stored
+
+    def set_aside_damaged(self) -> None:
+        """Moves damaged records and sketches out of the way, so that a study makes them again."""
+        for kind, record in _KINDS.items():
+            for path in self._files_of(kind):
+                if not self._parsed(path, record):
+                    set_aside(path)
+        for folder in own_files(self.sketches, r"[0-9a-f]+"):
+            files = own_files(folder, r"[0-9a-f]+\.safetensors")
+            if damaged := next((path for path in files if not is_whole_safetensors(path)), None):
+                set_aside(folder, damaged)
 
     def __repr__(self) -> str:
         return f"Run({str(self.folder)!r})"
@@ -124,8 +158,8 @@ class Run:
     def save(self, record: Stored) -> None:
         write_atomically(self.path_of(record), record.model_dump_json())
 
-    def groups(self) -> list[GroupResult]:
-        groups = self._read("groups", GroupResult)
+    def groups(self, but: int | None = None) -> list[GroupResult]:
+        groups = [group for group in self._read("groups", GroupResult) if group.number != but]
         for group in groups:
             migrations.complete_group(group, self.plan.study)
         return groups
@@ -159,30 +193,61 @@ class Run:
 
     def _read(self, kind: str, record: type[AnyRecord]) -> list[AnyRecord]:
         records = []
-        for path in own_files(self.folder / kind, r"\d+\.json" if kind == "groups" else r"[a-z0-9_][a-z0-9._-]*\.json"):
-            try:
-                stored = record.model_validate_json(path.read_bytes())
-            except ValidationError:
+        for path in self._files_of(kind):
+            stored = self._parsed(path, record)
+            if not stored:
                 raise BadInputError(
-                    f"{path} is damaged. Move it away, and a study will measure that part again."
-                ) from None
+                    f"{path} is damaged. Run the study again, which sets it aside and measures that part."
+                )
             if path == self.path_of(stored):  # a copy under another name is no record
                 records.append(stored)
         return records
 
+    def _files_of(self, kind: str) -> list[Path]:
+        return own_files(self.folder / kind, r"\d+\.json" if kind == "groups" else r"[a-z0-9_][a-z0-9._-]*\.json")
+
+    def _parsed(self, path: Path, record: type[AnyRecord]) -> AnyRecord | None:
+        with contextlib.suppress(ValueError):
+            return record.model_validate_json(
+                json.dumps(self.stored_json(path)) if self._secrets else path.read_bytes()
+            )
+        return None
+
+
+def _damaged_manifest(folder: Path) -> BadInputError:
+    if (folder / _SPARE).exists():
+        remedy = f"Copy {_SPARE} over it, or run the study again, which does so."
+    else:
+        remedy = "Restore it from a copy of the run. Without it, move the folder away, and the study starts afresh."
+    return BadInputError(
+        f"{folder / MANIFEST} is damaged or missing, and only it says what the run's records measured. {remedy}"
+    )
+
+
+def _restore_manifest(folder: Path) -> None:
+    """Puts the spare in the place of a manifest that is damaged or missing, if the spare itself is whole."""
+    with contextlib.suppress(OSError, ValueError):
+        spare = (folder / _SPARE).read_bytes()
+        json.loads(spare)
+        if not read_or_set_aside(folder / MANIFEST, json.loads):
+            write_atomically(folder / MANIFEST, spare)
+            print(f"{folder / MANIFEST} is restored from {_SPARE}.", flush=True)
+
 
 def claim(folder: Path) -> None:
     """Makes sure that this process may fill the folder, and keeps other studies out until `release`."""
+    _restore_manifest(folder)
+    if (folder / "groups").is_dir() and not (folder / MANIFEST).exists():
+        raise _damaged_manifest(folder)
     if folder.exists() and not (folder / MANIFEST).exists() and (folder.is_file() or any(folder.glob("[!.]*"))):
         raise BadInputError(f"{folder} exists and is not a run. Choose another `name` or `output_dir`.")
-    try:
+    with writing_in(folder.parent, "Change `output_dir`."):
         folder.parent.mkdir(parents=True, exist_ok=True)
         lock = _locks.setdefault(folder, FileLock(folder.with_name(f".{folder.name}.lock"), thread_local=False))
-        lock.acquire(timeout=0)
-    except Timeout:
-        raise BadInputError(f"Another study is filling {folder}. Wait for it, or choose another `name`.") from None
-    except OSError as error:
-        raise BadInputError(f"Cannot write in {folder.parent}: {error.strerror}. Change `output_dir`.") from None
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            raise BadInputError(f"Another study is filling {folder}. Wait for it, or choose another `name`.") from None
 
 
 def release(folder: Path) -> None:

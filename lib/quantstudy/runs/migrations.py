@@ -2,16 +2,19 @@
 
 from typing import Any
 
+from quantstudy import redaction
 from quantstudy.config.study import Study
 from quantstudy.runs.records import Effort, GroupResult, Scores
 from quantstudy.schemes import torchao
 from quantstudy.schemes.weights import Packing
 
+_EXPOSED = ("env", "engine_args", "command", "arguments", "error", "reason")
+
 
 def plan_from_format_1(plan: dict[str, Any]) -> dict[str, Any]:
     """Format 1 held a scheme's weights and settings in one mapping, and scored every scheme for itself."""
     stamps = plan["stamps"]
-    cache_keys = stamps | {"predictions": stamps["schemes"], "are_of_format_1": True}
+    cache_keys = stamps | {"predictions": stamps["schemes"]}
     # Each of the nested models takes its own fields from the old mapping.
     schemes = [
         scheme | {"weights": scheme | {"packing": _packing_in_format_1(scheme)}, "server": scheme}
@@ -37,5 +40,24 @@ def complete_scores(scores: Scores, study: Study) -> None:
     """In format 1 an entry's limit was always that of the run's study."""
     for task in study.tasks:
         limit = task.limit or study.limit
-        if task.name in scores.seconds and limit != "auto":
+        if task.name in scores.seconds and not isinstance(limit, str):
             scores.limits.setdefault(task.name, limit)
+
+
+def secrets_in(plan: dict[str, Any]) -> redaction.Secrets:
+    """Earlier releases stored the values of `env` and `engine_args` as they were given."""
+    found: redaction.Secrets = {}
+    redaction.conceal(plan["study"], found)
+    return found
+
+
+def without_secrets(stored: Any, secrets: redaction.Secrets, is_exposed: bool = False) -> Any:
+    """A stored plan or record, with a reference wherever it holds one of these."""
+    if isinstance(stored, dict):
+        return {key: without_secrets(item, secrets, is_exposed or key in _EXPOSED) for key, item in stored.items()}
+    if isinstance(stored, list):
+        return [without_secrets(item, secrets, is_exposed) for item in stored]
+    if not is_exposed or isinstance(stored, bool):
+        return stored
+    whole = [f"${{{name}}}" for name, secret in secrets.items() if secret == str(stored)]
+    return whole[0] if whole else redaction.scrubber(secrets)(stored) if isinstance(stored, str) else stored

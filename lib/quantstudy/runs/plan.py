@@ -11,6 +11,7 @@ from quantstudy.config.workloads import Workload
 from quantstudy.errors import BadInputError
 from quantstudy.hardware import Machine
 from quantstudy.models.checkpoint import Checkpoint
+from quantstudy.redaction import shell_word
 from quantstudy.runs.records import VariantKey, VariantRecord
 from quantstudy.schemes.scheme import Scheme
 
@@ -27,12 +28,6 @@ class Deployment(BaseModel):
     source: str | None  # what vLLM loads; None if it is the exported checkpoint
     needs: str = ""  # beside vLLM
     differences: str = ""  # from the server that was measured
-
-    def command(self, exported_to: str, served_name: str | None = None, through: str = "") -> str:
-        """An export answers to `served_name`, and to its folder. `through` is a command that knows where vLLM is."""
-        names = ["--served-model-name", served_name, exported_to] if served_name and not self.source else []
-        serve = ["vllm", "serve", self.source or exported_to, *self.arguments, *names]
-        return shell_line(self.env, [*through.split(), *serve])
 
 
 class Variant(VariantRecord):
@@ -87,7 +82,6 @@ class CacheKeys(BaseModel):
     timings: dict[str, str] = {}  # by workload
     searches: dict[str, str] = {}
     tasks: dict[str, str] = {}  # by entry
-    are_of_format_1: bool = False  # whose keys also covered `limit`, `rounds` and the like
 
     def shared_with(self, other: "CacheKeys") -> "CacheKeys":
         """The keys that both have, with the same value."""
@@ -152,7 +146,7 @@ class Plan(BaseModel):
         return any(scheme.name not in like_reference for scheme in self.ready_schemes)
 
     def limit_of(self, task: Task) -> int | Literal["auto"] | None:
-        limit = task.limit or self.study.limit
+        limit = None if task.limit == "off" else task.limit or self.study.limit
         return USUAL_LIMIT if limit == "auto" and not self.has_budget_to_decide else limit
 
     @property
@@ -174,5 +168,5 @@ class Plan(BaseModel):
 
 
 def shell_line(env: dict[str, str], command: list[str]) -> str:
-    assignments = [f"{shlex.quote(name)}={shlex.quote(value)}" for name, value in env.items()]
-    return " ".join([*assignments, shlex.join(command)])
+    assignments = [f"{shlex.quote(name)}={shell_word(value)}" for name, value in env.items()]
+    return " ".join([*assignments, *map(shell_word, command)])

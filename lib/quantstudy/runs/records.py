@@ -116,6 +116,7 @@ class Outcome(VariantRecord):
     check: Check | None = None
     became_steady: bool | None = None
     peak_bytes: int | None = None  # of the workers, by the end of timing
+    deaths: list[Failure] = []  # of its server, after which it was started again
     failure: Failure | None = None
 
 
@@ -211,6 +212,7 @@ class GroupResult(Record):
     stopped_by: dict[str, Stop] = {}  # for each workload
     settled: dict[str, list[VariantKey]] = {}  # for each workload, those that left early as they could not win
     effort: Effort | None = None
+    pauses: int = 0  # blocks that were timed again, as the study itself had stood still
     searches: list[RateSearch] = []
     profiles: list[Profile] = []
     memory_bandwidth: float | None = None  # bytes/s of one device
@@ -320,4 +322,5 @@ class Quantized(Record):
     scheme: str
     seconds: float | None = None  # None if no checkpoint was needed
     from_cache: bool = False
+    digest: str | None = None  # of the checkpoint's files
     failure: Failure | None = None

@@ -1,7 +1,9 @@
 """The process that writes one checkpoint into the cache."""
 
 import shutil
+import time
 
+from quantstudy.cache import mark_checkpoint
 from quantstudy.processes.child import collect_garbage_rarely, read_job
 from quantstudy.schemes import bitsandbytes, llm_compressor, torchao
 from quantstudy.schemes.weights import Weights
@@ -15,6 +17,7 @@ _WRITERS = {
 
 def write_checkpoint(weights: Weights) -> None:
     """Quantizes the model into the cache. The folder appears whole or not at all."""
+    began = time.monotonic()
     from transformers import AutoTokenizer, set_seed
 
     folder = weights.folder
@@ -29,6 +32,7 @@ def write_checkpoint(weights: Weights) -> None:
         tokenizer.save_pretrained(partial)
         for path in weights.source.folder.glob("*process*.json"):  # a multimodal model's
             shutil.copyfile(path, partial / path.name)
+        mark_checkpoint(partial, time.monotonic() - began)
         partial.rename(folder)
     finally:
         shutil.rmtree(workspace, ignore_errors=True)

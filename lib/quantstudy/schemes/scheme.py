@@ -10,6 +10,7 @@ from quantstudy.config.study import Calibration, SchemeEntry
 from quantstudy.files import digest
 from quantstudy.models.checkpoint import Checkpoint
 from quantstudy.models.footprint import Footprint
+from quantstudy.redaction import fingerprinted
 from quantstudy.schemes.weights import Weights
 
 # vLLM's arguments that make it load another model or answer otherwise, and not merely at another speed.
@@ -98,7 +99,7 @@ class Scheme(BaseModel):
     @property
     def identity(self) -> str:
         """A digest of all that shapes what its servers do."""
-        return digest([self.weights.identity, {"load": self.weights.load} | self.server.model_dump()])
+        return digest([self.weights.identity, {"load": self.weights.load} | fingerprinted(self.server.model_dump())])
 
     @property
     def prediction_identity(self) -> str:
@@ -106,7 +107,7 @@ class Scheme(BaseModel):
         arguments = self.server.engine_args
         shaping = {name: value for name, value in arguments.items() if _CHANGES_PREDICTIONS.search(name)}
         shaping |= {name: value for name, value in self.server.env.items() if _CHOOSES_KERNELS.search(name)}
-        return digest([self.weights.identity, self.weights.load, self.server.kv_cache_dtype, shaping])
+        return digest([self.weights.identity, self.weights.load, self.server.kv_cache_dtype, fingerprinted(shaping)])
 
     def saved(self) -> "Scheme":
         """The same scheme, loaded from a checkpoint and not made on the fly."""

@@ -7,16 +7,19 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from quantstudy.cache import cache_folder
+from quantstudy.cache import work_folder
 from quantstudy.hardware import Machine
 from quantstudy.processes.child import child_environment
 from quantstudy.vllm_plugin.routes import HOST
 
+API_KEY = "VLLM_API_KEY"
 INT8_ACTIVATIONS = "VLLM_CPU_INT4_W4A8"
+# Gloo and NCCL open ports of their own, whatever --host says.
+WORKERS_ON_LOOPBACK = {"VLLM_HOST_IP": HOST, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 _TCMALLOC = "libtcmalloc_minimal.so.4"
 _SERVER_PRELOADS = (_TCMALLOC, "libomp.so")
 # Each would change, without a word, what is measured or who may reach it.
-_NOT_INHERITED = ("VLLM_CPU_CI_ENV", "VLLM_CPU_KVCACHE_SPACE", "VLLM_API_KEY", "VLLM_SERVER_DEV_MODE", "VLLM_PLUGINS")
+_NOT_INHERITED = ("VLLM_CPU_CI_ENV", "VLLM_CPU_KVCACHE_SPACE", API_KEY, "VLLM_SERVER_DEV_MODE", "VLLM_PLUGINS")
 
 
 def mode_args(mode: str, on_gpu: bool) -> dict[str, Any]:
@@ -55,15 +58,8 @@ def device_environment(machine: Machine, devices: int) -> dict[str, str]:
 def server_environment(machine: Machine) -> dict[str, str]:
     """A server's variables: defaults, then the user's own, then those that the study fixes."""
     inherited = {name: value for name, value in child_environment().items() if name not in _NOT_INHERITED}
-    fixed = {
-        "VLLM_NO_USAGE_STATS": "1",
-        "DO_NOT_TRACK": "1",
-        # Gloo and NCCL open ports of their own, whatever --host says.
-        "VLLM_HOST_IP": HOST,
-        "GLOO_SOCKET_IFNAME": "lo",
-        "NCCL_SOCKET_IFNAME": "lo",
-    }
-    defaults = {"VLLM_CACHE_ROOT": str(cache_folder() / "vllm")}
+    fixed = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"} | WORKERS_ON_LOOPBACK
+    defaults = {"VLLM_CACHE_ROOT": str(work_folder("vllm"))}
     if not machine.gpus:
         defaults |= _cpu_defaults(machine)
         fixed["LD_PRELOAD"] = _preloads(_SERVER_PRELOADS)

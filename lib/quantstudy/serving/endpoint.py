@@ -73,6 +73,14 @@ class Endpoint:
         except ServerError:
             return False
 
+    def is_healthy(self) -> bool:
+        """Whether its engine is alive."""
+        try:
+            self.call("/health")
+        except ServerError:
+            return False
+        return True
+
     def counters(self, *names: str, timeout: float = 60) -> list[float]:
         """The totals of some of vLLM's Prometheus counters."""
         values: dict[str, list[float]] = {f"vllm:{name}_total": [] for name in names}

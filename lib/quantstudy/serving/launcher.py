@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from quantstudy.errors import ExplainedError
+from quantstudy import redaction
+from quantstudy.errors import BadInputError, ExplainedError
 from quantstudy.hardware import Machine
 from quantstudy.processes.child import Child, ChildFailedError
 from quantstudy.serving.command import server_environment
@@ -32,6 +33,7 @@ class Launcher:
             self.address = str(self._child.scratch.folder / "launcher")  # only its owner can enter that folder
             while not Path(self.address).exists():  # so that others can join at once
                 if not self._child.is_running:
+                    self._child.stop()
                     raise ChildFailedError(self._child.log, 1)
                 time.sleep(0.05)
 
@@ -39,9 +41,16 @@ class Launcher:
     def is_shared(self) -> bool:
         return self._child is None
 
+    @property
+    def has_died(self) -> bool:
+        return bool(self._child and not self._child.is_running)
+
     def start(self, label: str, command: list[str], environment: dict[str, str], log: Path) -> "ServerProcess":
-        log.parent.mkdir(parents=True, exist_ok=True)
-        server = self.ask("start", label=label, command=command, environment=environment, log=str(log))
+        for name in redaction.references_in([command, environment]):
+            if redaction.value_of(name) is None:
+                raise BadInputError(f"The run does not store the value of {name}. Export it in your shell.")
+        start = redaction.revealed({"command": command, "environment": environment})
+        server = self.ask("start", label=label, log=str(log), hidden=redaction.kept(), **start)
         endpoint = Endpoint(**server["endpoint"])
         return ServerProcess(self, label, server["pid"], endpoint, Path(server["log"]), server["began"])
 

@@ -22,6 +22,8 @@ from typing import Any, NoReturn
 import psutil
 
 from quantstudy.processes.child import read_job
+from quantstudy.processes.log_filter import Log
+from quantstudy.redaction import VAULT, Secrets
 from quantstudy.serving import pausing
 from quantstudy.vllm_plugin import cpu_server
 from quantstudy.vllm_plugin.routes import HOST, KEY_VARIABLE
@@ -36,6 +38,7 @@ class Servers:
         self._can_fork = can_fork
         self._sockets = [listener]
         self._started: dict[str, dict[str, Any]] = {}
+        self._logs: dict[str, Log] = {}
 
     def answer(self, connection: socket.socket) -> None:
         """Reads one request, calls the method that it names, and sends the result back."""
@@ -49,7 +52,9 @@ class Servers:
                 result = getattr(self, verb)(**arguments)
                 connection.sendall(json.dumps(result).encode())
 
-    def start(self, label: str, command: list[str], environment: dict[str, str], log: str) -> dict[str, Any]:
+    def start(
+        self, label: str, command: list[str], environment: dict[str, str], log: str, hidden: Secrets
+    ) -> dict[str, Any]:
         """Starts a server, unless the one with this label is still up."""
         if label not in self._started:
             port = self._free_port()
@@ -57,9 +62,11 @@ class Servers:
             key = secrets.token_hex(24)
             command = [*command, f"--port={port}", f"--served-model-name={name}"]
             command.append("--middleware=quantstudy.vllm_plugin.middleware.AuthMiddleware")
-            pid = os.fork()
-            if pid == 0:
-                self._become_server(command, environment, key, Path(log))
+            self._logs[label] = Log(Path(log), hidden)
+            with self._logs[label].handed_over() as output:
+                pid = os.fork()
+                if pid == 0:
+                    self._become_server(command, environment, key, output)
             with contextlib.suppress(PermissionError):
                 os.setpgid(pid, pid)
             endpoint = {"port": port, "name": name, "key": key, "caches_prefixes": "--enable-prefix-caching" in command}
@@ -70,7 +77,9 @@ class Servers:
         server = self._started[label]
         if server["status"] is None:
             pid, status = os.waitpid(server["pid"], os.WNOHANG)
-            server["status"] = os.waitstatus_to_exitcode(status) if pid else None
+            if pid:
+                server["status"] = os.waitstatus_to_exitcode(status)
+                self._logs[label].drain()
         return server["status"]
 
     def stop(self, labels: list[str]) -> None:
@@ -101,17 +110,17 @@ class Servers:
             if all(port != server["endpoint"]["port"] for server in self._started.values()):
                 return port
 
-    def _become_server(self, command: list[str], environment: dict[str, str], key: str, log: Path) -> NoReturn:
+    def _become_server(self, command: list[str], environment: dict[str, str], key: str, output: int) -> NoReturn:
         """Turns the forked child into `vllm serve`, in a process group of its own."""
         status = 1
         try:
             os.setpgid(0, 0)
             for inherited in self._sockets:
                 inherited.close()
-            output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o644)
             os.dup2(output, 1)
             os.dup2(output, 2)
             faulthandler.register(signal.SIGUSR2, file=2, all_threads=False)  # the plugin does so only later
+            os.environ.pop(VAULT, None)
             os.environ.update(environment | {KEY_VARIABLE: key})
             # Many variables are read on import, so a server that has its own needs a new interpreter.
             if environment or not self._can_fork:

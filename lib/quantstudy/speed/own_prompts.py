@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from quantstudy.cache import cache_folder
+from quantstudy.cache import work_folder
 from quantstudy.config.study import Study
 from quantstudy.config.workloads import Workload
 from quantstudy.data.documents import Document
@@ -29,7 +29,7 @@ def prompts_revision(workload: Workload, study: Study) -> str:
 
 def tokens_path(workload: Workload, study: Study, model: Checkpoint) -> Path:
     key = digest([prompts_revision(workload, study), model.revision, workload.by_turn])
-    return cache_folder() / "prompts" / f"{key}.json"
+    return work_folder("prompts") / f"{key}.json"
 
 
 def tokenize_prompts(workload: Workload, study: Study, model: Checkpoint, tokenizer: Any) -> None:

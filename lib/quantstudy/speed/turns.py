@@ -29,6 +29,10 @@ _SHORT_ANSWER = 4
 _SETTLE_SECONDS = 0.02  # for the last server's threads to stop spinning
 
 
+def this_machine() -> str:
+    return digest([socket.gethostname(), os.environ.get(NODE_VARIABLE)])
+
+
 def order_of_turns(servers: Sequence[T], round: int) -> list[T]:
     """The order in which a round times the servers.
 
@@ -103,7 +107,7 @@ class BlockTimer:
             round=round,
             repeat=self.repeat,
             bundle=self.bundle,
-            machine=digest([socket.gethostname(), os.environ.get(NODE_VARIABLE)]),
+            machine=this_machine(),
             start=endpoint.name,
             began=began,
             input_tokens=float(np.mean([len(prompt) for prompt in prompts])),

@@ -5,15 +5,15 @@ from typing import Any
 
 from quantstudy.accuracy.evaluator import load_tokenizer
 from quantstudy.accuracy.own_data import read_task
-from quantstudy.accuracy.task_loader import LoadedTask, load_tasks
+from quantstudy.accuracy.task_loader import LoadedTask, load_tasks, remember_items
 from quantstudy.data.builtin_text import held_out_text
 from quantstudy.data.calibration import calibration_samples
-from quantstudy.data.overlap import count_shared
+from quantstudy.data.overlap import count_shared, flatters
 from quantstudy.errors import BadInputError
 from quantstudy.processes.child import collect_garbage_rarely, read_job
 from quantstudy.runs.plan import Plan
 from quantstudy.speed.own_prompts import tokenize_prompts
-from quantstudy.stages.preflight import REFUSAL, WARNING, calibrations_of
+from quantstudy.stages.preflight import REFUSAL, calibrations_of
 
 
 def check(plan: Plan) -> None:
@@ -30,7 +30,8 @@ def check(plan: Plan) -> None:
         calibration_samples(calibration, tokenizer, study.seed)
     for workload in {workload.entry: workload for workload in plan.workloads if workload.prompts}.values():
         tokenize_prompts(workload, study, plan.model, tokenizer)
-    tasks = load_tasks(study, folder)
+    tasks = load_tasks(study, tokenizer)
+    remember_items(study, tasks)
     _check_overlap(plan, tasks, tokenizer)
     for task in tasks:
         longest = task.longest_answer
@@ -51,20 +52,21 @@ def check(plan: Plan) -> None:
 
 
 def _check_overlap(plan: Plan, tasks: list[LoadedTask], tokenizer: Any) -> None:
-    """Warns of a calibration text that holds a task's items. A search must not see them, so for one it is refused."""
+    """Refuses a calibration text that holds a task's items."""
     for scheme in plan.ready_schemes:
-        if not (scheme.calibration and scheme.needs_quantizing):
+        if not scheme.calibration:
             continue
         texts = tokenizer.batch_decode(calibration_samples(scheme.calibration, tokenizer, plan.study.seed))
         if scheme.weights.search and not scheme.weights.search.bits:
             texts.append(held_out_text())
         for task in tasks:
-            shared = count_shared(texts, (item for leaf in task.tree["tasks"].values() for item in leaf.eval_docs))
-            problem = f"`{scheme.name}` would be tuned on text that is in {shared:,} of the items of `{task.name}`"
-            if shared and scheme.weights.search:
-                raise BadInputError(f"{problem}, which then could not judge it. Calibrate on other text.")
-            if shared:
-                print(f"{WARNING}{problem}, which flatters it there. Calibrate on other text.")
+            items = [item for leaf in task.tree["tasks"].values() for item in leaf.eval_docs]
+            shared = count_shared(texts, items)
+            if flatters(shared, len(items)):
+                raise BadInputError(
+                    f"`{scheme.name}` would be tuned on text that is in {shared:,} of the items of `{task.name}`, "
+                    "which then could not judge it. Calibrate on other text."
+                )
 
 
 if __name__ == "__main__":

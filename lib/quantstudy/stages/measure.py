@@ -1,20 +1,20 @@
 """A group's servers, for measure.ipynb. A variant that fails drops out with its cause, and the rest go on."""
 
-import contextlib
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import pandas as pd
 
-from quantstudy.diagnosis.causes import describe_failure, diagnose, diagnose_hang, read_log
-from quantstudy.errors import BadInputError
+from quantstudy.clock import awake_seconds, seconds_lost
+from quantstudy.diagnosis.causes import KILLED, NOT_A_NUMBER, describe_failure, diagnose, diagnose_hang, read_log
+from quantstudy.errors import BadInputError, ExplainedError
 from quantstudy.planning.race import after_race
 from quantstudy.runs.done import Done
 from quantstudy.runs.folder import Run, release
 from quantstudy.runs.locks import release_devices, reserve_devices
 from quantstudy.runs.plan import Group, Plan
-from quantstudy.runs.records import Effort, Failure, GroupResult, Outcome, VariantKey
+from quantstudy.runs.records import Effort, Failure, GroupResult, Outcome, Proof, VariantKey
 from quantstudy.runs.status import announce, announce_failure
 from quantstudy.serving.command import cpu_threads
 from quantstudy.serving.endpoint import ServerError
@@ -23,26 +23,44 @@ from quantstudy.serving.pausing import paused, resume
 from quantstudy.serving.proof import ask_for_proof, find_mismatch
 from quantstudy.serving.stalls import log_stacks, watching
 from quantstudy.speed.profiler import main_memory_bandwidth
-from quantstudy.speed.turns import TimedServer
+from quantstudy.speed.turns import TimedServer, this_machine
 from quantstudy.stages.quantize import quantize
 
+T = TypeVar("T")
+
 _EXIT_WAIT_SECONDS = 3  # for a dying server to log its error
+_MOST_PAUSES = 10  # in a row, within one turn
 
 
-def start_server(launcher: Launcher, run: Run, plan: Plan, key: VariantKey, group: int) -> ServerProcess:
+def start_server(
+    launcher: Launcher, run: Run, plan: Plan, key: VariantKey, group: int, again: bool = False
+) -> ServerProcess:
     variant = plan.variant(key)
-    return launcher.start(str(key), variant.command, variant.env, run.log(f"serve-{group}-{key.scheme}-{key.mode}"))
+    log = run.log(f"serve-{group}-{key.scheme}-{key.mode}{'-again' * again}")
+    return launcher.start(str(key), variant.command, variant.env, log)
 
 
 def cannot_start(run: Run) -> dict[VariantKey, Failure]:
     """The variants that would only fail the same way in a later group."""
     early_stages = ("quantizing", "starting", "proving", "checking")
-    return {
-        outcome.key: outcome.failure
-        for group in run.groups()
-        for outcome in group.outcomes
-        if outcome.failure and outcome.failure.stage in early_stages
+    outcomes = [outcome for group in run.groups() for outcome in group.outcomes]
+    known = {each.key: each.failure for each in outcomes if each.failure and each.failure.stage in early_stages}
+    return _made_from_nan(run.plan, outcomes) | known
+
+
+def _made_from_nan(plan: Plan, outcomes: list[Outcome]) -> dict[VariantKey, Failure]:
+    """If the model as it is computes NaN in every mode that was tried, so will all that is made from it."""
+    model = plan.schemes[0]
+    failures = [outcome.failure for outcome in outcomes if outcome.scheme == model.name]
+    if not (failures and failures[0] and all(own and own.meaning == NOT_A_NUMBER.meaning for own in failures)):
+        return {}
+    failure = failures[0].model_copy(update={"error": f"not started, as {model.name} computes NaN"})
+    alike = {
+        scheme.name
+        for scheme in plan.schemes[1:]
+        if scheme.source.folder == model.source.folder and scheme.weights.dtype == model.weights.dtype
     }
+    return {key: failure for key in plan.ready_variants if key.scheme in alike}
 
 
 def _choose_group(run: Run, plan: Plan, number: Any) -> Group:
@@ -88,49 +106,62 @@ class Measurement:
             effort=Effort.of(plan.study),
             finished=False,
         )
+        self._carry_on(run.group(self.group.number))
         self.servers: dict[VariantKey, ServerProcess] = {}
+        self.warm_up: Callable[[VariantKey], object] = lambda key: None  # for a server that is started again
         self._waiting_since = 0.0
+        self._lost_at_start = seconds_lost()
         self._launcher = Launcher(plan.machine, run.log("launcher"))
         if not self._launcher.is_shared:
             reserve_devices(plan.machine, run.folder)
+
+    def _carry_on(self, stored: GroupResult | None) -> None:
+        """Takes over the workloads that an attempt which was cut off had finished on this machine."""
+        if not stored or stored.finished or any(block.machine != this_machine() for block in stored.blocks):
+            return
+        self.result = stored
+        untimed = {name: keys for name, keys in self.group.timed.items() if name not in stored.stopped_by}
+        self.group = self.group.model_copy(update={"timed": untimed})
+        for earlier in stored.outcomes:
+            if earlier.key in self.outcomes:
+                self.outcomes[earlier.key] = earlier
 
     def start_servers(self) -> pd.DataFrame:
         """Starts the group's servers side by side, and returns when each is ready or has failed."""
         known_failures = cannot_start(self.run) if self._launcher.is_shared else {}
         for key in self.group.variants:
-            failure = known_failures.get(key) or self._ensure_checkpoint(key)
+            failure = self.outcomes[key].failure or known_failures.get(key) or self._ensure_checkpoint(key)
             if failure:
                 self.fail(key, failure)
             else:
                 self.servers[key] = start_server(self._launcher, self.run, self.plan, key, self.group.number)
                 self.outcomes[key].start = self.servers[key].endpoint.name
         resume(server.pid for server in self.servers.values())  # a killed notebook leaves some paused
-        self._waiting_since = time.monotonic()  # a server that stayed up may be older than any timeout
-        waiting = self._still_starting(list(self.servers))
-        while waiting:
-            self.announce("starting", f"starting {', '.join(map(str, waiting))}")
-            time.sleep(0.25)
-            waiting = self._still_starting(waiting)
+        self._wait_for(list(self.servers))
         return self.table({key: {"pid": server.pid, "log": server.log.name} for key, server in self.servers.items()})
 
     def prove(self) -> pd.DataFrame:
         """Verifies that each server runs its scheme in its mode, and drops those that do not."""
-        on_gpu = bool(self.plan.machine.gpus)
         rows = {}
-        for key, server in self.each_server():
-            with self.dropping_on_error(key, "proving"):
-                proof, ready_at = ask_for_proof(server.endpoint)
-                self.outcomes[key].proof = proof
-                self.outcomes[key].startup_seconds = ready_at - server.began
+        for key in list(self.servers):
+            if proof := self.attempt(key, "proving", self._prove):
                 rows[key] = {
                     "linear layers": len(proof.linears),
                     "quantized": len([layer for layer in proof.linears if layer.quantized]),
                     "kernel": proof.kernel,
                 } | proof.model_dump(include={"compiled", "weight_bytes"})
-                mismatch = find_mismatch(proof, self.plan.scheme(key.scheme), key.mode, on_gpu)
-                if mismatch:
-                    self.fail(key, _mislabelled(mismatch, server))
         return self.table(rows)
+
+    def _prove(self, key: VariantKey) -> Proof:
+        server = self.servers[key]
+        outcome = self.outcomes[key]
+        proof, ready_at = ask_for_proof(server.endpoint)
+        if not outcome.proof:  # a later start finds its graph in the cache
+            outcome.proof = proof
+            outcome.startup_seconds = None if seconds_lost() > self._lost_at_start else ready_at - server.began
+        if mismatch := find_mismatch(proof, self.plan.scheme(key.scheme), key.mode, bool(self.plan.machine.gpus)):
+            self.fail(key, _mislabelled(mismatch, server))
+        return proof
 
     def finish(self) -> pd.DataFrame:
         """Stores the group. Within a study, the servers that the next group needs stay up."""
@@ -148,17 +179,24 @@ class Measurement:
 
     def timed_server(self, key: VariantKey) -> TimedServer:
         server = self.servers[key]
-        gpus = self.plan.machine.gpus[: self.plan.variant(key).devices]
-        return TimedServer(key, server.endpoint, server.pid, [gpu.index for gpu in gpus])
+        return TimedServer(key, server.endpoint, server.pid, self.gpus(key))
+
+    def gpus(self, key: VariantKey) -> list[int]:
+        return [gpu.index for gpu in self.plan.machine.gpus[: self.plan.variant(key).devices]]
 
     def read_memory(self) -> None:
         """Notes each server's peak memory so far and, once, the bandwidth of the device's memory."""
         machine = self.plan.machine
-        for key, server in self.each_server():
-            with self.dropping_on_error(key, "timing"):
-                self.outcomes[key].peak_bytes = sum(server.endpoint.ask_workers("peak_bytes"))
-                if machine.gpus and not self.result.memory_bandwidth:
-                    self.result.memory_bandwidth = server.endpoint.ask_workers("gpu_bandwidth")[0]
+
+        def read(key: VariantKey) -> None:
+            endpoint = self.servers[key].endpoint
+            outcome = self.outcomes[key]
+            outcome.peak_bytes = max(outcome.peak_bytes or 0, sum(endpoint.ask_workers("peak_bytes")))
+            if machine.gpus and not self.result.memory_bandwidth:
+                self.result.memory_bandwidth = endpoint.ask_workers("gpu_bandwidth")[0]
+
+        for key in list(self.servers):
+            self.attempt(key, "timing", read)
         if not machine.gpus and not self.result.memory_bandwidth:
             self.result.memory_bandwidth = main_memory_bandwidth(cpu_threads(machine))
 
@@ -169,27 +207,54 @@ class Measurement:
     def announce(self, step: str, text: str, share_done: float | None = None) -> None:
         announce(self.run, step, share_done, text)
 
-    @contextlib.contextmanager
-    def dropping_on_error(self, key: VariantKey, stage: str, usual_seconds: float = 0) -> Iterator[None]:
-        """Fails the variant, with a diagnosis from its log, if its server gives an error or stalls within the block."""
-        server = self.servers[key]
-        try:
-            with watching(server.endpoint, server.pid, server.log, self.timed_server(key).gpus, usual_seconds):
-                yield
-        except ServerError as error:
-            deadline = time.monotonic() + _EXIT_WAIT_SECONDS
-            while server.exit_status() is None and time.monotonic() < deadline:
-                time.sleep(0.2)
-            self.fail(key, diagnose(stage, server.log, str(error), server.exit_status()))
+    def attempt(
+        self, key: VariantKey, stage: str, work: Callable[[VariantKey], T], usual_seconds: float = 0
+    ) -> T | None:
+        """Gives one server the machine to itself for some work, and returns the result, or None if the variant fails.
 
-    @contextlib.contextmanager
-    def turn_of(self, key: VariantKey, stage: str, usual_seconds: float = 0) -> Iterator[None]:
-        """Gives one server the machine to itself: the others are stopped until the block ends."""
-        with (
-            self.dropping_on_error(key, stage, usual_seconds),
-            paused(server.pid for other, server in self.each_server() if other != key),
-        ):
-            yield
+        An accident is no measurement. The work is done again if the study itself stood still meanwhile, and on a new
+        server after the first death or stall.
+        """
+        pauses = 0
+        while server := self.servers.get(key):
+            lost = seconds_lost()
+            others = [other.pid for other in self.servers.values() if other is not server]
+            try:
+                with paused(others), watching(server.endpoint, server.pid, server.log, self.gpus(key), usual_seconds):
+                    result = work(key)
+                if seconds_lost() == lost:
+                    return result
+            except ServerError as error:
+                if seconds_lost() == lost:
+                    self.recover(key, stage, str(error))
+                    continue
+            pauses += 1
+            self.result.pauses += 1
+            if pauses == _MOST_PAUSES:
+                raise ExplainedError(
+                    f"The study was paused in {pauses} turns in a row, so it cannot time. Finished results are "
+                    "safe: run it again where it is not suspended, throttled or swapped out."
+                )
+        return None
+
+    def recover(self, key: VariantKey, stage: str, symptom: str) -> None:
+        """After a server's error: starts it again if it has died for the first time, and else fails the variant."""
+        server = self.servers[key]
+        deadline = time.monotonic() + _EXIT_WAIT_SECONDS
+        while server.exit_status() is None and time.monotonic() < deadline:
+            time.sleep(0.2)
+        failure = diagnose(stage, server.log, symptom, server.exit_status())
+        outcome = self.outcomes[key]
+        if outcome.deaths or (server.exit_status() is None and server.endpoint.is_healthy()):
+            self.fail(key, failure)
+            return
+        outcome.deaths.append(failure)
+        announce_failure(self.run, f"The server of {key} died, and is started again. {failure.meaning}")
+        self._launcher.stop([str(key)])
+        self.servers[key] = start_server(self._launcher, self.run, self.plan, key, self.group.number, again=True)
+        self._wait_for([key])
+        self.attempt(key, "proving", self._prove)
+        self.warm_up(key)
 
     def fail(self, key: VariantKey, failure: Failure) -> None:
         """Records and prints a variant's failure, and stops its server."""
@@ -213,19 +278,26 @@ class Measurement:
         scheme = self.plan.scheme(key.scheme)
         return quantize(scheme, self.plan, self.run).failure if scheme.needs_quantizing else None
 
-    def _still_starting(self, keys: list[VariantKey]) -> list[VariantKey]:
-        return [key for key in keys if self._is_starting(key)]
+    def _wait_for(self, keys: list[VariantKey]) -> None:
+        self._waiting_since = awake_seconds()  # a server that stayed up may be older than any timeout
+        while keys := [key for key in keys if self._is_starting(key)]:
+            self.announce("starting", f"starting {', '.join(map(str, keys))}")
+            time.sleep(0.25)
 
     def _is_starting(self, key: VariantKey) -> bool:
         """Whether the server is still on its way up. One that has exited or run out of time is failed here."""
         server = self.servers[key]
         status = server.exit_status()
         if status is not None:
-            self.fail(key, diagnose("starting", server.log, "the server exited without a word", status))
+            failure = diagnose("starting", server.log, "the server exited without a word", status)
+            if failure.meaning == KILLED.meaning:  # any other cause would only come again
+                self.recover(key, "starting", "")
+            else:
+                self.fail(key, failure)
             return False
         if server.endpoint.is_ready():
             return False
-        waited = time.monotonic() - self._waiting_since
+        waited = awake_seconds() - self._waiting_since
         if waited > self.plan.study.start_timeout:
             before = read_log(server.log)
             log_stacks(server.pid)

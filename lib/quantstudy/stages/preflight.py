@@ -5,26 +5,37 @@ from pathlib import Path
 
 from huggingface_hub.constants import HF_HUB_CACHE
 
-from quantstudy.cache import cache_folder, free_disk_bytes
+from quantstudy.cache import cache_folder, free_disk_bytes, work_folder
 from quantstudy.config.study import Calibration
 from quantstudy.config.tasks import BUILTIN, Task
+from quantstudy.data.calibration import is_on_hub
 from quantstudy.diagnosis.causes import diagnose, read_log
 from quantstudy.errors import BadInputError
 from quantstudy.models.checkpoint import download
+from quantstudy.planning.planner import make_plan
 from quantstudy.planning.requirements import checkpoints_of, study_requirements
 from quantstudy.processes.child import Child, ChildFailedError
 from quantstudy.runs.plan import Plan
 from quantstudy.units import format_bytes
 
 REFUSAL = "Bad input: "  # marks a refusal in the data check's log
-WARNING = "Overlap: "
 
 
 def calibrations_of(plan: Plan) -> list[Calibration]:
     return [scheme.calibration for scheme in plan.ready_schemes if scheme.calibration and scheme.needs_quantizing]
 
 
-def fetch(plan: Plan) -> None:
+def with_hub_data_known(plan: Plan) -> Plan:
+    """The plan with the content of its data sets in its keys, as a data set on the hub can change under its name."""
+    calibrations = [scheme.calibration for scheme in plan.ready_schemes if scheme.calibration]
+    if not (any(task.is_from_lm_eval for task in plan.study.tasks) or any(map(is_on_hub, calibrations))):
+        return plan
+    download(plan.model, weights=False)
+    _check_data(plan)
+    return make_plan(plan.study, plan.machine)
+
+
+def fetch(plan: Plan, checks_data: bool = True) -> None:
     """Downloads all that the study reads. The weights come last, so that a misspelt task is found at once."""
     plan.require_something_to_run()
     needs = study_requirements(plan)
@@ -32,7 +43,7 @@ def fetch(plan: Plan) -> None:
     _check_disk(cache_folder(), needs.checkpoint_bytes, "QUANTSTUDY_CACHE")
     for checkpoint in [plan.model, *checkpoints_of(plan)]:
         download(checkpoint, weights=False)
-    if _has_data_to_check(plan):
+    if checks_data and _has_data_to_check(plan):
         _check_data(plan)
     for checkpoint in checkpoints_of(plan):
         size = needs.download_bytes.get(checkpoint.source)
@@ -69,7 +80,7 @@ def _is_unusual(calibration: Calibration) -> bool:
 
 
 def _check_data(plan: Plan) -> None:
-    log = cache_folder() / "logs" / f"check-{os.getpid()}.log"
+    log = work_folder("logs") / f"check-{os.getpid()}.log"
     try:
         Child("quantstudy.stages.data_check", plan.model_dump(mode="json"), log).wait()
     except ChildFailedError as error:
@@ -80,7 +91,4 @@ def _check_data(plan: Plan) -> None:
         raise BadInputError(
             f"The tasks or the calibration text cannot be loaded: {failure.error}. See {log}."
         ) from None
-    for line in read_log(log).splitlines():
-        if line.startswith(WARNING):
-            print(line, flush=True)
     log.unlink()

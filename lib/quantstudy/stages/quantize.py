@@ -1,16 +1,14 @@
 """The steps of quantize.ipynb."""
 
 import contextlib
-import json
-import time
 from pathlib import Path
 
 from filelock import FileLock
 
-from quantstudy.cache import cache_folder
+from quantstudy.cache import damaged_file, mark_of, work_folder
 from quantstudy.diagnosis.causes import describe_failure, diagnose
 from quantstudy.errors import ExplainedError
-from quantstudy.files import write_atomically
+from quantstudy.files import set_aside
 from quantstudy.processes.child import Child, ChildFailedError, child_environment
 from quantstudy.runs.folder import Run
 from quantstudy.runs.plan import Plan
@@ -25,39 +23,36 @@ def quantize(scheme: Scheme, plan: Plan, run: Run | None) -> Quantized:
         raise ExplainedError(f"The search of `{scheme.name}` failed, so it has no recipe. Run the study again.")
     result = Quantized(scheme=scheme.name)
     if scheme.weights.load == "checkpoint":
+        set_aside_if_damaged(scheme.folder)
         lock = scheme.folder.with_name(f".{scheme.folder.name}.lock")
         with FileLock(lock) if scheme.needs_quantizing else contextlib.nullcontext():  # two studies make it once
-            result = _run_quantizer(scheme, plan, run) if scheme.needs_quantizing else _from_cache(scheme)
+            result = _run_quantizer(scheme, plan, run) if scheme.needs_quantizing else _made(scheme, from_cache=True)
     if run:
         run.save(result)
     return result
 
 
 def _run_quantizer(scheme: Scheme, plan: Plan, run: Run | None) -> Quantized:
-    log = run.log(f"quantize-{scheme.name}") if run else cache_folder() / "logs" / f"{scheme.folder.name}.log"
+    log = run.log(f"quantize-{scheme.name}") if run else work_folder("logs") / f"{scheme.folder.name}.log"
     # Servers may be compiling beside it, and threads that spin while they wait would starve them.
     environment = {"OMP_WAIT_POLICY": "PASSIVE"} | child_environment()
     environment |= device_environment(plan.machine, len(plan.machine.gpus)) | allocator_environment(plan.machine)
-    began = time.monotonic()
     try:
         Child("quantstudy.schemes.quantizer", scheme.weights.model_dump(mode="json"), log, environment).wait()
     except ChildFailedError as error:
         return Quantized(scheme=scheme.name, failure=diagnose("quantizing", log, exit_status=error.status))
-    seconds = time.monotonic() - began
-    write_atomically(_timing_note(scheme), json.dumps(seconds))
-    return Quantized(scheme=scheme.name, seconds=seconds)
+    return _made(scheme, from_cache=False)
 
 
-def _from_cache(scheme: Scheme) -> Quantized:
-    result = Quantized(scheme=scheme.name, from_cache=True)
-    with contextlib.suppress(OSError, ValueError):
-        result.seconds = json.loads(_timing_note(scheme).read_text())
-    return result
+def _made(scheme: Scheme, from_cache: bool) -> Quantized:
+    mark = mark_of(scheme.folder)
+    facts = {"seconds": mark.seconds, "digest": mark.digest} if mark else {}
+    return Quantized.model_validate({"scheme": scheme.name, "from_cache": from_cache} | facts)
 
 
-def _timing_note(scheme: Scheme) -> Path:
-    """The file in a checkpoint that says how long it took to make, for the studies that reuse it."""
-    return scheme.folder / "quantizing-seconds.txt"
+def set_aside_if_damaged(checkpoint: Path, reads_all: bool = False) -> None:
+    if damaged := damaged_file(checkpoint, reads_all):
+        set_aside(checkpoint, damaged)
 
 
 def make_checkpoint(scheme: Scheme, plan: Plan, run: Run | None) -> Path:

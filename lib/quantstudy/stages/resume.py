@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from quantstudy.accuracy.answers import sketch_folder
 from quantstudy.analysis.budget import current_grades, judge
 from quantstudy.analysis.contenders import cannot_win
-from quantstudy.planning.cache_keys import comparable_keys
 from quantstudy.planning.planner import with_work_left
 from quantstudy.runs.done import Done, TimingKey
 from quantstudy.runs.folder import MANIFEST, Run
@@ -16,16 +15,18 @@ _LATE_STAGES = ("timing", "scoring", "measuring")  # a variant that fails in the
 
 
 class Carryover:
-    """What a plan can take over from the run in its folder. Nothing is changed before `open`."""
+    """What a plan can take over from the run in its folder. Nothing whole is changed before `open`."""
 
     def __init__(self, plan: Plan, reference_starts: Callable[[], bool]) -> None:
         self._plan = plan
         self._folder = plan.study.run_folder
         self._run = run = Run(self._folder) if (self._folder / MANIFEST).exists() else None
+        if run:
+            run.set_aside_damaged()
         self._ready = set(plan.ready_variants)
         self._stored_groups = run.groups() if run else []
         self._stored_scores = list(run.scores().values()) if run else []
-        self._unchanged = comparable_keys(run.plan, plan).shared_with(plan.cache_keys) if run else CacheKeys()
+        self._unchanged = run.plan.cache_keys.shared_with(plan.cache_keys) if run else CacheKeys()
         self._groups = [self._valid_part(group) for group in self._stored_groups]
         self._scores = [self._valid_scores(scores) for scores in self._stored_scores]
         self._why_replaced = "The study has changed"

@@ -24,7 +24,7 @@ class Rounds:
         self._timer = timer
         self._study = measurement.plan.study
         self._new: list[Block] = []
-        other_groups = [group for group in measurement.run.groups() if group.number != measurement.group.number]
+        other_groups = measurement.run.groups(but=measurement.group.number)
         self._stored = [block for group in other_groups for block in group.blocks if block.workload == workload.name]
         self._earlier = [
             block for block in self._stored if block.repeat == measurement.group.repeat and block.round < self._first
@@ -48,8 +48,12 @@ class Rounds:
         """Gives one variant its turn in this round."""
         measurement = self._measurement
         usual_seconds = max((block.seconds for block in self._new if block.key == key), default=0)
-        with measurement.turn_of(key, "timing", usual_seconds):
-            self._new.append(self._timer.time_block(measurement.timed_server(key), self.workload, self.number))
+
+        def time_block(key: VariantKey) -> Block:
+            return self._timer.time_block(measurement.timed_server(key), self.workload, self.number)
+
+        if block := measurement.attempt(key, "timing", time_block, usual_seconds):
+            self._new.append(block)
 
     def advance(self) -> None:
         """Ends the round. After the study's fewest, the variants that cannot win serve no more."""

@@ -1,5 +1,8 @@
 """The accuracy steps of measure.ipynb."""
 
+import functools
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 
@@ -10,7 +13,7 @@ from quantstudy.files import digest
 from quantstudy.planning.lengths import scoring_concurrency, server_length
 from quantstudy.processes.child import Child, ChildFailedError
 from quantstudy.runs.done import Done
-from quantstudy.runs.records import Failure, VariantKey
+from quantstudy.runs.records import Check, Failure, VariantKey
 from quantstudy.serving.pausing import paused, resume
 from quantstudy.stages.measure import Measurement
 
@@ -19,7 +22,11 @@ def check_modes(measurement: Measurement) -> pd.DataFrame:
     """Compares each server with the first mode of its scheme that was checked."""
     checks = Done.in_run(measurement.run).checks
     rows = {}
-    for key, server in measurement.each_server():
+
+    def check_of(sketch_folder: Path, against: str | None, key: VariantKey) -> Check:
+        return check_mode(measurement.servers[key].endpoint, sketch_folder, against)
+
+    for key in list(measurement.servers):
         if key in checks:
             measurement.outcomes[key].check = checks[key]
             continue
@@ -27,8 +34,7 @@ def check_modes(measurement: Measurement) -> pd.DataFrame:
         first_modes = [other.mode for other in checks if other.scheme == key.scheme and not checks[other].against]
         against = first_modes[0] if first_modes else None
         sketch_folder = measurement.run.sketches / digest([key.scheme, measurement.plan.cache_keys.schemes[key.scheme]])
-        with measurement.turn_of(key, "checking"):
-            check = check_mode(server.endpoint, sketch_folder, against)
+        if check := measurement.attempt(key, "checking", functools.partial(check_of, sketch_folder, against)):
             measurement.outcomes[key].check = check
             kl = np.mean(check.kl) if check.kl else None
             rows[key] = {"against": against, "kl": kl, "decode gap": check.decode_gap}
@@ -38,7 +44,7 @@ def check_modes(measurement: Measurement) -> pd.DataFrame:
                     error=damage,
                     meaning="This server computes wrong results, so it was not measured.",
                     remedy="Serve this scheme in a mode that passes. If none does, check its weights and dtype.",
-                    log=str(server.log),
+                    log=str(measurement.servers[key].log),
                 )
                 measurement.fail(key, failure)
             else:
@@ -49,11 +55,15 @@ def check_modes(measurement: Measurement) -> pd.DataFrame:
 def score(measurement: Measurement) -> pd.DataFrame:
     """Scores each scheme on the items that it lacks, with the first of its servers that can. Returns all its scores."""
     measurement.save()
+    was_killed = False
     while waiting := _unscored(measurement):
-        live = len(measurement.servers)
-        _score_in_order(measurement, waiting)
-        if len(measurement.servers) == live:  # none dropped out, so the pass reached its end
+        error = _score_in_order(measurement, waiting)
+        if not error:
             break
+        if error.status < 0 and not was_killed:  # the evaluator itself, which no server is to blame for
+            was_killed = True
+        else:
+            _recover(measurement, diagnose("scoring", error.log, exit_status=error.status))
     rows = [
         (scores.scheme, task.task, metric.name, len(task.items), task.newly_scored, metric.value)
         for scores in measurement.run.scores().values()
@@ -106,14 +116,14 @@ def _as_scored(measurement: Measurement, key: VariantKey) -> ScoredServer:
         endpoint=server.endpoint,
         pid=server.pid,
         log=server.log,
-        gpus=measurement.timed_server(key).gpus,
+        gpus=measurement.gpus(key),
         length=server_length(plan.scheme(key.scheme), plan.study),
         gives_divergence=not (proof and "divergence" in proof.unproved),
     )
 
 
-def _score_in_order(measurement: Measurement, waiting: list[VariantKey]) -> None:
-    """Runs the evaluator over these servers. If it fails, the server that it was asking drops out."""
+def _score_in_order(measurement: Measurement, waiting: list[VariantKey]) -> ChildFailedError | None:
+    """Runs the evaluator over these servers, and returns its failure, if any."""
     plan = measurement.plan
     servers = {key: _as_scored(measurement, key) for key in measurement.servers}
     reference = _reference_server(measurement)
@@ -132,22 +142,18 @@ def _score_in_order(measurement: Measurement, waiting: list[VariantKey]) -> None
         with paused(server.pid for key, server in servers.items() if key not in waiting and key != reference):
             Child("quantstudy.accuracy.evaluator", job.model_dump(mode="json"), log).wait()
     except ChildFailedError as error:
-        failure = diagnose("scoring", log, exit_status=error.status)
-    else:
-        return
+        return error
     finally:
         resume(server.pid for server in servers.values())  # a killed evaluator leaves some paused
-    _drop_what_failed(measurement, failure)
+    return None
 
 
-def _drop_what_failed(measurement: Measurement, failure: Failure) -> None:
-    """Fails a server that has died, whose own log has the cause, or else the one that was being scored."""
+def _recover(measurement: Measurement, failure: Failure) -> None:
+    """Sees to a server that has died, whose own log has the cause, or else fails the one that was being scored."""
     asked = _unscored(measurement)[:1]
     for key in dict.fromkeys([_reference_server(measurement), *asked]):
-        if key:
-            with measurement.dropping_on_error(key, "scoring"):
-                measurement.servers[key].endpoint.call("/health")
-            if key not in measurement.servers:
-                return
+        if key and not measurement.servers[key].endpoint.is_healthy():
+            measurement.recover(key, "scoring", failure.error)
+            return
     for key in asked:
         measurement.fail(key, failure)

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from quantstudy.cache import cache_folder
+from quantstudy.cache import work_folder
 from quantstudy.config.tasks import Budget
 from quantstudy.errors import BadInputError
-from quantstudy.files import digest, write_atomically
+from quantstudy.files import digest, read_or_set_aside, write_atomically
 from quantstudy.planning.planner import make_plan
 from quantstudy.runs.folder import Run
 from quantstudy.runs.plan import Plan
@@ -53,11 +53,11 @@ def _find(scheme: Scheme, plan: Plan) -> Search:
         for earlier in Run(plan.study.run_folder).plan.schemes:
             if earlier.weights.search and earlier.weights.search.key == key:
                 return earlier.weights.search
-    folder = cache_folder() / "searches" / key
+    folder = work_folder("searches") / key
     path = folder / "search.json"
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "lock"):  # two studies make it once
-        if not path.exists():
+        if not read_or_set_aside(path, Search.model_validate_json):
             search = _search(scheme, plan, folder).model_copy(update={"key": key})
             write_atomically(path, search.model_dump_json())
             print(f"{scheme.name}: chose {search.describe()}", flush=True)

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from quantstudy.cache import cache_folder
+from quantstudy.cache import work_folder
 from quantstudy.config.fields import AUTO
 from quantstudy.diagnosis.causes import describe_failure, diagnose
 from quantstudy.errors import BadInputError, ExplainedError
-from quantstudy.files import digest
+from quantstudy.files import digest, read_or_set_aside
 from quantstudy.processes.child import Child, ChildFailedError, child_environment
 from quantstudy.runs.locks import release_devices, reserve_devices
 from quantstudy.runs.plan import Plan
@@ -40,8 +40,8 @@ def score_sensitivity(scheme: Scheme, plan: Plan) -> Search:
     weights = scheme.weights
     assert weights.search
     unaimed = weights.model_copy(update={"search": weights.search.model_copy(update={"bits": None})})
-    path = cache_folder() / "searches" / f"sensitivity-{digest(unaimed.identity)}.json"
-    if not path.exists():
+    path = work_folder("searches") / f"sensitivity-{digest(unaimed.identity)}.json"
+    if not read_or_set_aside(path, Search.model_validate_json):
         fetch(plan.model_copy(update={"study": plan.study.model_copy(update={"tasks": []})}))
         _run_scorer(scheme, plan, path)
     search = Search.model_validate_json(path.read_bytes())

@@ -5,7 +5,7 @@ import os
 import shutil
 from collections.abc import Iterator
 
-from quantstudy.cache import cache_folder
+from quantstudy.cache import work_folder
 from quantstudy.diagnosis.causes import describe_failure
 from quantstudy.errors import ExplainedError
 from quantstudy.runs.folder import Run
@@ -24,7 +24,7 @@ def served_alone(plan: Plan, key: VariantKey) -> Iterator[Measurement]:
     """Starts and verifies one variant's server, which stays up for the length of the block."""
     plan = plan.model_copy(update={"variants": [plan.variant(key)], "groups": [Group(number=1, variants=[key])]})
     fetch(plan)
-    folder = cache_folder() / "logs" / f"serve-{os.getpid()}-{os.urandom(3).hex()}"
+    folder = work_folder("logs") / f"serve-{os.getpid()}-{os.urandom(3).hex()}"
     measurement = Measurement(Run.create(folder, plan), plan, 1)
     try:
         with contextlib.redirect_stdout(None):

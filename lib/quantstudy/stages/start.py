@@ -3,10 +3,12 @@
 import functools
 from typing import Any
 
+from quantstudy.accuracy.answers import set_aside_damaged_answers
 from quantstudy.runs.folder import Run, claim, release
 from quantstudy.runs.plan import Plan
 from quantstudy.runs.records import Failure, Quantized
-from quantstudy.stages.preflight import fetch
+from quantstudy.stages.preflight import fetch, with_hub_data_known
+from quantstudy.stages.quantize import set_aside_if_damaged
 from quantstudy.stages.resume import Carryover
 from quantstudy.stages.search import require_recipes, with_recipes_found
 from quantstudy.stages.single_server import reference_starts
@@ -20,14 +22,21 @@ def start_run(plan: Plan) -> tuple[Run, Plan]:
     claim(folder)
     try:
         failures: dict[str, Failure] = {}
+        known = with_hub_data_known(plan)
+        plan, is_checked = known, known is not plan
+        for scheme in plan.ready_schemes:
+            if scheme.weights.load == "checkpoint":
+                set_aside_if_damaged(scheme.folder)
         if plan.awaiting_search:
-            fetch(plan)  # so that bad data is refused before the search
+            fetch(plan, checks_data=not is_checked)  # so that bad data is refused before the search
             plan, failures = with_recipes_found(plan)
         carryover = Carryover(plan, functools.partial(reference_starts, plan))
         plan = carryover.remaining_plan()
         if plan.groups:
-            fetch(plan)
+            fetch(plan, checks_data=not is_checked)
         run = carryover.open(plan)
+        if plan.groups:
+            set_aside_damaged_answers(run)
         for name, failure in failures.items():
             run.save(Quantized(scheme=name, failure=failure))
         return run, plan

@@ -1,5 +1,7 @@
 """The speed steps of measure.ipynb."""
 
+import contextlib
+import functools
 from collections.abc import Iterator
 
 import pandas as pd
@@ -8,13 +10,17 @@ from quantstudy.analysis.speed import samples_frame
 from quantstudy.config.workloads import Workload, profiled_workloads, searched_workloads
 from quantstudy.planning.lengths import search_concurrency
 from quantstudy.runs.done import Done
-from quantstudy.runs.records import RateSearch, VariantKey
+from quantstudy.runs.records import Block, Profile, RateSearch, VariantKey
 from quantstudy.speed.profiler import profile_operators
 from quantstudy.speed.search import search_rate
 from quantstudy.speed.traffic import Traffic
 from quantstudy.speed.turns import BlockTimer, order_of_turns
 from quantstudy.stages.measure import Measurement
 from quantstudy.stages.rounds import Rounds
+
+
+class _DroppedOutError(Exception):
+    """The variant failed in the middle of its search."""
 
 
 class Timing:
@@ -26,7 +32,8 @@ class Timing:
         self._group = group = measurement.group
         self._result = measurement.result
         self._timer = BlockTimer(Traffic(plan.study, plan.model), group.number, group.repeat, group.bundle)
-        self._done = Done.by_other_groups(measurement.run, group.number)
+        self._done = Done([*measurement.run.groups(but=group.number), measurement.result])
+        measurement.warm_up = self._warm_up
 
     @property
     def workloads(self) -> list[Workload]:
@@ -39,13 +46,17 @@ class Timing:
         return samples_frame(self._result.blocks)
 
     def warm_up(self) -> None:
+        for key in list(self._measurement.servers):
+            self._warm_up(key)
+
+    def _warm_up(self, key: VariantKey) -> None:
         measurement = self._measurement
-        for key, server in measurement.each_server():
-            timed = [workload for workload in self.workloads if key in self._group.timed[workload.name]]
-            if workloads := timed or self._searches_for(key) or self._profiles_for(key):
-                measurement.announce("warming", "warming up")
-                with measurement.turn_of(key, "timing"):
-                    measurement.outcomes[key].became_steady = self._timer.warm_up(server.endpoint, workloads)
+        timed = [workload for workload in self.workloads if key in self._group.timed[workload.name]]
+        if workloads := timed or self._searches_for(key) or self._profiles_for(key):
+            measurement.announce("warming", "warming up")
+            measurement.outcomes[key].became_steady = measurement.attempt(
+                key, "timing", lambda key: self._timer.warm_up(measurement.servers[key].endpoint, workloads)
+            )
 
     def rounds(self, workload: Workload) -> Rounds:
         """Begins a workload's rounds. If the group has some already, as when a cell is run again, they are replaced."""
@@ -82,8 +93,7 @@ class Timing:
         while keys := [key for key in unfinished if key in measurement.servers]:
             measurement.announce("searching", f"searching the highest rate for {workload.name}")
             for key in keys:
-                usual_seconds = max((block.seconds for block in self._result.blocks if block.key == key), default=0)
-                with measurement.turn_of(key, "timing", usual_seconds):
+                with contextlib.suppress(_DroppedOutError):
                     if search := next(unfinished[key], None):
                         found[key] = search
                     else:
@@ -93,11 +103,15 @@ class Timing:
     def profile(self) -> pd.DataFrame:
         """Runs vLLM's profiler, if the study asks for it. Returns the operators that took the most time."""
         measurement = self._measurement
-        for key, server in measurement.each_server():
-            with measurement.turn_of(key, "timing"):
-                for workload in self._profiles_for(key):
-                    measurement.announce("searching", "profiling")
-                    self._result.profiles.append(profile_operators(key, server.endpoint, workload, self._timer.traffic))
+
+        def profile_of(workload: Workload, key: VariantKey) -> Profile:
+            return profile_operators(key, measurement.servers[key].endpoint, workload, self._timer.traffic)
+
+        for key in list(measurement.servers):
+            for workload in self._profiles_for(key):
+                measurement.announce("searching", "profiling")
+                if profile := measurement.attempt(key, "timing", functools.partial(profile_of, workload)):
+                    self._result.profiles.append(profile)
                     measurement.save()
         return pd.DataFrame(
             profile.key._asdict() | {"workload": profile.workload} | operator.model_dump()
@@ -115,6 +129,15 @@ class Timing:
         return [workload for workload in workloads if (key, workload.name) not in self._done.profiled]
 
     def _search(self, key: VariantKey, workload: Workload) -> Iterator[RateSearch]:
-        server = self._measurement.timed_server(key)
-        most_in_flight = search_concurrency(self._plan.study, self._plan.machine)
-        return search_rate(key, workload, most_in_flight, lambda load: self._timer.time_block(server, load, 0))
+        measurement = self._measurement
+        usual_seconds = max((block.seconds for block in self._result.blocks if block.key == key), default=0)
+
+        def time_block(load: Workload) -> Block:
+            block = measurement.attempt(
+                key, "timing", lambda key: self._timer.time_block(measurement.timed_server(key), load, 0), usual_seconds
+            )
+            if not block:
+                raise _DroppedOutError
+            return block
+
+        return search_rate(key, workload, search_concurrency(self._plan.study, self._plan.machine), time_block)

@@ -2,13 +2,13 @@
 
 import contextlib
 import math
-import shutil
 import statistics
 from pathlib import Path
 from typing import Any
 
 from quantstudy.analysis.accuracy import leading_metric, mean_kl, recovery
 from quantstudy.analysis.frames import Results
+from quantstudy.cache import remove_checkpoint
 from quantstudy.config.study import BASELINE, SchemeEntry
 from quantstudy.config.tasks import Budget, Task
 from quantstudy.config.workloads import Workload, WorkloadEntry
@@ -95,7 +95,7 @@ class Trials:
         wanted = {scheme.folder for scheme in self._plan.ready_schemes}
         for folder, choice in self._made.items():
             if choice != but and folder not in wanted:
-                shutil.rmtree(folder, ignore_errors=True)
+                remove_checkpoint(folder)
 
     def _uniform(self, kernel: str) -> SchemeEntry:
         own: dict[str, Any] = {"name": kernel, "scheme": kernel, "group_size": None, "calibration": None}

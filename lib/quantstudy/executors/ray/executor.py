@@ -10,12 +10,13 @@ from typing import Any
 
 import ray
 
-from quantstudy.cache import cache_folder
+from quantstudy import redaction
+from quantstudy.cache import cache_folder, require_room
 from quantstudy.errors import ExplainedError
-from quantstudy.executors.base import Executor, require_room, unprepared_schemes
+from quantstudy.executors.base import Executor, unprepared_schemes
 from quantstudy.executors.ray import jobs
 from quantstudy.executors.ray.nodes import on_node, survey
-from quantstudy.executors.ray.sync import apply_update, known_to
+from quantstudy.executors.ray.sync import apply_update, known_to, tokenized_prompts
 from quantstudy.executors.ray.transfer import FileServer, FileSet, with_files_moved
 from quantstudy.runs.folder import Run
 from quantstudy.runs.locks import reserve_devices
@@ -54,6 +55,7 @@ class RayExecutor(Executor):
         self._file_server = file_server.remote()
         self._jobs = _jobs_for(run, plan)
         self._arrived: set[int | None] = set()
+        self._progress.forget_announcement()
 
     def quantize(self, group: Group) -> None:
         needed = [job for job in self._jobs if not job.groups and job.schemes[0] in group.schemes]
@@ -68,8 +70,8 @@ class RayExecutor(Executor):
 
     def _work_until(self, is_reached: Callable[[], bool], group: Group, step: str) -> None:
         """Submits jobs and stores what they send back, until `is_reached` holds."""
+        require_room(self.run.folder, cache_folder())
         while not is_reached():
-            require_room(self.run)
             for job in self._jobs:
                 if not (job.is_done or job.pending) and all(earlier.is_done for earlier in job.after):
                     self._submit(job)
@@ -83,7 +85,8 @@ class RayExecutor(Executor):
             for pending in ended:
                 self._settle(running[pending])
             left = len([job for job in self._jobs if not job.is_done])
-            self._progress.show((group.number, step), f"{left} of {len(self._jobs)} tasks are left on the cluster")
+            latest = f"; {announced[2]}" if (announced := self._progress.announcement()) else ""
+            self._progress.show((group.number, step), f"{left} of {len(self._jobs)} tasks are left{latest}")
             if left and not self._pool.is_alive:
                 raise ExplainedError("Every node that could do this work is gone. Start one, and run the study again.")
             time.sleep(0.5)
@@ -111,7 +114,6 @@ class RayExecutor(Executor):
                 raise ExplainedError(
                     f"A node failed at {job.label}: {cause}\nFinished results are safe; the same command carries on."
                 ) from None
-            # All of a bundle is measured again, as its ratios must come from one machine.
             print(f"The node that was {job.label} is lost, so that is run again.", flush=True)
             self._arrived -= {group.number for group in job.groups}
 
@@ -143,6 +145,8 @@ class RayExecutor(Executor):
             models={model.folder: FileSet.of_model(model, model.folder in loaded) for model in models},
             checkpoints={scheme.name: FileSet.of_checkpoint(scheme.folder) for scheme in written},
             known=known_to(self.run, self.plan, job.groups),
+            prompts=tokenized_prompts(self.plan) if job.groups else {},
+            secrets=redaction.kept(),
         )
 
 

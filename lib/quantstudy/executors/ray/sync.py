@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from quantstudy.accuracy.answers import answer_folder
-from quantstudy.cache import cache_folder
 from quantstudy.executors.ray.jobs import JobUpdate
 from quantstudy.files import write_atomically
 from quantstudy.runs.done import Done
@@ -25,17 +24,18 @@ def known_to(run: Run, plan: Plan, groups: list[Group]) -> dict[str, bytes]:
         for task in plan.study.tasks:
             paths += answer_folder(run, plan, name, task.name).glob("*.json")
     known = {str(path.relative_to(run.folder)): path.read_bytes() for path in set(paths) if path.exists()}
-    own_numbers = {group.number for group in groups}
+    own_numbers = {group.number for group in groups}  # which an attempt that was lost may have begun
     goes_on = any(first for group in groups for first in group.first_rounds.values())
     for result in run.groups():
         if result.number not in own_numbers:
             result.blocks = [block for block in result.blocks if goes_on and block.scheme in schemes]
-            known[str(run.path_of(result).relative_to(run.folder))] = result.model_dump_json().encode()
-    for workload in plan.workloads:
-        if workload.prompts:
-            path = tokens_path(workload, plan.study, plan.model)
-            known[str(path.relative_to(cache_folder()))] = path.read_bytes()
+        known[str(run.path_of(result).relative_to(run.folder))] = result.model_dump_json().encode()
     return known
+
+
+def tokenized_prompts(plan: Plan) -> dict[str, bytes]:
+    paths = [tokens_path(workload, plan.study, plan.model) for workload in plan.workloads if workload.prompts]
+    return {path.name: path.read_bytes() for path in paths}
 
 
 def apply_update(run: Run, update: JobUpdate) -> None:
@@ -82,7 +82,7 @@ def _move_log(failure: Failure | None, scratch_folder: str, run: Run) -> None:
 
 
 def _file_group(run: Run, result: GroupResult) -> None:
-    done = Done.by_other_groups(run, result.number)
+    done = Done(run.groups(but=result.number))
     result.searches = [each for each in result.searches if (each.key, each.workload) not in done.searched]
     result.profiles = [each for each in result.profiles if (each.key, each.workload) not in done.profiled]
     run.save(result)
