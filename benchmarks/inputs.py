@@ -3,8 +3,8 @@
 import gzip
 import json
 import os
-import resource
 import subprocess
+import sys
 import time
 import zipfile
 
@@ -13,6 +13,13 @@ import pyarrow as pa
 from common import options
 from helpers import configs, studies
 from pyarrow import parquet
+
+# From a small process, as a child's peak memory starts at its parent's.
+CAPPED = """
+import resource, subprocess, sys
+resource.setrlimit(resource.RLIMIT_AS, (4 * 10**9, 4 * 10**9))
+print(subprocess.call(sys.argv[1:]), resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 chosen = options(__doc__, rows=100_000)
 folder = chosen.folder
@@ -23,17 +30,14 @@ def plan(**workload):
     """Its exit status, seconds, gigabytes and last words, under a cap of 4 GB and 60 s."""
     file = studies.write_study(folder, model=model, schemes=[], tasks=[], workloads=[{"name": "own"} | workload])
     began = time.monotonic()
-    with (folder / "plan.log").open("w") as log:
-        child = subprocess.Popen(
-            ["timeout", "60", *studies.command("plan", file, "--assume-gpu", "H100")],
-            stdout=log,
-            stderr=log,
-            env=os.environ | {"QUANTSTUDY_INSPECT": "0"},
-            preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (4 * 10**9, 4 * 10**9)),
-        )
-        _, status, usage = os.wait4(child.pid, 0)
-    last_words = (folder / "plan.log").read_text().splitlines()[-1].replace(str(folder), "")
-    return os.waitstatus_to_exitcode(status), time.monotonic() - began, usage.ru_maxrss / 1e6, last_words
+    finished = subprocess.run(
+        [sys.executable, "-c", CAPPED, "timeout", "60", *studies.command("plan", file, "--assume-gpu", "H100")],
+        capture_output=True,
+        text=True,
+        env=os.environ | {"QUANTSTUDY_INSPECT": "0"},
+    )
+    status, kilobytes = map(int, finished.stdout.split()[-2:])
+    return status, time.monotonic() - began, kilobytes / 1e6, finished.stderr.strip().replace(f"{folder}/", "")
 
 
 def write_lines(name, lines):

@@ -98,6 +98,18 @@ def test_a_limit_on_the_answer_is_read_or_refused(tmp_path):
         read_prompts(written(tmp_path, "b.csv", "prompt,max_tokens\nA,many\n"))
 
 
+@pytest.mark.parametrize("last", ["Total,500", "```"])
+def test_a_tables_footer_is_no_prompt(tmp_path, last):
+    contents = read_prompts(written(tmp_path, "a.csv", f"prompt,max_tokens\nTotal,500\n{last}\n"))
+    assert (len(contents.items), "line 3, the last, is no item" in contents.describe()) == (1, True)
+
+
+def test_a_role_counts_in_any_letter_case(tmp_path):
+    turns = [{"role": " User", "content": "Hi"}, {"role": "Assistant", "content": "Hello"}]
+    (prompt,) = read_prompts(written(tmp_path, "a.jsonl", json.dumps({"messages": turns}))).items
+    assert prompt[:2] == ([{"role": "user", "content": "Hi"}], "Hello")
+
+
 def test_a_compressed_log_is_read_or_called_compressed(tmp_path):
     clean = read_prompts(written(tmp_path, "a.jsonl", LOG)).items
     assert read_prompts(written(tmp_path, "a.jsonl.gz", gzip.compress(LOG))).items == clean

@@ -1,5 +1,6 @@
 """Users' texts and conversations, for calibration, prompts or perplexity."""
 
+import unicodedata
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -111,15 +112,19 @@ def _exchange(request: str, row: Row) -> Turns:
 def _turn(turn: dict[str, Any], place: str) -> dict[str, Any]:
     """A turn in OpenAI's form with plain text, from that form or ShareGPT's."""
     if "from" in turn:
-        speaker = str(turn["from"]).lower()
-        return {"role": _ROLES.get(speaker, speaker), "content": str(turn.get("value") or "")}
+        return {"role": _role(turn["from"]), "content": str(turn.get("value") or "")}
     content = turn.get("content")
     if isinstance(content, list):
         parts = [{"text": part} if isinstance(part, str) else part for part in content]
         if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
             raise BadInputError(f"{place}: a message holds more than text, and a study sends text alone. Remove it.")
         content = "\n".join(part["text"] for part in parts)
-    return turn | {"content": "" if content is None else str(content)}
+    return turn | {"role": _role(turn.get("role", "user")), "content": "" if content is None else str(content)}
+
+
+def _role(speaker: object) -> str:
+    name = unicodedata.normalize("NFKC", str(speaker)).strip(" .").lower()
+    return _ROLES.get(name, name)
 
 
 def plain_text(document: Document) -> str:

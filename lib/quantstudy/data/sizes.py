@@ -60,6 +60,12 @@ def _parquet_sizes(path: Path) -> Iterator[Size]:
     return (Size(batch.nbytes, batch.num_rows) for batch in parquet_batches(path))
 
 
+def _dictionary_bytes(column: Any) -> int:
+    """About the size of the values that a column stores once and may repeat."""
+    packed = column.data_page_offset - column.dictionary_page_offset if column.has_dictionary_page else 0
+    return column.total_uncompressed_size * packed // max(1, column.total_compressed_size)
+
+
 def parquet_batches(path: Path) -> Iterator[Any]:
     """In batches that fit in memory even if one value, stored once, stands in every row."""
     from pyarrow import ArrowException, parquet
@@ -74,8 +80,7 @@ def parquet_batches(path: Path) -> Iterator[Any]:
                 > MOST_ROW_BYTES * group.num_rows
             ):
                 raise row_too_long(str(path))
-            repeats = [own.total_uncompressed_size * own.num_values // max(1, group.num_rows) for own in columns]
-            largest = max(largest, sum(repeats))
+            largest = max(largest, sum(map(_dictionary_bytes, columns)))
         yield from file.iter_batches(min(1000, max(4, _BATCH_BYTES // largest)))
     except ArrowException as error:
         raise BadInputError(f"{path} cannot be read as a Parquet file ({error}). Write it again.") from None

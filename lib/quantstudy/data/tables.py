@@ -22,6 +22,7 @@ from quantstudy.files import open_text, shallow, suffix_of
 MOST_BYTES = 20_000_000  # of a larger file, a sample of about this size is kept
 
 _TITLE_ROWS = 20
+_FOOTER = re.compile(r"```|(grand )?(total|sum):? [\d\s.,]+", re.IGNORECASE)
 _NESTS = {dict, list}
 
 IsHeader = Callable[[set[str]], object]
@@ -132,6 +133,13 @@ class Table:
                 place = f"{self.path}, line {loose.line_num + reader.line_num}"
                 raise BadInputError(f"{place}: this is not valid CSV ({error}). Check its quotes.") from None
 
+    def _is_footer(self, place: str, row: list[Any]) -> bool:
+        """Whether a last row is a spreadsheet's total, or the end of a pasted block of code."""
+        found = _FOOTER.fullmatch(" ".join(map(str, row)).strip())
+        if found:
+            self.notes.append(f"{place}, the last, is no item and is left out")
+        return bool(found)
+
     def _lines(self, file: TextIO) -> Iterator[str]:
         while line := file.readline(MOST_ROW_BYTES):
             if len(line) == MOST_ROW_BYTES:
@@ -160,13 +168,13 @@ class Table:
         """The rows below a header by its names, without empty ones and repeats of the header."""
         width = max(index for index, name in enumerate(header) if name) + 1
         twice = {name for name in header if header.count(name) > 1}
-        for place, row in rows:
+        for (place, row), following in itertools.pairwise(itertools.chain(rows, [("", [])])):
             if any(str(cell).strip() for cell in row[width:]):
                 raise BadInputError(f"{self.path}, {place}: more cells than the header has. {remedy}")
             is_empty = not any(str(cell).strip() for cell in row)
             names = (column_name(str(cell)[:100]) for cell in row[:width])
             repeats_header = len(row) >= width and all(map(operator.eq, names, header))
-            if not (is_empty or repeats_header):
+            if not (is_empty or repeats_header or (not following[0] and self._is_footer(place, row))):
                 yield place, {name: cell for name, cell in zip(header, row + [""] * width, strict=False) if name}
         if ambiguous := twice & self.used.keys():
             raise BadInputError(f"{self.path}: two columns are called `{min(ambiguous)}`. Rename one.")

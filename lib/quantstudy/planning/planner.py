@@ -47,7 +47,7 @@ def checked_plan(
     with mistakes.noted():
         libraries.check_tasks()
     with mistakes.noted():
-        schemes = resolve_schemes(study, machine, libraries.shape_of)
+        schemes = resolve_schemes(study, machine, (lambda _: None) if mistakes.messages else libraries.shape_of)
     mistakes.refuse()
     shape = schemes[0].source.shape
     study = with_default_workloads(study, machine, shape)
