@@ -46,5 +46,6 @@ def deployed_server(results: Results, key: VariantKey, exported_to: str) -> tupl
         # A given checkpoint was scored with the model's tokenizer and chat template, and not with its own.
         pinned = [model.source, "--tokenizer-revision", model.revision]
         command += ["--tokenizer", *(pinned if model.on_hub else [str(model.folder)])]
-    command += ["--served-model-name", *served_names(results, key), "--host", HOST]
+    names = [*served_names(results, key), command[2]]  # left alone, vLLM answers to what it was given
+    command += ["--served-model-name", *dict.fromkeys(names), "--host", HOST]
     return WORKERS_ON_LOOPBACK | deployment.env, command
