@@ -62,6 +62,15 @@ def is_disk_full(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
+@contextlib.contextmanager
+def at_place(place: str) -> Iterator[None]:
+    """Begins the message of any bad input with where it is."""
+    try:
+        yield
+    except BadInputError as error:
+        raise BadInputError(f"{place}{error}") from None
+
+
 class Mistakes:
     """Gathers the refusals of several checks, so that the user can mend all of them at once."""
 

@@ -59,6 +59,14 @@ def read_or_set_aside(path: Path, parse: Callable[[bytes], T]) -> T | None:
         return None
 
 
+def read_mapping(path: Path) -> dict[str, Any]:
+    """A JSON file that holds one object."""
+    content = parse_json(read_text(path), str(path))
+    if not isinstance(content, dict):
+        raise BadInputError(f"{path} is not a JSON object. Fetch the file again.")
+    return content
+
+
 def is_whole_safetensors(path: Path) -> bool:
     """Whether the file is as long as its header says."""
     from safetensors import SafetensorError, safe_open

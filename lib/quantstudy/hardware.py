@@ -1,11 +1,14 @@
 """The machine that a study runs on, read without torch."""
 
 import contextlib
+import ctypes.util
 import os
 import platform
 import re
 import shutil
 import subprocess
+import sys
+import sysconfig
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -61,6 +64,8 @@ class Machine(BaseModel):
     driver: str | None = None
     can_build_kernels: bool = True  # FlashInfer builds its own on first use
     has_cuda_toolkit: bool = True  # so does DeepGEMM, which has none ready-built
+    library_path: str | None = None  # LD_LIBRARY_PATH, with the CUDA libraries that pip installed for Humming's builds
+    triton_lacks: str | None = None
     shared_memory_bytes: int | None = None  # None where it is another machine's
     assumed: bool = False
     places: int = 1  # how many such machines, or on a cluster GPUs, can work side by side
@@ -135,6 +140,8 @@ def detect_machine(assume_gpu: str | None = None) -> Machine:
         driver=driver,
         can_build_kernels=has_cuda_toolkit or bool(find_spec("flashinfer_jit_cache")),
         has_cuda_toolkit=has_cuda_toolkit,
+        library_path=_library_path() if gpus else None,
+        triton_lacks=_what_triton_lacks() if driver else None,
         shared_memory_bytes=None if assume_gpu else shutil.disk_usage(SHARED_MEMORY).total,
         assumed=bool(assume_gpu),
     )
@@ -182,6 +189,28 @@ def _toolkit_version() -> tuple[int, int]:
     said = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout if nvcc else ""
     release = re.search(r"release (\d+)\.(\d+)", said)
     return (int(release[1]), int(release[2])) if release else (0, 0)
+
+
+def _library_path() -> str | None:
+    """NVRTC opens its built-in functions by name, and does not look in its own folder."""
+    nvidia = find_spec("nvidia")
+    roots = nvidia.submodule_search_locations or [] if nvidia else []
+    folders = [str(path.parent) for root in roots for path in Path(root).glob("*/lib/libnvrtc-builtins.so.*")]
+    inherited = os.environ.get("LD_LIBRARY_PATH", "").split(":")
+    return ":".join(filter(None, dict.fromkeys([*inherited, *folders]))) if folders else None
+
+
+def _what_triton_lacks() -> str | None:
+    """Of what it needs for the C module that launches its kernels."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
+    if not (os.environ.get("CC") or shutil.which("gcc", path=path) or shutil.which("clang", path=path)):
+        return "C compiler"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Python.h"
+    folders = [os.environ.get("TRITON_LIBCUDA_PATH", ""), *os.environ.get("LD_LIBRARY_PATH", "").split(":")]
+    if not (ctypes.util.find_library("cuda") or any(Path(folder, "libcuda.so.1").exists() for folder in folders)):
+        return "libcuda.so.1"
+    return None
 
 
 def _usable_cores() -> int:

@@ -14,6 +14,7 @@ from quantstudy.analysis.budget import current_grades
 from quantstudy.analysis.evidence import GrowingTask, Step, next_step, step_ahead
 from quantstudy.clock import awake_seconds
 from quantstudy.config.study import Study
+from quantstudy.data.calibration import begins_with_bos
 from quantstudy.processes.child import collect_garbage_rarely, read_job
 from quantstudy.runs.done import Done
 from quantstudy.runs.folder import Run
@@ -30,10 +31,6 @@ def load_tokenizer(folder: str, study: Study) -> Any:
     return AutoTokenizer.from_pretrained(folder, trust_remote_code=study.trust_remote_code)
 
 
-def _adds_bos(tokenizer: Any) -> bool:
-    return tokenizer.bos_token_id is not None and tokenizer.encode("a")[0] == tokenizer.bos_token_id
-
-
 class Evaluator:
     """Scores one scheme after another: up to each task's `limit`, and then until the budget is decided."""
 
@@ -47,7 +44,7 @@ class Evaluator:
         self._settings = Settings(
             tokenizer=tokenizer,
             context_length=plan.context_length,
-            add_bos=_adds_bos(tokenizer) if study.add_bos is None else study.add_bos,
+            add_bos=begins_with_bos(tokenizer, study.add_bos),
             concurrency=job.concurrency,
             seed=study.seed,
             divergence_tokens=study.divergence_tokens,

@@ -9,6 +9,7 @@ from lm_eval import evaluator
 
 from quantstudy.accuracy.answers import Likelihood
 from quantstudy.accuracy.served_model import ServedModel
+from quantstudy.accuracy.task_checks import headline_of
 from quantstudy.accuracy.task_loader import LoadedTask
 from quantstudy.runs.records import Divergence, Metric, TaskScore
 
@@ -40,6 +41,8 @@ def score_task(model: ServedModel, task: LoadedTask) -> list[TaskScore]:
             task=name,
             entry=task.entry,
             items=[str(item) for item in model.sample.items[name]],
+            digests=_digests(results["samples"][name]),
+            headline=headline_of(leaf, task.metric) if task.metric else None,
             available=model.sample.available[name],
             newly_scored=len(tally.asked),
             in_windows=task.in_windows,
@@ -68,6 +71,11 @@ def score_task(model: ServedModel, task: LoadedTask) -> list[TaskScore]:
     for whole in groups:
         whole.is_member = any(set(whole.items) < set(other.items) for other in groups)
     return [*groups, *scores.values()]
+
+
+def _digests(samples: list[dict[str, Any]]) -> list[str]:
+    """Of each item as lm-eval hashed it. It logs an item once for each filter."""
+    return list({sample["doc_id"]: sample["doc_hash"][:8] for sample in samples}.values())
 
 
 def _divergence(documents: list[list[Likelihood]]) -> Divergence | None:
@@ -129,6 +137,8 @@ def _score_group(results: dict[str, Any], name: str, members: list[TaskScore]) -
         task=name,
         entry=members[0].entry,
         items=[f"{member.task}/{item}" for member in members for item in member.items],
+        digests=[item for member in members for item in member.digests],
+        headline=members[0].headline,
         available=sum(member.available or 0 for member in members),
         newly_scored=sum(member.newly_scored or 0 for member in members),
         tokens=sum(member.tokens or 0 for member in members),

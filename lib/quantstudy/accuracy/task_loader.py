@@ -2,25 +2,27 @@
 
 import contextlib
 import random
+import re
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import datasets
 import numpy as np
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 
 from quantstudy.accuracy import builtin, item_digests, own_data
+from quantstudy.accuracy.task_checks import check_task, explain_loading, headline_of, metric_names
 from quantstudy.accuracy.windows import windowed_config
 from quantstudy.analysis.evidence import GrowingTask
 from quantstudy.config.study import Study
 from quantstudy.config.tasks import Task
-from quantstudy.data.task_sizes import unknown_task
-from quantstudy.errors import BadInputError
+from quantstudy.data.task_files import config_files, matching_tasks
+from quantstudy.errors import BadInputError, at_place
 from quantstudy.files import digest
 from quantstudy.models.thinking import uses_chat_template
-from quantstudy.paths import COMMAND
 from quantstudy.runs.records import Scores
 
 DEFAULT_ANSWER_TOKENS = 256
@@ -51,6 +53,7 @@ class LoadedTask:
     shuffles: dict[str, list[int]]  # all the items of each of its tasks, in a seeded order
     chat_template: bool
     in_windows: bool = False
+    metric: str | None = None  # as the entry names it
 
     @property
     def is_perplexity(self) -> bool:
@@ -94,6 +97,7 @@ def load_tasks(
     """Loads these entries, or all. In those that are `windowed`, long documents are cut into shorter items."""
     tasks = {index: task for index, task in enumerate(study.tasks) if entries is None or task.name in entries}
     needs_index = any(task.is_from_lm_eval for task in tasks.values())  # thousands of files
+    datasets.disable_caching()  # or a task that shuffles as it loads would get the shuffle of whoever loaded it first
     manager = TaskManager(
         include_defaults=needs_index,
         include_path=str(Path(study.task_dir).expanduser().resolve()) if study.task_dir else None,
@@ -102,7 +106,10 @@ def load_tasks(
     loaded = []
     for index, task in tasks.items():
         place = study.place("tasks", index)
-        for name, tree in _parts(_load(manager, _specs(manager, task, tokenizer.encode, place), task, study)).items():
+        with at_place(place):
+            whole = _load(manager, _specs(manager, task, tokenizer.encode, study), task, study)
+            _check(whole, task)
+        for name, tree in _parts(whole).items():
             is_cuttable = task.name in windowed and not task.file and not tree["groups"]
             config = windowed_config(tree["tasks"][name]) if is_cuttable else None
             tree = manager.load([config]) if config else tree
@@ -117,7 +124,13 @@ def remember_items(study: Study, tasks: list[LoadedTask]) -> None:
     for entry in study.tasks:
         leaves = [leaf for task in tasks if task.entry == entry.name for leaf in task.tree["tasks"].values()]
         if entry.is_from_lm_eval:
-            item_digests.remember(study, entry.name, digest(sorted(digest(list(leaf.eval_docs)) for leaf in leaves)))
+            item_digests.remember(study, entry.name, digest(sorted(map(_content, leaves))))
+
+
+def _content(leaf: Any) -> str:
+    """A digest of a task's items, and of how it asks and scores them."""
+    config = {key: value for key, value in leaf.dump_config().items() if key not in ("metadata", "dataset_kwargs")}
+    return digest([list(leaf.eval_docs), re.sub(r" at 0x[0-9a-f]+", "", str(config))])
 
 
 def _parts(tree: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -137,14 +150,10 @@ def _parts(tree: dict[str, Any]) -> dict[str, dict[str, Any]]:
     return parts | singles
 
 
-def _specs(manager: TaskManager, task: Task, encode: Callable[[str], list[int]], place: str) -> list[Any]:
+def _specs(manager: TaskManager, task: Task, encode: Callable[[str], list[int]], study: Study) -> list[Any]:
     if not task.is_from_lm_eval:
         return [own_data.task_config(task, encode)] if task.file else builtin.task_configs(task.name)
-    if task.name in manager.all_tasks:
-        return [task.name]
-    if name := {known.lower(): known for known in manager.all_tasks}.get(task.name.lower()):
-        return [name]
-    raise BadInputError(f"{place}{unknown_task(task.name, manager.all_tasks)}")
+    return list(map(str, config_files(task))) or matching_tasks(task, manager.all_tasks, study)
 
 
 def _load(manager: TaskManager, specs: list[Any], task: Task, study: Study) -> dict[str, Any]:
@@ -156,10 +165,17 @@ def _load(manager: TaskManager, specs: list[Any], task: Task, study: Study) -> d
     except ImportError as error:
         raise BadInputError(f"The task `{task.name}` needs a library that is missing: {error}") from error
     except Exception as error:
-        raise BadInputError(
-            f"The data of the task `{task.name}` cannot be loaded ({type(error).__name__}: {str(error)[:300]}). "
-            f"Fetch it with `{COMMAND} plan --download` while online, or point `data_dir` at a mirror."
-        ) from error
+        raise BadInputError(explain_loading(error, task.name)) from error
+
+
+def _check(tree: dict[str, Any], task: Task) -> None:
+    if not tree["tasks"]:
+        raise BadInputError(f"`{task.name}` holds no task. List its members under `task` in its file.")
+    for leaf in tree["tasks"].values():
+        check_task(leaf)
+    if task.metric and not any(headline_of(leaf, task.metric) for leaf in tree["tasks"].values()):
+        names = dict.fromkeys(name for leaf in tree["tasks"].values() for name in metric_names(leaf))
+        raise BadInputError(f"`{task.name}` has no metric `{task.metric}`. Choose from: {'; '.join(names)}.")
 
 
 def _prepare(name: str, tree: dict[str, Any], task: Task, study: Study, place: str, in_windows: bool) -> LoadedTask:
@@ -173,7 +189,7 @@ def _prepare(name: str, tree: dict[str, Any], task: Task, study: Study, place: s
             raise BadInputError(f"{place}{task.file} has {available} rows, too few for examples. Lower `num_fewshot`.")
         _configure(leaf, task, study.seed)
         shuffles[leaf_name] = random.Random(f"{study.seed} {leaf_name}").sample(range(available), available)
-    return LoadedTask(name, task.name, tree, shuffles, uses_chat_template(task, study), in_windows)
+    return LoadedTask(name, task.name, tree, shuffles, uses_chat_template(task, study), in_windows, task.metric)
 
 
 def _configure(leaf: Any, task: Task, seed: int) -> None:

@@ -1,6 +1,7 @@
 """Scores and their paired differences. An item, such as a question or a document, is the unit that varies."""
 
 import math
+import re
 from collections.abc import Iterator
 from itertools import compress
 from typing import NamedTuple
@@ -21,6 +22,8 @@ from quantstudy.analysis.intervals import (
 )
 from quantstudy.runs.records import Divergence, Metric, Scores, TaskScore
 
+_LENIENT = re.compile("flexible|math_verify")  # as lm-eval's tasks name such filters and metrics
+
 
 class Pair(NamedTuple):
     """One task's scores on the same items."""
@@ -30,7 +33,13 @@ class Pair(NamedTuple):
 
 
 def on_common_items(task: TaskScore, reference: TaskScore) -> Pair | None:
+    """An item counts as common only if both read the same under its number."""
     common = set(task.items) & set(reference.items)
+    if task.digests and reference.digests:
+        alike = set(zip(task.items, task.digests, strict=True)) & set(
+            zip(reference.items, reference.digests, strict=True)
+        )
+        common = {item for item, _ in alike}
     return Pair(_restricted(task, common), _restricted(reference, common)) if common else None
 
 
@@ -51,7 +60,7 @@ def _restricted(task: TaskScore, items: set[str]) -> TaskScore:
             metric.numerators = list(compress(metric.numerators, is_kept))
             metric.denominators = list(compress(metric.denominators, is_kept))
             metric.value = score(metric).value
-    per_item = {name: list(compress(getattr(task, name), is_kept)) for name in ("items", "thinking_tokens")}
+    per_item = {name: list(compress(getattr(task, name), is_kept)) for name in ("items", "digests", "thinking_tokens")}
     return task.model_copy(update=per_item | {"metrics": metrics})
 
 
@@ -119,8 +128,15 @@ def mean_kl(divergence: Divergence, looks: int = 1) -> Interval:
 
 
 def leading_metric(task: TaskScore) -> Metric:
-    """The metric that stands for the task: its first accuracy, or else its first."""
-    return next(filter(is_right_or_wrong, task.metrics), task.metrics[0])
+    """The metric that stands for the task: the one named, or else an accuracy, and best one that forgives format."""
+    return max(
+        task.metrics,
+        key=lambda metric: (
+            metric.name == task.headline,
+            is_right_or_wrong(metric),
+            bool(_LENIENT.search(metric.name)),
+        ),
+    )
 
 
 def task_figures(task: TaskScore, pair: Pair | None) -> Iterator[tuple[str, Interval, str, str]]:

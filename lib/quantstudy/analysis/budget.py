@@ -83,7 +83,16 @@ def judge_scheme(scheme: str, plan: Plan, done: Done, budget: Budget) -> Judgeme
         return Judgement("within", "shown", [])
     reference = done.scores_for(plan.reference, plan) if plan.reference else None
     is_finished = not any(done.unscored(name, plan) for name in (scheme, plan.reference or scheme))
-    return judge(done.scores_for(scheme, plan), reference, budget, is_finished)
+    scores = done.scores_for(scheme, plan)
+    judgement = judge(scores, reference, budget, is_finished)
+    if scores and reference and judgement.grade != "outside" and plan.scheme(scheme).prompts_skip_quantized_cache:
+        return judge(_only_generated(scores), _only_generated(reference), budget, is_finished)
+    return judgement
+
+
+def _only_generated(scores: Scores) -> Scores:
+    entries = {task.entry for task in scores.tasks if task.answer_tokens is not None}
+    return scores.model_copy(update={"tasks": [task for task in scores.tasks if task.entry in entries]})
 
 
 def current_grades(plan: Plan, done: Done) -> dict[str, Grade]:

@@ -382,5 +382,6 @@ class Results:
                 bandwidth *= scheme.server.tensor_parallel  # in a pipeline, one stage works at a time
             blocks = self.blocks_of(workload.name)
             input_tokens = statistics.median(block.input_tokens for block in blocks)
-            typical = blocks[0].model_copy(update={"input_tokens": input_tokens})
+            cached_tokens = statistics.median(block.cached_tokens for block in blocks if block.key == key)
+            typical = blocks[0].model_copy(update={"input_tokens": input_tokens, "cached_tokens": cached_tokens})
             yield from resources.single_user_figures(typical, speeds, proof, scheme, bandwidth)

@@ -33,7 +33,8 @@ def single_user_figures(
 ) -> Iterator[Figure]:
     """Prefill apart from decode, from a typical block's lengths. For one user, neither waits for the other."""
     decode = _per_second(1, speeds["median_tpot_ms"])
-    yield "prefill_throughput", _per_second(block.input_tokens, speeds["median_ttft_ms"]), "tokens/s"
+    computed_tokens = block.input_tokens - block.cached_tokens / len(block.ttft_ms)
+    yield "prefill_throughput", _per_second(computed_tokens, speeds["median_ttft_ms"]), "tokens/s"
     yield "decode_throughput", decode, "tokens/s"
     if size := _bytes_read_per_token(block, proof, scheme):
         yield "decode_bandwidth", decode.map(lambda rate: rate * size / 1e9), "GB/s"

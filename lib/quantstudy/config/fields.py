@@ -32,7 +32,7 @@ OFF: Literal["off"] = "off"
 
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _MODEL_PATHS = ("model", "checkpoint", "recipe", "torchao_config")
-_DATA_PATHS = ("source", "file", "prompts", "trace", "data_dir", "task_dir", "output_dir")
+_DATA_PATHS = ("source", "file", "config", "prompts", "trace", "data_dir", "task_dir", "output_dir")
 _CURLY_QUOTED = re.compile(r"[\u2018\u201c\u201e].*[\u2018\u2019\u201c\u201d]")
 _VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 # Far beyond any real study. Past these, a plan's arithmetic or a block's memory would fail before a server did.

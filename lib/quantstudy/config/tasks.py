@@ -35,6 +35,8 @@ _LOOKS_LIKE_A_LOSS = 25  # percent: nobody asks to keep less of the accuracy tha
 class Task(Section):
     name: Name
     file: OptionalText = None
+    config: OptionalText = None  # lm-eval's own YAML: a file, a folder or a pattern of files
+    metric: OptionalText = None  # the one that stands for the task
     question: OptionalText = None  # the file's columns
     answer: OptionalText = None
     limit: OwnLimit = AS_THE_STUDY
@@ -44,13 +46,15 @@ class Task(Section):
 
     @classmethod
     def from_text(cls, text: str) -> dict[str, str]:
-        return {"file" if suffix_of(text) in TEXT_SUFFIXES + TABLE_SUFFIXES else "name": text}
+        if suffix_of(text) in TEXT_SUFFIXES + TABLE_SUFFIXES:
+            return {"file": text}
+        return {"config" if "/" in text or suffix_of(text) in (".yaml", ".yml") else "name": text}
 
     @classmethod
     def complete(cls, values: dict[str, Any]) -> dict[str, Any]:
-        if not values.get("file"):
+        if not (path := values.get("file") or values.get("config")):
             return values
-        name = Path(str(values["file"])).name
+        name = Path(str(path)).name
         return {"name": name[: name.lower().rfind(suffix_of(name))] or name} | values
 
     @field_validator("name")
@@ -62,7 +66,9 @@ class Task(Section):
     def _suits_its_file(self) -> Self:
         if self.file and suffix_of(self.file) not in TEXT_SUFFIXES + TABLE_SUFFIXES:
             raise ValueError(f"a task's file ends in one of {', '.join(TEXT_SUFFIXES + TABLE_SUFFIXES)}; rename it")
-        if self.file and self.name == BUILTIN:
+        if self.file and self.config:
+            raise ValueError("`file` has your own items, and `config` is a task of lm-eval's; keep one")
+        if (self.file or self.config) and self.name == BUILTIN:
             raise ValueError("the name `builtin` is taken; give this file's task another `name`")
         if (self.question or self.answer) and (not self.file or self.is_text):
             raise ValueError("`question` and `answer` name the columns of a table in `file`; remove them")
@@ -72,7 +78,7 @@ class Task(Section):
 
     @property
     def is_builtin(self) -> bool:
-        return self.name in BUILTIN_TASKS and not self.file
+        return self.name in BUILTIN_TASKS and not (self.file or self.config)
 
     @property
     def is_from_lm_eval(self) -> bool:

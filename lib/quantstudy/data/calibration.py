@@ -30,8 +30,18 @@ def calibration_revision(calibration: Calibration) -> str:
     return calibration.source if is_unfetched else digest(calibration_documents(calibration))
 
 
-def calibration_samples(calibration: Calibration, tokenizer: Any, seed: int) -> list[list[int]]:
-    """Documents in a seeded order, joined and cut into samples of equal length."""
+def begins_with_bos(tokenizer: Any, add_bos: bool | None) -> bool:
+    """The study's rule: as it says, or else as the tokenizer does."""
+    by_tokenizer = tokenizer.bos_token_id is not None and tokenizer.encode("a")[0] == tokenizer.bos_token_id
+    return by_tokenizer if add_bos is None else add_bos
+
+
+def calibration_samples(
+    calibration: Calibration, tokenizer: Any, seed: int, add_bos: bool | None = None
+) -> list[list[int]]:
+    """Documents in a seeded order, joined and cut into samples of equal length that begin as a prompt does."""
+    bos = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+    opening = [bos] if begins_with_bos(tokenizer, add_bos) else []
     documents = calibration_documents(calibration)
     random.Random(seed).shuffle(documents)
     if calibration.source.lower() == BUILTIN:  # the reference's prose only makes up a shortfall, held-out text last
@@ -43,7 +53,8 @@ def calibration_samples(calibration: Calibration, tokenizer: Any, seed: int) -> 
         text = tokenizer.apply_chat_template(document, tokenize=False) if is_chat else plain_text(document)
         tokens += tokenizer.encode(f"{text}\n\n", add_special_tokens=False)
         if len(tokens) >= wanted:
-            return [tokens[start : start + length] for start in range(0, wanted, length)]
+            samples = [tokens[start : start + length] for start in range(0, wanted, length)]
+            return [sample if sample[:1] == opening else [*opening, *sample][:length] for sample in samples]
     raise BadInputError(
         f"The calibration text ({calibration.source}) has {len(tokens):,} tokens, and {calibration.samples} samples "
         f"of {length} need {wanted:,}. Lower `samples` or `length`, or name a longer `source`."

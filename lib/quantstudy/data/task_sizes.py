@@ -1,11 +1,9 @@
-"""What can be said of tasks before lm-eval has loaded them: how many items some have, and that one is unknown."""
+"""How many items some tasks have, for a plan that has not loaded them."""
 
 from typing import NamedTuple
 
-from quantstudy.config.tasks import BUILTIN_TASKS, LAST_WORD, PERPLEXITY
+from quantstudy.config.tasks import LAST_WORD, PERPLEXITY
 from quantstudy.data.builtin_text import last_word_items, perplexity_paragraphs
-from quantstudy.errors import suggest
-from quantstudy.paths import COMMAND
 
 
 class TaskSize(NamedTuple):
@@ -34,10 +32,3 @@ def known_size(task: str) -> TaskSize | None:
     if task == LAST_WORD:
         return TaskSize(len(last_word_items()))
     return _STANDARD.get(task.lower())
-
-
-def unknown_task(name: str, known: list[str]) -> str:
-    """The message for a name that is none of lm-eval's tasks."""
-    nearest = suggest(name.lower(), [*BUILTIN_TASKS, *known])
-    advice = nearest if nearest.startswith("Did") else f"List them with `{COMMAND} exec lm-eval ls tasks`."
-    return f"lm-eval has no task `{name}`. {advice}"

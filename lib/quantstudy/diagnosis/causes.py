@@ -51,7 +51,24 @@ CAUSES = [
         "Start the container with `--ipc=host` or `--shm-size=8g`.",
     ),
     Cause(
-        r"InvalidCxxCompiler|No working C\+\+ compiler|Failed to find C compiler",
+        r"Failed to find C compiler|Python\.h|libcuda\.so cannot found|cuda_utils\.c",
+        "Triton, which vLLM runs in every mode on a GPU, cannot build its C module.",
+        "Install gcc and Python's headers, and put the folder of libcuda.so.1 on LD_LIBRARY_PATH.",
+    ),
+    Cause(
+        r"NVRTCCompiler|libnvrtc",
+        "Humming, one of vLLM's libraries of kernels, cannot build one with NVRTC.",
+        "Put the folder of libnvrtc-builtins.so on LD_LIBRARY_PATH, or `VLLM_DISABLED_KERNELS: HummingLinearKernel` in "
+        "`env`.",
+    ),
+    Cause(
+        r"files of .* lack \d+ weights|no module or parameter named|not initialized from checkpoint|tensor_data_names"
+        r"|has no attribute 'qdata'|metadata mismatch",
+        "The weights in the files are not those that the config describes.",
+        "Plan the study where vLLM is installed, which says how they differ.",
+    ),
+    Cause(
+        r"InvalidCxxCompiler|No working C\+\+ compiler",
         "torch.compile found no C++ compiler.",
         "Install g++ or point CXX at one; the eager mode needs none.",
     ),

@@ -14,13 +14,17 @@ from quantstudy.schemes.layers import ROUTERS, VISION_PARTS, has_part
 from quantstudy.schemes.loading import empty_model
 
 
-def sizes_of(folder: Path, trust_remote_code: bool, never_quantized: set[str]) -> dict[str, Any]:
-    """The fields of a `Shape` that count parameters. `never_quantized` has last parts of layers' names."""
+def as_transformers_builds_it(folder: Path, trust_remote_code: bool) -> Any:
     with mock.patch.dict(CONFIG_MAPPING._extra_content, clear=True):  # vLLM registers its own over some of them
-        model = empty_model(folder, trust_remote_code)
+        return empty_model(folder, trust_remote_code)
+
+
+def sizes_of(model: Any, never_quantized: set[str]) -> dict[str, Any]:
+    """The fields of a `Shape` that count parameters. `never_quantized` has last parts of layers' names."""
     towers = _towers(model)
     head = model.get_output_embeddings()
-    tables = {id(layer.weight): layer.weight for layer in (model.get_input_embeddings(), head) if layer is not None}
+    ends = [layer for layer in (model.get_input_embeddings(), head) if layer is not None]
+    tables = {id(layer.weight): layer.weight for layer in ends}
     matrices = [
         matrix
         for name, module in model.named_modules()
@@ -36,6 +40,7 @@ def sizes_of(folder: Path, trust_remote_code: bool, never_quantized: set[str]) -
     total = sum(weight.numel() for weight in model.parameters())
     return sizes | {
         "linears": linears,
+        "tables": [name for name, module in model.named_modules() if module in ends],
         "other_parameters": total - sum(sizes.values()) - sum(linear.parameters for linear in linears),
         "fixed_parts": [part for part in [*fixed, *towers] if part not in (*ROUTERS, *VISION_PARTS)],
     }

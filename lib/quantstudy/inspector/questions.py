@@ -1,6 +1,7 @@
 """The process that answers a plan's questions. Each public function is one, and takes and gives JSON."""
 
 import contextlib
+import functools
 import json
 import logging
 import os
@@ -9,16 +10,21 @@ import traceback
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from pickle import UnpicklingError
+from typing import Any, NamedTuple
 from unittest import mock
 
 from pydantic import ValidationError
 
 from quantstudy.hardware import Gpu
-from quantstudy.models.checkpoint import WEIGHT_SUFFIXES
+from quantstudy.models.checkpoint import ModelFiles
+from quantstudy.models.quant_config import format_of
 from quantstudy.models.shape import Shape
+from quantstudy.models.weight_files import MISTRAL_STEM, WEIGHT_SUFFIXES, Tensor
 from quantstudy.processes.child import collect_garbage_rarely, read_job
 from quantstudy.redaction import scrub
+from quantstudy.schemes.torchao import saving_config, served_config
+from quantstudy.schemes.torchao_layers import config_of, is_by_layer
 from quantstudy.schemes.weights import Weights
 from quantstudy.vllm_plugin import dry_run, pretended_gpu
 
@@ -68,35 +74,109 @@ def _with_quantization(folder: str, quantization: dict[str, Any] | None) -> Iter
         yield copy
 
 
+class _Models(NamedTuple):
+    """An unquantized model on the meta device, as each library builds it."""
+
+    config: Any  # vLLM's
+    served: Any  # None if vLLM's cannot be built here
+    empty: Any  # transformers'
+
+
+def _plain_config(folder: str, trust_remote_code: bool, *flags: str) -> Any:
+    trust = ["--trust-remote-code"] if trust_remote_code else []
+    return dry_run.engine_config(["vllm", "serve", folder, "--enforce-eager", "--language-model-only", *trust, *flags])
+
+
+@functools.lru_cache(maxsize=4)
+def _models(folder: str, trust_remote_code: bool) -> _Models:
+    from quantstudy.inspector.meta_model import as_transformers_builds_it
+    from quantstudy.vllm_plugin import meta_engine
+
+    with _with_quantization(folder, None) as plain:
+        config = _plain_config(plain, trust_remote_code)
+        served = None
+        with _logged():
+            config.quant_config = meta_engine.NoQuantization()
+            served = meta_engine.build_model(config)
+        with meta_engine.as_first_worker(config):  # vLLM may have wrapped transformers' class, which then needs this
+            return _Models(config, served, as_transformers_builds_it(Path(plain), trust_remote_code))
+
+
 def shape(folder: str, trust_remote_code: bool) -> dict[str, Any]:
     """The unquantized model's `Shape`: its dimensions by vLLM, and its parameters by transformers."""
     from quantstudy.inspector.meta_model import sizes_of
     from quantstudy.vllm_plugin import meta_engine
 
-    with _with_quantization(folder, None) as plain:
-        flags = ["--enforce-eager", "--language-model-only", *(["--trust-remote-code"] if trust_remote_code else [])]
-        config = dry_run.engine_config(["vllm", "serve", plain, *flags])
-        fixed: set[str] = set()
-        with _logged():
-            config.quant_config = meta_engine.NoQuantization()
-            fixed = meta_engine.never_quantized(meta_engine.build_model(config))
-        model = config.model_config
-        with meta_engine.as_first_worker(config):  # vLLM may have wrapped transformers' class, which then needs this
-            sizes = sizes_of(Path(plain), trust_remote_code, fixed)
-        return Shape(
-            model_type=model.hf_text_config.model_type,
-            layers=model.get_total_num_hidden_layers(),
-            hidden_size=model.get_hidden_size(),
-            heads=model.model_arch_config.total_num_attention_heads,
-            kv_heads=1 if model.use_mla else model.get_total_num_kv_heads(),
-            head_size=model.get_head_size(),
-            vocabulary=model.get_vocab_size(),
-            max_context=model.max_model_len,
-            is_multimodal=model.is_multimodal_model,
-            has_latent_attention=model.use_mla,
-            basis="transformers",
-            **sizes,
-        ).model_dump()
+    config, served, empty = _models(folder, trust_remote_code)
+    model = config.model_config
+    return Shape(
+        model_type=model.hf_text_config.model_type,
+        layers=model.get_total_num_hidden_layers(),
+        hidden_size=model.get_hidden_size(),
+        heads=model.model_arch_config.total_num_attention_heads,
+        kv_heads=1 if model.use_mla else model.get_total_num_kv_heads(),
+        head_size=model.get_head_size(),
+        vocabulary=model.get_vocab_size(),
+        max_context=model.max_model_len,
+        fused=getattr(served, "packed_modules_mapping", {}),
+        is_multimodal=model.is_multimodal_model,
+        has_latent_attention=model.use_mla,
+        basis="transformers",
+        **sizes_of(empty, meta_engine.never_quantized(served) if served else set()),
+    ).model_dump()
+
+
+def files(checkpoint: dict[str, Any], tensors: list[Any], trust_remote_code: bool) -> list[str]:
+    """Refuses files that are not the model of their config. Returns the layers that torchao has quantized in them."""
+    from quantstudy.inspector import files as checks
+
+    source = ModelFiles.model_validate(checkpoint)
+    headers = [Tensor(*row) for row in tensors]
+    for name in source.weight_files:
+        if name.endswith(".bin") and (source.folder / name).exists():
+            try:
+                headers += checks.tensors_in_bin(source.folder / name)
+            except (RuntimeError, UnpicklingError, EOFError) as error:
+                raise RefusalError(f"{name} is truncated or damaged. Download or copy it again.") from error
+    _refuse(_faults_of_files(source, headers, trust_remote_code))
+    return checks.torchao_layers(headers)
+
+
+def _faults_of_files(source: ModelFiles, headers: list[Tensor], trust_remote_code: bool) -> Iterator[str]:
+    from quantstudy.inspector import files as checks
+    from quantstudy.vllm_plugin import meta_engine
+
+    config, served, empty = _models(str(source.folder), trust_remote_code)
+    if config.model_config.runner_type != "generate":
+        yield f"It is a {config.model_config.architectures[0]}, which does not generate. Name a causal language model."
+    if not headers:
+        return
+    yield from checks.faults_of_headers(source, headers)
+    tensors = checks.on_meta_device(headers)
+    if not headers[0].file.startswith(MISTRAL_STEM):  # only vLLM knows the names in those
+        with meta_engine.as_first_worker(config):
+            yield from checks.faults_by_transformers(empty, tensors, bool(source.quantization))
+    with _logged():
+        if source.quantization:
+            if format_of(source.quantization) in checks.WITH_OWN_LOADERS:
+                return
+            with _with_quantization(str(source.folder), source.quantization) as folder:
+                config = _plain_config(folder, trust_remote_code)
+            served = meta_engine.build_model(config)
+        if served and (fault := meta_engine.fault_in_loading(served, config, tensors)):
+            yield f"{fault} {checks.SAVE_AGAIN}"
+
+
+def tokenizer(model: dict[str, Any], rows: int, trust_remote_code: bool) -> None:
+    """Refuses a tokenizer that is missing, or that gives tokens which embeddings of so many rows lack."""
+    from quantstudy.inspector.files import faults_of_tokenizer
+
+    _refuse(faults_of_tokenizer(ModelFiles.model_validate(model), trust_remote_code, rows))
+
+
+def _refuse(faults: Iterator[str]) -> None:
+    for fault in faults:
+        raise RefusalError(fault)
 
 
 @contextlib.contextmanager
@@ -113,6 +193,25 @@ def recipe(weights: dict[str, Any]) -> dict[str, Any]:
 
     with _judged():
         return reach_of(Weights.model_validate(weights)).model_dump(mode="json")
+
+
+def torchao(weights: dict[str, Any], tensor_parallel: int) -> dict[str, Any]:
+    """The `Reach` of a torchao config or checkpoint."""
+    from quantstudy.inspector import torchao_trial
+
+    own = Weights.model_validate(weights)
+    config = config_of(own)
+    assert config
+    with _judged():
+        torchao_trial.read_config(config)
+        reach = torchao_trial.reach_of(own, tensor_parallel)
+        if own.load == "checkpoint":
+            reach.config = saving_config(own).to_dict()
+        if own.source.quantization or is_by_layer(config):
+            quantization = own.source.quantization or reach.config or {"quant_type": {"default": served_config(own)}}
+            if served := _models(str(own.source.folder), own.trust_remote_code).served:
+                torchao_trial.check_names(served, quantization, own)
+    return reach.model_dump(mode="json")
 
 
 def server(command: list[str], quantization: dict[str, Any] | None, builds: bool) -> dict[str, Any]:
@@ -166,7 +265,8 @@ def tasks(task_dir: str | None) -> list[str]:
 
 
 def _answer(question: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    questions: dict[str, Any] = {function.__name__: function for function in (shape, recipe, server, footprint, tasks)}
+    functions = (shape, files, tokenizer, recipe, torchao, server, footprint, tasks)
+    questions: dict[str, Any] = {function.__name__: function for function in functions}
     try:
         return {"facts": questions[question](**arguments)}
     except RefusalError as refusal:

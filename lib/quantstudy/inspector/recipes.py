@@ -16,22 +16,7 @@ from quantstudy.schemes.weights import Reach, Weights
 def reach_of(weights: Weights) -> Reach:
     if weights.library == "llmcompressor":
         return _llm_compressor(weights)
-    if weights.library == "torchao":
-        return _torchao(weights)
     return _bitsandbytes(weights)
-
-
-def _torchao(weights: Weights) -> Reach:
-    from torchao.core.config import config_from_dict
-    from transformers import TorchAoConfig
-
-    from quantstudy.vllm_plugin.patches import allow_torchao_cpu_int4
-
-    allow_torchao_cpu_int4()
-    config = config_from_dict(weights.recipe)
-    if weights.load != "checkpoint":
-        return Reach()
-    return Reach(config=TorchAoConfig(config, modules_to_not_convert=layers_to_leave(weights)).to_dict())
 
 
 def _bitsandbytes(weights: Weights) -> Reach:

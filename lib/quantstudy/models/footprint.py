@@ -37,6 +37,7 @@ class Footprint(BaseModel):
     kv_cache_dtype: str
     step_tokens: int  # the most that one step of the engine takes in
     most_requests: int
+    allows_whole_graphs: bool = True  # its attention can be captured in a CUDA graph
 
     @property
     def has_recurrent_state(self) -> bool:

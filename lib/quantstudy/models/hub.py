@@ -1,16 +1,18 @@
 """Asking the model hub, with patience, and explaining its failures."""
 
+import sys
 from pathlib import Path
 
-import httpx
 import huggingface_hub
 import tenacity
 from huggingface_hub import errors as hub_errors
 
 from quantstudy.errors import is_disk_full
 from quantstudy.paths import COMMAND
+from quantstudy.redaction import scrub
 
-ERRORS = (OSError, httpx.HTTPError)
+_http = sys.modules[hub_errors.HTTPError.__module__]  # httpx or httpx2, by the hub's release
+ERRORS = (OSError, _http.HTTPError)
 _TIMEOUT_SECONDS = 15
 
 
@@ -22,7 +24,7 @@ def _is_passing(error: BaseException) -> bool:
     """Whether the hub is there but busy. A machine that is offline should not wait."""
     if isinstance(error, hub_errors.LocalEntryNotFoundError) and error.__cause__:
         return _is_passing(error.__cause__)
-    return isinstance(error, httpx.ReadTimeout) or _status(error) in (429, 500, 502, 503, 504)
+    return isinstance(error, _http.ReadTimeout) or _status(error) in (429, 500, 502, 503, 504)
 
 
 _patiently = tenacity.retry(
@@ -45,10 +47,14 @@ def fetch_file(source: str, name: str, revision: str | None) -> Path:
     return Path(huggingface_hub.hf_hub_download(source, name, revision=revision))
 
 
-def tensor_shapes(source: str, revision: str) -> dict[str, list[int]]:
-    """From the headers of the weights' files, which are not downloaded."""
+def tensor_headers(source: str, revision: str) -> list[tuple[str, str, str, list[int]]]:
+    """Each tensor's name, file, dtype and shape. The files are not downloaded."""
     files = huggingface_hub.get_safetensors_metadata(source, revision=revision).files_metadata
-    return {name: tensor.shape for file in files.values() for name, tensor in file.tensors.items()}
+    return [
+        (name, file, tensor.dtype, tensor.shape)
+        for file, header in files.items()
+        for name, tensor in header.tensors.items()
+    ]
 
 
 def explain(source: str, error: BaseException) -> str:
@@ -57,13 +63,16 @@ def explain(source: str, error: BaseException) -> str:
         error = error.__cause__
     status = _status(error)
     login = f"log in with `{COMMAND} exec hf auth login`"
+    if status == 403:  # the hub knows who asks, and says why it refuses
+        page = f"https://huggingface.co/{source}"
+        return f'The hub will not let you read {source} (HTTP 403). It says: "{_words_of(error)}" See {page}.'
     if isinstance(error, hub_errors.GatedRepoError):
         return f"{source} is gated: accept its terms at https://huggingface.co/{source}, then {login}."
     if isinstance(error, hub_errors.RevisionNotFoundError):
         return f"{source} has no such revision. Check `revision` against https://huggingface.co/{source}."
     if isinstance(error, hub_errors.RemoteEntryNotFoundError):
         return f"{source} has no config.json. Choose a checkpoint in the transformers layout (GGUF is not)."
-    if status in (401, 403, 404):
+    if status in (401, 404):
         return (
             f"The model {source} is not a folder here, and the hub has none by that name that you may read "
             f"(HTTP {status}). Check the spelling; if it is private or gated, {login}."
@@ -82,3 +91,7 @@ def explain(source: str, error: BaseException) -> str:
         f"The hub cannot be reached ({type(error).__name__}), and {source} is not whole in the local cache. "
         f"Run `{COMMAND} plan --download` on a machine that is online and copy its cache, or name a folder."
     )
+
+
+def _words_of(error: BaseException) -> str:
+    return scrub(" ".join(str(getattr(error, "server_message", None) or error).split())[:400])

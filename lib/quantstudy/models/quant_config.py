@@ -17,6 +17,13 @@ def format_of(config: dict[str, Any]) -> str:
     return "compressed-tensors" if "config_groups" in config else "foreign"
 
 
+def from_side_file(settings: dict[str, Any]) -> dict[str, Any]:
+    """The config in a file of AutoAWQ's or AutoGPTQ's own, in the words that config.json would have."""
+    if "w_bit" not in settings:
+        return {"quant_method": "gptq"} | settings
+    return {"quant_method": "awq", "bits": settings["w_bit"], "group_size": settings.get("q_group_size")} | settings
+
+
 def weight_settings(config: dict[str, Any]) -> list[dict[str, Any]]:
     """The settings for weights in each of a compressed-tensors checkpoint's `config_groups`."""
     config_groups = config.get("config_groups") or {}

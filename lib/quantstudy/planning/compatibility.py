@@ -16,15 +16,17 @@ from quantstudy.planning.device_checks import (
     check_search_memory,
     check_shared_memory,
 )
+from quantstudy.planning.file_checks import check_files
 from quantstudy.planning.incompatibility import Change, Incompatibility, setting
 from quantstudy.planning.library_checks import LibraryChecks
 from quantstudy.planning.overlap import check_overlap
 from quantstudy.planning.sharding import quantized_linears, quantizes_experts
 from quantstudy.planning.sharding_checks import check_group_size, check_parallelism
-from quantstudy.schemes.catalogue import method_of
+from quantstudy.planning.torchao_checks import check_compile_sizes, check_torchao
+from quantstudy.schemes.catalogue import method_like, method_of
 from quantstudy.schemes.recipes import ROTATABLE
 from quantstudy.schemes.scheme import Scheme
-from quantstudy.units import format_count
+from quantstudy.schemes.torchao_layers import named_tables
 
 _PACKAGES = {  # module: what pip calls it
     "torchao": {"torchao": "torchao"},
@@ -44,7 +46,7 @@ def find_incompatibility(
     on_gpu = bool(machine.gpus)
     check_memory = check_gpu_memory if on_gpu else check_main_memory
     findings = itertools.chain(
-        _check_files(scheme),
+        check_files(scheme, libraries),
         _check_checkpoint(scheme),
         [] if machine.assumed else _check_libraries(scheme),  # another machine has its own
         _check_rotation(scheme),
@@ -57,8 +59,11 @@ def find_incompatibility(
         check_shared_memory(scheme, machine),
         check_group_size(scheme),
         _check_loading(scheme, machine),
+        check_torchao(scheme, study, libraries),
         _check_mode(scheme, mode, machine),
+        check_compile_sizes(scheme, mode) if on_gpu else [],
         libraries.check_server(scheme, mode, study, machine),
+        _check_graphs(scheme, mode),
         _check_search(scheme, study),
         check_memory(scheme, mode, study, machine) if must_fit else [],
         check_search_memory(scheme, study, machine),
@@ -66,21 +71,9 @@ def find_incompatibility(
     return next(findings, None)
 
 
-def _check_files(scheme: Scheme) -> Iterator[Incompatibility]:
-    source = scheme.source
-    if damaged := source.damaged_files():
-        yield Incompatibility(
-            f"{source.folder / damaged[0]} is truncated or damaged.", "Delete it, and download or copy it again."
-        )
-    if not source.on_hub and (missing := sorted(source.missing_files())):
-        yield Incompatibility(
-            f"{source.source} is not whole: it lacks {format_count(len(missing), 'file')}, such as {missing[0]}.",
-            "Finish downloading or copying it.",
-        )
-
-
 def _check_reach(scheme: Scheme) -> Iterator[Incompatibility]:
-    if scheme.weights.library and not quantized_linears(scheme):
+    is_by_layer = scheme.weights.library == "torchao" and named_tables(scheme.recipe or {}, scheme.source.shape)
+    if scheme.weights.library and not quantized_linears(scheme) and not is_by_layer:
         is_plain = any(linear.is_plain for linear in scheme.source.shape.linears)
         why = "by its targets and `ignore`" if is_plain else "as they are not of torch's class Linear"
         change: Change = {"ignore": []} if is_plain else {"scheme": "int8wo"}
@@ -135,7 +128,11 @@ def _check_checkpoint(scheme: Scheme) -> Iterator[Incompatibility]:
             f"The model is already quantized ({weights.stored_format}).",
             "Name the unquantized model as `model`, and give this one as a `checkpoint`.",
         )
-    if "quantization" in scheme.server.engine_args and (given or weights.library):
+    if (
+        "quantization" in scheme.server.engine_args
+        and (given or weights.library)
+        and not scheme.source.must_name_format
+    ):
         yield Incompatibility(
             "`engine_args` pass --quantization for a quantized model, causing a mismatch error or a slower kernel.",
             "Remove it: vLLM picks the kernel from the checkpoint.",
@@ -201,7 +198,7 @@ def _check_loading(scheme: Scheme, machine: Machine) -> Iterator[Incompatibility
 def _check_mode(scheme: Scheme, mode: str, machine: Machine) -> Iterator[Incompatibility]:
     if mode == "graphs" and not machine.gpus:
         yield Incompatibility("CUDA graphs need an NVIDIA GPU.", "Use eager and compiled on a CPU.")
-    method = method_of(scheme.weights)
+    method = method_like(scheme.weights)
     if mode == "graphs" and method and method.waits_for_gpu_uncompiled:
         yield Incompatibility(
             "Uncompiled, its matmul waits for the GPU, which a CUDA graph cannot do.", tries=[setting("scheme", "w8a8")]
@@ -210,4 +207,12 @@ def _check_mode(scheme: Scheme, mode: str, machine: Machine) -> Iterator[Incompa
         yield Incompatibility(
             "vLLM always runs 8-bit bitsandbytes eagerly.",
             tries=[setting("modes", ["eager"]), setting("scheme", "w8a8", "int8wo")],
+        )
+
+
+def _check_graphs(scheme: Scheme, mode: str) -> Iterator[Incompatibility]:
+    if mode == "graphs" and scheme.footprint and not scheme.footprint.allows_whole_graphs:
+        yield Incompatibility(
+            "This model's attention cannot be in a CUDA graph, and vLLM captures the rest only if it compiles.",
+            tries=[setting("modes", ["eager", "compiled"])],
         )

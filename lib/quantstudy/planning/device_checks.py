@@ -14,7 +14,7 @@ from quantstudy.planning.incompatibility import Change, Incompatibility, setting
 from quantstudy.planning.lengths import server_length
 from quantstudy.planning.sharding import quantized_linears, quantizes_experts, shard_of
 from quantstudy.planning.sharding_checks import layouts
-from quantstudy.schemes.catalogue import FP8_CAPABILITY, method_of
+from quantstudy.schemes.catalogue import FP8_CAPABILITY, method_like
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.units import GB, format_bytes, format_count
 
@@ -35,10 +35,10 @@ def check_cpu_kernels(scheme: Scheme, machine: Machine) -> Iterator[Incompatibil
     weights = scheme.weights
     kv_cache_dtype = scheme.server.kv_cache_dtype
     flags = machine.cpu_flags
-    method = method_of(weights)
+    method = method_like(weights)
     if method and not method.cpu_loads:
         yield Incompatibility(
-            f"vLLM has no CPU kernel for {weights.method}.",
+            f"vLLM has no CPU kernel for {weights.method or method.summary}.",
             f"Use a GPU of capability {_dotted(method.min_capability)} or more.",
         )
     if method and method.needs_amx_on_cpu and not machine.has_amx:
@@ -93,7 +93,7 @@ def _check_cpu_int4_kernel(scheme: Scheme, machine: Machine) -> Iterator[Incompa
 
 def check_gpu_kernels(scheme: Scheme, machine: Machine) -> Iterator[Incompatibility]:
     weights = scheme.weights
-    method = method_of(weights)
+    method = method_like(weights)
     capability = machine.capability
     has = f"this one has {_dotted(capability)}"
     if scheme.devices > len(machine.gpus):
@@ -105,9 +105,14 @@ def check_gpu_kernels(scheme: Scheme, machine: Machine) -> Iterator[Incompatibil
         yield Incompatibility(
             f"vLLM needs a GPU of capability 7.5; {has}.", "Use a newer GPU, or QUANTSTUDY_DEVICE=cpu."
         )
+    if machine.triton_lacks:
+        yield Incompatibility(
+            f"vLLM runs Triton in every mode, which builds a module as it starts and finds no {machine.triton_lacks}.",
+            "Install gcc and Python's headers, and put the driver's library on LD_LIBRARY_PATH; or use `./run`.",
+        )
     if weights.dtype == "bfloat16" and capability < (8, 0):
         yield Incompatibility(f"bfloat16 needs a GPU of capability 8.0; {has}.", tries=[setting("dtype", "float16")])
-    if method and method.needs_bfloat16_on_gpu and weights.dtype != "bfloat16":
+    if method and weights.method and method.needs_bfloat16_on_gpu and weights.dtype != "bfloat16":
         yield Incompatibility(
             f"On a GPU its packing needs bfloat16, and the study runs in {weights.dtype}.",
             tries=[[{"dtype": "bfloat16"}, {"scheme": "w4a16"}]],
@@ -163,8 +168,8 @@ def check_gpu_memory(scheme: Scheme, mode: str, study: Study, machine: Machine) 
         )
     if not memory.loads_on_gpus(scheme, machine):
         yield Incompatibility(
-            f"On the fly, torchao first loads all {format_bytes(memory.load_peak_bytes(scheme))} unquantized, "
-            f"against {has}.",
+            f"On the fly, torchao first loads the model unquantized, and then takes "
+            f"{format_bytes(memory.load_peak_bytes(scheme))} at its peak, against {has}.",
             tries=[setting("load", "checkpoint")],
         )
     blocks = footprint.blocks_in(cache)

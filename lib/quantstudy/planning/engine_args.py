@@ -22,12 +22,14 @@ def server_args(scheme: Scheme, mode: str, study: Study, machine: Machine, deplo
     args["max_num_seqs"] = memory.max_num_seqs(scheme, study, machine)
     args["default_chat_template_kwargs"] = study.chat_template_kwargs or None
     if machine.gpus:
-        args |= kernel_args(scheme, machine) | {"gpu_memory_utilization": study.gpu_memory_utilization}
+        args = _merged(kernel_args(scheme, machine), args) | {"gpu_memory_utilization": study.gpu_memory_utilization}
     if not deployed:
         args |= _benchmark_args(scheme, mode, study)
     elif machine.gpus:  # a model's whole context may need more KV cache than the GPUs have, and vLLM then exits
         args["max_model_len"] = "auto"
-    return _with_users_args(args, scheme) | {"api_key": None}  # a key goes into a variable, and only to deploy
+    return _merged(args, scheme.server.engine_args) | {
+        "api_key": None
+    }  # a key goes into a variable, and only to deploy
 
 
 def _benchmark_args(scheme: Scheme, mode: str, study: Study) -> dict[str, Any]:
@@ -62,14 +64,10 @@ def _scheme_args(scheme: Scheme) -> dict[str, Any]:
     return args | _quantizing_args(scheme.weights)
 
 
-def _with_users_args(args: dict[str, Any], scheme: Scheme) -> dict[str, Any]:
-    """Adds the user's `engine_args`. Theirs replace plain values; within a mapping, the plan's keys stay."""
-    for name, value in scheme.server.engine_args.items():
-        if isinstance(args.get(name), dict):
-            args[name] = value | args[name]
-        else:
-            args[name] = value
-    return args
+def _merged(args: dict[str, Any], more: dict[str, Any]) -> dict[str, Any]:
+    """Those of `more` replace plain values, and add to mappings."""
+    both = [name for name in more if isinstance(args.get(name), dict) and isinstance(more[name], dict)]
+    return args | more | {name: _merged(more[name], args[name]) for name in both}
 
 
 def without_quantizing(args: dict[str, Any], scheme: Scheme) -> dict[str, Any]:
@@ -79,6 +77,8 @@ def without_quantizing(args: dict[str, Any], scheme: Scheme) -> dict[str, Any]:
 
 def _quantizing_args(weights: Weights) -> dict[str, Any]:
     """The arguments that quantize on the fly. A checkpoint needs none: vLLM reads its config and picks the kernel."""
+    if weights.source.must_name_format:
+        return {"quantization": weights.stored_format}
     if weights.load != "on-the-fly":
         return {}
     if weights.library == "torchao":
@@ -92,7 +92,7 @@ def server_env(scheme: Scheme, mode: str, machine: Machine, deployed: bool = Fal
     """The variant's own variables, beyond those that all of a study's servers have."""
     env = mode_environment(mode)
     if machine.gpus:
-        env |= kernel_environment(machine)
+        env |= kernel_environment(scheme, machine)
         if not deployed:
             env |= device_environment(machine, scheme.devices)
     elif scheme.devices > 1:

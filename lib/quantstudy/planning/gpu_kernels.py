@@ -11,7 +11,12 @@ def has_fp8_kv_cache(scheme: Scheme) -> bool:
 
 
 def kernel_args(scheme: Scheme, machine: Machine) -> dict[str, Any]:
-    return {} if machine.can_build_kernels else {"attention_backend": _attention_without_flashinfer(scheme, machine)}
+    if machine.can_build_kernels:
+        return {}
+    args: dict[str, Any] = {"attention_backend": _attention_without_flashinfer(scheme, machine)}
+    if scheme.server.tensor_parallel > 1:  # an nvcc that is too old to build the fused all-reduce still turns it on
+        args["compilation_config"] = {"pass_config": {"fuse_allreduce_rms": False}}
+    return args
 
 
 def _attention_without_flashinfer(scheme: Scheme, machine: Machine) -> str | None:
@@ -32,11 +37,15 @@ def _attention_without_flashinfer(scheme: Scheme, machine: Machine) -> str | Non
     return "TRITON_ATTN"
 
 
-def kernel_environment(machine: Machine) -> dict[str, str]:
+def kernel_environment(scheme: Scheme, machine: Machine) -> dict[str, str]:
     # Warm-up would build FlashInfer's sampler with nvcc. Greedy requests never use it, so no timing changes.
     environment = {"VLLM_USE_FLASHINFER_SAMPLER": "0"}
     if machine.capability >= (10, 0):  # CUTLASS claims int8 there and then raises; Triton is next in line
         environment["VLLM_DISABLED_KERNELS"] = "CutlassInt8ScaledMMLinearKernel"
     if machine.capability >= (9, 0) and not machine.has_cuda_toolkit:  # vLLM would pick it for block FP8
         environment["VLLM_USE_DEEP_GEMM"] = "0"
+    if scheme.server.tensor_parallel > 1 and not machine.can_build_kernels:  # it would build at the first all-reduce
+        environment["VLLM_ALLREDUCE_USE_FLASHINFER"] = "0"
+    if machine.library_path and scheme.is_quantized:  # Humming builds its kernels with NVRTC as the weights load
+        environment["LD_LIBRARY_PATH"] = machine.library_path
     return environment

@@ -5,6 +5,7 @@ from pathlib import Path
 from quantstudy.accuracy.own_data import read_task
 from quantstudy.config.study import Study
 from quantstudy.data.prompts import read_prompts
+from quantstudy.data.task_files import config_files
 from quantstudy.data.traces import read_trace
 from quantstudy.errors import BadInputError, Mistakes
 from quantstudy.files import user_path
@@ -28,6 +29,7 @@ def check_inputs(study: Study) -> None:
                 read_trace(user_path(entry.trace))
     for task in study.tasks:
         with mistakes.noted():
+            config_files(task)
             if task.file:
                 read_task(task)
     mistakes.refuse()

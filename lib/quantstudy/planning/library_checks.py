@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from quantstudy.config.study import Study
-from quantstudy.data.task_sizes import known_size, unknown_task
+from quantstudy.data.task_files import matching_tasks
+from quantstudy.data.task_sizes import known_size
 from quantstudy.diagnosis.causes import find_cause
-from quantstudy.errors import BadInputError
+from quantstudy.errors import BadInputError, Mistakes, at_place
 from quantstudy.files import fingerprint
 from quantstudy.hardware import Gpu, Machine
 from quantstudy.inspector.client import Answer, Inspector
-from quantstudy.models.checkpoint import ModelFiles, download
+from quantstudy.models.checkpoint import Checkpoint, ModelFiles, download
 from quantstudy.models.footprint import Footprint
 from quantstudy.models.quant_config import group_size_of
 from quantstudy.models.shape import Shape
@@ -28,6 +29,7 @@ from quantstudy.serving.command import serve_command
 # A shape is the same on any GPU, so it is asked of one that refuses no model.
 _CAPABLE_GPU = Gpu(index=0, name="assumed GPU", capability=(9, 0), memory_bytes=80 * 10**9)
 _LONGEST_REFUSAL = 400
+_OF_A_RECIPE = {"source", "library", "recipe", "load", "ignore", "dtype", "working_dtype", "trust_remote_code"}
 
 
 class LibraryChecks:
@@ -37,42 +39,76 @@ class LibraryChecks:
         self._study = study
         self._machine = machine
         self._inspector = inspector
+        self._model: Checkpoint | None = None
+        self._files: dict[Path, Answer] = {}
         self.unchecked: dict[str, str] = {}  # what, and why
 
     def shape_of(self, files: ModelFiles) -> Shape | None:
         trusts = self._study.trust_remote_code
         if trusts and not self._inspector.absent:
             download(files, weights=False)
-        gpus = [_CAPABLE_GPU] if self._machine.gpus else []
-        machine = self._machine.model_copy(update={"gpus": gpus})
         answer = self._inspector.ask(
-            "shape", files.revision, machine, folder=str(files.folder), trust_remote_code=trusts
+            "shape", files.revision, self._any_machine, folder=str(files.folder), trust_remote_code=trusts
         )
         self._note(f"the size of {files.source}", answer)
         return Shape.model_validate(answer.facts) if answer.facts else None
 
+    def check_files(self, source: Checkpoint) -> Answer:
+        """Holds a checkpoint against its config, and the study's tokenizer against it. The first must be the model."""
+        if source.folder not in self._files and not self._inspector.absent:
+            self._model = self._model or source
+            self._files[source.folder] = self._check_files(source, self._model)
+        return self._files.get(source.folder, Answer())
+
+    def _check_files(self, source: Checkpoint, model: Checkpoint) -> Answer:
+        trusts = self._study.trust_remote_code
+        answer = self._inspector.ask(
+            "files",
+            sorted(source.missing_files().keys() & {name for name in source.weight_files if name.endswith(".bin")}),
+            self._any_machine,
+            checkpoint=source.model_dump(mode="json", exclude={"shape", "hub_problem"}),
+            tensors=sorted(source.tensors()),
+            trust_remote_code=trusts,
+        )
+        self._note(f"the files of {source.source}", answer)
+        if answer.refusal or not model.weight_files or (model.hub_problem and model.missing_files()):
+            return answer
+        download(model, weights=False)
+        of_tokenizer = self._inspector.ask(
+            "tokenizer",
+            None,
+            self._any_machine,
+            model=model.model_dump(mode="json", exclude={"shape", "hub_problem"}),
+            rows=source.shape.vocabulary,
+            trust_remote_code=trusts,
+        )
+        self._note(f"the tokenizer of {model.source}", of_tokenizer)
+        return answer._replace(refusal=of_tokenizer.refusal)
+
+    @property
+    def _any_machine(self) -> Machine:
+        return self._machine.model_copy(update={"gpus": [_CAPABLE_GPU] if self._machine.gpus else []})
+
     def check_tasks(self) -> None:
         study = self._study
-        named = {index: task.name for index, task in enumerate(study.tasks) if task.is_from_lm_eval}
-        if all(map(known_size, named.values())):  # listing lm-eval's tasks takes seconds
+        named = {index: task for index, task in enumerate(study.tasks) if task.is_from_lm_eval and not task.config}
+        if all(known_size(task.name) for task in named.values()):  # listing lm-eval's tasks takes seconds
             return
         folder = Path(study.task_dir).expanduser().resolve() if study.task_dir else None
         answer = self._inspector.ask("tasks", folder and fingerprint(folder), task_dir=folder and str(folder))
         self._note("the names of the tasks", answer)
-        known = {name.lower() for name in answer.facts or named.values()}
-        unknown = {index: name for index, name in named.items() if name.lower() not in known}
-        if unknown:
-            lines = [f"{study.place('tasks', at)}{unknown_task(name, answer.facts)}" for at, name in unknown.items()]
-            raise BadInputError("\n".join(lines))
+        mistakes = Mistakes()
+        for index, task in named.items() if answer.facts else []:
+            with mistakes.noted(), at_place(study.place("tasks", index)):
+                matching_tasks(task, answer.facts, study)
+        mistakes.refuse()
 
     def check_recipe(self, scheme: Scheme) -> Iterator[Incompatibility]:
         """Has the scheme's library read its recipe, and notes on its weights what that will do."""
         weights = scheme.weights
-        if not weights.library:
+        if weights.library in (None, "torchao"):
             return
-        plain = weights.model_copy(update={"reach": Reach()})
-        fields = {"source", "library", "recipe", "load", "ignore", "dtype", "working_dtype", "trust_remote_code"}
-        answer = self._inspector.ask("recipe", None, weights=plain.model_dump(mode="json", include=fields))
+        answer = self._inspector.ask("recipe", None, weights=weights.model_dump(mode="json", include=_OF_A_RECIPE))
         self._note(f"the recipe of {scheme.name}", answer)
         if answer.refusal:
             reason = f"{weights.library} refuses the recipe of `{scheme.name}`: {_sentence(answer.refusal)}"
@@ -84,6 +120,20 @@ class LibraryChecks:
         if weights.library == "llmcompressor" and weights.reach.config and not weights.method:
             weights.packing = Packing.of_checkpoint(weights.reach.config)
             weights.group_size = group_size_of(weights.reach.config)
+
+    def try_torchao(self, scheme: Scheme) -> str | None:
+        """Has torchao apply the config to small layers. Notes the result on the weights, or returns what went wrong."""
+        weights = scheme.weights
+        answer = self._inspector.ask(
+            "torchao",
+            None,
+            weights=weights.model_dump(mode="json", include={*_OF_A_RECIPE, "parts"}),
+            tensor_parallel=scheme.server.tensor_parallel,
+        )
+        self._note(f"the config of {scheme.name}", answer)
+        if answer.facts:
+            weights.reach = Reach.model_validate(answer.facts)
+        return answer.refusal and _sentence(answer.refusal)
 
     def check_server(self, scheme: Scheme, mode: str, study: Study, machine: Machine) -> Iterator[Incompatibility]:
         """Has vLLM resolve the variant's command and build its layers, and notes the scheme's footprint."""

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections import Counter
 from typing import NamedTuple
 
 from quantstudy.config.study import Study
@@ -12,6 +13,8 @@ from quantstudy.models.quant_config import microscaling_bits
 from quantstudy.models.shape import Linear
 from quantstudy.planning.lengths import busiest_load, default_max_num_seqs, search_concurrency, server_length
 from quantstudy.planning.sharding import quantized_linears
+from quantstudy.schemes.catalogue import Method, method_of
+from quantstudy.schemes.layers import served_names
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.schemes.search import SENSITIVITY_BATCH_TOKENS
 from quantstudy.schemes.weights import Weights
@@ -45,7 +48,7 @@ def weight_bytes(scheme: Scheme) -> int:
     if scheme.source.quantization and scheme.source.weight_file_bytes:
         return scheme.source.weight_file_bytes
     weights = scheme.weights
-    tile = weights.packing.tile_width
+    tile = 1 if weights.reach.bits else weights.packing.tile_width  # torchao's own figure has the padding
     size: float = unquantized_bytes(scheme) + untied_parameters(scheme) * dtype_bytes(weights.dtype)
     for linear in quantized_linears(scheme):
         stored_values = math.ceil(linear.inputs / tile) * tile * linear.outputs * linear.count
@@ -78,11 +81,27 @@ def _bits_with_scales(weights: Weights, linear: Linear) -> float:
 def load_peak_bytes(scheme: Scheme) -> int:
     """The most memory that the weights take while a server loads them.
 
-    torchao on the fly first allocates the whole unquantized model. The others quantize or load a layer at a time.
+    torchao on the fly first allocates the whole unquantized model, and then copies one fused layer after another in
+    float32. The others quantize or load a layer at a time.
     """
-    if scheme.weights.library == "torchao" and scheme.weights.load == "on-the-fly":
-        return unquantized_bytes(scheme)
-    return weight_bytes(scheme)
+    weights = scheme.weights
+    if weights.library != "torchao" or weights.load != "on-the-fly":
+        return weight_bytes(scheme)
+    served = served_names(scheme.source.shape)
+    fused: Counter[str] = Counter()
+    for linear in quantized_linears(scheme):
+        fused.update({served[name]: linear.inputs * linear.outputs for name in linear.names[:1]})
+    copies = max(fused.values(), default=0) * (method_of(weights) or Method).quantizing_bytes
+    return unquantized_bytes(scheme) + copies * scheme.server.pipeline_parallel
+
+
+def padding_share(scheme: Scheme) -> float:
+    """How much larger the quantized layers are for being padded to whole tiles."""
+    tile = scheme.weights.packing.tile_width
+    linears = quantized_linears(scheme)
+    widths = [linear.shard(scheme.server.tensor_parallel)[0] for linear in linears]
+    padding = sum(linear.parameters * (-width % tile) / width for linear, width in zip(linears, widths, strict=True))
+    return padding / sum(linear.parameters for linear in linears) if padding else 0
 
 
 def footprint(scheme: Scheme, study: Study, machine: Machine | None = None) -> Footprint:

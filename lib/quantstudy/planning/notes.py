@@ -7,11 +7,13 @@ from quantstudy.planning import memory
 from quantstudy.planning.gpu_kernels import has_fp8_kv_cache
 from quantstudy.planning.lengths import default_max_num_seqs
 from quantstudy.planning.sharding import quantizes_experts
-from quantstudy.schemes.catalogue import FP4_CAPABILITY, FP8_CAPABILITY, method_of
+from quantstudy.schemes.catalogue import FP4_CAPABILITY, FP8_CAPABILITY, method_like, method_of
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.serving.command import INT8_ACTIVATIONS, int4_settings
 from quantstudy.units import format_bytes
 from quantstudy.versions import TESTED_VLLM, untested_vllm
+
+_NOTABLE_PADDING = 0.03
 
 
 def study_notes(study: Study, machine: Machine, schemes: list[Scheme], skipped_reference: str | None) -> list[str]:
@@ -95,7 +97,14 @@ def scheme_notes(scheme: Scheme, mode: str, baseline: Scheme, study: Study, mach
             notes.append("its 4-bit layers round their activations to int8")
         elif quantizes_experts(scheme):
             notes.append("with AMX, vLLM's int4 experts always round their activations to int8")
-    method = method_of(weights)
+    if (padding := memory.padding_share(scheme)) > _NOTABLE_PADDING:
+        tile = weights.packing.tile_width
+        notes.append(f"its kernel pads each layer's width to a multiple of {tile:,}, which adds {padding:.0%} to them")
+    if scheme.prompts_skip_quantized_cache:
+        notes.append(
+            "its attention does not read the quantized KV cache for a prompt, so only generated answers judge it"
+        )
+    method = method_like(weights)
     is_int8_checkpoint = (scheme.source.quantization or {}).get("format") == "int-quantized"
     if is_int8_checkpoint and machine.lacks_vnni:
         notes.append("this processor has no VNNI, so vLLM's int8 sums can overflow, which costs accuracy")

@@ -9,6 +9,7 @@ from quantstudy.hardware import Machine, detect_machine, vllm_build
 from quantstudy.inspector.client import Inspector
 from quantstudy.planning.cache_keys import make_cache_keys
 from quantstudy.planning.default_workloads import with_default_workloads
+from quantstudy.planning.file_checks import require_sound
 from quantstudy.planning.inputs import check_inputs
 from quantstudy.planning.lengths import check_lengths, check_own_length, scoring_context
 from quantstudy.planning.library_checks import LibraryChecks
@@ -49,6 +50,7 @@ def checked_plan(
     with mistakes.noted():
         schemes = resolve_schemes(study, machine, (lambda _: None) if mistakes.messages else libraries.shape_of)
     mistakes.refuse()
+    require_sound(schemes[0].source, libraries)
     shape = schemes[0].source.shape
     study = with_default_workloads(study, machine, shape)
     check_lengths(study, shape)

@@ -6,6 +6,8 @@ from quantstudy.data.calibration import is_on_hub
 from quantstudy.models.checkpoint import Checkpoint
 from quantstudy.planning import memory
 from quantstudy.runs.plan import Plan
+from quantstudy.schemes.scheme import Scheme
+from quantstudy.schemes.search import MOST_TRIALS, Search
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,8 @@ def study_requirements(plan: Plan) -> Requirements:
     to_quantize = [scheme for scheme in plan.ready_schemes if scheme.needs_quantizing]
     checkpoint_bytes = {scheme.folder: memory.weight_bytes(scheme) for scheme in to_quantize}
     for scheme in plan.awaiting_search:
-        if scheme.weights.search and not scheme.weights.search.bits:  # its candidates, and a model in each format
-            checkpoint_bytes[scheme.folder] = 2 * memory.unquantized_bytes(scheme)
+        if scheme.weights.search and not scheme.weights.search.bits:
+            checkpoint_bytes[scheme.folder] = _search_bytes(scheme, scheme.weights.search)
     return Requirements(
         download_bytes=_download_bytes(plan),
         data_sets=_data_sets(plan),
@@ -38,6 +40,17 @@ def study_requirements(plan: Plan) -> Requirements:
         memory_bytes=_peak_memory_bytes(plan),
         server_starts=sum(len(group.variants) - len(plan.staying_up(group)) for group in plan.groups),
     )
+
+
+def _search_bytes(scheme: Scheme, search: Search) -> int:
+    """A search holds the model in each format while it times them, and then its candidates, which can be as large."""
+    whole = memory.unquantized_bytes(scheme)
+    sizes = [
+        whole - sum(unit.parameters * (16 - unit.bits.get(stored_as.name, 16)) for unit in search.units) / 8
+        for stored_as in search.formats
+        if stored_as.weights
+    ]
+    return int(max(sum(sizes), MOST_TRIALS * whole))
 
 
 def _download_bytes(plan: Plan) -> dict[str, int]:

@@ -8,7 +8,7 @@ from typing import Any
 from quantstudy.config.study import BASELINE, FLOAT32, MODES, SchemeEntry, Study
 from quantstudy.config.yaml_reader import read_yaml
 from quantstudy.data.calibration import calibration_revision
-from quantstudy.errors import BadInputError
+from quantstudy.errors import BadInputError, at_place
 from quantstudy.files import parse_json, read_text
 from quantstudy.hardware import Machine
 from quantstudy.models.checkpoint import Checkpoint, Inspect, find_checkpoint
@@ -21,6 +21,7 @@ from quantstudy.planning.sharding import fitting_group_sizes
 from quantstudy.schemes import recipes, torchao
 from quantstudy.schemes.catalogue import CATALOGUE, GROUP_SIZES, MAIN_SCHEMES, Method
 from quantstudy.schemes.scheme import Scheme, ServerSettings
+from quantstudy.schemes.torchao_layers import check_keys, config_of, is_by_layer, parts_of
 from quantstudy.schemes.weights import Packing, Target, Weights
 
 _FLOAT32_CALIBRATION_PARAMETERS = 2e9  # beyond this, twice the memory costs more than emulated bfloat16 does
@@ -133,7 +134,6 @@ def _resolve(entry: SchemeEntry, source: Checkpoint, dtype: str, study: Study, m
     elif entry.torchao_config:
         weights.library = "torchao"
         weights.recipe = _read_torchao_config(entry.torchao_config)
-        weights.packing = torchao.packing_of(weights.recipe)
         weights.bits = bits_in_name(json.dumps(weights.recipe))
         weights.load = entry.load or "on-the-fly"
         scheme.summary = f"torchao {weights.recipe['_type']}"
@@ -143,6 +143,12 @@ def _resolve(entry: SchemeEntry, source: Checkpoint, dtype: str, study: Study, m
         weights.bits = recipes.stated_bits(weights.recipe)
         weights.load = "checkpoint"
         scheme.summary = f"llm-compressor recipe {Path(entry.recipe).name}"
+    if config := config_of(weights):
+        if entry.torchao_config and is_by_layer(config):
+            with at_place(f"{study.place('schemes')}in the torchao config of `{scheme.name}`, "):
+                check_keys(config, source.shape)
+        weights.packing = torchao.packing_of(config)
+        weights.parts = parts_of(weights)
     if entry.recipe or entry.kv_scales or (method and method.calibration_passes):
         _calibrate(weights, entry, study, machine)
     if engine_args.get("quantization") and not source.quantization and not scheme.recipe:
@@ -162,6 +168,7 @@ def _calibrate(weights: Weights, entry: SchemeEntry, study: Study, machine: Mach
     weights.calibration = study.calibration.model_copy(update=own)
     weights.calibration_revision = calibration_revision(weights.calibration)
     weights.seed = study.seed
+    weights.add_bos = study.add_bos
     emulates_bfloat16 = not machine.gpus and not machine.has_native_bfloat16
     if emulates_bfloat16 and weights.source.shape.parameters < _FLOAT32_CALIBRATION_PARAMETERS:
         weights.working_dtype = "float32"

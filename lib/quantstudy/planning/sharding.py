@@ -5,6 +5,7 @@ from quantstudy.models.shape import Linear
 from quantstudy.schemes.catalogue import GROUP_SIZES
 from quantstudy.schemes.layers import has_part, in_both_spellings
 from quantstudy.schemes.scheme import Scheme
+from quantstudy.schemes.torchao_layers import config_of
 
 
 def quantized_linears(scheme: Scheme) -> list[Linear]:
@@ -15,15 +16,16 @@ def quantized_linears(scheme: Scheme) -> list[Linear]:
     ignored = in_both_spellings(weights.ignore)
     given = scheme.source.quantization
 
+    by_torchao = {name for part in weights.parts for name in part.layers}
+
     def is_reached(name: str) -> bool:
+        if config_of(weights):
+            return name in by_torchao
         if given:
             return not leaves_unquantized(given, name)
         return not has_part(name, ignored) if weights.reach.bits is None else name in weights.reach.bits
 
     linears = [linear.only(filter(is_reached, linear.names)) for linear in scheme.source.shape.linears]
-    if weights.library == "torchao":  # vLLM hands it no experts, and transformers only torch's own linear layers
-        is_saved = weights.load == "checkpoint"
-        linears = [linear for linear in linears if not linear.is_expert and (linear.is_plain or not is_saved)]
     return [linear for linear in linears if linear.count]
 
 

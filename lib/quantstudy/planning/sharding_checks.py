@@ -43,14 +43,15 @@ def check_parallelism(scheme: Scheme) -> Iterator[Incompatibility]:
             tries=[layouts(scheme, scheme.devices)[-1:], setting("scheme", "bnb-nf4")],
         )
     tile_width = weights.packing.tile_width
-    if tile_width > 1 and weights.load == "checkpoint" and degree > 1:
+    if tile_width > 1 and weights.load != "on-the-fly" and degree > 1:
         # The file's padding is shared out with the weights, which raises or, worse, misplaces them.
         shards = [shard_of(linear, scheme, degree)[0] for linear in quantized_linears(scheme) if linear.splits_inputs]
         uneven = [width for width in shards if width % tile_width]
+        on_the_fly = setting("load", "on-the-fly") if weights.library else []
         if uneven:
             yield Incompatibility(
                 f"Saved tile-packed int4 splits only into multiples of {tile_width}, not {uneven[0]}.",
-                tries=[setting("load", "on-the-fly"), layouts(scheme, scheme.devices), setting("scheme", "w4a16")],
+                tries=[on_the_fly, layouts(scheme, scheme.devices), setting("scheme", "w4a16")],
             )
 
 

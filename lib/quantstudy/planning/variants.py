@@ -44,7 +44,7 @@ def plan_variant(
     )
     if problem:
         variant.remedy = find_remedy(problem, problem_after)
-        variant.reason = f"{problem.reason} {variant.remedy}"
+        variant.reason = f"{problem.reason} {variant.remedy}".strip()
         return variant
     footprint = memory.footprint(scheme, study, machine)
     length = server_length(scheme, study)

@@ -34,9 +34,9 @@ def child_environment() -> dict[str, str]:
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
     inherited = {name: value for name, value in os.environ.items() if name not in ("JPY_SESSION_NAME", "FORCE_COLOR")}
     defaults = {"TORCHINDUCTOR_CACHE_DIR": str(work_folder("inductor"))}
-    return (
-        defaults | inherited | {"PATH": path, "PYTHONUNBUFFERED": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "NO_COLOR": "1"}
-    )
+    fixed = {"PATH": path, "PYTHONUNBUFFERED": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "NO_COLOR": "1"}
+    fixed["PYTHONHASHSEED"] = "0"  # some tasks order their items or choices by a set
+    return defaults | inherited | fixed
 
 
 class Child:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from quantstudy.analysis.accuracy import is_right_or_wrong
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.ratios import block_cost
 from quantstudy.report.evidence import thinking_changes
@@ -19,6 +20,7 @@ _OTHER_LOAD = 0.1
 _CLOCK_TICKS = 0.05  # seconds: the system counts processor time too coarsely to show less
 _GROWING_QUEUE = 1.5
 _FEW_ITEMS = 200
+_NEAR_ZERO = 0.05
 _UNEQUAL_HITS = 0.05
 _ENERGY_SECONDS = 1  # NVML's counter moves every 20 to 100 ms
 # With fewer, no 95% interval from the samples' order reaches the percentile.
@@ -205,6 +207,12 @@ def _about_accuracy(results: Results) -> Iterator[str]:
     most = max((len(task.items) for task in tasks), default=0)
     if tasks and most < _FEW_ITEMS and not results.plan.auto_entries and not _is_decided(results):
         yield f"No task has more than {most} items, so only large changes in accuracy can show. Raise `limit`."
+    for task, metric in results.leading_metrics():
+        if is_right_or_wrong(metric) and metric.value < _NEAR_ZERO:
+            yield (
+                f"The reference scores only {metric.value:.0%} on `{task.task}` by {metric.name}, so it has little to "
+                "lose there. Check the task's format and `chat_template`, or name another `metric`."
+            )
     if windowed := _named(task.task for task in tasks if task.in_windows):
         yield (
             f"The documents of {windowed} were scored in windows, so their perplexity is higher than published ones. "

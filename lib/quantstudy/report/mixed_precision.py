@@ -168,7 +168,7 @@ def trials_table(results: Results) -> pd.DataFrame:
 def slowness_table(results: Results) -> pd.DataFrame:
     """How each search found the formats' speeds, with a model wholly in each."""
     rows = [
-        {"scheme": name, "kernel of": kernel, "time against the fastest": in_unit(slowness, "x")}
+        {"scheme": name, "format": kernel, "time against the fastest": in_unit(slowness, "x")}
         for name, search in _searches(results).items()
         for kernel, slowness in search.slowness.items()
     ]

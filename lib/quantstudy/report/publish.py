@@ -125,7 +125,7 @@ def _ready_files() -> set[Path]:
 def local_folders(results: Results) -> list[str]:
     study = results.study
     own = [study.task_dir]
-    own += [task.file for task in study.tasks]
+    own += [task.file or task.config for task in study.tasks]
     own += [workload.prompts or workload.trace for workload in study.workloads]
     for entry in study.schemes or []:
         own += [path for path in (entry.recipe, entry.torchao_config) if isinstance(path, str)]

@@ -122,6 +122,6 @@ def _mixed(search: Search) -> Explanation:
     if not search.slowness:
         return cause, "Without `bits`, `auto` times each format and prefers the fast ones."
     fastest = min(search.slowness, key=search.slowness.__getitem__)
-    if fastest == "w4a16":
+    if fastest.startswith(("w4a16", "int4")):
         return cause, "int4 was the fastest format here, and a lower budget leaves more layers in it."
     return cause, f"The fastest format here was that of `{fastest}`, which is larger."

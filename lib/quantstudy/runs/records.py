@@ -43,6 +43,7 @@ class Layer(Record):
     quantized: bool
     kernel: str
     is_fixed: bool = False  # the model's code keeps it from any quantizer, as it does routers and convolutions
+    tensor: str | None = None  # the kind of torchao's
     weight_bits: int | None = None  # these three are known for compressed-tensors' formats
     group_size: int | None = None
     activation_type: Literal["int", "float"] | None = None  # None if they are not quantized
@@ -248,6 +249,8 @@ class TaskScore(Record):
     entry: str  # of `tasks`
     is_member: bool = False  # of a group that has a score of its own
     items: list[str]
+    digests: list[str] = []  # of each item's content; formats 1 and 2 stored none
+    headline: str | None = None  # the metric that the study named
     available: int | None = None  # the items that the task has; format 1 did not store it
     newly_scored: int | None = None  # in the latest pass, which found the others' answers stored
     looks: int = 1  # at how many sizes the budget may be judged, all of which its intervals allow for

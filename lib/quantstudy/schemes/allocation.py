@@ -29,10 +29,9 @@ def least_divergent(search: Search, bits: float) -> Choice:
 def cheapest(search: Search, kl: float) -> Choice:
     """The cheapest choice with at most this predicted KL. A format that is twice as slow counts as twice as large."""
     slowest = max(search.slowness.values(), default=1)
-    kernels = {stored_as.name: stored_as.like for stored_as in search.formats}
 
     def cost(unit: Unit, name: str) -> float:
-        return _stored_bits(unit, name) * search.slowness.get(kernels[name], slowest)
+        return _stored_bits(unit, name) * search.slowness.get(name, slowest)
 
     return _solve(search, minimize=cost, limit=_kl, most=kl)
 

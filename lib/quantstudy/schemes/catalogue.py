@@ -43,6 +43,8 @@ class Method:
     online_quantization: str | None = None  # vLLM's own name for making it on the fly
     overflows_without_vnni: bool = False
     waits_for_gpu_uncompiled: bool = False  # which a CUDA graph cannot do
+    torchao_type: str | None = None  # a user's config of this class needs the same of a device
+    quantizing_bytes: int = 13  # that torchao takes for each weight of the layer in hand, at its peak
     gpu_note: str | None = None
     cpu_note: str | None = None
 
@@ -64,12 +66,20 @@ def _nf4(target: Target) -> dict[str, Any]:
     }
 
 
+_NO_KERNEL = (
+    "torchao has no GPU kernel for it, and widens each weight to 16 bits at every step, so expect it to be slower than "
+    "the baseline in every mode"
+)
+
 CATALOGUE: dict[str, Method] = {
     "int8wo": Method(
         summary="torchao int8 weights",
         library="torchao",
         bits=8,
         recipe=lambda target: torchao.config("Int8WeightOnlyConfig"),
+        torchao_type="Int8WeightOnlyConfig",
+        quantizing_bytes=8,
+        gpu_note=f"{_NO_KERNEL}; `w8a16` has one",
         cpu_loads=EITHER,
         gpu_loads=EITHER,
     ),
@@ -78,6 +88,8 @@ CATALOGUE: dict[str, Method] = {
         library="torchao",
         bits=4,
         recipe=_torchao_int4,
+        torchao_type="Int4WeightOnlyConfig",
+        quantizing_bytes=10,
         cpu_loads=("on-the-fly",),  # safetensors cannot hold the CPU's packing
         gpu_loads=EITHER,
         grouped=True,
@@ -90,6 +102,7 @@ CATALOGUE: dict[str, Method] = {
         bits=8,
         quantizes_activations=True,
         recipe=lambda target: torchao.config("Int8DynamicActivationInt8WeightConfig"),
+        torchao_type="Int8DynamicActivationInt8WeightConfig",
         cpu_loads=EITHER,
         gpu_loads=EITHER,
         waits_for_gpu_uncompiled=True,
@@ -100,6 +113,8 @@ CATALOGUE: dict[str, Method] = {
         library="torchao",
         bits=8,
         recipe=lambda target: torchao.config("Float8WeightOnlyConfig"),
+        torchao_type="Float8WeightOnlyConfig",
+        gpu_note=f"{_NO_KERNEL}; `fp8` has one",
         cpu_loads=EITHER,
         gpu_loads=EITHER,
         min_capability=FP8_CAPABILITY,
@@ -112,6 +127,7 @@ CATALOGUE: dict[str, Method] = {
         recipe=lambda target: torchao.config(
             "Float8DynamicActivationFloat8WeightConfig", granularity=torchao.config("PerRow", version=1)
         ),
+        torchao_type="Float8DynamicActivationFloat8WeightConfig",
         cpu_loads=(),
         gpu_loads=EITHER,
         min_capability=FP8_CAPABILITY,
@@ -272,3 +288,14 @@ def split_name(name: str) -> tuple[str, int | None]:
 def method_of(weights: Weights) -> Method | None:
     """The catalogue's entry. There is none for the model as it is, or for a checkpoint or recipe of the user's own."""
     return CATALOGUE.get(weights.method or "")
+
+
+def method_like(weights: Weights) -> Method | None:
+    """Its own entry or, for any torchao config, the most demanding of those whose classes the config holds."""
+    types = {part.config.get("_type") for part in weights.parts}
+    alike = [method for method in CATALOGUE.values() if method.torchao_type in types]
+    return method_of(weights) or max(
+        alike,
+        key=lambda method: (method.min_capability, not method.cpu_loads, method.waits_for_gpu_uncompiled),
+        default=None,
+    )

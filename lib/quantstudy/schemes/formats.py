@@ -28,6 +28,11 @@ class Format(BaseModel):
         zero_point_bits = 0 if self.weights["symmetric"] else bits
         return bits + (_SCALE_BITS + zero_point_bits) / self.weights.get("group_size", inputs)
 
+    def to_nearest(self) -> "Format":
+        """The same format, with ranges that need no calibration."""
+        plain = {key: value for key, value in (self.weights or {}).items() if not key.startswith("observer")}
+        return self.model_copy(update={"weights": plain})
+
     def config_group(self, targets: list[str]) -> dict[str, Any]:
         return {"targets": targets} | self.model_dump(include={"weights", "input_activations"}, exclude_none=True)
 

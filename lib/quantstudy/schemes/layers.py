@@ -1,5 +1,7 @@
 """Names of layers, as transformers and vLLM spell them."""
 
+from quantstudy.models.shape import Shape
+
 # A mixture of experts' routers stay unquantized: they are tiny, and an error there picks other experts.
 ROUTERS = ("gate", "router", "shared_expert_gate")
 VISION_PARTS = ("visual", "vision_tower", "vision_model", "multi_modal_projector")
@@ -20,3 +22,21 @@ def in_both_spellings(ignore: list[str]) -> list[str]:
             if last == fused or last in pieces:
                 names += [f"{head}{dot}{spelling}" for spelling in (fused, *pieces)]
     return list(dict.fromkeys(names))
+
+
+def within_stack(layer: str) -> str:
+    """A layer's name from its block's number on. Before that, each library has names of its own for the wrappers."""
+    parts = layer.split(".")
+    return ".".join(parts[next((place for place, part in enumerate(parts) if part.isdigit()), -1) :])
+
+
+def served_names(shape: Shape) -> dict[str, str]:
+    """For each dense linear layer, the name of the layer that vLLM fuses it into, which may be its own."""
+    names = [name for linear in shape.linears if not linear.is_expert for name in linear.names]
+    served = {name: name for name in names}
+    for parent in {name.rpartition(".")[0] for name in names}:
+        for fused, pieces in (FUSED | shape.fused).items():
+            together = [f"{parent}.{piece}" for piece in pieces]
+            if served.keys() >= set(together):
+                served |= dict.fromkeys(together, f"{parent}.{fused}")
+    return served

@@ -8,7 +8,7 @@ from typing import Any
 
 from quantstudy.data.calibration import calibration_samples
 from quantstudy.hardware import memory_bytes
-from quantstudy.schemes.loading import model_class
+from quantstudy.schemes.loading import load_whole, model_class
 from quantstudy.schemes.recipes import modifiers_of
 from quantstudy.schemes.weights import Weights
 
@@ -43,7 +43,7 @@ def write_checkpoint(weights: Weights, folder: Path) -> None:
         offload = {"device_map": "auto_offload", "offload_folder": folder.parent, "max_memory": room}
         recipe = fitted_to_gpu(weights, free_gpu_bytes=torch.cuda.mem_get_info()[0])
     with load_context(loader):
-        model = loader.from_pretrained(weights.source.folder, dtype=weights.working_dtype, **trust, **offload)
+        model = load_whole(weights, dtype=weights.working_dtype, **offload)
     oneshot(model=model, processor=tokenizer, recipe=_recipe_file(recipe, folder.parent), **calibration)
     if weights.working_dtype != weights.dtype:
         model.to(getattr(torch, weights.dtype))
@@ -82,7 +82,7 @@ def _calibration_args(weights: Weights, tokenizer: Any) -> dict[str, Any]:
 
     if not weights.calibration:
         return {}
-    samples = calibration_samples(weights.calibration, tokenizer, weights.seed)
+    samples = calibration_samples(weights.calibration, tokenizer, weights.seed, weights.add_bos)
     length = weights.calibration.length
     is_tuned = "AutoRoundModifier" in dict(modifiers_of(weights.recipe or {}))  # which makes its own batches
     return {

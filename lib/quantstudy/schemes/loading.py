@@ -32,13 +32,19 @@ def load_model(weights: Weights, quantization_config: Any) -> Any:
     """Loads the model, quantizing each layer as it arrives on its device, so GPUs need room only for the result."""
     import torch
 
-    return model_class(weights.source.folder, weights.trust_remote_code).from_pretrained(
-        weights.source.folder,
-        dtype=weights.dtype,
-        quantization_config=quantization_config,
-        device_map="auto" if torch.cuda.is_available() else "cpu",
-        trust_remote_code=weights.trust_remote_code,
+    device_map = "auto" if torch.cuda.is_available() else "cpu"
+    return load_whole(weights, dtype=weights.dtype, quantization_config=quantization_config, device_map=device_map)
+
+
+def load_whole(weights: Weights, **options: Any) -> Any:
+    """The source model. transformers would fill at random what the files lack, and only log that."""
+    folder = weights.source.folder
+    model, report = model_class(folder, weights.trust_remote_code).from_pretrained(
+        folder, trust_remote_code=weights.trust_remote_code, output_loading_info=True, **options
     )
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(f"The files of {weights.source.source} lack {len(missing)} weights, such as {missing[0]}")
+    return model
 
 
 def layers_to_leave(weights: Weights) -> list[str]:

@@ -34,21 +34,21 @@ def preset(name: str, target: Target) -> Recipe:
 
 
 def w4a16(target: Target) -> Recipe:
-    return _rounded(formats.int4(target.group_size, symmetric=True, by_importance=False), target)
+    return rounded(formats.int4(target.group_size, symmetric=True, by_importance=False), target)
 
 
 def w8a16(target: Target) -> Recipe:
-    return _rounded(formats.w8a16(), target)
+    return rounded(formats.w8a16(), target)
 
 
 def w8a8(target: Target) -> Recipe:
     if not target.lacks_vnni:
         return preset("W8A8", target)
-    return _rounded(formats.w8a8(lacks_vnni=True, symmetric_activations=True), target)
+    return rounded(formats.w8a8(lacks_vnni=True, symmetric_activations=True), target)
 
 
 def imatrix(target: Target) -> Recipe:
-    return _rounded(best_int4(target), target)
+    return rounded(best_int4(target), target)
 
 
 def awq(target: Target) -> Recipe:
@@ -91,7 +91,7 @@ def _everywhere(stored_as: Format, target: Target) -> dict[str, Any]:
     return {"ignore": ignored(target.ignore), "config_groups": {"group_0": stored_as.config_group(["Linear"])}}
 
 
-def _rounded(stored_as: Format, target: Target) -> Recipe:
+def rounded(stored_as: Format, target: Target) -> Recipe:
     return recipe(QuantizationModifier=_everywhere(stored_as, target))
 
 

@@ -97,6 +97,13 @@ class Scheme(BaseModel):
         return bool(self.weights.library or self.source.quantization or self.server.engine_args.get("quantization"))
 
     @property
+    def prompts_skip_quantized_cache(self) -> bool:
+        """Whether a prompt attends to its own keys and values before they are quantized, as these backends have it."""
+        dtype = self.footprint.kv_cache_dtype if self.footprint else self.server.kv_cache_dtype
+        is_quantized = dtype not in ("auto", "bfloat16", "float16")
+        return is_quantized and (self.source.shape.has_latent_attention or dtype.startswith(("turbo", "ultra")))
+
+    @property
     def identity(self) -> str:
         """A digest of all that shapes what its servers do."""
         return digest([self.weights.identity, {"load": self.weights.load} | fingerprinted(self.server.model_dump())])

@@ -62,7 +62,7 @@ class Search(BaseModel):
     bits: float | None  # the most that a weight may take on average; None to search for the accuracy budget
     formats: list[Format]  # smallest first
     units: list[Unit] = []
-    slowness: dict[str, float] = {}  # of each format's kernel, against the fastest
+    slowness: dict[str, float] = {}  # of each format, against the fastest
     front: list[Point] = []
     trials: list[Trial] = []
     choice: Choice = []

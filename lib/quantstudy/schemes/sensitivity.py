@@ -21,7 +21,7 @@ from quantstudy.files import write_atomically
 from quantstudy.processes.child import collect_garbage_rarely, read_job
 from quantstudy.schemes.formats import Format
 from quantstudy.schemes.layers import ROUTERS, VISION_PARTS, has_part
-from quantstudy.schemes.loading import model_class
+from quantstudy.schemes.loading import load_whole
 from quantstudy.schemes.search import SENSITIVITY_BATCH_TOKENS, SENSITIVITY_TOKENS, Search, Unit
 from quantstudy.schemes.weights import Weights
 
@@ -34,11 +34,11 @@ def score_units(weights: Weights) -> Search:
     search = weights.search.model_copy(deep=True)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     folder = weights.source.folder
-    trust = {"trust_remote_code": weights.trust_remote_code}
-    samples = calibration_samples(weights.calibration, AutoTokenizer.from_pretrained(folder, **trust), weights.seed)
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=weights.trust_remote_code)
+    samples = calibration_samples(weights.calibration, tokenizer, weights.seed, weights.add_bos)
     tokens = torch.tensor(samples)[:, :SENSITIVITY_BATCH_TOKENS]
     tokens = tokens[: SENSITIVITY_TOKENS // tokens.shape[1]]
-    model = model_class(folder, weights.trust_remote_code).from_pretrained(folder, dtype=weights.dtype, **trust)
+    model = load_whole(weights, dtype=weights.dtype)
     model.requires_grad_(False)
     # Gradients underflow in float16.
     dtype = torch.float32 if weights.working_dtype == "float16" else getattr(torch, weights.working_dtype)

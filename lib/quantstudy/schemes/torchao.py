@@ -7,6 +7,7 @@ from typing import Any
 
 from quantstudy.schemes.layers import ROUTERS, in_both_spellings
 from quantstudy.schemes.loading import layers_to_leave, load_model
+from quantstudy.schemes.torchao_layers import in_both_libraries, is_by_layer
 from quantstudy.schemes.weights import Packing, Weights
 
 _TILE_WIDTH = 1024
@@ -37,24 +38,36 @@ def _nested_configs(value: Any) -> Iterator[dict[str, Any]]:
         yield from _nested_configs(inner)
 
 
+def served_config(weights: Weights) -> dict[str, Any]:
+    """The recipe. One that names layers is spelt anew, so that vLLM and transformers both read it as torchao does."""
+    assert weights.recipe
+    if not is_by_layer(weights.recipe):
+        return weights.recipe
+    return config("FqnToConfig", version=1, module_fqn_to_config=in_both_libraries(weights.parts, weights.source.shape))
+
+
+def saving_config(weights: Weights) -> Any:
+    """What transformers quantizes the model by, and writes into the checkpoint's config."""
+    from torchao.core.config import config_from_dict
+    from transformers import TorchAoConfig
+
+    return TorchAoConfig(config_from_dict(served_config(weights)), modules_to_not_convert=layers_to_leave(weights))
+
+
 def on_the_fly_args(weights: Weights) -> dict[str, Any]:
     """vLLM's arguments for quantizing as it loads.
 
     The config goes inline: vLLM's compile cache would key on a file's path and miss a change to its content.
     """
-    recipe = weights.recipe
+    recipe = served_config(weights)
     unquantized = in_both_spellings(weights.ignore)
     if weights.source.shape.has_experts:
         unquantized += ROUTERS
-    if unquantized:
+    if unquantized and not is_by_layer(recipe):
         by_layer = {"_default": recipe} | dict.fromkeys(unquantized)
         recipe = config("FqnToConfig", version=1, module_fqn_to_config=by_layer)
     return {"quantization": "torchao", "hf_overrides": {"quantization_config_dict_json": json.dumps(recipe)}}
 
 
 def write_checkpoint(weights: Weights, folder: Path) -> None:
-    from torchao.core.config import config_from_dict
-    from transformers import TorchAoConfig
-
-    quantization = TorchAoConfig(config_from_dict(weights.recipe), modules_to_not_convert=layers_to_leave(weights))
-    load_model(weights, quantization).save_pretrained(folder)
+    load_model(weights, saving_config(weights)).save_pretrained(folder)

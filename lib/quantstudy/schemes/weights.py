@@ -48,6 +48,14 @@ class Reach(BaseModel):
 
     bits: dict[str, float] | None = None  # of a weight with its scales, for each layer that is quantized
     config: dict[str, Any] | None = None  # the checkpoint's `quantization_config`
+    tensors: dict[str, str] = {}  # the kind of torchao's tensor in each layer, as the proof describes it
+
+
+class Part(BaseModel):
+    """The layers to which a torchao config gives one of its configs."""
+
+    config: dict[str, Any]
+    layers: list[str]
 
 
 class Weights(BaseModel):
@@ -64,10 +72,12 @@ class Weights(BaseModel):
     ignore: list[str] = []
     is_rotated: bool = False
     search: Search | None = None  # for mixed precision
+    parts: list[Part] = []  # for torchao
     reach: Reach = Reach()
     calibration: Calibration | None = None
     calibration_revision: str | None = None  # changes when the calibration text does
     seed: int = 0
+    add_bos: bool | None = None  # to each calibration sample; None leaves it to the tokenizer
     dtype: str
     working_dtype: str  # while calibrating
     trust_remote_code: bool
@@ -98,7 +108,7 @@ class Weights(BaseModel):
     @property
     def identity(self) -> list[Any]:
         """All that shapes the values. It leaves out names, and where the files are."""
-        shaping = {"recipe", "ignore", "calibration_revision", "seed", "dtype", "working_dtype"}
+        shaping = {"recipe", "ignore", "calibration_revision", "seed", "add_bos", "dtype", "working_dtype"}
         calibration = self.calibration.model_dump(exclude={"source"}) if self.calibration else None
         # A recipe's steps are ordered, so its keys must not be sorted.
         identity = [self.source.revision, self.model_dump_json(include=shaping), calibration]

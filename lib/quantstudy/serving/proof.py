@@ -3,10 +3,12 @@
 import json
 
 from quantstudy.runs.records import Layer, Proof
-from quantstudy.schemes.layers import ROUTERS, VISION_PARTS, has_part, in_both_spellings
+from quantstudy.schemes.layers import ROUTERS, VISION_PARTS, has_part, in_both_spellings, served_names, within_stack
 from quantstudy.schemes.mixing import group_for, is_mixed
 from quantstudy.schemes.recipes import RECIPE_FILE, Recipe
 from quantstudy.schemes.scheme import Scheme
+from quantstudy.schemes.torchao_layers import is_by_layer
+from quantstudy.schemes.weights import Weights
 from quantstudy.serving.endpoint import Endpoint
 from quantstudy.vllm_plugin.routes import PROOF_ROUTE
 
@@ -67,7 +69,10 @@ def _layer_mismatch(proof: Proof, scheme: Scheme) -> str | None:
     recipe = scheme.recipe if scheme.weights.search else _exported_recipe(scheme)
     if recipe and is_mixed(recipe):
         return _format_mismatch(proof, recipe)
-    if not scheme.weights.method:  # a given checkpoint or recipe decides for itself which layers to leave
+    if scheme.weights.parts and (mismatch := _torchao_mismatch(proof, scheme.weights)):
+        return mismatch
+    is_uniform_torchao = scheme.weights.library == "torchao" and not is_by_layer(scheme.recipe or {})
+    if not (scheme.weights.method or is_uniform_torchao):  # others decide for themselves which layers to leave
         return None
     ignored = in_both_spellings(scheme.weights.ignore)
     for name in scheme.weights.ignore:
@@ -82,6 +87,21 @@ def _layer_mismatch(proof: Proof, scheme: Scheme) -> str | None:
     if left:
         return f"{len(left)} of {len(proof.linears)} linear layers were left unquantized, such as {left[0]}"
     return None
+
+
+def _torchao_mismatch(proof: Proof, weights: Weights) -> str | None:
+    """Holds each layer to the tensor that its config made of a small one while planning."""
+    served = {name: within_stack(fused) for name, fused in served_names(weights.source.shape).items()}
+    expected = dict.fromkeys(served.values(), "unquantized")
+    expected |= {served[name]: "quantized" for part in weights.parts for name in part.layers}
+    expected |= weights.reach.tensors
+    wrong = []
+    for layer in proof.linears:
+        wanted = expected.get(within_stack(layer.name))
+        found = ["quantized", layer.tensor or layer.kernel] if layer.quantized else ["unquantized"]
+        if wanted and wanted not in found and not (layer.is_fixed or has_part(layer.name, VISION_PARTS)):
+            wrong.append(f"{layer.name}, which is {found[-1]} and should be {wanted}")
+    return f"{len(wrong)} of {len(proof.layers)} layers differ from the config, such as {wrong[0]}" if wrong else None
 
 
 def _exported_recipe(scheme: Scheme) -> Recipe | None:

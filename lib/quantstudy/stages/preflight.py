@@ -11,7 +11,10 @@ from quantstudy.config.tasks import BUILTIN, Task
 from quantstudy.data.calibration import is_on_hub
 from quantstudy.diagnosis.causes import diagnose, read_log
 from quantstudy.errors import BadInputError
+from quantstudy.inspector.client import Inspector
 from quantstudy.models.checkpoint import download
+from quantstudy.planning.file_checks import require_sound
+from quantstudy.planning.library_checks import LibraryChecks
 from quantstudy.planning.planner import make_plan
 from quantstudy.planning.requirements import checkpoints_of, study_requirements
 from quantstudy.processes.child import Child, ChildFailedError
@@ -50,6 +53,16 @@ def fetch(plan: Plan, checks_data: bool = True) -> None:
         if size:
             print(f"Downloading {checkpoint.source} (about {format_bytes(size)})", flush=True)
         download(checkpoint)
+    if needs.download_bytes:
+        _check_downloads(plan)
+
+
+def _check_downloads(plan: Plan) -> None:
+    """For files whose headers the hub would not give apart. The answer for all others is cached."""
+    with Inspector(plan.machine) as inspector:
+        libraries = LibraryChecks(plan.study, plan.machine, inspector)
+        for checkpoint in [plan.model, *checkpoints_of(plan)]:
+            require_sound(checkpoint, libraries)
 
 
 def _check_disk(folder: Path, needed: int, variable: str) -> None:

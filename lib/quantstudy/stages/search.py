@@ -19,7 +19,7 @@ from quantstudy.schemes import allocation
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.schemes.search import MOST_TRIALS, Choice, Search, Trial
 from quantstudy.stages.sensitivity import SearchFailedError, score_sensitivity
-from quantstudy.stages.trials import Trials, allowed_kl
+from quantstudy.stages.trials import Trials, allowed_kl, loads_to_time
 
 # Shares of the budget. The tasks differ from the held-out text, and their intervals have to lie within it.
 _MOST_USED = 0.8
@@ -72,7 +72,8 @@ def _key_of(scheme: Scheme, plan: Plan) -> str:
     budget = plan.study.accuracy_budget
     reference = plan.scheme(str(plan.reference))
     assert budget
-    return digest([scheme.identity, reference.identity, budget.recovery, budget.kl, plan.machine.hardware])
+    loads = [load.model_dump(exclude={"name"}) for load in loads_to_time(plan)]
+    return digest([scheme.identity, reference.identity, budget.recovery, budget.kl, loads, plan.machine.hardware])
 
 
 def _search(scheme: Scheme, plan: Plan, folder: Path) -> Search:

@@ -1,6 +1,7 @@
 """The small studies that a search runs: one that times each format, and one that scores its candidates."""
 
 import contextlib
+import json
 import math
 import statistics
 from pathlib import Path
@@ -11,11 +12,14 @@ from quantstudy.analysis.frames import Results
 from quantstudy.cache import remove_checkpoint
 from quantstudy.config.study import BASELINE, SchemeEntry
 from quantstudy.config.tasks import Budget, Task
-from quantstudy.config.workloads import Workload, WorkloadEntry
+from quantstudy.config.workloads import WorkloadEntry
 from quantstudy.data.builtin_text import held_out_text
 from quantstudy.files import write_atomically
 from quantstudy.planning.planner import make_plan
+from quantstudy.planning.resolve import target_of
 from quantstudy.runs.plan import Plan
+from quantstudy.schemes import recipes
+from quantstudy.schemes.formats import UNQUANTIZED, Format
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.schemes.search import TRIAL_TOKENS, Choice, Search, Trial
 from quantstudy.stages.measure import Measurement
@@ -43,21 +47,21 @@ class Trials:
         self._made: dict[Path, Choice] = {}  # the checkpoints that were new, and the choice in each
 
     def time_formats(self, search: Search) -> dict[str, float]:
-        """How slow each format's kernel is against the fastest, at the study's lightest and heaviest load."""
-        loads = sorted(self._plan.workloads, key=lambda workload: workload.concurrency)
-        if not loads:
+        """How slow each format is against the fastest, at the study's lightest and heaviest load."""
+        workloads = loads_to_time(self._plan)
+        if not workloads:
             return {}
-        extremes = {workload.name: workload for workload in (loads[0], loads[-1])}
-        workloads = list(map(_one_wave, extremes.values()))
-        kernels = dict.fromkeys(stored_as.like for stored_as in search.formats if stored_as.serves_experts)
-        entries = [self._uniform(kernel) for kernel in kernels]
-        results = self._run("speeds", entries, reference="w4a16", workloads=workloads, tasks=[])
+        formats = [stored_as for stored_as in search.formats if stored_as.serves_experts]
+        entries = list(map(self._uniform, formats))
+        results = self._run("speeds", entries, reference=entries[0].name, workloads=workloads, tasks=[])
+        self.remove_checkpoints(but=None)
         comparisons = [results.scale(workload).work for workload in results.workloads]
         costs = {
             key.scheme: statistics.mean(comparison.log_costs[key] for comparison in comparisons)
             for key in results.measured
         }
-        return {kernel: math.exp(cost - min(costs.values())) for kernel, cost in costs.items()}
+        names = {BASELINE: UNQUANTIZED.name}
+        return {names.get(name, name): math.exp(cost - min(costs.values())) for name, cost in costs.items()}
 
     def serve(self, search: Search, choice: Choice, budget: Budget) -> Trial:
         """Quantizes and serves a candidate, and scores it against the study's reference on held-out text."""
@@ -90,17 +94,24 @@ class Trials:
             **point.model_dump(), kl=kl, recovery=recovered.value, budget_used=_used(budget, kl, recovered.value)
         )
 
-    def remove_checkpoints(self, but: Choice) -> None:
+    def remove_checkpoints(self, but: Choice | None) -> None:
         """Deletes the checkpoints that only the search needed."""
         wanted = {scheme.folder for scheme in self._plan.ready_schemes}
         for folder, choice in self._made.items():
             if choice != but and folder not in wanted:
                 remove_checkpoint(folder)
+        self._made.clear()
 
-    def _uniform(self, kernel: str) -> SchemeEntry:
-        own: dict[str, Any] = {"name": kernel, "scheme": kernel, "group_size": None, "calibration": None}
-        if kernel == BASELINE:
-            own |= {"ignore": [], "kv_cache_dtype": None, "load": None}
+    def _uniform(self, stored_as: Format) -> SchemeEntry:
+        """The whole model in one format. Its group size and zero points decide which kernel vLLM takes."""
+        own: dict[str, Any] = {"group_size": None, "calibration": None}
+        if stored_as == UNQUANTIZED:
+            own |= {"name": BASELINE, "scheme": BASELINE, "ignore": [], "kv_cache_dtype": None, "load": None}
+        else:
+            recipe = self._folder / f"{stored_as.name}.yaml"
+            target = target_of(self._scheme.weights, self._plan.machine)
+            write_atomically(recipe, json.dumps(recipes.rounded(stored_as.to_nearest(), target)))
+            own |= {"name": stored_as.name, "scheme": None, "recipe": str(recipe), "load": None, "ignore": []}
         return self._entry.model_copy(update=own)
 
     def _run(self, name: str, entries: list[SchemeEntry], **changes: Any) -> Results:
@@ -128,16 +139,22 @@ class Trials:
             return _measure(plan)
 
 
-def _one_wave(workload: Workload) -> WorkloadEntry:
-    """Requests of the workload's mean lengths, as many at once as it has users."""
-    users = 1 if workload.rate else workload.concurrency
-    return WorkloadEntry(
-        name=workload.name,
-        input_tokens=[round(workload.mean_input_tokens - workload.prefix_tokens)],
-        output_tokens=[round(workload.mean_output_tokens)],
-        concurrency=[users],
-        requests=users,
-    )
+def loads_to_time(plan: Plan) -> list[WorkloadEntry]:
+    """The study's fewest and most users and its highest rate, each with requests of its workload's mean lengths."""
+    closed = sorted((load for load in plan.workloads if not load.rate), key=lambda load: load.concurrency)
+    offered = sorted((load for load in plan.workloads if load.rate), key=lambda load: load.rate or 0)
+    extremes = {load.name: load for load in [*closed[:1], *closed[-1:], *offered[-1:]]}
+    return [
+        WorkloadEntry(
+            name=load.name,
+            input_tokens=[round(load.mean_input_tokens - load.prefix_tokens)],
+            output_tokens=[round(load.mean_output_tokens)],
+            concurrency=[load.concurrency],
+            rate=[load.rate] if load.rate else None,
+            requests=load.requests if load.rate else load.concurrency,
+        )
+        for load in extremes.values()
+    ]
 
 
 def allowed_kl(budget: Budget) -> float:

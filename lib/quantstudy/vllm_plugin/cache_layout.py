@@ -53,7 +53,16 @@ def footprint_of(model: torch.nn.Module, config: Any) -> Footprint:
         kv_cache_dtype=config.cache_config.cache_dtype,
         step_tokens=config.scheduler_config.max_num_batched_tokens,
         most_requests=config.scheduler_config.max_num_seqs,
+        allows_whole_graphs=_allows_whole_graphs(config, attending[0][0]) if attending else True,
     )
+
+
+def _allows_whole_graphs(config: Any, spec: Any) -> bool:
+    if not current_platform.is_cuda():
+        return True
+    layers = [layer for layer in config.compilation_config.static_forward_context.values() if hasattr(layer, "impl")]
+    builders = {layer.get_attn_backend().get_builder_cls() for layer in layers}
+    return all(builder.get_cudagraph_support(config, spec).name != "NEVER" for builder in builders)
 
 
 def _choose_layout(config: Any, layers: dict[str, Any]) -> None:

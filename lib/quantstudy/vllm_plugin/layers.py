@@ -1,5 +1,6 @@
 """Runs inside each vLLM worker, and finds which of its layers are quantized, and by which kernel."""
 
+import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 
-from quantstudy.vllm_plugin.weighing import is_torchao
+from quantstudy.vllm_plugin.weighing import describe_tensor, is_torchao
 
 
 def _kernel(layer: torch.nn.Module) -> tuple[bool, str]:
@@ -34,7 +35,9 @@ def _kernel(layer: torch.nn.Module) -> tuple[bool, str]:
 
 
 def _format(layer: torch.nn.Module) -> dict[str, Any]:
-    """The format that vLLM built a compressed-tensors layer for."""
+    """The tensor that torchao made, or the format that vLLM built a compressed-tensors layer for."""
+    if is_torchao(getattr(layer, "weight", None)):
+        return {"tensor": describe_tensor(layer.weight)}
     holder = getattr(layer, "scheme", None) or layer.quant_method
     name = type(holder).__name__
     if not name.startswith("CompressedTensors"):
@@ -72,3 +75,16 @@ def describe_layers(model: torch.nn.Module, is_quantized: bool) -> Iterator[dict
                 "is_fixed": is_quantized and isinstance(module, LinearBase) and module.quant_config is None,
                 "parameters": _parameters(module),
             } | _format(module)
+
+
+def torchao_configs(model: torch.nn.Module, quantization: dict[str, Any]) -> dict[str, Any]:
+    """The config, or None, that vLLM would give each linear layer that it can quantize."""
+    from vllm.model_executor.layers.quantization.torchao import TorchAOConfig
+
+    reader = TorchAOConfig.from_config(copy.deepcopy(quantization))  # it adds to the list of layers to leave
+    layers = [layer for layer in model.modules() if isinstance(layer, LinearBase) and layer.quant_config]
+    methods = {layer.prefix: reader.get_quant_method(layer, layer.prefix) for layer in layers}
+    return {
+        name: method.quant_config.torchao_config if hasattr(method, "quant_config") else None
+        for name, method in methods.items()
+    }

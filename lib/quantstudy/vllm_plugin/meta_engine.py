@@ -1,6 +1,7 @@
 """Builds vLLM's own model on the meta device, as one worker would, to learn its layers."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -11,6 +12,7 @@ from vllm.config import set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.utils.torch_utils import set_default_torch_dtype
 
@@ -74,6 +76,28 @@ def build_model(config: Any) -> torch.nn.Module:
         tracing_config.patch(meta_nonzero_assume_all_nonzero=True),  # for the map of a rank's experts
     ):
         return initialize_model(config)
+
+
+def fault_in_loading(model: Any, config: Any, tensors: dict[str, torch.Tensor]) -> str | None:
+    """What vLLM's loader makes of these tensors, with the strictest of its checks that nothing is missing."""
+    given: list[str] = []
+
+    def one_by_one() -> Iterator[tuple[str, torch.Tensor]]:
+        for name, tensor in tensors.items():
+            given.append(name)
+            yield name, tensor
+
+    with as_first_worker(config), pretended_gpu.without_kernels():
+        try:
+            loaded = model.load_weights(one_by_one())
+        except (ValueError, LookupError, AssertionError, AttributeError) as error:  # others come of the meta device
+            return f"vLLM cannot load its tensor {given[-1]} ({type(error).__name__}: {str(error)[:120]})."
+    try:
+        DefaultModelLoader(config.load_config).track_weights_loading(model, loaded, quantized=True)
+    except ValueError as error:
+        missing = re.findall(r"'(.+?)'", str(error))
+        return f"Its files have nothing that vLLM loads into {min(missing)}."
+    return None
 
 
 def never_quantized(model: torch.nn.Module) -> set[str]:

@@ -42,7 +42,7 @@ def _weigh(model: torch.nn.Module) -> dict[str, Size]:
     for name, module in model.named_modules():
         own = [weight for weight in module.parameters(recurse=False) if id(weight) not in seen]
         seen.update(map(id, own))
-        sizes[name] = Size(sum(weight.numel() for weight in own), sum(map(_bytes, own)))
+        sizes[name] = Size(sum(weight.numel() for weight in own), sum(map(tensor_bytes, own)))
     return sizes
 
 
@@ -50,11 +50,23 @@ def is_torchao(tensor: Any) -> bool:
     return type(tensor).__module__.startswith("torchao")
 
 
-def _bytes(tensor: torch.Tensor) -> int:
+def describe_tensor(tensor: Any) -> str:
+    """What torchao has made of a weight."""
+    words = [type(tensor).__name__]
+    if values := getattr(tensor, "target_dtype", None):
+        words.append(f"of {str(values).removeprefix('torch.')}")
+    if (group := getattr(tensor, "block_size", tensor.shape)[-1]) < tensor.shape[-1]:
+        words.append(f"in groups of {group}")
+    if getattr(tensor, "act_quant_kwargs", None) or getattr(tensor, "activation_quantization", None):
+        words.append("with quantized activations")
+    return " ".join(words)
+
+
+def tensor_bytes(tensor: torch.Tensor) -> int:
     """The size of a weight, with its scales."""
     if is_torchao(tensor):
         part_names = tensor.__tensor_flatten__()[0]
-        return sum(_bytes(getattr(tensor, name)) for name in part_names)
+        return sum(tensor_bytes(getattr(tensor, name)) for name in part_names)
     quant_state = getattr(tensor, "bnb_quant_state", {})  # bitsandbytes keeps its scales outside the parameter
     states = quant_state.values() if isinstance(quant_state, dict) else [quant_state]
     scales: list[Any] = [getattr(state, "absmax", state) for state in states]

@@ -1,5 +1,6 @@
 """Moving files between the study's machine and a cluster's nodes, which need share no disk."""
 
+import itertools
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +14,8 @@ from quantstudy.config.study import Calibration
 from quantstudy.config.tasks import BUILTIN
 from quantstudy.data.calibration import is_on_hub
 from quantstudy.files import digest, files_under, fingerprint
-from quantstudy.models.checkpoint import WEIGHT_SUFFIXES, Checkpoint
+from quantstudy.models.checkpoint import Checkpoint
+from quantstudy.models.weight_files import WEIGHT_SUFFIXES
 from quantstudy.runs.plan import Plan
 
 _CHUNK_BYTES = 2**26
@@ -105,7 +107,7 @@ def with_files_moved(plan: Plan, move: Callable[[str], str]) -> Plan:
     """The plan, with every file and folder of the user's own under the name that `move` gives it."""
     values = plan.model_dump()
     study = values["study"]
-    places = [(study, "data_dir"), (study, "task_dir"), *((task, "file") for task in study["tasks"])]
+    places = [(study, "data_dir"), (study, "task_dir"), *itertools.product(study["tasks"], ["file", "config"])]
     places += [(workload, key) for workload in study["workloads"] + values["workloads"] for key in ("prompts", "trace")]
     for calibration in filter(None, (scheme["weights"]["calibration"] for scheme in values["schemes"])):
         if calibration["source"].lower() != BUILTIN and not is_on_hub(Calibration(**calibration)):
