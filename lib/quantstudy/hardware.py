@@ -205,7 +205,7 @@ def _what_triton_lacks() -> str | None:
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
     if not (os.environ.get("CC") or shutil.which("gcc", path=path) or shutil.which("clang", path=path)):
         return "C compiler"
-    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+    if not Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists():
         return "Python.h"
     folders = [os.environ.get("TRITON_LIBCUDA_PATH", ""), *os.environ.get("LD_LIBRARY_PATH", "").split(":")]
     if not (ctypes.util.find_library("cuda") or any(Path(folder, "libcuda.so.1").exists() for folder in folders)):

@@ -101,7 +101,9 @@ STAND_INS = {
     "Qwen/Qwen2.5-7B-Instruct": QWEN_7B,
     "mistralai/Mistral-7B-Instruct-v0.3": MISTRAL_7B,
     "meta-llama/Meta-Llama-3-8B": LLAMA_8B,
+    "unsloth/Meta-Llama-3.1-70B-bnb-4bit": LLAMA_70B | {"quantization_config": NF4},
     "hugging-quants/Meta-Llama-3.1-70B-BNB-NF4-BF16": LLAMA_70B | {"quantization_config": NF4},
+    "HuggingFaceTB/SmolLM2-1.7B-Instruct": _decoder("Llama", 2048, 8192, 24, 32, 32, 49152, 8192, tied=True),
     "RedHatAI/Meta-Llama-3.1-8B-Instruct-quantized.w4a16": LLAMA_8B | {"quantization_config": W4A16},
     "neuralmagic/Meta-Llama-3.1-8B-Instruct-quantized.w8a8": LLAMA_8B | {"quantization_config": W8A8},
 }

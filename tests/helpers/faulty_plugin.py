@@ -51,6 +51,23 @@ def leak():
     LlamaModel.load_weights = load_weights
 
 
+def compile_in_pieces():
+    """No fault: a CPU server then compiles as one on a GPU does."""
+    from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
+    from vllm.config import CompilationMode
+    from vllm.platforms.cpu import CpuPlatform
+
+    update = CpuPlatform.check_and_update_config
+    FixFunctionalizationPass.__call__ = lambda self, graph: None  # it looks up operators that only CUDA has
+
+    def keep_the_mode(config):
+        update(config)
+        config.compilation_config.mode = CompilationMode.VLLM_COMPILE
+        config.compilation_config.compile_sizes = []
+
+    CpuPlatform.check_and_update_config = staticmethod(keep_the_mode)
+
+
 def install(folder):
     """Returns the variables under which vLLM finds this plugin."""
     info = folder / "faulty_plugin-1.dist-info"
@@ -62,6 +79,8 @@ def install(folder):
 
 
 def register():
+    if "PLUGIN_PIECEWISE" in os.environ:
+        compile_in_pieces()
     if "PLUGIN_LOGIN" in os.environ:
         leak()
     for fault in (untraceable, hookless, crashing, strange):

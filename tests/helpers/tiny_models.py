@@ -53,6 +53,18 @@ def _train_and_save(config, folder, steps, loader=AutoModelForCausalLM):
     return folder
 
 
+def untrained(loader=AutoModelForCausalLM, family="Llama", seed=0, **sizes):
+    torch.manual_seed(seed)
+    config = getattr(transformers, f"{family}Config")(**_SIZES | {"tie_word_embeddings": False} | sizes)
+    return loader.from_config(config).to(torch.bfloat16)
+
+
+def write_untrained(folder):
+    untrained().save_pretrained(folder)
+    _tokenizer().save_pretrained(folder)
+    return folder
+
+
 def write_dense(folder):
     return _train_and_save(LlamaConfig(**_SIZES), folder, steps=300)
 

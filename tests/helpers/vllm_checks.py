@@ -91,6 +91,8 @@ def would_build_deep_gemm():
 
 
 def check(case):
+    from vllm import envs
+
     pretended_gpu.choose(list(map(Gpu.model_validate, case["gpus"])))
     if case["recipe"]:
         written = READERS[case["library"]](case["recipe"])
@@ -112,6 +114,8 @@ def check(case):
         "kv_cache_dtype": config.cache_config.cache_dtype,
         "prefix_caching": config.cache_config.enable_prefix_caching,
         "devices": config.parallel_config.world_size,
+        "all_reduce_needs_nvcc": envs.VLLM_ALLREDUCE_USE_FLASHINFER
+        or config.compilation_config.pass_config.fuse_allreduce_rms,
         "compile_cache_key": config.compute_hash(),
         "settings": settings_of(config),
     }

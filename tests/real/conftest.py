@@ -2,7 +2,11 @@ import os
 
 import pytest
 from filelock import FileLock
+from quantstudy.config.loader import check_study
 from quantstudy.hardware import detect_machine
+from quantstudy.inspector.client import SWITCH, Inspector
+from quantstudy.planning.library_checks import LibraryChecks
+from quantstudy.planning.planner import checked_plan
 from quantstudy.serving.launcher import Launcher
 
 
@@ -36,3 +40,28 @@ def launcher(tmp_path_factory):
     """For `in_process.servers_from`."""
     with Launcher(detect_machine(), tmp_path_factory.mktemp("launcher") / "launcher.log") as shared:
         yield shared
+
+
+@pytest.fixture(scope="session")
+def cpu_inspector():
+    """One process for all, since most of its time goes to imports."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv(SWITCH)
+        shared = Inspector(detect_machine())
+    with shared:
+        yield shared
+
+
+@pytest.fixture(scope="session")
+def checked(cpu_inspector):
+    """Plans a study for this machine as a user's is planned, with every library's checks."""
+
+    def plan(model, **parameters):
+        study = check_study({"model": str(model), "modes": "eager", "fair_baseline": False, "schemes": []} | parameters)
+        machine = detect_machine()
+        libraries = LibraryChecks(study, machine, cpu_inspector)
+        planned = checked_plan(study, machine, libraries)
+        assert libraries.notes() == []
+        return planned
+
+    return plan

@@ -97,6 +97,12 @@ def kernel_cases(root):
             plan = configs.plan_for(model, machine, schemes=[], modes="eager", **settings)
             for variant in ready(plan):
                 cases[f"{kind} on {capability} {toolkit} nvcc"] = case_of(plan, variant) | {"kernels": True}
+    for toolkit, change in [("with", {}), ("without", configs.NO_TOOLKIT)]:
+        machine = detect_machine("H100x2").model_copy(update=change)
+        plan = configs.plan_for(
+            configs.write_config(root / "split", configs.LLAMA_8B), machine, tensor_parallel=2, schemes=[]
+        )
+        cases |= {f"split {toolkit} a toolkit, {variant.mode}": case_of(plan, variant) for variant in ready(plan)}
     return cases
 
 
@@ -215,3 +221,10 @@ def test_vllm_takes_each_steered_backend_and_without_nvcc_picks_no_kernel_that_n
 )
 def test_the_checks_refuse_a_fault(fault, message, answers):
     assert message in answers[fault].get("error", "")
+
+
+@pytest.mark.parametrize("mode", ["eager", "graphs", "compiled"])
+def test_without_a_toolkit_no_all_reduce_has_to_be_built(mode, answers):
+    without, stock = (answers[f"split {toolkit} a toolkit, {mode}"] for toolkit in ("without", "with"))
+    assert stock["all_reduce_needs_nvcc"] and not without["all_reduce_needs_nvcc"]
+    assert all(without[name] == stock[name] for name in ("compilation_mode", "cudagraph_mode"))

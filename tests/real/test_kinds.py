@@ -4,23 +4,9 @@ import numpy as np
 import pytest
 from helpers import in_process, tiny_models
 from quantstudy.accuracy.passages import Passage, score_passages
-from quantstudy.config.loader import check_study
-from quantstudy.hardware import detect_machine
-from quantstudy.inspector.client import SWITCH, Inspector
-from quantstudy.planning.library_checks import LibraryChecks
-from quantstudy.planning.planner import checked_plan
 from quantstudy.schemes.loading import model_class
 from quantstudy.schemes.quantizer import write_checkpoint
 from quantstudy.stages.single_server import served_alone
-
-
-@pytest.fixture(scope="module")
-def inspector():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delenv(SWITCH)
-        shared = Inspector(detect_machine())
-    with shared:
-        yield shared
 
 
 @pytest.mark.parametrize(
@@ -32,14 +18,12 @@ def inspector():
     ],
 )
 def test_a_quantized_model_is_proved_scores_as_in_transformers_and_has_the_planned_cache(
-    inspector, launcher, trained, write, scheme
+    checked, launcher, trained, write, scheme
 ):
     import torch
 
     model = trained(write)
-    study = check_study({"model": str(model), "schemes": scheme, "modes": "eager", "fair_baseline": False})
-    machine = detect_machine()
-    plan = checked_plan(study, machine, LibraryChecks(study, machine, inspector))
+    plan = checked(model, schemes=scheme)
     variant = plan.variants[-1]
     if plan.schemes[-1].needs_quantizing:
         write_checkpoint(plan.schemes[-1].weights)

@@ -10,6 +10,8 @@ from quantstudy.hardware import detect_machine
 from quantstudy.inspector.client import SWITCH, Inspector
 from quantstudy.planning.library_checks import LibraryChecks
 from quantstudy.planning.planner import checked_plan
+from torchao import quantization as ao
+from torchao.core.config import config_to_dict
 
 H100 = "9.0,80,1"
 RECIPE = "one_stage: {one_modifiers: {%s}}"
@@ -166,6 +168,49 @@ def test_what_a_library_cannot_read_is_bad_input(plan, parameters, message, tmp_
     (tmp_path / "old.yaml").write_text(RECIPE % "GPTQModifier: {scheme: W4A16, sequential_update: true}")
     with pytest.raises(BadInputError, match=message):
         plan(configs.QWEN_06B, **parameters)
+
+
+def torchao_entry(name, config):
+    return {"name": name, "torchao_config": config_to_dict(config)}
+
+
+def test_a_users_torchao_config_has_the_size_and_the_needs_of_the_catalogues(plan):
+    tiled = ao.Int4WeightOnlyConfig(group_size=32, int4_packing_format="tile_packed_to_4d")
+    every_layer = ao.FqnToConfig({r"re:.*\.(q|k|v|o|gate|up|down)_proj": ao.Int8WeightOnlyConfig()})
+    float8 = ao.Float8DynamicActivationFloat8WeightConfig()
+    own = [torchao_entry(*pair) for pair in [("tiled", tiled), ("named", every_layer), ("float8", float8)]]
+    planned = plan(configs.LLAMA_8B, "A100", schemes=[*own, "int4wo-32", "int8wo"])
+    sizes = {variant.scheme: variant.weight_bytes for variant in planned.variants if variant.status == "ready"}
+    assert sizes["tiled"] == sizes["int4wo-32"] == pytest.approx(6.46e9, rel=0.002)
+    assert sizes["named"] == sizes["int8wo"]
+    assert "capability 8.9" in reasons(planned)["float8"]
+
+
+def test_torchao_checkpoints_that_vllm_would_not_load_as_saved_are_skipped(plan, model):
+    by_row = config_to_dict(ao.Float8DynamicActivationFloat8WeightConfig(granularity=ao.PerRow()))
+    with_layout = {"_type": "Int4WeightOnlyConfig", "_version": 1, "_data": {"layout": {"_type": "Gone", "_data": {}}}}
+    saved = {
+        "": {"default": by_row},
+        "Unexpected version": {"default": by_row | {"_version": 1}},
+        "share their scales": {"default": config_to_dict(ao.Float8DynamicActivationFloat8WeightConfig())},
+        "mslk": {"default": config_to_dict(ao.Int4WeightOnlyConfig())},
+        "An older torchao wrote it, and": "int4_weight_only",
+        "An older torchao wrote it, or": {"default": with_layout},
+    }
+    small = configs.LLAMA_8B | {"num_hidden_layers": 2}
+    folders = [model(small, {"quant_method": "torchao", "quant_type": each}) for each in saved.values()]
+    given = plan(small, schemes=[{"checkpoint": folder} for folder in folders]).variants[1:]
+    assert [variant.status for variant in given] == ["ready", *["skipped"] * 5]
+    assert all(cause in variant.reason for cause, variant in zip(saved, given, strict=True))
+    assert "`int4wo`" in given[-2].reason
+
+
+def test_attention_that_no_whole_graph_can_hold_has_no_graphs_mode(plan):
+    text = configs.SMOL_135M | {"architectures": ["Llama4ForCausalLM"], "model_type": "llama4_text", "head_dim": 64}
+    chunked = text | {"num_hidden_layers": 4, "attention_chunk_size": 128, "intermediate_size_mlp": 256}
+    planned = plan(chunked, modes=["eager", "graphs", "compiled"])
+    assert [variant.mode for variant in planned.variants if variant.status == "skipped"] == ["graphs"]
+    assert plan(configs.SMOL_135M, modes="graphs").variants[0].status == "ready"
 
 
 def test_a_repeated_plan_asks_nothing(plan, inspector, monkeypatch):

@@ -33,7 +33,7 @@ def folder(tiny_model, launcher, tmp_path_factory):
 def test_the_search_serves_candidates_and_its_choice_is_an_ordinary_scheme(folder):
     results = open_run(folder / "run")
     search = results.plan.scheme("auto").weights.search
-    assert set(search.slowness) == {"w4a16", "w8a8", "baseline"}
+    assert set(search.slowness) == {"int4-128", "int4-64", "int4-32", "w8a8", "unquantized"}
     assert search.trials
     assert len(set(search.choice)) > 1
     row = studies.read_variants(folder / "run")["auto", "eager"]

@@ -18,9 +18,11 @@ from quantstudy.errors import BadInputError
 
 class Words:
     chat_template = "any"
+    bos_token_id = None
+    eos_token_id = "</s>"
 
-    def encode(self, text, add_special_tokens):
-        return text.split()
+    def encode(self, text, add_special_tokens=True):
+        return [self.bos_token_id] * bool(add_special_tokens and self.bos_token_id) + text.split()
 
     def apply_chat_template(self, turns, tokenize):
         return " ".join(turn["content"] for turn in turns)
@@ -96,3 +98,11 @@ def test_a_bad_file_names_its_cause(tmp_path, content, message):
     (tmp_path / "a.jsonl").write_text(content)
     with pytest.raises(BadInputError, match=message):
         words_of(tmp_path / "a.jsonl")
+
+
+@pytest.mark.parametrize(("add_bos", "begins"), [(None, True), (True, True), (False, False)])
+def test_each_sample_begins_as_a_prompt_does(add_bos, begins):
+    tokenizer = Words()
+    tokenizer.bos_token_id = "<s>"
+    samples = calibration_samples(Calibration(samples=8, length=16), tokenizer, 0, add_bos)
+    assert {(sample[0] == "<s>", len(sample)) for sample in samples} == {(begins, 16)}

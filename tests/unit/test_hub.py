@@ -3,12 +3,12 @@
 import json
 from pathlib import Path
 
-import httpx
 import huggingface_hub
 import numpy as np
 import pytest
 from helpers import configs
-from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
+from huggingface_hub.utils import httpx
 from quantstudy.errors import BadInputError
 from quantstudy.models import hub
 from quantstudy.models.checkpoint import download, find_checkpoint
@@ -90,3 +90,10 @@ def test_a_trainers_logs_are_not_asked_for(monkeypatch, tmp_path):
     monkeypatch.setattr(hub, "list_files", lambda source, revision: dict.fromkeys(names, 1))
     monkeypatch.setattr(hub, "fetch_file", lambda source, name, revision: Path(snapshot, name))
     assert find_checkpoint("org/model").missing_files() == {"tokenizer.json": 1}
+
+
+@pytest.mark.parametrize("kind", [HfHubHTTPError, GatedRepoError])
+def test_a_refusal_is_given_in_the_hubs_own_words(kind):
+    response = httpx.Response(403, request=httpx.Request("GET", "http://localhost"))
+    said = hub.explain("org/model", kind("403", response=response, server_message="Your request awaits a review."))
+    assert '"Your request awaits a review."' in said and "spelling" not in said and "log in" not in said

@@ -61,5 +61,5 @@ def test_init_copies_the_files_that_its_study_names(installed, tmp_path, study, 
 
 
 def test_a_remedy_names_the_command_that_this_user_has(installed, tmp_path):
-    code = "from quantstudy.data.task_sizes import unknown_task; print(unknown_task('zzz', []))"
-    assert "`quantstudy exec lm-eval ls tasks`" in python(installed, tmp_path, "-c", code).stdout
+    code = "from quantstudy.models.hub import explain; print(explain('org/model', OSError()))"
+    assert "`quantstudy plan --download`" in python(installed, tmp_path, "-c", code).stdout

@@ -108,7 +108,7 @@ def test_weights_that_do_not_fit_are_named_with_their_size(model):
 def test_torchao_on_the_fly_peaks_at_the_unquantized_size(model):
     schemes = [{"name": "on-load", "scheme": "int4wo", "load": "on-the-fly"}, "int4wo", "w4a16"]
     plan = plan_for(model(configs.QWEN_72B), "8.0,80,1", schemes=schemes)
-    assert_skipped(variant(plan, "on-load"), "first loads all 145 GB", "load: checkpoint")
+    assert_skipped(variant(plan, "on-load"), "takes 150 GB at its peak", "load: checkpoint")
     assert (variant(plan, "int4wo").status, variant(plan, "int4wo").load) == ("ready", "checkpoint")
     assert plan.reference is None
     assert any("no ratios" in note for note in plan.notes)
@@ -406,7 +406,7 @@ def test_the_packing_of_a_users_torchao_config_is_read_from_its_fields(model):
     assert packing(Int4WeightOnlyConfig(int4_packing_format="tile_packed_to_4d")) == Packing(tile_width=1024)
     assert packing(FqnToConfig({"_default": tiled, "lm_head": None})) == Packing(tile_width=1024)
     assert packing(Int4WeightOnlyConfig()) == Packing()
-    oddly_named = {"tile_packed_to_4d": Int8WeightOnlyConfig(), "PrototypeInt4WeightOnlyConfig": None}
+    oddly_named = {"re:tile_packed_to_4d|.*o_proj": Int8WeightOnlyConfig()}
     assert packing(FqnToConfig(oddly_named)) == Packing()
 
 
@@ -554,3 +554,48 @@ def test_quantize_finds_a_scheme_by_the_name_that_the_plan_shows(model, tmp_path
     study.write_text(f"model: {model(configs.SMOL_135M)}\nschemes: [{{scheme: w8a8, rotate: true}}, w8a8]")
     _, _, scheme = choose_scheme(str(study), asked, {})
     assert scheme.name == found
+
+
+@pytest.mark.parametrize("scheme", ["int8wo", "int4wo", "float8wo"])
+def test_a_model_that_fits_only_until_a_layer_is_copied_is_saved_first(model, scheme):
+    sixteen_gibibytes = f"8.9,{16 * 2**30 / 1e9},1"
+    assert variant(plan_for(model(configs.LLAMA_8B), sixteen_gibibytes, schemes=scheme), scheme).load == "checkpoint"
+    assert variant(plan_for(model(configs.LLAMA_8B), "8.9,24,1", schemes=scheme), scheme).load == "on-the-fly"
+
+
+def test_the_plan_says_why_torchaos_schemes_are_slow_or_large_on_a_gpu(model):
+    plan = plan_for(model(configs.SMOL_135M), "H100", schemes=["int8wo", "float8wo", "int4wo"])
+    assert all("no GPU kernel" in " ".join(variant(plan, name).notes) for name in ("int8wo", "float8wo"))
+    assert "multiple of 1,024, which adds 67% to them" in " ".join(variant(plan, "int4wo").notes)
+    assert variant(plan_for(model(configs.LLAMA_8B), "H100", schemes="int4wo"), "int4wo").notes == []
+
+
+def test_compile_sizes_are_not_for_torchao(model):
+    sizes = {"compilation_config": {"compile_sizes": [1]}}
+    plan = plan_for(model(configs.LLAMA_8B), "H100", schemes=["int8wo", "w8a16"], modes="compiled", engine_args=sizes)
+    assert [each.scheme for each in plan.variants if "compile_sizes" in each.reason] == ["int8wo"]
+
+
+def test_a_given_tile_packed_checkpoint_is_not_split_where_its_padding_would_be(model):
+    tiled = torchao.config("Int4WeightOnlyConfig", group_size=128, int4_packing_format="tile_packed_to_4d")
+    given = model(configs.QWEN_7B, {"quant_method": "torchao", "quant_type": {"default": tiled}})
+    plan = plan_for(
+        model(configs.QWEN_7B), "H100x2", schemes=[{"name": "given", "checkpoint": given}], tensor_parallel=2
+    )
+    assert_skipped(variant(plan, "given"), "splits only into multiples of 1024")
+
+
+def test_a_machine_on_which_triton_cannot_build_runs_nothing(model):
+    machine = detect_machine("H100").model_copy(update={"triton_lacks": "Python.h"})
+    assert_skipped(variant(plan_for(model(configs.LLAMA_8B), machine, schemes=[]), "baseline"), "finds no Python.h")
+
+
+def test_a_quantized_server_and_its_deployment_find_the_libraries_that_humming_builds_with(model):
+    machine = detect_machine("H100").model_copy(update={"library_path": "/driver:/site/nvidia/cu13/lib"})
+    awq = variant(plan_for(model(configs.SMOL_135M), machine, schemes="awq"), "awq")
+    assert awq.env["LD_LIBRARY_PATH"] == awq.deployment.env["LD_LIBRARY_PATH"] == machine.library_path
+
+
+def test_a_search_is_planned_room_for_all_its_checkpoints(model):
+    plan = plan_for(model(configs.LLAMA_8B), "H100", schemes="auto")
+    assert study_requirements(plan).checkpoint_bytes > 48e9

@@ -23,6 +23,7 @@ from quantstudy.stages import search as search_stage
 from quantstudy.stages import start
 from quantstudy.stages.search import walk_the_front
 from quantstudy.stages.sensitivity import SearchFailedError
+from quantstudy.stages.trials import loads_to_time
 
 MENU = [formats.int4(128, False, True), formats.w8a8(False, False), formats.UNQUANTIZED]
 
@@ -55,9 +56,9 @@ def test_what_the_solver_prints_stays_out_of_the_terminal(monkeypatch, capfd):
 
 def test_a_format_that_is_slow_here_has_to_save_more():
     search = search_over([0.001] * 4)
-    search.slowness = {"w4a16": 1.5, "w8a8": 1, "baseline": 1}
+    search.slowness = {"int4-128": 1.5, "w8a8": 1, "unquantized": 1}
     assert set(allocation.cheapest(search, kl=1)) == {"int4-128"}
-    search.slowness["w4a16"] = 3
+    search.slowness["int4-128"] = 3
     assert set(allocation.cheapest(search, kl=1)) == {"w8a8"}
 
 
@@ -190,3 +191,12 @@ def test_a_scheme_calibrated_on_a_tasks_items_is_skipped(model, tmp_path):
     plan = make_plan(check_study({"model": str(model), "schemes": "gptq"} | parameters), detect_machine("H100"))
     assert {variant.scheme for variant in plan.variants if variant.status == "ready"} == {"baseline"}
     assert "1 of the 1 items of `task` share text" in plan.variants[-1].reason
+
+
+def test_formats_are_timed_at_the_studys_own_rate_and_other_loads_need_another_search(model):
+    def plan_at(rate):
+        return configs.plan_for(model, "H100", schemes="auto", workloads=[{"name": "chat", "rate": rate}])
+
+    slow, fast = plan_at(1), plan_at(10)
+    assert [load.rate for load in loads_to_time(fast)] == [[10]]
+    assert search_stage._key_of(slow.scheme("auto"), slow) != search_stage._key_of(fast.scheme("auto"), fast)

@@ -190,6 +190,9 @@ def test_a_published_run_still_gives_its_published_figures(folder, tmp_path):
     (tmp_path / "results.csv").write_text(csv_files(Results(folder))["results.csv"])
     rebuilt, published = studies.read_results(tmp_path), studies.read_results(folder)
     assert published
+    cached = {block.workload for block in Results(folder).blocks if block.cached_tokens}
+    corrected = [key for key in published if key[2] in cached and key[3] == "prefill_throughput"]
+    assert all(rebuilt[key][0] < published.pop(key)[0] for key in corrected)  # they had counted cached tokens
     assert [key for key in published if rebuilt[key] != pytest.approx(published[key], nan_ok=True)] == []
 
 

@@ -1,6 +1,8 @@
 import pytest
+from helpers import configs, made_up_runs
 from helpers.made_up_runs import WORKLOADS, scores, timed_run, wobble
-from quantstudy.analysis.budget import Criterion, Judgement
+from quantstudy.analysis.accuracy import on_common_items
+from quantstudy.analysis.budget import Criterion, Judgement, judge, judge_scheme
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.intervals import Interval
 from quantstudy.analysis.verdict import decide
@@ -11,7 +13,8 @@ from quantstudy.report.advice import advise
 from quantstudy.report.cautions import find_cautions
 from quantstudy.report.controls import verdict_controls
 from quantstudy.report.evidence import describe_budget
-from quantstudy.runs.records import Metric, Probe, RateSearch, TaskScore, VariantKey
+from quantstudy.runs.done import Done
+from quantstudy.runs.records import GroupResult, Metric, Probe, RateSearch, TaskScore, VariantKey
 from quantstudy.stages.exit_status import require_success
 
 SMALL_LOSS = {"awq": 0.001, "int8wo": 0.001}
@@ -324,3 +327,61 @@ def test_a_near_miss_that_is_far_faster_leads_with_the_budget_that_it_shows(tmp_
     latency = advice_of(results)[0]
     assert latency.startswith("awq (eager) is best but probably misses the budget, so keep the baseline")
     assert "Until then, keep the baseline" in latency
+
+
+def sums(strict, flexible, **more):
+    named = {"exact_match,strict-match": strict, "exact_match,flexible-extract": flexible}
+    metrics = [
+        made_up_runs.right_or_wrong(answers).model_copy(update={"name": name}) for name, answers in named.items()
+    ]
+    return made_up_runs.task_score("sums", metrics[0]).model_copy(update={"metrics": metrics} | more)
+
+
+def grade_of(task, reference):
+    scores = [made_up_runs.record_of([each]) for each in (task, reference)]
+    return judge(*scores, Budget(recovery=95), is_finished=True).grade
+
+
+RIGHT, HALF, WRONG = [1] * 400, [1, 0] * 200, [0] * 400
+
+
+def test_a_task_is_judged_by_its_answers_and_not_by_their_format():
+    assert grade_of(sums(WRONG, HALF), sums(WRONG, RIGHT)) == "outside"
+    assert grade_of(sums(HALF, RIGHT), sums(RIGHT, RIGHT)) == "shown"
+    assert grade_of(sums(HALF, RIGHT, headline="exact_match,strict-match"), sums(RIGHT, RIGHT)) == "outside"
+
+
+def test_items_are_paired_only_where_they_read_the_same():
+    ours, theirs = (sums(RIGHT, RIGHT, digests=[*"x" * 100, *letter * 300]) for letter in "ab")
+    assert on_common_items(ours, theirs).ours.items == ours.items[:100]
+
+
+def test_a_reference_that_scores_next_to_nothing_is_a_caution(tmp_path):
+    run, _ = made_up_runs.empty_run(tmp_path, schemes=[])
+    run.save(made_up_runs.scores("baseline", 0).model_copy(update={"tasks": [sums(WRONG, WRONG)]}))
+    assert any("scores only 0% on `sums`" in caution for caution in find_cautions(Results(run)))
+
+
+@pytest.mark.parametrize(("config", "cache"), [(configs.LATENT_16B, "fp8"), (configs.LLAMA_8B, "turboquant_k8v4")])
+def test_a_cache_that_prompts_do_not_read_is_judged_only_by_generated_answers(tmp_path, config, cache):
+    entry = {"name": "cached", "kv_cache_dtype": cache}
+    plan = configs.plan_for(configs.write_config(tmp_path, config), "H100", schemes=[entry], limit=400)
+
+    def grade(answers, **more):
+        tasks = {"baseline": sums(RIGHT, RIGHT, **more), "cached": sums(answers, answers, **more)}
+        scores = [
+            made_up_runs.scores(name, 0, 400).model_copy(update={"tasks": [task]}) for name, task in tasks.items()
+        ]
+        return judge_scheme("cached", plan, Done(scores=scores), Budget(recovery=95)).grade
+
+    assert [grade(RIGHT), grade(HALF), grade(RIGHT, answer_tokens=20)] == ["unchecked", "outside", "shown"]
+
+
+def test_prefill_speed_counts_only_the_tokens_that_were_computed(tmp_path):
+    def prefill(cached_tokens):
+        run, _ = made_up_runs.empty_run(tmp_path / str(cached_tokens), schemes=[], modes="eager")
+        blocks = [made_up_runs.block("baseline", "eager", 1, round, cached_tokens=cached_tokens) for round in range(6)]
+        run.save(GroupResult(number=1, outcomes=[made_up_runs.outcome("baseline", "eager")], blocks=blocks))
+        return Results(run).pick("latency", "prefill_throughput")["value"].item()
+
+    assert [prefill(0), prefill(20)] == pytest.approx([30 / 0.2, 10 / 0.2])

@@ -24,6 +24,8 @@ def explain_loading(error: Exception, name: str) -> str:
             f"The data of the task `{name}` cannot be loaded ({said}). Check its path if it is a file. If not, "
             f"fetch it with `{COMMAND} plan --download` while online, or point `data_dir` at a mirror."
         )
+    if "out of bounds for size 0" in said:  # lm-eval looks at the first item as it loads
+        return f"{_named(tasks[-1])} has no items. Check its data, its split and its `process_docs`."
     columns = next(iter(splits.values())).column_names
     return (
         f"{_named(tasks[-1])} does not fit its data ({said}), whose splits are {', '.join(splits)} and whose columns "
@@ -32,9 +34,7 @@ def explain_loading(error: Exception, name: str) -> str:
 
 
 def check_task(leaf: Any) -> None:
-    """Refuses a task without items, and one of the user's own on which a right answer would not score."""
-    if not len(leaf.eval_docs):
-        raise BadInputError(f"{_named(leaf)} has no items. Check its data, its split and its `process_docs`.")
+    """Refuses a task of the user's own on which a right answer would not score."""
     if not _own_file(leaf):
         return
     documents = list(itertools.islice(leaf.eval_docs, _ITEMS_TRIED))

@@ -23,6 +23,7 @@ from quantstudy.models.shape import Shape
 from quantstudy.models.weight_files import MISTRAL_STEM, WEIGHT_SUFFIXES, Tensor
 from quantstudy.processes.child import collect_garbage_rarely, read_job
 from quantstudy.redaction import scrub
+from quantstudy.schemes.layers import renamed_by_vllm
 from quantstudy.schemes.torchao import saving_config, served_config
 from quantstudy.schemes.torchao_layers import config_of, is_by_layer
 from quantstudy.schemes.weights import Weights
@@ -109,7 +110,7 @@ def shape(folder: str, trust_remote_code: bool) -> dict[str, Any]:
 
     config, served, empty = _models(folder, trust_remote_code)
     model = config.model_config
-    return Shape(
+    found = Shape(
         model_type=model.hf_text_config.model_type,
         layers=model.get_total_num_hidden_layers(),
         hidden_size=model.get_hidden_size(),
@@ -123,7 +124,9 @@ def shape(folder: str, trust_remote_code: bool) -> dict[str, Any]:
         has_latent_attention=model.use_mla,
         basis="transformers",
         **sizes_of(empty, meta_engine.never_quantized(served) if served else set()),
-    ).model_dump()
+    )
+    found.renamed = renamed_by_vllm(found, list(meta_engine.linear_layers(served))) if served else {}
+    return found.model_dump()
 
 
 def files(checkpoint: dict[str, Any], tensors: list[Any], trust_remote_code: bool) -> list[str]:
@@ -136,8 +139,8 @@ def files(checkpoint: dict[str, Any], tensors: list[Any], trust_remote_code: boo
         if name.endswith(".bin") and (source.folder / name).exists():
             try:
                 headers += checks.tensors_in_bin(source.folder / name)
-            except (RuntimeError, UnpicklingError, EOFError) as error:
-                raise RefusalError(f"{name} is truncated or damaged. Download or copy it again.") from error
+            except (RuntimeError, UnpicklingError, EOFError, OSError) as error:
+                raise RefusalError(f"{name} is truncated or damaged ({str(error)[:80]}). Copy it again.") from error
     _refuse(_faults_of_files(source, headers, trust_remote_code))
     return checks.torchao_layers(headers)
 

@@ -63,6 +63,7 @@ class Shape(BaseModel):
     linears: list[Linear]  # those of the language model that can be quantized
     tables: list[str] = ["model.embed_tokens", "lm_head"]  # the names of the embeddings and the output layer
     fused: dict[str, list[str]] = {}  # the layers that vLLM joins, beyond those of a Llama
+    renamed: dict[str, str] = {}  # those that it calls otherwise, by their names within a block
     other_parameters: int = 0  # norms, biases, routers, convolutions and the like
     tower_parameters: int = 0  # for images or sound
     fixed_parts: list[str] = []  # of the names of linear layers that vLLM never quantizes

@@ -229,6 +229,7 @@ def _choose_load(scheme: Scheme, method: Method, machine: Machine) -> None:
     weights = scheme.weights
     loads = method.gpu_loads if machine.gpus else method.cpu_loads
     weights.load = (loads or method.gpu_loads)[0]
+    weights.parts = parts_of(weights)  # which decide what it takes to load
     if weights.load == "checkpoint" or "checkpoint" not in loads:
         return
     if method.library == "bitsandbytes" and weights.ignore:

@@ -26,7 +26,7 @@ def quantized_linears(scheme: Scheme) -> list[Linear]:
         return not has_part(name, ignored) if weights.reach.bits is None else name in weights.reach.bits
 
     linears = [linear.only(filter(is_reached, linear.names)) for linear in scheme.source.shape.linears]
-    return [linear for linear in linears if linear.count]
+    return [linear for linear in linears if linear.count and not (linear.is_expert and weights.library == "torchao")]
 
 
 def shard_of(linear: Linear, scheme: Scheme, tensor_parallel: int) -> tuple[int, int]:

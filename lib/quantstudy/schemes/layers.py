@@ -39,4 +39,23 @@ def served_names(shape: Shape) -> dict[str, str]:
             together = [f"{parent}.{piece}" for piece in pieces]
             if served.keys() >= set(together):
                 served |= dict.fromkeys(together, f"{parent}.{fused}")
+    for name, own in served.items():
+        if (inner := _within_block(own)) in shape.renamed:
+            served[name] = own.removesuffix(inner) + shape.renamed[inner]
     return served
+
+
+def renamed_by_vllm(shape: Shape, its_names: list[str]) -> dict[str, str]:
+    """Matches a layer whose name vLLM lacks with the only one of vLLM's others that ends alike."""
+    ours = set(map(_within_block, served_names(shape).values()))
+    theirs = set(map(_within_block, its_names))
+    renamed = {}
+    for name in ours - theirs:
+        alike = [other for other in theirs - ours if other.rpartition(".")[2] == name.rpartition(".")[2]]
+        if len(alike) == 1:
+            renamed[name] = alike[0]
+    return renamed
+
+
+def _within_block(layer: str) -> str:
+    return within_stack(layer).partition(".")[2]

@@ -8,7 +8,7 @@ from typing import Any
 
 from quantstudy.data.calibration import calibration_samples
 from quantstudy.hardware import memory_bytes
-from quantstudy.schemes.loading import load_whole, model_class
+from quantstudy.schemes.loading import strict_loader
 from quantstudy.schemes.recipes import modifiers_of
 from quantstudy.schemes.weights import Weights
 
@@ -34,7 +34,7 @@ def write_checkpoint(weights: Weights, folder: Path) -> None:
     trust = {"trust_remote_code": weights.trust_remote_code}
     tokenizer = AutoTokenizer.from_pretrained(weights.source.folder, **trust)
     calibration = _calibration_args(weights, tokenizer)
-    loader = model_class(weights.source.folder, weights.trust_remote_code)
+    loader = strict_loader(weights)
     recipe = weights.recipe or {}
     offload = {}
     if torch.cuda.is_available():
@@ -43,7 +43,7 @@ def write_checkpoint(weights: Weights, folder: Path) -> None:
         offload = {"device_map": "auto_offload", "offload_folder": folder.parent, "max_memory": room}
         recipe = fitted_to_gpu(weights, free_gpu_bytes=torch.cuda.mem_get_info()[0])
     with load_context(loader):
-        model = load_whole(weights, dtype=weights.working_dtype, **offload)
+        model = loader.from_pretrained(weights.source.folder, dtype=weights.working_dtype, **trust, **offload)
     oneshot(model=model, processor=tokenizer, recipe=_recipe_file(recipe, folder.parent), **calibration)
     if weights.working_dtype != weights.dtype:
         model.to(getattr(torch, weights.dtype))

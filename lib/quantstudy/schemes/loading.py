@@ -36,15 +36,22 @@ def load_model(weights: Weights, quantization_config: Any) -> Any:
     return load_whole(weights, dtype=weights.dtype, quantization_config=quantization_config, device_map=device_map)
 
 
+def strict_loader(weights: Weights) -> Any:
+    """The model's class, which fails where transformers would fill at random what the files lack, and only log that."""
+    loader = model_class(weights.source.folder, weights.trust_remote_code)
+
+    def from_pretrained(_: Any, folder: Path, **options: Any) -> Any:
+        model, report = loader.from_pretrained(folder, output_loading_info=True, **options)
+        if missing := sorted(report["missing_keys"]):
+            raise ValueError(f"The files of {weights.source.source} lack {len(missing)} weights, such as {missing[0]}")
+        return model
+
+    return type(loader.__name__, (loader,), {"from_pretrained": classmethod(from_pretrained)})
+
+
 def load_whole(weights: Weights, **options: Any) -> Any:
-    """The source model. transformers would fill at random what the files lack, and only log that."""
-    folder = weights.source.folder
-    model, report = model_class(folder, weights.trust_remote_code).from_pretrained(
-        folder, trust_remote_code=weights.trust_remote_code, output_loading_info=True, **options
-    )
-    if missing := sorted(report["missing_keys"]):
-        raise ValueError(f"The files of {weights.source.source} lack {len(missing)} weights, such as {missing[0]}")
-    return model
+    trusts = weights.trust_remote_code
+    return strict_loader(weights).from_pretrained(weights.source.folder, trust_remote_code=trusts, **options)
 
 
 def layers_to_leave(weights: Weights) -> list[str]:

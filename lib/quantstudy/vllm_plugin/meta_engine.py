@@ -80,18 +80,19 @@ def build_model(config: Any) -> torch.nn.Module:
 
 def fault_in_loading(model: Any, config: Any, tensors: dict[str, torch.Tensor]) -> str | None:
     """What vLLM's loader makes of these tensors, with the strictest of its checks that nothing is missing."""
-    given: list[str] = []
+    in_hand: list[str] = []
 
     def one_by_one() -> Iterator[tuple[str, torch.Tensor]]:
         for name, tensor in tensors.items():
-            given.append(name)
+            in_hand[:] = [f"its tensor {name}"]
             yield name, tensor
+        in_hand.clear()
 
     with as_first_worker(config), pretended_gpu.without_kernels():
         try:
             loaded = model.load_weights(one_by_one())
         except (ValueError, LookupError, AssertionError, AttributeError) as error:  # others come of the meta device
-            return f"vLLM cannot load its tensor {given[-1]} ({type(error).__name__}: {str(error)[:120]})."
+            return f"vLLM cannot load {next(iter(in_hand), 'it')} ({type(error).__name__}: {str(error)[:160]})."
     try:
         DefaultModelLoader(config.load_config).track_weights_loading(model, loaded, quantized=True)
     except ValueError as error:
@@ -100,12 +101,15 @@ def fault_in_loading(model: Any, config: Any, tensors: dict[str, torch.Tensor]) 
     return None
 
 
+def linear_layers(model: torch.nn.Module) -> dict[str, Any]:
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, LinearBase)}
+
+
 def never_quantized(model: torch.nn.Module) -> set[str]:
     """The last parts of the names of such linear layers, as vLLM and transformers spell them."""
     fixed: set[str] = set()
     others: set[str] = set()
-    for name, layer in model.named_modules():
-        if isinstance(layer, LinearBase):
-            (fixed if layer.quant_config is None else others).add(name.rpartition(".")[2])
+    for name, layer in linear_layers(model).items():
+        (fixed if layer.quant_config is None else others).add(name.rpartition(".")[2])
     pieces = getattr(model, "packed_modules_mapping", {})
     return {piece for name in fixed - others for piece in pieces.get(name, [name])}
