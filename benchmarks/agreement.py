@@ -11,8 +11,9 @@ from common import MODEL, options, stock_environment
 from helpers.studies import free_port
 from quantstudy.analysis.intervals import Estimate
 from quantstudy.api import serve
+from quantstudy.processes import HOST
 from quantstudy.report.wording import with_interval
-from quantstudy.serving.endpoint import HOST, Endpoint
+from quantstudy.serving.endpoint import Endpoint
 from quantstudy.speed.client import time_requests
 
 LENGTHS = (128, 16)

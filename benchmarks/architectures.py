@@ -9,7 +9,7 @@ from quantstudy.config.loader import check_study
 from quantstudy.errors import BadInputError
 from quantstudy.hardware import detect_machine
 from quantstudy.inspector.client import Inspector
-from quantstudy.planning.library_checks import LibraryChecks
+from quantstudy.planning.checks.libraries import LibraryChecks
 from quantstudy.planning.planner import checked_plan
 from vllm.model_executor.models.registry import _TEXT_GENERATION_MODELS, _TRANSFORMERS_SUPPORTED_MODELS
 

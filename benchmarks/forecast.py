@@ -2,7 +2,7 @@
 
 import nbformat
 from common import options
-from quantstudy.planning.duration import forecast_seconds
+from quantstudy.planning.describing.duration import forecast_seconds
 from quantstudy.runs.folder import Run
 
 chosen = options(__doc__, runs="runs/quick")

@@ -123,7 +123,7 @@ def kernels_of(plan: Any, variant: Any) -> dict[str, Any]:
 
     scheme = plan.scheme(variant.scheme)
     with _with_quantization(str(scheme.source.folder), scheme.weights.reach.config) as folder:
-        config = dry_run.engine_config(["vllm", "serve", folder, *variant.command[3:]])
+        config = dry_run.engine_config(["vllm", "serve", folder, *variant.command.words[3:]])
         model = meta_engine.build_model(config)
     kernels: dict[str, Any] = {}
     for layer in model.modules():

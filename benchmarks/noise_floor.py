@@ -10,7 +10,8 @@ from common import MODEL, options
 from quantstudy.analysis.ratios import Comparison
 from quantstudy.config.loader import check_study
 from quantstudy.planning.planner import make_plan
-from quantstudy.serving.launcher import ADDRESS_VARIABLE, Launcher
+from quantstudy.serving.launcher import Launcher
+from quantstudy.speed.turns import order_of_turns
 from quantstudy.stages.measure import Measurement
 from quantstudy.stages.start import start_run
 from quantstudy.stages.timing import Timing
@@ -40,8 +41,8 @@ settings = {
     "precision": 1e-6,  # so that the time is always used up
 }
 run, plan = start_run(make_plan(check_study(settings)))
-with Launcher(plan.machine, run.log("launcher")) as launcher:
-    os.environ[ADDRESS_VARIABLE] = launcher.address
+with Launcher(run, plan) as launcher:
+    os.environ |= launcher.invitation
     for group in plan.groups:
         measurement = Measurement(run, plan, group.number)
         measurement.start_servers()
@@ -51,9 +52,13 @@ with Launcher(plan.machine, run.log("launcher")) as launcher:
                 stack.callback(subprocess.Popen([sys.executable, "-c", BURSTS]).kill)
             timing = Timing(measurement)
             timing.warm_up()
-            timing.take_turns()
+            rounds = timing.rounds(*timing.workloads)
+            while not rounds.are_enough():
+                for variant in order_of_turns(rounds.variants, rounds.number):
+                    rounds.time_block(variant)
+                rounds.advance()
+            rounds.store()
         measurement.finish()
-        launcher.stop([str(key) for key in group.variants])
 
 intervals = []
 for result in run.groups():

@@ -15,8 +15,8 @@ from helpers.studies import free_port
 from quantstudy.analysis.accuracy import leading_metric, on_common_items
 from quantstudy.analysis.verdict import decide
 from quantstudy.api import open_run
+from quantstudy.publishing.export import export_scheme
 from quantstudy.report.evidence import describe_accuracy
-from quantstudy.report.export import export_scheme
 from quantstudy.report.tables import overview_table
 from quantstudy.serving.endpoint import Endpoint
 

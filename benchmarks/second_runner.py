@@ -50,7 +50,7 @@ logprobs = {}
 for name, env in runners.items():
     plan = make_plan(check_study(settings | {"env": env, "workloads": [{"name": "room", "concurrency": 2}]}))
     with served_alone(plan, plan.variants[-1].key) as measurement:
-        ((_, process),) = measurement.each_server()
+        (process,) = measurement.servers.values()
         assert ("Using V2 Model Runner" in process.log.read_text()) == (name == "V2")
         logprobs[name] = np.concatenate([scored.logprobs for scored in score_passages(process.endpoint, passages)])
         server = Server(measurement)

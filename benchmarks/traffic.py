@@ -1,18 +1,16 @@
 """Is a trace sent on time? With shared prefixes, are the hits right, and is TTFT that of `vllm bench serve`?"""
 
-import os
-
 import numpy as np
 from bench_serve import bench_serve
 from common import MODEL, options
-from helpers.scripted_server import Script, serve
+from helpers.scripted_server import Script, as_server, serve
 from quantstudy.analysis.intervals import Estimate
 from quantstudy.config.loader import check_study
 from quantstudy.planning.planner import make_plan
 from quantstudy.report.wording import with_interval
 from quantstudy.runs.plan import Plan
 from quantstudy.speed.traffic import Traffic
-from quantstudy.speed.turns import BlockTimer, TimedServer
+from quantstudy.speed.turns import BlockTimer
 from quantstudy.stages.single_server import served_alone
 
 
@@ -30,7 +28,7 @@ def replay_a_trace() -> None:
     plan = plan_of({"name": "trace", "trace": str(chosen.folder / "trace.csv"), "requests": 200})
     script = Script(first_seconds=0.1, next_seconds=0.02)
     with serve(script) as endpoint:
-        server = TimedServer(plan.variants[0].key, endpoint, os.getpid(), [])
+        server = as_server(endpoint)
         BlockTimer(Traffic(plan.study, plan.model), 1).time_block(server, plan.workloads[0], 0)
     received = sorted(script.requests, key=lambda body: len(body["prompt"]))
     is_exact = [(len(body["prompt"]), body["max_tokens"]) for body in received] == lengths
@@ -43,7 +41,7 @@ def share_prefixes() -> None:
     timer = BlockTimer(Traffic(plan.study, plan.model), 1)
     for variant in plan.variants:
         with served_alone(plan, variant.key) as measurement:
-            server = measurement.timed_server(variant.key)
+            server = measurement.servers[variant.key]
             timer.warm_up(server.endpoint, plan.workloads)
             blocks = []
             ratios = []

@@ -14,7 +14,7 @@ from quantstudy.config.loader import check_study
 from quantstudy.planning.planner import make_plan
 from quantstudy.report.wording import with_interval
 from quantstudy.runs.records import VariantKey
-from quantstudy.serving.launcher import ADDRESS_VARIABLE, Launcher
+from quantstudy.serving.launcher import Launcher
 from quantstudy.serving.pausing import paused
 from quantstudy.speed.client import time_requests
 from quantstudy.stages.measure import Measurement
@@ -64,8 +64,8 @@ settings = {
     "tasks": [],
 }
 run, plan = start_run(make_plan(check_study(settings)))
-with Launcher(plan.machine, run.log("launcher")) as launcher:
-    os.environ[ADDRESS_VARIABLE] = launcher.address
+with Launcher(run, plan) as launcher:
+    os.environ |= launcher.invitation
     (timed,) = start(plan.ready_variants[:1])
     log_seconds()
     cycles = []
@@ -76,7 +76,7 @@ with Launcher(plan.machine, run.log("launcher")) as launcher:
         with paused(server.pid for server in others):
             share = share_of_a_core()
             stopped = log_seconds(), share
-        launcher.stop([str(key) for key in plan.ready_variants[1:]])
+        launcher.stop(plan.ready_variants[1:])
         cycles.append((running, stopped, log_seconds()))
 
 running, stopped, alone = map(np.array, zip(*cycles, strict=True))

@@ -22,7 +22,7 @@ from quantstudy.runs.published import find_run_folder, published_folders
 from quantstudy.speed.traffic import Traffic
 from quantstudy.speed.turns import BlockTimer
 from quantstudy.stages.measure import Measurement
-from quantstudy.stages.search import require_recipes
+from quantstudy.stages.search.recipes import require_recipes
 from quantstudy.stages.single_server import served_alone
 
 __all__ = [
@@ -69,15 +69,15 @@ class Server:
     """One live variant. `url`, `name` and `key` suit any OpenAI client, and `proof` says what it runs."""
 
     def __init__(self, measurement: Measurement) -> None:
-        ((variant, server),) = measurement.each_server()
+        (server,) = measurement.servers.values()
         self._plan = measurement.plan
         self._endpoint = server.endpoint
-        self._contestant = measurement.timed_server(variant)
+        self._server = server
         self.port = server.endpoint.port
         self.url = f"{server.endpoint.url}/v1"
         self.name = server.endpoint.name
         self.key = server.endpoint.key
-        self.proof = measurement.outcomes[variant].proof
+        self.proof = server.proof
 
     def prompt(self, text: str, max_tokens: int = 64, chat: bool = False) -> str:
         """The greedy continuation of the text or, with `chat`, the answer to it."""
@@ -102,7 +102,7 @@ class Server:
             )
         timer = BlockTimer(Traffic(study, self._plan.model), group=1)
         timer.warm_up(self._endpoint, [workload])
-        blocks = [timer.time_block(self._contestant, workload, round) for round in range(study.rounds)]
+        blocks = [timer.time_block(self._server, workload, round) for round in range(study.rounds)]
         rows = [(name, *interval, unit) for name, interval, unit in speed_metrics(blocks)]
         return pd.DataFrame(rows, columns=["metric", "value", "low", "high", "unit"]).set_index("metric")
 

@@ -53,8 +53,8 @@ def study(file: str) -> None:
     """Run a study and write its report."""
     installing.move_to_vllm()
     from quantstudy.config.loader import find_study_file, read_study
-    from quantstudy.planning.inputs import check_inputs
     from quantstudy.planning.planner import make_plan
+    from quantstudy.planning.resolving.inputs import check_inputs
 
     parameters = read_study(find_study_file(file), check_inputs)
     if parameters.executor == "local":
@@ -78,9 +78,9 @@ def plan(file: str, as_json: bool, commands: bool, assume_gpu: str | None, downl
     from quantstudy.config.loader import find_study_file, read_study
     from quantstudy.executors.choice import machine_for
     from quantstudy.hardware import detect_machine
-    from quantstudy.planning.describe import describe_plan, plan_as_json
-    from quantstudy.planning.inputs import check_inputs
+    from quantstudy.planning.describing.text import describe_plan, plan_as_json
     from quantstudy.planning.planner import make_plan
+    from quantstudy.planning.resolving.inputs import check_inputs
 
     parameters = read_study(find_study_file(file), check_inputs)
     machine = detect_machine(assume_gpu) if assume_gpu else machine_for(parameters)
@@ -137,7 +137,7 @@ def export(run: Path, scheme: str, folder: Path, mode: str | None) -> None:
     """Write a scheme's checkpoint or config, ready to deploy."""
     installing.move_to_vllm()
     from quantstudy.analysis.frames import Results
-    from quantstudy.report.export import export_scheme
+    from quantstudy.publishing.export import export_scheme
     from quantstudy.runs.published import find_run_folder
     from quantstudy.stages.remake import remake_checkpoint
 
@@ -152,7 +152,7 @@ def export(run: Path, scheme: str, folder: Path, mode: str | None) -> None:
 def publish(run: Path, name: str | None, reports: Path) -> None:
     """Copy a report and its data to reports/, and write their index."""
     from quantstudy.analysis.frames import Results
-    from quantstudy.report.publish import own_text_in, publish_run
+    from quantstudy.publishing.publish import own_text_in, publish_run
     from quantstudy.runs.folder import Run
 
     page = publish_run(Results(run), reports, name)
@@ -167,7 +167,7 @@ def publish(run: Path, name: str | None, reports: Path) -> None:
 def cache(action: str, names: tuple[str, ...]) -> None:
     """List the cached checkpoints and compiled graphs, or clear the named ones or all."""
     from quantstudy.cache import cache_entries, cache_folder, clear_cache
-    from quantstudy.runs.locks import devices_in_use
+    from quantstudy.serving.devices import devices_in_use
     from quantstudy.units import format_bytes
 
     if action == "clear" and (holder := devices_in_use()):

@@ -12,7 +12,7 @@ import torch
 
 from quantstudy.hardware import Machine, detect_machine, gpu_uuids, visible_gpus
 from quantstudy.schemes.catalogue import CATALOGUE, Method
-from quantstudy.schemes.weights import Target
+from quantstudy.schemes.recipes import Target
 from quantstudy.speed.meters import metering
 from quantstudy.units import format_bytes
 from quantstudy.vllm_plugin.kl_sketch import divergence_from, sketch_of

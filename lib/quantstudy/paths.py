@@ -12,7 +12,6 @@ SCHEMA = READY_STUDIES / "study.schema.json"
 REPORTS = ROOT / "reports"
 MANUAL = ROOT / "docs"
 COMMAND = "./run" if IS_CHECKOUT else "quantstudy"  # as this user types it, for remedies
-RENDERING = "QUANTSTUDY_RENDERING"  # `draft` or `final`, in the kernel that renders a page
 COPY_MARK = ".quantstudy"  # in a notebooks/ folder that `init` filled
 
 

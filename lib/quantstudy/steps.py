@@ -5,19 +5,19 @@ The notebooks import from here and from `quantstudy.api` alone, so the modules b
 
 from quantstudy.executors.choice import executor_for, machine_for
 from quantstudy.notebooks.parameters import is_on, notebook_parameters, study_from, study_overrides
-from quantstudy.planning.describe import describe_plan, describe_search, describe_work_left, shell_command
+from quantstudy.planning.describing.text import describe_plan, describe_search, describe_work_left, shell_command
 from quantstudy.planning.planner import make_plan
 from quantstudy.report.render import render_report
 from quantstudy.report.summary import describe_results, write_data_files
-from quantstudy.schemes.allocation import least_divergent
 from quantstudy.schemes.inspection import planned_layers, stored_tensors
+from quantstudy.schemes.mixed.allocation import least_divergent
 from quantstudy.speed.turns import order_of_turns
 from quantstudy.stages.exit_status import require_success
 from quantstudy.stages.measure import Measurement
 from quantstudy.stages.quantize import make_checkpoint
 from quantstudy.stages.scheme_input import choose_scheme
 from quantstudy.stages.scoring import check_modes, score
-from quantstudy.stages.sensitivity import plan_sensitivity, score_sensitivity
+from quantstudy.stages.search.sensitivity import plan_sensitivity, score_sensitivity
 from quantstudy.stages.start import join_or_start_run, start_run
 from quantstudy.stages.timing import Timing
 

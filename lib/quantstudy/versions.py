@@ -1,7 +1,11 @@
 """What a reader needs in order to repeat a run."""
 
+import json
 import platform
+import shutil
+import subprocess
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 _PACKAGES = (
@@ -20,10 +24,23 @@ _PACKAGES = (
 TESTED_VLLM = ("0.32",)  # the releases that whole studies have run on
 
 
+METHOD = 3  # is in every cache key. Raise it with any change after which the same inputs give another result
+
+
 def provenance() -> dict[str, Any]:
     """The versions of the system, of Python, and of the installed packages that shape a result."""
     versions = {name: version for name in _PACKAGES if (version := installed_version(name))}
     return {"system": platform.platform(), "python": platform.python_version(), "packages": versions}
+
+
+def own_commit() -> str | None:
+    """Of this checkout, with `-dirty` if it has changes, or of the repository that pip installed from."""
+    checkout = Path(__file__).parents[2]
+    if (checkout / ".git").exists() and shutil.which("git"):
+        describe = ["git", "-C", str(checkout), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+        return subprocess.run(describe, capture_output=True, text=True).stdout.strip() or None
+    origin = metadata.distribution("quantstudy").read_text("direct_url.json") or "{}"
+    return json.loads(origin).get("vcs_info", {}).get("commit_id")
 
 
 def installed_version(package: str) -> str | None:

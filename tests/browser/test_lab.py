@@ -32,12 +32,11 @@ def test_a_plot_that_is_added_to_a_published_run_reaches_a_page_of_its_own(brows
         page.locator(".jp-Cell .cm-content").nth(3).fill(
             "%matplotlib inline\nresults.samples.e2el_ms.hist(figsize=(3, 2));"
         )
-        run_all(page)
-        expect(page.locator(".jp-Notebook")).to_contain_text("changes that are not saved", timeout=180_000)
         page.keyboard.press("Control+s")
         expect(page.locator(".jp-mod-dirty")).to_have_count(0)
         run_all(page)
         expect(page.locator(".jp-Notebook")).to_contain_text("main-360m-copy/report.html", timeout=180_000)
+        expect(page.locator(".jp-Notebook")).to_contain_text("mine.ipynb as it was saved at")
     assert (REPORTS / "main-360m/report.html").read_bytes() == published
     page = browser.new_page()
     page.goto((tmp_path / "runs/main-360m-copy/report.html").as_uri())

@@ -7,7 +7,7 @@ from quantstudy.config.loader import check_study
 from quantstudy.hardware import Machine, detect_machine
 from quantstudy.paths import READY_STUDIES
 from quantstudy.planning.planner import make_plan
-from quantstudy.runs.plan import shell_line
+from quantstudy.schemes.server_spec import serve_command
 
 
 def _decoder(family, hidden, width, layers, heads, kv_heads, vocabulary, context, tied=False, **more):
@@ -148,5 +148,9 @@ def plan_for(model, gpus=None, **parameters):
     return make_plan(check_study({"model": model, "fair_baseline": False} | parameters), machine)
 
 
+def deployment(variant):
+    return serve_command(variant.server, "deploy")
+
+
 def deployed(variant):
-    return shell_line(variant.deployment.env, variant.deployment.arguments)
+    return deployment(variant).in_shell()

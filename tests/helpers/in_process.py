@@ -3,16 +3,19 @@
 import contextlib
 import io
 import json
+import os
 import runpy
 import warnings
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 from quantstudy import steps
 from quantstudy.api import Results
+from quantstudy.notebooks.runner import with_parameters
 from quantstudy.runs.folder import release
-from quantstudy.serving.launcher import ADDRESS_VARIABLE
 from quantstudy.stages import preflight, quantize, scoring
+from quantstudy.stages.search import trials
 
 
 class _ChildHere:
@@ -29,41 +32,41 @@ class _ChildHere:
             runpy.run_module(self._module, run_name="__main__")
 
 
+def run_cells(notebook, parameters):
+    """Executes the notebook's own cells, with the history that IPython would keep."""
+    namespace = {"In": []}
+    for cell in with_parameters(notebook, parameters).cells:
+        if cell.cell_type == "code":
+            namespace["In"].append(cell.source)
+            exec(cell.source, namespace)
+
+
+def _stage_here(run, notebook, label, parameters, environment):
+    with mock.patch.dict(os.environ, environment):
+        run_cells(notebook, parameters)
+    return SimpleNamespace(wait=lambda: None)
+
+
 @contextlib.contextmanager
 def children_here():
-    """The check of the data, the quantizer and the evaluator."""
+    """The check of the data, the quantizer, the evaluator and a search's trials."""
     with pytest.MonkeyPatch.context() as patch:
         for stage in (preflight, quantize, scoring):
             patch.setattr(stage, "Child", _ChildHere)
+        patch.setattr(trials, "start_stage", _stage_here)
         yield
 
 
-@contextlib.contextmanager
 def servers_from(launcher):
-    """Forks servers from a launcher that has imported vLLM already. They end with their group, as without it."""
-    finish = steps.Measurement.finish
-
-    def finish_and_stop(measurement):
-        launcher.stop([str(key) for key in measurement.group.variants])
-        return finish(measurement)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv(ADDRESS_VARIABLE, launcher.address)
-        patch.setattr(steps.Measurement, "finish", finish_and_stop)
-        yield
+    """Forks servers from a launcher that has imported vLLM already."""
+    return mock.patch.dict(os.environ, launcher.invitation)
 
 
 def measure(study):
-    """The steps of study.ipynb and measure.ipynb."""
+    """Starts the study's run, and executes measure.ipynb for each group."""
     with children_here():
         run, plan = steps.start_run(steps.make_plan(study))
         for group in plan.groups:
-            measurement = steps.Measurement(run, plan, group.number)
-            measurement.start_servers()
-            measurement.prove()
-            steps.check_modes(measurement)
-            steps.score(measurement)
-            steps.Timing(measurement).take_turns()
-            measurement.finish()
+            run_cells("measure", {"study": str(run.folder), "group": group.number})
     release(run.folder)
     return Results(run)

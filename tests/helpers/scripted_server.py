@@ -3,11 +3,16 @@
 import asyncio
 import contextlib
 import json
+import os
 import threading
 import time
+from pathlib import Path
 
 from aiohttp import web
-from quantstudy.serving.endpoint import HOST, Endpoint
+from quantstudy.processes import HOST
+from quantstudy.runs.records import VariantKey
+from quantstudy.serving.endpoint import Endpoint
+from quantstudy.serving.server import Server
 
 
 class Script:
@@ -60,3 +65,8 @@ def serve(script):
         loop.call_soon_threadsafe(loop.stop)
         thread.join()
         loop.close()
+
+
+def as_server(endpoint, pid=None, log=Path("unused")):
+    key = VariantKey("a", "eager")
+    return Server.model_construct(variant=key, endpoint=endpoint, pid=pid or os.getpid(), gpus=(), log=log)

@@ -18,6 +18,7 @@ import psutil
 
 ROOT = Path(__file__).parents[2]
 FIRST_RELEASE = ROOT / "tests" / "first_release"
+LAST_RELEASE = ROOT / "tests" / "last_release"
 SMALL = {
     "workloads": [{"name": "latency", "input_tokens": 16, "output_tokens": 8, "concurrency": 1}],
     "rounds": 2,

@@ -1,13 +1,17 @@
 import os
+from types import SimpleNamespace
 
 import pytest
 from filelock import FileLock
+from helpers import configs
 from quantstudy.config.loader import check_study
 from quantstudy.hardware import detect_machine
 from quantstudy.inspector.client import SWITCH, Inspector
-from quantstudy.planning.library_checks import LibraryChecks
+from quantstudy.planning.checks.libraries import LibraryChecks
 from quantstudy.planning.planner import checked_plan
 from quantstudy.serving.launcher import Launcher
+
+H100 = "9.0,80,1"
 
 
 def pytest_itemcollected(item):
@@ -38,7 +42,12 @@ def tiny_model(trained):
 @pytest.fixture(scope="session")
 def launcher(tmp_path_factory):
     """For `in_process.servers_from`."""
-    with Launcher(detect_machine(), tmp_path_factory.mktemp("launcher") / "launcher.log") as shared:
+    folder = tmp_path_factory.mktemp("launcher")
+    run = SimpleNamespace(folder=folder, log=lambda name: folder / f"{name}.log")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("QUANTSTUDY_LOCKS", str(folder))  # or the studies of other tests would wait for it
+        shared = Launcher(run, SimpleNamespace(machine=detect_machine(), ready_variants=[]))
+    with shared:
         yield shared
 
 
@@ -60,6 +69,43 @@ def checked(cpu_inspector):
         study = check_study({"model": str(model), "modes": "eager", "fair_baseline": False, "schemes": []} | parameters)
         machine = detect_machine()
         libraries = LibraryChecks(study, machine, cpu_inspector)
+        planned = checked_plan(study, machine, libraries)
+        assert libraries.notes() == []
+        return planned
+
+    return plan
+
+
+@pytest.fixture(scope="session")
+def gpu_inspector():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv(SWITCH)
+        shared = Inspector(detect_machine(H100))
+    with shared:
+        yield shared
+
+
+@pytest.fixture(scope="session")
+def config_folder(tmp_path_factory):
+    folders = {}
+
+    def write(config, quantization=None):
+        key = repr((config, quantization))
+        if key not in folders:
+            folders[key] = configs.write_config(tmp_path_factory.mktemp("model"), config, quantization)
+        return folders[key]
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def on_h100(gpu_inspector, config_folder):
+    """Plans a study of a config for a GPU, with every library's checks."""
+
+    def plan(config, gpus=H100, **parameters):
+        study = check_study({"model": config_folder(config), "modes": "eager", "schemes": []} | parameters)
+        machine = detect_machine(gpus)
+        libraries = LibraryChecks(study, machine, gpu_inspector)
         planned = checked_plan(study, machine, libraries)
         assert libraries.notes() == []
         return planned

@@ -93,7 +93,7 @@ def test_both_loads_hold_the_same_weights(run):
 
 
 def test_a_given_checkpoint_is_served_without_the_quantization_flag(run):
-    commands = {variant.scheme: variant.command for variant in Run(run).plan.variants}
+    commands = {variant.scheme: variant.command.words for variant in Run(run).plan.variants if variant.server}
     assert "--quantization" not in commands["autoawq"]
     assert "--quantization" in commands["int8dq"]
 

@@ -45,7 +45,7 @@ def test_a_study_survives_the_loss_of_a_node(cluster, tiny_model, tmp_path):
     cluster, workers = cluster
     (tmp_path / "prose.txt").write_text("\n\n".join(evaluation_paragraphs()[:20]))
     settings = {
-        "schemes": ["w8a8"],
+        "schemes": ["int8wo", "w8a8"],  # two bundles, of which the second waits for the reference's scores
         "modes": "eager",
         "tasks": "prose.txt",
         "limit": "auto",
@@ -64,7 +64,7 @@ def test_a_study_survives_the_loss_of_a_node(cluster, tiny_model, tmp_path):
         assert studies.survivors(engines) == []
         said = study.communicate()[0]
     assert (study.returncode, "is lost, so that is run again" in said) == (0, True), said
-    assert [row["status"] for row in studies.read_variants(tmp_path / "run").values()] == ["measured"] * 2
+    assert [row["status"] for row in studies.read_variants(tmp_path / "run").values()] == ["measured"] * 3
     for group in Run(tmp_path / "run").groups():
         assert len({block.machine for block in group.blocks}) == 1
         assert "baseline" in {block.scheme for block in group.blocks}

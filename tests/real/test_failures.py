@@ -186,3 +186,9 @@ def test_a_killed_kernel_is_explained_in_a_sentence(tiny_model, tmp_path):
         kernel.kill()
         said = study.stdout.read()
     assert (study.returncode, "kernel was killed" in said, "Traceback" in said) == (1, True, False)
+
+
+def test_a_misspelt_task_is_found_before_any_server(tiny_model, tmp_path):
+    finished = studies.quantstudy("study", studies.write_study(tmp_path, model=tiny_model, tasks="arc_eazy"))
+    assert (finished.returncode, "Did you mean `arc_easy`" in finished.stderr) == (2, True)
+    assert not (tmp_path / "run").exists()

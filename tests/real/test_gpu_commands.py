@@ -8,6 +8,7 @@ import itertools
 import json
 import math
 import os
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -16,8 +17,9 @@ import pytest
 from helpers import configs
 from quantstudy.config.loader import read_study
 from quantstudy.hardware import detect_machine, vllm_build
-from quantstudy.planning.lengths import default_max_num_seqs
+from quantstudy.planning.estimates.lengths import default_max_num_seqs
 from quantstudy.planning.planner import make_plan
+from quantstudy.schemes.server_spec import Place, serve_command
 
 ROOT = Path(__file__).parents[2]
 CARDS = {"A100": "8.0,80", "H100": "9.0,80", "L4": "8.9,24", "B200": "10.0,180"}
@@ -30,7 +32,6 @@ STUDIES = list(dict.fromkeys(STUDIES + DEPLOYED))
 BENCHMARK_SETTINGS = (
     "model_config.max_model_len",
     "model_config.original_max_model_len",
-    "model_config.generation_config",
     "cache_config.enable_prefix_caching",
     "parallel_config.worker_extension_cls",
     "model_config.served_model_name",
@@ -45,10 +46,19 @@ KINDS = {
     "latent": (configs.LATENT_16B, {}),
 }
 CAPABILITIES = ["7.5", "8.0", "8.9", "9.0", "10.0", "12.0"]
-FROM_LAUNCHER = [
-    "--port=8000",
-    "--served-model-name=study",
-    "--middleware=quantstudy.vllm_plugin.middleware.AuthMiddleware",
+# Settings as people spell them. The lines of one list exclude each other.
+SETTINGS = [
+    [{"max_model_len": "4k"}, {"max-model-len": 6000}, {"max_model_len": "auto"}, {"max_model_len": -1}],
+    [{"kv_cache_dtype": "fp8"}, {"kv-cache-dtype": "fp8_e5m2"}],
+    [{"max_num_seqs": 32}, {"max-num-batched-tokens": "8K"}, {"block_size": 32}],
+    [{"tensor_parallel_size": 2}, {"tp": 2}, {"pipeline-parallel-size": 2}, {"data_parallel_size": 2}],
+    [{"enable_prefix_caching": True}, {"no-enable-prefix-caching": True}, {"async_scheduling": False}],
+    [{"kv_cache_memory_bytes": "4G"}, {"gpu_memory_utilization": 0.7}, {"cpu_offload_gb": 2}],
+    [{"enable_lora": True, "max_loras": 2, "lora_modules": [{"name": "a", "path": "/adapters/a"}]}],
+    [{"speculative_config": {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 3}}],
+    [{"enable_auto_tool_choice": True, "tool_call_parser": "hermes"}, {"generation_config": "vllm"}],
+    [{"hf_overrides": {"rms_norm_eps": 1e-4}}, {"compilation_config.max_cudagraph_capture_size": 64}],
+    [{"port": 9000, "served_model_name": ["a", "b"]}, {"override_generation_config": {"temperature": 0.5}}],
 ]
 RESOLVED = {
     "eager": ("NONE", "NONE"),
@@ -68,19 +78,37 @@ def label(study, gpus, variant):
 def case_of(plan, variant):
     scheme, gpus = plan.scheme(variant.scheme), plan.machine.gpus
     return scheme.weights.model_dump(include={"library", "recipe", "load"}) | {
-        "command": [*variant.command, *FROM_LAUNCHER],
-        "env": variant.env,
+        "command": serve_command(variant.server, "measure", Place(names=("study",), port=8000)).words,
+        "env": variant.command.env,
         "source": str(scheme.source.folder),
         "folder": str(scheme.folder),
         "gpus": [gpu.model_dump() for gpu in gpus[: scheme.devices]],
     }
 
 
+def deployment_case(plan, variant):
+    env, words = serve_command(variant.server, "deploy")
+    return case_of(plan, variant) | {"command": words, "env": env}
+
+
+def generated_cases(root, on_h100):
+    """Seeded draws of settings, for a scheme and a mode each."""
+    draw = random.Random(0)
+    cases = {}
+    for number in range(40):
+        flags = {name: flag for kind in draw.sample(SETTINGS, 4) for name, flag in draw.choice(kind).items()}
+        entry = {"name": "own", "scheme": draw.choice(["baseline", "fp8", "int8wo"]), "engine_args": flags}
+        plan = on_h100(configs.LLAMA_8B, "H100x2", schemes=[entry], modes=draw.choice(list(RESOLVED)))
+        if plan.variants[-1].status == "ready":
+            cases[f"generated {number}: {flags}"] = case_of(plan, plan.variants[-1])
+            cases[f"deploying generated {number}: {flags}"] = deployment_case(plan, plan.variants[-1])
+    return cases
+
+
 def deployment_cases(plans):
     """The commands that a report would print."""
     return {
-        f"deploying {label(*key, variant)}": case_of(plan, variant)
-        | {"command": [*variant.command[:3], *variant.deployment.arguments], "env": variant.deployment.env}
+        f"deploying {label(*key, variant)}": deployment_case(plan, variant)
         for key, plan in plans.items()
         for variant in ready(plan)
         if key in DEPLOYED
@@ -144,9 +172,10 @@ def plans(root):
 
 
 @pytest.fixture(scope="module")
-def answers(root, plans):
+def answers(root, plans, on_h100):
     """One process for all, since most of its time goes to imports."""
     cases = {label(*key, variant): case_of(plan, variant) for key, plan in plans.items() for variant in ready(plan)}
+    cases |= generated_cases(root, on_h100)
     (root / "cases.json").write_text(
         json.dumps(cases | deployment_cases(plans) | kernel_cases(root) | controls(cases, root))
     )
@@ -169,9 +198,11 @@ def test_vllm_accepts_every_command_and_resolves_it_as_labelled(study, gpus, pla
         scheme = plan.scheme(key.scheme)
         assert (answer["compilation_mode"], answer["cudagraph_mode"]) == RESOLVED[key.mode], key
         assert bool(answer["quantization"]) == scheme.is_quantized, key
-        assert (answer["dtype"], answer["kv_cache_dtype"]) == (scheme.weights.dtype, scheme.server.kv_cache_dtype), key
+        assert (answer["dtype"], answer["kv_cache_dtype"]) == (scheme.weights.dtype, scheme.settings.kv_cache_dtype), (
+            key
+        )
         assert (answer["devices"], answer["prefix_caching"]) == (scheme.devices, study == "rag-8b"), key
-        step_tokens = scheme.server.engine_args.get("max_num_batched_tokens", math.inf)
+        step_tokens = scheme.settings.step_tokens or math.inf
         assert answer["max_num_seqs"] == min(step_tokens, default_max_num_seqs(plan.machine)), key
         if key.mode != "eager":  # a batch larger than every graph would run without one
             assert all(each.concurrency <= answer["largest_graph"] for each in plan.workloads), key
@@ -184,16 +215,26 @@ def test_no_scheme_can_load_what_another_compiled(study, gpus, plans, answers):
     assert len(set(keys.values())) == len(keys) > 1, keys
 
 
+def assert_deployed_as_measured(name, answers):
+    measured, deployed = answers[name], answers[f"deploying {name}"]
+    assert (measured.get("error"), deployed.get("error")) == (None, None), name
+    pairs = {setting: (value, deployed["settings"][setting]) for setting, value in measured["settings"].items()}
+    differing = {setting: pair for setting, pair in pairs.items() if pair[0] != pair[1]}
+    assert "parallel_config.worker_extension_cls" in differing
+    assert {key: pair for key, pair in differing.items() if not key.endswith(BENCHMARK_SETTINGS)} == {}, name
+
+
 @pytest.mark.parametrize("key", DEPLOYED, ids=str)
 def test_vllm_resolves_the_deployed_command_to_the_measured_server(key, plans, answers):
     for variant in ready(plans[key]):
-        measured = answers[label(*key, variant)]["settings"]
-        deployed = answers[f"deploying {label(*key, variant)}"]
-        assert "error" not in deployed, variant.key
-        differing = {name: (value, deployed["settings"][name]) for name, value in measured.items()}
-        differing = {name: pair for name, pair in differing.items() if pair[0] != pair[1]}
-        assert "parallel_config.worker_extension_cls" in differing
-        assert {name: pair for name, pair in differing.items() if name not in BENCHMARK_SETTINGS} == {}, variant.key
+        assert_deployed_as_measured(label(*key, variant), answers)
+
+
+def test_it_does_so_with_any_settings(answers):
+    generated = [name for name in answers if name.startswith("generated")]
+    assert len(generated) >= 30
+    for name in generated:
+        assert_deployed_as_measured(name, answers)
 
 
 def test_vllm_takes_each_steered_backend_and_without_nvcc_picks_no_kernel_that_needs_it(answers):

@@ -11,9 +11,7 @@ from helpers import in_process, studies, tiny_models
 from quantstudy import steps
 from quantstudy.config.loader import check_study
 from quantstudy.data.builtin_text import evaluation_paragraphs, last_word_items, perplexity_paragraphs
-from quantstudy.hardware import detect_machine
 from quantstudy.report.verdict_file import verdict_json
-from quantstudy.serving.launcher import ADDRESS_VARIABLE, Launcher
 
 TWIN = {"name": "twin", "scheme": "int4wo", "engine_args": {"max_num_seqs": 4}}
 LONG_DOCUMENTS = """
@@ -39,7 +37,7 @@ TASKS = ["builtin_perplexity", "builtin_last_word", "quiz"]
 
 
 @pytest.fixture(scope="module")
-def measure(tiny_model, tmp_path_factory):
+def measure(tiny_model, tmp_path_factory, launcher):
     folder = tmp_path_factory.mktemp("growth")
     words = [text.split() for text in evaluation_paragraphs()[:60]]
     rows = [{"question": " ".join(text[:6]), "answer": text[6]} for text in words]
@@ -52,8 +50,7 @@ def measure(tiny_model, tmp_path_factory):
     def measure(**parameters):
         return in_process.measure(check_study(common | parameters))
 
-    with Launcher(detect_machine(), folder / "launcher.log") as launcher, pytest.MonkeyPatch.context() as patch:
-        patch.setenv(ADDRESS_VARIABLE, launcher.address)
+    with in_process.servers_from(launcher):
         yield measure
 
 
@@ -157,7 +154,7 @@ def test_while_one_server_has_its_turn_every_process_of_the_other_is_stopped(rac
     group = next(group for group in raced.plan.groups if group.timed)
     measurement = steps.Measurement(raced.run, raced.plan, group.number)
     measurement.start_servers()
-    (key, server), (_, other) = measurement.each_server()
+    (key, server), (_, other) = measurement.servers.items()
     processes = [psutil.Process(other.pid), *psutil.Process(other.pid).children(recursive=True)]
 
     def statuses_of_the_other(_):
@@ -167,3 +164,4 @@ def test_while_one_server_has_its_turn_every_process_of_the_other_is_stopped(rac
     assert measurement.attempt(key, "timing", statuses_of_the_other) == {psutil.STATUS_STOPPED}
     assert len(processes) > 1
     assert other.endpoint.complete(prompt="The", max_tokens=1)["choices"]
+    measurement.finish()

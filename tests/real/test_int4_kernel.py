@@ -10,7 +10,8 @@ INPUTS, OUTPUTS = 192, 64
 @pytest.mark.parametrize("group_size", [32, 96, -1])
 def test_it_multiplies_by_the_weights_that_were_packed(group_size, has_zero_points, dtype):
     import torch
-    from quantstudy.vllm_plugin.int4_kernel import MPLinearLayerConfig, PyTorchWNA16LinearKernel
+    from quantstudy.vllm_plugin.int4_kernel import PyTorchWNA16LinearKernel
+    from vllm.model_executor.kernels.linear import MPLinearLayerConfig
     from vllm.model_executor.layers.quantization.utils.quant_utils import pack_quantized_values_into_int32
     from vllm.scalar_type import scalar_types
 

@@ -35,3 +35,12 @@ def test_a_quantized_model_is_proved_scores_as_in_transformers_and_has_the_plann
         logits = model_class(model, False).from_pretrained(model, dtype="float32")(torch.tensor([tokens])).logits[0]
     expected = logits.log_softmax(-1)[range(99), tokens[1:]].numpy()
     assert np.abs(scored.logprobs - expected).mean() < 0.1 * expected.std()
+
+
+def test_experts_that_are_ignored_stay_unquantized(checked, launcher, trained):
+    plan = checked(trained(tiny_models.write_mixture_of_experts), schemes=[{"scheme": "w8a8", "ignore": "experts"}])
+    write_checkpoint(plan.schemes[-1].weights)
+    key = plan.variants[-1].key
+    with in_process.servers_from(launcher), served_alone(plan, key) as measurement:
+        layers = measurement.outcomes[key].proof.layers
+    assert sum(layer.parameters for layer in layers if layer.quantized) == tiny_models.ATTENTION_PARAMETERS

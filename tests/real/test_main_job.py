@@ -1,21 +1,28 @@
 """The five main schemes in both modes, through papermill and real vLLM."""
 
+import itertools
 import json
 import math
 import os
 import re
+import shutil
 import subprocess
 import time
+from collections import defaultdict
 
+import numpy as np
 import psutil
 import pytest
 import torch
 from helpers import studies
 from helpers.tiny_models import ATTENTION_PARAMETERS, MLP_PARAMETERS, OTHER_PARAMETERS
 from quantstudy.analysis.frames import Results
+from quantstudy.analysis.intervals import FEWEST_TO_TRIM
 from quantstudy.data.builtin_text import last_word_items, perplexity_paragraphs
+from quantstudy.inspector.client import SWITCH
 from quantstudy.runs.folder import Run
 from quantstudy.serving.endpoint import Endpoint
+from scipy.stats import trim_mean
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 QUANTIZED = ["int8wo", "int4wo", "awq", "bnb-nf4"]
@@ -34,7 +41,9 @@ def run(tiny_model, tmp_path_factory):
     tasks = [{"name": "builtin_perplexity", "limit": 40}, {"name": "builtin_last_word", "limit": LAST_WORDS}]
     own = {"workloads": WORKLOADS, "rounds": 4, "tasks": tasks}
     study = studies.write_study(folder, model=tiny_model, **studies.SMALL | own)
-    finished = studies.papermill("study", folder, "-f", study)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv(SWITCH)  # planned as a user's study is
+        finished = studies.papermill("study", folder, "-f", study)
     assert finished.returncode == 0, finished.stderr[-3000:] + studies.read_outputs(folder / "out.ipynb")[0]
     return folder / "run"
 
@@ -98,25 +107,52 @@ def test_quantized_schemes_answer_with_their_own_weights(run):
     assert abs(changes["int8wo"]) < 0.005 * baseline
 
 
-def test_speed_figures_follow_from_the_raw_samples(run):
+def fitted_log_costs(blocks):
+    """The fit of docs/method.md, from the raw seconds: one cost for each variant that best gives all pairs' ratios."""
+    turns = defaultdict(dict)
+    for block in blocks:
+        turns[block["group"], block["round"]][block["scheme"], block["mode"]] = math.log(block["seconds"])
+    keys = sorted({key for turn in turns.values() for key in turn})
+    rows = []
+    targets = []
+    for pair in itertools.combinations(keys, 2):
+        shared = [turn for turn in turns.values() if set(pair) <= set(turn)]
+        if shared:
+            ratios = [turn[pair[0]] - turn[pair[1]] for turn in shared]
+            root = math.sqrt(sum(1 / len(turn) for turn in shared))
+            rows.append([root * ((key == pair[0]) - (key == pair[1])) for key in keys])
+            targets.append(root * trim_mean(ratios, 0.2 * (len(ratios) >= FEWEST_TO_TRIM)))
+    return dict(zip(keys, np.linalg.lstsq(rows, targets)[0], strict=True))
+
+
+def test_speedups_follow_from_the_raw_samples(run, tmp_path):
+    calm = shutil.copytree(run, tmp_path / "run")
+    blocks = []
+    for path in sorted((calm / "groups").iterdir()):
+        group = json.loads(path.read_text())
+        for block in group["blocks"]:
+            block["other_cpu_seconds"] = 0  # other tests run meanwhile, and disturbed rounds would be left out
+        path.write_text(json.dumps(group))
+        blocks += group["blocks"]
+    results = Results(calm)
+    for name in ("ttft_ms", "e2el_ms"):
+        assert sorted(results.samples[name]) == sorted(sample for block in blocks for sample in block[name])
+    for block in (block for block in blocks if block["workload"] == "latency"):
+        assert max(block["e2el_ms"]) <= sum(block["e2el_ms"]) <= 1000 * block["seconds"]
+    costs = fitted_log_costs([block for block in blocks if block["workload"] == "throughput"])
+    speedups = results.pick("throughput", "speedup")
+    assert len(speedups) >= 8
+    for row in speedups.itertuples():
+        assert row.value == pytest.approx(math.exp(costs["baseline", row.mode] - costs[row.scheme, row.mode]))
+
+
+def test_speed_figures_agree_with_each_other(run):
     results = studies.read_results(run)
-    blocks = [block for path in (run / "groups").iterdir() for block in json.loads(path.read_text())["blocks"]]
-
-    def seconds(scheme, mode):
-        own = [
-            each for each in blocks if (each["scheme"], each["mode"], each["workload"]) == (scheme, mode, "throughput")
-        ]
-        return {(block["group"], block["round"]): block["seconds"] for block in own}
-
-    ours, theirs = seconds("awq", "compiled"), seconds("baseline", "compiled")
     figure = {key[3]: values[0] for key, values in results.items() if key[:3] == ("awq", "compiled", "throughput")}
     baseline = results["baseline", "compiled", "throughput", "output_throughput"][0]
     assert figure["output_throughput"] / baseline == pytest.approx(figure["speedup"])
-    # The scale takes the machine's drift out, so a figure is near its raw one and not equal to it.
-    assert figure["output_throughput"] == pytest.approx(4 * 8 * 8 / sum(ours.values()), rel=0.5)
+    assert figure["output_throughput"] == pytest.approx(8 * figure["request_throughput"])
     assert figure["total_token_throughput"] == pytest.approx(32 * figure["request_throughput"])
-    paired = math.prod(theirs[turn] / ours[turn] for turn in ours) ** (1 / 4)
-    assert figure["speedup"] == pytest.approx(paired, rel=0.25)  # the fit also weighs the other pairs
     assert 0 < figure["p10_ttft_ms"] <= figure["median_ttft_ms"] <= figure["p99_ttft_ms"] < figure["p99_e2el_ms"]
     assert figure["mean_e2el_ms"] == pytest.approx(figure["mean_ttft_ms"] + 7 * figure["mean_tpot_ms"])
     assert all(low <= value <= high for value, low, high in results.values())

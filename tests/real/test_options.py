@@ -11,7 +11,7 @@ from helpers import studies, tiny_models
 from quantstudy.api import serve
 from quantstudy.cache import work_folder
 from quantstudy.data.builtin_text import evaluation_paragraphs
-from quantstudy.data.documents import read_passages
+from quantstudy.data.documents import cut_into_passages
 from quantstudy.errors import BadInputError
 from quantstudy.runs.folder import Run
 from quantstudy.serving.endpoint import Endpoint, ServerError
@@ -123,7 +123,7 @@ def test_divergence_agrees_with_the_exact_one_from_transformers(folder, tiny_mod
     tokenizer = AutoTokenizer.from_pretrained(tiny_model)
     models = [AutoModelForCausalLM.from_pretrained(path, dtype="float32") for path in (tiny_model, folder / "damaged")]
     kl, agrees = [], []
-    for passage in read_passages(folder / "prose.txt"):
+    for passage in cut_into_passages((folder / "prose.txt").read_text()):
         tokens = torch.tensor([[tokenizer.eos_token_id, *tokenizer.encode(passage)[:-1]]])
         with torch.no_grad():
             theirs, ours = (model(tokens).logits[0].log_softmax(-1) for model in models)

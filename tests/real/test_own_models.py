@@ -303,7 +303,7 @@ def test_a_damaged_folder_is_refused_or_is_one_model_to_every_library(
         return
     if not plan.model.weight_files:  # a config alone can be planned
         return
-    served = vllm_loader.load(plan.variants[0].command)
+    served = vllm_loader.load(plan.variants[0].command.words)
     if plan.variants[1].status == "ready":
         reference = load_whole(plan.schemes[1].weights, dtype="bfloat16")
     else:

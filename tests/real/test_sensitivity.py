@@ -9,9 +9,9 @@ from quantstudy.config.loader import check_study
 from quantstudy.data.calibration import calibration_samples
 from quantstudy.hardware import detect_machine
 from quantstudy.planning.planner import make_plan
-from quantstudy.schemes.mixing import mixed_recipe
+from quantstudy.schemes.mixed.units import mixed_recipe
 from quantstudy.schemes.quantizer import write_checkpoint
-from quantstudy.schemes.sensitivity import round_to_nearest, score_units
+from quantstudy.stages.search.scorer import round_to_nearest, score_units
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -36,7 +36,7 @@ def test_each_prediction_is_near_the_divergence_of_rounding_that_unit_alone(tiny
             layer = rounded.get_submodule(f"{unit.parent.replace('*', str(unit.block))}.{name}")
             layer.weight.copy_(round_to_nearest(layer.weight, smallest.weights))
         kl = (theirs.exp() * (theirs - rounded(tokens).logits.log_softmax(-1))).sum(-1).mean().item()
-        assert unit.kl[smallest.name] == pytest.approx(kl, rel=0.5), unit.label
+        assert unit.kl[smallest.name] == pytest.approx(kl, rel=0.25), unit.label  # from one draw of tokens
     # In one small unit, larger groups can round better by luck.
     totals = [sum(unit.kl[name] for unit in search.units) for name in ("w8a8", "int4-32", smallest.name)]
     assert totals[0] < totals[1] < totals[2]

@@ -78,7 +78,7 @@ def test_a_config_is_skipped_or_vllm_holds_the_weights_that_torchao_gives(checke
     scheme, variant = plan.schemes[-1], plan.variants[-1]
     if scheme.needs_quantizing:
         write_checkpoint(scheme.weights)
-    served = vllm_loader.load(variant.command)
+    served = vllm_loader.load(variant.command.words)
     plain, reference = (transformers.AutoModelForCausalLM.from_pretrained(model) for _ in range(2))
     reference.lm_head = torch.nn.Identity()  # no scheme touches it
     ao.quantize_(reference, config, **{"filter_fn": None} if isinstance(config, ao.FqnToConfig) else {})
@@ -125,13 +125,13 @@ def test_a_server_spares_the_layers_that_its_config_spares(checked, launcher, mo
 )
 def test_the_proof_fails_a_server_whose_layers_are_not_those_of_the_config(checked, model, other, mismatch):
     asked = checked(model, schemes=[entry(ao.FqnToConfig({"_default": INT8} | dict.fromkeys(LAYER_0)))])
-    served = vllm_loader.load(checked(model, schemes=[entry(other)]).variants[-1].command)
+    served = vllm_loader.load(checked(model, schemes=[entry(other)]).variants[-1].command.words)
     assert find_mismatch(proof_of(served), asked.schemes[-1], "eager", on_gpu=False).endswith(mismatch)
 
 
 @pytest.mark.parametrize("keys", [{"re:.*qkv_proj": INT8}, {"_default": INT8, "o_proj": None, "mlp": None}])
 def test_vllms_own_names_stand_for_the_layers_that_it_fuses(checked, model, keys):
-    served = vllm_loader.load(checked(model, schemes=[entry(ao.FqnToConfig(keys))]).variants[-1].command)
+    served = vllm_loader.load(checked(model, schemes=[entry(ao.FqnToConfig(keys))]).variants[-1].command.words)
     assert {layer.name.rpartition(".")[2] for layer in proof_of(served).layers if layer.quantized} == {"qkv_proj"}
 
 

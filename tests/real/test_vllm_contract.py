@@ -64,6 +64,8 @@ def imported_names():
     for path in Path(vllm_plugin.__file__).parent.glob("*.py"):
         parts = [part for part in ast.parse(path.read_text()).body if getattr(part, "name", "") != OTHER_LAYOUT]
         nodes = [node for part in parts for node in ast.walk(part)]
+        fallbacks = [node for each in nodes if isinstance(each, ast.ExceptHandler) for node in each.body]
+        nodes = [node for node in nodes if node not in fallbacks]  # what other releases call it
         imports = {
             alias.asname or alias.name: f"{node.module}.{alias.name}"
             for node in nodes

@@ -69,7 +69,7 @@ def test_nothing_is_made_from_a_model_that_computes_nan(tmp_path):
     run.forget(later)
     first.outcomes[0].failure = failure
     run.save(first)
-    assert {key.scheme for key in cannot_start(run)} == {"baseline", "w8a8", "awq"}
+    assert {key.scheme for key in cannot_start(run, run.plan.groups[-1])} == {"baseline", "w8a8", "awq"}
 
 
 def test_the_clock_leaves_a_pause_out():

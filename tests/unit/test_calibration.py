@@ -76,13 +76,20 @@ def test_a_local_file_is_read(tmp_path, name, content):
     assert words_of(tmp_path / name) == list("abcd")
 
 
-def test_a_data_set_is_streamed_once_and_then_works_offline(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)  # `datasets` takes a folder named like a hub id before the hub
-    (tmp_path / "org/set").mkdir(parents=True)
-    (tmp_path / "org/set/train.jsonl").write_text('{"body": "a b"}\n{"body": "c d"}\n')
+def test_a_data_set_is_streamed_once_and_then_works_offline(monkeypatch):
+    import datasets
+
+    rows = datasets.Dataset.from_dict({"body": ["a b", "c d"]}).to_iterable_dataset()
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: rows)
     assert words_of("org/set", column="body") == list("abcd")
-    (tmp_path / "org/set/train.jsonl").unlink()
+    monkeypatch.setattr(datasets, "load_dataset", None)
     assert words_of("org/set", column="body") == list("abcd")
+
+
+def test_a_data_set_in_a_folder_is_read_again_when_it_changes(tmp_path):
+    for letters in ("abcd", "wxyz"):
+        (tmp_path / "train.jsonl").write_text('{{"body": "{} {}"}}\n{{"body": "{} {}"}}\n'.format(*letters))
+        assert words_of(tmp_path, column="body") == list(letters)
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,12 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import nbformat
 import pytest
-from helpers import configs
+from helpers import configs, studies
 from helpers.studies import ROOT
 from jupyter_client.manager import KernelManager
 from papermill.parameterize import translate_parameters
@@ -13,7 +15,6 @@ from quantstudy.config.loader import check_study
 from quantstudy.notebooks.runner import with_parameters
 from quantstudy.notebooks.study_command import parameters_of
 from quantstudy.paths import COPY_MARK
-from quantstudy.runs.folder import claim, release
 
 PRESENT = ROOT / "notebooks"
 LIMIT = 'limit = "auto"'
@@ -60,9 +61,6 @@ class Kernel:
         reply = self._execute(f"print(__import__('json').dumps({expression}))", store_history=False)
         assert reply["status"] == "ok", reply["evalue"]
         return json.loads(self.printed)
-
-    def holds(self):
-        return self.value("[name for name in ('study', 'whole_plan', 'run', 'plan') if name in globals()]")
 
     def reset(self):
         self._execute("get_ipython().reset()", store_history=False)
@@ -126,87 +124,36 @@ def test_any_python_that_sets_a_parameter_is_honoured(kernel, cells):
     assert kernel.value("study.limit") == 48
 
 
-@pytest.mark.parametrize("notebooks", [PRESENT])
-def test_an_annotated_list_and_a_revision_are_taken_as_typed(kernel, notebooks):
-    cell = edited('schemes: list[str] = ["awq"]', "schemes = None", cells_of("study", notebooks)[0])
-    assert kernel.run(edited("revision = 1.10", "revision = None", cell), cell_with("study_from(", notebooks)) == []
-    assert kernel.value("[study.schemes[0].scheme, study.revision]") == ["awq", "1.10"]
-
-
 @pytest.mark.parametrize(
-    ("cells", "message"),
+    ("cell", "message"),
     [
-        ([edited("limit: 48")], "Write `limit = 48`"),
-        ([PARAMETERS, "limit: 48"], "Write `limit = 48`"),
-        ([edited("limit = 200\nlimit == 48")], "`limit == 48` sets nothing"),
-        (["# Mine\n" + edited("limt = 48")], "Did you mean `limit`"),
-        ([edited("limt = 48").partition("\n")[2]], "Did you mean `limit`"),
-        ([edited("limt: int = 48")], "Did you mean `limit`"),
-        ([edited("limt, seed = 48, 0")], "Did you mean `limit`"),
-        ([edited("if True:\n    limt = 48")], "Did you mean `limit`"),
-        ([PARAMETERS, "limt = 48"], "Did you mean `limit`"),
-        ([edited("if False:\n    limit = 48")], "outside any `if`"),
-        ([edited("limit *= 2")], "no plain line"),
-        ([edited("%time limit = 48")], "no plain line"),
-        (["%%time\n" + PARAMETERS], "no cell magic"),
-        ([edited("limit = fifty")], "failed, so the parameters are incomplete"),
-        ([edited("limit = = 48")], "failed, so the parameters are incomplete"),
-        ([edited("limit = 0")], "greater than or equal to 1"),
-        ([], "must run before this one each time"),
+        (edited("limit: 48"), "Write `limit = ...`"),
+        ("# Mine\n" + edited("limt = 48"), "Did you mean `limit`"),
+        (edited("limt: int = 48"), "Did you mean `limit`"),
+        (edited("limt, seed = 48, 0"), "Did you mean `limit`"),
+        (edited("if True:\n    limt = 48"), "Did you mean `limit`"),
+        (edited("limit = 0"), "greater than or equal to 1"),
+        (edited("revision = 1.10", "revision = None"), "may lose a 0"),
     ],
-    ids=range(17),
+    ids=range(7),
 )
-def test_what_cannot_be_honoured_is_refused_and_leaves_no_study(kernel, cells, message):
-    assert kernel.run(PARAMETERS, READ) == []
-    refusal = kernel.run(*cells, READ)[-1]
+def test_a_mistake_in_the_cell_is_refused_until_it_is_mended(kernel, cell, message):
+    (refusal,) = kernel.run(cell, READ)
     assert refusal.startswith("BadInputError")
     assert message in refusal
-    assert kernel.holds() == []
     assert kernel.run(PARAMETERS, READ) == []
 
 
-def test_the_value_of_a_removed_line_is_refused_once_and_then_gone(kernel):
-    assert kernel.run(edited("limit = 48"), READ) == []
-    (refusal,) = kernel.run(edited("# limit = 48"), READ)
-    assert "a value for `limit`" in refusal
-    assert kernel.run(edited("# limit = 48"), READ) == []
+def test_the_value_of_a_removed_line_counts_no_longer(kernel):
+    assert kernel.run(edited("limit = 48"), READ, edited("# limit = 48"), READ) == []
     assert kernel.value("study.limit") == "auto"
 
 
-@pytest.mark.parametrize("notebooks", [PRESENT])
-@pytest.mark.parametrize(
-    ("line", "message", "left"),
-    [
-        ("limit = 0", "greater than or equal to 1", []),
-        ("limit = fifty", "'fifty' is not defined", []),
-        ("limit = 200\nreference = 'int5wo'", "int5wo", ["study"]),
-    ],
-)
-def test_no_cell_goes_on_with_the_previous_plan(kernel, notebooks, line, message, left):
-    read = cell_with("study_from(", notebooks)
-    assert kernel.run(PARAMETERS, read, PLAN, "run = plan = 'previous'") == []
-    errors = kernel.run(edited(line), read, PLAN, START)
-    assert message in errors[0]
-    assert errors[-1] == "NameError: name 'whole_plan' is not defined"
-    assert "There is no `whole_plan` for the present parameters" in kernel.printed
-    assert kernel.holds() == left
-
-
-def test_a_parameters_cell_that_fails_ends_the_plan_even_if_the_next_cell_is_skipped(kernel):
-    assert kernel.run(PARAMETERS, READ, PLAN) == []
-    assert len(kernel.run(edited("limit = = 48"))) == 1
-    assert kernel.holds() == []
-
-
-def test_a_refused_start_leaves_no_run_and_an_error_of_ones_own_takes_nothing(kernel):
-    assert kernel.run(edited("name = 'taken'", "name = None"), READ, PLAN, "run = plan = 'previous'") == []
-    assert len(kernel.run("model = 'mine'\n1 / 0")) == 1
-    assert kernel.holds() == ["study", "whole_plan", "run", "plan"]
-    claim(kernel.folder / "runs/taken")
-    (refusal,) = kernel.run(START)
-    release(kernel.folder / "runs/taken")
-    assert "Another study is filling" in refusal
-    assert kernel.holds() == ["study", "whole_plan"]
+def test_cells_run_twice_and_take_no_variable_of_the_users(kernel):
+    own = "results = timing = chosen = plan = 'mine'\nmodels = ['a', 'b']"
+    assert kernel.run(PARAMETERS, own, READ, READ, PLAN, PARAMETERS, READ) == []
+    assert len(kernel.run("plan = results.plann", "1 / 0", READ)) == 2
+    assert kernel.value("[results, timing, chosen, plan, models]") == [*["mine"] * 4, ["a", "b"]]
 
 
 def as_the_runner_runs(name, notebooks, saved, parameters, folder, monkeypatch):
@@ -222,24 +169,24 @@ def as_the_runner_runs(name, notebooks, saved, parameters, folder, monkeypatch):
     return code_of(with_parameters(name, parameters))
 
 
-@pytest.mark.parametrize("notebooks", [PRESENT])
+@pytest.mark.parametrize("notebooks", [PRESENT, studies.LAST_RELEASE / "notebooks"], ids=["present", "last release"])
 @pytest.mark.parametrize("saved", ["name = 'saved'\nlimit = 5\nrevision = 'old'", "limt = 5", "limit = = 5"])
 def test_the_study_command_runs_its_file_whatever_was_saved(kernel, notebooks, saved, tmp_path, monkeypatch):
     schemes = [{"scheme": "awq", "calibration": {"samples": 8}}]
     study = check_study({"model": "m", "schemes": schemes, "env": {"A": "true", "B": True}})
     cells = as_the_runner_runs("study", notebooks, saved, parameters_of(study), tmp_path, monkeypatch)
-    assert kernel.run(*cells[:4]) == []
+    assert kernel.run(*cells[: cells.index(cell_with("study_from(", notebooks)) + 1]) == []
     assert kernel.value("study.model_dump(mode='json')") == study.model_dump(mode="json")
     assert kernel.value("study.schemes[0].calibration.model_dump(exclude_unset=True)") == {"samples": 8}
 
 
-@pytest.mark.parametrize("notebooks", [PRESENT])
+@pytest.mark.parametrize("notebooks", [PRESENT, studies.LAST_RELEASE / "notebooks"], ids=["present", "last release"])
 @pytest.mark.parametrize(("stage", "own"), [("quantize", "scheme"), ("measure", "group")])
 def test_a_stage_in_a_study_takes_nothing_from_its_saved_cell(kernel, notebooks, stage, own, tmp_path, monkeypatch):
     parameters = {"study": "runs/mine", own: 1}
     cells = as_the_runner_runs(stage, notebooks, "model = 'other'\nlimit = 5\n1 / 0", parameters, tmp_path, monkeypatch)
     read = f"from quantstudy.steps import study_overrides\noverrides = study_overrides(globals(), ['study', '{own}'])"
-    assert kernel.run(*cells[:3], read) == []
+    assert kernel.run(*cells[:4], read) == []
     assert kernel.value("[overrides, study]") == [{}, "runs/mine"]
 
 
@@ -249,26 +196,18 @@ def test_a_stage_alone_takes_overrides_from_its_cell(kernel):
     assert kernel.value("[overrides, study]") == [{"limit": 5}, "quick"]
 
 
-def under_papermill(kernel, arguments, injected):
-    """Runs a saved edit of the cell as the papermill command would, and returns the errors."""
-    command = ["python", "-m", "papermill", "study.ipynb", "out.ipynb", *arguments]
-    begin = f"from unittest import mock\n_parent = mock.patch('psutil.Process.cmdline', return_value={command!r})"
-    saved = edited("limit = 5")
-    injected_cell = translate_parameters("python3", "python", injected)
-    return kernel.run(begin, "_parent.start()", saved, injected_cell, READ, "_parent.stop()")
-
-
 @pytest.mark.parametrize(
-    ("file", "arguments", "injected", "expected"),
-    [
-        ("model: m\nrevision: 1.10", [], {"model": "m", "revision": 1.1}, ["m", "1.10", "auto"]),
-        ("model: m\nrevision: a", ["-p", "revision", "0123"], {"model": "m", "revision": 123}, ["m", "0123", "auto"]),
-        ("model: m\nlimit: 1", ["-y", "limit: 9"], {"model": "m", "limit": 9}, ["m", None, 9]),
-        ("revision: 1.10", [], {"revision": 1.1}, [MODEL, "1.10", 5]),
-        ("revision: a", ["-p", "model", "m"], {"revision": "a", "model": "m"}, ["m", "a", 5]),
-    ],
+    "arguments", [["-p", "limit", "9"], ["-y", "limit: 9"], ["-f", "given.yaml", "--cwd", "other"], None], ids=str
 )
-def test_papermills_file_is_the_whole_study_if_it_names_a_model(kernel, file, arguments, injected, expected):
-    (kernel.folder / "given.yaml").write_text(file)
-    assert under_papermill(kernel, ["-f", "given.yaml", *arguments], injected) == []
-    assert kernel.value("[study.model, study.revision, study.limit]") == expected
+def test_what_papermill_injects_lies_over_the_cell(tmp_path, arguments):
+    notebook = nbformat.read(PRESENT / "study.ipynb", 4)
+    notebook.cells = [*notebook.cells[1:3], nbformat.v4.new_code_cell("print([study.limit, study.seed])")]
+    notebook.cells[0].source = edited("seed = 5", "seed = 0")
+    nbformat.write(notebook, tmp_path / "study.ipynb")
+    (tmp_path / "other").mkdir()
+    (tmp_path / "given.yaml").write_text("model: m\nlimit: 9")
+    (tmp_path / "other/given.yaml").write_text("model: m\nlimit: 1\nseed: 1")
+    by_python = ["-c", "import papermill; papermill.execute_notebook('study.ipynb', 'out.ipynb', {'limit': 9})"]
+    words = ["-m", "papermill", "study.ipynb", "out.ipynb", *arguments] if arguments else by_python
+    subprocess.run([sys.executable, *words], cwd=tmp_path, check=True, capture_output=True)
+    assert studies.read_outputs(tmp_path / "out.ipynb")[0].strip() == "[9, 5]"

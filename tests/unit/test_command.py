@@ -136,8 +136,3 @@ def test_set_up_says_what_to_do_where_it_cannot_work(tmp_path, tool, script, mes
     checkout.add(tool, script)
     status, said = checkout.run()
     assert (status, message in said) == (2, True)
-
-
-def test_papermill_finds_a_repeated_key_in_its_file(tmp_path):
-    (tmp_path / "a.yaml").write_text("model: m\nlimit: 1\nlimit: 2\n")
-    assert "a.yaml, line 3" in studies.papermill("study", tmp_path, "-f", "a.yaml").stderr

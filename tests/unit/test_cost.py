@@ -9,7 +9,7 @@ from helpers.made_up_runs import timed_run
 from quantstudy.analysis.frames import Results
 from quantstudy.hardware import detect_machine
 from quantstudy.paths import REPORTS
-from quantstudy.planning.describe import describe_plan, plan_as_json
+from quantstudy.planning.describing.text import describe_plan, plan_as_json
 from quantstudy.report.summary import describe_results, markdown_summary
 from quantstudy.report.verdict_file import verdict_json
 from quantstudy.runs.records import Probe, RateSearch
@@ -70,11 +70,12 @@ def test_a_bill_that_is_the_same_at_both_ends_of_the_rate_has_no_brackets(tmp_pa
 
 def test_a_bill_from_a_load_that_was_only_tried_is_exact_and_an_upper_bound():
     summary = markdown_summary(Results(REPORTS / "flagship-1.7b"))
-    assert "It is 2.00× cheaper than baseline (compiled). Replicas: 3, at 0.300 an hour. Fewer may do" in summary
+    assert "2.00× cheaper than baseline (compiled)." in summary
+    assert "Replicas: 3, at 0.300 an hour. Fewer may do" in summary
     assert "| 6 | 0.600 |" in summary
 
 
-def test_a_list_of_layouts_is_timed_apart_and_scored_once(tmp_path):
+def test_a_list_of_layouts_is_timed_and_scored_apart(tmp_path):
     plan = plan_for(
         write_config(tmp_path, configs.LLAMA_8B), "H100x4", schemes="fp8", modes="eager", tensor_parallel="1, 4"
     )
@@ -84,7 +85,7 @@ def test_a_list_of_layouts_is_timed_apart_and_scored_once(tmp_path):
         "fp8": 1,
         "fp8-tp4": 4,
     }
-    assert plan.predicting_like("fp8") == ["fp8", "fp8-tp4"]
+    assert plan.predicting_like("fp8") == ["fp8"]
 
 
 @pytest.mark.parametrize(

@@ -57,6 +57,9 @@ def test_the_manual_lists_every_cause():
 @pytest.mark.parametrize(
     ("error", "meaning"),
     [
+        ("launcher.c:5:10: fatal error: Python.h: No such file or directory", "Python's headers are missing"),
+        ("CUDA error: the provided PTX was compiled with an unsupported toolchain.", "driver"),
+        ("RPC call to sample_tokens timed out.", "A worker hung"),
         ("The method mxfp4 is not supported for the current GPU. Minimum capability: 80.", "needs a newer GPU"),
         ("fp8_e5m2 kv-cache is not supported with fp8 checkpoints.", "KV cache in fp8_e5m2"),
         ("GPTQ group activation ordering (desc_act=True) is no longer supported.", "reordered by activations"),

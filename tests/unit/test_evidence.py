@@ -23,7 +23,7 @@ from quantstudy.analysis.frames import Results
 from quantstudy.config.loader import check_study
 from quantstudy.config.tasks import Budget
 from quantstudy.errors import BadInputError
-from quantstudy.planning.describe import describe_plan
+from quantstudy.planning.describing.text import describe_plan
 from quantstudy.planning.race import after_race
 from quantstudy.runs.done import Done
 from quantstudy.runs.records import Goal, VariantKey

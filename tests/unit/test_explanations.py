@@ -1,7 +1,6 @@
-"""What the report says beyond its figures: the first screen, the causes of speed, and what to try next."""
+"""What the report says beyond its figures: the first screen, and what to try next."""
 
 import io
-import itertools
 
 import pytest
 from helpers.made_up_runs import WORKLOADS, timed_run, wobble
@@ -10,10 +9,11 @@ from quantstudy.analysis.verdict import decide
 from quantstudy.config.tasks import Budget
 from quantstudy.notebooks.live import LiveTerminal, StatusLine
 from quantstudy.paths import REPORTS
-from quantstudy.report import phone, plots, sections, tables
+from quantstudy.report import sections, tables
 from quantstudy.report.accuracy_tables import budget_table
+from quantstudy.report.advice import advise, leading
 from quantstudy.report.cautions import _about_accuracy
-from quantstudy.report.decision import decision
+from quantstudy.report.gain_chart import gain_chart
 from quantstudy.report.next_steps import worse_than_rounding
 
 
@@ -26,25 +26,15 @@ def results_of(folder, losses, times=None):
 
 def test_the_first_screen_has_the_pick_and_its_chart_has_the_same_interval(tmp_path):
     results = results_of(tmp_path, {"int8wo": 0.001, "int4wo": 0.3}, {"int8wo": 0.5, "int4wo": 0.3})
-    lead = decision(results, decide(results, results.study.accuracy_budget))
+    verdict = decide(results, results.study.accuracy_budget)
+    lead = leading(advise(results, verdict))
     assert lead.headline.startswith("Serve int8wo")
-    assert list(lead.facts) == ["What it is", "Gain", "Size", "Accuracy"]
-    (axes,) = lead.chart.figure.axes
+    assert list(lead.facts) == ["What it is", "Gain", "Speed", "Size", "Accuracy"]
+    (axes,) = gain_chart(results, verdict, lead.pick).figure.axes
     assert [label.get_text() for label in axes.get_yticklabels()] == ["int4wo", "int8wo", "baseline"]
     low, high = axes.lines[2].get_xdata()
     assert f"({low:.2f} to {high:.2f})" in lead.facts["Gain"]
     assert axes.lines[1].get_label() == "outside the budget"
-
-
-def test_on_a_phone_panels_stack_and_each_keeps_its_labels(tmp_path):
-    (chart,) = plots.latency_charts(results_of(tmp_path, {"int8wo": 0.001}))
-    narrow = phone.stacked(chart.figure)
-    narrow.draw_without_rendering()
-    places = [axes.get_position() for axes in narrow.axes]
-    assert all(upper.y0 > lower.y1 for upper, lower in itertools.pairwise(places))
-    assert all([label.get_text() for label in axes.get_yticklabels()] == ["baseline", "int8wo"] for axes in narrow.axes)
-    assert narrow.get_tightbbox().width <= phone.WIDTH_INCHES
-    assert chart.figure.get_figwidth() == 10
 
 
 def test_the_reference_has_a_speedup_of_one(tmp_path):
@@ -56,8 +46,8 @@ def test_the_reference_has_a_speedup_of_one(tmp_path):
     ("losses", "advice"),
     [
         ({"int4wo": 0.3}, "Try gptq"),
-        ({"int4wo": 0.3, "gptq": 0.2}, "Add auto"),
-        ({"int4wo": 0.3, "gptq": 0.001}, "gptq is about this size, and keeps the budget"),
+        ({"int4wo": 0.3, "gptq": 0.2}, "Try auto"),
+        ({"int4wo": 0.3, "gptq": 0.001}, "gptq keeps the budget"),
         ({"w8a8": 0.05}, "Try smoothquant"),
     ],
 )
@@ -72,20 +62,6 @@ def test_a_calibrated_scheme_that_does_worse_than_rounding_is_named(tmp_path, lo
     assert all("`gptq` worse" in text and "`w4a16`" in text for text in found)
 
 
-def test_an_emulated_kernel_is_named_as_the_cause():
-    table = tables.explanations_table(Results(REPORTS / "catalogue-135m")).groupby("scheme").first()
-    assert "no FP8 arithmetic" in table["why"]["float8wo"]
-    assert "w8a8" in table["what would help"]["float8wo"]
-    assert "rounds its activations to int8" in table["why"]["gptq-a8"]
-    assert table["why"].nunique() >= 5
-
-
-def test_two_4_bit_kernels_that_decode_differently_have_their_own_causes():
-    table = tables.explanations_table(Results(REPORTS / "flagship-1.7b")).groupby("scheme").first()
-    assert "Without AMX" in table["why"]["gptq"]
-    assert "helps decoding" in table["why"]["int4wo"]
-
-
 def test_few_items_are_no_caution_where_they_decided_every_scheme():
     results = Results(REPORTS / "flagship-1.7b")
     assert "only large changes" not in " ".join(_about_accuracy(results))
@@ -98,11 +74,6 @@ def test_the_legend_tells_apart_two_entries_of_one_scheme():
     legend = sections.verdict(Results(REPORTS / "catalogue-135m")).data
     assert "groups of 64; with VLLM_CPU_INT4_W4A8=1" in legend
     assert "gptq and gptq-a8" not in legend
-
-
-def test_a_mix_is_not_told_to_shrink_where_its_larger_format_is_the_faster():
-    table = tables.explanations_table(Results(REPORTS / "search-135m")).groupby("scheme").first()
-    assert table["what would help"]["auto"] == "The fastest format here was that of w8a8, which is larger."
 
 
 def test_a_terminal_gets_one_bar_and_a_log_gets_lines(capsys, monkeypatch):

@@ -9,14 +9,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers.configs import SMOL_135M, write_config
+from helpers.configs import SMOL_135M, deployment, write_config
 from helpers.made_up_runs import timed_run
 from quantstudy.analysis.frames import Results
 from quantstudy.cache import mark_checkpoint, mark_of
 from quantstudy.errors import BadInputError
+from quantstudy.publishing.export import export_scheme
+from quantstudy.publishing.model_card import REMADE
 from quantstudy.report import sections
-from quantstudy.report.export import export_scheme
-from quantstudy.report.model_card import REMADE
 from quantstudy.runs.records import Quantized
 from quantstudy.stages.remake import remake_checkpoint
 from safetensors.numpy import save_file
@@ -87,8 +87,8 @@ def test_a_given_checkpoint_is_served_with_the_tokenizer_and_template_that_score
 
 def test_it_samples_as_the_measured_server_did(results, tmp_path):
     variant = results.plan.variants[0]
-    assert "--generation-config" not in variant.command + variant.deployment.arguments
-    variant.command += ["--generation-config", "vllm"]  # as earlier releases measured
+    assert "--generation-config" not in variant.command.words + deployment(variant).words
+    variant.server.shared.flags["generation_config"] = "vllm"  # as earlier releases measured
     assert "--generation-config vllm" in export_scheme(results, "baseline", tmp_path / "out")
 
 

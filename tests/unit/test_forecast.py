@@ -1,7 +1,7 @@
 import pytest
 from helpers.configs import LLAMA_8B, SMOL_135M, cpu, plan_for, write_config
 from quantstudy.executors.forecast import Forecast
-from quantstudy.planning.duration import guess_seconds
+from quantstudy.planning.describing.duration import guess_seconds
 from quantstudy.schemes.llm_compressor import share_calibrated
 
 QUANTIZING, TIMING, LATER_TIMING = (1, "quantizing"), (1, "timing"), (2, "timing")

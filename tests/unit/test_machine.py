@@ -1,12 +1,14 @@
+import contextlib
 import os
 import subprocess
 from types import SimpleNamespace
 
 import pytest
+from filelock import FileLock
 from helpers.studies import ROOT
 from quantstudy import hardware
 from quantstudy.errors import BadInputError
-from quantstudy.runs import locks
+from quantstudy.serving.devices import reserved
 
 
 @pytest.fixture
@@ -78,12 +80,19 @@ def test_a_partition_is_refused_by_name(three_gpus, monkeypatch, visible, mode):
 
 def test_two_jobs_whose_gpus_both_have_the_number_0_take_different_locks(three_gpus, monkeypatch, tmp_path):
     monkeypatch.setenv("QUANTSTUDY_LOCKS", str(tmp_path))
-    for job in ("one", "two"):
-        monkeypatch.setattr(hardware.pynvml, "nvmlDeviceGetUUID", lambda handle, job=job: f"GPU-{job}")
-        locks.reserve_devices(hardware.detect_machine("8.0,80,1"), tmp_path / job)
-    assert sorted(path.stem for path in tmp_path.glob("*.lock")) == ["GPU-one", "GPU-two"]
-    for job in ("one", "two"):
-        locks.release_devices(tmp_path / job)
+    with contextlib.ExitStack() as held:
+        for job in ("one", "two"):
+            monkeypatch.setattr(hardware.pynvml, "nvmlDeviceGetUUID", lambda handle, job=job: f"GPU-{job}")
+            held.enter_context(reserved(hardware.detect_machine("8.0,80,1"), 1, tmp_path / job))
+    assert sorted(path.stem for path in tmp_path.glob("*.holder")) == ["GPU-one", "GPU-two"]
+
+
+def test_a_server_gets_a_gpu_that_no_other_study_has(three_gpus, monkeypatch, tmp_path):
+    monkeypatch.setenv("QUANTSTUDY_LOCKS", str(tmp_path))
+    machine = hardware.detect_machine("8.0,80,3")
+    taken = hardware.gpu_uuids(machine.gpus)[0]
+    with FileLock(tmp_path / f"{taken}.lock"), reserved(machine, 2, tmp_path) as gpus:
+        assert gpus == (1, 2)
 
 
 def program(path, script):

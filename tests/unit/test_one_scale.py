@@ -10,7 +10,7 @@ from helpers.made_up_runs import WORKLOADS, timed_run
 from helpers.studies import FIRST_RELEASE
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from quantstudy.analysis.goals import heaviest, lightest
+from quantstudy.analysis.goals import lightest
 from quantstudy.analysis.verdict import decide
 from quantstudy.api import Results, curves, open_run, tables
 from quantstudy.config.tasks import Budget
@@ -55,7 +55,7 @@ def assert_picks_follow_the_table(results):
     times = values(results, lightest(results), "median_e2el_ms")
     speeds = {
         "latency": {key: 1 / time for key, time in times.items()},
-        "throughput": values(results, heaviest(results), "output_throughput"),
+        "throughput": values(results, results.heaviest, "output_throughput"),
     }
     picked = {"latency": [], "throughput": []}
     for recovery in (99.9, 99, 95, 80, 50):
@@ -119,7 +119,7 @@ def test_a_published_runs_figures_agree(name):
 
 
 def test_the_pareto_chart_has_the_tables_order(catalogue):
-    workload = heaviest(catalogue)
+    workload = catalogue.heaviest
     drawn = curves._relative_speeds(catalogue, workload).set_index(["scheme", "mode"])["value"].to_dict()
     shown = values(catalogue, workload, "output_throughput")
     assert sorted(drawn, key=drawn.get) == sorted(shown, key=shown.get)
@@ -129,17 +129,17 @@ def test_the_pareto_chart_has_the_tables_order(catalogue):
 def test_at_a_recovery_of_80_the_catalogue_names_w8a8_with_its_real_gain(catalogue, slo):
     _, throughput, memory = decide(catalogue, Budget(recovery=80), slo).picks
     assert throughput.best == memory.best == ("w8a8", "compiled")
-    speedup = values(catalogue, heaviest(catalogue), "speedup")["w8a8", "compiled"]
+    speedup = values(catalogue, catalogue.heaviest, "speedup")["w8a8", "compiled"]
     assert throughput.gain(throughput.best, throughput.against).value == pytest.approx(speedup)
 
 
 def test_an_open_scheme_is_settled_within_its_tasks_real_size():
     results = open_run("main-360m")
     advice = advise(results, decide(results, results.study.accuracy_budget))[1]
-    assert advice.headline == "int8wo (compiled) is best, if its accuracy holds"
+    assert advice.facts["Still open"].startswith("int8wo (compiled).")
     assert (
         f"About 75 of that task's {len(perplexity_paragraphs()):,} items would settle it: raise `limit`."
-        in advice.details
+        in advice.facts["Still open"]
     )
     pick = json.loads(verdict_json(results))["picks"][1]
     assert (pick["goal"], pick["scheme"], pick["accuracy"], pick["open"]["scheme"]) == (

@@ -6,17 +6,17 @@ from quantstudy.accuracy.judging import judge
 from quantstudy.accuracy.own_data import read_task
 from quantstudy.config.tasks import Task
 from quantstudy.data import tables
-from quantstudy.data.documents import count_words, read_passages
+from quantstudy.data.documents import count_words, cut_into_passages
 from quantstudy.data.prompts import read_prompts
-from quantstudy.data.questions import read_questions
+from quantstudy.data.questions import read_quiz
 from quantstudy.errors import BadInputError
 
 CLEAN = [("One, two?", ["3"]), ("Café?", ["yes"])]
 
 
-def read(tmp_path, name, content, **columns):
+def read(tmp_path, name, content, *columns):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_questions(tmp_path / name, **columns)
+    return read_quiz(tmp_path / name, *columns).items
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ def test_a_very_long_cell_is_read(tmp_path):
 
 
 def test_columns_can_be_named(tmp_path):
-    assert read(tmp_path, "a.csv", "Q 1,A\nx,y", question="q_1", answer="a") == [("x", ["y"])]
+    assert read(tmp_path, "a.csv", "Q 1,A\nx,y", "q_1", "a") == [("x", ["y"])]
 
 
 @pytest.mark.parametrize(
@@ -56,10 +56,9 @@ def test_a_bad_file_names_its_line(tmp_path, name, content, message):
         read(tmp_path, name, content)
 
 
-def test_a_text_becomes_passages_and_loses_no_word(tmp_path):
+def test_a_text_becomes_passages_and_loses_no_word():
     text = " ".join(f"This is sentence {number}." for number in range(500))
-    (tmp_path / "a.txt").write_text(text)
-    passages = read_passages(tmp_path / "a.txt")
+    passages = cut_into_passages(text)
     assert (len(passages), " ".join(passages)) == (6, text)
 
 
@@ -190,9 +189,8 @@ def test_a_huge_file_is_sampled_from_end_to_end(tmp_path, monkeypatch, name):
     assert numbers[0] < 100 < 4900 < numbers[-1]
 
 
-def test_a_text_without_spaces_has_many_words_and_passages(tmp_path):
-    (tmp_path / "a.txt").write_text("今天天气很好。" * 1000)
-    passages = read_passages(tmp_path / "a.txt")
+def test_a_text_without_spaces_has_many_words_and_passages():
+    passages = cut_into_passages("今天天气很好。" * 1000)
     assert (len(passages), sum(map(count_words, passages))) == (4, 7000)
 
 
@@ -209,7 +207,7 @@ def test_a_huge_file_from_windows_is_read(tmp_path, monkeypatch, encoding):
     (tmp_path / "a.json").write_text(
         json.dumps([{"question": "Café?", "answer": 1}] * 200, ensure_ascii=False), encoding
     )
-    assert read_questions(tmp_path / "a.json")[0] == ("Café?", ["1"])
+    assert read_quiz(tmp_path / "a.json").items[0] == ("Café?", ["1"])
 
 
 def test_neither_a_cell_that_says_text_nor_a_conversations_number_misleads(tmp_path):

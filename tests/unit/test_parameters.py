@@ -6,7 +6,7 @@ import jsonschema
 import nbformat
 import pytest
 import yaml
-from helpers.configs import SMOL_135M, cpu, write_config
+from helpers.configs import SMOL_135M, cpu, plan_for, write_config
 from helpers.studies import ROOT
 from quantstudy.config.loader import check_study, read_study, read_values
 from quantstudy.config.schema import study_schema
@@ -16,8 +16,8 @@ from quantstudy.errors import BadInputError
 from quantstudy.notebooks.parameters import is_on
 from quantstudy.notebooks.study_command import parameters_of
 from quantstudy.paths import READY_STUDIES, SCHEMA
-from quantstudy.planning.inputs import check_inputs
 from quantstudy.planning.planner import make_plan
+from quantstudy.planning.resolving.inputs import check_inputs
 from quantstudy.runs.plan import Plan
 
 CLEAN = "model: m\nschemes: [int8wo, bnb-nf4]\nmodes: [eager]\nlimit: 200\ntrust_remote_code: false\n"
@@ -203,3 +203,18 @@ def test_a_notebooks_switch_is_read_as_papermill_passes_it():
     ]
     with pytest.raises(BadInputError, match="`go` is `ture`"):
         is_on({"go": "ture"}, "go")
+
+
+def test_off_in_a_workload_or_a_task_is_not_the_studys_value_and_is_stored_so(tmp_path):
+    own = {"workloads": [{"name": "a", "slo": "off"}, {"name": "b"}], "tasks": [{"name": "builtin", "limit": None}]}
+    plan = plan_for(write_config(tmp_path, SMOL_135M), slo={"ttft_ms": 100}, limit=5, **own)
+    for each in (plan, Plan.model_validate_json(plan.model_dump_json())):
+        assert [bool(workload.slo) for workload in each.study.swept] == [False, True]
+        assert each.limit_of(each.study.tasks[0]) is None
+
+
+def test_an_entrys_own_calibration_is_stored_even_where_it_is_the_default(tmp_path):
+    schemes = [{"scheme": "awq", "calibration": {"samples": 32}}]
+    plan = plan_for(write_config(tmp_path, SMOL_135M), calibration={"samples": 8}, schemes=schemes)
+    again = plan_for(**Plan.model_validate_json(plan.model_dump_json()).study.model_dump(mode="json"))
+    assert again.scheme("awq").calibration.samples == 32

@@ -4,21 +4,21 @@ import sys
 
 import pytest
 from helpers import configs, studies
-from helpers.configs import cpu, plan_for, write_config
+from helpers.configs import cpu, deployment, plan_for, write_config
 from quantstudy import versions
 from quantstudy.config.loader import read_study
 from quantstudy.errors import BadInputError
 from quantstudy.hardware import detect_machine
 from quantstudy.models.rough_shape import guess_shape
 from quantstudy.paths import READY_STUDIES
-from quantstudy.planning import compatibility
-from quantstudy.planning.describe import describe_plan
+from quantstudy.planning.checks import compatibility
+from quantstudy.planning.describing.requirements import study_requirements
+from quantstudy.planning.describing.text import describe_plan
 from quantstudy.planning.planner import make_plan
-from quantstudy.planning.requirements import study_requirements
 from quantstudy.schemes import llm_compressor, recipes, torchao
 from quantstudy.schemes.catalogue import CATALOGUE, Method
 from quantstudy.schemes.weights import Packing
-from quantstudy.serving.command import server_environment
+from quantstudy.serving.environment import server_environment
 from quantstudy.stages.scheme_input import choose_scheme
 
 NEVER_RUN = [("bnb-int8", "graphs"), ("bnb-int8", "compiled"), ("int8dq", "graphs")]
@@ -47,11 +47,11 @@ def variant(plan, scheme, mode="eager"):
 
 
 def flag(variant, name):
-    return variant.command[variant.command.index(name) + 1]
+    return variant.command.words[variant.command.words.index(name) + 1]
 
 
 def assert_skipped(variant, *words):
-    assert (variant.status, variant.command) == ("skipped", [])
+    assert (variant.status, variant.server) == ("skipped", None)
     assert [word for word in words if word not in variant.reason] == []
 
 
@@ -86,7 +86,7 @@ def test_awq_checkpoints_by_their_version(model):
     plan = plan_for(model(configs.MISTRAL_7B), "8.6,24,1", schemes=schemes)
     assert_skipped(variant(plan, "marlin"), "regular AWQ checkpoint with zero points")
     assert_skipped(variant(plan, "forced"), "mismatch error or a slower kernel")
-    assert "--quantization" not in variant(plan, "regular").command
+    assert "--quantization" not in variant(plan, "regular").command.words
     assert flag(variant(plan, "regular"), "--dtype") == flag(variant(plan, "baseline"), "--dtype") == "bfloat16"
 
 
@@ -117,7 +117,7 @@ def test_torchao_on_the_fly_peaks_at_the_unquantized_size(model):
 
 def test_an_old_gpu_gets_float16_and_weight_only_fp8(model):
     plan = plan_for(model(configs.LLAMA_8B), "7.5,48,1", schemes=["fp8", "int8wo", "int4wo"])
-    assert {flag(planned, "--dtype") for planned in plan.variants if planned.command} == {"float16"}
+    assert {flag(planned, "--dtype") for planned in plan.variants if planned.server} == {"float16"}
     assert "all variants use float16" in " ".join(plan.notes)
     assert "weight-only" in variant(plan, "fp8").notes[0]
     assert_skipped(variant(plan, "int4wo"), "packing needs bfloat16")
@@ -128,8 +128,11 @@ def test_only_eager_has_flags_for_its_mode_and_the_baseline_runs_first_and_last(
     plan = plan_for(model(configs.LLAMA_8B), "9.0,80,1", schemes=["int4wo", "bnb-int8"])
     eager, graphs, compiled = (variant(plan, "int4wo", mode) for mode in plan.schemes[0].modes)
     assert json.loads(flag(eager, "--compilation-config")) == {"mode": 0, "cudagraph_mode": "NONE"}
-    assert not {"--compilation-config", "--max-num-seqs", "--enforce-eager"} & {*graphs.command, *compiled.command}
-    assert graphs.env == compiled.env | {"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"}
+    assert not {"--compilation-config", "--max-num-seqs", "--enforce-eager"} & {
+        *graphs.command.words,
+        *compiled.command.words,
+    }
+    assert graphs.command.env == compiled.command.env | {"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"}
     assert "tile_packed_to_4d" in flag(variant(plan, "int4wo"), "--hf-overrides")
     assert_skipped(variant(plan, "bnb-int8", "graphs"), "eagerly")
     order = [key.scheme for group in plan.groups for key in group.variants]
@@ -144,11 +147,11 @@ def test_each_entry_can_have_its_own_gpus_and_settings(model):
         {"scheme": "w8a8", "tensor_parallel": 8},
     ]
     plan = plan_for(model(configs.LLAMA_70B), "9.0,80,8", schemes=schemes, tensor_parallel=4, devices=[4, 5, 6, 7])
-    visible = [variant(plan, name).env["CUDA_VISIBLE_DEVICES"] for name in ("baseline", "fp8", "awq")]
-    assert visible == ["4,5,6,7", "4,5", "4"]
-    assert variant(plan, "fp8").env["A"] == "1"
+    assert [gpu.index for gpu in plan.machine.gpus] == [4, 5, 6, 7]
+    assert [variant(plan, name).devices for name in ("baseline", "fp8", "awq")] == [4, 2, 1]
+    assert variant(plan, "fp8").command.env["A"] == "1"
     assert flag(variant(plan, "awq"), "--max-num-seqs") == "7"
-    assert "--no-async-scheduling" in variant(plan, "awq").command
+    assert "--no-async-scheduling" in variant(plan, "awq").command.words
     assert_skipped(variant(plan, "w8a8"), "needs 8 GPUs")
 
 
@@ -174,8 +177,10 @@ def test_without_nvcc_no_kernel_is_chosen_that_needs_it(model):
 
     assert_skipped(variants("8.0")[1], "no nvcc")
     assert [flag(planned, "--attention-backend") for planned in variants("10.0")] == ["FLASH_ATTN", "TRITON_ATTN"]
-    assert "--attention-backend" not in variants("9.0")[1].command
-    assert {variants("9.0")[0].env[name] for name in ("VLLM_USE_FLASHINFER_SAMPLER", "VLLM_USE_DEEP_GEMM")} == {"0"}
+    assert "--attention-backend" not in variants("9.0")[1].command.words
+    assert {variants("9.0")[0].command.env[name] for name in ("VLLM_USE_FLASHINFER_SAMPLER", "VLLM_USE_DEEP_GEMM")} == {
+        "0"
+    }
 
 
 def test_a_cpu_takes_an_int8_checkpoint_and_no_graphs(model):
@@ -320,7 +325,7 @@ def test_with_amx_w4a16_keeps_its_activations_unless_an_entry_asks_for_int8(mode
     machine = cpu().model_copy(update={"cpu_flags": ["avx2", "avx512f", "avx512_vnni", "amx_bf16", "amx_tile"]})
     schemes = ["w4a16", {"name": "w4a8", "scheme": "w4a16", "env": {name: 1}}, "w8a8"]
     plan = plan_for(model(configs.SMOL_135M), machine, schemes=schemes)
-    deployed = {scheme: variant(plan, scheme).deployment.env.get(name) for scheme in ("w4a16", "w4a8", "w8a8")}
+    deployed = {scheme: deployment(variant(plan, scheme)).env.get(name) for scheme in ("w4a16", "w4a8", "w8a8")}
     assert deployed == {"w4a16": "0", "w4a8": "1", "w8a8": None}
     assert server_environment(machine)[name] == "0"
     assert "int8" not in " ".join(variant(plan, "w4a16").notes)
@@ -336,7 +341,7 @@ def test_with_amx_w4a16_keeps_its_activations_unless_an_entry_asks_for_int8(mode
 def test_a_deployment_on_a_cpu_has_a_kv_cache_for_the_whole_context(model, config, gibibytes):
     """A token takes 128 KiB here, so 131,072 take 16 GiB. One more is spare, and the least is 4."""
     plan = plan_for(model(config), schemes=[])
-    assert variant(plan, "baseline").deployment.env["VLLM_CPU_KVCACHE_SPACE"] == gibibytes
+    assert deployment(variant(plan, "baseline")).env["VLLM_CPU_KVCACHE_SPACE"] == gibibytes
 
 
 def test_a_new_scheme_needs_only_its_entry_in_the_catalogue(model, monkeypatch):
@@ -365,7 +370,7 @@ def test_a_new_scheme_needs_only_its_entry_in_the_catalogue(model, monkeypatch):
     int2 = variant(plan, "int2wo-64")
     sent = json.loads(flag(int2, "--hf-overrides"))["quantization_config_dict_json"]
     assert json.loads(sent) == {"_type": "Int2Config", "_version": 2, "_data": {"group_size": 64}}
-    assert int2.command[:3] == ["vllm", "serve", folder]
+    assert int2.command.words[:3] == ["vllm", "serve", folder]
     assert flag(int2, "--quantization") == "torchao"
     assert int2.summary == "int2 weights, groups of 64"
     assert int2.weight_bytes == pytest.approx(embedding_bytes + linear_parameters * 2.5 / 8, rel=0.001)
@@ -374,7 +379,7 @@ def test_a_new_scheme_needs_only_its_entry_in_the_catalogue(model, monkeypatch):
     scheme = plan.scheme("w6a16")
     assert scheme.recipe["quantize_stage"]["quantize_modifiers"]["QuantizationModifier"]["scheme"] == "W6A16"
     assert scheme.needs_quantizing
-    assert int6.command[:3] == ["vllm", "serve", str(scheme.folder)]
+    assert int6.command.words[:3] == ["vllm", "serve", str(scheme.folder)]
     assert int6.weight_bytes == pytest.approx(embedding_bytes + linear_parameters * 6 / 8, rel=0.001)
     assert_skipped(variant(plan_for(folder, "8.0,80,1", schemes="w6a16"), "w6a16"), "capability 9.0")
 
@@ -385,7 +390,10 @@ def test_a_scheme_is_planned_by_its_fields_and_not_by_its_name(model, monkeypatc
     def outcome(scheme):
         plan = plan_for(folder, gpus, schemes=[{"scheme": scheme, "name": "it"}])
         fields = {"status", "notes", "load", "group_size", "weight_bytes", "load_peak_bytes", "env"}
-        return [(planned.model_dump(include=fields), planned.command[3:]) for planned in plan.variants]
+        return [
+            (planned.model_dump(include=fields), planned.server and planned.command.words[3:])
+            for planned in plan.variants
+        ]
 
     folder = model(configs.LLAMA_8B)
     monkeypatch.setitem(CATALOGUE, "renamed", CATALOGUE[name])
@@ -416,7 +424,7 @@ def test_the_packing_of_a_users_torchao_config_is_read_from_its_fields(model):
 def test_only_the_cpus_int4_needs_the_plugin(model, gpus, packing):
     plan = plan_for(model(configs.LLAMA_8B), gpus, schemes="int4wo")
     assert plan.scheme("int4wo").weights.packing == packing
-    assert ("plugin" in variant(plan, "int4wo").deployment.needs) == packing.needs_plugin
+    assert ("plugin" in variant(plan, "int4wo").server.needs) == packing.needs_plugin
 
 
 @pytest.mark.parametrize(
@@ -425,9 +433,13 @@ def test_only_the_cpus_int4_needs_the_plugin(model, gpus, packing):
         ({"engine_args": {"max_num_seqs": 7}}, True),
         ({"engine_args": {"block_size": 32}}, True),
         ({"engine_args": {"max_model_len": 2048}}, True),
-        ({"engine_args": {"watermark": 0.1}}, True),  # the scheduler's, of free KV blocks
-        ({"env": {"A": "1"}}, True),
-        ({"tensor_parallel": 2}, True),
+        ({"env": {"NCCL_DEBUG": "INFO"}}, True),
+        ({"env": {"A": "1"}}, False),
+        ({"tensor_parallel": 2}, False),
+        ({"engine_args": {"spec_method": "ngram"}}, False),
+        ({"engine_args": {"speculative_config.method": "ngram"}}, False),
+        ({"engine_args": {"chat_template": "{{ messages }}"}}, False),
+        ({"engine_args": {"tool_call_parser": "hermes"}}, False),
         ({"kv_cache_dtype": "fp8"}, False),
         ({"engine_args": {"kv_cache_dtype": "fp8"}}, False),
         ({"engine_args": {"quantization": "fp8"}}, False),
@@ -520,7 +532,7 @@ def test_the_default_workloads_are_one_user_and_a_load_that_suits_the_device(mod
 def test_a_deployment_on_a_cpu_has_the_measured_threads(model, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
     plan = plan_for(model(configs.SMOL_135M), cpu().model_copy(update={"cores": 16}), schemes=[])
-    deployed = dict(variant(plan, "baseline").deployment.env)
+    deployed = dict(deployment(variant(plan, "baseline")).env)
     del deployed["VLLM_CPU_KVCACHE_SPACE"]
     assert deployed["OMP_NUM_THREADS"] == "15"
     assert deployed.items() <= server_environment(plan.machine).items()
@@ -593,7 +605,7 @@ def test_a_machine_on_which_triton_cannot_build_runs_nothing(model):
 def test_a_quantized_server_and_its_deployment_find_the_libraries_that_humming_builds_with(model):
     machine = detect_machine("H100").model_copy(update={"library_path": "/driver:/site/nvidia/cu13/lib"})
     awq = variant(plan_for(model(configs.SMOL_135M), machine, schemes="awq"), "awq")
-    assert awq.env["LD_LIBRARY_PATH"] == awq.deployment.env["LD_LIBRARY_PATH"] == machine.library_path
+    assert awq.command.env["LD_LIBRARY_PATH"] == deployment(awq).env["LD_LIBRARY_PATH"] == machine.library_path
 
 
 def test_a_search_is_planned_room_for_all_its_checkpoints(model):

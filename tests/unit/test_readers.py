@@ -15,7 +15,7 @@ from quantstudy.config.loader import check_study
 from quantstudy.config.tasks import Task
 from quantstudy.data import json_values, sizes, tables
 from quantstudy.data.prompts import read_prompts
-from quantstudy.data.questions import read_questions
+from quantstudy.data.questions import read_quiz
 from quantstudy.data.traces import mean_rate, read_trace
 from quantstudy.errors import BadInputError
 
@@ -46,7 +46,7 @@ def test_a_cell_is_read_as_its_sheet_shows_it(tmp_path, value, form, text):
     workbook.active.append(["What?", value])
     workbook.active["B2"].number_format = form
     workbook.save(tmp_path / "a.xlsx")
-    assert read_questions(tmp_path / "a.xlsx")[0].answers == [text]
+    assert read_quiz(tmp_path / "a.xlsx").items[0].answers == [text]
 
 
 @pytest.mark.parametrize(("answers", "rights"), [([0, 2], [0, 2]), ([3, 1], [2, 0]), ([1, 2], None)])
@@ -54,10 +54,10 @@ def test_places_in_a_list_count_from_where_the_file_shows_or_are_asked_for(tmp_p
     rows = [{"question": "Which?", "options": ["oak", "tin", "fig"], "answer": answer} for answer in answers]
     path = written(tmp_path, "a.json", json.dumps(rows))
     if rights:
-        assert [question.right for question in read_questions(path)] == rights
+        assert [question.right for question in read_quiz(path).items] == rights
     else:
         with pytest.raises(BadInputError, match="from 0 or counted from 1"):
-            read_questions(path)
+            read_quiz(path)
 
 
 @pytest.mark.parametrize(

@@ -26,8 +26,8 @@ def report(*runs):
     ("time", "finding"),
     [
         (0.5, "gains most: it is 2.00× as fast as baseline"),
-        (1, "no clear difference"),
-        (2, "nothing clearly beats baseline, which outruns int8wo"),
+        (1, "nothing is clearly faster than baseline"),
+        (2, "nothing is clearly faster than baseline"),
     ],
 )
 def test_a_finding_claims_only_what_its_interval_supports(tmp_path, time, finding):

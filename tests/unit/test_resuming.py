@@ -13,9 +13,9 @@ from quantstudy.errors import BadInputError, DiskFullError
 from quantstudy.files import write_atomically
 from quantstudy.hardware import detect_machine
 from quantstudy.planning import cache_keys
-from quantstudy.runs import locks
 from quantstudy.runs.done import Done
 from quantstudy.runs.folder import Run, claim
+from quantstudy.serving.devices import devices_in_use, reserved
 from quantstudy.stages.resume import Carryover
 
 STUDY = {
@@ -126,9 +126,8 @@ def test_the_cache_is_listed_and_cleared_but_not_under_a_study(tmp_path, monkeyp
     (tmp_path / "checkpoints/link").symlink_to(tmp_path / "prompts")
     (work_folder("logs") / "link").symlink_to(tmp_path / "logs")
     assert "1 MB  one" in studies.quantstudy("cache").stdout
-    locks.reserve_devices(detect_machine(), tmp_path / "busy")
-    refused = studies.quantstudy("cache", "clear")
-    locks.release_devices(tmp_path / "busy")
+    with reserved(detect_machine(), 1, tmp_path / "busy"):
+        refused = studies.quantstudy("cache", "clear")
     assert (refused.returncode, f"the study {tmp_path / 'busy'}" in refused.stderr) == (2, True)
     studies.quantstudy("cache", "clear", "one")
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["link", "my-finetune", "two"]
@@ -207,12 +206,11 @@ def test_without_the_references_sketches_it_answers_again_for_a_new_scheme(resum
 
 
 def test_an_inner_run_leaves_the_outer_ones_devices_locked(tmp_path):
-    for name in ("outer", "inner"):
-        locks.reserve_devices(detect_machine(), tmp_path / name)
-    locks.release_devices(tmp_path / "inner")
-    assert "outer" in locks.devices_in_use()
-    locks.release_devices(tmp_path / "outer")
-    assert locks.devices_in_use() is None
+    with reserved(detect_machine(), 1, tmp_path / "outer"):
+        with reserved(detect_machine(), 1, tmp_path / "inner"):
+            pass
+        assert "outer" in devices_in_use()
+    assert devices_in_use() is None
 
 
 def test_stray_files_in_a_run_change_nothing(tmp_path):

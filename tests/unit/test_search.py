@@ -16,14 +16,15 @@ from quantstudy.hardware import detect_machine
 from quantstudy.models.shape import Linear
 from quantstudy.planning.planner import make_plan
 from quantstudy.runs.folder import release
-from quantstudy.schemes import allocation, formats
-from quantstudy.schemes.mixing import group_for, mixed_recipe, units_of
-from quantstudy.schemes.search import Search, Trial
-from quantstudy.stages import search as search_stage
+from quantstudy.schemes import formats
+from quantstudy.schemes.mixed import allocation
+from quantstudy.schemes.mixed.search import Search, Trial
+from quantstudy.schemes.mixed.units import group_for, mixed_recipe, units_of
 from quantstudy.stages import start
-from quantstudy.stages.search import walk_the_front
-from quantstudy.stages.sensitivity import SearchFailedError
-from quantstudy.stages.trials import loads_to_time
+from quantstudy.stages.search import recipes as search_stage
+from quantstudy.stages.search.recipes import walk_the_front
+from quantstudy.stages.search.sensitivity import SearchFailedError
+from quantstudy.stages.search.trials import loads_to_time
 
 MENU = [formats.int4(128, False, True), formats.w8a8(False, False), formats.UNQUANTIZED]
 

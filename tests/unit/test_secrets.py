@@ -12,7 +12,7 @@ from quantstudy.analysis.frames import Results
 from quantstudy.config.loader import check_study
 from quantstudy.errors import BadInputError
 from quantstudy.processes.child import Child, ChildFailedError
-from quantstudy.report.export import export_scheme
+from quantstudy.publishing.export import export_scheme
 
 SECRET = "zq81-invented"
 VARIABLES = {

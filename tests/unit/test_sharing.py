@@ -14,11 +14,11 @@ from quantstudy.analysis.frames import Results
 from quantstudy.api import open_run
 from quantstudy.errors import BadInputError
 from quantstudy.paths import READY_STUDIES, REPORTS
-from quantstudy.report import publish
+from quantstudy.publishing import publish
+from quantstudy.publishing.export import export_scheme
+from quantstudy.publishing.publish import without_paths
 from quantstudy.report.csv_files import csv_files
-from quantstudy.report.export import export_scheme
 from quantstudy.report.page import page_of, write_page
-from quantstudy.report.publish import without_paths
 from quantstudy.report.summary import write_data_files
 
 PUBLISHED = sorted(path.parent for path in REPORTS.glob("*/run.json"))
@@ -145,21 +145,6 @@ def test_a_wrong_destination_gets_a_message_and_stays_as_it_is(results, tmp_path
     with pytest.raises(BadInputError, match=message):
         publish.publish_run(results, tmp_path / "site", "mine")
     assert files_in(tmp_path) == before
-
-
-def test_the_index_says_why_two_studies_of_a_model_disagree(tmp_path, reports):
-    def published(name, times):
-        run = timed_run(
-            tmp_path / "both",
-            lambda scheme, _, round: times.get(scheme, 1),
-            schemes=list(times),
-            name=name,
-        )
-        publish.publish_run(Results(run), reports, name)
-
-    published("older", {"int8wo": 0.5})
-    published("newer", {"int8wo": 0.5, "w8a8": 0.2})
-    assert "differs from that of newer, on the same model: it did not try w8a8." in (reports / "index.html").read_text()
 
 
 def test_a_published_run_opens_by_name_and_is_not_written_to(reports, monkeypatch):

@@ -89,7 +89,7 @@ def test_the_servers_have_room_to_think_unless_it_is_off(tmp_path):
         configs.plan_for(folder, schemes=[], tasks="gsm8k", chat_template=True, chat_template_kwargs=own)
         for own in ({}, {"enable_thinking": "false"})
     )
-    commands = [plan.variants[0].command for plan in (thinking, silent)]
+    commands = [plan.variants[0].command.words for plan in (thinking, silent)]
     assert [command[command.index("--max-model-len") + 1] for command in commands] == ["12288", "4097"]
     assert thinking.cache_keys.tasks != silent.cache_keys.tasks
     assert "enable_thinking" in configs.deployed(silent.variants[0])

@@ -1,4 +1,3 @@
-import os
 import subprocess
 import time
 from collections import Counter
@@ -7,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from helpers import made_up_runs
-from helpers.scripted_server import Script, serve
+from helpers.scripted_server import Script, as_server, serve
 from quantstudy.analysis.speed import rate_bracket, speed_metrics
 from quantstudy.config.loader import check_study
 from quantstudy.config.workloads import Slo, WorkloadEntry
@@ -17,7 +16,7 @@ from quantstudy.serving.endpoint import Endpoint, ServerError
 from quantstudy.speed.client import time_requests
 from quantstudy.speed.search import search_rate
 from quantstudy.speed.traffic import Traffic
-from quantstudy.speed.turns import BlockTimer, TimedServer, order_of_turns
+from quantstudy.speed.turns import BlockTimer, order_of_turns
 
 KEY = VariantKey("a", "eager")
 TRAFFIC = Traffic(check_study({"model": "m"}), SimpleNamespace(shape=SimpleNamespace(vocabulary=1000)))
@@ -29,9 +28,7 @@ def workload(**settings):
 
 def time_block(script, **settings):
     with serve(script) as endpoint:
-        return BlockTimer(TRAFFIC, 1).time_block(
-            TimedServer(KEY, endpoint, os.getpid(), []), workload(**settings), round=0
-        )
+        return BlockTimer(TRAFFIC, 1).time_block(as_server(endpoint), workload(**settings), round=0)
 
 
 def test_tokens_come_from_the_servers_count_and_not_from_chunks():
@@ -169,10 +166,10 @@ def test_a_busy_server_that_makes_no_token_has_stalled_once_it_is_far_behind_its
     monkeypatch.setattr(stalls, "log_stacks", lambda pid: None)
     owing = SimpleNamespace(call=lambda *_, **__: "1", counters=lambda *_, **__: [7])
     with subprocess.Popen(["sleep", "30"], start_new_session=True) as server:
-        with stalls.watching(owing, server.pid, tmp_path / "log", []):
+        with stalls.watching(as_server(owing, server.pid, tmp_path / "log")):
             time.sleep(0.7)  # with no pace to go by, it may be reading a long prompt
         with (
             pytest.raises(ServerError, match="and was busy"),
-            stalls.watching(owing, server.pid, tmp_path / "log", [], 0.01),
+            stalls.watching(as_server(owing, server.pid, tmp_path / "log"), 0.01),
         ):
             server.wait()

@@ -1,19 +1,17 @@
 """Shared prefixes, ranges, traces and conversations, from the study's keys to what a server receives."""
 
 import json
-import os
 from types import SimpleNamespace
 
 import pytest
 from helpers.configs import SMOL_135M, plan_for, write_config
-from helpers.scripted_server import Script, serve
+from helpers.scripted_server import Script, as_server, serve
 from quantstudy.data.traces import read_trace
 from quantstudy.errors import BadInputError
-from quantstudy.planning.describe import describe_plan
-from quantstudy.runs.records import VariantKey
+from quantstudy.planning.describing.text import describe_plan
 from quantstudy.speed.own_prompts import tokenize_prompts
 from quantstudy.speed.traffic import Traffic
-from quantstudy.speed.turns import BlockTimer, TimedServer
+from quantstudy.speed.turns import BlockTimer
 
 MOONCAKE = "\n".join(
     json.dumps({"timestamp": 5000 + time, "input_length": tokens, "output_length": out, "hash_ids": ids})
@@ -65,7 +63,7 @@ def test_a_server_receives_a_traces_lengths_and_its_shared_blocks(planned):
     plan = planned(trace="mooncake.jsonl", requests=4, rate=50)
     script = Script()
     with serve(script) as endpoint:
-        server = TimedServer(VariantKey("a", "eager"), endpoint, os.getpid(), [])
+        server = as_server(endpoint)
         block = BlockTimer(Traffic(plan.study, plan.model), 1).time_block(server, plan.workloads[0], 0)
     assert sorted((len(body["prompt"]), body["max_tokens"]) for body in script.requests) == [
         (30, 3),
@@ -77,7 +75,7 @@ def test_a_server_receives_a_traces_lengths_and_its_shared_blocks(planned):
     first, second, _, next_lap = sent(plan).prompts
     assert first[:512] == second[:512] != next_lap[:512]
     assert first[512:520] != second[512:520]
-    assert "--enable-prefix-caching" in plan.variants[0].command
+    assert "--enable-prefix-caching" in plan.variants[0].command.words
 
 
 def test_the_plan_says_whether_a_traces_times_are_used(planned):

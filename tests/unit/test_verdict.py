@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from helpers import configs, made_up_runs
 from helpers.made_up_runs import WORKLOADS, scores, timed_run, wobble
@@ -21,7 +23,7 @@ SMALL_LOSS = {"awq": 0.001, "int8wo": 0.001}
 SERVER_SETTINGS = [
     {"engine_args": {"max_num_seqs": 16}},
     {"env": {"VLLM_LOGGING_LEVEL": "DEBUG"}},
-    {"tensor_parallel": 3},
+    {"pipeline_parallel": 3},
 ]
 
 
@@ -66,16 +68,18 @@ def advice_of(results, slo=None):
 
 def test_a_clear_winner_comes_with_its_gain_and_its_cost(tmp_path):
     latency, throughput, memory = advice_of(results_of(tmp_path, {"awq": 0.5}))
-    assert latency.startswith("Serve awq (eager). It is 2.00× (")
+    assert latency.startswith("Serve awq (eager).")
+    assert "Gain: 2.00× (" in latency
     assert "recovery 99.9%" in latency
     assert "Tied" not in latency
     assert throughput.startswith("Serve awq (eager)")
-    assert memory.startswith("Serve awq (eager). It is 2.00× smaller than baseline")
-    assert "Tied with int8wo" in memory
+    assert memory.startswith("Serve awq (eager).")
+    assert "Gain: 2.00× smaller than baseline" in memory
+    assert "Tied with: int8wo" in memory
 
 
 def test_winners_that_cannot_be_told_apart_are_a_tied_set(tmp_path):
-    assert "Tied with int8wo (eager)" in advice_of(results_of(tmp_path, {"awq": 0.5, "int8wo": 0.505}))[0]
+    assert "Tied with: int8wo (eager)" in advice_of(results_of(tmp_path, {"awq": 0.5, "int8wo": 0.505}))[0]
 
 
 def with_a_noisy_winner(folder):
@@ -95,22 +99,22 @@ def test_a_variant_that_any_rival_clearly_beats_is_not_tied(tmp_path):
     results = with_a_noisy_winner(tmp_path)
     pick = decide(results, results.study.accuracy_budget).picks[0]
     assert pick.contest.gain(pick.best, VariantKey("int8wo", "eager"), 3).low < 1
-    assert [key.scheme for key in pick.ties] == ["baseline"]
+    assert (pick.outcome, pick.ties) == ("narrow", [])
 
 
-def test_a_tie_whose_own_interval_shows_a_gain_says_why(tmp_path):
-    assert "counts as a tie" in advice_of(with_a_noisy_winner(tmp_path / "noisy"))[0]
-    assert "counts as a tie" not in advice_of(results_of(tmp_path / "close", {"awq": 0.99}))[0]
+def test_a_gain_that_may_be_luck_among_many_says_so(tmp_path):
+    assert "may lead by luck" in advice_of(with_a_noisy_winner(tmp_path / "noisy"))[0]
+    assert "may lead by luck" not in advice_of(results_of(tmp_path / "close", {"awq": 0.99}))[0]
 
 
 def test_a_gain_within_the_noise_is_no_clear_difference(tmp_path):
     latency = advice_of(results_of(tmp_path, {"awq": 0.99}))[0]
-    assert latency.startswith("No clear difference: serve awq (eager), or keep the baseline")
+    assert latency.startswith("No clear difference: serve awq (eager), or keep baseline")
 
 
 def test_when_all_are_outside_the_budget_the_baseline_stays(tmp_path):
     results = results_of(tmp_path, {"awq": 0.5}, {"awq": 0.2, "int8wo": 0.1})
-    assert all(advice.startswith("Keep the baseline") and "outside" in advice for advice in advice_of(results))
+    assert all(advice.startswith("Keep baseline") and "outside" in advice for advice in advice_of(results))
 
 
 def test_with_a_failed_baseline_no_gain_is_claimed(tmp_path):
@@ -125,8 +129,8 @@ def test_with_a_failed_baseline_no_gain_is_claimed(tmp_path):
 def test_an_undecided_scheme_is_not_chosen_and_enough_items_decide_it(tmp_path):
     results = results_of(tmp_path, {"awq": 0.5}, {"awq": 0.0095, "int8wo": 0.2})
     latency = advice_of(results)[0]
-    assert latency.startswith("awq (eager) is best, if its accuracy holds")
-    assert "Until then, keep the baseline" in latency
+    assert latency.startswith("Keep baseline")
+    assert "Still open: awq (eager). 2.00×" in latency
     needed = results.judgements(Budget(recovery=99))["awq"].deciding.items_needed
     assert needed > 200
     for scheme, loss in [("baseline", 0), ("awq", 0.0095)]:
@@ -149,8 +153,8 @@ def test_throughput_is_judged_per_gpu(tmp_path):
     schemes = [{"scheme": "awq", "tensor_parallel": 1}]
     results = results_of(tmp_path, {"awq": 1.5}, gpus="9.0,80,3", schemes=schemes, tensor_parallel=3, price_per_hour=2)
     latency, throughput, _ = advice_of(results)
-    assert latency.startswith("Keep the baseline")
-    assert throughput.startswith("Serve awq (eager). It has 2.00×")
+    assert latency.startswith("Keep baseline")
+    assert re.match(r"Serve awq.*Gain: 2.00×", throughput)
     assert list(results.pick("throughput", "cost_per_million_output_tokens")["value"]) == pytest.approx(
         [6 / 3600 / 88 * 1e6, 2 / 3600 / (88 / 1.5) * 1e6], rel=0.01
     )
@@ -176,7 +180,6 @@ def test_the_controls_move_the_verdict(tmp_path):
         ({"client_cpu_share": 0.95}, "client kept a core busy"),
         ({"other_cpu_seconds": 1}, "Other programs"),
         ({"foreign_gpu_processes": 1}, "Another process was on the GPU"),
-        ({"group": 9, "seconds": 2}, "drifted"),
     ],
 )
 def test_a_caution_appears_only_with_its_cause(tmp_path, change, words):
@@ -184,6 +187,27 @@ def test_a_caution_appears_only_with_its_cause(tmp_path, change, words):
     assert words not in " ".join(find_cautions(results))
     results.blocks += [block.model_copy(update=change) for block in results.blocks]
     assert words in " ".join(find_cautions(results))
+
+
+def test_drift_during_timing_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(made_up_runs, "ROUNDS", 12)
+
+    def cautions(name, seconds):
+        return " ".join(find_cautions(Results(timed_run(tmp_path / name, seconds, schemes="int8wo"))))
+
+    assert "drifted" in cautions("drifting", lambda scheme, mode, round: 1.05**round)
+    assert "drifted" not in cautions("steady", lambda *_: 1)
+
+
+def test_an_entry_without_scores_is_unchecked_even_as_a_twin_of_the_reference(tmp_path):
+    results = results_of(tmp_path, {}, None, schemes=[with_fewer_sequences("baseline")], tasks=[])
+    assert decide(results, Budget(recovery=99)).grades["tuned"] == "unchecked"
+
+
+def test_a_run_that_ran_out_of_time_has_its_cautions_with_precision_off(tmp_path):
+    results = results_of(tmp_path, {}, precision="off")
+    results.groups[0].stopped_by = dict.fromkeys(["latency", "throughput"], "time")
+    assert "precision" not in " ".join(find_cautions(results))
 
 
 def test_a_score_with_no_interval_decides_nothing(tmp_path):
@@ -202,7 +226,7 @@ def test_a_baseline_that_meets_the_slo_at_no_rate_is_no_tie(tmp_path):
     workloads = [{"name": "chat", "concurrency": 8, "slo": {"ttft_ms": 100, "percentile": 95}}]
     results = results_of(tmp_path, {}, schemes="awq", workloads=workloads)
     results.searches = [search("baseline", within_slo=3), search("awq", within_slo=58)]  # too few to be clear
-    assert advice_of(results)[1].startswith("Serve awq (eager). baseline (eager) meets the SLO at no load")
+    assert re.match(r"Serve awq.*baseline \(eager\) meets the SLO at no load", advice_of(results)[1])
 
 
 def test_a_variant_whose_rate_is_not_searched_yet_keeps_the_rate_of_its_workload(tmp_path):
@@ -211,7 +235,7 @@ def test_a_variant_whose_rate_is_not_searched_yet_keeps_the_rate_of_its_workload
     results.searches = [search("awq", within_slo=60)]
     picks = decide(results, results.study.accuracy_budget).picks
     assert [pick.contest.missing_slo for pick in picks] == [set()] * 3
-    assert advice_of(results)[1].startswith("Keep the baseline (eager). One server takes at least 8")
+    assert re.match(r"Keep baseline.*One server takes at least 8", advice_of(results)[1])
 
 
 def test_a_task_that_the_budget_cannot_judge_is_named(tmp_path):
@@ -255,12 +279,11 @@ def test_an_entry_whose_server_failed_borrows_no_scores(tmp_path):
     assert set(results.scores) == {"baseline", "awq"}
 
 
-def test_the_memory_contest_counts_shared_weights_once(tmp_path):
+def test_of_entries_with_the_same_weights_the_faster_wins_on_memory(tmp_path):
     results = results_of(tmp_path, {"tuned": 0.5}, schemes=["awq", with_fewer_sequences("awq")])
     latency, _, memory = decide(results, Budget(recovery=99)).picks
     assert latency.best.scheme == "tuned"
     assert memory.best.scheme == "tuned"
-    assert "Tied" not in advice_of(results)[2]
 
 
 def test_an_entry_that_predicts_like_the_reference_is_within_any_budget(tmp_path):
@@ -322,11 +345,10 @@ def test_the_task_that_is_named_as_deciding_is_one_that_can():
     assert (deciding.task, deciding.items_needed) == ("text", 70)
 
 
-def test_a_near_miss_that_is_far_faster_leads_with_the_budget_that_it_shows(tmp_path):
+def test_a_near_miss_that_is_far_faster_is_named_but_not_chosen(tmp_path):
     results = results_of(tmp_path, {"awq": 0.5}, {"awq": 0.0103, "int8wo": 0.2})
     latency = advice_of(results)[0]
-    assert latency.startswith("awq (eager) is best but probably misses the budget, so keep the baseline")
-    assert "Until then, keep the baseline" in latency
+    assert re.match(r"Keep baseline.*Still open: awq \(eager\). 2.00×", latency)
 
 
 def sums(strict, flexible, **more):

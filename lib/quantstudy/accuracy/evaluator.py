@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from quantstudy.accuracy.answers import Answers, answer_folder, sketch_folder
-from quantstudy.accuracy.job import ScoredServer, ScoringJob
+from quantstudy.accuracy.job import ScoringJob
 from quantstudy.accuracy.metrics import score_task
 from quantstudy.accuracy.passages import Sketches
 from quantstudy.accuracy.served_model import ServedModel, Settings
@@ -22,6 +22,7 @@ from quantstudy.runs.plan import USUAL_LIMIT
 from quantstudy.runs.records import Goal, Scores
 from quantstudy.runs.status import announce
 from quantstudy.serving.pausing import paused
+from quantstudy.serving.server import Server
 from quantstudy.serving.stalls import watching
 
 
@@ -51,13 +52,13 @@ class Evaluator:
             chat_template_kwargs=study.chat_template_kwargs,
         )
         self._done = Done(scores=self._run.scores().values())
-        unscored = [entry for server in job.servers for entry in self._done.unscored(server.key.scheme, plan)]
+        unscored = [entry for server in job.servers for entry in self._done.unscored(server.variant.scheme, plan)]
         tasks = load_tasks(study, tokenizer, unscored + plan.auto_entries, self._windowed_entries())
         self._tasks = {task.name: task for task in tasks}
 
-    def score(self, server: ScoredServer) -> None:
+    def score(self, server: Server) -> None:
         plan = self._plan
-        unscored = self._done.unscored(server.key.scheme, plan)
+        unscored = self._done.unscored(server.variant.scheme, plan)
         for entry in plan.study.tasks:
             limit = plan.limit_of(entry)
             if entry.name in unscored and limit != "auto":
@@ -66,7 +67,7 @@ class Evaluator:
             self._score_until_decided(server)
         self._schemes_done += 1
 
-    def _score_entry(self, server: ScoredServer, entry: str, limit: int | None) -> None:
+    def _score_entry(self, server: Server, entry: str, limit: int | None) -> None:
         tasks = [task for task in self._tasks.values() if task.entry == entry]
         for task in tasks:
             self._score_task(server, task, limit)
@@ -75,11 +76,11 @@ class Evaluator:
         scores.limits[entry] = None if is_whole else limit
         self._save(scores)
 
-    def _score_until_decided(self, server: ScoredServer) -> None:
+    def _score_until_decided(self, server: Server) -> None:
         plan = self._plan
         job = self._job
         tasks = [task for task in self._tasks.values() if task.entry in plan.auto_entries]
-        is_reference = plan.reference in plan.predicting_like(server.key.scheme)
+        is_reference = plan.reference in plan.predicting_like(server.variant.scheme)
         if (scores := self._scores_of(server)).goal:  # so that a pass that is cut off does not count as finished
             self._save(scores.model_copy(update={"goal": None}))
         if is_reference:
@@ -94,7 +95,7 @@ class Evaluator:
                     self._take(job.reference, step)
                 self._take(server, step)
         for task in tasks:
-            if task.growing not in growing and current_grades(plan, self._done)[server.key.scheme] != "outside":
+            if task.growing not in growing and current_grades(plan, self._done)[server.variant.scheme] != "outside":
                 self._score_task(server, task, USUAL_LIMIT)
         scores = self._scores_of(server)
         for entry in plan.auto_entries:  # a scheme that was outside at once has not begun them all
@@ -109,7 +110,7 @@ class Evaluator:
         score = reference.task(task.name) if reference else None
         return bool(score and score.metrics and leading_metric(score).aggregation != "other")
 
-    def _take_first_steps(self, reference: ScoredServer, tasks: list[GrowingTask]) -> None:
+    def _take_first_steps(self, reference: Server, tasks: list[GrowingTask]) -> None:
         """Gives the reference a score on every task. If the run lacks its sketches, it answers its items again."""
         entries = self._plan.auto_entries
         lacking = {entry for entry in entries if not sketch_folder(self._run, self._plan, entry).exists()}
@@ -118,20 +119,19 @@ class Evaluator:
             if not first.is_covered_by(self._scores_of(reference)) or self._tasks[task.name].entry in lacking:
                 self._take(reference, first)
 
-    def _next_step(self, server: ScoredServer, tasks: list[GrowingTask]) -> Step | None:
+    def _next_step(self, server: Server, tasks: list[GrowingTask]) -> Step | None:
         reference = self._reference_scores()
         assert reference
         return next_step(tasks, self._scores_of(server), reference, self._plan.study, bool(self._job.reference))
 
-    def _take(self, server: ScoredServer, step: Step) -> None:
+    def _take(self, server: Server, step: Step) -> None:
         self._score_task(server, self._tasks[step.task.name], step.limit, looks=len(step.task.limits))
 
-    def _score_task(self, server: ScoredServer, task: LoadedTask, limit: int | None, looks: int = 1) -> None:
+    def _score_task(self, server: Server, task: LoadedTask, limit: int | None, looks: int = 1) -> None:
         """Scores one task up to a limit, and stores it at once, as it can have taken hours."""
-        scheme = server.key.scheme
+        scheme = server.variant.scheme
         scores = self._scores_of(server)
-        reference = self._reference_scores()
-        sample = task.sample(limit, [scores, reference] if reference else [scores])
+        sample = task.sample(limit, scores)
 
         def show_progress(share: float) -> None:
             text = f"scoring {scheme} on {task.name}, {sum(map(len, sample.items.values())):,} items"
@@ -140,15 +140,16 @@ class Evaluator:
         show_progress(0)
         began = awake_seconds()
         answers = Answers(answer_folder(self._run, self._plan, scheme, task.entry))
-        sketches = self._sketches_for(scheme, task.entry) if server.gives_divergence else None
-        room = server.length - self._plan.context_length
+        gives_divergence = not (server.proof and "divergence" in server.proof.unproved)
+        sketches = self._sketches_for(scheme, task.entry) if gives_divergence else None
+        room = self._plan.variant(server.variant).length - self._plan.context_length
         thinking_tokens = min(self._plan.scheme(scheme).thinking_tokens, room) if task.chat_template else 0
         settings = dataclasses.replace(self._settings, thinking_tokens=thinking_tokens)
         model = ServedModel(server.endpoint, settings, sample, answers, sketches, show_progress, task.only_generates)
         waiting = {other.pid for other in [*self._job.servers, self._job.reference] if other} - {server.pid}
         earlier = scores.task(task.name)
         usual_seconds = earlier.seconds if earlier else 0
-        with paused(waiting), watching(server.endpoint, server.pid, server.log, server.gpus, usual_seconds):
+        with paused(waiting), watching(server, usual_seconds):
             scored = score_task(model, task)
         seconds = awake_seconds() - began
         for score in scored:
@@ -165,11 +166,11 @@ class Evaluator:
         self._run.save(scores)
         self._done.scores[scores.scheme] = scores
 
-    def _scores_of(self, server: ScoredServer) -> Scores:
+    def _scores_of(self, server: Server) -> Scores:
         """What the scheme has so far, under the name of the server that goes on with it."""
         settings = self._settings
-        own = {**server.key._asdict(), "context_length": settings.context_length, "add_bos": settings.add_bos}
-        stored = self._done.scores_for(server.key.scheme, self._plan)
+        own = {**server.variant._asdict(), "context_length": settings.context_length, "add_bos": settings.add_bos}
+        stored = self._done.scores_for(server.variant.scheme, self._plan)
         return stored.model_copy(update=own) if stored else Scores.model_validate(own | {"tasks": []})
 
     def _reference_scores(self) -> Scores | None:

@@ -35,7 +35,7 @@ def explain_loading(error: Exception, name: str) -> str:
 
 def check_task(leaf: Any) -> None:
     """Refuses a task of the user's own on which a right answer would not score."""
-    if not _own_file(leaf):
+    if not own_file(leaf):
         return
     documents = list(itertools.islice(leaf.eval_docs, _ITEMS_TRIED))
     for key in ("doc_to_text", "doc_to_target"):
@@ -76,11 +76,11 @@ def metric_names(leaf: Any) -> list[str]:
     return [f"{metric},{kept}".removesuffix(",none") for metric, kept in pairs]
 
 
-def _own_file(leaf: Any) -> str | None:
+def own_file(leaf: Any) -> str | None:
     source = (leaf.get_config("metadata") or {}).get("config_source", "")
     return source if source.endswith("ml") and not source.startswith(lm_eval.__path__[0]) else None
 
 
 def _named(leaf: Any) -> str:
-    file = _own_file(leaf)
+    file = own_file(leaf)
     return f"The task `{leaf.get_config('task')}`" + (f" ({file})" if file else "")

@@ -14,7 +14,7 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 
 from quantstudy.accuracy import builtin, item_digests, own_data
-from quantstudy.accuracy.task_checks import check_task, explain_loading, headline_of, metric_names
+from quantstudy.accuracy.task_checks import check_task, explain_loading, headline_of, metric_names, own_file
 from quantstudy.accuracy.windows import windowed_config
 from quantstudy.analysis.evidence import GrowingTask
 from quantstudy.config.study import Study
@@ -64,18 +64,10 @@ class LoadedTask:
         sizes = [len(shuffle) for shuffle in self.shuffles.values()]
         return GrowingTask(self.name, sizes, self.is_perplexity, self.only_generates)
 
-    def sample(self, limit: int | None, earlier: list[Scores]) -> Sample:
-        """The first items of each shuffle. No item of the scheme's own record, which is first in `earlier`, is lost.
-
-        Items in `earlier` go to the front, since format 1 drew them in another way.
-        """
-        shuffles = {}
-        limits = {}
-        for name, shuffle in self.shuffles.items():
-            held = [set(task.items) if (task := scores.task(name)) else set() for scores in earlier]
-            shuffles[name] = sorted(shuffle, key=lambda item: [str(item) not in items for items in held])
-            limits[name] = limit and max(limit, len(held[0]))
-        return Sample(shuffles, limits)
+    def sample(self, limit: int | None, earlier: Scores) -> Sample:
+        """The first items of each shuffle, and no fewer than the scheme has answered."""
+        held = {task.task: len(task.items) for task in earlier.tasks}
+        return Sample(self.shuffles, {name: limit and max(limit, held.get(name, 0)) for name in self.shuffles})
 
     @property
     def longest_answer(self) -> int:
@@ -130,7 +122,9 @@ def remember_items(study: Study, tasks: list[LoadedTask]) -> None:
 def _content(leaf: Any) -> str:
     """A digest of a task's items, and of how it asks and scores them."""
     config = {key: value for key, value in leaf.dump_config().items() if key not in ("metadata", "dataset_kwargs")}
-    return digest([list(leaf.eval_docs), re.sub(r" at 0x[0-9a-f]+", "", str(config))])
+    examples = list(leaf.fewshot_docs() or []) if leaf.get_config("num_fewshot") else []
+    code = [path.read_text() for path in sorted(Path(own).parent.glob("*.py"))] if (own := own_file(leaf)) else []
+    return digest([list(leaf.eval_docs), examples, re.sub(r" at 0x[0-9a-f]+", "", str(config)), code])
 
 
 def _parts(tree: dict[str, Any]) -> dict[str, dict[str, Any]]:

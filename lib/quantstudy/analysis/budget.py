@@ -79,9 +79,9 @@ def _how_good(criterion: Criterion) -> tuple[bool, bool, float]:
 
 
 def judge_scheme(scheme: str, plan: Plan, done: Done, budget: Budget) -> Judgement:
-    if plan.reference in plan.predicting_like(scheme):
-        return Judgement("within", "shown", [])
     reference = done.scores_for(plan.reference, plan) if plan.reference else None
+    if scheme == plan.reference or (reference and plan.reference in plan.predicting_like(scheme)):
+        return Judgement("within", "shown", [])
     is_finished = not any(done.unscored(name, plan) for name in (scheme, plan.reference or scheme))
     scores = done.scores_for(scheme, plan)
     judgement = judge(scores, reference, budget, is_finished)

@@ -236,6 +236,11 @@ class Results:
     def pick(self, workload: str, metric: str) -> pd.DataFrame:
         return self.figures[(self.figures["workload"] == workload) & (self.figures["metric"] == metric)]
 
+    def value(self, key: VariantKey, workload: Workload, metric: str) -> float:
+        """NaN if it was not measured."""
+        rows = self.pick(workload.name, metric)
+        return float(rows[(rows["scheme"] == key.scheme) & (rows["mode"] == key.mode)]["value"].mean())
+
     def leading_metrics(self) -> list[tuple[TaskScore, Metric]]:
         """Each task with the metric that stands for it.
 
@@ -379,7 +384,7 @@ class Results:
             scheme = self.plan.scheme(key.scheme)
             bandwidth = self.memory_bandwidth
             if bandwidth and self.machine.gpus:
-                bandwidth *= scheme.server.tensor_parallel  # in a pipeline, one stage works at a time
+                bandwidth *= scheme.settings.tensor_parallel  # in a pipeline, one stage works at a time
             blocks = self.blocks_of(workload.name)
             input_tokens = statistics.median(block.input_tokens for block in blocks)
             cached_tokens = statistics.median(block.cached_tokens for block in blocks if block.key == key)

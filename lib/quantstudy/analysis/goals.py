@@ -36,6 +36,7 @@ class Contest:
     merits: dict[VariantKey, float]
     gain: Gain
     missing_slo: set[VariantKey]
+    workload: Workload | None = None  # whose timings decide it
     tolerance: float = _SAME_SPEED  # merits that are nearer than this ratio are equal
     capacities: dict[VariantKey, Capacity] = field(default_factory=dict)
     replicas: dict[VariantKey, Interval] = field(default_factory=dict)
@@ -47,10 +48,6 @@ def lightest(results: Results) -> Workload | None:
     return min(results.workloads, key=lambda load: (bool(load.rate), load.rate or load.concurrency), default=None)
 
 
-def heaviest(results: Results) -> Workload | None:
-    return results.heaviest
-
-
 def contests(results: Results, slo: Slo | None) -> list[Contest]:
     """One for each goal that the run can decide. `slo` replaces the study's own."""
     light = lightest(results)
@@ -60,7 +57,7 @@ def contests(results: Results, slo: Slo | None) -> list[Contest]:
     found = []
     if light:
         found.append(_latency(results, light, slo or light.slo, missing))
-    heavy = heaviest(results)
+    heavy = results.heaviest
     if targets:
         found.append(_throughput_at(results, targets[0][1], capacities[0], missing))
     elif heavy and (heavy.concurrency > 1 or results.machine.gpus):
@@ -135,13 +132,13 @@ def _latency(results: Results, workload: Workload, slo: Slo | None, missing: set
     comparison = results.scale(workload).request
     speeds = _speeds(results, comparison)
     missing_here = {key for key in speeds if slo and not _meets(results, key, workload, slo)}
-    return Contest("latency", workload.describe(), speeds, _gain_in(comparison), missing | missing_here)
+    return Contest("latency", workload.describe(), speeds, _gain_in(comparison), missing | missing_here, workload)
 
 
 def _throughput(results: Results, workload: Workload) -> Contest:
     comparison = results.scale(workload).work
     speeds = {key: speed / results.devices(key) for key, speed in _speeds(results, comparison).items()}
-    return Contest("throughput", workload.describe(), speeds, _gain_in(comparison, results.devices), set())
+    return Contest("throughput", workload.describe(), speeds, _gain_in(comparison, results.devices), set(), workload)
 
 
 def _throughput_at(

@@ -18,20 +18,26 @@ from quantstudy.runs.records import VariantKey
 class Pick:
     contest: Contest
     best: VariantKey | None  # None if nothing qualifies
-    ties: list[VariantKey] = field(default_factory=list)  # those that could be the best too
+    ties: list[VariantKey] = field(default_factory=list)  # those that it does not clearly beat
     against: VariantKey | None = None  # the reference, in its best mode
     fair_baseline: VariantKey | None = None  # in its best mode, if that beats the reference
     hopeful: VariantKey | None = None  # is clearly better still, and its accuracy is open
+    rivals: int = 1  # how many others qualify
 
     @property
-    def outcome(self) -> Literal["switch", "keep", "tie", "no reference", "none"]:
+    def outcome(self) -> Literal["switch", "narrow", "keep", "tie", "no reference", "none"]:
         if not self.best:
             return "none"
         if not self.against:
             return "no reference"
         if self.best.scheme == self.against.scheme:
             return "keep"
-        return "tie" if self.against in self.ties else "switch"
+        if self.against in self.ties:
+            return "tie"
+        is_sure = self.against in self.contest.missing_slo or _clearly_beats(
+            self.contest, self.best, self.against, among=math.comb(self.rivals + 1, 2) or 1
+        )
+        return "switch" if is_sure else "narrow"
 
     def gain(self, key: VariantKey | None, over: VariantKey | None) -> Interval | None:
         return self.contest.gain(key, over, 1) if key and over and key != over else None
@@ -76,25 +82,8 @@ def _pick(
     rivals = [key for key in meeting_slo if key.scheme in still_open and still_open[key.scheme].criteria]
     rivals = [key for key in rivals if not best or _clearly_beats(contest, key, best, among=1)]
     hopeful = best_of([key for key in rivals if still_open[key.scheme].is_promising] or rivals)
-    if not best:
-        return Pick(contest, None, against=against, hopeful=hopeful)
-    return Pick(contest, best, _ties(contest, best, against, qualified), against, fair, hopeful)
-
-
-def _ties(
-    contest: Contest, best: VariantKey, against: VariantKey | None, qualified: list[VariantKey]
-) -> list[VariantKey]:
-    """Those that could yet be the best. The intervals hold for all pairs at once, so any rival may rule one out.
-
-    Only the pick itself rules out the reference, as that decides whether to switch to it.
-    """
-    pairs = max(1, math.comb(len(qualified), 2))
-
-    def is_ruled_out(key: VariantKey) -> bool:
-        rivals = [best] if key == against else qualified
-        return any(_clearly_beats(contest, rival, key, pairs) for rival in rivals if rival != key)
-
-    return [key for key in qualified if key != best and not is_ruled_out(key)]
+    ties = [key for key in qualified if best and key != best and not _clearly_beats(contest, best, key, among=1)]
+    return Pick(contest, best, ties, against, fair, hopeful, len(qualified) - 1)
 
 
 def _best(keys: list[VariantKey], contest: Contest, all_contests: list[Contest]) -> VariantKey | None:

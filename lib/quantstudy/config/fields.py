@@ -20,6 +20,7 @@ from pydantic import (
 )
 from pydantic_core import InitErrorDetails, PydanticCustomError
 
+from quantstudy.config.flags import config_file_flags
 from quantstudy.config.yaml_reader import Spelt, Unquoted, parse_yaml, plain
 from quantstudy.errors import BadInputError, suggest
 from quantstudy.files import user_path
@@ -127,8 +128,15 @@ def _as_mapping(value: Any) -> dict[str, Any]:
     return value
 
 
-def _as_engine_args(value: Any) -> dict[str, Any]:
-    return {normal_key(key): _as_engine_value(item) for key, item in _as_mapping(value).items()}
+def _as_engine_args(value: Any, info: ValidationInfo) -> dict[str, Any]:
+    """A config file is read here, so that the study holds its content, and none of its secrets."""
+    flags = {normal_key(key): _as_engine_value(item) for key, item in _as_mapping(value).items()}
+    if info.context != USER_INPUT or "config" not in flags:
+        return flags
+    try:
+        return _as_engine_args(config_file_flags(str(flags.pop("config"))), info) | flags
+    except BadInputError as error:
+        raise ValueError(str(error)) from None
 
 
 def _as_template_kwargs(value: Any, info: ValidationInfo) -> dict[str, Any]:
@@ -312,6 +320,8 @@ class Section(BaseModel):
                 mistakes.append(_key_mistake("duplicate", key, "Keep one of the two."))
             elif name not in cls.model_fields:
                 mistakes.append(_key_mistake("unknown", key, suggest(name, cls.model_fields)))
+            elif name == "revision" and type(value) in (int, float):  # as papermill and Python read 1.10 and 0123
+                mistakes.append(_key_mistake("number for the", key, "Put it in quotes, or it may lose a 0."))
             else:
                 is_text = isinstance(value, Spelt | list) and _holds_text(cls.model_fields[name].annotation)
                 values[name] = _as_typed(value) if is_text else value

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PrivateAttr, field_validator, model_validator
+from pydantic import Field, PrivateAttr, field_serializer, field_validator, model_validator
 
 from quantstudy.config.fields import (
     AUTO,
@@ -86,6 +86,11 @@ class SchemeEntry(Section):
     @classmethod
     def from_text(cls, text: str) -> dict[str, str]:
         return {"scheme": text}
+
+    @field_serializer("calibration")
+    def _only_its_own(self, calibration: Calibration | None) -> dict[str, Any] | None:
+        """What it leaves out is the study's, and not the default."""
+        return calibration.model_dump(exclude_unset=True) if calibration else None
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:

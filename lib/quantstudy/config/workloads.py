@@ -94,10 +94,8 @@ class Workload(BaseModel):
 
     @property
     def identity(self) -> dict[str, Any]:
-        """What shapes its timings, but for its files. A key that an older run lacks counts only if it is set."""
-        first_keys = {"name", "input_tokens", "output_tokens", "concurrency", "rate", "requests"}
-        later = self.model_dump(exclude={"slo", "prompts", "trace", "entry", *_ESTIMATES}, exclude_defaults=True)
-        return self.model_dump(include=first_keys) | later
+        """What shapes its timings, but for its files."""
+        return self.model_dump(exclude={"slo", "prompts", "trace", "entry", *_ESTIMATES})
 
     @property
     def uses_prefix_cache(self) -> bool:

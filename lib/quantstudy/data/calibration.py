@@ -13,7 +13,7 @@ from quantstudy.data.builtin_text import calibration_conversations, calibration_
 from quantstudy.data.documents import Document, entry_in, plain_text, read_documents
 from quantstudy.data.tables import Row, column_name
 from quantstudy.errors import BadInputError
-from quantstudy.files import digest, read_or_set_aside, suffix_of, user_path, write_atomically
+from quantstudy.files import digest, fingerprint, read_or_set_aside, suffix_of, user_path, write_atomically
 
 _CHARACTERS_PER_TOKEN = 8  # twice what is usual, so that enough is fetched for any tokenizer
 
@@ -21,11 +21,13 @@ _CHARACTERS_PER_TOKEN = 8  # twice what is usual, so that enough is fetched for 
 def is_on_hub(calibration: Calibration) -> bool:
     source = calibration.source
     looks_local = source.startswith((".", "/", "~")) or suffix_of(source) in TEXT_SUFFIXES + TABLE_SUFFIXES
-    return not (source.lower() == BUILTIN or looks_local or Path(source).is_file())
+    return not (source.lower() == BUILTIN or looks_local or Path(source).exists())
 
 
 def calibration_revision(calibration: Calibration) -> str:
     """What identifies the calibration text. Local text is read for it, which finds a bad file before any work."""
+    if _is_folder(calibration):
+        return _fetched_path(calibration).stem
     is_unfetched = is_on_hub(calibration) and not _fetched_path(calibration).exists()
     return calibration.source if is_unfetched else digest(calibration_documents(calibration))
 
@@ -64,13 +66,19 @@ def calibration_samples(
 def calibration_documents(calibration: Calibration) -> list[Document]:
     if calibration.source.lower() == BUILTIN:
         return [*calibration_conversations(), *calibration_paragraphs()]
-    if is_on_hub(calibration):
+    if is_on_hub(calibration) or _is_folder(calibration):
         return read_documents(_fetch(calibration))
     return read_documents(user_path(calibration.source), calibration.column)
 
 
+def _is_folder(calibration: Calibration) -> bool:
+    """Such a source is a data set, which the `datasets` library reads."""
+    return calibration.source.lower() != BUILTIN and user_path(calibration.source).is_dir()
+
+
 def _fetched_path(calibration: Calibration) -> Path:
-    return work_folder("calibration") / f"{digest(calibration.model_dump())}.json"
+    source = fingerprint(user_path(calibration.source)) if _is_folder(calibration) else calibration.source
+    return work_folder("calibration") / f"{digest([source, calibration.model_dump(exclude={'source'})])}.json"
 
 
 def _fetch(calibration: Calibration) -> Path:

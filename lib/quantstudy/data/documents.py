@@ -131,11 +131,6 @@ def plain_text(document: Document) -> str:
     return document if isinstance(document, str) else "\n\n".join(turn["content"] for turn in document)
 
 
-def read_passages(path: Path) -> list[str]:
-    """A text in pieces of a page or so, each of which is one item when schemes are compared."""
-    return cut_into_passages("\n\n".join(map(str, read_documents(path))))
-
-
 def cut_into_passages(text: str) -> list[str]:
     """Cuts a text into pages or so, at the ends of sentences."""
     passages = [""]

@@ -57,10 +57,6 @@ def read_quiz(path: Path, question: str | None = None, answer: str | None = None
     return Contents.of(table, [Question(_question(row, asking), _answers(row, answering)) for row in rows], "question")
 
 
-def read_questions(path: Path, question: str | None = None, answer: str | None = None) -> list[Question | Choice]:
-    return read_quiz(path, question, answer).items
-
-
 def _question(row: Row, names: tuple[str, ...]) -> str:
     """The question, with its background before it and its input after."""
     name = _required(row, names)

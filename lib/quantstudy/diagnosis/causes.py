@@ -51,7 +51,17 @@ CAUSES = [
         "Start the container with `--ipc=host` or `--shm-size=8g`.",
     ),
     Cause(
-        r"Failed to find C compiler|Python\.h|libcuda\.so cannot found|cuda_utils\.c",
+        r"Python\.h: No such file",
+        "Python's headers are missing, which torch.compile needs, and on a GPU Triton in every mode.",
+        "Install Python's development headers (python3-dev), or use the pinned environment.",
+    ),
+    Cause(
+        r"RPC call to \w+ timed out",
+        "A worker hung, or one step took longer than VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS, which is 300 unless set.",
+        "The log does not show why. Check `dmesg` and nvidia-smi; if steps are just slow, raise that in `env`.",
+    ),
+    Cause(
+        r"Failed to find C compiler|libcuda\.so cannot found|cuda_utils\.c",
         "Triton, which vLLM runs in every mode on a GPU, cannot build its C module.",
         "Install gcc and Python's headers, and put the folder of libcuda.so.1 on LD_LIBRARY_PATH.",
     ),
@@ -202,7 +212,7 @@ CAUSES = [
         f"Check `engine_args` against `{COMMAND} exec vllm serve --help=all`.",
     ),
     Cause(
-        r"driver on your system is too old|CUDA driver version is insufficient",
+        r"driver on your system is too old|CUDA driver version is insufficient|PTX was compiled with an unsupported",
         "The NVIDIA driver is older than this build of vLLM needs.",
         "Update the driver, or use a vLLM built for it (docs/setup.md).",
     ),
@@ -226,6 +236,7 @@ CAUSES = [
 _UNKNOWN = Cause("", "The cause is not one that quantstudy knows.", "Read the log around this error.")
 _LAST_WORDS = re.compile(r"^.*(?:: error: |Fatal Python error|Segfault encountered|died unexpectedly).*$", re.MULTILINE)
 _ECHO = re.compile(r"\S*(?:EngineDeadError|RuntimeError: Engine core initialization failed).*")
+_COMPILERS_WORDS = re.compile(r"fatal error: Python\.h.*")
 _STALL = re.compile(r"^The server stalled: .*$", re.MULTILINE)
 _TOP_FRAME = re.compile(r'Stack \(most recent call first\):\s+File "(.*)", line (\d+) in (\S+)')
 
@@ -255,6 +266,7 @@ def diagnose(stage: Any, log: Path, symptom: str = "", exit_status: int | None =
     best_first = [
         *stalls,
         *(strip_prefix(line)[-300:] for line in _failures_to_write(text)),  # whatever error that then became
+        *_COMPILERS_WORDS.findall(text),  # which the exception that follows leaves out
         *real_exceptions(text),
         *last_words,
         *_ECHO.findall(text),

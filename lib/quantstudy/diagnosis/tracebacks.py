@@ -38,7 +38,7 @@ def strip_prefix(line: str) -> str:
 def real_exceptions(log: str) -> list[str]:
     """The messages of a log's exceptions in the order raised, without those that only echo another process's.
 
-    Of a chain the root cause comes first, but not an exception that was merely being handled.
+    Of a chain the root cause comes first, but not an exception that was merely being handled, or that has no message.
     """
     streams: dict[str | None, _Stream] = {}
     chains: list[list[list[str]]] = []
@@ -71,6 +71,7 @@ def real_exceptions(log: str) -> list[str]:
         else:
             stream.message = []
     messages = [" ".join(message)[:800] for chain in chains for message in chain if message]
+    messages.sort(key=lambda message: ":" not in message)
     return [message for message in messages if not _ECHOES.search(message[:120])]
 
 

@@ -8,7 +8,6 @@ from quantstudy.errors import ExplainedError
 from quantstudy.executors.progress import Progress
 from quantstudy.report.render import render_report
 from quantstudy.runs.folder import Run, release
-from quantstudy.runs.locks import release_devices
 from quantstudy.runs.plan import Group, Plan
 from quantstudy.schemes.scheme import Scheme
 
@@ -46,7 +45,7 @@ class Executor(ABC):
             return
         self._progress.show((group.number, "reporting"), "writing the report")
         try:
-            render_report(self.run, is_draft=True)
+            render_report(self.run)
         except ExplainedError as error:
             print(error, flush=True)  # a mistake in a report's cell is no reason to stop measuring
         else:
@@ -65,7 +64,6 @@ class Executor(ABC):
 
     def __exit__(self, *_: object) -> None:
         self.close()
-        release_devices(self.run.folder)
         release(self.run.folder)
 
 

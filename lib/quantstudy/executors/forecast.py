@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from quantstudy.planning.duration import Step
+from quantstudy.planning.describing.duration import Step
 
 _TRUST_IN_GUESS = 30  # a guess counts as much as this many seconds of the real pace
 _TELLING_SHARE = 0.05  # of a step, after which its own pace is believed

@@ -8,25 +8,24 @@ from quantstudy.cache import cache_folder, require_room
 from quantstudy.diagnosis.causes import diagnose
 from quantstudy.executors.base import Executor, unprepared_schemes
 from quantstudy.notebooks.runner import start_stage
-from quantstudy.planning import memory
+from quantstudy.planning.estimates import memory
 from quantstudy.planning.race import after_race
 from quantstudy.processes.child import Child, ChildFailedError
 from quantstudy.runs.done import Done
 from quantstudy.runs.folder import Run
-from quantstudy.runs.locks import reserve_devices
 from quantstudy.runs.plan import Group, Plan
 from quantstudy.runs.records import GroupResult, Outcome, Quantized, VariantKey
 from quantstudy.schemes.llm_compressor import share_calibrated
 from quantstudy.schemes.scheme import Scheme
-from quantstudy.serving.launcher import ADDRESS_VARIABLE, Launcher
-from quantstudy.stages.measure import cannot_start, start_server
+from quantstudy.serving.launcher import Launcher
+from quantstudy.stages.measure import cannot_start, server_log
 from quantstudy.units import MB
 
 _NOTEBOOK_BYTES = 400 * MB  # papermill and a kernel
 
 
-def start_quantizing(run: Run, scheme: str) -> Child:
-    return start_stage(run, "quantize", f"quantize-{scheme}", {"study": str(run.folder), "scheme": scheme})
+def start_quantizing(run: Run, scheme: str, invitation: dict[str, str] | None = None) -> Child:
+    return start_stage(run, "quantize", f"quantize-{scheme}", {"study": str(run.folder), "scheme": scheme}, invitation)
 
 
 def collect_quantized(run: Run, scheme: str, notebook: Child) -> None:
@@ -38,15 +37,6 @@ def collect_quantized(run: Run, scheme: str, notebook: Child) -> None:
         stored = run.quantized().get(scheme)
         if not (stored and stored.failure):
             run.save(Quantized(scheme=scheme, failure=diagnose("quantizing", error.log, "", error.status)))
-
-
-def _one_for_each_checkpoint(schemes: list[Scheme]) -> list[Scheme]:
-    """Leaves out the schemes whose checkpoint an earlier one will make."""
-    firsts: dict[object, Scheme] = {}
-    for scheme in schemes:
-        product = scheme.folder if scheme.weights.load == "checkpoint" else scheme.name
-        firsts.setdefault(product, scheme)
-    return list(firsts.values())
 
 
 class LocalExecutor(Executor):
@@ -62,9 +52,7 @@ class LocalExecutor(Executor):
     def _launcher(self) -> Launcher:
         if not self._launcher_if_started or self._launcher_if_started.has_died:
             self.close()
-            if self.plan.study.executor == "local":  # on a cluster, Ray has reserved them
-                reserve_devices(self.plan.machine, self.run.folder)
-            self._launcher_if_started = Launcher(self.plan.machine, self.run.log("launcher"))
+            self._launcher_if_started = Launcher(self.run, self.plan)
         return self._launcher_if_started
 
     def quantize(self, group: Group) -> None:
@@ -79,11 +67,9 @@ class LocalExecutor(Executor):
         group = after_race(plan, group, Done(scores=self.run.scores().values()))
         if not group.variants:
             return
-        self._share_checkpoints(group)
-        hopeless = cannot_start(self.run)
+        hopeless = cannot_start(self.run, group)
         hopeful = {key.scheme for key in group.variants if key not in hopeless}
         schemes = [scheme for scheme in unprepared_schemes(self.run, plan, group) if scheme.name in hopeful]
-        schemes = _one_for_each_checkpoint(schemes)
         heavy = [scheme.name for scheme in schemes if scheme.needs_quantizing]
         calibrated = [name for name in heavy if plan.scheme(name).calibration]
         text = f"quantizing {', '.join(heavy)}" if heavy else f"preparing {', '.join(group.schemes)}"
@@ -101,15 +87,15 @@ class LocalExecutor(Executor):
             while waiting or running:
                 while waiting and len(running) < most_at_once:
                     name = waiting.pop(0).name
-                    running[name] = stack.enter_context(start_quantizing(self.run, name))
+                    running[name] = stack.enter_context(start_quantizing(self.run, name, launcher.invitation))
                 while unstarted:  # after the first notebooks have begun, as the launcher may still be importing
-                    start_server(launcher, self.run, plan, unstarted.pop(0), group.number)
+                    key = unstarted.pop(0)
+                    launcher.start(plan.variant(key), server_log(self.run, key, group.number))
                 ended = [name for name, child in running.items() if not child.is_running]
                 for name in ended:
                     collect_quantized(self.run, name, running.pop(name))
                 self._progress.show(step, text, self._share_calibrated(calibrated, running))
                 time.sleep(0.2)
-        self._share_checkpoints(group)
 
     def _room_for_notebooks(self, schemes: list[Scheme], servers: list[VariantKey]) -> int:
         """How many of these schemes' notebooks fit in memory beside the servers. On a GPU, none run beside them."""
@@ -121,24 +107,11 @@ class LocalExecutor(Executor):
         largest = max([_NOTEBOOK_BYTES, *map(memory.quantizer_bytes, schemes)])
         return spare // largest
 
-    def _share_checkpoints(self, group: Group) -> None:
-        """Gives each scheme the record of another that has made its checkpoint, or has failed to."""
-        records = self.run.quantized()
-        made = {
-            self.plan.scheme(name).folder: record
-            for name, record in records.items()
-            if self.plan.scheme(name).weights.load == "checkpoint"
-        }
-        for name in group.schemes:
-            record = made.get(self.plan.scheme(name).folder)
-            if record and name not in records:
-                self.run.save(record.model_copy(update={"scheme": name, "from_cache": not record.failure}))
-
     def measure(self, group: Group) -> None:
-        """Runs measure.ipynb for the group, and then stops the servers that the next group does not need."""
+        """Runs measure.ipynb for the group, and a second time if that dies."""
         if not after_race(self.plan, group, Done(scores=self.run.scores().values())).variants:
             self.run.save(GroupResult(number=group.number, repeat=group.repeat, outcomes=[]))
-            self._launcher.stop([str(key) for key in group.variants if key not in self.plan.staying_up(group)])
+            self._launcher.stop([key for key in group.variants if key not in self.plan.staying_up(group)])
             return
         self._progress.forget_announcement()
         for label in (f"measure-{group.number}", f"measure-{group.number}-again"):  # which carries on
@@ -148,10 +121,7 @@ class LocalExecutor(Executor):
             require_room(self.run.folder, cache_folder())
         if error:
             self._record_crash(group, error)
-        outcomes = next(result for result in self.run.groups() if result.number == group.number).outcomes
-        healthy = [outcome.key for outcome in outcomes if not outcome.failure]
-        staying = [key for key in self.plan.staying_up(group) if key in healthy]
-        self._launcher.stop([str(key) for key in group.variants if key not in staying])
+            self._launcher.stop(group.variants)
         self._announce_failures(group)
 
     def _run_measuring(self, group: Group, label: str) -> ChildFailedError | None:
@@ -161,7 +131,7 @@ class LocalExecutor(Executor):
 
         parameters = {"study": str(self.run.folder), "group": group.number}
         try:
-            start_stage(self.run, "measure", label, parameters, {ADDRESS_VARIABLE: self._launcher.address}).wait(follow)
+            start_stage(self.run, "measure", label, parameters, self._launcher.invitation).wait(follow)
         except ChildFailedError as error:
             return error
         return None

@@ -8,7 +8,7 @@ from tqdm import tqdm
 
 from quantstudy.executors.forecast import Forecast
 from quantstudy.notebooks.live import StatusLine
-from quantstudy.planning.duration import Step, guess_seconds
+from quantstudy.planning.describing.duration import Step, guess_seconds
 from quantstudy.runs.folder import Run
 from quantstudy.runs.plan import Plan
 from quantstudy.runs.status import failures_file, status_file

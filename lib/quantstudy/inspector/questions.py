@@ -24,6 +24,7 @@ from quantstudy.models.weight_files import MISTRAL_STEM, WEIGHT_SUFFIXES, Tensor
 from quantstudy.processes.child import collect_garbage_rarely, read_job
 from quantstudy.redaction import scrub
 from quantstudy.schemes.layers import renamed_by_vllm
+from quantstudy.schemes.server_spec import Place, ServerSpec, Setup, serve_command
 from quantstudy.schemes.torchao import saving_config, served_config
 from quantstudy.schemes.torchao_layers import config_of, is_by_layer
 from quantstudy.schemes.weights import Weights
@@ -54,7 +55,9 @@ def _judged() -> Iterator[None]:
             for problem in error.errors()
         ]
         raise RefusalError("; ".join(problems)) from error
-    except (ValueError, NotImplementedError) as error:
+    except Exception as error:
+        if not isinstance(error, ValueError | NotImplementedError) and type(error).__module__ != "vllm.exceptions":
+            raise
         raise RefusalError(str(error)) from error
 
 
@@ -83,9 +86,23 @@ class _Models(NamedTuple):
     empty: Any  # transformers'
 
 
-def _plain_config(folder: str, trust_remote_code: bool, *flags: str) -> Any:
-    trust = ["--trust-remote-code"] if trust_remote_code else []
-    return dry_run.engine_config(["vllm", "serve", folder, "--enforce-eager", "--language-model-only", *trust, *flags])
+def _config_of(server: ServerSpec, folder: str) -> Any:
+    return dry_run.engine_config(serve_command(server, "measure", Place(folder)).words)
+
+
+def _plain_config(folder: str, trust_remote_code: bool, **flags: Any) -> Any:
+    flags |= {"enforce_eager": True, "language_model_only": True, "trust_remote_code": trust_remote_code}
+    return _config_of(ServerSpec(folder=folder, shared=Setup(flags=flags)), folder)
+
+
+def flags(given: dict[str, Any]) -> dict[str, Any]:
+    with _judged():
+        return dry_run.as_vllm_reads(given)
+
+
+def context(folder: str, trust_remote_code: bool, overrides: dict[str, Any]) -> int:
+    with _with_quantization(folder, None) as plain:
+        return _plain_config(plain, trust_remote_code, hf_overrides=overrides).model_config.max_model_len
 
 
 @functools.lru_cache(maxsize=4)
@@ -217,7 +234,7 @@ def torchao(weights: dict[str, Any], tensor_parallel: int) -> dict[str, Any]:
     return reach.model_dump(mode="json")
 
 
-def server(command: list[str], quantization: dict[str, Any] | None, builds: bool) -> dict[str, Any]:
+def server(spec: dict[str, Any], folder: str, quantization: dict[str, Any] | None, builds: bool) -> dict[str, Any]:
     """How vLLM resolves a command, on a checkpoint that has or will have this quantization.
 
     With `builds`, the model's layers are made too, and judge what they are given.
@@ -225,10 +242,10 @@ def server(command: list[str], quantization: dict[str, Any] | None, builds: bool
     from quantstudy.vllm_plugin import meta_engine
 
     with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(_with_quantization(command[2], quantization)) if quantization else command[2]
+        folder = stack.enter_context(_with_quantization(folder, quantization)) if quantization else folder
         try:
             with _judged():
-                config = dry_run.engine_config([*command[:2], folder, *command[3:]])
+                config = _config_of(ServerSpec.model_validate(spec), folder)
         except RefusalError as refusal:
             if isinstance(refusal.__cause__, dry_run.UsageError):
                 return {"usage_error": scrub(str(refusal))}
@@ -252,12 +269,12 @@ def _logged_unless_refused() -> Iterator[None]:
         traceback.print_exc()
 
 
-def footprint(command: list[str]) -> dict[str, Any]:
+def footprint(spec: dict[str, Any], folder: str) -> dict[str, Any]:
     """What a device holds of the model, which the command must not quantize."""
     from quantstudy.vllm_plugin import cache_layout, meta_engine
 
-    with _with_quantization(command[2], None) as plain:
-        config = dry_run.engine_config([*command[:2], plain, *command[3:]])
+    with _with_quantization(folder, None) as plain:
+        config = _config_of(ServerSpec.model_validate(spec), plain)
         return cache_layout.footprint_of(meta_engine.build_model(config), config).model_dump()
 
 
@@ -268,7 +285,7 @@ def tasks(task_dir: str | None) -> list[str]:
 
 
 def _answer(question: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    functions = (shape, files, tokenizer, recipe, torchao, server, footprint, tasks)
+    functions = (flags, context, shape, files, tokenizer, recipe, torchao, server, footprint, tasks)
     questions: dict[str, Any] = {function.__name__: function for function in functions}
     try:
         return {"facts": questions[question](**arguments)}

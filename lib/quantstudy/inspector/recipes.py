@@ -9,23 +9,14 @@ from typing import Any
 import torch
 
 from quantstudy.models.shape import Shape
-from quantstudy.schemes.loading import layers_to_leave
+from quantstudy.schemes import bitsandbytes
 from quantstudy.schemes.weights import Reach, Weights
 
 
 def reach_of(weights: Weights) -> Reach:
     if weights.library == "llmcompressor":
         return _llm_compressor(weights)
-    return _bitsandbytes(weights)
-
-
-def _bitsandbytes(weights: Weights) -> Reach:
-    from transformers import BitsAndBytesConfig
-
-    if weights.load != "checkpoint":
-        return Reach()
-    config = BitsAndBytesConfig(**(weights.recipe or {}), llm_int8_skip_modules=layers_to_leave(weights))
-    return Reach(config=config.to_dict())
+    return Reach(config=bitsandbytes.saving_config(weights).to_dict() if weights.load == "checkpoint" else None)
 
 
 def _llm_compressor(weights: Weights) -> Reach:

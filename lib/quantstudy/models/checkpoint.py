@@ -56,13 +56,21 @@ class ModelFiles(BaseModel):
         return found or self.config.get("compression_config")
 
     @property
+    def where(self) -> str:
+        """What names it from any folder."""
+        return self.source if self.on_hub else str(self.folder)
+
+    @property
     def dtype(self) -> str | None:
         config = self.config | (self.config.get("text_config") or {})
         return config.get("dtype") or config.get("torch_dtype")
 
     @property
     def has_mistral_layout_too(self) -> bool:
-        return "params.json" in self.file_bytes
+        unneeded = [
+            path for path in self.folder.glob(f"{MISTRAL_STEM}*.safetensors") if path.name not in self.file_bytes
+        ]
+        return "params.json" in self.file_bytes or bool(unneeded)
 
     @property
     def weight_file_bytes(self) -> int:
@@ -76,6 +84,9 @@ class ModelFiles(BaseModel):
     @property
     def weight_files(self) -> list[str]:
         return sorted(name for name in self.file_bytes if name.endswith(WEIGHT_SUFFIXES))
+
+    def missing_small_files(self) -> set[str]:
+        return self.missing_files().keys() - self.weight_files
 
     def lfs_pointers(self) -> list[str]:
         """The files that a clone without Git LFS has left as short notes."""

@@ -37,6 +37,8 @@ class Footprint(BaseModel):
     kv_cache_dtype: str
     step_tokens: int  # the most that one step of the engine takes in
     most_requests: int
+    draft_bytes: int = 0
+    lora_ranks: int = 0  # of all its slots together
     allows_whole_graphs: bool = True  # its attention can be captured in a CUDA graph
 
     @property

@@ -1,30 +1,40 @@
 """Running the stages' notebooks with papermill."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from quantstudy.notebooks.parameters import FROM_RUNNER
+import nbformat
+
 from quantstudy.paths import notebook_path
 from quantstudy.processes.child import Child, child_environment, read_job
 from quantstudy.processes.scratch import Scratch
 from quantstudy.runs.folder import Run
 
+_READING = re.compile(r"\b(study_from|study_overrides)\(")
+
 
 def with_parameters(notebook: str, parameters: dict[str, Any], file: str | None = None) -> Any:
     """The notebook with these parameters in place of the ones that were saved in it. `file` is a copy to use for it.
 
+    They stand again before the cell that reads them, so that no cell of a user's own changes the study.
     The report's cell stays, since it holds no part of a study and may set things for a user's own cells.
     """
     from papermill.iorw import load_notebook_node
     from papermill.parameterize import parameterize_notebook
 
-    loaded = load_notebook_node(file or str(notebook_path(notebook)))
-    for cell in loaded.cells:
-        if "parameters" in cell.metadata.tags and notebook != "report":
-            cell.source = "# The next cell has the parameters of this run, in place of those that were saved here."
-    return parameterize_notebook(loaded, parameters | {FROM_RUNNER: True})
+    loaded = parameterize_notebook(load_notebook_node(file or str(notebook_path(notebook))), parameters)
+    if notebook == "report":
+        return loaded
+    saved = next(number for number, cell in enumerate(loaded.cells) if "parameters" in cell.metadata.tags)
+    reading = next(number for number, cell in enumerate(loaded.cells) if _READING.search(cell.source))
+    loaded.cells[saved].source = "# Parameters of this run, in place of those that were saved here, are below."
+    if reading > saved + 2:
+        again = loaded.cells[saved + 1].source.replace("# Parameters", "# Parameters of this run, again", 1)
+        loaded.cells.insert(reading, nbformat.v4.new_code_cell(again, metadata=loaded.cells[saved + 1].metadata))
+    return loaded
 
 
 def execute(notebook: str, output: Path, parameters: dict[str, Any], file: str | None = None, **options: Any) -> None:

@@ -2,23 +2,21 @@
 
 import os
 import re
-from pathlib import Path
 
 from quantstudy.accuracy import item_digests
-from quantstudy.accuracy.own_data import read_rows
+from quantstudy.accuracy.own_data import read_rows, read_task
 from quantstudy.config.study import Study
 from quantstudy.config.tasks import Task
 from quantstudy.config.workloads import Workload
-from quantstudy.data.documents import count_words
 from quantstudy.data.traces import read_trace
-from quantstudy.files import digest, fingerprint, user_path
+from quantstudy.files import digest, user_path
 from quantstudy.hardware import Machine
 from quantstudy.models.thinking import uses_chat_template
-from quantstudy.planning.lengths import BUILTIN_CONTEXT, caches_prefixes
+from quantstudy.planning.estimates.lengths import BUILTIN_CONTEXT, busiest_load, caches_prefixes
 from quantstudy.runs.plan import CacheKeys
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.speed.own_prompts import prompts_revision
-from quantstudy.versions import provenance
+from quantstudy.versions import METHOD, provenance
 
 # Servers inherit the shell's variables, and these change what they do.
 _SHAPING_VARIABLE = re.compile(
@@ -39,75 +37,49 @@ def make_cache_keys(study: Study, machine: Machine, schemes: list[Scheme], refer
     """Leaves out what only adds evidence, such as `limit` and `rounds`, and limits that are sized never to bind."""
     about = provenance()
     setting = [
+        METHOD,
         about["packages"],
         about["python"],
         machine.hardware,
         machine.node_variables or shaping_variables(),
         # Whether kernels can be built decides which one does attention.
-        [study.gpu_memory_utilization, machine.can_build_kernels] if machine.gpus else [],
+        [machine.can_build_kernels, machine.has_cuda_toolkit] if machine.gpus else [],
     ]
-    settings = {scheme.name: setting + _int4_setting(scheme, machine) for scheme in schemes}
+    room = study.gpu_memory_utilization if machine.gpus else None
     keys = CacheKeys(
-        schemes={scheme.name: digest([scheme.identity, settings[scheme.name]]) for scheme in schemes},
+        schemes={scheme.name: digest([scheme.identity, setting, room]) for scheme in schemes},
         predictions={
-            scheme.name: digest([scheme.prediction_identity, scheme.is_control, settings[scheme.name]])
-            for scheme in schemes
+            scheme.name: digest([scheme.prediction_identity, scheme.is_control, setting]) for scheme in schemes
         },
     )
     # Results are pairs with the reference, and every scheme reads with the model's tokenizer.
-    common = [reference, schemes[0].source.revision, study.seed, "the checkpoint's own sampling defaults"]
+    common = [reference, schemes[0].source.revision, study.seed]
     for workload in study.swept:
-        timing = digest([common, keys.schemes[reference], _timing(workload, study, machine)])
+        timing = digest([common, keys.schemes[reference], _timing(workload, study)])
         keys.timings[workload.name] = timing
-        keys.searches[workload.name] = _search_key(timing, workload, study)
+        # A search fills the server, so the most that any workload has in flight binds it.
+        keys.searches[workload.name] = digest([timing, workload.slo, busiest_load(study)])
     for task in study.tasks:
-        scoring = [common, keys.predictions[reference], _scoring(task, study, context)]
-        if uses_chat_template(task, study) and (study.chat_template_kwargs or schemes[0].thinking_tokens):
-            scoring.append([study.chat_template_kwargs, schemes[0].thinking_tokens])
-        if _is_scored_anew(task):
-            scoring.append(["symbols, scripts and JSON count", study.chat_template_kwargs])
-        if task.is_from_lm_eval:
-            scoring.append([item_digests.last_seen(study, task.name)])
-        keys.tasks[task.name] = digest(scoring)
+        is_chat = uses_chat_template(task, study) or (task.file and read_task(task).kind == "conversation")
+        chat = [study.chat_template_kwargs, schemes[0].thinking_tokens] if is_chat else None
+        keys.tasks[task.name] = digest([common, keys.predictions[reference], chat, _scoring(task, study, context)])
     return keys
 
 
-def _int4_setting(scheme: Scheme, machine: Machine) -> list[str]:
-    """With AMX, older runs served W4A16 as W4A8, which no new result may be compared with."""
-    return ["16-bit activations"] if machine.has_amx and scheme.weights.may_pack_in_int32 else []
-
-
-def _is_scored_anew(task: Task) -> bool:
-    """Whether an older run judged this file's answers or counted its words by rules that have been corrected."""
-    if not task.file:
-        return False
-    return not task.is_text or any(count_words(row["text"]) != len(row["text"].split()) for row in read_rows(task))
-
-
-def _search_key(timing: str, workload: Workload, study: Study) -> str:
-    most_requests = max(other.concurrency for other in study.swept)  # a search fills the server, so this limit binds
-    return digest([timing, workload.slo, most_requests])
-
-
-def _timing(workload: Workload, study: Study, machine: Machine) -> list[object]:
+def _timing(workload: Workload, study: Study) -> list[object]:
     prompts = workload.prompts and prompts_revision(workload, study)
     trace = workload.trace and digest(read_trace(user_path(workload.trace)).items)
-    # On a GPU, older runs timed servers with other graphs and limits, which no new timing may be compared with.
-    server: list[object] = ["vLLM's default graphs", machine.has_cuda_toolkit] if machine.gpus else []
-    if caches_prefixes(study):  # another workload may have turned it on
-        server.append("prefix cache")
-    return [workload.identity, prompts or trace, *server]
+    return [workload.identity, prompts or trace, caches_prefixes(study)]  # another workload may have turned that on
 
 
-def _scoring(task: Task, study: Study, context: int) -> tuple[object, object, list[object]]:
-    if task.file:
-        data: object = read_rows(task)
-    elif task.is_builtin:
-        data = None
+def _scoring(task: Task, study: Study, context: int) -> list[object]:
+    if task.is_builtin:
         context = min(context, BUILTIN_CONTEXT)  # no passage is longer
-    else:
-        data = [
-            fingerprint(Path(folder).expanduser().resolve()) for folder in (study.task_dir, study.data_dir) if folder
-        ]
-    settings: list[object] = [study.chat_template, study.add_bos, study.divergence_tokens, context]
-    return task.model_dump(exclude={"file", "limit"}), data, settings
+    items = read_rows(task) if task.file else task.is_from_lm_eval and item_digests.last_seen(study, task.name)
+    return [
+        task.model_dump(exclude={"file", "config", "limit"}),
+        items,
+        study.add_bos,
+        study.divergence_tokens,
+        context,
+    ]

@@ -5,16 +5,16 @@ from dataclasses import replace
 
 from quantstudy.config.study import Study
 from quantstudy.hardware import Machine
-from quantstudy.planning.compatibility import find_incompatibility
-from quantstudy.planning.library_checks import LibraryChecks
-from quantstudy.planning.resolve import target_of, with_change
-from quantstudy.planning.sharding import fitting_group_sizes, quantized_linears
+from quantstudy.planning.checks.compatibility import find_incompatibility
+from quantstudy.planning.checks.libraries import LibraryChecks
+from quantstudy.planning.estimates.layers import fitting_group_sizes, quantized_linears
+from quantstudy.planning.resolving.schemes import target_of, with_change
 from quantstudy.schemes import formats, recipes
 from quantstudy.schemes.catalogue import FP8_CAPABILITY, method_of
 from quantstudy.schemes.formats import UNQUANTIZED, Format
-from quantstudy.schemes.mixing import mixed_recipe, units_of
+from quantstudy.schemes.mixed.search import Search
+from quantstudy.schemes.mixed.units import mixed_recipe, units_of
 from quantstudy.schemes.scheme import Scheme
-from quantstudy.schemes.search import Search
 
 
 def plan_searches(
@@ -46,7 +46,7 @@ def _int4_formats(scheme: Scheme, machine: Machine) -> list[Format]:
     """The scheme's own group size and, unless the user set that, the smaller ones."""
     assert scheme.entry
     target = target_of(scheme.weights, machine)
-    fitting = [] if scheme.entry.group_size else fitting_group_sizes(scheme, scheme.server.tensor_parallel)
+    fitting = [] if scheme.entry.group_size else fitting_group_sizes(scheme, scheme.settings.tensor_parallel)
     return [recipes.best_int4(sized) for sized in [target, *(replace(target, group_size=size) for size in fitting[1:])]]
 
 

@@ -3,13 +3,13 @@
 from quantstudy.config.study import Study
 from quantstudy.hardware import Machine
 from quantstudy.models.quant_config import format_of, microscaling_bits, weight_settings
-from quantstudy.planning import memory
+from quantstudy.planning.estimates import memory
+from quantstudy.planning.estimates.layers import quantizes_experts
+from quantstudy.planning.estimates.lengths import default_max_num_seqs
 from quantstudy.planning.gpu_kernels import has_fp8_kv_cache
-from quantstudy.planning.lengths import default_max_num_seqs
-from quantstudy.planning.sharding import quantizes_experts
 from quantstudy.schemes.catalogue import FP4_CAPABILITY, FP8_CAPABILITY, method_like, method_of
 from quantstudy.schemes.scheme import Scheme
-from quantstudy.serving.command import INT8_ACTIVATIONS, int4_settings
+from quantstudy.serving.environment import INT8_ACTIVATIONS, int4_settings
 from quantstudy.units import format_bytes
 from quantstudy.versions import TESTED_VLLM, untested_vllm
 
@@ -46,7 +46,7 @@ def study_notes(study: Study, machine: Machine, schemes: list[Scheme], skipped_r
     if machine.gpus and any(scheme.weights.library == "torchao" and "compiled" in scheme.modes for scheme in schemes):
         notes.append("torchao turns on more of Inductor's tuning for its own compiled variants, as it does in service.")
     shape = baseline.source.shape
-    if shape.is_multimodal and baseline.server.engine_args.get("language_model_only", True):
+    if shape.is_multimodal and not baseline.settings.serves_other_media:
         tower = format_bytes(2 * shape.tower_parameters)
         notes.append(f"Only the language model is served, so {tower} of the weights, for other media, are not loaded.")
     if baseline.footprint and baseline.footprint.kv_layers < shape.layers:
@@ -86,14 +86,14 @@ def scheme_notes(scheme: Scheme, mode: str, baseline: Scheme, study: Study, mach
         kind = "FP8" if _native_from(scheme) == FP8_CAPABILITY else "FP4"
         notes.append(f"weight-only: this GPU has no {kind} arithmetic, so activations stay in 16 bits")
     footprint = memory.footprint(scheme, study, machine)
-    if footprint.kv_cache_dtype != scheme.server.kv_cache_dtype:
+    if footprint.kv_cache_dtype != scheme.settings.kv_cache_dtype:
         notes.append(f"the checkpoint's own config makes the KV cache {footprint.kv_cache_dtype}")
     if weights.packing.in_int32 and machine.has_only_avx2:
         notes.append("vLLM's int4 kernel needs AVX-512, so here quantstudy's plugin puts PyTorch's in its place")
     if weights.packing.in_int32 and machine.lacks_amx and quantizes_experts(scheme):
         notes.append("vLLM's int4 experts need AMX, so here quantstudy's plugin runs them on PyTorch's int4 kernel")
     if weights.packing.in_int32 and machine.has_amx:
-        if (int4_settings(machine) | scheme.server.env)[INT8_ACTIVATIONS] != "0":
+        if (int4_settings(machine) | scheme.settings.env)[INT8_ACTIVATIONS] != "0":
             notes.append("its 4-bit layers round their activations to int8")
         elif quantizes_experts(scheme):
             notes.append("with AMX, vLLM's int4 experts always round their activations to int8")
@@ -131,11 +131,11 @@ def scheme_notes(scheme: Scheme, mode: str, baseline: Scheme, study: Study, mach
     if (shape.layers, shape.hidden_size, shape.vocabulary) != (theirs.layers, theirs.hidden_size, theirs.vocabulary):
         notes.append("its shape differs from the baseline's, whose tokenizer it is scored with: is it the same model?")
     limit = memory.max_num_seqs(scheme, study, machine)
-    if limit and limit < default_max_num_seqs(machine) and "max_num_seqs" not in scheme.server.engine_args:
+    if limit and limit < default_max_num_seqs(machine) and not scheme.settings.max_num_seqs:
         notes.append(f"it runs at most {limit} requests at once, as vLLM's default leaves no room for their state")
     if scheme.devices > 1:
         notes.append(f"on {scheme.devices} devices")
-    if machine.gpus and study.workloads and not scheme.server.engine_args.get("cpu_offload_gb"):
+    if machine.gpus and study.workloads:
         busiest = max(study.swept, key=lambda workload: workload.concurrency * workload.total_tokens)
         room = int(footprint.requests_in(memory.gpu_cache_bytes(scheme, mode, study, machine), busiest.total_tokens))
         if room < busiest.concurrency:

@@ -1,5 +1,6 @@
 """The plan of a study: every variant with its command, or why it cannot run."""
 
+import math
 import re
 from importlib.util import find_spec
 
@@ -8,20 +9,22 @@ from quantstudy.errors import BadInputError, Mistakes, suggest
 from quantstudy.hardware import Machine, detect_machine, vllm_build
 from quantstudy.inspector.client import Inspector
 from quantstudy.planning.cache_keys import make_cache_keys
-from quantstudy.planning.default_workloads import with_default_workloads
-from quantstudy.planning.file_checks import require_sound
-from quantstudy.planning.inputs import check_inputs
-from quantstudy.planning.lengths import check_lengths, check_own_length, scoring_context
-from quantstudy.planning.library_checks import LibraryChecks
+from quantstudy.planning.checks.files import require_sound
+from quantstudy.planning.checks.libraries import LibraryChecks
+from quantstudy.planning.estimates.lengths import check_lengths, scoring_context
 from quantstudy.planning.mixed_precision import plan_searches
 from quantstudy.planning.notes import study_notes
-from quantstudy.planning.resolve import resolve_schemes
+from quantstudy.planning.resolving.flags import with_flags_read
+from quantstudy.planning.resolving.inputs import check_inputs
+from quantstudy.planning.resolving.schemes import resolve_schemes
+from quantstudy.planning.resolving.workloads import with_default_workloads
 from quantstudy.planning.scheduler import Scheduler
-from quantstudy.planning.variants import plan_variant, with_command
+from quantstudy.planning.servers import describe_server
+from quantstudy.planning.variants import plan_variant
 from quantstudy.runs.done import Done
 from quantstudy.runs.plan import Plan, Variant
+from quantstudy.schemes.mixed.search import Search
 from quantstudy.schemes.scheme import Scheme
-from quantstudy.schemes.search import Search
 
 MAX_VARIANTS = 500
 
@@ -48,14 +51,16 @@ def checked_plan(
     with mistakes.noted():
         libraries.check_tasks()
     with mistakes.noted():
+        study = with_flags_read(study, (lambda *_: None) if mistakes.messages else libraries.read_flags)
         schemes = resolve_schemes(study, machine, (lambda _: None) if mistakes.messages else libraries.shape_of)
     mistakes.refuse()
     require_sound(schemes[0].source, libraries)
-    shape = schemes[0].source.shape
-    study = with_default_workloads(study, machine, shape)
-    check_lengths(study, shape)
     for scheme in schemes:
-        check_own_length(scheme, study)
+        scheme.settings.context = scheme.settings.max_model_len or libraries.context_of(scheme)
+    shortest = min(schemes, key=lambda scheme: scheme.settings.context or schemes[0].context or math.inf)
+    context = shortest.settings.context or schemes[0].context
+    study = with_default_workloads(study, machine, context)
+    check_lengths(study, shortest, context)
     plan_searches(schemes, study, machine, libraries, found or {})
     reference = _find_reference(study, schemes)
     if reference.weights.search and not reference.weights.search.bits:
@@ -81,7 +86,7 @@ def checked_plan(
     skipped_reference = reference.name if ready and not can_compare else None
     if not can_compare or reference.weights.search:
         variants = [_without_reference(variant, schemes) for variant in variants]
-    context_length = scoring_context(study, shape)
+    context_length = scoring_context(study, context)
     plan = Plan(
         study=study,
         machine=machine,
@@ -103,7 +108,7 @@ def _without_reference(variant: Variant, schemes: list[Scheme]) -> Variant:
         return variant
     remedy = "Give it `bits`, or name a fixed scheme that runs here as `reference`."
     reason = f"A search for the accuracy budget needs a reference to compare its candidates with. {remedy}"
-    return variant.model_copy(update={"status": "skipped", "reason": reason, "remedy": remedy, "command": []})
+    return variant.model_copy(update={"status": "skipped", "reason": reason, "remedy": remedy, "server": None})
 
 
 def with_work_left(plan: Plan, done: Done) -> Plan:
@@ -111,13 +116,15 @@ def with_work_left(plan: Plan, done: Done) -> Plan:
     return plan.model_copy(update={"groups": Scheduler(plan, done).groups()})
 
 
-def with_commands_for(plan: Plan, machine: Machine) -> Plan:
-    """The plan for another machine of the same kind, where devices and folders differ."""
-    variants = [
-        with_command(variant, plan.scheme(variant.scheme), plan.study, machine) if variant.command else variant
-        for variant in plan.variants
-    ]
-    return plan.model_copy(update={"machine": machine, "variants": variants})
+def with_servers_here(plan: Plan) -> Plan:
+    """The plan for a machine of the same kind, on which its folders and libraries lie elsewhere."""
+    plan = plan.model_copy(deep=True)
+    plan.machine.library_path = detect_machine().library_path
+    for variant in (variant for variant in plan.variants if variant.server):
+        variant.server = describe_server(
+            plan.scheme(variant.scheme), variant.mode, plan.model, plan.study, plan.machine
+        )
+    return plan
 
 
 def _find_reference(study: Study, schemes: list[Scheme]) -> Scheme:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from quantstudy.analysis.budget import lost_race
 from quantstudy.config.workloads import profiled_workloads, searched_workloads
-from quantstudy.planning import memory
+from quantstudy.planning.estimates import memory
 from quantstudy.planning.grouping import one_at_a_time, taking_turns
 from quantstudy.runs.done import Done, TimingKey
 from quantstudy.runs.plan import Group, Members, Plan

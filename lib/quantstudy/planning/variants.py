@@ -2,20 +2,18 @@
 
 from quantstudy.config.study import Study
 from quantstudy.hardware import Machine
-from quantstudy.planning import memory
-from quantstudy.planning.compatibility import find_incompatibility
-from quantstudy.planning.deployment import plan_deployment
-from quantstudy.planning.engine_args import server_args, server_env
+from quantstudy.planning.checks.compatibility import find_incompatibility
+from quantstudy.planning.checks.libraries import LibraryChecks
+from quantstudy.planning.checks.remedies import find_remedy
+from quantstudy.planning.estimates import memory
+from quantstudy.planning.estimates.lengths import server_length
+from quantstudy.planning.estimates.limits import Limits
 from quantstudy.planning.incompatibility import Change, Incompatibility
-from quantstudy.planning.lengths import server_length
-from quantstudy.planning.library_checks import LibraryChecks
-from quantstudy.planning.limits import Limits
 from quantstudy.planning.notes import scheme_notes
-from quantstudy.planning.remedies import find_remedy
-from quantstudy.planning.resolve import with_change
+from quantstudy.planning.resolving.schemes import with_change
+from quantstudy.planning.servers import describe_server
 from quantstudy.runs.plan import Variant
 from quantstudy.schemes.scheme import Scheme
-from quantstudy.serving.command import serve_command
 
 
 def plan_variant(
@@ -57,15 +55,5 @@ def plan_variant(
         variant.least_tpot_ms[workload.name] = limits.least_tpot_ms
         variant.most_tokens_per_second[workload.name] = limits.most_tokens_per_second
         variant.notes += limits.out_of_reach()
-    return with_command(variant, scheme, study, machine)
-
-
-def with_command(variant: Variant, scheme: Scheme, study: Study, machine: Machine) -> Variant:
-    """A ready variant with its commands for this machine."""
-    cache = {} if machine.gpus else {"kv_cache_memory_bytes": memory.cpu_cache_bytes(scheme, study)}
-    commands = {
-        "command": serve_command(scheme.folder, cache | server_args(scheme, variant.mode, study, machine)),
-        "env": server_env(scheme, variant.mode, machine),
-        "deployment": plan_deployment(scheme, variant.mode, study, machine),
-    }
-    return variant.model_copy(update=commands)
+    variant.server = describe_server(scheme, mode, baseline.source, study, machine)
+    return variant

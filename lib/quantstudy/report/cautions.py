@@ -76,7 +76,7 @@ def _about_sampling(results: Results) -> Iterator[str]:
     if not study.restarts:
         yield "Speed intervals come from one start of each server, and another can differ by more. Set `restarts`."
     endings = [ending for group in results.groups for ending in group.stopped_by.items()]
-    if late := _named(workload for workload, reason in endings if reason == "time"):
+    if study.precision and (late := _named(workload for workload, reason in endings if reason == "time")):
         yield f"In {late}, time ran out before a precision of ±{study.precision:.1%}. Raise `timing_seconds`."
     counts = results.samples.groupby(["workload", "scheme", "mode"], sort=False).size()
     fewest_requests = counts.groupby("workload", sort=False).min()
@@ -194,12 +194,12 @@ def drift_between_groups(results: Results) -> Iterator[str]:
     if not medians:
         return
     ratio, (variant, workload) = max((max(times) / min(times), name) for name, times in medians.items())
-    if any(len({block.key for block in group.blocks}) > 1 for group in results.groups):
-        cure = "Every figure is corrected for that, and only the raw samples are not."
-    else:
-        cure = "Servers ran one at a time, so the intervals of speedups allow for that but it cannot be taken out."
-    if ratio > _DRIFT:
-        yield (f"The machine drifted: {variant} at `{workload}` differed by {ratio - 1:.0%} between groups. {cure}")
+    takes_turns = any(len({block.key for block in group.blocks}) > 1 for group in results.groups)
+    if ratio > _DRIFT and not takes_turns:  # turns take the drift out of every figure
+        yield (
+            f"The machine drifted: {variant} at `{workload}` differed by {ratio - 1:.0%} between its starts. Servers "
+            "ran one at a time, so the intervals of speedups allow for that, but it cannot be taken out."
+        )
 
 
 def _about_accuracy(results: Results) -> Iterator[str]:

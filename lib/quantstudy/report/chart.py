@@ -4,7 +4,6 @@ import base64
 import functools
 import io
 import math
-import os
 import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,9 +18,6 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from quantstudy.paths import RENDERING
-from quantstudy.report.phone import stacked
-
 MARKERS = {"eager": "o", "graphs": "s", "compiled": "D"}
 OTHER_SCHEMES: dict[str, Any] = {"color": "#bbbbbb", "linestyle": "", "marker": ".", "label": "other schemes"}
 _GREY = "#555555"
@@ -29,7 +25,6 @@ _COLOUR_BLIND_SAFE = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#5
 _COLOUR_BLIND_SAFE += ["#44AA99", "#AA4499", "#117733", "#661100"]
 _WIDTH_INCHES = 10
 _DOTS_PER_INCH = 110
-_PHONE_DOTS_PER_INCH = 140
 _LABEL_WIDTH = 24
 
 Arguments = ParamSpec("Arguments")
@@ -52,19 +47,15 @@ class Chart:
     def alt(self) -> str:
         return f"{self.title}. {self.description}"
 
-    def png(self, for_phone: bool = False) -> str:
+    def png(self) -> str:
         """The picture, in base64."""
         image = io.BytesIO()
         with plot_style():
-            figure = stacked(self.figure) if for_phone else self.figure
-            figure.savefig(image, format="png", dpi=_PHONE_DOTS_PER_INCH if for_phone else _DOTS_PER_INCH)
+            self.figure.savefig(image, format="png", dpi=_DOTS_PER_INCH)
         return base64.b64encode(image.getvalue()).decode()
 
     def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, str], dict[str, Any]]:
-        about = {"alt": self.alt}
-        if os.environ.get(RENDERING) == "final":
-            about["for_phone"] = self.png(for_phone=True)
-        return {"image/png": self.png(), "text/plain": self.title}, {"image/png": about}
+        return {"image/png": self.png(), "text/plain": self.title}, {"image/png": {"alt": self.alt}}
 
 
 class Charts(list[Chart]):

@@ -76,7 +76,7 @@ def _settings(results: Results, shared: set[str]) -> dict[str, str]:
         if scheme.name in shared:
             facts = {"summary": scheme.summary}
             facts |= scheme.weights.model_dump(include={"load", "ignore", "calibration"})
-            facts |= scheme.server.model_dump(exclude={"kv_cache_dtype"})  # the summary has it
+            facts |= scheme.settings.model_dump(exclude={"kv_cache_dtype"})  # the summary has it
             facts["revision"] = scheme.source.revision[:12]
             settings |= {f"{scheme.name}: {name}": value for name, value in facts.items()}
     stated = results.study.model_dump(mode="json", exclude_defaults=True)

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from quantstudy.analysis.frames import Results
-from quantstudy.analysis.goals import heaviest, lightest
+from quantstudy.analysis.goals import lightest
 from quantstudy.config.workloads import Workload
 from quantstudy.report.chart import (
     MARKERS,
@@ -33,7 +33,7 @@ _ENDS = ["value", "low", "high"]
 def tradeoff_charts(results: Results) -> list[Chart]:
     """Speed against each scheme's worst recovery, with the variants that no other beats in both."""
     recoveries = [results.pick(task.task, f"recovery_{metric.name}") for task, metric in results.leading_metrics()]
-    extremes = [lightest(results), heaviest(results)]
+    extremes = [lightest(results), results.heaviest]
     workloads = {workload.name: workload for workload in extremes if workload and not workload.rate}
     if not workloads or all(rows.empty for rows in recoveries):
         return []

@@ -3,17 +3,8 @@
 import pandas as pd
 
 from quantstudy.analysis.frames import Results
-from quantstudy.report.wording import in_unit, name_some, number
+from quantstudy.report.wording import in_unit, number
 from quantstudy.runs.records import Metric, TaskScore
-
-
-def _variants(rows: pd.DataFrame, among: pd.DataFrame) -> str:
-    """Names the rows' variants. A scheme goes by its name alone when all its modes are meant."""
-    names = []
-    for scheme, own in rows.groupby("scheme", sort=False):
-        is_whole = len(own) == (among["scheme"] == scheme).sum()
-        names += [str(scheme)] if is_whole else [f"{scheme} ({mode})" for mode in own["mode"]]
-    return name_some(names)
 
 
 def variants_finding(results: Results) -> str:
@@ -29,16 +20,12 @@ def speed_finding(results: Results, workload: str) -> str:
         fastest = f"{best['scheme']} ({best['mode']}) answers in {number(best['value'])} ms"
         return f"{workload}: {fastest}; there is no speedup to give"
     faster = rows[rows["low"] > 1]
-    slower = rows[rows["high"] < 1]
     if not faster.empty:
         best = faster.loc[faster["value"].idxmax()]
         variant = f"{best['scheme']} ({best['mode']})"
         gain = f"{best['value']:.2f}× as fast as {results.reference} in that mode"
         return f"In the {workload} workload, {variant} gains most: it is {gain}"
-    if not slower.empty:
-        beaten = _variants(slower, rows)
-        return f"In the {workload} workload, nothing clearly beats {results.reference}, which outruns {beaten}"
-    return f"In the {workload} workload, there is no clear difference from {results.reference}"
+    return f"In the {workload} workload, nothing is clearly faster than {results.reference} in the same mode"
 
 
 def compile_finding(results: Results) -> str:
@@ -94,12 +81,8 @@ def cause_finding(results: Results) -> str:
         return "Each variant's speed comes from its kernel"
     low = in_unit(rows["value"].min(), "share")
     high = in_unit(rows["value"].max(), "share")
-    if rows["value"].max() > 0.5:
-        limit = "so fewer bytes can buy speed"
-    else:
-        limit = "so kernels and overhead set the pace, not bytes"
     span = low if low == high else f"{low} to {high}"
-    return f"Decoding uses {span} of the memory's {number((results.memory_bandwidth or 0) / 1e9)} GB/s, {limit}"
+    return f"Decoding uses {span} of the memory's {number((results.memory_bandwidth or 0) / 1e9)} GB/s"
 
 
 def problems_finding(results: Results) -> str:

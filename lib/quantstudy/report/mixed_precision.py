@@ -12,8 +12,8 @@ from quantstudy.analysis.frames import Results
 from quantstudy.report.chart import Chart, displayed, new_figure, plain_log_scale, plot_style
 from quantstudy.report.curves import divergence_points, draw_points
 from quantstudy.report.wording import in_unit, number
+from quantstudy.schemes.mixed.search import Search
 from quantstudy.schemes.scheme import Scheme
-from quantstudy.schemes.search import Search
 from quantstudy.units import GB, MB, format_bytes
 
 _FORMAT_COLOURS = ["#dbe9f6", "#9ecae1", "#4292c6", "#e69f00", "#d55e00", "#009e73"]

@@ -1,62 +1,36 @@
 """What to try for a scheme that is outside the accuracy budget, and whether calibrating it helped at all."""
 
-import math
 from collections.abc import Iterator
 
 from quantstudy.analysis.budget import Judgement
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.intervals import Estimate, Interval, ratio_of_totals
 from quantstudy.config.fields import AUTO
+from quantstudy.report.findings import measured_sizes
 from quantstudy.report.wording import with_interval
 from quantstudy.runs.records import Scores
 from quantstudy.schemes.catalogue import method_of
 from quantstudy.schemes.scheme import Scheme
+from quantstudy.units import format_bytes
 
 _FEW_BITS = 5
 
 
 def what_to_try(name: str, results: Results, judgements: dict[str, Judgement]) -> str:
-    """For a scheme outside the budget: the nearest better thing that this study has not ruled out."""
+    """For a scheme outside the budget: what this run shows to keep it, or else a recipe that it has not tried."""
     scheme = results.plan.scheme(name)
-    search = scheme.weights.search
-    if search and search.choice:
-        bits = math.ceil(2 * search.point(search.choice).bits + 1) / 2
-        return (
-            f"Give it more room with `{{scheme: auto, bits: {min(bits, 15):g}}}`, or calibrate on text like the tasks'."
-        )
     if not scheme.is_quantized:
         return "Its weights are whole, so the loss comes from its server's settings, such as the KV cache's type."
-    outside = {other for other, judgement in judgements.items() if judgement.grade == "outside"}
-    for better in _better_recipes(scheme, bool(results.machine.gpus)):
-        tried = _plain_use_of(better, results)
-        if not tried:
-            return f"Try `{better}`, which usually loses less at this size, or `auto`, which searches for what fits."
-        if tried in judgements and tried not in outside and judgements[tried].grade != "open":
-            return f"`{tried}` is about this size, and keeps the budget."
-    searched = _plain_use_of(AUTO, results)
-    if not searched:
-        return "Add `auto` to `schemes`: it gives more bits to the layers that need them."
-    if searched in judgements and judgements[searched].grade in ("shown", "no-loss-found"):
-        return f"`{searched}` keeps the budget, by giving more bits to the layers that need them."
-    return "Try `auto` with more `bits`, or a lower budget."
-
-
-def _better_recipes(scheme: Scheme, on_gpu: bool) -> list[str]:
-    method = method_of(scheme.weights)
-    own = scheme.weights.method
-    if (scheme.weights.stored_bits or 8) < _FEW_BITS:
-        return [] if own in ("gptq", "awq") else ["gptq"]
-    if method and method.quantizes_activations:
-        return [name for name in ("smoothquant", "w8a16" if on_gpu else "int8wo") if name != own]
-    return []
-
-
-def _plain_use_of(method: str, results: Results) -> str | None:
-    """The study's scheme of this method. A search for a size does not stand for one for the budget."""
-    for scheme in results.plan.schemes:
-        if scheme.weights.method == method and not (scheme.weights.search and scheme.weights.search.bits):
-            return scheme.name
-    return None
+    sizes = measured_sizes(results)
+    kept = [other for other, own in judgements.items() if own.grade in ("shown", "no-loss-found")]
+    kept = [other for other in kept if results.plan.scheme(other).is_quantized and other in sizes]
+    if kept:
+        smallest = sizes[kept].idxmin()
+        return f"`{smallest}` keeps the budget, in {format_bytes(sizes[smallest])}."
+    better = ["gptq"] if (scheme.weights.stored_bits or 8) < _FEW_BITS else ["smoothquant"]
+    tried = {other.weights.method for other in results.plan.schemes}
+    untried = [f"`{method}`" for method in (*better, AUTO) if method not in tried]
+    return f"Try {' or '.join(untried)}." if untried else "Try `auto` with more `bits`, or a lower budget."
 
 
 def worse_than_rounding(results: Results) -> Iterator[str]:
@@ -77,7 +51,7 @@ def _format(scheme: Scheme) -> tuple[object, ...]:
     weights = scheme.weights
     method = method_of(weights)
     has_quantized_activations = bool(method and method.quantizes_activations)
-    return weights.bits, weights.group_size, weights.ignore, has_quantized_activations, scheme.server.kv_cache_dtype
+    return weights.bits, weights.group_size, weights.ignore, has_quantized_activations, scheme.settings.kv_cache_dtype
 
 
 def _kl_ratio(ours: Scores, theirs: Scores) -> Interval | None:

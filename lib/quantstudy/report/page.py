@@ -45,7 +45,6 @@ class Part(NamedTuple):
     kind: str
     content: str
     alt: str = ""
-    for_phone: str = ""  # a chart's narrow picture
     width: int | None = None  # in pixels, if the figure asks for one
 
 
@@ -83,7 +82,7 @@ def page_of(parts: list[Part], title: str) -> str:
 def part_of(shown: Any) -> Part | None:
     """The part for a chart or HTML that is in no notebook."""
     if isinstance(shown, Chart):
-        return Part("image/png", shown.png(), shown.alt, shown.png(for_phone=True))
+        return Part("image/png", shown.png(), shown.alt)
     return Part("html", shown.data)
 
 
@@ -102,7 +101,7 @@ def _richest(data: dict[str, str], metadata: dict[str, Any]) -> Part | None:
         if kind in data:
             encoded = base64.b64encode(data[kind].encode()).decode() if "svg" in kind else data[kind].strip()
             about = metadata.get(kind, {})
-            return Part(kind, encoded, about.get("alt", "A plot"), about.get("for_phone", ""), about.get("width"))
+            return Part(kind, encoded, about.get("alt", "A plot"), about.get("width"))
     if "text/html" in data:
         return Part("html", data["text/html"])
     if "text/markdown" in data:

@@ -7,7 +7,7 @@ import seaborn as sns
 from matplotlib.ticker import MaxNLocator
 
 from quantstudy.analysis.frames import Results
-from quantstudy.analysis.goals import heaviest, lightest
+from quantstudy.analysis.goals import lightest
 from quantstudy.config.workloads import Workload
 from quantstudy.report import findings
 from quantstudy.report.chart import (
@@ -83,7 +83,7 @@ def throughput_charts(results: Results) -> list[Chart]:
 
 @displayed
 def compile_charts(results: Results) -> list[Chart]:
-    extremes = {workload.name for workload in (lightest(results), heaviest(results)) if workload}
+    extremes = {workload.name for workload in (lightest(results), results.heaviest) if workload}
     panels = []
     for workload in results.workloads:
         rows = results.pick(workload.name, "compile_speedup")

@@ -2,29 +2,31 @@
 
 import json
 import os
+from datetime import datetime
 from pathlib import Path
 
 from quantstudy.cache import require_room
 from quantstudy.errors import BadInputError, ExplainedError, writing_in
 from quantstudy.files import digest, fingerprint, write_atomically
-from quantstudy.notebooks.open_notebook import saved_report_notebook
 from quantstudy.notebooks.runner import start_stage
-from quantstudy.paths import COMMAND, RENDERING, notebook_path
+from quantstudy.paths import COMMAND, notebook_path
 from quantstudy.processes.child import ChildFailedError
 from quantstudy.runs.folder import MANIFEST, RECORDS, Run
 
+RENDERING = "QUANTSTUDY_RENDERING"
+_STARTED_IN = Path.cwd()  # the notebook's folder, before any cell has left it
 
-def render_report(run: Run, unless_current: bool = False, is_draft: bool = False) -> Path:
+
+def render_report(run: Run, unless_current: bool = False) -> Path:
     """Runs report.ipynb as it is saved, and exports it. Inside that very run it has nothing more to do.
 
     In JupyterLab it is the open notebook that is run. A published page stays as it is, and a copy gets the new one.
-    A draft, which a running study soon replaces, saves the time of laying its charts out again for a phone.
     """
     if RENDERING in os.environ:
         return run.report
     from quantstudy.report.page import render_page
 
-    notebook = saved_report_notebook() or notebook_path("report")
+    notebook = _open_notebook() or notebook_path("report")
     if run.is_published:
         run = _working_copy(run)
     stamp = run.folder / "logs" / "report.stamp"
@@ -33,10 +35,9 @@ def render_report(run: Run, unless_current: bool = False, is_draft: bool = False
     if unless_current and all(path.exists() for path in written) and stamp.read_text() == sources:
         return run.report
     run.record_files()  # names a damaged record here, and not in the notebook's log
-    environment = {RENDERING: "draft" if is_draft else "final"}
     try:
         with writing_in(run.folder, "Copy the run elsewhere."):
-            start_stage(run, "report", "report", {"run": str(run.folder)}, environment, notebook).wait()
+            start_stage(run, "report", "report", {"run": str(run.folder)}, {RENDERING: "1"}, notebook).wait()
     except ChildFailedError as error:
         require_room(run.folder)
         raise ExplainedError(
@@ -46,6 +47,16 @@ def render_report(run: Run, unless_current: bool = False, is_draft: bool = False
     write_atomically(run.report, render_page(run.notebook("report"), f"quantstudy: {run.plan.study.model}"))
     write_atomically(stamp, sources)
     return run.report
+
+
+def _open_notebook() -> Path | None:
+    """The file of the notebook that JupyterLab has open in this kernel, if that is a report's."""
+    path = _STARTED_IN / Path(os.environ.get("JPY_SESSION_NAME", "")).name
+    if not path.is_file() or '"not-in-report"' not in path.read_text():
+        return None
+    saved = datetime.fromtimestamp(path.stat().st_mtime).astimezone()
+    print(f"The page is made from {path.name} as it was saved at {saved:%H:%M:%S}. Save it first for later changes.")
+    return path
 
 
 def _working_copy(published: Run) -> Run:

@@ -16,16 +16,15 @@ from quantstudy.analysis.frames import Results
 from quantstudy.analysis.verdict import Verdict, decide
 from quantstudy.files import file_name
 from quantstudy.paths import COMMAND
-from quantstudy.report.advice import advise
+from quantstudy.report.advice import advise, describe_scheme, leading
 from quantstudy.report.cautions import find_cautions
 from quantstudy.report.chart import Chart
 from quantstudy.report.csv_files import csv_files
-from quantstudy.report.decision import decision, describe_scheme
-from quantstudy.report.deploying import deployed_server, deployment_of
+from quantstudy.report.deploying import deployed, needs_of, server_of
 from quantstudy.report.evidence import describe_budget
+from quantstudy.report.gain_chart import gain_chart
 from quantstudy.report.verdict_file import verdict_json
 from quantstudy.report.wording import name_some
-from quantstudy.runs.plan import shell_line
 from quantstudy.runs.records import VariantKey
 
 TEMPLATES = Environment(loader=PackageLoader("quantstudy.report"), autoescape=True, undefined=StrictUndefined)
@@ -70,10 +69,12 @@ def overview(results: Results) -> HTML:
 
 def first_screen(results: Results) -> HTML:
     """The pick for the goal that matters most: its gain, size, accuracy and cost, its command, and one chart."""
-    lead = decision(results, decide(results, results.study.accuracy_budget))
+    decided = decide(results, results.study.accuracy_budget)
+    lead = leading(advise(results, decided))
     if not lead:
         return HTML("")
-    return render("decision", lead, _commands(results, lead.serve) if lead.serve else None)
+    command = _commands(results, lead.pick.best) if lead.pick.best else None
+    return render("decision", lead, command, gain_chart(results, decided, lead.pick))
 
 
 def verdict(results: Results, decided: Verdict | None = None) -> HTML:
@@ -88,27 +89,23 @@ def verdict(results: Results, decided: Verdict | None = None) -> HTML:
 
 def deployment(results: Results) -> HTML | None:
     """The commands that serve the verdict's picks and, after them, the other variants."""
-    chosen: list[VariantKey] = []
-    for advice in advise(results, decide(results, results.study.accuracy_budget)):
-        if advice.serve and advice.serve not in chosen:
-            chosen.append(advice.serve)
+    picks = decide(results, results.study.accuracy_budget).picks
+    chosen = list(dict.fromkeys(pick.best for pick in picks if pick.best))
     others = [key for key in results.measured if key not in chosen and key.scheme in results.candidates]
     if not chosen and not others:
         return None
     commands = [[_commands(results, key) for key in keys] for keys in (chosen, others)]
-    return render("deployment", *commands, deployment_of(results, [*chosen, *others][0]).differences)
+    return render("deployment", *commands, server_of(results, [*chosen, *others][0]).differences)
 
 
 def _commands(results: Results, key: VariantKey) -> dict[str, str]:
-    own = deployment_of(results, key)
     folder = f"./{file_name(key.scheme)}-{key.mode}"
     lines = []
-    if not own.source:
+    if not server_of(results, key).source:
         run = results.run.manifest.published_as or f"{results.study.output_dir}/{results.run.folder.name}"
         lines.append(shlex.join([COMMAND, "export", run, key.scheme, folder, "--mode", key.mode]))
-    env, command = deployed_server(results, key, folder)
-    lines.append(shell_line(env, [COMMAND, "exec", *command]))
-    return {"name": str(key), "needs": own.needs, "text": "\n\n".join(lines)}  # apart, as long ones wrap
+    lines.append(deployed(results, key, folder).in_shell(COMMAND, "exec"))
+    return {"name": str(key), "needs": needs_of(results, key), "text": "\n\n".join(lines)}  # apart, as long ones wrap
 
 
 def accuracy_notes(results: Results) -> HTML | None:
@@ -152,11 +149,7 @@ def provenance(results: Results) -> HTML:
         }
         for scheme in results.plan.schemes
     ]
-    commands = {
-        f"{variant.scheme} ({variant.mode})": shell_line(variant.env, variant.command)
-        for variant in results.plan.variants
-        if variant.command
-    }
+    commands = {str(variant.key): variant.command.in_shell() for variant in results.plan.variants if variant.server}
     study = study_file(results)
     texts = csv_files(results) | {"verdict.json": verdict_json(results), "study.yaml": study}
     files = {name: base64.b64encode(text.encode()).decode() for name, text in texts.items()}

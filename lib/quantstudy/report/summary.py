@@ -44,8 +44,7 @@ def markdown_summary(results: Results) -> str:
         f"## Quantizing {as_markdown(results.study.model)}",
         "",
         as_markdown(
-            f"{results.machine.describe()}; vLLM {version}; measured by quantstudy. "
-            "Brackets are 95% intervals. A tie is judged more strictly, to allow for picking the best of many."
+            f"{results.machine.describe()}; vLLM {version}; measured by quantstudy. Brackets are 95% intervals."
         ),
         "",
         *(

@@ -5,10 +5,9 @@ import dataclasses
 import pandas as pd
 
 from quantstudy.analysis.frames import MODE_CHECK, Results
-from quantstudy.analysis.goals import heaviest, lightest
+from quantstudy.analysis.goals import lightest
 from quantstudy.config.workloads import Workload
 from quantstudy.report.cells import MISSING, estimated, exact, side_by_side
-from quantstudy.report.speed_causes import explain_speed
 from quantstudy.report.wording import number
 from quantstudy.units import format_bytes
 
@@ -46,7 +45,7 @@ def latency_speedup(results: Results, workload: Workload) -> str:
 def overview_table(results: Results) -> pd.DataFrame:
     variants = _by_variant(results)
     light = lightest(results)
-    heavy = heaviest(results)
+    heavy = results.heaviest
     columns = {}
     if len(results.measured) != len(variants):
         columns["status"] = variants["status"]
@@ -103,7 +102,7 @@ def compile_table(results: Results) -> pd.DataFrame:
         "start-up (s)": exact(variants["startup_seconds"], number),
         "compiling (s)": exact(variants["compile_seconds"], number),
     }
-    for workload in (lightest(results), heaviest(results)):
+    for workload in (lightest(results), results.heaviest):
         if workload:
             label = f"{workload.name}: pays back after (output tokens)"
             columns |= _of(results, workload, {"compile_payback_tokens": label})
@@ -127,32 +126,26 @@ def resources_table(results: Results) -> pd.DataFrame:
         "energy_per_output_token": "J per output token",
         "cost_per_million_output_tokens": "cost of 1M output tokens",
     }
-    return _table(results, columns | _of(results, heaviest(results) or lightest(results), metrics))
+    return _table(results, columns | _of(results, results.heaviest or lightest(results), metrics))
 
 
 def causes_table(results: Results) -> pd.DataFrame:
     alone = next((workload for workload in results.workloads if workload.is_single_user), None)
     metrics = {
         "prefill_throughput": "prefill tokens/s",
-        "prefill_speedup": "prefill speedup",
         "decode_throughput": "decode tokens/s",
-        "decode_speedup": "decode speedup",
         "decode_bandwidth": "decode GB/s",
         "bandwidth_utilization": "of the memory's",
     }
-    return _table(results, {"kernel": _by_variant(results)["kernel"]} | _of(results, alone, metrics))
+    return _table(results, _of(results, alone, metrics))
 
 
 def explanations_table(results: Results) -> pd.DataFrame:
-    """Why each variant is as fast as it is, and what would make it faster."""
-    keys = [key for key in results.measured if key.scheme in results.candidates]
+    """Each variant's kernel, and how its speedup divides into reading the prompt and decoding."""
     workload = lightest(results)
-    if not (workload and keys):
-        return pd.DataFrame()
-    explanations = [[text.replace("`", "") for text in explain_speed(results, key)] for key in keys]
-    explained = pd.DataFrame(explanations, index=pd.MultiIndex.from_tuples(keys), columns=["why", "what would help"])
-    speedups = _of(results, workload, {latency_speedup(results, workload): f"{workload.name}: speedup"})
-    return _table(results, speedups | {name: explained[name] for name in explained})
+    metrics = {"prefill_speedup": "reading the prompt", "decode_speedup": "decoding"}
+    speedups = _of(results, workload, {latency_speedup(results, workload): "speedup"} | metrics) if workload else {}
+    return _table(results, {"kernel": _by_variant(results)["kernel"]} | speedups) if speedups else pd.DataFrame()
 
 
 def operators_table(results: Results) -> pd.DataFrame:

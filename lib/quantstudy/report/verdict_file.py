@@ -5,20 +5,18 @@ import math
 from typing import Any
 
 from quantstudy.analysis.frames import Results
+from quantstudy.analysis.goals import lightest
 from quantstudy.analysis.intervals import Interval
-from quantstudy.analysis.verdict import Pick, Verdict, decide
-from quantstudy.report.advice import Advice, advise, missed_conditions, variant_facts
+from quantstudy.analysis.verdict import Verdict, decide
+from quantstudy.report.advice import Advice, advise, missed_conditions
 from quantstudy.report.evidence import what_would_settle
+from quantstudy.runs.records import VariantKey
 
 
 def verdict_json(results: Results) -> str:
     verdict = decide(results, results.study.accuracy_budget)
-    picks = [
-        _pick(results, verdict, pick, advice)
-        for pick, advice in zip(verdict.picks, advise(results, verdict), strict=True)
-    ]
     content = {
-        "picks": picks,
+        "picks": [_pick(results, verdict, advice) for advice in advise(results, verdict)],
         "accuracy": verdict.grades,
         "budget": verdict.budget.model_dump(include={"recovery", "kl"}) if verdict.budget else None,
         "finished": results.is_finished,
@@ -26,11 +24,20 @@ def verdict_json(results: Results) -> str:
     return json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False) + "\n"
 
 
-def _pick(results: Results, verdict: Verdict, pick: Pick, advice: Advice) -> dict[str, Any]:
+def _figures(results: Results, key: VariantKey) -> dict[str, float]:
+    """Its speed at the lightest and the heaviest load, and its size."""
+    loads = {"median_e2el_ms": lightest(results), "output_throughput": results.heaviest}
+    figures = {metric: results.value(key, workload, metric) for metric, workload in loads.items() if workload}
+    figures["weight_bytes"] = proof.weight_bytes if (proof := results.proof(key)) else math.nan
+    return {name: value for name, value in figures.items() if not math.isnan(value)}
+
+
+def _pick(results: Results, verdict: Verdict, advice: Advice) -> dict[str, Any]:
+    pick = advice.pick
     best = pick.best
     entry: dict[str, Any] = {"goal": pick.contest.goal, "scheme": None, "mode": None, "accuracy": None}
     if best:
-        entry |= best._asdict() | {"accuracy": verdict.grades[best.scheme]} | variant_facts(results, best)
+        entry |= best._asdict() | {"accuracy": verdict.grades[best.scheme]} | _figures(results, best)
         if replicas := pick.contest.replicas.get(best):
             entry |= {"replicas": replicas.value, "cost_per_hour": replicas.value * results.server_price(best)}
         entry["against"] = pick.against and pick.against._asdict()

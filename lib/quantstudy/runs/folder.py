@@ -23,9 +23,9 @@ from quantstudy.files import (
 from quantstudy.runs import migrations
 from quantstudy.runs.plan import Plan
 from quantstudy.runs.records import GroupResult, Quantized, Scores
-from quantstudy.versions import provenance
+from quantstudy.versions import own_commit, provenance
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "run.json"
 _SPARE = "run.spare.json"  # a copy, since without the manifest no record can be read
 INDEX = "index.html"  # beside published runs
@@ -44,6 +44,7 @@ class Provenance(BaseModel):
     system: str
     python: str
     packages: dict[str, str]
+    commit: str | None = None  # of quantstudy
 
 
 class Manifest(BaseModel):
@@ -72,6 +73,8 @@ class Run:
             stored = self._without_secrets(stored)
             if version == 1:
                 stored["plan"] = migrations.plan_from_format_1(stored["plan"])
+            if version <= 2:
+                stored["plan"] = migrations.plan_from_format_2(stored["plan"])
             self.manifest = Manifest.model_validate(stored)
         except (OSError, ValueError, KeyError, TypeError, RecursionError):
             if (self.folder / _SPARE).exists() or (self.folder / "groups").is_dir():
@@ -86,7 +89,7 @@ class Run:
         manifest = Manifest(
             format=FORMAT,
             created=created or datetime.now(UTC).isoformat(),
-            provenance=Provenance(**provenance()),
+            provenance=Provenance(**provenance(), commit=own_commit()),
             plan=plan,
         )
         for name in (MANIFEST, _SPARE):

@@ -3,9 +3,12 @@
 from typing import Any
 
 from quantstudy import redaction
+from quantstudy.config.flags import from_words
 from quantstudy.config.study import Study
+from quantstudy.models.checkpoint import Checkpoint
 from quantstudy.runs.records import Effort, GroupResult, Scores
 from quantstudy.schemes import torchao
+from quantstudy.schemes.server_spec import tokenizer_flags
 from quantstudy.schemes.weights import Packing
 
 _EXPOSED = ("env", "engine_args", "command", "arguments", "error", "reason")
@@ -21,6 +24,27 @@ def plan_from_format_1(plan: dict[str, Any]) -> dict[str, Any]:
         for scheme in plan["schemes"]
     ]
     return plan | {"cache_keys": cache_keys, "schemes": schemes}
+
+
+def plan_from_format_2(plan: dict[str, Any]) -> dict[str, Any]:
+    """Format 2 held each command as a list of words."""
+    model = Checkpoint.model_validate(plan["schemes"][0]["weights"]["source"])
+    revisions = {scheme["name"]: scheme["weights"]["source"]["revision"] for scheme in plan["schemes"]}
+    for scheme in plan["schemes"]:
+        scheme["settings"] = scheme["server"] | {"flags": scheme["server"]["engine_args"]}
+    for variant in (variant for variant in plan["variants"] if variant["command"]):
+        _, _, folder, *words = variant["command"]
+        measured = from_words(words)
+        deployment = variant["deployment"]
+        # These servers were measured with vLLM's own sampling defaults, and so are deployed with them.
+        flags = {"generation_config": measured.get("generation_config")}
+        flags |= tokenizer_flags(model) if revisions[variant["scheme"]] != model.revision else {}
+        variant["server"] = deployment | {
+            "folder": folder,
+            "measuring": {"flags": measured, "env": variant["env"]},
+            "deploying": {"flags": flags | from_words(deployment["arguments"]), "env": deployment["env"]},
+        }
+    return plan
 
 
 def _packing_in_format_1(scheme: dict[str, Any]) -> Packing:

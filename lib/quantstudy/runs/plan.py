@@ -1,6 +1,5 @@
 """The plan of a study, as planning makes it, a run stores it and the report reads it."""
 
-import shlex
 from typing import Literal
 
 from pydantic import BaseModel
@@ -11,23 +10,13 @@ from quantstudy.config.workloads import Workload
 from quantstudy.errors import BadInputError
 from quantstudy.hardware import Machine
 from quantstudy.models.checkpoint import Checkpoint
-from quantstudy.redaction import shell_word
 from quantstudy.runs.records import VariantKey, VariantRecord
 from quantstudy.schemes.scheme import Scheme
+from quantstudy.schemes.server_spec import Command, ServerSpec, serve_command
 
 Members = list[VariantKey]
 
 USUAL_LIMIT = 200  # where `limit: auto` has nothing to decide
-
-
-class Deployment(BaseModel):
-    """How to serve a variant outside a study."""
-
-    env: dict[str, str]
-    arguments: list[str]
-    source: str | None  # what vLLM loads; None if it is the exported checkpoint
-    needs: str = ""  # beside vLLM
-    differences: str = ""  # from the server that was measured
 
 
 class Variant(VariantRecord):
@@ -48,14 +37,19 @@ class Variant(VariantRecord):
     kv_cache_tokens: int | None = None
     least_tpot_ms: dict[str, float] = {}  # by workload. These two are physical limits, for a named card
     most_tokens_per_second: dict[str, float] = {}
-    command: list[str] = []
-    env: dict[str, str] = {}
-    deployment: Deployment | None = None
+    server: ServerSpec | None = None
 
     @property
-    def served_folder(self) -> str:
-        """The model that `vllm serve` was given, on the machine that made the plan."""
-        return self.command[2]
+    def length(self) -> int:
+        """The `max_model_len` that it is measured with."""
+        assert self.server
+        return int(self.server.measuring.flags["max_model_len"])
+
+    @property
+    def command(self) -> Command:
+        """As it is measured, but for the port, name and GPUs of each start."""
+        assert self.server  # a skipped variant has none
+        return serve_command(self.server, "measure")
 
 
 class Group(BaseModel):
@@ -165,8 +159,3 @@ class Plan(BaseModel):
         if not self.ready_schemes:
             causes = dict.fromkeys(f"  {variant.scheme}: {variant.reason}" for variant in self.variants)
             raise BadInputError("\n".join(["Nothing in this study can run.", *causes]))
-
-
-def shell_line(env: dict[str, str], command: list[str]) -> str:
-    assignments = [f"{shlex.quote(name)}={shell_word(value)}" for name, value in env.items()]
-    return " ".join([*assignments, *map(shell_word, command)])

@@ -55,6 +55,7 @@ class Proof(Record):
     layers: list[Layer]
     parameters: int
     weight_bytes: int
+    draft_bytes: int = 0  # of a draft model, which `weight_bytes` leaves out
     compiled: bool
     cudagraph_mode: str
     graphs_captured: int

@@ -7,7 +7,8 @@ from typing import Any, Literal
 
 from quantstudy.config.fields import AUTO
 from quantstudy.schemes import recipes, torchao
-from quantstudy.schemes.weights import Library, Target, Weights
+from quantstudy.schemes.recipes import Target
+from quantstudy.schemes.weights import Library, Weights
 
 Making = Literal["on-the-fly", "checkpoint"]
 
@@ -261,6 +262,7 @@ CATALOGUE: dict[str, Method] = {
         library="bitsandbytes",
         bits=4.5,
         recipe=_nf4,
+        online_quantization="bitsandbytes",
         cpu_loads=EITHER,
         gpu_loads=EITHER,
     ),

@@ -2,12 +2,11 @@
 
 import math
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 import pandas as pd
-from safetensors import safe_open
 
+from quantstudy.models.weight_files import tensors_in
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.units import MB
 
@@ -24,23 +23,10 @@ def planned_layers(scheme: Scheme) -> pd.DataFrame:
 
 def stored_tensors(folder: Path) -> pd.DataFrame:
     """What a checkpoint's files hold, with the numbered layers taken together."""
-    tensors = pd.DataFrame(_headers(folder), columns=["tensor", "dtype", "values", "MB"])
+    stored = [tensor for path in sorted(folder.glob("[!.]*.safetensors")) for tensor in tensors_in(path)]
+    rows = [(re.sub(r"\.\d+\.", ".*.", name), dtype, math.prod(shape)) for name, _, dtype, shape in stored]
+    tensors = pd.DataFrame(rows, columns=["tensor", "dtype", "values"])
+    bits = tensors["dtype"].str.extract(r"(\d+)")[0].fillna(8).astype(int)  # as in BF16 and F8_E4M3; BOOL takes a byte
+    tensors["MB"] = tensors["values"] * bits / 8 / MB
     totals = tensors.groupby(["tensor", "dtype"]).agg(count=("MB", "size"), values=("values", "sum"), MB=("MB", "sum"))
     return totals.round(3)
-
-
-def _headers(folder: Path) -> Iterator[tuple[str, str, int, float]]:
-    """Yields each tensor's name, dtype, number of values and size in MB, without reading its values."""
-    for path in sorted(folder.glob("[!.]*.safetensors")):
-        with safe_open(path, framework="numpy") as file:
-            for name in file.offset_keys():
-                tensor = file.get_slice(name)
-                values = math.prod(tensor.get_shape())
-                dtype = tensor.get_dtype()
-                yield re.sub(r"\.\d+\.", ".*.", name), dtype, values, values * _bits(dtype) / 8 / MB
-
-
-def _bits(dtype: str) -> int:
-    """The width of a safetensors dtype, which is in its name, as in BF16 and F8_E4M3. BOOL takes a byte."""
-    width = re.search(r"\d+", dtype)
-    return int(width[0]) if width else 8

@@ -6,13 +6,10 @@ import time
 from quantstudy.cache import mark_checkpoint
 from quantstudy.processes.child import collect_garbage_rarely, read_job
 from quantstudy.schemes import bitsandbytes, llm_compressor, torchao
+from quantstudy.schemes.loading import load_model
 from quantstudy.schemes.weights import Weights
 
-_WRITERS = {
-    "torchao": torchao.write_checkpoint,
-    "llmcompressor": llm_compressor.write_checkpoint,
-    "bitsandbytes": bitsandbytes.write_checkpoint,
-}
+_SAVING_CONFIGS = {"torchao": torchao.saving_config, "bitsandbytes": bitsandbytes.saving_config}
 
 
 def write_checkpoint(weights: Weights) -> None:
@@ -27,7 +24,10 @@ def write_checkpoint(weights: Weights) -> None:
     partial.mkdir(parents=True)
     try:
         set_seed(weights.seed)
-        _WRITERS[str(weights.library)](weights, partial)
+        if weights.library == "llmcompressor":
+            llm_compressor.write_checkpoint(weights, partial)
+        else:
+            load_model(weights, _SAVING_CONFIGS[str(weights.library)](weights)).save_pretrained(partial)
         tokenizer = AutoTokenizer.from_pretrained(weights.source.folder, trust_remote_code=weights.trust_remote_code)
         tokenizer.save_pretrained(partial)
         for path in weights.source.folder.glob("*process*.json"):  # a multimodal model's

@@ -5,6 +5,7 @@ import json
 import math
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from quantstudy.models.quant_config import bits_in_name
@@ -12,7 +13,6 @@ from quantstudy.models.shape import Shape
 from quantstudy.schemes import formats
 from quantstudy.schemes.formats import Format
 from quantstudy.schemes.layers import ROUTERS, VISION_PARTS, in_both_spellings
-from quantstudy.schemes.weights import Target
 
 Recipe = dict[str, Any]
 
@@ -23,6 +23,18 @@ ROTATABLE = ("llama", "mistral", "qwen2", "qwen3")
 _DAMPENING = 0.1  # at the library's 0.01, GPTQ overfits its calibration text
 _AWQ_STEPS = 8
 _FP8_KV = {"num_bits": 8, "type": "float", "symmetric": True, "strategy": "tensor", "dynamic": False}
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a recipe may depend on."""
+
+    on_gpu: bool
+    dtype: str
+    group_size: int | None
+    ignore: list[str]
+    has_experts: bool = False
+    lacks_vnni: bool = False
 
 
 def recipe(**modifiers: dict[str, Any]) -> Recipe:

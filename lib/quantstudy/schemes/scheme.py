@@ -1,6 +1,5 @@
 """An entry of `schemes` once every choice has been made for one model on one machine."""
 
-import re
 from pathlib import Path
 from typing import Any
 
@@ -11,42 +10,8 @@ from quantstudy.files import digest
 from quantstudy.models.checkpoint import Checkpoint
 from quantstudy.models.footprint import Footprint
 from quantstudy.redaction import fingerprinted
+from quantstudy.schemes.settings import Settings
 from quantstudy.schemes.weights import Weights
-
-# vLLM's arguments that make it load another model or answer otherwise, and not merely at another speed.
-_CHANGES_PREDICTIONS = re.compile(
-    r"""
-    # which model is loaded
-    ^hf_ | ^model_ | _format$ | ^convert$ | ^runner$ | lora | tokenizer | ^code_revision$ | ^ignore_patterns$
-    # its arithmetic: a backend decides, for one, whether activations are quantized
-    | quant | dtype | kv_scales | ^linear_backend$ | ^moe_backend$ | ^kernel_config$
-    # what a token attends to
-    | rope | sliding_window | attention | ^swa_ | ^kv_sharing_ | ^kv_transfer_config$
-    # how tokens are chosen: a speculative config may accept drafts without checking them
-    | logits | generation_config | ^logprobs_mode$ | ^seed$ | ^watermark_config$ | ^diffusion_config$
-    | ^speculative_config$
-    # those that could hold anything
-    | additional_config | ^config$ | ^worker_cls$
-    """,
-    re.VERBOSE,
-)
-_CHOOSES_KERNELS = re.compile(
-    r"KERNEL|BACKEND|QUANT|FP[48]|INT[48]|W4A|MARLIN|GEMM|FLASHINFER|TF32|FPMATH"
-)  # variables
-
-
-class ServerSettings(BaseModel):
-    """How a scheme's servers are set up, in whichever mode."""
-
-    kv_cache_dtype: str = "auto"
-    tensor_parallel: int
-    pipeline_parallel: int
-    engine_args: dict[str, Any]
-    env: dict[str, str]
-
-    @property
-    def data_parallel(self) -> int:
-        return int(self.engine_args.get("data_parallel_size", 1))
 
 
 class Scheme(BaseModel):
@@ -55,7 +20,7 @@ class Scheme(BaseModel):
     name: str
     summary: str
     weights: Weights
-    server: ServerSettings
+    settings: Settings
     modes: list[str]
     is_control: bool = False
     is_fair_baseline: bool = False  # added by the plan, like the control
@@ -90,31 +55,33 @@ class Scheme(BaseModel):
 
     @property
     def devices(self) -> int:
-        return self.server.tensor_parallel * self.server.pipeline_parallel * self.server.data_parallel
+        return self.settings.tensor_parallel * self.settings.pipeline_parallel * self.settings.data_parallel
+
+    @property
+    def context(self) -> int | None:
+        """The most tokens that a request to its servers can have."""
+        return self.settings.context or self.source.shape.max_context
 
     @property
     def is_quantized(self) -> bool:
-        return bool(self.weights.library or self.source.quantization or self.server.engine_args.get("quantization"))
+        return bool(self.weights.library or self.source.quantization or self.settings.quantization)
 
     @property
     def prompts_skip_quantized_cache(self) -> bool:
         """Whether a prompt attends to its own keys and values before they are quantized, as these backends have it."""
-        dtype = self.footprint.kv_cache_dtype if self.footprint else self.server.kv_cache_dtype
+        dtype = self.footprint.kv_cache_dtype if self.footprint else self.settings.kv_cache_dtype
         is_quantized = dtype not in ("auto", "bfloat16", "float16")
         return is_quantized and (self.source.shape.has_latent_attention or dtype.startswith(("turbo", "ultra")))
 
     @property
     def identity(self) -> str:
         """A digest of all that shapes what its servers do."""
-        return digest([self.weights.identity, {"load": self.weights.load} | fingerprinted(self.server.model_dump())])
+        return digest([self.weights.identity, {"load": self.weights.load} | fingerprinted(self.settings.model_dump())])
 
     @property
     def prediction_identity(self) -> str:
         """A digest of all that shapes its predictions. Schemes that differ only in what shapes speed share it."""
-        arguments = self.server.engine_args
-        shaping = {name: value for name, value in arguments.items() if _CHANGES_PREDICTIONS.search(name)}
-        shaping |= {name: value for name, value in self.server.env.items() if _CHOOSES_KERNELS.search(name)}
-        return digest([self.weights.identity, self.weights.load, self.server.kv_cache_dtype, fingerprinted(shaping)])
+        return digest([self.weights.identity, self.weights.load, fingerprinted(self.settings.shaping_predictions)])
 
     def saved(self) -> "Scheme":
         """The same scheme, loaded from a checkpoint and not made on the fly."""

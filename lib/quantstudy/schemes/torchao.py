@@ -2,11 +2,10 @@
 
 import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from quantstudy.schemes.layers import ROUTERS, in_both_spellings
-from quantstudy.schemes.loading import layers_to_leave, load_model
+from quantstudy.schemes.loading import layers_to_leave
 from quantstudy.schemes.torchao_layers import in_both_libraries, is_by_layer
 from quantstudy.schemes.weights import Packing, Weights
 
@@ -67,7 +66,3 @@ def on_the_fly_args(weights: Weights) -> dict[str, Any]:
         by_layer = {"_default": recipe} | dict.fromkeys(unquantized)
         recipe = config("FqnToConfig", version=1, module_fqn_to_config=by_layer)
     return {"quantization": "torchao", "hf_overrides": {"quantization_config_dict_json": json.dumps(recipe)}}
-
-
-def write_checkpoint(weights: Weights, folder: Path) -> None:
-    load_model(weights, saving_config(weights)).save_pretrained(folder)

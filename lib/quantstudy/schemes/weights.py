@@ -1,6 +1,5 @@
 """How a scheme stores the model, apart from how a server is set up."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,22 +10,10 @@ from quantstudy.config.study import Calibration
 from quantstudy.files import digest, file_name
 from quantstudy.models.checkpoint import Checkpoint
 from quantstudy.models.quant_config import bits_of, format_of, group_size_of
-from quantstudy.schemes.search import Search
-from quantstudy.versions import installed_version
+from quantstudy.schemes.mixed.search import Search
+from quantstudy.versions import METHOD, installed_version
 
 Library = Literal["torchao", "llmcompressor", "bitsandbytes"]
-
-
-@dataclass(frozen=True)
-class Target:
-    """What a recipe may depend on."""
-
-    on_gpu: bool
-    dtype: str
-    group_size: int | None
-    ignore: list[str]
-    has_experts: bool = False
-    lacks_vnni: bool = False
 
 
 class Packing(BaseModel):
@@ -112,6 +99,8 @@ class Weights(BaseModel):
         calibration = self.calibration.model_dump(exclude={"source"}) if self.calibration else None
         # A recipe's steps are ordered, so its keys must not be sorted.
         identity = [self.source.revision, self.model_dump_json(include=shaping), calibration]
+        if self.trust_remote_code:  # the model's own code then builds it
+            identity.append("own code")
         if self.search and self.awaits_search:
             identity.append(self.search.model_dump(mode="json"))
         return identity
@@ -122,7 +111,7 @@ class Weights(BaseModel):
         if self.load != "checkpoint":
             return self.source.folder
         versions = [installed_version(name) for name in (str(self.library), "compressed-tensors", "transformers")]
-        key = digest([self.identity, versions])
+        key = digest([self.identity, versions, METHOD])
         model = file_name(Path(self.source.source).name.lower())
         return cache_folder() / "checkpoints" / f"{model}-{self.method or 'custom'}-{key}"
 

@@ -8,7 +8,8 @@ from typing import Any
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from quantstudy.vllm_plugin.routes import HOST, WORKER_ROUTE
+from quantstudy.processes import HOST
+from quantstudy.vllm_plugin.routes import WORKER_ROUTE
 
 
 class ServerError(Exception):

@@ -4,7 +4,7 @@ import json
 
 from quantstudy.runs.records import Layer, Proof
 from quantstudy.schemes.layers import ROUTERS, VISION_PARTS, has_part, in_both_spellings, served_names, within_stack
-from quantstudy.schemes.mixing import group_for, is_mixed
+from quantstudy.schemes.mixed.units import group_for, is_mixed
 from quantstudy.schemes.recipes import RECIPE_FILE, Recipe
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.schemes.torchao_layers import is_by_layer
@@ -22,6 +22,7 @@ def ask_for_proof(endpoint: Endpoint) -> tuple[Proof, float]:
         "layers": _whole_layers(shards),
         "parameters": sum(worker["parameters"] for worker in workers),
         "weight_bytes": sum(worker["weight_bytes"] for worker in workers),
+        "draft_bytes": sum(worker.get("draft_bytes", 0) for worker in workers),
         "compiled": all(worker["compiled"] for worker in workers),
         "kv_cache_tokens": answer["kv_cache_tokens"],
         "kv_cache_bytes": sum(worker.get("kv_cache_bytes") or 0 for worker in workers) or None,
@@ -52,7 +53,7 @@ def find_mismatch(proof: Proof, scheme: Scheme, mode: str, on_gpu: bool) -> str 
         return f"the mode is {mode}, but vLLM captured {proof.graphs_captured} CUDA graphs ({proof.cudagraph_mode})"
     if proof.dtype != scheme.weights.dtype:
         return f"{scheme.weights.dtype} was asked for, but the model runs in {proof.dtype}"
-    kv_cache_dtype = scheme.server.kv_cache_dtype
+    kv_cache_dtype = scheme.settings.kv_cache_dtype
     if kv_cache_dtype != "auto" and not proof.kv_cache_dtype.startswith(kv_cache_dtype):
         return f"a KV cache in {kv_cache_dtype} was asked for, but it is {proof.kv_cache_dtype}"
     if "layers" not in proof.unproved:

@@ -6,12 +6,12 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 import psutil
 
 from quantstudy.hardware import gpus_are_idle
-from quantstudy.serving.endpoint import Endpoint, ServerError
+from quantstudy.serving.endpoint import ServerError
+from quantstudy.serving.server import Server
 from quantstudy.vllm_plugin.routes import IN_FLIGHT_ROUTE
 
 LOOK_SECONDS = 10  # most blocks are over before the first look
@@ -31,12 +31,12 @@ def log_stacks(pid: int) -> None:
 
 
 @contextlib.contextmanager
-def watching(endpoint: Endpoint, pid: int, log: Path, gpus: list[int], usual_seconds: float = 0) -> Iterator[None]:
+def watching(server: Server, usual_seconds: float = 0) -> Iterator[None]:
     """Ends the server if it stalls within the block, and raises ServerError.
 
     `usual_seconds` is how long such a block has taken before. Without it, only a server that is frozen has stalled.
     """
-    watch = _Watch(endpoint, pid, log, gpus, usual_seconds)
+    watch = _Watch(server, usual_seconds)
     watch.start()
     try:
         yield
@@ -53,15 +53,12 @@ class _Watch(threading.Thread):
     It counts looks and not seconds, so that a machine that was suspended does not seem to have stalled.
     """
 
-    def __init__(self, endpoint: Endpoint, pid: int, log: Path, gpus: list[int], usual_seconds: float) -> None:
+    def __init__(self, server: Server, usual_seconds: float) -> None:
         super().__init__(daemon=True)
         self.is_over = threading.Event()
         self.stall: str | None = None
-        self._endpoint = endpoint
-        self._pid = pid
-        self._log = log
+        self._server = server
         self._usual_looks = usual_seconds / LOOK_SECONDS
-        self._gpus = gpus
         self._tokens: float | None = None
         self._cpu_seconds = 0.0
 
@@ -86,8 +83,8 @@ class _Watch(threading.Thread):
         """Whether a request is waiting, and no token was made since the last look."""
         patience = max(1, LOOK_SECONDS / 2)
         try:
-            in_flight = int(self._endpoint.call(IN_FLIGHT_ROUTE, timeout=patience))
-            tokens = sum(self._endpoint.counters("prompt_tokens", "generation_tokens", timeout=patience))
+            in_flight = int(self._server.endpoint.call(IN_FLIGHT_ROUTE, timeout=patience))
+            tokens = sum(self._server.endpoint.counters("prompt_tokens", "generation_tokens", timeout=patience))
         except ServerError:
             return True
         before = self._tokens
@@ -99,20 +96,22 @@ class _Watch(threading.Thread):
         before = self._cpu_seconds
         self._cpu_seconds = 0
         is_stopped = False
-        for process in _processes(self._pid):
+        for process in _processes(self._server.pid):
             with contextlib.suppress(psutil.NoSuchProcess):
                 self._cpu_seconds += sum(process.cpu_times()[:4])  # with its ended children's, such as compilers
                 is_stopped = is_stopped or process.status() == psutil.STATUS_STOPPED
         is_idle = self._cpu_seconds - before < _IDLE_CORES * LOOK_SECONDS
-        return is_stopped or (is_idle and gpus_are_idle(self._gpus))  # a worker sleeps while its GPU computes
+        return is_stopped or (
+            is_idle and gpus_are_idle(list(self._server.gpus))
+        )  # a worker sleeps while its GPU computes
 
     def _end(self, symptom: str) -> None:
         self.stall = f"The server stalled: {symptom}"
-        with self._log.open("a") as log:
+        with self._server.log.open("a") as log:
             print(f"\n{self.stall}", file=log)
-        log_stacks(self._pid)
+        log_stacks(self._server.pid)
         with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._pid, signal.SIGKILL)
+            os.killpg(self._server.pid, signal.SIGKILL)
 
 
 def _processes(pid: int) -> list[psutil.Process]:

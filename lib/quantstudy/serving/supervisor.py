@@ -16,17 +16,20 @@ import sys
 import tempfile
 import time
 import traceback
+from collections import Counter
 from pathlib import Path
 from typing import Any, NoReturn
 
 import psutil
 
+from quantstudy.processes import HOST
 from quantstudy.processes.child import read_job
 from quantstudy.processes.log_filter import Log
 from quantstudy.redaction import VAULT, Secrets
+from quantstudy.schemes.server_spec import Command, Place, ServerSpec, serve_command
 from quantstudy.serving import pausing
 from quantstudy.vllm_plugin import cpu_server
-from quantstudy.vllm_plugin.routes import HOST, KEY_VARIABLE
+from quantstudy.vllm_plugin.routes import KEY_VARIABLE
 
 _GRACE_SECONDS = 10
 
@@ -34,7 +37,8 @@ _GRACE_SECONDS = 10
 class Servers:
     """The running servers, by label. `Launcher` calls `start`, `exit_status` and `stop` over a Unix socket."""
 
-    def __init__(self, can_fork: bool, listener: socket.socket) -> None:
+    def __init__(self, gpus: list[int], can_fork: bool, listener: socket.socket) -> None:
+        self._gpus = gpus
         self._can_fork = can_fork
         self._sockets = [listener]
         self._started: dict[str, dict[str, Any]] = {}
@@ -52,25 +56,26 @@ class Servers:
                 result = getattr(self, verb)(**arguments)
                 connection.sendall(json.dumps(result).encode())
 
-    def start(
-        self, label: str, command: list[str], environment: dict[str, str], log: str, hidden: Secrets
-    ) -> dict[str, Any]:
+    def start(self, label: str, spec: dict[str, Any], devices: int, log: str, hidden: Secrets) -> dict[str, Any]:
         """Starts a server, unless the one with this label is still up."""
         if label not in self._started:
-            port = self._free_port()
             name = f"study-{secrets.token_hex(6)}"
             key = secrets.token_hex(24)
-            command = [*command, f"--port={port}", f"--served-model-name={name}"]
-            command.append("--middleware=quantstudy.vllm_plugin.middleware.AuthMiddleware")
+            in_use = Counter(gpu for server in self._started.values() for gpu in server["gpus"])
+            gpus = tuple(sorted(self._gpus, key=in_use.__getitem__)[:devices])
+            place = Place(names=(name,), port=self._free_port(), gpus=gpus)
+            described = ServerSpec.model_validate(spec)
             self._logs[label] = Log(Path(log), hidden)
             with self._logs[label].handed_over() as output:
                 pid = os.fork()
                 if pid == 0:
-                    self._become_server(command, environment, key, output)
+                    self._become_server(serve_command(described, "measure", place), key, output)
             with contextlib.suppress(PermissionError):
                 os.setpgid(pid, pid)
-            endpoint = {"port": port, "name": name, "key": key, "caches_prefixes": "--enable-prefix-caching" in command}
-            self._started[label] = {"pid": pid, "endpoint": endpoint, "log": log, "began": time.time(), "status": None}
+            caches_prefixes = described.measuring.flags["enable_prefix_caching"]
+            endpoint = {"port": place.port, "name": name, "key": key, "caches_prefixes": caches_prefixes}
+            started = {"pid": pid, "gpus": gpus, "endpoint": endpoint, "log": log, "began": time.time()}
+            self._started[label] = started | {"status": None}
         return self._started[label]
 
     def exit_status(self, label: str) -> int | None:
@@ -110,8 +115,9 @@ class Servers:
             if all(port != server["endpoint"]["port"] for server in self._started.values()):
                 return port
 
-    def _become_server(self, command: list[str], environment: dict[str, str], key: str, output: int) -> NoReturn:
+    def _become_server(self, serve: Command, key: str, output: int) -> NoReturn:
         """Turns the forked child into `vllm serve`, in a process group of its own."""
+        environment, command = serve
         status = 1
         try:
             os.setpgid(0, 0)
@@ -167,12 +173,12 @@ def _keep_precompiled_headers() -> None:
 def main() -> None:
     job = read_job()
     _keep_precompiled_headers()
-    address = Path(tempfile.gettempdir(), job["socket"])
+    address = Path(tempfile.gettempdir(), "launcher")
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(f"{address}~")
         listener.listen()
         Path(f"{address}~").rename(address)  # whoever sees it can connect
-        servers = Servers(job["preload"] and _import_vllm(), listener)
+        servers = Servers(job["gpus"], not job["gpus"] and _import_vllm(), listener)
         while True:
             servers.answer(listener.accept()[0])
 

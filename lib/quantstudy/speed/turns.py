@@ -6,14 +6,15 @@ import socket
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from quantstudy.config.workloads import Workload
 from quantstudy.files import digest
-from quantstudy.runs.records import Block, VariantKey
+from quantstudy.runs.records import Block
 from quantstudy.serving.endpoint import Endpoint, ServerError
+from quantstudy.serving.server import Server
 from quantstudy.speed.client import time_requests
 from quantstudy.speed.meters import metering
 from quantstudy.speed.traffic import WARM_UP, Traffic
@@ -41,15 +42,6 @@ def order_of_turns(servers: Sequence[T], round: int) -> list[T]:
     shift = round // 2 % max(len(servers), 1)
     order = [*servers[shift:], *servers[:shift]]
     return order[::-1] if round % 2 else order
-
-
-class TimedServer(NamedTuple):
-    """A variant's running server, with the process and the GPUs to meter."""
-
-    key: VariantKey
-    endpoint: Endpoint
-    pid: int
-    gpus: list[int]
 
 
 @dataclass(frozen=True)
@@ -80,10 +72,10 @@ class BlockTimer:
                 return True
         return False
 
-    def time_block(self, timed_server: TimedServer, workload: Workload, round: int) -> Block:
+    def time_block(self, server: Server, workload: Workload, round: int) -> Block:
         """Times one round's requests of a workload on one server."""
-        key = timed_server.key
-        endpoint = timed_server.endpoint
+        key = server.variant
+        endpoint = server.endpoint
         prompts, lengths, cut, passes = self.traffic.requests(workload, round)
         due = self.traffic.arrivals(workload, round)
         # A block can hit only what it cached itself, so every variant and round earns the same hits.
@@ -94,7 +86,7 @@ class BlockTimer:
         before = endpoint.counters(*_COUNTERS)
         time.sleep(_SETTLE_SECONDS)
         began = time.time()
-        with metering(timed_server.pid, timed_server.gpus) as reading:
+        with metering(server.pid, list(server.gpus)) as reading:
             timings = time_requests(endpoint, prompts, lengths, workload.concurrency, due, salts)
         preempted, cache_hits = np.subtract(endpoint.counters(*_COUNTERS), before)
         if cache_hits and not salts:

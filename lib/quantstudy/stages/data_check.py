@@ -19,13 +19,7 @@ from quantstudy.stages.preflight import REFUSAL, calibrations_of
 def check(plan: Plan) -> None:
     """Loads all the data that the study reads, and refuses what would fail once the servers are up."""
     study = plan.study
-    folder = str(plan.model.folder)
-    try:
-        tokenizer = load_tokenizer(folder, study)
-    except (OSError, ValueError) as error:
-        needs_trust = "trust_remote_code" in str(error)
-        remedy = "Set `trust_remote_code: true`" if needs_trust else "Put its files beside the config"
-        raise BadInputError(f"The tokenizer of {study.model} cannot be loaded ({error}). {remedy}.") from None
+    tokenizer = load_tokenizer(str(plan.model.folder), study)
     for calibration in calibrations_of(plan):
         calibration_samples(calibration, tokenizer, study.seed)
     for workload in {workload.entry: workload for workload in plan.workloads if workload.prompts}.values():

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import pandas as pd
@@ -12,18 +13,18 @@ from quantstudy.errors import BadInputError, ExplainedError
 from quantstudy.planning.race import after_race
 from quantstudy.runs.done import Done
 from quantstudy.runs.folder import Run, release
-from quantstudy.runs.locks import release_devices, reserve_devices
 from quantstudy.runs.plan import Group, Plan
 from quantstudy.runs.records import Effort, Failure, GroupResult, Outcome, Proof, VariantKey
 from quantstudy.runs.status import announce, announce_failure
-from quantstudy.serving.command import cpu_threads
 from quantstudy.serving.endpoint import ServerError
-from quantstudy.serving.launcher import Launcher, ServerProcess
+from quantstudy.serving.environment import cpu_threads
+from quantstudy.serving.launcher import Launcher
 from quantstudy.serving.pausing import paused, resume
 from quantstudy.serving.proof import ask_for_proof, find_mismatch
+from quantstudy.serving.server import Server
 from quantstudy.serving.stalls import log_stacks, watching
 from quantstudy.speed.profiler import main_memory_bandwidth
-from quantstudy.speed.turns import TimedServer, this_machine
+from quantstudy.speed.turns import this_machine
 from quantstudy.stages.quantize import quantize
 
 T = TypeVar("T")
@@ -32,18 +33,14 @@ _EXIT_WAIT_SECONDS = 3  # for a dying server to log its error
 _MOST_PAUSES = 10  # in a row, within one turn
 
 
-def start_server(
-    launcher: Launcher, run: Run, plan: Plan, key: VariantKey, group: int, again: bool = False
-) -> ServerProcess:
-    variant = plan.variant(key)
-    log = run.log(f"serve-{group}-{key.scheme}-{key.mode}{'-again' * again}")
-    return launcher.start(str(key), variant.command, variant.env, log)
+def server_log(run: Run, key: VariantKey, group: int, again: bool = False) -> Path:
+    return run.log(f"serve-{group}-{key.scheme}-{key.mode}{'-again' * again}")
 
 
-def cannot_start(run: Run) -> dict[VariantKey, Failure]:
-    """The variants that would only fail the same way in a later group."""
+def cannot_start(run: Run, group: Group) -> dict[VariantKey, Failure]:
+    """The variants that have failed in other groups, and would only fail the same way in this one."""
     early_stages = ("quantizing", "starting", "proving", "checking")
-    outcomes = [outcome for group in run.groups() for outcome in group.outcomes]
+    outcomes = [outcome for other in run.groups(but=group.number) for outcome in other.outcomes]
     known = {each.key: each.failure for each in outcomes if each.failure and each.failure.stage in early_stages}
     return _made_from_nan(run.plan, outcomes) | known
 
@@ -81,7 +78,7 @@ def _choose_group(run: Run, plan: Plan, number: Any) -> Group:
     return candidates[0]
 
 
-def _mislabelled(mismatch: str, server: ServerProcess) -> Failure:
+def _mislabelled(mismatch: str, server: Server) -> Failure:
     return Failure(
         stage="proving",
         error=mismatch,
@@ -107,13 +104,11 @@ class Measurement:
             finished=False,
         )
         self._carry_on(run.group(self.group.number))
-        self.servers: dict[VariantKey, ServerProcess] = {}
+        self.servers: dict[VariantKey, Server] = {}
         self.warm_up: Callable[[VariantKey], object] = lambda key: None  # for a server that is started again
         self._waiting_since = 0.0
         self._lost_at_start = seconds_lost()
-        self._launcher = Launcher(plan.machine, run.log("launcher"))
-        if not self._launcher.is_shared:
-            reserve_devices(plan.machine, run.folder)
+        self._launcher = Launcher(run, plan)
 
     def _carry_on(self, stored: GroupResult | None) -> None:
         """Takes over the workloads that an attempt which was cut off had finished on this machine."""
@@ -128,13 +123,13 @@ class Measurement:
 
     def start_servers(self) -> pd.DataFrame:
         """Starts the group's servers side by side, and returns when each is ready or has failed."""
-        known_failures = cannot_start(self.run) if self._launcher.is_shared else {}
+        known_failures = cannot_start(self.run, self.group)
         for key in self.group.variants:
             failure = self.outcomes[key].failure or known_failures.get(key) or self._ensure_checkpoint(key)
             if failure:
                 self.fail(key, failure)
             else:
-                self.servers[key] = start_server(self._launcher, self.run, self.plan, key, self.group.number)
+                self._start(key)
                 self.outcomes[key].start = self.servers[key].endpoint.name
         resume(server.pid for server in self.servers.values())  # a killed notebook leaves some paused
         self._wait_for(list(self.servers))
@@ -156,6 +151,7 @@ class Measurement:
         server = self.servers[key]
         outcome = self.outcomes[key]
         proof, ready_at = ask_for_proof(server.endpoint)
+        server.proof = proof
         if not outcome.proof:  # a later start finds its graph in the cache
             outcome.proof = proof
             outcome.startup_seconds = None if seconds_lost() > self._lost_at_start else ready_at - server.began
@@ -167,22 +163,15 @@ class Measurement:
         """Stores the group. Within a study, the servers that the next group needs stay up."""
         self.result.finished = True
         self.save()
-        if not self._launcher.is_shared:
-            self._launcher.close()
-            release_devices(self.run.folder)
-            release(self.run.folder)
+        staying = [key for key in self.plan.staying_up(self.group) if key in self.servers]
+        self._launcher.stop([key for key in self.group.variants if key not in staying])
+        self._launcher.close()
+        release(self.run.folder)
         return self.table({key: {} for key in self.outcomes})
 
-    def each_server(self) -> list[tuple[VariantKey, ServerProcess]]:
-        """The live servers, as a copy, so that one can drop out during a loop over them."""
-        return list(self.servers.items())
-
-    def timed_server(self, key: VariantKey) -> TimedServer:
-        server = self.servers[key]
-        return TimedServer(key, server.endpoint, server.pid, self.gpus(key))
-
-    def gpus(self, key: VariantKey) -> list[int]:
-        return [gpu.index for gpu in self.plan.machine.gpus[: self.plan.variant(key).devices]]
+    def _start(self, key: VariantKey, again: bool = False) -> None:
+        log = server_log(self.run, key, self.group.number, again)
+        self.servers[key] = self._launcher.start(self.plan.variant(key), log)
 
     def read_memory(self) -> None:
         """Notes each server's peak memory so far and, once, the bandwidth of the device's memory."""
@@ -220,7 +209,7 @@ class Measurement:
             lost = seconds_lost()
             others = [other.pid for other in self.servers.values() if other is not server]
             try:
-                with paused(others), watching(server.endpoint, server.pid, server.log, self.gpus(key), usual_seconds):
+                with paused(others), watching(server, usual_seconds):
                     result = work(key)
                 if seconds_lost() == lost:
                     return result
@@ -241,17 +230,17 @@ class Measurement:
         """After a server's error: starts it again if it has died for the first time, and else fails the variant."""
         server = self.servers[key]
         deadline = time.monotonic() + _EXIT_WAIT_SECONDS
-        while server.exit_status() is None and time.monotonic() < deadline:
+        while self._launcher.exit_status(key) is None and time.monotonic() < deadline:
             time.sleep(0.2)
-        failure = diagnose(stage, server.log, symptom, server.exit_status())
+        failure = diagnose(stage, server.log, symptom, self._launcher.exit_status(key))
         outcome = self.outcomes[key]
-        if outcome.deaths or (server.exit_status() is None and server.endpoint.is_healthy()):
+        if outcome.deaths or (self._launcher.exit_status(key) is None and server.endpoint.is_healthy()):
             self.fail(key, failure)
             return
         outcome.deaths.append(failure)
         announce_failure(self.run, f"The server of {key} died, and is started again. {failure.meaning}")
-        self._launcher.stop([str(key)])
-        self.servers[key] = start_server(self._launcher, self.run, self.plan, key, self.group.number, again=True)
+        self._launcher.stop([key])
+        self._start(key, again=True)
         self._wait_for([key])
         self.attempt(key, "proving", self._prove)
         self.warm_up(key)
@@ -262,7 +251,7 @@ class Measurement:
         print(describe_failure(key, failure))
         announce_failure(self.run, f"{key} failed. {failure.meaning}")
         if self.servers.pop(key, None):
-            self._launcher.stop([str(key)])
+            self._launcher.stop([key])
 
     def table(self, rows: dict[VariantKey, dict[str, Any]]) -> pd.DataFrame:
         return pd.DataFrame(
@@ -276,7 +265,7 @@ class Measurement:
         if earlier and earlier.failure:
             return earlier.failure
         scheme = self.plan.scheme(key.scheme)
-        return quantize(scheme, self.plan, self.run).failure if scheme.needs_quantizing else None
+        return quantize(scheme, self.plan, self.run, self._launcher.gpus).failure if scheme.needs_quantizing else None
 
     def _wait_for(self, keys: list[VariantKey]) -> None:
         self._waiting_since = awake_seconds()  # a server that stayed up may be older than any timeout
@@ -287,7 +276,7 @@ class Measurement:
     def _is_starting(self, key: VariantKey) -> bool:
         """Whether the server is still on its way up. One that has exited or run out of time is failed here."""
         server = self.servers[key]
-        status = server.exit_status()
+        status = self._launcher.exit_status(key)
         if status is not None:
             failure = diagnose("starting", server.log, "the server exited without a word", status)
             if failure.meaning == KILLED.meaning:  # any other cause would only come again

@@ -13,10 +13,10 @@ from quantstudy.diagnosis.causes import diagnose, read_log
 from quantstudy.errors import BadInputError
 from quantstudy.inspector.client import Inspector
 from quantstudy.models.checkpoint import download
-from quantstudy.planning.file_checks import require_sound
-from quantstudy.planning.library_checks import LibraryChecks
+from quantstudy.planning.checks.files import require_sound
+from quantstudy.planning.checks.libraries import LibraryChecks
+from quantstudy.planning.describing.requirements import checkpoints_of, study_requirements
 from quantstudy.planning.planner import make_plan
-from quantstudy.planning.requirements import checkpoints_of, study_requirements
 from quantstudy.processes.child import Child, ChildFailedError
 from quantstudy.runs.plan import Plan
 from quantstudy.units import format_bytes
@@ -83,8 +83,7 @@ def _has_data_to_check(plan: Plan) -> bool:
     has_own_tasks = any(not task.is_builtin or task != Task(name=task.name, limit=task.limit) for task in study.tasks)
     has_own_prompts = any(workload.prompts for workload in plan.workloads)
     has_own_calibration = any(map(_is_unusual, calibrations_of(plan)))
-    has_unusual_tokenizer = study.trust_remote_code or "tokenizer.json" not in plan.model.file_bytes
-    return has_own_tasks or has_own_prompts or has_own_calibration or (bool(study.tasks) and has_unusual_tokenizer)
+    return has_own_tasks or has_own_prompts or has_own_calibration
 
 
 def _is_unusual(calibration: Calibration) -> bool:

@@ -9,15 +9,16 @@ from quantstudy.cache import damaged_file, mark_of, work_folder
 from quantstudy.diagnosis.causes import describe_failure, diagnose
 from quantstudy.errors import ExplainedError
 from quantstudy.files import set_aside
-from quantstudy.processes.child import Child, ChildFailedError, child_environment
+from quantstudy.processes.child import Child, ChildFailedError
 from quantstudy.runs.folder import Run
 from quantstudy.runs.plan import Plan
 from quantstudy.runs.records import Quantized
 from quantstudy.schemes.scheme import Scheme
-from quantstudy.serving.command import allocator_environment, device_environment
+from quantstudy.serving.environment import quantizer_environment
+from quantstudy.serving.launcher import gpus_for_quantizing
 
 
-def quantize(scheme: Scheme, plan: Plan, run: Run | None) -> Quantized:
+def quantize(scheme: Scheme, plan: Plan, run: Run | None, gpus: tuple[int, ...] | None = None) -> Quantized:
     """Writes the scheme's checkpoint, unless it needs none or the cache has it. A failure is returned, not raised."""
     if scheme.weights.awaits_search:
         raise ExplainedError(f"The search of `{scheme.name}` failed, so it has no recipe. Run the study again.")
@@ -26,19 +27,21 @@ def quantize(scheme: Scheme, plan: Plan, run: Run | None) -> Quantized:
         set_aside_if_damaged(scheme.folder)
         lock = scheme.folder.with_name(f".{scheme.folder.name}.lock")
         with FileLock(lock) if scheme.needs_quantizing else contextlib.nullcontext():  # two studies make it once
-            result = _run_quantizer(scheme, plan, run) if scheme.needs_quantizing else _made(scheme, from_cache=True)
+            result = (
+                _run_quantizer(scheme, plan, run, gpus) if scheme.needs_quantizing else _made(scheme, from_cache=True)
+            )
     if run:
         run.save(result)
     return result
 
 
-def _run_quantizer(scheme: Scheme, plan: Plan, run: Run | None) -> Quantized:
+def _run_quantizer(scheme: Scheme, plan: Plan, run: Run | None, held: tuple[int, ...] | None) -> Quantized:
     log = run.log(f"quantize-{scheme.name}") if run else work_folder("logs") / f"{scheme.folder.name}.log"
-    # Servers may be compiling beside it, and threads that spin while they wait would starve them.
-    environment = {"OMP_WAIT_POLICY": "PASSIVE"} | child_environment()
-    environment |= device_environment(plan.machine, len(plan.machine.gpus)) | allocator_environment(plan.machine)
+    devices = contextlib.nullcontext(held) if held is not None else gpus_for_quantizing(plan, scheme.devices, log)
+    job = scheme.weights.model_dump(mode="json")
     try:
-        Child("quantstudy.schemes.quantizer", scheme.weights.model_dump(mode="json"), log, environment).wait()
+        with devices as gpus:
+            Child("quantstudy.schemes.quantizer", job, log, quantizer_environment(gpus)).wait()
     except ChildFailedError as error:
         return Quantized(scheme=scheme.name, failure=diagnose("quantizing", log, exit_status=error.status))
     return _made(scheme, from_cache=False)

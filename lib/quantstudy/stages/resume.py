@@ -110,21 +110,17 @@ class Carryover:
                     group.stopped_by[workload.name] = "rounds"
 
     def _ask_again_what_lacks_answers(self, run: Run, reference: str) -> None:
-        """A run of format 1, or a published one, lacks the sketches that new scores are compared with.
-
-        The reference then answers its items again. With few-shot examples, which format 1 drew in another way, all do.
-        """
+        """A run whose sketches are gone, as a published one's are, has the reference answer its items again."""
         plan = self._plan
         done = Done(scores=self._scores)
         growing = {entry for scheme in plan.ready_schemes for entry in done.unscored(scheme.name, plan)}
         lacking = {entry for entry in growing if not sketch_folder(run, plan, entry).exists()}
         for scores in self._scores:
             for task in scores.tasks:
-                if task.entry in lacking and (task.num_fewshot or scores.scheme in plan.predicting_like(reference)):
+                if task.entry in lacking and scores.scheme in plan.predicting_like(reference):
                     scores.limits[task.entry] = 0
                     scores.goal = None
                     self._why_replaced = "The run lacks the reference's predictions, so some items are asked again"
-            scores.tasks = [task for task in scores.tasks if not (task.entry in lacking and task.num_fewshot)]
 
     def _is_valid(self, key: VariantKey) -> bool:
         return key in self._ready and key.scheme in self._unchanged.schemes

@@ -50,7 +50,7 @@ class Rounds:
         usual_seconds = max((block.seconds for block in self._new if block.key == key), default=0)
 
         def time_block(key: VariantKey) -> Block:
-            return self._timer.time_block(measurement.timed_server(key), self.workload, self.number)
+            return self._timer.time_block(measurement.servers[key], self.workload, self.number)
 
         if block := measurement.attempt(key, "timing", time_block, usual_seconds):
             self._new.append(block)

@@ -5,12 +5,12 @@ from typing import Any
 from quantstudy.config.loader import find_study_file, read_study
 from quantstudy.config.study import Study
 from quantstudy.errors import BadInputError, suggest
-from quantstudy.planning.entries import name_of
+from quantstudy.planning.resolving.entries import name_of
 from quantstudy.runs.folder import Run
 from quantstudy.runs.plan import Plan
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.stages.preflight import fetch
-from quantstudy.stages.search import require_recipes
+from quantstudy.stages.search.recipes import require_recipes
 from quantstudy.stages.study_input import find_run, plan_with
 
 

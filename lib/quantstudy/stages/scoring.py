@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from quantstudy.accuracy.job import ScoredServer, ScoringJob
+from quantstudy.accuracy.job import ScoringJob
 from quantstudy.accuracy.mode_check import check_mode, find_damage
 from quantstudy.diagnosis.causes import diagnose
 from quantstudy.files import digest
-from quantstudy.planning.lengths import scoring_concurrency, server_length
+from quantstudy.planning.estimates.lengths import scoring_concurrency
 from quantstudy.processes.child import Child, ChildFailedError
 from quantstudy.runs.done import Done
 from quantstudy.runs.records import Check, Failure, VariantKey
@@ -107,25 +107,10 @@ def _has_to_go_ahead(measurement: Measurement, done: Done) -> bool:
     return any(done.unscored(name, plan) for group in without_it for name in group.schemes)
 
 
-def _as_scored(measurement: Measurement, key: VariantKey) -> ScoredServer:
-    plan = measurement.plan
-    server = measurement.servers[key]
-    proof = measurement.outcomes[key].proof
-    return ScoredServer(
-        key=key,
-        endpoint=server.endpoint,
-        pid=server.pid,
-        log=server.log,
-        gpus=measurement.gpus(key),
-        length=server_length(plan.scheme(key.scheme), plan.study),
-        gives_divergence=not (proof and "divergence" in proof.unproved),
-    )
-
-
 def _score_in_order(measurement: Measurement, waiting: list[VariantKey]) -> ChildFailedError | None:
     """Runs the evaluator over these servers, and returns its failure, if any."""
     plan = measurement.plan
-    servers = {key: _as_scored(measurement, key) for key in measurement.servers}
+    servers = measurement.servers
     reference = _reference_server(measurement)
     job = ScoringJob(
         run=measurement.run.folder,

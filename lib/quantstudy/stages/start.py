@@ -10,7 +10,7 @@ from quantstudy.runs.records import Failure, Quantized
 from quantstudy.stages.preflight import fetch, with_hub_data_known
 from quantstudy.stages.quantize import set_aside_if_damaged
 from quantstudy.stages.resume import Carryover
-from quantstudy.stages.search import require_recipes, with_recipes_found
+from quantstudy.stages.search.recipes import require_recipes, with_recipes_found
 from quantstudy.stages.single_server import reference_starts
 from quantstudy.stages.study_input import find_run, plan_with
 

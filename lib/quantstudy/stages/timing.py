@@ -8,13 +8,13 @@ import pandas as pd
 
 from quantstudy.analysis.speed import samples_frame
 from quantstudy.config.workloads import Workload, profiled_workloads, searched_workloads
-from quantstudy.planning.lengths import search_concurrency
+from quantstudy.planning.estimates.lengths import search_concurrency
 from quantstudy.runs.done import Done
 from quantstudy.runs.records import Block, Profile, RateSearch, VariantKey
 from quantstudy.speed.profiler import profile_operators
 from quantstudy.speed.search import search_rate
 from quantstudy.speed.traffic import Traffic
-from quantstudy.speed.turns import BlockTimer, order_of_turns
+from quantstudy.speed.turns import BlockTimer
 from quantstudy.stages.measure import Measurement
 from quantstudy.stages.rounds import Rounds
 
@@ -62,17 +62,6 @@ class Timing:
         """Begins a workload's rounds. If the group has some already, as when a cell is run again, they are replaced."""
         self._result.blocks = [block for block in self._result.blocks if block.workload != workload.name]
         return Rounds(self._measurement, self._timer, workload)
-
-    def take_turns(self) -> pd.DataFrame:
-        """The loop of measure.ipynb as one call, which is how the first release's notebook has it."""
-        for workload in self.workloads:
-            rounds = self.rounds(workload)
-            while not rounds.are_enough():
-                for variant in order_of_turns(rounds.variants, rounds.number):
-                    rounds.time_block(variant)
-                rounds.advance()
-            rounds.store()
-        return self.samples
 
     def search_rates(self) -> pd.DataFrame:
         """Finds each variant's highest rate at the SLO, in turns. Returns a row for each probe."""
@@ -134,7 +123,7 @@ class Timing:
 
         def time_block(load: Workload) -> Block:
             block = measurement.attempt(
-                key, "timing", lambda key: self._timer.time_block(measurement.timed_server(key), load, 0), usual_seconds
+                key, "timing", lambda key: self._timer.time_block(measurement.servers[key], load, 0), usual_seconds
             )
             if not block:
                 raise _DroppedOutError

@@ -13,7 +13,7 @@ from vllm.v1.attention.backends import utils as backends
 from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec
 
 from quantstudy.models.footprint import CacheGroup, Footprint
-from quantstudy.vllm_plugin.meta_engine import as_first_worker
+from quantstudy.vllm_plugin.meta_engine import as_first_worker, build_draft
 
 _ENDLESS = 10**9  # tokens, beyond any window
 
@@ -32,6 +32,8 @@ def has_cache_planning() -> bool:
 
 
 def footprint_of(model: torch.nn.Module, config: Any) -> Footprint:
+    draft_bytes = _draft_bytes(config)  # first, as a draft's attention takes its share of the cache
+    lora = config.lora_config
     with as_first_worker(config):
         current_platform.update_block_size_for_backend(config)
         block_bytes, grouped = _lay_out_by_planning(config) if has_cache_planning() else _lay_out_by_specs(config)
@@ -53,8 +55,19 @@ def footprint_of(model: torch.nn.Module, config: Any) -> Footprint:
         kv_cache_dtype=config.cache_config.cache_dtype,
         step_tokens=config.scheduler_config.max_num_batched_tokens,
         most_requests=config.scheduler_config.max_num_seqs,
+        draft_bytes=draft_bytes,
+        lora_ranks=lora.max_loras * lora.max_lora_rank if lora else 0,
         allows_whole_graphs=_allows_whole_graphs(config, attending[0][0]) if attending else True,
     )
+
+
+def _draft_bytes(config: Any) -> int:
+    speculation = config.speculative_config
+    if not speculation or speculation.draft_model_config in (None, config.model_config):  # as with n-grams
+        return 0
+    draft = build_draft(config)
+    shared = () if speculation.method == "draft_model" else ("embed_tokens", "lm_head")  # a head uses the model's
+    return sum(weight.nbytes for name, weight in draft.named_parameters() if not any(part in name for part in shared))
 
 
 def _allows_whole_graphs(config: Any, spec: Any) -> bool:

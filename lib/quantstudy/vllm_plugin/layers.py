@@ -68,7 +68,7 @@ def describe_layers(model: torch.nn.Module, is_quantized: bool) -> Iterator[dict
         if isinstance(module, LinearBase | RoutedExperts):
             quantized, kernel = _kernel(module)
             yield {
-                "name": name,
+                "name": name.removesuffix(".base_layer"),  # as LoRA calls it
                 "is_experts": isinstance(module, RoutedExperts),
                 "quantized": quantized,
                 "kernel": kernel,

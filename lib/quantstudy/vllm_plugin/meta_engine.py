@@ -1,6 +1,7 @@
 """Builds vLLM's own model on the meta device, as one worker would, to learn its layers."""
 
 import contextlib
+import copy
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -65,9 +66,8 @@ def as_first_worker(config: Any) -> Iterator[None]:
         yield
 
 
-def build_model(config: Any) -> torch.nn.Module:
-    """The model with no memory behind its weights. It raises what a server's layers would."""
-    config.compilation_config.static_forward_context.clear()
+@contextlib.contextmanager
+def _on_meta_device(config: Any) -> Iterator[None]:
     with (
         as_first_worker(config),
         pretended_gpu.without_kernels(),
@@ -75,7 +75,24 @@ def build_model(config: Any) -> torch.nn.Module:
         torch.device("meta"),
         tracing_config.patch(meta_nonzero_assume_all_nonzero=True),  # for the map of a rank's experts
     ):
+        yield
+
+
+def build_model(config: Any) -> torch.nn.Module:
+    """The model with no memory behind its weights. It raises what a server's layers would."""
+    config.compilation_config.static_forward_context.clear()
+    with _on_meta_device(config):
         return initialize_model(config)
+
+
+def build_draft(config: Any) -> torch.nn.Module:
+    """After the model itself. A whole draft model is built from a config of its own, and a head from the model's."""
+    draft = config.speculative_config.draft_model_config
+    own = copy.copy(config)
+    if config.speculative_config.method == "draft_model":
+        own.model_config = draft
+    with _on_meta_device(own):
+        return initialize_model(own, model_config=draft, prefix="draft_model")
 
 
 def fault_in_loading(model: Any, config: Any, tensors: dict[str, torch.Tensor]) -> str | None:

@@ -1,6 +1,5 @@
 """What a study and the middleware in its servers agree on."""
 
-HOST = "127.0.0.1"
 KEY_VARIABLE = "QUANTSTUDY_SERVER_KEY"
 PROOF_ROUTE = "/quantstudy/proof"
 WORKER_ROUTE = "/quantstudy/workers/"

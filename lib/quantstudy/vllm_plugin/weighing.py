@@ -10,7 +10,7 @@ class Size(NamedTuple):
     bytes: int
 
 
-as_loaded: dict[str, Size] = {}  # by module
+as_loaded: dict[int, dict[str, Size]] = {}  # by model, of which a draft is a second, and by module
 
 
 def install() -> None:
@@ -19,7 +19,7 @@ def install() -> None:
     repack = base_loader.process_weights_after_loading
 
     def weigh_then_repack(model: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
-        as_loaded.update(_weigh(model))
+        as_loaded[id(model)] = _weigh(model)
         repack(model, *args, **kwargs)
 
     base_loader.process_weights_after_loading = weigh_then_repack
@@ -28,11 +28,17 @@ def install() -> None:
 def sizes_of(model: torch.nn.Module) -> dict[str, Size]:
     """Each module's own values and bytes, as it was loaded or, if that was not seen, as it is now."""
     now = _weigh(model)
-    if not as_loaded:
+    loaded = as_loaded.get(id(model)) or next(iter(as_loaded.values()), None)  # vLLM may have wrapped the first
+    if not loaded:
         return now
     # On the fly, torchao quantizes a layer after the weighing.
     late = {name for name, module in model.named_modules() if is_torchao(getattr(module, "weight", None))}
-    return {name: now[name] if name in late else as_loaded.get(name, Size(0, 0)) for name in now}
+    # LoRA moves each layer into a wrapper, after the weighing.
+    return loaded | {name.removesuffix(".base_layer"): now[name] for name in late}
+
+
+def draft_bytes() -> int:
+    return sum(size.bytes for sizes in list(as_loaded.values())[1:] for size in sizes.values())
 
 
 def _weigh(model: torch.nn.Module) -> dict[str, Size]:

@@ -112,4 +112,5 @@ class WorkerExtension:
         sizes = weighing.sizes_of(model)
         values = {name: size.values for name, size in sizes.items()}
         values |= {layer["name"]: layer["parameters"] for layer in proof["layers"]}
+        proof["draft_bytes"] = weighing.draft_bytes()
         return proof | {"parameters": sum(values.values()), "weight_bytes": sum(size.bytes for size in sizes.values())}

@@ -19,7 +19,6 @@ from quantstudy.executors.ray.nodes import on_node, survey
 from quantstudy.executors.ray.sync import apply_update, known_to, tokenized_prompts
 from quantstudy.executors.ray.transfer import FileServer, FileSet, with_files_moved
 from quantstudy.runs.folder import Run
-from quantstudy.runs.locks import reserve_devices
 from quantstudy.runs.plan import Group, Plan
 
 _ATTEMPTS = 3
@@ -49,8 +48,6 @@ class RayExecutor(Executor):
             raise ExplainedError("The cluster's nodes have changed since the plan was made. Run the study again.")
         if self._pool.left_out:
             print(f"{self._pool.left_out} nodes have other hardware than {plan.machine.describe()}, and stay idle.")
-        if not plan.study.ray_address:  # a Ray of its own knows nothing of other studies
-            reserve_devices(plan.machine, run.folder)
         file_server = ray.remote(FileServer).options(num_cpus=0, max_concurrency=8, **on_node(self._home))
         self._file_server = file_server.remote()
         self._jobs = _jobs_for(run, plan)

@@ -15,7 +15,7 @@ from quantstudy.executors.local import LocalExecutor, collect_quantized, start_q
 from quantstudy.executors.ray.transfer import FileSet, send_folder, with_files_moved
 from quantstudy.files import files_under, write_atomically
 from quantstudy.hardware import detect_machine
-from quantstudy.planning.planner import with_commands_for
+from quantstudy.planning.planner import with_servers_here
 from quantstudy.processes.scratch import Scratch
 from quantstudy.runs.folder import Run
 from quantstudy.runs.plan import Plan
@@ -94,7 +94,9 @@ class _ScratchRun:
             file_set.fetch(spec.file_server, plan.scheme(name).folder)
         plan.study = plan.study.model_copy(update={"output_dir": str(folder.parent), "name": folder.name})
         gpus = detect_machine().gpus if plan.machine.gpus else []  # those that Ray reserved
-        self.plan = with_commands_for(plan, plan.machine.model_copy(update={"gpus": gpus}))
+        self.plan = with_servers_here(
+            plan.model_copy(update={"machine": plan.machine.model_copy(update={"gpus": gpus})})
+        )
         for name, content in spec.known.items():
             write_atomically(folder / name, content)
         for name, content in spec.prompts.items():

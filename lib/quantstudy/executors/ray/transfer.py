@@ -10,6 +10,7 @@ from typing import Any
 import ray
 from filelock import FileLock
 
+from quantstudy.config.flags import with_files
 from quantstudy.config.study import Calibration
 from quantstudy.config.tasks import BUILTIN
 from quantstudy.data.calibration import is_on_hub
@@ -112,6 +113,8 @@ def with_files_moved(plan: Plan, move: Callable[[str], str]) -> Plan:
     for calibration in filter(None, (scheme["weights"]["calibration"] for scheme in values["schemes"])):
         if calibration["source"].lower() != BUILTIN and not is_on_hub(Calibration(**calibration)):
             places.append((calibration, "source"))
+    for settings in (scheme["settings"] for scheme in values["schemes"]):
+        settings["flags"] = with_files(settings["flags"], move)
     for holder, key in places:
         holder[key] = holder[key] and move(holder[key])
     return Plan.model_validate(values)

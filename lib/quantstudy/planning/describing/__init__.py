@@ -1,0 +1,1 @@
+"""What a finished plan says of itself: its needs, its duration and its text."""

@@ -1,0 +1,77 @@
+"""How long a context the study needs. A model's default is often more than its KV cache could hold."""
+
+from quantstudy.accuracy import mode_check
+from quantstudy.config.study import Study
+from quantstudy.errors import BadInputError
+from quantstudy.hardware import Machine
+from quantstudy.schemes.scheme import Scheme
+
+_SCORING_EXTRA = 1  # the server must be left room to generate a token
+BUILTIN_CONTEXT = 512  # its longest paragraph is 120 words
+_TASK_CONTEXT = 4096
+_CPU_CONCURRENCY = 8
+_GPU_SCORING_CONCURRENCY = 128
+
+
+def scoring_context(study: Study, context: int | None) -> int:
+    """How many tokens a model sees at once in accuracy tasks, if its servers take at most `context`."""
+    if not study.tasks:
+        return 0
+    usual = BUILTIN_CONTEXT if all(task.is_builtin for task in study.tasks) else _TASK_CONTEXT
+    wanted = study.context_length or usual
+    return min(wanted, context - _SCORING_EXTRA) if context else wanted
+
+
+def server_length(scheme: Scheme, study: Study) -> int:
+    """The `max_model_len` of the scheme's servers: the longest request of any task, workload or check."""
+    scoring = scoring_context(study, scheme.context) + max(_SCORING_EXTRA, scheme.thinking_tokens)
+    untimed = min(max(scoring, mode_check.CONTEXT), scheme.context or scoring + mode_check.CONTEXT)
+    return scheme.settings.max_model_len or max([untimed, *(workload.total_tokens for workload in study.swept)])
+
+
+def default_max_num_seqs(machine: Machine) -> int:
+    """How many requests vLLM runs at once if it is not told. tests/real holds this against vLLM."""
+    if not machine.gpus:
+        return 128
+    gpu = machine.gpus[0]
+    is_large = gpu.memory_bytes >= 70 * 2**30 and "a100" not in gpu.name.lower()
+    return 1024 if is_large else 256
+
+
+def caches_prefixes(study: Study) -> bool:
+    return any(workload.uses_prefix_cache for workload in study.swept)
+
+
+def busiest_load(study: Study) -> int:
+    """The most requests that any workload has in flight."""
+    return max((workload.concurrency for workload in study.swept), default=1)
+
+
+def search_concurrency(study: Study, machine: Machine | None) -> int:
+    """The most requests in flight in a search for the highest rate. On a GPU it is all that vLLM would run."""
+    return max(default_max_num_seqs(machine) if machine and machine.gpus else _CPU_CONCURRENCY, busiest_load(study))
+
+
+def scoring_concurrency(study: Study, machine: Machine) -> int:
+    """How many answers are generated at once."""
+    return _GPU_SCORING_CONCURRENCY if machine.gpus else max(_CPU_CONCURRENCY, busiest_load(study))
+
+
+def check_lengths(study: Study, shortest: Scheme, context: int | None) -> None:
+    """Refuses workloads and tasks that do not fit in the context of the scheme that has the least."""
+    limit = f"the model's context holds {context or 0:,}. Shorten it."
+    if shortest.settings.max_model_len:
+        limit = f"`max_model_len` is {context:,} for `{shortest.name}`. Raise that, or remove it."
+    names = [entry.name for entry in study.workloads]
+    needs = {
+        f"{study.place('workloads', names.index(load.entry))}the workload `{load.name}`": load.total_tokens
+        for load in study.swept
+    }
+    needs[f"{study.place('context_length')}`context_length`"] = study.context_length or 0
+    needs["The check of each mode"] = mode_check.CONTEXT if shortest.settings.max_model_len else 0
+    for what, tokens in needs.items():
+        if context and tokens > context:
+            raise BadInputError(f"{what} needs {tokens:,} tokens, and {limit}")
+    for task in study.tasks:
+        if (task.max_gen_tokens or 0) >= scoring_context(study, context):
+            raise BadInputError(f"The answers of `{task.name}` would fill the whole context. Raise `context_length`.")

@@ -1,0 +1,258 @@
+"""Estimates of memory. They decide what is tried; a report shows only what was measured."""
+
+import math
+import statistics
+from collections import Counter
+from typing import NamedTuple
+
+from quantstudy.config.study import Study
+from quantstudy.config.workloads import searched_workloads
+from quantstudy.hardware import Machine
+from quantstudy.models.footprint import CacheGroup, Footprint, dtype_bytes, kv_value_bytes
+from quantstudy.models.quant_config import microscaling_bits
+from quantstudy.models.shape import Linear
+from quantstudy.planning.estimates.layers import quantized_linears
+from quantstudy.planning.estimates.lengths import busiest_load, default_max_num_seqs, search_concurrency, server_length
+from quantstudy.schemes.catalogue import Method, method_of
+from quantstudy.schemes.layers import served_names
+from quantstudy.schemes.mixed.search import SENSITIVITY_BATCH_TOKENS
+from quantstudy.schemes.scheme import Scheme
+from quantstudy.schemes.weights import Weights
+from quantstudy.units import GB
+
+STUDY_BYTES = int(1.8 * GB)  # the notebooks' kernels, the launcher's imports and lm-eval
+_FORKED_SERVER_BYTES = int(0.55 * GB)
+_IMPORT_BYTES = int(1.3 * GB)  # more for a server that cannot share the launcher's
+_COMPILER_BYTES = int(0.4 * GB)
+_QUANTIZER_BYTES = int(1.5 * GB)
+_GPU_RUNTIME_BYTES = int(0.45 * GB)  # what CUDA and NCCL hold outside PyTorch
+_GRAPH_BYTES = GB  # vLLM sets 0.5 to 2 GiB aside
+_SAMPLER_BYTES_PER_LOGIT = 14  # a few copies in float32; docs/planning.md says how it was fitted
+_USUAL_STEP_TOKENS = 8192
+_GPU_BLOCK_TOKENS = 16
+_REPACKING = 1.25  # a CPU kernel holds a layer twice while repacking it, and the allocator keeps what is freed
+_CPU_BLOCK_TOKENS = 128
+_SCORED_AT_ONCE = 8
+_USUAL_ITEM_TOKENS = 1024
+_GROUP_SCALE_BITS = 20  # a 16-bit scale and a 4-bit zero point
+_TORCHAO_SCALE_BITS = 32  # its zero point has 16 bits too
+_UNKNOWN_BITS = 4  # hopeful, so that a scheme of unknown size is tried
+
+
+def unquantized_bytes(scheme: Scheme) -> int:
+    return scheme.source.shape.parameters * dtype_bytes(scheme.weights.dtype)
+
+
+def weight_bytes(scheme: Scheme) -> int:
+    """The size of the weights as they are served, with their scales and padding."""
+    if scheme.source.quantization and scheme.source.weight_file_bytes:
+        return scheme.source.weight_file_bytes
+    weights = scheme.weights
+    tile = 1 if weights.reach.bits else weights.packing.tile_width  # torchao's own figure has the padding
+    size: float = unquantized_bytes(scheme) + untied_parameters(scheme) * dtype_bytes(weights.dtype)
+    for linear in quantized_linears(scheme):
+        stored_values = math.ceil(linear.inputs / tile) * tile * linear.outputs * linear.count
+        size += stored_values * _bits_with_scales(weights, linear) / 8 - linear.parameters * dtype_bytes(weights.dtype)
+    return int(size)
+
+
+def untied_parameters(scheme: Scheme) -> int:
+    """Those of the output head, if rotating parts it from the embeddings."""
+    shape = scheme.source.shape
+    is_tied = shape.embedding_parameters < 2 * shape.vocabulary * shape.hidden_size
+    return shape.embedding_parameters if scheme.weights.is_rotated and is_tied else 0
+
+
+def _bits_with_scales(weights: Weights, linear: Linear) -> float:
+    """The bits of one quantized weight, with its share of its group's scale and zero point."""
+    if weights.search and weights.search.bits and weights.awaits_search:
+        return weights.search.bits
+    if weights.reach.bits:
+        return statistics.mean(weights.reach.bits[name] for name in linear.names)
+    if bits := microscaling_bits(weights.source.quantization or {}):
+        return bits
+    bits = weights.stored_bits or _UNKNOWN_BITS
+    if not weights.stored_group_size:
+        return bits
+    scale_bits = _TORCHAO_SCALE_BITS if weights.library == "torchao" else _GROUP_SCALE_BITS
+    return bits + scale_bits / weights.stored_group_size
+
+
+def load_peak_bytes(scheme: Scheme) -> int:
+    """The most memory that the weights take while a server loads them.
+
+    torchao on the fly first allocates the whole unquantized model, and then copies one fused layer after another in
+    float32. The others quantize or load a layer at a time.
+    """
+    weights = scheme.weights
+    if weights.library != "torchao" or weights.load != "on-the-fly":
+        return weight_bytes(scheme)
+    served = served_names(scheme.source.shape)
+    fused: Counter[str] = Counter()
+    for linear in quantized_linears(scheme):
+        fused.update({served[name]: linear.inputs * linear.outputs for name in linear.names[:1]})
+    copies = max(fused.values(), default=0) * (method_of(weights) or Method).quantizing_bytes
+    return unquantized_bytes(scheme) + copies * scheme.settings.pipeline_parallel
+
+
+def padding_share(scheme: Scheme) -> float:
+    """How much larger the quantized layers are for being padded to whole tiles."""
+    tile = scheme.weights.packing.tile_width
+    linears = quantized_linears(scheme)
+    widths = [linear.shard(scheme.settings.tensor_parallel)[0] for linear in linears]
+    padding = sum(linear.parameters * (-width % tile) / width for linear, width in zip(linears, widths, strict=True))
+    return padding / sum(linear.parameters for linear in linears) if padding else 0
+
+
+def footprint(scheme: Scheme, study: Study, machine: Machine | None = None) -> Footprint:
+    """What one device holds: by vLLM if it was asked, and else as if every layer had plain attention."""
+    if scheme.footprint:
+        return scheme.footprint
+    on_gpu = bool(machine and machine.gpus)
+    shape = scheme.source.shape
+    server = scheme.settings
+    value_bytes = kv_value_bytes(server.kv_cache_dtype, scheme.weights.dtype)
+    shares = min(shape.kv_heads, server.tensor_parallel) * server.pipeline_parallel
+    token_bytes = shape.kv_values_per_token * value_bytes // shares
+    block_tokens = _GPU_BLOCK_TOKENS if on_gpu else _CPU_BLOCK_TOKENS
+    usual_requests = default_max_num_seqs(machine) if machine else 0
+    return Footprint(
+        parameters=(shape.parameters - shape.tower_parameters) // scheme.devices,
+        block_bytes=token_bytes * block_tokens,
+        groups=[CacheGroup(block_tokens=block_tokens)],
+        kv_layers=shape.layers,
+        kv_bytes_per_token=token_bytes,
+        kv_cache_dtype=server.kv_cache_dtype,
+        step_tokens=server.step_tokens or _USUAL_STEP_TOKENS,
+        most_requests=server.max_num_seqs or max(busiest_load(study), usual_requests),
+    )
+
+
+def cache_bytes(scheme: Scheme, mode: str, study: Study, machine: Machine) -> int:
+    """The size of one device's KV cache."""
+    return gpu_cache_bytes(scheme, mode, study, machine) if machine.gpus else cpu_cache_bytes(scheme, study)
+
+
+def cpu_cache_bytes(scheme: Scheme, study: Study) -> int:
+    """The size of a CPU worker's KV cache: room for the busiest workload, so that no request is pre-empted."""
+    if scheme.settings.kv_cache_bytes:
+        return scheme.settings.kv_cache_bytes
+    own = footprint(scheme, study)
+    length = server_length(scheme, study)
+    loads = [workload.concurrency * own.request_bytes(workload.total_tokens) for workload in study.swept]
+    for workload in searched_workloads(study.swept):
+        loads.append(search_concurrency(study, None) * own.request_bytes(workload.total_tokens))
+    for workload in study.swept:
+        if workload.uses_prefix_cache:  # so that no prefix is evicted before its next use
+            loads.append(2 * (workload.prefixes + workload.concurrency) * own.request_bytes(workload.total_tokens))
+    scoring = _SCORED_AT_ONCE * own.request_bytes(min(length, _USUAL_ITEM_TOKENS)) if study.tasks else 0
+    return max([2 * own.request_bytes(length), scoring, *loads]) + 2 * own.block_bytes
+
+
+def cpu_server_bytes(scheme: Scheme, mode: str, study: Study) -> int:
+    """The main memory that one server takes on a CPU: its processes, weights and KV cache."""
+    processes = _FORKED_SERVER_BYTES
+    if scheme.settings.env or scheme.devices > 1:
+        processes += _IMPORT_BYTES * scheme.devices
+    if mode == "compiled":
+        processes += _COMPILER_BYTES
+    on_each = cpu_cache_bytes(scheme, study) + extra_bytes(scheme)
+    return int(processes + _REPACKING * load_peak_bytes(scheme) + on_each * scheme.devices)
+
+
+def extra_bytes(scheme: Scheme) -> float:
+    """What each device holds for a draft model, and for the LoRA slots, which vLLM allocates at its start."""
+    if not scheme.footprint:
+        return 0
+    degree = scheme.settings.tensor_parallel
+    widths = sum(sum(linear.shard(degree)) * linear.count for linear in scheme.source.shape.linears)
+    lora = scheme.footprint.lora_ranks * widths * dtype_bytes(scheme.weights.dtype)
+    return scheme.footprint.draft_bytes + lora / scheme.settings.pipeline_parallel
+
+
+def quantizer_bytes(scheme: Scheme) -> int:
+    """The main memory that writing the scheme's checkpoint takes."""
+    if not scheme.needs_quantizing:
+        return 0
+    if scheme.weights.library != "llmcompressor":
+        return _QUANTIZER_BYTES + weight_bytes(scheme)
+    working_copy = scheme.source.shape.parameters * dtype_bytes(scheme.weights.working_dtype)
+    return _QUANTIZER_BYTES + working_copy + weight_bytes(scheme)
+
+
+class SensitivityBytes(NamedTuple):
+    """What scoring the layers takes. On a CPU, both are of main memory."""
+
+    model: int  # in main memory
+    working: int  # on the device: the embeddings, one block, every block's input and the logits
+
+
+def sensitivity_bytes(scheme: Scheme) -> SensitivityBytes:
+    shape = scheme.source.shape
+    value_bytes = 2 if scheme.weights.working_dtype == "bfloat16" else 4
+    in_blocks = sum(linear.parameters for linear in shape.linears)
+    largest = max((linear.parameters // max(1, len(linear.blocks)) for linear in shape.linears), default=0)
+    weights = (shape.parameters - in_blocks + 2 * in_blocks // shape.layers) * value_bytes
+    rounding = 4 * largest * 4  # a few copies of one layer, in float32
+    block_outputs = sum(linear.outputs for linear in shape.linears)
+    copies = 3 + len(scheme.weights.search.formats if scheme.weights.search else [])
+    token_bytes = (shape.layers * shape.hidden_size + copies * block_outputs) * value_bytes + 4 * shape.vocabulary * 4
+    working = weights + rounding + SENSITIVITY_BATCH_TOKENS * token_bytes
+    return SensitivityBytes(_QUANTIZER_BYTES + unquantized_bytes(scheme), working)
+
+
+def usable_bytes(study: Study, machine: Machine) -> int:
+    """The main memory that is left for servers and quantizing."""
+    return int(min(machine.free_memory_bytes, (study.memory_gb or math.inf) * GB)) - STUDY_BYTES
+
+
+def gpu_bytes(scheme: Scheme, machine: Machine) -> int:
+    """The memory of the smallest GPU that the scheme uses."""
+    return min(gpu.memory_bytes for gpu in machine.gpus[: scheme.devices])
+
+
+def gpu_utilization(scheme: Scheme, study: Study) -> float:
+    return scheme.settings.gpu_memory_utilization or study.gpu_memory_utilization
+
+
+def gpu_cache_bytes(scheme: Scheme, mode: str, study: Study, machine: Machine) -> int:
+    """The size that the user gave a GPU's KV cache, or else what is left for it."""
+    room = gpu_bytes(scheme, machine) * gpu_utilization(scheme, study)
+    return scheme.settings.kv_cache_bytes or int(room - gpu_bytes_taken(scheme, mode, study, machine))
+
+
+def gpu_bytes_taken(scheme: Scheme, mode: str, study: Study, machine: Machine) -> float:
+    """All that a GPU holds but its KV cache: weights, activations and graphs."""
+    shape = scheme.source.shape
+    own = footprint(scheme, study, machine)
+    value_bytes = dtype_bytes(scheme.weights.dtype)
+    language_bytes = weight_bytes(scheme) - shape.tower_parameters * value_bytes
+    weights = language_bytes * own.parameters / (shape.parameters - shape.tower_parameters)
+    widest = max((linear.outputs for linear in shape.linears), default=0) // scheme.settings.tensor_parallel
+    forward = own.step_tokens * (3 * widest + 4 * shape.hidden_size) * value_bytes
+    sampler = own.most_requests * shape.vocabulary * _SAMPLER_BYTES_PER_LOGIT
+    graphs = 0 if mode == "eager" else _GRAPH_BYTES
+    return _kept_on_gpu(scheme, weights) + extra_bytes(scheme) + max(forward, sampler) + graphs + _GPU_RUNTIME_BYTES
+
+
+def _kept_on_gpu(scheme: Scheme, weight_bytes: float) -> float:
+    return max(0, weight_bytes * (1 - scheme.settings.offloaded_share) - scheme.settings.offloaded_bytes)
+
+
+def max_num_seqs(scheme: Scheme, study: Study, machine: Machine) -> int | None:
+    """A limit on sequences where vLLM's own will not do: it is below a workload, or its graphs would not fit."""
+    busiest = busiest_load(study)
+    if busiest > default_max_num_seqs(machine):
+        return busiest
+    own = scheme.footprint
+    if not (machine.gpus and own and own.has_recurrent_state):
+        return None
+    room = own.blocks_in(gpu_cache_bytes(scheme, "graphs", study, machine)) * 9 // 10  # the size is an estimate
+    return max(room, busiest) if room < default_max_num_seqs(machine) else None
+
+
+def loads_on_gpus(scheme: Scheme, machine: Machine) -> bool:
+    """Whether the weights fit while they are being loaded."""
+    return _kept_on_gpu(scheme, load_peak_bytes(scheme) / scheme.devices) + 2 * _GPU_RUNTIME_BYTES <= gpu_bytes(
+        scheme, machine
+    )

@@ -1,0 +1,1 @@
+"""From a study's entries to schemes and workloads with every choice made."""

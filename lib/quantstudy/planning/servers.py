@@ -1,0 +1,135 @@
+"""Describing a variant's server. The one that is measured is the one that is deployed."""
+
+import math
+
+from quantstudy.config.flags import Flags, merged
+from quantstudy.config.study import Study
+from quantstudy.files import file_name
+from quantstudy.hardware import Machine
+from quantstudy.models.checkpoint import Checkpoint
+from quantstudy.planning.estimates import memory
+from quantstudy.planning.estimates.lengths import caches_prefixes, server_length
+from quantstudy.planning.gpu_kernels import kernel_args, kernel_environment
+from quantstudy.schemes import torchao
+from quantstudy.schemes.catalogue import CATALOGUE
+from quantstudy.schemes.scheme import Scheme
+from quantstudy.schemes.server_spec import ServerSpec, Setup, tokenizer_flags
+from quantstudy.schemes.settings import ONLY_DEPLOYED
+from quantstudy.schemes.weights import Weights
+from quantstudy.serving.environment import API_KEY, cpu_threads, int4_settings, preloaded_libraries, thread_settings
+
+_LEAST_CPU_KV_GIB = 4
+
+
+def describe_server(scheme: Scheme, mode: str, model: Checkpoint, study: Study, machine: Machine) -> ServerSpec:
+    """`model` is the study's, whose tokenizer and chat template every scheme has."""
+    own = scheme.settings
+    shared = _shared(scheme, mode, study, machine)
+    measuring = _measuring(scheme, mode, study, machine)
+    deploying = _deploying(scheme, study, machine)
+    shared.flags = merged(shared.flags, {name: flag for name, flag in own.flags.items() if name not in ONLY_DEPLOYED})
+    shared.env |= {name: value for name, value in own.env.items() if name != API_KEY}
+    deploying.flags |= {name: flag for name, flag in own.flags.items() if name in ONLY_DEPLOYED and name != "api_key"}
+    deploying.env = {name: value for name, value in deploying.env.items() if name not in shared.env}
+    if key := own.env.get(API_KEY) or own.flags.get("api_key"):  # in a variable, where `ps` does not show it
+        deploying.env[API_KEY] = key[0] if isinstance(key, list) else key
+    if scheme.source.revision != model.revision and "tokenizer" not in own.flags:
+        measuring.flags["tokenizer"] = str(model.folder)
+        deploying.flags |= tokenizer_flags(model)
+    is_exported = scheme.weights.load == "checkpoint"
+    return ServerSpec(
+        folder=str(scheme.folder),
+        source=None if is_exported else scheme.source.where,
+        shared=shared,
+        measuring=measuring,
+        deploying=deploying,
+        needs=_needs(scheme),
+        differences=_differences(measuring, machine),
+    )
+
+
+def _shared(scheme: Scheme, mode: str, study: Study, machine: Machine) -> Setup:
+    own = scheme.settings
+    flags: Flags = {
+        "dtype": scheme.weights.dtype,
+        "tensor_parallel_size": own.tensor_parallel if own.tensor_parallel > 1 else None,
+        "pipeline_parallel_size": own.pipeline_parallel if own.pipeline_parallel > 1 else None,
+        "kv_cache_dtype": None if own.kv_cache_dtype == "auto" else own.kv_cache_dtype,
+        "trust_remote_code": scheme.weights.trust_remote_code or None,
+        "language_model_only": scheme.source.shape.is_multimodal or None,  # the traffic is text
+        "max_num_seqs": memory.max_num_seqs(scheme, study, machine),
+        "default_chat_template_kwargs": study.chat_template_kwargs or None,
+    }
+    if scheme.source.has_mistral_layout_too and scheme.weights.load != "checkpoint":
+        flags |= dict.fromkeys(["config_format", "load_format", "tokenizer_mode"], "hf")  # vLLM prefers the other
+    flags |= _quantizing_flags(scheme.weights)
+    env = {"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"} if mode == "graphs" else {}  # vLLM's usual graphs, and no compiling
+    if machine.gpus:
+        # --enforce-eager would also turn off the warm-up of kernels.
+        flags["compilation_config"] = {"mode": 0, "cudagraph_mode": "NONE"} if mode == "eager" else None
+        flags = merged(flags, kernel_args(scheme, machine)) | {"gpu_memory_utilization": study.gpu_memory_utilization}
+        env |= kernel_environment(scheme, machine)
+    else:
+        flags["enforce_eager"] = mode == "eager" or None
+        env |= {"OMP_NUM_THREADS": str(max(1, cpu_threads(machine) // scheme.devices))} if scheme.devices > 1 else {}
+    return Setup(flags={name: value for name, value in flags.items() if value is not None}, env=env)
+
+
+def _quantizing_flags(weights: Weights) -> Flags:
+    """Those that quantize on the fly. A checkpoint needs none: vLLM reads its config and picks the kernel."""
+    if weights.source.must_name_format:
+        return {"quantization": weights.stored_format}
+    if weights.load != "on-the-fly":
+        return {}
+    if weights.library == "torchao":
+        return torchao.on_the_fly_args(weights)
+    return {"quantization": CATALOGUE[str(weights.method)].online_quantization}
+
+
+def _measuring(scheme: Scheme, mode: str, study: Study, machine: Machine) -> Setup:
+    flags: Flags = {
+        "max_model_len": server_length(scheme, study),
+        "enable_prefix_caching": caches_prefixes(study) and scheme.settings.flags.get("enable_prefix_caching", True),
+        "disable_uvicorn_access_log": True,
+        "worker_extension_cls": "quantstudy.vllm_plugin.worker_extension.WorkerExtension",
+    }
+    if not machine.gpus:
+        flags["kv_cache_memory_bytes"] = memory.cpu_cache_bytes(scheme, study)
+    if study.profile:
+        traces = study.run_folder / "traces" / file_name(f"{scheme.name}-{mode}")
+        options = {"torch_profiler_with_stack": False, "ignore_frontend": True}
+        flags["profiler_config"] = {"profiler": "torch", "torch_profiler_dir": str(traces)} | options
+    return Setup(flags=flags)
+
+
+def _deploying(scheme: Scheme, study: Study, machine: Machine) -> Setup:
+    is_pinned = scheme.source.on_hub and scheme.weights.load != "checkpoint"
+    flags: Flags = {"revision": scheme.source.revision} if is_pinned else {}
+    if machine.gpus:  # a model's whole context may need more KV cache than the GPUs have, and vLLM then exits
+        return Setup(flags=flags | {"max_model_len": scheme.settings.max_model_len or "auto"})
+    env = thread_settings(machine) | (int4_settings(machine) if scheme.weights.may_pack_in_int32 else {})
+    if not scheme.settings.kv_cache_bytes:  # left alone, vLLM takes most of a machine's memory for its cache
+        longest = memory.footprint(scheme, study, machine).request_bytes(_whole_context(scheme)) / 2**30
+        env["VLLM_CPU_KVCACHE_SPACE"] = str(max(_LEAST_CPU_KV_GIB, math.ceil(longest) + 1))
+    return Setup(flags=flags, env=env)
+
+
+def _whole_context(scheme: Scheme) -> int:
+    """In tokens, or 0 if the config gives none. With RoPE scaling, a rough shape leaves that open."""
+    config = scheme.source.config | (scheme.source.config.get("text_config") or {})
+    return scheme.context or config.get("max_position_embeddings") or 0
+
+
+def _differences(measuring: Setup, machine: Machine) -> str:
+    ways = [] if measuring.flags["enable_prefix_caching"] else ["with the prefix cache off"]
+    ways.append(f"with only the context {'' if machine.gpus else 'and KV cache '}that the study needed")
+    if libraries := [] if machine.gpus else [path.name for path in preloaded_libraries()]:
+        ways.append(f"with {' and '.join(libraries)} in LD_PRELOAD")
+    return f"This is the server that was measured, except that it ran {', and '.join(ways)}."
+
+
+def _needs(scheme: Scheme) -> str:
+    if scheme.weights.packing.needs_plugin:
+        return "torchao, and quantstudy for its plugin: without it torchao refuses its own int4 config for CPUs"
+    packages = {"torchao": "torchao", "bitsandbytes": "bitsandbytes and vllm-bnb-plugin"}
+    return packages.get(scheme.weights.stored_format or "", "")

@@ -1,0 +1,1 @@
+"""Handing a run on: exports to deploy, and reports to publish."""

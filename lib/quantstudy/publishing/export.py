@@ -1,0 +1,145 @@
+"""From a run to a folder that is ready to deploy."""
+
+import json
+import re
+import shutil
+import tempfile
+from collections.abc import Callable
+from importlib import resources
+from pathlib import Path
+
+from quantstudy.analysis.frames import Results
+from quantstudy.analysis.verdict import Verdict, decide
+from quantstudy.cache import cache_folder, damaged_file, free_disk_bytes, mark_of
+from quantstudy.errors import BadInputError, suggest, writing_in
+from quantstudy.files import files_under, set_aside
+from quantstudy.models.checkpoint import Checkpoint, find_checkpoint
+from quantstudy.paths import COMMAND
+from quantstudy.publishing.model_card import REMADE, budget_warning, model_card
+from quantstudy.redaction import references_in
+from quantstudy.report.deploying import deployed, needs_of, served_names, server_of
+from quantstudy.runs.records import VariantKey
+from quantstudy.schemes.recipes import RECIPE_FILE
+from quantstudy.schemes.server_spec import Command
+from quantstudy.units import format_bytes
+
+Remake = Callable[[str], Path]
+
+_PACKAGE = resources.files("quantstudy")
+
+
+def export_scheme(
+    results: Results, name: str, folder: Path, mode: str | None = None, remake: Remake | None = None
+) -> str:
+    """Writes the checkpoint or, for a scheme that vLLM applies as it loads, its config. Returns what to do next.
+
+    `remake` makes a scheme's checkpoint, if this machine lacks it.
+    """
+    verdict = decide(results, results.study.accuracy_budget)
+    key = _choose(results, verdict, name, mode)
+    target = folder.expanduser().resolve()
+    scheme = results.plan.scheme(key.scheme)
+    deployment = server_of(results, key)
+    needs = needs_of(results, key)
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise BadInputError(f"{folder} is not empty. Name a new folder.")
+    env, command = deployed(results, key, ".", host=None)  # the script adds it
+    for model in (scheme.source, results.plan.model):
+        if str(model.folder) in command:
+            require_unchanged(model)
+    checkpoint = None if deployment.source else _find_checkpoint(results, key, remake)
+    is_remade = bool(checkpoint and _differs_from_measured(results, key, checkpoint))
+    with writing_in(folder, "Choose another folder."):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".exporting-", dir=target.parent) as scratch:
+            partial = Path(scratch) / target.name
+            (partial / "guard").mkdir(parents=True)
+            if checkpoint:
+                _copy_checkpoint(checkpoint, partial)
+            if scheme.recipe:
+                (partial / RECIPE_FILE).write_text(json.dumps(scheme.recipe, indent=1))
+            (partial / "README.md").write_text(model_card(results, verdict, key, is_remade), encoding="utf-8")
+            (partial / "guard/require_key.py").write_bytes((_PACKAGE / "vllm_plugin/require_key.py").read_bytes())
+            (partial / "serve.sh").write_text(_script(env, command))
+            (partial / "serve.sh").chmod(0o755)
+            partial.rename(target)
+    variables = references_in([env, command])
+    lines = [
+        budget_warning(results, verdict, key.scheme),
+        f"vLLM loads {deployment.source} itself, so {folder} holds the settings and a model card."
+        if deployment.source
+        else f"The checkpoint is in {folder}, with a model card.",
+        is_remade and REMADE,
+        f"Requests name it {' or '.join(served_names(results, key))}.",
+        needs and f"It needs {needs}.",
+        variables and f"The run does not store {', '.join(variables)}, so export each in your shell.",
+        deployment.differences,
+        f"Serve {key} to this machine with serve.sh there, whose heading says how to open it to others, or with:",
+        deployed(results, key, str(folder)).in_shell(),
+    ]
+    return "\n".join(str(line) for line in lines if line)
+
+
+def _script(env: dict[str, str], command: list[str]) -> str:
+    """serve.sh, which adds the host to the command."""
+    parts = {
+        "ENVIRONMENT": "\n".join(f"export {Command({name: value}, []).in_shell()}" for name, value in env.items()),
+        "COMMAND": Command({}, command).in_shell(),
+    }
+    return re.sub(r"@([A-Z]+)@", lambda mark: parts[mark[1]], (_PACKAGE / "publishing/serve.sh").read_text())
+
+
+def require_unchanged(model: Checkpoint) -> None:
+    """Refuses a model in a folder whose files are not those that the study read."""
+    if model.on_hub:
+        return
+    if find_checkpoint(str(model.folder), None, lambda _: model.shape).revision != model.revision:
+        raise BadInputError(
+            f"The files in {model.folder} have changed since the study, so its results do not vouch for them. "
+            "Run the study again."
+        )
+
+
+def _differs_from_measured(results: Results, key: VariantKey, checkpoint: Path) -> bool:
+    """A run of an earlier release has no digest, and its own checkpoints have no mark."""
+    measured = results.quantized.get(key.scheme)
+    mark = mark_of(checkpoint)
+    return (measured.digest if measured else None) != (mark.digest if mark else None)
+
+
+def _choose(results: Results, verdict: Verdict, name: str, mode: str | None) -> VariantKey:
+    """The variant to export: by default in the verdict's mode, or else the most optimized one that was measured."""
+    name = name if name in results.schemes else name.lower()
+    if name not in results.schemes:
+        raise BadInputError(f"This run has no scheme `{name}`. {suggest(name, results.schemes)}")
+    keys = [key for key in results.measured if key.scheme == name and mode in (None, key.mode)]
+    if not keys:
+        raise BadInputError(
+            f"`{name}` was not measured in {mode or 'any'} mode, so nothing vouches for it. See the report."
+        )
+    return next((pick.best for pick in verdict.picks if pick.best and pick.best in keys), keys[-1])
+
+
+def _find_checkpoint(results: Results, key: VariantKey, remake: Remake | None) -> Path:
+    served = Path(server_of(results, key).folder)
+    for folder in (served, cache_folder() / "checkpoints" / served.name):
+        if folder.is_dir():
+            if not (damaged := damaged_file(folder, reads_all=True)):
+                return folder
+            set_aside(folder, damaged)
+    if not remake:
+        raise BadInputError(
+            f"The checkpoint {served.name} is not in this machine's cache. `{COMMAND} export` makes it."
+        )
+    return remake(key.scheme)
+
+
+def _copy_checkpoint(source: Path, folder: Path) -> None:
+    mark = mark_of(source)
+    names = list(mark.files) if mark else [str(path.relative_to(source)) for path in files_under(source).values()]
+    size = sum((source / name).stat().st_size for name in names)
+    if size > free_disk_bytes(folder):
+        raise BadInputError(f"The checkpoint needs {format_bytes(size)}, more than the disk has free. Choose another.")
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source / name, folder / name)  # without its mode: safetensors writes for the owner alone

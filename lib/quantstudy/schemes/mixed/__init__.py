@@ -1,0 +1,1 @@
+"""Mixed precision: its units, and the choice of a format for each."""

@@ -1,0 +1,95 @@
+"""One study at a time on a GPU or a core: two would spoil each other's timings."""
+
+import contextlib
+import os
+import time
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from quantstudy.hardware import SHARED_MEMORY, Machine, gpu_uuids
+
+# A process can hold a device more than once, as with a cell that runs twice, or two servers of one notebook.
+_held: dict[str, FileLock] = {}
+_users: Counter[str] = Counter()
+
+
+def _folder() -> Path:
+    folder = Path(os.environ.get("QUANTSTUDY_LOCKS") or SHARED_MEMORY / "quantstudy-devices")
+    with contextlib.suppress(FileExistsError):
+        folder.mkdir(parents=True)
+        folder.chmod(0o777)  # other users' studies take the same locks
+    return folder
+
+
+@contextlib.contextmanager
+def reserved(machine: Machine, count: int, run: Path) -> Iterator[tuple[int, ...]]:
+    """Locks that many of the machine's GPUs, and gives their numbers. With none, it locks all its cores.
+
+    It waits for any study that has them, and says which.
+    """
+    gpus = dict(zip(gpu_uuids(machine.gpus), machine.gpus, strict=True)) if machine.gpus else {}
+    names = list(gpus) or [f"core-{core}" for core in sorted(os.sched_getaffinity(0))]
+    count = count if gpus else len(names)
+    if not (taken := _take(names, count, run)):
+        busy = next((name for name in names if name not in _held and _is_locked(name)), names[0])
+        print(f"Waiting for {_holder(busy)}, which is using {busy}.", flush=True)
+    while not taken:
+        time.sleep(1)
+        taken = _take(names, count, run)
+    try:
+        yield tuple(gpus[name].index for name in taken if gpus)
+    finally:
+        _give_back(taken)
+
+
+def _take(names: list[str], count: int, run: Path) -> list[str]:
+    """All or none, so that two studies never wait for each other. Free ones come before this process's own."""
+    taken = []
+    for name in sorted(names, key=_users.__getitem__):
+        with contextlib.suppress(Timeout):
+            if name not in _held:
+                lock = FileLock(_folder() / f"{name}.lock", mode=0o666, thread_local=False)
+                lock.acquire(timeout=0)
+                _held[name] = lock
+                _sign(name, run)
+            _users[name] += 1
+            taken.append(name)
+        if len(taken) == count:
+            return taken
+    _give_back(taken)
+    return []
+
+
+def _give_back(names: list[str]) -> None:
+    _users.subtract(names)
+    for name in names:
+        if not _users[name]:
+            _held.pop(name).release(force=True)
+
+
+def _sign(name: str, run: Path) -> None:
+    note = _folder() / f"{name}.holder"
+    with contextlib.suppress(OSError):
+        note.unlink(missing_ok=True)
+        with note.open("x") as file:
+            file.write(f"the study {run} (process {os.getpid()})")
+
+
+def _holder(name: str) -> str:
+    with contextlib.suppress(OSError):
+        return (_folder() / f"{name}.holder").read_text()[:300]
+    return "another study"
+
+
+def _is_locked(name: str) -> bool:
+    with contextlib.suppress(Timeout), FileLock(_folder() / f"{name}.lock", mode=0o666, timeout=0):
+        return False
+    return True
+
+
+def devices_in_use() -> str | None:
+    """Names a study that holds a device, or returns None if all are free."""
+    return next((_holder(path.stem) for path in _folder().glob("*.lock") if _is_locked(path.stem)), None)

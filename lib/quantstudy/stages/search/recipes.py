@@ -1,0 +1,129 @@
+"""Finding the recipe of each `auto` scheme, after which it is an ordinary one."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from filelock import FileLock
+
+from quantstudy.cache import work_folder
+from quantstudy.config.tasks import Budget
+from quantstudy.errors import BadInputError
+from quantstudy.files import digest, read_or_set_aside, write_atomically
+from quantstudy.planning.planner import make_plan
+from quantstudy.runs.folder import Run
+from quantstudy.runs.plan import Plan
+from quantstudy.runs.records import Failure
+from quantstudy.schemes.mixed import allocation
+from quantstudy.schemes.mixed.search import MOST_TRIALS, Choice, Search, Trial
+from quantstudy.schemes.scheme import Scheme
+from quantstudy.stages.search.sensitivity import SearchFailedError, score_sensitivity
+from quantstudy.stages.search.trials import Trials, allowed_kl, loads_to_time
+from quantstudy.versions import METHOD
+
+# Shares of the budget. The tasks differ from the held-out text, and their intervals have to lie within it.
+_MOST_USED = 0.8
+_AIM = 0.7
+_ENOUGH_USED = 0.55
+
+
+def with_recipes_found(plan: Plan) -> tuple[Plan, dict[str, Failure]]:
+    """The plan after its searches, and why any of them failed. The run or the cache may hold a search already."""
+    found = {}
+    failures = {}
+    for scheme in plan.awaiting_search:
+        try:
+            found[scheme.name] = _find(scheme, plan)
+        except SearchFailedError as error:
+            failures[scheme.name] = error.failure
+    return (make_plan(plan.study, plan.machine, found) if found else plan), failures
+
+
+def require_recipes(plan: Plan) -> Plan:
+    """The plan after its searches. A failure is raised."""
+    plan, failures = with_recipes_found(plan)
+    for name, failure in failures.items():
+        raise SearchFailedError(name, failure)
+    return plan
+
+
+def _find(scheme: Scheme, plan: Plan) -> Search:
+    key = _key_of(scheme, plan)
+    with contextlib.suppress(BadInputError):  # there is no run yet
+        for earlier in Run(plan.study.run_folder).plan.schemes:
+            if earlier.weights.search and earlier.weights.search.key == key:
+                return earlier.weights.search
+    folder = work_folder("searches") / key
+    path = folder / "search.json"
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / "lock"):  # two studies make it once
+        if not read_or_set_aside(path, Search.model_validate_json):
+            search = _search(scheme, plan, folder).model_copy(update={"key": key})
+            write_atomically(path, search.model_dump_json())
+            print(f"{scheme.name}: chose {search.describe()}", flush=True)
+    return Search.model_validate_json(path.read_bytes())
+
+
+def _key_of(scheme: Scheme, plan: Plan) -> str:
+    """A digest of all that the choice depends on. The tasks are no part of it."""
+    assert scheme.weights.search
+    if scheme.weights.search.bits:
+        return digest([scheme.weights.identity, METHOD])
+    budget = plan.study.accuracy_budget
+    keys = plan.cache_keys.schemes
+    assert budget
+    loads = [load.model_dump(exclude={"name"}) for load in loads_to_time(plan)]
+    return digest([keys[scheme.name], keys[str(plan.reference)], budget.recovery, budget.kl, loads])
+
+
+def _search(scheme: Scheme, plan: Plan, folder: Path) -> Search:
+    def say(text: str) -> None:
+        print(f"{scheme.name}: {text}", flush=True)
+
+    began = time.monotonic()
+    say("scoring the sensitivity of each layer")
+    search = score_sensitivity(scheme, plan)
+    search.seconds = time.monotonic() - began
+    if search.bits:
+        search.choice = allocation.least_divergent(search, search.bits)
+        return search
+    budget = plan.study.accuracy_budget
+    assert budget
+    trials = Trials(scheme, plan, folder)
+    say("timing each format")
+    search.slowness = trials.time_formats(search)
+
+    def serve(choice: Choice) -> Trial:
+        say(f"trying a candidate of {search.point(choice).bits:.2f} bits")
+        return trials.serve(search, choice, budget)
+
+    search.choice, search.trials = walk_the_front(search, budget, serve)
+    search.seconds += trials.quantizing_seconds
+    trials.remove_checkpoints(but=search.choice)
+    return search
+
+
+def walk_the_front(search: Search, budget: Budget, serve: Callable[[Choice], Trial]) -> tuple[Choice, list[Trial]]:
+    """Serves candidates, each aimed by how far the last was from its prediction. Returns the best, and all trials."""
+    least_kl = min(kl for unit in search.units for kl in unit.kl.values())  # below it, nothing is quantized
+    target = _AIM * allowed_kl(budget)
+    served: list[tuple[Choice, Trial]] = []
+    while True:
+        choice = allocation.cheapest(search, max(target, 1.01 * least_kl, 1e-12))
+        if len(served) == MOST_TRIALS or any(choice == earlier for earlier, _ in served):
+            break
+        trial = serve(choice)
+        served.append((choice, trial))
+        if trial.budget_used is None:
+            target = 2 * trial.predicted_kl
+        elif _ENOUGH_USED <= trial.budget_used <= _MOST_USED:
+            break
+        else:
+            target = trial.predicted_kl * _AIM / max(trial.budget_used, 0.1)
+    within = [
+        (choice, trial) for choice, trial in served if trial.budget_used is not None and trial.budget_used <= _MOST_USED
+    ]
+    if within:
+        choice, _ = max(within, key=lambda pair: pair[1].predicted_kl)
+    return choice, [trial for _, trial in served]

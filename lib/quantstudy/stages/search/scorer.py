@@ -1,0 +1,165 @@
+"""The process that predicts, in one pass, how much KL divergence each unit would add in each format.
+
+To second order, an error in a layer's output adds half the square of its product with the gradient there, where the
+gradient is that of the log-probability of tokens drawn from the model itself.
+"""
+
+import functools
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from compressed_tensors.quantization import QuantizationArgs
+from compressed_tensors.quantization.lifecycle import fake_quantize
+from compressed_tensors.quantization.utils import calculate_qparams
+from torch.func import functional_call
+from torch.utils.checkpoint import checkpoint
+
+from quantstudy.data.calibration import calibration_samples
+from quantstudy.files import write_atomically
+from quantstudy.processes.child import collect_garbage_rarely, read_job
+from quantstudy.schemes.formats import Format
+from quantstudy.schemes.layers import ROUTERS, VISION_PARTS, has_part
+from quantstudy.schemes.loading import load_whole
+from quantstudy.schemes.mixed.search import SENSITIVITY_BATCH_TOKENS, SENSITIVITY_TOKENS, Search, Unit
+from quantstudy.schemes.weights import Weights
+
+
+def score_units(weights: Weights) -> Search:
+    """The weights' search, with each unit's predicted KL filled in."""
+    from transformers import AutoTokenizer
+
+    assert weights.search and weights.calibration
+    search = weights.search.model_copy(deep=True)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    folder = weights.source.folder
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=weights.trust_remote_code)
+    samples = calibration_samples(weights.calibration, tokenizer, weights.seed, weights.add_bos)
+    tokens = torch.tensor(samples)[:, :SENSITIVITY_BATCH_TOKENS]
+    tokens = tokens[: SENSITIVITY_TOKENS // tokens.shape[1]]
+    model = load_whole(weights, dtype=weights.dtype)
+    model.requires_grad_(False)
+    # Gradients underflow in float16.
+    dtype = torch.float32 if weights.working_dtype == "float16" else getattr(torch, weights.working_dtype)
+    blocks = _blocks_of(model, weights)
+    _stream_blocks(model, blocks, device, dtype)
+    model.get_input_embeddings().register_forward_hook(lambda _, __, output: output.requires_grad_())
+    scorers = [UnitScorer(blocks[unit.block], unit, search.formats) for unit in search.units]
+    torch.manual_seed(weights.seed)
+    for batch in tokens.split(SENSITIVITY_BATCH_TOKENS // tokens.shape[1]):
+        logits = model(input_ids=batch.to(device), use_cache=False).logits.flatten(0, 1).float()
+        drawn = torch.multinomial(logits.detach().softmax(-1), 1).squeeze(1)
+        torch.nn.functional.cross_entropy(logits, drawn, reduction="sum").backward()
+    for unit, scorer in zip(search.units, scorers, strict=True):
+        if not scorer.squares:
+            raise RuntimeError(f"No gradient reached {unit.label} of block {unit.block}, so it cannot be scored")
+        unit.kl = {name: squares / 2 / tokens.numel() for name, squares in scorer.squares.items()}
+    return search
+
+
+def _blocks_of(model: Any, weights: Weights) -> Any:
+    """The language model's list of blocks. A checkpoint may put other wrappers around it than transformers does."""
+    assert weights.search
+    stack = weights.search.units[0].stack
+    towers = [*VISION_PARTS, *weights.source.shape.fixed_parts]
+    return next(
+        module
+        for name, module in model.named_modules()
+        if name.rpartition(".")[2] == stack and not has_part(name, towers)
+    )
+
+
+def _stream_blocks(model: Any, blocks: Any, device: torch.device, dtype: torch.dtype) -> None:
+    """Leaves the blocks in main memory. Each is copied to the device for its turn, forward and again backward."""
+    streamed = {id(weight) for weight in blocks.parameters()}
+    for weight in model.parameters():
+        if id(weight) not in streamed:
+            weight.data = weight.data.to(device, dtype)
+    for buffer in model.buffers():
+        buffer.data = buffer.data.to(device)
+    for block in blocks:
+        block.forward = functools.partial(_streamed_forward, block, block.forward)
+
+
+def _streamed_forward(block: Any, forward: Any, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    def on_device(hidden: torch.Tensor) -> Any:
+        stored = [(module, dict(module.named_parameters(recurse=False))) for module in block.modules()]
+        for module, own in stored:
+            for name, weight in own.items():
+                setattr(module, name, torch.nn.Parameter(weight.to(hidden), requires_grad=False))
+        output = forward(hidden, *args, **kwargs)
+        for module, own in stored:
+            for name, weight in own.items():
+                setattr(module, name, weight)
+        return output
+
+    # The reentrant kind keeps only the block's input, and runs the block again when its gradient is needed.
+    return checkpoint(on_device, hidden_states, use_reentrant=True)
+
+
+class UnitScorer:
+    """Sums, over tokens, the squared product of the gradient at a unit's outputs and each format's error there."""
+
+    def __init__(self, block: Any, unit: Unit, formats: list[Format]) -> None:
+        self.squares: dict[str, float] = defaultdict(float)
+        self._formats = [stored_as for stored_as in formats if stored_as.weights and stored_as.name in unit.bits]
+        parent = block.get_submodule(unit.module)
+        # Experts are called together, unless they are a list of modules.
+        if unit.is_expert and not isinstance(parent, torch.nn.ModuleList):
+            modules = [parent]
+        else:
+            modules = [module for name, module in parent.named_modules() if name.rpartition(".")[2] in unit.layers]
+        self._is_quantizing = False
+        for module in modules:
+            module.register_forward_hook(self._await_gradient, with_kwargs=True)
+
+    def _await_gradient(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        output = _first(output)
+        if self._is_quantizing or not output.requires_grad:
+            return
+        errors = {stored_as.name: self._quantized(module, args, kwargs, stored_as) for stored_as in self._formats}
+        for error in errors.values():
+            error -= output.detach()
+
+        def add(gradient: torch.Tensor) -> None:
+            for name, error in errors.items():
+                self.squares[name] += (gradient.float() * error).sum(-1).square().sum().item()
+
+        output.register_hook(add)
+
+    @torch.no_grad()
+    def _quantized(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], stored_as: Format) -> torch.Tensor:
+        """The module's output in this format."""
+        rounded = {
+            name: round_to_nearest(weight, stored_as.weights)
+            for name, weight in module.named_parameters()
+            if "bias" not in name and not has_part(name, ROUTERS)
+        }
+        inputs = round_to_nearest(args[0], stored_as.input_activations)
+        self._is_quantizing = True
+        output = functional_call(module, rounded, (inputs, *args[1:]), kwargs)
+        self._is_quantizing = False
+        return _first(output)
+
+
+def _first(output: Any) -> torch.Tensor:
+    return output[0] if isinstance(output, tuple) else output
+
+
+def round_to_nearest(values: torch.Tensor, settings: dict[str, Any] | None) -> torch.Tensor:
+    """The values as a format would hold them, with a scale for each group or else each row."""
+    if not settings:
+        return values
+    rows = values.reshape(-1, settings.get("group_size", values.shape[-1])).float()
+    reach = settings.get("observer_kwargs", {}).get("expand", 1)
+    by_row = QuantizationArgs(**{key: settings[key] for key in ("num_bits", "type", "symmetric")}, strategy="channel")
+    lowest, highest = torch.aminmax(rows, dim=1, keepdim=True)
+    scales, zero_points = calculate_qparams(reach * lowest, reach * highest, by_row)
+    return fake_quantize(rows, scales, zero_points, by_row).reshape(values.shape).to(values.dtype)
+
+
+if __name__ == "__main__":
+    collect_garbage_rarely()
+    _job = read_job()
+    write_atomically(Path(_job["output"]), score_units(Weights.model_validate(_job["weights"])).model_dump_json())

@@ -1,0 +1,186 @@
+"""The small studies that a search runs: one that times each format, and one that scores its candidates."""
+
+import contextlib
+import json
+import math
+import statistics
+from pathlib import Path
+from typing import Any
+
+from quantstudy.analysis.accuracy import leading_metric, mean_kl, recovery
+from quantstudy.analysis.frames import Results
+from quantstudy.cache import remove_checkpoint
+from quantstudy.config.study import BASELINE, SchemeEntry
+from quantstudy.config.tasks import Budget, Task
+from quantstudy.config.workloads import WorkloadEntry
+from quantstudy.data.builtin_text import held_out_text
+from quantstudy.diagnosis.causes import diagnose
+from quantstudy.files import write_atomically
+from quantstudy.notebooks.runner import start_stage
+from quantstudy.planning.planner import make_plan
+from quantstudy.planning.resolving.schemes import target_of
+from quantstudy.processes.child import ChildFailedError
+from quantstudy.runs.plan import Plan
+from quantstudy.schemes import recipes
+from quantstudy.schemes.formats import UNQUANTIZED, Format
+from quantstudy.schemes.mixed.search import TRIAL_TOKENS, Choice, Search, Trial
+from quantstudy.schemes.scheme import Scheme
+from quantstudy.serving.launcher import Launcher
+from quantstudy.stages.resume import Carryover
+from quantstudy.stages.search.sensitivity import SearchFailedError
+
+_ROUNDS = 3
+_TOKENS_OF_WORD = 1.3
+_LEAST_LOSS = 1e-4  # for a budget of 100%
+
+
+class Trials:
+    """Serves for one scheme's search. Its runs lie in `folder`, so a search that was cut off carries on."""
+
+    def __init__(self, scheme: Scheme, plan: Plan, folder: Path) -> None:
+        assert scheme.entry
+        self.quantizing_seconds = 0.0
+        self._scheme = scheme
+        self._entry = scheme.entry
+        self._plan = plan
+        self._folder = folder
+        self._candidates: dict[str, Search] = {}
+        self._made: dict[Path, Choice] = {}  # the checkpoints that were new, and the choice in each
+
+    def time_formats(self, search: Search) -> dict[str, float]:
+        """How slow each format is against the fastest, at the study's lightest and heaviest load."""
+        workloads = loads_to_time(self._plan)
+        if not workloads:
+            return {}
+        formats = [stored_as for stored_as in search.formats if stored_as.serves_experts]
+        entries = list(map(self._uniform, formats))
+        results = self._run("speeds", entries, reference=entries[0].name, workloads=workloads, tasks=[])
+        self.remove_checkpoints(but=None)
+        comparisons = [results.scale(workload).work for workload in results.workloads]
+        costs = {
+            key.scheme: statistics.mean(comparison.log_costs[key] for comparison in comparisons)
+            for key in results.measured
+        }
+        names = {BASELINE: UNQUANTIZED.name}
+        return {names.get(name, name): math.exp(cost - min(costs.values())) for name, cost in costs.items()}
+
+    def serve(self, search: Search, choice: Choice, budget: Budget) -> Trial:
+        """Quantizes and serves a candidate, and scores it against the study's reference on held-out text."""
+        name = f"candidate-{len(self._candidates) + 1}"
+        self._candidates[name] = search.model_copy(update={"choice": choice})
+        reference = self._plan.scheme(str(self._plan.reference))
+        text = self._folder / "held_out.txt"
+        write_atomically(text, held_out_text())
+        entries = [self._entry.model_copy(update={"name": name}) for name in self._candidates]
+        assert reference.entry
+        tasks = [Task(name="held_out", file=str(text))]
+        results = self._run(
+            "candidates", [reference.entry, *entries], reference=reference.name, workloads=[], tasks=tasks
+        )
+        for key in results.keys:
+            if failure := results.failure(key):
+                raise SearchFailedError(self._scheme.name, failure)
+        self.quantizing_seconds = sum(
+            results.quantized[name].seconds or 0 for name in self._candidates if name in results.quantized
+        )
+        point = search.point(choice)
+        if name not in results.scores:  # it was skipped, as too large for this machine
+            return Trial(**point.model_dump())
+        (task,) = results.scores[name].tasks
+        (theirs,) = results.scores[reference.name].tasks
+        recovered = recovery(leading_metric(task), leading_metric(theirs))
+        assert recovered  # a perplexity is positive
+        kl = mean_kl(task.divergence).value if task.divergence else None
+        return Trial(
+            **point.model_dump(), kl=kl, recovery=recovered.value, budget_used=_used(budget, kl, recovered.value)
+        )
+
+    def remove_checkpoints(self, but: Choice | None) -> None:
+        """Deletes the checkpoints that only the search needed."""
+        wanted = {scheme.folder for scheme in self._plan.ready_schemes}
+        for folder, choice in self._made.items():
+            if choice != but and folder not in wanted:
+                remove_checkpoint(folder)
+        self._made.clear()
+
+    def _uniform(self, stored_as: Format) -> SchemeEntry:
+        """The whole model in one format. Its group size and zero points decide which kernel vLLM takes."""
+        own: dict[str, Any] = {"group_size": None, "calibration": None}
+        if stored_as == UNQUANTIZED:
+            own |= {"name": BASELINE, "scheme": BASELINE, "ignore": [], "kv_cache_dtype": None, "load": None}
+        else:
+            recipe = self._folder / f"{stored_as.name}.yaml"
+            target = target_of(self._scheme.weights, self._plan.machine)
+            write_atomically(recipe, json.dumps(recipes.rounded(stored_as.to_nearest(), target)))
+            own |= {"name": stored_as.name, "scheme": None, "recipe": str(recipe), "load": None, "ignore": []}
+        return self._entry.model_copy(update=own)
+
+    def _run(self, name: str, entries: list[SchemeEntry], **changes: Any) -> Results:
+        machine = self._plan.machine
+        # Compiling would take longer than all the rest, and a GPU without graphs would time its host.
+        modes = ["graphs" if machine.gpus and changes["workloads"] else "eager"]
+        layout = {"modes": modes, "tensor_parallel": self._scheme.settings.tensor_parallel}
+        plain = dict.fromkeys(["slo", "target_rate", "precision", "limit", "context_length"])
+        plain |= dict.fromkeys(["control", "fair_baseline", "profile", "race", "chat_template"], False)
+        own = {
+            "name": name,
+            "output_dir": str(self._folder),
+            "schemes": [entry.model_copy(update={"modes": modes}) for entry in entries],
+            "rounds": _ROUNDS,
+            "restarts": 0,
+            "executor": "local",
+            "divergence_tokens": 2 * TRIAL_TOKENS,
+        }
+        study = self._plan.study.model_copy(update=plain | layout | own | changes)
+        plan = make_plan(study, machine, self._candidates)
+        for scheme in plan.ready_schemes:
+            if scheme.needs_quantizing:
+                self._made[scheme.folder] = scheme.weights.search.choice if scheme.weights.search else []
+        with contextlib.redirect_stdout(None):
+            carryover = Carryover(plan, lambda: True)
+            plan = carryover.remaining_plan()
+            run = carryover.open(plan)
+        with Launcher(run, plan) as launcher:
+            for group in plan.groups:
+                parameters = {"study": str(run.folder), "group": group.number}
+                try:
+                    start_stage(run, "measure", f"measure-{group.number}", parameters, launcher.invitation).wait()
+                except ChildFailedError as error:
+                    raise SearchFailedError(self._scheme.name, diagnose("measuring", error.log)) from None
+        return Results(run)
+
+
+def loads_to_time(plan: Plan) -> list[WorkloadEntry]:
+    """The study's fewest and most users and its highest rate, each with requests of its workload's mean lengths."""
+    closed = sorted((load for load in plan.workloads if not load.rate), key=lambda load: load.concurrency)
+    offered = sorted((load for load in plan.workloads if load.rate), key=lambda load: load.rate or 0)
+    extremes = {load.name: load for load in [*closed[:1], *closed[-1:], *offered[-1:]]}
+    return [
+        WorkloadEntry(
+            name=load.name,
+            input_tokens=[round(load.mean_input_tokens - load.prefix_tokens)],
+            output_tokens=[round(load.mean_output_tokens)],
+            concurrency=[load.concurrency],
+            rate=[load.rate] if load.rate else None,
+            requests=load.requests if load.rate else load.concurrency,
+        )
+        for load in extremes.values()
+    ]
+
+
+def allowed_kl(budget: Budget) -> float:
+    """About the most KL that the budget leaves room for. A word's log-perplexity grows by that of its tokens."""
+    limits = [budget.kl, budget.recovery and _allowed_loss(budget.recovery) / _TOKENS_OF_WORD]
+    return min(limit for limit in limits if limit)
+
+
+def _allowed_loss(least_recovery: float) -> float:
+    return max(_LEAST_LOSS, math.log(100 / least_recovery))
+
+
+def _used(budget: Budget, kl: float | None, recovered: float) -> float:
+    """The share of the budget that a candidate uses. KL counts too, as so little text gives a noisy recovery."""
+    shares = [0.0 if kl is None else kl / allowed_kl(budget)]
+    if budget.recovery:
+        shares.append(math.log(100 / recovered) / _allowed_loss(budget.recovery) if recovered else math.inf)
+    return max(shares)
