@@ -7,25 +7,22 @@ import stat
 import pytest
 from helpers import in_process, studies
 from quantstudy.api import open_run, serve
+from quantstudy.cache import cache_folder
 from quantstudy.config.loader import read_study
 from quantstudy.errors import ExplainedError
 from quantstudy.planning.planner import make_plan
 from quantstudy.publishing.export import export_scheme
 from quantstudy.runs.folder import release
 from quantstudy.stages.search import recipes as search_stage
-from quantstudy.stages.search.trials import TRIAL_TOKENS, held_out_text
 from quantstudy.steps import start_run
 
-SETTINGS = studies.SMALL | {"modes": "eager", "accuracy_budget": {"kl": 0.0005}}
+SETTINGS = studies.SMALL | {"modes": "eager", "tasks": "builtin_perplexity", "accuracy_budget": {"kl": 0.0005}}
 
 
 @pytest.fixture(scope="module")
 def folder(tiny_model, launcher, tmp_path_factory):
     folder = tmp_path_factory.mktemp("mixed")
-    (folder / "held_out.txt").write_text(held_out_text())  # what the search judges its candidates by
-    tasks = ["builtin_perplexity", {"file": str(folder / "held_out.txt"), "limit": None}]
-    own = {"schemes": ["auto"], "tasks": tasks, "divergence_tokens": 2 * TRIAL_TOKENS}
-    study = studies.write_study(folder, model=tiny_model, **SETTINGS | own)
+    study = studies.write_study(folder, model=tiny_model, schemes=["auto"], **SETTINGS)
     with in_process.servers_from(launcher), in_process.children_here(), pytest.MonkeyPatch.context() as patch:
         patch.setattr(search_stage, "MOST_TRIALS", 1)  # tests/unit/test_search.py walks further
         search_stage.require_recipes(make_plan(read_study(study)))
@@ -42,8 +39,11 @@ def test_the_search_serves_candidates_and_its_choice_is_an_ordinary_scheme(folde
     assert len(set(search.choice)) > 1
     row = studies.read_variants(folder / "run")["auto", "eager"]
     assert row["status"] == "measured"
-    kl, _, _ = studies.read_results(folder / "run")["auto", "eager", "held_out", "kl"]
-    assert kl == pytest.approx(search.trials[0].kl, rel=0.02)
+    (tried,) = map(open_run, cache_folder().glob("**/searches/*/candidates"))
+    assert tried.plan.scheme("candidate-1").folder == results.plan.scheme("auto").folder
+    assert tried.pick("held_out", "kl").query("scheme == 'candidate-1'")["value"].item() == pytest.approx(
+        search.trials[0].kl
+    )
     parameters = sum(unit.parameters for unit in search.units)
     saved = int(studies.read_variants(folder / "run")["baseline", "eager"]["weight_bytes"]) - int(row["weight_bytes"])
     assert 16 - 8 * saved / parameters == pytest.approx(search.point(search.choice).bits, abs=0.15)
