@@ -16,6 +16,7 @@ from quantstudy.models.checkpoint import find_checkpoint
 from quantstudy.planning.planner import make_plan
 from quantstudy.report import accuracy_tables, curves, findings, mixed_precision, plots, sections, tables
 from quantstudy.report.controls import verdict_controls
+from quantstudy.report.examples import worst_requests
 from quantstudy.report.sections import section
 from quantstudy.runs.folder import Run
 from quantstudy.runs.published import find_run_folder, published_folders
@@ -40,6 +41,7 @@ __all__ = [
     "serve",
     "tables",
     "verdict_controls",
+    "worst_requests",
 ]
 
 

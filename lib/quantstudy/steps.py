@@ -14,6 +14,7 @@ from quantstudy.schemes.mixed.allocation import least_divergent
 from quantstudy.speed.turns import order_of_turns
 from quantstudy.stages.exit_status import require_success
 from quantstudy.stages.measure import Measurement
+from quantstudy.stages.own_answers import Judge
 from quantstudy.stages.quantize import make_checkpoint
 from quantstudy.stages.scheme_input import choose_scheme
 from quantstudy.stages.scoring import check_modes, score
@@ -22,6 +23,7 @@ from quantstudy.stages.start import join_or_start_run, start_run
 from quantstudy.stages.timing import Timing
 
 __all__ = [
+    "Judge",
     "Measurement",
     "Timing",
     "check_modes",

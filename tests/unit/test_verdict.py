@@ -4,7 +4,8 @@ import pytest
 from helpers import configs, made_up_runs
 from helpers.made_up_runs import WORKLOADS, scores, timed_run, wobble
 from quantstudy.analysis.accuracy import on_common_items
-from quantstudy.analysis.budget import Criterion, Judgement, judge, judge_scheme
+from quantstudy.analysis.budget import Judgement, judge, judge_scheme
+from quantstudy.analysis.criteria import Criterion
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.intervals import Interval
 from quantstudy.analysis.verdict import decide

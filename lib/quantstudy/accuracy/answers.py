@@ -17,6 +17,7 @@ class Likelihood(Record):
     is_greedy: bool
     kl: list[float] = []
     top1_agreements: int = 0
+    last_logprob: float = 0
 
 
 class Generation(Record):
@@ -27,7 +28,26 @@ class Generation(Record):
     was_cut_off: bool
 
 
-Answer = Likelihood | Generation
+class Call(Record):
+    name: str
+    arguments: str
+
+
+class Reply(Record):
+    """To a whole request."""
+
+    refusal: str | None  # the server's words
+    prompt_ids: list[int] = []
+    token_ids: list[int] = []
+    content: str = ""
+    reasoning: str = ""
+    calls: list[Call] = []
+    is_finished: bool = False
+    decode_kl: float | None = None  # between its tokens' probabilities as generated and as read back
+    rendered: str = ""  # a digest of the prompt, as the server's template gives it
+
+
+Answer = Likelihood | Generation | Reply
 _FILE = TypeAdapter(dict[str, Answer], config={"ser_json_inf_nan": "constants"})
 
 

@@ -1,12 +1,13 @@
 """The process that scores a group's servers. One for all, since loading lm-eval and the tasks takes a while."""
 
 import dataclasses
+import os
+from pathlib import Path
 from typing import Any
 
 from quantstudy.accuracy.answers import Answers, answer_folder, sketch_folder
-from quantstudy.accuracy.job import ScoringJob
+from quantstudy.accuracy.job import ScoringJob, sketches_for
 from quantstudy.accuracy.metrics import score_task
-from quantstudy.accuracy.passages import Sketches
 from quantstudy.accuracy.served_model import ServedModel, Settings
 from quantstudy.accuracy.task_loader import LoadedTask, load_tasks
 from quantstudy.analysis.accuracy import leading_metric
@@ -15,6 +16,7 @@ from quantstudy.analysis.evidence import GrowingTask, Step, next_step, step_ahea
 from quantstudy.clock import awake_seconds
 from quantstudy.config.study import Study
 from quantstudy.data.calibration import begins_with_bos
+from quantstudy.files import read_text
 from quantstudy.processes.child import collect_garbage_rarely, read_job
 from quantstudy.runs.done import Done
 from quantstudy.runs.folder import Run
@@ -71,8 +73,9 @@ class Evaluator:
         tasks = [task for task in self._tasks.values() if task.entry == entry]
         for task in tasks:
             self._score_task(server, task, limit)
-        is_whole = limit is None or all(size <= limit for task in tasks for size in task.growing.sizes)
+        is_whole = limit is None or (tasks and all(size <= limit for task in tasks for size in task.growing.sizes))
         scores = self._scores_of(server)
+        scores.seconds.setdefault(entry, 0)  # requests stay unasked if the reference has failed
         scores.limits[entry] = None if is_whole else limit
         self._save(scores)
 
@@ -140,11 +143,12 @@ class Evaluator:
         show_progress(0)
         began = awake_seconds()
         answers = Answers(answer_folder(self._run, self._plan, scheme, task.entry))
-        gives_divergence = not (server.proof and "divergence" in server.proof.unproved)
-        sketches = self._sketches_for(scheme, task.entry) if gives_divergence else None
+        sketches = sketches_for(self._run, self._plan, server, task.entry)
         room = self._plan.variant(server.variant).length - self._plan.context_length
         thinking_tokens = min(self._plan.scheme(scheme).thinking_tokens, room) if task.chat_template else 0
-        settings = dataclasses.replace(self._settings, thinking_tokens=thinking_tokens)
+        template = self._plan.scheme(scheme).settings.chat_template
+        own_template = template and (read_text(Path(template)) if os.path.isfile(template) else template)  # noqa: PTH113
+        settings = dataclasses.replace(self._settings, thinking_tokens=thinking_tokens, chat_template=own_template)
         model = ServedModel(server.endpoint, settings, sample, answers, sketches, show_progress, task.only_generates)
         waiting = {other.pid for other in [*self._job.servers, self._job.reference] if other} - {server.pid}
         earlier = scores.task(task.name)
@@ -155,12 +159,7 @@ class Evaluator:
         for score in scored:
             score.looks = looks
             score.seconds = seconds + (earlier.seconds if earlier else 0)
-        by_name = {score.task: score for score in [*scores.tasks, *scored]}
-        entries = [entry.name for entry in self._plan.study.tasks]
-        scores.tasks = sorted(by_name.values(), key=lambda score: entries.index(score.entry))
-        scores.seconds[task.entry] = scores.seconds.get(task.entry, 0) + seconds
-        scores.limits.setdefault(task.entry, 0)
-        self._save(scores)
+        self._save(scores.with_tasks(scored, seconds, [entry.name for entry in self._plan.study.tasks]))
 
     def _save(self, scores: Scores) -> None:
         self._run.save(scores)
@@ -182,15 +181,6 @@ class Evaluator:
         tasks = reference.tasks if reference else []
         whole = {task.entry for task in tasks} - {task.entry for task in tasks if task.in_windows}
         return set(self._plan.auto_entries) - whole
-
-    def _sketches_for(self, scheme: str, entry: str) -> Sketches | None:
-        plan = self._plan
-        if not plan.reference:
-            return None
-        vocabularies = {plan.scheme(name).source.shape.vocabulary for name in (scheme, plan.reference)}
-        if len(vocabularies) > 1:
-            return None
-        return Sketches(sketch_folder(self._run, plan, entry), writes=plan.reference in plan.predicting_like(scheme))
 
 
 def main() -> None:

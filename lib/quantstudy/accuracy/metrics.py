@@ -8,12 +8,12 @@ import numpy as np
 from lm_eval import evaluator
 
 from quantstudy.accuracy.answers import Likelihood
+from quantstudy.accuracy.passages import divergence_of
 from quantstudy.accuracy.served_model import ServedModel
 from quantstudy.accuracy.task_checks import headline_of
 from quantstudy.accuracy.task_loader import LoadedTask
-from quantstudy.runs.records import Divergence, Metric, TaskScore
+from quantstudy.runs.records import Metric, TaskScore
 
-_RESAMPLES = 200
 _AGGREGATIONS = {
     "mean": "mean",
     "perplexity": "perplexity",
@@ -56,15 +56,15 @@ def score_task(model: ServedModel, task: LoadedTask) -> list[TaskScore]:
             thinking_tokens=[count for _, count in sorted(tally.thinking_tokens.items())]
             if any(tally.thinking_tokens.values())
             else [],
-            divergence=_divergence(list(tally.compared.values())),
+            divergence=divergence_of(_compared(model, name)),
         )
     groups = []
     for name, group in task.tree["groups"].items():
         members = [scores[leaf.task_name] for leaf in group.get_all_tasks()]
         whole = _score_group(results, name, members)
         if whole.metrics:
-            documents = [item for member in members for item in model.tallies[member.task].compared.values()]
-            whole.divergence = _divergence(documents)
+            parts = [_compared(model, member.task, f"{member.task}/") for member in members]
+            whole.divergence = divergence_of({item: passages for part in parts for item, passages in part.items()})
             groups.append(whole)
             for member in members:
                 member.is_member = True
@@ -78,23 +78,9 @@ def _digests(samples: list[dict[str, Any]]) -> list[str]:
     return list({sample["doc_id"]: sample["doc_hash"][:8] for sample in samples}.values())
 
 
-def _divergence(documents: list[list[Likelihood]]) -> Divergence | None:
-    """Totals for each document, and percentiles of single tokens, whose intervals come from resampling documents."""
-    if not documents:
-        return None
-    kl = [np.concatenate([passage.kl for passage in document]) for document in documents]
-    draws = np.random.default_rng(0).integers(len(kl), size=(_RESAMPLES, len(kl)))
-    resampled = [np.percentile(np.concatenate([kl[index] for index in draw]), [50, 99]) for draw in draws]
-    values = np.percentile(np.concatenate(kl), [50, 99])
-    lows, highs = np.percentile(resampled, [2.5, 97.5], axis=0) if len(kl) > 1 else np.full((2, 2), np.nan)
-    median, p99 = zip(values, np.minimum(lows, values), np.maximum(highs, values), strict=True)
-    return Divergence(
-        tokens=[len(document) for document in kl],
-        kl=[float(document.sum()) for document in kl],
-        top1_agreements=[sum(passage.top1_agreements for passage in document) for document in documents],
-        median=median,
-        p99=p99,
-    )
+def _compared(model: ServedModel, task: str, prefix: str = "") -> dict[str, list[Likelihood]]:
+    items = model.sample.items[task]
+    return {f"{prefix}{items[place]}": passages for place, passages in model.tallies[task].compared.items()}
 
 
 def _metrics(results: dict[str, Any], task: str, aggregations: dict[str, Any]) -> list[Metric]:

@@ -1,5 +1,6 @@
 """A user's file as an lm-eval task: texts or conversations for perplexity, or questions for accuracy."""
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,10 @@ from quantstudy.accuracy.builtin import perplexity_task, task_over
 from quantstudy.accuracy.judging import judge
 from quantstudy.config.tasks import Task
 from quantstudy.data.contents import Contents
-from quantstudy.data.documents import count_words, cut_into_passages, read_entries
-from quantstudy.data.questions import ANSWER_COLUMNS, LETTERS, read_quiz
+from quantstudy.data.documents import count_words, cut_into_passages, plain_text, read_entries
+from quantstudy.data.questions import ANSWER_COLUMNS, LETTERS, read_quiz, turns_asked_in
 from quantstudy.data.tables import Table
+from quantstudy.data.turns import Turns, said_in
 from quantstudy.errors import BadInputError
 
 PERPLEXITY_KINDS = ("passage", "conversation")
@@ -32,7 +34,7 @@ def read_task(task: Task) -> Contents[dict[str, Any]]:
     if entries.kind == "text":
         passages = cut_into_passages("\n\n".join(map(str, documents)))
         return entries.holding([{"text": text} for text in passages], "passage")
-    rows = [_conversation(turns) for turns in documents if not isinstance(turns, str)]
+    rows = [conversation_row(turns, options) for turns, _, options, _ in entries.items if not isinstance(turns, str)]
     answered = [row for row in rows if row["text"]]
     if not answered:
         raise BadInputError(f"No conversation in {path} has an assistant's turn to score. Give it as `prompts`.")
@@ -58,14 +60,21 @@ def _is_unlabelled(path: Path, task: Task) -> bool:
     return bool(first and first.fields.keys() & _UNLABELLED_COLUMNS and not first.fields.keys() & set(ANSWER_COLUMNS))
 
 
-def _conversation(turns: list[dict[str, Any]]) -> dict[str, Any]:
-    plain = [{"role": turn.get("role", "user"), "content": turn["content"]} for turn in turns]
-    return {"turns": plain, "text": " ".join(plain[place]["content"] for place in scored_turns(plain))}
+def conversation_row(turns: Turns, options: dict[str, Any]) -> dict[str, Any]:
+    """The turns are JSON, as the rows of a data set must all nest alike."""
+    answers = " ".join(said_in(turns[place]) for place in scored_turns(turns))
+    return {"turns": json.dumps([turns, options], ensure_ascii=False), "text": answers}
 
 
-def scored_turns(turns: list[dict[str, str]]) -> list[int]:
-    """The places of the assistant's answers."""
-    return [place for place, turn in enumerate(turns) if place and turn["role"] == "assistant" and turn["content"]]
+def scored_turns(turns: Turns) -> list[int]:
+    """The places of the assistant's answers and calls."""
+    return [place for place, turn in enumerate(turns) if place and turn["role"] == "assistant" and said_in(turn)]
+
+
+def _asking(task: Task, question: str) -> str:
+    if turns := turns_asked_in(question):
+        return question if task.chat_template else f"{plain_text(turns)}\nAnswer:"
+    return f"Question: {question}\nAnswer:"
 
 
 def task_config(task: Task, encode: Callable[[str], list[int]]) -> dict[str, Any]:
@@ -84,7 +93,7 @@ def task_config(task: Task, encode: Callable[[str], list[int]]) -> dict[str, Any
     longest = max(len(encode(answer)) for row in rows for answer in row["answers"])
     reply_tokens = max(_FEWEST_REPLY_TOKENS, 2 * longest)  # a right reply may say it in more words
     return task_over(task.name, rows, "generate_until") | {
-        "doc_to_text": lambda row: f"Question: {row['question']}\nAnswer:",
+        "doc_to_text": lambda row: _asking(task, row["question"]),
         "doc_to_target": lambda row: row["answers"][0],
         "target_delimiter": " ",
         "generation_kwargs": {"until": ["\nQuestion:"], "do_sample": False, "max_gen_toks": reply_tokens},
@@ -97,7 +106,8 @@ def task_config(task: Task, encode: Callable[[str], list[int]]) -> dict[str, Any
 
 def _with_choices(row: dict[str, Any]) -> str:
     choices = [f"{letter}. {choice}" for letter, choice in zip(LETTERS, row["choices"], strict=False)]
-    return "\n".join([f"Question: {row['question']}", *choices, "Answer:"])
+    question = plain_text(turns_asked_in(row["question"]) or row["question"])
+    return "\n".join([f"Question: {question}", *choices, "Answer:"])
 
 
 def _perplexity_results(row: dict[str, Any], logprobs: list[float]) -> dict[str, tuple[float, int]]:

@@ -3,7 +3,7 @@
 import itertools
 import json
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,9 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import safe_open
 
+from quantstudy.accuracy.answers import Answers, Likelihood
 from quantstudy.files import digest, own_files
+from quantstudy.runs.records import Divergence
 from quantstudy.serving.endpoint import Endpoint, ServerError
 
+_RESAMPLES = 200
 _BATCH_TOKENS = 8192
 _BATCH_PASSAGES = 1024  # vLLM refuses a request with more prompts
 _PUBLIC_REQUESTS_IN_FLIGHT = 4
@@ -26,6 +29,7 @@ class Passage(NamedTuple):
     tokens: list[int]
     start: int  # the first token that is scored
     sketched: int = 0  # at how many positions, evenly spaced, a server that writes sketches does so
+    stands_for: str = ""  # the key of the passage with whose sketch it is compared, if another prompt leads to it
 
     @property
     def targets(self) -> list[int]:
@@ -65,6 +69,65 @@ class Sketches:
             with safe_open(path, framework="numpy") as file:
                 for key, rows in json.loads(file.metadata()["rows"]).items():
                     self.places[key] = _Place(str(path), *rows)
+
+
+def score_missing(
+    endpoint: Endpoint,
+    passages: Iterable[Passage],
+    answers: Answers,
+    sketches: Sketches | None,
+    show_progress: Callable[[float], None] = lambda share: None,
+) -> set[str]:
+    """Adds to `answers` those passages that it lacks, or lacks the sketch or divergence of. Returns their keys."""
+    new = {passage.key: passage for passage in passages if not _is_answered(passage, answers, sketches)}
+    count = 0
+    for batch in score_in_batches(endpoint, list(new.values()), sketches):
+        answers.add({passage.key: _likelihood(scored) for passage, scored in batch})
+        count += len(batch)
+        show_progress(count / len(new))
+    return set(new)
+
+
+def _is_answered(passage: Passage, answers: Answers, sketches: Sketches | None) -> bool:
+    answer = answers.get(passage.key)
+    if not isinstance(answer, Likelihood):
+        return False
+    if not sketches:
+        return True
+    has_sketch = (passage.stands_for or passage.key) in sketches.places
+    if sketches.writes:
+        return has_sketch or not passage.sketched
+    return bool(answer.kl) or not has_sketch
+
+
+def _likelihood(scored: Scored) -> Likelihood:
+    return Likelihood(
+        logprob=scored.logprobs.sum(),
+        is_greedy=scored.is_greedy,
+        kl=scored.kl.tolist(),
+        top1_agreements=int(scored.top1_agrees.sum()),
+        last_logprob=scored.logprobs[-1],
+    )
+
+
+def divergence_of(documents: dict[str, list[Likelihood]]) -> Divergence | None:
+    """Totals for each document, and percentiles of single tokens, whose intervals come from resampling documents."""
+    if not documents:
+        return None
+    kl = [np.concatenate([passage.kl for passage in document]) for document in documents.values()]
+    draws = np.random.default_rng(0).integers(len(kl), size=(_RESAMPLES, len(kl)))
+    resampled = [np.percentile(np.concatenate([kl[index] for index in draw]), [50, 99]) for draw in draws]
+    values = np.percentile(np.concatenate(kl), [50, 99])
+    lows, highs = np.percentile(resampled, [2.5, 97.5], axis=0) if len(kl) > 1 else np.full((2, 2), np.nan)
+    median, p99 = zip(values, np.minimum(lows, values), np.maximum(highs, values), strict=True)
+    return Divergence(
+        items=list(documents),
+        tokens=[len(document) for document in kl],
+        kl=[float(document.sum()) for document in kl],
+        top1_agreements=[sum(passage.top1_agreements for passage in document) for document in documents.values()],
+        median=median,
+        p99=p99,
+    )
 
 
 def score_passages(endpoint: Endpoint, passages: list[Passage], sketches: Sketches | None = None) -> list[Scored]:
@@ -147,6 +210,6 @@ def _request_for(passage: Passage, sketches: Sketches | None) -> dict[str, Any]:
     request = {"key": passage.key, "start": passage.start, "targets": passage.targets, "sketched": 0}
     if sketches and sketches.writes:
         return request | {"sketched": passage.sketched}
-    if sketches and (place := sketches.places.get(passage.key)):
+    if sketches and (place := sketches.places.get(passage.stands_for or passage.key)):
         return request | {"sketched": place.rows, "file": place.file, "first_row": place.first_row}
     return request

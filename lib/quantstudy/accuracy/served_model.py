@@ -3,6 +3,7 @@
 lm-eval's own API back end picks a context length and a BOS rule without a word, and does not count what it cuts off.
 """
 
+import json
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -16,8 +17,10 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from quantstudy.accuracy.answers import Answer, Answers, Generation, Likelihood
 from quantstudy.accuracy.own_data import scored_turns
-from quantstudy.accuracy.passages import Passage, Sketches, score_in_batches
+from quantstudy.accuracy.passages import Passage, Sketches, score_missing
 from quantstudy.accuracy.task_loader import DEFAULT_ANSWER_TOKENS, Sample
+from quantstudy.data.questions import turns_asked_in
+from quantstudy.data.turns import Turns, in_chat_format, said_in
 from quantstudy.files import digest
 from quantstudy.models.thinking import SWITCHES, USUAL_MARKERS, markers_in
 from quantstudy.serving.endpoint import Endpoint
@@ -38,6 +41,7 @@ class Settings:
     seed: int
     divergence_tokens: int
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    chat_template: str | None = None  # the scheme's own, in place of the tokenizer's
     thinking_tokens: int = 0  # that the server has room for, beyond the context
 
 
@@ -103,14 +107,19 @@ class ServedModel(TemplateLM):
     def tokenizer_name(self) -> str:
         return str(self.tokenizer.name_or_path)
 
-    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+    def apply_chat_template(
+        self, chat_history: Turns, add_generation_prompt: bool = True, options: dict[str, Any] | None = None
+    ) -> str:
         """The prompt in the chat format. A choice is scored where the answer is due, so there no thinking is."""
         switches = {} if self.generates else dict.fromkeys(SWITCHES, False)
-        prompt = self.tokenizer.apply_chat_template(
-            chat_history,
-            tokenize=False,
+        turns = [inner for turn in chat_history for inner in turns_asked_in(turn["content"]) or [turn]]
+        prompt = in_chat_format(
+            self.tokenizer,
+            turns,
+            options or {},
+            chat_template=self.settings.chat_template,
             add_generation_prompt=add_generation_prompt,
-            continue_final_message=not add_generation_prompt,
+            continue_final_message=not add_generation_prompt and "tool_calls" not in turns[-1],
             **self.settings.chat_template_kwargs | switches,
         )
         if not self.generates and self.markers.is_open_after(prompt):
@@ -148,11 +157,17 @@ class ServedModel(TemplateLM):
             return list(
                 map(make_disjoint_window, get_rolling_token_windows(tokens, self.prefix_token_id, self.max_length, 1))
             )
-        turns = request.doc["turns"]
+        turns, options = json.loads(request.doc["turns"])
         windows = []
         for place in scored_turns(turns):
-            history = self.tok_encode(self.apply_chat_template(turns[:place]), add_special_tokens=False)
-            answer = self.tok_encode(turns[place]["content"], add_special_tokens=False)
+            prompt = self.apply_chat_template(turns[:place], options=options)
+            said = said_in(turns[place])
+            if calls := turns[place].get("tool_calls"):  # in the model's own form, if its template has one
+                written = self.apply_chat_template(turns[: place + 1], False, options).removeprefix(prompt)
+                is_written = calls[0]["function"]["name"] in written and len(written) < len(prompt) + len(said)
+                said = written.rstrip() if is_written else said
+            history = self.tok_encode(prompt, add_special_tokens=False)
+            answer = self.tok_encode(said, add_special_tokens=False)
             self.tallies[request.task_name].truncated_prompts += len(history) + len(answer) > self.max_length + 1
             step = self.max_length // 2  # so that every token of a long answer is scored, with some context
             windows += [
@@ -201,8 +216,7 @@ class ServedModel(TemplateLM):
             if continuation:
                 passages[index] = Passage(tokens, start=max(1, len(tokens) - len(continuation)))
         passages = self._with_sketched_positions(passages, requests)
-        new = {passage.key: passage for passage in passages.values() if not self._is_answered(passage)}
-        self._score_all(list(new.values()))
+        new = score_missing(self.endpoint, passages.values(), self.answers, self.sketches, self.show_progress)
         scores = [(0.0, True)] * len(pairs)
         for index, passage in passages.items():
             answer = cast(Likelihood, self.answers[passage.key])
@@ -235,34 +249,6 @@ class ServedModel(TemplateLM):
                 sketched[index] = math.ceil(share * length)
                 left -= sketched[index]
         return {index: passage._replace(sketched=sketched[index]) for index, passage in passages.items()}
-
-    def _is_answered(self, passage: Passage) -> bool:
-        """Whether the run holds the passage's score, with the sketch or the divergence that is due."""
-        answer = self.answers.get(passage.key)
-        if not isinstance(answer, Likelihood):
-            return False
-        if not self.sketches:
-            return True
-        has_sketch = passage.key in self.sketches.places
-        if self.sketches.writes:
-            return has_sketch or not passage.sketched
-        return bool(answer.kl) or not has_sketch
-
-    def _score_all(self, passages: list[Passage]) -> None:
-        count = 0
-        for batch in score_in_batches(self.endpoint, passages, self.sketches):
-            answers: dict[str, Answer] = {
-                passage.key: Likelihood(
-                    logprob=scored.logprobs.sum(),
-                    is_greedy=scored.is_greedy,
-                    kl=scored.kl.tolist(),
-                    top1_agreements=int(scored.top1_agrees.sum()),
-                )
-                for passage, scored in batch
-            }
-            self.answers.add(answers)
-            count += len(batch)
-            self.show_progress(count / len(passages))
 
     def _generate(self, context: str, settings: dict[str, Any], draw: int = 0) -> Generation:
         settings = dict(normalize_gen_kwargs(settings, DEFAULT_ANSWER_TOKENS))

@@ -88,6 +88,7 @@ def load_tasks(
 ) -> list[LoadedTask]:
     """Loads these entries, or all. In those that are `windowed`, long documents are cut into shorter items."""
     tasks = {index: task for index, task in enumerate(study.tasks) if entries is None or task.name in entries}
+    tasks = {index: _in_its_format(task, tokenizer) for index, task in tasks.items() if not task.is_requests}
     needs_index = any(task.is_from_lm_eval for task in tasks.values())  # thousands of files
     datasets.disable_caching()  # or a task that shuffles as it loads would get the shuffle of whoever loaded it first
     manager = TaskManager(
@@ -110,6 +111,11 @@ def load_tasks(
     if twice := [name for name in names if names.count(name) > 1]:
         raise BadInputError(f"The task `{twice[0]}` is there twice, once through a group. Keep one.")
     return loaded
+
+
+def _in_its_format(task: Task, tokenizer: Any) -> Task:
+    is_chat = task.is_builtin and task.chat_template is None and tokenizer.chat_template
+    return task.model_copy(update={"chat_template": True}) if is_chat else task
 
 
 def remember_items(study: Study, tasks: list[LoadedTask]) -> None:
@@ -146,7 +152,11 @@ def _parts(tree: dict[str, Any]) -> dict[str, dict[str, Any]]:
 
 def _specs(manager: TaskManager, task: Task, encode: Callable[[str], list[int]], study: Study) -> list[Any]:
     if not task.is_from_lm_eval:
-        return [own_data.task_config(task, encode)] if task.file else builtin.task_configs(task.name)
+        return (
+            [own_data.task_config(task, encode)]
+            if task.file
+            else builtin.task_configs(task.name, bool(task.chat_template))
+        )
     return list(map(str, config_files(task))) or matching_tasks(task, manager.all_tasks, study)
 
 

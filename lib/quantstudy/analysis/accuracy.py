@@ -15,6 +15,7 @@ from quantstudy.analysis.intervals import (
     Z,
     clustered_share,
     normal_quantile,
+    on_a_log_scale,
     paired_proportions,
     proportion,
     ratio_of_totals,
@@ -120,11 +121,7 @@ def recovery(metric: Metric, reference: Metric, looks: int = 1) -> Interval | No
 
 def mean_kl(divergence: Divergence, looks: int = 1) -> Interval:
     """The mean KL divergence, with an interval by document on a log scale: a few tokens carry much of the sum."""
-    estimate = Estimate.of_mean(ratio_of_totals(divergence.kl, divergence.tokens))
-    if not estimate.value > 0:
-        return Interval(estimate.value, estimate.value, estimate.value)
-    factors = Estimate(0, estimate.variance / estimate.value**2, estimate.degrees).interval(looks).map(safe_exp)
-    return factors.map(lambda factor: factor * estimate.value)
+    return on_a_log_scale(Estimate.of_mean(ratio_of_totals(divergence.kl, divergence.tokens)), looks)
 
 
 def leading_metric(task: TaskScore) -> Metric:

@@ -5,36 +5,18 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from quantstudy.analysis.accuracy import Pair, is_right_or_wrong, leading_metric, mean_kl, pair_with, recovery
+from quantstudy.analysis.closeness import Closeness, assess
+from quantstudy.analysis.criteria import Criterion, Status, against
 from quantstudy.analysis.intervals import Interval, normal_quantile
 from quantstudy.config.tasks import Budget
-from quantstudy.data.task_sizes import known_size
 from quantstudy.runs.done import Done
 from quantstudy.runs.plan import Plan
-from quantstudy.runs.records import Metric, Scores, TaskScore
+from quantstudy.runs.records import Metric, Scores
 
-Status = Literal["within", "outside", "undecided"]
 Grade = Literal["shown", "no-loss-found", "open", "outside", "unchecked"]
 
+_BANDS: tuple[Closeness, ...] = ("outside", "changed", "near-identical")
 _NO_INTERVAL = Interval(math.nan, math.nan, math.nan)
-
-
-class Criterion(NamedTuple):
-    """One limit of the budget, held against one task."""
-
-    task: str
-    measure: Literal["recovery", "kl"]
-    interval: Interval
-    status: Status
-    items: int
-    items_needed: int | None  # to decide it, if the estimate stayed where it is
-    available: int | None = None  # the items that the task has
-    can_resolve: bool = True  # with these items, a model that changed nothing would be within
-    is_beyond: bool = False  # its estimate is, whatever its interval
-
-    @property
-    def shows_loss(self) -> bool:
-        """Whether the estimate is beyond the budget, and no loss at all is ruled out."""
-        return self.is_beyond and (self.measure == "kl" or self.interval.high < 100)
 
 
 class Judgement(NamedTuple):
@@ -43,6 +25,8 @@ class Judgement(NamedTuple):
     status: Status
     grade: Grade
     criteria: list[Criterion]
+    closeness: Closeness | None = None
+    lacks: Literal["conversations", "right answers"] | None = None  # what keeps it open, if no criterion does
 
     @property
     def undecided(self) -> list[Criterion]:
@@ -65,6 +49,13 @@ class Judgement(NamedTuple):
             return min(blocking or self.undecided or self.criteria, key=_distance_from_decision, default=None)
         status = "outside" if self.grade == "outside" else "within"
         own = [criterion for criterion in self.criteria if criterion.status == status]
+        if status == "outside" and (behaviours := [each for each in own if each.measure not in ("recovery", "kl")]):
+            return behaviours[0]
+        if self.closeness in ("near-identical", "outside") and (
+            by_kl := [each for each in own if each.measure == "kl"]
+        ):
+            return by_kl[0]
+        own = [each for each in own if each.measure in ("recovery", "kl") and not each.slice] or own
         return min(own, key=_how_good, default=None)
 
 
@@ -92,7 +83,7 @@ def judge_scheme(scheme: str, plan: Plan, done: Done, budget: Budget) -> Judgeme
 
 def _only_generated(scores: Scores) -> Scores:
     entries = {task.entry for task in scores.tasks if task.answer_tokens is not None}
-    return scores.model_copy(update={"tasks": [task for task in scores.tasks if task.entry in entries]})
+    return scores.model_copy(update={"tasks": [task for task in scores.tasks if task.entry in entries or task.own]})
 
 
 def current_grades(plan: Plan, done: Done) -> dict[str, Grade]:
@@ -111,6 +102,38 @@ def lost_race(plan: Plan, done: Done) -> set[str]:
 
 def judge(scores: Scores | None, reference: Scores | None, budget: Budget, is_finished: bool) -> Judgement:
     """`is_finished` says that every task is decided, or has used up its items or its time."""
+    assessments = [assess(task, budget) for task in scores.tasks if task.own] if scores else []
+    bands = {own.closeness for own in assessments}
+    closeness = next((band for band in _BANDS if band in bands), None)
+    has_log = scores and any(task.own and task.own.is_users for task in scores.tasks)
+    if not ((closeness and budget.kl) or has_log):
+        return _judge_tasks(scores, reference, budget, is_finished)._replace(closeness=closeness)
+    by_tasks = _judge_tasks(
+        scores, reference, budget.model_copy(update={"kl": None}) if closeness else budget, is_finished
+    )
+    # A behaviour or a small slice can rule a scheme out, but need not be shown to be within.
+    own = [each for one in assessments for each in one.criteria if each in one.must_show or each.shows_loss]
+    criteria = own + by_tasks.criteria
+    if by_tasks.grade == "outside" or any(one.is_outside for one in assessments):
+        return Judgement("outside", "outside", criteria, closeness)
+    if not all(one.is_covered for one in assessments):
+        return Judgement("undecided", "open", criteria, closeness, "conversations")
+    if not (is_finished and all(one.can_pass for one in assessments)):
+        return Judgement("undecided", "open", own if is_finished else criteria, closeness)
+    if closeness == "near-identical" and budget.kl:
+        return Judgement("within", "shown", criteria, closeness)
+    if any(criterion.shows_loss for criterion in own):
+        return Judgement("undecided", "open", criteria, closeness)
+    if closeness and not budget.recovery:
+        return Judgement("within", "shown", criteria, closeness)
+    assert scores
+    has_right_answers = any(is_right_or_wrong(metric) for task in scores.tasks for metric in task.metrics)
+    if closeness and budget.kl and not has_right_answers:
+        return Judgement("undecided", "open", criteria, closeness, "right answers")
+    return by_tasks._replace(criteria=criteria, closeness=closeness)
+
+
+def _judge_tasks(scores: Scores | None, reference: Scores | None, budget: Budget, is_finished: bool) -> Judgement:
     tasks = [task for task in scores.tasks if task.metrics and not task.is_member] if scores else []
     pairs = [pair_with(task, reference) for task in tasks]
     if not any(pairs):
@@ -124,8 +147,9 @@ def judge(scores: Scores | None, reference: Scores | None, budget: Budget, is_fi
     has_begun_all = all(scores.task(task.task) for task in reference.tasks)
     if not (is_finished and has_begun_all and all(pairs)):
         return Judgement("undecided", "open", criteria)
-    limited = {measure for measure in ("recovery", "kl") if getattr(budget, measure)}
-    if statuses == {"within"} and limited == {criterion.measure for criterion in criteria}:
+    measured = {criterion.measure for criterion in criteria}
+    limited = measured | {"recovery"} if budget.recovery else {"kl"}  # tasks that only generate give no KL
+    if statuses == {"within"} and limited == measured:
         return Judgement("within", "shown", criteria)
     shown = {criterion.measure for criterion in criteria if criterion.status == "within" and criterion.can_resolve}
     if shown == limited and not any(criterion.shows_loss for criterion in criteria):
@@ -145,15 +169,14 @@ def _criteria(pair: Pair, budget: Budget) -> Iterator[Criterion]:
         metric = leading_metric(task)
         theirs = next((other for other in pair.reference.metrics if other.name == metric.name), None)
         interval = _recovery(metric, theirs, task.looks)
-        criterion = _against(task, "recovery", interval, budget.recovery)
+        criterion = against(task, "recovery", interval, budget.recovery, good_side=1)
         if theirs and is_right_or_wrong(metric):
             can_resolve = criterion.items >= items_to_show(budget.recovery, theirs.value, task.looks)
         else:
             can_resolve = metric.aggregation != "other"
-        yield criterion._replace(can_resolve=can_resolve, is_beyond=interval.value < budget.recovery)
+        yield criterion._replace(can_resolve=can_resolve)
     if budget.kl and task.divergence:
-        criterion = _against(task, "kl", mean_kl(task.divergence, task.looks), budget.kl)
-        yield criterion._replace(is_beyond=criterion.interval.value > budget.kl)
+        yield against(task, "kl", mean_kl(task.divergence, task.looks), budget.kl)
 
 
 def _recovery(metric: Metric, reference: Metric | None, looks: int) -> Interval:
@@ -162,20 +185,3 @@ def _recovery(metric: Metric, reference: Metric | None, looks: int) -> Interval:
     if not math.isfinite(metric.value) and math.isfinite(reference.value):
         return Interval(0, 0, 0)  # the model gives NaN or infinity
     return recovery(metric, reference, looks) or _NO_INTERVAL
-
-
-def _against(task: TaskScore, measure: Literal["recovery", "kl"], interval: Interval, limit: float) -> Criterion:
-    items = len(task.items)
-    size = known_size(task.task)
-    available = task.available or (size.items if size else None)
-    good_side = 1 if measure == "recovery" else -1
-    margin, *ends = (good_side * (point - limit) for point in interval)
-    if all(end >= 0 for end in ends):
-        return Criterion(task.task, measure, interval, "within", items, None, available)
-    if all(end < 0 for end in ends):
-        return Criterion(task.task, measure, interval, "outside", items, None, available)
-    # An interval narrows with the root of the items.
-    reach = margin - min(ends) if margin > 0 else max(ends) - margin
-    needed = items * (reach / margin) ** 2 if margin else math.inf
-    rounded = max(items + 1, int(float(f"{needed:.2g}"))) if needed < 1e7 else None
-    return Criterion(task.task, measure, interval, "undecided", items, rounded, available)

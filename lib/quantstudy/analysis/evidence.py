@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from quantstudy.analysis.budget import Judgement, judge
+from quantstudy.analysis.closeness import assess
 from quantstudy.config.study import Study
 from quantstudy.runs.records import Scores, TaskScore
 
@@ -64,8 +65,9 @@ def next_step(
     """The step that a scheme takes next. The reference has to take it first, unless it has those items."""
     assert study.accuracy_budget
     judgement = judge(scores, reference, study.accuracy_budget, is_finished=False)
-    if judgement.status == "outside":
+    if judgement.status == "outside" and any(task.metrics for task in scores.tasks):  # one task says how large a harm
         return None
+    is_near = judgement.closeness == "near-identical" and study.accuracy_budget.kl
     steps = [
         step
         for step in _next_steps(tasks, scores)
@@ -73,11 +75,13 @@ def next_step(
     ]
     first_steps = [step for step in steps if not scores.task(step.task.name)]
     spent = sum(score.seconds for task in tasks if (score := scores.task(task.name)))
+    spent += sum(score.seconds for score in scores.tasks if score.own)
     seconds = study.accuracy_seconds / 2 if first_steps else study.accuracy_seconds  # leaves the others their share
     further_steps = [
         step
         for step in steps
         if (score := scores.task(step.task.name))
+        and not is_near
         and _is_open(score, judgement, study)
         and spent + step.seconds_for(scores) <= seconds
     ]
@@ -87,6 +91,25 @@ def next_step(
         return not step.task.is_perplexity, score.seconds if score else 0, step.task.generates
 
     return min(first_steps + further_steps, key=priority, default=None)
+
+
+def next_look(score: TaskScore | None, looks: list[int], study: Study) -> int | None:
+    """How many requests a scheme is judged on next. What it needs in order to pass may take all its time."""
+    assert study.accuracy_budget
+    if not (score and score.own):
+        return looks[0]
+    following = next((look for look in looks if look > score.own.asked), None)
+    found = assess(score, study.accuracy_budget)
+    if found.is_outside:
+        return None
+    if score.items and not score.own.behaviours:  # a stricter budget ruled it out before it generated
+        return score.own.asked
+    if not following:
+        return None
+    may_be_closer = found.may_be_closer and study.accuracy_budget.kl
+    share = max(not found.can_pass, found.is_suspect / 2, bool(may_be_closer) / 4)  # of its time
+    is_due = share and score.seconds * following / score.own.asked <= share * study.accuracy_seconds
+    return following if is_due else None
 
 
 def step_ahead(tasks: list[GrowingTask], reference: Scores, study: Study) -> Step | None:

@@ -13,7 +13,9 @@ from quantstudy.analysis import resources
 from quantstudy.analysis.accidents import held_up
 from quantstudy.analysis.accuracy import Pair, leading_metric, pair_with, task_figures
 from quantstudy.analysis.budget import Grade, Judgement, judge_scheme, lost_race
+from quantstudy.analysis.closeness import own_figures
 from quantstudy.analysis.intervals import Estimate, Interval
+from quantstudy.analysis.items import items_frame
 from quantstudy.analysis.ratios import Comparison
 from quantstudy.analysis.scale import Scale
 from quantstudy.analysis.speed import rate_bracket, samples_frame, speed_metrics, total_over_total
@@ -233,6 +235,16 @@ class Results:
         """A row for each timed request, as it was measured."""
         return samples_frame(self._all_blocks)
 
+    @functools.cached_property
+    def items(self) -> pd.DataFrame:
+        """A row for each scheme and item, with the texts where the run holds them."""
+        return items_frame(self.run, self.scores, self.reference)
+
+    def own_answers(self, scheme: str | None) -> list[TaskScore]:
+        """The scheme's scores on the log or on the built-in requests."""
+        scores = self.scores.get(scheme or "")
+        return [task for task in scores.tasks if task.own] if scores else []
+
     def pick(self, workload: str, metric: str) -> pd.DataFrame:
         return self.figures[(self.figures["workload"] == workload) & (self.figures["metric"] == metric)]
 
@@ -312,6 +324,9 @@ class Results:
         scored = [self.scores[scheme] for scheme in self.schemes if scheme in self.scores]
         for scores in scored:
             for task in scores.tasks:
+                if task.own:
+                    yield from ((scores.key, figure[0], figure[1:]) for figure in own_figures(task))
+                    continue
                 pair = None if scores.scheme == self.reference else self.pair(task)
                 for row in task_figures(task, pair):
                     yield scores.key, task.task, row

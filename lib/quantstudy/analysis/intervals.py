@@ -72,6 +72,14 @@ class Estimate:
         return Interval(self.value, self.value - margin, self.value + margin)
 
 
+def on_a_log_scale(estimate: Estimate, among: int = 1) -> Interval:
+    """For a positive mean of which a few samples carry much."""
+    if not estimate.value > 0:
+        return Interval(estimate.value, estimate.value, estimate.value)
+    factors = Estimate(0, estimate.variance / estimate.value**2, estimate.degrees).interval(among).map(safe_exp)
+    return factors.map(lambda factor: factor * estimate.value)
+
+
 def over_blocks(blocks: Sequence[NDArray], statistic: Callable[[NDArray], NDArray]) -> list[Interval]:
     """Intervals for positive statistics of all samples. It resamples whole blocks, whose samples go together.
 

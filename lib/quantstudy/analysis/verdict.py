@@ -23,6 +23,7 @@ class Pick:
     fair_baseline: VariantKey | None = None  # in its best mode, if that beats the reference
     hopeful: VariantKey | None = None  # is clearly better still, and its accuracy is open
     rivals: int = 1  # how many others qualify
+    safest: VariantKey | None = None  # the best that is near-identical, where the best of all is changed
 
     @property
     def outcome(self) -> Literal["switch", "narrow", "keep", "tie", "no reference", "none"]:
@@ -59,18 +60,19 @@ def decide(results: Results, budget: Budget | None, slo: Slo | None = None) -> V
     can_check = bool(judgements) and results.reference in results.scores
     servable = ("shown", "no-loss-found") if can_check else ("shown", "unchecked")
     allowed = {name for name, grade in grades.items() if grade in servable}
-    still_open = {name: judgement for name, judgement in judgements.items() if judgement.grade == "open"}
     all_contests = contests(results, slo)
-    picks = [_pick(results, contest, all_contests, allowed, still_open) for contest in all_contests]
+    picks = [_pick(results, contest, all_contests, allowed, judgements) for contest in all_contests]
     return Verdict(budget if results.study.tasks else None, judgements, grades, picks)
 
 
 def _pick(
-    results: Results, contest: Contest, all_contests: list[Contest], allowed: set[str], still_open: dict[str, Judgement]
+    results: Results, contest: Contest, all_contests: list[Contest], allowed: set[str], judgements: dict[str, Judgement]
 ) -> Pick:
     def best_of(keys: list[VariantKey]) -> VariantKey | None:
         return _best(keys, contest, all_contests)
 
+    still_open = {name: judgement for name, judgement in judgements.items() if judgement.grade == "open"}
+    changed = {name for name, judgement in judgements.items() if judgement.closeness == "changed"}
     meeting_slo = [key for key in contest.merits if key not in contest.missing_slo]
     qualified = [key for key in meeting_slo if key.scheme in allowed]
     best = best_of(qualified)
@@ -83,7 +85,9 @@ def _pick(
     rivals = [key for key in rivals if not best or _clearly_beats(contest, key, best, among=1)]
     hopeful = best_of([key for key in rivals if still_open[key.scheme].is_promising] or rivals)
     ties = [key for key in qualified if best and key != best and not _clearly_beats(contest, best, key, among=1)]
-    return Pick(contest, best, ties, against, fair, hopeful, len(qualified) - 1)
+    safest = best_of([key for key in qualified if key.scheme not in changed])
+    is_another = best and best.scheme in changed and safest and safest.scheme != results.reference
+    return Pick(contest, best, ties, against, fair, hopeful, len(qualified) - 1, safest if is_another else None)
 
 
 def _best(keys: list[VariantKey], contest: Contest, all_contests: list[Contest]) -> VariantKey | None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PrivateAttr, field_serializer, field_validator, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from quantstudy.config.fields import (
     AUTO,
@@ -33,7 +34,7 @@ from quantstudy.config.fields import (
     Word,
     normal_key,
 )
-from quantstudy.config.tasks import BUILTIN, Budget, Task
+from quantstudy.config.tasks import BUILTIN, LOG, STANDARD, Budget, Task
 from quantstudy.config.workloads import MAX_WORKLOADS, Slo, Workload, WorkloadEntry, searched_workloads
 from quantstudy.config.yaml_reader import KeyPath
 
@@ -48,7 +49,7 @@ Modes = Annotated[Annotated[list[Mode], Field(min_length=1)] | None, ListedOrNon
 
 
 class Calibration(Section):
-    source: str = BUILTIN
+    source: str = AUTO  # the log if there is one, and else the built-in text
     samples: Count = 32
     length: Count = 512
     subset: OptionalText = None
@@ -102,10 +103,20 @@ class SchemeEntry(Section):
         return self
 
 
+class Found(Section):
+    """What planning adds to a study."""
+
+    log: OptionalText = None  # as the run keeps it
+    untested: dict[str, str] = {}  # what cannot be tested here, and why
+
+
 class Study(Section):
     name: Annotated[Name | None, Parsed] = None
     model: Annotated[str, Field(min_length=1)]
     revision: OptionalText = None
+    log: OptionalText = None
+    slice_by: OptionalText = None
+    public_log: bool = False
     schemes: Annotated[Annotated[list[SchemeEntry], Field(max_length=MAX_SCHEMES)] | None, ListedOrNone] = None
     reference: str = BASELINE
     modes: Modes = None
@@ -122,7 +133,7 @@ class Study(Section):
     profile: bool = False
     price_per_hour: OptionalPositive = None
     target_rate: OptionalPositive = None
-    tasks: Annotated[list[Task], Listed] = [Task(name=BUILTIN)]
+    tasks: Annotated[list[Task], Listed] = [Task(name=BUILTIN), Task(name=STANDARD)]
     limit: Limit = AUTO
     accuracy_seconds: Positive = 600
     race: bool = False
@@ -132,7 +143,7 @@ class Study(Section):
     add_bos: OptionalFlag = None
     context_length: Annotated[Annotated[Count, Field(ge=16)] | None, OrOff] = None
     divergence_tokens: CountOrZero = 16384
-    accuracy_budget: Annotated[Budget | None, OrOff] = Budget(recovery=99)
+    accuracy_budget: Annotated[Budget | None, OrOff] = Budget(recovery=99, kl=0.1)
     data_dir: OptionalText = None
     task_dir: OptionalText = None
     devices: Annotated[list[Annotated[int, Field(ge=0), Numeric]] | None, ListedOrNone] = None
@@ -148,6 +159,7 @@ class Study(Section):
     ray_address: OptionalText = None
     seed: Annotated[int, Field(ge=0, lt=2**32), Numeric] = 0
     output_dir: Annotated[str, Field(min_length=1)] = "runs"
+    found: SkipJsonSchema[Found] = Found()
 
     _places: dict[KeyPath, str] = PrivateAttr(default_factory=dict)
 
@@ -181,7 +193,12 @@ class Study(Section):
             yield "`target_rate` needs a server's capacity; add an `slo`, or a workload without a `rate`"
         if self.race and not (self.tasks and self.accuracy_budget):
             yield "`race` drops schemes by their accuracy, so it needs `tasks` and an `accuracy_budget`"
-        names = [item.name for item in self.swept] + [item.name for item in self.tasks]
+        asks_for_log = self.slice_by or any(task.is_requests and task.name == LOG for task in self.tasks)
+        if not self.log and (
+            asks_for_log or self.calibration.source == LOG or any(own.from_log for own in self.workloads)
+        ):
+            yield "`slice_by`, and a task, workload or calibration called `log`, need a log; name its file as `log`"
+        names = [item.name for item in self.swept if not item.from_log] + [item.name for item in self.tasks]
         for kind, twice in [("workload or task", repeated(names)), ("device", repeated(self.devices or []))]:
             if twice:
                 yield f"the {kind} `{twice[0]}` is there twice; remove or rename one"
@@ -190,6 +207,10 @@ class Study(Section):
     def swept(self) -> list[Workload]:
         """Every workload, with lists spelt out."""
         return [workload for entry in self.workloads for workload in entry.sweep(self.slo)]
+
+    @property
+    def has_private_log(self) -> bool:
+        return bool(self.log) and not self.public_log
 
     @property
     def run_folder(self) -> Path:

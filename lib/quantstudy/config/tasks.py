@@ -25,6 +25,11 @@ from quantstudy.files import suffix_of
 BUILTIN = "builtin"
 PERPLEXITY = "builtin_perplexity"
 LAST_WORD = "builtin_last_word"
+BUILTIN_CHAT = "builtin_chat"
+LOG = "log"
+STANDARD = "standard"
+# Each has right answers, and so measures harm. These are their data sets.
+STANDARD_TASKS = {"arc_easy": "allenai/ai2_arc", "lambada_openai": "EleutherAI/lambada_openai", "gsm8k": "openai/gsm8k"}
 BUILTIN_TASKS = {BUILTIN: [PERPLEXITY, LAST_WORD], PERPLEXITY: [PERPLEXITY], LAST_WORD: [LAST_WORD]}
 TEXT_SUFFIXES = (".txt", ".md")
 TABLE_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet", ".xlsx")
@@ -43,6 +48,7 @@ class Task(Section):
     num_fewshot: Annotated[CountOrZero | None, Parsed] = None
     chat_template: OptionalFlag = None
     max_gen_tokens: OptionalCount = None
+    input_tokens: OptionalCount = None  # the longest prompt of `log` or `builtin_chat` that servers have room for
 
     @classmethod
     def from_text(cls, text: str) -> dict[str, str]:
@@ -60,7 +66,7 @@ class Task(Section):
     @field_validator("name")
     @classmethod
     def _builtin_in_any_case(cls, name: str) -> str:
-        return name.lower() if name.lower() in BUILTIN_TASKS else name
+        return name.lower() if name.lower() in (*BUILTIN_TASKS, BUILTIN_CHAT, LOG, STANDARD) else name
 
     @model_validator(mode="after")
     def _suits_its_file(self) -> Self:
@@ -74,7 +80,18 @@ class Task(Section):
             raise ValueError("`question` and `answer` name the columns of a table in `file`; remove them")
         if self.is_text and (self.num_fewshot or self.chat_template or self.max_gen_tokens):
             raise ValueError("a text file is scored as it stands, so of the settings only `limit` applies")
+        if self.input_tokens and not self.is_requests:
+            raise ValueError("`input_tokens` is for `log` and `builtin_chat`; `context_length` bounds other tasks")
         return self
+
+    @property
+    def is_requests(self) -> bool:
+        """Whether the reference's own answers to it are the measure, and not lm-eval."""
+        return self.name in (BUILTIN_CHAT, LOG) and not (self.file or self.config)
+
+    @property
+    def is_standard(self) -> bool:
+        return self.name == STANDARD and not (self.file or self.config)
 
     @property
     def is_builtin(self) -> bool:
@@ -82,7 +99,7 @@ class Task(Section):
 
     @property
     def is_from_lm_eval(self) -> bool:
-        return not (self.is_builtin or self.file)
+        return not (self.is_builtin or self.is_requests or self.is_standard or self.file)
 
     @property
     def is_text(self) -> bool:

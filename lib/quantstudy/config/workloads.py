@@ -25,6 +25,7 @@ from quantstudy.config.fields import (
     Section,
     own_off,
 )
+from quantstudy.config.tasks import LOG
 
 MAX_WORKLOADS = 200
 MAX_REQUESTS = 100_000  # in one block
@@ -40,7 +41,7 @@ _MOST_ARRIVALS_IN_FLIGHT = 256
 _ESTIMATES = ("usual_input_tokens", "usual_output_tokens")
 _PASSED_ON = {
     *_ESTIMATES,
-    *["prompts", "trace", "by_turn", "prefix_cache", "own_output_lengths"],
+    *["prompts", "trace", "from_log", "by_turn", "prefix_cache", "own_output_lengths"],
     *["min_input_tokens", "min_output_tokens", "prefix_tokens", "prefixes"],
 }
 _SWEPT = {"input_tokens": "in", "output_tokens": "out", "concurrency": "c", "rate": "r"}
@@ -86,6 +87,7 @@ class Workload(BaseModel):
     prefix_tokens: int = 0
     prefixes: int = 1
     trace: str | None = None
+    from_log: bool = False
     by_turn: bool = False
     own_output_lengths: bool = False  # from the file, with `output_tokens` as the most
     prefix_cache: bool = False
@@ -99,7 +101,7 @@ class Workload(BaseModel):
 
     @property
     def uses_prefix_cache(self) -> bool:
-        return self.prefix_cache or self.by_turn or self.prefix_tokens > 0
+        return self.prefix_cache or self.by_turn or self.from_log or self.prefix_tokens > 0
 
     @property
     def mean_output_tokens(self) -> float:
@@ -116,6 +118,14 @@ class Workload(BaseModel):
         return self.input_tokens + self.output_tokens
 
     @property
+    def tokens_in_flight(self) -> int:
+        """Of one among many requests that run together. Not all of a file's are its longest."""
+        if not self.usual_input_tokens:
+            return self.total_tokens
+        usual = 2 * (self.mean_input_tokens + self.mean_output_tokens) + self.total_tokens / self.concurrency
+        return min(self.total_tokens, math.ceil(usual))
+
+    @property
     def is_single_user(self) -> bool:
         return self.concurrency == 1 and not self.rate
 
@@ -129,8 +139,9 @@ class Workload(BaseModel):
         tokens_out = (
             f"{self.min_output_tokens} to {self.output_tokens}" if self.min_output_tokens else self.output_tokens
         )
-        if self.trace or self.prompts:
-            tokens_in = f"your {'trace' if self.trace else 'turns' if self.by_turn else 'prompts'} of up to {tokens_in}"
+        sources = {"trace": self.trace, "requests": self.from_log, "turns": self.by_turn, "prompts": self.prompts}
+        if source := next((name for name, is_used in sources.items() if is_used), None):
+            tokens_in = f"your {source} of up to {tokens_in}"
         if self.own_output_lengths:
             tokens_out = f"up to {tokens_out}"
         among = f", one of {self.prefixes} prefixes" if self.prefixes > 1 else ""
@@ -156,6 +167,7 @@ class WorkloadEntry(Section):
     requests: OptionalCount = None
     prompts: OptionalText = None
     trace: OptionalText = None
+    from_log: bool = False
     by_turn: bool = False
     prefix_cache: bool = False
     # The plan sets these from the files.
@@ -167,6 +179,8 @@ class WorkloadEntry(Section):
 
     @classmethod
     def from_text(cls, text: str) -> Any:
+        if text.lower() == LOG:
+            return {"name": LOG, "from_log": True}
         return {"name": AUTO, "by_device": True} if text.lower() == AUTO else text
 
     @classmethod
@@ -190,10 +204,10 @@ class WorkloadEntry(Section):
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
         is_made_up = self.min_input_tokens or self.prefix_tokens
-        if sum(map(bool, [self.prompts, self.trace, is_made_up])) > 1:
+        if sum(map(bool, [self.prompts, self.trace, self.from_log, is_made_up])) > 1:
             raise ValueError(
-                "`prompts`, `trace`, and a range or `prefix_tokens` each say what is sent; keep one. For the prefixes "
-                "that your own prompts share, set `prefix_cache: true`"
+                "`prompts`, `trace`, `from_log`, and a range or `prefix_tokens` each say what is sent; keep one. For "
+                "the prefixes that your own prompts share, set `prefix_cache: true`"
             )
         if self.by_turn and not self.prompts:
             raise ValueError("`by_turn` replays conversations; name their file as `prompts`")

@@ -12,6 +12,7 @@ import sysconfig
 from pathlib import Path
 from pydoc_data.topics import topics
 
+REQUEST_FOR_PROSE = "Write a paragraph of Python's documentation."
 _SHARED_RUN = 8
 _HELD_OUT_PARAGRAPHS = 180
 _PACKAGES = ("asyncio", "email", "http", "importlib", "json", "logging", "unittest", "urllib")
@@ -46,6 +47,10 @@ def calibration_conversations() -> list[list[dict[str, str]]]:
 def calibration_paragraphs() -> list[str]:
     seen = set().union(*map(_runs_of_words, evaluation_paragraphs()))
     return [text for text in _paragraphs() if seen.isdisjoint(_runs_of_words(text))]
+
+
+def as_an_answer(text: str) -> list[dict[str, str]]:
+    return [{"role": "user", "content": REQUEST_FOR_PROSE}, {"role": "assistant", "content": text}]
 
 
 def held_out_text() -> str:

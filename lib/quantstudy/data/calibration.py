@@ -10,8 +10,10 @@ from quantstudy.cache import work_folder
 from quantstudy.config.study import Calibration
 from quantstudy.config.tasks import BUILTIN, TABLE_SUFFIXES, TEXT_SUFFIXES
 from quantstudy.data.builtin_text import calibration_conversations, calibration_paragraphs
-from quantstudy.data.documents import Document, entry_in, plain_text, read_documents
+from quantstudy.data.documents import Entry, entry_in, plain_text, read_entries
+from quantstudy.data.log import CALIBRATION
 from quantstudy.data.tables import Row, column_name
+from quantstudy.data.turns import in_chat_format
 from quantstudy.errors import BadInputError
 from quantstudy.files import digest, fingerprint, read_or_set_aside, suffix_of, user_path, write_atomically
 
@@ -29,7 +31,7 @@ def calibration_revision(calibration: Calibration) -> str:
     if _is_folder(calibration):
         return _fetched_path(calibration).stem
     is_unfetched = is_on_hub(calibration) and not _fetched_path(calibration).exists()
-    return calibration.source if is_unfetched else digest(calibration_documents(calibration))
+    return calibration.source if is_unfetched else digest(calibration_entries(calibration))
 
 
 def begins_with_bos(tokenizer: Any, add_bos: bool | None) -> bool:
@@ -44,15 +46,19 @@ def calibration_samples(
     """Documents in a seeded order, joined and cut into samples of equal length that begin as a prompt does."""
     bos = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
     opening = [bos] if begins_with_bos(tokenizer, add_bos) else []
-    documents = calibration_documents(calibration)
-    random.Random(seed).shuffle(documents)
-    if calibration.source.lower() == BUILTIN:  # the reference's prose only makes up a shortfall, held-out text last
-        documents = [document for document in documents if not isinstance(document, str)] + [*calibration_paragraphs()]
+    entries = calibration_entries(calibration)
+    random.Random(seed).shuffle(entries)
+    if Path(calibration.source).name == CALIBRATION:
+        entries += map(Entry, calibration_conversations())
+    if Path(calibration.source).name in (CALIBRATION, BUILTIN):  # prose only makes up a shortfall, held-out text last
+        entries += map(Entry, calibration_paragraphs())
     length, wanted = calibration.length, calibration.samples * calibration.length
     tokens: list[int] = []
-    for document in documents:
-        is_chat = not isinstance(document, str) and tokenizer.chat_template
-        text = tokenizer.apply_chat_template(document, tokenize=False) if is_chat else plain_text(document)
+    for document, _, options, _ in entries:
+        if isinstance(document, list) and tokenizer.chat_template:
+            text = in_chat_format(tokenizer, document, options)
+        else:
+            text = plain_text(document)
         tokens += tokenizer.encode(f"{text}\n\n", add_special_tokens=False)
         if len(tokens) >= wanted:
             samples = [tokens[start : start + length] for start in range(0, wanted, length)]
@@ -63,12 +69,12 @@ def calibration_samples(
     )
 
 
-def calibration_documents(calibration: Calibration) -> list[Document]:
+def calibration_entries(calibration: Calibration) -> list[Entry]:
     if calibration.source.lower() == BUILTIN:
-        return [*calibration_conversations(), *calibration_paragraphs()]
+        return list(map(Entry, calibration_conversations()))
     if is_on_hub(calibration) or _is_folder(calibration):
-        return read_documents(_fetch(calibration))
-    return read_documents(user_path(calibration.source), calibration.column)
+        return list(read_entries(_fetch(calibration)).items)
+    return list(read_entries(user_path(calibration.source), calibration.column).items)
 
 
 def _is_folder(calibration: Calibration) -> bool:

@@ -1,6 +1,5 @@
 """Users' texts and conversations, for calibration, prompts or perplexity."""
 
-import unicodedata
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,27 +7,41 @@ import regex
 
 from quantstudy.config.tasks import TABLE_SUFFIXES
 from quantstudy.data.contents import Contents, read_once
+from quantstudy.data.envelopes import unwrapped
 from quantstudy.data.numbers import token_count
 from quantstudy.data.sizes import unpacked_bytes
 from quantstudy.data.tables import MOST_BYTES, Row, Table, column_name
+from quantstudy.data.turns import Turns, as_turns, parsed, said_in
 from quantstudy.errors import BadInputError
 from quantstudy.files import open_text, parse_json, suffix_of
 
 TEXT_COLUMNS = ("text", "messages", "conversations", "conversation", "content", "prompt", "instruction", "question")
-_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
+_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
+# What of a request shapes its answer. Any other field, such as `user` or `stream`, is not sent.
+_OPTIONS: dict[str, Any] = dict.fromkeys(_SAMPLING, int | float) | {
+    "tools": list,
+    "tool_choice": str | dict,
+    "parallel_tool_calls": bool,
+    "response_format": dict,
+    "structured_outputs": dict,
+    "stop": str | list,
+    "chat_template_kwargs": dict,
+    "reasoning_effort": str,
+}
 _PASSAGE_CHARACTERS = 2000
 # Scripts that put no spaces between words. Each of their characters counts as one.
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
 
-Turns = list[dict[str, Any]]
 Document = str | Turns  # plain text or a conversation
 
 
 class Entry(NamedTuple):
-    """A document, with the limit on its answer if a batch file gives one."""
+    """A document, with the rest of the request if it is one."""
 
     document: Document
     max_tokens: int | None = None
+    options: dict[str, Any] = {}
+    answer_tokens: int | None = None
 
 
 @read_once
@@ -50,10 +63,6 @@ def read_entries(path: Path, column: str | None = None, by_line: bool = False) -
     return contents
 
 
-def read_documents(path: Path, column: str | None = None, by_line: bool = False) -> list[Document]:
-    return [entry.document for entry in read_entries(path, column, by_line).items]
-
-
 def _read_plain(path: Path, by_line: bool) -> Contents[Entry]:
     with open_text(path) as file:
         text = file.read(MOST_BYTES)
@@ -67,19 +76,24 @@ def _read_plain(path: Path, by_line: bool) -> Contents[Entry]:
 
 def entry_in(row: Row, column: str | None = None) -> Entry:
     """The text or conversation in a row, from `column` or else from the first of the usual ones."""
-    if not column and isinstance(body := row.get("body") if "url" in row.fields else None, dict):  # a batch file
-        row.fields |= {column_name(key): value for key, value in body.items()}
+    if not column:
+        unwrapped(row)
+    if isinstance(given := row.fields.get("input"), list) and "messages" not in row.fields:
+        row.fields["messages"] = given
     usable = [name for name in ("", *TEXT_COLUMNS) if _is_usable(name, row.fields.get(name))]
     name = row.find(column_name(column)) if column else row.find(*usable)
     value = None if name is None else row.fields[name]
     if isinstance(value, str) and value.startswith("[{") and name in ("messages", "conversations", "conversation"):
         value = parse_json(value, f"{row.place}, in `{name}`")
-    limits = [own for own in ("max completion tokens", "max tokens") if row.fields.get(own) not in (None, "", -1)]
-    max_tokens = token_count(row, *limits) if limits else None
+    rest = (
+        _count(row, "max completion tokens", "max tokens"),
+        _options(row),
+        _count(row, "completion tokens", "output tokens"),
+    )
     if isinstance(value, list) and all(isinstance(turn, dict) for turn in value):
         system = row.get("system")
         opening = [{"role": "system", "content": system}] if system and isinstance(system, str) else []
-        return Entry(opening + [_turn(turn, row.place) for turn in value], max_tokens)
+        return Entry(as_turns([*opening, *value, *_reply(row)], row.place), *rest)
     if isinstance(value, int | float) and not isinstance(value, bool):  # as a spreadsheet gives "42"
         value = str(value)
     if not isinstance(value, str):
@@ -88,7 +102,41 @@ def entry_in(row: Row, column: str | None = None) -> Entry:
             f"or for calibration set `column` to one of: {', '.join(row.fields)}."
         )
     is_request = name in ("instruction", "question") and not column
-    return Entry(_exchange(value, row) if is_request else value, max_tokens)
+    return Entry(_exchange(value, row) if is_request else value, *rest)
+
+
+def _count(row: Row, *names: str) -> int | None:
+    given = [name for name in names if row.fields.get(name) not in (None, "", -1)]
+    return token_count(row, *given) if given else None
+
+
+def _options(row: Row) -> dict[str, Any]:
+    options = {}
+    for option, kind in _OPTIONS.items():
+        names = [column_name(option), *["functions"] * (option == "tools")]
+        if name := next((name for name in names if row.fields.get(name) not in (None, "", [], {})), None):
+            value = parsed(row.fields[name])
+            if isinstance(value := value if isinstance(value, kind) else row.fields[name], kind):
+                options[option] = value
+                row.find(name)
+    if not (tools := [tool for tool in options.pop("tools", []) if isinstance(tool, dict)]):
+        return {name: value for name, value in options.items() if "tool" not in name}
+    return options | {
+        "tools": [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+    }
+
+
+def _reply(row: Row) -> list[dict[str, Any]]:
+    """The answer that a log has beside the request."""
+    choices = row.fields.get("choices")
+    message = (
+        choices[0].get("message") if isinstance(choices, list) and choices and isinstance(choices[0], dict) else None
+    )
+    for name, reply in [("choices", message), *((name, row.fields.get(name)) for name in ("response", "output"))]:
+        if reply and isinstance(reply, dict | str):
+            row.find(name)
+            return [(reply if isinstance(reply, dict) else {"content": reply}) | {"role": "assistant"}]
+    return []
 
 
 def _is_usable(column: str, value: Any) -> bool:
@@ -109,26 +157,8 @@ def _exchange(request: str, row: Row) -> Turns:
     return [{"role": role, "content": str(content)} for role, content in turns.items() if content]
 
 
-def _turn(turn: dict[str, Any], place: str) -> dict[str, Any]:
-    """A turn in OpenAI's form with plain text, from that form or ShareGPT's."""
-    if "from" in turn:
-        return {"role": _role(turn["from"]), "content": str(turn.get("value") or "")}
-    content = turn.get("content")
-    if isinstance(content, list):
-        parts = [{"text": part} if isinstance(part, str) else part for part in content]
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
-            raise BadInputError(f"{place}: a message holds more than text, and a study sends text alone. Remove it.")
-        content = "\n".join(part["text"] for part in parts)
-    return turn | {"role": _role(turn.get("role", "user")), "content": "" if content is None else str(content)}
-
-
-def _role(speaker: object) -> str:
-    name = unicodedata.normalize("NFKC", str(speaker)).strip(" .").lower()
-    return _ROLES.get(name, name)
-
-
 def plain_text(document: Document) -> str:
-    return document if isinstance(document, str) else "\n\n".join(turn["content"] for turn in document)
+    return document if isinstance(document, str) else "\n\n".join(map(said_in, document))
 
 
 def cut_into_passages(text: str) -> list[str]:

@@ -2,21 +2,23 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
 from quantstudy.errors import BadInputError
-from quantstudy.files import open_text, too_deep
+from quantstudy.files import open_text, suffix_of, too_deep
 
 MOST_ROW_BYTES = 32 * 10**6
 _CHUNK = 2**20
 _GAP = re.compile(r"\s*")
 _GAP_IN_ARRAY = re.compile(r"[\s,]*")
+_REST_OF_LINE = re.compile(r".*")
 _LONGEST_CUT_WORD = 6  # as of `false`, or of an escaped character
 
 
-def _is_conversation(value: Any) -> bool:
+def is_conversation(value: Any) -> bool:
     if not (isinstance(value, list) and value):
         return False
     return all(isinstance(turn, dict) and ("role" in turn or {"from", "value"} <= turn.keys()) for turn in value)
@@ -28,7 +30,7 @@ def row_too_long(place: str) -> BadInputError:
     )
 
 
-def json_values(path: Path, notes: list[str]) -> Iterator[tuple[str, Any]]:
+def json_values(path: Path, notes: list[str], damaged: Counter[str] | None = None) -> Iterator[tuple[str, Any]]:
     """Yields each value with its place. A last line that was still being written is left out, with a note."""
     with open_text(path) as file:
         stream = _Stream(path, file)
@@ -39,14 +41,21 @@ def json_values(path: Path, notes: list[str]) -> Iterator[tuple[str, Any]]:
             except _CutOffError:
                 notes.append(f"line {line}, the last, is cut off and left out")
                 return
+            except _NotJsonError:
+                if damaged is None or not stream.is_by_line:
+                    raise
+                damaged["are not JSON"] += 1
+                stream.skip(_REST_OF_LINE)
+                continue
             except _TooLongError:
                 yield from _numbered(stream.items())
                 continue
-            if isinstance(value, list) and not _is_conversation(value):
+            if isinstance(value, list) and not is_conversation(value):
                 yield from _numbered(value)
             else:
                 yield f"line {line}", value
             stream.may_be_cut = True
+            stream.is_by_line = stream.line == line
 
 
 def _numbered(items: Iterable[Any]) -> Iterator[tuple[str, Any]]:
@@ -57,6 +66,10 @@ class _TooLongError(Exception):
     """An array that is too long to hold, whose items can be read one by one."""
 
 
+class _NotJsonError(BadInputError):
+    pass
+
+
 class _CutOffError(Exception):
     """The file ends within its last line's value."""
 
@@ -65,6 +78,7 @@ class _Stream:
     def __init__(self, path: Path, file: TextIO) -> None:
         self.line = 1
         self.may_be_cut = False
+        self.is_by_line = suffix_of(path) != ".json"
         self._path = path
         self._file = file
         self._text = ""
@@ -115,8 +129,8 @@ class _Stream:
             return
         if ran_out and self.may_be_cut and not self._is_in_array and "\n" not in self._text[self._position :]:
             raise _CutOffError
-        self._move_to(error.pos)
-        raise BadInputError(f"{self._place}: this is not valid JSON ({error.msg}). Mend it.") from None
+        line = self.line + self._text.count("\n", self._position, error.pos)
+        raise _NotJsonError(f"{self._path}, line {line}: this is not valid JSON ({error.msg}). Mend it.") from None
 
     @property
     def _place(self) -> str:

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import json
 import re
 import string
 import unicodedata
@@ -10,11 +11,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from quantstudy.data.contents import Contents, read_once
+from quantstudy.data.json_values import is_conversation
 from quantstudy.data.tables import Row, Table, column_name
+from quantstudy.data.turns import Turns, as_turns
 from quantstudy.errors import BadInputError
 
-QUESTION_COLUMNS = ("question", "prompt", "instruction", "input", "query", "problem")
-ANSWER_COLUMNS = ("answer", "answers", "target", "output", "answerkey", "answer key", "label")
+QUESTION_COLUMNS = ("question", "prompt", "instruction", "input", "query", "problem", "messages")
+ANSWER_COLUMNS = ("answer", "answers", "target", "output", "answerkey", "answer key", "label", "ideal")
 LETTERS = string.ascii_uppercase
 _BACKGROUND = ("system", "context", "passage", "instruction")  # what a question cannot be answered without
 _CHOICE_COLUMNS = [
@@ -26,6 +29,7 @@ _CHOICE_COLUMNS = [
         for marks in (LETTERS.lower(), range(26), range(1, 27))
     ),
 ]
+TURNS_MARK = "\x1eturns: "  # before a question that is a conversation, in JSON, since lm-eval passes only text
 _FINAL_ANSWER = "\n####"  # GSM8K's mark, after the working
 
 
@@ -57,9 +61,16 @@ def read_quiz(path: Path, question: str | None = None, answer: str | None = None
     return Contents.of(table, [Question(_question(row, asking), _answers(row, answering)) for row in rows], "question")
 
 
+def turns_asked_in(question: str) -> Turns:
+    """None unless the question is a conversation."""
+    return json.loads(question.removeprefix(TURNS_MARK)) if question.startswith(TURNS_MARK) else []
+
+
 def _question(row: Row, names: tuple[str, ...]) -> str:
     """The question, with its background before it and its input after."""
     name = _required(row, names)
+    if is_conversation(row.fields[name]):
+        return TURNS_MARK + json.dumps(as_turns(row.fields[name], row.place), ensure_ascii=False)
     asked = _texts(row, name)
     if len(asked) > 1:
         raise BadInputError(f"{row.place}: the question is a list. Write it as one text.")

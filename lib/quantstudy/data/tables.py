@@ -8,11 +8,13 @@ import operator
 import random
 import re
 import zipfile
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
+from quantstudy.config.tasks import TABLE_SUFFIXES
 from quantstudy.data.json_values import MOST_ROW_BYTES, json_values, row_too_long
 from quantstudy.data.sheets import shown
 from quantstudy.data.sizes import parquet_batches, unpacked_bytes
@@ -57,8 +59,12 @@ class Row:
 class Table:
     """A file's rows, read as they are asked for. It notes the columns that there are, and those that were used."""
 
-    def __init__(self, path: Path, is_header: IsHeader, remedy: str) -> None:
-        """A spreadsheet's header is the first row whose names pass `is_header`. `remedy` is for when none does."""
+    def __init__(self, path: Path, is_header: IsHeader, remedy: str, damaged: Counter[str] | None = None) -> None:
+        """A spreadsheet's header is the first row whose names pass `is_header`. `remedy` is for when none does.
+
+        With `damaged`, a line that is not JSON is counted there, and does not end the reading.
+        """
+        self._damaged = damaged
         self.path = path
         self._name = str(path)
         self.columns: dict[str, None] = {}
@@ -66,12 +72,12 @@ class Table:
         self.notes: list[str] = []
         self._is_header = is_header
         self._no_header = f"{path} has no header with {remedy}"
-        self._bytes = unpacked_bytes(path)
+        self.bytes = unpacked_bytes(path)
 
     @property
     def share(self) -> float:
         """Of the rows, that `sample` keeps."""
-        return min(1, MOST_BYTES / max(1, self._bytes))
+        return min(1, MOST_BYTES / max(1, self.bytes))
 
     def sample(self) -> Iterator[Row]:
         """All the rows or, of a huge file, a seeded sample."""
@@ -92,8 +98,8 @@ class Table:
 
     def _entries(self) -> Iterator[tuple[str, Any]]:
         suffix = suffix_of(self.path)
-        if suffix in (".json", ".jsonl"):
-            return json_values(self.path, self.notes)
+        if suffix in (".json", ".jsonl") or (self._damaged is not None and suffix not in TABLE_SUFFIXES):
+            return json_values(self.path, self.notes, self._damaged)
         if suffix == ".parquet":
             rows = (row for batch in parquet_batches(self.path) for row in batch.to_pylist())
             return ((f"row {number}", row) for number, row in enumerate(rows, start=1))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from quantstudy.config.tasks import TABLE_SUFFIXES
 from quantstudy.data.contents import Contents, read_once
+from quantstudy.data.envelopes import unwrapped
 from quantstudy.data.numbers import token_count
 from quantstudy.data.tables import Row, Table
 from quantstudy.errors import BadInputError
@@ -31,7 +32,7 @@ _OUTPUT = (
     *["completion tokens", "osl"],
 )
 _TIME = re.compile(
-    r"(?:timestamp|time|ts|date ?time|date|arriv(?:ed|al)(?: at| time)?|(?:start|request) time|created(?: at)?)"
+    r"(?:timestamp|time|ts|date ?time|date|arriv(?:ed|al)(?: at| time)?|(?:start|request) ?time|created(?: at)?)"
     r"(?: ?[(\[]?(?:in )?(?P<unit>\w+)[)\]]?)?|seconds"
 )
 _PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "µs": 1e6, "ns": 1e9, "min": 1 / 60}
@@ -54,7 +55,7 @@ def _table(path: Path) -> Table:
 
 def looks_like_trace(path: Path) -> bool:
     try:
-        first = next(_table(path).rows(), None) if suffix_of(path) in TABLE_SUFFIXES else None
+        first = next(map(unwrapped, _table(path).rows()), None) if suffix_of(path) in TABLE_SUFFIXES else None
     except BadInputError:
         return False
     return bool(first and first.find(*_INPUT) and first.find(*_OUTPUT))
@@ -64,7 +65,12 @@ def looks_like_trace(path: Path) -> bool:
 def read_trace(path: Path) -> Contents[Request]:
     """The requests in order of time, without those that failed and have no tokens."""
     table = _table(path)
-    requests = [request for request in map(_request, table.rows()) if request.input_tokens and request.output_tokens]
+    rows = [
+        _request(row) if row.find(*_INPUT) or not _has_failed(row) else None for row in map(unwrapped, table.rows())
+    ]
+    requests = [request for request in rows if request and request.input_tokens and request.output_tokens]
+    if failed := len(rows) - len(requests):
+        table.notes.append(f"{failed:,} left out, as failed or without tokens")
     if not requests:
         raise BadInputError(f"{path} holds no request with tokens in and out. Add some, or name another file.")
     times = [request.seconds for request in requests if request.seconds is not None]
@@ -88,6 +94,10 @@ def mean_rate(requests: list[Request]) -> float | None:
     return (len(requests) - 1) / requests[-1].seconds if requests[-1].seconds else None
 
 
+def _has_failed(row: Row) -> bool:
+    return bool(row.fields.get("error") or row.fields.get("status code") or row.fields.get("status"))
+
+
 def _request(row: Row) -> Request:
     hash_ids = row.get("hash ids")
     try:
@@ -96,7 +106,7 @@ def _request(row: Row) -> Request:
         hashes = [abs(int(number)) for number in hash_ids] if hash_ids else None
     except (ValueError, TypeError, OverflowError):
         raise BadInputError(f"{row.place}: `hash_ids` is not a list of whole numbers. Mend it.") from None
-    return Request(token_count(row, *_INPUT), token_count(row, *_OUTPUT), _seconds(row), hashes)
+    return Request(token_count(row, *_INPUT), token_count(row, *_OUTPUT), seconds_of(row), hashes)
 
 
 @functools.lru_cache(maxsize=64)
@@ -104,10 +114,10 @@ def _time_column(columns: tuple[str, ...]) -> tuple[str, float | None]:
     """The column of times, if there is one, and how many of its unit make a second, if its name says so."""
     named = [(name, found["unit"]) for name in columns if (found := _TIME.fullmatch(name))]
     usable = [(name, _PER_SECOND.get(unit)) for name, unit in named if not unit or unit in _PER_SECOND]
-    return min(usable, key=lambda column: (column[0] == "date", not column[1]), default=("", None))
+    return min(usable, key=lambda column: (column[0] in ("date", "created"), not column[1]), default=("", None))
 
 
-def _seconds(row: Row) -> float | None:
+def seconds_of(row: Row) -> float | None:
     """A time is a date or a number, of seconds unless something says otherwise. Mooncake counts milliseconds."""
     name, per_second = _time_column(tuple(row.fields))
     value: Any = row.get(name) if name else None

@@ -154,7 +154,7 @@ class LocalExecutor(Executor):
 
     def _record_crash(self, group: Group, error: ChildFailedError) -> None:
         """Fails the group's variants after measure.ipynb itself has died. What it had stored is kept."""
-        failure = diagnose("measuring", error.log, exit_status=error.status)
+        failure = diagnose("measuring", error.log, exit_status=error.status).as_told_of(self.plan.study)
         stored = self.run.group(group.number)
         result = stored or GroupResult(number=group.number, repeat=group.repeat, outcomes=[])
         result.outcomes = result.outcomes or [Outcome(scheme=key.scheme, mode=key.mode) for key in group.variants]

@@ -1,5 +1,8 @@
 """Asking the model hub, with patience, and explaining its failures."""
 
+import contextlib
+import functools
+import os
 import sys
 from pathlib import Path
 
@@ -14,6 +17,7 @@ from quantstudy.redaction import scrub
 _http = sys.modules[hub_errors.HTTPError.__module__]  # httpx or httpx2, by the hub's release
 ERRORS = (OSError, _http.HTTPError)
 _TIMEOUT_SECONDS = 15
+_PROBE_SECONDS = 3
 
 
 def _status(error: BaseException | None) -> int | None:
@@ -45,6 +49,17 @@ def list_files(source: str, revision: str | None) -> dict[str, int]:
 @_patiently
 def fetch_file(source: str, name: str, revision: str | None) -> Path:
     return Path(huggingface_hub.hf_hub_download(source, name, revision=revision))
+
+
+@functools.cache
+def has_data_set(name: str, may_ask_hub: bool) -> bool:
+    """Whether the `datasets` library has it in its cache, or could fetch it."""
+    cache = Path(os.environ.get("HF_DATASETS_CACHE") or Path(huggingface_hub.constants.HF_HOME, "datasets"))
+    if (cache / name.replace("/", "___")).is_dir():
+        return True
+    with contextlib.suppress(*ERRORS):
+        return may_ask_hub and bool(huggingface_hub.dataset_info(name, timeout=_PROBE_SECONDS))
+    return False
 
 
 def tensor_headers(source: str, revision: str) -> list[tuple[str, str, str, list[int]]]:

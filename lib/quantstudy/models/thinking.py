@@ -51,19 +51,23 @@ def uses_chat_template(task: Task, study: Study) -> bool:
     return study.chat_template and not is_plain_text if task.chat_template is None else task.chat_template
 
 
-def thinking_budget(study: Study, model: ModelFiles) -> int:
-    """The tokens that the study's answers get for thinking. None are needed unless a chat template can ask for it."""
+def thinking_budget(study: Study, model: ModelFiles, is_fast: bool) -> int:
+    """The tokens that the study's answers get for thinking. Where generating is slow, requests get none."""
     is_off = any(study.chat_template_kwargs.get(switch) is False for switch in SWITCHES)
-    if is_off or not any(uses_chat_template(task, study) for task in study.tasks):
+    if is_off or not any(is_fast if task.is_requests else uses_chat_template(task, study) for task in study.tasks):
         return 0
+    return study.thinking_tokens if markers_in(chat_template_of(model)) else 0
+
+
+def chat_template_of(model: ModelFiles) -> str:
+    """The text of all that it has."""
     model.fetch(_TEMPLATE_FILES)
-    templates = [_template_in(model.folder / name) for name in _TEMPLATE_FILES if (model.folder / name).exists()]
-    return study.thinking_tokens if markers_in("".join(templates)) else 0
+    return "".join(_template_in(model.folder / name) for name in _TEMPLATE_FILES if (model.folder / name).exists())
 
 
 def _template_in(path: Path) -> str:
     """A tokenizer's config may also list the markers among its tokens, though the model never thinks."""
     text = read_text(path)
     with contextlib.suppress(ValueError, AttributeError, RecursionError):  # loading the tokenizer names a damaged file
-        return str(json.loads(text).get("chat_template")) if path.suffix == ".json" else text
+        return str(json.loads(text).get("chat_template") or "") if path.suffix == ".json" else text
     return ""

@@ -5,9 +5,11 @@ import re
 
 from quantstudy.accuracy import item_digests
 from quantstudy.accuracy.own_data import read_rows, read_task
+from quantstudy.accuracy.request_sets import request_set
 from quantstudy.config.study import Study
 from quantstudy.config.tasks import Task
 from quantstudy.config.workloads import Workload
+from quantstudy.data.log import log_of
 from quantstudy.data.traces import read_trace
 from quantstudy.files import digest, user_path
 from quantstudy.hardware import Machine
@@ -60,19 +62,22 @@ def make_cache_keys(study: Study, machine: Machine, schemes: list[Scheme], refer
         # A search fills the server, so the most that any workload has in flight binds it.
         keys.searches[workload.name] = digest([timing, workload.slo, busiest_load(study)])
     for task in study.tasks:
-        is_chat = uses_chat_template(task, study) or (task.file and read_task(task).kind == "conversation")
-        chat = [study.chat_template_kwargs, schemes[0].thinking_tokens] if is_chat else None
+        is_asked = task.is_requests or uses_chat_template(task, study)
+        is_chat = is_asked or task.is_builtin or (task.file and read_task(task).kind == "conversation")
+        chat = [study.chat_template_kwargs, is_asked and schemes[0].thinking_tokens] if is_chat else None
         keys.tasks[task.name] = digest([common, keys.predictions[reference], chat, _scoring(task, study, context)])
     return keys
 
 
 def _timing(workload: Workload, study: Study) -> list[object]:
-    prompts = workload.prompts and prompts_revision(workload, study)
+    prompts = log_of(study).revision if workload.from_log else workload.prompts and prompts_revision(workload, study)
     trace = workload.trace and digest(read_trace(user_path(workload.trace)).items)
     return [workload.identity, prompts or trace, caches_prefixes(study)]  # another workload may have turned that on
 
 
 def _scoring(task: Task, study: Study, context: int) -> list[object]:
+    if task.is_requests:
+        return [task.model_dump(exclude={"limit"}), digest(request_set(task, study).items)]
     if task.is_builtin:
         context = min(context, BUILTIN_CONTEXT)  # no passage is longer
     items = read_rows(task) if task.file else task.is_from_lm_eval and item_digests.last_seen(study, task.name)

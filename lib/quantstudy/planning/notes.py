@@ -136,8 +136,10 @@ def scheme_notes(scheme: Scheme, mode: str, baseline: Scheme, study: Study, mach
     if scheme.devices > 1:
         notes.append(f"on {scheme.devices} devices")
     if machine.gpus and study.workloads:
-        busiest = max(study.swept, key=lambda workload: workload.concurrency * workload.total_tokens)
-        room = int(footprint.requests_in(memory.gpu_cache_bytes(scheme, mode, study, machine), busiest.total_tokens))
+        busiest = max(study.swept, key=lambda workload: workload.concurrency * workload.tokens_in_flight)
+        room = int(
+            footprint.requests_in(memory.gpu_cache_bytes(scheme, mode, study, machine), busiest.tokens_in_flight)
+        )
         if room < busiest.concurrency:
             notes.append(f"its KV cache holds about {room} of the {busiest.concurrency} requests of `{busiest.name}`")
     return notes

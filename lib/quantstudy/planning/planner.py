@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from quantstudy.config.study import CONTROL, Study
 from quantstudy.errors import BadInputError, Mistakes, suggest
 from quantstudy.hardware import Machine, detect_machine, vllm_build
-from quantstudy.inspector.client import Inspector
+from quantstudy.inspector.client import Inspector, why_absent
 from quantstudy.planning.cache_keys import make_cache_keys
 from quantstudy.planning.checks.files import require_sound
 from quantstudy.planning.checks.libraries import LibraryChecks
@@ -17,6 +17,7 @@ from quantstudy.planning.notes import study_notes
 from quantstudy.planning.resolving.flags import with_flags_read
 from quantstudy.planning.resolving.inputs import check_inputs
 from quantstudy.planning.resolving.schemes import resolve_schemes
+from quantstudy.planning.resolving.tasks import with_gaps_noted, with_log_kept, with_tasks_for, with_tasks_spelt_out
 from quantstudy.planning.resolving.workloads import with_default_workloads
 from quantstudy.planning.scheduler import Scheduler
 from quantstudy.planning.servers import describe_server
@@ -49,8 +50,11 @@ def checked_plan(
     with mistakes.noted():
         check_inputs(study)
     with mistakes.noted():
+        study = with_log_kept(study)
+    with mistakes.noted():
         libraries.check_tasks()
     with mistakes.noted():
+        study = with_tasks_spelt_out(study, may_ask_hub=not why_absent())
         study = with_flags_read(study, (lambda *_: None) if mistakes.messages else libraries.read_flags)
         schemes = resolve_schemes(study, machine, (lambda _: None) if mistakes.messages else libraries.shape_of)
     mistakes.refuse()
@@ -59,10 +63,12 @@ def checked_plan(
         scheme.settings.context = scheme.settings.max_model_len or libraries.context_of(scheme)
     shortest = min(schemes, key=lambda scheme: scheme.settings.context or schemes[0].context or math.inf)
     context = shortest.settings.context or schemes[0].context
-    study = with_default_workloads(study, machine, context)
+    study = with_tasks_for(study, schemes[0].source, machine, context)
+    study = with_default_workloads(study, schemes[0].source, machine, context)
     check_lengths(study, shortest, context)
     plan_searches(schemes, study, machine, libraries, found or {})
     reference = _find_reference(study, schemes)
+    study = with_gaps_noted(study, reference)
     if reference.weights.search and not reference.weights.search.bits:
         raise BadInputError(
             f"{study.place('reference')}`{reference.name}` is chosen by comparison with the reference. "

@@ -11,7 +11,7 @@ from typing import Any
 from quantstudy.analysis.frames import Results
 from quantstudy.cache import cache_folder
 from quantstudy.config.loader import check_study
-from quantstudy.config.tasks import BUILTIN
+from quantstudy.config.tasks import BUILTIN, LOG
 from quantstudy.errors import BadInputError, writing_in
 from quantstudy.files import files_under, write_atomically
 from quantstudy.paths import READY_STUDIES, ROOT
@@ -50,11 +50,19 @@ def own_text_in(published: Results) -> list[str]:
     study = published.study
     schemes = published.plan.schemes
     files = [task.file for task in study.tasks] + [load.prompts or load.trace for load in study.workloads]
+    files.append(study.log)
     files += [scheme.calibration.source for scheme in schemes if scheme.calibration]
     files += [scheme.source.source for scheme in schemes if not scheme.source.on_hub]
     outcomes = [outcome for group in published.groups for outcome in group.outcomes]
     kinds: dict[str, list[Any]] = {
         "the names of files and folders": [name for name in [*files, study.task_dir] if name != BUILTIN],
+        "the log's slices": [
+            name
+            for task in published.own_answers(published.reference)
+            if task.own and task.own.is_users
+            for name in task.own.sizes
+        ],
+        "as the log is public, the requests that were judged and their answers": [study.public_log and study.log],
         "chat_template_kwargs": [study.chat_template_kwargs],
         "env": [scheme.settings.env for scheme in schemes],
         "engine_args": [scheme.settings.flags for scheme in schemes],
@@ -80,7 +88,7 @@ def _earlier_records(run: Run, target: Path) -> list[Path]:
             f"{target} holds another study, of {theirs.plan.study.model} from {theirs.manifest.created[:10]}, and "
             "nothing was changed. Choose another --name, or move that folder away."
         )
-    return theirs.record_files()
+    return theirs.record_files() + theirs.text_files()
 
 
 def _write_copy(results: Results, copy: Path, published_as: str) -> None:
@@ -93,6 +101,8 @@ def _write_copy(results: Results, copy: Path, published_as: str) -> None:
     for path in run.record_files():
         record = without_paths(run.stored_json(path), folders)
         write_atomically(copy / path.relative_to(run.folder), json.dumps(record, separators=(",", ":")))
+    for path in run.text_files(but=LOG if results.study.has_private_log else None):
+        write_atomically(copy / path.relative_to(run.folder), path.read_bytes())
     render_report(Run(copy))
     for by_product in ("logs", "notebooks"):
         shutil.rmtree(copy / by_product)
@@ -124,7 +134,7 @@ def _ready_files() -> set[Path]:
 
 def local_folders(results: Results) -> list[str]:
     study = results.study
-    own = [study.task_dir]
+    own = [study.task_dir, study.log, study.found.log]
     own += [task.file or task.config for task in study.tasks]
     own += [workload.prompts or workload.trace for workload in study.workloads]
     for entry in study.schemes or []:

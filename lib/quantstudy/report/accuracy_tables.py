@@ -2,9 +2,10 @@
 
 import pandas as pd
 
+from quantstudy.analysis.closeness import BEHAVIOURS
 from quantstudy.analysis.frames import Results
 from quantstudy.report.cells import MISSING, Cell, estimated, exact, side_by_side
-from quantstudy.report.evidence import describe_blind_spots, describe_criterion, what_would_settle
+from quantstudy.report.evidence import describe_blind_spots, describe_criterion, describe_worst_slice, what_would_settle
 from quantstudy.report.next_steps import what_to_try
 from quantstudy.report.wording import number
 from quantstudy.runs.records import Continuation, TaskScore
@@ -26,12 +27,30 @@ def budget_table(results: Results) -> pd.DataFrame:
                 "scheme": scheme,
                 "accuracy": judgement.grade,
                 "budget": judgement.status,
-                "because of": describe_criterion(deciding) if deciding else MISSING,
+                "closeness": judgement.closeness or MISSING,
+                "because of": describe_criterion(deciding).replace("`", "") if deciding else MISSING,
+                "worst slice": describe_worst_slice(scheme, results).replace("`", "") or MISSING,
                 "on items": Cell(f"{deciding.items:,}", deciding.items) if deciding else MISSING,
                 "what next": left.get(judgement.grade, MISSING).replace("`", ""),
             }
         )
-    return pd.DataFrame(rows)
+    table = pd.DataFrame(rows)
+    return table.drop(
+        columns=[name for name in ("closeness", "worst slice") if rows and (table[name] == MISSING).all()]
+    )
+
+
+def behaviour_tables(results: Results) -> dict[str, pd.DataFrame]:
+    """What each scheme's generated answers do. The reference's own row is its agreement with itself."""
+    labels = {metric: behaviour.does for metric, behaviour in BEHAVIOURS.items()}
+    labels |= {"length_ratio": "length against the reference", "decode_kl": "KL of generating against reading"}
+    return {
+        f"{task.task}: how often an answer…": side_by_side(
+            {label: estimated(results.pick(task.task, metric), by_mode=False) for metric, label in labels.items()},
+            pd.Index(results.schemes, name="scheme"),
+        )
+        for task in results.own_answers(results.reference)
+    }
 
 
 def score_tables(results: Results) -> dict[str, pd.DataFrame]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.verdict import Pick, Verdict
-from quantstudy.report.evidence import describe_accuracy, thinking_changes, what_would_settle
+from quantstudy.report.evidence import describe_accuracy, describe_worst_slice, thinking_changes, what_would_settle
 from quantstudy.report.wording import in_unit, name_some, number, with_interval
 from quantstudy.runs.records import VariantKey
 from quantstudy.units import format_bytes
@@ -85,6 +85,8 @@ def _headline(pick: Pick) -> str:
 
 def _facts(results: Results, verdict: Verdict, pick: Pick) -> dict[str, str]:
     facts = _about(results, verdict, pick, pick.best) if pick.best else {"Why": _why_none(verdict, pick)}
+    if safest := pick.safest:
+        facts["Near-identical"] = f"{safest} is the best that is. {_gain(pick, safest, pick.against)}"
     if hopeful := pick.hopeful:
         accuracy = describe_accuracy(hopeful.scheme, results, verdict)
         settle = what_would_settle(verdict.judgements[hopeful.scheme], results)
@@ -105,6 +107,7 @@ def _about(results: Results, verdict: Verdict, pick: Pick, key: VariantKey) -> d
         "Capacity": _capacity(results, pick, key),
         "Size": _size(results, key, others[:1]),
         "Accuracy": " ".join([describe_accuracy(key.scheme, results, verdict), *thinking_changes(results, key.scheme)]),
+        "Worst slice": describe_worst_slice(key.scheme, results),
         "Tied with": f"{name_some(ties)}." if ties else "",
     }
 

@@ -124,7 +124,9 @@ def _about_serving(results: Results) -> Iterator[str]:
     if busy := _named(block.workload for block in blocks if block.client_cpu_share > _BUSY_CLIENT):
         yield f"In {busy} the client kept a core busy, so it may have been the limit. Lower the concurrency."
     if cut := _named(block.workload for block in blocks if block.cut_prompts):
-        yield f"In {cut} some of your prompts lost their beginning. Raise `input_tokens`."
+        yield f"In {cut} some of your prompts were cut to `input_tokens`, or to the model's context."
+    if refusing := _named(block.key for block in blocks if block.refused):
+        yield f"{refusing} refused some requests, as too long or malformed. Those have no times."
     for workload in results.workloads:
         if not workload.rate:
             continue
@@ -203,7 +205,7 @@ def drift_between_groups(results: Results) -> Iterator[str]:
 
 
 def _about_accuracy(results: Results) -> Iterator[str]:
-    tasks = [task for scores in results.scores.values() for task in scores.tasks]
+    tasks = [task for scores in results.scores.values() for task in scores.tasks if not task.own]
     most = max((len(task.items) for task in tasks), default=0)
     if tasks and most < _FEW_ITEMS and not results.plan.auto_entries and not _is_decided(results):
         yield f"No task has more than {most} items, so only large changes in accuracy can show. Raise `limit`."

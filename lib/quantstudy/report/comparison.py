@@ -62,7 +62,7 @@ def differences_table(runs: Runs) -> pd.DataFrame:
 
 def _settings(results: Results, shared: set[str]) -> dict[str, str]:
     about = results.run.manifest.provenance
-    settings = results.study.model_dump(mode="json", exclude={"name", "output_dir", "data_dir"}) | {
+    settings = results.study.model_dump(mode="json", exclude={"name", "output_dir", "data_dir", "found"}) | {
         "revision": results.plan.model.revision[:12],
         "schemes": ", ".join(results.schemes),
         "workloads": "; ".join(workload.describe() for workload in results.workloads),

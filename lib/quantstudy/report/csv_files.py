@@ -2,16 +2,25 @@
 
 from typing import Any
 
+import pandas as pd
+
 from quantstudy.analysis.frames import Results
+from quantstudy.analysis.items import ITEM_COLUMNS
 
 
 def csv_files(results: Results) -> dict[str, str]:
     variants = results.variants.assign(compiled=results.variants["compiled"].map({True: "true", False: "false"}))
-    files = {}
-    for name, frame in [("results.csv", results.figures), ("variants.csv", variants)]:
-        texts = {column: frame[column].map(_as_text) for column in frame.select_dtypes(exclude="number")}
-        files[name] = frame.assign(**texts).to_csv(index=False, lineterminator="\n")
-    return files
+    return {"results.csv": _as_csv(results.figures), "variants.csv": _as_csv(variants)}
+
+
+def items_csv(results: Results) -> str:
+    """Without the texts, which may be private."""
+    return _as_csv(results.items[ITEM_COLUMNS])
+
+
+def _as_csv(frame: pd.DataFrame) -> str:
+    texts = {column: frame[column].map(_as_text) for column in frame.select_dtypes(exclude="number")}
+    return frame.assign(**texts).to_csv(index=False, lineterminator="\n")
 
 
 def _as_text(cell: Any) -> Any:

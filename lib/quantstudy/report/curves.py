@@ -97,7 +97,7 @@ def pareto_front(points: pd.DataFrame) -> pd.DataFrame:
 
 
 def divergence_points(results: Results) -> tuple[str, pd.DataFrame] | None:
-    """The task with divergences for the most schemes and tokens, and each scheme's KL there."""
+    """Each scheme's KL on the reference's own answers, or else on the task with the most schemes and tokens."""
     rows = results.figures[(results.figures["metric"] == "kl") & (results.figures["value"] > 0)]
     if rows.empty:
         return None
@@ -106,7 +106,8 @@ def divergence_points(results: Results) -> tuple[str, pd.DataFrame] | None:
         for task in scores.tasks:
             if task.divergence and scores.scheme != results.reference:
                 tokens[task.task].append(sum(task.divergence.tokens))
-    name = max(rows["workload"], key=lambda task: (len(tokens[task]), sum(tokens[task])))
+    own = {task.task for task in results.own_answers(results.reference)}
+    name = max(rows["workload"], key=lambda task: (task in own, len(tokens[task]), sum(tokens[task])))
     points = rows[rows["workload"] == name].rename(columns={end: f"{end}_y" for end in _ENDS})
     return name, points.assign(mode="graphs")
 

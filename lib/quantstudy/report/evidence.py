@@ -2,7 +2,9 @@
 
 import math
 
-from quantstudy.analysis.budget import Criterion, Judgement
+from quantstudy.analysis.budget import Judgement
+from quantstudy.analysis.closeness import BEHAVIOURS, worst_slice
+from quantstudy.analysis.criteria import Criterion
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.intervals import Interval
 from quantstudy.analysis.verdict import Verdict
@@ -22,9 +24,14 @@ def describe_budget(results: Results, verdict: Verdict) -> str:
         return "Accuracy was not measured, so it rules nothing out."
     if not verdict.budget:
         return "There is no accuracy budget, so accuracy rules nothing out."
-    sentences = [f"The accuracy budget is {verdict.budget.describe()} on {_judged_tasks(results, verdict)}."]
+    scope = "" if results.own_answers(results.reference) else f" on {_judged_tasks(results, verdict)}"
+    sentences = [f"The accuracy budget is {verdict.budget.describe()}{scope}."]
     for grade, label in _GRADES.items():
-        names = [name for name, judgement in verdict.judgements.items() if judgement.grade == grade]
+        names = [
+            f"{name} ({own.closeness})" if own.closeness and grade != "outside" else name
+            for name, own in verdict.judgements.items()
+            if own.grade == grade
+        ]
         if names:
             sentences.append(f"{label}: {name_some(names, 8)}.")
     return " ".join(sentences)
@@ -45,7 +52,28 @@ def describe_criterion(criterion: Criterion) -> str:
         return f"{criterion.task} gives no {criterion.measure} (the reference scores nothing to compare with)"
     if criterion.measure == "recovery":
         return f"recovery {with_interval(criterion.interval, '%')} on {criterion.task}"
-    return f"KL {with_interval(criterion.interval)} on {criterion.task}"
+    if criterion.measure == "length_ratio":
+        return (
+            f"its answers on {criterion.task} are {with_interval(criterion.interval, 'x')} as long as the reference's"
+        )
+    if behaviour := BEHAVIOURS.get(criterion.measure):
+        value, low, high = criterion.interval
+        size = with_interval(criterion.interval if value >= 0 else Interval(-value, -high, -low), "share")
+        often = f"{'more' if value >= 0 else 'less'} often than the reference"
+        return f"it {behaviour.does} {often}, by {size} of {criterion.items:,} requests of {criterion.task}"
+    if criterion.measure == "decode_kl":
+        return f"KL {with_interval(criterion.interval)} between what it generates and what it then reads back"
+    where = f"the slice `{criterion.slice}` of {criterion.task}" if criterion.slice else criterion.task
+    return f"KL {with_interval(criterion.interval)} on {where}"
+
+
+def worst_slice_of(scheme: str, results: Results) -> tuple[str, Interval] | None:
+    return next(filter(None, map(worst_slice, results.own_answers(scheme))), None)
+
+
+def describe_worst_slice(scheme: str, results: Results) -> str:
+    worst = worst_slice_of(scheme, results)
+    return f"`{worst[0]}`, with KL {with_interval(worst[1])}." if worst else ""
 
 
 def describe_accuracy(scheme: str, results: Results, verdict: Verdict) -> str:
@@ -60,11 +88,16 @@ def describe_accuracy(scheme: str, results: Results, verdict: Verdict) -> str:
         if judgement.grade == "shown":
             return "It has the reference's weights, and so its accuracy."
         return "Its accuracy is open: no task gives what the budget limits."
+    if judgement.grade == "shown" and judgement.closeness == "near-identical":
+        return f"It is near-identical to the reference: {describe_criterion(deciding)}, and no task shows a clear loss."
+    pooled = next((each for each in judgement.criteria if each.measure == "kl" and not each.slice), None)
+    is_changed = judgement.closeness == "changed" and pooled and pooled != deciding
+    opening = f"Its answers are changed, with {describe_criterion(pooled)}. " if pooled and is_changed else ""
     if judgement.grade == "shown":
-        return f"Its accuracy is shown within the budget: at worst, {describe_criterion(deciding)}."
+        return f"{opening}Its accuracy is shown within the budget: at worst, {describe_criterion(deciding)}."
     if judgement.grade == "no-loss-found":
-        return f"No loss found: {describe_criterion(deciding)}. {describe_blind_spots(judgement)}."
-    return f"Its accuracy is {judgement.grade}: {describe_criterion(deciding)}."
+        return f"{opening}No loss found: {describe_criterion(deciding)}. {describe_blind_spots(judgement)}."
+    return f"{opening}Its accuracy is {judgement.grade}: {describe_criterion(deciding)}."
 
 
 def describe_blind_spots(judgement: Judgement) -> str:
@@ -76,7 +109,7 @@ def _blind_spot(criterion: Criterion) -> str:
     subject = f"The {criterion.items:,} items of {criterion.task}"
     if math.isnan(criterion.interval.low):
         return f"{subject} could have missed any loss"
-    if criterion.measure == "kl":
+    if criterion.measure != "recovery":
         return f"{subject} allow a KL of up to {number(criterion.interval.high)}"
     return f"{subject} could have missed a loss of up to {100 - criterion.interval.low:.1f}%"
 
@@ -84,6 +117,13 @@ def _blind_spot(criterion: Criterion) -> str:
 def what_would_settle(judgement: Judgement, results: Results) -> str:
     """For an open scheme: more of a task if it has enough, or else a larger task or another budget."""
     criterion = judgement.deciding
+    if judgement.lacks == "right answers":
+        return "Only a task with right answers can say whether that change does harm: add one to `tasks`."
+    on_requests = criterion and any(task.is_requests and task.name == criterion.task for task in results.study.tasks)
+    if judgement.lacks or (criterion and on_requests and criterion.status == "undecided"):
+        if criterion and not judgement.lacks and criterion.items == criterion.available:
+            return f"All {criterion.items:,} requests are judged, so it needs a longer `log` or another budget."
+        return f"More requests would settle it: raise `{'accuracy_seconds' if results.plan.auto_entries else 'limit'}`."
     if not criterion or criterion.status != "undecided":
         return "Running the study with this budget would finish its scoring, and settle it."
     if criterion.measure == "kl":

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from quantstudy.analysis.budget import Judgement
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.intervals import Estimate, Interval, ratio_of_totals
+from quantstudy.analysis.verdict import Verdict
 from quantstudy.config.fields import AUTO
+from quantstudy.report.evidence import describe_criterion, worst_slice_of
 from quantstudy.report.findings import measured_sizes
-from quantstudy.report.wording import with_interval
+from quantstudy.report.wording import name_some, number, with_interval
 from quantstudy.runs.records import Scores
 from quantstudy.schemes.catalogue import method_of
 from quantstudy.schemes.scheme import Scheme
@@ -16,11 +18,46 @@ from quantstudy.units import format_bytes
 _FEW_BITS = 5
 
 
+def describe_rejections(results: Results, verdict: Verdict) -> list[str]:
+    """For each scheme that is outside the budget: by what, where it is worst, and any cause that the run points to."""
+    sentences = []
+    for name, judgement in verdict.judgements.items():
+        if judgement.grade == "outside" and (deciding := judgement.deciding):
+            worst = worst_slice_of(name, results) if deciding.measure == "kl" and not deciding.slice else None
+            where = f", and {number(worst[1].value)} on its worst slice, `{worst[0]}`" if worst else ""
+            cause = likely_cause(name, results, judgement)
+            sentences.append(f"{name}: {describe_criterion(deciding)}{where}. {cause}".strip())
+    return sentences
+
+
+def likely_cause(name: str, results: Results, judgement: Judgement) -> str:
+    """What is wrong, where that is something other than the rounding of its weights."""
+    missed = {criterion.measure for criterion in judgement.criteria if criterion.status == "outside"}
+    for task in results.own_answers(name):
+        assert task.own
+        if count := task.own.other_prompts:
+            return f"It makes another prompt of {count:,} of {len(task.items):,} requests: check its chat template."
+        if task.own.would_not_end >= max(2, task.own.ended / 2):
+            ends = f"{task.own.would_not_end:,} of the {task.own.ended:,} answers that the reference ended"
+            return f"It would not end {ends}: check the weights of its end-of-sequence token."
+    if "kl" not in missed and missed & {"tool_call_agreement", "valid_call_rate", "tool_argument_agreement"}:
+        return "It predicts as the reference does, so check its server's tool parser, `tool_call_parser`."
+    if "kl" not in missed and "unfinished_rate" in missed:
+        return "It predicts its answers' ends, so check which end-of-sequence token its config and tokenizer name."
+    ours, theirs = (results.plan.scheme(own).settings for own in (name, results.reference or name))
+    if "decode_kl" in missed or ours.kv_cache_dtype != theirs.kv_cache_dtype:
+        return f"Check its KV cache, which is `{ours.kv_cache_dtype}`."
+    settings = [own.flags | own.env for own in (ours, theirs)]
+    differing = [f"`{key}`" for key in settings[0] | settings[1] if settings[0].get(key) != settings[1].get(key)]
+    return f"Its server differs from the reference's in {name_some(differing)}." if differing else ""
+
+
 def what_to_try(name: str, results: Results, judgements: dict[str, Judgement]) -> str:
-    """For a scheme outside the budget: what this run shows to keep it, or else a recipe that it has not tried."""
+    """For a scheme outside the budget: its cause, what this run shows to keep it, or a recipe that it has not tried."""
     scheme = results.plan.scheme(name)
-    if not scheme.is_quantized:
-        return "Its weights are whole, so the loss comes from its server's settings, such as the KV cache's type."
+    cause = likely_cause(name, results, judgements[name])
+    if cause or not scheme.is_quantized:
+        return cause or "Its weights are not quantized, so check that they are the model's, and its dtype."
     sizes = measured_sizes(results)
     kept = [other for other, own in judgements.items() if own.grade in ("shown", "no-loss-found")]
     kept = [other for other in kept if results.plan.scheme(other).is_quantized and other in sizes]

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import seaborn as sns
 from matplotlib.ticker import MaxNLocator
 
+from quantstudy.analysis.closeness import NEAR_IDENTICAL, slice_counts
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.goals import lightest
 from quantstudy.config.workloads import Workload
@@ -13,13 +15,17 @@ from quantstudy.report import findings
 from quantstudy.report.chart import (
     Chart,
     Panel,
+    add_legend,
     colours,
     displayed,
     interval_chart,
     new_figure,
+    plain_log_scale,
     plot_style,
     short_label,
 )
+from quantstudy.report.evidence import worst_slice_of
+from quantstudy.report.wording import number
 from quantstudy.units import GB, MB, format_bytes
 
 _MOST_TASKS = 8
@@ -112,6 +118,48 @@ def accuracy_charts(results: Results) -> list[Chart]:
         ]
         charts.append(interval_chart(findings.accuracy_finding(results, task, metric), panels, results.schemes, False))
     return charts
+
+
+@displayed
+def slice_charts(results: Results) -> list[Chart]:
+    """Each scheme's KL on the reference's own answers, on all requests and on each slice."""
+    charts = []
+    for task in results.own_answers(results.reference):
+        names = {task.task: "all requests"} | {f"{task.task}/{name}": name for name in slice_counts(task)}
+        rows = results.figures.query("metric == 'kl' and value > 0")
+        rows = rows[rows["workload"].isin(names)]
+        if not rows.empty:
+            charts.append(_slice_chart(results, task.task, rows.assign(slice=rows["workload"].map(names))))
+    return charts
+
+
+def _slice_chart(results: Results, task: str, rows: pd.DataFrame) -> Chart:
+    is_pooled = rows["workload"] == task
+    schemes = list(rows["scheme"].unique())
+    by_harm = np.log(rows[~is_pooled].set_index("slice")["value"]).groupby("slice").mean().sort_values(ascending=False)
+    order = ["all requests", *by_harm.index]
+    closest = rows.loc[rows[is_pooled]["value"].idxmin()]
+    title = f"On {task}, {closest['scheme']} is closest, with a KL of {number(closest['value'])}"
+    if worst := worst_slice_of(closest["scheme"], results):
+        title += f", and {number(worst[1].value)} on its worst slice, {worst[0]}"
+    colour = colours(results.schemes)
+    budget = results.study.accuracy_budget
+    with plot_style():
+        figure = new_figure(title, 1.6 + 0.3 * len(order))
+        axes = figure.subplots()
+        for row in rows.itertuples():
+            y = order.index(row.slice) + 0.6 * ((schemes.index(row.scheme) + 0.5) / len(schemes) - 0.5)
+            ends = np.clip([row.low, row.high], row.value / 10, row.value * 10)  # two requests give hardly any bound
+            axes.plot(ends, [y, y], color=colour[row.scheme], linewidth=1, alpha=0.5)
+            axes.plot(row.value, y, "o", color=colour[row.scheme], markersize=5)
+        axes.axvline(NEAR_IDENTICAL, color="black", linewidth=1, linestyle="--")
+        if budget and budget.kl:
+            axes.axvline(budget.kl, color="#D55E00", linewidth=1, linestyle=":")
+        plain_log_scale(axes, "x")
+        axes.set_yticks(range(len(order)), [short_label(name, 40) for name in order])
+        axes.set(ylim=(len(order) - 0.5, -0.5), xlabel="mean KL on the reference's answers (nats), lower is better")
+        add_legend(figure, schemes, [], results.schemes)
+    return Chart(figure, title, "KL by slice, with 95% intervals, which are drawn up to a factor of ten.")
 
 
 @displayed

@@ -68,7 +68,7 @@ def _working_copy(published: Run) -> Run:
     manifest = published.stored_json(published.folder / MANIFEST)
     manifest["plan"]["study"]["name"] = folder.name
     with writing_in(folder, "Work in a folder of your own."):
-        for path in published.record_files():
+        for path in published.record_files() + published.text_files():
             write_atomically(folder / path.relative_to(published.folder), path.read_bytes())
         write_atomically(folder / MANIFEST, json.dumps(manifest | {"published_as": None}))
     return Run(folder)

@@ -19,10 +19,12 @@ from quantstudy.paths import COMMAND
 from quantstudy.report.advice import advise, describe_scheme, leading
 from quantstudy.report.cautions import find_cautions
 from quantstudy.report.chart import Chart
+from quantstudy.report.coverage import describe_coverage
 from quantstudy.report.csv_files import csv_files
 from quantstudy.report.deploying import deployed, needs_of, server_of
 from quantstudy.report.evidence import describe_budget
 from quantstudy.report.gain_chart import gain_chart
+from quantstudy.report.next_steps import describe_rejections
 from quantstudy.report.verdict_file import verdict_json
 from quantstudy.report.wording import name_some
 from quantstudy.runs.records import VariantKey
@@ -74,17 +76,18 @@ def first_screen(results: Results) -> HTML:
     if not lead:
         return HTML("")
     command = _commands(results, lead.pick.best) if lead.pick.best else None
-    return render("decision", lead, command, gain_chart(results, decided, lead.pick))
+    facts = lead.facts | {"Budget": describe_budget(results, decided)} | describe_coverage(results)
+    return render("decision", lead, facts, command, gain_chart(results, decided, lead.pick))
 
 
 def verdict(results: Results, decided: Verdict | None = None) -> HTML:
     decided = decided or decide(results, results.study.accuracy_budget)
-    only_builtin = {task.is_builtin for task in results.study.tasks} == {True}
     meanings: dict[str, list[str]] = defaultdict(list)
     for scheme in results.plan.ready_schemes:
         meanings[describe_scheme(results, scheme.name)].append(scheme.name)
     legend = {name_some(names): summary for summary, names in meanings.items()}
-    return render("verdict", advise(results, decided), describe_budget(results, decided), only_builtin, legend)
+    budget = describe_budget(results, decided)
+    return render("verdict", advise(results, decided), budget, describe_rejections(results, decided), legend)
 
 
 def deployment(results: Results) -> HTML | None:
@@ -111,7 +114,7 @@ def _commands(results: Results, key: VariantKey) -> dict[str, str]:
 def accuracy_notes(results: Results) -> HTML | None:
     uses_builtin = any(task.is_builtin for task in results.study.tasks)
     scores = next(iter(results.scores.values()), None)
-    return render("accuracy", uses_builtin, scores, results.study.seed) if scores else None
+    return render("accuracy", uses_builtin, scores, results.study.seed) if results.leading_metrics() else None
 
 
 def resource_notes(results: Results) -> HTML | None:
@@ -164,7 +167,7 @@ def _describe_calibration(calibration: dict[str, Any]) -> str:
 def study_file(results: Results) -> str:
     """The study as YAML: what differs from the defaults, with the model's commit."""
     model = results.plan.model
-    values = results.study.model_dump(mode="json", exclude_defaults=True)
+    values = results.study.model_dump(mode="json", exclude_defaults=True, exclude={"found"})
     if model.on_hub:
         values["revision"] = model.revision
     text = io.StringIO()

@@ -9,9 +9,10 @@ from quantstudy.analysis.verdict import decide
 from quantstudy.diagnosis.causes import describe_failure
 from quantstudy.files import write_atomically
 from quantstudy.report.advice import advise
-from quantstudy.report.csv_files import csv_files
+from quantstudy.report.coverage import describe_coverage
+from quantstudy.report.csv_files import csv_files, items_csv
 from quantstudy.report.evidence import describe_budget
-from quantstudy.report.next_steps import worse_than_rounding
+from quantstudy.report.next_steps import describe_rejections, worse_than_rounding
 from quantstudy.report.tables import overview_table
 from quantstudy.report.verdict_file import verdict_json
 
@@ -28,7 +29,8 @@ def describe_results(results: Results) -> str:
     parts = [
         table.to_string(index=False),
         "\n".join(picks),
-        describe_budget(results, verdict),
+        "\n    ".join([describe_budget(results, verdict), *describe_rejections(results, verdict)]),
+        "\n".join(f"{label}: {text}" for label, text in describe_coverage(results).items()),
         *worse_than_rounding(results),
         *(describe_failure(key, failure) for key, failure in failures.items() if failure),
         f"Report, with intervals: {results.run.report}",
@@ -54,6 +56,7 @@ def markdown_summary(results: Results) -> str:
         ),
         "",
         as_markdown(describe_budget(results, verdict)),
+        *(as_markdown(f"{label}: {text}".replace("`", "")) for label, text in describe_coverage(results).items()),
         "",
         markdown_table(table),
     ]
@@ -69,9 +72,12 @@ def write_data_files(results: Results) -> None:
     """Writes the figures and the verdict into the run, unless it is a published one."""
     if results.run.is_published:
         return
-    for name, text in (
-        csv_files(results) | {"summary.md": markdown_summary(results), "verdict.json": verdict_json(results)}
-    ).items():
+    own = {
+        "items.csv": items_csv(results),
+        "summary.md": markdown_summary(results),
+        "verdict.json": verdict_json(results),
+    }
+    for name, text in (csv_files(results) | own).items():
         write_atomically(results.run.folder / name, text)
 
 

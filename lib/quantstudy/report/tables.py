@@ -61,6 +61,8 @@ def overview_table(results: Results) -> pd.DataFrame:
         columns |= _of(results, heavy, {"output_throughput": f"{heavy.name}: tokens/s", "speedup": label})
     for workload in results.workloads:
         columns |= _capacity_columns(results, workload)
+    for task in results.own_answers(results.reference):
+        columns[f"{task.task}: KL"] = estimated(results.pick(task.task, "kl"), by_mode=False)
     for task, metric in results.leading_metrics()[:3]:
         columns[f"{task.task}: recovery"] = estimated(results.pick(task.task, f"recovery_{metric.name}"), by_mode=False)
     judgements = results.judgements(results.study.accuracy_budget)

@@ -9,7 +9,8 @@ from quantstudy.analysis.goals import lightest
 from quantstudy.analysis.intervals import Interval
 from quantstudy.analysis.verdict import Verdict, decide
 from quantstudy.report.advice import Advice, advise, missed_conditions
-from quantstudy.report.evidence import what_would_settle
+from quantstudy.report.coverage import not_tested
+from quantstudy.report.evidence import what_would_settle, worst_slice_of
 from quantstudy.runs.records import VariantKey
 
 
@@ -18,6 +19,9 @@ def verdict_json(results: Results) -> str:
     content = {
         "picks": [_pick(results, verdict, advice) for advice in advise(results, verdict)],
         "accuracy": verdict.grades,
+        "closeness": {name: own.closeness for name, own in verdict.judgements.items() if own.closeness},
+        "worst_slice": {name: worst[0] for name in results.scores if (worst := worst_slice_of(name, results))},
+        "not_tested": not_tested(results),
         "budget": verdict.budget.model_dump(include={"recovery", "kl"}) if verdict.budget else None,
         "finished": results.is_finished,
     }
@@ -45,6 +49,8 @@ def _pick(results: Results, verdict: Verdict, advice: Advice) -> dict[str, Any]:
         entry["ties"] = [key._asdict() for key in pick.ties]
     else:
         entry["missed"] = missed_conditions(verdict, pick)
+    if pick.safest:
+        entry["near_identical"] = pick.safest._asdict() | {"gain": _interval(pick.gain(pick.safest, pick.against))}
     if pick.hopeful:
         settle = what_would_settle(verdict.judgements[pick.hopeful.scheme], results)
         entry["open"] = pick.hopeful._asdict() | {"gain": _interval(pick.gain(pick.hopeful, best)), "settle": settle}

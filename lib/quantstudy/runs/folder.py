@@ -152,6 +152,15 @@ class Run:
         """What the servers answered to each item, so that none is asked twice."""
         return self.folder / "answers"
 
+    def texts(self, scheme: str, task: str) -> Path:
+        """The requests and answers of a scheme's items. They are no record, and a private log's are never published."""
+        return self.folder / "texts" / file_name(scheme) / f"{file_name(task)}.json"
+
+    def text_files(self, but: str | None = None) -> list[Path]:
+        tasks = [task.name for task in self.plan.study.tasks if task.name != but]
+        paths = [self.texts(scheme.name, task) for scheme in self.plan.schemes for task in tasks]
+        return [path for path in paths if path.exists()]
+
     def log(self, name: str) -> Path:
         return self.folder / "logs" / f"{file_name(name)}.log"
 

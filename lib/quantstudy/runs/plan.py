@@ -17,6 +17,7 @@ from quantstudy.schemes.server_spec import Command, ServerSpec, serve_command
 Members = list[VariantKey]
 
 USUAL_LIMIT = 200  # where `limit: auto` has nothing to decide
+USUAL_REQUESTS = 32
 
 
 class Variant(VariantRecord):
@@ -141,7 +142,21 @@ class Plan(BaseModel):
 
     def limit_of(self, task: Task) -> int | Literal["auto"] | None:
         limit = None if task.limit == "off" else task.limit or self.study.limit
-        return USUAL_LIMIT if limit == "auto" and not self.has_budget_to_decide else limit
+        if limit == "auto" and not self.has_budget_to_decide:
+            return USUAL_REQUESTS if task.is_requests else USUAL_LIMIT
+        return limit
+
+    @property
+    def parses_calls(self) -> bool:
+        """Whether the reference does, which decides how every server is asked."""
+        return self.scheme(self.reference or self.schemes[0].name).settings.parses_calls
+
+    @property
+    def untested(self) -> list[str]:
+        """What was known beforehand to go untested, as a phrase for each cause."""
+        found = self.study.found.untested
+        causes = dict.fromkeys(found.values())
+        return [f"{', '.join(what for what in found if found[what] == cause)} ({cause})" for cause in causes]
 
     @property
     def auto_entries(self) -> list[str]:

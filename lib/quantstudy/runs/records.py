@@ -1,5 +1,6 @@
 """What a run stores. A change here that an older run cannot satisfy needs a new format version and a migration."""
 
+import re
 from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
@@ -34,6 +35,13 @@ class Failure(Record):
     @property
     def reason(self) -> str:
         return f"{self.meaning} While {self.stage}: {self.error}"
+
+    def as_told_of(self, study: Study) -> "Failure":
+        """An error's words can repeat a request, so with a private log they stay in the run's own logs."""
+        kind, *words = re.split("[:'\"]", self.error, maxsplit=1)
+        if not (words and study.has_private_log) or self.stage in ("starting", "proving", "checking"):
+            return self
+        return self.model_copy(update={"error": f"{kind.strip()} (the log has its words, which may be private)"})
 
 
 class Layer(Record):
@@ -140,6 +148,7 @@ class Block(VariantRecord):
     cached_tokens: int = 0  # of the prompts
     rate: float | None = None
     cut_prompts: int = 0
+    refused: int = 0  # whole requests that the server would not take, which have no times
     ttft_ms: list[float]
     e2el_ms: list[float]
     client_cpu_share: float
@@ -154,7 +163,7 @@ class Block(VariantRecord):
         """Time per output token, after the first."""
         lengths = self.output_lengths or [round(self.output_tokens)] * len(self.ttft_ms)
         return [
-            (last - first) / (length - 1)
+            (last - first) / max(1, length - 1)
             for first, last, length in zip(self.ttft_ms, self.e2el_ms, lengths, strict=True)
         ]
 
@@ -236,6 +245,7 @@ class Metric(Record):
 class Divergence(Record):
     """From the reference, in nats. The lists hold a total for each document."""
 
+    items: list[str] = []  # those that were compared; formats 1 and 2 stored none
     tokens: list[int]
     kl: list[float]
     top1_agreements: list[int]
@@ -243,8 +253,27 @@ class Divergence(Record):
     p99: tuple[float, float, float]
 
 
+Behaviours = dict[str, list[float | None]]  # by metric, a value for each item that it applies to
+
+
+class OwnAnswers(Record):
+    """What is known of requests that the reference answered. Lists follow the order of the task's `items`."""
+
+    is_users: bool
+    asked: int  # with those that the reference refused, which are no items
+    covering: int  # how many must be asked before anything passes
+    sizes: dict[str, int]  # the conversations of each slice
+    slices: list[list[str]]
+    alike: list[int]  # how many conversations have the item's very slices
+    behaviours: Behaviours = {}  # empty for a scheme that was ruled out before it generated
+    reference_behaviours: Behaviours = {}
+    other_prompts: int = 0  # that this server rendered otherwise than the reference's
+    ended: int = 0  # answers that the reference ended by itself
+    would_not_end: int = 0  # those of them that this model would hardly have ended there
+
+
 class TaskScore(Record):
-    """One lm-eval task or group. Each metric's lists follow the order of `items`."""
+    """One lm-eval task or group, or one set of requests. Each metric's lists follow the order of `items`."""
 
     task: str
     entry: str  # of `tasks`
@@ -266,6 +295,7 @@ class TaskScore(Record):
     answer_tokens: float | None = None  # the mean
     thinking_tokens: list[int] = []  # for each item, if the model thought at all
     divergence: Divergence | None = None
+    own: OwnAnswers | None = None
 
 
 class Goal(Record):
@@ -305,6 +335,17 @@ class Scores(VariantRecord):
     @property
     def item_count(self) -> int:
         return sum(len(task.items) for task in self.tasks)
+
+    def with_tasks(self, scored: list[TaskScore], seconds: float, entries: list[str]) -> "Scores":
+        """With new scores of one entry, which took so long, in the order of the study's `entries`."""
+        entry = scored[0].entry
+        tasks = {task.task: task for task in [*self.tasks, *scored]}.values()
+        update = {
+            "tasks": sorted(tasks, key=lambda task: entries.index(task.entry)),
+            "seconds": self.seconds | {entry: self.seconds.get(entry, 0) + seconds},
+            "limits": {entry: 0} | self.limits,
+        }
+        return self.model_copy(update=update)
 
     def reaches(self, entry: str, limit: int | None) -> bool:
         if entry not in self.limits:

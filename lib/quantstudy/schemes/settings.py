@@ -91,5 +91,14 @@ class Settings(BaseModel):
         return bool(self.flags.get("compilation_config", {}).get("compile_sizes"))
 
     @property
+    def parses_calls(self) -> bool:
+        return bool(self.flags.get("enable_auto_tool_choice"))
+
+    @property
+    def chat_template(self) -> str | None:
+        """Its own, as a file's name or as text."""
+        return self.flags.get("chat_template")
+
+    @property
     def serves_other_media(self) -> bool:
         return self.flags.get("language_model_only") is False

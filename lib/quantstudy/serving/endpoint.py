@@ -11,9 +11,19 @@ from prometheus_client.parser import text_string_to_metric_families
 from quantstudy.processes import HOST
 from quantstudy.vllm_plugin.routes import WORKER_ROUTE
 
+REFUSALS = (400, 413, 422)
+
 
 class ServerError(Exception):
     """A server did not answer, or not with what was asked."""
+
+
+class RefusedError(ServerError):
+    """It would not take the request, whose text the message may repeat."""
+
+
+def route_for(body: dict[str, Any]) -> str:
+    return "/v1/chat/completions" if "messages" in body else "/v1/completions"
 
 
 @dataclass(frozen=True)
@@ -55,7 +65,8 @@ class Endpoint:
         except httpx.RequestError as error:
             raise ServerError(f"{route} did not answer: {error!r}") from None
         if response.status_code != 200:
-            raise ServerError(f"{route} answered HTTP {response.status_code}: {response.text[:500]}")
+            kind = RefusedError if response.status_code in REFUSALS else ServerError
+            raise kind(f"{route} answered HTTP {response.status_code}: {response.text[:500]}")
         return response.text
 
     def ask_workers(self, method: str, timeout: float = 600, **arguments: Any) -> list[Any]:
@@ -66,6 +77,10 @@ class Endpoint:
         """Asks for a completion, greedy unless the request says otherwise."""
         body = {"model": self.name, "temperature": 0} | self.salted() | request
         return json.loads(self.call("/v1/completions", body, timeout))
+
+    def answer(self, body: dict[str, Any], timeout: float = 3600) -> dict[str, Any]:
+        """Sends a whole request, which is sampled as it asks."""
+        return json.loads(self.call(route_for(body), body | {"model": self.name} | self.salted(), timeout))
 
     def is_ready(self) -> bool:
         """Whether this start's own server answers on the port."""

@@ -10,6 +10,7 @@ import json
 import resource
 import socket
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -17,12 +18,14 @@ from typing import Any
 import aiohttp
 import uvloop
 
-from quantstudy.serving.endpoint import Endpoint, ServerError
+from quantstudy.serving.endpoint import REFUSALS, Endpoint, ServerError, route_for
 
 _SILENCE_SECONDS = 900  # long enough for a long prompt that waits its turn on a CPU
 _ANSWER_BYTES = 2**27  # more than any answer, so that reading is never paused
 _BATCH_BYTES = 2**15
 _EVENT = b"data: {"
+
+Content = list[int] | dict[str, Any]  # token ids, which are served greedily, or a whole request's body
 
 
 @dataclass(frozen=True)
@@ -34,11 +37,14 @@ class RequestTimes:
     e2el_ms: list[float]
     client_cpu_share: float
     most_in_flight: int
+    input_lengths: list[int]  # as the server counted
+    output_lengths: list[int]
+    refused: int  # whole requests that the server would not take. They have no times
 
 
 def time_requests(
     endpoint: Endpoint,
-    prompts: list[list[int]],
+    prompts: Sequence[Content],
     output_tokens: int | list[int],
     concurrency: int,
     due: list[float] | None = None,
@@ -66,7 +72,7 @@ class _Sender:
     def __init__(
         self,
         endpoint: Endpoint,
-        prompts: list[list[int]],
+        prompts: Sequence[Content],
         lengths: list[int],
         due: list[float] | None,
         salts: list[str],
@@ -74,16 +80,18 @@ class _Sender:
         request = {
             "model": endpoint.name,
             "ignore_eos": True,
-            "temperature": 0,
             "stream": True,
             "stream_options": {"include_usage": True},
         }
         self.endpoint = endpoint
-        self.sizes = list(zip(map(len, prompts), lengths, strict=True))
+        self.prompts = prompts
+        self.lengths = lengths
+        self.counted: dict[int, tuple[int, int]] = {}
         self.due = due
+        bodies = [own if isinstance(own, dict) else {"prompt": own, "temperature": 0} for own in prompts]
         encoded = [
-            json.dumps(request | {"prompt": prompt, "max_tokens": length} | endpoint.salted(salt)).encode()
-            for prompt, length, salt in zip(prompts, lengths, salts, strict=True)
+            json.dumps(request | body | {"max_tokens": length} | endpoint.salted(salt)).encode()
+            for body, length, salt in zip(bodies, lengths, salts, strict=True)
         ]
         self.waiting = enumerate(encoded)  # one iterator, which all connections draw from
         self.ttft_ms = [0.0] * len(prompts)
@@ -107,7 +115,17 @@ class _Sender:
                 raise ServerError(f"a request broke off: {error!r}") from None
             seconds = time.perf_counter() - began
             cpu_seconds = time.thread_time() - cpu_began
-        return RequestTimes(seconds, self.ttft_ms, self.e2el_ms, cpu_seconds / seconds, self.most_in_flight)
+        served = sorted(self.counted)
+        return RequestTimes(
+            seconds=seconds,
+            ttft_ms=[self.ttft_ms[index] for index in served],
+            e2el_ms=[self.e2el_ms[index] for index in served],
+            client_cpu_share=cpu_seconds / seconds,
+            most_in_flight=self.most_in_flight,
+            input_lengths=[self.counted[index][0] for index in served],
+            output_lengths=[self.counted[index][1] for index in served],
+            refused=len(self.prompts) - len(served),
+        )
 
     async def _keep_one_in_flight(self, session: aiohttp.ClientSession, block_began: float) -> None:
         for index, body in self.waiting:
@@ -116,20 +134,23 @@ class _Sender:
                 await asyncio.sleep(early)
             self.in_flight += 1
             self.most_in_flight = max(self.most_in_flight, self.in_flight)
-            first, last = await self._stream(session, body, self.sizes[index])
+            first, last = await self._stream(session, body, index)
             self.in_flight -= 1
             self.ttft_ms[index] = (first - began) * 1000
             self.e2el_ms[index] = (last - began) * 1000
 
-    async def _stream(self, session: aiohttp.ClientSession, body: bytes, size: tuple[int, int]) -> tuple[float, float]:
+    async def _stream(self, session: aiohttp.ClientSession, body: bytes, index: int) -> tuple[float, float]:
         """Sends one request, and returns when its first and its last token came.
 
         vLLM sends the last together with the end of the stream.
         """
+        prompt = self.prompts[index]
         async with (
             asyncio.timeout(_SILENCE_SECONDS) as first_token_timeout,
-            session.post("/v1/completions", data=body) as response,
+            session.post(route_for(prompt if isinstance(prompt, dict) else {}), data=body) as response,
         ):
+            if response.status in REFUSALS and isinstance(prompt, dict):
+                return 0, 0
             if response.status != 200:
                 text = await response.text()
                 raise ServerError(f"a request was answered with HTTP {response.status}: {text[:500]}")
@@ -141,10 +162,10 @@ class _Sender:
             first_token_timeout.reschedule(None)
             await _wait_for_end(response)
             last = time.perf_counter()
-            self._check(head + stream.read_nowait(), *size)
+            self.counted[index] = self._check(head + stream.read_nowait(), prompt, self.lengths[index])
         return first, last
 
-    def _check(self, answer: bytes, input_tokens: int, output_tokens: int) -> None:
+    def _check(self, answer: bytes, prompt: Content, output_tokens: int) -> tuple[int, int]:
         """Verifies from an answer's last two events that the server did all the work that was asked for."""
         events = answer.rsplit(_EVENT, 2)[1:]
         try:
@@ -155,11 +176,16 @@ class _Sender:
             raise ServerError(f"a request failed midway: {errors[0]}")
         usage = closing[-1].get("usage") if closing else None
         counted = (usage["prompt_tokens"], usage["completion_tokens"]) if usage else None
+        input_tokens = len(prompt)
+        if isinstance(prompt, dict) and counted:
+            input_tokens = counted[0]
+            output_tokens = output_tokens if prompt.get("ignore_eos", True) else counted[1]
         asked = f"{input_tokens} tokens in and {output_tokens} out were asked for"
         if not any(event.get("choices") for event in closing):
             raise ServerError(f"{asked}, but the server sent no tokens")
         if counted != (input_tokens, output_tokens):
             raise ServerError(f"{asked}, but the server counted {counted or 'none'}")
+        return input_tokens, output_tokens
 
 
 async def _wait_for_end(response: aiohttp.ClientResponse) -> None:

@@ -1,30 +1,36 @@
-"""A user's prompts as token ids, which are made once and kept in the cache."""
+"""A user's prompts as they are timed: whole where they fit, and otherwise as token ids that can be cut."""
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from quantstudy.cache import work_folder
 from quantstudy.config.study import Study
 from quantstudy.config.workloads import Workload
-from quantstudy.data.documents import Document
 from quantstudy.data.prompts import Prompt, read_prompts, turn_by_turn
+from quantstudy.data.turns import in_chat_format
 from quantstudy.errors import BadInputError
 from quantstudy.files import digest, user_path, write_atomically
 from quantstudy.models.checkpoint import Checkpoint
 
-Turn = tuple[list[int], int | None]  # a prompt, and the length of its answer if the file gives one
+
+class Turn(NamedTuple):
+    tokens: list[int]
+    answer_tokens: int | None = None
+    whole: Prompt | None = None
 
 
-def _prompts(workload: Workload) -> list[Prompt]:
-    return read_prompts(user_path(str(workload.prompts))).items
+def _conversations(workload: Workload) -> list[list[Prompt]]:
+    """A plain prompt has one turn."""
+    prompts = read_prompts(user_path(str(workload.prompts))).items
+    return [turn_by_turn(prompt) if workload.by_turn else [prompt] for prompt in prompts]
 
 
 def prompts_revision(workload: Workload, study: Study) -> str:
     """A digest of the user's prompts. It reads the file, which finds a bad one before any work."""
-    prompts = _prompts(workload)
-    parts = [prompts if workload.own_output_lengths else [prompt.document for prompt in prompts], study.chat_template]
-    return digest([*parts, study.chat_template_kwargs] if study.chat_template_kwargs else parts)
+    prompts = [prompt for turns in _conversations(workload) for prompt in turns]
+    sent = prompts if workload.own_output_lengths else [prompt.body for prompt in prompts]
+    return digest([sent, study.chat_template, study.chat_template_kwargs])
 
 
 def tokens_path(workload: Workload, study: Study, model: Checkpoint) -> Path:
@@ -33,9 +39,10 @@ def tokens_path(workload: Workload, study: Study, model: Checkpoint) -> Path:
 
 
 def tokenize_prompts(workload: Workload, study: Study, model: Checkpoint, tokenizer: Any) -> None:
-    """Writes each conversation's turns to the cache, where `Traffic` reads them. A plain prompt has one turn."""
+    """Writes each conversation's turns to the cache, where `own_turns` reads them."""
 
-    def encode(document: Document) -> list[int]:
+    def encode(prompt: Prompt) -> list[int]:
+        document = prompt.document
         if isinstance(document, str) and not study.chat_template:
             return tokenizer.encode(document)
         if not tokenizer.chat_template:
@@ -43,13 +50,29 @@ def tokenize_prompts(workload: Workload, study: Study, model: Checkpoint, tokeni
                 f"{study.model} has no chat template for the prompts in {workload.prompts}. Give plain text."
             )
         turns = [{"role": "user", "content": document}] if isinstance(document, str) else document
-        options = {"tokenize": False, "add_generation_prompt": True} | study.chat_template_kwargs
-        return tokenizer.encode(tokenizer.apply_chat_template(turns, **options), add_special_tokens=False)
+        text = in_chat_format(
+            tokenizer, turns, prompt.options, add_generation_prompt=True, **study.chat_template_kwargs
+        )
+        return tokenizer.encode(text, add_special_tokens=False)
 
-    def as_turn(prompt: Prompt) -> Turn:
-        answer_tokens = len(tokenizer.encode(prompt.answer or "", add_special_tokens=False))
-        return encode(prompt.document), answer_tokens or prompt.max_tokens
+    def answer_tokens(prompt: Prompt) -> int | None:
+        counted = len(tokenizer.encode(prompt.answer or "", add_special_tokens=False))
+        return prompt.answer_tokens or counted or prompt.max_tokens
 
-    conversations = [turn_by_turn(prompt) if workload.by_turn else [prompt] for prompt in _prompts(workload)]
-    tokens = [list(map(as_turn, conversation)) for conversation in conversations]
+    tokens = [[(encode(prompt), answer_tokens(prompt)) for prompt in turns] for turns in _conversations(workload)]
     write_atomically(tokens_path(workload, study, model), json.dumps(tokens))
+
+
+def own_turns(workload: Workload, study: Study, model: Checkpoint) -> list[list[Turn]]:
+    stored = json.loads(tokens_path(workload, study, model).read_bytes())
+    return [
+        [
+            Turn(
+                tokens,
+                length,
+                prompt if isinstance(prompt.document, list) and len(tokens) <= workload.input_tokens else None,
+            )
+            for (tokens, length), prompt in zip(turns, prompts, strict=True)
+        ]
+        for turns, prompts in zip(stored, _conversations(workload), strict=True)
+    ]

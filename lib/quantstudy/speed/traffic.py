@@ -1,19 +1,23 @@
-"""What a block sends, and when. Prompts are token ids, because text would tokenize to other lengths."""
+"""What a block sends, and when. Made-up prompts are token ids, because text would tokenize to other lengths."""
 
+import functools
 import itertools
-import json
 import math
 import zlib
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from quantstudy.config.study import Study
 from quantstudy.config.workloads import Workload
+from quantstudy.data.log import log_of
+from quantstudy.data.prompts import Prompt
 from quantstudy.data.traces import HASHED_BLOCK_TOKENS, Request, mean_rate, read_trace
 from quantstudy.files import digest, user_path
 from quantstudy.models.checkpoint import Checkpoint
-from quantstudy.speed.own_prompts import Turn, tokens_path
+from quantstudy.speed.client import Content
+from quantstudy.speed.log_replay import LogReplay
+from quantstudy.speed.own_prompts import Turn, own_turns
 
 WARM_UP = -1
 
@@ -23,45 +27,70 @@ _FEWEST_OUTPUT_TOKENS = 2  # for a time per output token
 class Requests(NamedTuple):
     """One block's."""
 
-    prompts: list[list[int]]
+    prompts: list[Content]
     output_tokens: list[int]
     cut_prompts: int
     passes: list[int]  # through a file that is shorter than the block. A prompt must not find itself in the cache
+    prefixes: list[Content]  # which a server that has been up for a while would hold
 
 
 class Traffic:
     """The prompts and arrival times of blocks: the same for every variant in a round, and new in each round."""
 
-    def __init__(self, study: Study, model: Checkpoint) -> None:
+    def __init__(self, study: Study, model: Checkpoint, parses_calls: bool = False) -> None:
+        self._parses_calls = parses_calls
         self._study = study
         self._model = model
         self._conversations: dict[str, list[list[Turn]]] = {}
 
     def requests(self, workload: Workload, round: int) -> Requests:
         passes = [0] * workload.requests
+        if workload.from_log:
+            return self._from_log(workload, round)
         if workload.trace:
-            turns: list[Turn] = [
-                (self._prompt_like(request), request.output_tokens) for request in self._rows(workload, round)
-            ]
+            turns = [Turn(self._prompt_like(request), request.output_tokens) for request in self._rows(workload, round)]
         elif workload.prompts:
             turns, passes = self._own(workload, round)
         else:
             turns = self._made_up(workload, round)
-        if workload.trace or workload.uses_prefix_cache:  # what is shared is at the start
-            prompts = [prompt[: workload.input_tokens] for prompt, _ in turns]
-        else:
-            prompts = [prompt[-workload.input_tokens :] for prompt, _ in turns]
+        keeps_start = workload.trace or workload.uses_prefix_cache  # what is shared is at the start
+        kept = slice(workload.input_tokens) if keeps_start else slice(-workload.input_tokens, None)
+        prompts: list[Content] = [
+            {"temperature": 0} | self._body(turn.whole) if turn.whole else turn.tokens[kept] for turn in turns
+        ]
         most = workload.output_tokens
         if workload.own_output_lengths:
             usual = math.ceil(workload.mean_output_tokens)  # for a prompt whose answer the file lacks
-            lengths = [max(_FEWEST_OUTPUT_TOKENS, min(length or usual, most)) for _, length in turns]
+            lengths = [max(_FEWEST_OUTPUT_TOKENS, min(turn.answer_tokens or usual, most)) for turn in turns]
         else:
             generator = self._generator(workload, round, "answers")
             lengths = generator.integers(workload.min_output_tokens or most, most + 1, workload.requests).tolist()
-        return Requests(prompts, lengths, sum(len(prompt) > workload.input_tokens for prompt, _ in turns), passes)
+        cut = sum(len(turn.tokens) > workload.input_tokens for turn in turns)
+        return Requests(prompts, lengths, cut, passes, list(self._prefixes(workload)))
 
-    def prefixes(self, workload: Workload) -> list[list[int]]:
-        """The shared prefixes, which a server that has been up for a while would hold."""
+    def _body(self, prompt: Prompt) -> dict[str, Any]:
+        """Its length is set, so no word stops it."""
+        return {name: value for name, value in prompt.as_sent(self._parses_calls).items() if name != "stop"}
+
+    @functools.cached_property
+    def _replay(self) -> LogReplay:
+        return LogReplay(log_of(self._study), self._study.seed)
+
+    def _from_log(self, workload: Workload, round: int) -> Requests:
+        """An answer is as long as it was. Where the log does not tell, the model ends it, from the same seed."""
+        stretch = self._replay.stretch(round * workload.requests, workload.requests)
+        most = workload.output_tokens
+        prompts: list[Content] = []
+        lengths = []
+        for number, (prompt, _, _) in enumerate(stretch):
+            length = prompt.logged_tokens if workload.own_output_lengths else most
+            natural = {"ignore_eos": False, "min_tokens": _FEWEST_OUTPUT_TOKENS, "seed": self._study.seed + number}
+            prompts.append(self._body(prompt) if length else prompt.as_sent(self._parses_calls) | natural)
+            lengths.append(max(_FEWEST_OUTPUT_TOKENS, min(length or prompt.max_tokens or most, most)))
+        prefixes: list[Content] = [self._body(own.after) for own in stretch if own.after]
+        return Requests(prompts, lengths, 0, [own.lap for own in stretch], prefixes)
+
+    def _prefixes(self, workload: Workload) -> list[list[int]]:
         if not workload.prefix_tokens:
             return []
         return self._random(self._generator(workload, WARM_UP, "prefixes"), workload.prefixes, workload.prefix_tokens)
@@ -89,18 +118,16 @@ class Traffic:
         prompts = self._random(self._generator(workload, round), workload.requests, most)
         generator = self._generator(workload, round, "lengths")
         lengths = generator.integers(workload.min_input_tokens or most, most + 1, workload.requests)
-        prefixes = itertools.cycle(self.prefixes(workload) or [[]])
+        prefixes = itertools.cycle(self._prefixes(workload) or [[]])
         return [
-            (prefix + prompt[len(prefix) : length], None)
+            Turn(prefix + prompt[len(prefix) : length])
             for prompt, length, prefix in zip(prompts, lengths, prefixes, strict=False)
         ]
 
     def _own(self, workload: Workload, round: int) -> tuple[list[Turn], list[int]]:
         """Takes conversations in a seeded order, and `concurrency` of them at a time go on by one turn each."""
         if workload.name not in self._conversations:
-            self._conversations[workload.name] = json.loads(
-                tokens_path(workload, self._study, self._model).read_bytes()
-            )
+            self._conversations[workload.name] = own_turns(workload, self._study, self._model)
         own = self._conversations[workload.name]
         order = self._generator(workload, WARM_UP).permutation(len(own))  # all are used before any comes again
         mean_turns = sum(map(len, own)) / len(own)

@@ -27,6 +27,8 @@ _COUNTERS = ("num_preemptions", "prefix_cache_hits")
 _STEADY = 1.15  # three requests in a row within 15% of each other
 _MAX_WARM_REQUESTS = 15
 _SHORT_ANSWER = 4
+_MOST_REFUSED_BLOCKS = 20
+_FAR_ROUND = 1009
 _SETTLE_SECONDS = 0.02  # for the last server's threads to stop spinning
 
 
@@ -73,16 +75,23 @@ class BlockTimer:
         return False
 
     def time_block(self, server: Server, workload: Workload, round: int) -> Block:
-        """Times one round's requests of a workload on one server."""
+        """Times one round's requests of a workload on one server. If it refuses them all, others stand in."""
+        for attempt in range(_MOST_REFUSED_BLOCKS):
+            block = self._time(server, workload, round + attempt * _FAR_ROUND)
+            if block.ttft_ms:
+                return block.model_copy(update={"round": round, "refused": block.refused + attempt * workload.requests})
+        raise ServerError(f"the server refused every request of {_MOST_REFUSED_BLOCKS} blocks of `{workload.name}`")
+
+    def _time(self, server: Server, workload: Workload, round: int) -> Block:
         key = server.variant
         endpoint = server.endpoint
-        prompts, lengths, cut, passes = self.traffic.requests(workload, round)
+        prompts, lengths, cut, passes, prefixes = self.traffic.requests(workload, round)
         due = self.traffic.arrivals(workload, round)
         # A block can hit only what it cached itself, so every variant and round earns the same hits.
         salt = secrets.token_hex(8)
         salts = [f"{salt}-{number}" for number in passes] if workload.uses_prefix_cache else None
-        if prefixes := self.traffic.prefixes(workload):
-            time_requests(endpoint, prefixes, 2, 1, cache_salts=[f"{salt}-0"] * len(prefixes))
+        if prefixes:
+            time_requests(endpoint, prefixes, 2, workload.concurrency, cache_salts=[f"{salt}-0"] * len(prefixes))
         before = endpoint.counters(*_COUNTERS)
         time.sleep(_SETTLE_SECONDS)
         began = time.time()
@@ -91,6 +100,9 @@ class BlockTimer:
         preempted, cache_hits = np.subtract(endpoint.counters(*_COUNTERS), before)
         if cache_hits and not salts:
             raise ServerError(f"the prefix cache served {cache_hits:.0f} tokens, so the variants did unequal work")
+        measured = vars(timings).copy()
+        input_lengths = measured.pop("input_lengths")
+        lengths = measured.pop("output_lengths")
         return Block(
             scheme=key.scheme,
             mode=key.mode,
@@ -102,13 +114,13 @@ class BlockTimer:
             machine=this_machine(),
             start=endpoint.name,
             began=began,
-            input_tokens=float(np.mean([len(prompt) for prompt in prompts])),
-            output_tokens=float(np.mean(lengths)),
+            input_tokens=float(np.mean(input_lengths or [0])),
+            output_tokens=float(np.mean(lengths or [0])),
             output_lengths=lengths if len(set(lengths)) > 1 else [],
             cached_tokens=int(cache_hits),
             rate=workload.rate,
             cut_prompts=cut,
             preemptions=int(preempted),
-            **vars(timings),
+            **measured,
             **vars(reading),
         )

@@ -34,7 +34,8 @@ def check(plan: Plan) -> None:
                 f"The answers of `{task.entry}`, of {longest} tokens, leave no room for a prompt in a context of "
                 f"{plan.context_length}. Raise `context_length`, or lower the task's `max_gen_tokens`."
             )
-    if study.accuracy_budget and study.accuracy_budget.kl and tasks and all(task.only_generates for task in tasks):
+    has_kl = any(task.is_requests for task in study.tasks) or not all(task.only_generates for task in tasks)
+    if study.accuracy_budget and not study.accuracy_budget.recovery and tasks and not has_kl:
         raise BadInputError("A budget for `kl` needs a task that scores text, and these only generate. Add `builtin`.")
     has_conversations = [task.file for task in study.tasks if task.file and read_task(task).kind == "conversation"]
     if has_conversations and not tokenizer.chat_template:

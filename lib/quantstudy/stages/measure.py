@@ -232,7 +232,7 @@ class Measurement:
         deadline = time.monotonic() + _EXIT_WAIT_SECONDS
         while self._launcher.exit_status(key) is None and time.monotonic() < deadline:
             time.sleep(0.2)
-        failure = diagnose(stage, server.log, symptom, self._launcher.exit_status(key))
+        failure = diagnose(stage, server.log, symptom, self._launcher.exit_status(key)).as_told_of(self.plan.study)
         outcome = self.outcomes[key]
         if outcome.deaths or (self._launcher.exit_status(key) is None and server.endpoint.is_healthy()):
             self.fail(key, failure)

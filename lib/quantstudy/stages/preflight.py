@@ -80,7 +80,8 @@ def _has_data_to_check(plan: Plan) -> bool:
     Checking imports transformers and lm-eval, which is too slow to do for nothing.
     """
     study = plan.study
-    has_own_tasks = any(not task.is_builtin or task != Task(name=task.name, limit=task.limit) for task in study.tasks)
+    tasks = [task for task in study.tasks if not task.is_requests]
+    has_own_tasks = any(not task.is_builtin or task != Task(name=task.name, limit=task.limit) for task in tasks)
     has_own_prompts = any(workload.prompts for workload in plan.workloads)
     has_own_calibration = any(map(_is_unusual, calibrations_of(plan)))
     return has_own_tasks or has_own_prompts or has_own_calibration

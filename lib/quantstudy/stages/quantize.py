@@ -43,7 +43,8 @@ def _run_quantizer(scheme: Scheme, plan: Plan, run: Run | None, held: tuple[int,
         with devices as gpus:
             Child("quantstudy.schemes.quantizer", job, log, quantizer_environment(gpus)).wait()
     except ChildFailedError as error:
-        return Quantized(scheme=scheme.name, failure=diagnose("quantizing", log, exit_status=error.status))
+        failure = diagnose("quantizing", log, exit_status=error.status)
+        return Quantized(scheme=scheme.name, failure=failure.as_told_of(plan.study))
     return _made(scheme, from_cache=False)
 
 

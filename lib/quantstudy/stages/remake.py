@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from quantstudy.data.calibration import calibration_documents, calibration_revision
+from quantstudy.data.calibration import calibration_entries, calibration_revision
 from quantstudy.errors import BadInputError
 from quantstudy.hardware import detect_machine
 from quantstudy.models.checkpoint import download, find_checkpoint
@@ -19,7 +19,7 @@ def remake_checkpoint(plan: Plan, name: str) -> Path:
     weights.source = find_checkpoint(where, revision, lambda _: source.shape)
     changed = ["model"] if weights.source.revision != source.revision else []
     if weights.calibration and weights.calibration_revision != weights.calibration.source:  # once known by name alone
-        calibration_documents(weights.calibration)
+        calibration_entries(weights.calibration)
         if calibration_revision(weights.calibration) != weights.calibration_revision:
             changed.append("calibration text")
     if changed:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from quantstudy.accuracy.answers import sketch_folder
 from quantstudy.analysis.budget import current_grades, judge
 from quantstudy.analysis.contenders import cannot_win
+from quantstudy.data.log import forget_other_logs
 from quantstudy.planning.planner import with_work_left
 from quantstudy.runs.done import Done, TimingKey
 from quantstudy.runs.folder import MANIFEST, Run
@@ -45,6 +46,7 @@ class Carryover:
     def open(self, plan: Plan) -> Run:
         """Writes the plan into the run. Stale records go first, so a run that is cut off here is never wrong."""
         run = self._run
+        forget_other_logs(plan.study)
         if not run:
             return Run.create(self._folder, plan)
         if _dumped([*self._groups, *self._scores]) != _dumped([*self._stored_groups, *self._stored_scores]):

@@ -16,6 +16,8 @@ from quantstudy.runs.done import Done
 from quantstudy.runs.records import Check, Failure, VariantKey
 from quantstudy.serving.pausing import paused, resume
 from quantstudy.stages.measure import Measurement
+from quantstudy.stages.own_answers import judge_on_own_answers
+from quantstudy.stages.scoring_order import has_to_go_ahead, reference_server, unscored_servers
 
 
 def check_modes(measurement: Measurement) -> pd.DataFrame:
@@ -55,15 +57,17 @@ def check_modes(measurement: Measurement) -> pd.DataFrame:
 def score(measurement: Measurement) -> pd.DataFrame:
     """Scores each scheme on the items that it lacks, with the first of its servers that can. Returns all its scores."""
     measurement.save()
+    judge_on_own_answers(measurement)
     was_killed = False
-    while waiting := _unscored(measurement):
+    while waiting := unscored_servers(measurement):
         error = _score_in_order(measurement, waiting)
         if not error:
             break
         if error.status < 0 and not was_killed:  # the evaluator itself, which no server is to blame for
             was_killed = True
         else:
-            _recover(measurement, diagnose("scoring", error.log, exit_status=error.status))
+            failure = diagnose("scoring", error.log, exit_status=error.status)
+            _recover(measurement, failure.as_told_of(measurement.plan.study))
     rows = [
         (scores.scheme, task.task, metric.name, len(task.items), task.newly_scored, metric.value)
         for scores in measurement.run.scores().values()
@@ -74,50 +78,17 @@ def score(measurement: Measurement) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["scheme", "task", "metric", "items", "newly scored", "value"])
 
 
-def _unscored(measurement: Measurement) -> list[VariantKey]:
-    """One live server of each model that has items left to answer. The reference comes first."""
-    plan = measurement.plan
-    done = Done(scores=measurement.run.scores().values())
-    reference = _reference_server(measurement)
-    waiting = []
-    covered: set[str] = set()
-    for key in sorted(measurement.servers, key=lambda key: key != reference):
-        has_work = done.unscored(key.scheme, plan) or (key == reference and _has_to_go_ahead(measurement, done))
-        if has_work and key.scheme not in covered:
-            waiting.append(key)
-            covered.update(plan.predicting_like(key.scheme))
-    return waiting
-
-
-def _reference_server(measurement: Measurement) -> VariantKey | None:
-    plan = measurement.plan
-    like_reference = plan.predicting_like(plan.reference) if plan.reference else []
-    return next((key for key in measurement.servers if key.scheme in like_reference), None)
-
-
-def _has_to_go_ahead(measurement: Measurement, done: Done) -> bool:
-    """Whether the reference must answer now what schemes will need that are scored when it is down."""
-    plan = measurement.plan
-    if not (plan.reference and plan.auto_entries):
-        return False
-    scores = done.scores_for(plan.reference, plan)
-    if scores and scores.goal and scores.goal.went_ahead and not done.unscored(plan.reference, plan):
-        return False
-    without_it = [group for group in plan.groups if plan.reference not in group.schemes]
-    return any(done.unscored(name, plan) for group in without_it for name in group.schemes)
-
-
 def _score_in_order(measurement: Measurement, waiting: list[VariantKey]) -> ChildFailedError | None:
     """Runs the evaluator over these servers, and returns its failure, if any."""
     plan = measurement.plan
     servers = measurement.servers
-    reference = _reference_server(measurement)
+    reference = reference_server(measurement)
     job = ScoringJob(
         run=measurement.run.folder,
         plan=plan,
         servers=[servers[key] for key in waiting],
         reference=servers[reference] if reference else None,
-        goes_ahead=_has_to_go_ahead(measurement, Done(scores=measurement.run.scores().values())),
+        goes_ahead=has_to_go_ahead(measurement, Done(scores=measurement.run.scores().values())),
         concurrency=scoring_concurrency(plan.study, plan.machine),
     )
     first = waiting[0]
@@ -135,8 +106,8 @@ def _score_in_order(measurement: Measurement, waiting: list[VariantKey]) -> Chil
 
 def _recover(measurement: Measurement, failure: Failure) -> None:
     """Sees to a server that has died, whose own log has the cause, or else fails the one that was being scored."""
-    asked = _unscored(measurement)[:1]
-    for key in dict.fromkeys([_reference_server(measurement), *asked]):
+    asked = unscored_servers(measurement)[:1]
+    for key in dict.fromkeys([reference_server(measurement), *asked]):
         if key and not measurement.servers[key].endpoint.is_healthy():
             measurement.recover(key, "scoring", failure.error)
             return

@@ -31,7 +31,9 @@ class Timing:
         self._plan = plan = measurement.plan
         self._group = group = measurement.group
         self._result = measurement.result
-        self._timer = BlockTimer(Traffic(plan.study, plan.model), group.number, group.repeat, group.bundle)
+        self._timer = BlockTimer(
+            Traffic(plan.study, plan.model, plan.parses_calls), group.number, group.repeat, group.bundle
+        )
         self._done = Done([*measurement.run.groups(but=group.number), measurement.result])
         measurement.warm_up = self._warm_up
 

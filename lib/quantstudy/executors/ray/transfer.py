@@ -108,7 +108,8 @@ def with_files_moved(plan: Plan, move: Callable[[str], str]) -> Plan:
     """The plan, with every file and folder of the user's own under the name that `move` gives it."""
     values = plan.model_dump()
     study = values["study"]
-    places = [(study, "data_dir"), (study, "task_dir"), *itertools.product(study["tasks"], ["file", "config"])]
+    places = [(study, "data_dir"), (study, "task_dir"), (study["found"], "log")]
+    places += itertools.product(study["tasks"], ["file", "config"])
     places += [(workload, key) for workload in study["workloads"] + values["workloads"] for key in ("prompts", "trace")]
     for calibration in filter(None, (scheme["weights"]["calibration"] for scheme in values["schemes"])):
         if calibration["source"].lower() != BUILTIN and not is_on_hub(Calibration(**calibration)):

@@ -21,6 +21,7 @@ Step = tuple[int, str]  # a group's number and what is being done
 _TOKENS_OF_ITEM = 100
 _CHARACTERS_OF_TOKEN = 4
 _ITEMS_OF_TASK = 2000
+_USUAL_REQUESTS = (64, 600)  # that decide a scheme, and the tokens that each costs to read and to answer
 _TOKENS_TO_RULE_OUT = 1500
 _PASSES_OF_OWN_RECIPE = 25
 _SMALL_MODEL = 2e9  # parameters. At 4 bits, such a model is ruled out by its first items
@@ -84,6 +85,8 @@ def _search_seconds(scheme: Scheme, plan: Plan) -> float:
 
 def _size_of(task: Task) -> tuple[int, float]:
     """A task's items and the tokens of each: by its file, or else typical ones."""
+    if task.is_requests:
+        return _USUAL_REQUESTS
     if not task.file:
         return _ITEMS_OF_TASK, _TOKENS_OF_ITEM
     rows = read_rows(task)

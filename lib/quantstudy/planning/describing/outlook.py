@@ -1,11 +1,14 @@
 """Which of a study's tasks can resolve its accuracy budget, said before anything runs."""
 
 from quantstudy.accuracy.own_data import PERPLEXITY_KINDS, read_task
+from quantstudy.accuracy.request_sets import request_set
 from quantstudy.analysis.budget import items_to_show
 from quantstudy.analysis.evidence import GrowingTask
+from quantstudy.config.study import Study
 from quantstudy.config.tasks import BUILTIN_TASKS, Budget, Task
 from quantstudy.data.task_sizes import TaskSize, known_size
 from quantstudy.runs.plan import Plan
+from quantstudy.units import format_count
 
 _USUAL_ACCURACY = 0.5
 
@@ -18,9 +21,22 @@ def task_outlooks(plan: Plan) -> dict[str, str]:
     outlooks = {}
     for task in plan.study.tasks:
         limit = plan.limit_of(task)
+        if task.is_requests:
+            outlooks[task.name] = _request_outlook(task, plan.study)
+            continue
         for name, size in _sizes(task).items():
             outlooks[name] = _outlook(name, size, limit, budget)
     return outlooks
+
+
+def _request_outlook(task: Task, study: Study) -> str:
+    requests = request_set(task, study)
+    slices = ", ".join(f"{name} ({size:,})" for name, size in requests.sizes.items()) or "none"
+    fewest = f", and nothing passes on fewer than {requests.covering:,}" if requests.covering else ""
+    return (
+        f"up to {format_count(len(requests.items), 'request')}{fewest}; the reference answers each with up to "
+        f"{task.max_gen_tokens:,} tokens, on which every scheme's KL is measured. Slices: {slices}"
+    )
 
 
 def _sizes(task: Task) -> dict[str, TaskSize | None]:

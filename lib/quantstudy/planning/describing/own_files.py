@@ -5,23 +5,28 @@ from quantstudy.config.tasks import BUILTIN
 from quantstudy.config.workloads import Workload
 from quantstudy.data.calibration import is_on_hub
 from quantstudy.data.documents import read_entries
+from quantstudy.data.log import CALIBRATION, log_of
 from quantstudy.data.prompts import read_prompts
 from quantstudy.data.traces import mean_rate, read_trace
 from quantstudy.files import user_path
+from quantstudy.planning.estimates.tokens import prompt_tokens
+from quantstudy.planning.resolving.workloads import own_prompts
 from quantstudy.runs.plan import Plan
+from quantstudy.units import format_count
 
 
 def describe_files(plan: Plan) -> dict[str, str]:
     """For each file in each of its uses: the count, the columns and an example."""
-    files = {}
+    files = {f"{plan.study.log}, as the log": _describe_log(plan)} if plan.study.log else {}
     for workload in plan.workloads:
         if workload.prompts:
             prompts = read_prompts(user_path(workload.prompts))
-            has_lengths = any(prompt.answer or prompt.max_tokens for prompt in prompts.items)
+            has_lengths = any(prompt.logged_tokens or prompt.max_tokens for prompt in prompts.items)
             use = "used" if workload.own_output_lengths else "not used, as `output_tokens` is set"
-            files[f"{workload.prompts}, as prompts"] = (
-                prompts.describe() + f". Its answers' lengths are {use}." * has_lengths
-            )
+            sentences = [f"{prompts.describe()}.", f"Its answers' lengths are {use}." * has_lengths]
+            if cut := _count_too_long(workload, plan):
+                sentences.append(f"{cut:,} are cut to {workload.input_tokens:,} tokens for `{workload.name}`.")
+            files[f"{workload.prompts}, as prompts"] = " ".join(filter(None, sentences))
         if workload.trace:
             files[f"{workload.trace}, as `{workload.name}`"] = _describe_trace(workload, workload.trace)
     for task in plan.study.tasks:
@@ -29,9 +34,35 @@ def describe_files(plan: Plan) -> dict[str, str]:
             files[f"{task.file}, as a task"] = read_task(task).describe()
     for scheme in plan.ready_schemes:
         own = scheme.calibration
-        if own and own.source.lower() != BUILTIN and not is_on_hub(own):
+        if own and own.source.lower() != BUILTIN and not is_on_hub(own) and not own.source.endswith(CALIBRATION):
             files[f"{own.source}, for calibration"] = read_entries(user_path(own.source), own.column, False).describe()
     return files
+
+
+def _count_too_long(workload: Workload, plan: Plan) -> int:
+    counts = prompt_tokens(own_prompts(workload, plan.study), plan.model)
+    return sum(count > workload.input_tokens for count in counts)
+
+
+def _describe_log(plan: Plan) -> str:
+    """With no example, as a plan is often pasted for others to read."""
+    log = log_of(plan.study)
+    prompts = [request.prompt for request in log.requests]
+    sample = f", a sample of its {log.rows:,}," if log.share < 1 else ""
+    parts = [
+        f"{format_count(len(prompts), 'request')}{sample} in {format_count(len(log.conversations), 'conversation')}"
+    ]
+    counts = {
+        "have tools": sum("tools" in prompt.options for prompt in prompts),
+        "ask for structured output": sum(prompt.is_structured for prompt in prompts),
+        "tell their answer's length": sum(bool(prompt.logged_tokens) for prompt in prompts),
+        "conversations are kept for calibration, and never judge": log.calibrating,
+    }
+    if timed := next((workload for workload in plan.workloads if workload.from_log), None):
+        counts[f"are longer than {timed.input_tokens:,} tokens, and may be refused"] = _count_too_long(timed, plan)
+    parts += [f"{count:,} {what}" for what, count in counts.items() if count]
+    parts += [f"left out: {count:,} that {reason}" for reason, count in log.left_out.items()]
+    return "; ".join([*parts, *log.notes]) + "."
 
 
 def _describe_trace(workload: Workload, file: str) -> str:

@@ -20,7 +20,8 @@ def plan_as_json(plan: Plan) -> str:
         env, command = variant.command if variant.server else ({}, [])
         shown |= {"command": command, "env": env}
     parts |= {"tasks": task_outlooks(plan), "files": describe_files(plan), "forecast_seconds": forecast_seconds(plan)}
-    return json.dumps(parts | {"study": plan.study.model_dump(mode="json")}, indent=1)
+    parts |= {"not_tested": plan.untested, "study": plan.study.model_dump(mode="json", exclude={"found"})}
+    return json.dumps(parts, indent=1)
 
 
 def shell_command(variant: Variant) -> str:
@@ -48,7 +49,8 @@ def _describe_problems(plan: Plan) -> list[str]:
     for variant in plan.variants:
         if variant.status == "skipped":
             modes.setdefault((variant.scheme, variant.reason), []).append(variant.mode)
-    return [f"Skipped: {scheme} ({', '.join(own)}): {reason}" for (scheme, reason), own in modes.items()]
+    skipped = [f"Skipped: {scheme} ({', '.join(own)}): {reason}" for (scheme, reason), own in modes.items()]
+    return [f"Not tested: {phrase}." for phrase in plan.untested] + skipped
 
 
 def _notes(plan: Plan) -> list[str]:

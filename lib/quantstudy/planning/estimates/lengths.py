@@ -10,6 +10,7 @@ _SCORING_EXTRA = 1  # the server must be left room to generate a token
 BUILTIN_CONTEXT = 512  # its longest paragraph is 120 words
 _TASK_CONTEXT = 4096
 _CPU_CONCURRENCY = 8
+_CPU_SCORING_CONCURRENCY = 32
 _GPU_SCORING_CONCURRENCY = 128
 
 
@@ -17,14 +18,15 @@ def scoring_context(study: Study, context: int | None) -> int:
     """How many tokens a model sees at once in accuracy tasks, if its servers take at most `context`."""
     if not study.tasks:
         return 0
-    usual = BUILTIN_CONTEXT if all(task.is_builtin for task in study.tasks) else _TASK_CONTEXT
+    usual = BUILTIN_CONTEXT if all(task.is_builtin or task.is_requests for task in study.tasks) else _TASK_CONTEXT
     wanted = study.context_length or usual
     return min(wanted, context - _SCORING_EXTRA) if context else wanted
 
 
 def server_length(scheme: Scheme, study: Study) -> int:
     """The `max_model_len` of the scheme's servers: the longest request of any task, workload or check."""
-    scoring = scoring_context(study, scheme.context) + max(_SCORING_EXTRA, scheme.thinking_tokens)
+    requests = [(task.input_tokens or 0) + 2 * (task.max_gen_tokens or 0) for task in study.tasks if task.is_requests]
+    scoring = max([scoring_context(study, scheme.context), *requests]) + max(_SCORING_EXTRA, scheme.thinking_tokens)
     untimed = min(max(scoring, mode_check.CONTEXT), scheme.context or scoring + mode_check.CONTEXT)
     return scheme.settings.max_model_len or max([untimed, *(workload.total_tokens for workload in study.swept)])
 
@@ -54,7 +56,7 @@ def search_concurrency(study: Study, machine: Machine | None) -> int:
 
 def scoring_concurrency(study: Study, machine: Machine) -> int:
     """How many answers are generated at once."""
-    return _GPU_SCORING_CONCURRENCY if machine.gpus else max(_CPU_CONCURRENCY, busiest_load(study))
+    return _GPU_SCORING_CONCURRENCY if machine.gpus else max(_CPU_SCORING_CONCURRENCY, busiest_load(study))
 
 
 def check_lengths(study: Study, shortest: Scheme, context: int | None) -> None:
@@ -73,5 +75,5 @@ def check_lengths(study: Study, shortest: Scheme, context: int | None) -> None:
         if context and tokens > context:
             raise BadInputError(f"{what} needs {tokens:,} tokens, and {limit}")
     for task in study.tasks:
-        if (task.max_gen_tokens or 0) >= scoring_context(study, context):
+        if not task.is_requests and (task.max_gen_tokens or 0) >= scoring_context(study, context):
             raise BadInputError(f"The answers of `{task.name}` would fill the whole context. Raise `context_length`.")

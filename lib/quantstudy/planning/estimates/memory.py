@@ -139,12 +139,12 @@ def cpu_cache_bytes(scheme: Scheme, study: Study) -> int:
         return scheme.settings.kv_cache_bytes
     own = footprint(scheme, study)
     length = server_length(scheme, study)
-    loads = [workload.concurrency * own.request_bytes(workload.total_tokens) for workload in study.swept]
+    loads = [workload.concurrency * own.request_bytes(workload.tokens_in_flight) for workload in study.swept]
     for workload in searched_workloads(study.swept):
-        loads.append(search_concurrency(study, None) * own.request_bytes(workload.total_tokens))
+        loads.append(search_concurrency(study, None) * own.request_bytes(workload.tokens_in_flight))
     for workload in study.swept:
         if workload.uses_prefix_cache:  # so that no prefix is evicted before its next use
-            loads.append(2 * (workload.prefixes + workload.concurrency) * own.request_bytes(workload.total_tokens))
+            loads.append(2 * (workload.prefixes + workload.concurrency) * own.request_bytes(workload.tokens_in_flight))
     scoring = _SCORED_AT_ONCE * own.request_bytes(min(length, _USUAL_ITEM_TOKENS)) if study.tasks else 0
     return max([2 * own.request_bytes(length), scoring, *loads]) + 2 * own.block_bytes
 

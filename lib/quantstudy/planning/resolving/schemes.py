@@ -5,10 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from quantstudy.config.fields import AUTO as AUTO_SOURCE
 from quantstudy.config.flags import with_files
 from quantstudy.config.study import BASELINE, FLOAT32, MODES, SchemeEntry, Study
+from quantstudy.config.tasks import BUILTIN, LOG
 from quantstudy.config.yaml_reader import read_yaml
 from quantstudy.data.calibration import calibration_revision
+from quantstudy.data.log import CALIBRATION, log_of
 from quantstudy.errors import BadInputError, at_place
 from quantstudy.files import fingerprint, parse_json, read_text
 from quantstudy.hardware import Machine
@@ -47,7 +50,7 @@ def resolve_schemes(study: Study, machine: Machine, inspect: Inspect) -> list[Sc
         baseline = entries[0]
         entry = baseline.model_copy(update={"name": FLOAT32, "engine_args": baseline.engine_args | {"dtype": FLOAT32}})
         schemes.append(_resolve(entry, model, dtype, study, machine).model_copy(update={"is_fair_baseline": True}))
-    thinking_tokens = thinking_budget(study, model)
+    thinking_tokens = thinking_budget(study, model, bool(machine.gpus))
     return [scheme.model_copy(update={"thinking_tokens": thinking_tokens}) for scheme in schemes]
 
 
@@ -173,6 +176,9 @@ def _calibrate(weights: Weights, entry: SchemeEntry, study: Study, machine: Mach
     """Sets the weights' calibration: the study's, with the entry's own settings over it."""
     own = entry.calibration.model_dump(exclude_unset=True) if entry.calibration else {}
     weights.calibration = study.calibration.model_copy(update=own)
+    if (source := weights.calibration.source.lower()) in (AUTO_SOURCE, BUILTIN) or (source == LOG and study.log):
+        has_log = source != BUILTIN and study.found.log and log_of(study).calibrating
+        weights.calibration.source = str(Path(str(study.found.log)).with_name(CALIBRATION)) if has_log else BUILTIN
     weights.calibration_revision = calibration_revision(weights.calibration)
     weights.seed = study.seed
     weights.add_bos = study.add_bos

@@ -7,23 +7,31 @@ from typing import Any
 from pydantic import ValidationError
 
 from quantstudy.config.study import Study
-from quantstudy.config.workloads import WorkloadEntry
-from quantstudy.data.prompts import read_prompts, turn_by_turn
+from quantstudy.config.tasks import LOG
+from quantstudy.config.workloads import Workload, WorkloadEntry
+from quantstudy.data.log import log_of
+from quantstudy.data.prompts import Prompt, read_prompts, turn_by_turn
 from quantstudy.data.traces import Request, mean_rate, read_trace
 from quantstudy.errors import BadInputError
 from quantstudy.files import user_path
 from quantstudy.hardware import Machine
+from quantstudy.models.checkpoint import Checkpoint
+from quantstudy.planning.estimates.tokens import prompt_tokens, room_for
 from quantstudy.units import GB
 
 _CPU_LENGTHS = (128, 32)
 _GPU_LENGTHS = (1024, 256)
 _LONGEST_OWN_ANSWER = 1024
-_CHARACTERS_PER_TOKEN = 4
+_USUAL_ANSWER = 200
 
 
-def with_default_workloads(study: Study, machine: Machine, context: int | None) -> Study:
+def with_default_workloads(study: Study, model: Checkpoint, machine: Machine, context: int | None) -> Study:
+    if study.log and any(entry.by_device for entry in study.workloads):
+        loads = {f"{LOG}-latency": 1, LOG: _full_load(machine)}
+        entries = [WorkloadEntry(name=name, from_log=True, concurrency=[users]) for name, users in loads.items()]
+        study = study.model_copy(update={"workloads": entries})
     if not any(entry.by_device for entry in study.workloads):
-        return _with_files(study, context)
+        return _with_files(study, model, context)
     is_long_enough = (context or math.inf) >= sum(_GPU_LENGTHS)
     input_tokens, output_tokens = _GPU_LENGTHS if machine.gpus and is_long_enough else _CPU_LENGTHS
     workloads = [
@@ -40,8 +48,9 @@ def _full_load(machine: Machine) -> int:
     return 256 if machine.gpus[0].memory_bytes >= 40 * GB else 64
 
 
-def _with_files(study: Study, context: int | None) -> Study:
-    filled = study.model_copy(update={"workloads": [_with_its_file(entry, context) for entry in study.workloads]})
+def _with_files(study: Study, model: Checkpoint, context: int | None) -> Study:
+    entries = [_with_its_file(entry, study, model, context) for entry in study.workloads]
+    filled = study.model_copy(update={"workloads": entries})
     try:
         Study.model_validate(filled.model_dump())  # a trace may have brought a rate
     except ValidationError as error:
@@ -50,23 +59,49 @@ def _with_files(study: Study, context: int | None) -> Study:
     return filled
 
 
-def _with_its_file(entry: WorkloadEntry, context: int | None) -> WorkloadEntry:
+def _with_its_file(entry: WorkloadEntry, study: Study, model: Checkpoint, context: int | None) -> WorkloadEntry:
     """The entry, with what its file gives in place of the keys that the user left out."""
     if entry.trace:
         return entry.model_copy(update=_from_trace(entry, read_trace(user_path(entry.trace)).items, context))
-    if not entry.prompts or entry.output_tokens:
+    if study.log and entry.name == LOG and not entry.prompts:
+        entry = entry.model_copy(update={"from_log": True})
+    if not (entry.prompts or entry.from_log):
         return entry
-    prompts = read_prompts(user_path(entry.prompts)).items
-    turns = [turn for prompt in prompts for turn in turn_by_turn(prompt)] if entry.by_turn else prompts
+    prompts = own_prompts(entry, study)
+    found = {} if entry.output_tokens else _own_answers(prompts, entry.from_log, context)
+    longest_answer = max(workload.output_tokens for workload in entry.model_copy(update=found).sweep())
+    counts = prompt_tokens(prompts, model)
+    longest = min(max(map(room_for, prompts, counts)), (context or math.inf) - longest_answer)
+    found |= {
+        "input_tokens": entry.input_tokens or [max(1, int(longest))],
+        "usual_input_tokens": statistics.mean(counts) or 1,
+    }
+    return entry.model_copy(update=found)
+
+
+def own_prompts(entry: WorkloadEntry | Workload, study: Study) -> list[Prompt]:
+    if entry.from_log:
+        return [request.prompt for request in log_of(study).requests]
+    prompts = read_prompts(user_path(str(entry.prompts))).items
+    return [turn for prompt in prompts for turn in turn_by_turn(prompt)] if entry.by_turn else prompts
+
+
+def _own_answers(prompts: list[Prompt], is_log: bool, context: int | None) -> dict[str, Any]:
+    """A log's answers are never cut, and where it has none, the model ends them by itself."""
     # No answer has more tokens than characters, or hardly.
-    longest = max(len(turn.answer or "") or turn.max_tokens or 0 for turn in turns)
-    if not longest:
-        return entry
-    room = (context or math.inf) - max(workload.input_tokens for workload in entry.sweep())
-    most = max(2, int(min(longest, _LONGEST_OWN_ANSWER, room)))
-    lengths = [len(turn.answer or "") / _CHARACTERS_PER_TOKEN or turn.max_tokens for turn in turns]
+    longest = max(prompt.answer_tokens or len(prompt.answer or "") or prompt.max_tokens or 0 for prompt in prompts)
+    if not (longest or is_log):
+        return {}
+    told = [prompt.logged_tokens for prompt in prompts]
+    most = max(told) if is_log else 0
+    if not (is_log and all(told)):
+        most = max(most, min(longest or _LONGEST_OWN_ANSWER, _LONGEST_OWN_ANSWER))
+    most = max(2, int(min(most, (context or math.inf) / 2)))
+    lengths = [
+        length or prompt.max_tokens or is_log * _USUAL_ANSWER for length, prompt in zip(told, prompts, strict=True)
+    ]
     usual = statistics.mean(min(length, most) for length in lengths if length)
-    return entry.model_copy(update={"output_tokens": [most], "own_output_lengths": True, "usual_output_tokens": usual})
+    return {"output_tokens": [most], "own_output_lengths": True, "usual_output_tokens": usual}
 
 
 def _from_trace(entry: WorkloadEntry, requests: list[Request], most_tokens: int | None) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any
 from quantstudy.analysis.accuracy import leading_metric, mean_kl, recovery
 from quantstudy.analysis.frames import Results
 from quantstudy.cache import remove_checkpoint
-from quantstudy.config.study import BASELINE, SchemeEntry
+from quantstudy.config.study import BASELINE, Calibration, Found, SchemeEntry
 from quantstudy.config.tasks import Budget, Task
 from quantstudy.config.workloads import WorkloadEntry
 from quantstudy.data.builtin_text import held_out_text
@@ -38,10 +38,9 @@ class Trials:
     """Serves for one scheme's search. Its runs lie in `folder`, so a search that was cut off carries on."""
 
     def __init__(self, scheme: Scheme, plan: Plan, folder: Path) -> None:
-        assert scheme.entry
         self.quantizing_seconds = 0.0
         self._scheme = scheme
-        self._entry = scheme.entry
+        self._entry = _with_its_calibration(scheme)
         self._plan = plan
         self._folder = folder
         self._candidates: dict[str, Search] = {}
@@ -72,11 +71,9 @@ class Trials:
         text = self._folder / "held_out.txt"
         write_atomically(text, held_out_text())
         entries = [self._entry.model_copy(update={"name": name}) for name in self._candidates]
-        assert reference.entry
+        entries.insert(0, _with_its_calibration(reference))
         tasks = [Task(name="held_out", file=str(text))]
-        results = self._run(
-            "candidates", [reference.entry, *entries], reference=reference.name, workloads=[], tasks=tasks
-        )
+        results = self._run("candidates", entries, reference=reference.name, workloads=[], tasks=tasks)
         for key in results.keys:
             if failure := results.failure(key):
                 raise SearchFailedError(self._scheme.name, failure)
@@ -120,7 +117,7 @@ class Trials:
         # Compiling would take longer than all the rest, and a GPU without graphs would time its host.
         modes = ["graphs" if machine.gpus and changes["workloads"] else "eager"]
         layout = {"modes": modes, "tensor_parallel": self._scheme.settings.tensor_parallel}
-        plain = dict.fromkeys(["slo", "target_rate", "precision", "limit", "context_length"])
+        plain = dict.fromkeys(["slo", "target_rate", "precision", "limit", "context_length", "log", "slice_by"])
         plain |= dict.fromkeys(["control", "fair_baseline", "profile", "race", "chat_template"], False)
         own = {
             "name": name,
@@ -130,6 +127,8 @@ class Trials:
             "restarts": 0,
             "executor": "local",
             "divergence_tokens": 2 * TRIAL_TOKENS,
+            "calibration": self._scheme.calibration or Calibration(),
+            "found": Found(),
         }
         study = self._plan.study.model_copy(update=plain | layout | own | changes)
         plan = make_plan(study, machine, self._candidates)
@@ -148,6 +147,13 @@ class Trials:
                 except ChildFailedError as error:
                     raise SearchFailedError(self._scheme.name, diagnose("measuring", error.log)) from None
         return Results(run)
+
+
+def _with_its_calibration(scheme: Scheme) -> SchemeEntry:
+    """A trial has no log, since what judges the result must not choose it. So the text is named by its file."""
+    assert scheme.entry
+    own = scheme.calibration and Calibration(**scheme.calibration.model_dump())
+    return scheme.entry.model_copy(update={"calibration": own})
 
 
 def loads_to_time(plan: Plan) -> list[WorkloadEntry]:

@@ -1,0 +1,137 @@
+"""One model's replies to a set of requests, and its reading of another's. None is asked for twice."""
+
+import json
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from quantstudy.accuracy.answers import Answer, Answers, Call, Likelihood, Reply, answer_folder
+from quantstudy.accuracy.passages import Passage, Sketches, score_missing, score_passages
+from quantstudy.accuracy.request_sets import answer_limit
+from quantstudy.cache import work_folder
+from quantstudy.config.tasks import BUILTIN_CHAT, Task
+from quantstudy.data.slices import Item
+from quantstudy.files import digest
+from quantstudy.runs.folder import Run
+from quantstudy.runs.plan import Plan
+from quantstudy.serving.endpoint import Endpoint, RefusedError
+
+_SKETCHED_TOKENS = 128  # of one answer
+_SHOWN_TO_TEMPLATE = ("messages", "prompt", "tools", "chat_template_kwargs")
+
+
+class Draw(NamedTuple):
+    """One sample of an answer. Every model takes the same random numbers for it."""
+
+    item: Item
+    number: int = 0
+
+
+class Replies:
+    def __init__(self, run: Run, plan: Plan, scheme: str, task: Task) -> None:
+        self._plan = plan
+        self._task = task
+        folder = answer_folder(run, plan, scheme, task.name)
+        self._answers = Answers(folder)
+        # The built-in requests are nobody's secret, so other studies of this model may have the reference's replies.
+        is_shared = task.name == BUILTIN_CHAT and scheme in plan.predicting_like(str(plan.reference))
+        self._cached = Answers(work_folder("replies") / digest(folder.parts[-2:])) if is_shared else None
+
+    def get(self, draw: Draw) -> Reply | None:
+        return cast(Reply | None, self._answers.get(self._key(draw)))
+
+    def __getitem__(self, draw: Draw) -> Reply:
+        return cast(Reply, self._answers[self._key(draw)])
+
+    def likelihood(self, passage: Passage) -> Likelihood:
+        return cast(Likelihood, self._answers[passage.key])
+
+    def generate(self, endpoint: Endpoint, draws: Iterable[Draw], concurrency: int, read_back: int = 0) -> None:
+        """The first `read_back` are also read, which shows whether decoding computes what reading does."""
+        missing = {self._key(draw): (draw, place < read_back) for place, draw in enumerate(draws) if not self.get(draw)}
+        if cached := {key: self._cached[key] for key in missing if self._cached and key in self._cached}:
+            self._answers.add(cached)
+        asked = {key: own for key, own in missing.items() if key not in cached}
+        threads = ThreadPoolExecutor(concurrency)
+        try:
+            results = list(threads.map(lambda own: self._ask(endpoint, *own), asked.values()))
+        finally:
+            threads.shutdown(cancel_futures=True)
+        checked = [(reply, logprobs) for reply, logprobs in results if len(logprobs) == len(reply.token_ids) > 1]
+        read = score_passages(endpoint, [passage_of(reply) for reply, _ in checked])
+        for (reply, logprobs), scored in zip(checked, read, strict=True):
+            reply.decode_kl = float(np.mean((scored.logprobs - logprobs) ** 2) / 2)  # the KL, to second order
+        new: dict[str, Answer] = {key: reply for key, (reply, _) in zip(asked, results, strict=True)}
+        for store in (self._answers, self._cached):
+            if new and store is not None:
+                store.add(new)
+
+    def read(self, endpoint: Endpoint, passages: list[Passage], sketches: Sketches | None) -> None:
+        score_missing(endpoint, passages, self._answers, sketches)
+
+    def after_own_prompt(self, endpoint: Endpoint, item: Item, theirs: Reply) -> Passage:
+        """Another's answer, after the prompt that this server's template makes of the request."""
+        passage = passage_of(theirs)
+        body = self._body(Draw(item))
+        try:
+            if _rendered(endpoint, body) == theirs.rendered:
+                return passage
+            prompt = _prompt_ids(endpoint.answer(body | {"max_tokens": len(theirs.token_ids)}))
+        except RefusedError:  # which generating will find too
+            return passage
+        return Passage(prompt + theirs.token_ids, len(prompt), passage.sketched, stands_for=passage.key)
+
+    def _key(self, draw: Draw) -> str:
+        return digest([draw.item.name, draw.number])
+
+    def _body(self, draw: Draw) -> dict[str, Any]:
+        plan = self._plan
+        limit = answer_limit(draw.item.prompt, self._task, plan.schemes[0].thinking_tokens if plan.machine.gpus else 0)
+        seed = int(digest([plan.study.seed, draw.item.prompt.body, draw.number])[:7], 16)
+        return draw.item.prompt.as_sent(plan.parses_calls) | {
+            "max_tokens": limit,
+            "seed": seed,
+            "return_token_ids": True,
+        }
+
+    def _ask(self, endpoint: Endpoint, draw: Draw, wants_logprobs: bool) -> tuple[Reply, list[float]]:
+        body = self._body(draw)
+        is_chat = "messages" in body
+        is_free = not draw.item.prompt.is_structured and "tools" not in body  # a grammar changes the probabilities
+        try:
+            answered = endpoint.answer(
+                body | {"logprobs": True if is_chat else 0} if wants_logprobs and is_free else body
+            )
+            rendered = _rendered(endpoint, body)
+        except RefusedError as error:
+            return Reply(refusal=str(error)), []
+        (choice,) = answered["choices"]
+        message = choice["message"] if is_chat else {"content": choice["text"]}
+        told = choice.get("logprobs") or {}
+        reply = Reply(
+            refusal=None,
+            prompt_ids=_prompt_ids(answered),
+            token_ids=choice["token_ids"],
+            content=message.get("content") or "",
+            reasoning=message.get("reasoning") or "",
+            calls=[Call(**call["function"]) for call in message.get("tool_calls") or []],
+            is_finished=choice["finish_reason"] != "length" and len(choice["token_ids"]) < body["max_tokens"],
+            rendered=rendered,
+        )
+        return reply, told.get("token_logprobs") or [token["logprob"] for token in told.get("content") or []]
+
+
+def passage_of(reply: Reply) -> Passage:
+    sketched = min(len(reply.token_ids), _SKETCHED_TOKENS)
+    return Passage(reply.prompt_ids + reply.token_ids, len(reply.prompt_ids), sketched)
+
+
+def _prompt_ids(answered: dict[str, Any]) -> list[int]:
+    return answered.get("prompt_token_ids") or answered["choices"][0]["prompt_token_ids"]
+
+
+def _rendered(endpoint: Endpoint, body: dict[str, Any]) -> str:
+    shown = {name: body[name] for name in _SHOWN_TO_TEMPLATE if name in body}
+    return digest(json.loads(endpoint.call("/tokenize", shown | {"model": endpoint.name}))["tokens"])

@@ -1,0 +1,213 @@
+"""How close a scheme is to the reference on the reference's own answers, and whether it behaves alike."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from quantstudy.analysis.criteria import Criterion, against
+from quantstudy.analysis.intervals import (
+    Estimate,
+    Interval,
+    clustered_share,
+    on_a_log_scale,
+    paired_proportions,
+    proportion,
+    ratio_of_totals,
+)
+from quantstudy.config.tasks import Budget
+from quantstudy.data.slices import MAJOR_SHARE
+from quantstudy.runs.records import OwnAnswers, TaskScore
+
+Closeness = Literal["near-identical", "changed", "outside"]
+
+# These limits are conventions. docs/method.md gives their grounds.
+NEAR_IDENTICAL = 0.01
+CHANGED_SLICE = 0.03
+LENGTH_MARGIN = 1.25
+FIRST_LOOK = 32
+_MOST_ASKED = 2048
+_FEWEST_IN_A_SLICE = 3
+
+
+class Behaviour(NamedTuple):
+    margin: float  # by which its share may be worse than the reference's
+    good_side: int
+    does: str
+
+
+BEHAVIOURS = {
+    "refusal_rate": Behaviour(0.02, -1, "is refused by the server"),
+    "tool_call_agreement": Behaviour(0.10, 1, "calls the tools that the reference first did"),
+    "valid_call_rate": Behaviour(0.05, 1, "makes only valid calls"),
+    "tool_argument_agreement": Behaviour(0.15, 1, "gives the arguments that the reference first did"),
+    "valid_json_rate": Behaviour(0.05, 1, "gives JSON that fits the schema"),
+    "unfinished_rate": Behaviour(0.10, -1, "fails to stop"),
+    "loop_rate": Behaviour(0.05, -1, "loops"),
+}
+
+
+class Assessment(NamedTuple):
+    closeness: Closeness | None  # None without a KL
+    criteria: list[Criterion]
+    must_show: list[Criterion]  # those of them that must be within, and not merely not outside
+    is_covered: bool
+    may_be_closer: bool  # more requests could change its band
+
+    @property
+    def is_outside(self) -> bool:
+        return any(criterion.status == "outside" for criterion in self.criteria)
+
+    @property
+    def can_pass(self) -> bool:
+        return self.is_covered and all(criterion.status == "within" for criterion in self.must_show)
+
+    @property
+    def is_suspect(self) -> bool:
+        """Whether some estimate is beyond its limit, but not yet clearly."""
+        return any(criterion.is_beyond and criterion.status == "undecided" for criterion in self.criteria)
+
+
+def looks_at(size: int, covering: int) -> list[int]:
+    """The numbers of requests at which a scheme is judged. They are fixed beforehand, and intervals allow for all."""
+    most = min(size, max(_MOST_ASKED, covering))
+    looks = [min(most, FIRST_LOOK)]
+    while looks[-1] < most:
+        doubled = min(most, 2 * looks[-1])
+        looks.append(covering if looks[-1] < covering < 1.5 * doubled else doubled)
+    return looks
+
+
+def slice_kl(task: TaskScore, name: str | None = None, among: int = 1) -> Interval | None:
+    """The mean KL of a slice, or of all requests. An item weighs as much as the conversations that it stands for."""
+    assert task.own
+    if not task.divergence:
+        return None
+    mixes = list(map(tuple, task.own.slices))
+    sampled = Counter(mixes)
+    weights = np.array([alike / sampled[mix] for alike, mix in zip(task.own.alike, mixes, strict=True)])
+    is_in = np.array([name is None or name in mix for mix in mixes])
+    if not is_in.any():
+        return None
+    kl, tokens = (np.multiply(own, weights)[is_in] for own in (task.divergence.kl, task.divergence.tokens))
+    estimate = Estimate.of_mean(ratio_of_totals(kl, tokens))
+    effective = tokens.sum() ** 2 / (tokens**2).sum()
+    return on_a_log_scale(Estimate(estimate.value, estimate.variance, max(min(1, len(kl) - 1), effective - 1)), among)
+
+
+def slice_counts(task: TaskScore) -> Counter[str]:
+    assert task.own
+    return Counter(name for names in task.own.slices for name in names)
+
+
+def worst_slice(task: TaskScore) -> tuple[str, Interval] | None:
+    counts = slice_counts(task)
+    names = [name for name, count in counts.items() if count >= _FEWEST_IN_A_SLICE] or list(counts)
+    found = [(name, kl) for name in names if (kl := slice_kl(task, name, task.looks))]
+    return max(found, key=lambda pair: pair[1].value, default=None)
+
+
+def assess(task: TaskScore, budget: Budget) -> Assessment:
+    """Without `kl` in the budget, only the behaviours on the user's own log count."""
+    own = task.own
+    assert own
+    criteria = list(_behaviour_criteria(task, own, budget)) if budget.kl or own.is_users else []
+    is_covered = own.asked >= own.covering and bool(task.items and own.behaviours)
+    pooled = slice_kl(task, among=task.looks)
+    if not pooled:
+        return Assessment(None, criteria, [], is_covered, False)
+    counts = slice_counts(task) if own.is_users else Counter()
+    # To pass, every major slice must be within, which needs no allowance for their number. To fail, any one will do.
+    slices = {name: _one_of_many(task, name, len(counts)) for name in counts}
+    decoding = _decode_kl(task, own)
+    must_show = []
+    if budget.kl:
+        must_show.append(against(task, "kl", pooled, budget.kl))
+        for name, interval in slices.items():
+            criterion = against(task, "kl", interval, budget.kl)._replace(slice=name, items=counts[name])
+            is_major = own.sizes[name] >= MAJOR_SHARE * (task.available or 0) and own.sizes[name] >= _FEWEST_IN_A_SLICE
+            (must_show if is_major else criteria).append(criterion)
+        criteria = [*must_show, *criteria, *([against(task, "decode_kl", decoding, budget.kl)] if decoding else [])]
+    bands = [(interval, CHANGED_SLICE) for interval in slices.values()] + [(decoding, NEAR_IDENTICAL)] * bool(decoding)
+    is_changed = pooled.low > NEAR_IDENTICAL or any(kl and kl.low > limit for kl, limit in bands)
+    is_near = pooled.high <= NEAR_IDENTICAL and not is_changed
+    is_unsure = not is_near or any(kl and kl.value > limit for kl, limit in bands)
+    closeness: Closeness = "near-identical" if is_near else "changed"
+    if any(criterion.status == "outside" and criterion.measure.endswith("kl") for criterion in criteria):
+        closeness = "outside"
+    return Assessment(closeness, criteria, must_show, is_covered, is_unsure and not is_changed)
+
+
+def _one_of_many(task: TaskScore, name: str, slices: int) -> Interval:
+    alone = slice_kl(task, name, task.looks)
+    together = slice_kl(task, name, task.looks * slices)
+    assert alone and together
+    return alone._replace(low=together.low)
+
+
+def _decode_kl(task: TaskScore, own: OwnAnswers) -> Interval | None:
+    values = [value for value in own.behaviours.get("decode_kl", []) if value is not None]
+    return on_a_log_scale(Estimate.of_mean(values), task.looks) if len(values) > 1 else None
+
+
+def paired_values(own: OwnAnswers, metric: str) -> tuple[list[float], list[float]]:
+    pairs = zip(own.behaviours.get(metric, []), own.reference_behaviours.get(metric, []), strict=False)
+    both = [(ours, theirs) for ours, theirs in pairs if ours is not None and theirs is not None]
+    return [ours for ours, _ in both], [theirs for _, theirs in both]
+
+
+def _change(own: OwnAnswers, metric: str, among: int) -> Interval | None:
+    changes = np.subtract(*paired_values(own, metric))
+    return paired_proportions((changes > 0).sum(), (changes < 0).sum(), len(changes), among) if len(changes) else None
+
+
+def _length_ratio(own: OwnAnswers, among: int) -> Interval | None:
+    ours, theirs = paired_values(own, "answer_tokens")
+    return on_a_log_scale(Estimate.of_mean(ratio_of_totals(ours, theirs)), among) if sum(theirs) else None
+
+
+def _behaviour_criteria(task: TaskScore, own: OwnAnswers, budget: Budget) -> Iterator[Criterion]:
+    """A budget that allows a larger loss than a margin widens it."""
+    among = task.looks * (len(BEHAVIOURS) + 1)
+    allowed = 1 - (budget.recovery or 100) / 100
+    for metric, behaviour in BEHAVIOURS.items():
+        if change := _change(own, metric, among):
+            limit = -behaviour.good_side * max(behaviour.margin, allowed)
+            ours, _ = paired_values(own, metric)
+            criterion = against(task, metric, change, limit, behaviour.good_side)
+            is_beyond = criterion.is_beyond and abs(change.value) * len(ours) > 1.5  # one answer is chance
+            yield criterion._replace(items=len(ours), is_beyond=is_beyond)
+    if ratio := _length_ratio(own, among):
+        margin = max(LENGTH_MARGIN, 1 + allowed)
+        is_longer = ratio.value > 1
+        yield against(task, "length_ratio", ratio, margin if is_longer else 1 / margin, -1 if is_longer else 1)
+
+
+def own_figures(task: TaskScore) -> Iterator[tuple[str, str, Interval, str, str]]:
+    """Each figure's workload, metric, interval, unit and basis."""
+    own = task.own
+    assert own
+    for name in [None, *slice_counts(task)] if task.divergence else []:
+        if kl := slice_kl(task, name, task.looks):
+            yield task.task if name is None else f"{task.task}/{name}", "kl", kl, "nats", "paired"
+    if divergence := task.divergence:
+        yield task.task, "median_kl", Interval(*divergence.median), "nats", "paired"
+        yield task.task, "p99_kl", Interval(*divergence.p99), "nats", "paired"
+        yield (
+            task.task,
+            "top1_agreement",
+            clustered_share(divergence.top1_agreements, divergence.tokens),
+            "share",
+            "paired",
+        )
+    for metric in BEHAVIOURS:
+        if values := [value for value in own.behaviours.get(metric, []) if value is not None]:
+            yield task.task, metric, proportion(math.fsum(values), len(values)), "share", ""
+        if change := _change(own, metric, task.looks):
+            yield task.task, f"delta_{metric}", change, "share", "paired"
+    if ratio := _length_ratio(own, task.looks):
+        yield task.task, "length_ratio", ratio, "x", "paired"
+    if decoding := _decode_kl(task, own):
+        yield task.task, "decode_kl", decoding, "nats", "paired"

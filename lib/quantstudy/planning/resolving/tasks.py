@@ -1,0 +1,97 @@
+"""Filling in the tasks: the log or the built-in requests, and those of `standard` whose data can be had."""
+
+from quantstudy.accuracy.own_data import read_rows
+from quantstudy.accuracy.request_sets import request_set
+from quantstudy.config.study import Study
+from quantstudy.config.tasks import BUILTIN, BUILTIN_CHAT, LOG, STANDARD_TASKS, Task
+from quantstudy.data.log import keep_log, log_of
+from quantstudy.data.questions import TURNS_MARK
+from quantstudy.errors import BadInputError
+from quantstudy.hardware import Machine
+from quantstudy.models.checkpoint import Checkpoint
+from quantstudy.models.hub import has_data_set
+from quantstudy.models.thinking import chat_template_of
+from quantstudy.planning.estimates.tokens import prompt_tokens, room_for
+from quantstudy.schemes.scheme import Scheme
+from quantstudy.units import format_count
+
+# The tokens of an answer that are judged, and of the longest built-in request. A CPU generates a few hundred a second.
+_ON_A_CPU = (64, 1536)
+_ON_A_GPU = (1024, 4096)
+
+
+def with_log_kept(study: Study) -> Study:
+    kept = str(keep_log(study)) if study.log else None
+    return study.model_copy(update={"found": study.found.model_copy(update={"log": kept})})
+
+
+def with_tasks_spelt_out(study: Study, may_ask_hub: bool) -> Study:
+    """Requests come first, as they decide soonest."""
+    named = {task.name for task in study.tasks}
+    untested = dict(study.found.untested)
+    tasks = []
+    for task in study.tasks:
+        if not task.is_standard:
+            tasks.append(task)
+            continue
+        for name, data_set in STANDARD_TASKS.items():
+            if name not in named and ((study.data_folder / data_set).is_dir() or has_data_set(data_set, may_ask_hub)):
+                tasks.append(task.model_copy(update={"name": name}))
+            elif name not in named:
+                untested[name] = "no data in `data_dir`, in the cache or on the hub"
+    builtin = next((task for task in study.tasks if task.name == BUILTIN), None)
+    if study.log and study.tasks and not any(task.is_requests and task.name == LOG for task in tasks):
+        if LOG in named:
+            raise BadInputError(f"{study.place('tasks')}the name `log` is the log's. Give that task another `name`.")
+        tasks.append(Task(name=LOG))
+    elif builtin and not study.log and BUILTIN_CHAT not in named:
+        tasks.append(Task(name=BUILTIN_CHAT, limit=builtin.limit, chat_template=builtin.chat_template))
+    if study.tasks and not tasks:
+        raise BadInputError(f"No task of `standard` can be had: {next(iter(untested.values()))}. Add `builtin`.")
+    found = study.found.model_copy(update={"untested": untested})
+    return study.model_copy(update={"tasks": sorted(tasks, key=lambda task: not task.is_requests), "found": found})
+
+
+def with_tasks_for(study: Study, model: Checkpoint, machine: Machine, context: int | None) -> Study:
+    """Gives requests their lengths, and the chat format to those tasks that call for it."""
+    is_chat = bool(study.engine_args.get("chat_template") or chat_template_of(model))
+    answer_tokens, builtin_tokens = _ON_A_GPU if machine.gpus else _ON_A_CPU
+    tasks = []
+    for task in study.tasks:
+        task = task.model_copy()
+        if task.chat_template is None and (task.is_requests or _asks_in_turns(task)):
+            task.chat_template = is_chat
+        if task.is_requests:
+            whole = context or 10**9
+            task.max_gen_tokens = task.max_gen_tokens or min(answer_tokens, whole // 8)
+            most = min(task.input_tokens or whole, whole - 2 * task.max_gen_tokens)
+            if task.name == BUILTIN_CHAT:
+                task.input_tokens = min(most, task.input_tokens or study.context_length or builtin_tokens)
+            else:
+                prompts = [item.prompt for item in request_set(task, study).items]
+                task.input_tokens = min(most, max(map(room_for, prompts, prompt_tokens(prompts, model))))
+            if task.input_tokens < 1:
+                raise BadInputError(f"The answers of `{task.name}` would fill the context. Lower its `max_gen_tokens`.")
+        tasks.append(task)
+    budget = study.accuracy_budget
+    if budget and not budget.kl and tasks and all(task.is_requests for task in tasks):
+        raise BadInputError(
+            "Requests have no right answers, so they give no recovery. Add `kl` to the budget, or a task."
+        )
+    return study.model_copy(update={"tasks": tasks})
+
+
+def with_gaps_noted(study: Study, reference: Scheme) -> Study:
+    """Notes which requests, or what part of them, the study will not judge."""
+    untested = dict(study.found.untested)
+    for task in (task for task in study.tasks if task.is_requests):
+        has_tools = any("tools" in item.prompt.options for item in request_set(task, study).items)
+        if has_tools and not reference.settings.parses_calls:
+            untested["tool calls"] = "`engine_args` has no `tool_call_parser` with `enable_auto_tool_choice`"
+    if study.log and (count := sum(log_of(study).left_out.values())):
+        untested[f"{format_count(count, 'row')} of the log"] = "the plan says why"
+    return study.model_copy(update={"found": study.found.model_copy(update={"untested": untested})})
+
+
+def _asks_in_turns(task: Task) -> bool:
+    return bool(task.file) and any(row.get("question", "").startswith(TURNS_MARK) for row in read_rows(task))
