@@ -22,5 +22,6 @@ def register() -> None:
         patches.ask_for_amx()
         patches.let_cpu_compile_cache_load()
         patches.rank_tokens_without_compiling()
+        patches.rewind_cpu_generators()
         patches.serve_int4_without_avx512()
         patches.serve_int4_experts_without_amx()

@@ -76,6 +76,32 @@ def rank_tokens_without_compiling() -> None:
             sampler.batched_count_greater_than = lambda logprobs, chosen: (logprobs >= chosen).sum(-1)
 
 
+def rewind_cpu_generators() -> None:
+    """Lets a CPU server take a request that has a seed, and whose prompt is read in several steps.
+
+    vLLM undoes the draw of each unfinished step by the generator's offset, which only CUDA's has, and so dies.
+    """
+    import torch
+
+    class Rewindable(torch.Generator):
+        def get_offset(self) -> int:
+            return 0
+
+        def set_offset(self, offset: int) -> Any:
+            return self.manual_seed(self.initial_seed())  # no draw before the prompt's end counts
+
+    def add_with_rewindable(batch: Any, request: Any) -> Any:
+        if type(request.generator) is torch.Generator:
+            request.generator = Rewindable().manual_seed(request.generator.initial_seed())
+        return add(batch, request)
+
+    with _if_present():
+        from vllm.v1.worker.gpu_input_batch import InputBatch
+
+        add = InputBatch.add_request
+        InputBatch.add_request = add_with_rewindable
+
+
 def ask_for_amx() -> None:
     """Asks Linux for leave to use AMX, where the processor has it.
 

@@ -178,7 +178,8 @@ def _calibrate(weights: Weights, entry: SchemeEntry, study: Study, machine: Mach
     weights.calibration = study.calibration.model_copy(update=own)
     if (source := weights.calibration.source.lower()) in (AUTO_SOURCE, BUILTIN) or (source == LOG and study.log):
         has_log = source != BUILTIN and study.found.log and log_of(study).calibrating
-        weights.calibration.source = str(Path(str(study.found.log)).with_name(CALIBRATION)) if has_log else BUILTIN
+        source = str(Path(str(study.found.log)).with_name(CALIBRATION)) if has_log else BUILTIN
+        weights.calibration = weights.calibration.model_copy(update={"source": source})
     weights.calibration_revision = calibration_revision(weights.calibration)
     weights.seed = study.seed
     weights.add_bos = study.add_bos

@@ -55,30 +55,31 @@ def with_tasks_spelt_out(study: Study, may_ask_hub: bool) -> Study:
 def with_tasks_for(study: Study, model: Checkpoint, machine: Machine, context: int | None) -> Study:
     """Gives requests their lengths, and the chat format to those tasks that call for it."""
     is_chat = bool(study.engine_args.get("chat_template") or chat_template_of(model))
-    answer_tokens, builtin_tokens = _ON_A_GPU if machine.gpus else _ON_A_CPU
     tasks = []
     for task in study.tasks:
-        task = task.model_copy()
         if task.chat_template is None and (task.is_requests or _asks_in_turns(task)):
-            task.chat_template = is_chat
-        if task.is_requests:
-            whole = context or 10**9
-            task.max_gen_tokens = task.max_gen_tokens or min(answer_tokens, whole // 8)
-            most = min(task.input_tokens or whole, whole - 2 * task.max_gen_tokens)
-            if task.name == BUILTIN_CHAT:
-                task.input_tokens = min(most, task.input_tokens or study.context_length or builtin_tokens)
-            else:
-                prompts = [item.prompt for item in request_set(task, study).items]
-                task.input_tokens = min(most, max(map(room_for, prompts, prompt_tokens(prompts, model))))
-            if task.input_tokens < 1:
-                raise BadInputError(f"The answers of `{task.name}` would fill the context. Lower its `max_gen_tokens`.")
-        tasks.append(task)
+            task = task.model_copy(update={"chat_template": is_chat})
+        tasks.append(_with_lengths(task, study, model, machine, context or 10**9) if task.is_requests else task)
     budget = study.accuracy_budget
     if budget and not budget.kl and tasks and all(task.is_requests for task in tasks):
         raise BadInputError(
             "Requests have no right answers, so they give no recovery. Add `kl` to the budget, or a task."
         )
     return study.model_copy(update={"tasks": tasks})
+
+
+def _with_lengths(task: Task, study: Study, model: Checkpoint, machine: Machine, context: int) -> Task:
+    usual_answer, longest_builtin = _ON_A_GPU if machine.gpus else _ON_A_CPU
+    answer_tokens = task.max_gen_tokens or min(usual_answer, context // 8)
+    if task.name == BUILTIN_CHAT:
+        wanted = task.input_tokens or study.context_length or longest_builtin
+    else:
+        prompts = [item.prompt for item in request_set(task, study).items]
+        wanted = task.input_tokens or max(map(room_for, prompts, prompt_tokens(prompts, model)))
+    input_tokens = min(wanted, context - 2 * answer_tokens)
+    if input_tokens < 1:
+        raise BadInputError(f"The answers of `{task.name}` would fill the context. Lower its `max_gen_tokens`.")
+    return task.model_copy(update={"max_gen_tokens": answer_tokens, "input_tokens": input_tokens})
 
 
 def with_gaps_noted(study: Study, reference: Scheme) -> Study:
