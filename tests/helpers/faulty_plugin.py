@@ -41,6 +41,35 @@ def strange():
     LlamaModel.load_weights = load_weights
 
 
+def short_sighted():
+    """Positions past 1,024 all look alike, as with a table of rotations that is too short."""
+    from vllm.model_executor.models.llama import LlamaAttention
+
+    forward = LlamaAttention.forward
+    LlamaAttention.forward = lambda self, positions, hidden_states: forward(
+        self, positions.clamp(max=1024), hidden_states
+    )
+
+
+def coarse_cache():
+    """What decoding writes to the KV cache keeps only four bits. Reading a prompt is untouched."""
+    from vllm.forward_context import get_forward_context
+    from vllm.model_executor.layers.attention import Attention
+
+    def rounded(tensor):
+        step = tensor.abs().amax(-1, keepdim=True) / 7
+        return (tensor / step).round() * step
+
+    def forward(self, query, key, value, *rest, **more):
+        metadata = get_forward_context().attn_metadata
+        if metadata and metadata[self.layer_name].max_query_len == 1:
+            key, value = rounded(key), rounded(value)
+        return attend(self, query, key, value, *rest, **more)
+
+    attend = Attention.forward
+    Attention.forward = forward
+
+
 def leak():
     from vllm.model_executor.models.llama import LlamaModel
 
@@ -83,6 +112,6 @@ def register():
         compile_in_pieces()
     if "PLUGIN_LOGIN" in os.environ:
         leak()
-    for fault in (untraceable, hookless, crashing, strange):
+    for fault in (untraceable, hookless, crashing, strange, short_sighted, coarse_cache):
         if json.dumps({"fault": fault.__name__}) in " ".join(sys.argv):
             fault()

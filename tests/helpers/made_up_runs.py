@@ -26,6 +26,8 @@ from quantstudy.runs.records import (
 
 FAILURE = Failure(stage="starting", error="OSError: no", meaning="It broke.", remedy="Mend it.", log="/a/b/serve.log")
 ROUNDS = 6
+ENTRY = "builtin_perplexity"
+JUDGED = {"tasks": [ENTRY], "accuracy_budget": {"recovery": 99}}
 WORKLOADS = [{"name": "latency"}, {"name": "throughput", "concurrency": 8}]
 
 
@@ -89,7 +91,7 @@ def scores(scheme, loss, items=200):
     divergence = Divergence(tokens=words, kl=abs(extra) * 50, top1_agreements=words - 1, median=spread, p99=spread)
     task = TaskScore(
         task="text",
-        entry="builtin",
+        entry=ENTRY,
         items=[str(item) for item in range(items)],
         metrics=[metric],
         num_fewshot=0,
@@ -102,13 +104,14 @@ def scores(scheme, loss, items=200):
         context_length=512,
         add_bos=False,
         tasks=[task],
-        seconds={"builtin": 1},
-        limits={"builtin": items},
+        seconds={ENTRY: 1},
+        limits={ENTRY: items},
     )
 
 
 def empty_run(folder, gpus=None, **parameters):
     own = {"workloads": WORKLOADS[:1], "rounds": ROUNDS, "limit": 200, "output_dir": str(folder), "name": "run"}
+    own |= JUDGED
     model = folder / "model"
     plan = plan_for(str(model) if model.exists() else write_config(model, SMOL_135M), gpus, **own | parameters)
     return Run.create(plan.study.run_folder, plan), plan
@@ -144,7 +147,7 @@ def timed_run(folder, seconds, gpus=None, losses=None, failed=(), drift=lambda g
         if scheme.name not in failed and scheme.name == plan.predicting_like(scheme.name)[0]:
             run.save(scores(scheme.name, losses.get(scheme.name, 0)))
     if losses is not None and plan.reference not in failed:
-        sketch_folder(run, plan, "builtin").mkdir(parents=True, exist_ok=True)
+        sketch_folder(run, plan, ENTRY).mkdir(parents=True, exist_ok=True)
     return run
 
 
@@ -194,7 +197,7 @@ def simulate_auto(loss, generator, items=4000, spread=0.03, in_steps=True):
 def task_score(name, metric, looks=1, seconds=0):
     items = [str(item) for item in range(len(metric.numerators))]
     settings = {"num_fewshot": 0, "chat_template": False, "looks": looks, "seconds": seconds}
-    return TaskScore(task=name, entry="builtin", items=items, metrics=[metric], **settings)
+    return TaskScore(task=name, entry=ENTRY, items=items, metrics=[metric], **settings)
 
 
 def record_of(tasks):

@@ -120,12 +120,12 @@ def test_a_damaged_manifest_is_named_and_the_study_finds_its_records_again(tmp_p
 
 
 def test_a_data_set_that_changed_under_its_name_gives_a_new_key(tmp_path):
-    plan = slower_schemes(tmp_path, tasks="piqa, builtin").plan
+    plan = slower_schemes(tmp_path, tasks="piqa, builtin_perplexity").plan
     keys = []
     for items in ("old", "new"):
         item_digests.remember(plan.study, "piqa", items)
         keys.append(steps.make_plan(plan.study, plan.machine).cache_keys.tasks)
-    assert [keys[0][name] == keys[1][name] for name in ("piqa", "builtin")] == [False, True]
+    assert [keys[0][name] == keys[1][name] for name in ("piqa", "builtin_perplexity")] == [False, True]
 
 
 @pytest.mark.parametrize(

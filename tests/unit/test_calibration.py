@@ -24,7 +24,7 @@ class Words:
     def encode(self, text, add_special_tokens=True):
         return [self.bos_token_id] * bool(add_special_tokens and self.bos_token_id) + text.split()
 
-    def apply_chat_template(self, turns, tokenize):
+    def apply_chat_template(self, turns, **_):
         return " ".join(turn["content"] for turn in turns)
 
 
@@ -54,10 +54,12 @@ def test_the_conversations_and_the_held_out_text_are_apart_from_each_other_and_t
 def test_built_in_calibration_is_conversations_in_the_models_own_format(template):
     tokenizer = Words()
     tokenizer.chat_template = template
-    tokenizer.apply_chat_template = lambda turns, tokenize: " ".join(
-        f"<{turn['role']}> {turn['content']}" for turn in turns
-    )
-    words = [word for sample in calibration_samples(Calibration(samples=16), tokenizer, seed=0) for word in sample]
+    tokenizer.apply_chat_template = lambda turns, **_: " ".join(f"<{turn['role']}> {turn['content']}" for turn in turns)
+    words = [
+        word
+        for sample in calibration_samples(Calibration(source="builtin", samples=16), tokenizer, seed=0)
+        for word in sample
+    ]
     assert (words.count("<assistant>") > 50) == bool(template)
     assert count_shared([" ".join(words)], calibration_paragraphs()) == 0
 
@@ -111,5 +113,5 @@ def test_a_bad_file_names_its_cause(tmp_path, content, message):
 def test_each_sample_begins_as_a_prompt_does(add_bos, begins):
     tokenizer = Words()
     tokenizer.bos_token_id = "<s>"
-    samples = calibration_samples(Calibration(samples=8, length=16), tokenizer, 0, add_bos)
+    samples = calibration_samples(Calibration(source="builtin", samples=8, length=16), tokenizer, 0, add_bos)
     assert {(sample[0] == "<s>", len(sample)) for sample in samples} == {(begins, 16)}

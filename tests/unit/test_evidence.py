@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from helpers import configs
 from helpers.made_up_runs import (
+    JUDGED,
     WORKLOADS,
     block,
     record_of,
@@ -147,12 +148,13 @@ def test_the_plan_says_which_tasks_can_resolve_the_budget(model):
 @pytest.mark.parametrize("settings", [{"schemes": []}, {"accuracy_budget": None}])
 def test_with_nothing_to_decide_auto_takes_a_plain_sample(model, settings):
     plan = configs.plan_for(model, **settings)
-    assert (plan.study.limit, plan.limit_of(plan.study.tasks[0])) == ("auto", 200)
+    assert (plan.study.limit, *map(plan.limit_of, plan.study.tasks)) == ("auto", 32, 200)
 
 
 @pytest.mark.parametrize(("changes", "started"), [({}, []), ({"accuracy_seconds": 900}, ["baseline", "int8wo"])])
 def test_more_time_goes_only_to_the_scheme_that_is_open(tmp_path, changes, started):
     study = {"schemes": ["int8wo", "int4wo"], "modes": "eager", "limit": "auto", "workloads": [], "name": "run"}
+    study |= JUDGED
     run = timed_run(tmp_path, None, losses={"int8wo": 0.0099, "int4wo": 0.2}, **study)
     for record in run.scores().values():
         run.save(record.model_copy(update={"goal": Goal.of(run.plan.study)}))
@@ -238,7 +240,7 @@ def test_a_scheme_that_was_ruled_out_at_once_is_not_shown_by_a_looser_budget():
 
 
 def test_no_scheme_is_finished_while_the_reference_is_not(model):
-    plan = configs.plan_for(model, schemes=["int8wo"], limit="auto")
+    plan = configs.plan_for(model, schemes=["int8wo"], limit="auto", **JUDGED)
     ours = scores("int8wo", 0.001).model_copy(update={"goal": Goal.of(plan.study)})
     for goal, grade in [(None, "open"), (ours.goal, "shown")]:
         reference = scores("baseline", 0).model_copy(update={"goal": goal})
@@ -258,7 +260,7 @@ def test_a_variant_that_left_the_timing_goes_on_when_the_budget_lets_it_win(tmp_
     group.settled = {"latency": [VariantKey("int4wo", "eager")]}
     group.stopped_by = {"latency": "decided"}
     run.save(group)
-    study |= {"output_dir": str(tmp_path), "accuracy_budget": {"recovery": recovery}}
+    study |= JUDGED | {"output_dir": str(tmp_path), "accuracy_budget": {"recovery": recovery}}
     plan = Carryover(configs.plan_for(str(tmp_path / "model"), **study), lambda: True).remaining_plan()
     assert [name for group in plan.groups for name in group.schemes] == started
 

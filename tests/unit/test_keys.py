@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from helpers import configs
+from helpers import configs, logs
 from quantstudy.config.study import Study
 from quantstudy.stages.search.recipes import _key_of
 
@@ -12,7 +12,8 @@ WEIGHTS = {"weights awq", "weights auto"}
 SERVERS = {f"server {name}" for name in SCHEMES}
 PREDICTIONS = {f"predictions {name}" for name in SCHEMES}
 TIMINGS = {"timing chat", "timing replay", "rate chat", "rate replay"}
-TASKS = {"task builtin", "task quiz"}
+READ_TASKS = {"task builtin", "task quiz"}
+TASKS = READ_TASKS | {"task builtin_chat"}
 EVERY_SERVER = SERVERS | TIMINGS | {"search"}
 EVERY_RESULT = EVERY_SERVER | PREDICTIONS | TASKS
 CALIBRATED = WEIGHTS | {"server awq", "server auto", "predictions awq", "predictions auto", "search"}
@@ -59,6 +60,7 @@ READ_BY_NONE = {
     "start_timeout": 60,
     "executor": "ray",
     "devices": [0],
+    "public_log": True,
 }
 PARAMETERS = [
     *[({name: value}, set()) for name, value in READ_BY_NONE.items()],
@@ -75,7 +77,7 @@ PARAMETERS = [
     ({"env": {"VLLM_BATCH_INVARIANT": "1"}}, EVERY_RESULT),
     ({"reference": "tuned"}, TIMINGS | TASKS | {"search"}),
     ({"seed": 1}, CALIBRATED | TIMINGS | TASKS),
-    ({"add_bos": False}, CALIBRATED | TASKS),
+    ({"add_bos": False}, CALIBRATED | READ_TASKS),
     ({"calibration": {"source": "texts", "samples": 8}}, CALIBRATED),
     ({"accuracy_budget": {"recovery": 95}}, {"search"}),
     ({"slo": {"ttft_ms": 100}}, {"rate chat", "rate replay"}),
@@ -83,8 +85,8 @@ PARAMETERS = [
     ({"workloads": [CHAT | {"concurrency": 64}, REPLAY]}, {"timing chat", "rate chat", "rate replay", "search"}),
     ({"tasks": ["builtin", QUIZ | {"max_gen_tokens": 3}]}, {"task quiz"}),
     ({"chat_template": True}, {"task quiz"}),
-    ({"divergence_tokens": 100}, TASKS),
-    ({"context_length": 1024}, {"task quiz"}),
+    ({"divergence_tokens": 100}, READ_TASKS),
+    ({"context_length": 1024}, {"task quiz", "task builtin_chat"}),
     (
         {"schemes": [{"scheme": "awq", "name": "awq", "group_size": 64}, TUNED, "auto"]},
         {"weights awq", "server awq", "predictions awq"},
@@ -102,7 +104,7 @@ CONTENTS = [
 ]
 IN_CHAT_FORMAT = [{"chat_template_kwargs": {"style": "short"}}]
 # These need a hub, a model that thinks, or lm-eval: test_hub.py, test_thinking.py and real/test_own_tasks.py have them.
-ELSEWHERE = {"model", "revision", "thinking_tokens", "data_dir", "task_dir"}
+ELSEWHERE = {"model", "revision", "thinking_tokens", "data_dir", "task_dir", "found"}
 
 
 @pytest.fixture(autouse=True)
@@ -129,7 +131,7 @@ def changed(before, after):
 
 def test_no_parameter_is_left_out():
     changes = [*IN_CHAT_FORMAT, *(change for change, _ in PARAMETERS)]
-    assert {name for change in changes for name in change} | ELSEWHERE == set(Study.model_fields)
+    assert {name for change in changes for name in change} | ELSEWHERE | {"log", "slice_by"} == set(Study.model_fields)
 
 
 @pytest.mark.parametrize(("change", "readers"), PARAMETERS, ids=[str(change)[:60] for change, _ in PARAMETERS])
@@ -146,5 +148,17 @@ def test_the_content_of_a_file(tmp_path, file, text, readers):
 
 @pytest.mark.parametrize("change", IN_CHAT_FORMAT, ids=str)
 def test_what_shapes_only_the_chat_format(change):
-    assert changed(keys(), keys(**change)) == set()
-    assert changed(keys(chat_template=True), keys(chat_template=True, **change)) == {"task quiz"}
+    assert changed(keys(), keys(**change)) == TASKS - {"task quiz"}
+    assert changed(keys(chat_template=True), keys(chat_template=True, **change)) == TASKS
+
+
+def test_a_log_and_its_slices(tmp_path):
+    with_log = {"log": "log.jsonl", "workloads": [CHAT, "log"], "calibration": {}}
+    rows = logs.requests(40)
+    logs.write(tmp_path / "log.jsonl", rows)
+    before = keys(**with_log)
+    assert "task log" in changed(before, keys(**with_log, slice_by="metadata.route")) <= CALIBRATED | {"task log"}
+    logs.write(tmp_path / "log.jsonl", [row | {"user": "not sent"} for row in rows])
+    assert changed(before, keys(**with_log)) == set()
+    logs.write(tmp_path / "log.jsonl", [row | {"top_p": 0.5} for row in rows])
+    assert changed(before, keys(**with_log)) == CALIBRATED | {"task log", "timing log", "rate log"}

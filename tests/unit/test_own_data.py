@@ -7,7 +7,7 @@ from quantstudy.accuracy.own_data import read_task
 from quantstudy.config.tasks import Task
 from quantstudy.data import tables
 from quantstudy.data.documents import count_words, cut_into_passages
-from quantstudy.data.prompts import read_prompts
+from quantstudy.data.prompts import Prompt, read_prompts
 from quantstudy.data.questions import read_quiz
 from quantstudy.errors import BadInputError
 
@@ -172,7 +172,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 )
 def test_a_chat_log_gives_prompts_that_end_with_the_users_turn(tmp_path, row, prompt):
     (tmp_path / "a.jsonl").write_text(f"{json.dumps(row)}\n" * 2)
-    assert read_prompts(tmp_path / "a.jsonl").items == [prompt] * 2
+    assert read_prompts(tmp_path / "a.jsonl").items == [Prompt(*prompt)] * 2
 
 
 def test_the_plan_says_what_it_read_and_what_it_left(tmp_path):

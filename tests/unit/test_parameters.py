@@ -178,7 +178,7 @@ def test_the_notebook_lists_every_parameter_with_its_real_default():
     cells = nbformat.read(ROOT / "notebooks/study.ipynb", 4).cells
     (source,) = [cell.source for cell in cells if "parameters" in cell.metadata.get("tags", [])]
     values = {line.targets[0].id: ast.literal_eval(line.value) for line in ast.parse(source).body}
-    assert set(values) == set(Study.model_fields)
+    assert set(values) == set(Study.model_fields) - {"found"}
     assert check_study(values).model_dump() == check_study({"model": values["model"]}).model_dump()
 
 
@@ -193,7 +193,7 @@ def test_the_shipped_schema_is_current_takes_the_ready_studies_and_refuses_mista
 
 def test_the_manual_has_every_parameter():
     manual = (ROOT / "docs/parameters.md").read_text()
-    assert [name for name in Study.model_fields if f"`{name}`" not in manual] == []
+    assert [name for name in Study.model_fields if f"`{name}`" not in manual] == ["found"]  # planning's own
 
 
 def test_a_notebooks_switch_is_read_as_papermill_passes_it():

@@ -514,7 +514,7 @@ def test_replicas_need_gpus_of_their_own(model):
 def test_the_plan_begins_with_its_problems_and_echoes_the_aims(model):
     plan = plan_for(model(configs.SMOL_135M), schemes="int4wo-128", slo={"ttft_ms": 300}, limit=50)
     starts = [line.split(":")[0] for line in describe_plan(plan).splitlines() if line[:1].isalpha()]
-    assert list(dict.fromkeys(starts))[2:8] == ["Skipped", "Note", "Workload", "SLO", "Budget", "Limit"]
+    assert list(dict.fromkeys(starts))[2:9] == ["Not tested", "Skipped", "Note", "Workload", "SLO", "Budget", "Limit"]
     assert ["vllm serve" in describe_plan(plan, commands) for commands in (False, True)] == [False, True]
 
 

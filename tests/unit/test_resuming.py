@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from helpers import studies
 from helpers.configs import SMOL_135M, plan_for, write_config
-from helpers.made_up_runs import FAILURE, WORKLOADS, timed_run
+from helpers.made_up_runs import FAILURE, JUDGED, WORKLOADS, timed_run
 from quantstudy.analysis.frames import Results
 from quantstudy.cache import mark_checkpoint, work_folder
 from quantstudy.errors import BadInputError, DiskFullError
@@ -18,7 +18,7 @@ from quantstudy.runs.folder import Run, claim
 from quantstudy.serving.devices import devices_in_use, reserved
 from quantstudy.stages.resume import Carryover
 
-STUDY = {
+STUDY = JUDGED | {
     "schemes": ["int8wo", "int4wo"],
     "modes": "eager",
     "workloads": WORKLOADS[:1],

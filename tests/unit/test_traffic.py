@@ -103,7 +103,7 @@ def test_a_conversation_goes_on_turn_by_turn_with_its_own_lengths(planned, tmp_p
     )
     tokenize_prompts(plan.workloads[0], plan.study, plan.model, tokenizer)
     prompts, lengths, *_ = sent(plan)
-    assert (["".join(map(chr, prompt)) for prompt in prompts], lengths) == (["a", "abbbbcc"] * 2, [4, 3] * 2)
+    assert ([prompt["messages"] for prompt in prompts], lengths) == ([turns[:1], turns[:3]] * 2, [4, 3] * 2)
     assert sent(plan).passes == [0, 0, 1, 1]
 
 

@@ -2,7 +2,7 @@ import re
 
 import pytest
 from helpers import configs, made_up_runs
-from helpers.made_up_runs import WORKLOADS, scores, timed_run, wobble
+from helpers.made_up_runs import ENTRY, WORKLOADS, scores, timed_run, wobble
 from quantstudy.analysis.accuracy import on_common_items
 from quantstudy.analysis.budget import Judgement, judge, judge_scheme
 from quantstudy.analysis.criteria import Criterion
@@ -55,7 +55,7 @@ def quiz(right, items=200):
         denominators=[1] * items,
     )
     names = [str(item) for item in range(items)]
-    return TaskScore(task="quiz", entry="builtin", items=names, metrics=[accuracy], num_fewshot=0, chat_template=False)
+    return TaskScore(task="quiz", entry=ENTRY, items=names, metrics=[accuracy], num_fewshot=0, chat_template=False)
 
 
 def with_fewer_sequences(scheme):
@@ -388,7 +388,7 @@ def test_a_reference_that_scores_next_to_nothing_is_a_caution(tmp_path):
 @pytest.mark.parametrize(("config", "cache"), [(configs.LATENT_16B, "fp8"), (configs.LLAMA_8B, "turboquant_k8v4")])
 def test_a_cache_that_prompts_do_not_read_is_judged_only_by_generated_answers(tmp_path, config, cache):
     entry = {"name": "cached", "kv_cache_dtype": cache}
-    plan = configs.plan_for(configs.write_config(tmp_path, config), "H100", schemes=[entry], limit=400)
+    plan = configs.plan_for(configs.write_config(tmp_path, config), "H100", schemes=[entry], limit=400, tasks=[ENTRY])
 
     def grade(answers, **more):
         tasks = {"baseline": sums(RIGHT, RIGHT, **more), "cached": sums(answers, answers, **more)}

@@ -12,7 +12,7 @@ WRAPPERS = {
     *["response", "response body", "output", "usage"],
 }
 _CONTENTS = {
-    *["messages", "prompt", "body", "choices", "usage", "prompt_tokens", "input_tokens"],
+    *["messages", "prompt", "body", "choices", "usage", "prompt_tokens", "input_tokens", "completion_tokens"],
     *["temperature", "max_tokens", "tools", "response_format", "top_p", "top_k", "chat_template_kwargs"],
 }
 

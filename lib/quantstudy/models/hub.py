@@ -9,6 +9,7 @@ from pathlib import Path
 import huggingface_hub
 import tenacity
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.constants import HF_HOME
 
 from quantstudy.errors import is_disk_full
 from quantstudy.paths import COMMAND
@@ -54,7 +55,7 @@ def fetch_file(source: str, name: str, revision: str | None) -> Path:
 @functools.cache
 def has_data_set(name: str, may_ask_hub: bool) -> bool:
     """Whether the `datasets` library has it in its cache, or could fetch it."""
-    cache = Path(os.environ.get("HF_DATASETS_CACHE") or Path(huggingface_hub.constants.HF_HOME, "datasets"))
+    cache = Path(os.environ.get("HF_DATASETS_CACHE") or Path(HF_HOME, "datasets"))
     if (cache / name.replace("/", "___")).is_dir():
         return True
     with contextlib.suppress(*ERRORS):
