@@ -33,20 +33,20 @@ def copy_of_model(name: str) -> Path:
     return Path(shutil.copytree(source, folder / "models" / name, dirs_exist_ok=True))
 
 
-def without_russian() -> Path:
-    """Noise in the embeddings of the tokens that hold Cyrillic letters."""
-    copy = copy_of_model("russian")
+def without_russian(name: str, noise: float) -> dict[str, Any]:
+    """Noise, as a share of their spread, in the embeddings of the tokens that hold Cyrillic letters."""
+    copy = copy_of_model(name)
     tokenizer = AutoTokenizer.from_pretrained(copy)
     tokens = [token for token in range(len(tokenizer)) if "\u0400" <= max(tokenizer.decode(token)) <= "\u04ff"]
     tensors = load_file(copy / "model.safetensors")
     rows = tensors["model.embed_tokens.weight"][tokens]
     torch.manual_seed(0)
-    tensors["model.embed_tokens.weight"][tokens] = rows + 0.3 * rows.std() * torch.randn_like(rows)
+    tensors["model.embed_tokens.weight"][tokens] = rows + noise * rows.std() * torch.randn_like(rows)
     save_file(tensors, copy / "model.safetensors", {"format": "pt"})
-    return copy
+    return {"name": name, "checkpoint": copy}
 
 
-def without_its_end() -> Path:
+def without_its_end() -> dict[str, Any]:
     """Its files name the base model's end token, and not the one with which it ends a turn."""
     copy = copy_of_model("endless")
     changes: dict[str, Any] = {name: {"eos_token_id": 0} for name in ("config", "generation_config")}
@@ -54,7 +54,7 @@ def without_its_end() -> Path:
     for name, change in changes.items():
         if (path := copy / f"{name}.json").exists():
             path.write_text(json.dumps(json.loads(path.read_text()) | change))
-    return copy
+    return {"name": "endless", "checkpoint": copy, "engine_args": {"tokenizer": copy}}  # or it would get the model's
 
 
 def served_with(name: str, **engine_args: Any) -> dict[str, Any]:
@@ -80,8 +80,9 @@ if "faults" in chosen.only:
     faults = [
         served_with("template", chat_template=OTHER_TEMPLATE),
         served_with("long-context", additional_config={"fault": "short_sighted"}),
-        {"name": "russian", "checkpoint": without_russian()},
-        {"name": "endless", "checkpoint": without_its_end()},
+        without_russian("russian", 0.3),
+        without_russian("russian-worse", 0.6),
+        without_its_end(),
         served_with("kv-cache", additional_config={"fault": "coarse_cache"}),
     ]
     log = logs.write(folder / "log.jsonl", logs.requests(300, russian=0.1, long=0.1))

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -126,7 +126,8 @@ def assess(task: TaskScore, budget: Budget) -> Assessment:
     if budget.kl:
         must_show.append(against(task, "kl", pooled, budget.kl))
         for name, interval in slices.items():
-            criterion = against(task, "kl", interval, budget.kl)._replace(slice=name, items=counts[name])
+            about: dict[str, Any] = {"slice": name, "items": counts[name], "available": own.sizes[name]}
+            criterion = against(task, "kl", interval, budget.kl)._replace(**about)
             is_major = own.sizes[name] >= MAJOR_SHARE * (task.available or 0) and own.sizes[name] >= _FEWEST_IN_A_SLICE
             (must_show if is_major else criteria).append(criterion)
         criteria = [*must_show, *criteria, *([against(task, "decode_kl", decoding, budget.kl)] if decoding else [])]

@@ -7,7 +7,7 @@ from quantstudy.analysis.frames import Results
 from quantstudy.analysis.intervals import Estimate, Interval, ratio_of_totals
 from quantstudy.analysis.verdict import Verdict
 from quantstudy.config.fields import AUTO
-from quantstudy.report.evidence import describe_criterion, worst_slice_of
+from quantstudy.report.evidence import describe_criterion, what_would_settle, worst_slice_of
 from quantstudy.report.findings import measured_sizes
 from quantstudy.report.wording import name_some, number, with_interval
 from quantstudy.runs.records import Scores
@@ -19,14 +19,15 @@ _FEW_BITS = 5
 
 
 def describe_rejections(results: Results, verdict: Verdict) -> list[str]:
-    """For each scheme that is outside the budget: by what, where it is worst, and any cause that the run points to."""
+    """For each scheme that is outside or open: by what, where it is worst, and any cause that the run points to."""
     sentences = []
     for name, judgement in verdict.judgements.items():
-        if judgement.grade == "outside" and (deciding := judgement.deciding):
+        if judgement.grade in ("outside", "open") and (deciding := judgement.deciding):
             worst = worst_slice_of(name, results) if deciding.measure == "kl" and not deciding.slice else None
             where = f", and {number(worst[1].value)} on its worst slice, `{worst[0]}`" if worst else ""
-            cause = likely_cause(name, results, judgement)
-            sentences.append(f"{name}: {describe_criterion(deciding)}{where}. {cause}".strip())
+            is_open = judgement.grade == "open"
+            cause = what_would_settle(judgement, results) if is_open else likely_cause(name, results, judgement)
+            sentences.append(f"{name} is {judgement.grade}: {describe_criterion(deciding)}{where}. {cause}".strip())
     return sentences
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import pandas as pd
 
-from quantstudy.accuracy.answers import Reply
+from quantstudy.accuracy.answers import Likelihood, Reply
 from quantstudy.accuracy.behaviours import behaviours_of
 from quantstudy.accuracy.job import sketches_for
 from quantstudy.accuracy.passages import Passage, divergence_of
@@ -208,9 +208,8 @@ class Judge:
         theirs = self._of(reference, look.task)
         items = self._answered(look)
         ended = [item for item in items if theirs[Draw(item)].is_finished]
-        drops = [
-            theirs.likelihood(passage_of(theirs[Draw(item)])).last_logprob
-            - ours.likelihood(look.read[item.name]).last_logprob
+        pairs = [
+            (theirs.likelihood(passage_of(theirs[Draw(item)])), ours.likelihood(look.read[item.name]))
             for item in ended
             if look.read
         ]
@@ -225,7 +224,7 @@ class Judge:
             reference_behaviours=self._behaviours(look, reference) if has_generated and ours is not theirs else {},
             other_prompts=sum(bool(passage.stands_for) for passage in look.read.values()),
             ended=len(ended),
-            would_not_end=sum(drop > _HARDLY for drop in drops),
+            would_not_end=sum(_lacks_its_end(*pair) for pair in pairs),
         )
         return TaskScore(
             task=look.task.name,
@@ -269,6 +268,12 @@ class Judge:
             for item in look.items
         }
         write_atomically(self._run.texts(look.key.scheme, look.task.name), json.dumps(texts))
+
+
+def _lacks_its_end(theirs: Likelihood, ours: Likelihood) -> bool:
+    """Whether the token that ends an answer has become most unlikely, and the rest of the answer has not."""
+    drop = theirs.last_logprob - ours.last_logprob
+    return drop > max(_HARDLY, 0.8 * (theirs.logprob - ours.logprob))
 
 
 def _as_read(item: Item) -> str:
