@@ -78,7 +78,7 @@ def test_what_calibrates_never_judges_and_a_conversation_stays_together(planned)
 def test_slices_are_found_or_named(planned):
     rows = logs.requests(100, russian=0.1, long=0.1, tools=0.2)
     found = log_of(planned(rows).study).request_set.sizes
-    assert [found[name] for name in ("Russian", "1k to 4k tokens", "tools")] == pytest.approx([8, 8, 16], abs=2)
+    assert [found[name] for name in ("Russian", "1k to 4k tokens", "tools")] == [8, 8, 16]
     named = log_of(planned(slice_by="metadata.route").study).request_set.sizes
     assert named == {"plain": 48, "tools": 16, "russian": 8, "long": 8}
     with pytest.raises(BadInputError, match=r"No row of .* has a value for `slice_by: team`"):

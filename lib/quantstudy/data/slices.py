@@ -79,28 +79,28 @@ def by_label(labels: list[str]) -> list[tuple[str, ...]]:
 
 def by_content(prompts: list[Prompt]) -> list[tuple[str, ...]]:
     """Each request's language, length and features. What all requests have in common makes no slice."""
-    languages = [_language_of(prompt) for prompt in prompts]
-    counts = Counter(languages)
+    guesses = [_language_of(prompt) for prompt in prompts]
+    sure = Counter(language for language, is_sure in guesses if is_sure)
     least = max(2, _RARE_LANGUAGE * len(prompts))
     found = [
         [
-            language if counts[language] >= least else "",
+            language if sure[language] >= least else "",  # a guess will do for a language that the log surely has
             next(name for most, name in _LENGTHS.items() if prompt.rough_tokens < most),
             "tools" if "tools" in prompt.options else "",
             "structured output" if prompt.is_structured else "",
             "several turns" if len(prompt.user_turns) > 1 else "",
         ]
-        for prompt, language in zip(prompts, languages, strict=True)
+        for prompt, (language, _) in zip(prompts, guesses, strict=True)
     ]
     sizes = Counter(name for names in found for name in names)
     return [tuple(name for name in names if name and sizes[name] < len(prompts)) for names in found]
 
 
-def _language_of(prompt: Prompt) -> str:
+def _language_of(prompt: Prompt) -> tuple[str, bool]:
     from babel import Locale
 
     code, certainty = _identifier().classify(" ".join(prompt.user_turns)[-_TELLING_CHARACTERS:])
-    return Locale("en").languages.get(code, code) if certainty >= _SURE else ""
+    return Locale("en").languages.get(code, code), certainty >= _SURE
 
 
 @functools.cache
