@@ -33,7 +33,7 @@ doc_to_target: rest
 generation_kwargs: {max_gen_toks: 3, until: ["\\n"]}
 metric_list: [{metric: chrf}]
 """
-TASKS = ["builtin_perplexity", "builtin_last_word", "quiz"]
+TASKS = ["builtin_chat", "builtin_perplexity", "builtin_last_word", "quiz"]
 
 
 @pytest.fixture(scope="module")
@@ -107,12 +107,13 @@ def raced(measure, tiny_model, tmp_path_factory):
     damaged = {"name": "damaged", "checkpoint": str(tiny_models.write_damaged(tiny_model, folder / "damaged"))}
     damaged["modes"] = ["eager", "compiled"]
     data = {"tasks": ["builtin", "long"], "task_dir": str(folder), "data_dir": str(folder)}
+    data["accuracy_budget"] = {"recovery": 99}  # so that the tasks decide
     return measure(name="raced", limit="auto", race=True, control=True, schemes=[damaged], **data)
 
 
 def test_auto_stops_a_damaged_model_at_once_and_recommends_an_identical_one(raced):
     items = {name: {task.task: len(task.items) for task in scores.tasks} for name, scores in raced.scores.items()}
-    assert items["damaged"] == {"builtin_perplexity": 16}
+    assert items["damaged"] == {"builtin_chat": 32, "builtin_perplexity": 16}
     assert items["control"]["builtin_perplexity"] < raced.scores["control"].task("builtin_perplexity").available
     assert items["control"]["builtin_last_word"] == items["baseline"]["builtin_last_word"] == len(last_word_items())
     grades = json.loads(verdict_json(raced))["accuracy"]

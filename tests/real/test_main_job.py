@@ -28,6 +28,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 QUANTIZED = ["int8wo", "int4wo", "awq", "bnb-nf4"]
 LINEAR = ATTENTION_PARAMETERS + MLP_PARAMETERS
 LAST_WORDS = 300
+# The tiny model gets about one last word in forty right, so fewer items could hold none.
+TASKS = [
+    {"name": "builtin_perplexity", "limit": 40, "chat_template": False},
+    {"name": "builtin_last_word", "limit": LAST_WORDS, "chat_template": False},
+]
 WORKLOADS = [
     {"name": "latency", "input_tokens": 24, "output_tokens": 8, "concurrency": 1},
     {"name": "throughput", "input_tokens": 24, "output_tokens": 8, "concurrency": 4},
@@ -37,9 +42,7 @@ WORKLOADS = [
 @pytest.fixture(scope="module")
 def run(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("main")
-    # The tiny model gets about one last word in forty right, so fewer items could hold none.
-    tasks = [{"name": "builtin_perplexity", "limit": 40}, {"name": "builtin_last_word", "limit": LAST_WORDS}]
-    own = {"workloads": WORKLOADS, "rounds": 4, "tasks": tasks}
+    own = {"workloads": WORKLOADS, "rounds": 4, "tasks": TASKS}
     study = studies.write_study(folder, model=tiny_model, **studies.SMALL | own)
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv(SWITCH)  # planned as a user's study is
@@ -199,7 +202,7 @@ def test_the_executed_notebooks_show_their_steps(run):
 
 
 def test_the_stages_run_alone_and_a_second_start_loads_its_compiled_graph(run, tiny_model, tmp_path):
-    first = {"workloads": WORKLOADS, "schemes": [], "modes": ["compiled"], "limit": 4}
+    first = {"workloads": WORKLOADS, "schemes": [], "modes": ["compiled"], "tasks": TASKS[:1]}
     study = studies.write_study(tmp_path, model=tiny_model, **studies.SMALL | first)
     assert studies.papermill("quantize", tmp_path, "-p", "study", study, "-p", "scheme", "w8a8").returncode == 0
     assert "I8" in studies.read_outputs(tmp_path / "out.ipynb")[0]

@@ -98,7 +98,7 @@ def test_sweeps_rates_searches_and_profiles_give_their_figures(folder):
     assert results["baseline", "eager", "sweep-c1", "max_request_rate"][0] > 0
     assert 0 < results["baseline", "eager", "sweep-c1", "bandwidth_utilization"][0] < 1
     page = (folder / "run/report.html").read_text()
-    assert all(words in page for words in ["operator 1", "some of your prompts lost their beginning"])
+    assert all(words in page for words in ["operator 1", "some of your prompts were cut"])
 
 
 def test_own_tasks_are_scored_with_their_settings(folder):

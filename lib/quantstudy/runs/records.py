@@ -343,7 +343,7 @@ class Scores(VariantRecord):
         update = {
             "tasks": sorted(tasks, key=lambda task: entries.index(task.entry)),
             "seconds": self.seconds | {entry: self.seconds.get(entry, 0) + seconds},
-            "limits": {entry: 0} | self.limits,
+            "limits": self.limits | {entry: self.limits.get(entry, 0)},
         }
         return self.model_copy(update=update)
 
