@@ -80,7 +80,7 @@ def _nearest_existing(folder: Path) -> Path:
 
 def mark_checkpoint(folder: Path, seconds: float) -> None:
     names = [str(path.relative_to(folder)) for path in sorted(folder.rglob("*")) if path.is_file()]
-    hashes = _hashes(folder, names)
+    hashes = hashes_of(folder, names)
     files = {name: ((folder / name).stat().st_size, hashes[name]) for name in names}
     write_atomically(folder / CHECKPOINT_MARK, CheckpointMark(seconds=seconds, files=files).model_dump_json())
 
@@ -101,11 +101,11 @@ def damaged_file(folder: Path, reads_all: bool = False) -> Path | None:
     for path in sorted(folder.glob("[!.]*.safetensors")):
         if not is_whole_safetensors(path):
             return path
-    hashes = _hashes(folder, list(files) if reads_all else [])
+    hashes = hashes_of(folder, list(files) if reads_all else [])
     return next((folder / name for name, own in hashes.items() if own != files[name][1]), None)
 
 
-def _hashes(folder: Path, names: list[str]) -> dict[str, str]:
+def hashes_of(folder: Path, names: list[str]) -> dict[str, str]:
     def hash_of(name: str) -> str:
         with (folder / name).open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()

@@ -65,6 +65,31 @@ def study(file: str) -> None:
 
 
 @main.command()
+@click.argument("run", type=user_path)
+@click.option("--model", help="Where the model is here, if it was a folder.")
+@click.option("--data-dir", help="A local mirror of the tasks' data sets.")
+@click.option("--log", help="The log of requests, if the run does not hold it.")
+def reproduce(run: Path, **overrides: str | None) -> None:
+    """Measure a run or a published report again. Exits 0 if it agrees, and 3 if it differs."""
+    installing.move_to_vllm()
+    from quantstudy.analysis.frames import Results
+    from quantstudy.errors import OverBudgetError, VariantsFailedError
+    from quantstudy.notebooks.study_command import run_study
+    from quantstudy.reproducing import compare_runs, study_that_repeats
+    from quantstudy.runs.published import find_run_folder
+
+    earlier = Results(find_run_folder(run))
+    again = study_that_repeats(earlier, **overrides)
+    with contextlib.suppress(OverBudgetError, VariantsFailedError):  # as the earlier run may have ended too
+        run_study(again)
+    later = Results(again.run_folder)
+    agrees, account = compare_runs(earlier, later)
+    click.echo(f"\n{account}")
+    if not agrees:
+        sys.exit(1 if any(map(later.failure, earlier.measured)) else 3)
+
+
+@main.command()
 @click.argument("file")
 @click.option("--json", "as_json", is_flag=True, help="Print the variants as JSON, and nothing else.")
 @click.option("--commands", is_flag=True, help="Also print each server's command.")
@@ -119,10 +144,10 @@ def report(runs: tuple[Path, ...], output: Path | None) -> None:
             return
         page = rendered.read_text(encoding="utf-8")
     else:
-        from quantstudy.analysis.frames import Results
+        from quantstudy.analysis.joined import Runs
         from quantstudy.report.comparison import comparison_page
 
-        page = comparison_page([Results(run) for run in opened])
+        page = comparison_page(Runs(opened))
         output = output or opened[0].folder.parent / "comparison.html"
     write_page(output, page, remedy)
     click.echo(output)
@@ -149,13 +174,14 @@ def export(run: Path, scheme: str, folder: Path, mode: str | None) -> None:
 @click.argument("run", type=user_path)
 @click.option("--name", help="Of the published folder; by default, the run's.")
 @click.option("--to", "reports", type=user_path, default="reports", show_default=True)
-def publish(run: Path, name: str | None, reports: Path) -> None:
+@click.option("--without-inputs", is_flag=True, help="Leave out your own task files, calibration text and traces.")
+def publish(run: Path, name: str | None, reports: Path, without_inputs: bool) -> None:
     """Copy a report and its data to reports/, and write their index."""
     from quantstudy.analysis.frames import Results
     from quantstudy.publishing.publish import own_text_in, publish_run
     from quantstudy.runs.folder import Run
 
-    page = publish_run(Results(run), reports, name)
+    page = publish_run(Results(run), reports, name, not without_inputs)
     if own_text := own_text_in(Results(Run(page.parent))):
         click.echo("\n  ".join(["This text of your own is in the published folder:", *own_text]), err=True)
     click.echo(page)
@@ -203,6 +229,23 @@ def schema() -> None:
     from quantstudy.config.schema import study_schema
 
     click.echo(study_schema())
+
+
+@main.command()
+def kernel() -> None:
+    """Register this environment's kernel with your own Jupyter."""
+    installing.move_to_vllm()
+    from ipykernel.kernelspec import install
+
+    # The compiler and the other programs of a study lie beside this Python.
+    variables = {
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}${{PATH}}",
+        "PYTHONPATH": "",
+        "PYTHONNOUSERSITE": "1",
+    }
+    variables["JUPYTER_PREFER_ENV_PATH"] = "1"
+    folder = install(user=True, kernel_name="quantstudy", display_name="quantstudy", env=variables)
+    click.echo(f"Choose the kernel `quantstudy` in your Jupyter. It is registered in {folder}.")
 
 
 @main.command()

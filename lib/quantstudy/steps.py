@@ -5,6 +5,7 @@ The notebooks import from here and from `quantstudy.api` alone, so the modules b
 
 from quantstudy.executors.choice import executor_for, machine_for
 from quantstudy.notebooks.parameters import is_on, notebook_parameters, study_from, study_overrides
+from quantstudy.paths import notebook_path
 from quantstudy.planning.describing.text import describe_plan, describe_search, describe_work_left, shell_command
 from quantstudy.planning.planner import make_plan
 from quantstudy.report.render import render_report
@@ -40,6 +41,7 @@ __all__ = [
     "make_checkpoint",
     "make_plan",
     "notebook_parameters",
+    "notebook_path",
     "order_of_turns",
     "plan_sensitivity",
     "planned_layers",

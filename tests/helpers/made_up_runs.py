@@ -121,7 +121,9 @@ def timed_run(folder, seconds, gpus=None, losses=None, failed=(), drift=lambda g
     """`seconds` gives the time of a block for a scheme, a mode and a round, and `drift` a factor for its group."""
     run, plan = empty_run(folder, gpus, **parameters)
     for group in plan.groups:
-        graphs = {key: "FULL_DECODE_ONLY" if gpus and key.mode != "eager" else "NONE" for key in group.variants}
+        graphs = {
+            key: "FULL_DECODE_ONLY" if plan.machine.gpus and key.mode != "eager" else "NONE" for key in group.variants
+        }
         outcomes = [
             Outcome(**key._asdict(), failure=FAILURE) if key.scheme in failed else outcome(*key, graphs[key])
             for key in group.variants

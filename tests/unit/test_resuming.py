@@ -74,7 +74,7 @@ def test_only_what_is_new_is_run_and_nothing_is_set_aside(resume, tmp_path, chan
     ("changes", "left"),
     [
         ({"workloads": [{"name": "latency", "input_tokens": 9}]}, (ALL, {"latency"}, [])),
-        ({"schemes": ["int8wo", {"scheme": "int4wo", "group_size": 32}]}, (ALL[::2], {"latency"}, ["int4wo"])),
+        ({"schemes": ["int8wo", {"name": "int4wo", "group_size": 32}]}, (ALL[::2], {"latency"}, ["int4wo"])),
         ({"engine_args": {"block_size": 32}}, (ALL, {"latency"}, [])),
         ({"engine_args": {"hf_overrides": {"rope_theta": 1}}}, (ALL, {"latency"}, ALL)),
         ({"seed": 1}, (ALL, {"latency"}, ALL)),

@@ -7,12 +7,13 @@ from typing import Any
 
 from quantstudy.accuracy.answers import Answers, answer_folder, sketch_folder
 from quantstudy.accuracy.job import ScoringJob, sketches_for
+from quantstudy.accuracy.lm_eval_files import log_results
 from quantstudy.accuracy.metrics import score_task
 from quantstudy.accuracy.served_model import ServedModel, Settings
 from quantstudy.accuracy.task_loader import LoadedTask, load_tasks
 from quantstudy.analysis.accuracy import leading_metric
 from quantstudy.analysis.budget import current_grades
-from quantstudy.analysis.evidence import GrowingTask, Step, next_step, step_ahead
+from quantstudy.analysis.evidence import GrowingTask, Step, next_step, step_ahead, steps_up_to
 from quantstudy.clock import awake_seconds
 from quantstudy.config.study import Study
 from quantstudy.data.calibration import begins_with_bos
@@ -89,7 +90,10 @@ class Evaluator:
         if is_reference:
             self._take_first_steps(server, [task.growing for task in tasks])
         growing = [task.growing for task in tasks if self._can_grow(task)]
-        if is_reference:
+        if counts := plan.study.found.repeats.get(server.variant.scheme):
+            for known in steps_up_to(counts, growing):
+                self._take(server, known)
+        elif is_reference:
             while job.goes_ahead and (step := step_ahead(growing, self._scores_of(server), plan.study)):
                 self._take(server, step)
         else:
@@ -154,11 +158,13 @@ class Evaluator:
         earlier = scores.task(task.name)
         usual_seconds = earlier.seconds if earlier else 0
         with paused(waiting), watching(server, usual_seconds):
-            scored = score_task(model, task)
+            scored, results = score_task(model, task)
         seconds = awake_seconds() - began
         for score in scored:
             score.looks = looks
             score.seconds = seconds + (earlier.seconds if earlier else 0)
+        chat_template = str(own_template or settings.tokenizer.chat_template) if task.chat_template else None
+        log_results(self._run, self._plan, scheme, results, chat_template)
         self._save(scores.with_tasks(scored, seconds, [entry.name for entry in self._plan.study.tasks]))
 
     def _save(self, scores: Scores) -> None:

@@ -22,8 +22,8 @@ _AGGREGATIONS = {
 }
 
 
-def score_task(model: ServedModel, task: LoadedTask) -> list[TaskScore]:
-    """Scores the model's whole sample, so that every figure is lm-eval's own, whichever answers were stored."""
+def score_task(model: ServedModel, task: LoadedTask) -> tuple[list[TaskScore], dict[str, Any]]:
+    """Scores the model's whole sample, so that every figure is lm-eval's own. Also returns what lm-eval returned."""
     random.seed(model.settings.seed)
     np.random.seed(model.settings.seed)
     results = evaluator.evaluate(
@@ -48,6 +48,7 @@ def score_task(model: ServedModel, task: LoadedTask) -> list[TaskScore]:
             in_windows=task.in_windows,
             tokens=tally.tokens,
             metrics=_metrics(results, name, leaf.aggregation()),
+            version=str(results["versions"].get(name)),
             num_fewshot=leaf.get_config("num_fewshot"),
             chat_template=task.chat_template,
             truncated_prompts=tally.truncated_prompts,
@@ -70,7 +71,7 @@ def score_task(model: ServedModel, task: LoadedTask) -> list[TaskScore]:
                 member.is_member = True
     for whole in groups:
         whole.is_member = any(set(whole.items) < set(other.items) for other in groups)
-    return [*groups, *scores.values()]
+    return [*groups, *scores.values()], results
 
 
 def _digests(samples: list[dict[str, Any]]) -> list[str]:

@@ -112,6 +112,13 @@ def next_look(score: TaskScore | None, looks: list[int], study: Study) -> int | 
     return following if is_due else None
 
 
+def steps_up_to(counts: dict[str, int], tasks: list[GrowingTask]) -> Iterator[Step]:
+    """Those that give each task as many items as an earlier run had."""
+    for task in (task for task in tasks if task.name in counts):
+        enough = (limit for limit in task.limits if task.items_at(limit) >= counts[task.name])
+        yield Step(task, next(enough, task.limits[-1]))
+
+
 def step_ahead(tasks: list[GrowingTask], reference: Scores, study: Study) -> Step | None:
     """The reference's next step where it will not be up beside the others, and so answers all that they may need."""
     return next((step for step in _next_steps(tasks, reference) if _has_time(step, reference, study)), None)

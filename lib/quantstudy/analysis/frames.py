@@ -15,7 +15,7 @@ from quantstudy.analysis.accuracy import Pair, leading_metric, pair_with, task_f
 from quantstudy.analysis.budget import Grade, Judgement, judge_scheme, lost_race
 from quantstudy.analysis.closeness import own_figures
 from quantstudy.analysis.intervals import Estimate, Interval
-from quantstudy.analysis.items import items_frame
+from quantstudy.analysis.items import items_frame, with_texts
 from quantstudy.analysis.ratios import Comparison
 from quantstudy.analysis.scale import Scale
 from quantstudy.analysis.speed import rate_bracket, samples_frame, speed_metrics, total_over_total
@@ -238,7 +238,7 @@ class Results:
     @functools.cached_property
     def items(self) -> pd.DataFrame:
         """A row for each scheme and item, with the texts where the run holds them."""
-        return items_frame(self.run, self.scores, self.reference)
+        return with_texts(items_frame(self.scores, self.reference), self.run, self.reference)
 
     def own_answers(self, scheme: str | None) -> list[TaskScore]:
         """The scheme's scores on the log or on the built-in requests."""

@@ -1,5 +1,6 @@
 """Every item of every task, as one frame."""
 
+import glob
 import json
 import math
 
@@ -15,7 +16,7 @@ ITEM_COLUMNS = ["scheme", "task", "slice", "item", "tokens", "kl", "score", "ref
 TEXT_COLUMNS = ["request", "answer", "reference_answer"]
 
 
-def items_frame(run: Run, scores: dict[str, Scores], reference: str | None) -> pd.DataFrame:
+def items_frame(scores: dict[str, Scores], reference: str | None) -> pd.DataFrame:
     """An item of several slices names them all, with `; ` between. `kl` is its mean over `tokens`."""
     theirs = {task.task: _scores(task) for task in scores[reference].tasks} if reference in scores else {}
     frames = []
@@ -28,11 +29,31 @@ def items_frame(run: Run, scores: dict[str, Scores], reference: str | None) -> p
             if (found := task.divergence) and len(compared := found.items or task.items) == len(found.kl):
                 frame["tokens"] = pd.Series(found.tokens, compared)
                 frame["kl"] = pd.Series(found.kl, compared) / frame["tokens"]
-            if (path := run.texts(scheme, task.task)).exists():
-                frame = frame.join(pd.DataFrame.from_dict(json.loads(path.read_bytes()), orient="index"))
             frames.append(frame.rename_axis("item").reset_index().assign(scheme=scheme, task=task.task))
     joined = pd.concat(frames, ignore_index=True) if frames else pd.DataFrame()
-    return joined.reindex(columns=ITEM_COLUMNS + TEXT_COLUMNS).astype({"tokens": "Int64"})
+    return joined.reindex(columns=ITEM_COLUMNS).astype({"tokens": "Int64"})
+
+
+def with_texts(items: pd.DataFrame, run: Run, reference: str | None) -> pd.DataFrame:
+    """The requests and answers that the run holds. An item of lm-eval's has an answer only if it was generated."""
+    texts = {key: _texts(run, *key) for key in items[["scheme", "task"]].drop_duplicates().itertuples(index=False)}
+    rows = []
+    for scheme, task, item in zip(items["scheme"], items["task"], items["item"], strict=True):
+        theirs = texts.get((reference, task), {}).get(item, {})
+        rows.append({"reference_answer": theirs.get("answer")} | texts[scheme, task].get(item, {}))
+    return items.join(pd.DataFrame(rows, columns=TEXT_COLUMNS, index=items.index))
+
+
+def _texts(run: Run, scheme: str, task: str) -> dict[str, dict[str, str | None]]:
+    if (path := run.texts(scheme, task)).exists():
+        return json.loads(path.read_bytes())
+    texts = {}
+    for path in run.lm_eval(scheme).glob(f"samples_{glob.escape(task)}_????-??-??T*.jsonl"):
+        for sample in map(json.loads, path.read_bytes().splitlines()):
+            asked = sample["arguments"]["gen_args_0"]
+            answer = sample["resps"][0][0] if isinstance(asked.get("arg_1"), dict) else None
+            texts[str(sample["doc_id"])] = {"request": asked["arg_0"], "answer": answer}
+    return texts
 
 
 def _has_members(task: TaskScore, scores: Scores) -> bool:

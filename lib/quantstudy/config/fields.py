@@ -65,7 +65,7 @@ def _parse(value: Any) -> Any:
         raise ValueError("this starts like a list or a mapping but is not one; check its brackets") from None
 
 
-def _as_list(value: Any) -> Any:
+def as_list(value: Any) -> Any:
     value = _off_as_none(value)
     if isinstance(value, str):
         return [part.strip() for part in value.split(",") if part.strip()]
@@ -75,7 +75,7 @@ def _as_list(value: Any) -> Any:
 
 
 def _as_list_or_none(value: Any) -> Any:
-    return None if _parse(value) is None else _as_list(value)
+    return None if _parse(value) is None else as_list(value)
 
 
 # For a setting whose None means "as the study says". It is left out of a dump, where it would read as "off".
@@ -230,7 +230,7 @@ def _check_path(path: str) -> None:
 
 
 Parsed = BeforeValidator(_parse)
-Listed = BeforeValidator(_as_list)
+Listed = BeforeValidator(as_list)
 ListedOrNone = BeforeValidator(_as_list_or_none)
 OrOff = BeforeValidator(_off_as_none)
 Numbers = BeforeValidator(_as_numbers)

@@ -9,12 +9,16 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from quantstudy import redaction
-from quantstudy.config.fields import USER_INPUT, normal_key
+from quantstudy.config.fields import USER_INPUT, as_list, normal_key
 from quantstudy.config.study import Study, normal_path, place_in
+from quantstudy.config.sweeps import as_written, swept
 from quantstudy.config.yaml_reader import MAX_FILE_BYTES, KeyPath, no_break_space_hint, parse_yaml
 from quantstudy.errors import BadInputError, Mistakes
 from quantstudy.files import read_text, user_path
 from quantstudy.paths import READY_STUDIES
+
+STUDY_FILE = "study.yaml"  # in a run
+INPUTS = "inputs"  # beside it: the files that it names
 
 Places = dict[KeyPath, str]
 
@@ -22,7 +26,9 @@ Check = Callable[[Study], object]
 
 
 def find_study_file(name: str) -> Path:
-    """The file that a path or the name of a ready study stands for."""
+    """The file that a path, a run's folder or the name of a ready study stands for."""
+    if (user_path(name) / STUDY_FILE).is_file():
+        return Path(name, STUDY_FILE)
     ready = {path.stem: path for path in sorted(READY_STUDIES.glob("*.yaml"))}
     if user_path(name).is_file() or name not in ready:
         return Path(name)
@@ -46,7 +52,33 @@ def read_values(path: Path) -> tuple[dict[str, Any], Places]:
     places: Places = {(): str(path)}
     for keys, line in lines.items():
         places[normal_path(keys)] = f"{path}, line {line}"
-    return values, places
+    return _with_inputs_beside(values, path.resolve().parent) if path.name == STUDY_FILE else values, places
+
+
+def _with_inputs_beside(value: Any, folder: Path) -> Any:
+    """A run's study file names the run's own copies of its inputs, and so works from any folder."""
+    if isinstance(value, dict):
+        return {key: _with_inputs_beside(item, folder) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_inputs_beside(item, folder) for item in value]
+    is_input = isinstance(value, str) and value.startswith(f"{INPUTS}/") and (folder / "run.json").exists()
+    return str(folder / value) if is_input else value
+
+
+def _with_sweeps_spelt_out(values: dict[str, Any], places: Places) -> tuple[dict[str, Any], Places]:
+    """Each of the new entries has the place of the one that it came from."""
+    key = next((key for key in values if normal_key(key) == "schemes"), None)
+    try:
+        given = as_list(values[key]) if key else []
+    except ValueError:  # which validation names
+        given = []
+    entries = [(index, entry) for index, own in enumerate(given) for entry in swept(own)]
+    if not (key and entries):
+        return values, places
+    moved = {path: place for path, place in places.items() if path[:1] != ("schemes",) or len(path) == 1}
+    for new, (old, _) in enumerate(entries):
+        moved |= {("schemes", new, *path[2:]): place for path, place in places.items() if path[:2] == ("schemes", old)}
+    return values | {key: [entry for _, entry in entries]}, moved
 
 
 def check_study(values: Mapping[str, Any], places: Places | None = None, also: Check | None = None) -> Study:
@@ -54,7 +86,7 @@ def check_study(values: Mapping[str, Any], places: Places | None = None, also: C
 
     If it is refused, `also` looks for further mistakes in the keys that have none, so that all are named at once.
     """
-    places = places or {}
+    values, places = _with_sweeps_spelt_out(as_written(dict(values)), places or {})
     try:
         study = Study.model_validate(dict(values), context=USER_INPUT)
     except ValidationError as error:

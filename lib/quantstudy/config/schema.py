@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from quantstudy.config.study import Study
+from quantstudy.config.sweeps import SWEPT_OPTIONS
 
 _HAVE_SHORT_FORMS = ("Calibration", "SchemeEntry", "Task", "Budget")
 _CAN_BE_OFF = ("precision", "slo", "limit", "accuracy_budget", "tasks", "workloads", "divergence_tokens", "restarts")
@@ -16,6 +17,13 @@ def study_schema() -> str:
         section["additionalProperties"] = False
     for name in _HAVE_SHORT_FORMS:
         schema["$defs"][name]["type"] = ["object", "string", "number"]
+    calibration = schema["$defs"]["Calibration"]["properties"]
+    for options, names in [
+        (schema["$defs"]["SchemeEntry"]["properties"], SWEPT_OPTIONS),
+        (calibration, [*calibration]),
+    ]:
+        for name in names:
+            options[name] = {"anyOf": [options[name], {"type": "array", "items": options[name]}]}
     for name in _CAN_BE_OFF:
         schema["properties"][name] = {"anyOf": [schema["properties"][name], {"enum": [False, "off", None]}]}
     schema["properties"]["workloads"]["anyOf"].append({"const": "auto"})

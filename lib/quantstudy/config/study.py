@@ -37,6 +37,7 @@ from quantstudy.config.fields import (
 from quantstudy.config.tasks import BUILTIN, LOG, STANDARD, Budget, Task
 from quantstudy.config.workloads import MAX_WORKLOADS, Slo, Workload, WorkloadEntry, searched_workloads
 from quantstudy.config.yaml_reader import KeyPath
+from quantstudy.files import digest
 
 BASELINE = "baseline"
 CONTROL = "control"
@@ -108,6 +109,9 @@ class Found(Section):
 
     log: OptionalText = None  # as the run keeps it
     untested: dict[str, str] = {}  # what cannot be tested here, and why
+    asked: str = ""  # a digest of a study without a `name`, as it was given
+    contents: dict[str, str] = {}  # by scheme, a digest of the model's files
+    repeats: dict[str, dict[str, int]] = {}  # by scheme and task, the items of the run that it reproduces
 
 
 class Study(Section):
@@ -207,6 +211,14 @@ class Study(Section):
     def swept(self) -> list[Workload]:
         """Every workload, with lists spelt out."""
         return [workload for entry in self.workloads for workload in entry.sweep(self.slo)]
+
+    @property
+    def as_asked(self) -> str:
+        """By this, a study without a `name` knows its own run among those of its model."""
+        return self.found.asked or ("" if self.name else digest(self.model_dump(mode="json", exclude={"found"})))
+
+    def with_found(self, **found: Any) -> "Study":
+        return self.model_copy(update={"found": self.found.model_copy(update=found)})
 
     @property
     def has_private_log(self) -> bool:

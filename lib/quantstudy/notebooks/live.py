@@ -4,6 +4,7 @@ import html
 import io
 import os
 import re
+from pathlib import Path
 from typing import Any, Self, TextIO
 
 from IPython.display import HTML, display
@@ -21,7 +22,9 @@ class StatusLine:
         self._shown: Any = None
 
     def show(self, clock: str, share_done: float, minutes_left: int, text: str) -> None:
-        line = f"[{clock} {share_done:4.0%}, about {minutes_left} min left] {text}"
+        self.show_line(f"[{clock} {share_done:4.0%}, about {minutes_left} min left] {text}", share_done)
+
+    def show_line(self, line: str, share_done: float) -> None:
         if "JPY_SESSION_NAME" not in os.environ:
             print(line, flush=True)
             return
@@ -30,6 +33,24 @@ class StatusLine:
             self._shown.update(bar)
         else:
             self._shown = display(bar, display_id=True)
+
+
+class Relay:
+    """Shows what a study writes to its log, as that grows."""
+
+    def __init__(self, log: Path) -> None:
+        self._log = log
+        self._shown = 0
+        self._status = StatusLine()
+
+    def show_news(self) -> None:
+        lines = self._log.read_text(errors="replace").split("\n")[:-1] if self._log.exists() else []
+        for line in lines[self._shown :]:
+            if found := _LINE.fullmatch(line):
+                self._status.show_line(line, int(found["percent"]) / 100)
+            else:
+                print(line, flush=True)
+        self._shown = len(lines)
 
 
 class LiveTerminal(io.TextIOBase):

@@ -1,6 +1,7 @@
 """`quantstudy study`: study.ipynb through papermill, with its errors turned back into sentences."""
 
 import contextlib
+import json
 import logging
 import os
 import signal
@@ -13,13 +14,16 @@ from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 from papermill import PapermillExecutionError
 
+from quantstudy.config.loader import check_study
 from quantstudy.config.study import Study
 from quantstudy.errors import BadInputError, ExplainedError, OverBudgetError, VariantsFailedError
 from quantstudy.files import write_atomically
-from quantstudy.notebooks.live import LiveTerminal
+from quantstudy.notebooks.live import LiveTerminal, Relay
 from quantstudy.notebooks.runner import execute
+from quantstudy.processes.child import Child, ChildFailedError, child_environment, read_job
 from quantstudy.processes.scratch import Scratch
 from quantstudy.runs.folder import Run
+from quantstudy.runs.published import folder_filled_by
 
 # The errors that callers tell apart, by the name that the kernel reports.
 _ERRORS = {kind.__name__: kind for kind in (BadInputError, OverBudgetError, VariantsFailedError)}
@@ -80,4 +84,26 @@ def _execute_study(study: Study, executed: Path) -> None:
 
 
 def _keep(executed: Path, study: Study) -> None:
-    write_atomically(Run(study.run_folder).notebook("study"), executed.read_bytes())
+    write_atomically(Run(folder_filled_by(study)).notebook("study"), executed.read_bytes())
+
+
+def run_study_apart(study: Study, environment: dict[str, str]) -> None:
+    """The same from a notebook: in a process of its own, which an interrupt ends, and whose output is shown here."""
+    with Scratch(for_sockets=False) as scratch:
+        log = scratch.folder / "study.log"
+        refusal = scratch.folder / "refusal.json"
+        job = {"parameters": parameters_of(study), "refusal": str(refusal)}
+        try:
+            Child(__name__, job, log, child_environment() | environment).wait(Relay(log).show_news)
+        except ChildFailedError:
+            name, message = json.loads(refusal.read_text()) if refusal.exists() else ("", "The study broke off above.")
+            raise _ERRORS.get(name, ExplainedError)(message) from None
+
+
+if __name__ == "__main__":
+    _job = read_job()
+    try:
+        run_study(check_study(_job["parameters"]))
+    except ExplainedError as _error:
+        Path(_job["refusal"]).write_text(json.dumps([type(_error).__name__, str(_error)]))
+        sys.exit(1)

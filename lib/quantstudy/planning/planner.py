@@ -46,6 +46,7 @@ def checked_plan(
     study: Study, machine: Machine, libraries: LibraryChecks, found: dict[str, Search] | None = None
 ) -> Plan:
     """The plan for a machine whose devices are chosen. Several studies can share the inspector behind `libraries`."""
+    study = study.with_found(asked=study.as_asked)
     mistakes = Mistakes()
     with mistakes.noted():
         check_inputs(study)
@@ -139,6 +140,8 @@ def _find_reference(study: Study, schemes: list[Scheme]) -> Scheme:
     for name in (study.reference, study.reference.lower().replace("_", "-")):
         if name in by_name:
             return by_name[name]
+    if len(alike := [scheme for scheme in schemes if scheme.weights.method == study.reference.lower()]) == 1:
+        return alike[0]
     advice = suggest(study.reference, list(by_name))
     raise BadInputError(f"{study.place('reference')}the reference `{study.reference}` is not a scheme. {advice}")
 

@@ -110,6 +110,8 @@ def _differs_from_measured(results: Results, key: VariantKey, checkpoint: Path) 
 def _choose(results: Results, verdict: Verdict, name: str, mode: str | None) -> VariantKey:
     """The variant to export: by default in the verdict's mode, or else the most optimized one that was measured."""
     name = name if name in results.schemes else name.lower()
+    alike = [scheme.name for scheme in results.plan.schemes if scheme.weights.method == name]
+    name = alike[0] if len(alike) == 1 and name not in results.schemes else name
     if name not in results.schemes:
         raise BadInputError(f"This run has no scheme `{name}`. {suggest(name, results.schemes)}")
     keys = [key for key in results.measured if key.scheme == name and mode in (None, key.mode)]

@@ -10,11 +10,13 @@ from typing import Any
 
 from quantstudy.analysis.frames import Results
 from quantstudy.cache import cache_folder
-from quantstudy.config.loader import check_study
+from quantstudy.config.loader import INPUTS, STUDY_FILE, check_study
 from quantstudy.config.tasks import BUILTIN, LOG
+from quantstudy.config.yaml_reader import parse_yaml, plain
 from quantstudy.errors import BadInputError, writing_in
 from quantstudy.files import files_under, write_atomically
 from quantstudy.paths import READY_STUDIES, ROOT
+from quantstudy.planning.study_file import TASK_DATA, as_yaml, study_text
 from quantstudy.publishing.index import check_index, write_index
 from quantstudy.report.render import render_report
 from quantstudy.runs.folder import MANIFEST, Run
@@ -22,7 +24,7 @@ from quantstudy.runs.folder import MANIFEST, Run
 _FOLDERS = re.compile(r"(?<![\w/.<])(?:~|\.\.?)?/(?:[^\s/:'\"]+/)+(?=[^\s/'\"])")
 
 
-def publish_run(results: Results, reports: Path, name: str | None = None) -> Path:
+def publish_run(results: Results, reports: Path, name: str | None = None, with_inputs: bool = True) -> Path:
     """Writes the run into a folder of `reports`, which may hold nothing but an earlier state of this very run."""
     name = check_study({"model": "any", "name": name or results.run.folder.name}).name
     target = reports.expanduser().resolve() / str(name)
@@ -34,7 +36,7 @@ def publish_run(results: Results, reports: Path, name: str | None = None) -> Pat
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".publishing-", dir=target.parent) as scratch:
             copy = Path(scratch) / target.name
-            _write_copy(results, copy, published_as=f"{target.parent.name}/{name}")
+            _write_copy(results, copy, f"{target.parent.name}/{name}", with_inputs)
             written = {target / path.relative_to(copy): path for path in files_under(copy).values()}
             for destination, path in written.items():
                 destination.parent.mkdir(parents=True, exist_ok=True)
@@ -55,6 +57,9 @@ def own_text_in(published: Results) -> list[str]:
     files += [scheme.source.source for scheme in schemes if not scheme.source.on_hub]
     outcomes = [outcome for group in published.groups for outcome in group.outcomes]
     kinds: dict[str, list[Any]] = {
+        "whole files, to repeat the study from (--without-inputs leaves them out)": [
+            path.name for path in _inputs_of(published.run)
+        ],
         "the names of files and folders": [name for name in [*files, study.task_dir] if name != BUILTIN],
         "the log's slices": [
             name
@@ -88,10 +93,14 @@ def _earlier_records(run: Run, target: Path) -> list[Path]:
             f"{target} holds another study, of {theirs.plan.study.model} from {theirs.manifest.created[:10]}, and "
             "nothing was changed. Choose another --name, or move that folder away."
         )
-    return theirs.record_files() + theirs.text_files()
+    return theirs.record_files() + theirs.text_files() + _inputs_of(theirs)
 
 
-def _write_copy(results: Results, copy: Path, published_as: str) -> None:
+def _inputs_of(run: Run) -> list[Path]:
+    return list(files_under(run.folder / INPUTS).values())
+
+
+def _write_copy(results: Results, copy: Path, published_as: str, with_inputs: bool) -> None:
     run = results.run
     folders = local_folders(results)
     manifest = run.stored_json(run.folder / MANIFEST)  # in the format of its records
@@ -101,8 +110,13 @@ def _write_copy(results: Results, copy: Path, published_as: str) -> None:
     for path in run.record_files():
         record = without_paths(run.stored_json(path), folders)
         write_atomically(copy / path.relative_to(run.folder), json.dumps(record, separators=(",", ":")))
-    for path in run.text_files(but=LOG if results.study.has_private_log else None):
+    inputs = _inputs_of(run) if with_inputs else []
+    for path in run.text_files(but=LOG if results.study.has_private_log else None) + inputs:
         write_atomically(copy / path.relative_to(run.folder), path.read_bytes())
+    study = plain(parse_yaml(study_text(run), STUDY_FILE).value) | {"name": copy.name}
+    study = {key: value for key, value in study.items() if key not in ("data_dir", "ray_address")}
+    study |= {"data_dir": TASK_DATA} if (copy / TASK_DATA).exists() else {}
+    write_atomically(copy / STUDY_FILE, as_yaml(without_paths(study, folders)))
     render_report(Run(copy))
     for by_product in ("logs", "notebooks"):
         shutil.rmtree(copy / by_product)

@@ -55,13 +55,15 @@ def behaviour_tables(results: Results) -> dict[str, pd.DataFrame]:
 
 def score_tables(results: Results) -> dict[str, pd.DataFrame]:
     scores = results.scores.get(results.reference or "") or next(iter(results.scores.values()), None)
-    return {_caption(task): _score_table(results, task) for task in (scores.tasks if scores else [])}
+    return {_caption(task): _score_table(results, task) for task in (scores.tasks if scores else []) if not task.own}
 
 
 def _caption(task: TaskScore) -> str:
     settings = [f"{len(task.items)} {'windows of its documents' if task.in_windows else 'items'}"]
-    if task.num_fewshot:
+    if task.num_fewshot is not None:
         settings.append(f"{task.num_fewshot}-shot")
+    if task.version:
+        settings.append(f"version {task.version}")
     if task.chat_template:
         settings.append("chat template")
     return f"{task.task}: {', '.join(settings)}"

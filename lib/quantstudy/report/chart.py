@@ -1,6 +1,7 @@
 """What all plots share: one colour for each scheme, one marker for each mode, and a title that states a finding."""
 
 import base64
+import copy
 import functools
 import io
 import math
@@ -8,6 +9,7 @@ import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ParamSpec
 
 import matplotlib
@@ -16,7 +18,10 @@ import seaborn as sns
 from IPython.display import display
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+
+from quantstudy.analysis.joined import Runs
 
 MARKERS = {"eager": "o", "graphs": "s", "compiled": "D"}
 OTHER_SCHEMES: dict[str, Any] = {"color": "#bbbbbb", "linestyle": "", "marker": ".", "label": "other schemes"}
@@ -26,6 +31,8 @@ _COLOUR_BLIND_SAFE += ["#44AA99", "#AA4499", "#117733", "#661100"]
 _WIDTH_INCHES = 10
 _DOTS_PER_INCH = 110
 _LABEL_WIDTH = 24
+_COLUMN_INCHES = 3.3
+_PAPER_POINTS = 7
 
 Arguments = ParamSpec("Arguments")
 
@@ -43,6 +50,12 @@ class Chart:
         self.figure.suptitle("")
         return self
 
+    def of(self, run: str) -> "Chart":
+        """Names its run in the title."""
+        self.title = f"{run}: {self.title}"
+        self.figure.suptitle(textwrap.fill(self.title, 95), x=0.01, ha="left", fontweight="bold", fontsize=12)
+        return self
+
     @property
     def alt(self) -> str:
         return f"{self.title}. {self.description}"
@@ -54,8 +67,47 @@ class Chart:
             self.figure.savefig(image, format="png", dpi=_DOTS_PER_INCH)
         return base64.b64encode(image.getvalue()).decode()
 
+    def save(self, path: str | Path, width: float = _COLUMN_INCHES) -> None:
+        """For a paper, as PDF or SVG: so many inches wide, with 7-point type and no title."""
+        with plot_style(), matplotlib.rc_context({"pdf.fonttype": 42, "font.size": _PAPER_POINTS}):
+            _for_paper(copy.deepcopy(self.figure), width).savefig(path, dpi=300)
+
     def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, str], dict[str, Any]]:
         return {"image/png": self.png(), "text/plain": self.title}, {"image/png": {"alt": self.alt}}
+
+
+def _for_paper(figure: Figure, width: float) -> Figure:
+    """Panels that would be too narrow go one above the other, and the legend below them."""
+    panels = [axes for axes in figure.axes if axes.get_label() != "<colorbar>"]
+    is_stacked = len(panels) > 1 and width / len(panels) < 1.6
+    height = max(1.6, 0.55 * figure.get_figheight()) * (0.8 * len(panels) if is_stacked else 1)
+    if is_stacked:
+        grid = figure.add_gridspec(len(panels), 1)
+        for row, axes in enumerate(panels):
+            axes.set_subplotspec(grid[row])
+            axes.tick_params(labelleft=True)
+    legends = [*figure.legends, *filter(None, (axes.get_legend() for axes in panels))]
+    keys: list[Any] = [key for legend in legends for key in legend.legend_handles]
+    labels = [text.get_text() for legend in legends for text in legend.get_texts()]
+    figure.legends = []
+    if keys:
+        columns = max(1, int(width / (0.35 + 0.055 * max(map(len, labels)))))
+        figure.legend(keys, labels, loc="outside lower center", ncols=columns, frameon=False, columnspacing=1)
+        height += 0.14 * math.ceil(len(keys) / columns)
+    figure.suptitle("")
+    for axes in panels:
+        axes.set_xlabel(
+            textwrap.fill(axes.get_xlabel().replace("\n", ", "), int(15 * width / (is_stacked or len(panels))))
+        )
+        axes.set_ylabel(textwrap.fill(axes.get_ylabel(), 36))
+        axes.tick_params(labelsize=_PAPER_POINTS)
+        axes.legend_ = None  # its `remove` would reach the original
+        for line in axes.lines:
+            line.set(markersize=0.7 * line.get_markersize(), linewidth=0.7 * line.get_linewidth())
+    for text in figure.findobj(Text):
+        text.set_fontsize(_PAPER_POINTS)
+    figure.set_size_inches(width, height)
+    return figure
 
 
 class Charts(list[Chart]):
@@ -66,11 +118,15 @@ class Charts(list[Chart]):
 
 
 def displayed(function: Callable[Arguments, list[Chart]]) -> Callable[Arguments, Charts]:
-    """For a function that returns charts."""
+    """For a function that returns a run's charts. Given several runs, it returns those of each."""
 
     @functools.wraps(function)
     def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Charts:
-        return Charts(function(*args, **kwargs))
+        if not (args and isinstance(args[0], Runs)):
+            return Charts(function(*args, **kwargs))
+        each: Any = function
+        runs = args[0].results.items()
+        return Charts(chart.of(name) for name, results in runs for chart in each(results, *args[1:], **kwargs))
 
     return wrapper
 

@@ -1,14 +1,15 @@
 """Several runs side by side: other models, machines or library versions."""
 
 import json
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
 
+from quantstudy.analysis import joined
 from quantstudy.analysis.frames import Results
-from quantstudy.report import sections
+from quantstudy.files import digest
+from quantstudy.report import joint, sections
 from quantstudy.report.cells import MISSING, estimated, side_by_side
 from quantstudy.report.chart import Panel, interval_chart
 from quantstudy.report.page import page_of, part_of
@@ -24,14 +25,21 @@ _UNPAIRED = (
 _METRICS = {"output_throughput": "output tokens/s", "speedup": "speedup", "median_tpot_ms": "median TPOT (ms)"}
 
 
-def comparison_page(results: list[Results]) -> str:
-    runs = _by_name(results)
+def comparison_page(together: joined.Runs) -> str:
+    runs = together.results
     title = f"Comparing {', '.join(runs)}"
     differences = differences_table(runs)
     finding = (
         f"These runs differ in {len(differences)} settings" if len(differences) else "These runs have the same settings"
     )
-    shown = [render("title", title, _UNPAIRED), render("heading", "What differs", finding, "")]
+    shown: list[Any] = [render("title", title, _UNPAIRED)]
+    for topic, charts in {
+        "Accuracy against size": joint.size_charts(together),
+        "Speed against accuracy": joint.tradeoff_charts(together),
+        "The gain from torch.compile": joint.compile_charts(together),
+    }.items():
+        shown += [render("heading", topic, topic, ""), *charts] if charts else []
+    shown.append(render("heading", "What differs", finding, ""))
     if len(differences):
         shown.append(render("table", differences))
     for name, run in runs.items():
@@ -40,18 +48,6 @@ def comparison_page(results: list[Results]) -> str:
     shown += _accuracy(runs)
     parts = [part_of(item) for item in shown]
     return page_of([part for part in parts if part], title)
-
-
-def _by_name(all_results: list[Results]) -> Runs:
-    """Names each run after its folder, with a number where two folders have one name."""
-    counts = Counter(results.run.folder.name for results in all_results)
-    runs = {}
-    for number, results in enumerate(all_results, start=1):
-        name = results.run.folder.name
-        if counts[name] > 1:
-            name = f"{name} ({number})"
-        runs[name] = results
-    return runs
 
 
 def differences_table(runs: Runs) -> pd.DataFrame:
@@ -70,6 +66,8 @@ def _settings(results: Results, shared: set[str]) -> dict[str, str]:
         "machine": results.machine.describe(),
         "driver": results.machine.driver,
         "python": about.python,
+        "commit": about.commit,
+        **{f"{task.task}: items": digest(task.items)[:8] for task, _ in results.leading_metrics()},
         **about.packages,
     }
     for scheme in results.plan.schemes:
@@ -86,14 +84,16 @@ def _settings(results: Results, shared: set[str]) -> dict[str, str]:
 
 def _speed(runs: Runs) -> Iterator[Any]:
     """A section for each workload. Workloads go by what they send, as the same name can mean another."""
-    names: dict[str, dict[str, str]] = {}
+    names: dict[tuple[str, object], dict[str, str]] = {}
     for run, results in runs.items():
-        for workload in results.workloads:
-            names.setdefault(workload.describe(), {}).setdefault(run, workload.name)
+        for workload in results.workloads:  # speeds from two machines are no pair
+            names.setdefault((workload.describe(), results.machine.hardware), {}).setdefault(run, workload.name)
     keys = list(dict.fromkeys(key for results in runs.values() for key in results.keys))
     schemes = list(dict.fromkeys(key.scheme for key in keys))
-    for work, own in names.items():
-        yield render("heading", work, work, "" if len(own) > 1 else f"Only {next(iter(own))} timed this.")
+    for (work, _), own in names.items():
+        first = next(iter(own))
+        about = f"On {runs[first].machine.describe()}" + ("." if len(own) > 1 else f", only {first} timed this.")
+        yield render("heading", work, work, about)
         panels = [
             Panel(runs[run].pick(name, "speedup"), f"{run}: speedup\nhigher is better", 1) for run, name in own.items()
         ]

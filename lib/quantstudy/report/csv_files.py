@@ -5,7 +5,7 @@ from typing import Any
 import pandas as pd
 
 from quantstudy.analysis.frames import Results
-from quantstudy.analysis.items import ITEM_COLUMNS
+from quantstudy.analysis.items import items_frame
 
 
 def csv_files(results: Results) -> dict[str, str]:
@@ -15,7 +15,7 @@ def csv_files(results: Results) -> dict[str, str]:
 
 def items_csv(results: Results) -> str:
     """Without the texts, which may be private."""
-    return _as_csv(results.items[ITEM_COLUMNS])
+    return _as_csv(items_frame(results.scores, results.reference))
 
 
 def _as_csv(frame: pd.DataFrame) -> str:

@@ -37,3 +37,8 @@ def served_names(results: Results, key: VariantKey) -> tuple[str, ...]:
 
 def deployed(results: Results, key: VariantKey, exported_to: str, host: str | None = HOST) -> Command:
     return serve_command(server_of(results, key), "deploy", Place(exported_to, served_names(results, key), host))
+
+
+def run_name(results: Results) -> str:
+    """Its folder, as its reader would type it."""
+    return results.run.manifest.published_as or f"{results.study.output_dir}/{results.run.folder.name}"

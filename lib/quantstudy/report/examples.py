@@ -25,7 +25,7 @@ def worst_requests(
     results: Results, scheme: str | None = None, slice: str | None = None, count: int = 3
 ) -> HTML | None:
     """For each scheme, first the answers with a fault that the reference's lack, and then those of the largest KL."""
-    items = results.items.dropna(subset=["answer", "reference_answer"])
+    items = results.items.dropna(subset=["answer", "reference_answer", "kl"])
     items = items[(items["scheme"] != results.reference) & (items["answer"] != items["reference_answer"])]
     if scheme:
         items = items[items["scheme"] == scheme]

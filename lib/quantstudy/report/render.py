@@ -7,7 +7,7 @@ from pathlib import Path
 
 from quantstudy.cache import require_room
 from quantstudy.errors import BadInputError, ExplainedError, writing_in
-from quantstudy.files import digest, fingerprint, write_atomically
+from quantstudy.files import digest, files_under, fingerprint, write_atomically
 from quantstudy.notebooks.runner import start_stage
 from quantstudy.paths import COMMAND, notebook_path
 from quantstudy.processes.child import ChildFailedError
@@ -68,7 +68,7 @@ def _working_copy(published: Run) -> Run:
     manifest = published.stored_json(published.folder / MANIFEST)
     manifest["plan"]["study"]["name"] = folder.name
     with writing_in(folder, "Work in a folder of your own."):
-        for path in published.record_files() + published.text_files():
+        for path in (path for path in files_under(published.folder).values() if path != published.report):
             write_atomically(folder / path.relative_to(published.folder), path.read_bytes())
         write_atomically(folder / MANIFEST, json.dumps(manifest | {"published_as": None}))
     return Run(folder)

@@ -1,7 +1,6 @@
 """The report's prose and tables as HTML. Every name and message is escaped on its way in."""
 
 import base64
-import io
 import shlex
 from collections import defaultdict
 from collections.abc import Mapping
@@ -10,20 +9,21 @@ from typing import Any
 import pandas as pd
 from IPython.display import HTML, display
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from ruamel.yaml import YAML
 
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.verdict import Verdict, decide
 from quantstudy.files import file_name
 from quantstudy.paths import COMMAND
+from quantstudy.planning.study_file import study_text
 from quantstudy.report.advice import advise, describe_scheme, leading
 from quantstudy.report.cautions import find_cautions
 from quantstudy.report.chart import Chart
 from quantstudy.report.coverage import describe_coverage
 from quantstudy.report.csv_files import csv_files
-from quantstudy.report.deploying import deployed, needs_of, server_of
+from quantstudy.report.deploying import deployed, needs_of, run_name, server_of
 from quantstudy.report.evidence import describe_budget
 from quantstudy.report.gain_chart import gain_chart
+from quantstudy.report.lm_eval_commands import lm_eval_commands
 from quantstudy.report.next_steps import describe_rejections
 from quantstudy.report.verdict_file import verdict_json
 from quantstudy.report.wording import name_some
@@ -105,8 +105,7 @@ def _commands(results: Results, key: VariantKey) -> dict[str, str]:
     folder = f"./{file_name(key.scheme)}-{key.mode}"
     lines = []
     if not server_of(results, key).source:
-        run = results.run.manifest.published_as or f"{results.study.output_dir}/{results.run.folder.name}"
-        lines.append(shlex.join([COMMAND, "export", run, key.scheme, folder, "--mode", key.mode]))
+        lines.append(shlex.join([COMMAND, "export", run_name(results), key.scheme, folder, "--mode", key.mode]))
     lines.append(deployed(results, key, folder).in_shell(COMMAND, "exec"))
     return {"name": str(key), "needs": needs_of(results, key), "text": "\n\n".join(lines)}  # apart, as long ones wrap
 
@@ -115,6 +114,11 @@ def accuracy_notes(results: Results) -> HTML | None:
     uses_builtin = any(task.is_builtin for task in results.study.tasks)
     scores = next(iter(results.scores.values()), None)
     return render("accuracy", uses_builtin, scores, results.study.seed) if results.leading_metrics() else None
+
+
+def lm_eval_notes(results: Results) -> HTML | None:
+    commands = lm_eval_commands(results)
+    return render("lm_eval", commands) if commands else None
 
 
 def resource_notes(results: Results) -> HTML | None:
@@ -153,25 +157,13 @@ def provenance(results: Results) -> HTML:
         for scheme in results.plan.schemes
     ]
     commands = {str(variant.key): variant.command.in_shell() for variant in results.plan.variants if variant.server}
-    study = study_file(results)
+    study = study_text(results.run)
     texts = csv_files(results) | {"verdict.json": verdict_json(results), "study.yaml": study}
     files = {name: base64.b64encode(text.encode()).decode() for name, text in texts.items()}
     about = results.run.manifest.provenance
-    return render("provenance", about, f"{COMMAND} study study.yaml", study, pd.DataFrame(schemes), commands, files)
+    repeat = shlex.join([COMMAND, "reproduce", run_name(results)])
+    return render("provenance", about, repeat, study, pd.DataFrame(schemes), commands, files)
 
 
 def _describe_calibration(calibration: dict[str, Any]) -> str:
     return "{samples} × {length} tokens of {source}".format(**calibration)
-
-
-def study_file(results: Results) -> str:
-    """The study as YAML: what differs from the defaults, with the model's commit."""
-    model = results.plan.model
-    values = results.study.model_dump(mode="json", exclude_defaults=True, exclude={"found"})
-    if model.on_hub:
-        values["revision"] = model.revision
-    text = io.StringIO()
-    writer = YAML(typ="safe", pure=True)
-    writer.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
-    writer.dump(values, text)
-    return text.getvalue()

@@ -5,6 +5,7 @@ import re
 import pandas as pd
 
 from quantstudy.analysis.frames import Results
+from quantstudy.analysis.joined import remember_figures
 from quantstudy.analysis.verdict import decide
 from quantstudy.diagnosis.causes import describe_failure
 from quantstudy.files import write_atomically
@@ -12,6 +13,7 @@ from quantstudy.report.advice import advise
 from quantstudy.report.coverage import describe_coverage
 from quantstudy.report.csv_files import csv_files, items_csv
 from quantstudy.report.evidence import describe_budget
+from quantstudy.report.lm_eval_commands import task_files
 from quantstudy.report.next_steps import describe_rejections, worse_than_rounding
 from quantstudy.report.tables import overview_table
 from quantstudy.report.verdict_file import verdict_json
@@ -77,7 +79,8 @@ def write_data_files(results: Results) -> None:
         "summary.md": markdown_summary(results),
         "verdict.json": verdict_json(results),
     }
-    for name, text in (csv_files(results) | own).items():
+    remember_figures(results)
+    for name, text in (csv_files(results) | own | task_files(results)).items():
         write_atomically(results.run.folder / name, text)
 
 

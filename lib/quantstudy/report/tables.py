@@ -199,6 +199,21 @@ def speed_table(results: Results, workload: Workload) -> pd.DataFrame:
     return _table(results, _of(results, workload, metrics))
 
 
+def bench_table(results: Results) -> pd.DataFrame:
+    """What `vllm bench throughput` and `vllm bench latency` print, with a row for each workload and variant."""
+    metrics = {
+        "request_throughput": "requests/s",
+        "total_token_throughput": "total tokens/s",
+        "output_throughput": "output tokens/s",
+        "mean_e2el_ms": "mean latency (ms)",
+    }
+    metrics |= {f"p{share}_e2el_ms": f"p{share} (ms)" for share in (10, 25, 50, 75, 90, 99)}
+    tables = [_table(results, _of(results, workload, metrics)) for workload in results.workloads]
+    for table, workload in zip(tables, results.workloads, strict=True):
+        table.insert(2, "workload", workload.name)
+    return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
+
+
 def percentile_tables(results: Results) -> dict[str, pd.DataFrame]:
     names = ["p10", "p25", "p50", "p75", "p90", "p99"]
     tables = {}

@@ -156,6 +156,10 @@ class Run:
         """The requests and answers of a scheme's items. They are no record, and a private log's are never published."""
         return self.folder / "texts" / file_name(scheme) / f"{file_name(task)}.json"
 
+    def lm_eval(self, scheme: str) -> Path:
+        """Where lm-eval's own logger writes the scheme's results and samples."""
+        return self.folder / "lm_eval" / file_name(scheme)
+
     def text_files(self, but: str | None = None) -> list[Path]:
         tasks = [task.name for task in self.plan.study.tasks if task.name != but]
         paths = [self.texts(scheme.name, task) for scheme in self.plan.schemes for task in tasks]

@@ -1,11 +1,14 @@
 """Finding a run by its folder, or by the name that it was published under."""
 
+import contextlib
+import glob
 from pathlib import Path
 
+from quantstudy.config.study import Study
 from quantstudy.errors import BadInputError, suggest
 from quantstudy.files import user_path
 from quantstudy.paths import REPORTS
-from quantstudy.runs.folder import MANIFEST
+from quantstudy.runs.folder import MANIFEST, Run
 
 
 def published_folders() -> dict[str, Path]:
@@ -26,3 +29,19 @@ def find_run_folder(run: str | Path) -> Path:
     raise BadInputError(
         f"`{run}` is not a run: no folder or published run has that name. {suggest(str(run), published)}"
     )
+
+
+def unnamed_runs(study: Study) -> list[Run]:
+    """For a study without a `name`: the run that has its model's name, and those that were put beside that one."""
+    usual = study.run_folder
+    runs = []
+    for folder in [] if study.name else [usual, *sorted(usual.parent.glob(f"{glob.escape(usual.name)}-*/"))]:
+        with contextlib.suppress(BadInputError):
+            if (run := Run(folder)).plan.study.found.asked or folder == usual:
+                runs.append(run)
+    return runs
+
+
+def folder_filled_by(study: Study) -> Path:
+    own = [run.folder for run in unnamed_runs(study) if run.plan.study.found.asked == study.as_asked]
+    return own[-1] if own else study.run_folder

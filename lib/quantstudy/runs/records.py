@@ -288,6 +288,7 @@ class TaskScore(Record):
     seconds: float = 0  # over all passes
     tokens: int | None = None  # that its items have, prompts included
     metrics: list[Metric]
+    version: str | None = None  # lm-eval's, of the task; formats 1 and 2 stored none
     num_fewshot: int | None
     chat_template: bool
     truncated_prompts: int = 0

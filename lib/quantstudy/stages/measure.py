@@ -91,7 +91,7 @@ def _mislabelled(mismatch: str, server: Server) -> Failure:
 class Measurement:
     """One group's live servers, and the record that is being made of them."""
 
-    def __init__(self, run: Run, plan: Plan, group: Any) -> None:
+    def __init__(self, run: Run, plan: Plan, group: Any, launcher: Launcher | None = None) -> None:
         self.run = run
         self.plan = plan
         self.group = after_race(plan, _choose_group(run, plan, group), Done(scores=run.scores().values()))
@@ -108,7 +108,7 @@ class Measurement:
         self.warm_up: Callable[[VariantKey], object] = lambda key: None  # for a server that is started again
         self._waiting_since = 0.0
         self._lost_at_start = seconds_lost()
-        self._launcher = Launcher(run, plan)
+        self._launcher = launcher or Launcher(run, plan)
 
     def _carry_on(self, stored: GroupResult | None) -> None:
         """Takes over the workloads that an attempt which was cut off had finished on this machine."""
@@ -168,6 +168,9 @@ class Measurement:
         self._launcher.close()
         release(self.run.folder)
         return self.table({key: {} for key in self.outcomes})
+
+    def exit_status(self, key: VariantKey) -> int | None:
+        return self._launcher.exit_status(key)
 
     def _start(self, key: VariantKey, again: bool = False) -> None:
         log = server_log(self.run, key, self.group.number, again)

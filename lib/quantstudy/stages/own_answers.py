@@ -155,6 +155,8 @@ class Judge:
         is_reference = key == reference_server(self._measurement)
         if plan.limit_of(task) != "auto":
             wanted = max(asked, sizes[0]) if task.name in done.unscored(key.scheme, plan) else 0
+        elif count := plan.study.found.repeats.get(key.scheme, {}).get(task.name):
+            wanted = min(count, sizes[-1])
         elif not is_reference:
             wanted = next_look(stored, sizes, plan.study) or 0
         elif not last:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from quantstudy.accuracy.answers import sketch_folder
+from quantstudy.accuracy.lm_eval_files import keep_only
 from quantstudy.analysis.budget import current_grades, judge
 from quantstudy.analysis.contenders import cannot_win
 from quantstudy.data.log import forget_other_logs
@@ -54,6 +55,7 @@ class Carryover:
         for group in self._groups:
             run.save(self._without_failures(group))
         for scores in self._scores:
+            keep_only(run, scores.scheme, {task.task for task in scores.tasks})
             if scores.seconds:
                 run.save(scores)
             else:

@@ -5,7 +5,7 @@ from typing import Any
 from quantstudy.config.loader import find_study_file, read_study
 from quantstudy.config.study import Study
 from quantstudy.errors import BadInputError, suggest
-from quantstudy.planning.resolving.entries import name_of
+from quantstudy.planning.resolving.entries import complete_entries
 from quantstudy.runs.folder import Run
 from quantstudy.runs.plan import Plan
 from quantstudy.schemes.scheme import Scheme
@@ -16,7 +16,8 @@ from quantstudy.stages.study_input import find_run, plan_with
 
 def _listed_entry(study: Study, name: Any) -> Any:
     """The entry that a plan shows under this name, or else the first of this scheme, or else the name itself."""
-    named = [entry for entry in study.schemes or [] if name == name_of(entry)]
+    pairs = zip(study.schemes or [], complete_entries(study), strict=True)
+    named = [entry.model_copy(update={"name": name}) for entry, completed in pairs if name == completed.name]
     alike = [entry for entry in study.schemes or [] if name == entry.scheme and not entry.name]
     return [*named, *alike, name][0]
 

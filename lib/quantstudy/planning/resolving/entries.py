@@ -5,6 +5,7 @@ from pathlib import Path
 
 from quantstudy.config.fields import AUTO
 from quantstudy.config.study import BASELINE, CONTROL, FLOAT32, SchemeEntry, Study, repeated
+from quantstudy.config.sweeps import differences
 from quantstudy.errors import BadInputError, Mistakes, suggest
 from quantstudy.schemes.catalogue import ALIASES, CATALOGUE, KV_FP8, split_name
 from quantstudy.schemes.layers import FUSED
@@ -31,6 +32,11 @@ def complete_entries(study: Study) -> list[SchemeEntry]:
                     f"{place}`auto` has nothing to aim at. Give it `bits`, or give the study an `accuracy_budget`."
                 )
     mistakes.refuse()
+    for name in repeated(entry.name for entry in entries):
+        places = [at for at, given in enumerate(study.schemes or []) if entries[at].name == name and not given.name]
+        labels = differences([entries[at].model_dump() for at in places])
+        for at, label in zip(places, labels, strict=True):
+            entries[at] = entries[at].model_copy(update={"name": f"{name}-{label}".rstrip("-")})
     names = [entry.name for entry in entries]
     if study.control:
         names.append(CONTROL)
@@ -125,6 +131,8 @@ def name_of(entry: SchemeEntry) -> str:
         name = "torchao"
     else:
         name = BASELINE
+    if entry.group_size and not split_name(name)[1]:
+        name += f"-{entry.group_size}"
     if entry.bits:
         name += f"-{entry.bits:g}bit"
     if entry.rotate:

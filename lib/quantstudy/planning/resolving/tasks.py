@@ -21,8 +21,7 @@ _ON_A_GPU = (1024, 4096)
 
 
 def with_log_kept(study: Study) -> Study:
-    kept = str(keep_log(study)) if study.log else None
-    return study.model_copy(update={"found": study.found.model_copy(update={"log": kept})})
+    return study.with_found(log=str(keep_log(study)) if study.log else None)
 
 
 def with_tasks_spelt_out(study: Study, may_ask_hub: bool) -> Study:
@@ -48,8 +47,8 @@ def with_tasks_spelt_out(study: Study, may_ask_hub: bool) -> Study:
         tasks.append(Task(name=BUILTIN_CHAT, limit=builtin.limit, chat_template=builtin.chat_template))
     if study.tasks and not tasks:
         raise BadInputError(f"No task of `standard` can be had: {next(iter(untested.values()))}. Add `builtin`.")
-    found = study.found.model_copy(update={"untested": untested})
-    return study.model_copy(update={"tasks": sorted(tasks, key=lambda task: not task.is_requests), "found": found})
+    tasks.sort(key=lambda task: not task.is_requests)
+    return study.model_copy(update={"tasks": tasks}).with_found(untested=untested)
 
 
 def with_tasks_for(study: Study, model: Checkpoint, machine: Machine, context: int | None) -> Study:
@@ -91,7 +90,7 @@ def with_gaps_noted(study: Study, reference: Scheme) -> Study:
             untested["tool calls"] = "`engine_args` has no `tool_call_parser` with `enable_auto_tool_choice`"
     if study.log and (count := sum(log_of(study).left_out.values())):
         untested[f"{format_count(count, 'row')} of the log"] = "the plan says why"
-    return study.model_copy(update={"found": study.found.model_copy(update={"untested": untested})})
+    return study.with_found(untested=untested)
 
 
 def _asks_in_turns(task: Task) -> bool:

@@ -1,0 +1,25 @@
+"""A run's task for lm-eval's own command, with the study's windows and its examples for each item."""
+
+from pathlib import Path
+from typing import Any
+
+from quantstudy.accuracy.evaluator import load_tokenizer
+from quantstudy.accuracy.task_loader import load_tasks
+from quantstudy.config.loader import STUDY_FILE, read_study
+from quantstudy.runs.folder import Run
+
+
+class AsStudied:
+    """What the YAML files in a run's lm_eval/as_studied name as their `class`."""
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        """lm-eval gives the config only to a class whose `__init__` takes it."""
+
+    def __new__(cls, config: dict[str, Any]) -> Any:
+        name = config["task"]
+        run = Run(Path(config["metadata"]["config_source"]).resolve().parents[3])
+        score = next(task for scores in run.scores().values() if (task := scores.task(name)))
+        study = read_study(run.folder / STUDY_FILE)
+        tokenizer = load_tokenizer(run.plan.model.where, study)
+        loaded = load_tasks(study, tokenizer, [score.entry], [score.entry] if score.in_windows else [])
+        return next(task.tree["tasks"][name] for task in loaded if name in task.shuffles)

@@ -1,0 +1,160 @@
+"""A study's own steps, on servers that are up already."""
+
+import contextlib
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from quantstudy.analysis.frames import FIGURE_COLUMNS, MODE_CHECK, Results
+from quantstudy.config.loader import check_study
+from quantstudy.diagnosis.causes import describe_failure
+from quantstudy.errors import BadInputError, ExplainedError
+from quantstudy.files import digest
+from quantstudy.planning.cache_keys import make_cache_keys
+from quantstudy.planning.estimates.lengths import server_length
+from quantstudy.planning.planner import make_plan
+from quantstudy.runs.folder import Run
+from quantstudy.runs.plan import Group, Plan, Variant
+from quantstudy.runs.records import VariantKey
+from quantstudy.serving.launcher import Launcher
+from quantstudy.serving.server import Server
+from quantstudy.speed.turns import order_of_turns
+from quantstudy.stages.measure import Measurement
+from quantstudy.stages.preflight import fetch
+from quantstudy.stages.scoring import score
+from quantstudy.stages.timing import Timing
+
+
+class Borrowed:
+    """A live server, with what it was started from."""
+
+    def __init__(self, measurement: Measurement, parameters: dict[str, Any]) -> None:
+        (self.server,) = measurement.servers.values()
+        self.measurement = measurement
+        self.parameters = parameters
+        self.plan = measurement.plan
+        self.variant = self.plan.variant(self.server.variant)
+        self.length = self.variant.length
+        self.concurrency = self.plan.workloads[0].concurrency
+
+    def require_room(self, tokens: int, concurrency: int) -> None:
+        if tokens > self.length or concurrency > self.concurrency:
+            raise BadInputError(
+                f"This server takes {self.concurrency} requests of {self.length:,} tokens at once, and this needs "
+                f"{concurrency} of {tokens:,}. Serve it with a larger `max_tokens` or `concurrency`, or ask for less; "
+                "`context_length` bounds a task."
+            )
+
+
+class _Lender(Launcher):
+    """Hands a measurement the servers that are up, and stops none."""
+
+    def __init__(self, servers: dict[VariantKey, Borrowed]) -> None:
+        self._servers = servers
+        self.gpus = ()
+
+    def start(self, variant: Variant, log: Path) -> Server:
+        return self._servers[variant.key].server.model_copy(update={"variant": variant.key})
+
+    def exit_status(self, key: VariantKey) -> int | None:
+        own = self._servers[key]
+        return own.measurement.exit_status(own.server.variant)
+
+    def stop(self, keys: list[VariantKey]) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+def figures_of(servers: list[Borrowed], parameters: dict[str, Any]) -> pd.DataFrame:
+    """The first is the reference. The frame's `attrs["run"]` is the run, which lasts as long as that server."""
+    named = _by_name(servers)
+    folder = Path(tempfile.mkdtemp(prefix="run-", dir=servers[0].measurement.run.folder))
+    plan = _plan_over(named, parameters | {"output_dir": folder.parent, "name": folder.name})
+    if any(workload.prompts for workload in plan.workloads):
+        fetch(plan)
+    measurement = Measurement(Run.create(folder, plan), plan, 1, _Lender(named))
+    with contextlib.redirect_stdout(None):
+        _measure(measurement)
+    results = Results(folder)
+    for key in named:
+        if failure := results.failure(key):
+            raise ExplainedError(describe_failure(key, failure))
+    frame = pd.concat([results.figures, *_across_modes(results)], ignore_index=True)
+    frame = frame[frame["workload"] != MODE_CHECK].reset_index(drop=True)
+    frame.attrs["run"] = str(folder)
+    return frame
+
+
+def _measure(measurement: Measurement) -> None:
+    measurement.start_servers()
+    measurement.prove()
+    score(measurement)
+    timing = Timing(measurement)
+    timing.warm_up()
+    for workload in timing.workloads:
+        rounds = timing.rounds(workload)
+        while not rounds.are_enough():
+            for variant in order_of_turns(rounds.variants, rounds.number):
+                rounds.time_block(variant)
+            rounds.advance()
+        rounds.store()
+    timing.search_rates()
+    measurement.finish()
+
+
+def _by_name(servers: list[Borrowed]) -> dict[VariantKey, Borrowed]:
+    """Each has a scheme's name of its own."""
+    first, *others = servers
+    named = {first.server.variant: first}
+    for other in others:
+        name, mode = other.server.variant
+        if other.plan.model.where != first.plan.model.where:
+            name = f"{Path(other.plan.study.model).name}-{name}".removesuffix("-baseline")
+        if name == first.variant.scheme:
+            name += f"-{mode}" if mode != first.variant.mode else "-again"
+        named[VariantKey(name, mode)] = other
+    return named
+
+
+def _plan_over(named: dict[VariantKey, Borrowed], parameters: dict[str, Any]) -> Plan:
+    """The plan of the model alone gives the tasks and workloads, and each server brings its scheme."""
+    reference, first = next(iter(named.items()))
+    own = {"schemes": [], "modes": [reference.mode], "fair_baseline": False, "accuracy_budget": None}
+    plan = make_plan(check_study(first.parameters | own | parameters), first.plan.machine)
+    study = plan.study
+    schemes = {plan.schemes[0].name: plan.schemes[0]}
+    for key, server in named.items():
+        update = {"name": key.scheme, "thinking_tokens": plan.schemes[0].thinking_tokens}
+        scheme = schemes[key.scheme] = server.plan.scheme(server.variant.scheme).model_copy(update=update)
+        server.require_room(server_length(scheme, study), max((load.concurrency for load in plan.workloads), default=1))
+        if scheme.source.shape.vocabulary != plan.model.shape.vocabulary:
+            raise BadInputError("These models have other vocabularies, so nothing pairs. Study each, and `open_runs`.")
+    if any(workload.uses_prefix_cache for workload in plan.workloads):
+        raise BadInputError("These servers have no prefix cache, which that workload needs. Time it with `run_study`.")
+    keys = make_cache_keys(study, plan.machine, list(schemes.values()), reference.scheme, plan.context_length)
+    keys.predictions |= {key.scheme: digest(server.server.endpoint.name) for key, server in named.items()}
+    timed = {workload.name: list(named) for workload in plan.workloads}
+    update = {
+        "schemes": list(schemes.values()),
+        "variants": [server.variant.model_copy(update=key._asdict()) for key, server in named.items()],
+        "groups": [Group(number=1, variants=list(named), timed=timed)],
+        "reference": reference.scheme,
+        "cache_keys": keys,
+    }
+    return plan.model_copy(update=update)
+
+
+def _across_modes(results: Results) -> list[pd.DataFrame]:
+    """A study's speedups are within one mode, and two servers may differ in that very thing."""
+    first, last = results.keys[0], results.keys[-1]
+    rows = [
+        (*last, workload.name, metric, *ratio.interval, "x", ratio.basis)
+        for workload in results.workloads
+        for metric, comparison in results.scale(workload).speedups.items()
+        if first.mode != last.mode and (ratio := comparison.speedup(last, first))
+    ]
+    return [pd.DataFrame(rows, columns=FIGURE_COLUMNS)] if rows else []

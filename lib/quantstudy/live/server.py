@@ -1,0 +1,156 @@
+"""A variant's server that stays up across a notebook's cells."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, ClassVar, Self
+
+import pandas as pd
+
+from quantstudy.analysis.speed import speed_metrics
+from quantstudy.config.loader import check_study
+from quantstudy.errors import BadInputError, ExplainedError
+from quantstudy.live.borrowing import Borrowed, figures_of
+from quantstudy.models.checkpoint import find_checkpoint
+from quantstudy.planning.planner import make_plan
+from quantstudy.runs.plan import Plan
+from quantstudy.serving.pausing import paused
+from quantstudy.speed.traffic import Traffic
+from quantstudy.speed.turns import BlockTimer
+from quantstudy.stages.search.recipes import require_recipes
+from quantstudy.stages.single_server import served_alone
+
+_TASK_TOKENS = 4097  # a study's usual context, and the token that scoring generates
+_USUAL_TOKENS = 1024
+
+
+class Server:
+    """One live variant. `url`, `name` and `key` suit any OpenAI client, and `proof` says what it runs."""
+
+    running: ClassVar[list["Server"]] = []
+
+    def __init__(self, plan: Plan, parameters: dict[str, Any]) -> None:
+        self._ending = contextlib.ExitStack()
+        self._borrowed = Borrowed(self._ending.enter_context(served_alone(plan, plan.variants[-1].key)), parameters)
+        self._server = self._borrowed.server
+        self._endpoint = endpoint = self._server.endpoint
+        self.port = endpoint.port
+        self.url = f"{endpoint.url}/v1"
+        self.name = endpoint.name
+        self.key = endpoint.key
+        self.proof = self._server.proof
+        self.gpus = self._server.gpus
+        Server.running.append(self)
+
+    def __repr__(self) -> str:
+        where = f"at {self.url}" if self in Server.running else "stopped"
+        return f"<{self._borrowed.plan.study.model}, {self._server.variant}, {where}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def stop(self) -> None:
+        with contextlib.suppress(ValueError):
+            Server.running.remove(self)
+        self._ending.close()
+
+    def prompt(self, text: str, max_tokens: int = 64, chat: bool = False) -> str:
+        """The greedy continuation of the text or, with `chat`, the answer to it."""
+        with alone(self):
+            if not chat:
+                return self._endpoint.complete(prompt=text, max_tokens=max_tokens)["choices"][0]["text"]
+            request = {"messages": [{"role": "user", "content": text}], "max_tokens": max_tokens, "temperature": 0}
+            return self._endpoint.answer(request)["choices"][0]["message"]["content"]
+
+    def time(
+        self, input_tokens: int = 128, output_tokens: int = 32, concurrency: int = 1, rounds: int = 5
+    ) -> pd.DataFrame:
+        """The figures of a study's workload, with their intervals."""
+        entry = {"name": "timed", "input_tokens": input_tokens, "output_tokens": output_tokens}
+        study = check_study({"model": "any", "rounds": rounds, "workloads": [entry | {"concurrency": concurrency}]})
+        (workload,) = study.swept
+        self._borrowed.require_room(workload.total_tokens, workload.concurrency)
+        timer = BlockTimer(Traffic(study, self._borrowed.plan.model), group=1)
+        with alone(self):
+            timer.warm_up(self._endpoint, [workload])
+            blocks = [timer.time_block(self._server, workload, round) for round in range(study.rounds)]
+        rows = [(name, *interval, unit) for name, interval, unit in speed_metrics(blocks)]
+        return pd.DataFrame(rows, columns=["metric", "value", "low", "high", "unit"]).set_index("metric")
+
+    def evaluate(self, tasks: Any, limit: int | None = 200, **parameters: Any) -> pd.DataFrame:
+        """lm-eval's figures, with the columns of results.csv. `parameters` are a study's."""
+        with alone(self):
+            return figures_of([self._borrowed], {"tasks": tasks, "limit": limit, "workloads": []} | parameters)
+
+
+@contextlib.contextmanager
+def alone(*servers: Server) -> Iterator[None]:
+    """Pauses the notebook's other servers, which poll even when they are idle."""
+    if stopped := [server for server in servers if server not in Server.running]:
+        raise ExplainedError(f"{stopped[0]} takes no more work. Start it again with `serve`.")
+    with paused([other._server.pid for other in Server.running if other not in servers]):
+        yield
+
+
+def compare(a: Server, b: Server, tasks: Any = "builtin", limit: int | None = 50, **parameters: Any) -> pd.DataFrame:
+    """`b` against `a`, paired as in a study: speedups, recoveries and KL. `parameters` are a study's."""
+    if a is b:
+        raise BadInputError("That is one server twice. For the noise floor, serve the model a second time.")
+    loads = {"latency": 1, "throughput": min(a._borrowed.concurrency, b._borrowed.concurrency)}
+    lengths = {"input_tokens": min(128, a._borrowed.length // 2, b._borrowed.length // 2), "output_tokens": 32}
+    workloads = [{"name": name, "concurrency": users} | lengths for name, users in loads.items()]
+    own = {"tasks": tasks, "limit": limit, "workloads": workloads, "timing_seconds": 10}
+    with alone(a, b):
+        return figures_of([a._borrowed, b._borrowed], own | parameters)
+
+
+def serve(
+    model: Any,
+    scheme: Any = "baseline",
+    mode: str = "eager",
+    max_tokens: int | None = None,
+    concurrency: int = 8,
+    **parameters: Any,
+) -> Server:
+    """Quantizes if need be, and serves until `stop()`, the end of a `with`, or the end of this process."""
+    parameters |= {"model": model}
+    plan = plan_of_server(scheme, mode, max_tokens, concurrency, parameters)
+    return Server(require_recipes(plan), parameters)
+
+
+def plan_of_server(
+    scheme: Any, mode: str, max_tokens: int | None, concurrency: int, parameters: dict[str, Any], machine: Any = None
+) -> Plan:
+    """By default it has room for any one item of a task, or for several requests of a usual length."""
+    context = find_checkpoint(str(parameters["model"]), parameters.get("revision")).shape.max_context or 10**9
+    loads = {"room": (max_tokens or _USUAL_TOKENS, concurrency), "longest": (max_tokens or _TASK_TOKENS, 1)}
+    workloads = [
+        {"name": name, "input_tokens": min(tokens, context) - 2, "output_tokens": 2, "concurrency": users}
+        for name, (tokens, users) in loads.items()
+    ]
+    own = {"schemes": [scheme], "modes": [mode], "workloads": workloads, "tasks": [], "fair_baseline": False}
+    study = check_study(parameters | own)
+    if len(study.schemes or []) > 1:
+        raise BadInputError("A server has one scheme, and these options are lists. Sweep them with `run_study`.")
+    plan = make_plan(study, machine)
+    variant = plan.variants[-1]
+    if variant.status == "skipped":
+        others = f" This notebook still runs {Server.running}; `stop()` frees their memory." if Server.running else ""
+        raise BadInputError(f"{variant.key} cannot run here. {variant.reason}{others}")
+    return _leaving_room(plan) if plan.machine.gpus and "gpu_memory_utilization" not in parameters else plan
+
+
+def _leaving_room(plan: Plan) -> Plan:
+    """vLLM would fill the GPU with its KV cache. This takes twice what its requests need, so that another fits."""
+    variant = plan.variants[-1]
+    needed = 2 * max(workload.total_tokens * workload.concurrency for workload in plan.workloads)
+    spare = max(0, (variant.kv_cache_tokens or 0) - needed) * (variant.kv_bytes_per_token or 0)
+    share = plan.study.gpu_memory_utilization - spare / plan.machine.gpus[0].memory_bytes
+    while share < plan.study.gpu_memory_utilization:  # loading may take more than serving
+        smaller = make_plan(plan.study.model_copy(update={"gpu_memory_utilization": round(share, 2)}), plan.machine)
+        if smaller.variants[-1].status == "ready":
+            return smaller
+        share += 0.05
+    return plan

@@ -1,0 +1,157 @@
+"""Measuring a run again, on the same items, and saying whether the two agree."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from quantstudy.analysis.accuracy import difference, leading_metric, on_common_items
+from quantstudy.analysis.frames import Results
+from quantstudy.config.loader import STUDY_FILE, check_study, read_values
+from quantstudy.config.study import Study
+from quantstudy.errors import BadInputError
+from quantstudy.paths import COMMAND, ROOT
+from quantstudy.planning.resolving.inputs import check_inputs
+from quantstudy.planning.study_file import study_values
+from quantstudy.report.wording import number, with_interval
+from quantstudy.runs.records import TaskScore
+
+# By these shares two sound runs can differ, beyond their intervals.
+_ROUNDING = 0.01  # another kernel or processor rounds otherwise
+_CALIBRATING = 0.03  # and then chooses other weights
+_KL = 0.1
+_NOISE_FLOOR = 0.001  # nats
+_STARTS = 0.15  # an interval of speed is for one start of each server
+
+
+def study_that_repeats(earlier: Results, **overrides: Any) -> Study:
+    """It fills a new run, and takes each scheme as far as it went before."""
+    run = earlier.run
+    if run.manifest.format == 1 and earlier.scores:
+        raise BadInputError(
+            f"The items of {run.folder.name} cannot be had again: the release that made it drew them in another way. "
+            f"Run its study afresh from the page's study.yaml, and compare the two with `{COMMAND} report`."
+        )
+    file = run.folder / STUDY_FILE
+    values = read_values(file)[0] if file.exists() else _in_project(study_values(run))
+    names = (f"{run.folder.name[:80]}-again{number or ''}" for number in itertools.count())
+    repeats = {
+        name: {task.task: task.own.asked if task.own else len(task.items) for task in scores.tasks}
+        for name, scores in earlier.scores.items()
+    }
+    own: dict[str, Any] = {"executor": "local", "ray_address": None, "devices": None, "memory_gb": None}
+    own |= {"name": next(name for name in names if not Path("runs", name).exists()), "found": {"repeats": repeats}}
+    own |= {key: value for key, value in overrides.items() if value}
+    study = check_study(values | own | ({"revision": None} if "model" in own else {}))
+    try:
+        check_inputs(study)
+    except BadInputError as error:
+        raise BadInputError(
+            f"{run.folder.name} cannot be repeated without a file that it does not hold.\n{error}"
+        ) from None
+    return study
+
+
+def _in_project(value: Any) -> Any:
+    """An earlier release named the project's own files from the project's folder."""
+    if isinstance(value, dict):
+        return {key: _in_project(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_in_project, value))
+    return str(ROOT / value) if str(value).startswith("params/") and (ROOT / value).exists() else value
+
+
+def compare_runs(earlier: Results, later: Results) -> tuple[bool, str]:
+    """Whether they agree, and the account of it."""
+    is_like_hardware = earlier.machine.hardware == later.machine.hardware
+    speeds = list(_speed_differences(earlier, later))
+    causes = list(_causes(earlier, later))
+    figures = [*_accuracy_differences(earlier, later), *(speeds if is_like_hardware else [])]
+    parts = {
+        "What was measured is not the same:": causes,
+        "These figures differ:": figures,
+        "These speeds differ, which is not judged on other hardware:": [] if is_like_hardware else speeds,
+        "The setting differs in:": list(_setting_differences(earlier, later)),
+    }
+    lines = [line for heading, found in parts.items() if found for line in (heading, *(f"  {own}" for own in found))]
+    agrees = not (causes or figures)
+    judged = ["accuracy"] * bool(earlier.scores) + ["speed"] * bool(earlier.blocks and is_like_hardware)
+    ending = f"agrees in {' and '.join(judged) or 'what ran'}" if agrees else "differs"
+    return agrees, "\n".join([*lines, f"{later.run.folder.name}, against {earlier.run.folder.name}: {ending}"])
+
+
+def _causes(earlier: Results, later: Results) -> Iterator[str]:
+    ours, theirs = (results.study.found.contents for results in (later, earlier))
+    changed = [later.plan.scheme(name).source.source for name in ours if theirs.get(name, "") not in ("", ours[name])]
+    for source in dict.fromkeys(changed):
+        yield f"model: the weights, config or tokenizer of {source} are not those of the earlier run"
+    for task in dict.fromkeys(ours.task for _, ours, theirs in _pairs(earlier, later) if _other_items(ours, theirs)):
+        yield f"items: those of {task} are not the earlier run's"
+    for key in earlier.measured:
+        if failure := later.failure(key):
+            yield f"{key} failed: {failure.reason}"
+    if not {*earlier.measured} & {*later.measured}:
+        yield "none of its variants ran here"
+
+
+def _pairs(earlier: Results, later: Results) -> Iterator[tuple[str, TaskScore, TaskScore]]:
+    for name, scores in earlier.scores.items():
+        for theirs in scores.tasks:
+            if name in later.scores and not theirs.is_member and (ours := later.scores[name].task(theirs.task)):
+                yield name, ours, theirs
+
+
+def _other_items(ours: TaskScore, theirs: TaskScore) -> bool:
+    pair = on_common_items(ours, theirs)
+    return not pair or len(pair.reference.items) < len(theirs.items)
+
+
+def _accuracy_differences(earlier: Results, later: Results) -> Iterator[str]:
+    pairs = [(name, pair) for name, *both in _pairs(earlier, later) if (pair := on_common_items(*both))]
+    for name, (ours, theirs) in ((name, pair) for name, pair in pairs if pair.reference.metrics):
+        before = leading_metric(theirs)
+        if not (after := next((metric for metric in ours.metrics if metric.name == before.name), None)):
+            continue
+        change, _ = difference(after, before, len(pairs))
+        allowed = abs(before.value) * (_CALIBRATING if later.plan.scheme(name).calibration else _ROUNDING)
+        is_clear = change.low > allowed or change.high < -allowed
+        if is_clear or (math.isnan(change.low) and not abs(change.value) <= allowed):
+            yield f"{name}: {before.name} on {ours.task} is {number(after.value)}, and was {number(before.value)}"
+    yield from _apart(earlier, later, "metric == 'kl' and not workload.str.contains('/')", _KL, _NOISE_FLOOR)
+
+
+def _speed_differences(earlier: Results, later: Results) -> Iterator[str]:
+    return _apart(earlier, later, "metric in ('speedup', 'compile_speedup')", _STARTS)
+
+
+def _apart(earlier: Results, later: Results, which: str, share: float, least: float = 0) -> Iterator[str]:
+    """The figures whose intervals lie further apart than this."""
+    keys = ["scheme", "mode", "workload", "metric"]
+    theirs = {tuple(getattr(row, key) for key in keys): row for row in earlier.figures.query(which).itertuples()}
+    for row in later.figures.query(which).itertuples():
+        old = theirs.get(tuple(getattr(row, key) for key in keys))
+        if old and max(row.low - old.high, old.low - row.high) > max(least, share * old.value):
+            change = f"is {with_interval(row, row.unit)}, and was {with_interval(old, row.unit)}"
+            yield f"{row.scheme} ({row.mode}): {row.metric} on {row.workload} {change}"
+
+
+def _setting_differences(earlier: Results, later: Results) -> Iterator[str]:
+    def facts(results: Results) -> dict[str, object]:
+        about = results.run.manifest.provenance
+        return {
+            "code": (about.commit or "an unknown commit")[:12],
+            "machine": results.machine.describe(),
+            "Python": about.python,
+            **{f"package {name}": version for name, version in about.packages.items()},
+        }
+
+    before, after = facts(earlier), facts(later)
+    for name in before | after:
+        if before.get(name) != after.get(name):
+            yield f"{name}: {after.get(name, 'none')}, and was {before.get(name, 'none')}"
+    for scheme in (scheme for scheme in later.plan.schemes if scheme.name in earlier.schemes):
+        if scheme.recipe != earlier.plan.scheme(scheme.name).recipe:
+            yield f"the recipe of {scheme.name}"
+    if lacking := [str(key) for key in earlier.measured if key not in later.measured and not later.failure(key)]:
+        yield f"what can run here: not {', '.join(lacking)}"

@@ -1,0 +1,92 @@
+"""What a run keeps in order to be repeated, and when two runs agree."""
+
+import json
+import shutil
+
+import pytest
+from helpers import configs, logs, studies
+from helpers.made_up_runs import empty_run, timed_run, wobble
+from quantstudy.analysis.frames import Results
+from quantstudy.config.loader import find_study_file, read_study
+from quantstudy.errors import BadInputError
+from quantstudy.planning.planner import make_plan
+from quantstudy.planning.study_file import keep_study_file
+from quantstudy.reproducing import compare_runs, study_that_repeats
+
+FILES = {
+    "config.json": json.dumps({"_type": "Int8WeightOnlyConfig", "_version": 2, "_data": {}}),
+    "recipe.yaml": "a_stage: {a_modifiers: {QuantizationModifier: {targets: Linear, scheme: W8A16}}}",
+    "quiz.csv": "question,answer\n1 + 1,2\n",
+    "text.txt": "Some words to calibrate on.",
+    "tasks/own.yaml": "task: own\ninclude: ../common\nprocess_docs: !function utils.clean\n",
+    "tasks/utils.py": "def clean(docs): return docs\n",
+    "tasks/unrelated.py": "",
+    "common": "dataset_path: json\ndataset_kwargs: {data_files: {test: rows/test.jsonl}}\n",
+    "rows/test.jsonl": "{}\n",
+}
+
+
+def test_the_study_file_works_without_the_folder_that_it_was_written_in(tmp_path, monkeypatch):
+    work = tmp_path / "work"
+    for name, text in FILES.items():
+        (work / name).parent.mkdir(parents=True, exist_ok=True)
+        (work / name).write_text(text)
+    chats = logs.write(tmp_path / "chats.jsonl", logs.requests(3, mark="MARK"))
+    monkeypatch.chdir(work)
+    run, plan = empty_run(
+        tmp_path,
+        schemes=[{"torchao_config": "config.json"}, {"recipe": "recipe.yaml"}],
+        calibration="text.txt",
+        tasks=["quiz.csv", "tasks/own.yaml"],
+        workloads=[{"name": "chats", "prompts": chats}],
+    )
+    keep_study_file(run)
+    monkeypatch.chdir(tmp_path)
+    shutil.rmtree(work)
+    study = read_study(find_study_file(str(run.folder)))
+    again = make_plan(study, configs.cpu())
+    assert (again.cache_keys.schemes, again.cache_keys.tasks["quiz"]) == (
+        plan.cache_keys.schemes,
+        plan.cache_keys.tasks["quiz"],
+    )
+    kept = {path.name for path in (run.folder / "inputs").rglob("*") if path.is_file()}
+    assert kept == {"recipe.yaml", "quiz.csv", "text.txt", "own.yaml", "utils.py", "common", "test.jsonl"}
+    assert (study.data_folder / "rows/test.jsonl").exists()
+    assert studies.files_holding("MARK", run.folder) == []
+
+
+def made_up(folder, speedup=2, loss=0.02, machine=None):
+    def seconds(scheme, _, round):
+        return wobble(scheme, round) / (1 if scheme == "baseline" else speedup)
+
+    return Results(timed_run(folder, seconds, machine, {"int8wo": loss}, schemes=["int8wo"], modes="eager"))
+
+
+OTHER = configs.cpu().model_copy(update={"processor": "other"})
+
+
+@pytest.mark.parametrize(
+    ("change", "agrees", "words"),
+    [
+        ({"speedup": 2.1, "loss": 0.021}, True, "agrees in accuracy and speed"),
+        ({"loss": 0.06}, False, "int8wo: word_perplexity on text is"),
+        ({"speedup": 1}, False, "int8wo (eager): speedup on latency is 1.00×"),
+        ({"speedup": 1, "machine": OTHER}, True, "not judged on other hardware"),
+    ],
+)
+def test_when_two_runs_agree(tmp_path, change, agrees, words):
+    found, account = compare_runs(made_up(tmp_path / "a"), made_up(tmp_path / "b", **change))
+    assert (found, words in account) == (agrees, True)
+
+
+def test_a_run_whose_items_cannot_be_had_is_refused_before_it_starts():
+    with pytest.raises(BadInputError, match="cannot be had again"):
+        study_that_repeats(Results(studies.FIRST_RELEASE / "run"))
+
+
+def test_a_run_of_the_last_release_is_repeated_as_it_was_judged():
+    earlier = Results(studies.ROOT / "reports/catalogue-135m")
+    study = study_that_repeats(earlier)
+    assert (study.accuracy_budget, study.revision) == (earlier.study.accuracy_budget, earlier.plan.model.revision)
+    assert not any(task.name == "builtin" or (task.is_builtin and task.chat_template) for task in study.tasks)
+    assert study.found.repeats["baseline"] == {task.task: len(task.items) for task in earlier.scores["baseline"].tasks}
