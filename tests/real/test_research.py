@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -82,10 +83,10 @@ def test_a_server_is_scored_and_refuses_what_it_has_no_room_for(servers, results
 
 
 def test_lm_evals_own_tools_read_its_files(results):
-    names = sorted(path.name for path in (results.run.folder / "lm_eval/mine").iterdir())
+    names = sorted(map(str, (results.run.folder / "lm_eval/mine").iterdir()))
     (summary,) = get_results_filenames(names)
     samples = get_sample_results_filenames(names)
-    assert [get_file_task_name(name) for name in samples] == ["builtin_perplexity", "choices"]
+    assert [get_file_task_name(Path(name).name) for name in samples] == ["builtin_perplexity", "choices"]
     assert {get_file_datetime(name) for name in samples} == {get_file_datetime(summary).removesuffix(".json")}
     stored = json.loads((results.run.folder / "lm_eval/mine" / summary).read_text())
     assert stored["results"]["choices"]["perplexity,none"] == results.scores["mine"].task("choices").metrics[0].value

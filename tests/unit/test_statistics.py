@@ -6,7 +6,7 @@ from helpers.made_up_runs import block, simulate_early_stopping
 from hypothesis import given
 from hypothesis import strategies as st
 from quantstudy.analysis import accuracy
-from quantstudy.analysis.intervals import over_blocks, paired_proportions, proportion
+from quantstudy.analysis.intervals import paired_proportions, percentiles_over_blocks, proportion
 from quantstudy.analysis.ratios import Comparison
 from quantstudy.analysis.speed import speed_metrics
 from quantstudy.runs.records import Metric
@@ -109,7 +109,7 @@ def test_an_unpaired_ratio_allows_for_the_drift_of_its_reference():
 def test_samples_of_a_block_are_not_counted_as_independent():
     def mean(generator):
         blocks = [10 + generator.normal(0, 1) + generator.normal(0, 0.1, 20) for _ in range(6)]
-        return over_blocks(blocks, lambda samples: samples.mean(keepdims=True))[0]
+        return percentiles_over_blocks(blocks, [50])[-1]
 
     assert 0.91 <= coverage(mean, 10, trials=300) <= 0.98
 

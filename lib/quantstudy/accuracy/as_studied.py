@@ -1,6 +1,5 @@
 """A run's task for lm-eval's own command, with the study's windows and its examples for each item."""
 
-from pathlib import Path
 from typing import Any
 
 from quantstudy.accuracy.evaluator import load_tokenizer
@@ -17,7 +16,7 @@ class AsStudied:
 
     def __new__(cls, config: dict[str, Any]) -> Any:
         name = config["task"]
-        run = Run(Path(config["metadata"]["config_source"]).resolve().parents[3])
+        run = Run(config["metadata"]["run"])
         score = next(task for scores in run.scores().values() if (task := scores.task(name)))
         study = read_study(run.folder / STUDY_FILE)
         tokenizer = load_tokenizer(run.plan.model.where, study)

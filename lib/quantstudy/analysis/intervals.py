@@ -12,6 +12,7 @@ from scipy import special
 _UPPER = 0.975
 Z = float(special.ndtri(_UPPER))
 _RESAMPLES = 200
+_CELLS_AT_ONCE = 10**6
 _TRIMMED = 0.2  # at each end
 FEWEST_TO_TRIM = 10
 
@@ -80,17 +81,45 @@ def on_a_log_scale(estimate: Estimate, among: int = 1) -> Interval:
     return factors.map(lambda factor: factor * estimate.value)
 
 
-def over_blocks(blocks: Sequence[NDArray], statistic: Callable[[NDArray], NDArray]) -> list[Interval]:
-    """Intervals for positive statistics of all samples. It resamples whole blocks, whose samples go together.
+def percentiles_over_blocks(blocks: Sequence[NDArray], percentiles: Sequence[float]) -> list[Interval]:
+    """Those of all the blocks' samples, interpolated as NumPy does, and then their mean."""
+    samples = np.concatenate(blocks)
+    order = samples.argsort()
+    ordered = samples[order]
+    block_of = np.repeat(np.arange(len(blocks)), list(map(len, blocks)))[order]
 
-    With a handful of blocks the bootstrap's own percentiles are too narrow, so it gives only the standard error, of
-    the logarithm, and Student's t gives the width.
+    def statistic(copies: NDArray) -> NDArray:
+        ends = copies[:, block_of].cumsum(axis=1)
+        ranks = (ends[:, -1:] - 1) * np.divide(percentiles, 100)
+        # With each row lifted above the last, one search serves for all.
+        lifts = np.arange(len(ends))[:, None] * (ends.max() + 1)
+        lifted = (ends + lifts).ravel()
+        below, above = (
+            ordered[lifted.searchsorted(rank + lifts, side="right") % len(ordered)]
+            for rank in (np.floor(ranks).astype(int), np.ceil(ranks).astype(int))
+        )
+        means = copies @ [block.sum() for block in blocks] / ends[:, -1]
+        return np.column_stack([below + (above - below) * (ranks % 1), means])
+
+    return _over_blocks(len(blocks), statistic, parts=math.ceil(len(samples) * _RESAMPLES / _CELLS_AT_ONCE))
+
+
+def ratio_over_blocks(totals: NDArray) -> Interval:
+    """The sum of the first column over that of the second. Each block is a row."""
+    return _over_blocks(len(totals), lambda copies: copies @ totals[:, :1] / (copies @ totals[:, 1:]))[0]
+
+
+def _over_blocks(count: int, statistic: Callable[[NDArray], NDArray], parts: int = 1) -> list[Interval]:
+    """Intervals for positive statistics, each row of which is given how often it takes each block.
+
+    Whole blocks are resampled, as their samples go together. With a handful of them the bootstrap's own percentiles
+    are too narrow, so it gives only the standard error, of the logarithm, and Student's t gives the width.
     """
-    count = len(blocks)
-    generator = np.random.default_rng(0)
-    values = statistic(np.concatenate(blocks))
-    draws = generator.integers(count, size=(_RESAMPLES, count))
-    resampled = np.array([statistic(np.concatenate([blocks[index] for index in draw])) for draw in draws])
+    draws = np.random.default_rng(0).integers(count, size=(_RESAMPLES, count))
+    copies = np.zeros((_RESAMPLES, count), dtype=int)
+    np.add.at(copies, (np.arange(_RESAMPLES)[:, None], draws), 1)
+    (values,) = statistic(np.ones((1, count), dtype=int))
+    resampled = np.concatenate([statistic(part) for part in np.array_split(copies, min(parts, _RESAMPLES))])
     correction = count / (count - 1) if count > 1 else math.nan
     variances = np.log(np.maximum(resampled, 1e-9)).var(axis=0) * correction
     factors = [Estimate(0, variance, count - 1).interval().map(safe_exp) for variance in variances]

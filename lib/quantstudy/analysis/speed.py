@@ -8,7 +8,12 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy import special
 
-from quantstudy.analysis.intervals import Interval, clustered_share, over_blocks
+from quantstudy.analysis.intervals import (
+    Interval,
+    clustered_share,
+    percentiles_over_blocks,
+    ratio_over_blocks,
+)
 from quantstudy.config.workloads import Slo
 from quantstudy.runs.records import Block, Probe, RateSearch
 
@@ -23,7 +28,7 @@ def speed_metrics(blocks: list[Block], slo: Slo | None = None) -> Iterator[Figur
     """Latency, throughput, energy and goodput, from the blocks of one variant at one workload."""
     for kind in ("ttft", "tpot", "e2el"):
         samples = _units(blocks, [np.array(getattr(block, f"{kind}_ms")) for block in blocks])
-        intervals = over_blocks(samples, lambda ms: np.append(np.percentile(ms, list(PERCENTILES.values())), ms.mean()))
+        intervals = percentiles_over_blocks(samples, list(PERCENTILES.values()))
         for statistic, interval in zip([*PERCENTILES, "mean"], intervals, strict=True):
             yield f"{statistic}_{kind}_ms", interval, "ms"
 
@@ -75,7 +80,7 @@ def rate_bracket(search: RateSearch, slo: Slo) -> Interval:
 
 def total_over_total(blocks: list[Block], above: Callable[[Block], float], below: Callable[[Block], float]) -> Interval:
     rows = _units(blocks, [np.array([[above(block), below(block)]]) for block in blocks])
-    return over_blocks(rows, lambda pairs: pairs[:, :1].sum(axis=0) / pairs[:, 1].sum())[0]
+    return ratio_over_blocks(np.array([own.sum(axis=0) for own in rows], dtype=float))
 
 
 def samples_frame(blocks: list[Block]) -> pd.DataFrame:

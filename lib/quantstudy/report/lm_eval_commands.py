@@ -64,6 +64,7 @@ def _command(results: Results, scores: Scores, task: TaskScore, leaves: list[Tas
         words += ["--tasks", task.task, "--num_fewshot", "0"]
     else:
         words += ["--tasks", f"{run_name(results)}/{_TASKS}/{file_name(task.task)}"]
+        words += ["--metadata", json.dumps({"run": run_name(results)})]
     words += ["--apply_chat_template", "--fewshot_as_multiturn"] if task.chat_template else []
     if any(len(leaf.items) != leaf.available for leaf in leaves):
         samples = {leaf.task: list(map(int, leaf.items)) for leaf in leaves}
