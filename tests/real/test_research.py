@@ -5,6 +5,7 @@ import json
 import os
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -134,6 +135,20 @@ def test_a_published_run_is_reproduced_elsewhere_and_a_changed_one_is_not(folder
     assert "model: the weights" in changed.stdout
     assert "items: those of choices" in changed.stdout
     assert "builtin_perplexity are not" not in changed.stdout
+
+
+def test_an_interrupt_ends_a_study_and_leaves_the_caller_alive(tiny_model, tmp_path):
+    parameters = studies.SMALL | {"model": str(tiny_model), "schemes": [], "name": "run", "output_dir": str(tmp_path)}
+    code = f"from quantstudy.api import run_study\ntry: run_study(**{parameters})\n"
+    code += "except KeyboardInterrupt: print('free')\ninput()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "preexec_fn": studies.hear_interrupts}
+    with subprocess.Popen([sys.executable, "-u", "-c", code], **pipes) as kernel:
+        assert any("starting baseline" in line for line in kernel.stdout)
+        family = psutil.Process(kernel.pid).children(recursive=True)
+        kernel.send_signal(signal.SIGINT)
+        assert "free\n" in kernel.stdout
+        assert studies.survivors(family) == []
+        kernel.kill()
 
 
 def test_no_server_outlives_its_kernel(tiny_model):

@@ -119,7 +119,7 @@ def test_tables_keep_their_intervals_and_escape_their_text(runs):
     table = runs.table()
     latex = table[["scheme", "latency: speedup", "text: recovery"]].to_latex()
     assert r"a\_b\&c" in latex
-    assert re.search(r"\d\.\d\d\$\\times\$\\\\\\tiny \d\.\d\d to", latex)
+    assert re.search(r"\d\.\d\d\$\\times\$\\\\\S*\\tiny \d\.\d\d to", latex)
     assert not re.search(r"(?<!\\)%", latex)
     assert re.search(r"\| \d\.\d\d× \(\d\.\d\d to", table.to_markdown())
     assert {"requests/s", "total tokens/s", "mean latency (ms)", "p99 (ms)"} <= set(runs.table("bench"))

@@ -5,6 +5,7 @@ import copy
 import functools
 import io
 import math
+import re
 import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -96,10 +97,9 @@ def _for_paper(figure: Figure, width: float) -> Figure:
         height += 0.14 * math.ceil(len(keys) / columns)
     figure.suptitle("")
     for axes in panels:
-        axes.set_xlabel(
-            textwrap.fill(axes.get_xlabel().replace("\n", ", "), int(15 * width / (is_stacked or len(panels))))
-        )
-        axes.set_ylabel(textwrap.fill(axes.get_ylabel(), 36))
+        label = re.sub(r"\n(?=(lower|higher) is)", ", ", axes.get_xlabel())
+        axes.set_xlabel(textwrap.fill(label, int(16 * width / (is_stacked or len(panels)))))
+        axes.set_ylabel(textwrap.fill(axes.get_ylabel(), 36).replace("is\nbetter", "is better"))
         axes.tick_params(labelsize=_PAPER_POINTS)
         axes.legend_ = None  # its `remove` would reach the original
         for line in axes.lines:

@@ -68,7 +68,8 @@ def _escaped(text: object) -> str:
 def _latex_cell(cell: object) -> str:
     if not (isinstance(cell, Cell) and cell.interval):
         return _escaped(cell)
-    return rf"\shortstack[r]{{{_escaped(cell.text)}\\\tiny {_escaped(cell.interval)}}}"
+    lines = rf"{_escaped(cell.text)}\\[-0.6ex]\tiny {_escaped(cell.interval)}"
+    return r"\begin{tabular}[t]{@{}r@{}}" + lines + r"\end{tabular}"
 
 
 def _latex_heading(name: str) -> str:
