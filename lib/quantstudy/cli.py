@@ -47,16 +47,30 @@ def main() -> None:
         sys.stdout.reconfigure(errors="replace")
 
 
-@main.command()
-@click.argument("file")
-def study(file: str) -> None:
-    """Run a study and write its report."""
-    installing.move_to_vllm()
-    from quantstudy.config.loader import find_study_file, read_study
-    from quantstudy.planning.planner import make_plan
+def _study_input(command: Any) -> Any:
+    serve = click.option("--serve", metavar="COMMAND", help="Your `vllm serve` command, or a file that holds it.")
+    log = click.option("--log", metavar="FILE", help="A log of your requests.")
+    return click.argument("file", required=False)(serve(log(command)))
+
+
+def _read(file: str | None, serve: str | None, log: str | None) -> Any:
+    from quantstudy.config.loader import check_study, find_study_file, read_study
     from quantstudy.planning.resolving.inputs import check_inputs
 
-    parameters = read_study(find_study_file(file), check_inputs)
+    given = {key: value for key, value in {"serve": serve, "log": log}.items() if value}
+    if not (file or serve):
+        raise BadInputError("Name a study file, or give your `vllm serve` command as --serve.")
+    return read_study(find_study_file(file), check_inputs, **given) if file else check_study(given, also=check_inputs)
+
+
+@main.command()
+@_study_input
+def study(file: str | None, serve: str | None, log: str | None) -> None:
+    """Run a study and write its report."""
+    installing.move_to_vllm()
+    from quantstudy.planning.planner import make_plan
+
+    parameters = _read(file, serve, log)
     if parameters.executor == "local":
         make_plan(parameters).require_something_to_run()  # here, where an error can still name the file's line
     from quantstudy.notebooks.study_command import run_study
@@ -90,24 +104,22 @@ def reproduce(run: Path, **overrides: str | None) -> None:
 
 
 @main.command()
-@click.argument("file")
+@_study_input
 @click.option("--json", "as_json", is_flag=True, help="Print the variants as JSON, and nothing else.")
 @click.option("--commands", is_flag=True, help="Also print each server's command.")
 @click.option(
     "--assume-gpu", metavar="CARD", help="Plan for other GPUs: H100, H100x8, or CAPABILITY,GB,COUNT as in 8.0,80,2."
 )
 @click.option("--download", is_flag=True, help="Fetch the models and data, for a machine that will be offline.")
-def plan(file: str, as_json: bool, commands: bool, assume_gpu: str | None, download: bool) -> None:
+def plan(as_json: bool, commands: bool, assume_gpu: str | None, download: bool, **given: str | None) -> None:
     """Check a study without loading any weights, and list its variants."""
     installing.move_to_vllm()
-    from quantstudy.config.loader import find_study_file, read_study
     from quantstudy.executors.choice import machine_for
     from quantstudy.hardware import detect_machine
     from quantstudy.planning.describing.text import describe_plan, plan_as_json
     from quantstudy.planning.planner import make_plan
-    from quantstudy.planning.resolving.inputs import check_inputs
 
-    parameters = read_study(find_study_file(file), check_inputs)
+    parameters = _read(**given)
     machine = detect_machine(assume_gpu) if assume_gpu else machine_for(parameters)
     planned = make_plan(parameters, machine)
     click.echo(plan_as_json(planned) if as_json else describe_plan(planned, commands))

@@ -81,6 +81,7 @@ PARAMETERS = [
     ({"calibration": {"source": "texts", "samples": 8}}, CALIBRATED),
     ({"accuracy_budget": {"recovery": 95}}, {"search"}),
     ({"slo": {"ttft_ms": 100}}, {"rate chat", "rate replay"}),
+    ({"confirm_seconds": 5}, {"rate chat", "rate replay"}),
     ({"workloads": [CHAT | {"output_tokens": 9}, REPLAY]}, {"timing chat", "rate chat", "search"}),
     ({"workloads": [CHAT | {"concurrency": 64}, REPLAY]}, {"timing chat", "rate chat", "rate replay", "search"}),
     ({"tasks": ["builtin", QUIZ | {"max_gen_tokens": 3}]}, {"task quiz"}),
@@ -104,7 +105,7 @@ CONTENTS = [
 ]
 IN_CHAT_FORMAT = [{"chat_template_kwargs": {"style": "short"}}]
 # These need a hub, a model that thinks, or lm-eval: test_hub.py, test_thinking.py and real/test_own_tasks.py have them.
-ELSEWHERE = {"model", "revision", "thinking_tokens", "data_dir", "task_dir", "found"}
+ELSEWHERE = {"model", "serve", "revision", "thinking_tokens", "data_dir", "task_dir", "found"}
 
 
 @pytest.fixture(autouse=True)

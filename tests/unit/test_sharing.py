@@ -178,6 +178,8 @@ def test_a_published_run_still_gives_its_published_figures(folder, tmp_path):
     cached = {block.workload for block in Results(folder).blocks if block.cached_tokens}
     corrected = [key for key in published if key[2] in cached and key[3] == "prefill_throughput"]
     assert all(rebuilt[key][0] < published.pop(key)[0] for key in corrected)  # they had counted cached tokens
+    for key in [key for key in published if key[3] in ("replicas", "cost_per_hour")]:  # no rate was confirmed
+        assert rebuilt[key][0] >= published.pop(key)[0]
     assert [key for key in published if rebuilt[key] != pytest.approx(published[key], nan_ok=True)] == []
 
 

@@ -7,14 +7,13 @@ import numpy as np
 import pytest
 from helpers import made_up_runs
 from helpers.scripted_server import Script, as_server, serve
-from quantstudy.analysis.speed import rate_bracket, speed_metrics
+from quantstudy.analysis.speed import speed_metrics
 from quantstudy.config.loader import check_study
 from quantstudy.config.workloads import Slo, WorkloadEntry
 from quantstudy.runs.records import VariantKey
 from quantstudy.serving import stalls
 from quantstudy.serving.endpoint import Endpoint, ServerError
 from quantstudy.speed.client import time_requests
-from quantstudy.speed.search import search_rate
 from quantstudy.speed.traffic import Traffic
 from quantstudy.speed.turns import BlockTimer, order_of_turns
 
@@ -134,30 +133,16 @@ def test_goodput_counts_the_requests_within_the_slo():
     assert (figures["slo_attainment"], figures["request_goodput"]) == (0.75, 3 / 8)
 
 
-@pytest.mark.parametrize(("limit", "found"), [(3, (3 / 1.1, 3)), (50, (10, 10)), (-1, (0, 0))])
-def test_the_search_brackets_the_highest_rate(limit, found):
-    def serve_ten_a_second(load):
-        ttft_ms = [100 if (load.rate or 0) <= limit else 900] * load.requests
-        return made_up_runs.block(*KEY, load.requests / 10, 0, requests=load.requests, ttft_ms=ttft_ms)
-
-    slo = Slo(ttft_ms=500)
-    *_, search = search_rate(KEY, workload(slo=slo), 8, serve_ten_a_second)
-    value, low, high = rate_bracket(search, slo)
-    assert found[0] / 1.1 <= low <= value <= found[1] <= high <= 1.1 * found[1]
-    assert value >= found[0]
-    assert (high > low) == (limit > 0)
+def test_in_a_probe_a_failed_request_is_a_miss_and_no_error():
+    with serve(Script(fault="dies")) as endpoint:
+        timings = time_requests(endpoint, [[1]] * 3, 2, 3, due=[0.01, 0.02, 0.03], may_fail=True)
+    assert (timings.unserved, timings.ttft_ms) == ([0, 1, 2], [])
 
 
-def test_a_search_whose_probes_all_had_a_stray_miss_still_finds_a_lower_end():
-    def serve_with_a_stray_miss(load):
-        ttft_ms = [900] + [100 if (load.rate or 0) <= 3 else 900] * (load.requests - 1)
-        return made_up_runs.block(*KEY, load.requests / 10, 0, requests=load.requests, ttft_ms=ttft_ms)
-
-    slo = Slo(ttft_ms=500, search_seconds=1)
-    *_, search = search_rate(KEY, workload(slo=slo), 8, serve_with_a_stray_miss)
-    value, low, high = rate_bracket(search, slo)
-    assert 3 / 1.1 <= value <= 3 < high
-    assert low == pytest.approx(0.7 * value)
+def test_an_open_load_is_not_capped_by_the_client():
+    script = Script(hold_until=300)
+    time_block(script, rate=3000, requests=300, input_tokens=4, output_tokens=2)
+    assert script.most_in_flight == 300
 
 
 def test_a_busy_server_that_makes_no_token_has_stalled_once_it_is_far_behind_its_pace(tmp_path, monkeypatch):

@@ -1,12 +1,14 @@
 """Shared prefixes, ranges, traces and conversations, from the study's keys to what a server receives."""
 
 import json
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from helpers import logs
 from helpers.configs import SMOL_135M, plan_for, write_config
 from helpers.scripted_server import Script, as_server, serve
-from quantstudy.data.traces import read_trace
+from quantstudy.data.traces import hashed_tokens, mean_rate, read_trace
 from quantstudy.errors import BadInputError
 from quantstudy.planning.describing.text import describe_plan
 from quantstudy.speed.own_prompts import tokenize_prompts
@@ -129,3 +131,11 @@ def test_a_spreadsheets_numbers_are_read_and_its_days_are_not_taken_for_seconds(
     (tmp_path / "b.csv").write_text("time,input_tokens,output_tokens\n45413.41,7,5\n45413.42,7,5")
     with pytest.raises(BadInputError, match="spreadsheet's days"):
         read_trace(tmp_path / "b.csv")
+
+
+@pytest.mark.parametrize(("block", "step", "rate"), [(16, 0.5, 2), (512, 500, 2)])
+def test_the_blocks_of_a_trace_say_whose_it_is(tmp_path, block, step, rate):
+    ids = list(range(-(-1100 // block)))
+    rows = [{"timestamp": step * at, "input_length": 1100, "output_length": 5, "hash_ids": ids} for at in range(9)]
+    requests = read_trace(Path(logs.write(tmp_path / "trace.jsonl", rows))).items
+    assert (hashed_tokens(requests), mean_rate(requests)) == (block, pytest.approx(rate))

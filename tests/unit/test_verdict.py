@@ -236,7 +236,7 @@ def test_a_variant_whose_rate_is_not_searched_yet_keeps_the_rate_of_its_workload
     results.searches = [search("awq", within_slo=60)]
     picks = decide(results, results.study.accuracy_budget).picks
     assert [pick.contest.missing_slo for pick in picks] == [set()] * 3
-    assert re.match(r"Keep baseline.*One server takes at least 8", advice_of(results)[1])
+    assert re.match(r"Keep baseline.*No rate is confirmed at this SLO", advice_of(results)[1])
 
 
 def test_a_task_that_the_budget_cannot_judge_is_named(tmp_path):

@@ -10,11 +10,17 @@ _LOOKS = 10  # a variant is held against the others again and again, and its int
 
 
 def cannot_win(
-    variants: list[VariantKey], workload: Workload, blocks: list[Block], plan: Plan, grades: dict[str, Grade]
+    variants: list[VariantKey],
+    workload: Workload,
+    blocks: list[Block],
+    plan: Plan,
+    grades: dict[str, Grade],
+    at_cost: bool = False,
 ) -> list[VariantKey]:
     """Those that are outside the budget, or clearly slower than one that may be served, in any group.
 
-    The reference links the groups and the control measures the noise, so neither is ever among them.
+    The reference links the groups and the control measures the noise, so neither is ever among them. But no
+    control is billed, and the reference only in its best mode.
     """
     comparisons = [Comparison(blocks), Comparison(blocks, request_cost)]
 
@@ -31,11 +37,13 @@ def cannot_win(
         return all(ratio and ratio.logarithm.interval(_LOOKS * len(allowed)).low > 0 for ratio in ratios)
 
     def has_lost(key: VariantKey) -> bool:
-        if key.scheme == plan.reference or plan.scheme(key.scheme).is_control:
-            return False
+        if plan.scheme(key.scheme).is_control:
+            return at_cost
+        if key.scheme == plan.reference:
+            return at_cost and any(is_beaten(key, rival) for rival in allowed if rival.scheme == key.scheme)
         if grades.get(key.scheme) == "outside":
             return True
         # With an SLO, a slower variant can still be the smallest that meets it.
-        return not workload.slo and any(is_beaten(key, rival) for rival in allowed)
+        return (at_cost or not workload.slo) and any(is_beaten(key, rival) for rival in allowed)
 
     return list(filter(has_lost, variants))

@@ -1,6 +1,8 @@
 """A run as tidy data frames."""
 
+import dataclasses
 import functools
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator
@@ -12,15 +14,17 @@ import pandas as pd
 from quantstudy.analysis import resources
 from quantstudy.analysis.accidents import held_up
 from quantstudy.analysis.accuracy import Pair, leading_metric, pair_with, task_figures
+from quantstudy.analysis.billing import Capacity, capacity_of
 from quantstudy.analysis.budget import Grade, Judgement, judge_scheme, lost_race
+from quantstudy.analysis.capacity import around
 from quantstudy.analysis.closeness import own_figures
 from quantstudy.analysis.intervals import Estimate, Interval
 from quantstudy.analysis.items import items_frame, with_texts
 from quantstudy.analysis.ratios import Comparison
 from quantstudy.analysis.scale import Scale
-from quantstudy.analysis.speed import rate_bracket, samples_frame, speed_metrics, total_over_total
+from quantstudy.analysis.speed import samples_frame, speed_metrics, total_over_total
 from quantstudy.config.tasks import Budget
-from quantstudy.config.workloads import Workload
+from quantstudy.config.workloads import Slo, Workload
 from quantstudy.runs.done import Done
 from quantstudy.runs.folder import Run
 from quantstudy.runs.plan import Variant
@@ -31,7 +35,6 @@ from quantstudy.runs.records import (
     Metric,
     Outcome,
     Proof,
-    RateSearch,
     Scores,
     TaskScore,
     VariantKey,
@@ -107,7 +110,7 @@ class Results:
     def heaviest(self) -> Workload | None:
         """The workload with the most users. At a fixed rate all that keep up have one throughput, so none counts."""
         closed = [workload for workload in self.workloads if not workload.rate]
-        return max(closed, key=lambda workload: workload.concurrency, default=None)
+        return max(closed, key=lambda workload: workload.weight, default=None)
 
     def devices(self, key: VariantKey) -> int:
         """How many devices the variant uses. A CPU's server has the one machine, however many workers share it."""
@@ -150,12 +153,43 @@ class Results:
             self._scales[workload.name] = Scale(workload, self.blocks_of(workload.name))
         return self._scales[workload.name]
 
-    def highest_rate(self, search: RateSearch, workload: Workload) -> Interval:
-        """What a search found, on the workload's scale."""
-        assert workload.slo
-        group = next((group.number for group in self.groups if search in group.searches), 0)
-        slowness = self.scale(workload).slowness(search.key, group)
-        return rate_bracket(search, workload.slo).map(lambda rate: rate * slowness)
+    def capacities(self, slo: Slo | None = None) -> list[dict[VariantKey, Capacity]]:
+        """For each kind of request with an SLO or a bill, the variants that meet it. `slo` replaces their own."""
+        with_slo = {workload.shape for workload in self.workloads if workload.slo}
+        kinds = {
+            (workload.shape, workload.slo): workload
+            for workload in sorted(self.workloads, key=lambda workload: workload.weight)
+            if workload.slo or (workload.shape not in with_slo and (self.study.target_rate or (slo and not with_slo)))
+        }
+        return [
+            {key: found for key in self.measured if (found := self._capacity(key, kind, slo or kind.slo))}
+            for kind in kinds.values()
+        ]
+
+    def _capacity(self, key: VariantKey, kind: Workload, slo: Slo | None) -> Capacity | None:
+        loads = {workload.name: workload for workload in self.workloads if workload.shape == kind.shape}
+        searched = [
+            (loads[search.workload], search)
+            for search in self.searches
+            if search.key == key and not search.is_skipped and search.workload in loads
+            if loads[search.workload].slo == kind.slo
+        ]
+        found = capacity_of(key, list(loads.values()), searched[0] if searched else None, slo, self.scale)
+        if not found:
+            return None
+        group = next((group.number for group in self.groups if found.search in group.searches), 0)
+        slowness = self.scale(found.workload).slowness(key, group)
+        return dataclasses.replace(found, slowness=slowness, longer=self._longer(key.scheme))
+
+    def _longer(self, scheme: str) -> float:
+        """By how much its own answers are clearly longer than the reference's."""
+        ratios = [
+            own
+            for task in self.own_answers(scheme)
+            for _, metric, own, *_ in own_figures(task)
+            if metric == "length_ratio"
+        ]
+        return max([1, *(ratio.value for ratio in ratios if ratio.low > 1)])
 
     def pair(self, task: TaskScore) -> Pair | None:
         """A scheme's score and the reference's, on the items that both have answered."""
@@ -314,13 +348,10 @@ class Results:
         for workload in self.workloads:
             for key, row in self._speed_rows(workload):
                 yield key, workload.name, row
-        with_slo = {workload.name: workload for workload in self.workloads if workload.slo}
-        for search in self.searches:
-            if search.workload in with_slo:
-                bracket = self.highest_rate(search, with_slo[search.workload])
-                yield search.key, search.workload, ("max_request_rate", bracket, "requests/s", "bracket")
-                for row in self._bill(search.key, bracket, "bracket") if search.met else []:
-                    yield search.key, search.workload, row
+        skipped = {search.key for search in self.searches if search.is_skipped}  # their timed load is no capacity
+        for found in self.capacities():
+            for key, capacity in ((key, own) for key, own in found.items() if own.search or key not in skipped):
+                yield from ((key, capacity.workload.name, row) for row in self._capacity_rows(key, capacity))
         scored = [self.scores[scheme] for scheme in self.schemes if scheme in self.scores]
         for scores in scored:
             for task in scores.tasks:
@@ -347,8 +378,6 @@ class Results:
             figures += self._derived(key, workload, speeds)
             for name, interval, unit in figures:
                 yield key, (name, interval, unit, "")
-            if capacity := self._unsearched_capacity(workload, speeds):
-                yield from ((key, row) for row in self._bill(key, capacity, ""))
             if self.reference is not None and key.scheme != self.reference:
                 for name, comparison in scale.speedups.items():
                     if ratio := comparison.speedup(key, VariantKey(self.reference, key.mode)):
@@ -356,17 +385,19 @@ class Results:
             for row in self._compile_rows(key, workload, scale.work, speeds["output_throughput"]):
                 yield key, row
 
-    def _unsearched_capacity(self, workload: Workload, speeds: dict[str, Interval]) -> Interval | None:
-        """A server's rate where none is searched for: at a load that met its SLO or, with no SLO, at the heaviest."""
-        if not any(other.slo for other in self.workloads):
-            return speeds["request_throughput"] if workload == self.heaviest else None
-        if not workload.slo or workload.slo.search or 100 * speeds["slo_attainment"].value < workload.slo.percentile:
-            return None
-        return Interval(*[workload.rate] * 3) if workload.rate else speeds["request_throughput"]
-
-    def _bill(self, key: VariantKey, capacity: Interval, basis: str) -> Iterator[_Row]:
+    def _capacity_rows(self, key: VariantKey, capacity: Capacity) -> Iterator[_Row]:
+        if capacity.search:
+            resampled = capacity.resampled
+            unknown = Interval(capacity.estimate, math.nan, math.nan)
+            rate = unknown if resampled is None else around(capacity.estimate, resampled)
+            yield "max_request_rate", rate, "requests/s", ""
+        if confirmed := capacity.confirmation:
+            yield "confirmed_rate", Interval(*[confirmed.rate] * 3), "requests/s", "confirmed"
+            yield "confirmed_attainment", confirmed.attainment, "share", "confirmed"
         if self.study.target_rate:
-            replicas = resources.replicas(capacity, self.study.target_rate)
+            count = capacity.replicas(self.study.target_rate)
+            replicas = Interval(count, count, count if confirmed else math.inf)
+            basis = "confirmed" if confirmed else "at least"
             yield "replicas", replicas, "count", basis
             if price := self.server_price(key):
                 yield "cost_per_hour", replicas.map(lambda count: count * price), "price", basis

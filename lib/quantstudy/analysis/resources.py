@@ -15,12 +15,6 @@ def cost_per_million_tokens(tokens_per_second: Interval, price_per_hour: float) 
     return Interval(value, low, high)
 
 
-def replicas(capacity: Interval, target_rate: float) -> Interval:
-    """How many servers take the target rate, if each takes this many requests a second."""
-    value, high, low = (math.ceil(round(target_rate / rate, 9)) if rate > 0 else math.inf for rate in capacity)
-    return Interval(value, max(1, low), high)
-
-
 def compile_payback_tokens(compile_seconds: float, tokens_per_second: float, speedup: Interval) -> Interval:
     """The output tokens after which compiling has paid for itself. Infinite where it saves nothing."""
     tokens = compile_seconds * tokens_per_second

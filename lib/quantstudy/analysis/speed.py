@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from scipy import special
 
 from quantstudy.analysis.intervals import (
     Interval,
@@ -15,11 +14,9 @@ from quantstudy.analysis.intervals import (
     ratio_over_blocks,
 )
 from quantstudy.config.workloads import Slo
-from quantstudy.runs.records import Block, Probe, RateSearch
+from quantstudy.runs.records import Block
 
 PERCENTILES = {"p10": 10, "p25": 25, "p50": 50, "median": 50, "p75": 75, "p90": 90, "p99": 99}
-
-_ONE_BLOCK = 1.1  # the rate of a full server comes from a single block, which can be off by this much
 
 Figure = tuple[str, Interval, str]  # a metric's name, interval and unit
 
@@ -45,6 +42,14 @@ def speed_metrics(blocks: list[Block], slo: Slo | None = None) -> Iterator[Figur
             blocks, lambda block: block.joules or 0, lambda block: len(block.e2el_ms) * block.output_tokens
         )
         yield "energy_per_output_token", energy, "J"
+    if all(block.drafted_tokens for block in blocks):
+        accepted = total_over_total(blocks, lambda block: block.accepted_tokens, lambda block: block.drafted_tokens)
+        yield "acceptance_rate", accepted, "share"
+    if all(block.rate for block in blocks):
+        offered = total_over_total(
+            blocks, lambda block: len(block.e2el_ms), lambda own: len(own.e2el_ms) / (own.rate or 1)
+        )
+        yield "offered_rate", offered, "requests/s"
     if slo:
         share = slo_attainment(blocks, slo)
         rate = per_second(lambda block: 1)
@@ -56,26 +61,8 @@ def speed_metrics(blocks: list[Block], slo: Slo | None = None) -> Iterator[Figur
 
 
 def slo_attainment(blocks: list[Block], slo: Slo) -> Interval:
-    return clustered_share([block.count_within(slo) for block in blocks], [len(block.e2el_ms) for block in blocks])
-
-
-def clearly_meets(probe: Probe, slo: Slo) -> bool:
-    return bool(special.bdtrc(probe.within_slo - 1, probe.requests, slo.percentile / 100) <= 0.05)
-
-
-def rate_bracket(search: RateSearch, slo: Slo) -> Interval:
-    """The highest rate that met the SLO, between the highest that clearly did and the lowest that clearly did not.
-
-    Clearly means by a one-sided binomial test at 5%. No rate above that of a full server can last.
-    """
-    share = slo.percentile / 100
-    probes = search.probes
-    met = [probe.rate for probe in probes if probe.rate <= search.met and clearly_meets(probe, slo)]
-    missed = [probe.rate for probe in probes if special.bdtr(probe.within_slo, probe.requests, share) <= 0.05]
-    saturated = search.saturated_rate if probes else 0
-    low = min(max(met, default=0), saturated / _ONE_BLOCK)
-    high = min(missed, default=saturated * _ONE_BLOCK)
-    return Interval(search.met, low, high)
+    sent = [len(block.e2el_ms) + block.refused for block in blocks]
+    return clustered_share([block.count_within(slo) for block in blocks], sent)
 
 
 def total_over_total(blocks: list[Block], above: Callable[[Block], float], below: Callable[[Block], float]) -> Interval:

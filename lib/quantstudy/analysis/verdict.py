@@ -97,10 +97,11 @@ def _best(keys: list[VariantKey], contest: Contest, all_contests: list[Contest])
     most = max(contest.merits[key] for key in keys)
     equals = [key for key in keys if contest.merits[key] * contest.tolerance >= most]
 
-    def standing(key: VariantKey) -> tuple[float, float, int]:
+    def standing(key: VariantKey) -> tuple[float, float, int, str]:
         merits = {other.goal: other.merits.get(key, 0) for other in all_contests if other is not contest}
         memory = merits.pop("memory", 0)
-        return math.prod(merits.values()), memory, MODES.index(key.mode)
+        speed = float(f"{math.prod(merits.values()):.9g}")  # the last digits of a fit depend on the variants' order
+        return speed, memory, MODES.index(key.mode), key.scheme
 
     return max(equals, key=standing)
 

@@ -50,11 +50,11 @@ def merged(flags: Flags, more: Flags) -> Flags:
 
 
 def config_file_flags(path: str) -> Flags:
-    """Those of vLLM's own --config file. vLLM passes over a `false` there."""
+    """Those of vLLM's own --config file."""
     flags = read_yaml(Path(path).expanduser())
     if not isinstance(flags, dict):
         raise BadInputError(f"{path} is no config file of vLLM's, which has a `flag: value` on each line.")
-    return {name: value for name, value in flags.items() if value is not False and value != []}
+    return {name: value for name, value in flags.items() if value != []}
 
 
 def roughly_as_vllm_reads(flags: Flags) -> Flags:

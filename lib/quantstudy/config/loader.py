@@ -10,10 +10,11 @@ from pydantic_core import ErrorDetails
 
 from quantstudy import redaction
 from quantstudy.config.fields import USER_INPUT, as_list, normal_key
+from quantstudy.config.serve_command import with_command_read
 from quantstudy.config.study import Study, normal_path, place_in
 from quantstudy.config.sweeps import as_written, swept
 from quantstudy.config.yaml_reader import MAX_FILE_BYTES, KeyPath, no_break_space_hint, parse_yaml
-from quantstudy.errors import BadInputError, Mistakes
+from quantstudy.errors import BadInputError, Mistakes, at_place
 from quantstudy.files import read_text, user_path
 from quantstudy.paths import READY_STUDIES
 
@@ -86,7 +87,9 @@ def check_study(values: Mapping[str, Any], places: Places | None = None, also: C
 
     If it is refused, `also` looks for further mistakes in the keys that have none, so that all are named at once.
     """
-    values, places = _with_sweeps_spelt_out(as_written(dict(values)), places or {})
+    with at_place(place_in(places or {}, ("serve",))):
+        values = with_command_read(as_written(dict(values)))
+    values, places = _with_sweeps_spelt_out(values, places or {})
     try:
         study = Study.model_validate(dict(values), context=USER_INPUT)
     except ValidationError as error:

@@ -30,6 +30,7 @@ def study_schema() -> str:
     schema["properties"]["workloads"]["anyOf"][0]["anyOf"][0]["default"] = "auto"
     for name in ("input_tokens", "output_tokens"):  # a range
         schema["$defs"]["WorkloadEntry"]["properties"][name]["anyOf"].append({"type": ["string", "object"]})
+    schema["anyOf"] = [{"required": schema.pop("required")}, {"required": ["serve"]}]
     del schema["$defs"]["Task"]["required"]  # its file can name it
     schema["$defs"]["Budget"]["properties"]["recovery"]["anyOf"].append({"type": "string", "pattern": "%$"})
     schema["properties"]["precision"]["anyOf"].append({"type": "string", "pattern": "%$"})

@@ -35,7 +35,7 @@ from quantstudy.config.fields import (
     normal_key,
 )
 from quantstudy.config.tasks import BUILTIN, LOG, STANDARD, Budget, Task
-from quantstudy.config.workloads import MAX_WORKLOADS, Slo, Workload, WorkloadEntry, searched_workloads
+from quantstudy.config.workloads import MAX_WORKLOADS, Slo, Workload, WorkloadEntry
 from quantstudy.config.yaml_reader import KeyPath
 from quantstudy.files import digest
 
@@ -109,6 +109,7 @@ class Found(Section):
 
     log: OptionalText = None  # as the run keeps it
     untested: dict[str, str] = {}  # what cannot be tested here, and why
+    serve: dict[str, dict[str, Any]] = {}  # the `flags` and `env` by which the user's own command is reached
     asked: str = ""  # a digest of a study without a `name`, as it was given
     contents: dict[str, str] = {}  # by scheme, a digest of the model's files
     repeats: dict[str, dict[str, int]] = {}  # by scheme and task, the items of the run that it reproduces
@@ -118,6 +119,7 @@ class Study(Section):
     name: Annotated[Name | None, Parsed] = None
     model: Annotated[str, Field(min_length=1)]
     revision: OptionalText = None
+    serve: OptionalText = None  # which is read into the other keys, and so is never stored
     log: OptionalText = None
     slice_by: OptionalText = None
     public_log: bool = False
@@ -137,6 +139,7 @@ class Study(Section):
     profile: bool = False
     price_per_hour: OptionalPositive = None
     target_rate: OptionalPositive = None
+    confirm_seconds: Positive = 600
     tasks: Annotated[list[Task], Listed] = [Task(name=BUILTIN), Task(name=STANDARD)]
     limit: Limit = AUTO
     accuracy_seconds: Positive = 600
@@ -193,8 +196,8 @@ class Study(Section):
             yield "Ray hands out the GPUs, so `devices` cannot choose them; remove it"
         if not self.tasks and self.accuracy_budget and self.accuracy_budget.fail_on != "never":
             yield "with no tasks, `fail_on` has nothing to judge; add a task"
-        if self.target_rate and not (searched_workloads(self.swept) or any(not load.rate for load in self.swept)):
-            yield "`target_rate` needs a server's capacity; add an `slo`, or a workload without a `rate`"
+        if self.target_rate and not self.workloads:
+            yield "`target_rate` needs a server's capacity; add a workload"
         if self.race and not (self.tasks and self.accuracy_budget):
             yield "`race` drops schemes by their accuracy, so it needs `tasks` and an `accuracy_budget`"
         asks_for_log = self.slice_by or any(task.is_requests and task.name == LOG for task in self.tasks)
@@ -210,7 +213,8 @@ class Study(Section):
     @property
     def swept(self) -> list[Workload]:
         """Every workload, with lists spelt out."""
-        return [workload for entry in self.workloads for workload in entry.sweep(self.slo)]
+        billed = {"is_billed": bool(self.target_rate)}
+        return [workload.model_copy(update=billed) for entry in self.workloads for workload in entry.sweep(self.slo)]
 
     @property
     def as_asked(self) -> str:

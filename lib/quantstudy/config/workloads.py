@@ -23,6 +23,7 @@ from quantstudy.config.fields import (
     OrOff,
     Positive,
     Section,
+    Word,
     own_off,
 )
 from quantstudy.config.tasks import LOG
@@ -42,6 +43,7 @@ _ESTIMATES = ("usual_input_tokens", "usual_output_tokens")
 _PASSED_ON = {
     *_ESTIMATES,
     *["prompts", "trace", "from_log", "by_turn", "prefix_cache", "own_output_lengths"],
+    *["sampling", "real_text", "time_unit", "hashed_tokens"],
     *["min_input_tokens", "min_output_tokens", "prefix_tokens", "prefixes"],
 }
 _SWEPT = {"input_tokens": "in", "output_tokens": "out", "concurrency": "c", "rate": "r"}
@@ -91,13 +93,20 @@ class Workload(BaseModel):
     by_turn: bool = False
     own_output_lengths: bool = False  # from the file, with `output_tokens` as the most
     prefix_cache: bool = False
+    sampling: str = "greedy"
+    real_text: bool = False
+    time_unit: str | None = None
+    hashed_tokens: int | None = None
+    is_capped: bool = False  # at a `rate`: whether `concurrency` binds, or only sizes the server
+    is_billed: bool = False
+    is_probe: bool = False  # of a search for the highest rate, which takes its file's busy period
     usual_input_tokens: float | None = None  # the means of its file, for the plan's estimates
     usual_output_tokens: float | None = None
 
     @property
     def identity(self) -> dict[str, Any]:
         """What shapes its timings, but for its files."""
-        return self.model_dump(exclude={"slo", "prompts", "trace", "entry", *_ESTIMATES})
+        return self.model_dump(exclude={"slo", "prompts", "trace", "entry", "is_billed", *_ESTIMATES})
 
     @property
     def uses_prefix_cache(self) -> bool:
@@ -132,7 +141,14 @@ class Workload(BaseModel):
     @property
     def shape(self) -> tuple[object, ...]:
         """The lengths and the prompts. Workloads of one shape differ in load alone."""
-        return tuple(self.model_dump(exclude={"name", "entry", "concurrency", "rate", "requests", "slo"}).values())
+        return tuple(
+            self.model_dump(exclude={"name", "entry", "concurrency", "rate", "requests", "slo", "is_capped"}).values()
+        )
+
+    @property
+    def weight(self) -> tuple[float, float, str]:
+        """Orders workloads by their load, whatever order they were written in."""
+        return self.concurrency, self.mean_input_tokens + self.mean_output_tokens, self.name
 
     def describe(self) -> str:
         tokens_in = f"{self.min_input_tokens} to {self.input_tokens}" if self.min_input_tokens else self.input_tokens
@@ -170,6 +186,10 @@ class WorkloadEntry(Section):
     from_log: bool = False
     by_turn: bool = False
     prefix_cache: bool = False
+    sampling: Annotated[Literal["greedy", "own"], Word] = "greedy"
+    real_text: bool = False
+    time_unit: Annotated[Literal["s", "ms", "us", "ns"] | None, Word] = None
+    hashed_tokens: OptionalCount = None
     # The plan sets these from the files.
     own_output_lengths: bool = False
     usual_input_tokens: OptionalPositive = None
@@ -247,6 +267,7 @@ class WorkloadEntry(Section):
             input_tokens, output_tokens, concurrency, rate = values
             marks = [f"{_SWEPT[key]}{value:g}" for key, value in zip(lists, values, strict=True) if len(lists[key]) > 1]
             output_tokens = output_tokens or _OUTPUT_TOKENS
+            is_capped = bool(rate and concurrency)
             if rate:
                 seconds = max(_ARRIVAL_SECONDS, _ARRIVAL_SECONDS_PER_TOKEN * output_tokens)
                 requests = self.requests or max(_FEWEST_ARRIVALS, math.ceil(rate * seconds))
@@ -263,6 +284,7 @@ class WorkloadEntry(Section):
                     concurrency=concurrency,
                     rate=rate,
                     requests=requests,
+                    is_capped=is_capped,
                     slo=None if self.slo == OFF else self.slo or slo,
                     **self.model_dump(include=_PASSED_ON),
                 )
@@ -273,13 +295,16 @@ class WorkloadEntry(Section):
 def searched_workloads(workloads: list[Workload]) -> list[Workload]:
     """The workloads whose highest rate is searched for.
 
-    That rate does not depend on a workload's own load, so the first of each shape and SLO stands for all.
+    That rate does not depend on a workload's own load, so the heaviest of each shape and SLO stands for all. A bill
+    without an SLO needs the rate at which the queue stays bounded.
     """
-    firsts: dict[object, Workload] = {}
-    for workload in workloads:
-        if workload.slo and workload.slo.search:
-            firsts.setdefault((workload.shape, workload.slo), workload)
-    return list(firsts.values())
+    with_slo = {workload.shape for workload in workloads if workload.slo}
+    found = {
+        (workload.shape, workload.slo): workload
+        for workload in sorted(workloads, key=lambda workload: (not workload.rate, workload.weight))
+        if (workload.slo.search if workload.slo else workload.is_billed and workload.shape not in with_slo)
+    }
+    return sorted(found.values(), key=lambda workload: workload.name)
 
 
 def profiled_workloads(workloads: list[Workload]) -> list[Workload]:

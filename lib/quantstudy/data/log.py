@@ -1,5 +1,6 @@
 """A log of requests, read once into the run's folder: whole requests, their conversations and their slices."""
 
+import contextlib
 import functools
 import json
 import shutil
@@ -13,11 +14,13 @@ from pydantic import BaseModel
 
 from quantstudy.config.study import Study
 from quantstudy.config.tasks import TABLE_SUFFIXES
+from quantstudy.data.arrivals import BusyPeriod, busy_period, spread
 from quantstudy.data.documents import TEXT_COLUMNS, entry_in
 from quantstudy.data.envelopes import WRAPPERS, unwrapped
 from quantstudy.data.prompts import Prompt, prompt_of
 from quantstudy.data.slices import Item, RequestSet, by_content, by_label
 from quantstudy.data.tables import MOST_BYTES, Row, Table, column_name
+from quantstudy.data.traces import seconds_of
 from quantstudy.data.turns import NotOnlyTextError, parsed
 from quantstudy.errors import BadInputError, suggest, writing_in
 from quantstudy.files import digest, read_or_set_aside, suffix_of, user_path, write_atomically
@@ -29,6 +32,7 @@ _POOL = 4096  # conversations that may judge or calibrate
 _CALIBRATING = 5  # one conversation in so many
 _GREETING = 16  # characters. So short a first turn does not tell conversations apart
 _LONGEST_LABEL = 40
+_FEWEST_FOR_A_MIX = 100
 
 
 class Logged(BaseModel):
@@ -36,6 +40,7 @@ class Logged(BaseModel):
     prompt: Prompt
     conversation: int
     label: str = ""
+    seconds: float | None = None  # when it came
 
 
 class Log(BaseModel):
@@ -48,22 +53,24 @@ class Log(BaseModel):
     notes: list[str]
     judging: list[tuple[int, tuple[str, ...]]]  # a request of each conversation that may judge, and its slices
     calibrating: int
+    busy: BusyPeriod | None  # of all its rows
 
     @functools.cached_property
     def request_set(self) -> RequestSet:
         items = [Item(self.requests[place].name, self.requests[place].prompt, slices) for place, slices in self.judging]
         return RequestSet.of(items, is_users=True)
 
-    @functools.cached_property
-    def conversations(self) -> list[list[Prompt]]:
+    def conversations(self, when_busy: bool = False) -> list[list[Prompt]]:
+        """If the sample holds enough of the busy period's requests, they can stand for its mix."""
+        busy = [request for request in self.requests if when_busy and self.busy and self.busy.holds(request.seconds)]
         found = defaultdict(list)
-        for request in self.requests:
+        for request in busy if len(busy) >= _FEWEST_FOR_A_MIX else self.requests:
             found[request.conversation].append(request.prompt)
         return list(found.values())
 
     @functools.cached_property
     def revision(self) -> str:
-        return digest([request.prompt for request in self.requests])
+        return digest([[request.prompt for request in self.requests], self.busy and self.busy.model_dump()])
 
 
 def keep_log(study: Study) -> Path:
@@ -122,6 +129,7 @@ class _Reader:
         self._tables = [Table(path, set(TEXT_COLUMNS).intersection, remedy, self._left_out) for path in files]
         self._share = min(1, MOST_BYTES / max(1, sum(table.bytes for table in self._tables)))
         self._rows = 0
+        self._times: list[float] = []
 
     def read(self) -> tuple[Log, list[Prompt]]:
         requests = list(self._requests())
@@ -144,6 +152,7 @@ class _Reader:
             notes=[note for table in self._tables for note in table.notes],
             judging=judging,
             calibrating=len(calibrating),
+            busy=busy_period(spread(self._times)),
         )
         return log, calibrating
 
@@ -159,8 +168,10 @@ class _Reader:
                     lengths[joint] = row.fields.get("completion tokens")
                     continue
                 self._rows += 1
+                seconds = self._time_of(row)
                 conversation = zlib.crc32((opening or row.place).encode(errors="replace"))
                 if conversation < self._share * 2**32 and (request := self._request(row, conversation)):
+                    request.seconds = seconds
                     batched[joint] = request
                     yield request
         for joint in batched.keys() & lengths.keys():
@@ -168,6 +179,13 @@ class _Reader:
                 batched[joint].prompt = batched[joint].prompt._replace(answer_tokens=lengths[joint])
         if lengths and not batched:
             self._left_out["are a batch's answers without their requests"] += len(lengths)
+
+    def _time_of(self, row: Row) -> float | None:
+        with contextlib.suppress(BadInputError):  # a request without a time still counts for the mix
+            if (seconds := seconds_of(row)) is not None:
+                self._times.append(seconds)
+                return seconds
+        return None
 
     def _request(self, row: Row, conversation: int) -> Logged | None:
         try:

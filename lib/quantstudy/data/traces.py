@@ -8,14 +8,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from quantstudy.config.tasks import TABLE_SUFFIXES
+from quantstudy.config.workloads import Workload, WorkloadEntry
+from quantstudy.data.arrivals import spread
 from quantstudy.data.contents import Contents, read_once
 from quantstudy.data.envelopes import unwrapped
 from quantstudy.data.numbers import token_count
 from quantstudy.data.tables import Row, Table
 from quantstudy.errors import BadInputError
-from quantstudy.files import parse_json, suffix_of
+from quantstudy.files import parse_json, suffix_of, user_path
 
-HASHED_BLOCK_TOKENS = 512  # what one of Mooncake's `hash_ids` stands for
+_MOONCAKES_BLOCK = 512  # the tokens that one of its `hash_ids` stands for
+_BLOCKS = (_MOONCAKES_BLOCK, 16, 32, 64, 128, 256, 1024)
 
 _SPREADSHEET_DAYS = (36_526, 73_051)  # the years 2000 to 2100
 _INPUT = (
@@ -61,12 +64,23 @@ def looks_like_trace(path: Path) -> bool:
     return bool(first and first.find(*_INPUT) and first.find(*_OUTPUT))
 
 
+def trace_of(workload: Workload | WorkloadEntry) -> Contents[Request]:
+    return read_trace(user_path(str(workload.trace)), workload.time_unit, workload.hashed_tokens)
+
+
+def hashed_tokens(requests: list[Request]) -> int:
+    """How many tokens one of the `hash_ids` stands for, by the lengths over their count."""
+    counts = [(request.input_tokens, len(request.hash_ids)) for request in requests[:1000] if request.hash_ids]
+    return max(_BLOCKS, key=lambda size: sum(abs(tokens / size - ids) < 1 for tokens, ids in counts))
+
+
 @read_once
-def read_trace(path: Path) -> Contents[Request]:
+def read_trace(path: Path, time_unit: str | None = None, block: int | None = None) -> Contents[Request]:
     """The requests in order of time, without those that failed and have no tokens."""
     table = _table(path)
     rows = [
-        _request(row) if row.find(*_INPUT) or not _has_failed(row) else None for row in map(unwrapped, table.rows())
+        _request(row, time_unit) if row.find(*_INPUT) or not _has_failed(row) else None
+        for row in map(unwrapped, table.rows())
     ]
     requests = [request for request in rows if request and request.input_tokens and request.output_tokens]
     if failed := len(rows) - len(requests):
@@ -79,14 +93,14 @@ def read_trace(path: Path) -> Contents[Request]:
     start = min(times, default=0)
     if start % 1 and _SPREADSHEET_DAYS[0] < start < _SPREADSHEET_DAYS[1] and max(times) - start < 31:
         raise BadInputError(f"The times in {path} look like a spreadsheet's days. Format them as dates, or start at 0.")
-    unit = _bare_unit(table, times)
-    has_pace = max(times, default=0) > start
-    for place, (tokens_in, tokens_out, seconds, hash_ids) in enumerate(requests):
-        requests[place] = Request(
-            tokens_in, tokens_out, ((seconds or 0) - start) * unit if has_pace else None, hash_ids
-        )
+    unit = 1 if time_unit else _bare_unit(table, times, block or hashed_tokens(requests))
     requests.sort(key=lambda request: request.seconds or 0)
-    return Contents.of(table, requests, "request")
+    seconds: list[float | None] = [None] * len(requests)
+    if max(times, default=0) > start:
+        paced = spread(times)
+        seconds = ((paced - paced[0]) * unit).tolist()
+    timed = [Request(own[0], own[1], due, own[3]) for own, due in zip(requests, seconds, strict=True)]
+    return Contents.of(table, timed, "request")
 
 
 def mean_rate(requests: list[Request]) -> float | None:
@@ -98,7 +112,7 @@ def _has_failed(row: Row) -> bool:
     return bool(row.fields.get("error") or row.fields.get("status code") or row.fields.get("status"))
 
 
-def _request(row: Row) -> Request:
+def _request(row: Row, time_unit: str | None) -> Request:
     hash_ids = row.get("hash ids")
     try:
         if isinstance(hash_ids, str):
@@ -106,7 +120,7 @@ def _request(row: Row) -> Request:
         hashes = [abs(int(number)) for number in hash_ids] if hash_ids else None
     except (ValueError, TypeError, OverflowError):
         raise BadInputError(f"{row.place}: `hash_ids` is not a list of whole numbers. Mend it.") from None
-    return Request(token_count(row, *_INPUT), token_count(row, *_OUTPUT), seconds_of(row), hashes)
+    return Request(token_count(row, *_INPUT), token_count(row, *_OUTPUT), seconds_of(row, time_unit), hashes)
 
 
 @functools.lru_cache(maxsize=64)
@@ -117,9 +131,10 @@ def _time_column(columns: tuple[str, ...]) -> tuple[str, float | None]:
     return min(usable, key=lambda column: (column[0] in ("date", "created"), not column[1]), default=("", None))
 
 
-def seconds_of(row: Row) -> float | None:
-    """A time is a date or a number, of seconds unless something says otherwise. Mooncake counts milliseconds."""
+def seconds_of(row: Row, time_unit: str | None = None) -> float | None:
+    """A time is a date or a number, of seconds unless something says otherwise."""
     name, per_second = _time_column(tuple(row.fields))
+    per_second = _PER_SECOND.get(time_unit or "", per_second)
     value: Any = row.get(name) if name else None
     if value in (None, ""):
         return None
@@ -131,19 +146,20 @@ def seconds_of(row: Row) -> float | None:
         raise BadInputError(f"{row.place}: `{value}` is no time. Mend it, or remove the row.")
     if not per_second and number > _EPOCH_SECONDS:
         per_second = next((finer for finer in (1e3, 1e6) if number / finer < _EPOCH_SECONDS), 1e9)
-    is_mooncake = name == "timestamp" and "hash ids" in row.fields
-    return number / (per_second or (1000 if is_mooncake else 1))
+    return number / (per_second or 1)
 
 
-def _bare_unit(table: Table, times: list[float]) -> float:
-    """The unit, in seconds, of whole numbers under Mooncake's names where no `hash_ids` say that the file is its."""
-    has_its_names = {"timestamp", "input length", "output length"} <= table.used.keys() and "hash ids" not in table.used
+def _bare_unit(table: Table, times: list[float], block: int) -> float:
+    """The unit, in seconds, of a `timestamp` from 0. Mooncake counts milliseconds, and its blocks give it away."""
+    if {"timestamp", "hash ids"} <= table.used.keys():
+        return 0.001 if block == _MOONCAKES_BLOCK and max(times, default=0) < _EPOCH_SECONDS / 100 else 1
+    has_its_names = {"timestamp", "input length", "output length"} <= table.used.keys()
     is_bare = times and max(times) < _EPOCH_SECONDS / 100 and all(time.is_integer() for time in times)
     if not (has_its_names and is_bare and max(times) > min(times)):
         return 1
     if (max(times) - min(times)) / (len(times) - 1) < _LONGEST_GAP:
         raise BadInputError(
-            f"The times in {table.path} could be seconds or milliseconds. Call the column `seconds` or `timestamp_ms`."
+            f"The times in {table.path} could be seconds or milliseconds. Set the workload's `time_unit`."
         )
     return 0.001
 

@@ -16,12 +16,16 @@ from quantstudy.errors import BadInputError, suggest
 from quantstudy.paths import COPY_MARK, NOTEBOOKS
 
 _OWN_HEADING = re.compile(r"^\s*# Parameters of", re.MULTILINE)
+_EXAMPLE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # that the parameters cell comes with
 _PAPERMILLS_HEADING = "# Parameters\n"
 
 
 def study_from(namespace: dict[str, Any]) -> Study:
     """The study that the notebook was asked for."""
-    return check_study(notebook_parameters(namespace, Study.model_fields))
+    values = notebook_parameters(namespace, Study.model_fields)
+    if values.get("serve") and values.get("model") == _EXAMPLE_MODEL:
+        del values["model"]
+    return check_study(values)
 
 
 def study_overrides(namespace: dict[str, Any], own: Collection[str]) -> dict[str, Any]:

@@ -10,8 +10,8 @@ from quantstudy.config.study import Study
 from quantstudy.config.tasks import Task
 from quantstudy.config.workloads import Workload
 from quantstudy.data.log import log_of
-from quantstudy.data.traces import read_trace
-from quantstudy.files import digest, user_path
+from quantstudy.data.traces import trace_of
+from quantstudy.files import digest
 from quantstudy.hardware import Machine
 from quantstudy.models.thinking import uses_chat_template
 from quantstudy.planning.estimates.lengths import BUILTIN_CONTEXT, busiest_load, caches_prefixes
@@ -60,7 +60,7 @@ def make_cache_keys(study: Study, machine: Machine, schemes: list[Scheme], refer
         timing = digest([common, keys.schemes[reference], _timing(workload, study)])
         keys.timings[workload.name] = timing
         # A search fills the server, so the most that any workload has in flight binds it.
-        keys.searches[workload.name] = digest([timing, workload.slo, busiest_load(study)])
+        keys.searches[workload.name] = digest([timing, workload.slo, busiest_load(study), study.confirm_seconds])
     for task in study.tasks:
         is_asked = task.is_requests or uses_chat_template(task, study)
         is_chat = is_asked or task.is_builtin or (task.file and read_task(task).kind == "conversation")
@@ -71,7 +71,7 @@ def make_cache_keys(study: Study, machine: Machine, schemes: list[Scheme], refer
 
 def _timing(workload: Workload, study: Study) -> list[object]:
     prompts = log_of(study).revision if workload.from_log else workload.prompts and prompts_revision(workload, study)
-    trace = workload.trace and digest(read_trace(user_path(workload.trace)).items)
+    trace = workload.trace and digest(trace_of(workload).items)
     return [workload.identity, prompts or trace, caches_prefixes(study)]  # another workload may have turned that on
 
 

@@ -38,8 +38,7 @@ def _attention_without_flashinfer(scheme: Scheme, machine: Machine) -> str | Non
 
 
 def kernel_environment(scheme: Scheme, machine: Machine) -> dict[str, str]:
-    # Warm-up would build FlashInfer's sampler with nvcc. Greedy requests never use it, so no timing changes.
-    environment = {"VLLM_USE_FLASHINFER_SAMPLER": "0"}
+    environment = {} if machine.can_build_kernels else {"VLLM_USE_FLASHINFER_SAMPLER": "0"}  # warm-up would build it
     if machine.capability >= (10, 0):  # CUTLASS claims int8 there and then raises; Triton is next in line
         environment["VLLM_DISABLED_KERNELS"] = "CutlassInt8ScaledMMLinearKernel"
     if machine.capability >= (9, 0) and not machine.has_cuda_toolkit:  # vLLM would pick it for block FP8

@@ -31,6 +31,8 @@ def describe_server(scheme: Scheme, mode: str, model: Checkpoint, study: Study, 
     shared.env |= {name: value for name, value in own.env.items() if name != API_KEY}
     deploying.flags |= {name: flag for name, flag in own.flags.items() if name in ONLY_DEPLOYED and name != "api_key"}
     deploying.env = {name: value for name, value in deploying.env.items() if name not in shared.env}
+    deploying.flags |= study.found.serve.get("flags", {})
+    deploying.env |= study.found.serve.get("env", {})
     if key := own.env.get(API_KEY) or own.flags.get("api_key"):  # in a variable, where `ps` does not show it
         deploying.env[API_KEY] = key[0] if isinstance(key, list) else key
     if scheme.source.revision != model.revision and "tokenizer" not in own.flags:
@@ -44,7 +46,7 @@ def describe_server(scheme: Scheme, mode: str, model: Checkpoint, study: Study, 
         measuring=measuring,
         deploying=deploying,
         needs=_needs(scheme),
-        differences=_differences(measuring, machine),
+        differences=_differences(measuring, study, machine),
     )
 
 
@@ -120,9 +122,13 @@ def _whole_context(scheme: Scheme) -> int:
     return scheme.context or config.get("max_position_embeddings") or 0
 
 
-def _differences(measuring: Setup, machine: Machine) -> str:
+def _differences(measuring: Setup, study: Study, machine: Machine) -> str:
     ways = [] if measuring.flags["enable_prefix_caching"] else ["with the prefix cache off"]
     ways.append(f"with only the context {'' if machine.gpus else 'and KV cache '}that the study needed")
+    if any(workload.sampling == "greedy" and not workload.from_log for workload in study.swept):
+        ways.append("with greedy sampling in timing")
+    if "middleware" in study.found.serve.get("flags", {}):
+        ways.append("without your middleware")
     if libraries := [] if machine.gpus else [path.name for path in preloaded_libraries()]:
         ways.append(f"with {' and '.join(libraries)} in LD_PRELOAD")
     return f"This is the server that was measured, except that it ran {', and '.join(ways)}."

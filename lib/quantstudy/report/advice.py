@@ -3,8 +3,10 @@
 from collections import defaultdict
 from typing import NamedTuple
 
+from quantstudy.analysis.billing import Capacity
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.verdict import Pick, Verdict
+from quantstudy.report.deploying import describe_change
 from quantstudy.report.evidence import describe_accuracy, describe_worst_slice, thinking_changes, what_would_settle
 from quantstudy.report.wording import in_unit, name_some, number, with_interval
 from quantstudy.runs.records import VariantKey
@@ -17,7 +19,7 @@ class Goal(NamedTuple):
 
 
 GOALS = {  # the one that matters most is first
-    "cost": Goal("Cost", "{} cheaper than"),
+    "cost": Goal("Cost", "{} the load per device of"),
     "throughput": Goal("Throughput per device", "{} the throughput of"),
     "latency": Goal("Latency", "{} as fast as"),
     "memory": Goal("Memory", "{} smaller than"),
@@ -101,6 +103,7 @@ def _about(results: Results, verdict: Verdict, pick: Pick, key: VariantKey) -> d
     why = "Every other scheme is outside the accuracy budget." if set(grades) == {"outside"} else ""
     return {
         "What it is": f"{describe_scheme(results, key.scheme)}, {_MODES[key.mode]}.",
+        "Your command": describe_change(results, key),
         "Gain": " ".join(_gain(pick, key, other) for other in others),
         "Why": why or ("No other scheme that qualifies does better." if pick.outcome == "keep" else ""),
         "Speed": _speed(results, pick, key),
@@ -131,16 +134,32 @@ def _speed(results: Results, pick: Pick, key: VariantKey) -> str:
 
 
 def _capacity(results: Results, pick: Pick, key: VariantKey) -> str:
-    sentences = []
-    if capacity := pick.contest.capacities.get(key):
-        rate = f"at least {number(capacity.rate.value)}" if capacity.is_at_least else with_interval(capacity.rate)
-        sentences.append(f"One server takes {rate} requests/s within the SLO.")
-    if replicas := pick.contest.replicas.get(key):
-        cost = replicas.map(lambda count: count * results.server_price(key))
-        sentences.append(f"Replicas: {with_interval(replicas, 'count')}, at {with_interval(cost)} an hour.")
-    if replicas and replicas.value > 1 and key in pick.contest.never_saturated:
-        sentences.append("Fewer may do, as no higher load was seen to fail.")
+    if not (capacity := pick.contest.capacities.get(key)):
+        return ""
+    sentences = [_describe_rate(capacity)]
+    if count := pick.contest.replicas.get(key):
+        price = results.server_price(key)
+        bill = f"{count:,}" + f", at {number(count * price)} an hour" * bool(price)
+        sentences.append(
+            f"Replicas: {bill}." if capacity.confirmation else f"Replicas: at least {bill}; more may be needed."
+        )
+        if capacity.longer > 1:
+            sentences.append(f"That counts its answers, which are {in_unit(capacity.longer, 'x')} as long.")
+        against = pick.contest.capacities.get(pick.against) if pick.against and pick.against != key else None
+        if against and pick.against:
+            least = "" if against.confirmation else "at least "
+            sentences.append(f"{pick.against} needs {least}{pick.contest.replicas[pick.against]:,}.")
     return " ".join(sentences)
+
+
+def _describe_rate(capacity: Capacity) -> str:
+    has_slo = capacity.slo.ttft_ms or capacity.slo.tpot_ms
+    if not (held := capacity.confirmation):
+        return "No rate is confirmed" + (" at this SLO." if has_slo else ".")
+    offered = f"One server held {number(held.rate)} requests/s for {held.seconds:.0f} s and {held.requests:,} requests"
+    if has_slo:
+        return f"{offered}, with {with_interval(held.attainment, 'share')} within the SLO."
+    return f"{offered} with a bounded queue. No `slo` was given, so that says nothing of latency."
 
 
 def _size(results: Results, key: VariantKey, against: list[VariantKey]) -> str:

@@ -123,6 +123,8 @@ def _about_serving(results: Results) -> Iterator[str]:
         yield f"{variant} pre-empted {count} requests for lack of KV cache, which slowed it. Lower the concurrency."
     if busy := _named(block.workload for block in blocks if block.client_cpu_share > _BUSY_CLIENT):
         yield f"In {busy} the client kept a core busy, so it may have been the limit. Lower the concurrency."
+    if void := _named(search.key for search in results.searches if any(probe.is_void for probe in search.probes)):
+        yield f"The client fell behind its schedule while probing {void}, so that probe is void. Give it a free core."
     if cut := _named(block.workload for block in blocks if block.cut_prompts):
         yield f"In {cut} some of your prompts were cut to `input_tokens`, or to the model's context."
     if refusing := _named(block.key for block in blocks if block.refused):

@@ -32,7 +32,9 @@ def exact(values: pd.Series, form: Callable[[Any], str]) -> pd.Series:
 def estimated(rows: pd.DataFrame, by_mode: bool = True, signed: bool = False) -> pd.Series:
     """Rows of `Results.figures` as cells, by variant or by scheme."""
     cells = [
-        Cell(in_unit(row.value, row.unit, signed), row.value, bounds(row, row.unit, signed))
+        Cell(f"at least {in_unit(row.value, row.unit)}", row.value)
+        if row.basis == "at least"
+        else Cell(in_unit(row.value, row.unit, signed), row.value, bounds(row, row.unit, signed))
         for row in rows.itertuples()
     ]
     return pd.Series(cells, index=rows.set_index(["scheme", "mode"] if by_mode else "scheme").index, dtype=object)

@@ -12,6 +12,7 @@ from quantstudy.analysis.frames import Results
 from quantstudy.analysis.goals import lightest
 from quantstudy.config.workloads import Workload
 from quantstudy.report import findings
+from quantstudy.report.attainment import attainment_charts
 from quantstudy.report.chart import (
     Chart,
     Panel,
@@ -74,17 +75,7 @@ def throughput_charts(results: Results) -> list[Chart]:
         "output_throughput": "output tokens/s\nhigher is better",
     }
     loaded = [workload for workload in _featured(results) if workload.concurrency > 1 and not workload.rate]
-    charts = [_speed_chart(results, workload.name, metrics) for workload in loaded]
-    for workload in results.workloads:
-        rows = results.pick(workload.name, "max_request_rate")
-        if workload.slo and not rows.empty:
-            best = rows.loc[rows["value"].idxmax()]
-            title = (
-                f"{workload.entry}: the highest rate with {workload.slo.describe()} is {best['value']:.3g} requests/s"
-            )
-            label = "requests/s, between the rates that clearly met the SLO and clearly missed it\nhigher is better"
-            charts.append(interval_chart(title, [Panel(rows, label)], results.schemes))
-    return charts
+    return [_speed_chart(results, workload.name, metrics) for workload in loaded] + attainment_charts(results)
 
 
 @displayed

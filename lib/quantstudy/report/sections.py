@@ -12,7 +12,6 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.verdict import Verdict, decide
-from quantstudy.files import file_name
 from quantstudy.paths import COMMAND
 from quantstudy.planning.study_file import study_text
 from quantstudy.report.advice import advise, describe_scheme, leading
@@ -20,7 +19,7 @@ from quantstudy.report.cautions import find_cautions
 from quantstudy.report.chart import Chart
 from quantstudy.report.coverage import describe_coverage
 from quantstudy.report.csv_files import csv_files
-from quantstudy.report.deploying import deployed, needs_of, run_name, server_of
+from quantstudy.report.deploying import deployed, export_folder, needs_of, run_name, server_of
 from quantstudy.report.evidence import describe_budget
 from quantstudy.report.gain_chart import gain_chart
 from quantstudy.report.lm_eval_commands import lm_eval_commands
@@ -102,7 +101,7 @@ def deployment(results: Results) -> HTML | None:
 
 
 def _commands(results: Results, key: VariantKey) -> dict[str, str]:
-    folder = f"./{file_name(key.scheme)}-{key.mode}"
+    folder = export_folder(key)
     lines = []
     if not server_of(results, key).source:
         lines.append(shlex.join([COMMAND, "export", run_name(results), key.scheme, folder, "--mode", key.mode]))

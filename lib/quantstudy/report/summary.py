@@ -6,12 +6,13 @@ import pandas as pd
 
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.joined import remember_figures
-from quantstudy.analysis.verdict import decide
+from quantstudy.analysis.verdict import Verdict, decide
 from quantstudy.diagnosis.causes import describe_failure
 from quantstudy.files import write_atomically
-from quantstudy.report.advice import advise
+from quantstudy.report.advice import advise, leading
 from quantstudy.report.coverage import describe_coverage
 from quantstudy.report.csv_files import csv_files, items_csv
+from quantstudy.report.deploying import deployed, export_folder
 from quantstudy.report.evidence import describe_budget
 from quantstudy.report.lm_eval_commands import task_files
 from quantstudy.report.next_steps import describe_rejections, worse_than_rounding
@@ -34,10 +35,18 @@ def describe_results(results: Results) -> str:
         "\n    ".join([describe_budget(results, verdict), *describe_rejections(results, verdict)]),
         "\n".join(f"{label}: {text}" for label, text in describe_coverage(results).items()),
         *worse_than_rounding(results),
+        _their_command(results, verdict),
         *(describe_failure(key, failure) for key, failure in failures.items() if failure),
         f"Report, with intervals: {results.run.report}",
     ]
     return "\n" + "\n\n".join(filter(None, parts))
+
+
+def _their_command(results: Results, verdict: Verdict) -> str:
+    lead = leading(advise(results, verdict))
+    if not (results.study.found.serve and lead and (best := lead.pick.best)):
+        return ""
+    return f"The command for {best}:\n    {deployed(results, best, export_folder(best)).in_shell()}"
 
 
 def markdown_summary(results: Results) -> str:

@@ -1,7 +1,5 @@
 """The report's tables of speed, resources and what ran. One that has no data is empty."""
 
-import dataclasses
-
 import pandas as pd
 
 from quantstudy.analysis.frames import MODE_CHECK, Results
@@ -74,15 +72,9 @@ def overview_table(results: Results) -> pd.DataFrame:
 
 
 def _capacity_columns(results: Results, workload: Workload) -> dict[str, pd.Series]:
-    """The highest rate at the SLO, and the bill. A rate at which no probe failed is only a lower bound."""
-    labels = {"max_request_rate": "requests/s at the SLO", "replicas": "replicas", "cost_per_hour": "cost an hour"}
-    columns = _of(results, workload, {metric: f"{workload.name}: {label}" for metric, label in labels.items()})
-    rates = columns[f"{workload.name}: {labels['max_request_rate']}"]
-    for search in results.searches:
-        if search.workload == workload.name and search.met and search.missed is None and tuple(search.key) in rates:
-            cell = rates[tuple(search.key)]
-            rates[tuple(search.key)] = dataclasses.replace(cell, text=f"at least {cell.text}")
-    return columns
+    labels = {"confirmed_rate": "confirmed requests/s", "replicas": "replicas", "cost_per_hour": "cost an hour"}
+    labels["acceptance_rate"] = "drafts accepted"
+    return _of(results, workload, {metric: f"{workload.name}: {label}" for metric, label in labels.items()})
 
 
 def proof_table(results: Results) -> pd.DataFrame:
@@ -193,7 +185,8 @@ def speed_table(results: Results, workload: Workload) -> pd.DataFrame:
         "prefix_hit_rate": "prefix cache hits",
         "slo_attainment": "within the SLO",
         "request_goodput": "goodput (requests/s)",
-        "max_request_rate": "highest rate at the SLO",
+        "offered_rate": "offered (requests/s)",
+        "max_request_rate": "estimated highest rate",
         "energy_per_output_token": "J per output token",
     }
     return _table(results, _of(results, workload, metrics))

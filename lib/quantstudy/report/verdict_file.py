@@ -43,7 +43,13 @@ def _pick(results: Results, verdict: Verdict, advice: Advice) -> dict[str, Any]:
     if best:
         entry |= best._asdict() | {"accuracy": verdict.grades[best.scheme]} | _figures(results, best)
         if replicas := pick.contest.replicas.get(best):
-            entry |= {"replicas": replicas.value, "cost_per_hour": replicas.value * results.server_price(best)}
+            entry |= {"replicas": replicas, "cost_per_hour": replicas * results.server_price(best) or None}
+            entry["confirmed"] = (held := pick.contest.capacities[best].confirmation) and {
+                "rate": held.rate,
+                "requests": held.requests,
+                "duration": held.seconds,
+                "confirmed_attainment": _interval(held.attainment),
+            }
         entry["against"] = pick.against and pick.against._asdict()
         entry["gain"] = _interval(pick.gain(best, pick.against))
         entry["ties"] = [key._asdict() for key in pick.ties]

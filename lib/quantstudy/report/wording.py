@@ -36,7 +36,7 @@ def bounds(interval: Any, unit: str = "", signed: bool = False) -> str:
         return ""
     low, high = (in_unit(end, unit, signed).rstrip("×%") for end in (interval.low, interval.high))
     basis = getattr(interval, "basis", "")
-    return f"{low} to {high}" + (f", {basis}" if basis in ("chained", "unpaired", "bracket") else "")
+    return f"{low} to {high}" + (f", {basis}" if basis in ("chained", "unpaired") else "")
 
 
 def with_interval(interval: Any, unit: str = "") -> str:

@@ -146,9 +146,13 @@ class Block(VariantRecord):
     output_tokens: float
     output_lengths: list[int] = []  # if they differ
     cached_tokens: int = 0  # of the prompts
-    rate: float | None = None
+    rate: float | None = None  # as it was offered
+    late_ms: float = 0  # by which the client was behind its schedule, for 1 request in 100
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
     cut_prompts: int = 0
-    refused: int = 0  # whole requests that the server would not take, which have no times
+    refused: int = 0  # requests that the server would not take, which have no times
+    unserved: list[int] = []  # their places
     ttft_ms: list[float]
     e2el_ms: list[float]
     client_cpu_share: float
@@ -179,14 +183,22 @@ class Probe(Record):
     rate: float
     requests: int
     within_slo: int
+    # Formats 1 and 2 stored none of the rest.
+    seconds: float = 0  # after its queue was warm, like all else here
+    ttft_ms: list[float] = []  # in order of arrival; infinite for a request that was not served
+    tpot_ms: list[float] = []
+    in_flight: float = 0  # on average
+    growth: float = 0  # of a request's time, in seconds a second
+    is_void: bool = False  # the client did not keep its schedule
+    confirms: bool = False
 
 
 class RateSearch(VariantRecord):
     workload: str
     saturated_rate: float  # requests/s with the server kept full
     probes: list[Probe] = []
-    met: float = 0  # the highest rate that met the SLO
-    missed: float | None = None  # the lowest that did not
+    met: float = 0  # an estimate of the highest rate that meets the SLO
+    is_skipped: bool = False  # as the variant could no longer be the cheapest
 
 
 class Operator(Record):

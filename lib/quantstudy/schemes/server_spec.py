@@ -40,6 +40,7 @@ class Place(NamedTuple):
     host: str | None = HOST
     port: int | None = None
     gpus: tuple[int, ...] = ()  # as nvidia-smi numbers them
+    keeps_host: bool = False  # that of the user's own command
 
 
 class Command(NamedTuple):
@@ -70,12 +71,14 @@ def serve_command(spec: ServerSpec, purpose: Literal["measure", "deploy"], place
     if purpose == "deploy":
         loaded = spec.source or place.folder or spec.folder
         given = flags.pop("served_model_name", [])
-        names = [*([given] if isinstance(given, str) else given), *place.names, loaded]
+        given = [given] if isinstance(given, str) else given
+        names = [*given, *place.names, loaded] if place.names else given
         env = WORKERS_ON_LOOPBACK | env
     else:
         loaded = place.folder or spec.folder
         names = list(place.names)
     if place.port:
         flags |= {"port": place.port, "middleware": _STUDYS_MIDDLEWARE}
-    flags |= {"served_model_name": list(dict.fromkeys(names)) or None, "host": place.host}
+    flags |= {"served_model_name": list(dict.fromkeys(names)) or None}
+    flags |= {} if place.keeps_host else {"host": place.host}
     return Command(env, ["vllm", "serve", loaded, *as_words(flags)])

@@ -87,6 +87,10 @@ class Settings(BaseModel):
         return self.flags.get("spec_model") or self.flags.get("speculative_config", {}).get("model")
 
     @property
+    def speculates(self) -> bool:
+        return bool(self.draft_model or self.flags.get("speculative_config"))
+
+    @property
     def compiles_for_fixed_sizes(self) -> bool:
         return bool(self.flags.get("compilation_config", {}).get("compile_sizes"))
 

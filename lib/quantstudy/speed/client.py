@@ -6,16 +6,18 @@ only for a large batch, or when the server closes it. For that, each request has
 
 import asyncio
 import contextlib
+import gc
 import json
 import resource
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import aiohttp
+import numpy as np
 import uvloop
 
 from quantstudy.serving.endpoint import REFUSALS, Endpoint, ServerError, route_for
@@ -39,7 +41,8 @@ class RequestTimes:
     most_in_flight: int
     input_lengths: list[int]  # as the server counted
     output_lengths: list[int]
-    refused: int  # whole requests that the server would not take. They have no times
+    unserved: list[int]  # the places of the requests that were refused or failed. They have no times
+    late_ms: float  # by which the client itself was behind its schedule, for 1 request in 100
 
 
 def time_requests(
@@ -49,21 +52,33 @@ def time_requests(
     concurrency: int,
     due: list[float] | None = None,
     cache_salts: list[str] | None = None,
+    may_fail: bool = False,
 ) -> RequestTimes:
     """Sends all prompts, at most `concurrency` at a time.
 
     With `due`, each is sent that many seconds in and is timed from then, even if it had to wait for a free place.
-    Only those with the same one of `cache_salts` can share prefixes.
+    Only those with the same one of `cache_salts` can share prefixes. With `may_fail`, an error is only a miss.
     """
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # the usual 1,024 would not fill a GPU
     lengths = output_tokens if isinstance(output_tokens, list) else [output_tokens] * len(prompts)
-    sender = _Sender(endpoint, prompts, lengths, due, cache_salts or [""] * len(prompts))
+    sender = _Sender(endpoint, prompts, lengths, due, cache_salts or [""] * len(prompts), may_fail)
     thread = ThreadPoolExecutor(1)  # a Jupyter kernel's own event loop is taken
     try:
-        return thread.submit(uvloop.run, sender.time(concurrency)).result()
+        with _without_old_garbage():
+            return thread.submit(uvloop.run, sender.time(concurrency)).result()
     finally:
         thread.shutdown(wait=False)  # an interrupt should not wait for the block
+
+
+@contextlib.contextmanager
+def _without_old_garbage() -> Iterator[None]:
+    """A full collection walks every object of the process, which stalls a long block for tens of milliseconds."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 class _Sender:
@@ -76,6 +91,7 @@ class _Sender:
         lengths: list[int],
         due: list[float] | None,
         salts: list[str],
+        may_fail: bool,
     ) -> None:
         request = {
             "model": endpoint.name,
@@ -89,11 +105,13 @@ class _Sender:
         self.counted: dict[int, tuple[int, int]] = {}
         self.due = due
         bodies = [own if isinstance(own, dict) else {"prompt": own, "temperature": 0} for own in prompts]
-        encoded = [
+        self.encoded = [
             json.dumps(request | body | {"max_tokens": length} | endpoint.salted(salt)).encode()
             for body, length, salt in zip(bodies, lengths, salts, strict=True)
         ]
-        self.waiting = enumerate(encoded)  # one iterator, which all connections draw from
+        self.may_fail = may_fail
+        self.late = [0.0]
+        self.last_answered = time.perf_counter()
         self.ttft_ms = [0.0] * len(prompts)
         self.e2el_ms = [0.0] * len(prompts)
         self.in_flight = 0
@@ -110,9 +128,9 @@ class _Sender:
             began = time.perf_counter()
             cpu_began = time.thread_time()
             try:
-                await asyncio.gather(*(self._keep_one_in_flight(session, began) for _ in range(concurrency)))
-            except (aiohttp.ClientError, OSError) as error:
-                raise ServerError(f"a request broke off: {error!r}") from None
+                await self._send_all(session, began, concurrency)
+            except ExceptionGroup as errors:
+                raise errors.exceptions[0] from None
             seconds = time.perf_counter() - began
             cpu_seconds = time.thread_time() - cpu_began
         served = sorted(self.counted)
@@ -124,20 +142,48 @@ class _Sender:
             most_in_flight=self.most_in_flight,
             input_lengths=[self.counted[index][0] for index in served],
             output_lengths=[self.counted[index][1] for index in served],
-            refused=len(self.prompts) - len(served),
+            unserved=[index for index in range(len(self.prompts)) if index not in self.counted],
+            late_ms=1000 * float(np.percentile(self.late, 99)),
         )
 
-    async def _keep_one_in_flight(self, session: aiohttp.ClientSession, block_began: float) -> None:
-        for index, body in self.waiting:
-            began = block_began + self.due[index] if self.due else time.perf_counter()
-            while (early := began - time.perf_counter()) > 0:
-                await asyncio.sleep(early)
-            self.in_flight += 1
-            self.most_in_flight = max(self.most_in_flight, self.in_flight)
-            first, last = await self._stream(session, body, index)
-            self.in_flight -= 1
+    async def _send_all(self, session: aiohttp.ClientSession, block_began: float, concurrency: int) -> None:
+        places = asyncio.Semaphore(concurrency)
+        async with asyncio.TaskGroup() as requests:
+            for index in range(len(self.encoded)):
+                due = block_began + self.due[index] if self.due else None
+                while due and (early := due - time.perf_counter()) > 0:
+                    await asyncio.sleep(early)
+                await places.acquire()
+                requests.create_task(self._send(session, index, due)).add_done_callback(lambda _: places.release())
+
+    async def _send(self, session: aiohttp.ClientSession, index: int, due: float | None) -> None:
+        began = due or time.perf_counter()
+        self.late.append(time.perf_counter() - began)
+        self.in_flight += 1
+        self.most_in_flight = max(self.most_in_flight, self.in_flight)
+        try:
+            first, last = await self._stream(session, self.encoded[index], index)
+        except (aiohttp.ClientError, OSError, ServerError) as error:
+            if not self.may_fail:
+                raise (
+                    error if isinstance(error, ServerError) else ServerError(f"a request broke off: {error!r}")
+                ) from None
+        else:
             self.ttft_ms[index] = (first - began) * 1000
             self.e2el_ms[index] = (last - began) * 1000
+        self.in_flight -= 1
+
+    async def _first_event(self, stream: aiohttp.StreamReader) -> bytes:
+        """A request may wait its turn for as long as the server answers others."""
+        head = b""
+        while _EVENT not in head and not stream.at_eof():
+            try:
+                async with asyncio.timeout(_SILENCE_SECONDS):
+                    head += await stream.readany()
+            except TimeoutError:
+                if time.perf_counter() - self.last_answered >= _SILENCE_SECONDS:
+                    raise
+        return head
 
     async def _stream(self, session: aiohttp.ClientSession, body: bytes, index: int) -> tuple[float, float]:
         """Sends one request, and returns when its first and its last token came.
@@ -145,21 +191,17 @@ class _Sender:
         vLLM sends the last together with the end of the stream.
         """
         prompt = self.prompts[index]
-        async with (
-            asyncio.timeout(_SILENCE_SECONDS) as first_token_timeout,
-            session.post(route_for(prompt if isinstance(prompt, dict) else {}), data=body) as response,
-        ):
+        async with asyncio.timeout(_SILENCE_SECONDS):
+            response = await session.post(route_for(prompt if isinstance(prompt, dict) else {}), data=body)
+        async with response:
             if response.status in REFUSALS and isinstance(prompt, dict):
                 return 0, 0
             if response.status != 200:
                 text = await response.text()
                 raise ServerError(f"a request was answered with HTTP {response.status}: {text[:500]}")
             stream = response.content
-            head = b""
-            while _EVENT not in head and (chunk := await stream.readany()):
-                head += chunk
-            first = time.perf_counter()
-            first_token_timeout.reschedule(None)
+            head = await self._first_event(stream)
+            first = self.last_answered = time.perf_counter()
             await _wait_for_end(response)
             last = time.perf_counter()
             self.counted[index] = self._check(head + stream.read_nowait(), prompt, self.lengths[index])

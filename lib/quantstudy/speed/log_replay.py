@@ -3,7 +3,6 @@
 import random
 from typing import NamedTuple
 
-from quantstudy.data.log import Log
 from quantstudy.data.prompts import Prompt
 
 _BETWEEN_TURNS = 16  # conversations that begin while one waits for its user
@@ -16,8 +15,8 @@ class Replayed(NamedTuple):
 
 
 class LogReplay:
-    def __init__(self, log: Log, seed: int) -> None:
-        conversations = random.Random(seed).sample(log.conversations, len(log.conversations))
+    def __init__(self, conversations: list[list[Prompt]], seed: int) -> None:
+        conversations = random.Random(seed).sample(conversations, len(conversations))
         places = [(rank, turn) for rank, own in enumerate(conversations) for turn in range(len(own))]
         self._conversations = conversations
         self._places = sorted(places, key=lambda place: place[0] + _BETWEEN_TURNS * place[1])

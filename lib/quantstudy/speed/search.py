@@ -1,64 +1,136 @@
-"""The highest arrival rate at which a server meets an SLO."""
+"""Finding the highest rate at which a server meets an SLO, and then confirming one a little below it."""
 
 import math
-import statistics
 from collections.abc import Callable, Iterator
 
-from quantstudy.analysis.speed import clearly_meets
-from quantstudy.config.workloads import Slo, Workload
+import numpy as np
+
+from quantstudy.analysis.capacity import ATTEMPTS, BOUNDED, highest_rate, holds, strains
+from quantstudy.config.workloads import MAX_REQUESTS, Slo, Workload
+from quantstudy.data.arrivals import BusyPeriod
 from quantstudy.runs.records import Block, Probe, RateSearch, VariantKey
 
-_RESOLUTION = 1.1  # the search ends when the rates that met and missed are this close
-_LOWEST_SHARE = 1 / 16  # of the saturated rate; below it, requests hardly ever meet each other
-_SETTLING_REQUESTS = 3  # a probe lasts as long as this many in a row, so that its load is mostly steady
-_MISSES_EXPECTED = 3  # at the very limit; with fewer requests, not even a probe without a miss would be clear
-_CONFIRMING_SHARES = (0.7, 0.5, 0.25)  # of the highest rate that met the SLO
+_STILL_RISING = 1.15  # for twice the load
+_PROBES = 3
+_LOWEST_SHARE = 1 / 32  # of the saturated rate; below it, requests hardly ever meet each other
+_MARGIN = 0.9
+_LOWERED = 0.85  # after an attempt that failed
+_WARM = 1.5  # times a request's time, for which arrivals do not count
+_MOST_LATE_MS = 50
 
 
-def search_rate(
-    key: VariantKey, workload: Workload, most_in_flight: int, time_block: Callable[[Workload], Block]
-) -> Iterator[RateSearch]:
-    """Bisects for the highest rate that meets the SLO. It yields after each probe, so that variants can take turns.
-
-    It starts at the rate of a full server: a short probe above that could pass, and the queue would grow without end.
-    """
-    slo = workload.slo
-    assert slo
-
-    def load(concurrency: int, requests: int, rate: float | None = None) -> Block:
-        return time_block(workload.model_copy(update={"concurrency": concurrency, "requests": requests, "rate": rate}))
-
-    full = load(most_in_flight, 2 * most_in_flight)
-    rate = 2 * most_in_flight / full.seconds
-    settling_seconds = _SETTLING_REQUESTS * statistics.median(full.e2el_ms) / 1000
-    search = RateSearch(scheme=key.scheme, mode=key.mode, workload=workload.name, saturated_rate=rate)
-    fewest_requests = math.ceil(_MISSES_EXPECTED * 100 / (100 - slo.percentile))
-    least_seconds = max(slo.search_seconds, settling_seconds)
-
-    def probe(rate: float, least_requests: int) -> None:
-        requests = max(least_requests, math.ceil(rate * least_seconds))
-        within_slo = load(most_in_flight, requests, rate).count_within(slo)
-        _record(search, Probe(rate=rate, requests=requests, within_slo=within_slo), slo)
-
-    is_hopeless = not load(1, 3).count_within(slo)  # not even alone
-    yield search
-    while not is_hopeless and rate >= _LOWEST_SHARE * search.saturated_rate:
-        probe(rate, fewest_requests)
-        yield search
-        if search.missed is None or search.missed <= _RESOLUTION * search.met:
-            break
-        rate = math.sqrt(search.met * search.missed) if search.met else rate / 2
-    # Without a rate that clearly meets the SLO, the capacity would have no lower end, and the cost no upper one.
-    for rate in [search.met * share for share in _CONFIRMING_SHARES if search.met]:
-        if any(clearly_meets(made, slo) for made in search.probes):
-            return
-        probe(rate, 2 * fewest_requests)
-        yield search
+def probe_seconds(slo: Slo, rate: float, latency: float, burstiness: float = 1) -> float:
+    """Long enough for three misses at the very limit, and for the load to be mostly steady."""
+    return max(slo.search_seconds, 3 * latency, 3 * burstiness**2 * 100 / (100 - slo.percentile) / rate)
 
 
-def _record(search: RateSearch, probe: Probe, slo: Slo) -> None:
-    """Adds a probe. A rate counts as met only if no lower one missed."""
-    search.probes.append(probe)
-    missed = [made.rate for made in search.probes if 100 * made.within_slo < slo.percentile * made.requests]
-    search.missed = min(missed, default=None)
-    search.met = max((made.rate for made in search.probes if made.rate < min(missed, default=math.inf)), default=0)
+def confirming_seconds(slo: Slo, rate: float, latency: float) -> float:
+    return max(7 * slo.search_seconds, 20 * latency, 50 * 100 / (100 - slo.percentile) / rate)
+
+
+class Search:
+    """One variant at one kind of request. `serve` times a block, whose round picks its requests and arrivals."""
+
+    def __init__(
+        self,
+        key: VariantKey,
+        workload: Workload,
+        serve: Callable[[Workload, int], Block],
+        most_seconds: float,
+        busy: BusyPeriod | None,
+    ) -> None:
+        self._workload = workload.model_copy(update={"is_probe": True, "is_capped": False})
+        self._slo = workload.slo or BOUNDED
+        self._serve = serve
+        self._most_seconds = most_seconds
+        self._burstiness = max(1, float(np.std(busy.gaps))) if busy else 1  # 1 for a Poisson process
+        self._margin = _MARGIN / self._burstiness**0.08  # a short probe seldom meets the worst bursts
+        self._latency = 0.0  # of a request, in seconds, near the highest rate
+        self.record = RateSearch(scheme=key.scheme, mode=key.mode, workload=workload.name, saturated_rate=0)
+
+    def steps(self, most_in_flight: int) -> Iterator[None]:
+        """It yields after each block, so that variants can take turns."""
+        yield from self._saturate(most_in_flight)
+        if self._workload.slo:
+            yield from self._find()
+        estimate = highest_rate(self.record, self._slo) if self._workload.slo else self.record.saturated_rate
+        rate = self._margin * estimate
+        for _ in range(ATTEMPTS if estimate else 0):
+            seconds = min(self._most_seconds, confirming_seconds(self._slo, rate, self._latency))
+            probe = self._offer(rate, seconds, confirms=True)
+            yield
+            if probe.is_void or holds(probe, self._slo) or not self._could_hold(probe):
+                break
+            rate = min(_LOWERED * rate, self._margin * highest_rate(self.record, self._slo) or math.inf)
+        self.record.met = highest_rate(self.record, self._slo)
+
+    def _saturate(self, most_in_flight: int) -> Iterator[None]:
+        """Doubles the load until throughput stops rising, or the SLO is far behind."""
+        users = min(most_in_flight, 8 if self._workload.rate else max(8, self._workload.concurrency))
+        while True:
+            load = {"concurrency": users, "requests": max(3 * users, 48), "rate": None}
+            block = self._serve(self._workload.model_copy(update=load), 0)
+            yield
+            steady = block.e2el_ms[users:-users] or block.e2el_ms  # which began and mostly ran at the full load
+            rate = 1000 * users / float(np.mean(steady))
+            has_risen = rate >= _STILL_RISING * self.record.saturated_rate
+            self.record.saturated_rate = max(rate, self.record.saturated_rate)
+            if has_risen:
+                self._latency = float(np.mean(steady)) / 1000
+            is_too_slow = np.median(block.tpot_ms) > (self._slo.tpot_ms or math.inf)
+            if is_too_slow or not has_risen or users >= most_in_flight:
+                return
+            users = min(most_in_flight, 2 * users)
+
+    def _find(self) -> Iterator[None]:
+        saturated = self.record.saturated_rate
+        rate = 0.75 * saturated
+        while rate >= _LOWEST_SHARE * saturated:
+            seconds = probe_seconds(self._slo, rate, self._latency, self._burstiness)
+            probe = self._offer(rate, min(self._most_seconds, seconds))
+            yield
+            estimate = highest_rate(self.record, self._slo)
+            if probe.is_void or (estimate and len(self.record.probes) >= _PROBES):
+                return
+            if not estimate and not probe.within_slo and probe.in_flight < 1:  # not even alone
+                return
+            is_far = 100 * probe.within_slo < 0.6 * self._slo.percentile * probe.requests
+            rate = min(estimate, 0.97 * saturated) or rate * (0.5 if is_far else 0.75)
+
+    def _could_hold(self, probe: Probe) -> bool:
+        """Whether so many requests would have been enough, had none of them missed."""
+        perfect = dict.fromkeys(["ttft_ms", "tpot_ms"], probe.requests * (0.0,))
+        return holds(probe.model_copy(update=perfect | {"growth": 0}), self._slo)
+
+    def _offer(self, rate: float, seconds: float, confirms: bool = False) -> Probe:
+        warming = math.ceil(_WARM * self._latency * rate)
+        count = max(2, min(math.ceil(rate * seconds), MAX_REQUESTS - warming))
+        earlier = sum(probe.confirms == confirms for probe in self.record.probes)
+        load = self._workload.model_copy(update={"rate": rate, "requests": warming + count})
+        block = self._serve(load, 1 + earlier + 100 * confirms)
+        ttft, tpot, e2el = (_in_order(block, own)[warming:] for own in (block.ttft_ms, block.tpot_ms, block.e2el_ms))
+        served = np.isfinite(e2el)
+        latency = float(e2el[served].mean()) / 1000 if served.any() else self._latency
+        growth = np.polyfit(np.flatnonzero(served) / rate, e2el[served] / 1000, 1)[0] if served.sum() > 1 else 0
+        probe = Probe(
+            rate=rate,
+            requests=count,
+            within_slo=0,
+            seconds=count / rate,
+            ttft_ms=ttft.round(2).tolist(),
+            tpot_ms=tpot.round(3).tolist(),
+            in_flight=rate * latency,
+            growth=growth,
+            is_void=block.late_ms > _MOST_LATE_MS,
+            confirms=confirms,
+        )
+        probe.within_slo = int((strains(probe, self._slo) <= 1).sum())
+        if 2 * probe.within_slo > count:
+            self._latency = latency
+        self.record.probes.append(probe)
+        return probe
+
+
+def _in_order(block: Block, times: list[float]) -> np.ndarray:
+    """With an infinite time in the place of each request that was not served."""
+    return np.insert(np.array(times), np.array(block.unserved, dtype=int) - np.arange(len(block.unserved)), math.inf)

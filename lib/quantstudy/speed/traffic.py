@@ -10,10 +10,13 @@ import numpy as np
 
 from quantstudy.config.study import Study
 from quantstudy.config.workloads import Workload
+from quantstudy.data.arrivals import BusyPeriod, busy_period
+from quantstudy.data.builtin_text import evaluation_paragraphs
 from quantstudy.data.log import log_of
 from quantstudy.data.prompts import Prompt
-from quantstudy.data.traces import HASHED_BLOCK_TOKENS, Request, mean_rate, read_trace
-from quantstudy.files import digest, user_path
+from quantstudy.data.traces import Request, hashed_tokens, mean_rate, trace_of
+from quantstudy.errors import BadInputError
+from quantstudy.files import digest
 from quantstudy.models.checkpoint import Checkpoint
 from quantstudy.speed.client import Content
 from quantstudy.speed.log_replay import LogReplay
@@ -21,6 +24,7 @@ from quantstudy.speed.own_prompts import Turn, own_turns
 
 WARM_UP = -1
 
+_BETWEEN_PROBES = 10_007
 _FEWEST_OUTPUT_TOKENS = 2  # for a time per output token
 
 
@@ -34,6 +38,13 @@ class Requests(NamedTuple):
     prefixes: list[Content]  # which a server that has been up for a while would hold
 
 
+def busy_period_of(workload: Workload, study: Study) -> BusyPeriod | None:
+    if workload.from_log:
+        return log_of(study).busy
+    times = [request.seconds for request in trace_of(workload).items] if workload.trace else [None]
+    return None if times[0] is None else busy_period(np.array(times))
+
+
 class Traffic:
     """The prompts and arrival times of blocks: the same for every variant in a round, and new in each round."""
 
@@ -42,22 +53,23 @@ class Traffic:
         self._study = study
         self._model = model
         self._conversations: dict[str, list[list[Turn]]] = {}
+        self._replays: dict[bool, LogReplay] = {}
 
     def requests(self, workload: Workload, round: int) -> Requests:
         passes = [0] * workload.requests
         if workload.from_log:
             return self._from_log(workload, round)
         if workload.trace:
-            turns = [Turn(self._prompt_like(request), request.output_tokens) for request in self._rows(workload, round)]
+            block = workload.hashed_tokens or hashed_tokens(trace_of(workload).items)
+            rows = self._rows(workload, round, block)
+            turns = [Turn(self._prompt_like(row, block, workload), row.output_tokens) for row in rows]
         elif workload.prompts:
             turns, passes = self._own(workload, round)
         else:
             turns = self._made_up(workload, round)
         keeps_start = workload.trace or workload.uses_prefix_cache  # what is shared is at the start
         kept = slice(workload.input_tokens) if keeps_start else slice(-workload.input_tokens, None)
-        prompts: list[Content] = [
-            {"temperature": 0} | self._body(turn.whole) if turn.whole else turn.tokens[kept] for turn in turns
-        ]
+        prompts = [self._content(turn, kept, is_greedy=workload.sampling == "greedy") for turn in turns]
         most = workload.output_tokens
         if workload.own_output_lengths:
             usual = math.ceil(workload.mean_output_tokens)  # for a prompt whose answer the file lacks
@@ -68,17 +80,21 @@ class Traffic:
         cut = sum(len(turn.tokens) > workload.input_tokens for turn in turns)
         return Requests(prompts, lengths, cut, passes, list(self._prefixes(workload)))
 
+    def _content(self, turn: Turn, kept: slice, is_greedy: bool) -> Content:
+        if turn.whole:
+            return ({"temperature": 0} if is_greedy else {}) | self._body(turn.whole)
+        return turn.tokens[kept] if is_greedy else {"prompt": turn.tokens[kept]}
+
     def _body(self, prompt: Prompt) -> dict[str, Any]:
         """Its length is set, so no word stops it."""
         return {name: value for name, value in prompt.as_sent(self._parses_calls).items() if name != "stop"}
 
-    @functools.cached_property
-    def _replay(self) -> LogReplay:
-        return LogReplay(log_of(self._study), self._study.seed)
-
     def _from_log(self, workload: Workload, round: int) -> Requests:
         """An answer is as long as it was. Where the log does not tell, the model ends it, from the same seed."""
-        stretch = self._replay.stretch(round * workload.requests, workload.requests)
+        if workload.is_probe not in self._replays:
+            conversations = log_of(self._study).conversations(when_busy=workload.is_probe)
+            self._replays[workload.is_probe] = LogReplay(conversations, self._study.seed)
+        stretch = self._replays[workload.is_probe].stretch(self._start(workload, round), workload.requests)
         most = workload.output_tokens
         prompts: list[Content] = []
         lengths = []
@@ -90,32 +106,43 @@ class Traffic:
         prefixes: list[Content] = [self._body(own.after) for own in stretch if own.after]
         return Requests(prompts, lengths, 0, [own.lap for own in stretch], prefixes)
 
+    def _start(self, workload: Workload, round: int) -> int:
+        """Probes differ in length from one variant to the next, and begin at the same request all the same."""
+        return round * (_BETWEEN_PROBES if workload.is_probe else workload.requests)
+
     def _prefixes(self, workload: Workload) -> list[list[int]]:
         if not workload.prefix_tokens:
             return []
-        return self._random(self._generator(workload, WARM_UP, "prefixes"), workload.prefixes, workload.prefix_tokens)
+        generator = self._generator(workload, WARM_UP, "prefixes")
+        return self._random(generator, workload.prefixes, workload.prefix_tokens, workload)
 
     def arrivals(self, workload: Workload, round: int) -> list[float] | None:
         """When each request is due, in seconds into the block. None for a workload without a rate.
 
-        A trace has its own times. For another rate than its own they are scaled, so that the block has exactly that
-        rate. Others are a Poisson process, given that it has exactly the workload's rate over the block.
+        A trace has its own times, scaled for another rate than its own. A probe takes the gaps of its file's busy
+        period from some point on, or else random ones. The rest are a Poisson process with exactly the workload's rate.
         """
         if not workload.rate:
             return None
-        own_rate = mean_rate(read_trace(user_path(workload.trace)).items) if workload.trace else None
-        if own_rate:
-            times = np.array([request.seconds for request in self._rows(workload, round)])
+        generator = self._generator(workload, round)
+        if workload.is_probe:
+            busy = busy_period_of(workload, self._study)
+            if busy:
+                gaps = np.resize(np.roll(busy.gaps, generator.integers(len(busy.gaps))), workload.requests)
+            else:
+                gaps = generator.exponential(size=workload.requests)
+            return (gaps.cumsum() / max(gaps.mean(), 1e-9) / workload.rate).tolist()
+        if own_rate := mean_rate(trace_of(workload).items) if workload.trace else None:
+            times = np.array([request.seconds for request in self._rows(workload, round, block=10**9)])
             times -= times[0]
             if times[-1] and not math.isclose(own_rate, workload.rate):
                 times *= (len(times) - 1) / times[-1] / workload.rate
             return times.tolist()
-        due = self._generator(workload, round).uniform(0, workload.requests / workload.rate, workload.requests)
-        return sorted(due.tolist())
+        return sorted(generator.uniform(0, workload.requests / workload.rate, workload.requests).tolist())
 
     def _made_up(self, workload: Workload, round: int) -> list[Turn]:
         most = workload.input_tokens
-        prompts = self._random(self._generator(workload, round), workload.requests, most)
+        prompts = self._random(self._generator(workload, round), workload.requests, most, workload)
         generator = self._generator(workload, round, "lengths")
         lengths = generator.integers(workload.min_input_tokens or most, most + 1, workload.requests)
         prefixes = itertools.cycle(self._prefixes(workload) or [[]])
@@ -132,7 +159,7 @@ class Traffic:
         order = self._generator(workload, WARM_UP).permutation(len(own))  # all are used before any comes again
         mean_turns = sum(map(len, own)) / len(own)
         side_by_side = max(1, min(workload.concurrency, int(workload.requests / mean_turns)))
-        own_in_order = (own[order[place % len(own)]] for place in itertools.count(round * workload.requests))
+        own_in_order = (own[order[place % len(own)]] for place in itertools.count(self._start(workload, round)))
         with_pass = ([(turn, taken // len(own)) for turn in turns] for taken, turns in enumerate(own_in_order))
         sent: list[tuple[Turn, int]] = []
         while len(sent) < workload.requests:
@@ -141,25 +168,36 @@ class Traffic:
         del sent[workload.requests :]
         return [turn for turn, _ in sent], [number for _, number in sent]
 
-    def _rows(self, workload: Workload, round: int) -> list[Request]:
-        """The round's stretch of the trace, which begins again when it ends."""
-        trace = read_trace(user_path(str(workload.trace))).items
+    def _rows(self, workload: Workload, round: int, block: int) -> list[Request]:
+        """The round's stretch of the trace or, for a probe, of its busy period. It begins again when it ends."""
+        trace = trace_of(workload).items
         period = len(trace) / (mean_rate(trace) or 1)
-        places = (divmod(round * workload.requests + index, len(trace)) for index in range(workload.requests))
-        return [_in_lap(trace[place], lap, place, period) for lap, place in places]
+        if workload.is_probe and (busy := busy_period_of(workload, self._study)):
+            trace = [request for request in trace if busy.holds(request.seconds)]
+        places = (divmod(self._start(workload, round) + index, len(trace)) for index in range(workload.requests))
+        return [_in_lap(trace[place], lap, place, period, block) for lap, place in places]
 
-    def _prompt_like(self, request: Request) -> list[int]:
-        """Random tokens of the request's length, whose blocks are the same wherever their ids are."""
-        blocks = [self._hashed_block(number) for number in request.hash_ids or []]
+    def _prompt_like(self, request: Request, block: int, workload: Workload) -> list[int]:
+        """Tokens of the request's length, whose blocks are the same wherever their ids are."""
+        generators = (np.random.default_rng([self._study.seed, number]) for number in request.hash_ids or [])
+        blocks = (self._random(generator, 1, block, workload)[0] for generator in generators)
         return list(itertools.chain.from_iterable(blocks))[: request.input_tokens]
 
-    def _hashed_block(self, number: int) -> list[int]:
-        return self._random(np.random.default_rng([self._study.seed, number]), 1, HASHED_BLOCK_TOKENS)[0]
-
-    def _random(self, generator: np.random.Generator, count: int, length: int) -> list[list[int]]:
+    def _random(self, generator: np.random.Generator, count: int, length: int, workload: Workload) -> list[list[int]]:
         """Special and padding tokens sit at either end of a vocabulary, so those are left out."""
+        if workload.real_text:
+            starts = generator.integers(len(self._prose), size=(count, 1))
+            return self._prose.take(starts + np.arange(length), mode="wrap").tolist()
         vocabulary = self._model.shape.vocabulary
         return generator.integers(vocabulary // 10, vocabulary * 9 // 10, (count, length)).tolist()
+
+    @functools.cached_property
+    def _prose(self) -> np.ndarray:
+        from tokenizers import Tokenizer
+
+        if not (path := self._model.folder / "tokenizer.json").exists():
+            raise BadInputError(f"Real text needs a tokenizer.json, which {self._model.source} lacks. Give a `log`.")
+        return np.array(Tokenizer.from_file(str(path)).encode("\n\n".join(evaluation_paragraphs())).ids)
 
     def _generator(self, workload: Workload, round: int, purpose: str = "") -> np.random.Generator:
         return np.random.default_rng(
@@ -167,10 +205,10 @@ class Traffic:
         )
 
 
-def _in_lap(request: Request, lap: int, place: int, period: float) -> Request:
+def _in_lap(request: Request, lap: int, place: int, period: float, block: int) -> Request:
     """The request in one pass through its trace, with an id for every block. No two passes share one."""
-    needed = -(-request.input_tokens // HASHED_BLOCK_TOKENS)
+    needed = -(-request.input_tokens // block)
     given: list[object] = list(request.hash_ids or [])
-    names = given + [(place, block) for block in range(len(given), needed)]
+    names = given + [(place, number) for number in range(len(given), needed)]
     hash_ids = [int(digest([lap, name]), 16) for name in names]
     return request._replace(seconds=(request.seconds or 0) + lap * period, hash_ids=hash_ids)

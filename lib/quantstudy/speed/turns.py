@@ -4,7 +4,7 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -24,6 +24,7 @@ T = TypeVar("T")
 NODE_VARIABLE = "QUANTSTUDY_NODE"
 
 _COUNTERS = ("num_preemptions", "prefix_cache_hits")
+_DRAFT_COUNTERS = ("spec_decode_num_draft_tokens", "spec_decode_num_accepted_tokens")
 _STEADY = 1.15  # three requests in a row within 15% of each other
 _MAX_WARM_REQUESTS = 15
 _SHORT_ANSWER = 4
@@ -54,6 +55,7 @@ class BlockTimer:
     group: int
     repeat: int = 0
     bundle: int = 1
+    speculating: Container[str] = ()  # the schemes that have a draft
 
     def warm_up(self, endpoint: Endpoint, workloads: list[Workload]) -> bool:
         """Sends untimed requests, and returns whether their times became steady.
@@ -92,12 +94,14 @@ class BlockTimer:
         salts = [f"{salt}-{number}" for number in passes] if workload.uses_prefix_cache else None
         if prefixes:
             time_requests(endpoint, prefixes, 2, workload.concurrency, cache_salts=[f"{salt}-0"] * len(prefixes))
-        before = endpoint.counters(*_COUNTERS)
+        counters = _COUNTERS + _DRAFT_COUNTERS * (key.scheme in self.speculating)
+        before = endpoint.counters(*counters)
         time.sleep(_SETTLE_SECONDS)
         began = time.time()
         with metering(server.pid, list(server.gpus)) as reading:
-            timings = time_requests(endpoint, prompts, lengths, workload.concurrency, due, salts)
-        preempted, cache_hits = np.subtract(endpoint.counters(*_COUNTERS), before)
+            most = len(prompts) if workload.rate and not workload.is_capped else workload.concurrency
+            timings = time_requests(endpoint, prompts, lengths, most, due, salts, may_fail=workload.is_probe)
+        preempted, cache_hits, *drafts = np.subtract(endpoint.counters(*counters), before)
         if cache_hits and not salts:
             raise ServerError(f"the prefix cache served {cache_hits:.0f} tokens, so the variants did unequal work")
         measured = vars(timings).copy()
@@ -118,7 +122,10 @@ class BlockTimer:
             output_tokens=float(np.mean(lengths or [0])),
             output_lengths=lengths if len(set(lengths)) > 1 else [],
             cached_tokens=int(cache_hits),
-            rate=workload.rate,
+            rate=(len(due) - 1) / due[-1] if due and due[-1] and workload.trace else workload.rate,
+            refused=len(timings.unserved),
+            drafted_tokens=int(drafts[0]) if drafts else 0,
+            accepted_tokens=int(drafts[1]) if drafts else 0,
             cut_prompts=cut,
             preemptions=int(preempted),
             **measured,

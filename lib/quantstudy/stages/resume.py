@@ -104,6 +104,8 @@ class Carryover:
         if has_same_rivals and earlier.study.accuracy_budget == plan.study.accuracy_budget:
             return
         grades = current_grades(plan, Done(scores=self._scores))
+        for group in self._groups:
+            group.searches = [search for search in group.searches if not search.is_skipped]
         for workload in plan.workloads:
             blocks = [block for group in self._groups for block in group.blocks if block.workload == workload.name]
             for group in self._groups:
@@ -199,4 +201,8 @@ def _unclosed(groups: list[GroupResult], reference: str | None) -> list[TimingKe
 
 def _dumped(records: Sequence[Record]) -> list[str]:
     """The records as text, in which NaN equals itself."""
-    return [record.model_dump_json(exclude={"goal", "settled", "stopped_by"}) for record in records]
+    return [
+        record.model_dump_json(exclude={"goal", "settled", "stopped_by", "searches"})
+        + "".join(search.model_dump_json() for search in getattr(record, "searches", []) if not search.is_skipped)
+        for record in records
+    ]

@@ -1,19 +1,19 @@
 """The speed steps of measure.ipynb."""
 
-import contextlib
 import functools
-from collections.abc import Iterator
 
 import pandas as pd
 
+from quantstudy.analysis.budget import current_grades
+from quantstudy.analysis.contenders import cannot_win
 from quantstudy.analysis.speed import samples_frame
 from quantstudy.config.workloads import Workload, profiled_workloads, searched_workloads
 from quantstudy.planning.estimates.lengths import search_concurrency
 from quantstudy.runs.done import Done
 from quantstudy.runs.records import Block, Profile, RateSearch, VariantKey
 from quantstudy.speed.profiler import profile_operators
-from quantstudy.speed.search import search_rate
-from quantstudy.speed.traffic import Traffic
+from quantstudy.speed.search import Search
+from quantstudy.speed.traffic import Traffic, busy_period_of
 from quantstudy.speed.turns import BlockTimer
 from quantstudy.stages.measure import Measurement
 from quantstudy.stages.rounds import Rounds
@@ -31,9 +31,9 @@ class Timing:
         self._plan = plan = measurement.plan
         self._group = group = measurement.group
         self._result = measurement.result
-        self._timer = BlockTimer(
-            Traffic(plan.study, plan.model, plan.parses_calls), group.number, group.repeat, group.bundle
-        )
+        traffic = Traffic(plan.study, plan.model, plan.parses_calls)
+        speculating = {scheme.name for scheme in plan.schemes if scheme.settings.speculates}
+        self._timer = BlockTimer(traffic, group.number, group.repeat, group.bundle, speculating)
         self._done = Done([*measurement.run.groups(but=group.number), measurement.result])
         measurement.warm_up = self._warm_up
 
@@ -66,30 +66,38 @@ class Timing:
         return Rounds(self._measurement, self._timer, workload)
 
     def search_rates(self) -> pd.DataFrame:
-        """Finds each variant's highest rate at the SLO, in turns. Returns a row for each probe."""
+        """Finds and confirms the highest rate of those that can still be the cheapest. Gives a row for each probe."""
         for workload in searched_workloads(self._plan.workloads):
             self._result.searches += self._search_in_turns(workload)
             self._measurement.save()
         return pd.DataFrame(
-            search.key._asdict() | {"workload": search.workload} | probe.model_dump()
+            search.key._asdict() | {"workload": search.workload} | probe.model_dump(exclude={"ttft_ms", "tpot_ms"})
             for search in self._result.searches
             for probe in search.probes
         )
 
     def _search_in_turns(self, workload: Workload) -> list[RateSearch]:
         measurement = self._measurement
-        keys = [key for key in measurement.servers if workload in self._searches_for(key)]
-        unfinished = {key: self._search(key, workload) for key in keys}
-        found = {}
+        searched = {search.key for search in self._result.searches if search.workload == workload.name}
+        keys = [key for key in measurement.servers if workload in self._searches_for(key) and key not in searched]
+        groups = [*measurement.run.groups(but=self._group.number), self._result]
+        blocks = [block for group in groups for block in group.blocks if block.workload == workload.name]
+        grades = current_grades(self._plan, Done(scores=measurement.run.scores().values()))
+        lost = cannot_win(keys, workload, blocks, self._plan, grades, at_cost=True)
+        searches = {key: self._search(key, workload) for key in keys}
+        most_in_flight = search_concurrency(self._plan.study, self._plan.machine)
+        unfinished = {key: search.steps(most_in_flight) for key, search in searches.items() if key not in lost}
         while keys := [key for key in unfinished if key in measurement.servers]:
-            measurement.announce("searching", f"searching the highest rate for {workload.name}")
             for key in keys:
-                with contextlib.suppress(_DroppedOutError):
-                    if search := next(unfinished[key], None):
-                        found[key] = search
-                    else:
-                        del unfinished[key]
-        return [search for key, search in found.items() if key in measurement.servers]
+                try:
+                    next(unfinished[key])
+                except (StopIteration, _DroppedOutError):
+                    del unfinished[key]
+        return [
+            search.record.model_copy(update={"is_skipped": key in lost})
+            for key, search in searches.items()
+            if key in measurement.servers
+        ]
 
     def profile(self) -> pd.DataFrame:
         """Runs vLLM's profiler, if the study asks for it. Returns the operators that took the most time."""
@@ -119,16 +127,19 @@ class Timing:
         workloads = profiled_workloads(self._plan.workloads) if is_profiling else []
         return [workload for workload in workloads if (key, workload.name) not in self._done.profiled]
 
-    def _search(self, key: VariantKey, workload: Workload) -> Iterator[RateSearch]:
+    def _search(self, key: VariantKey, workload: Workload) -> Search:
         measurement = self._measurement
         usual_seconds = max((block.seconds for block in self._result.blocks if block.key == key), default=0)
 
-        def time_block(load: Workload) -> Block:
+        def serve(load: Workload, round: int) -> Block:
+            offer = f"{load.rate:.3g} requests/s for {load.requests / load.rate:.0f} s" if load.rate else "a full load"
+            measurement.announce("searching", f"offering {key} {offer} of {workload.name}")
             block = measurement.attempt(
-                key, "timing", lambda key: self._timer.time_block(measurement.servers[key], load, 0), usual_seconds
+                key, "timing", lambda key: self._timer.time_block(measurement.servers[key], load, round), usual_seconds
             )
             if not block:
                 raise _DroppedOutError
             return block
 
-        return search_rate(key, workload, search_concurrency(self._plan.study, self._plan.machine), time_block)
+        study = self._plan.study
+        return Search(key, workload, serve, study.confirm_seconds, busy_period_of(workload, study))

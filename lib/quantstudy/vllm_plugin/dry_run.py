@@ -38,7 +38,8 @@ def _parsers() -> tuple[Any, Any]:
 def as_vllm_reads(flags: Flags) -> Flags:
     """The flags under their full names, with sizes as numbers and dotted keys as mappings."""
     parser, serve = _parsers()
-    words = as_words(flags)
+    switches = {action.dest for action in serve._actions if isinstance(action, argparse._StoreTrueAction)}  # no --no-
+    words = as_words({name: value for name, value in flags.items() if value is not False or name not in switches})
     for place, word in enumerate(words):  # a study's keys have lost their dashes and their case
         short = re.sub(r"^--o(?=\d?$)", "--O", word)[1:]
         if word.startswith("--") and short.partition(".")[0].rstrip("0123") in [*serve._option_string_actions, "-O"]:

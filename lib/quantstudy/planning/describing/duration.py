@@ -7,6 +7,7 @@ import math
 from typing import NamedTuple
 
 from quantstudy.accuracy.own_data import read_rows
+from quantstudy.analysis.capacity import BOUNDED
 from quantstudy.config.tasks import Task
 from quantstudy.config.workloads import Workload, searched_workloads
 from quantstudy.planning.estimates import memory
@@ -15,6 +16,7 @@ from quantstudy.runs.records import VariantKey
 from quantstudy.schemes.catalogue import method_of
 from quantstudy.schemes.mixed.search import SENSITIVITY_TOKENS, TRIAL_TOKENS
 from quantstudy.schemes.scheme import Scheme
+from quantstudy.speed.search import confirming_seconds, probe_seconds
 
 Step = tuple[int, str]  # a group's number and what is being done
 
@@ -123,12 +125,12 @@ def _timing_seconds(workload: Workload, plan: Plan, pace: _Pace, is_outside: boo
     return max(fewest, study.timing_seconds) if study.precision and not is_outside else fewest
 
 
-def _searching_seconds(workload: Workload, pace: _Pace) -> float:
-    """Five probes, each of which needs enough requests to show the SLO's percentile."""
-    assert workload.slo
-    requests = 3 * 100 / (100 - workload.slo.percentile)
-    probe = workload.model_copy(update={"rate": None, "requests": math.ceil(requests), "concurrency": 8})
-    return 5 * max(workload.slo.search_seconds, 1.5 * _block_seconds(probe, pace))
+def _searching_seconds(workload: Workload, plan: Plan, pace: _Pace) -> float:
+    """Four probes, and one confirmation."""
+    slo = workload.slo or BOUNDED
+    full = workload.model_copy(update={"rate": None, "requests": 8, "concurrency": 8})
+    rate = 8 / _block_seconds(full, pace)
+    return 4 * probe_seconds(slo, rate, 0) + min(plan.study.confirm_seconds, confirming_seconds(slo, rate, 0))
 
 
 def _group_seconds(plan: Plan, group: Group, new: list[Scheme], started: list[VariantKey]) -> dict[str, float]:
@@ -154,7 +156,7 @@ def _group_seconds(plan: Plan, group: Group, new: list[Scheme], started: list[Va
         "warming": sum(_block_seconds(workload, pace) for workload, _ in turns),
         "timing": sum(_timing_seconds(workload, plan, pace, key.scheme in outside) for workload, key in turns),
         "searching": len(started)
-        * (sum(_searching_seconds(workload, pace) for workload in searches) + 10 * plan.study.profile),
+        * (sum(_searching_seconds(workload, plan, pace) for workload in searches) + 10 * plan.study.profile),
         "reporting": _NOTEBOOK_SECONDS,
     }
 

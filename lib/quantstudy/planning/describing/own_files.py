@@ -7,7 +7,7 @@ from quantstudy.data.calibration import is_on_hub
 from quantstudy.data.documents import read_entries
 from quantstudy.data.log import CALIBRATION, log_of
 from quantstudy.data.prompts import read_prompts
-from quantstudy.data.traces import mean_rate, read_trace
+from quantstudy.data.traces import mean_rate, trace_of
 from quantstudy.files import user_path
 from quantstudy.planning.estimates.tokens import prompt_tokens
 from quantstudy.planning.resolving.workloads import own_prompts
@@ -28,7 +28,7 @@ def describe_files(plan: Plan) -> dict[str, str]:
                 sentences.append(f"{cut:,} are cut to {workload.input_tokens:,} tokens for `{workload.name}`.")
             files[f"{workload.prompts}, as prompts"] = " ".join(filter(None, sentences))
         if workload.trace:
-            files[f"{workload.trace}, as `{workload.name}`"] = _describe_trace(workload, workload.trace)
+            files[f"{workload.trace}, as `{workload.name}`"] = _describe_trace(workload)
     for task in plan.study.tasks:
         if task.file:
             files[f"{task.file}, as a task"] = read_task(task).describe()
@@ -50,7 +50,7 @@ def _describe_log(plan: Plan) -> str:
     prompts = [request.prompt for request in log.requests]
     sample = f", a sample of its {log.rows:,}," if log.share < 1 else ""
     parts = [
-        f"{format_count(len(prompts), 'request')}{sample} in {format_count(len(log.conversations), 'conversation')}"
+        f"{format_count(len(prompts), 'request')}{sample} in {format_count(len(log.conversations()), 'conversation')}"
     ]
     counts = {
         "have tools": sum("tools" in prompt.options for prompt in prompts),
@@ -61,12 +61,15 @@ def _describe_log(plan: Plan) -> str:
     if timed := next((workload for workload in plan.workloads if workload.from_log), None):
         counts[f"are longer than {timed.input_tokens:,} tokens, and may be refused"] = _count_too_long(timed, plan)
     parts += [f"{count:,} {what}" for what, count in counts.items() if count]
+    parts.append(
+        f"its busy period has {log.busy.rate:.3g} requests/s" if log.busy else "it has too few times for a rate"
+    )
     parts += [f"left out: {count:,} that {reason}" for reason, count in log.left_out.items()]
     return "; ".join([*parts, *log.notes]) + "."
 
 
-def _describe_trace(workload: Workload, file: str) -> str:
-    trace = read_trace(user_path(file))
+def _describe_trace(workload: Workload) -> str:
+    trace = trace_of(workload)
     sentences = [f"{trace.describe()}."]
     own_rate = mean_rate(trace.items)
     if not own_rate:

@@ -9,7 +9,7 @@ from quantstudy.schemes.scheme import Scheme
 _SCORING_EXTRA = 1  # the server must be left room to generate a token
 BUILTIN_CONTEXT = 512  # its longest paragraph is 120 words
 _TASK_CONTEXT = 4096
-_CPU_CONCURRENCY = 8
+_CPU_CONCURRENCY = 32
 _CPU_SCORING_CONCURRENCY = 32
 _GPU_SCORING_CONCURRENCY = 128
 
@@ -50,7 +50,7 @@ def busiest_load(study: Study) -> int:
 
 
 def search_concurrency(study: Study, machine: Machine | None) -> int:
-    """The most requests in flight in a search for the highest rate. On a GPU it is all that vLLM would run."""
+    """The most requests with which a search fills a server. On a GPU it is all that vLLM would run."""
     return max(default_max_num_seqs(machine) if machine and machine.gpus else _CPU_CONCURRENCY, busiest_load(study))
 
 

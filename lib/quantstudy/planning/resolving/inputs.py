@@ -6,7 +6,7 @@ from quantstudy.accuracy.own_data import read_task
 from quantstudy.config.study import Study
 from quantstudy.data.prompts import read_prompts
 from quantstudy.data.task_files import config_files
-from quantstudy.data.traces import read_trace
+from quantstudy.data.traces import trace_of
 from quantstudy.errors import BadInputError, Mistakes
 from quantstudy.files import user_path
 from quantstudy.planning.resolving.entries import complete_entries
@@ -28,7 +28,7 @@ def check_inputs(study: Study) -> None:
             if entry.prompts:
                 read_prompts(user_path(entry.prompts))
             if entry.trace:
-                read_trace(user_path(entry.trace))
+                trace_of(entry)
     for task in study.tasks:
         with mistakes.noted():
             config_files(task)

@@ -108,6 +108,8 @@ def _common_dtype(study: Study, model: Checkpoint, machine: Machine) -> str:
 
 def _resolve(entry: SchemeEntry, source: Checkpoint, dtype: str, study: Study, machine: Machine) -> Scheme:
     engine_args = study.engine_args | entry.engine_args
+    if study.found.serve and entry.scheme != BASELINE and "quantization" not in entry.engine_args:
+        engine_args.pop("quantization", None)  # the command's own is the reference, and this scheme takes its place
     files: dict[str, str] = {}
     with_files(engine_args, lambda path: files.setdefault(path, fingerprint(Path(path))))
     asked = str(engine_args.pop("dtype", "auto"))

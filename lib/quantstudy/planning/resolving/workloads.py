@@ -11,12 +11,13 @@ from quantstudy.config.tasks import LOG
 from quantstudy.config.workloads import Workload, WorkloadEntry
 from quantstudy.data.log import log_of
 from quantstudy.data.prompts import Prompt, read_prompts, turn_by_turn
-from quantstudy.data.traces import Request, mean_rate, read_trace
+from quantstudy.data.traces import Request, mean_rate, trace_of
 from quantstudy.errors import BadInputError
 from quantstudy.files import user_path
 from quantstudy.hardware import Machine
 from quantstudy.models.checkpoint import Checkpoint
 from quantstudy.planning.estimates.tokens import prompt_tokens, room_for
+from quantstudy.speed.traffic import busy_period_of
 from quantstudy.units import GB
 
 _CPU_LENGTHS = (128, 32)
@@ -26,6 +27,17 @@ _USUAL_ANSWER = 200
 
 
 def with_default_workloads(study: Study, model: Checkpoint, machine: Machine, context: int | None) -> Study:
+    study = _with_entries(study, model, machine, context)
+    flags = {*study.engine_args, *(flag for scheme in study.schemes or [] for flag in scheme.engine_args)}
+    if flags & {"speculative_config", "spec_model"}:
+        real = {"sampling": "own", "real_text": True}  # no draft can guess random tokens
+        study = study.model_copy(update={"workloads": [entry.model_copy(update=real) for entry in study.workloads]})
+    billed = [load for load in study.swept if load.from_log or load.slo or study.price_per_hour]
+    rates = [busy.rate for load in billed if (busy := busy_period_of(load, study))]
+    return study.model_copy(update={"target_rate": study.target_rate or float(f"{max(rates, default=0):.3g}") or None})
+
+
+def _with_entries(study: Study, model: Checkpoint, machine: Machine, context: int | None) -> Study:
     if study.log and any(entry.by_device for entry in study.workloads):
         loads = {f"{LOG}-latency": 1, LOG: _full_load(machine)}
         entries = [WorkloadEntry(name=name, from_log=True, concurrency=[users]) for name, users in loads.items()]
@@ -62,7 +74,7 @@ def _with_files(study: Study, model: Checkpoint, context: int | None) -> Study:
 def _with_its_file(entry: WorkloadEntry, study: Study, model: Checkpoint, context: int | None) -> WorkloadEntry:
     """The entry, with what its file gives in place of the keys that the user left out."""
     if entry.trace:
-        return entry.model_copy(update=_from_trace(entry, read_trace(user_path(entry.trace)).items, context))
+        return entry.model_copy(update=_from_trace(entry, trace_of(entry).items, context))
     if study.log and entry.name == LOG and not entry.prompts:
         entry = entry.model_copy(update={"from_log": True})
     if not (entry.prompts or entry.from_log):
