@@ -28,7 +28,7 @@ CHAINS = [  # a victim and a signal for each stage
     [("command", KILL), ("command", INT), ("command", TERM), ("command", INT), ("command", TERM)],
     [("papermill", TERM), ("papermill", KILL), ("papermill", INT), ("papermill", KILL), ("papermill", INT)],
 ]
-WORDS = {"kernel": "ipykernel", "launcher": "supervisor", "engine": "EngineCore"}
+WORDS = {"kernel": "ipykernel", "stage kernel": "notebooks.runner", "launcher": "supervisor", "engine": "EngineCore"}
 
 
 def family(folder: Path) -> list[psutil.Process]:
@@ -42,11 +42,9 @@ def family(folder: Path) -> list[psutil.Process]:
 
 
 def find(kind: str, folder: Path) -> psutil.Process | None:
-    word = WORDS.get(kind.removeprefix("stage ").replace("server", "engine"), kind)
+    word = WORDS.get(kind.replace("server", "engine"), kind)
     with contextlib.suppress(psutil.Error, IndexError):
         matches = [each for each in family(folder) if word in " ".join(each.cmdline())]
-        if kind == "stage kernel":  # by its parent, as any new child of the study's kernel looks like one at first
-            matches = [each for each in matches if "quantstudy.notebooks.runner" in each.parent().cmdline()]
         return matches[0].parent() if kind == "server" else matches[0]
     return None
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import io
 import os
 import sys
@@ -45,6 +46,7 @@ def main() -> None:
     """
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal without × should not end a study
         sys.stdout.reconfigure(errors="replace")
+    gc.set_threshold(100_000)  # a fifth of the time of imports is otherwise spent walking the growing heap
 
 
 def _study_input(command: Any) -> Any:
@@ -68,14 +70,16 @@ def _read(file: str | None, serve: str | None, log: str | None) -> Any:
 def study(file: str | None, serve: str | None, log: str | None) -> None:
     """Run a study and write its report."""
     installing.move_to_vllm()
+    from quantstudy.inspector.task_index import indexing_meanwhile
     from quantstudy.planning.planner import make_plan
 
     parameters = _read(file, serve, log)
-    if parameters.executor == "local":
-        make_plan(parameters).require_something_to_run()  # here, where an error can still name the file's line
-    from quantstudy.notebooks.study_command import run_study
+    with indexing_meanwhile(parameters):
+        if parameters.executor == "local":
+            make_plan(parameters).require_something_to_run()  # here, where an error can still name the file's line
+        from quantstudy.notebooks.study_command import run_study
 
-    run_study(parameters)
+        run_study(parameters)
 
 
 @main.command()
@@ -150,7 +154,7 @@ def report(runs: tuple[Path, ...], output: Path | None) -> None:
     if len(opened) == 1:
         from quantstudy.report.render import render_report
 
-        rendered = render_report(opened[0])
+        rendered = render_report(opened[0], here=True)
         if not output:
             click.echo(rendered)
             return

@@ -18,7 +18,9 @@ FROZEN_SECONDS = 8
 
 def _kernel_of_measuring(run):
     writers = studies.processes_writing_in(run)
-    return next(own for own, log in writers.items() if "measure-1" in log.name and "ipykernel" in str(own.cmdline()))
+    return next(
+        own for own, log in writers.items() if "measure-1" in log.name and "notebooks.runner" in str(own.cmdline())
+    )
 
 
 @pytest.fixture(scope="module")

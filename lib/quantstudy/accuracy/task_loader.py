@@ -22,6 +22,7 @@ from quantstudy.config.tasks import Task
 from quantstudy.data.task_files import config_files, matching_tasks
 from quantstudy.errors import BadInputError, at_place
 from quantstudy.files import digest
+from quantstudy.inspector.task_index import task_manager
 from quantstudy.models.thinking import uses_chat_template
 from quantstudy.runs.records import Scores
 
@@ -91,7 +92,7 @@ def load_tasks(
     tasks = {index: _in_its_format(task, tokenizer) for index, task in tasks.items() if not task.is_requests}
     needs_index = any(task.is_from_lm_eval for task in tasks.values())  # thousands of files
     datasets.disable_caching()  # or a task that shuffles as it loads would get the shuffle of whoever loaded it first
-    manager = TaskManager(
+    manager = task_manager(
         include_defaults=needs_index,
         include_path=str(Path(study.task_dir).expanduser().resolve()) if study.task_dir else None,
         metadata={"tokenizer": tokenizer.name_or_path},
@@ -123,6 +124,7 @@ def remember_items(study: Study, tasks: list[LoadedTask]) -> None:
         leaves = [leaf for task in tasks if task.entry == entry.name for leaf in task.tree["tasks"].values()]
         if entry.is_from_lm_eval:
             item_digests.remember(study, entry.name, digest(sorted(map(_content, leaves))))
+            item_digests.note_sources(study, entry, [str(leaf.get_config("dataset_path")) for leaf in leaves])
 
 
 def _content(leaf: Any) -> str:

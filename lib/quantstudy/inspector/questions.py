@@ -17,6 +17,7 @@ from unittest import mock
 from pydantic import ValidationError
 
 from quantstudy.hardware import Gpu
+from quantstudy.inspector.task_index import task_manager
 from quantstudy.models.checkpoint import ModelFiles
 from quantstudy.models.quant_config import format_of
 from quantstudy.models.shape import Shape
@@ -279,9 +280,7 @@ def footprint(spec: dict[str, Any], folder: str) -> dict[str, Any]:
 
 
 def tasks(task_dir: str | None) -> list[str]:
-    from lm_eval.tasks import TaskManager
-
-    return TaskManager(include_path=task_dir).all_tasks
+    return task_manager(include_path=task_dir).all_tasks
 
 
 def _answer(question: str, arguments: dict[str, Any]) -> dict[str, Any]:

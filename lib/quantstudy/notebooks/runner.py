@@ -9,7 +9,7 @@ from typing import Any
 import nbformat
 
 from quantstudy.paths import notebook_path
-from quantstudy.processes.child import Child, child_environment, read_job
+from quantstudy.processes.child import Child, child_environment, collect_garbage_rarely, read_job
 from quantstudy.processes.scratch import Scratch
 from quantstudy.runs.folder import Run
 
@@ -37,19 +37,32 @@ def with_parameters(notebook: str, parameters: dict[str, Any], file: str | None 
     return loaded
 
 
-def execute(notebook: str, output: Path, parameters: dict[str, Any], file: str | None = None, **options: Any) -> None:
+def execute(notebook: str, output: Path, parameters: dict[str, Any], **options: Any) -> None:
     """Runs a notebook in a new kernel, and writes it to `output` with its results."""
-    import papermill
     from traitlets.config import Config
 
     os.environ["JUPYTER_PREFER_ENV_PATH"] = "1"  # a `python3` kernel of the user's own would lack these packages
-    os.environ.pop("JPY_SESSION_NAME", None)  # that of a notebook which ran this as a command
-    output.parent.mkdir(parents=True, exist_ok=True)
-    prepared = with_parameters(notebook, parameters, file)
-    escaped = str(output).replace("{", "{{").replace("}", "}}")  # papermill fills parameters into a path's braces
     with Scratch() as private:  # so that the kernel opens no port
         config = Config({"KernelManager": {"transport": "ipc", "ip": f"{private.folder}/kernel"}})
-        papermill.execute_notebook(prepared, escaped, progress_bar=False, start_timeout=300, config=config, **options)
+        _execute(with_parameters(notebook, parameters), output, start_timeout=300, config=config, **options)
+
+
+def execute_here(notebook: str, output: Path, parameters: dict[str, Any], file: str | None = None) -> None:
+    """The same in this process, which is then that notebook's for good."""
+    from quantstudy.notebooks.in_process import ENGINE
+
+    takes_long = notebook != "report"  # so its copy is saved after every cell
+    prepared = with_parameters(notebook, parameters, file)
+    _execute(prepared, output, engine_name=ENGINE, request_save_on_cell_execute=takes_long)
+
+
+def _execute(prepared: Any, output: Path, **options: Any) -> None:
+    import papermill
+
+    os.environ.pop("JPY_SESSION_NAME", None)  # that of a notebook which ran this as a command
+    output.parent.mkdir(parents=True, exist_ok=True)
+    escaped = str(output).replace("{", "{{").replace("}", "}}")  # papermill fills parameters into a path's braces
+    papermill.execute_notebook(prepared, escaped, progress_bar=False, **options)
 
 
 def start_stage(
@@ -72,5 +85,6 @@ def start_stage(
 
 
 if __name__ == "__main__":
+    collect_garbage_rarely()
     _job = read_job()
-    execute(_job["notebook"], Path(_job["output"]), _job["parameters"], _job["file"])
+    execute_here(_job["notebook"], Path(_job["output"]), _job["parameters"], _job["file"])

@@ -14,9 +14,10 @@ from pathlib import Path
 from typing import Any, ParamSpec
 
 import matplotlib
+import matplotlib.style
 import pandas as pd
-import seaborn as sns
 from IPython.display import display
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.text import Text
@@ -65,7 +66,8 @@ class Chart:
         """The picture, in base64."""
         image = io.BytesIO()
         with plot_style():
-            self.figure.savefig(image, format="png", dpi=_DOTS_PER_INCH)
+            self.figure.set_dpi(_DOTS_PER_INCH)
+            FigureCanvasAgg(self.figure).print_png(image)  # `savefig` would draw it twice
         return base64.b64encode(image.getvalue()).decode()
 
     def save(self, path: str | Path, width: float = _COLUMN_INCHES) -> None:
@@ -144,7 +146,8 @@ class Panel:
 @contextmanager
 def plot_style() -> Iterator[None]:
     """Applies the report's style. A name with two dollar signs in it is not mathematics."""
-    with sns.axes_style("whitegrid"), matplotlib.rc_context({"text.parse_math": False, "font.size": 10}):
+    own = {"text.parse_math": False, "font.size": 10, "font.sans-serif": ["DejaVu Sans"]}
+    with matplotlib.style.context(["seaborn-v0_8-whitegrid", own]):
         yield
 
 

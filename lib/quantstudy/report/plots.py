@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import seaborn as sns
 from matplotlib.ticker import MaxNLocator
 
 from quantstudy.analysis.closeness import NEAR_IDENTICAL, slice_counts
@@ -20,6 +19,7 @@ from quantstudy.report.chart import (
     colours,
     displayed,
     interval_chart,
+    marker,
     new_figure,
     plain_log_scale,
     plot_style,
@@ -164,9 +164,10 @@ def size_charts(results: Results) -> list[Chart]:
         figure = new_figure(title, 1.3 + 0.3 * len(sizes))
         axes: Any = figure.subplots()
         palette = colours(results.schemes)
-        sns.barplot(x=sizes / unit, y=sizes.index, hue=sizes.index, palette=palette, saturation=1, ax=axes)
-        for bars, size in zip(axes.containers, sizes, strict=True):
-            axes.bar_label(bars, [format_bytes(size)], padding=4)
+        bars = axes.barh(range(len(sizes)), sizes / unit, color=[palette[scheme] for scheme in sizes.index])
+        axes.bar_label(bars, list(map(format_bytes, sizes)), padding=4)
+        axes.invert_yaxis()
+        axes.grid(axis="y", visible=False)
         axes.set_yticks(range(len(sizes)), [short_label(scheme) for scheme in sizes.index])
         axes.set(xlabel=f"weights ({unit_name}), counted exactly, so with no interval\nlower is better", ylabel="")
         axes.margins(x=0.25)
@@ -182,18 +183,12 @@ def sample_charts(samples: pd.DataFrame, schemes: list[str]) -> list[Chart]:
         with plot_style():
             figure = new_figure(title, 4)
             axes = figure.subplots()
-            common = {
-                "data": rows,
-                "x": "round",
-                "y": "e2el_ms",
-                "hue": "scheme",
-                "palette": colours(schemes),
-                "ax": axes,
-            }
-            sns.scatterplot(**common, alpha=0.4, legend=False)
-            sns.lineplot(**common, style="mode", errorbar=None)
-            sns.move_legend(axes, "upper left", bbox_to_anchor=(1, 1), frameon=False)
-            axes.set(ylabel="time per request (ms), lower is better", ylim=(0, None))
+            for (scheme, mode), own in rows.groupby(["scheme", "mode"], sort=False):
+                colour = colours(schemes)[str(scheme)]
+                axes.plot(own["round"], own["e2el_ms"], ".", color=colour, alpha=0.4)
+                axes.plot(own.groupby("round")["e2el_ms"].mean(), color=colour, **marker(str(mode)))
+            add_legend(figure, list(rows["scheme"].unique()), list(rows["mode"].unique()), schemes)
+            axes.set(xlabel="round", ylabel="time per request (ms), lower is better", ylim=(0, None))
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         charts.append(Chart(figure, title, "Time per request against the round."))
     return charts

@@ -8,7 +8,7 @@ from pathlib import Path
 from quantstudy.cache import require_room
 from quantstudy.errors import BadInputError, ExplainedError, writing_in
 from quantstudy.files import digest, files_under, fingerprint, write_atomically
-from quantstudy.notebooks.runner import start_stage
+from quantstudy.notebooks.runner import execute_here, start_stage
 from quantstudy.paths import COMMAND, notebook_path
 from quantstudy.processes.child import ChildFailedError
 from quantstudy.runs.folder import MANIFEST, RECORDS, Run
@@ -17,15 +17,14 @@ RENDERING = "QUANTSTUDY_RENDERING"
 _STARTED_IN = Path.cwd()  # the notebook's folder, before any cell has left it
 
 
-def render_report(run: Run, unless_current: bool = False) -> Path:
+def render_report(run: Run, unless_current: bool = False, here: bool = False) -> Path:
     """Runs report.ipynb as it is saved, and exports it. Inside that very run it has nothing more to do.
 
     In JupyterLab it is the open notebook that is run. A published page stays as it is, and a copy gets the new one.
+    With `here` it runs in this process, for a command that does nothing else.
     """
     if RENDERING in os.environ:
         return run.report
-    from quantstudy.report.page import render_page
-
     notebook = _open_notebook() or notebook_path("report")
     if run.is_published:
         run = _working_copy(run)
@@ -35,13 +34,22 @@ def render_report(run: Run, unless_current: bool = False) -> Path:
     if unless_current and all(path.exists() for path in written) and stamp.read_text() == sources:
         return run.report
     run.record_files()  # names a damaged record here, and not in the notebook's log
+    from papermill import PapermillExecutionError
+
+    from quantstudy.report.page import render_page
+
+    parameters = {"run": str(run.folder)}
     try:
         with writing_in(run.folder, "Copy the run elsewhere."):
-            start_stage(run, "report", "report", {"run": str(run.folder)}, {RENDERING: "1"}, notebook).wait()
-    except ChildFailedError as error:
+            if here:
+                os.environ[RENDERING] = "1"
+                execute_here("report", run.notebook("report"), parameters, str(notebook))
+            else:
+                start_stage(run, "report", "report", parameters, {RENDERING: "1"}, notebook).wait()
+    except (ChildFailedError, PapermillExecutionError):
         require_room(run.folder)
         raise ExplainedError(
-            f"{notebook.name} failed; {run.notebook('report')} shows the cell, and {error.log} the error. "
+            f"{notebook.name} failed; {run.notebook('report')} shows the cell and its error. "
             f"The results are safe: mend it, then `{COMMAND} report {run.folder}`."
         ) from None
     write_atomically(run.report, render_page(run.notebook("report"), f"quantstudy: {run.plan.study.model}"))

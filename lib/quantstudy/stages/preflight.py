@@ -5,6 +5,7 @@ from pathlib import Path
 
 from huggingface_hub.constants import HF_HUB_CACHE
 
+from quantstudy.accuracy.item_digests import is_unchanged
 from quantstudy.cache import cache_folder, free_disk_bytes, work_folder
 from quantstudy.config.study import Calibration
 from quantstudy.config.tasks import BUILTIN, Task
@@ -31,7 +32,8 @@ def calibrations_of(plan: Plan) -> list[Calibration]:
 def with_hub_data_known(plan: Plan) -> Plan:
     """The plan with the content of its data sets in its keys, as a data set on the hub can change under its name."""
     calibrations = [scheme.calibration for scheme in plan.ready_schemes if scheme.calibration]
-    if not (any(task.is_from_lm_eval for task in plan.study.tasks) or any(map(is_on_hub, calibrations))):
+    unknown = [task for task in plan.study.tasks if task.is_from_lm_eval and not is_unchanged(plan.study, task)]
+    if not (unknown or any(map(is_on_hub, calibrations))):
         return plan
     download(plan.model, weights=False)
     _check_data(plan)

@@ -16,6 +16,7 @@ def import_vllm() -> None:
     import vllm.v1.worker.cpu_worker  # noqa: F401
 
     patches.reuse_imports_in_cpu_server()
+    patches.start_cpu_engine_sooner()
     gc.freeze()  # or the collector's bookkeeping would copy every shared page
     gc.enable()
 

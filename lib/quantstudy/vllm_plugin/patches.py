@@ -7,6 +7,7 @@ The hooks that measure are elsewhere: `weighing` weighs the model as it loads, `
 """
 
 import contextlib
+import gc
 import sysconfig
 from pathlib import Path
 from typing import Any
@@ -144,6 +145,31 @@ def serve_int4_experts_without_amx() -> None:
             from quantstudy.vllm_plugin import int4_experts
 
             int4_experts.install()
+
+
+def start_cpu_engine_sooner() -> None:
+    """Leaves out work that changes nothing in what is compiled or served.
+
+    Told that the compiler knows every instruction set, Inductor still test-compiles for some. And the garbage collector
+    walks the compiler's growing heap again and again.
+    """
+
+    def start_with_few_collections(*args: Any, **kwargs: Any) -> None:
+        usual = gc.get_threshold()
+        gc.set_threshold(200_000)
+        try:
+            start(*args, **kwargs)
+        finally:
+            gc.set_threshold(*usual)
+
+    with _if_present():
+        from torch._inductor import config, cpu_vec_isa
+        from vllm.v1.engine.core import EngineCore
+
+        start = EngineCore.__init__
+        EngineCore.__init__ = start_with_few_collections
+        if config.cpp.vec_isa_ok:
+            cpu_vec_isa.VecISA.check_build = lambda *_: True
 
 
 def reuse_imports_in_cpu_server() -> None:
