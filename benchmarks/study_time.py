@@ -1,9 +1,13 @@
-"""How long does a study take, against the same variants, requests and items with the stock commands, both cold?"""
+"""How long does a study take with empty caches, against the stock commands for the same work?
+
+`--release` names a checkout of an earlier release, whose study and other commands are then timed too.
+"""
 
 import json
 import re
 from pathlib import Path
 
+from beside_release import compare_with_release
 from common import MODEL, items_of, options, stock_environment, study, timed, use_cold_caches
 from quantstudy.models.checkpoint import download, find_checkpoint
 from quantstudy.runs.records import VariantKey
@@ -12,7 +16,7 @@ ROUNDS, BATCH, TOKENS_IN, TOKENS_OUT, CONTEXT = 4, 4, 64, 16, 512
 
 
 def stock(key: VariantKey, folder: str) -> list[tuple[float, float]]:
-    """For each of the three commands: all its seconds, and those in which it served the requests that count."""
+    """For each command: all its seconds, and those in which it served the requests that count."""
     engine = {"dtype": "bfloat16", "max_model_len": CONTEXT + 1, "max_num_seqs": 8, "max_num_batched_tokens": 1024}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in engine.items()]
     flags += [f"--model={folder}", "--no-enable-prefix-caching", *["--enforce-eager"] * (key.mode == "eager")]
@@ -32,14 +36,16 @@ def stock(key: VariantKey, folder: str) -> list[tuple[float, float]]:
     sizes = ["--dataset-name=random", f"--random-input-len={TOKENS_IN}", f"--random-output-len={TOKENS_OUT}"]
     sizes += [f"--num-prompts={ROUNDS * BATCH}", f"--max-num-seqs={BATCH}"]
     throughput = run("throughput", "vllm", "bench", "throughput", *flags, *sizes)[0], answer()["elapsed_time"]
-    model = engine | {"pretrained": folder, "enforce_eager": key.mode == "eager", "enable_prefix_caching": False}
+    if key.mode != "eager":  # a study scores each scheme once
+        return [latency, throughput]
+    model = engine | {"pretrained": folder, "enforce_eager": True, "enable_prefix_caching": False}
     task = [f"--tasks={chosen.task}", f"--samples={items_of(results)}", "--batch_size=auto"]
     seconds, log = run("lm-eval", "lm_eval", "--model=vllm", f"--model_args={json.dumps(model)}", *task)
     minutes, rest = re.findall(r"Running loglikelihood requests: 100%.*?\[(\d+):(\d+)<", log.read_text())[-1]
     return [latency, throughput, (seconds, 60 * int(minutes) + int(rest))]
 
 
-chosen = options(__doc__, model=MODEL, task="arc_easy", items=50, data_dir=None)
+chosen = options(__doc__, model=MODEL, task="arc_easy", items=50, data_dir=None, release=None)
 download(find_checkpoint(chosen.model))
 use_cold_caches(chosen.folder / "ours")
 lengths = {"input_tokens": TOKENS_IN, "output_tokens": TOKENS_OUT}
@@ -62,24 +68,11 @@ scoring = {scheme: sum(scores.seconds.values()) for scheme, scores in results.sc
 serving = sum(block.seconds for block in results.blocks) + sum(scoring.values())
 print(f"Study: {whole:.0f} s, of which {quantizing:.0f} quantizing and {serving:.0f} serving. Its steps:")
 print(*re.findall(r"(?m)^\[.*", (chosen.folder / "study.log").read_text()), sep="\n")
-print(f"The finished study again: {study(chosen.folder, 'study', **parameters)[1]:.0f} s", flush=True)
+if chosen.release:
+    compare_with_release(Path(chosen.release).resolve() / "run", chosen.folder, parameters, whole)
 
 use_cold_caches(chosen.folder / "stock")
-commands = {}
-for key in results.keys:
-    commands[key] = stock(key, results.plan.variant(key).served_folder)
-    print(
-        f"Stock {key}:",
-        ", ".join(f"{seconds:.0f} s ({busy:.0f} serving)" for seconds, busy in commands[key]),
-        flush=True,
-    )
-for label, counted in [
-    ("scoring every variant", [each for own in commands.values() for each in own]),
-    ("scoring in eager alone", [each for key, own in commands.items() for each in own[: 2 + (key.mode == "eager")]]),
-]:
-    seconds, busy = map(sum, zip(*counted, strict=True))
-    overhead = (seconds - busy) / (whole - quantizing - serving)
-    print(f"Stock, {label}: {seconds + quantizing:.0f} s with quantizing, of which {busy:.0f} serving.")
-    print(f"  The study is {(seconds + quantizing) / whole:.1f}× shorter, and its overhead {overhead:.1f}×.")
-for scheme, seconds in scoring.items():
-    print(f"Scoring {scheme}: {seconds:.1f} s, against {commands[scheme, 'eager'][2][1]} s of lm_eval --model vllm")
+commands = [each for key in results.keys for each in stock(key, results.plan.variant(key).served_folder)]
+seconds, busy = map(sum, zip(*commands, strict=True))
+print(f"Stock: {seconds + quantizing:.0f} s with quantizing, of which {busy:.0f} serving.")
+print(f"The study is {(seconds + quantizing) / whole:.1f}× shorter.")

@@ -68,7 +68,7 @@ class Machine(BaseModel):
     triton_lacks: str | None = None
     shared_memory_bytes: int | None = None  # None where it is another machine's
     assumed: bool = False
-    places: int = 1  # how many such machines, or on a cluster GPUs, can work side by side
+    places: int = 1  # how many GPUs or, without any, such machines can work side by side
     node_variables: list[str] = []  # on a cluster, digests of the variables that its nodes give their servers
 
     @property
@@ -300,6 +300,19 @@ def gpus_are_idle(indexes: list[int]) -> bool:
         finally:
             pynvml.nvmlShutdown()
     return False
+
+
+def is_in_use(gpu: Gpu) -> bool:
+    """By its memory and load, as a container cannot see other programs. A desktop or an idle context is no use."""
+    pynvml.nvmlInit()
+    try:
+        handle = pynvml.nvmlDeviceGetHandleByIndex(gpu.index)
+        is_filled = pynvml.nvmlDeviceGetMemoryInfo(handle).used > max(1.5 * GB, 0.03 * gpu.memory_bytes)
+        with contextlib.suppress(pynvml.NVMLError):
+            return is_filled or pynvml.nvmlDeviceGetUtilizationRates(handle).gpu > 10
+        return is_filled
+    finally:
+        pynvml.nvmlShutdown()
 
 
 def gpu_uuids(gpus: list[Gpu]) -> list[str]:

@@ -186,7 +186,7 @@ def test_the_executed_notebooks_show_their_steps(run):
     assert pictures
     for words in [
         "10 server starts",
-        "min left",
+        " left] ",
         "quantizing awq",
         "A first report is ready",
         str(run / "report.html"),

@@ -77,7 +77,7 @@ def test_the_legend_tells_apart_two_entries_of_one_scheme():
 
 
 def test_a_terminal_gets_one_bar_and_a_log_gets_lines(capsys, monkeypatch):
-    StatusLine().show("00:10", 0.05, 3, "group 1 of 2: [bold]timing")
+    StatusLine().show("00:10", 0.05, 180, "group 1 of 2: [bold]timing")
     line = capsys.readouterr().out
     assert line == "[00:10   5%, about 3 min left] group 1 of 2: [bold]timing\n"
     monkeypatch.setenv("TTY_COMPATIBLE", "1")

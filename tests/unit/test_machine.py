@@ -21,7 +21,8 @@ def three_gpus(monkeypatch):
         "nvmlDeviceGetUUID": lambda handle: f"GPU-{handle}abc",
         "nvmlDeviceGetName": lambda handle: "Card",
         "nvmlDeviceGetCudaComputeCapability": lambda handle: (8, 6),
-        "nvmlDeviceGetMemoryInfo": lambda handle: SimpleNamespace(total=24 * 10**9),
+        "nvmlDeviceGetMemoryInfo": lambda handle: SimpleNamespace(total=24 * 10**9, used=0),
+        "nvmlDeviceGetUtilizationRates": lambda handle: SimpleNamespace(gpu=0),
         "nvmlDeviceGetMigMode": lambda handle: (0, 0),
         "nvmlSystemGetDriverVersion": lambda: "580.1",
     }

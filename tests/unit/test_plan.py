@@ -16,7 +16,7 @@ from quantstudy.planning.describing.requirements import study_requirements
 from quantstudy.planning.describing.text import describe_plan
 from quantstudy.planning.planner import make_plan
 from quantstudy.schemes import llm_compressor, recipes, torchao
-from quantstudy.schemes.catalogue import CATALOGUE, Method
+from quantstudy.schemes.catalogue import CATALOGUE, MAIN_SCHEMES, Method
 from quantstudy.schemes.weights import Packing
 from quantstudy.serving.environment import server_environment
 from quantstudy.stages.scheme_input import choose_scheme
@@ -263,7 +263,9 @@ def test_every_ready_study_is_ready_on_the_machine_it_asks_for(file, tmp_path, m
 
 
 def test_the_command_prints_the_same_json_each_time_and_imports_no_torch(model, tmp_path):
-    file = studies.write_study(tmp_path, model=model(configs.SMOL_135M), fair_baseline=False)
+    file = studies.write_study(
+        tmp_path, model=model(configs.SMOL_135M), fair_baseline=False, schemes=list(MAIN_SCHEMES)
+    )
     command = [sys.executable, "-X", "importtime", "-m", "quantstudy", "plan", file, "--json"]
     first, second = (subprocess.run(command, capture_output=True, text=True, check=True) for _ in range(2))
     assert first.stdout == second.stdout

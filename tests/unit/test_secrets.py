@@ -103,6 +103,6 @@ def test_a_run_that_an_earlier_release_stored_with_secrets_gives_none_away(tmp_p
 
     said = export_scheme(Results(run.folder), "baseline", tmp_path / "out/export")
     published = studies.quantstudy("publish", run.folder, "--to", tmp_path / "out/reports")
-    assert (published.returncode, SECRET in said + published.stderr) == (0, False)
+    assert (published.returncode, SECRET in said + published.stderr) == (0, False), published.stderr
     assert studies.files_holding(SECRET, tmp_path / "out") == []
     assert 'export STORE_PASS="${STORE_PASS:?}"' in (tmp_path / "out/export/serve.sh").read_text()

@@ -23,6 +23,10 @@ class Executor(ABC):
         self._progress = Progress(run, plan)
         self._reported_at = 0.0
 
+    @property
+    def seconds_left(self) -> float:
+        return self._progress.seconds_left
+
     @abstractmethod
     def quantize(self, group: Group) -> None:
         """Returns when quantize.ipynb has run for each of the group's schemes."""
@@ -43,7 +47,7 @@ class Executor(ABC):
         has_news = bool(result and result.outcomes)  # after a race, a group may have had nothing left to do
         if group == self.plan.groups[-1] or not has_news or (is_fresh and not is_first):
             return
-        self._progress.show((group.number, "reporting"), "writing the report")
+        self._show_reporting(group)
         try:
             render_report(self.run)
         except ExplainedError as error:
@@ -52,6 +56,9 @@ class Executor(ABC):
             if is_first:
                 print(f"A first report is ready: {self.run.report}", flush=True)
         self._reported_at = time.monotonic()
+
+    def _show_reporting(self, group: Group) -> None:
+        self._progress.show((group.number, "reporting"), "writing the report")
 
     def _announce_failures(self, group: Group) -> None:
         result = self.run.group(group.number)

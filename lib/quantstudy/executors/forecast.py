@@ -6,6 +6,7 @@ from typing import NamedTuple
 from quantstudy.planning.describing.duration import Step
 
 _TRUST_IN_GUESS = 30  # a guess counts as much as this many seconds of the real pace
+_BY_THE_CLOCK = ("timing", "searching")  # the others take longer on a slower machine, all alike
 _TELLING_SHARE = 0.05  # of a step, after which its own pace is believed
 
 
@@ -20,7 +21,7 @@ class Forecast:
     """Follows a study through its steps, and estimates the time that it has left."""
 
     def __init__(self, guesses: dict[Step, float]) -> None:
-        self._guesses = guesses
+        self.guesses = guesses
         self._spent: dict[Step, float] = defaultdict(float)
         self._latest: tuple[Step, float] | None = None
         self._first_sight: dict[Step, _Sighting] = {}
@@ -40,7 +41,7 @@ class Forecast:
     def seconds_left(self, step: Step, now: float, share_done: float | None) -> float:
         """Records where the study is, and estimates the rest of this step and all the later ones."""
         self.note(step, now, share_done)
-        steps = list(self._guesses)
+        steps = list(self.guesses)
         position = steps.index(step)
         ended = {earlier: self._spent[earlier] for earlier in steps[:position] if earlier in self._spent}
         left_of_step = self._left_of(step, share_done, self._expected(step, ended))
@@ -58,9 +59,14 @@ class Forecast:
         return max(expected - spent, spent / 4)  # a step that is overdue is not about to end
 
     def _expected(self, step: Step, known: dict[Step, float]) -> float:
-        """The step's guess, scaled by how the known steps of its kind compare with their own guesses."""
+        """The step's guess, scaled by how the known steps of its kind, or else all, compare with their own guesses."""
         _, kind = step
-        alike = [(number, other_kind) for number, other_kind in known if other_kind == kind]
-        real = sum(known[other] for other in alike)
-        guessed = sum(self._guesses[other] for other in alike)
-        return self._guesses[step] * (real + _TRUST_IN_GUESS) / (guessed + _TRUST_IN_GUESS)
+        usual = (
+            1 if kind in _BY_THE_CLOCK else self._pace([own for own in known if own[1] not in _BY_THE_CLOCK], known, 1)
+        )
+        return self.guesses[step] * self._pace([own for own in known if own[1] == kind], known, usual)
+
+    def _pace(self, steps: list[Step], known: dict[Step, float], usual: float) -> float:
+        real = sum(known[step] for step in steps)
+        guessed = sum(self.guesses[step] for step in steps)
+        return (real + usual * _TRUST_IN_GUESS) / (guessed + _TRUST_IN_GUESS)

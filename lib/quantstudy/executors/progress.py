@@ -9,6 +9,7 @@ from tqdm import tqdm
 from quantstudy.executors.forecast import Forecast
 from quantstudy.notebooks.live import StatusLine
 from quantstudy.planning.describing.duration import Step, guess_seconds
+from quantstudy.runs.done import Done
 from quantstudy.runs.folder import Run
 from quantstudy.runs.plan import Plan
 from quantstudy.runs.status import failures_file, status_file
@@ -21,7 +22,10 @@ class Progress:
 
     def __init__(self, run: Run, plan: Plan) -> None:
         self._run = run
+        self._plan = plan
         self._forecast = Forecast(guess_seconds(plan))
+        self._step: Step | None = None
+        self._ends_at = 0.0
         self._last_group = max((group.number for group in plan.groups), default=0)
         self._line = StatusLine()
         self._began = 0.0
@@ -30,21 +34,35 @@ class Progress:
         self._share_shown = 0.0
         self._failures_shown: set[str] = set()
 
+    @property
+    def seconds_left(self) -> float:
+        return max(0, self._ends_at - time.monotonic())
+
     def show(self, step: Step, text: str, share_done: float | None = None) -> None:
         """Shows the step, unless the same was shown a moment ago."""
         now = time.monotonic()
-        self._began = self._began or now  # any wait for the devices is over by the first step
-        if text == self._text and now - self._shown_at < _QUIET_SECONDS:
-            self._forecast.note(step, now, share_done)
+        self._forecast.note(step, now, share_done)
+        if step != self._step and step[1] != "timing":  # beside which reading the run would be a disturbance
+            self._step = step
+            self._forecast.guesses = guess_seconds(self._plan, Done.in_run(self._run), self._run.groups())
+        if self._is_due(text):
+            self.show_left(step[0], text, self._forecast.seconds_left(step, now, share_done))
+
+    def show_left(self, group: int, text: str, left: float) -> None:
+        if not self._is_due(text):
             return
+        now = time.monotonic()
+        self._began = self._began or now  # any wait for the devices is over by the first step
         spent = now - self._began
-        left = self._forecast.seconds_left(step, now, share_done)
         self._text = text
         self._shown_at = now
-        minutes_left = max(1, round(left / 60))
-        doing = f"group {step[0]} of {self._last_group}: {text}"
-        self._share_shown = max(self._share_shown, spent / (spent + left))  # a longer forecast only stalls the bar
-        self._line.show(tqdm.format_interval(spent), self._share_shown, minutes_left, doing)
+        self._ends_at = now + left
+        doing = f"group {group} of {self._last_group}: {text}"
+        self._share_shown = max(self._share_shown, spent / (spent + max(1, left)))  # a longer forecast only stalls it
+        self._line.show(tqdm.format_interval(spent), self._share_shown, left, doing)
+
+    def _is_due(self, text: str) -> bool:
+        return text != self._text or time.monotonic() - self._shown_at >= _QUIET_SECONDS
 
     def follow(self, group: int) -> None:
         """Shows the step that a stage's notebook last announced, and any variant that has failed in it."""

@@ -1,7 +1,7 @@
 """An engine for papermill that runs the cells in this process, which spares a kernel's start and its memory."""
 
-import gc
 import contextlib
+import gc
 import io
 import os
 from base64 import b64encode

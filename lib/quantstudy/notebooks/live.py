@@ -21,8 +21,9 @@ class StatusLine:
     def __init__(self) -> None:
         self._shown: Any = None
 
-    def show(self, clock: str, share_done: float, minutes_left: int, text: str) -> None:
-        self.show_line(f"[{clock} {share_done:4.0%}, about {minutes_left} min left] {text}", share_done)
+    def show(self, clock: str, share_done: float, seconds_left: float, text: str) -> None:
+        left = f"{max(10, round(seconds_left, -1)):.0f} s" if seconds_left < 150 else f"{seconds_left / 60:.0f} min"
+        self.show_line(f"[{clock} {share_done:4.0%}, about {left} left] {text}", share_done)
 
     def show_line(self, line: str, share_done: float) -> None:
         if "JPY_SESSION_NAME" not in os.environ:

@@ -9,12 +9,12 @@ from quantstudy.runs.records import VariantKey
 _MOST_NEWCOMERS = 8  # beside a group's anchors: more would stretch a round, in which the machine should not drift far
 
 
-def one_at_a_time(variants: Members, reference: str) -> list[Members]:
+def one_at_a_time(variants: Members, reference: str, ends_with_reference: bool = True) -> list[Members]:
     """A group for each variant. The reference runs first and again last, which shows how far the machine drifted."""
     references = [key for key in variants if key.scheme == reference]
     others = [key for key in variants if key.scheme != reference]
     order = references + others
-    if others:
+    if others and ends_with_reference:
         order += references
     return [[key] for key in order]
 

@@ -26,6 +26,7 @@ from quantstudy.runs.done import Done
 from quantstudy.runs.plan import Plan, Variant
 from quantstudy.schemes.mixed.search import Search
 from quantstudy.schemes.scheme import Scheme
+from quantstudy.serving.devices import free_gpus
 
 MAX_VARIANTS = 500
 
@@ -35,7 +36,7 @@ def make_plan(study: Study, machine: Machine | None = None, found: dict[str, Sea
 
     `found` has the finished searches of `auto` schemes, by name.
     """
-    machine = _choose_devices(study, machine or detect_machine())
+    machine = _with_places(study, _choose_devices(study, machine or detect_machine()))
     if study.tasks and not machine.assumed and not find_spec("lm_eval"):
         raise BadInputError("Tasks need lm-eval. Install quantstudy with its extra, `[measure]`, or set `tasks: []`.")
     with Inspector(machine) as inspector:
@@ -149,6 +150,14 @@ def _find_reference(study: Study, schemes: list[Scheme]) -> Scheme:
 def _control_for(reference: Scheme) -> Scheme:
     summary = f"a second server of {reference.name}, for the noise floor"
     return reference.model_copy(update={"name": CONTROL, "is_control": True, "summary": summary})
+
+
+def _with_places(study: Study, machine: Machine) -> Machine:
+    """On this machine, each free GPU that can have two cores to itself. A cluster has counted its own."""
+    if len(machine.gpus) < 2 or (study.executor == "ray" and not machine.assumed):
+        return machine
+    free = len(machine.gpus) if machine.assumed or study.devices else free_gpus(machine)
+    return machine.model_copy(update={"places": free if machine.assumed else max(1, min(free, machine.cores // 2))})
 
 
 def _choose_devices(study: Study, machine: Machine) -> Machine:

@@ -11,7 +11,7 @@ from quantstudy.runs.done import Done, TimingKey
 from quantstudy.runs.plan import Group, Members, Plan
 from quantstudy.runs.records import VariantKey
 
-_MOST_SCHEMES_IN_BUNDLE = 4  # on a cluster's GPUs: fewer would repeat the reference more, and more would spread worse
+_MOST_SCHEMES_IN_BUNDLE = 4  # on several GPUs: fewer would repeat the reference more, and more would spread worse
 
 Untimed = dict[VariantKey, dict[str, int]]  # the workloads that each variant lacks, and the rounds that it has of each
 
@@ -81,27 +81,30 @@ class Scheduler:
         return next((key for key in variants if key in self._done.checks), variants[0])
 
     def _bundles(self, needed: Members, is_timing: bool) -> list[list[Members]]:
-        """The members of each group, in bundles. On one machine there is one; on a cluster each has the reference."""
+        """The members of each group, in bundles. With one place there is one; with more, each has the reference."""
         reference = self._plan.reference
         keys = [key for key in self._ready if key in needed or (is_timing and key.scheme == reference)]
         others = list(dict.fromkeys(key.scheme for key in keys if key.scheme != reference))
-        if self._plan.study.executor == "local" or not others:
-            return [self._members(keys)] if keys else []
         machine = self._plan.machine
-        size = math.ceil(len(others) / max(1, machine.places)) if machine.gpus else 1
+        places = machine.places // max((self._plan.scheme(name).devices for name in others), default=1)
+        if (self._plan.study.executor == "local" and places < 2) or not others:
+            return [self._members(keys)] if keys else []
+        size = math.ceil(len(others) / max(1, places)) if machine.gpus else 1
         size = min(size, _MOST_SCHEMES_IN_BUNDLE)
         bundles = []
         for start in range(0, len(others), size):
             schemes = others[start : start + size]
             if reference and (is_timing or self._plan.auto_entries or start == 0):
                 schemes.append(reference)
-            bundles.append(self._members([key for key in keys if key.scheme in schemes]))
+            # The reference's starts in the machine's other bundles show its drift, if this one is short.
+            ends_with_reference = size > 1 or len(machine.gpus) == 1 or len(others) == 1
+            bundles.append(self._members([key for key in keys if key.scheme in schemes], ends_with_reference))
         return bundles
 
-    def _members(self, keys: Members) -> list[Members]:
+    def _members(self, keys: Members, ends_with_reference: bool = True) -> list[Members]:
         plan = self._plan
         if plan.machine.gpus:
-            return one_at_a_time(keys, plan.reference or "")
+            return one_at_a_time(keys, plan.reference or "", ends_with_reference)
         servers = {key: memory.cpu_server_bytes(plan.scheme(key.scheme), key.mode, plan.study) for key in keys}
         quantizers = {key.scheme: memory.quantizer_bytes(plan.scheme(key.scheme)) for key in keys}
         return taking_turns(servers, quantizers, plan.reference or "", memory.usable_bytes(plan.study, plan.machine))

@@ -139,6 +139,8 @@ class Block(VariantRecord):
     repeat: int = 0  # of the whole study, with new starts
     bundle: int = 1  # groups that ran in a row on one machine
     machine: str
+    gpus: list[int] = []  # of its server. Formats 1 and 2 stored neither these nor the cores
+    cores: str = ""  # on which the server and the client could run, such as 0-7
     start: str
     began: float  # seconds since the epoch
     seconds: float

@@ -3,13 +3,13 @@
 import contextlib
 import os
 import time
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from quantstudy.hardware import SHARED_MEMORY, Machine, gpu_uuids
+from quantstudy.hardware import SHARED_MEMORY, Machine, gpu_uuids, is_in_use
 
 # A process can hold a device more than once, as with a cell that runs twice, or two servers of one notebook.
 _held: dict[str, FileLock] = {}
@@ -25,22 +25,59 @@ def _folder() -> Path:
 
 
 @contextlib.contextmanager
-def reserved(machine: Machine, count: int, run: Path) -> Iterator[tuple[int, ...]]:
+def reserved(machine: Machine, count: int, run: Path, may_share: bool = False) -> Iterator[tuple[int, ...]]:
     """Locks that many of the machine's GPUs, and gives their numbers. With none, it locks all its cores.
 
-    It waits for any study that has them, and says which.
+    Unless `may_share`, a GPU that another program uses is left alone.
     """
     gpus = dict(zip(gpu_uuids(machine.gpus), machine.gpus, strict=True)) if machine.gpus else {}
     names = list(gpus) or [f"core-{core}" for core in sorted(os.sched_getaffinity(0))]
-    count = count if gpus else len(names)
-    if not (taken := _take(names, count, run)):
-        busy = next((name for name in names if name not in _held and _is_locked(name)), names[0])
-        print(f"Waiting for {_holder(busy)}, which is using {busy}.", flush=True)
+
+    def is_usable(name: str) -> bool:
+        return not gpus or may_share or name in _held or not is_in_use(gpus[name])
+
+    with _locked(names, count if gpus else len(names), run, is_usable) as taken:
+        yield tuple(gpus[name].index for name in taken if gpus)
+
+
+def free_gpus(machine: Machine) -> int:
+    """How many neither another study nor another program is using."""
+    names = gpu_uuids(machine.gpus)
+    return sum(not (is_in_use(gpu) or _is_locked(name)) for name, gpu in zip(names, machine.gpus, strict=True))
+
+
+@contextlib.contextmanager
+def on_own_cores(share: float, run: Path) -> Iterator[None]:
+    """Locks that share of the cores, and keeps this thread and the processes that it starts on them."""
+    allowed = os.sched_getaffinity(0)
+    physical = defaultdict(list)
+    for core in sorted(allowed):
+        siblings = Path(f"/sys/devices/system/cpu/cpu{core}/topology/thread_siblings_list")
+        physical[siblings.read_text() if siblings.exists() else core].append(core)
+    cores = {f"core-{own[0]}": own for own in physical.values()}
+    with _locked(list(cores), min(len(cores), max(1, int(share * len(cores)))), run) as taken:
+        os.sched_setaffinity(0, [core for name in taken for core in cores[name]])
+        try:
+            yield
+        finally:
+            os.sched_setaffinity(0, allowed)
+
+
+@contextlib.contextmanager
+def _locked(
+    names: list[str], count: int, run: Path, is_usable: Callable[[str], bool] = lambda name: True
+) -> Iterator[list[str]]:
+    """It waits for whoever has them, and says who."""
+    if not (taken := _take(list(filter(is_usable, names)), count, run)):
+        if busy := next((name for name in names if name not in _held and _is_locked(name)), None):
+            print(f"Waiting for {_holder(busy)}, which is using {busy}.", flush=True)
+        else:
+            print("Waiting for a GPU that no other program is using. To share one, name it in `devices`.", flush=True)
     while not taken:
         time.sleep(1)
-        taken = _take(names, count, run)
+        taken = _take(list(filter(is_usable, names)), count, run)
     try:
-        yield tuple(gpus[name].index for name in taken if gpus)
+        yield taken
     finally:
         _give_back(taken)
 

@@ -44,7 +44,7 @@ class Launcher:
     def _start_supervisor(self, run: Run, plan: Plan) -> tuple[str, tuple[int, ...]]:
         devices = max((plan.variant(key).devices for key in plan.ready_variants), default=1)
         with contextlib.ExitStack() as owned:
-            job = {"gpus": owned.enter_context(reserved(plan.machine, devices, run.folder))}
+            job = {"gpus": owned.enter_context(reserved(plan.machine, devices, run.folder, bool(plan.study.devices)))}
             child = Child("quantstudy.serving.supervisor", job, run.log("launcher"), server_environment(plan.machine))
             self._child = owned.enter_context(child)
             address = child.scratch.folder / "launcher"  # only its owner can enter that folder
@@ -104,11 +104,16 @@ class Launcher:
         self.close()
 
 
+def lending(gpus: tuple[int, ...]) -> dict[str, str]:
+    """The variable by which quantize.ipynb uses GPUs that this process has reserved."""
+    return {JOIN_VARIABLE: json.dumps([None, gpus])}
+
+
 @contextlib.contextmanager
 def gpus_for_quantizing(plan: Plan, count: int, holder: Path) -> Iterator[tuple[int, ...]]:
     """Those of the study that runs this notebook, or else some of its own."""
     if joined := json.loads(os.environ.get(JOIN_VARIABLE, "null")):
         yield tuple(joined[1])
     else:
-        with reserved(plan.machine, count, holder) as gpus:
+        with reserved(plan.machine, count, holder, bool(plan.study.devices)) as gpus:
             yield gpus

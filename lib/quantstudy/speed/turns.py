@@ -6,6 +6,7 @@ import socket
 import time
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -35,6 +36,10 @@ _SETTLE_SECONDS = 0.02  # for the last server's threads to stop spinning
 
 def this_machine() -> str:
     return digest([socket.gethostname(), os.environ.get(NODE_VARIABLE)])
+
+
+def _own_cores() -> str:
+    return Path("/proc/thread-self/status").read_text().partition("Cpus_allowed_list:")[2].split()[0]
 
 
 def order_of_turns(servers: Sequence[T], round: int) -> list[T]:
@@ -116,6 +121,8 @@ class BlockTimer:
             repeat=self.repeat,
             bundle=self.bundle,
             machine=this_machine(),
+            gpus=list(server.gpus),
+            cores=_own_cores(),
             start=endpoint.name,
             began=began,
             input_tokens=float(np.mean(input_lengths or [0])),

@@ -1,18 +1,25 @@
 """A forecast of how long each step of a study takes.
 
-The paces for a CPU were fitted to studies on two cores with AVX2. Those for a GPU are guesses: none was measured.
+The paces for a CPU were fitted to studies on two cores. Those for a GPU are guesses: none was measured.
 """
 
 import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from quantstudy.accuracy.own_data import read_rows
+from quantstudy.analysis.budget import current_grades
 from quantstudy.analysis.capacity import BOUNDED
+from quantstudy.analysis.contenders import cannot_win
 from quantstudy.config.tasks import Task
 from quantstudy.config.workloads import Workload, searched_workloads
 from quantstudy.planning.estimates import memory
+from quantstudy.planning.jobs import Job, deal_out, jobs_for
+from quantstudy.runs.done import Done
 from quantstudy.runs.plan import Group, Plan
-from quantstudy.runs.records import VariantKey
+from quantstudy.runs.records import Block, GroupResult, VariantKey
 from quantstudy.schemes.catalogue import method_of
 from quantstudy.schemes.mixed.search import SENSITIVITY_TOKENS, TRIAL_TOKENS
 from quantstudy.schemes.scheme import Scheme
@@ -24,10 +31,11 @@ _TOKENS_OF_ITEM = 100
 _CHARACTERS_OF_TOKEN = 4
 _ITEMS_OF_TASK = 2000
 _USUAL_REQUESTS = (64, 600)  # that decide a scheme, and the tokens that each costs to read and to answer
-_TOKENS_TO_RULE_OUT = 1500
+_TOKENS_TO_DECIDE_AT_ONCE = 12_000  # as for a scheme that is near-identical, or far outside the budget
+_ROUNDS_TO_STOP = 2.5  # times the fewest, after which most timings are precise or decided
 _PASSES_OF_OWN_RECIPE = 25
 _SMALL_MODEL = 2e9  # parameters. At 4 bits, such a model is ruled out by its first items
-_NOTEBOOK_SECONDS = 7  # to start a kernel, to import lm-eval, or to write a report
+_NOTEBOOK_SECONDS = 4  # to start a notebook, to import lm-eval, or to write a report
 
 
 class _Pace(NamedTuple):
@@ -46,10 +54,14 @@ def _pace(plan: Plan) -> _Pace:
     if plan.machine.gpus:
         return _Pace(4e-6 * billions, 6e-6 * billions, 0.008 + 1e-3 * billions, 40 + 2 * billions, 2 * shape.layers)
     work = billions / plan.machine.cores
+    if plan.machine.has_native_bfloat16:
+        return _Pace(
+            0.006 * work, 0.005 * work, 1e-4 * shape.layers + 0.13 * work, 2 + 5 * billions, 20 + shape.layers / 2
+        )
     emulation = 1 if plan.machine.has_only_avx2 else 0.25
     step = 0.001 * shape.layers + 0.5 * work
     return _Pace(
-        0.1 * work * emulation, 0.02 * work * math.sqrt(emulation), step, 2 + 5 * billions, 25 + shape.layers / 2
+        0.1 * work * emulation, 0.02 * work * math.sqrt(emulation), step, 2 + 5 * billions, 35 + 0.7 * shape.layers
     )
 
 
@@ -60,6 +72,12 @@ def _is_probably_outside(scheme: Scheme, plan: Plan) -> bool:
     )
 
 
+def _is_probably_near_identical(scheme: Scheme, plan: Plan) -> bool:
+    method = method_of(scheme.weights)
+    is_gentle = (scheme.weights.bits or 16) >= 8 and not (method and method.quantizes_activations)
+    return is_gentle and any(task.is_requests for task in plan.study.tasks)
+
+
 def _quantizing_seconds(scheme: Scheme, pace: _Pace) -> float:
     """As if nothing were cached, so that a plan is the same each time."""
     if scheme.weights.load != "checkpoint":
@@ -68,7 +86,7 @@ def _quantizing_seconds(scheme: Scheme, pace: _Pace) -> float:
     method = method_of(scheme.weights)
     passes = max(3, method.calibration_passes) if method else _PASSES_OF_OWN_RECIPE
     calibrating = passes * calibration.samples * calibration.length * pace.scored_token if calibration else 0
-    return 15 + memory.unquantized_bytes(scheme) / 2e8 + calibrating
+    return 10 + memory.unquantized_bytes(scheme) / 2e8 + calibrating
 
 
 def _search_seconds(scheme: Scheme, plan: Plan) -> float:
@@ -106,8 +124,9 @@ def _scoring_seconds(scheme: Scheme, plan: Plan, pace: _Pace) -> float:
             growing += items * item_tokens
         else:
             fixed += (min(limit or items, items) if task.file else limit or items) * item_tokens
-    if growing and _is_probably_outside(scheme, plan):
-        growing = _TOKENS_TO_RULE_OUT
+    answered_for = plan.ready_schemes if scheme.name == plan.reference else [scheme]
+    if all(_is_probably_outside(own, plan) or _is_probably_near_identical(own, plan) for own in answered_for):
+        growing = min(growing, _TOKENS_TO_DECIDE_AT_ONCE)
     return fixed * pace.scored_token + min(growing * pace.scored_token, 0.8 * study.accuracy_seconds)
 
 
@@ -119,63 +138,127 @@ def _block_seconds(workload: Workload, pace: _Pace) -> float:
     return max(serving, workload.requests / workload.rate) if workload.rate else serving
 
 
-def _timing_seconds(workload: Workload, plan: Plan, pace: _Pace, is_outside: bool) -> float:
-    study = plan.study
-    fewest = study.rounds * _block_seconds(workload, pace)
-    return max(fewest, study.timing_seconds) if study.precision and not is_outside else fewest
+class _Guesser:
+    """What a run has stored by now takes the place of the guess at it."""
+
+    def __init__(self, plan: Plan, done: Done, blocks: list[Block]) -> None:
+        self._plan = plan
+        self._pace = _pace(plan)
+        self._blocks = blocks
+        self._grades = current_grades(plan, done) if done.scores else {}
+        self._outside = {
+            scheme.name
+            for scheme in plan.schemes
+            if (
+                self._grades.get(scheme.name) == "outside"
+                if scheme.name in done.scores
+                else _is_probably_outside(scheme, plan)
+            )
+        }
+        guessed = {workload.name: _block_seconds(workload, self._pace) for workload in plan.workloads}
+        known = [block for block in blocks if block.workload in guessed and not block.rate]
+        slowness = statistics.mean([block.seconds / guessed[block.workload] for block in known] or [1])
+        self._pace = self._pace._replace(
+            prompt_token=slowness * self._pace.prompt_token, step=slowness * self._pace.step
+        )
+
+    def _block(self, workload: Workload) -> float:
+        known = [block.seconds for block in self._blocks if block.workload == workload.name]
+        return statistics.mean(known or [_block_seconds(workload, self._pace)])
+
+    def _timing(self, workload: Workload, is_contested: bool) -> float:
+        study = self._plan.study
+        fewest = study.rounds * self._block(workload)
+        longest = min(study.timing_seconds, max(_ROUNDS_TO_STOP * fewest, 25 * self._block(workload)))
+        return max(fewest, longest) if study.precision and is_contested else fewest
+
+    def _searching(self, workload: Workload, started: list[VariantKey]) -> float:
+        """Four probes and one confirmation, for each that may yet be the cheapest."""
+        blocks = [block for block in self._blocks if block.workload == workload.name]
+        keys = [key for key in started if key.scheme not in self._outside]
+        if blocks:
+            lost = cannot_win(keys, workload, blocks, self._plan, self._grades, at_cost=True)
+            keys = [key for key in keys if key not in lost]
+        slo = workload.slo or BOUNDED
+        rate = 8 / _block_seconds(
+            workload.model_copy(update={"rate": None, "requests": 8, "concurrency": 8}), self._pace
+        )
+        confirming = min(self._plan.study.confirm_seconds, confirming_seconds(slo, rate, 0))
+        return len(keys) * (4 * probe_seconds(slo, rate, 0) + confirming)
+
+    def _starting(self, started: list[VariantKey], quantizing: float) -> float:
+        """On a CPU, those that need no checkpoint compile while the others' are made."""
+        plan = self._plan
+        early = [
+            key for key in started if not (plan.machine.gpus or plan.scheme(key.scheme).weights.load == "checkpoint")
+        ]
+        compiling = [key for key in started if key.mode == "compiled"]
+        overlap = min(quantizing, self._pace.compiling * len(set(early) & set(compiling)))
+        shared = (self._pace.compiling * len(compiling) - overlap) / plan.machine.cores
+        alone = self._pace.compiling * bool(set(compiling) - set(early))
+        return len(started) * self._pace.start + 1.2 * max(alone, shared)
+
+    def of_group(self, group: Group, new: list[Scheme], started: list[VariantKey]) -> dict[str, float]:
+        plan = self._plan
+        pace = self._pace
+        dropped = self._outside if plan.study.race and not group.only_scores else set()
+        started = [key for key in started if key.scheme not in dropped]
+        workloads = {workload.name: workload for workload in plan.workloads}
+        turns = [
+            (workloads[name], key) for name, keys in group.timed.items() for key in keys if key.scheme not in dropped
+        ]
+        if dropped and not started:
+            turns = []
+        contested = set(group.schemes) - self._outside if {key.scheme for key in started} - self._outside else set()
+        searches = [] if group.only_scores else searched_workloads(plan.workloads)
+        scored = [scheme for scheme in new if scheme.name == plan.predicting_like(scheme.name)[0]]
+        scoring = sum(_scoring_seconds(scheme, plan, pace) for scheme in scored)
+        quantizing = sum(_quantizing_seconds(scheme, pace) for scheme in new)
+        return {
+            "quantizing": _NOTEBOOK_SECONDS + quantizing,
+            "starting": self._starting(started, quantizing),
+            "checking": len(started) * (0.5 + 400 * pace.prompt_token),
+            "scoring": scoring and _NOTEBOOK_SECONDS + scoring,
+            "warming": sum(self._block(workload) for workload, _ in turns),
+            "timing": sum(self._timing(workload, key.scheme in contested) for workload, key in turns),
+            "searching": sum(self._searching(own, started) for own in searches)
+            + 10 * len(started) * plan.study.profile,
+            "reporting": _NOTEBOOK_SECONDS,
+        }
 
 
-def _searching_seconds(workload: Workload, plan: Plan, pace: _Pace) -> float:
-    """Four probes, and one confirmation."""
-    slo = workload.slo or BOUNDED
-    full = workload.model_copy(update={"rate": None, "requests": 8, "concurrency": 8})
-    rate = 8 / _block_seconds(full, pace)
-    return 4 * probe_seconds(slo, rate, 0) + min(plan.study.confirm_seconds, confirming_seconds(slo, rate, 0))
-
-
-def _group_seconds(plan: Plan, group: Group, new: list[Scheme], started: list[VariantKey]) -> dict[str, float]:
-    pace = _pace(plan)
-    outside = {scheme.name for scheme in plan.schemes if _is_probably_outside(scheme, plan)}
-    dropped = outside if plan.study.race and not group.only_scores else set()
-    started = [key for key in started if key.scheme not in dropped]
-    workloads = {workload.name: workload for workload in plan.workloads}
-    turns = [(workloads[name], key) for name, keys in group.timed.items() for key in keys if key.scheme not in dropped]
-    if dropped and not started:
-        turns = []
-    compiling = [pace.compiling for key in started if key.mode == "compiled"]
-    searches = [] if group.only_scores else searched_workloads(plan.workloads)
-    scoring = sum(
-        _scoring_seconds(scheme, plan, pace) for scheme in new if scheme.name == plan.predicting_like(scheme.name)[0]
-    )
-    return {
-        "quantizing": _NOTEBOOK_SECONDS + sum(_quantizing_seconds(scheme, pace) for scheme in new),
-        "starting": len(started) * pace.start
-        + (max(1.7 * max(compiling), 2 * sum(compiling) / plan.machine.cores) if compiling else 0),
-        "checking": len(started) * (0.2 + 400 * pace.prompt_token),
-        "scoring": scoring and _NOTEBOOK_SECONDS + scoring,
-        "warming": sum(_block_seconds(workload, pace) for workload, _ in turns),
-        "timing": sum(_timing_seconds(workload, plan, pace, key.scheme in outside) for workload, key in turns),
-        "searching": len(started)
-        * (sum(_searching_seconds(workload, plan, pace) for workload in searches) + 10 * plan.study.profile),
-        "reporting": _NOTEBOOK_SECONDS,
-    }
-
-
-def guess_seconds(plan: Plan) -> dict[Step, float]:
+def guess_seconds(plan: Plan, done: Done | None = None, stored: Iterable[GroupResult] = ()) -> dict[Step, float]:
     """A cost for each step of the study, in the order in which they run."""
+    guesser = _Guesser(plan, done or Done(), [block for group in stored for block in group.blocks])
     seconds: dict[Step, float] = {}
     already_up: list[VariantKey] = []
-    seen: set[str] = set()
+    seen: set[tuple[str, int]] = set()
     for group in plan.groups:
-        new = [plan.scheme(name) for name in group.schemes if name not in seen]
+        is_own = plan.machine.places > 1  # each bundle scores its own reference
+        names = {(name, group.bundle * (is_own and name == plan.reference)) for name in group.schemes}
+        new = [plan.scheme(name) for name, _ in sorted(names - seen)]
         started = [key for key in group.variants if key not in already_up]
-        seconds |= {(group.number, step): own for step, own in _group_seconds(plan, group, new, started).items()}
+        seconds |= {(group.number, step): own for step, own in guesser.of_group(group, new, started).items()}
         already_up = list(plan.staying_up(group))
-        seen.update(group.schemes)
+        seen |= names
     return seconds
+
+
+def job_seconds(plan: Plan, jobs: list[Job]) -> dict[Job, float]:
+    by_group: dict[int, float] = defaultdict(float)
+    for (number, step), seconds in guess_seconds(plan).items():
+        by_group[number] += seconds * (step != "quantizing" or plan.study.executor == "local")
+    return {
+        job: sum(by_group[group.number] for group in job.groups)
+        or _NOTEBOOK_SECONDS + _quantizing_seconds(plan.scheme(job.schemes[0]), _pace(plan))
+        for job in jobs
+    }
 
 
 def forecast_seconds(plan: Plan) -> int:
     """For the work that the plan has left, with the study's own start and end."""
     searching = sum(_search_seconds(scheme, plan) for scheme in plan.awaiting_search)
-    return round(2 * _NOTEBOOK_SECONDS + searching + sum(guess_seconds(plan).values()) / plan.machine.places)
+    working = sum(guess_seconds(plan).values())
+    if plan.machine.places > 1:
+        working = max(end for end, _ in deal_out(job_seconds(plan, jobs_for(plan)), plan.machine.places))
+    return round(3 * _NOTEBOOK_SECONDS + searching + working)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from quantstudy.data.calibration import is_on_hub
 from quantstudy.models.checkpoint import Checkpoint
 from quantstudy.planning.estimates import memory
-from quantstudy.runs.plan import Plan
+from quantstudy.runs.plan import Group, Plan
 from quantstudy.schemes.mixed.search import MOST_TRIALS, Search
 from quantstudy.schemes.scheme import Scheme
 
@@ -38,8 +38,12 @@ def study_requirements(plan: Plan) -> Requirements:
         data_sets=_data_sets(plan),
         checkpoint_bytes=sum(checkpoint_bytes.values()),
         memory_bytes=_peak_memory_bytes(plan),
-        server_starts=sum(len(group.variants) - len(plan.staying_up(group)) for group in plan.groups),
+        server_starts=starts_in(plan, plan.groups),
     )
+
+
+def starts_in(plan: Plan, groups: list[Group]) -> int:
+    return sum(len(group.variants) - len(plan.staying_up(group)) for group in groups)
 
 
 def _search_bytes(scheme: Scheme, search: Search) -> int:

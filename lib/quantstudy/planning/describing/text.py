@@ -2,11 +2,12 @@
 
 import json
 
-from quantstudy.planning.describing.duration import forecast_seconds
+from quantstudy.planning.describing.duration import forecast_seconds, job_seconds
 from quantstudy.planning.describing.outlook import task_outlooks
 from quantstudy.planning.describing.own_files import describe_files
-from quantstudy.planning.describing.requirements import study_requirements
+from quantstudy.planning.describing.requirements import starts_in, study_requirements
 from quantstudy.planning.estimates import memory
+from quantstudy.planning.jobs import deal_out, jobs_for
 from quantstudy.runs.plan import Plan, Variant
 from quantstudy.schemes.mixed.search import MOST_TRIALS
 from quantstudy.schemes.scheme import Scheme
@@ -140,12 +141,21 @@ def _describe_needs(plan: Plan) -> list[str]:
     starts = format_count(needs.server_starts, "server start")
     groups = format_count(len(plan.groups), "group")
     manner = "taking turns" if any(len(group.variants) > 1 for group in plan.groups) else "one server at a time"
+    if plan.machine.places > 1:
+        manner = _describe_places(plan)
     return [
         f"Download: {'; '.join(downloads) or 'nothing'}",
         f"Needs:    about {format_bytes(disk)} more disk and {format_bytes(needs.memory_bytes)} of RAM",
         f"Work:     {starts} in {groups}, {manner}",
         f"Forecast: {_describe_forecast(plan)}",
     ]
+
+
+def _describe_places(plan: Plan) -> str:
+    dealt = [jobs for _, jobs in deal_out(job_seconds(plan, jobs_for(plan)), plan.machine.places) if jobs]
+    in_a_row = max((sum(starts_in(plan, job.groups) for job in jobs) for jobs in dealt), default=0)
+    kind = "free GPUs" if plan.machine.gpus else "nodes"
+    return f"side by side on {len(dealt)} of {plan.machine.places} {kind}, with at most {in_a_row} in a row on one"
 
 
 def _describe_forecast(plan: Plan) -> str:

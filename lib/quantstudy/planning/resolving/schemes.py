@@ -23,7 +23,7 @@ from quantstudy.planning.estimates.memory import loads_on_gpus
 from quantstudy.planning.incompatibility import Change
 from quantstudy.planning.resolving.entries import complete_entries, degrees_of, in_each_layout
 from quantstudy.schemes import recipes, torchao
-from quantstudy.schemes.catalogue import CATALOGUE, GROUP_SIZES, MAIN_SCHEMES, Method
+from quantstudy.schemes.catalogue import CATALOGUE, FP4_CAPABILITY, FP8_CAPABILITY, GROUP_SIZES, MAIN_SCHEMES, Method
 from quantstudy.schemes.recipes import Target
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.schemes.settings import Settings
@@ -39,7 +39,7 @@ def resolve_schemes(study: Study, machine: Machine, inspect: Inspect) -> list[Sc
     checkpoints = _find_checkpoints(study, entries, inspect)
     model = checkpoints[study.model, study.revision]
     if study.schemes is None and not model.quantization:
-        entries = [SchemeEntry(name=name, scheme=name) for name in MAIN_SCHEMES]
+        entries = [SchemeEntry(name=name, scheme=name) for name in [*MAIN_SCHEMES, *_suited_to(machine)]]
     dtype = _common_dtype(study, model, machine)
     schemes = []
     entries = in_each_layout(_with_baseline_first(entries), study)
@@ -52,6 +52,13 @@ def resolve_schemes(study: Study, machine: Machine, inspect: Inspect) -> list[Sc
         schemes.append(_resolve(entry, model, dtype, study, machine).model_copy(update={"is_fair_baseline": True}))
     thinking_tokens = thinking_budget(study, model, bool(machine.gpus))
     return [scheme.model_copy(update={"thinking_tokens": thinking_tokens}) for scheme in schemes]
+
+
+def _suited_to(machine: Machine) -> list[str]:
+    """The 8-bit schemes that this hardware has arithmetic for."""
+    if not machine.gpus:
+        return [] if machine.lacks_vnni else ["w8a8"]
+    return ["fp8"] * (machine.capability >= FP8_CAPABILITY) + ["w8a8"] * (machine.capability < FP4_CAPABILITY)
 
 
 def with_change(scheme: Scheme, change: Change, baseline: Scheme, study: Study, machine: Machine) -> Scheme:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from quantstudy.accuracy.answers import answer_folder
-from quantstudy.executors.ray.jobs import JobUpdate
+from quantstudy.executors.jobs import JobUpdate
 from quantstudy.files import write_atomically
 from quantstudy.runs.done import Done
 from quantstudy.runs.folder import Run

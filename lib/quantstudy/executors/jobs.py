@@ -1,0 +1,183 @@
+"""What a worker does: the same notebooks as on one device, in a scratch run whose new files it posts back."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from quantstudy import redaction
+from quantstudy.cache import cache_folder, work_folder
+from quantstudy.executors.file_sets import FileSet, with_files_moved
+from quantstudy.executors.local import LocalExecutor, collect_quantized, start_quantizing
+from quantstudy.files import files_under, write_atomically
+from quantstudy.hardware import Gpu, detect_machine
+from quantstudy.planning.planner import with_servers_here
+from quantstudy.processes.scratch import Scratch
+from quantstudy.runs.folder import Run
+from quantstudy.runs.plan import Plan
+from quantstudy.runs.status import status_file
+from quantstudy.serving.devices import on_own_cores, reserved
+from quantstudy.serving.launcher import lending
+from quantstudy.speed.turns import NODE_VARIABLE, this_machine
+
+
+class JobUpdate(NamedTuple):
+    """The files that a job has written since its last update, on their way to the study's own run."""
+
+    place: str
+    folder: str  # where its files were written
+    bundle: int | None
+    group: int | None  # if that has ended
+    seconds_left: float
+    files: dict[str, bytes]
+
+
+class Home(Protocol):
+    """The study's machine, as a worker reaches it."""
+
+    @property
+    def node(self) -> str:
+        """The worker's, on a cluster."""
+
+    @property
+    def is_here(self) -> bool: ...
+
+    def post(self, update: JobUpdate) -> None: ...
+
+    def fetch(self, file_set: FileSet, folder: Path) -> None: ...
+
+    def send(self, folder: Path, destination: Path) -> None: ...
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    """All that a worker needs for one job: the plan, and where to fetch the files that it names."""
+
+    plan: Plan  # with this job's groups alone
+    schemes: list[str]
+    devices: int
+    cache: Path
+    home: Home
+    inputs: dict[str, FileSet]  # by the path that the user wrote
+    models: dict[Path, FileSet]
+    checkpoints: dict[str, FileSet]  # by scheme
+    known: dict[str, bytes]  # what the run holds already
+    prompts: dict[str, bytes]  # tokenized, by their names in the cache
+    secrets: redaction.Secrets
+
+
+def work(spec: JobSpec) -> None:
+    with _own_gpus(spec) as gpus, Scratch(for_sockets=False) as scratch:
+        scratch_run = _ScratchRun(spec, scratch.folder.resolve() / "run", gpus)
+        if spec.plan.groups:
+            _measure(scratch_run)
+        else:
+            _quantize(scratch_run, spec)
+
+
+@contextlib.contextmanager
+def _own_gpus(spec: JobSpec) -> Iterator[list[Gpu]]:
+    """With their share of the cores, so that servers that time at once do not meet. A CPU job has them all."""
+    planned = spec.plan.machine
+    if not planned.gpus:
+        yield []
+        return
+    machine = detect_machine() if spec.home.node else planned  # Ray shows a task only the GPUs that it reserved
+    holder = spec.plan.study.run_folder
+    with (
+        reserved(machine, spec.devices, holder, may_share=bool(spec.plan.study.devices)) as taken,
+        on_own_cores(spec.devices / min(planned.places, len(planned.gpus)), holder),
+    ):
+        yield [gpu for gpu in machine.gpus if gpu.index in taken]
+
+
+def _quantize(scratch_run: "_ScratchRun", spec: JobSpec) -> None:
+    """Runs quantize.ipynb for one scheme, and sends its checkpoint to the study's own cache."""
+    (name,) = spec.schemes
+    lent = lending(scratch_run.gpus) if scratch_run.gpus else None
+    collect_quantized(scratch_run.run, name, start_quantizing(scratch_run.run, name, lent))
+    folder = scratch_run.plan.scheme(name).folder
+    if folder.exists() and not spec.home.is_here:
+        spec.home.send(folder, spec.cache / folder.relative_to(cache_folder()))
+    scratch_run.post()
+
+
+def _measure(scratch_run: "_ScratchRun") -> None:
+    """Measures a bundle's groups, and posts records and answers as they are stored."""
+    run = scratch_run.run
+    own = [result for group in run.plan.groups if (result := run.group(group.number))]
+    # An earlier attempt counts only if it was here, as a bundle's ratios must come from the same devices.
+    blocks = [block for result in own for block in result.blocks]
+    if any(block.machine != this_machine() or not set(block.gpus) <= set(scratch_run.gpus) for block in blocks):
+        while own:
+            run.forget(own.pop())
+
+    def post_news() -> None:
+        scratch_run.post(seconds_left=executor.seconds_left, logs=False)
+
+    with LocalExecutor(run, scratch_run.plan, meanwhile=post_news) as executor:
+        for group in scratch_run.plan.groups:
+            if not any(result.number == group.number and result.finished for result in own):
+                executor.quantize(group)
+                executor.measure(group)
+            scratch_run.post(group.number)
+
+
+class _ScratchRun:
+    """A worker's temporary run, with the job's files fetched and the plan's paths pointed at them."""
+
+    def __init__(self, spec: JobSpec, folder: Path, gpus: list[Gpu]) -> None:
+        self._spec = spec
+        self.gpus = tuple(gpu.index for gpu in gpus)
+        if spec.home.node:
+            os.environ[NODE_VARIABLE] = spec.home.node
+        redaction.keep(spec.secrets)
+        if spec.home.is_here:
+            os.environ["QUANTSTUDY_CACHE"] = str(spec.cache)
+        plan = with_files_moved(spec.plan, lambda path: str(self._fetch(spec.inputs[path])))
+        for scheme in plan.schemes:
+            file_set = spec.models.get(scheme.source.folder)
+            if file_set:
+                scheme.source.folder = self._fetch(file_set)
+        for name, file_set in spec.checkpoints.items():
+            spec.home.fetch(file_set, plan.scheme(name).folder)
+        plan.study = plan.study.model_copy(update={"output_dir": str(folder.parent), "name": folder.name})
+        self.plan = with_servers_here(
+            plan.model_copy(update={"machine": plan.machine.model_copy(update={"gpus": gpus, "places": 1})})
+        )
+        for name, content in spec.known.items():
+            write_atomically(folder / name, content)
+        for name, content in spec.prompts.items():
+            write_atomically(work_folder("prompts") / name, content)
+        self.run = Run.create(folder, self.plan)
+        self._posted = self._dates(["*"])
+
+    def post(self, group: int | None = None, seconds_left: float = 0, logs: bool = True) -> None:
+        """Sends the files that have changed since the last update. Without `logs`, none that are still growing."""
+        folder = self.run.folder
+        dates = self._dates(["*"] if logs else ["groups", "accuracy", "answers", "sketches"])
+        files = {name: (folder / name).read_bytes() for name, date in dates.items() if self._posted.get(name) != date}
+        with contextlib.suppress(OSError):
+            status = status_file(self.run)
+            files[str(status.relative_to(folder))] = status.read_bytes()
+        place = f"{socket.gethostname()}, node {self._spec.home.node[:8]}" if self._spec.home.node else ""
+        place = ", ".join(filter(None, [place, *(f"GPU {index}" for index in self.gpus)])) or "this machine"
+        bundle = self.plan.groups[0].bundle if self.plan.groups else None
+        self._spec.home.post(JobUpdate(place, str(folder), bundle, group, seconds_left, files))
+        self._posted |= dates
+
+    def _dates(self, folders: list[str]) -> dict[str, int]:
+        """When each file in these folders of the run was last written."""
+        root = self.run.folder
+        paths = [path for name in folders for folder in root.glob(f"{name}/") for path in files_under(folder).values()]
+        whole = [path for path in paths if not path.suffix[1:].isdigit()]  # a sketch in the making ends in a pid
+        return {str(path.relative_to(root)): path.stat().st_mtime_ns for path in whole}
+
+    def _fetch(self, file_set: FileSet) -> Path:
+        folder = file_set.folder if self._spec.home.is_here else work_folder("inputs") / file_set.key
+        if not self._spec.home.is_here:
+            self._spec.home.fetch(file_set, folder)
+        return folder / file_set.name
