@@ -52,8 +52,8 @@ def find(kind: str, folder: Path) -> psutil.Process | None:
 def is_at(stage: str, folder: Path, since: float) -> bool:
     logs = folder / "run/logs"
     with contextlib.suppress(OSError, ValueError):
-        if stage in ("quantizing", "scoring"):
-            return bool(find({"quantizing": "quantizer", "scoring": "evaluator"}[stage], folder))
+        if stage == "quantizing":
+            return bool(find("quantizer", folder))
         if stage == "reporting":
             return (logs / "report-notebook.log").stat().st_mtime > since and bool(find("stage kernel", folder))
         step, _, text = json.loads((logs / "progress.json").read_text())

@@ -15,7 +15,7 @@ from quantstudy.runs.records import VariantKey
 ROUNDS, BATCH, TOKENS_IN, TOKENS_OUT, CONTEXT = 4, 4, 64, 16, 512
 
 
-def stock(key: VariantKey, folder: str) -> list[tuple[float, float]]:
+def stock(key: VariantKey, folder: Path) -> list[tuple[float, float]]:
     """For each command: all its seconds, and those in which it served the requests that count."""
     engine = {"dtype": "bfloat16", "max_model_len": CONTEXT + 1, "max_num_seqs": 8, "max_num_batched_tokens": 1024}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in engine.items()]
@@ -38,7 +38,7 @@ def stock(key: VariantKey, folder: str) -> list[tuple[float, float]]:
     throughput = run("throughput", "vllm", "bench", "throughput", *flags, *sizes)[0], answer()["elapsed_time"]
     if key.mode != "eager":  # a study scores each scheme once
         return [latency, throughput]
-    model = engine | {"pretrained": folder, "enforce_eager": True, "enable_prefix_caching": False}
+    model = engine | {"pretrained": str(folder), "enforce_eager": True, "enable_prefix_caching": False}
     task = [f"--tasks={chosen.task}", f"--samples={items_of(results)}", "--batch_size=auto"]
     seconds, log = run("lm-eval", "lm_eval", "--model=vllm", f"--model_args={json.dumps(model)}", *task)
     minutes, rest = re.findall(r"Running loglikelihood requests: 100%.*?\[(\d+):(\d+)<", log.read_text())[-1]
@@ -72,7 +72,7 @@ if chosen.release:
     compare_with_release(Path(chosen.release).resolve() / "run", chosen.folder, parameters, whole)
 
 use_cold_caches(chosen.folder / "stock")
-commands = [each for key in results.keys for each in stock(key, results.plan.variant(key).served_folder)]
+commands = [each for key in results.keys for each in stock(key, results.plan.scheme(key.scheme).folder)]
 seconds, busy = map(sum, zip(*commands, strict=True))
 print(f"Stock: {seconds + quantizing:.0f} s with quantizing, of which {busy:.0f} serving.")
 print(f"The study is {(seconds + quantizing) / whole:.1f}× shorter.")

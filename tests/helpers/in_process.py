@@ -14,7 +14,8 @@ from quantstudy import steps
 from quantstudy.api import Results
 from quantstudy.notebooks.runner import with_parameters
 from quantstudy.runs.folder import release
-from quantstudy.stages import preflight, quantize, scoring
+from quantstudy.stages import measure as measuring
+from quantstudy.stages import preflight, quantize
 from quantstudy.stages.search import trials
 
 
@@ -23,6 +24,12 @@ class _ChildHere:
 
     def __init__(self, module, job, log, environment=None):
         self._module, self._job, self._log = module, job, log
+
+    def give(self, job):
+        self._job = job
+
+    def stop(self):
+        pass
 
     def wait(self):
         self._log.parent.mkdir(parents=True, exist_ok=True)
@@ -51,7 +58,7 @@ def _stage_here(run, notebook, label, parameters, environment):
 def children_here():
     """The check of the data, the quantizer, the evaluator and a search's trials."""
     with pytest.MonkeyPatch.context() as patch:
-        for stage in (preflight, quantize, scoring):
+        for stage in (preflight, quantize, measuring):
             patch.setattr(stage, "Child", _ChildHere)
         patch.setattr(trials, "start_stage", _stage_here)
         yield

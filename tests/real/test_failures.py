@@ -83,7 +83,7 @@ def finished(tiny_model, tmp_path_factory, scratch):
     settings = studies.SMALL | {"workloads": workloads, "limit": 4}
     file = studies.write_study(folder, model=tiny_model, schemes=schemes, modes="eager", **settings)
     with studies.started(file, env=os.environ | faulty_plugin.install(folder / "plugin")) as study:
-        studies.wait_for((folder / "run/logs/score-1-from-baseline-eager.log").exists, study)  # the next look is costly
+        studies.wait_for(lambda: any(folder.glob("run/accuracy/*")), study)  # the next look is costly
         for _ in range(2):  # after its first death it is started again
             engine = studies.wait_for(lambda: studies.engine_of(folder / "run", "killed"), study)
             studies.wait_for(lambda: studies.is_doing(folder / "run", ("timing", "warming")), study)

@@ -70,7 +70,7 @@ def test_names_stay_text_and_a_users_plot_appears(tmp_path):
 
 def test_a_run_with_nothing_measured_still_has_a_report(tmp_path):
     run, _ = empty_run(tmp_path, schemes="int4wo-128")
-    assert report(run.folder).exit_code == 0
+    assert studies.quantstudy("report", run.folder).returncode == 0
     page = run.report.read_text()
     for words in ["not finished", "2 pending", "128 does not divide 576", "No task has been scored"]:
         assert words in page

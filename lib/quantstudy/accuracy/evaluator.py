@@ -190,6 +190,8 @@ class Evaluator:
 
 
 def main() -> None:
+    from transformers import AutoTokenizer  # noqa: F401  # while the servers start
+
     job = ScoringJob.model_validate(read_job())
     evaluator = Evaluator(job)
     for server in job.servers:

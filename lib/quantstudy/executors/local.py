@@ -94,6 +94,9 @@ class LocalExecutor(Executor):
                 ended = [name for name, child in running.items() if not child.is_running]
                 for name in ended:
                     collect_quantized(self.run, name, running.pop(name))
+                    if room > 0 and not (waiting or running or plan.scheme(name).needs_quantizing):
+                        for key in (key for key in group.variants if key.scheme == name and key not in hopeless):
+                            launcher.start(plan.variant(key), server_log(self.run, key, group.number))
                 self._progress.show(step, text, self._share_calibrated(calibrated, running))
                 time.sleep(0.2)
 

@@ -17,6 +17,9 @@ from quantstudy.processes.log_filter import Log
 from quantstudy.processes.scratch import Scratch
 
 
+LATER = object()  # in place of a job, for a child that should do its imports meanwhile
+
+
 class ChildFailedError(ExplainedError):
     """A child process ended with a status other than 0."""
 
@@ -66,7 +69,11 @@ class Child:
                 start_new_session=True,
             )
         self.scratch.watch(self._process.pid)
-        # The job may hold a key, so it stays off the command line. The child waits for it, and so is watched first.
+        if job is not LATER:
+            self.give(job)
+
+    def give(self, job: Any) -> None:
+        """The job may hold a key, so it stays off the command line. The child waits for it, and so is watched first."""
         assert self._process.stdin
         with contextlib.suppress(BrokenPipeError), self._process.stdin as pipe:
             pipe.write(json.dumps(job).encode())

@@ -1,5 +1,6 @@
 """Writing a run's report.html by running report.ipynb."""
 
+from unittest import mock
 import json
 import os
 from datetime import datetime
@@ -42,8 +43,8 @@ def render_report(run: Run, unless_current: bool = False, here: bool = False) ->
     try:
         with writing_in(run.folder, "Copy the run elsewhere."):
             if here:
-                os.environ[RENDERING] = "1"
-                execute_here("report", run.notebook("report"), parameters, str(notebook))
+                with mock.patch.dict(os.environ, {RENDERING: "1"}):
+                    execute_here("report", run.notebook("report"), parameters, str(notebook))
             else:
                 start_stage(run, "report", "report", parameters, {RENDERING: "1"}, notebook).wait()
     except (ChildFailedError, PapermillExecutionError):

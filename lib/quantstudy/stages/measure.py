@@ -1,5 +1,7 @@
 """A group's servers, for measure.ipynb. A variant that fails drops out with its cause, and the rest go on."""
 
+from quantstudy.processes.child import LATER, Child
+import itertools
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -106,6 +108,7 @@ class Measurement:
         self._carry_on(run.group(self.group.number))
         self.servers: dict[VariantKey, Server] = {}
         self.warm_up: Callable[[VariantKey], object] = lambda key: None  # for a server that is started again
+        self._evaluator: Child | None = None
         self._waiting_since = 0.0
         self._lost_at_start = seconds_lost()
         self._launcher = launcher or Launcher(run, plan)
@@ -132,8 +135,21 @@ class Measurement:
                 self._start(key)
                 self.outcomes[key].start = self.servers[key].endpoint.name
         resume(server.pid for server in self.servers.values())  # a killed notebook leaves some paused
+        done = Done(scores=self.run.scores().values())
+        is_study = self.group.timed or self.group.only_scores  # and no server to work with
+        if is_study and not self._evaluator and any(done.unscored(key.scheme, self.plan) for key in self.servers):
+            self._evaluator = self._new_evaluator()
         self._wait_for(list(self.servers))
         return self.table({key: {"pid": server.pid, "log": server.log.name} for key, server in self.servers.items()})
+
+    def take_evaluator(self) -> Child:
+        """A process that waits for its job. The first has imported lm-eval while the servers started."""
+        waiting, self._evaluator = self._evaluator, None
+        return waiting or self._new_evaluator()
+
+    def _new_evaluator(self) -> Child:
+        logs = (self.run.log(f"score-{self.group.number}-{attempt}") for attempt in itertools.count(1))
+        return Child("quantstudy.accuracy.evaluator", LATER, next(log for log in logs if not log.exists()))
 
     def prove(self) -> pd.DataFrame:
         """Verifies that each server runs its scheme in its mode, and drops those that do not."""
@@ -166,6 +182,8 @@ class Measurement:
         staying = [key for key in self.plan.staying_up(self.group) if key in self.servers]
         self._launcher.stop([key for key in self.group.variants if key not in staying])
         self._launcher.close()
+        if self._evaluator:
+            self._evaluator.stop()
         release(self.run.folder)
         return self.table({key: {} for key in self.outcomes})
 

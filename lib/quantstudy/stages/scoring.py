@@ -91,12 +91,12 @@ def _score_in_order(measurement: Measurement, waiting: list[VariantKey]) -> Chil
         goes_ahead=has_to_go_ahead(measurement, Done(scores=measurement.run.scores().values())),
         concurrency=scoring_concurrency(plan.study, plan.machine),
     )
-    first = waiting[0]
     measurement.announce("scoring", "loading the tasks", 0)
-    log = measurement.run.log(f"score-{measurement.group.number}-from-{first.scheme}-{first.mode}")
     try:
         with paused(server.pid for key, server in servers.items() if key not in waiting and key != reference):
-            Child("quantstudy.accuracy.evaluator", job.model_dump(mode="json"), log).wait()
+            evaluator = measurement.take_evaluator()
+            evaluator.give(job.model_dump(mode="json"))
+            evaluator.wait()
     except ChildFailedError as error:
         return error
     finally:
