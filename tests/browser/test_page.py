@@ -6,8 +6,8 @@ from quantstudy.paths import REPORTS
 from quantstudy.report.render import render_report
 
 HOSTILE = "<script>document.title='run'</script>"
-# Pictures have at most 140 dots an inch, so at half their size a label is about 9 pixels high.
-SHRUNKEN_CHARTS = "[...document.images].filter(image => image.width < image.naturalWidth / 2).map(image => image.alt)"
+# Pictures have 130 dots an inch, so at 0.45 of their size a label is 8 pixels high.
+SHRUNKEN_CHARTS = "[...document.images].filter(image => image.width < 0.45 * image.naturalWidth).map(own => own.alt)"
 LOST_CELLS = """[...document.querySelectorAll('.scrolls')].flatMap(box => {
     box.scrollTo(box.scrollWidth, box.scrollHeight);
     const frame = box.getBoundingClientRect();
@@ -56,7 +56,9 @@ def test_no_request_no_error_and_no_sideways_scrolling(browser, crowded, width):
 
 
 def test_a_column_sorts_by_number_both_ways(browser, crowded):
-    table = visit(browser, crowded)[0].locator("table").first
+    section = visit(browser, crowded)[0].locator(".section", has_text="variants were measured")
+    section.locator("summary").first.click()
+    table = section.locator("table")
     column = table.locator("th").all_inner_texts().index("latency: ms/request") + 1
     for is_descending in (False, True):
         table.locator(f"th:nth-child({column}) button").click()
@@ -70,6 +72,12 @@ def test_a_name_stays_text_and_the_data_downloads(browser, crowded):
     page, _ = visit(browser, crowded)
     assert page.locator("script").count() == 1
     assert f"Serve {HOSTILE}" in page.locator(".verdict").inner_text()
+    page.locator("summary", has_text="Downloads").click()
     with page.expect_download() as download:
         page.get_by_role("link", name="results.csv").click()
     assert download.value.path().read_text() == crowded.with_name("results.csv").read_text()
+
+
+def test_a_busy_reader_can_finish_each_published_page(browser):
+    for path in REPORTS.glob("*/report.html"):
+        assert len(visit(browser, path)[0].locator("body").inner_text().split()) <= 1200, path

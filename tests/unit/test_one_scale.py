@@ -12,11 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from quantstudy.analysis.goals import lightest
 from quantstudy.analysis.verdict import decide
-from quantstudy.api import Results, curves, open_run, tables
+from quantstudy.api import Results, open_run, tables
 from quantstudy.config.tasks import Budget
 from quantstudy.config.workloads import Slo
 from quantstudy.data.builtin_text import perplexity_paragraphs
 from quantstudy.report.advice import advise
+from quantstudy.report.ratios import speedups
 from quantstudy.report.verdict_file import verdict_json
 
 SCHEMES = ["int8wo", "int4wo", "w8a8", "w4a16", "bnb-nf4", "fp8"]
@@ -63,8 +64,10 @@ def assert_picks_follow_the_table(results):
         allowed = [key for key in times if verdict.grades[key[0]] in ("shown", "no-loss-found", "unchecked")]
         for pick in verdict.picks[:2]:
             own = speeds[pick.contest.goal]
-            assert own[pick.best] == pytest.approx(max(own[key] for key in allowed))
-            picked[pick.contest.goal].append(own[pick.best])
+            fastest = max(allowed, key=own.get)
+            gave_way = fastest in pick.ties and verdict.grades[fastest[0]] == "no-loss-found"  # to one that is shown
+            assert own[pick.best] == pytest.approx(own[fastest]) or gave_way
+            picked[pick.contest.goal].append(own[fastest])
     assert all(speeds == sorted(speeds) for speeds in picked.values())
 
 
@@ -112,15 +115,18 @@ def test_a_published_runs_figures_agree(name):
     table = tables.overview_table(results).set_index(["scheme", "mode"])
     for before, column in itertools.pairwise(table.columns):
         if column.endswith("speedup"):
+            fastest = max if before.endswith("tokens/s") else min
             for (scheme, mode), cell in table[column].items():
                 if hasattr(cell, "number"):
-                    ratio = table[before][scheme, mode].number / table[before]["baseline", mode].number
+                    ratio = table[before][scheme, mode].number / fastest(
+                        own.number for own in table[before]["baseline"]
+                    )
                     assert cell.number == pytest.approx(ratio if before.endswith("tokens/s") else 1 / ratio)
 
 
 def test_the_pareto_chart_has_the_tables_order(catalogue):
     workload = catalogue.heaviest
-    drawn = curves._relative_speeds(catalogue, workload).set_index(["scheme", "mode"])["value"].to_dict()
+    drawn = speedups(catalogue, workload).rows.set_index(["scheme", "mode"])["value"].to_dict()
     shown = values(catalogue, workload, "output_throughput")
     assert sorted(drawn, key=drawn.get) == sorted(shown, key=shown.get)
 

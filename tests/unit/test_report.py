@@ -10,8 +10,8 @@ from quantstudy.analysis.frames import Results
 from quantstudy.cli import main
 from quantstudy.errors import BadInputError
 from quantstudy.paths import NOTEBOOKS
-from quantstudy.report.findings import speed_finding
 from quantstudy.report.page import render_page
+from quantstudy.report.plots import latency_charts
 from quantstudy.runs.folder import Run
 
 HOSTILE = ["<script>alert(1)</script>", "=cmd()", r"$\nonsense$ ../{x}"]
@@ -25,16 +25,16 @@ def report(*runs):
 @pytest.mark.parametrize(
     ("time", "finding"),
     [
-        (0.5, "gains most: it is 2.00× as fast as baseline"),
-        (1, "nothing is clearly faster than baseline"),
-        (2, "nothing is clearly faster than baseline"),
+        (0.5, "is 2.00× as fast as baseline"),
+        (1, "no scheme is clearly faster than baseline"),
+        (2, "no scheme is clearly faster than baseline"),
     ],
 )
 def test_a_finding_claims_only_what_its_interval_supports(tmp_path, time, finding):
     run = timed_run(
         tmp_path, lambda scheme, _, round: wobble(scheme, round) * (time if scheme == "int8wo" else 1), schemes="int8wo"
     )
-    assert finding in speed_finding(Results(run), "latency")
+    assert finding in latency_charts(Results(run))[0].title
 
 
 def test_on_a_gpu_compiling_is_compared_with_graphs(tmp_path):

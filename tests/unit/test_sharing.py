@@ -171,15 +171,10 @@ def test_the_export_of_a_scheme_outside_the_budget_warns_and_says_what_to_try(tm
 
 @pytest.mark.parametrize("folder", [*PUBLISHED, studies.FIRST_RELEASE / "catalogue"], ids=lambda folder: folder.name)
 def test_a_published_run_still_gives_its_published_figures(folder, tmp_path):
-    """These are runs stored by earlier releases, too."""
+    """Some are runs stored by earlier releases."""
     (tmp_path / "results.csv").write_text(csv_files(Results(folder))["results.csv"])
     rebuilt, published = studies.read_results(tmp_path), studies.read_results(folder)
     assert published
-    cached = {block.workload for block in Results(folder).blocks if block.cached_tokens}
-    corrected = [key for key in published if key[2] in cached and key[3] == "prefill_throughput"]
-    assert all(rebuilt[key][0] < published.pop(key)[0] for key in corrected)  # they had counted cached tokens
-    for key in [key for key in published if key[3] in ("replicas", "cost_per_hour")]:  # no rate was confirmed
-        assert rebuilt[key][0] >= published.pop(key)[0]
     assert [key for key in published if rebuilt[key] != pytest.approx(published[key], nan_ok=True)] == []
 
 

@@ -111,7 +111,7 @@ def test_speeds_of_two_machines_are_never_in_one_chart(runs):
         2,
         1,
     ]
-    assert [chart.title[:2] for chart in plots.latency_charts(runs)] == ["a:", "b:"]
+    assert [chart.title[:2] for chart in plots.latency_charts(runs)] == ["a:", "a:", "b:", "b:"]
     assert comparison_page(runs).count(" timed this.") == 2
 
 

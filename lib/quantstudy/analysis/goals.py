@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from quantstudy.analysis.billing import Capacity
+from quantstudy.analysis.capacity import BOUNDED
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.intervals import Interval, safe_exp
 from quantstudy.analysis.ratios import Comparison
@@ -51,7 +52,8 @@ def contests(results: Results, slo: Slo | None) -> list[Contest]:
         for key in _entrants(results)
         if kinds and key not in missing
     }
-    slos = sorted({own.describe() for own in [slo, *(not slo and load.slo for load in results.workloads)] if own})
+    given = [slo] if slo else [load.slo for load in results.workloads]
+    slos = sorted({own.describe() for own in given if own and own != BOUNDED})
     found = []
     if light:
         found.append(_latency(results, light, slo or light.slo, missing))

@@ -76,6 +76,12 @@ def _pick(
     meeting_slo = [key for key in contest.merits if key not in contest.missing_slo]
     qualified = [key for key in meeting_slo if key.scheme in allowed]
     best = best_of(qualified)
+    if best and best.scheme in judgements and judgements[best.scheme].grade == "no-loss-found":
+        shown = [key for key in qualified if key.scheme in judgements and judgements[key.scheme].grade == "shown"]
+        as_good = [
+            key for key in shown if key.scheme != results.reference and not _clearly_beats(contest, best, key, 1)
+        ]
+        best = best_of(as_good) or best
     references = [key for key in contest.merits if key.scheme == results.reference]
     against = best_of([key for key in references if key in qualified] or references)
     fair = best_of([key for key in qualified if results.plan.scheme(key.scheme).is_fair_baseline])

@@ -29,9 +29,10 @@ class _Stream(io.TextIOBase):
         self._name = name
 
     def write(self, text: str) -> int:
-        if not (_outputs and _outputs[-1].get("name") == self._name):
-            _outputs.append(v4.new_output("stream", name=self._name, text=""))
-        _outputs[-1].text += text
+        if _outputs and _outputs[-1].get("name") == self._name:
+            _outputs[-1].text += text
+        elif text:
+            _outputs.append(v4.new_output("stream", name=self._name, text=text))
         return len(text)
 
 

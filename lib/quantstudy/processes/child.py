@@ -16,7 +16,6 @@ from quantstudy.processes import watchdog
 from quantstudy.processes.log_filter import Log
 from quantstudy.processes.scratch import Scratch
 
-
 LATER = object()  # in place of a job, for a child that should do its imports meanwhile
 
 

@@ -5,7 +5,13 @@ import pandas as pd
 from quantstudy.analysis.closeness import BEHAVIOURS
 from quantstudy.analysis.frames import Results
 from quantstudy.report.cells import MISSING, Cell, estimated, exact, side_by_side
-from quantstudy.report.evidence import describe_blind_spots, describe_criterion, describe_worst_slice, what_would_settle
+from quantstudy.report.evidence import (
+    describe_blind_spots,
+    describe_criterion,
+    describe_worst_slice,
+    name_grade,
+    what_would_settle,
+)
 from quantstudy.report.next_steps import what_to_try
 from quantstudy.report.wording import number
 from quantstudy.runs.records import Continuation, TaskScore
@@ -25,7 +31,7 @@ def budget_table(results: Results) -> pd.DataFrame:
         rows.append(
             {
                 "scheme": scheme,
-                "accuracy": judgement.grade,
+                "accuracy": name_grade(judgement.grade),
                 "budget": judgement.status,
                 "closeness": judgement.closeness or MISSING,
                 "because of": describe_criterion(deciding).replace("`", "") if deciding else MISSING,

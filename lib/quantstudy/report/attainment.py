@@ -3,7 +3,8 @@
 from quantstudy.analysis.billing import Capacity
 from quantstudy.analysis.capacity import attainment, usable
 from quantstudy.analysis.frames import Results
-from quantstudy.report.chart import Chart, add_legend, colours, marker, new_figure, plot_style
+from quantstudy.report.chart import Chart, add_legend, marker, new_figure, plot_style
+from quantstudy.report.colours import colours
 from quantstudy.report.wording import number
 from quantstudy.runs.records import VariantKey
 
@@ -22,7 +23,7 @@ def _chart(results: Results, searched: dict[VariantKey, Capacity]) -> Chart:
     title = f"{most.workload.entry}: {found}, with {most.slo.describe()}"
     colour = colours(results.schemes)
     with plot_style():
-        figure = new_figure(title, 4.2)
+        figure = new_figure(title, 3.8)
         axes = figure.subplots()
         for key, own in searched.items():
             assert own.search

@@ -33,6 +33,10 @@ _UNPROVED = {
 }
 
 
+class Pressing(str):
+    """A caution that could change the choice, and so stands on the first screen."""
+
+
 def find_cautions(results: Results) -> list[str]:
     kinds = [
         _about_accidents,
@@ -66,7 +70,9 @@ def _about_proofs(results: Results) -> Iterator[str]:
     for part, consequence in _UNPROVED.items():
         lacking = [key for key in results.keys if (proof := results.proof(key)) and part in proof.unproved]
         if lacking:
-            yield f"Not proved for {_named(lacking)}, as this vLLM lacks a hook that quantstudy reads: {consequence}."
+            yield Pressing(
+                f"Not proved for {_named(lacking)}, as this vLLM lacks a hook that quantstudy reads: {consequence}."
+            )
 
 
 def _about_sampling(results: Results) -> Iterator[str]:
@@ -120,15 +126,19 @@ def _about_serving(results: Results) -> Iterator[str]:
     for variant, count in preempted.items():
         if not count:
             continue
-        yield f"{variant} pre-empted {count} requests for lack of KV cache, which slowed it. Lower the concurrency."
+        yield Pressing(
+            f"{variant} pre-empted {count} requests for lack of KV cache, which slowed it. Lower the concurrency."
+        )
     if busy := _named(block.workload for block in blocks if block.client_cpu_share > _BUSY_CLIENT):
-        yield f"In {busy} the client kept a core busy, so it may have been the limit. Lower the concurrency."
+        yield Pressing(f"In {busy} the client kept a core busy, so it may have been the limit. Lower the concurrency.")
     if void := _named(search.key for search in results.searches if any(probe.is_void for probe in search.probes)):
-        yield f"The client fell behind its schedule while probing {void}, so that probe is void. Give it a free core."
+        yield Pressing(
+            f"The client fell behind its schedule while probing {void}, so that probe is void. Give it a free core."
+        )
     if cut := _named(block.workload for block in blocks if block.cut_prompts):
         yield f"In {cut} some of your prompts were cut to `input_tokens`, or to the model's context."
     if refusing := _named(block.key for block in blocks if block.refused):
-        yield f"{refusing} refused some requests, as too long or malformed. Those have no times."
+        yield Pressing(f"{refusing} refused some requests, as too long or malformed. Those have no times.")
     for workload in results.workloads:
         if not workload.rate:
             continue
@@ -141,7 +151,7 @@ def _about_serving(results: Results) -> Iterator[str]:
     for workload in results.workloads:
         hits = results.pick(workload.name, "prefix_hit_rate")["value"]
         if hits.max() - hits.min() > _UNEQUAL_HITS:
-            yield (
+            yield Pressing(
                 f"In `{workload.name}` the prefix cache served from {hits.min():.0%} to {hits.max():.0%} of the "
                 "prompts, so the variants did unequal work. One with a smaller KV cache keeps fewer prefixes."
             )
@@ -153,13 +163,17 @@ def _about_serving(results: Results) -> Iterator[str]:
     crowded = [block.other_cpu_seconds > max(_OTHER_LOAD * cores * block.seconds, _CLOCK_TICKS) for block in blocks]
     share = np.mean(crowded) if blocks else 0
     if share > _OTHER_LOAD:
-        yield f"Other programs used the processor during {share:.0%} of the blocks. Stop them for steadier figures."
+        yield Pressing(
+            f"Other programs used the processor during {share:.0%} of the blocks. Stop them for steadier figures."
+        )
     if results.machine.gpus and (
         brief := _named(block.workload for block in blocks if block.seconds < _ENERGY_SECONDS)
     ):
         yield f"Blocks of {brief} took under a second, which is short for the GPU's energy counter. Raise `requests`."
     if shared := _named(block.key for block in blocks if block.foreign_gpu_processes):
-        yield f"Another process was on the GPU during the timing of {shared}. End it, or choose other `devices`."
+        yield Pressing(
+            f"Another process was on the GPU during the timing of {shared}. End it, or choose other `devices`."
+        )
 
 
 def _falls_behind(blocks: list[Block]) -> bool:
@@ -200,7 +214,7 @@ def drift_between_groups(results: Results) -> Iterator[str]:
     ratio, (variant, workload) = max((max(times) / min(times), name) for name, times in medians.items())
     takes_turns = any(len({block.key for block in group.blocks}) > 1 for group in results.groups)
     if ratio > _DRIFT and not takes_turns:  # turns take the drift out of every figure
-        yield (
+        yield Pressing(
             f"The machine drifted: {variant} at `{workload}` differed by {ratio - 1:.0%} between its starts. Servers "
             "ran one at a time, so the intervals of speedups allow for that, but it cannot be taken out."
         )
@@ -213,7 +227,7 @@ def _about_accuracy(results: Results) -> Iterator[str]:
         yield f"No task has more than {most} items, so only large changes in accuracy can show. Raise `limit`."
     for task, metric in results.leading_metrics():
         if is_right_or_wrong(metric) and metric.value < _NEAR_ZERO:
-            yield (
+            yield Pressing(
                 f"The reference scores only {metric.value:.0%} on `{task.task}` by {metric.name}, so it has little to "
                 "lose there. Check the task's format and `chat_template`, or name another `metric`."
             )

@@ -24,15 +24,14 @@ from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from quantstudy.analysis.joined import Runs
+from quantstudy.report.colours import GREY, colours
 
 MARKERS = {"eager": "o", "graphs": "s", "compiled": "D"}
 OTHER_SCHEMES: dict[str, Any] = {"color": "#bbbbbb", "linestyle": "", "marker": ".", "label": "other schemes"}
-_GREY = "#555555"
-_COLOUR_BLIND_SAFE = ["#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#882255", "#999933", "#332288"]
-_COLOUR_BLIND_SAFE += ["#44AA99", "#AA4499", "#117733", "#661100"]
-_WIDTH_INCHES = 10
-_DOTS_PER_INCH = 110
-_LABEL_WIDTH = 24
+_WIDTH_INCHES = 5.6  # so that its type is still 9 pixels high on a phone
+_DOTS_PER_INCH = 130
+_TITLE_WIDTH = 54
+_LABEL_WIDTH = 16
 _COLUMN_INCHES = 3.3
 _PAPER_POINTS = 7
 
@@ -55,7 +54,7 @@ class Chart:
     def of(self, run: str) -> "Chart":
         """Names its run in the title."""
         self.title = f"{run}: {self.title}"
-        self.figure.suptitle(textwrap.fill(self.title, 95), x=0.01, ha="left", fontweight="bold", fontsize=12)
+        _set_title(self.figure, self.title)
         return self
 
     @property
@@ -151,15 +150,6 @@ def plot_style() -> Iterator[None]:
         yield
 
 
-def colours(schemes: list[str]) -> dict[str, str]:
-    """Each scheme's colour.
-
-    The baseline, which is first, is grey. Rows are labelled, so colours may repeat in a long study.
-    """
-    palette = _COLOUR_BLIND_SAFE
-    return {name: palette[(index - 1) % len(palette)] if index else _GREY for index, name in enumerate(schemes)}
-
-
 def short_label(name: str, width: int = _LABEL_WIDTH) -> str:
     """A name on two lines at most. What does not fit goes from the middle, as names often differ at the end."""
     name = name if len(name) <= 2 * width else f"{name[:width]}…{name[1 - width :]}"
@@ -168,27 +158,35 @@ def short_label(name: str, width: int = _LABEL_WIDTH) -> str:
 
 def new_figure(title: str, height: float) -> Figure:
     figure = Figure(figsize=(_WIDTH_INCHES, height), layout="constrained")
-    figure.suptitle(textwrap.fill(title, 95), x=0.01, ha="left", fontweight="bold", fontsize=12)
+    _set_title(figure, title)
     return figure
 
 
+def _set_title(figure: Figure, title: str) -> None:
+    figure.suptitle(textwrap.fill(title, _TITLE_WIDTH), x=0.01, ha="left", fontweight="bold", fontsize=11)
+
+
 def interval_chart(title: str, panels: list[Panel], all_schemes: list[str], show_modes: bool = True) -> Chart:
-    """Panels side by side, with a row for each scheme and a whisker for each 95% interval."""
+    """Panels, two abreast, with a row for each scheme and a whisker for each 95% interval."""
     panels = [panel for panel in panels if not panel.rows.empty]
     rows = pd.concat(panel.rows for panel in panels)
     schemes = [scheme for scheme in all_schemes if scheme in set(rows["scheme"])]
     modes = [mode for mode in MARKERS if mode in set(rows["mode"])] if show_modes else []
     with plot_style():
-        figure = new_figure(title, 1.5 + len(schemes) * (0.16 + 0.13 * max(len(modes), 1)))
-        all_axes = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
-        for axes, panel in zip(all_axes, panels, strict=True):
+        columns = min(2, len(panels))
+        tiers = math.ceil(len(panels) / columns)
+        figure = new_figure(title, 0.8 + tiers * (0.9 + len(schemes) * (0.12 + 0.09 * max(len(modes), 1))))
+        all_axes = figure.subplots(tiers, columns, sharey=True, squeeze=False).flatten()
+        for axes, panel in zip(all_axes, panels, strict=False):
             _draw_panel(axes, panel, schemes, modes, colours(all_schemes))
-            room = (110 - min(_LABEL_WIDTH, max(map(len, schemes)))) // len(panels)
+            room = (68 - min(_LABEL_WIDTH, max(map(len, schemes)))) // columns
             axes.set_xlabel("\n".join(textwrap.fill(line, room) for line in panel.label.splitlines()))
+        for axes in all_axes[len(panels) :]:
+            axes.remove()
         all_axes[0].set_yticks(range(len(schemes)), [short_label(scheme) for scheme in schemes])
         all_axes[0].set_ylim(len(schemes) - 0.5, -0.5)
         if modes:
-            keys = [Line2D([], [], color=_GREY, linestyle="", label=mode, **marker(mode)) for mode in modes]
+            keys = [Line2D([], [], color=GREY, linestyle="", label=mode, **marker(mode)) for mode in modes]
             figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
     labels = "; ".join(panel.label for panel in panels).replace("\n", ", ")
     return Chart(figure, title, f"By scheme, with 95% intervals: {labels}.")
@@ -198,10 +196,17 @@ def add_legend(figure: Figure, schemes: list[str], modes: list[str], all_schemes
     colour = colours(all_schemes)
     keys = [Line2D([], [], color=colour[name], linewidth=5, label=short_label(name)) for name in schemes]
     if len(modes) > 1:
-        keys += [Line2D([], [], color=_GREY, linestyle="", label=mode, **marker(mode)) for mode in modes]
+        keys += [Line2D([], [], color=GREY, linestyle="", label=mode, **marker(mode)) for mode in modes]
     if any(line.get_label() == OTHER_SCHEMES["label"] for axes in figure.axes for line in axes.lines):
         keys.append(Line2D([], [], **OTHER_SCHEMES))
-    figure.axes[-1].legend(handles=keys, loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, fontsize=9)
+    legend_below(figure, keys)
+
+
+def legend_below(figure: Figure, keys: list[Line2D]) -> None:
+    columns = max(1, 66 // (6 + max(min(len(str(key.get_label())), 30) for key in keys)))
+    figure.set_figheight(figure.get_figheight() + 0.2 * math.ceil(len(keys) / columns))
+    spacing: dict[str, Any] = {"handlelength": 1, "columnspacing": 1.2}
+    figure.legend(handles=keys, loc="outside lower center", ncols=columns, frameon=False, fontsize=9, **spacing)
 
 
 def plain_log_scale(axes: Any, which: str) -> None:
@@ -234,5 +239,5 @@ def _draw_panel(axes: Any, panel: Panel, schemes: list[str], modes: list[str], c
         axes.set_xlim(left=0, right=axes.get_xlim()[1] * 1.03)
     if panel.limit is not None:
         axes.axvline(panel.limit, color="#D55E00", linewidth=1, linestyle=":", zorder=1)
-    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
     axes.grid(axis="y", visible=False)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from quantstudy.analysis.capacity import BOUNDED
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.verdict import decide
 from quantstudy.config.tasks import Budget
@@ -36,8 +37,8 @@ def verdict_controls(results: Results) -> Any:
         limits = {"ttft_ms": ttft_ms, "tpot_ms": tpot_ms} | ({"percentile": slo.percentile} if slo else {})
         verdict = decide(
             results,
-            Budget(recovery=recovery, kl=kl) if recovery or kl else None,
-            Slo.model_validate(limits) if ttft_ms or tpot_ms else None,
+            Budget.model_construct(recovery=recovery, kl=kl) if recovery or kl else None,  # so that 1 is 1%
+            Slo.model_validate(limits) if ttft_ms or tpot_ms else slo and BOUNDED,
         )
         shown.value = sections.verdict(results, verdict).data
 

@@ -16,16 +16,18 @@ from quantstudy.report.chart import (
     OTHER_SCHEMES,
     Chart,
     add_legend,
-    colours,
     displayed,
     marker,
     new_figure,
     plain_log_scale,
     plot_style,
 )
+from quantstudy.report.colours import colours
+from quantstudy.report.ratios import speedups
 from quantstudy.report.wording import number
 
 _MOST_SWEEPS = 4
+_MOST_NAMED = 20
 _ENDS = ["value", "low", "high"]
 
 
@@ -39,9 +41,10 @@ def tradeoff_charts(results: Results) -> list[Chart]:
         return []
     worst = pd.concat(recoveries).sort_values("value").drop_duplicates("scheme")[["scheme", *_ENDS]]
     own = pd.DataFrame([[results.reference, 100.0, 100.0, 100.0]], columns=worst.columns)
+    speeds = {name: speedups(results, workload) for name, workload in workloads.items()}
     points = {
-        name: pd.concat([own, worst]).merge(_relative_speeds(results, workload), on="scheme", suffixes=("_x", "_y"))
-        for name, workload in workloads.items()
+        name: pd.concat([own, worst]).merge(speed.rows, on="scheme", suffixes=("_x", "_y"))
+        for name, speed in speeds.items()
     }
     if any(rows.empty for rows in points.values()):
         return []
@@ -50,14 +53,12 @@ def tradeoff_charts(results: Results) -> list[Chart]:
     title = _tradeoff_finding(results, *list(points.items())[-1])
     shown = _shown(results, pd.concat(points.values()), leaders)
     with plot_style():
-        figure = new_figure(title, 4.6)
-        for axes, (name, rows) in zip(figure.subplots(1, len(points), squeeze=False)[0], points.items(), strict=True):
+        figure = new_figure(title, 0.7 + 3 * len(points))
+        for axes, (name, rows) in zip(figure.subplots(len(points), squeeze=False).flat, points.items(), strict=True):
             axes.plot(fronts[name]["value_x"], fronts[name]["value_y"], color="black", linewidth=1, linestyle="--")
             _scatter(axes, rows, results, shown)
             axes.set(xlabel="recovery on its worst task (%), higher is better", ylim=(0, None))
-            axes.set_ylabel(
-                f"{name}: speed over {results.reference} ({rows['mode'].iloc[0]}), higher is better", fontsize=9
-            )
+            axes.set_ylabel(f"{name}: speed over\n{speeds[name].over}, higher is better")
         add_legend(figure, shown, _modes(pd.concat(points.values())), results.schemes)
     return [Chart(figure, title, "Relative speed against recovery, with the Pareto front dashed.")]
 
@@ -76,19 +77,6 @@ def _tradeoff_finding(results: Results, workload: str, points: pd.DataFrame) -> 
         runner_up = next(row for row in ranked if row.scheme not in outside)
         title += f", which is outside the budget; of the rest, {describe(runner_up)}"
     return title
-
-
-def _relative_speeds(results: Results, workload: Workload) -> pd.DataFrame:
-    """Each variant's speedup over the reference's first mode."""
-    comparison = results.scale(workload).work
-    anchor = next((key for key in results.measured if key.scheme == results.reference), None)
-    rows = []
-    for key in results.measured:
-        ratio = comparison.speedup(key, anchor) if anchor else None
-        if ratio:
-            interval = (1.0, 1.0, 1.0) if key == anchor else ratio.interval
-            rows.append((*key, *interval))
-    return pd.DataFrame(rows, columns=["scheme", "mode", *_ENDS])
 
 
 def pareto_front(points: pd.DataFrame) -> pd.DataFrame:
@@ -134,7 +122,7 @@ def divergence_charts(results: Results) -> list[Chart]:
         title += f" and {most['scheme']} strays furthest ({number(most['value_y'])})"
     floor = results.figures.query("metric == 'mode_kl' and scheme == @results.reference and value > 0")["value"]
     with plot_style():
-        figure = new_figure(title, 4.4)
+        figure = new_figure(title, 3.8)
         axes = figure.subplots()
         draw_points(axes, points, results, first=[least["scheme"], most["scheme"]])
         if not floor.empty:
@@ -168,7 +156,7 @@ def load_charts(results: Results) -> list[Chart]:
         )
         users = ", ".join(str(workload.concurrency) for workload in workloads)
         labels = (
-            f"tokens/s for each user at a concurrency of {users}; higher is better",
+            f"tokens/s for each user at a concurrency of {users}\nhigher is better",
             "total output tokens/s, higher is better",
         )
         charts.append(_lines(results, title, [(rows, *labels)]))
@@ -232,8 +220,8 @@ def _lines(results: Results, title: str, panels: list[tuple[pd.DataFrame, str, s
     shown = _shown(results, first_rows, [])
     colour = colours(results.schemes)
     with plot_style():
-        figure = new_figure(title, 4.6)
-        for axes, (rows, across, up) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
+        figure = new_figure(title, 0.7 + 3.2 * len(panels))
+        for axes, (rows, across, up) in zip(figure.subplots(len(panels), squeeze=False).flat, panels, strict=True):
             for (scheme, mode), own in rows[rows["scheme"].isin(shown)].groupby(["scheme", "mode"]):
                 style = ":" if mode == "eager" else "-"
                 axes.plot(own["value_x"], own["value_y"], color=colour[scheme], linewidth=1, linestyle=style)
@@ -257,15 +245,11 @@ def _scatter(axes: Any, rows: pd.DataFrame, results: Results, shown: list[str]) 
 
 
 def _shown(results: Results, rows: pd.DataFrame, first: list[str]) -> list[str]:
-    """In a long study, the schemes that matter most and whose colours differ."""
+    """In a very long study, the schemes that matter most."""
     present = set(rows["scheme"])
-    colour = colours(results.schemes)
     ranked = [results.reference, *first, *rows.sort_values("value_y", ascending=False)["scheme"]]
-    chosen: dict[str, str] = {}
-    for name in ranked:
-        if name and name in present:
-            chosen.setdefault(colour[name], name)
-    return [name for name in results.schemes if name in chosen.values()]
+    chosen = [name for name in dict.fromkeys(ranked) if name in present][:_MOST_NAMED]
+    return [name for name in results.schemes if name in chosen]
 
 
 def _modes(rows: pd.DataFrame) -> list[str]:

@@ -12,11 +12,16 @@ from quantstudy.report.wording import name_some, number, with_interval
 
 _GRADES = {
     "shown": "Shown within it",
-    "no-loss-found": "No loss found",
+    "no-loss-found": "Not shown to be outside it",
     "open": "Open",
     "outside": "Outside",
     "unchecked": "Unchecked",
 }
+
+
+def name_grade(grade: str) -> str:
+    """`no-loss-found` can stand beside a clear loss that is within the budget, so pages say what it means."""
+    return "not shown outside" if grade == "no-loss-found" else grade
 
 
 def describe_budget(results: Results, verdict: Verdict) -> str:
@@ -89,14 +94,15 @@ def describe_accuracy(scheme: str, results: Results, verdict: Verdict) -> str:
             return "It has the reference's weights, and so its accuracy."
         return "Its accuracy is open: no task gives what the budget limits."
     if judgement.grade == "shown" and judgement.closeness == "near-identical":
-        return f"It is near-identical to the reference: {describe_criterion(deciding)}, and no task shows a clear loss."
+        return f"It is near-identical to the reference: {describe_criterion(deciding)}, and no task rules it out."
     pooled = next((each for each in judgement.criteria if each.measure == "kl" and not each.slice), None)
     is_changed = judgement.closeness == "changed" and pooled and pooled != deciding
     opening = f"Its answers are changed, with {describe_criterion(pooled)}. " if pooled and is_changed else ""
     if judgement.grade == "shown":
         return f"{opening}Its accuracy is shown within the budget: at worst, {describe_criterion(deciding)}."
     if judgement.grade == "no-loss-found":
-        return f"{opening}No loss found: {describe_criterion(deciding)}. {describe_blind_spots(judgement)}."
+        found = f"It is not shown to be outside the budget: {describe_criterion(deciding)}"
+        return f"{opening}{found}. {describe_blind_spots(judgement)}."
     return f"{opening}Its accuracy is {judgement.grade}: {describe_criterion(deciding)}."
 
 

@@ -3,6 +3,7 @@
 import pandas as pd
 
 from quantstudy.analysis.frames import Results
+from quantstudy.report.ratios import Speedups
 from quantstudy.report.wording import in_unit, number
 from quantstudy.runs.records import Metric, TaskScore
 
@@ -12,20 +13,19 @@ def variants_finding(results: Results) -> str:
     return f"{counts.get('measured', 0)} of {counts.sum()} variants were measured"
 
 
-def speed_finding(results: Results, workload: str) -> str:
-    rows = results.pick(workload, "speedup")
-    rows = rows[rows["scheme"].isin(results.candidates)]
+def speed_finding(results: Results, workload: str, speed: Speedups) -> str:
+    rows = speed.rows[speed.rows["scheme"].isin(results.candidates) & (speed.rows["scheme"] != results.reference)]
     if rows.empty:
         best = results.pick(workload, "median_e2el_ms").sort_values("value").iloc[0]
-        fastest = f"{best['scheme']} ({best['mode']}) answers in {number(best['value'])} ms"
-        return f"{workload}: {fastest}; there is no speedup to give"
+        return f"In the {workload} workload, {best['scheme']} ({best['mode']}) answers in {number(best['value'])} ms"
     faster = rows[rows["low"] > 1]
-    if not faster.empty:
-        best = faster.loc[faster["value"].idxmax()]
-        variant = f"{best['scheme']} ({best['mode']})"
-        gain = f"{best['value']:.2f}× as fast as {results.reference} in that mode"
-        return f"In the {workload} workload, {variant} gains most: it is {gain}"
-    return f"In the {workload} workload, nothing is clearly faster than {results.reference} in the same mode"
+    if faster.empty:
+        return f"In the {workload} workload, no scheme is clearly faster than {speed.over}"
+    best = faster.loc[faster["value"].idxmax()]
+    judgement = results.judgements(results.study.accuracy_budget).get(best["scheme"])
+    but = ", but outside the accuracy budget" if judgement and judgement.grade == "outside" else ""
+    gain = f"{best['value']:.2f}× as fast as {speed.over}"
+    return f"In the {workload} workload, {best['scheme']} ({best['mode']}) is {gain}{but}"
 
 
 def compile_finding(results: Results) -> str:

@@ -11,7 +11,8 @@ from quantstudy.analysis.frames import Results
 from quantstudy.analysis.intervals import Interval
 from quantstudy.analysis.verdict import Pick, Verdict
 from quantstudy.report.advice import GOALS
-from quantstudy.report.chart import Chart, colours, plot_style, short_label
+from quantstudy.report.chart import Chart, plot_style, short_label
+from quantstudy.report.colours import colours
 from quantstudy.runs.records import VariantKey
 
 _MOST_ROWS = 9

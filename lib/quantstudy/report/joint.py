@@ -12,7 +12,8 @@ from matplotlib.lines import Line2D
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.goals import lightest
 from quantstudy.analysis.joined import Runs
-from quantstudy.report.chart import Chart, Charts, colours, new_figure, plain_log_scale, plot_style, short_label
+from quantstudy.report.chart import Chart, Charts, legend_below, new_figure, plain_log_scale, plot_style, short_label
+from quantstudy.report.colours import colours
 from quantstudy.report.wording import number
 from quantstudy.units import MB
 
@@ -102,7 +103,7 @@ def _scatter(
     colour = colours(runs.schemes)
     marker = dict(zip(runs.figures["model"].unique(), itertools.cycle(_MARKERS)))
     with plot_style():
-        figure = new_figure(title, 4.4)
+        figure = new_figure(title, 4)
         axes = figure.subplots()
         for row in points.replace([np.inf, -np.inf], np.nan).itertuples():
             whiskers: dict[str, Any] = {"color": colour[row.scheme], "linewidth": 1, "alpha": 0.5}
@@ -122,5 +123,5 @@ def _scatter(
         ]
         for model in points["model"].unique():
             keys.append(Line2D([], [], color="black", linestyle="", marker=marker[model], label=_short(model)))
-        axes.legend(handles=keys, loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, fontsize=9)
+        legend_below(figure, keys)
     return Chart(figure, title, f"With 95% intervals: {up}, against {across}.")

@@ -131,11 +131,11 @@ def front_charts(results: Results) -> list[Chart]:
         return []
     title = _front_finding(name, sizes, kl.drop(list(set(searches) - {name})))
     with plot_style():
-        axes: Any = new_figure(title, 4.8).subplots()
+        axes: Any = new_figure(title, 4.2).subplots()
         axes.plot(front_bytes / unit, front_kl, color="black", linewidth=1, linestyle="--")
         draw_points(axes, points, results, first=list(searches))
         plain_log_scale(axes, "y")
-        axes.set(xlabel=f"weights ({unit_name}); lower is smaller", ylabel=f"mean KL on {task} (nats), lower is better")
+        axes.set(xlabel=f"weights ({unit_name}); lower is smaller", ylabel=f"mean KL on {task} (nats)\nlower is better")
     return [Chart(axes.figure, title, "Measured KL against size, with the predicted front dashed.")]
 
 

@@ -8,9 +8,9 @@ from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import mistune
 import nbformat
 from markupsafe import Markup
-from nbconvert.filters import markdown2html_mistune
 
 from quantstudy.errors import BadInputError, writing_in
 from quantstudy.files import write_atomically
@@ -55,27 +55,10 @@ def render_page(executed: Path, title: str) -> str:
 
 
 def page_of(parts: list[Part], title: str) -> str:
-    """Numbers the headings, and puts a table of contents before the first."""
-    contents: list[Markup] = []
-
-    def with_anchor(heading: re.Match[str]) -> str:
-        topic = re.search(r'data-topic="(.*?)"', heading[1])
-        contents.append(Markup(topic[1] if topic else re.sub(r"<.*?>", "", heading[2])))
-        topic_attribute = topic[0] if topic else ""
-        return f'<h2 id="section-{len(contents)}" {topic_attribute}>{heading[2]}</h2>'
-
-    anchored: list[Part] = []
-    first = None
-    for part in parts:
-        if part.kind == "html":
-            part = part._replace(content=re.sub(r"<h2([^>]*)>(.*?)</h2>", with_anchor, part.content, flags=re.DOTALL))
-        if contents and first is None:
-            first = len(anchored)
-        anchored.append(part)
     script = (resources.files("quantstudy.report") / "templates/sorting.js").read_text()
     allowed = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     return TEMPLATES.get_template("page.html").render(
-        title=title, parts=anchored, contents=contents, contents_at=first, script=Markup(script), script_hash=allowed
+        title=title, parts=parts, script=Markup(script), script_hash=allowed
     )
 
 
@@ -88,7 +71,7 @@ def part_of(shown: Any) -> Part | None:
 
 def _parts(cell: Any) -> Iterator[Part]:
     if cell.cell_type == "markdown":
-        yield Part("html", re.sub(r'<a class="anchor-link".*?</a>', "", markdown2html_mistune(cell.source)))
+        yield Part("html", str(mistune.html(cell.source)))
     for output in cell.get("outputs", []):
         if output.get("name") == "stdout":
             yield Part("text", output.text)
@@ -105,6 +88,6 @@ def _richest(data: dict[str, str], metadata: dict[str, Any]) -> Part | None:
     if "text/html" in data:
         return Part("html", data["text/html"])
     if "text/markdown" in data:
-        return Part("html", markdown2html_mistune(data["text/markdown"]))
+        return Part("html", str(mistune.html(data["text/markdown"])))
     text = data.get("text/plain")
     return Part("text", text) if text and not _PLOTTING_ECHO.match(text) else None

@@ -16,7 +16,6 @@ from quantstudy.report.chart import (
     Chart,
     Panel,
     add_legend,
-    colours,
     displayed,
     interval_chart,
     marker,
@@ -25,7 +24,9 @@ from quantstudy.report.chart import (
     plot_style,
     short_label,
 )
+from quantstudy.report.colours import colours
 from quantstudy.report.evidence import worst_slice_of
+from quantstudy.report.ratios import speedups
 from quantstudy.report.wording import number
 from quantstudy.units import GB, MB, format_bytes
 
@@ -49,33 +50,36 @@ def _scaled(rows: pd.DataFrame, factor: float) -> pd.DataFrame:
     return rows.assign(**{column: rows[column] * factor for column in ("value", "low", "high")})
 
 
-def _speed_chart(results: Results, workload: str, metrics: dict[str, str]) -> Chart:
-    """The speedup is that of the last of `metrics`, beside which it stands."""
-    panels = [Panel(results.pick(workload, metric), label) for metric, label in metrics.items()]
-    label = f"speedup over {results.reference}, same mode\nhigher is better"
-    panels.append(Panel(results.pick(workload, "speedup"), label, 1))
-    return interval_chart(findings.speed_finding(results, workload), panels, results.schemes)
+def _speed_chart(results: Results, workload: Workload, metric: str, label: str) -> Chart:
+    speed = speedups(results, workload, of_requests=metric == "median_e2el_ms")
+    panels = [Panel(results.pick(workload.name, metric), label)]
+    panels.append(Panel(speed.rows, f"speedup over {speed.over}\nhigher is better", 1))
+    return interval_chart(findings.speed_finding(results, workload.name, speed), panels, results.schemes)
 
 
 @displayed
 def latency_charts(results: Results) -> list[Chart]:
-    metrics = {
-        "median_ttft_ms": "median time to first token (ms)\nlower is better",
-        "median_tpot_ms": "median time per output token (ms)\nlower is better",
-        "median_e2el_ms": "median time per request (ms)\nlower is better",
-    }
+    """The lightest load comes first."""
     workloads = [workload for workload in _featured(results) if workload.is_single_user or workload.rate]
-    return [_speed_chart(results, workload.name, metrics) for workload in workloads]
+    workloads.sort(key=lambda workload: workload != lightest(results))
+    label = "median time per request (ms)\nlower is better"
+    charts = [_speed_chart(results, workload, "median_e2el_ms", label) for workload in workloads]
+    parts = {"median_ttft_ms": "median time to first token", "median_tpot_ms": "median time per output token"}
+    for workload in workloads:
+        panels = [
+            Panel(results.pick(workload.name, own), f"{name} (ms)\nlower is better") for own, name in parts.items()
+        ]
+        charts.append(interval_chart(f"{workload.name}: the first token, and each later one", panels, results.schemes))
+    return charts
 
 
 @displayed
 def throughput_charts(results: Results) -> list[Chart]:
-    metrics = {
-        "median_e2el_ms": "median time per request (ms)\nlower is better",
-        "output_throughput": "output tokens/s\nhigher is better",
-    }
+    """The rates at an SLO come first, and then the heaviest load."""
     loaded = [workload for workload in _featured(results) if workload.concurrency > 1 and not workload.rate]
-    return [_speed_chart(results, workload.name, metrics) for workload in loaded] + attainment_charts(results)
+    loaded.sort(key=lambda workload: workload != results.heaviest)
+    label = "output tokens/s\nhigher is better"
+    return attainment_charts(results) + [_speed_chart(results, own, "output_throughput", label) for own in loaded]
 
 
 @displayed
@@ -88,9 +92,6 @@ def compile_charts(results: Results) -> list[Chart]:
             panels.append(Panel(rows, f"{workload.name}: speedup from compiling\nhigher is better", 1))
     if not panels:
         return []
-    costs = results.variants.dropna(subset="compile_seconds")
-    seconds = costs.assign(**dict.fromkeys(["value", "low", "high"], costs["compile_seconds"]))
-    panels.append(Panel(seconds, "compiling at the first start (s), one sample\nlower is better"))
     return [interval_chart(findings.compile_finding(results), panels, results.schemes, False)]
 
 
@@ -147,8 +148,8 @@ def _slice_chart(results: Results, task: str, rows: pd.DataFrame) -> Chart:
         if budget and budget.kl:
             axes.axvline(budget.kl, color="#D55E00", linewidth=1, linestyle=":")
         plain_log_scale(axes, "x")
-        axes.set_yticks(range(len(order)), [short_label(name, 40) for name in order])
-        axes.set(ylim=(len(order) - 0.5, -0.5), xlabel="mean KL on the reference's answers (nats), lower is better")
+        axes.set_yticks(range(len(order)), [short_label(name, 22) for name in order])
+        axes.set(ylim=(len(order) - 0.5, -0.5), xlabel="mean KL on the reference's answers (nats)\nlower is better")
         add_legend(figure, schemes, [], results.schemes)
     return Chart(figure, title, "KL by slice, with 95% intervals, which are drawn up to a factor of ten.")
 

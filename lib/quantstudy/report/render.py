@@ -1,10 +1,10 @@
 """Writing a run's report.html by running report.ipynb."""
 
-from unittest import mock
 import json
 import os
 from datetime import datetime
 from pathlib import Path
+from unittest import mock
 
 from quantstudy.cache import require_room
 from quantstudy.errors import BadInputError, ExplainedError, writing_in

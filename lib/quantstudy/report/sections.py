@@ -15,7 +15,7 @@ from quantstudy.analysis.verdict import Verdict, decide
 from quantstudy.paths import COMMAND
 from quantstudy.planning.study_file import study_text
 from quantstudy.report.advice import advise, describe_scheme, leading
-from quantstudy.report.cautions import find_cautions
+from quantstudy.report.cautions import Pressing, find_cautions
 from quantstudy.report.chart import Chart
 from quantstudy.report.coverage import describe_coverage
 from quantstudy.report.csv_files import csv_files
@@ -28,6 +28,8 @@ from quantstudy.report.verdict_file import verdict_json
 from quantstudy.report.wording import name_some
 from quantstudy.runs.records import VariantKey
 
+_MOST_PRESSING = 3
+
 TEMPLATES = Environment(loader=PackageLoader("quantstudy.report"), autoescape=True, undefined=StrictUndefined)
 
 
@@ -35,19 +37,26 @@ def render(macro: str, *arguments: Any) -> HTML:
     return HTML(str(getattr(TEMPLATES.get_template("sections.html").module, macro)(*arguments)))
 
 
-def section(topic: str, *contents: Any, finding: str = "", about: str = "", if_empty: str = "") -> None:
+def section(
+    topic: str, *contents: Any, finding: str = "", about: str = "", if_empty: str = "", folded: bool = False
+) -> None:
     """Shows charts, tables, folded tables (a mapping) and HTML under a finding; by default, the first chart's title.
 
-    With nothing to show, the section is left out or says `if_empty`.
+    With nothing to show, the section is left out or says `if_empty`. A folded one shows only its finding at first.
     """
     items = [item for content in contents for item in _displayable(content)]
-    if not items:
-        if if_empty:
-            display(render("heading", topic, if_empty, ""))
-        return
-    if not finding and isinstance(items[0], Chart):
+    if items and not finding and isinstance(items[0], Chart):
         finding = items[0].untitled().title
-    display(render("heading", topic, finding or topic, about), *items)
+    if not items:
+        finding, about = if_empty, ""
+    if not (items or finding):
+        return
+    if all(isinstance(item, Chart | HTML) for item in items):
+        parts = [(render("picture", item) if isinstance(item, Chart) else item).data for item in items]
+        is_one_chart = len(items) == 1 and isinstance(items[0], Chart)
+        display(render("section", topic, finding or topic, about, parts, folded and items, is_one_chart))
+    else:  # such as a figure of the user's own
+        display(render("heading", topic, finding or topic, about), *items)
 
 
 def _displayable(content: Any) -> list[Any]:
@@ -75,7 +84,10 @@ def first_screen(results: Results) -> HTML:
     if not lead:
         return HTML("")
     command = _commands(results, lead.pick.best) if lead.pick.best else None
-    facts = lead.facts | {"Budget": describe_budget(results, decided)} | describe_coverage(results)
+    facts = lead.facts | describe_coverage(results)
+    if pressing := [caution for caution in find_cautions(results) if isinstance(caution, Pressing)]:
+        more = f" {len(pressing) - _MOST_PRESSING} more are under “Cautions”." * (len(pressing) > _MOST_PRESSING)
+        facts["Caution"] = " ".join(pressing[:_MOST_PRESSING]) + more
     return render("decision", lead, facts, command, gain_chart(results, decided, lead.pick))
 
 
@@ -142,6 +154,10 @@ def cautions(results: Results) -> list[str]:
 
 def bullets(items: list[str]) -> HTML:
     return render("bullets", items)
+
+
+def definitions() -> HTML:
+    return render("definitions")
 
 
 def provenance(results: Results) -> HTML:

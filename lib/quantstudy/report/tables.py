@@ -6,6 +6,8 @@ from quantstudy.analysis.frames import MODE_CHECK, Results
 from quantstudy.analysis.goals import lightest
 from quantstudy.config.workloads import Workload
 from quantstudy.report.cells import MISSING, estimated, exact, side_by_side
+from quantstudy.report.evidence import name_grade
+from quantstudy.report.ratios import speedups
 from quantstudy.report.wording import number
 from quantstudy.units import format_bytes
 
@@ -49,14 +51,12 @@ def overview_table(results: Results) -> pd.DataFrame:
         columns["status"] = variants["status"]
     columns["weights"] = exact(variants["weight_bytes"], format_bytes)
     if light:
-        metrics = {
-            "median_e2el_ms": f"{light.name}: ms/request",
-            latency_speedup(results, light): f"{light.name}: speedup",
-        }
-        columns |= _of(results, light, metrics)
+        columns |= _of(results, light, {"median_e2el_ms": f"{light.name}: ms/request"})
+        columns[f"{light.name}: speedup"] = estimated(speedups(results, light, of_requests=True).rows)
     if heavy and (heavy != light or heavy.concurrency > 1):
         label = f"{heavy.name}: throughput speedup" if heavy == light else f"{heavy.name}: speedup"
-        columns |= _of(results, heavy, {"output_throughput": f"{heavy.name}: tokens/s", "speedup": label})
+        columns |= _of(results, heavy, {"output_throughput": f"{heavy.name}: tokens/s"})
+        columns[label] = estimated(speedups(results, heavy).rows)
     for workload in results.workloads:
         columns |= _capacity_columns(results, workload)
     for task in results.own_answers(results.reference):
@@ -64,7 +64,7 @@ def overview_table(results: Results) -> pd.DataFrame:
     for task, metric in results.leading_metrics()[:3]:
         columns[f"{task.task}: recovery"] = estimated(results.pick(task.task, f"recovery_{metric.name}"), by_mode=False)
     judgements = results.judgements(results.study.accuracy_budget)
-    columns["accuracy"] = pd.Series({name: judgement.grade for name, judgement in judgements.items()}, dtype=object)
+    columns["accuracy"] = pd.Series({name: name_grade(own.grade) for name, own in judgements.items()}, dtype=object)
     table = _table(results, columns)
     if "status" in table:  # a scheme's accuracy says nothing of a mode that did not run
         table.loc[table["status"].isin(["skipped", "failed"]), table.columns[3:]] = MISSING
@@ -138,8 +138,8 @@ def explanations_table(results: Results) -> pd.DataFrame:
     """Each variant's kernel, and how its speedup divides into reading the prompt and decoding."""
     workload = lightest(results)
     metrics = {"prefill_speedup": "reading the prompt", "decode_speedup": "decoding"}
-    speedups = _of(results, workload, {latency_speedup(results, workload): "speedup"} | metrics) if workload else {}
-    return _table(results, {"kernel": _by_variant(results)["kernel"]} | speedups) if speedups else pd.DataFrame()
+    ratios = _of(results, workload, {latency_speedup(results, workload): "in its mode"} | metrics) if workload else {}
+    return _table(results, {"kernel": _by_variant(results)["kernel"]} | ratios) if ratios else pd.DataFrame()
 
 
 def operators_table(results: Results) -> pd.DataFrame:
@@ -175,12 +175,12 @@ def speed_table(results: Results, workload: Workload) -> pd.DataFrame:
         "total_token_throughput": "total tokens/s",
         "output_throughput": "output tokens/s",
     }
-    speedups = {"speedup": "speedup", "compile_speedup": "from compiling"}
+    ratios = {"speedup": "speedup in its mode", "compile_speedup": "from compiling"}
     # A speedup stands beside the quantity that it compares.
     if workload.rate:
-        metrics |= speedups | throughputs
+        metrics |= ratios | throughputs
     else:
-        metrics |= {"latency_speedup": "end-to-end speedup"} | throughputs | speedups
+        metrics |= {"latency_speedup": "end-to-end speedup in its mode"} | throughputs | ratios
     metrics |= {
         "prefix_hit_rate": "prefix cache hits",
         "slo_attainment": "within the SLO",

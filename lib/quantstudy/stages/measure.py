@@ -1,6 +1,5 @@
 """A group's servers, for measure.ipynb. A variant that fails drops out with its cause, and the rest go on."""
 
-from quantstudy.processes.child import LATER, Child
 import itertools
 import time
 from collections.abc import Callable
@@ -13,6 +12,7 @@ from quantstudy.clock import awake_seconds, seconds_lost
 from quantstudy.diagnosis.causes import KILLED, NOT_A_NUMBER, describe_failure, diagnose, diagnose_hang, read_log
 from quantstudy.errors import BadInputError, ExplainedError
 from quantstudy.planning.race import after_race
+from quantstudy.processes.child import LATER, Child
 from quantstudy.runs.done import Done
 from quantstudy.runs.folder import Run, release
 from quantstudy.runs.plan import Group, Plan

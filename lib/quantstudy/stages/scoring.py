@@ -11,7 +11,7 @@ from quantstudy.accuracy.mode_check import check_mode, find_damage
 from quantstudy.diagnosis.causes import diagnose
 from quantstudy.files import digest
 from quantstudy.planning.estimates.lengths import scoring_concurrency
-from quantstudy.processes.child import Child, ChildFailedError
+from quantstudy.processes.child import ChildFailedError
 from quantstudy.runs.done import Done
 from quantstudy.runs.records import Check, Failure, VariantKey
 from quantstudy.serving.pausing import paused, resume

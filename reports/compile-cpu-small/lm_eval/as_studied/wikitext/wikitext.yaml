@@ -1,0 +1,2 @@
+task: "wikitext"
+class: !function quantstudy.accuracy.as_studied.AsStudied
