@@ -46,7 +46,8 @@ def launcher(tmp_path_factory):
     run = SimpleNamespace(folder=folder, log=lambda name: folder / f"{name}.log")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("QUANTSTUDY_LOCKS", str(folder))  # or the studies of other tests would wait for it
-        shared = Launcher(run, SimpleNamespace(machine=detect_machine(), ready_variants=[]))
+        plan = SimpleNamespace(machine=detect_machine(), study=SimpleNamespace(devices=None), ready_variants=[])
+        shared = Launcher(run, plan)
     with shared:
         yield shared
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from quantstudy.analysis.closeness import NEAR_IDENTICAL
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.goals import lightest
 from quantstudy.config.workloads import Workload
@@ -24,10 +25,11 @@ from quantstudy.report.chart import (
 )
 from quantstudy.report.colours import colours
 from quantstudy.report.ratios import speedups
-from quantstudy.report.wording import number
+from quantstudy.report.wording import name_some, number
 
 _MOST_SWEEPS = 4
 _MOST_NAMED = 20
+_FEWEST_FOR_A_TREND = 6
 _ENDS = ["value", "low", "high"]
 
 
@@ -134,6 +136,40 @@ def divergence_charts(results: Results) -> list[Chart]:
             xlabel="bits per weight, embeddings included; lower is smaller", ylabel="mean KL (nats), lower is better"
         )
     return [Chart(figure, title, "Mean KL divergence against bits per weight, on a logarithmic scale.")]
+
+
+@displayed
+def harm_charts(results: Results) -> list[Chart]:
+    """Each task's recovery against the KL on own answers, which tests the bands of the judge."""
+    measured = divergence_points(results)
+    if not (measured and results.own_answers(results.reference)):
+        return []
+    kl = measured[1].rename(columns={f"{end}_y": end for end in _ENDS})[["scheme", "mode", *_ENDS]]
+    panels = {
+        task.task: kl.merge(results.pick(task.task, f"recovery_{metric.name}")[["scheme", *_ENDS]], on="scheme")
+        for task, metric in results.leading_metrics()[:_MOST_SWEEPS]
+    }
+    if not (panels := {task: points for task, points in panels.items() if len(points) >= _FEWEST_FOR_A_TREND}):
+        return []
+    ranks = {task: points["value_x"].rank().corr(-points["value_y"].rank()) for task, points in panels.items()}
+    title = "The rank correlation of KL and loss is " + name_some(
+        [f"{own:.2f} on {task}" for task, own in ranks.items()]
+    )
+    budget = results.study.accuracy_budget
+    shown = _shown(results, pd.concat(panels.values()), [])
+    with plot_style():
+        figure = new_figure(title, 1.2 + 2.2 * len(panels))
+        all_axes = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
+        for axes, (task, points) in zip(all_axes, panels.items(), strict=True):
+            _scatter(axes, points, results, shown)
+            axes.axvline(NEAR_IDENTICAL, color="black", linewidth=1, linestyle="--")
+            if budget and budget.kl:
+                axes.axvline(budget.kl, color="#D55E00", linewidth=1, linestyle=":")
+            axes.set_ylabel(f"{task}\nrecovery (%)")
+        plain_log_scale(all_axes[-1], "x")
+        all_axes[-1].set_xlabel(f"mean KL on {measured[0]} (nats), lower is better")
+        add_legend(figure, shown, [], results.schemes)
+    return [Chart(figure, title, "Each task's recovery against the KL on the reference's own answers.")]
 
 
 @displayed
