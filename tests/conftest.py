@@ -1,9 +1,11 @@
 import os
+from collections import Counter
 
 import pytest
 from hypothesis import settings
 from quantstudy.processes.child import collect_garbage_rarely
 from quantstudy.redaction import VAULT
+from quantstudy.serving import devices
 
 collect_garbage_rarely()  # each worker imports torch
 settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None, database=None)
@@ -17,6 +19,14 @@ def _own_cache(tmp_path_factory):
     os.environ["QUANTSTUDY_INSPECT"] = "0"  # a first question to the libraries takes many seconds; some tests ask
     os.environ["OMP_NUM_THREADS"] = "1"
     os.environ["QUANTSTUDY_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _no_devices_of_other_tests(request, monkeypatch):
+    """The launcher that the real tests share holds the cores until its worker ends."""
+    if not request.node.get_closest_marker("vllm"):
+        monkeypatch.setattr(devices, "_held", {})
+        monkeypatch.setattr(devices, "_users", Counter())
 
 
 @pytest.fixture(autouse=True)

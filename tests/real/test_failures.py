@@ -87,7 +87,7 @@ def finished(tiny_model, tmp_path_factory, scratch):
         for _ in range(2):  # after its first death it is started again
             engine = studies.wait_for(lambda: studies.engine_of(folder / "run", "killed"), study)
             studies.wait_for(lambda: studies.is_doing(folder / "run", ("timing", "warming")), study)
-            studies.wait_for(lambda: engine.cpu_percent(0.05) > 50, study)  # noqa: B023  # it is its turn
+            studies.wait_for(lambda: engine.status() != psutil.STATUS_STOPPED, study)  # noqa: B023  # it is its turn
             engine.kill()
             psutil.wait_procs([engine], 10)
         return folder / "run", study.communicate()[0], study.returncode
@@ -121,7 +121,7 @@ def test_a_vllm_without_our_hooks_is_measured_and_the_report_says_what_was_not_p
     assert "speedup" in figures
     assert "kl" not in figures
     assert studies.read_variants(run)["hookless", "eager"]["quantized_layers"] == ""
-    assert (run / "report.html").read_text().count("Not proved for") == 2
+    assert (run / "report.html").read_text().count("Not proved for") == 2 * 2  # also on the first screen
 
 
 def test_a_study_leaves_nothing_in_the_temporary_folder(finished, scratch):

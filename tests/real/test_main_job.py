@@ -42,7 +42,7 @@ WORKLOADS = [
 @pytest.fixture(scope="module")
 def run(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("main")
-    own = {"workloads": WORKLOADS, "rounds": 4, "tasks": TASKS}
+    own = {"schemes": QUANTIZED, "workloads": WORKLOADS, "rounds": 4, "tasks": TASKS}
     study = studies.write_study(folder, model=tiny_model, **studies.SMALL | own)
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv(SWITCH)  # planned as a user's study is
@@ -173,7 +173,7 @@ def test_each_variant_starts_once_and_baselines_stay_up(run):
 
 def test_the_report_is_one_file_with_its_plots(run):
     page = (run / "report.html").read_text()
-    described = re.findall(r'<img src="data:image/png;base64,[^"]+" alt="([^"]{30,})"', page)
+    described = re.findall(r'<img [^>]*?src="data:image/png;base64,[^"]+" alt="([^"]{30,})"', page)
     assert len(described) == page.count("<img")
     assert any("Pareto front" in description for description in described)
     assert not re.search(r'(src|href)="(?!data:|#)', page)

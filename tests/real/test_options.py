@@ -157,7 +157,7 @@ def test_a_served_variant_answers_is_timed_and_is_closed_to_others(tiny_model):
         assert server.prompt("The class", max_tokens=4).strip()
         assert server.time(8, 4, rounds=2).loc["output_throughput", "value"] > 0
         with pytest.raises(BadInputError, match="larger `max_tokens`"):
-            server.time(100, 4)
+            server.time(1500, 4)
         servers = set(psutil.Process().children(recursive=True)) - others
         listening = [each.laddr for process in servers for each in process.net_connections() if each.status == "LISTEN"]
         assert {address.ip.removeprefix("::ffff:") for address in listening} <= {"127.0.0.1", "::1"}
