@@ -77,6 +77,14 @@ def test_of_tied_variants_one_whose_accuracy_is_shown_wins():
         assert verdict.grades[pick.best.scheme] == "shown" or "shown" not in tied
 
 
+def test_of_equal_weights_those_with_the_lower_peak_win_for_memory():
+    results = open_run("main-1.7b")
+    memory = next(
+        pick for pick in decide(results, results.study.accuracy_budget).picks if pick.contest.goal == "memory"
+    )
+    assert memory.best == ("int8wo-saved", "compiled")  # quantizing on the fly first loads the whole model
+
+
 def test_in_the_controls_two_zeros_are_no_slo_and_1_is_one_percent():
     budget, slo, shown = verdict_controls(open_run("flagship-1.7b")).children
     assert "TTFT" in shown.value

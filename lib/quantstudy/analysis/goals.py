@@ -35,6 +35,7 @@ class Contest:
     tolerance: float = _SAME_SPEED  # merits that are nearer than this ratio are equal
     capacities: dict[VariantKey, Capacity] = field(default_factory=dict)
     replicas: dict[VariantKey, int] = field(default_factory=dict)
+    peaks: dict[VariantKey, float] = field(default_factory=dict)  # bytes, which tell equal weights apart
 
 
 def lightest(results: Results) -> Workload | None:
@@ -159,4 +160,6 @@ def _memory(results: Results, capacities: dict[VariantKey, Capacity], missing: s
         return Interval(ratio, ratio if ratio > _SAME_SIZE else min(ratio, 1), ratio)
 
     merits = {key: 1 / size for key, size in sizes.items()}
-    return Contest("memory", "bytes of weights", merits, gain, missing, tolerance=_SAME_SIZE, capacities=capacities)
+    known = results.variants.set_index(["scheme", "mode"])["peak_bytes"].dropna()
+    peaks = {} if results.machine.gpus else {key: known[key] for key in sizes if key in known}  # a GPU is always full
+    return Contest("memory", "bytes of weights", merits, gain, missing, None, _SAME_SIZE, capacities, peaks=peaks)

@@ -13,6 +13,8 @@ from quantstudy.config.tasks import Budget
 from quantstudy.config.workloads import Slo
 from quantstudy.runs.records import VariantKey
 
+_SAME_PEAK = 1.25  # compiling alone can add a tenth
+
 
 @dataclass(frozen=True)
 class Pick:
@@ -97,11 +99,13 @@ def _pick(
 
 
 def _best(keys: list[VariantKey], contest: Contest, all_contests: list[Contest]) -> VariantKey | None:
-    """The variant with the most merit. Equal ones are told apart by their speed at the other goals, then by size."""
+    """The variant with the most merit. Ties go by peak memory, by speed at the other goals, and by size."""
     if not keys:
         return None
     most = max(contest.merits[key] for key in keys)
     equals = [key for key in keys if contest.merits[key] * contest.tolerance >= most]
+    lowest = min(contest.peaks.get(key, math.inf) for key in equals)
+    equals = [key for key in equals if contest.peaks.get(key, lowest) <= _SAME_PEAK * lowest]
 
     def standing(key: VariantKey) -> tuple[float, float, int, str]:
         merits = {other.goal: other.merits.get(key, 0) for other in all_contests if other is not contest}

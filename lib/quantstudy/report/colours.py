@@ -21,16 +21,16 @@ _COMMON = {
     "auto": "#332288",
 }
 _FURTHER = [
-    "#44aa99",
-    "#aa4499",
-    "#117733",
+    "#8877ee",
     "#661100",
     "#ee3377",
-    "#000000",
-    "#8877ee",
-    "#b8860b",
     "#66cc33",
+    "#000000",
+    "#aa4499",
     "#aa7755",
+    "#117733",
+    "#b8860b",
+    "#44aa99",
 ]
 _GOLDEN_RATIO = 0.618  # steps of it round the hues never repeat, and lie far apart
 

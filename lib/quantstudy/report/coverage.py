@@ -24,7 +24,7 @@ def tested(results: Results) -> list[str]:
         slices = f" in {format_count(count, 'slice')}" if (count := len(slice_counts(task))) else ""
         phrases.append(f"up to {len(task.items):,} {kind}{slices}, read and generated")
     tasks = [f"{task.task} ({len(task.items):,})" for task, _ in results.leading_metrics()]
-    return [*phrases, f"items of {name_some(tasks, 6)}"] if tasks else phrases
+    return [*phrases, f"items of {name_some(tasks, 6)} at most"] if tasks else phrases
 
 
 def not_tested(results: Results) -> list[str]:

@@ -122,15 +122,10 @@ def divergence_charts(results: Results) -> list[Chart]:
     title = f"On {task}, {least['scheme']} stays closest to {results.reference} (KL {number(least['value_y'])})"
     if len(points) > 1:
         title += f" and {most['scheme']} strays furthest ({number(most['value_y'])})"
-    floor = results.figures.query("metric == 'mode_kl' and scheme == @results.reference and value > 0")["value"]
     with plot_style():
         figure = new_figure(title, 3.8)
         axes = figure.subplots()
         draw_points(axes, points, results, first=[least["scheme"], most["scheme"]])
-        if not floor.empty:
-            axes.axhline(floor.max(), color="black", linewidth=1, linestyle="--")
-            note = f" floor: {results.reference} against itself in another mode"
-            axes.text(0, floor.max(), note, transform=axes.get_yaxis_transform(), va="bottom", fontsize=9)
         plain_log_scale(axes, "y")
         axes.set(
             xlabel="bits per weight, embeddings included; lower is smaller", ylabel="mean KL (nats), lower is better"

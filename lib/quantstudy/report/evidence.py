@@ -128,7 +128,8 @@ def what_would_settle(judgement: Judgement, results: Results) -> str:
     on_requests = criterion and any(task.is_requests and task.name == criterion.task for task in results.study.tasks)
     if judgement.lacks or (criterion and on_requests and criterion.status == "undecided"):
         if criterion and not judgement.lacks and criterion.items == criterion.available:
-            return f"All {criterion.items:,} requests are judged, so it needs a longer `log` or another budget."
+            more = "a longer `log`" if results.study.log else "a `log` of your own"
+            return f"All {criterion.items:,} requests are judged, so it needs {more} or another budget."
         return f"More requests would settle it: raise `{'accuracy_seconds' if results.plan.auto_entries else 'limit'}`."
     if not criterion or criterion.status != "undecided":
         return "Running the study with this budget would finish its scoring, and settle it."

@@ -34,7 +34,7 @@ _USUAL_REQUESTS = (64, 600)  # that decide a scheme, and the tokens that each co
 _TOKENS_TO_DECIDE_AT_ONCE = 12_000  # as for a scheme that is near-identical, or far outside the budget
 _ROUNDS_TO_STOP = 2.5  # times the fewest, after which most timings are precise or decided
 _PASSES_OF_OWN_RECIPE = 25
-_SMALL_MODEL = 2e9  # parameters. At 4 bits, such a model is ruled out by its first items
+_SMALL_MODEL = 1e9  # parameters. At 4 bits, such a model is ruled out by its first items
 _NOTEBOOK_SECONDS = 4  # to start a notebook, to import lm-eval, or to write a report
 
 
@@ -113,7 +113,7 @@ def _size_of(task: Task) -> tuple[int, float]:
     return len(rows), sum(len(str(row)) for row in rows) / len(rows) / _CHARACTERS_OF_TOKEN
 
 
-def _scoring_seconds(scheme: Scheme, plan: Plan, pace: _Pace) -> float:
+def _scoring_seconds(scheme: Scheme, plan: Plan, pace: _Pace, outside: set[str]) -> float:
     study = plan.study
     fixed = 0.0
     growing = 0.0
@@ -124,8 +124,9 @@ def _scoring_seconds(scheme: Scheme, plan: Plan, pace: _Pace) -> float:
             growing += items * item_tokens
         else:
             fixed += (min(limit or items, items) if task.file else limit or items) * item_tokens
-    answered_for = plan.ready_schemes if scheme.name == plan.reference else [scheme]
-    if all(_is_probably_outside(own, plan) or _is_probably_near_identical(own, plan) for own in answered_for):
+    goes_ahead = scheme.name == plan.reference and plan.machine.gpus  # on a CPU it answers when a scheme needs it
+    answered_for = plan.ready_schemes if goes_ahead else [scheme]
+    if all(own.name in outside or _is_probably_near_identical(own, plan) for own in answered_for):
         growing = min(growing, _TOKENS_TO_DECIDE_AT_ONCE)
     return fixed * pace.scored_token + min(growing * pace.scored_token, 0.8 * study.accuracy_seconds)
 
@@ -212,7 +213,7 @@ class _Guesser:
         contested = set(group.schemes) - self._outside if {key.scheme for key in started} - self._outside else set()
         searches = [] if group.only_scores else searched_workloads(plan.workloads)
         scored = [scheme for scheme in new if scheme.name == plan.predicting_like(scheme.name)[0]]
-        scoring = sum(_scoring_seconds(scheme, plan, pace) for scheme in scored)
+        scoring = sum(_scoring_seconds(scheme, plan, pace, self._outside) for scheme in scored)
         quantizing = sum(_quantizing_seconds(scheme, pace) for scheme in new)
         return {
             "quantizing": _NOTEBOOK_SECONDS + quantizing,
