@@ -4,10 +4,7 @@ name: bands-135m
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 schemes: [int8wo, w8a8, smoothquant, int8dq, float8wo, bnb-int8, kv-fp8, gptq, awq, imatrix, w4a16, int4wo, bnb-nf4]
 modes: [eager]
-workloads:
-  - {name: latency, input_tokens: 32, output_tokens: 8, concurrency: 1, requests: 1}
-  - {name: throughput, input_tokens: 32, output_tokens: 8, concurrency: 4, requests: 4}
-precision: off
+workloads: []
 # Every scheme answers the same items. With `auto`, one that is outside would stop before its loss is known.
 tasks:
   - {name: builtin_chat, limit: 64}
