@@ -70,7 +70,7 @@ def export_scheme(
         if deployment.source
         else f"The checkpoint is in {folder}, with a model card.",
         is_remade and REMADE,
-        f"Requests name it {' or '.join(served_names(results, key))}.",
+        f"Under serve.sh, requests can name it {' or '.join(served_names(results, key))}.",
         needs and f"It needs {needs}.",
         variables and f"The run does not store {', '.join(variables)}, so export each in your shell.",
         deployment.differences,
