@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.verdict import decide
 from quantstudy.api import open_run
-from quantstudy.report import findings, sections
+from quantstudy.report import findings, plots, sections
 from quantstudy.report.advice import advise, describe_scheme, leading
 from quantstudy.report.colours import colours
 from quantstudy.report.controls import verdict_controls
@@ -83,6 +83,10 @@ def test_of_equal_weights_those_with_the_lower_peak_win_for_memory():
         pick for pick in decide(results, results.study.accuracy_budget).picks if pick.contest.goal == "memory"
     )
     assert memory.best == ("int8wo-saved", "compiled")  # quantizing on the fly first loads the whole model
+
+
+def test_a_task_with_a_clear_loss_heads_its_section():
+    assert plots.accuracy_charts(open_run("main-1.7b"))[0].title.startswith("On lambada_openai")
 
 
 def test_in_the_controls_two_zeros_are_no_slo_and_1_is_one_percent():

@@ -28,6 +28,7 @@ from quantstudy.report.colours import colours
 from quantstudy.report.evidence import worst_slice_of
 from quantstudy.report.ratios import speedups
 from quantstudy.report.wording import number
+from quantstudy.runs.records import Metric, TaskScore
 from quantstudy.units import GB, MB, format_bytes
 
 _MOST_TASKS = 8
@@ -97,10 +98,15 @@ def compile_charts(results: Results) -> list[Chart]:
 
 @displayed
 def accuracy_charts(results: Results) -> list[Chart]:
+    """Tasks with a clear loss come first, as the first chart heads its section."""
     budget = results.study.accuracy_budget
     least = budget.recovery if budget else None
+
+    def shows_no_loss(pair: tuple[TaskScore, Metric]) -> bool:
+        return not (results.pick(pair[0].task, f"recovery_{pair[1].name}")["high"] < 100).any()
+
     charts = []
-    for task, metric in results.leading_metrics()[:_MOST_TASKS]:
+    for task, metric in sorted(results.leading_metrics(), key=shows_no_loss)[:_MOST_TASKS]:
         better = {True: "\nhigher is better", False: "\nlower is better", None: ""}[metric.higher_is_better]
         recovery = results.pick(task.task, f"recovery_{metric.name}")
         panels = [
