@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.verdict import decide
 from quantstudy.api import open_run
-from quantstudy.report import findings, plots, sections
+from quantstudy.report import findings, joint, plots, sections
 from quantstudy.report.advice import advise, describe_scheme, leading
 from quantstudy.report.colours import colours
 from quantstudy.report.controls import verdict_controls
@@ -87,6 +87,14 @@ def test_of_equal_weights_those_with_the_lower_peak_win_for_memory():
 
 def test_a_task_with_a_clear_loss_heads_its_section():
     assert plots.accuracy_charts(open_run("main-1.7b"))[0].title.startswith("On lambada_openai")
+
+
+def test_scores_on_different_items_are_drawn_as_recoveries():
+    titles = [chart.title for chart in joint.size_charts(open_run("main-1.7b"))]
+    assert [title.split(" runs")[0] for title in titles[1:]] == [
+        "arc_easy: recovery_acc",
+        "lambada_openai: recovery_acc",
+    ]
 
 
 def test_in_the_controls_two_zeros_are_no_slo_and_1_is_one_percent():

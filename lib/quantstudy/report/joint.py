@@ -23,10 +23,12 @@ _MOST_TASKS = 6
 
 
 def size_charts(runs: Runs | Results) -> Charts:
-    """KL on own answers, and then each task's score, against the size of the weights."""
+    """KL on own answers, and then each task's score or recovery, against the size of the weights."""
     runs = _as_runs(runs)
     charts = Charts()
     for task, metric, label in _measures(runs):
+        if metric != "kl" and not _has_same_items(runs, task):
+            metric, label = f"recovery_{metric}", "recovery (%), higher is better"
         rows = runs.pick(task, metric).dropna(subset="weight_bytes")
         rows = rows[rows["value"] > 0] if metric == "kl" else rows
         if not rows.empty:
@@ -50,8 +52,10 @@ def tradeoff_charts(runs: Runs | Results) -> Charts:
     charts = Charts()
     for machine, points in _by_machine(runs, speedups.merge(accuracy, on=["run", "scheme"], suffixes=("", "_x"))):
         best = points.loc[points["value"].idxmax()]
-        title = f"On {machine}, {best['scheme']} of {_short(best['model'])} is fastest, at {best['value']:.2f}×"
-        up = "speedup over its own reference, higher is better"
+        title = (
+            f"On {machine}, the best speedup is {best['value']:.2f}×, by {best['scheme']} of {_short(best['model'])}"
+        )
+        up = "speedup over its own reference\nhigher is better"
         charts.append(_scatter(runs, points, title, label, up, {"x": metric == "kl"}, neutral=1))
     return charts
 
@@ -71,6 +75,12 @@ def compile_charts(runs: Runs | Results) -> Charts:
 
 def _as_runs(given: Runs | Results) -> Runs:
     return given if isinstance(given, Runs) else Runs([given.run])
+
+
+def _has_same_items(runs: Runs, task: str) -> bool:
+    """Scores on different items do not compare, and schemes stop as soon as they are decided."""
+    scored = [scores.task(task) for results in runs.results.values() for scores in results.scores.values()]
+    return len({tuple(own.items) for own in scored if own}) == 1
 
 
 def _measures(runs: Runs) -> Iterator[tuple[str, str, str]]:
