@@ -11,12 +11,16 @@ def test_explore_opens_a_published_run_and_its_controls_move_the_verdict(browser
         run_all(page)
         expect(page.locator(".jp-RenderedImage img").last).to_be_visible(timeout=180_000)
         verdict = page.locator(".widget-html-content")
-        expect(verdict).to_contain_text("recovery of at least 90%")
+        expect(verdict).to_contain_text("recovery of at least 99%")
+        expect(page.locator(".jp-Notebook")).to_contain_text("The worst requests of int4wo")
         assert verdict.locator(".verdict").evaluate("cards => getComputedStyle(cards).display") == "grid"
         assert verdict.evaluate("shown => shown.scrollWidth <= shown.clientWidth + 1")
         page.get_by_label("Least recovery").fill("50")
         page.keyboard.press("Enter")
         expect(verdict).to_contain_text("recovery of at least 50%", timeout=60_000)
+        page.get_by_label("Most TPOT").fill("1")
+        page.keyboard.press("Enter")
+        expect(verdict).to_contain_text("No variant qualifies", timeout=60_000)
         assert page.locator("[data-mime-type='application/vnd.jupyter.stderr']").count() == 0
 
 
