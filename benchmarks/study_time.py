@@ -63,6 +63,7 @@ parameters = {
     "engine_args": {"max_num_batched_tokens": 1024},
 }
 results, whole = study(chosen.folder, "study", **parameters)
+folders = {key: results.plan.scheme(key.scheme).folder for key in results.keys}  # while this cache is the one in use
 quantizing = results.quantized["w8a8"].seconds
 scoring = {scheme: sum(scores.seconds.values()) for scheme, scores in results.scores.items()}
 serving = sum(block.seconds for block in results.blocks) + sum(scoring.values())
@@ -72,7 +73,7 @@ if chosen.release:
     compare_with_release(Path(chosen.release).resolve() / "run", chosen.folder, parameters, whole)
 
 use_cold_caches(chosen.folder / "stock")
-commands = [each for key in results.keys for each in stock(key, results.plan.scheme(key.scheme).folder)]
+commands = [each for key in results.keys for each in stock(key, folders[key])]
 seconds, busy = map(sum, zip(*commands, strict=True))
 print(f"Stock: {seconds + quantizing:.0f} s with quantizing, of which {busy:.0f} serving.")
 print(f"The study is {(seconds + quantizing) / whole:.1f}× shorter.")
