@@ -41,7 +41,7 @@ def comparison_page(together: joined.Runs) -> str:
         shown += [render("heading", topic, topic, ""), *charts] if charts else []
     shown.append(render("heading", "What differs", finding, ""))
     if len(differences):
-        shown.append(render("table", differences))
+        shown.append(render("folded", "The settings", differences))
     for name, run in runs.items():
         shown += [render("heading", f"Verdict of {name}", run.study.model, ""), sections.verdict(run)]
     shown += _speed(runs)
@@ -104,7 +104,8 @@ def _speed(runs: Runs) -> Iterator[Any]:
             for metric, label in _METRICS.items()
             for run, name in own.items()
         }
-        yield render("table", side_by_side(columns, pd.MultiIndex.from_tuples(keys, names=["scheme", "mode"])))
+        variants = pd.MultiIndex.from_tuples(keys, names=["scheme", "mode"])
+        yield render("folded", "The figures", side_by_side(columns, variants))
 
 
 def _accuracy(runs: Runs) -> Iterator[Any]:
@@ -119,4 +120,4 @@ def _accuracy(runs: Runs) -> Iterator[Any]:
             for run, results in runs.items()
         }
         yield render("heading", task, task, "")
-        yield render("table", side_by_side(columns, schemes))
+        yield render("folded", "The scores", side_by_side(columns, schemes))
