@@ -183,8 +183,9 @@ def test_each_finding_in_the_readme_is_a_figure_of_the_study_that_it_links():
     findings = section.split("\n- ")[1:]
     assert findings
     for finding in findings:
-        published = studies.read_results(REPORTS / re.search(r"reports/([\w.-]+)/", finding)[1]).values()
-        stated = re.findall(r"([\d.]+)[×%]\s+\(([\d.]+)\s+to\s+([\d.]+)\)", finding)
+        linked = re.findall(r"reports/([\w.-]+)/", finding)
+        published = [interval for name in linked for interval in studies.read_results(REPORTS / name).values()]
+        stated = re.findall(r"([\d.]+)[×%]?\s+\(([\d.]+)\s+to\s+([\d.]+)\)", finding)
         assert stated, finding
         for figure in stated:
             decimals = len(figure[0].partition(".")[2])
