@@ -109,11 +109,13 @@ class Servers:
             del self._started[label]
 
     def _free_port(self) -> int:
+        """One below those that Linux hands out, which any connection could take while the server imports."""
+        taken = {server["endpoint"]["port"] for server in self._started.values()}
         while True:
-            with socket.create_server((HOST, 0)) as probe:
-                port = probe.getsockname()[1]
-            if all(port != server["endpoint"]["port"] for server in self._started.values()):
-                return port
+            port = secrets.choice(range(20_000, 32_768))
+            if port not in taken:
+                with contextlib.suppress(OSError), socket.create_server((HOST, port)):
+                    return port
 
     def _become_server(self, serve: Command, key: str, output: int) -> NoReturn:
         """Turns the forked child into `vllm serve`, in a process group of its own."""
