@@ -23,7 +23,9 @@ from matplotlib.lines import Line2D
 from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
+from quantstudy.analysis.closeness import NEAR_IDENTICAL
 from quantstudy.analysis.joined import Runs
+from quantstudy.config.tasks import Budget
 from quantstudy.report.colours import GREY, colours
 
 MARKERS = {"eager": "o", "graphs": "s", "compiled": "D"}
@@ -200,6 +202,13 @@ def add_legend(figure: Figure, schemes: list[str], modes: list[str], all_schemes
     if any(line.get_label() == OTHER_SCHEMES["label"] for axes in figure.axes for line in axes.lines):
         keys.append(Line2D([], [], **OTHER_SCHEMES))
     legend_below(figure, keys)
+
+
+def draw_bands(axes: Any, budget: Budget | None) -> None:
+    """Marks on an axis of KL where near-identical ends, and where the budget does."""
+    axes.axvline(NEAR_IDENTICAL, color="black", linewidth=1, linestyle="--")
+    if budget and budget.kl:
+        axes.axvline(budget.kl, color="#D55E00", linewidth=1, linestyle=":")
 
 
 def legend_below(figure: Figure, keys: list[Line2D]) -> None:

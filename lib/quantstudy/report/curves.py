@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from quantstudy.analysis.closeness import NEAR_IDENTICAL
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.goals import lightest
 from quantstudy.config.workloads import Workload
@@ -18,6 +17,7 @@ from quantstudy.report.chart import (
     Chart,
     add_legend,
     displayed,
+    draw_bands,
     marker,
     new_figure,
     plain_log_scale,
@@ -157,9 +157,7 @@ def harm_charts(results: Results) -> list[Chart]:
         all_axes = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
         for axes, (task, points) in zip(all_axes, panels.items(), strict=True):
             _scatter(axes, points, results, shown)
-            axes.axvline(NEAR_IDENTICAL, color="black", linewidth=1, linestyle="--")
-            if budget and budget.kl:
-                axes.axvline(budget.kl, color="#D55E00", linewidth=1, linestyle=":")
+            draw_bands(axes, budget)
             axes.set_ylabel(f"{task}\nrecovery (%)")
         plain_log_scale(all_axes[-1], "x")
         all_axes[-1].set_xlabel(f"mean KL on {measured[0]} (nats), lower is better")

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
-from quantstudy.analysis.closeness import NEAR_IDENTICAL, slice_counts
+from quantstudy.analysis.closeness import slice_counts
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.goals import lightest
 from quantstudy.config.workloads import Workload
@@ -17,6 +17,7 @@ from quantstudy.report.chart import (
     Panel,
     add_legend,
     displayed,
+    draw_bands,
     interval_chart,
     marker,
     new_figure,
@@ -150,9 +151,7 @@ def _slice_chart(results: Results, task: str, rows: pd.DataFrame) -> Chart:
             ends = np.clip([row.low, row.high], row.value / 10, row.value * 10)  # two requests give hardly any bound
             axes.plot(ends, [y, y], color=colour[row.scheme], linewidth=1, alpha=0.5)
             axes.plot(row.value, y, "o", color=colour[row.scheme], markersize=5)
-        axes.axvline(NEAR_IDENTICAL, color="black", linewidth=1, linestyle="--")
-        if budget and budget.kl:
-            axes.axvline(budget.kl, color="#D55E00", linewidth=1, linestyle=":")
+        draw_bands(axes, budget)
         plain_log_scale(axes, "x")
         axes.set_yticks(range(len(order)), [short_label(name, 22) for name in order])
         axes.set(ylim=(len(order) - 0.5, -0.5), xlabel="mean KL on the reference's answers (nats)\nlower is better")
