@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+from dataclasses import dataclass
 from types import NoneType
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
@@ -32,8 +33,6 @@ USER_INPUT = "user input"
 OFF: Literal["off"] = "off"
 
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_MODEL_PATHS = ("model", "checkpoint", "recipe", "torchao_config")
-_DATA_PATHS = ("source", "file", "config", "prompts", "trace", "data_dir", "task_dir", "output_dir")
 _CURLY_QUOTED = re.compile(r"[\u2018\u201c\u201e].*[\u2018\u2019\u201c\u201d]")
 _VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 # Far beyond any real study. Past these, a plan's arithmetic or a block's memory would fail before a server did.
@@ -43,6 +42,20 @@ _LARGEST = dict.fromkeys(
     ["rounds", "rate", "concurrency", "prefixes", "samples", "num_fewshot", "tensor_parallel", "pipeline_parallel"],
     100_000,
 ) | dict.fromkeys(["input_tokens", "output_tokens", "length", "context_length", "thinking_tokens", "group_size"], 10**8)
+
+
+Role = Literal["model", "setting", "requests", "trace", "items", "tasks", "mirror", "output"]
+
+
+@dataclass(frozen=True)
+class NamesFile:
+    """Marks a key whose value can be a path. `config/named_files.py` says what each role means."""
+
+    role: Role
+
+
+def role_of(section: type[BaseModel], key: str) -> Role | None:
+    return next((mark.role for mark in section.model_fields[key].metadata if isinstance(mark, NamesFile)), None)
 
 
 def normal_key(key: object) -> str:
@@ -341,6 +354,6 @@ class Section(BaseModel):
             return plain(value)
         _check_pasted_text(value)
         _check_size(value, _LARGEST.get(str(info.field_name), _LARGEST_NUMBER))
-        if isinstance(value, str) and info.field_name in _MODEL_PATHS + _DATA_PATHS:
+        if isinstance(value, str) and role_of(cls, str(info.field_name)):
             _check_path(value)
         return plain(value)

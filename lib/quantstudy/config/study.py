@@ -20,6 +20,7 @@ from quantstudy.config.fields import (
     Listed,
     ListedOrNone,
     Name,
+    NamesFile,
     Numeric,
     OptionalCount,
     OptionalFlag,
@@ -50,7 +51,7 @@ Modes = Annotated[Annotated[list[Mode], Field(min_length=1)] | None, ListedOrNon
 
 
 class Calibration(Section):
-    source: str = AUTO  # the log if there is one, and else the built-in text
+    source: Annotated[str, NamesFile("items")] = AUTO  # the log if there is one, and else the built-in text
     samples: Count = 32
     length: Count = 512
     subset: OptionalText = None
@@ -67,10 +68,10 @@ class SchemeEntry(Section):
 
     name: Name | None = None
     scheme: Annotated[str | None, Word] = None
-    checkpoint: OptionalText = None
+    checkpoint: Annotated[OptionalText, NamesFile("model")] = None
     revision: OptionalText = None
-    torchao_config: Annotated[dict[str, Any] | str | None, Parsed] = None
-    recipe: OptionalText = None
+    torchao_config: Annotated[dict[str, Any] | str | None, Parsed, NamesFile("setting")] = None
+    recipe: Annotated[OptionalText, NamesFile("setting")] = None
     group_size: OptionalCount = None
     bits: Annotated[Annotated[Positive, Field(lt=16)] | None, OrOff] = None
     rotate: OptionalFlag = None
@@ -107,7 +108,7 @@ class SchemeEntry(Section):
 class Found(Section):
     """What planning adds to a study."""
 
-    log: OptionalText = None  # as the run keeps it
+    log: Annotated[OptionalText, NamesFile("requests")] = None  # as the run keeps it
     untested: dict[str, str] = {}  # what cannot be tested here, and why
     serve: dict[str, dict[str, Any]] = {}  # the `flags` and `env` by which the user's own command is reached
     asked: str = ""  # a digest of a study without a `name`, as it was given
@@ -117,11 +118,12 @@ class Found(Section):
 
 class Study(Section):
     name: Annotated[Name | None, Parsed] = None
-    model: Annotated[str, Field(min_length=1)]
+    model: Annotated[str, Field(min_length=1), NamesFile("model")]
     revision: OptionalText = None
     serve: OptionalText = None  # which is read into the other keys, and so is never stored
-    log: OptionalText = None
+    log: Annotated[OptionalText, NamesFile("requests")] = None
     slice_by: OptionalText = None
+    time_column: OptionalText = None
     public_log: bool = False
     schemes: Annotated[Annotated[list[SchemeEntry], Field(max_length=MAX_SCHEMES)] | None, ListedOrNone] = None
     reference: str = BASELINE
@@ -151,8 +153,8 @@ class Study(Section):
     context_length: Annotated[Annotated[Count, Field(ge=16)] | None, OrOff] = None
     divergence_tokens: CountOrZero = 16384
     accuracy_budget: Annotated[Budget | None, OrOff] = Budget(recovery=99, kl=0.1)
-    data_dir: OptionalText = None
-    task_dir: OptionalText = None
+    data_dir: Annotated[OptionalText, NamesFile("mirror")] = None
+    task_dir: Annotated[OptionalText, NamesFile("tasks")] = None
     devices: Annotated[list[Annotated[int, Field(ge=0), Numeric]] | None, ListedOrNone] = None
     tensor_parallel: Degrees = 1
     pipeline_parallel: Count = 1
@@ -165,7 +167,7 @@ class Study(Section):
     executor: Annotated[Literal["local", "ray"], Word] = "local"
     ray_address: OptionalText = None
     seed: Annotated[int, Field(ge=0, lt=2**32), Numeric] = 0
-    output_dir: Annotated[str, Field(min_length=1)] = "runs"
+    output_dir: Annotated[str, Field(min_length=1), NamesFile("output")] = "runs"
     found: SkipJsonSchema[Found] = Found()
 
     _places: dict[KeyPath, str] = PrivateAttr(default_factory=dict)

@@ -10,6 +10,7 @@ from quantstudy.config.fields import (
     USER_INPUT,
     CountOrZero,
     Name,
+    NamesFile,
     OptionalCount,
     OptionalFlag,
     OptionalPositive,
@@ -39,8 +40,8 @@ _LOOKS_LIKE_A_LOSS = 25  # percent: nobody asks to keep less of the accuracy tha
 
 class Task(Section):
     name: Name
-    file: OptionalText = None
-    config: OptionalText = None  # lm-eval's own YAML: a file, a folder or a pattern of files
+    file: Annotated[OptionalText, NamesFile("items")] = None
+    config: Annotated[OptionalText, NamesFile("tasks")] = None  # lm-eval's own YAML: a file, a folder or a pattern
     metric: OptionalText = None  # the one that stands for the task
     question: OptionalText = None  # the file's columns
     answer: OptionalText = None

@@ -15,6 +15,7 @@ from quantstudy.config.fields import (
     Count,
     CountOrZero,
     Name,
+    NamesFile,
     Numbers,
     Numeric,
     OptionalCount,
@@ -43,7 +44,7 @@ _ESTIMATES = ("usual_input_tokens", "usual_output_tokens")
 _PASSED_ON = {
     *_ESTIMATES,
     *["prompts", "trace", "from_log", "by_turn", "prefix_cache", "own_output_lengths"],
-    *["sampling", "real_text", "time_unit", "hashed_tokens"],
+    *["sampling", "real_text", "time_unit", "time_column", "hashed_tokens"],
     *["min_input_tokens", "min_output_tokens", "prefix_tokens", "prefixes"],
 }
 _SWEPT = {"input_tokens": "in", "output_tokens": "out", "concurrency": "c", "rate": "r"}
@@ -82,13 +83,13 @@ class Workload(BaseModel):
     concurrency: int  # with a `rate`, the most
     rate: float | None = None
     requests: int
-    prompts: str | None = None
+    prompts: Annotated[str | None, NamesFile("requests")] = None
     slo: Slo | None = None
     min_input_tokens: int | None = None  # lengths are then drawn evenly, up to the two above
     min_output_tokens: int | None = None
     prefix_tokens: int = 0
     prefixes: int = 1
-    trace: str | None = None
+    trace: Annotated[str | None, NamesFile("trace")] = None
     from_log: bool = False
     by_turn: bool = False
     own_output_lengths: bool = False  # from the file, with `output_tokens` as the most
@@ -96,6 +97,7 @@ class Workload(BaseModel):
     sampling: str = "greedy"
     real_text: bool = False
     time_unit: str | None = None
+    time_column: str | None = None
     hashed_tokens: int | None = None
     is_capped: bool = False  # at a `rate`: whether `concurrency` binds, or only sizes the server
     is_billed: bool = False
@@ -181,14 +183,15 @@ class WorkloadEntry(Section):
     concurrency: Counts = None
     rate: Annotated[Annotated[list[Positive], Field(min_length=1)] | None, Numbers] = None
     requests: OptionalCount = None
-    prompts: OptionalText = None
-    trace: OptionalText = None
+    prompts: Annotated[OptionalText, NamesFile("requests")] = None
+    trace: Annotated[OptionalText, NamesFile("trace")] = None
     from_log: bool = False
     by_turn: bool = False
     prefix_cache: bool = False
     sampling: Annotated[Literal["greedy", "own"], Word] = "greedy"
     real_text: bool = False
     time_unit: Annotated[Literal["s", "ms", "us", "ns"] | None, Word] = None
+    time_column: OptionalText = None
     hashed_tokens: OptionalCount = None
     # The plan sets these from the files.
     own_output_lengths: bool = False
