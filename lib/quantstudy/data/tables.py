@@ -1,9 +1,11 @@
 """One reader for users' tables and logs: CSV as spreadsheets save it, JSON, JSONL, Parquet and xlsx."""
 
+import contextlib
 import csv
 import functools
 import io
 import itertools
+import json
 import operator
 import random
 import re
@@ -54,6 +56,17 @@ class Row:
     def get(self, *names: str) -> Any:
         name = self.find(*names)
         return None if name is None else self.fields[name]
+
+    def nested(self, dotted: str) -> Any:
+        """The value at a name such as `metadata.time`. An outer name that was unwrapped is passed over."""
+        value: Any = self.fields
+        for part in dotted.split("."):
+            if isinstance(value, str) and value.startswith("{"):  # as a table's cell holds an object
+                with contextlib.suppress(ValueError, RecursionError):
+                    value = json.loads(value)
+            inner = {column_name(key): item for key, item in value.items()} if isinstance(value, dict) else {}
+            value = inner.get(part, value if value is self.fields else None)
+        return None if isinstance(value, dict) else value
 
 
 class Table:
