@@ -25,6 +25,8 @@ class Script:
     async def complete(self, request):
         body = await request.json()
         self.requests.append(body | {"arrived": time.perf_counter()})
+        if body.get("response_format"):  # as vLLM refuses a grammar, once the stream has begun
+            return web.Response(text='data: {"error": {"message": "no such format", "code": 400}}\n\ndata: [DONE]\n\n')
         if self.fault == "refuses":
             return web.Response(status=400, text="too long")
         self.in_flight += 1
@@ -44,6 +46,9 @@ class Script:
         await response.write(f"data: {json.dumps(last)}\n\ndata: [DONE]\n\n".encode())
         return response
 
+    async def health(self, request):
+        return web.Response(status=503 if self.fault == "dies" else 200)
+
     async def metrics(self, request):
         hits = 64 * len(self.requests) if self.fault == "caches" else 0
         return web.Response(text=f'vllm:num_preemptions_total{{engine="0"}} 0.0\nvllm:prefix_cache_hits_total {hits}\n')
@@ -53,6 +58,7 @@ class Script:
 def serve(script):
     app = web.Application()
     app.add_routes([web.post("/v1/completions", script.complete), web.get("/metrics", script.metrics)])
+    app.add_routes([web.get("/health", script.health)])
     loop, runner = asyncio.new_event_loop(), web.AppRunner(app)
     loop.run_until_complete(runner.setup())
     loop.run_until_complete(web.TCPSite(runner, HOST, 0, backlog=1024).start())

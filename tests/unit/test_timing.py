@@ -67,6 +67,19 @@ def test_unequal_work_is_a_failure(fault, message):
         time_block(Script(fault=fault))
 
 
+def test_a_users_request_that_is_refused_or_cut_is_counted_and_fails_nothing():
+    requests = [{"prompt": "one"}, {"prompt": "two", "response_format": {"type": "yaml"}}, {"prompt": "three"}]
+    with serve(Script(fault="stops-early")) as endpoint:
+        timings = time_requests(endpoint, requests, 8, 2)
+    assert (timings.unserved, timings.cut_answers, timings.output_lengths) == ([1], 2, [7, 7])
+
+
+@pytest.mark.parametrize(("fault", "prompt"), [("dies", "text"), ("stops-early", [1, 2, 3])])
+def test_a_dead_engine_and_short_answers_to_made_up_tokens_are_still_failures(fault, prompt):
+    with serve(Script(fault=fault)) as endpoint, pytest.raises(ServerError, match=r"engine died|counted \(3, 7\)"):
+        time_requests(endpoint, [{"prompt": prompt}], 8, 1)
+
+
 def test_counters_are_summed_over_their_labels(monkeypatch):
     page = """# TYPE vllm:hits_total counter
 vllm:hits_total{engine="0",model_name="a} b"} 2.0

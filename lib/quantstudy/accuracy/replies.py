@@ -19,7 +19,10 @@ from quantstudy.runs.plan import Plan
 from quantstudy.serving.endpoint import Endpoint, RefusedError
 
 _SKETCHED_TOKENS = 128  # of one answer
-_SHOWN_TO_TEMPLATE = ("messages", "prompt", "tools", "chat_template_kwargs")
+_SHOWN_TO_TEMPLATE = (
+    *["messages", "prompt", "tools", "chat_template_kwargs"],
+    *["add_generation_prompt", "continue_final_message", "add_special_tokens"],
+)
 
 
 class Draw(NamedTuple):
@@ -33,6 +36,8 @@ class Replies:
     def __init__(self, run: Run, plan: Plan, scheme: str, task: Task) -> None:
         self._plan = plan
         self._task = task
+        # Every server must be able to read the reference's answers, so the shortest context binds them all.
+        self._context = min(plan.variant(key).length for key in plan.ready_variants)
         folder = answer_folder(run, plan, scheme, task.name)
         self._answers = Answers(folder)
         # The built-in requests are nobody's secret, so other studies of this model may have the reference's replies.
@@ -76,7 +81,8 @@ class Replies:
         passage = passage_of(theirs)
         body = self._body(Draw(item))
         try:
-            if _rendered(endpoint, body) == theirs.rendered:
+            tokens = _rendered(endpoint, body)
+            if digest(tokens) == theirs.rendered or len(tokens) + len(theirs.token_ids) > self._context:
                 return passage
             prompt = _prompt_ids(endpoint.answer(body | {"max_tokens": len(theirs.token_ids)}))
         except RefusedError:  # which generating will find too
@@ -101,10 +107,12 @@ class Replies:
         is_chat = "messages" in body
         is_free = not draw.item.prompt.is_structured and "tools" not in body  # a grammar changes the probabilities
         try:
-            answered = endpoint.answer(
-                body | {"logprobs": True if is_chat else 0} if wants_logprobs and is_free else body
-            )
             rendered = _rendered(endpoint, body)
+            if len(rendered) >= self._context:
+                raise RefusedError(f"its prompt has {len(rendered):,} tokens, and the context holds {self._context:,}")
+            body["max_tokens"] = min(body["max_tokens"], self._context - len(rendered))
+            logprobs = {"logprobs": True if is_chat else 0} if wants_logprobs and is_free else {}
+            answered = endpoint.answer(body | logprobs)
         except RefusedError as error:
             return Reply(refusal=str(error)), []
         (choice,) = answered["choices"]
@@ -118,7 +126,7 @@ class Replies:
             reasoning=message.get("reasoning") or "",
             calls=[Call(**call["function"]) for call in message.get("tool_calls") or []],
             is_finished=choice["finish_reason"] != "length" and len(choice["token_ids"]) < body["max_tokens"],
-            rendered=rendered,
+            rendered=digest(rendered),
         )
         return reply, told.get("token_logprobs") or [token["logprob"] for token in told.get("content") or []]
 
@@ -132,6 +140,7 @@ def _prompt_ids(answered: dict[str, Any]) -> list[int]:
     return answered.get("prompt_token_ids") or answered["choices"][0]["prompt_token_ids"]
 
 
-def _rendered(endpoint: Endpoint, body: dict[str, Any]) -> str:
+def _rendered(endpoint: Endpoint, body: dict[str, Any]) -> list[int]:
+    """The prompt's tokens, as the server's template gives them."""
     shown = {name: body[name] for name in _SHOWN_TO_TEMPLATE if name in body}
-    return digest(json.loads(endpoint.call("/tokenize", shown | {"model": endpoint.name}))["tokens"])
+    return json.loads(endpoint.call("/tokenize", shown | {"model": endpoint.name}))["tokens"]

@@ -137,6 +137,8 @@ def _about_serving(results: Results) -> Iterator[str]:
         )
     if cut := _named(block.workload for block in blocks if block.cut_prompts):
         yield f"In {cut} some of your prompts were cut to `input_tokens`, or to the model's context."
+    if cut := _named(block.workload for block in blocks if block.cut_answers):
+        yield f"In {cut} the server ended some answers before their logged length, as it does when the context is full."
     if refusing := _named(block.key for block in blocks if block.refused):
         yield Pressing(f"{refusing} refused some requests, as too long or malformed. Those have no times.")
     for workload in results.workloads:

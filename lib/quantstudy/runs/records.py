@@ -37,9 +37,12 @@ class Failure(Record):
         return f"{self.meaning} While {self.stage}: {self.error}"
 
     def as_told_of(self, study: Study) -> "Failure":
-        """An error's words can repeat a request, so with a private log they stay in the run's own logs."""
+        return self.without_words() if study.has_private_log else self
+
+    def without_words(self) -> "Failure":
+        """The failure with only the kind of its error, whose words can repeat a request or an item."""
         kind, *words = re.split("[:'\"]", self.error, maxsplit=1)
-        if not (words and study.has_private_log) or self.stage in ("starting", "proving", "checking"):
+        if not words or self.stage in ("starting", "proving", "checking"):
             return self
         return self.model_copy(update={"error": f"{kind.strip()} (the log has its words, which may be private)"})
 
@@ -153,6 +156,7 @@ class Block(VariantRecord):
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     cut_prompts: int = 0
+    cut_answers: int = 0
     refused: int = 0  # requests that the server would not take, which have no times
     unserved: list[int] = []  # their places
     ttft_ms: list[float]

@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from quantstudy.processes import HOST
 from quantstudy.vllm_plugin.routes import WORKER_ROUTE
 
-REFUSALS = (400, 413, 422)
+_HEALTH_ROUTE = "/health"
 
 
 class ServerError(Exception):
@@ -19,7 +19,7 @@ class ServerError(Exception):
 
 
 class RefusedError(ServerError):
-    """It would not take the request, whose text the message may repeat."""
+    """A working server would not take one request, whose text the message may repeat."""
 
 
 def route_for(body: dict[str, Any]) -> str:
@@ -65,7 +65,7 @@ class Endpoint:
         except httpx.RequestError as error:
             raise ServerError(f"{route} did not answer: {error!r}") from None
         if response.status_code != 200:
-            kind = RefusedError if response.status_code in REFUSALS else ServerError
+            kind = RefusedError if route != _HEALTH_ROUTE and self.is_healthy() else ServerError
             raise kind(f"{route} answered HTTP {response.status_code}: {response.text[:500]}")
         return response.text
 
@@ -92,7 +92,7 @@ class Endpoint:
     def is_healthy(self) -> bool:
         """Whether its engine is alive."""
         try:
-            self.call("/health")
+            self.call(_HEALTH_ROUTE)
         except ServerError:
             return False
         return True

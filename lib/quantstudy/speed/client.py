@@ -20,7 +20,7 @@ import aiohttp
 import numpy as np
 import uvloop
 
-from quantstudy.serving.endpoint import REFUSALS, Endpoint, ServerError, route_for
+from quantstudy.serving.endpoint import Endpoint, RefusedError, ServerError, route_for
 
 _SILENCE_SECONDS = 900  # long enough for a long prompt that waits its turn on a CPU
 _ANSWER_BYTES = 2**27  # more than any answer, so that reading is never paused
@@ -42,6 +42,7 @@ class RequestTimes:
     input_lengths: list[int]  # as the server counted
     output_lengths: list[int]
     unserved: list[int]  # the places of the requests that were refused or failed. They have no times
+    cut_answers: int  # that the server ended before their length, as when the context was full
     late_ms: float  # by which the client itself was behind its schedule, for 1 request in 100
 
 
@@ -66,9 +67,17 @@ def time_requests(
     thread = ThreadPoolExecutor(1)  # a Jupyter kernel's own event loop is taken
     try:
         with _without_old_garbage():
-            return thread.submit(uvloop.run, sender.time(concurrency)).result()
+            times = thread.submit(uvloop.run, sender.time(concurrency)).result()
     finally:
         thread.shutdown(wait=False)  # an interrupt should not wait for the block
+    if sender.refusal and not endpoint.is_healthy():
+        raise ServerError(sender.refusal)
+    return times
+
+
+def _is_users(prompt: Content) -> bool:
+    """Whether this is a user's request. It may be refused or cut, while made-up tokens must be served exactly."""
+    return isinstance(prompt, dict) and not isinstance(prompt.get("prompt"), list)
 
 
 @contextlib.contextmanager
@@ -110,6 +119,8 @@ class _Sender:
             for body, length, salt in zip(bodies, lengths, salts, strict=True)
         ]
         self.may_fail = may_fail
+        self.refusal = ""  # the latest
+        self.cut_answers = 0
         self.late = [0.0]
         self.last_answered = time.perf_counter()
         self.ttft_ms = [0.0] * len(prompts)
@@ -143,6 +154,7 @@ class _Sender:
             input_lengths=[self.counted[index][0] for index in served],
             output_lengths=[self.counted[index][1] for index in served],
             unserved=[index for index in range(len(self.prompts)) if index not in self.counted],
+            cut_answers=self.cut_answers,
             late_ms=1000 * float(np.percentile(self.late, 99)),
         )
 
@@ -164,7 +176,9 @@ class _Sender:
         try:
             first, last = await self._stream(session, self.encoded[index], index)
         except (aiohttp.ClientError, OSError, ServerError) as error:
-            if not self.may_fail:
+            if isinstance(error, RefusedError) and _is_users(self.prompts[index]):
+                self.refusal = str(error)
+            elif not self.may_fail:
                 raise (
                     error if isinstance(error, ServerError) else ServerError(f"a request broke off: {error!r}")
                 ) from None
@@ -194,11 +208,9 @@ class _Sender:
         async with asyncio.timeout(_SILENCE_SECONDS):
             response = await session.post(route_for(prompt if isinstance(prompt, dict) else {}), data=body)
         async with response:
-            if response.status in REFUSALS and isinstance(prompt, dict):
-                return 0, 0
             if response.status != 200:
                 text = await response.text()
-                raise ServerError(f"a request was answered with HTTP {response.status}: {text[:500]}")
+                raise RefusedError(f"a request was answered with HTTP {response.status}: {text[:500]}")
             stream = response.content
             head = await self._first_event(stream)
             first = self.last_answered = time.perf_counter()
@@ -215,13 +227,13 @@ class _Sender:
         except ValueError:
             raise ServerError("a request's answer ended in the middle of an event") from None
         if errors := [event["error"] for event in closing if "error" in event]:
-            raise ServerError(f"a request failed midway: {errors[0]}")
+            raise RefusedError(f"a request failed midway: {errors[0]}")
         usage = closing[-1].get("usage") if closing else None
         counted = (usage["prompt_tokens"], usage["completion_tokens"]) if usage else None
-        input_tokens = len(prompt)
-        if isinstance(prompt, dict) and counted:
-            input_tokens = counted[0]
-            output_tokens = output_tokens if prompt.get("ignore_eos", True) else counted[1]
+        if isinstance(prompt, dict) and _is_users(prompt) and counted:
+            self.cut_answers += prompt.get("ignore_eos", True) and counted[1] < output_tokens
+            return counted
+        input_tokens = len(prompt["prompt"] if isinstance(prompt, dict) and "prompt" in prompt else prompt)
         asked = f"{input_tokens} tokens in and {output_tokens} out were asked for"
         if not any(event.get("choices") for event in closing):
             raise ServerError(f"{asked}, but the server sent no tokens")

@@ -24,6 +24,7 @@ from quantstudy.speed.own_prompts import Turn, own_turns
 
 WARM_UP = -1
 
+_STOPPING = ("stop", "stop_token_ids", "min_tokens", "ignore_eos")
 _BETWEEN_PROBES = 10_007
 _FEWEST_OUTPUT_TOKENS = 2  # for a time per output token
 
@@ -86,8 +87,8 @@ class Traffic:
         return turn.tokens[kept] if is_greedy else {"prompt": turn.tokens[kept]}
 
     def _body(self, prompt: Prompt) -> dict[str, Any]:
-        """Its length is set, so no word stops it."""
-        return {name: value for name, value in prompt.as_sent(self._parses_calls).items() if name != "stop"}
+        """The request without its rules for stopping, since the length of its answer is set."""
+        return {name: value for name, value in prompt.as_sent(self._parses_calls).items() if name not in _STOPPING}
 
     def _from_log(self, workload: Workload, round: int) -> Requests:
         """An answer is as long as it was. Where the log does not tell, the model ends it, from the same seed."""
@@ -101,7 +102,7 @@ class Traffic:
         for number, (prompt, _, _) in enumerate(stretch):
             length = prompt.logged_tokens if workload.own_output_lengths else most
             natural = {"ignore_eos": False, "min_tokens": _FEWEST_OUTPUT_TOKENS, "seed": self._study.seed + number}
-            prompts.append(self._body(prompt) if length else prompt.as_sent(self._parses_calls) | natural)
+            prompts.append(self._body(prompt) if length else natural | prompt.as_sent(self._parses_calls))
             lengths.append(max(_FEWEST_OUTPUT_TOKENS, min(length or prompt.max_tokens or most, most)))
         prefixes: list[Content] = [self._body(own.after) for own in stretch if own.after]
         return Requests(prompts, lengths, 0, [own.lap for own in stretch], prefixes)

@@ -31,6 +31,8 @@ from quantstudy.stages.quantize import quantize
 
 T = TypeVar("T")
 
+ALL_REFUSED = "The reference refused every request, so the study stopped."
+
 _EXIT_WAIT_SECONDS = 3  # for a dying server to log its error
 _MOST_PAUSES = 10  # in a row, within one turn
 
@@ -43,6 +45,9 @@ def cannot_start(run: Run, group: Group) -> dict[VariantKey, Failure]:
     """The variants that have failed in other groups, and would only fail the same way in this one."""
     early_stages = ("quantizing", "starting", "proving", "checking")
     outcomes = [outcome for other in run.groups(but=group.number) for outcome in other.outcomes]
+    for outcome in outcomes:
+        if outcome.failure and outcome.failure.meaning == ALL_REFUSED:
+            return dict.fromkeys(group.variants, outcome.failure)
     known = {each.key: each.failure for each in outcomes if each.failure and each.failure.stage in early_stages}
     return _made_from_nan(run.plan, outcomes) | known
 
@@ -273,6 +278,11 @@ class Measurement:
         announce_failure(self.run, f"{key} failed. {failure.meaning}")
         if self.servers.pop(key, None):
             self._launcher.stop([key])
+
+    def give_up(self, failure: Failure) -> None:
+        """Fails every variant that is still up, for a cause that all of them share."""
+        for key in list(self.servers):
+            self.fail(key, failure)
 
     def table(self, rows: dict[VariantKey, dict[str, Any]]) -> pd.DataFrame:
         return pd.DataFrame(

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -23,9 +24,9 @@ from quantstudy.data.turns import said_in
 from quantstudy.files import digest, write_atomically
 from quantstudy.planning.estimates.lengths import scoring_concurrency
 from quantstudy.runs.done import Done
-from quantstudy.runs.records import Behaviours, OwnAnswers, Scores, TaskScore, VariantKey
+from quantstudy.runs.records import Behaviours, Failure, OwnAnswers, Scores, TaskScore, VariantKey
 from quantstudy.serving.server import Server
-from quantstudy.stages.measure import Measurement
+from quantstudy.stages.measure import ALL_REFUSED, Measurement
 from quantstudy.stages.scoring_order import has_to_go_ahead, reference_server, unscored_servers
 
 _READ_BACK = 12
@@ -88,6 +89,9 @@ class Judge:
                 server.endpoint, [Draw(look.items[place], number) for place, number in draws], self._concurrency
             )
             passages = [passage_of(replies[Draw(item)]) for item in self._answered(look)]
+            if not passages:
+                self._measurement.give_up(self._all_refused(server, replies[Draw(look.items[0])]))
+                return
             replies.read(server.endpoint, passages, sketches_for(self._run, self._plan, server, look.task.name))
             self._store(Look(reference, look.task, look.requests, look.count, look.looks), has_generated=True)
 
@@ -140,6 +144,18 @@ class Judge:
             and (kl := slice_kl(task, among=task.looks))
         ]
         return pd.DataFrame(rows, columns=["scheme", "task", "requests", "kl", "low", "high", "worst slice"])
+
+    def _all_refused(self, server: Server, first: Reply) -> Failure:
+        words = str(first.refusal)
+        if self._plan.study.has_private_log:  # the server repeats a request only in quotes or brackets
+            words = re.split(r"""(?<!\w)[\\'"{\[]""", words.partition('"message":"')[2] or words)[0]
+        return Failure(
+            stage="scoring",
+            error=words,
+            meaning=ALL_REFUSED,
+            remedy="Mend the requests, or the `engine_args` or context that they need, and run the study again.",
+            log=str(server.log),
+        )
 
     def _sizes(self, task: Task, requests: RequestSet) -> list[int]:
         limit = self._plan.limit_of(task)
