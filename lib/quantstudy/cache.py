@@ -14,6 +14,7 @@ from pydantic import BaseModel
 
 from quantstudy.errors import BadInputError, DiskFullError, is_disk_full, suggest, writing_in
 from quantstudy.files import digest, is_whole_safetensors, write_atomically
+from quantstudy.paths import OWNER_ONLY
 
 CHECKPOINT_MARK = "quantstudy-checkpoint.json"
 _WORK = "quantstudy-work"
@@ -55,6 +56,9 @@ def work_folder(part: str) -> Path:
         with writing_in(work, _ELSEWHERE):
             work.mkdir(parents=True, exist_ok=True)
             (work / _WORK_MARK).touch()
+    if work.stat().st_mode & 0o077:  # it holds users' prompts, calibration text and logs
+        with writing_in(work, "Users cannot share a cache. " + _ELSEWHERE):
+            work.chmod(OWNER_ONLY)
     return work / part
 
 

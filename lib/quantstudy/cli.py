@@ -87,7 +87,8 @@ def study(file: str | None, serve: str | None, log: str | None) -> None:
 @click.option("--model", help="Where the model is here, if it was a folder.")
 @click.option("--data-dir", help="A local mirror of the tasks' data sets.")
 @click.option("--log", help="The log of requests, if the run does not hold it.")
-def reproduce(run: Path, **overrides: str | None) -> None:
+@click.option("--file", "files", multiple=True, metavar="NAME=PATH", help="Where a file is that the run does not hold.")
+def reproduce(run: Path, files: tuple[str, ...], **overrides: str | None) -> None:
     """Measure a run or a published report again. Exits 0 if it agrees, and 3 if it differs."""
     installing.move_to_vllm()
     from quantstudy.analysis.frames import Results
@@ -97,7 +98,7 @@ def reproduce(run: Path, **overrides: str | None) -> None:
     from quantstudy.runs.published import find_run_folder
 
     earlier = Results(find_run_folder(run))
-    again = study_that_repeats(earlier, **overrides)
+    again = study_that_repeats(earlier, files, **overrides)
     with contextlib.suppress(OverBudgetError, VariantsFailedError):  # as the earlier run may have ended too
         run_study(again)
     later = Results(again.run_folder)
@@ -190,14 +191,18 @@ def export(run: Path, scheme: str, folder: Path, mode: str | None) -> None:
 @click.argument("run", type=user_path)
 @click.option("--name", help="Of the published folder; by default, the run's.")
 @click.option("--to", "reports", type=user_path, default="reports", show_default=True)
-@click.option("--without-inputs", is_flag=True, help="Leave out your own task files, calibration text and traces.")
-def publish(run: Path, name: str | None, reports: Path, without_inputs: bool) -> None:
+@click.option(
+    "--with-inputs/--without-inputs",
+    help="Include your task files, calibration text and recipes, and the times and lengths of your traces.",
+)
+@click.option("--with-names", is_flag=True, help="Include the names of your files, and of a private log's slices.")
+def publish(run: Path, name: str | None, reports: Path, with_inputs: bool, with_names: bool) -> None:
     """Copy a report and its data to reports/, and write their index."""
     from quantstudy.analysis.frames import Results
     from quantstudy.publishing.publish import own_text_in, publish_run
     from quantstudy.runs.folder import Run
 
-    page = publish_run(Results(run), reports, name, not without_inputs)
+    page = publish_run(Results(run), reports, name, with_inputs, with_names)
     if own_text := own_text_in(Results(Run(page.parent))):
         click.echo("\n  ".join(["This text of your own is in the published folder:", *own_text]), err=True)
     click.echo(page)

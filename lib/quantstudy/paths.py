@@ -12,6 +12,7 @@ SCHEMA = READY_STUDIES / "study.schema.json"
 REPORTS = ROOT / "reports"
 MANUAL = ROOT / "docs"
 COMMAND = "./run" if IS_CHECKOUT else "quantstudy"  # as this user types it, for remedies
+OWNER_ONLY = 0o700  # the permissions of a folder that holds a user's text
 COPY_MARK = ".quantstudy"  # in a notebooks/ folder that `init` filled
 
 

@@ -2,18 +2,19 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from quantstudy.analysis.accuracy import difference, leading_metric, on_common_items
 from quantstudy.analysis.frames import Results
-from quantstudy.config.loader import STUDY_FILE, check_study, read_values
+from quantstudy.config.loader import check_study
+from quantstudy.config.named_files import READY_FILES, named_files
 from quantstudy.config.study import Study
 from quantstudy.errors import BadInputError
 from quantstudy.paths import COMMAND, ROOT
-from quantstudy.planning.resolving.inputs import check_inputs
-from quantstudy.planning.study_file import study_values
+from quantstudy.planning.study_file import stored_study, values_of
 from quantstudy.report.wording import number, with_interval
 from quantstudy.runs.records import TaskScore
 
@@ -25,16 +26,21 @@ _NOISE_FLOOR = 0.001  # nats
 _STARTS = 0.15  # an interval of speed is for one start of each server
 
 
-def study_that_repeats(earlier: Results, **overrides: Any) -> Study:
-    """It fills a new run, and takes each scheme as far as it went before."""
+def study_that_repeats(earlier: Results, files: Iterable[str] = (), **overrides: Any) -> Study:
+    """The study that fills a new run, and takes each scheme as far as it went before.
+
+    Each of `files` is `NAME=PATH`, and says where a file is that the run names and does not hold.
+    """
     run = earlier.run
-    if run.manifest.format == 1 and earlier.scores:
+    if run.manifest.measured_in == 1 and earlier.scores:
         raise BadInputError(
             f"The items of {run.folder.name} cannot be had again: the release that made it drew them in another way. "
             f"Run its study afresh from the page's study.yaml, and compare the two with `{COMMAND} report`."
         )
-    file = run.folder / STUDY_FILE
-    values = read_values(file)[0] if file.exists() else _in_project(study_values(run))
+    paths = {name: str(ROOT / name) for name in READY_FILES}
+    for name, _, path in (file.partition("=") for file in files):
+        paths[name] = path
+    values = _with_paths(values_of(stored_study(run)), paths)
     names = (f"{run.folder.name[:80]}-again{number or ''}" for number in itertools.count())
     repeats = {
         name: {task.task: task.own.asked if task.own else len(task.items) for task in scores.tasks}
@@ -44,22 +50,22 @@ def study_that_repeats(earlier: Results, **overrides: Any) -> Study:
     own |= {"name": next(name for name in names if not Path("runs", name).exists()), "found": {"repeats": repeats}}
     own |= {key: value for key, value in overrides.items() if value}
     study = check_study(values | own | ({"revision": None} if "model" in own else {}))
-    try:
-        check_inputs(study)
-    except BadInputError as error:
+    missing = [file.name for file in named_files(study) if not any(file.path.parent.glob(file.path.name))]
+    if missing:
+        options = " ".join(f"--file {shlex.quote(name)}=PATH" for name in dict.fromkeys(missing))
         raise BadInputError(
-            f"{run.folder.name} cannot be repeated without a file that it does not hold.\n{error}"
-        ) from None
+            f"{run.folder.name} cannot be repeated without files that it does not hold. Its study.yaml says what each "
+            f"is for. Say where they are with: {options}"
+        )
     return study
 
 
-def _in_project(value: Any) -> Any:
-    """An earlier release named the project's own files from the project's folder."""
+def _with_paths(value: Any, paths: dict[str, str]) -> Any:
     if isinstance(value, dict):
-        return {key: _in_project(item) for key, item in value.items()}
+        return {key: _with_paths(item, paths) for key, item in value.items()}
     if isinstance(value, list):
-        return list(map(_in_project, value))
-    return str(ROOT / value) if str(value).startswith("params/") and (ROOT / value).exists() else value
+        return [_with_paths(item, paths) for item in value]
+    return paths.get(value, value)
 
 
 def compare_runs(earlier: Results, later: Results) -> tuple[bool, str]:

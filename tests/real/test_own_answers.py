@@ -5,10 +5,11 @@ from types import SimpleNamespace
 
 import pandas as pd
 import pytest
-from helpers import logs, studies
+from helpers import in_process, logs, studies
 from helpers.own_answers import divergence_by_transformers
 from helpers.tiny_models import write_damaged
 from quantstudy.api import open_run
+from quantstudy.config.loader import check_study
 from transformers import AutoModelForCausalLM
 
 MARK = "Zq7mark"
@@ -71,8 +72,41 @@ def test_requests_are_shown_as_text(study):
 def test_the_log_stays_in_the_run(study, tmp_path):
     assert studies.quantstudy("publish", study.run, "--to", tmp_path / "reports").returncode == 0
     assert studies.quantstudy("export", study.run, "gptq", tmp_path / "gptq").returncode == 0
-    assert studies.files_holding(MARK, tmp_path) == []
+    assert studies.files_holding(MARK, tmp_path) + studies.files_holding("=russian()", tmp_path) == []
     assert MARK not in study.printed + (study.run / "summary.md").read_text() + (study.run / "verdict.json").read_text()
     published = open_run(tmp_path / "reports/run")
     assert published.items["answer"].isna().all()
     assert published.items["kl"].equals(open_run(study.run).items["kl"])
+
+
+def study_of(rows, model, folder, launcher, **more):
+    keys = {"model": str(model), "log": str(logs.write(folder / "log.jsonl", rows)), "output_dir": str(folder)}
+    keys |= {"modes": "eager", "tasks": ["log"], "engine_args": {"max_model_len": 256}}
+    with in_process.servers_from(launcher):
+        return in_process.measure(check_study(studies.SMALL | keys | more))
+
+
+def test_odd_requests_are_counted_and_fail_nothing(tiny_model, tmp_path, launcher):
+    def asking(text, **more):
+        return {"messages": [{"role": "user", "content": text}], "usage": {"completion_tokens": 4}} | more
+
+    rows = [
+        asking("A plain question."),
+        asking("A broken grammar.", structured_outputs={"regex": "(unclosed"}),
+        asking("An unknown format.", response_format={"type": "yaml"}),
+        asking("the " * 180, usage={"completion_tokens": 120}),  # whose answer the context cannot hold
+    ]
+    tasks = [{"name": "log", "max_gen_tokens": 100}]
+    workloads = [{"name": "log", "concurrency": 4, "requests": 4}]
+    results = study_of(rows, tiny_model, tmp_path, launcher, schemes=[], tasks=tasks, workloads=workloads)
+    assert list(results.variants["status"]) == ["measured"]
+    assert all(block.refused >= 1 and block.cut_answers >= 1 for block in results.blocks)
+    assert set(results.own_answers("baseline")[0].items) == {"line 1", "line 4"}
+
+
+def test_if_the_reference_refuses_every_request_the_study_stops_with_its_words(tiny_model, tmp_path, launcher):
+    rows = [row | {"top_p": 7} for row in logs.requests(4, mark=MARK)]
+    results = study_of(rows, tiny_model, tmp_path, launcher, schemes=["int8wo"])
+    assert list(results.variants["status"]) == ["failed", "failed"]
+    assert all("refused every request" in reason and "top_p must be" in reason for reason in results.variants["reason"])
+    assert not results.blocks

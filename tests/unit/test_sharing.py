@@ -12,11 +12,13 @@ from helpers import studies
 from helpers.made_up_runs import timed_run, wobble
 from quantstudy.analysis.frames import Results
 from quantstudy.api import open_run
+from quantstudy.config.loader import read_study
+from quantstudy.config.named_files import READY_FILES, NamedFile, named_files
 from quantstudy.errors import BadInputError
 from quantstudy.paths import READY_STUDIES, REPORTS
 from quantstudy.publishing import publish
 from quantstudy.publishing.export import export_scheme
-from quantstudy.publishing.publish import without_paths
+from quantstudy.publishing.shared_records import without_paths
 from quantstudy.report.csv_files import csv_files
 from quantstudy.report.page import page_of, write_page
 from quantstudy.report.summary import write_data_files
@@ -68,9 +70,13 @@ def test_a_published_run_keeps_its_figures_and_no_path(results, tmp_path):
     assert "| awq | eager |" in (tmp_path / "reports/a b/summary.md").read_text()
 
 
-def test_a_file_that_every_clone_has_keeps_its_place_in_a_published_study():
-    paths = [str(READY_STUDIES / "tasks"), "params/tasks", "params/mine.csv", "/home/me/params/tasks"]
-    assert without_paths(paths, ["params"]) == ["params/tasks", "params/tasks", "mine.csv", "tasks"]
+def test_only_the_ready_studies_files_count_as_the_projects():
+    ready = [read_study(path) for path in READY_STUDIES.glob("*.yaml")]
+    shipped = {file.name for study in ready for file in named_files(study) if (studies.ROOT / file.name).exists()}
+    assert shipped == set(READY_FILES)
+    names = [str(READY_STUDIES / "tasks"), "params/tasks", "params/mine", "/home/me/params/tasks"]
+    places = [NamedFile("tasks", name, None).place_in_project for name in names]
+    assert places == ["params/tasks", "params/tasks", None, None]
 
 
 def files_in(folder):
@@ -99,7 +105,7 @@ def test_publishing_says_which_of_the_users_text_is_public(tmp_path):
     (tmp_path / "clients.txt").write_text("Some text.")
     own = {"tasks": [str(tmp_path / "clients.txt")], "chat_template_kwargs": {"persona": "Acme's helper"}}
     said = "\n".join(publish.own_text_in(Results(timed_run(tmp_path, lambda *_: 1, failed=["awq"], **own))))
-    assert all(words in said for words in ["clients.txt", "Acme's helper", "OSError: no"])
+    assert all(words in said for words in ["clients", "Acme's helper", "OSError: no"])
 
 
 def test_a_report_replaces_only_a_page_that_it_wrote(results, tmp_path):

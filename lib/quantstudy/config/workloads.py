@@ -108,7 +108,8 @@ class Workload(BaseModel):
     @property
     def identity(self) -> dict[str, Any]:
         """What shapes its timings, but for its files."""
-        return self.model_dump(exclude={"slo", "prompts", "trace", "entry", "is_billed", *_ESTIMATES})
+        of_files = {"prompts", "trace", "time_column", "time_unit"}
+        return self.model_dump(exclude={"slo", "entry", "is_billed", *of_files, *_ESTIMATES})
 
     @property
     def uses_prefix_cache(self) -> bool:

@@ -1,14 +1,11 @@
 """The files on the study's machine that a job needs."""
 
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from quantstudy.config.flags import with_files
-from quantstudy.config.study import Calibration
-from quantstudy.config.tasks import BUILTIN
-from quantstudy.data.calibration import is_on_hub
+from quantstudy.config.named_files import NamedFile, with_files_renamed
+from quantstudy.config.study import Calibration, Study
 from quantstudy.files import digest, files_under, fingerprint
 from quantstudy.models.checkpoint import Checkpoint
 from quantstudy.models.weight_files import WEIGHT_SUFFIXES
@@ -39,17 +36,11 @@ class FileSet:
 
 
 def with_files_moved(plan: Plan, move: Callable[[str], str]) -> Plan:
-    """The plan, with every file and folder of the user's own under the name that `move` gives it."""
-    values = plan.model_dump()
-    study = values["study"]
-    places = [(study, "data_dir"), (study, "task_dir"), (study["found"], "log")]
-    places += itertools.product(study["tasks"], ["file", "config"])
-    places += [(workload, key) for workload in study["workloads"] + values["workloads"] for key in ("prompts", "trace")]
-    for calibration in filter(None, (scheme["weights"]["calibration"] for scheme in values["schemes"])):
-        if calibration["source"].lower() != BUILTIN and not is_on_hub(Calibration(**calibration)):
-            places.append((calibration, "source"))
-    for settings in (scheme["settings"] for scheme in values["schemes"]):
-        settings["flags"] = with_files(settings["flags"], move)
-    for holder, key in places:
-        holder[key] = holder[key] and move(holder[key])
-    return Plan.model_validate(values)
+    """The plan, with every file of the user's that a job reads under the name that `move` gives it."""
+
+    def rename(file: NamedFile) -> str:
+        is_read_already = file.name == plan.study.log and isinstance(file.section, Study | Calibration)
+        return file.name if is_read_already else move(file.name)
+
+    without_servers = plan.model_copy(update={"variants": []}, deep=True)  # a worker describes them afresh
+    return with_files_renamed(without_servers, rename).model_copy(update={"variants": plan.variants})

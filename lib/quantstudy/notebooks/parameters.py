@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from quantstudy import redaction
 from quantstudy.config.fields import normal_key
 from quantstudy.config.loader import check_study
 from quantstudy.config.study import Study
@@ -18,6 +19,7 @@ from quantstudy.paths import COPY_MARK, NOTEBOOKS
 _OWN_HEADING = re.compile(r"^\s*# Parameters of", re.MULTILINE)
 _EXAMPLE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # that the parameters cell comes with
 _PAPERMILLS_HEADING = "# Parameters\n"
+_MAY_HOLD_SECRETS = ("serve", "env", "engine_args", "schemes")
 
 
 def study_from(namespace: dict[str, Any]) -> Study:
@@ -25,12 +27,16 @@ def study_from(namespace: dict[str, Any]) -> Study:
     values = notebook_parameters(namespace, Study.model_fields)
     if values.get("serve") and values.get("model") == _EXAMPLE_MODEL:
         del values["model"]
-    return check_study(values)
+    study = check_study(values)
+    _refuse_saved_secrets(study, namespace)
+    return study
 
 
 def study_overrides(namespace: dict[str, Any], own: Collection[str]) -> dict[str, Any]:
     """The study's parameters that were set in a stage's notebook, beside the stage's `own`."""
     values = notebook_parameters(namespace, [*own, *Study.model_fields])
+    if settings := {name: values[name] for name in _MAY_HOLD_SECRETS if values.get(name)}:
+        _refuse_saved_secrets(check_study(settings if "serve" in settings else settings | {"model": "any"}), namespace)
     return {name: value for name, value in values.items() if name not in own and (name, value) != ("model", None)}
 
 
@@ -53,6 +59,18 @@ def notebook_parameters(namespace: dict[str, Any], known: Collection[str]) -> di
             elif holds_only_parameters and not name.startswith("_"):
                 raise BadInputError(_describe_stray(name, known))
     return values
+
+
+def _refuse_saved_secrets(study: Study, namespace: dict[str, Any]) -> None:
+    """papermill writes its parameters into the output notebook, from where nothing here can take a secret out."""
+    injected = "".join(cell for cell in namespace["In"] if cell.startswith(_PAPERMILLS_HEADING))
+    for name in redaction.references_in(study.model_dump()):
+        without_it = redaction.scrubber({name: redaction.value_of(name) or ""})(injected)
+        if without_it != injected and name not in redaction.references_in(injected):
+            raise BadInputError(
+                f"The value of {name} may be secret, and papermill has saved it in the output notebook. Delete that "
+                f"notebook, write `${{{name}}}` in place of the value, and export {name} in your shell."
+            )
 
 
 def _assigned_in(cell: str) -> list[str]:

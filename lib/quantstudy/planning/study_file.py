@@ -1,10 +1,13 @@
 """A run's study.yaml, which repeats it from any folder, and the copies of the files that it names."""
 
 import contextlib
+import filecmp
+import hashlib
 import io
+import json
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +15,15 @@ import yaml
 from ruamel.yaml import YAML
 
 from quantstudy.accuracy.own_data import read_task
-from quantstudy.config.flags import with_files
-from quantstudy.config.loader import INPUTS, STUDY_FILE
+from quantstudy.config.loader import INPUTS, STUDY_FILE, read_values
+from quantstudy.config.named_files import NamedFile, named_files, with_files_renamed
 from quantstudy.config.study import Study
 from quantstudy.config.tasks import BUILTIN_TASKS, Task
 from quantstudy.data.documents import read_entries
 from quantstudy.data.task_files import config_files
+from quantstudy.data.traces import trace_of
 from quantstudy.errors import BadInputError
-from quantstudy.files import digest, files_under, fingerprint, own_files, read_text, user_path, write_atomically
+from quantstudy.files import digest, files_under, fingerprint, own_files, read_text, write_atomically
 from quantstudy.planning.resolving.entries import complete_entries
 from quantstudy.runs.folder import Run
 
@@ -29,9 +33,20 @@ TASK_DATA = f"{INPUTS}/data"
 
 
 def study_text(run: Run) -> str:
-    """A run of an earlier release has no such file, and no copies."""
+    """The run's study.yaml. One of format 1 or 2 has no such file, so it is made from its plan."""
     path = run.folder / STUDY_FILE
-    return read_text(path) if path.exists() else as_yaml(study_values(run))
+    return read_text(path) if path.exists() else as_yaml(values_of(pinned_study(run)))
+
+
+def stored_study(run: Run) -> Study:
+    """The study as the run's study.yaml has it, which names the run's copies of its files."""
+    path = run.folder / STUDY_FILE
+    return Study.model_validate(read_values(path)[0]) if path.exists() else pinned_study(run)
+
+
+def values_of(study: Study) -> dict[str, Any]:
+    """The study's keys that differ from their defaults."""
+    return study.model_dump(mode="json", exclude_defaults=True, exclude={"found", "output_dir"})
 
 
 def as_yaml(values: dict[str, Any]) -> str:
@@ -42,10 +57,10 @@ def as_yaml(values: dict[str, Any]) -> str:
     return _HEADING + text.getvalue()
 
 
-def study_values(run: Run) -> dict[str, Any]:
-    """What differs from the defaults, with each model's commit and each torchao config itself."""
+def pinned_study(run: Run) -> Study:
+    """The run's study, with each model's commit and each torchao config itself."""
     plan = run.plan
-    values = plan.study.model_dump(mode="json", exclude_defaults=True, exclude={"found", "output_dir"})
+    values = values_of(plan.study)
     values["name"] = plan.study.run_folder.name
     values["model"] = plan.model.where
     if plan.model.on_hub:
@@ -61,71 +76,89 @@ def study_values(run: Run) -> dict[str, Any]:
                 entry |= {"revision": scheme.source.revision} if scheme.source.on_hub else {}
             if entry.get("torchao_config"):
                 entry["torchao_config"] = scheme.recipe
-    if run.manifest.format < 3 and "tasks" in values:  # `builtin` was two tasks then, read as plain text
+    if run.manifest.measured_in < 3 and "tasks" in values:  # `builtin` was two tasks then, read as plain text
         values["tasks"] = [
             {"chat_template": False} | task | {"name": name} if task["name"] in BUILTIN_TASKS else task
             for task in values["tasks"]
             for name in BUILTIN_TASKS.get(task["name"], [""])
         ]
-    return values
+    return Study.model_validate(values)
 
 
 def keep_study_file(run: Run) -> None:
-    """Users' requests and conversations are named by their paths and not copied, unless the log is public."""
-    study = run.plan.study
-    values = study_values(run)
-    inputs = _Inputs(run.folder, study)
-    for holder, key, keep in _places(values, inputs, study):
-        if isinstance(path := holder.get(key), str) and (key == "config" or user_path(path).exists()):
-            holder[key] = keep(user_path(path).absolute())
-    for holder in [values, *values.get("schemes", [])]:
-        if "engine_args" in holder:
-            holder["engine_args"] = with_files(holder["engine_args"], lambda path: inputs.copy(Path(path).absolute()))
-    if not study.data_dir and any(name.startswith(TASK_DATA) for name in inputs.files):
-        values["data_dir"] = TASK_DATA
-    inputs.write()
+    """Writes the run's study.yaml and inputs/. A study.yaml that the user wrote there is renamed."""
+    run.forget_stale_texts()
+    study = Inputs(run.folder, pinned_study(run)).write()
     file = run.folder / STUDY_FILE
     if file.exists() and not file.read_bytes().startswith(_HEADING.encode()):
         print(f"Your {file} is now {file.rename(file.with_stem(f'study-{fingerprint(file)[:6]}')).name}.", flush=True)
-    write_atomically(file, as_yaml(values))
+    write_atomically(file, as_yaml(values_of(study)))
 
 
-def _places(
-    values: dict[str, Any], inputs: "_Inputs", study: Study
-) -> Iterator[tuple[dict[str, Any], str, Callable[[Path], str]]]:
-    """Each key that may name a file, and what is done with that."""
+class Inputs:
+    """The copies of a study's files in a folder's inputs/.
 
-    def by_kind(kind_of: Callable[[Path], str]) -> Callable[[Path], str]:
-        return lambda path: (private if path.is_dir() or kind_of(path) == "conversation" else inputs.copy)(path)
-
-    private = inputs.copy if study.public_log else str
-    yield from [(values, "log", private), (values, "data_dir", str), (values, "task_dir", inputs.copy_task_folder)]
-    for task in values.get("tasks", []):
-        yield task, "file", by_kind(lambda _, task=task: read_task(Task(**task)).kind)  # type: ignore[misc]
-        yield task, "config", inputs.copy_task_config
-    for workload in values.get("workloads", []):
-        yield from [(workload, "prompts", private), (workload, "trace", inputs.copy)]
-    for holder in [values, *values.get("schemes", [])]:
-        calibration = holder.get("calibration") or {}
-        column = calibration.get("column", study.calibration.column)
-        yield calibration, "source", by_kind(lambda path, own=column: read_entries(path, own).kind)  # type: ignore[misc]
-        yield holder, "recipe", inputs.copy
-
-
-class _Inputs:
-    """Everything is read before anything is written, as a study may name these very copies."""
+    Requests and conversations are never copied, but for a public log. Of a trace, only times and lengths are.
+    """
 
     def __init__(self, folder: Path, study: Study) -> None:
         self._folder = folder
         self._study = study
         self.files: dict[str, bytes] = {}
 
-    def copy(self, path: Path) -> str:
+    def write(self) -> Study:
+        """Writes the copies, and returns the study that names them.
+
+        All are read before any is written, since the study may name these very copies.
+        """
+        study = with_files_renamed(self._study, self._kept_as)
+        named = self._study.model_dump_json()
+        for folder in own_files(self._folder / INPUTS, "[0-9a-f]{8}"):
+            is_kept = any(name.startswith(f"{INPUTS}/{folder.name}/") for name in self.files)
+            if not is_kept and str(folder) not in named:
+                shutil.rmtree(folder)
+        for name, content in self.files.items():
+            write_atomically(self._folder / name, content)
+        in_seconds = {"time_column": None, "time_unit": None}
+        workloads = [
+            load.model_copy(update=in_seconds) if load.trace in self.files else load for load in study.workloads
+        ]
+        has_task_data = any(name.startswith(TASK_DATA) for name in self.files)
+        data_dir = study.data_dir or (TASK_DATA if has_task_data else None)
+        return study.model_copy(update={"workloads": workloads, "data_dir": data_dir})
+
+    def _kept_as(self, file: NamedFile) -> str:
+        """Notes the file's copy and returns its name, or returns the whole path of a file that is not copied."""
+        path = file.path
+        if file.role == "tasks":
+            return self.copy_task_config(path) if isinstance(file.section, Task) else self.copy_task_folder(path)
         if not path.is_file() or path.stat().st_size > _MOST_BYTES:
             return str(path)
-        name = f"{INPUTS}/{fingerprint(path)[:8]}/{path.name}"
-        self.files[name] = path.read_bytes()
-        return name
+        if file.role == "trace":
+            rows = (request._asdict() for request in trace_of(file.section).items)
+            lines = (json.dumps({key: value for key, value in row.items() if value is not None}) for row in rows)
+            return self._keep("trace.jsonl", "".join(f"{line}\n" for line in lines).encode())
+        is_public = self._study.public_log and file.name == self._study.log
+        if not is_public and self._holds_requests(file):
+            return str(path)
+        return self._keep(path.name, path.read_bytes())
+
+    def _keep(self, name: str, content: bytes) -> str:
+        kept_as = f"{INPUTS}/{hashlib.sha256(content).hexdigest()[:8]}/{name}"
+        self.files[kept_as] = content
+        return kept_as
+
+    def _holds_requests(self, file: NamedFile) -> bool:
+        """Whether the file is one of the study's logs or prompts in whichever role, or holds conversations."""
+        for other in named_files(self._study):
+            paths = [*files_under(other.path).values(), *other.path.parent.glob(other.path.name)]
+            if other.role == "requests" and any(filecmp.cmp(file.path, path, shallow=False) for path in paths):
+                return True
+        if file.role != "items":
+            return False
+        if isinstance(file.section, Task):
+            return read_task(file.section).kind == "conversation"
+        return read_entries(file.path, file.section.column or self._study.calibration.column).kind == "conversation"
 
     def copy_task_config(self, path: Path) -> str:
         files = config_files(Task(name="any", config=str(path)))
@@ -165,16 +198,6 @@ class _Inputs:
                 self.files |= {str(home / name): own.read_bytes() for name, own in files.items()}
                 text = text.replace(node.value, data.name) if is_outside and not self._study.data_dir else text
         return text.encode()
-
-    def write(self) -> None:
-        """Copies that are no longer named go, but for any that this study itself was read from."""
-        named = self._study.model_dump_json()
-        for folder in own_files(self._folder / INPUTS, "[0-9a-f]{8}"):
-            is_kept = any(name.startswith(f"{INPUTS}/{folder.name}/") for name in self.files)
-            if not is_kept and str(folder) not in named:
-                shutil.rmtree(folder)
-        for name, content in self.files.items():
-            write_atomically(self._folder / name, content)
 
 
 def _is_task_file(path: Path) -> bool:

@@ -16,6 +16,7 @@ from quantstudy.files import files_under, set_aside
 from quantstudy.models.checkpoint import Checkpoint, find_checkpoint
 from quantstudy.paths import COMMAND
 from quantstudy.publishing.model_card import REMADE, budget_warning, model_card
+from quantstudy.publishing.shared_records import write_shared_records
 from quantstudy.redaction import references_in
 from quantstudy.report.deploying import deployed, needs_of, served_names, server_of
 from quantstudy.runs.records import VariantKey
@@ -58,7 +59,8 @@ def export_scheme(
                 _copy_checkpoint(checkpoint, partial)
             if scheme.recipe:
                 (partial / RECIPE_FILE).write_text(json.dumps(scheme.recipe, indent=1))
-            (partial / "README.md").write_text(model_card(results, verdict, key, is_remade), encoding="utf-8")
+            shared = Results(write_shared_records(results, Path(scratch, ".records", "run"), with_names=False))
+            (partial / "README.md").write_text(model_card(shared, key, is_remade), encoding="utf-8")
             (partial / "guard/require_key.py").write_bytes((_PACKAGE / "vllm_plugin/require_key.py").read_bytes())
             (partial / "serve.sh").write_text(_script(env, command))
             (partial / "serve.sh").chmod(0o755)

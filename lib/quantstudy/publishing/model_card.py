@@ -4,8 +4,7 @@ import json
 from pathlib import Path
 
 from quantstudy.analysis.frames import Results
-from quantstudy.analysis.verdict import Verdict
-from quantstudy.publishing.publish import local_folders, without_paths
+from quantstudy.analysis.verdict import Verdict, decide
 from quantstudy.report.deploying import deployed, needs_of
 from quantstudy.report.evidence import describe_accuracy
 from quantstudy.report.next_steps import what_to_try
@@ -14,7 +13,6 @@ from quantstudy.report.tables import overview_table
 from quantstudy.runs.records import VariantKey
 from quantstudy.schemes.recipes import RECIPE_FILE
 from quantstudy.schemes.scheme import Scheme
-from quantstudy.schemes.server_spec import Command
 
 REMADE = (
     "These files are not known to be the very ones that were measured. They were made again from the same model, "
@@ -32,8 +30,9 @@ def budget_warning(results: Results, verdict: Verdict, name: str) -> str | None:
     return f"{warning} {what_to_try(name, results, verdict.judgements)}" if judgement.grade == "outside" else warning
 
 
-def model_card(results: Results, verdict: Verdict, key: VariantKey, is_remade: bool) -> str:
-    """It names no path of the machine that measured it."""
+def model_card(results: Results, key: VariantKey, is_remade: bool) -> str:
+    """The card of one variant. `results` are the run's shared records, which hold nothing private."""
+    verdict = decide(results, results.study.accuracy_budget)
     scheme = results.plan.scheme(key.scheme)
     source = scheme.source
     model = source.source if source.on_hub else Path(source.source).name
@@ -42,7 +41,7 @@ def model_card(results: Results, verdict: Verdict, key: VariantKey, is_remade: b
     needs = needs_of(results, key)
     warning = budget_warning(results, verdict, key.scheme)
     about = results.run.manifest
-    command = Command(*without_paths(list(deployed(results, key, ".")), local_folders(results)))
+    command = deployed(results, key, ".")
     paragraphs = [
         _front_matter(scheme),
         f"# {as_markdown(model)}, {as_markdown(key.scheme)}",

@@ -1,30 +1,27 @@
-"""A run for others to read: its page and its raw records, without logs, sketches or this machine's paths."""
+"""Publishing a run: its page, its raw records and its study file, in a folder that is fit for static hosting."""
 
-import functools
 import json
-import re
 import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from quantstudy.analysis.frames import Results
-from quantstudy.cache import cache_folder
 from quantstudy.config.loader import INPUTS, STUDY_FILE, check_study
-from quantstudy.config.tasks import BUILTIN, LOG
-from quantstudy.config.yaml_reader import parse_yaml, plain
+from quantstudy.config.named_files import NamedFile, with_files_renamed
+from quantstudy.config.study import Study
 from quantstudy.errors import BadInputError, writing_in
 from quantstudy.files import files_under, write_atomically
-from quantstudy.paths import READY_STUDIES, ROOT
-from quantstudy.planning.study_file import TASK_DATA, as_yaml, study_text
+from quantstudy.planning.study_file import TASK_DATA, Inputs, as_yaml, pinned_study, stored_study, values_of
 from quantstudy.publishing.index import check_index, write_index
+from quantstudy.publishing.shared_records import local_folders, shared_name, without_paths, write_shared_records
 from quantstudy.report.render import render_report
 from quantstudy.runs.folder import MANIFEST, Run
 
-_FOLDERS = re.compile(r"(?<![\w/.<])(?:~|\.\.?)?/(?:[^\s/:'\"]+/)+(?=[^\s/'\"])")
 
-
-def publish_run(results: Results, reports: Path, name: str | None = None, with_inputs: bool = True) -> Path:
+def publish_run(
+    results: Results, reports: Path, name: str | None = None, with_inputs: bool = False, with_names: bool = False
+) -> Path:
     """Writes the run into a folder of `reports`, which may hold nothing but an earlier state of this very run."""
     name = check_study({"model": "any", "name": name or results.run.folder.name}).name
     target = reports.expanduser().resolve() / str(name)
@@ -36,7 +33,12 @@ def publish_run(results: Results, reports: Path, name: str | None = None, with_i
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".publishing-", dir=target.parent) as scratch:
             copy = Path(scratch) / target.name
-            _write_copy(results, copy, f"{target.parent.name}/{name}", with_inputs)
+            run = write_shared_records(results, copy, with_names, f"{target.parent.name}/{name}")
+            _write_texts(results, run)
+            _write_study_file(results, copy, with_inputs, with_names)
+            render_report(run)
+            for by_product in ("logs", "notebooks"):
+                shutil.rmtree(copy / by_product)
             written = {target / path.relative_to(copy): path for path in files_under(copy).values()}
             for destination, path in written.items():
                 destination.parent.mkdir(parents=True, exist_ok=True)
@@ -51,16 +53,11 @@ def own_text_in(published: Results) -> list[str]:
     """What a published run tells of its author's own work, beyond names and figures."""
     study = published.study
     schemes = published.plan.schemes
-    files = [task.file for task in study.tasks] + [load.prompts or load.trace for load in study.workloads]
-    files.append(study.log)
-    files += [scheme.calibration.source for scheme in schemes if scheme.calibration]
-    files += [scheme.source.source for scheme in schemes if not scheme.source.on_hub]
     outcomes = [outcome for group in published.groups for outcome in group.outcomes]
     kinds: dict[str, list[Any]] = {
-        "whole files, to repeat the study from (--without-inputs leaves them out)": [
-            path.name for path in _inputs_of(published.run)
-        ],
-        "the names of files and folders": [name for name in [*files, study.task_dir] if name != BUILTIN],
+        "whole files, to repeat the study from": [path.name for path in _inputs_of(published.run)],
+        "the names of tasks": [task.name for task in study.tasks if task.file or task.config],
+        "the names of models' folders": [scheme.source.source for scheme in schemes if not scheme.source.on_hub],
         "the log's slices": [
             name
             for task in published.own_answers(published.reference)
@@ -100,64 +97,27 @@ def _inputs_of(run: Run) -> list[Path]:
     return list(files_under(run.folder / INPUTS).values())
 
 
-def _write_copy(results: Results, copy: Path, published_as: str, with_inputs: bool) -> None:
+def _write_texts(results: Results, copy: Run) -> None:
+    """Copies the requests and answers of the present scores, but for those of a private log."""
+    for scores in copy.scores().values():
+        for task in scores.tasks:
+            texts = results.run.texts(scores.scheme, task.task)
+            if task.own and texts.exists() and (results.study.public_log or not task.own.is_users):
+                write_atomically(copy.texts(scores.scheme, task.task), texts.read_bytes())
+
+
+def _write_study_file(results: Results, copy: Path, with_inputs: bool, with_names: bool) -> None:
+    """A file that is left out gets a name of its own there, by which `reproduce` asks for it."""
     run = results.run
-    folders = local_folders(results)
-    manifest = run.stored_json(run.folder / MANIFEST)  # in the format of its records
-    manifest["plan"]["study"] |= {"name": copy.name, "output_dir": "runs", "data_dir": None, "ray_address": None}
-    manifest = without_paths(manifest, folders) | {"published_as": published_as}
-    write_atomically(copy / MANIFEST, json.dumps(manifest))
-    for path in run.record_files():
-        record = without_paths(run.stored_json(path), folders)
-        write_atomically(copy / path.relative_to(run.folder), json.dumps(record, separators=(",", ":")))
-    inputs = _inputs_of(run) if with_inputs else []
-    for path in run.text_files(but=LOG if results.study.has_private_log else None) + inputs:
-        write_atomically(copy / path.relative_to(run.folder), path.read_bytes())
-    study = plain(parse_yaml(study_text(run), STUDY_FILE).value) | {"name": copy.name}
-    study = {key: value for key, value in study.items() if key not in ("data_dir", "ray_address")}
-    study |= {"data_dir": TASK_DATA} if (copy / TASK_DATA).exists() else {}
-    write_atomically(copy / STUDY_FILE, as_yaml(without_paths(study, folders)))
-    render_report(Run(copy))
-    for by_product in ("logs", "notebooks"):
-        shutil.rmtree(copy / by_product)
+    study: Study = Inputs(copy, stored_study(run)).write() if with_inputs else pinned_study(run)
+    numbers: dict[str, int] = {}
 
+    def rename(file: NamedFile) -> str:
+        if with_inputs and file.name.startswith(f"{INPUTS}/"):
+            return file.name
+        return shared_name(file, with_names, numbers.setdefault(file.name, len(numbers) + 1))
 
-def without_paths(value: Any, folders: list[str]) -> Any:
-    """Cuts every path in a record to its last part. `folders` are known ones, whose names may have spaces.
-
-    A file in the project's params/ keeps its place there, as the reader's clone has it too.
-    """
-    if isinstance(value, dict):
-        return {key: item if key == "continuations" else without_paths(item, folders) for key, item in value.items()}
-    if isinstance(value, list):
-        return [without_paths(item, folders) for item in value]
-    if not isinstance(value, str) or "/" not in value:
-        return value
-    in_project = value.removeprefix(f"{ROOT}/")
-    if Path(in_project) in _ready_files():
-        return in_project
-    for folder in folders:
-        value = re.sub(rf"(?<![\w/]){re.escape(folder)}/", "/known/", value)
-    return _FOLDERS.sub("", value)
-
-
-@functools.cache
-def _ready_files() -> set[Path]:
-    return {path.relative_to(ROOT) for path in READY_STUDIES.rglob("*")}
-
-
-def local_folders(results: Results) -> list[str]:
-    study = results.study
-    own = [study.task_dir, study.log, study.found.log]
-    own += [task.file or task.config for task in study.tasks]
-    own += [workload.prompts or workload.trace for workload in study.workloads]
-    for entry in study.schemes or []:
-        own += [path for path in (entry.recipe, entry.torchao_config) if isinstance(path, str)]
-    for scheme in results.plan.schemes:
-        own.append(str(scheme.source.folder))
-        if not scheme.source.on_hub:
-            own.append(scheme.source.source)
-        if scheme.calibration and Path(scheme.calibration.source).suffix:
-            own.append(scheme.calibration.source)
-    folders = {results.run.folder, cache_folder(), Path.home(), *(Path(path).parent for path in own if path)}
-    return sorted((str(folder) for folder in folders if folder.name), key=len, reverse=True)
+    data_dir = TASK_DATA if (copy / TASK_DATA).exists() else None
+    local = {"name": copy.name, "data_dir": data_dir, "ray_address": None}
+    values = values_of(with_files_renamed(study, rename).model_copy(update=local))
+    write_atomically(copy / STUDY_FILE, as_yaml(without_paths(values, local_folders(results))))

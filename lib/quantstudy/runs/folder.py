@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
+from quantstudy.config.named_files import has_private_text
 from quantstudy.errors import BadInputError, ExplainedError, writing_in
 from quantstudy.files import (
     file_name,
@@ -20,6 +21,7 @@ from quantstudy.files import (
     user_path,
     write_atomically,
 )
+from quantstudy.paths import OWNER_ONLY
 from quantstudy.runs import migrations
 from quantstudy.runs.plan import Plan
 from quantstudy.runs.records import GroupResult, Quantized, Scores
@@ -55,6 +57,11 @@ class Manifest(BaseModel):
     provenance: Provenance
     plan: Plan
     published_as: str | None = None  # its folder, as its readers name it
+    first_format: int | None = None  # in which it was measured, if it has since been copied into a later one
+
+    @property
+    def measured_in(self) -> int:
+        return self.first_format or self.format
 
 
 class Run:
@@ -92,15 +99,26 @@ class Run:
             provenance=Provenance(**provenance(), commit=own_commit()),
             plan=plan,
         )
+        folder.mkdir(parents=True, exist_ok=True)
+        if has_private_text(plan.study):
+            folder.chmod(OWNER_ONLY)
         for name in (MANIFEST, _SPARE):
             write_atomically(folder / name, manifest.model_dump_json(indent=1))
         return cls(folder)
+
+    def forget_stale_texts(self) -> None:
+        """Deletes the texts of tasks that their scheme has no score on, which an earlier study in the folder left."""
+        scored = {self.texts(name, task.task) for name, scores in self.scores().items() for task in scores.tasks}
+        for path in set(self.text_files()) - scored:
+            path.unlink()
 
     def set_aside(self) -> Path:
         """Copies the run, whole, to `.earlier` beside it."""
         copy = self.folder.parent / ".earlier" / f"{self.folder.name}-{datetime.now(UTC):%Y%m%d-%H%M%S-%f}"
         try:
-            return Path(shutil.copytree(self.folder, copy, ignore=shutil.ignore_patterns(self.sketches.name)))
+            copy.mkdir(OWNER_ONLY, parents=True)  # until it is whole and gets the run's own permissions
+            ignored = shutil.ignore_patterns(self.sketches.name)
+            return Path(shutil.copytree(self.folder, copy, ignore=ignored, dirs_exist_ok=True))
         except OSError as error:
             shutil.rmtree(copy, ignore_errors=True)
             raise ExplainedError(
@@ -160,10 +178,8 @@ class Run:
         """Where lm-eval's own logger writes the scheme's results and samples."""
         return self.folder / "lm_eval" / file_name(scheme)
 
-    def text_files(self, but: str | None = None) -> list[Path]:
-        tasks = [task.name for task in self.plan.study.tasks if task.name != but]
-        paths = [self.texts(scheme.name, task) for scheme in self.plan.schemes for task in tasks]
-        return [path for path in paths if path.exists()]
+    def text_files(self) -> list[Path]:
+        return sorted(self.folder.glob("texts/*/*.json"))
 
     def log(self, name: str) -> Path:
         return self.folder / "logs" / f"{file_name(name)}.log"
