@@ -134,7 +134,8 @@ def user_path(path: str | Path) -> Path:
 def suffix_of(path: str | Path) -> str:
     """The ending that gives a file's format, as `.jsonl` does in `log.jsonl.gz`."""
     path = Path(str(path).lower())
-    return (path.with_suffix("") if path.suffix in _COMPRESSIONS else path).suffix
+    suffix = (path.with_suffix("") if path.suffix in _COMPRESSIONS else path).suffix
+    return ".jsonl" if suffix in (".ndjson", ".jsonlines") else suffix
 
 
 def open_bytes(path: Path) -> io.BufferedReader:
@@ -206,7 +207,7 @@ def shallow(value: T, place: str) -> T:
     """The value, unless it nests too deeply."""
     level: list[Any] = [value]
     for _ in range(MOST_DEPTH + 1):
-        nests = [each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)]
+        nests = [each.values() if isinstance(each, dict) else each for each in level if isinstance(each, (dict, list))]
         if not nests:
             return value
         level = list(itertools.chain.from_iterable(nests))

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+from collections import Counter
 from datetime import datetime
 
 import openpyxl
@@ -124,11 +125,48 @@ def test_a_log_that_is_cut_anywhere_in_its_last_line_gives_the_whole_ones(tmp_pa
     assert (len(contents.items), "line 6, the last, is cut off" in contents.describe()) == (5, True)
 
 
+@pytest.mark.parametrize("name", ["a.ndjson", "a.jsonlines", "a.json"])
+def test_jsonl_is_read_under_its_other_names(tmp_path, name):
+    assert read_prompts(written(tmp_path, name, LOG)).items == read_prompts(written(tmp_path, "b.jsonl", LOG)).items
+
+
+ROWS = [{"prompt": "A [b]", "tags": [1]}, {"prompt": "C"}]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps(ROWS),
+        json.dumps(ROWS, indent=2),
+        "\n".join(json.dumps(row, indent=2) for row in ROWS),
+        "".join(f"\ufeff{json.dumps(row)}\r\n" for row in ROWS),
+    ],
+)
+def test_json_gives_its_rows_in_any_layout(tmp_path, text):
+    assert [value for _, value in json_values.json_values(written(tmp_path, "a.jsonl", text), [])] == ROWS
+
+
+@pytest.mark.parametrize(
+    "text", ['{"a": 1}\n\n{"a": secret}\n', '{"a": 1}\n\n{"a": "secret",}', '[\n{"a": 1},\n{"a": secret}\n]']
+)
+def test_a_fault_in_json_is_named_by_its_line_and_not_quoted(tmp_path, text):
+    with pytest.raises(BadInputError, match="line 3: this is not valid JSON") as refusal:
+        list(json_values.json_values(written(tmp_path, "a.json", text), []))
+    assert "secret" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("first", [b'ole": "user"}]}', b'{"prompt": "A",', b"[INFO] Started"])
+def test_a_logs_damaged_first_line_is_counted(tmp_path, first):
+    damaged = Counter()
+    values = list(json_values.json_values(written(tmp_path, "a.log", first + b"\n" + LOG), [], damaged))
+    assert (len(values), values[0][0], damaged.total()) == (5, "line 2", 1)
+
+
 @pytest.mark.parametrize("indent", [None, 1])
 def test_an_array_too_long_to_hold_is_streamed(tmp_path, monkeypatch, indent):
     monkeypatch.setattr(json_values, "MOST_ROW_BYTES", 100)
-    monkeypatch.setattr(json_values, "_CHUNK", 7)
-    rows = [{"prompt": f"Text {number}", "score": 10**number} for number in range(20)]
+    monkeypatch.setattr(json_values, "_PIECE", 7)
+    rows = [{"prompt": f"Text {number}", "score": 10**number} for number in range(18)]
     path = written(tmp_path, "a.json", json.dumps(rows, indent=indent))
     assert [value for _, value in json_values.json_values(path, [])] == rows
 
@@ -169,6 +207,8 @@ def _large_workbook(path):
     [
         ("a.jsonl", lambda path: path.write_text('{"prompt": ' + "[" * 10**5 + "]" * 10**5 + "}"), "100 levels"),
         ("b.jsonl", lambda path: path.write_text('{"prompt": ' + "[" * 200 + "]" * 200 + "}"), "100 levels"),
+        ("a.json", lambda path: path.write_text("[" * 2 * 10**6), "100 levels"),
+        ("b.json", lambda path: path.write_text(json.dumps(["word " * 10**6])), "longer than 1 MB"),
         ("c.jsonl", lambda path: path.write_text(json.dumps({"prompt": "word " * 10**6})), "longer than 1 MB"),
         ("a.csv", lambda path: path.write_text("prompt\n" + "word " * 10**6), "longer than 1 MB"),
         ("b.csv", lambda path: path.write_text("messages\n[{" + "[" * 10**5), "not valid JSON"),

@@ -84,6 +84,7 @@ def test_the_earliest_of_a_requests_times_is_taken():
         ({"timestamp": scaled(1000)}, "`timestamp` could count seconds or milliseconds"),
         ({"timestamp": scaled(1000.25)}, "`timestamp` could count seconds or milliseconds"),
         ({"when": scaled(1 / 86_400, 46_082 * 86_400)}, "`when` looks like a spreadsheet's days"),
+        ({"ts_ms": ["0", "500", "1.250"]}, "line 3: `ts ms` holds no time"),
         ({"ts": ["1.77236E+12"] * 60}, "`ts` was rounded"),
         ({"ts": dates("%-m/%-d/%Y %H:%M:%S", MIDNIGHT)}, "`ts` could have the day or the month first"),
         ({"date": dates("%Y-%m-%d", MIDNIGHT), "time": dates("%H:%M:%S", MIDNIGHT)}, "`date` has only days"),

@@ -139,3 +139,51 @@ def test_the_blocks_of_a_trace_say_whose_it_is(tmp_path, block, step, rate):
     rows = [{"timestamp": step * at, "input_length": 1100, "output_length": 5, "hash_ids": ids} for at in range(9)]
     requests = read_trace(Path(logs.write(tmp_path / "trace.jsonl", rows))).items
     assert (hashed_tokens(requests), mean_rate(requests)) == (block, pytest.approx(rate))
+
+
+def test_only_requests_count_for_a_traces_rate_and_its_column_of_times_is_named(tmp_path):
+    kinds = [{"prompt_tokens": 9, "completion_tokens": 5}, {"prompt_tokens": 9}, {}]
+    rows = [
+        {"sent": 1_772_359_200 + step / 2, "request_time": step % 7 / 9, "usage": usage}
+        for step in range(9)
+        for usage in kinds
+    ]
+    trace = read_trace(Path(logs.write(tmp_path / "a.jsonl", rows)))
+    assert mean_rate(trace.items) == 2
+    assert "18 left out, as failed or without tokens; the times are those of `sent`" in trace.describe()
+
+
+def test_a_request_that_was_served_but_not_counted_is_refused(tmp_path):
+    rows = [{"prompt": "A", "status": 200, "usage": {"prompt_tokens": 9, "completion_tokens": 5}}]
+    with pytest.raises(BadInputError, match=r"line 2.*no count of tokens"):
+        read_trace(Path(logs.write(tmp_path / "a.jsonl", [*rows, {"prompt": "B", "status": 200}])))
+
+
+def test_a_workload_names_its_traces_column_of_times(planned, tmp_path):
+    (tmp_path / "a.csv").write_text("offset,isl,osl\n0,5,5\n250,5,5\n500,5,5")
+    with pytest.raises(BadInputError, match=r"`offset`.*`time_column`"):
+        planned(trace="a.csv")
+    assert planned(trace="a.csv", time_column="Offset", time_unit="ms").workloads[0].rate == 4
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *TRACES.values(),
+        "isl,osl\n9,5\n7,5",
+        "ts,isl,osl\n" + "".join(f"{1_772_359_200_000 + step // 3},{step + 1},5\n" for step in range(3000)),
+    ],
+    ids=range(5),
+)
+def test_a_trace_that_is_reduced_to_times_and_lengths_is_read_back_the_same(tmp_path, text):
+    path = tmp_path / ("a.jsonl" if text.startswith("{") else "a.csv")
+    path.write_text(text)
+    requests = read_trace(path).items
+    reduced = logs.write(tmp_path / "reduced.jsonl", [request._asdict() for request in requests])
+    assert read_trace(Path(reduced)).items == requests
+
+
+def test_two_columns_of_times_with_one_name_are_refused(tmp_path):
+    (tmp_path / "a.csv").write_text("ts_s,ts_s,isl,osl\n0,0,5,5\n1,100,5,5\n2,200,5,5")
+    with pytest.raises(BadInputError, match=r"could be `1.ts s` or `ts s`"):
+        read_trace(tmp_path / "a.csv")

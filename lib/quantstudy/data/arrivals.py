@@ -36,10 +36,10 @@ def busy_period(times: NDArray) -> BusyPeriod | None:
     most = int((times.searchsorted(times + _BUSY_SECONDS, side="right") - np.arange(len(times))).max())
     count = max(most, _FEWEST_ARRIVALS)
     first = int((times[count - 1 :] - times[: len(times) - count + 1]).argmin())
-    own = times[first : first + count]
-    seconds = own[-1] - own[0]
+    busiest = times[first : first + count]
+    seconds = busiest[-1] - busiest[0]
     if times[-1] - times[0] > _BUSY_SECONDS:  # or one burst in a quiet file would set the rate
         seconds = max(seconds, _BUSY_SECONDS)
-    gaps = np.diff(own)[:_MOST_GAPS]
+    gaps = np.diff(busiest)[:_MOST_GAPS]
     shares = gaps / gaps.mean() if gaps.any() else np.ones(len(gaps))
-    return BusyPeriod(began=own[0], ended=own[-1], rate=(count - 1) / seconds, gaps=shares.round(4).tolist())
+    return BusyPeriod(began=busiest[0], ended=busiest[-1], rate=(count - 1) / seconds, gaps=shares.round(4).tolist())

@@ -1,21 +1,19 @@
-"""The values of a JSON file as a stream: one a line, values over several lines, or the items of one array."""
+"""A JSON file is read as a stream of values: one a line, values over several lines, or the items of an array."""
 
+import contextlib
 import json
-import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+import ijson
+
 from quantstudy.errors import BadInputError
-from quantstudy.files import open_text, suffix_of, too_deep
+from quantstudy.files import MOST_DEPTH, open_text, shallow, too_deep
 
 MOST_ROW_BYTES = 32 * 10**6
-_CHUNK = 2**20
-_GAP = re.compile(r"\s*")
-_GAP_IN_ARRAY = re.compile(r"[\s,]*")
-_REST_OF_LINE = re.compile(r".*")
-_LONGEST_CUT_WORD = 6  # as of `false`, or of an escaped character
+_PIECE = 4096  # characters that ijson is given at once
 
 
 def is_conversation(value: Any) -> bool:
@@ -30,119 +28,84 @@ def row_too_long(place: str) -> BadInputError:
     )
 
 
+def lines_of(path: Path, file: TextIO) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(MOST_ROW_BYTES), ""), start=1):
+        if len(line) == MOST_ROW_BYTES:
+            raise row_too_long(f"{path}, line {number}")
+        yield line
+
+
 def json_values(path: Path, notes: list[str], damaged: Counter[str] | None = None) -> Iterator[tuple[str, Any]]:
-    """Yields each value with its place. A last line that was still being written is left out, with a note."""
+    """Yields each row with its place. With `damaged`, a line that is not JSON is counted there and not refused."""
     with open_text(path) as file:
-        stream = _Stream(path, file)
-        while stream.skip(_GAP):
-            line = stream.line
-            try:
-                value = stream.value()
-            except _CutOffError:
-                notes.append(f"line {line}, the last, is cut off and left out")
-                return
-            except _NotJsonError:
-                if damaged is None or not stream.is_by_line:
-                    raise
-                damaged["are not JSON"] += 1
-                stream.skip(_REST_OF_LINE)
-                continue
-            except _TooLongError:
-                yield from _numbered(stream.items())
-                continue
+        start = file.read(MOST_ROW_BYTES).lstrip()
+        is_whole = not file.read(1)
+    first_line, has_ended, after = start.partition("\n")
+    runs_on = first_line.rstrip().endswith(("[", "{", ",")) or not (has_ended or is_whole)
+    may_run_on = start.startswith("[") or (start.startswith("{") and not after.startswith("{"))
+    is_by_line = not (may_run_on and runs_on)
+    with open_text(path) as file:
+        values = _by_line(path, file, notes, damaged) if is_by_line else _document(path, file, start, is_whole)
+        for place, value in values:
             if isinstance(value, list) and not is_conversation(value):
-                yield from _numbered(value)
+                yield from ((f"item {number}", item) for number, item in enumerate(value, start=1))
             else:
-                yield f"line {line}", value
-            stream.may_be_cut = True
-            stream.is_by_line = stream.line == line
+                yield place, value
 
 
-def _numbered(items: Iterable[Any]) -> Iterator[tuple[str, Any]]:
-    return ((f"item {number}", item) for number, item in enumerate(items, start=1))
-
-
-class _TooLongError(Exception):
-    """An array that is too long to hold, whose items can be read one by one."""
-
-
-class _NotJsonError(BadInputError):
-    pass
-
-
-class _CutOffError(Exception):
-    """The file ends within its last line's value."""
-
-
-class _Stream:
-    def __init__(self, path: Path, file: TextIO) -> None:
-        self.line = 1
-        self.may_be_cut = False
-        self.is_by_line = suffix_of(path) != ".json"
-        self._path = path
-        self._file = file
-        self._text = ""
-        self._position = 0
-        self._is_in_array = False
-        self._decode = json.JSONDecoder().raw_decode
-
-    def skip(self, gap: re.Pattern[str]) -> bool:
-        """Moves to the next value, and says whether there is one."""
-        while True:
-            found = gap.match(self._text, self._position)
-            assert found
-            self._move_to(found.end())
-            if self._position < len(self._text) or not self._read_more():
-                return self._position < len(self._text)
-
-    def value(self) -> Any:
-        while True:
-            try:
-                value, end = self._decode(self._text, self._position)
-            except json.JSONDecodeError as error:
-                self._read_more_or_refuse(error)
-            except RecursionError:
-                raise too_deep(self._place) from None
-            except ValueError:
-                raise BadInputError(f"{self._place}: a number is too long. Mend it.") from None
+def _by_line(path: Path, file: TextIO, notes: list[str], damaged: Counter[str] | None) -> Iterator[tuple[str, Any]]:
+    """The values of JSONL. A last line that was still being written is left out, with a note."""
+    for number, line in enumerate(lines_of(path, file), start=1):
+        text = line.lstrip("\ufeff").strip()  # files that were joined keep their byte order marks
+        try:
+            value = json.loads(text)
+        except RecursionError:
+            raise too_deep(f"{path}, line {number}") from None
+        except ValueError as error:
+            if not text:
+                continue
+            is_closed = text.endswith("}") and text.count("{") == text.count("}")
+            if number > 1 and not line.endswith("\n") and not is_closed:
+                notes.append(f"line {number}, the last, is cut off and left out")
+            elif damaged is None:
+                raise _not_json(f"{path}, line {number}", str(error)) from None
             else:
-                if end < len(self._text) or not self._read_more():  # a number could go on
-                    self._move_to(end)
-                    return value
+                damaged["are not JSON"] += 1
+            continue
+        may_be_deep = text.count("[") + text.count("{") > MOST_DEPTH
+        yield f"line {number}", shallow(value, f"{path}, line {number}") if may_be_deep else value
 
-    def items(self) -> Iterator[Any]:
-        self._move_to(self._position + 1)
-        self._is_in_array = True
-        while self.skip(_GAP_IN_ARRAY) and self._text[self._position] != "]":
-            yield self.value()
-        if self._position == len(self._text):
-            raise BadInputError(f"{self._place}: this is not valid JSON (the array never ends). Mend it.")
-        self._move_to(self._position + 1)
-        self._is_in_array = False
 
-    def _read_more_or_refuse(self, error: json.JSONDecodeError) -> None:
-        ran_out = error.msg.startswith("Unterminated") or error.pos >= len(self._text) - _LONGEST_CUT_WORD
-        if ran_out and len(self._text) - self._position > MOST_ROW_BYTES:
-            is_array = self._text[self._position] == "[" and not self._is_in_array
-            raise _TooLongError if is_array else row_too_long(self._place)
-        if ran_out and self._read_more():
+def _document(path: Path, file: TextIO, start: str, is_whole: bool) -> Iterator[tuple[str, Any]]:
+    """The values of JSON that is not written one a line. ijson streams what is too large for `json`, or several."""
+    with contextlib.suppress(ValueError, RecursionError):  # ijson will say where the fault is
+        if is_whole:
+            yield "line 1", shallow(json.loads(start), str(path))
             return
-        if ran_out and self.may_be_cut and not self._is_in_array and "\n" not in self._text[self._position :]:
-            raise _CutOffError
-        line = self.line + self._text.count("\n", self._position, error.pos)
-        raise _NotJsonError(f"{self._path}, line {line}: this is not valid JSON ({error.msg}). Mend it.") from None
+    values = ijson.sendable_list()
+    prefix = "item" if start.startswith("[") and not is_whole else ""
+    parser = ijson.items_coro(values, prefix, multiple_values=True, use_float=True)
+    read = file.readline if is_whole else file.read  # which is quicker, but places a fault only to within a piece
+    line, count, length, depth = 1, 0, 0, 0
+    try:
+        while piece := read(_PIECE):
+            length += len(piece)
+            depth += piece.count("[") + piece.count("{") - piece.count("]") - piece.count("}")
+            if length > MOST_ROW_BYTES:
+                raise row_too_long(f"{path}, line {line}")
+            if depth > _PIECE:  # ijson's memory grows with the square of the depth
+                raise too_deep(f"{path}, line {line}")
+            parser.send(piece.encode())
+            for value in values:
+                count, length, depth = count + 1, 0, 0
+                yield f"item {count}", shallow(value, f"{path}, line {line}")
+            values.clear()
+            line += piece.count("\n")
+        parser.close()
+    except ijson.JSONError as error:
+        raise _not_json(f"{path}, {'line' if is_whole else 'soon after line'} {line}", str(error)) from None
 
-    @property
-    def _place(self) -> str:
-        return f"{self._path}, line {self.line}"
 
-    def _move_to(self, position: int) -> None:
-        self.line += self._text.count("\n", self._position, position)
-        self._position = position
-
-    def _read_more(self) -> bool:
-        more = self._file.read(max(_CHUNK, len(self._text) - self._position))
-        if more:
-            self._text = self._text[self._position :] + more
-            self._position = 0
-        return bool(more)
+def _not_json(place: str, error: str) -> BadInputError:
+    reason = error.partition("\n")[0].partition(": line")[0].rstrip(".")  # the rest quotes the text, or its place
+    return BadInputError(f"{place}: this is not valid JSON ({reason}). Mend it.")

@@ -13,6 +13,8 @@ _WHOLE = re.compile(r"(\d{1,10})(?:[.,](?:00?|0{4,}))?|(\d(?:\.\d+)?[Ee]\+?0?\d)
 
 def token_count(row: Row, *names: str) -> int:
     value = row.get(*names)
+    if type(value) is int and 0 <= value <= _MOST_TOKENS:
+        return value
     text = str(value).strip()
     if _THOUSANDS.fullmatch(text):
         text = re.sub(r"\D", "", text.partition(".")[0])

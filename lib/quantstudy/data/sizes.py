@@ -75,10 +75,8 @@ def parquet_batches(path: Path) -> Iterator[Any]:
         largest = 1
         for group in map(file.metadata.row_group, range(file.num_row_groups)):
             columns = list(map(group.column, range(group.num_columns)))
-            if (
-                sum(max(own.total_uncompressed_size, own.num_values) for own in columns)
-                > MOST_ROW_BYTES * group.num_rows
-            ):
+            group_bytes = sum(max(column.total_uncompressed_size, column.num_values) for column in columns)
+            if group_bytes > MOST_ROW_BYTES * group.num_rows:
                 raise row_too_long(str(path))
             largest = max(largest, sum(map(_dictionary_bytes, columns)))
         yield from file.iter_batches(min(1000, max(4, _BATCH_BYTES // largest)))

@@ -13,21 +13,23 @@ import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from datetime import datetime, time
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from quantstudy.config.tasks import TABLE_SUFFIXES
-from quantstudy.data.json_values import MOST_ROW_BYTES, json_values, row_too_long
-from quantstudy.data.sheets import shown
+from quantstudy.data.json_values import MOST_ROW_BYTES, json_values, lines_of
 from quantstudy.data.sizes import parquet_batches, unpacked_bytes
 from quantstudy.errors import BadInputError
-from quantstudy.files import open_text, shallow, suffix_of
+from quantstudy.files import open_text, suffix_of
 
 MOST_BYTES = 20_000_000  # of a larger file, a sample of about this size is kept
 
 _TITLE_ROWS = 20
 _FOOTER = re.compile(r"```|(grand )?(total|sum):? [\d\s.,]+", re.IGNORECASE)
-_NESTS = {dict, list}
+_NUMBER_FORMAT = re.compile(r"(?P<before>[^#0?]*)(?P<whole>[#0,]*0|#[#,]*)(?:\.(?P<decimals>[0#]+))?(?P<after>[^#0?]*)")
+_DATE_PARTS = {"yyyy": "%Y", "yy": "%y", "mmmm": "%B", "mmm": "%b", "mm": "%m", "m": "%-m", "dd": "%d", "d": "%-d"}
+_SHORT_DATE = "mm-dd-yy"  # how a file stores "as this computer writes dates"
 
 IsHeader = Callable[[set[str]], object]
 
@@ -104,10 +106,10 @@ class Table:
     def _as_rows(self, entries: Iterable[tuple[str, Any]]) -> Iterator[Row]:
         for place, value in entries:
             fields = {column_name(key): item for key, item in value.items()} if isinstance(value, dict) else {"": value}
-            where = f"{self._name}, {place}"
-            is_flat = _NESTS.isdisjoint(map(type, fields.values()))
-            yield Row(where, fields if is_flat else shallow(fields, where), self.used)
-            self.columns |= dict.fromkeys(filter(None, fields))  # with any that its reader has unpacked
+            row = Row(f"{self._name}, {place}", fields, self.used)
+            yield row
+            if not row.fields.keys() <= self.columns.keys():  # with any that its reader has unwrapped
+                self.columns |= dict.fromkeys(filter(None, row.fields))
 
     def _entries(self) -> Iterator[tuple[str, Any]]:
         suffix = suffix_of(self.path)
@@ -140,10 +142,10 @@ class Table:
         delimiter = max(found, key=lambda mark: len(found[mark][1]))
         above, header = found[delimiter]
         with open_text(self.path) as file:
-            loose = csv.reader(self._lines(file), delimiter=delimiter, skipinitialspace=True)
+            loose = csv.reader(lines_of(self.path, file), delimiter=delimiter, skipinitialspace=True)
             list(itertools.islice(loose, above + 1))
             # Strictly, or a quote that is never closed would swallow the rest of the file.
-            lines = (line.rstrip(" \n") + "\n" for line in self._lines(file))
+            lines = (line.rstrip(" \n") + "\n" for line in lines_of(self.path, file))
             reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
             try:
                 rows = ((f"line {loose.line_num + reader.line_num}", row) for row in reader)
@@ -159,12 +161,6 @@ class Table:
             self.notes.append(f"{place}, the last, is no item and is left out")
         return bool(found)
 
-    def _lines(self, file: TextIO) -> Iterator[str]:
-        while line := file.readline(MOST_ROW_BYTES):
-            if len(line) == MOST_ROW_BYTES:
-                raise row_too_long(self._name)
-            yield line
-
     def _sheet(self) -> Iterator[tuple[str, Any]]:
         """The first sheet that has the header."""
         import openpyxl
@@ -174,7 +170,7 @@ class Table:
         except (zipfile.BadZipFile, KeyError):
             raise BadInputError(f"{self.path} is not an Excel workbook. Save it again as .xlsx or .csv.") from None
         for sheet in workbook:
-            rows = (list(map(shown, row)) for row in sheet.iter_rows(min_row=1))
+            rows = (list(map(_as_displayed, row)) for row in sheet.iter_rows(min_row=1))
             if found := self._header_in(rows):
                 above, header = found
                 placed = ((f"row {number}", row) for number, row in enumerate(rows, start=above + 2))
@@ -187,6 +183,8 @@ class Table:
         """The rows below a header by its names, without empty ones and repeats of the header."""
         width = max(index for index, name in enumerate(header) if name) + 1
         twice = {name for name in header if header.count(name) > 1}
+        # Both of two columns with one name are kept, since either could hold the arrival times.
+        keys = [f"{at}.{name}" if name and name in header[at:] else name for at, name in enumerate(header, start=1)]
         for (place, row), following in itertools.pairwise(itertools.chain(rows, [("", [])])):
             if any(str(cell).strip() for cell in row[width:]):
                 raise BadInputError(f"{self.path}, {place}: more cells than the header has. {remedy}")
@@ -194,6 +192,38 @@ class Table:
             names = (column_name(str(cell)[:100]) for cell in row[:width])
             repeats_header = len(row) >= width and all(map(operator.eq, names, header))
             if not (is_empty or repeats_header or (not following[0] and self._is_footer(place, row))):
-                yield place, {name: cell for name, cell in zip(header, row + [""] * width, strict=False) if name}
+                yield place, {name: cell for name, cell in zip(keys, row + [""] * width, strict=False) if name}
         if ambiguous := twice & self.used.keys():
             raise BadInputError(f"{self.path}: two columns are called `{min(ambiguous)}`. Rename one.")
+
+
+def _as_displayed(cell: Any) -> Any:
+    """A cell is read as its sheet shows it: 15%, 2026-03-01 and 02134, and not 0.15, a time and 2134."""
+    value = cell.value
+    if value is None:
+        return ""
+    # Without colours, locales, padding and the section for negative numbers.
+    form = re.sub(r"\[\$([^\]-]*)[^\]]*\]|\[[^\]]*\]|[_*].|[\\\"]", r"\1", cell.number_format.partition(";")[0])
+    if isinstance(value, datetime):
+        return _date(value, form.lower())
+    if isinstance(value, time) and not (value.second or "s" in form):
+        return f"{value:%H:%M}" if "hh" in form else f"{value:%-H:%M}"
+    if isinstance(value, int | float) and not isinstance(value, bool) and (parts := _NUMBER_FORMAT.fullmatch(form)):
+        return _number(value, **parts.groupdict(""))
+    return value
+
+
+def _date(value: datetime, form: str) -> Any:
+    if value.time() != time() or "h" in form:
+        return value  # a trace needs the whole time, however little of it shows
+    if form == _SHORT_DATE:
+        return value.date().isoformat()
+    return value.strftime(re.sub(r"y+|m+|d+", lambda part: _DATE_PARTS.get(part[0], "%A"), form))
+
+
+def _number(value: float, before: str, whole: str, decimals: str, after: str) -> str:
+    value *= 100 if "%" in before + after else 1
+    integer, _, fraction = f"{abs(value):{',' * (',' in whole)}.{len(decimals)}f}".partition(".")
+    fraction = fraction.rstrip("0").ljust(decimals.count("0"), "0")
+    digits = integer.zfill(whole.count("0")) + f".{fraction}" * bool(fraction)
+    return f"{'-' * (value < 0)}{before}{digits}{after}".strip()

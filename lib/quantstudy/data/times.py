@@ -47,7 +47,7 @@ class Clock:
         self._path = path
         self._chosen = time_column and column_name(time_column)
         self._unit = time_unit
-        self._places: list[str] = []
+        self.places: list[str] = []
         self._seen: set[str] = set()
         self._candidates: dict[str, list[Any]] = {self._chosen: []} if self._chosen else {}
 
@@ -57,7 +57,7 @@ class Clock:
                 self._consider(name, row.fields[name])
         for name, values in self._candidates.items():
             values.append(row.fields[name] if name in row.fields else row.nested(name))
-        self._places.append(row.place)
+        self.places.append(row.place)
 
     def _consider(self, name: str, value: Any) -> None:
         """A column's name or its first value makes it a candidate."""
@@ -70,14 +70,14 @@ class Clock:
             for key, inner in value.items():
                 self._consider(f"{name}.{column_name(key)}", inner)
         elif text and not _NEVER.search(name) and (is_absolute or _is_named_as_times(name) or _OF_TIME.search(name)):
-            self._candidates[name] = [None] * len(self._places)
+            self._candidates[name] = [None] * len(self.places)
 
     def times(self, unit_by_gap: UnitByGap = lambda gap: None) -> Times:
         """The arrival times. A known format's `unit_by_gap` gives the unit of a bare `timestamp`, by its mean gap."""
         found = {}
         doubts = {}
         for name in sorted(self._candidates):
-            values = pd.Series(self._candidates[name], index=self._places, dtype=object, name=name)
+            values = pd.Series(self._candidates[name], index=self.places, dtype=object, name=name)
             try:
                 seconds = self._seconds(values, unit_by_gap)
             except BadInputError as error:
@@ -89,7 +89,7 @@ class Clock:
             if not found or (_ARRIVAL.fullmatch(_stem(name)) and not any(map(_is_named_as_times, found))):
                 raise doubt
         if not found:
-            return Times(None, np.full(len(self._places), np.nan))
+            return Times(None, np.full(len(self.places), np.nan))
         column = self._earliest(found)
         return Times(column, found[column].to_numpy(dtype=float))
 
@@ -124,8 +124,8 @@ class Clock:
             if not (self._chosen or _is_named_as_times(name) or (has_dates and is_unread.mean() < 0.5)):
                 return None
             raise BadInputError(
-                f"{is_unread.idxmax()}: `{name}` holds no time. Write seconds, or a date as in 2026-01-31 12:00:00.5, "
-                "or name another column with `time_column`."
+                f"{is_unread.idxmax()}: `{name}` holds no time. Write plain numbers or dates as in "
+                "2026-01-31 12:00:00.5, or name another column with `time_column`."
             )
         seconds = parsed if has_dates else self._in_seconds(parsed, unit_by_gap)
         if seconds is None or self._chosen:
@@ -162,7 +162,7 @@ class Clock:
             return numbers / since_1970
         span = known.max() - known.min()
         if not unit and known.between(*_SERIAL_DAYS).all() and span < 366 and (known % 1).any():
-            raise self._refusal(name, "looks like a spreadsheet's days. Format them as dates, or name it `seconds`")
+            raise self._refusal(name, "looks like a spreadsheet's days. Format them as dates, with their seconds")
         if not (self._chosen or _ARRIVAL.fullmatch(_stem(name))):
             # Arrival times rise from about 0 down the file, and durations do not.
             is_ordered = abs(np.corrcoef(known.rank(), range(len(known)))[0, 1]) > 0.9 if span else False
@@ -195,6 +195,8 @@ def _is_named_as_times(name: str) -> bool:
 def _numbers(text: pd.Series) -> pd.Series:
     if text.str.fullmatch(r"\d+,(\d\d?|\d{4,})|(0|\d{4,}),\d+").any():  # 0,5 has a decimal comma, and 1,250 may not
         text = text.str.replace(",", ".")
+    elif text.dropna().str.fullmatch(r"0|[1-9]\d{0,2}(\.\d{3})?").all() and text.str.fullmatch(r"\d+").any():
+        text = text.mask(text.str.contains(r"\.\d\d0"))  # beside 500, a 1.250 may have a thousands point
     return text.where(text.str.fullmatch(r"[+-]?\d*\.?\d+([Ee][+-]?\d+)?")).astype(float)
 
 

@@ -7,6 +7,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from quantstudy.config.tasks import TABLE_SUFFIXES
 from quantstudy.config.workloads import Workload, WorkloadEntry
 from quantstudy.data.arrivals import spread
@@ -14,34 +16,21 @@ from quantstudy.data.contents import Contents, read_once
 from quantstudy.data.envelopes import unwrapped
 from quantstudy.data.numbers import token_count
 from quantstudy.data.tables import Row, Table
+from quantstudy.data.times import Clock
 from quantstudy.errors import BadInputError
 from quantstudy.files import parse_json, suffix_of, user_path
 
 _MOONCAKES_BLOCK = 512  # the tokens that one of its `hash_ids` stands for
 _BLOCKS = (_MOONCAKES_BLOCK, 16, 32, 64, 128, 256, 1024)
-
-_SPREADSHEET_DAYS = (36_526, 73_051)  # the years 2000 to 2100
+_MOONCAKES_LEAST_GAP = 60  # a mean gap so long is in milliseconds, in any trace that one would replay
 _INPUT = (
-    "input length",
-    "input tokens",
-    "contexttokens",
-    "request tokens",
-    "num prefill tokens",
-    "prompt tokens",
-    "isl",
+    *["input length", "input tokens", "contexttokens", "request tokens", "num prefill tokens"],
+    *["prompt tokens", "isl"],
 )
 _OUTPUT = (
     *["output length", "output tokens", "generatedtokens", "response tokens", "num decode tokens"],
     *["completion tokens", "osl"],
 )
-_TIME = re.compile(
-    r"(?:timestamp|time|ts|date ?time|date|arriv(?:ed|al)(?: at| time)?|(?:start|request) ?time|created(?: at)?)"
-    r"(?: ?[(\[]?(?:in )?(?P<unit>\w+)[)\]]?)?|seconds"
-)
-_PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "µs": 1e6, "ns": 1e9, "min": 1 / 60}
-_PER_SECOND |= {"sec": 1, "seconds": 1, "milliseconds": 1e3, "microseconds": 1e6, "nanoseconds": 1e9, "minutes": 1 / 60}
-_LONGEST_GAP = 60  # seconds between requests, on average, in a trace that anyone would replay
-_EPOCH_SECONDS = 1e11  # no date is later, so a larger number is in a finer unit
 
 
 class Request(NamedTuple):
@@ -65,7 +54,7 @@ def looks_like_trace(path: Path) -> bool:
 
 
 def trace_of(workload: Workload | WorkloadEntry) -> Contents[Request]:
-    return read_trace(user_path(str(workload.trace)), workload.time_unit, workload.hashed_tokens)
+    return read_trace(user_path(str(workload.trace)), workload.time_unit, workload.hashed_tokens, workload.time_column)
 
 
 def hashed_tokens(requests: list[Request]) -> int:
@@ -75,32 +64,35 @@ def hashed_tokens(requests: list[Request]) -> int:
 
 
 @read_once
-def read_trace(path: Path, time_unit: str | None = None, block: int | None = None) -> Contents[Request]:
-    """The requests in order of time, without those that failed and have no tokens."""
+def read_trace(
+    path: Path, time_unit: str | None = None, block: int | None = None, time_column: str | None = None
+) -> Contents[Request]:
+    """The requests in order of time. Rows without tokens in and out, such as failures, count for nothing."""
     table = _table(path)
-    rows = [
-        _request(row, time_unit) if row.find(*_INPUT) or not _has_failed(row) else None
-        for row in map(unwrapped, table.rows())
-    ]
-    requests = [request for request in rows if request and request.input_tokens and request.output_tokens]
-    if failed := len(rows) - len(requests):
-        table.notes.append(f"{failed:,} left out, as failed or without tokens")
+    clock = Clock(path, time_column, time_unit)
+    requests = []
+    left_out = 0
+    for row in map(unwrapped, table.rows()):
+        if request := _request(row):
+            requests.append(request)
+            clock.note(row)
+        else:
+            left_out += 1
     if not requests:
-        raise BadInputError(f"{path} holds no request with tokens in and out. Add some, or name another file.")
-    times = [request.seconds for request in requests if request.seconds is not None]
-    if times and len(times) < len(requests):
-        raise BadInputError(f"Only some requests in {path} have a time. Give each one, or remove the column.")
-    start = min(times, default=0)
-    if start % 1 and _SPREADSHEET_DAYS[0] < start < _SPREADSHEET_DAYS[1] and max(times) - start < 31:
-        raise BadInputError(f"The times in {path} look like a spreadsheet's days. Format them as dates, or start at 0.")
-    unit = 1 if time_unit else _bare_unit(table, times, block or hashed_tokens(requests))
-    requests.sort(key=lambda request: request.seconds or 0)
-    seconds: list[float | None] = [None] * len(requests)
-    if max(times, default=0) > start:
-        paced = spread(times)
-        seconds = ((paced - paced[0]) * unit).tolist()
-    timed = [Request(own[0], own[1], due, own[3]) for own, due in zip(requests, seconds, strict=True)]
-    return Contents.of(table, timed, "request")
+        raise BadInputError(f"{path} holds no request with `input_tokens` and `output_tokens`. Add some.")
+    if left_out:
+        table.notes.append(f"{left_out:,} left out, as failed or without tokens")
+    column, seconds = clock.times(functools.partial(_unit_of_format, table, block or hashed_tokens(requests)))
+    if column:
+        if np.isnan(seconds).any():
+            place = clock.places[np.isnan(seconds).argmax()]
+            raise BadInputError(f"{place}: this request has no time in `{column}`. Give it one, or remove the row.")
+        table.used[column] = None
+        table.notes.append(f"the times are those of `{column}`")
+        paced = spread(seconds - seconds.min())
+        in_order = zip(seconds.argsort(kind="stable").tolist(), (paced - paced[0]).tolist(), strict=True)
+        requests = [requests[place]._replace(seconds=due) for place, due in in_order]
+    return Contents.of(table, requests, "request")
 
 
 def mean_rate(requests: list[Request]) -> float | None:
@@ -108,11 +100,13 @@ def mean_rate(requests: list[Request]) -> float | None:
     return (len(requests) - 1) / requests[-1].seconds if requests[-1].seconds else None
 
 
-def _has_failed(row: Row) -> bool:
-    return bool(row.fields.get("error") or row.fields.get("status code") or row.fields.get("status"))
-
-
-def _request(row: Row, time_unit: str | None) -> Request:
+def _request(row: Row) -> Request | None:
+    """A row's request, as yet without its time, or None if it has no tokens in or none out."""
+    status = row.fields.get("status code") or row.fields.get("status") or 200
+    has_failed = row.fields.get("error") or str(status).lower() not in ("200", "ok", "success")
+    is_generation = "messages" in row.fields or "prompt" in row.fields
+    if row.get(*_OUTPUT) in (None, "") and (has_failed or not is_generation):
+        return None
     hash_ids = row.get("hash ids")
     try:
         if isinstance(hash_ids, str):
@@ -120,7 +114,26 @@ def _request(row: Row, time_unit: str | None) -> Request:
         hashes = [abs(int(number)) for number in hash_ids] if hash_ids else None
     except (ValueError, TypeError, OverflowError):
         raise BadInputError(f"{row.place}: `hash_ids` is not a list of whole numbers. Mend it.") from None
-    return Request(token_count(row, *_INPUT), token_count(row, *_OUTPUT), seconds_of(row, time_unit), hashes)
+    request = Request(token_count(row, *_INPUT), token_count(row, *_OUTPUT), None, hashes)
+    return request if request.input_tokens and request.output_tokens else None
+
+
+def _unit_of_format(table: Table, block: int, mean_gap: float) -> str | None:
+    """The unit of a bare `timestamp`, if the other columns show a known format: BurstGPT's or Mooncake's."""
+    if {"request tokens", "response tokens"} <= table.used.keys():
+        return "s"
+    has_its_blocks = "hash ids" in table.used and block == _MOONCAKES_BLOCK
+    has_its_names = {"input length", "output length"} <= table.used.keys()
+    return "ms" if has_its_blocks or (has_its_names and mean_gap >= _MOONCAKES_LEAST_GAP) else None
+
+
+_TIME = re.compile(
+    r"(?:timestamp|time|ts|date ?time|date|arriv(?:ed|al)(?: at| time)?|(?:start|request) ?time|created(?: at)?)"
+    r"(?: ?[(\[]?(?:in )?(?P<unit>\w+)[)\]]?)?|seconds"
+)
+_PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "µs": 1e6, "ns": 1e9, "min": 1 / 60}
+_PER_SECOND |= {"sec": 1, "seconds": 1, "milliseconds": 1e3, "microseconds": 1e6, "nanoseconds": 1e9, "minutes": 1 / 60}
+_EPOCH_SECONDS = 1e11  # no date is later, so a larger number is in a finer unit
 
 
 @functools.lru_cache(maxsize=64)
@@ -147,21 +160,6 @@ def seconds_of(row: Row, time_unit: str | None = None) -> float | None:
     if not per_second and number > _EPOCH_SECONDS:
         per_second = next((finer for finer in (1e3, 1e6) if number / finer < _EPOCH_SECONDS), 1e9)
     return number / (per_second or 1)
-
-
-def _bare_unit(table: Table, times: list[float], block: int) -> float:
-    """The unit, in seconds, of a `timestamp` from 0. Mooncake counts milliseconds, and its blocks give it away."""
-    if {"timestamp", "hash ids"} <= table.used.keys():
-        return 0.001 if block == _MOONCAKES_BLOCK and max(times, default=0) < _EPOCH_SECONDS / 100 else 1
-    has_its_names = {"timestamp", "input length", "output length"} <= table.used.keys()
-    is_bare = times and max(times) < _EPOCH_SECONDS / 100 and all(time.is_integer() for time in times)
-    if not (has_its_names and is_bare and max(times) > min(times)):
-        return 1
-    if (max(times) - min(times)) / (len(times) - 1) < _LONGEST_GAP:
-        raise BadInputError(
-            f"The times in {table.path} could be seconds or milliseconds. Set the workload's `time_unit`."
-        )
-    return 0.001
 
 
 def _date(value: Any, place: str) -> float:
