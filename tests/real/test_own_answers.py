@@ -97,7 +97,7 @@ def test_odd_requests_are_counted_and_fail_nothing(tiny_model, tmp_path, launche
         asking("the " * 180, usage={"completion_tokens": 120}),  # whose answer the context cannot hold
     ]
     tasks = [{"name": "log", "max_gen_tokens": 100}]
-    workloads = [{"name": "log", "concurrency": 4, "requests": 4}]
+    workloads = [{"name": "all", "from_log": True, "concurrency": 4, "requests": 4}]
     results = study_of(rows, tiny_model, tmp_path, launcher, schemes=[], tasks=tasks, workloads=workloads)
     assert list(results.variants["status"]) == ["measured"]
     assert all(block.refused >= 1 and block.cut_answers >= 1 for block in results.blocks)

@@ -1,5 +1,6 @@
 """What is scored: the entries of `tasks`, and the accuracy that a scheme may lose."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -62,7 +63,7 @@ class Task(Section):
         if not (path := values.get("file") or values.get("config")):
             return values
         name = Path(str(path)).name
-        return {"name": name[: name.lower().rfind(suffix_of(name))] or name} | values
+        return {"name": re.sub(r"(?i)\.\w+(\.(gz|bz2|zst))?$", "", name) or name} | values
 
     @field_validator("name")
     @classmethod
