@@ -11,19 +11,24 @@ from quantstudy.config.study import Calibration
 from quantstudy.config.tasks import BUILTIN, TABLE_SUFFIXES, TEXT_SUFFIXES
 from quantstudy.data.builtin_text import calibration_conversations, calibration_paragraphs
 from quantstudy.data.documents import Entry, entry_in, plain_text, read_entries
-from quantstudy.data.log import CALIBRATION
+from quantstudy.data.log import CALIBRATION, calibration_share
 from quantstudy.data.tables import Row, column_name
 from quantstudy.data.turns import in_chat_format
 from quantstudy.errors import BadInputError
 from quantstudy.files import digest, fingerprint, read_or_set_aside, suffix_of, user_path, write_atomically
 
 _CHARACTERS_PER_TOKEN = 8  # twice what is usual, so that enough is fetched for any tokenizer
+_REPEAT = 16  # tokens. A run this long that comes again is boilerplate
 
 
 def is_on_hub(calibration: Calibration) -> bool:
     source = calibration.source
     looks_local = source.startswith((".", "/", "~")) or suffix_of(source) in TEXT_SUFFIXES + TABLE_SUFFIXES
     return not (source.lower() == BUILTIN or looks_local or Path(source).exists())
+
+
+def is_from_log(calibration: Calibration) -> bool:
+    return Path(calibration.source).name == CALIBRATION
 
 
 def calibration_revision(calibration: Calibration) -> str:
@@ -48,18 +53,23 @@ def calibration_samples(
     opening = [bos] if begins_with_bos(tokenizer, add_bos) else []
     entries = calibration_entries(calibration)
     random.Random(seed).shuffle(entries)
-    if Path(calibration.source).name == CALIBRATION:
+    logged = len(entries) if is_from_log(calibration) else 0
+    if logged:
         entries += map(Entry, calibration_conversations())
-    if Path(calibration.source).name in (CALIBRATION, BUILTIN):  # prose only makes up a shortfall, held-out text last
+    if logged or calibration.source == BUILTIN:  # prose only makes up a shortfall, held-out text last
         entries += map(Entry, calibration_paragraphs())
     length, wanted = calibration.length, calibration.samples * calibration.length
     tokens: list[int] = []
-    for document, _, options, _ in entries:
+    seen: set[int] = set()
+    for number, (document, _, options, _) in enumerate(entries):
         if isinstance(document, list) and tokenizer.chat_template:
             text = in_chat_format(tokenizer, document, options)
         else:
             text = plain_text(document)
-        tokens += tokenizer.encode(f"{text}\n\n", add_special_tokens=False)
+        encoded = tokenizer.encode(f"{text}\n\n", add_special_tokens=False)
+        if number < logged:  # neither a shared system prompt nor a few long requests may fill the samples
+            encoded = _without_repeats(encoded, seen)[-max(length // 2, 2 * wanted // logged) :]
+        tokens += encoded
         if len(tokens) >= wanted:
             samples = [tokens[start : start + length] for start in range(0, wanted, length)]
             return [sample if sample[:1] == opening else [*opening, *sample][:length] for sample in samples]
@@ -69,9 +79,19 @@ def calibration_samples(
     )
 
 
+def _without_repeats(tokens: list[int], seen: set[int]) -> list[int]:
+    """The tokens, less those that begin a run which an earlier document had. It adds their runs to `seen`."""
+    runs = [hash(tuple(tokens[start : start + _REPEAT])) for start in range(len(tokens))]
+    new = [token for token, run in zip(tokens, runs, strict=True) if run not in seen]
+    seen.update(runs[:-_REPEAT])
+    return new
+
+
 def calibration_entries(calibration: Calibration) -> list[Entry]:
     if calibration.source.lower() == BUILTIN:
         return list(map(Entry, calibration_conversations()))
+    if is_from_log(calibration):
+        return calibration_share(Path(calibration.source))
     if is_on_hub(calibration) or _is_folder(calibration):
         return list(read_entries(_fetch(calibration)).items)
     return list(read_entries(user_path(calibration.source), calibration.column).items)

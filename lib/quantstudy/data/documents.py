@@ -9,25 +9,17 @@ from quantstudy.config.tasks import TABLE_SUFFIXES
 from quantstudy.data.contents import Contents, read_once
 from quantstudy.data.envelopes import unwrapped
 from quantstudy.data.numbers import token_count
+from quantstudy.data.options import cell_value, is_empty, options_in
 from quantstudy.data.sizes import unpacked_bytes
 from quantstudy.data.tables import MOST_BYTES, Row, Table, column_name
-from quantstudy.data.turns import Turns, as_turns, parsed, said_in
+from quantstudy.data.turns import Turn, Turns, as_turns, said_in
 from quantstudy.errors import BadInputError
 from quantstudy.files import open_text, parse_json, suffix_of
 
-TEXT_COLUMNS = ("text", "messages", "conversations", "conversation", "content", "prompt", "instruction", "question")
-_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
-# What of a request shapes its answer. Any other field, such as `user` or `stream`, is not sent.
-_OPTIONS: dict[str, Any] = dict.fromkeys(_SAMPLING, int | float) | {
-    "tools": list,
-    "tool_choice": str | dict,
-    "parallel_tool_calls": bool,
-    "response_format": dict,
-    "structured_outputs": dict,
-    "stop": str | list,
-    "chat_template_kwargs": dict,
-    "reasoning_effort": str,
-}
+_TURN_COLUMNS = ("messages", "conversations", "conversation")
+_ANSWER_PARTS = ("content", "text", "thinking", "summary", "name", "input", "arguments")
+TEXT_COLUMNS = (*_TURN_COLUMNS, "text", "content", "prompt", "instruction", "question")
+ANSWER_COUNTS = ("completion tokens", "output tokens")
 _PASSAGE_CHARACTERS = 2000
 # Scripts that put no spaces between words. Each of their characters counts as one.
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
@@ -75,6 +67,15 @@ def _read_plain(path: Path, by_line: bool) -> Contents[Entry]:
 
 
 def entry_in(row: Row, column: str | None = None) -> Entry:
+    """The text or conversation in a row, with any answer that stands beside it as the last turn."""
+    entry = request_in(row, column)
+    turns = entry.document
+    if isinstance(turns, list) and turns and turns[-1]["role"] != "assistant" and (reply := reply_in(row)):
+        return entry._replace(document=[*turns, reply])
+    return entry
+
+
+def request_in(row: Row, column: str | None = None) -> Entry:
     """The text or conversation in a row, from `column` or else from the first of the usual ones."""
     if not column:
         unwrapped(row)
@@ -83,17 +84,17 @@ def entry_in(row: Row, column: str | None = None) -> Entry:
     usable = [name for name in ("", *TEXT_COLUMNS) if _is_usable(name, row.fields.get(name))]
     name = row.find(column_name(column)) if column else row.find(*usable)
     value = None if name is None else row.fields[name]
-    if isinstance(value, str) and value.startswith("[{") and name in ("messages", "conversations", "conversation"):
+    if isinstance(value, str) and name in _TURN_COLUMNS and _is_usable(name, value):
         value = parse_json(value, f"{row.place}, in `{name}`")
     rest = (
-        _count(row, "max completion tokens", "max tokens"),
-        _options(row),
-        _count(row, "completion tokens", "output tokens"),
+        count_in(row, "max completion tokens", "max tokens", "max output tokens"),
+        options_in(row),
+        count_in(row, *ANSWER_COUNTS),
     )
     if isinstance(value, list) and all(isinstance(turn, dict) for turn in value):
         system = row.get("system")
-        opening = [{"role": "system", "content": system}] if system and isinstance(system, str) else []
-        return Entry(as_turns([*opening, *value, *_reply(row)], row.place), *rest)
+        opening = [{"role": "system", "content": system}] if system and isinstance(system, str | list) else []
+        return Entry(as_turns([*opening, *value], row.place), *rest)
     if isinstance(value, int | float) and not isinstance(value, bool):  # as a spreadsheet gives "42"
         value = str(value)
     if not isinstance(value, str):
@@ -105,44 +106,41 @@ def entry_in(row: Row, column: str | None = None) -> Entry:
     return Entry(_exchange(value, row) if is_request else value, *rest)
 
 
-def _count(row: Row, *names: str) -> int | None:
-    given = [name for name in names if row.fields.get(name) not in (None, "", -1)]
+def count_in(row: Row, *names: str) -> int | None:
+    given = [name for name in names if not is_empty(row.fields.get(name)) and row.fields[name] not in (-1, "-1")]
     return token_count(row, *given) if given else None
 
 
-def _options(row: Row) -> dict[str, Any]:
-    options = {}
-    for option, kind in _OPTIONS.items():
-        names = [column_name(option), *["functions"] * (option == "tools")]
-        if name := next((name for name in names if row.fields.get(name) not in (None, "", [], {})), None):
-            value = parsed(row.fields[name])
-            if isinstance(value := value if isinstance(value, kind) else row.fields[name], kind):
-                options[option] = value
-                row.find(name)
-    if not (tools := [tool for tool in options.pop("tools", []) if isinstance(tool, dict)]):
-        return {name: value for name, value in options.items() if "tool" not in name}
-    return options | {
-        "tools": [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
-    }
+def reply_in(row: Row) -> Turn | None:
+    """The answer that a log has beside the request, in the form of any API, as an assistant's turn."""
+    name = row.find(*(name for name in ("choices", "response", "output") if not is_empty(row.fields.get(name))))
+    if not name:
+        return None
+    given = row.fields[name]
+    reply = cell_value(given)
+    if name == "choices" and isinstance(reply, list) and reply and isinstance(reply[0], dict):
+        reply = reply[0].get("message") or {"content": reply[0].get("text")}
+    if not (isinstance(reply, dict) and reply.keys() & {"content", "tool_calls", "function_call"}):
+        reply = {"content": given}  # an answer that is JSON stays text
+    thinking = row.get("reasoning content", "reasoning")
+    turn = {"reasoning": thinking} if isinstance(thinking, str) else {}
+    turn |= reply | {"role": "assistant", "content": _text_in(reply.get("content"))}
+    return as_turns([turn], row.place)[0]
 
 
-def _reply(row: Row) -> list[dict[str, Any]]:
-    """The answer that a log has beside the request."""
-    choices = row.fields.get("choices")
-    message = (
-        choices[0].get("message") if isinstance(choices, list) and choices and isinstance(choices[0], dict) else None
-    )
-    for name, reply in [("choices", message), *((name, row.fields.get(name)) for name in ("response", "output"))]:
-        if reply and isinstance(reply, dict | str):
-            row.find(name)
-            return [(reply if isinstance(reply, dict) else {"content": reply}) | {"role": "assistant"}]
-    return []
+def _text_in(content: Any) -> str:
+    """What the model wrote in an answer's blocks or items: its text, its thinking and its calls."""
+    if isinstance(content, list):
+        return "\n".join(filter(None, map(_text_in, content)))
+    if isinstance(content, dict) and content.keys() & {"type", "role"}:
+        return _text_in([content.get(part) for part in _ANSWER_PARTS])
+    return "" if content is None else str(content)
 
 
 def _is_usable(column: str, value: Any) -> bool:
     """Whether the value can be a document. A column `conversation` may hold only a number for one."""
-    if column.startswith("conversation"):
-        return isinstance(value, list) or str(value).startswith("[{")
+    if column in _TURN_COLUMNS:
+        return isinstance(value, list) or bool(regex.match(r"\s*\[\s*\{", str(value)))
     return isinstance(value, str | list | int | float)
 
 

@@ -1,27 +1,35 @@
-"""A log of requests, read once into the run's folder: whole requests, their conversations and their slices."""
+"""A log of requests: whole requests, their conversations and their slices.
+
+Planning reads it into memory. Opening the run writes it into the run's folder, where the stages read it.
+"""
 
 import contextlib
+import filecmp
 import functools
+import itertools
 import json
+import math
+import random
 import shutil
-import zlib
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from pydantic import BaseModel
 
 from quantstudy.config.study import Study
 from quantstudy.config.tasks import TABLE_SUFFIXES
 from quantstudy.data.arrivals import BusyPeriod, busy_period, spread
-from quantstudy.data.documents import TEXT_COLUMNS, entry_in
-from quantstudy.data.envelopes import WRAPPERS, unwrapped
+from quantstudy.data.documents import ANSWER_COUNTS, Entry, count_in, entry_in, read_entries, reply_in, request_in
+from quantstudy.data.envelopes import REQUEST_COLUMNS, WRAPPERS, other_api, request_column, unwrapped
+from quantstudy.data.options import cell_value, is_empty, require_sendable
 from quantstudy.data.prompts import Prompt, prompt_of
 from quantstudy.data.slices import Item, RequestSet, by_content, by_label
 from quantstudy.data.tables import MOST_BYTES, Row, Table, column_name
-from quantstudy.data.traces import seconds_of
-from quantstudy.data.turns import NotOnlyTextError, parsed
+from quantstudy.data.times import Clock
+from quantstudy.data.turns import UnsendableError, written_in
 from quantstudy.errors import BadInputError, suggest, writing_in
 from quantstudy.files import digest, read_or_set_aside, suffix_of, user_path, write_atomically
 from quantstudy.versions import METHOD
@@ -30,9 +38,22 @@ KEPT = ".log"  # in a run. Nothing in it is ever published
 CALIBRATION = "log-calibration.jsonl"
 _POOL = 4096  # conversations that may judge or calibrate
 _CALIBRATING = 5  # one conversation in so many
-_GREETING = 16  # characters. So short a first turn does not tell conversations apart
-_LONGEST_LABEL = 40
+_LONGEST_LABEL = 120
 _FEWEST_FOR_A_MIX = 100
+_CONVERSATION_BITS = 52
+_TEMPLATE_TOKENS = 32  # that a chat template adds to each turn, at most
+_DEFAULT_PROMPT_TOKENS = 512  # of a system prompt that the template itself holds
+_NO_REQUEST = "are no chat or completion request"
+_MALFORMED = "have a malformed message, call or count of tokens"
+_PLACEHOLDERS = "hold far less text than their own counts of tokens"
+# What vLLM's converter reads of a request to each API. Its other fields mean what they do in a chat request.
+_CONVERTED_COLUMNS = {
+    "anthropic": ("messages", "system", "tools", "tool choice", "stop sequences", "thinking", "output config"),
+    "responses": ("input", "instructions", "tools", "tool choice", "text", "reasoning", "truncation"),
+}
+
+# From each request's API and body, to a chat request or None if it is invalid.
+Converter = Callable[[list[tuple[str, dict[str, Any]]]], list[dict[str, Any] | None]]
 
 
 class Logged(BaseModel):
@@ -49,11 +70,12 @@ class Log(BaseModel):
     requests: list[Logged]
     rows: int
     share: float
-    left_out: dict[str, int]  # among the sampled rows, by the reason
+    left_out: dict[str, int]  # by the reason. Of a large log, estimated from the sample
     notes: list[str]
     judging: list[tuple[int, tuple[str, ...]]]  # a request of each conversation that may judge, and its slices
-    calibrating: int
-    busy: BusyPeriod | None  # of all its rows
+    calibration_share: list[int] = []  # a request of each conversation that calibrates
+    busy: BusyPeriod | None  # of all its requests
+    time_column: str | None = None
 
     @functools.cached_property
     def request_set(self) -> RequestSet:
@@ -66,26 +88,43 @@ class Log(BaseModel):
         found = defaultdict(list)
         for request in busy if len(busy) >= _FEWEST_FOR_A_MIX else self.requests:
             found[request.conversation].append(request.prompt)
-        return list(found.values())
+        return [sorted(prompts, key=lambda prompt: len(prompt.document)) for prompts in found.values()]
 
     @functools.cached_property
     def revision(self) -> str:
         return digest([[request.prompt for request in self.requests], self.busy and self.busy.model_dump()])
 
+    @property
+    def calibration_rows(self) -> list[dict[str, Any]]:
+        prompts = (self.requests[place].prompt for place in self.calibration_share)
+        return [prompt.body | {"response": prompt.answer} for prompt in prompts]
 
-def keep_log(study: Study) -> Path:
-    """Reads the study's log, unless its run already has it as it is now. Returns the file that all stages read."""
-    files = _files_of(study)
-    stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    kept = study.run_folder / KEPT / digest([stamps, study.slice_by, METHOD]) / "log.json"
-    if not read_or_set_aside(kept, Log.model_validate_json):
-        log, calibrating = _Reader(files, study.slice_by).read()
+
+_in_memory: dict[str, Log] = {}  # by the name of the folder that keeps it
+
+
+def kept_path(study: Study) -> Path:
+    """Where the study's run will keep the log as it is now."""
+    stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in _files_of(study)]
+    return study.run_folder / KEPT / digest([stamps, study.slice_by, study.time_column, METHOD]) / "log.json"
+
+
+def read_log(study: Study, convert: Converter) -> None:
+    """Reads the user's files into this process's memory, once, and writes nothing."""
+    key = Path(str(study.found.log)).parent.name
+    if key not in _in_memory:
+        _in_memory[key] = _Reader(study, convert).read()
+
+
+def keep_log(study: Study) -> None:
+    """Writes the log that planning has read into the run, for the processes of its stages."""
+    kept = Path(study.found.log or "")
+    if (log := _in_memory.get(kept.parent.name)) and not read_or_set_aside(kept, Log.model_validate_json):
         with writing_in(study.run_folder.parent, "Change `output_dir`."):
-            study.run_folder.mkdir(parents=True, exist_ok=True)
-            (study.run_folder / KEPT).mkdir(mode=0o700, exist_ok=True)
-            write_atomically(kept.with_name(CALIBRATION), "".join(f"{_with_answer(own)}\n" for own in calibrating))
+            kept.parents[1].mkdir(mode=0o700, parents=True, exist_ok=True)
+            lines = [f"{json.dumps(row)}\n" for row in log.calibration_rows]
+            write_atomically(kept.with_name(CALIBRATION), "".join(lines))
             write_atomically(kept, log.model_dump_json())
-    return kept
 
 
 def forget_other_logs(study: Study) -> None:
@@ -95,17 +134,27 @@ def forget_other_logs(study: Study) -> None:
 
 
 def log_of(study: Study) -> Log:
-    return _load(str(study.found.log))
+    kept = Path(str(study.found.log))
+    if kept.parent.name not in _in_memory:
+        _in_memory[kept.parent.name] = Log.model_validate_json(kept.read_bytes())
+    return _in_memory[kept.parent.name]
 
 
-@functools.lru_cache(maxsize=2)
-def _load(path: str) -> Log:
-    return Log.model_validate_json(Path(path).read_bytes())
+def calibration_share(path: Path) -> list[Entry]:
+    """The conversations in a log's calibration file, which need not have been written yet."""
+    log = _in_memory.get(path.parent.name)
+    if not (log and log.calibration_share):
+        return list(read_entries(path).items)
+    rows = ({column_name(key): value for key, value in row.items()} for row in log.calibration_rows)
+    return [entry_in(Row(str(path), fields, {})) for fields in rows]
 
 
-def _with_answer(prompt: Prompt) -> str:
-    answer = {"response": prompt.answer} if prompt.answer else {}
-    return json.dumps(prompt.body | answer)
+def is_the_log(source: str, study: Study) -> bool:
+    """Whether a path names the study's log, its folder, one of its files or a copy of one."""
+    path = user_path(source).resolve()
+    if path.is_file():
+        return any(filecmp.cmp(path, file, shallow=False) for file in _files_of(study))
+    return source == study.log or any(path == file.parent.resolve() for file in _files_of(study))
 
 
 def _files_of(study: Study) -> list[Path]:
@@ -119,133 +168,254 @@ def _files_of(study: Study) -> list[Path]:
     )
 
 
-class _Reader:
-    """No message of its own holds any of the log's text."""
+class _Conversations:
+    """Tells which conversation a request belongs to: that of a request which it continues, or else a new one.
 
-    def __init__(self, files: list[Path], slice_by: str | None) -> None:
-        self._slice_by = slice_by
+    A request is continued once. Others that begin with it only share its opening, as they may a worked example.
+    """
+
+    def __init__(self) -> None:
+        generator = random.Random(0)
+        # The numbers are random, so that those below a bound are a sample. That always holds the first.
+        self._numbers = itertools.chain([0], iter(lambda: generator.getrandbits(_CONVERSATION_BITS), None))
+        self._open: dict[int, int] = {}  # by the hash of a request that nothing has continued yet
+        self._awaited: dict[int, int] = {}  # by that of one which has not come yet, as the newest may stand first
+
+    def join(self, turns: Any) -> int:
+        *earlier, whole = _hashes_of_beginnings(turns)
+        continued = next((beginning for beginning in reversed(earlier) if beginning in self._open), None)
+        if continued is not None:
+            conversation = self._open.pop(continued)
+        elif whole in self._awaited:
+            return self._awaited.pop(whole)
+        else:
+            conversation = next(self._numbers)
+            self._awaited.update(dict.fromkeys(earlier, conversation))
+        self._open[whole] = conversation
+        return conversation
+
+
+def _hashes_of_beginnings(turns: Any) -> list[int]:
+    """A hash of the turns before each answer that a request holds, and then one of all its turns."""
+    hashes = []
+    so_far = 0
+    has_question = False
+    for turn in turns if isinstance(turns, list) else [turns]:
+        fields = turn if isinstance(turn, dict) else {"role": "user", "content": turn}
+        role = fields.get("role", fields.get("from"))
+        content = fields.get("content", fields.get("value"))
+        if isinstance(content, list):  # clients move their marks for the cache from one part to the next
+            content = "".join(str(part.get("text", "") if isinstance(part, dict) else part) for part in content)
+        is_question = role in ("user", "human", "tool")
+        if has_question and not is_question:
+            hashes.append(so_far)
+        has_question = is_question
+        so_far = hash((so_far, str(content)))
+    return [*hashes, so_far]
+
+
+class _Sampled(NamedTuple):
+    row: Row
+    column: str  # that holds its messages or its prompt
+    api: str | None  # if it needs converting
+    conversation: int
+    number: int  # among all the log's requests
+
+
+class _Reader:
+    """Reads a log in one pass, and keeps a sample of a large one. No message holds any of the log's text."""
+
+    def __init__(self, study: Study, convert: Converter) -> None:
+        self._slice_by = study.slice_by
+        self._convert = convert
         self._left_out: Counter[str] = Counter()
         remedy = "`messages` or `prompt`. Save the requests as JSONL, one body a line."
-        self._tables = [Table(path, set(TEXT_COLUMNS).intersection, remedy, self._left_out) for path in files]
+        is_header = {*filter(None, REQUEST_COLUMNS), "request", "request body", "proxy server request"}.intersection
+        self._tables = [Table(path, is_header, remedy, self._left_out) for path in _files_of(study)]
+        self._path = self._tables[0].path
+        self._clock = Clock(self._path, study.time_column)
         self._share = min(1, MOST_BYTES / max(1, sum(table.bytes for table in self._tables)))
-        self._rows = 0
-        self._times: list[float] = []
+        self._count = 0
+        self._answer_tokens: dict[str, int] = {}  # of answers on rows of their own, by their request's id
 
-    def read(self) -> tuple[Log, list[Prompt]]:
-        requests = list(self._requests())
-        path = self._tables[0].path
-        if not requests:
-            reasons = "; ".join(f"{count:,} {reason}" for reason, count in self._left_out.items()) or "it is empty"
-            raise BadInputError(
-                f"{path} has no request that a study can send ({reasons}). Each row needs `messages` or `prompt`. "
-                "Give a file of lengths alone as a workload's `trace`."
-            )
-        if self._slice_by and not any(request.label for request in requests):
+    def read(self) -> Log:
+        requests = self._requests(self._sample())
+        if self._slice_by and not any(request.label for request in requests.values()):
             fields = suggest(column_name(self._slice_by), list(self._tables[0].columns))
-            raise BadInputError(f"No row of {path} has a value for `slice_by: {self._slice_by}`. {fields}")
-        judging, calibrating = self._split(requests)
-        log = Log(
-            requests=requests,
-            rows=self._rows,
+            raise BadInputError(f"No row of {self._path} has a value for `slice_by: {self._slice_by}`. {fields}")
+        time_column, seconds = self._clock.times()
+        for number, request in requests.items():
+            request.seconds = None if math.isnan(seconds[number]) else float(seconds[number])
+        judging, calibrating = self._split(list(requests.values()))
+        return Log(
+            requests=list(requests.values()),
+            rows=self._count,
             share=self._share,
-            left_out=self._left_out,
+            left_out=+self._left_out,
             notes=[note for table in self._tables for note in table.notes],
             judging=judging,
-            calibrating=len(calibrating),
-            busy=busy_period(spread(self._times)),
+            calibration_share=calibrating,
+            busy=busy_period(spread(seconds[~np.isnan(seconds)])),
+            time_column=time_column,
         )
-        return log, calibrating
 
-    def _requests(self) -> Iterator[Logged]:
-        """A batch's output joins its input by `custom_id`, in whichever order they come."""
-        batched: dict[str, Logged] = {}
-        lengths: dict[str, Any] = {}
+    def _sample(self) -> list[_Sampled]:
+        """Whole conversations. Every request counts for the rate, even one that cannot be sent, and no other row."""
+        conversations = _Conversations()
+        sample = []
+        ids = set()
         for table in self._tables:
             for row in map(unwrapped, table.rows()):
-                joint = str(row.fields.get("custom id", ""))
-                opening = _opening(row)
-                if joint and opening is None:
-                    lengths[joint] = row.fields.get("completion tokens")
+                if not (column := request_column(row)):
+                    self._left_out[_NO_REQUEST] += 1
+                    self._note_answer(row)
                     continue
-                self._rows += 1
-                seconds = self._time_of(row)
-                conversation = zlib.crc32((opening or row.place).encode(errors="replace"))
-                if conversation < self._share * 2**32 and (request := self._request(row, conversation)):
-                    request.seconds = seconds
-                    batched[joint] = request
-                    yield request
-        for joint in batched.keys() & lengths.keys():
-            if isinstance(lengths[joint], int):
-                batched[joint].prompt = batched[joint].prompt._replace(answer_tokens=lengths[joint])
-        if lengths and not batched:
-            self._left_out["are a batch's answers without their requests"] += len(lengths)
+                self._clock.note(row)
+                ids.add(_id_of(row))
+                conversation = conversations.join(row.fields[column])
+                if conversation < self._share * 2**_CONVERSATION_BITS:
+                    sample.append(_Sampled(row, column, other_api(row, column), conversation, self._count))
+                self._count += 1
+        self._left_out[_NO_REQUEST] -= len(ids & self._answer_tokens.keys())
+        return sample
 
-    def _time_of(self, row: Row) -> float | None:
-        with contextlib.suppress(BadInputError):  # a request without a time still counts for the mix
-            if (seconds := seconds_of(row)) is not None:
-                self._times.append(seconds)
-                return seconds
-        return None
+    def _note_answer(self, row: Row) -> None:
+        with contextlib.suppress(BadInputError):  # it is counted as left out
+            reply = reply_in(row)
+            answer = Prompt("", written_in(reply) if reply else None, answer_tokens=count_in(row, *ANSWER_COUNTS))
+            if _id_of(row) and answer.logged_tokens:
+                self._answer_tokens[_id_of(row)] = answer.logged_tokens
 
-    def _request(self, row: Row, conversation: int) -> Logged | None:
-        try:
-            prompt = prompt_of(entry_in(row))
-            prompt.text.encode()
-        except NotOnlyTextError:
-            self._left_out["hold a picture, a sound or a file"] += 1
-        except (BadInputError, UnicodeError):
-            self._left_out["are no chat or completion request"] += 1
-        else:
-            if any(prompt.user_turns):
-                name = row.place.rpartition("/")[2] if len(self._tables) > 1 else row.place.rpartition(", ")[2]
-                return Logged.model_construct(
-                    name=name, prompt=prompt, conversation=conversation, label=self._label(row)
-                )
-            self._left_out["have no user's turn"] += 1
-        return None
+    def _requests(self, sample: list[_Sampled]) -> dict[int, Logged]:
+        """The requests that can be sent, by their number. The others are counted by their reason."""
+        foreign = [(api, _body_for(api, row)) for row, _, api, _, _ in sample if api]
+        converted = iter(self._convert(foreign) if foreign else [])
+        requests = {}
+        counted = {}
+        reasons: Counter[str] = Counter()
+        for row, column, api, conversation, number in sample:
+            try:
+                prompt = _converted_prompt(row, api, next(converted)) if api else _prompt_in(row, column)
+                counted[number] = count_in(row, "prompt tokens", "input tokens") or 0
+            except (BadInputError, UnicodeError) as error:
+                reasons[error.reason if isinstance(error, UnsendableError) else _MALFORMED] += 1
+                continue
+            prompt = prompt._replace(answer_tokens=self._answer_tokens.get(_id_of(row), prompt.answer_tokens))
+            name = row.place.rpartition("/")[2] if len(self._tables) > 1 else row.place.rpartition(", ")[2]
+            label = self._label(row)
+            requests[number] = Logged.model_construct(name=name, prompt=prompt, conversation=conversation, label=label)
+        placeholders = _placeholders(requests, counted)
+        if 2 * len(placeholders) > len(requests):
+            raise BadInputError(
+                f"The prompts in {self._path} are placeholders or were shortened: they {_PLACEHOLDERS}. Give a log "
+                "with whole requests, or time this one's lengths with `workloads: [{name: logged, trace: FILE}]`."
+            )
+        reasons[_PLACEHOLDERS] = len(placeholders)
+        self._left_out.update({reason: round(count / self._share) for reason, count in reasons.items()})
+        if not requests:
+            told = "; ".join(f"{count:,} {reason}" for reason, count in (+self._left_out).items()) or "it is empty"
+            raise BadInputError(
+                f"{self._path} has no request that a study can send ({told}). Each row needs `messages` or `prompt`. "
+                "Give a file of lengths alone as a workload's `trace`."
+            )
+        return {number: request for number, request in requests.items() if number not in placeholders}
 
     def _label(self, row: Row) -> str:
+        if not self._slice_by:
+            return ""
         value: Any = row.fields
-        for part in self._slice_by.split(".") if self._slice_by else []:
-            holder = parsed(value)
-            own = {column_name(key): item for key, item in holder.items()} if isinstance(holder, dict) else {}
-            is_lifted = value is row.fields and column_name(part) in WRAPPERS and column_name(part) not in own
-            value = value if is_lifted else own.get(column_name(part))
-        return str(value)[:_LONGEST_LABEL] if isinstance(value, str | int | float) else ""
+        is_column = column_name(self._slice_by) in row.fields  # a table has `metadata.route` as one name
+        for part in map(column_name, [self._slice_by] if is_column else self._slice_by.split(".")):
+            holder = cell_value(value)
+            fields = {column_name(key): item for key, item in holder.items()} if isinstance(holder, dict) else {}
+            is_lifted = value is row.fields and part in WRAPPERS and part not in fields
+            value = value if is_lifted else fields.get(part)
+        label = str(value).strip() if isinstance(value, str | int | float) else ""
+        return label if len(label) <= _LONGEST_LABEL else f"{label[:_LONGEST_LABEL]}… {digest(label)[:6]}"
 
-    def _split(self, requests: list[Logged]) -> tuple[list[tuple[int, tuple[str, ...]]], list[Prompt]]:
-        """A conversation judges or calibrates, and never both. Any one of its requests stands for it."""
-        places = defaultdict(list)
+    def _split(self, requests: list[Logged]) -> tuple[list[tuple[int, tuple[str, ...]]], list[int]]:
+        """A conversation judges or calibrates, and never both. One request stands for it, unlike any other chosen."""
+        conversations = defaultdict(list)
         for place, request in enumerate(requests):
-            places[request.conversation].append(place)
-        chosen = [own[conversation % len(own)] for conversation, own in sorted(places.items())[:_POOL]]
+            conversations[request.conversation].append(place)
+        chosen: dict[int, int] = {}  # places, by the hash of their text
+        for conversation, places in sorted(conversations.items()):
+            by_text = {_hashes_of_beginnings(requests[place].prompt.document)[-1]: place for place in places}
+            if new := [pair for pair in by_text.items() if pair[0] not in chosen]:
+                chosen.update([new[conversation % len(new)]])
+            if len(chosen) == _POOL:
+                break
         if self._slice_by:
-            slices = by_label([requests[place].label or "unlabelled" for place in chosen])
+            slices = by_label([requests[place].label or "unlabelled" for place in chosen.values()])
         else:
-            slices = by_content([requests[place].prompt for place in chosen])
-        judging = []
+            slices = by_content([requests[place].prompt for place in chosen.values()])
+        judging = {}
         calibrating = []
         seen: Counter[tuple[str, ...]] = Counter()
-        for place, own_slices in zip(chosen, slices, strict=True):
-            seen[own_slices] += 1
-            if seen[own_slices] % _CALIBRATING:
-                judging.append((place, own_slices))
+        for (text, place), names in zip(chosen.items(), slices, strict=True):
+            seen[names] += 1
+            if seen[names] % _CALIBRATING:
+                judging[text] = (place, names)
             else:
-                calibrating.append(requests[place].prompt)
-        return judging, calibrating
+                calibrating.append(place)
+        beginnings = {place: _hashes_of_beginnings(requests[place].prompt.document) for place in calibrating}
+        return list(judging.values()), [place for place in calibrating if judging.keys().isdisjoint(beginnings[place])]
 
 
-def _opening(row: Row) -> str | None:
-    """What the user first said, which every request of a conversation repeats. Every row is asked, so this is quick."""
-    value = next((row.fields[name] for name in ("", *TEXT_COLUMNS, "input") if row.fields.get(name)), None)
-    if not isinstance(turns := parsed(value) if isinstance(value, str) and value[:2] == "[{" else value, list):
-        return None if value is None else str(value)
-    opening = ""
-    for turn in turns:
-        if (
-            isinstance(turn, dict)
-            and turn.get("role", turn.get("from")) in ("user", "human")
-            and len(opening) < _GREETING
-        ):
-            opening += str(turn.get("content", turn.get("value")))
-    return opening
+def _id_of(row: Row) -> str:
+    return str(row.fields.get("custom id") or row.fields.get("request id") or row.fields.get("id") or "")
+
+
+def _prompt_in(row: Row, column: str, ends_as_sent: bool = False) -> Prompt:
+    """The request in a row. An assistant's last turn is its answer, unless that stands beside the request."""
+    require_sendable(row)
+    given = row.fields[column]
+    if column == "prompt" and isinstance(given, list):
+        if len(given) > 1 or not isinstance(given[0], str):
+            raise UnsendableError(row.place, "hold several prompts, or token ids")
+        row.fields[column] = given[0]
+    entry = request_in(row, column)
+    if column == "messages" and isinstance(entry.document, str):
+        raise UnsendableError(row.place, _MALFORMED)
+    prompt = prompt_of(entry)
+    answer = written_in(reply) if (reply := reply_in(row)) else None
+    if ends_as_sent or (answer and answer != prompt.answer):
+        prompt = prompt._replace(document=entry.document, answer=answer)
+    json.dumps(prompt, ensure_ascii=False).encode()  # half a surrogate pair cannot be stored
+    if not any(prompt.user_turns):
+        raise UnsendableError(row.place, "have no user's turn")
+    return prompt
+
+
+def _body_for(api: str, row: Row) -> dict[str, Any]:
+    given = [name for name in _CONVERTED_COLUMNS[api] if not is_empty(row.fields.get(name))]
+    body = {name.replace(" ", "_"): cell_value(row.fields[name]) for name in given}
+    # A prompt that is itself JSON stays text.
+    texts = {name: row.fields[name] for name in ("input", "instructions") if name in given}
+    return body | texts
+
+
+def _converted_prompt(row: Row, api: str, chat: dict[str, Any] | None) -> Prompt:
+    if row.fields.get("previous response id"):
+        raise UnsendableError(row.place, "continue a response that only their server had stored")
+    if chat is None:
+        raise UnsendableError(row.place, f"vLLM refuses as requests to its `{api}` API")
+    fields = {name: value for name, value in row.fields.items() if name not in _CONVERTED_COLUMNS[api]}
+    fields |= {column_name(name): value for name, value in chat.items() if not is_empty(value)}
+    return _prompt_in(Row(row.place, {"messages": []} | fields, {}), "messages", ends_as_sent=True)
+
+
+def _placeholders(requests: dict[int, Logged], counted: dict[int, int]) -> set[int]:
+    """The requests for which their server counted more tokens than they have bytes, beyond what a template adds."""
+    counts_of_text = defaultdict(set)
+    for number, request in requests.items():
+        counts_of_text[request.prompt.text].add(counted[number])
+    found = set()
+    for number, request in requests.items():
+        prompt = request.prompt
+        most = len(prompt.text.encode()) + _TEMPLATE_TOKENS * (1 + len(prompt.user_turns))
+        # A template's own system prompt would add the same count each time.
+        is_constant = len(counts_of_text[prompt.text]) == 1
+        if counted[number] > most + _DEFAULT_PROMPT_TOKENS * is_constant:
+            found.add(number)
+    return found

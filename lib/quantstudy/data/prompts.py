@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from quantstudy.data.contents import Contents
 from quantstudy.data.documents import Document, Entry, read_entries
 from quantstudy.data.traces import looks_like_trace
-from quantstudy.data.turns import said_in
+from quantstudy.data.turns import said_in, written_in
 from quantstudy.errors import BadInputError
 
 BYTES_PER_TOKEN = 4
@@ -16,7 +16,7 @@ BYTES_PER_TOKEN = 4
 
 class Prompt(NamedTuple):
     document: Document  # a conversation ends with the turn that is to be answered
-    answer: str | None = None  # with any tool calls
+    answer: str | None = None  # with any thinking and tool calls
     max_tokens: int | None = None
     options: dict[str, Any] = {}
     answer_tokens: int | None = None  # as the server counted them
@@ -76,18 +76,20 @@ def read_prompts(path: Path) -> Contents[Prompt]:
 
 
 def prompt_of(entry: Entry) -> Prompt:
+    """The request in an entry. An assistant's last turns are its answer, unless it asks to continue them."""
     answer = None
     document = entry.document
-    while isinstance(document, list) and document and document[-1]["role"] == "assistant":
+    is_continued = entry.options.get("continue_final_message")
+    while not is_continued and isinstance(document, list) and document and document[-1]["role"] == "assistant":
         *document, last = document
-        answer = said_in(last)
+        answer = written_in(last)
     return Prompt(document, answer, entry.max_tokens, entry.options, entry.answer_tokens)
 
 
 def turn_by_turn(prompt: Prompt) -> list[Prompt]:
     """Each request that a conversation made: its turns so far, and the answer that followed."""
-    if isinstance(prompt.document, str):
+    if isinstance(prompt.document, str) or prompt.options.get("continue_final_message"):
         return [prompt]
     turns = prompt.document
     answers = [place for place, turn in enumerate(turns) if place and turn["role"] == "assistant"]
-    return [*(Prompt(turns[:place], said_in(turns[place]), options=prompt.options) for place in answers), prompt]
+    return [*(Prompt(turns[:place], written_in(turns[place]), options=prompt.options) for place in answers), prompt]

@@ -15,8 +15,12 @@ Turn = dict[str, Any]
 Turns = list[Turn]
 
 
-class NotOnlyTextError(BadInputError):
-    """A message holds a picture, a sound or a file."""
+class UnsendableError(BadInputError):
+    """A study cannot send this request as it was. A log counts such rows by their `reason`, and goes on."""
+
+    def __init__(self, place: str, reason: str) -> None:
+        super().__init__(f"{place}: a study cannot send requests that {reason}. Remove the row.")
+        self.reason = reason
 
 
 def as_turns(given: list[dict[str, Any]], place: str) -> Turns:
@@ -42,7 +46,7 @@ def _turn(turn: dict[str, Any], place: str) -> Turn:
     if isinstance(content, list):
         parts = [{"text": part} if isinstance(part, str) else part for part in content]
         if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
-            raise NotOnlyTextError(f"{place}: a message holds more than text, and a study sends text alone. Remove it.")
+            raise UnsendableError(place, "hold a picture, a sound or a file")
         content = "\n".join(part["text"] for part in parts)
     whole = {"role": _ROLES.get(speaker, speaker), "content": "" if content is None else str(content)}
     whole |= {key: turn[key] for key in _KEPT if turn.get(key)}
@@ -79,6 +83,12 @@ def said_in(turn: Turn) -> str:
         for call in turn.get("tool_calls") or []
     ]
     return "\n".join(filter(None, [turn.get("content"), *calls]))
+
+
+def written_in(turn: Turn) -> str:
+    """All that a model wrote for an answer: its thinking, its text and its calls."""
+    thinking = turn.get("reasoning") or turn.get("reasoning_content")
+    return f"{thinking}\n{said_in(turn)}" if thinking else said_in(turn)
 
 
 def in_chat_format(tokenizer: Any, turns: Turns, options: dict[str, Any], **settings: Any) -> str:

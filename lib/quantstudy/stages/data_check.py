@@ -1,6 +1,7 @@
 """The process that loads a study's tasks and calibration text before any server starts, and so also fetches them."""
 
 import sys
+from pathlib import Path
 from typing import Any
 
 from quantstudy.accuracy.evaluator import load_tokenizer
@@ -8,17 +9,21 @@ from quantstudy.accuracy.own_data import read_task
 from quantstudy.accuracy.task_loader import LoadedTask, load_tasks, remember_items
 from quantstudy.data.builtin_text import held_out_text
 from quantstudy.data.calibration import calibration_samples
+from quantstudy.data.log import read_log
 from quantstudy.data.overlap import count_shared, flatters
 from quantstudy.errors import BadInputError
 from quantstudy.processes.child import collect_garbage_rarely, read_job
 from quantstudy.runs.plan import Plan
 from quantstudy.speed.own_prompts import tokenize_prompts
 from quantstudy.stages.preflight import REFUSAL, calibrations_of
+from quantstudy.vllm_plugin.other_apis import as_chat_requests
 
 
 def check(plan: Plan) -> None:
     """Loads all the data that the study reads, and refuses what would fail once the servers are up."""
     study = plan.study
+    if study.found.log and not Path(study.found.log).exists():  # the run is not open yet
+        read_log(study, as_chat_requests)
     tokenizer = load_tokenizer(str(plan.model.folder), study)
     for calibration in calibrations_of(plan):
         calibration_samples(calibration, tokenizer, study.seed)

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 from quantstudy.accuracy.answers import set_aside_damaged_answers
+from quantstudy.data.log import keep_log
 from quantstudy.models.contents import content_digest
 from quantstudy.planning.study_file import keep_study_file
 from quantstudy.runs.folder import Run, claim, release
@@ -27,6 +28,7 @@ def start_run(plan: Plan) -> tuple[Run, Plan]:
     folder = plan.study.run_folder
     claim(folder)
     try:
+        keep_log(plan.study)
         failures: dict[str, Failure] = {}
         for scheme in plan.ready_schemes:
             if scheme.weights.load == "checkpoint":
@@ -34,6 +36,7 @@ def start_run(plan: Plan) -> tuple[Run, Plan]:
         if plan.awaiting_search:
             fetch(plan, checks_data=not is_checked)  # so that bad data is refused before the search
             plan, failures = with_recipes_found(plan)
+            keep_log(plan.study)  # it was planned again, and the log may have grown
         carryover = Carryover(plan, functools.partial(reference_starts, plan))
         plan = carryover.remaining_plan()
         if plan.groups:

@@ -3,9 +3,9 @@
 from quantstudy.accuracy.own_data import read_task
 from quantstudy.config.tasks import BUILTIN
 from quantstudy.config.workloads import Workload
-from quantstudy.data.calibration import is_on_hub
+from quantstudy.data.calibration import is_from_log, is_on_hub
 from quantstudy.data.documents import read_entries
-from quantstudy.data.log import CALIBRATION, log_of
+from quantstudy.data.log import log_of
 from quantstudy.data.prompts import read_prompts
 from quantstudy.data.traces import mean_rate, trace_of
 from quantstudy.files import user_path
@@ -33,9 +33,15 @@ def describe_files(plan: Plan) -> dict[str, str]:
         if task.file:
             files[f"{task.file}, as a task"] = read_task(task).describe()
     for scheme in plan.ready_schemes:
-        own = scheme.calibration
-        if own and own.source.lower() != BUILTIN and not is_on_hub(own) and not own.source.endswith(CALIBRATION):
-            files[f"{own.source}, for calibration"] = read_entries(user_path(own.source), own.column, False).describe()
+        text = scheme.calibration
+        if text and is_from_log(text) and plan.study.log:
+            files["The log, for calibration"] = (
+                f"{format_count(len(log_of(plan.study).calibration_share), 'conversation')} that never judge. Each "
+                "gives its end, without what others have had, such as a system prompt. Built-in text fills any gap."
+            )
+        elif text and text.source.lower() != BUILTIN and not is_on_hub(text):
+            contents = read_entries(user_path(text.source), text.column, False)
+            files[f"{text.source}, for calibration"] = contents.describe()
     return files
 
 
@@ -56,15 +62,19 @@ def _describe_log(plan: Plan) -> str:
         "have tools": sum("tools" in prompt.options for prompt in prompts),
         "ask for structured output": sum(prompt.is_structured for prompt in prompts),
         "tell their answer's length": sum(bool(prompt.logged_tokens) for prompt in prompts),
-        "conversations are kept for calibration, and never judge": log.calibrating,
+        "conversations are kept for calibration, and never judge": len(log.calibration_share),
     }
     if timed := next((workload for workload in plan.workloads if workload.from_log), None):
         counts[f"are longer than {timed.input_tokens:,} tokens, and may be refused"] = _count_too_long(timed, plan)
     parts += [f"{count:,} {what}" for what, count in counts.items() if count]
-    parts.append(
-        f"its busy period has {log.busy.rate:.3g} requests/s" if log.busy else "it has too few times for a rate"
-    )
-    parts += [f"left out: {count:,} that {reason}" for reason, count in log.left_out.items()]
+    if log.busy:
+        parts.append(f"its busy period has {log.busy.rate:.3g} requests/s, by the times in `{log.time_column}`")
+    elif log.time_column:
+        parts.append(f"`{log.time_column}` has too few times for a rate")
+    else:
+        parts.append("no column holds times, so it gives no rate (`time_column` names one)")
+    about = "about " if log.share < 1 else ""
+    parts += [f"left out: {about}{count:,} that {reason}" for reason, count in log.left_out.items()]
     return "; ".join([*parts, *log.notes]) + "."
 
 

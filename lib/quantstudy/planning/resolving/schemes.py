@@ -11,7 +11,7 @@ from quantstudy.config.study import BASELINE, FLOAT32, MODES, SchemeEntry, Study
 from quantstudy.config.tasks import BUILTIN, LOG
 from quantstudy.config.yaml_reader import read_yaml
 from quantstudy.data.calibration import calibration_revision
-from quantstudy.data.log import CALIBRATION, log_of
+from quantstudy.data.log import CALIBRATION, is_the_log, log_of
 from quantstudy.errors import BadInputError, at_place
 from quantstudy.files import fingerprint, parse_json, read_text
 from quantstudy.hardware import Machine
@@ -185,10 +185,13 @@ def _calibrate(weights: Weights, entry: SchemeEntry, study: Study, machine: Mach
     """Sets the weights' calibration: the study's, with the entry's own settings over it."""
     own = entry.calibration.model_dump(exclude_unset=True) if entry.calibration else {}
     weights.calibration = study.calibration.model_copy(update=own)
-    if (source := weights.calibration.source.lower()) in (AUTO_SOURCE, BUILTIN) or (source == LOG and study.log):
-        has_log = source != BUILTIN and study.found.log and log_of(study).calibrating
-        source = str(Path(str(study.found.log)).with_name(CALIBRATION)) if has_log else BUILTIN
-        weights.calibration = weights.calibration.model_copy(update={"source": source})
+    source = weights.calibration.source
+    names_log = study.found.log and (source.lower() in (AUTO_SOURCE, LOG) or is_the_log(source, study))
+    if names_log and log_of(study).calibration_share:  # the rest of the log judges
+        share = {"source": str(Path(str(study.found.log)).with_name(CALIBRATION)), "column": None}
+        weights.calibration = weights.calibration.model_copy(update=share)
+    elif names_log or source.lower() in (AUTO_SOURCE, BUILTIN) or (source.lower() == LOG and study.log):
+        weights.calibration = weights.calibration.model_copy(update={"source": BUILTIN})
     weights.calibration_revision = calibration_revision(weights.calibration)
     weights.seed = study.seed
     weights.add_bos = study.add_bos

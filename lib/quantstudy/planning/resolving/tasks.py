@@ -4,7 +4,7 @@ from quantstudy.accuracy.own_data import read_rows
 from quantstudy.accuracy.request_sets import request_set
 from quantstudy.config.study import Study
 from quantstudy.config.tasks import BUILTIN, BUILTIN_CHAT, LOG, STANDARD_TASKS, Task
-from quantstudy.data.log import keep_log, log_of
+from quantstudy.data.log import kept_path, log_of, read_log
 from quantstudy.data.questions import TURNS_MARK
 from quantstudy.errors import BadInputError
 from quantstudy.hardware import Machine
@@ -14,6 +14,7 @@ from quantstudy.models.thinking import chat_template_of
 from quantstudy.planning.estimates.tokens import prompt_tokens, room_for
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.units import format_count
+from quantstudy.vllm_plugin.other_apis import as_chat_requests
 
 # The tokens of an answer that are judged, and of the longest built-in request. A CPU generates a few hundred a second.
 _ON_A_CPU = (64, 1536)
@@ -21,7 +22,11 @@ _ON_A_GPU = (1024, 4096)
 
 
 def with_log_kept(study: Study) -> Study:
-    return study.with_found(log=str(keep_log(study)) if study.log else None)
+    """Reads the log into memory, and notes where the run will keep it once it is opened."""
+    study = study.with_found(log=str(kept_path(study)) if study.log else None)
+    if study.log:
+        read_log(study, as_chat_requests)
+    return study
 
 
 def with_tasks_spelt_out(study: Study, may_ask_hub: bool) -> Study:
@@ -88,6 +93,8 @@ def with_gaps_noted(study: Study, reference: Scheme) -> Study:
         has_tools = any("tools" in item.prompt.options for item in request_set(task, study).items)
         if has_tools and not reference.settings.parses_calls:
             untested["tool calls"] = "`engine_args` has no `tool_call_parser` with `enable_auto_tool_choice`"
+    if reference.settings.flags.get("lora_modules"):
+        untested["the LoRA adapters"] = "every request goes to the base model"
     if study.log and (count := sum(log_of(study).left_out.values())):
         untested[f"{format_count(count, 'row')} of the log"] = "the plan says why"
     return study.with_found(untested=untested)
