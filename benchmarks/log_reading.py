@@ -1,6 +1,7 @@
 """The processor time and memory of planning a study on a large log, here and in a checkout of another release."""
 
 import json
+import multiprocessing
 import os
 import random
 import statistics
@@ -30,10 +31,17 @@ def gateway_rows(count):
         yield {"timestamp": seconds, "request": request | {"messages": turns}, "response": response}
 
 
+def write_log(count):
+    """Writes it in another process, since a plan's peak memory would begin at that of this one."""
+    writer = multiprocessing.get_context("fork").Process(target=logs.write, args=(log, gateway_rows(count)))
+    writer.start()
+    writer.join()
+
+
 def plan(checkout, name):
     """The seconds of processor time and the peak megabytes of one `plan`, which finds no earlier reading."""
     study = chosen.folder / f"{name}.yaml"
-    settings = {"model": MODEL, "log": log, "name": name, "output_dir": str(chosen.folder)}
+    settings = {"model": MODEL, "log": str(log), "name": name, "output_dir": str(chosen.folder)}
     study.write_text(json.dumps(settings | {"schemes": ["gptq"], "modes": "eager", "tasks": ["log"]}))
     command = [sys.executable, "-m", "quantstudy", "plan", study]
     with (chosen.folder / f"{name}.log").open("w") as output:
@@ -46,11 +54,12 @@ def plan(checkout, name):
 
 
 checkouts = {"this": Path(__file__).resolve().parents[1], "other": Path(chosen.other).resolve()}
-log = logs.write(chosen.folder / "requests.jsonl", gateway_rows(100))
+log = chosen.folder / "requests.jsonl"
+write_log(100)
 for name, checkout in checkouts.items():
     plan(checkout, f"{name}-warm-up")  # so that what the plan asks of vLLM is in the cache
-logs.write(Path(log), gateway_rows(chosen.requests))
-print(f"{chosen.requests:,} requests in {Path(log).stat().st_size / 1e6:.0f} MB")
+write_log(chosen.requests)
+print(f"{chosen.requests:,} requests in {log.stat().st_size / 1e6:.0f} MB")
 ratios = []
 for number in range(chosen.rounds):
     costs = {name: plan(checkout, f"{name}-{number}") for name, checkout in checkouts.items()}

@@ -236,6 +236,7 @@ def test_a_row_is_sent_as_it_came_and_needs_no_converter(planned, monkeypatch, t
         ({"use_beam_search": True}, "set `use_beam_search`"),
         ({"echo": True}, "set `echo`"),
         ({"temperature": "warm"}, "have the wrong kind of value in `temperature`"),
+        ({"max_tokens": "1.200"}, "have no count of tokens, in digits alone, in `max tokens`"),
         ({"tools": "get_weather"}, "have the wrong kind of value in `tools`"),
         ({"messages": "[{'role': 'user'}]"}, "have a malformed message"),
         ({"messages": None, "prompt": [1, 2]}, "hold several prompts, or token ids"),

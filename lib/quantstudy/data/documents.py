@@ -12,11 +12,12 @@ from quantstudy.data.numbers import token_count
 from quantstudy.data.options import cell_value, is_empty, options_in
 from quantstudy.data.sizes import unpacked_bytes
 from quantstudy.data.tables import MOST_BYTES, Row, Table, column_name
-from quantstudy.data.turns import Turn, Turns, as_turns, said_in
+from quantstudy.data.turns import Turn, Turns, UnsendableError, as_turns, said_in
 from quantstudy.errors import BadInputError
 from quantstudy.files import open_text, parse_json, suffix_of
 
 _TURN_COLUMNS = ("messages", "conversations", "conversation")
+_TURNS_AS_JSON = regex.compile(r"\s*\[\s*\{")
 _ANSWER_PARTS = ("content", "text", "thinking", "summary", "name", "input", "arguments")
 TEXT_COLUMNS = (*_TURN_COLUMNS, "text", "content", "prompt", "instruction", "question")
 ANSWER_COUNTS = ("completion tokens", "output tokens")
@@ -108,7 +109,10 @@ def request_in(row: Row, column: str | None = None) -> Entry:
 
 def count_in(row: Row, *names: str) -> int | None:
     given = [name for name in names if not is_empty(row.fields.get(name)) and row.fields[name] not in (-1, "-1")]
-    return token_count(row, *given) if given else None
+    try:
+        return token_count(row, *given) if given else None
+    except BadInputError:
+        raise UnsendableError(row.place, f"have no count of tokens, in digits alone, in `{given[0]}`") from None
 
 
 def reply_in(row: Row) -> Turn | None:
@@ -140,7 +144,7 @@ def _text_in(content: Any) -> str:
 def _is_usable(column: str, value: Any) -> bool:
     """Whether the value can be a document. A column `conversation` may hold only a number for one."""
     if column in _TURN_COLUMNS:
-        return isinstance(value, list) or bool(regex.match(r"\s*\[\s*\{", str(value)))
+        return isinstance(value, list) or bool(value and _TURNS_AS_JSON.match(str(value)))
     return isinstance(value, str | list | int | float)
 
 

@@ -44,7 +44,7 @@ _CONVERSATION_BITS = 52
 _TEMPLATE_TOKENS = 32  # that a chat template adds to each turn, at most
 _DEFAULT_PROMPT_TOKENS = 512  # of a system prompt that the template itself holds
 _NO_REQUEST = "are no chat or completion request"
-_MALFORMED = "have a malformed message, call or count of tokens"
+_MALFORMED = "have a malformed message or tool call"
 _PLACEHOLDERS = "hold far less text than their own counts of tokens"
 # What vLLM's converter reads of a request to each API. Its other fields mean what they do in a chat request.
 _CONVERTED_COLUMNS = {
