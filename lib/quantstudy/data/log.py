@@ -14,7 +14,7 @@ import shutil
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from pydantic import BaseModel
@@ -214,14 +214,6 @@ def _hashes_of_beginnings(turns: Any) -> list[int]:
     return [*hashes, so_far]
 
 
-class _Sampled(NamedTuple):
-    row: Row
-    column: str  # that holds its messages or its prompt
-    api: str | None  # if it needs converting
-    conversation: int
-    number: int  # among all the log's requests
-
-
 class _Reader:
     """Reads a log in one pass, and keeps a sample of a large one. No message holds any of the log's text."""
 
@@ -233,22 +225,35 @@ class _Reader:
         is_header = {*filter(None, REQUEST_COLUMNS), "request", "request body", "proxy server request"}.intersection
         self._tables = [Table(path, is_header, remedy, self._left_out) for path in _files_of(study)]
         self._path = self._tables[0].path
-        self._clock = Clock(self._path, study.time_column)
+        self._time_column = study.time_column
         self._share = min(1, MOST_BYTES / max(1, sum(table.bytes for table in self._tables)))
         self._count = 0
+        self._requests: dict[int, Logged] = {}  # the sample, by their number among all the log's requests
+        self._unsendable: Counter[str] = Counter()  # of the sample, by the reason
+        self._prompt_tokens: dict[int, int] = {}  # as the log counts them
         self._answer_tokens: dict[str, int] = {}  # of answers on rows of their own, by their request's id
 
     def read(self) -> Log:
-        requests = self._requests(self._sample())
-        if self._slice_by and not any(request.label for request in requests.values()):
+        clock = self._read_rows()
+        self._drop_placeholders()
+        self._left_out.update({reason: round(count / self._share) for reason, count in self._unsendable.items()})
+        requests = [request for _, request in sorted(self._requests.items())]
+        if not requests:
+            told = "; ".join(f"{count:,} {reason}" for reason, count in (+self._left_out).items()) or "it is empty"
+            raise BadInputError(
+                f"{self._path} has no request that a study can send ({told}). Each row needs `messages` or `prompt`. "
+                "Give a file of lengths alone as a workload's `trace`."
+            )
+        if self._slice_by and not any(request.label for request in requests):
             fields = suggest(column_name(self._slice_by), list(self._tables[0].columns))
             raise BadInputError(f"No row of {self._path} has a value for `slice_by: {self._slice_by}`. {fields}")
-        time_column, seconds = self._clock.times()
-        for number, request in requests.items():
+        time_column, seconds = clock.times()
+        del clock  # it holds something of every row, and finding the slices takes much memory
+        for number, request in self._requests.items():
             request.seconds = None if math.isnan(seconds[number]) else float(seconds[number])
-        judging, calibrating = self._split(list(requests.values()))
+        judging, calibrating = self._split(requests)
         return Log(
-            requests=list(requests.values()),
+            requests=requests,
             rows=self._count,
             share=self._share,
             left_out=+self._left_out,
@@ -259,25 +264,34 @@ class _Reader:
             time_column=time_column,
         )
 
-    def _sample(self) -> list[_Sampled]:
-        """Whole conversations. Every request counts for the rate, even one that cannot be sent, and no other row."""
+    def _read_rows(self) -> Clock:
+        """Keeps whole conversations. The clock sees every request, even one that cannot be sent, and no other row."""
+        clock = Clock(self._path, self._time_column)
         conversations = _Conversations()
-        sample = []
-        ids = set()
-        for table in self._tables:
-            for row in map(unwrapped, table.rows()):
-                if not (column := request_column(row)):
-                    self._left_out[_NO_REQUEST] += 1
-                    self._note_answer(row)
-                    continue
-                self._clock.note(row)
-                ids.add(_id_of(row))
-                conversation = conversations.join(row.fields[column])
-                if conversation < self._share * 2**_CONVERSATION_BITS:
-                    sample.append(_Sampled(row, column, other_api(row, column), conversation, self._count))
-                self._count += 1
-        self._left_out[_NO_REQUEST] -= len(ids & self._answer_tokens.keys())
-        return sample
+        numbers_by_id = {}
+        foreign = []
+        for row in (unwrapped(row) for table in self._tables for row in table.rows()):
+            if not (column := request_column(row)):
+                self._left_out[_NO_REQUEST] += 1
+                self._note_answer(row)
+                continue
+            clock.note(row)
+            numbers_by_id[_id_of(row)] = self._count
+            conversation = conversations.join(row.fields[column])
+            if conversation < self._share * 2**_CONVERSATION_BITS:
+                if api := other_api(row, column):
+                    foreign.append((api, row, self._count, conversation))
+                else:
+                    self._keep(row, self._count, conversation, functools.partial(_prompt_in, row, column))
+            self._count += 1
+        chats = self._convert([(api, _body_for(api, row)) for api, row, _, _ in foreign]) if foreign else []
+        for (api, row, number, conversation), chat in zip(foreign, chats, strict=True):
+            self._keep(row, number, conversation, functools.partial(_converted_prompt, row, api, chat))
+        for joint in numbers_by_id.keys() & self._answer_tokens.keys():
+            self._left_out[_NO_REQUEST] -= 1
+            if request := self._requests.get(numbers_by_id[joint]):
+                request.prompt = request.prompt._replace(answer_tokens=self._answer_tokens[joint])
+        return clock
 
     def _note_answer(self, row: Row) -> None:
         with contextlib.suppress(BadInputError):  # it is counted as left out
@@ -286,39 +300,38 @@ class _Reader:
             if _id_of(row) and answer.logged_tokens:
                 self._answer_tokens[_id_of(row)] = answer.logged_tokens
 
-    def _requests(self, sample: list[_Sampled]) -> dict[int, Logged]:
-        """The requests that can be sent, by their number. The others are counted by their reason."""
-        foreign = [(api, _body_for(api, row)) for row, _, api, _, _ in sample if api]
-        converted = iter(self._convert(foreign) if foreign else [])
-        requests = {}
-        counted = {}
-        reasons: Counter[str] = Counter()
-        for row, column, api, conversation, number in sample:
-            try:
-                prompt = _converted_prompt(row, api, next(converted)) if api else _prompt_in(row, column)
-                counted[number] = count_in(row, "prompt tokens", "input tokens") or 0
-            except (BadInputError, UnicodeError) as error:
-                reasons[error.reason if isinstance(error, UnsendableError) else _MALFORMED] += 1
-                continue
-            prompt = prompt._replace(answer_tokens=self._answer_tokens.get(_id_of(row), prompt.answer_tokens))
-            name = row.place.rpartition("/")[2] if len(self._tables) > 1 else row.place.rpartition(", ")[2]
-            label = self._label(row)
-            requests[number] = Logged.model_construct(name=name, prompt=prompt, conversation=conversation, label=label)
-        placeholders = _placeholders(requests, counted)
-        if 2 * len(placeholders) > len(requests):
+    def _keep(self, row: Row, number: int, conversation: int, read_prompt: Callable[[], Prompt]) -> None:
+        """Adds a request to the sample, or counts why it cannot be sent."""
+        try:
+            prompt = read_prompt()
+            self._prompt_tokens[number] = count_in(row, "prompt tokens", "input tokens") or 0
+        except (BadInputError, UnicodeError) as error:
+            self._unsendable[error.reason if isinstance(error, UnsendableError) else _MALFORMED] += 1
+            return
+        name = row.place.rpartition("/")[2] if len(self._tables) > 1 else row.place.rpartition(", ")[2]
+        label = self._label(row)
+        self._requests[number] = Logged.model_construct(
+            name=name, prompt=prompt, conversation=conversation, label=label
+        )
+
+    def _drop_placeholders(self) -> None:
+        """Leaves out requests for which the log counts more tokens than their bytes and a chat template could make."""
+        prompts = {number: self._requests[number].prompt for number, count in self._prompt_tokens.items() if count}
+        counts_of_text = defaultdict(set)
+        for number, prompt in prompts.items():
+            counts_of_text[hash(prompt.text)].add(self._prompt_tokens[number])
+        for number, prompt in prompts.items():
+            most = len(prompt.text.encode()) + _TEMPLATE_TOKENS * (1 + len(prompt.user_turns))
+            if len(counts_of_text[hash(prompt.text)]) == 1:  # a template's system prompt adds as many each time
+                most += _DEFAULT_PROMPT_TOKENS
+            if self._prompt_tokens[number] > most:
+                del self._requests[number]
+                self._unsendable[_PLACEHOLDERS] += 1
+        if self._unsendable[_PLACEHOLDERS] > len(self._requests):
             raise BadInputError(
                 f"The prompts in {self._path} are placeholders or were shortened: they {_PLACEHOLDERS}. Give a log "
                 "with whole requests, or time this one's lengths with `workloads: [{name: logged, trace: FILE}]`."
             )
-        reasons[_PLACEHOLDERS] = len(placeholders)
-        self._left_out.update({reason: round(count / self._share) for reason, count in reasons.items()})
-        if not requests:
-            told = "; ".join(f"{count:,} {reason}" for reason, count in (+self._left_out).items()) or "it is empty"
-            raise BadInputError(
-                f"{self._path} has no request that a study can send ({told}). Each row needs `messages` or `prompt`. "
-                "Give a file of lengths alone as a workload's `trace`."
-            )
-        return {number: request for number, request in requests.items() if number not in placeholders}
 
     def _label(self, row: Row) -> str:
         if not self._slice_by:
@@ -403,19 +416,3 @@ def _converted_prompt(row: Row, api: str, chat: dict[str, Any] | None) -> Prompt
     fields = {name: value for name, value in row.fields.items() if name not in _CONVERTED_COLUMNS[api]}
     fields |= {column_name(name): value for name, value in chat.items() if not is_empty(value)}
     return _prompt_in(Row(row.place, {"messages": []} | fields, {}), "messages", ends_as_sent=True)
-
-
-def _placeholders(requests: dict[int, Logged], counted: dict[int, int]) -> set[int]:
-    """The requests for which their server counted more tokens than they have bytes, beyond what a template adds."""
-    counts_of_text = defaultdict(set)
-    for number, request in requests.items():
-        counts_of_text[request.prompt.text].add(counted[number])
-    found = set()
-    for number, request in requests.items():
-        prompt = request.prompt
-        most = len(prompt.text.encode()) + _TEMPLATE_TOKENS * (1 + len(prompt.user_turns))
-        # A template's own system prompt would add the same count each time.
-        is_constant = len(counts_of_text[prompt.text]) == 1
-        if counted[number] > most + _DEFAULT_PROMPT_TOKENS * is_constant:
-            found.add(number)
-    return found
