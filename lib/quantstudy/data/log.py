@@ -92,7 +92,7 @@ class Log(BaseModel):
 
     @functools.cached_property
     def revision(self) -> str:
-        return digest([[request.prompt for request in self.requests], self.busy and self.busy.model_dump()])
+        return digest([[digest(request.prompt) for request in self.requests], self.busy and self.busy.model_dump()])
 
     @property
     def calibration_rows(self) -> list[dict[str, Any]]:
@@ -247,11 +247,10 @@ class _Reader:
         if self._slice_by and not any(request.label for request in requests):
             fields = suggest(column_name(self._slice_by), list(self._tables[0].columns))
             raise BadInputError(f"No row of {self._path} has a value for `slice_by: {self._slice_by}`. {fields}")
+        judging, calibrating = self._split(requests)
         time_column, seconds = clock.times()
-        del clock  # it holds something of every row, and finding the slices takes much memory
         for number, request in self._requests.items():
             request.seconds = None if math.isnan(seconds[number]) else float(seconds[number])
-        judging, calibrating = self._split(requests)
         return Log(
             requests=requests,
             rows=self._count,

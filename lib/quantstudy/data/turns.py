@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import sys
 import unicodedata
 from typing import Any
 
@@ -48,7 +49,9 @@ def _turn(turn: dict[str, Any], place: str) -> Turn:
         if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
             raise UnsendableError(place, "hold a picture, a sound or a file")
         content = "\n".join(part["text"] for part in parts)
-    whole = {"role": _ROLES.get(speaker, speaker), "content": "" if content is None else str(content)}
+    text = "" if content is None else str(content)
+    # A log repeats its system prompts and its earlier turns, and one copy of each is enough.
+    whole: Turn = {"role": sys.intern(_ROLES.get(speaker, speaker)), "content": sys.intern(text)}
     whole |= {key: turn[key] for key in _KEPT if turn.get(key)}
     return whole | {"tool_calls": _calls(calls, place)} if calls else whole
 

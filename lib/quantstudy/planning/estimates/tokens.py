@@ -19,11 +19,10 @@ _BYTES_OF_A_TOKEN = 3  # without a tokenizer
 
 def prompt_tokens(prompts: list[Prompt], model: Checkpoint) -> list[int]:
     """Counted for the longest and for a sample, and for the rest in proportion to their bytes."""
-    texts = [prompt.text for prompt in prompts]
-    sizes = [len(text.encode(errors="replace")) for text in texts]
-    sampled = range(0, len(texts), math.ceil(len(texts) / _SAMPLE))
-    longest = sorted(range(len(texts)), key=sizes.__getitem__)[-_SAMPLE // 10 :]
-    counted = {place: count_tokens(texts[place], model) for place in {*sampled, *longest}}
+    sizes = [len(prompt.text.encode(errors="replace")) for prompt in prompts]
+    sampled = range(0, len(prompts), math.ceil(len(prompts) / _SAMPLE))
+    longest = sorted(range(len(prompts)), key=sizes.__getitem__)[-_SAMPLE // 10 :]
+    counted = {place: count_tokens(prompts[place].text, model) for place in {*sampled, *longest}}
     per_byte = sum(counted[place] for place in sampled) / max(1, sum(sizes[place] for place in sampled))
     return [counted.get(place) or math.ceil(size * per_byte) for place, size in enumerate(sizes)]
 
