@@ -30,21 +30,22 @@ _ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking")
 
 def unwrapped(row: Row) -> Row:
     """The row, with the fields of its request, its response and their usage lifted to the top."""
-    while name := next((name for name in WRAPPERS if name in row.fields and _is_wrapper(row, name)), None):
-        renamed = _SHORT_COUNTS if name.startswith("usage") else {}
-        for key, value in row.fields.pop(name).items():
-            column = column_name(renamed.get(key, key))
-            if value is not None and is_empty(row.fields.get(column)):
-                row.fields[column] = value
+    for name in WRAPPERS:
+        if name in row.fields and isinstance(inner := cell_value(row.fields[name]), dict):
+            if WRAPPERS[name].isdisjoint(inner):
+                continue
+            del row.fields[name]
+            _lift(inner, row.fields, _SHORT_COUNTS if name.startswith("usage") else {})
+            return unwrapped(row)
     return row
 
 
-def _is_wrapper(row: Row, name: str) -> bool:
-    value = cell_value(row.fields[name])
-    if not isinstance(value, dict) or WRAPPERS[name].isdisjoint(value):
-        return False
-    row.fields[name] = value
-    return True
+def _lift(inner: dict[str, Any], fields: dict[str, Any], renamed: dict[str, str]) -> None:
+    """Adds a wrapper's fields to the row's. Those that the row already has a value for stay as they are."""
+    for key, value in inner.items():
+        column = column_name(renamed.get(key, key))
+        if value is not None and (column not in fields or is_empty(fields[column])):
+            fields[column] = value
 
 
 def request_column(row: Row) -> str | None:

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow
 from pydantic import BaseModel
 
 from quantstudy.config.study import Study
@@ -247,10 +248,12 @@ class _Reader:
         if self._slice_by and not any(request.label for request in requests):
             fields = suggest(column_name(self._slice_by), list(self._tables[0].columns))
             raise BadInputError(f"No row of {self._path} has a value for `slice_by: {self._slice_by}`. {fields}")
-        judging, calibrating = self._split(requests)
         time_column, seconds = clock.times()
+        del clock  # with what it took to read the times, since finding the slices needs as much again
+        pyarrow.default_memory_pool().release_unused()
         for number, request in self._requests.items():
             request.seconds = None if math.isnan(seconds[number]) else float(seconds[number])
+        judging, calibrating = self._split(requests)
         return Log(
             requests=requests,
             rows=self._count,
