@@ -111,8 +111,9 @@ def count_in(row: Row, *names: str) -> int | None:
     given = [name for name in names if not is_empty(row.fields.get(name)) and row.fields[name] not in (-1, "-1")]
     try:
         return token_count(row, *given) if given else None
-    except BadInputError:
-        raise UnsendableError(row.place, f"have no count of tokens, in digits alone, in `{given[0]}`") from None
+    except BadInputError as error:
+        reason = f"have no count of tokens, in digits alone, in `{given[0]}`"
+        raise UnsendableError(row.place, reason, str(error)) from None
 
 
 def reply_in(row: Row) -> Turn | None:

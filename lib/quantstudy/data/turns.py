@@ -19,8 +19,8 @@ Turns = list[Turn]
 class UnsendableError(BadInputError):
     """A study cannot send this request as it was. A log counts such rows by their `reason`, and goes on."""
 
-    def __init__(self, place: str, reason: str) -> None:
-        super().__init__(f"{place}: a study cannot send requests that {reason}. Remove the row.")
+    def __init__(self, place: str, reason: str, message: str = "") -> None:
+        super().__init__(message or f"{place}: a study cannot send requests that {reason}. Remove the row.")
         self.reason = reason
 
 
