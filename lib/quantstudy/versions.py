@@ -24,7 +24,7 @@ _PACKAGES = (
 TESTED_VLLM = ("0.32",)  # the releases that whole studies have run on
 
 
-METHOD = 4  # is in every cache key. Raise it with any change after which the same inputs give another result
+METHOD = 5  # is in every cache key. Raise it with any change after which the same inputs give another result
 
 
 def provenance() -> dict[str, Any]:

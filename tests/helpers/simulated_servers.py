@@ -10,7 +10,7 @@ import numpy as np
 from helpers.made_up_runs import block
 from quantstudy.analysis.capacity import BOUNDED, confirmation
 from quantstudy.config.loader import check_study
-from quantstudy.data.arrivals import busy_period
+from quantstudy.data.times import busy_period
 from quantstudy.runs.records import VariantKey
 from quantstudy.speed import traffic
 from quantstudy.speed.search import Search

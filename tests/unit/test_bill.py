@@ -14,7 +14,7 @@ from quantstudy.analysis.capacity import attainment, confirmation
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.verdict import decide
 from quantstudy.config.workloads import Slo, WorkloadEntry
-from quantstudy.data.arrivals import busy_period, spread
+from quantstudy.data.times import busy_period, spread
 from quantstudy.paths import REPORTS
 from quantstudy.report.summary import markdown_summary
 from quantstudy.report.verdict_file import verdict_json

@@ -387,3 +387,12 @@ def test_planning_writes_nothing_and_the_run_keeps_what_was_planned(planned, tmp
     weights = plan.scheme("awq").weights
     assert calibration_revision(weights.calibration) == weights.calibration_revision
     assert log_of(plan.study).revision == revision
+
+
+def test_the_items_of_a_log_in_several_files_do_not_name_them(planned, tmp_path):
+    (tmp_path / "logs").mkdir()
+    rows = logs.requests(8)
+    for name, part in {"acme, ltd": rows[:4], "other": rows[4:]}.items():
+        logs.write(tmp_path / f"logs/{name}.jsonl", part)
+    names = [request.name for request in log_of(planned(log="logs").study).requests]
+    assert names == [f"file {file}, line {line}" for file in (1, 2) for line in range(1, 5)]

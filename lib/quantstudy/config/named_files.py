@@ -83,7 +83,7 @@ def with_files_renamed(holder: Holder, rename: Callable[[NamedFile], str]) -> Ho
         if key in _FLAGS:
             renamed = with_files(value, lambda name: rename(NamedFile("setting", name, holder)))
         elif role not in (None, "model", "output") and isinstance(value, str):
-            is_file = not isinstance(holder, Calibration) or _is_local(value)
+            is_file = not isinstance(holder, Calibration) or is_local(value)
             renamed = rename(NamedFile(role, value, holder)) if role and is_file else value
         else:
             renamed = _within(value, rename)
@@ -98,7 +98,7 @@ def _within(value: Any, rename: Callable[[NamedFile], str]) -> Any:
     return with_files_renamed(value, rename) if isinstance(value, BaseModel) else value
 
 
-def _is_local(source: str) -> bool:
+def is_local(source: str) -> bool:
     """Whether a calibration's source is a path, and neither one of its words nor a data set on the hub."""
     looks_local = source.startswith((".", "/", "~")) or suffix_of(source) in TEXT_SUFFIXES + TABLE_SUFFIXES
     return source.lower() not in (AUTO, BUILTIN, LOG) and (looks_local or Path(source).exists())

@@ -7,24 +7,23 @@ from pathlib import Path
 from typing import Any
 
 from quantstudy.cache import work_folder
+from quantstudy.config.named_files import is_local
 from quantstudy.config.study import Calibration
-from quantstudy.config.tasks import BUILTIN, TABLE_SUFFIXES, TEXT_SUFFIXES
+from quantstudy.config.tasks import BUILTIN
 from quantstudy.data.builtin_text import calibration_conversations, calibration_paragraphs
 from quantstudy.data.documents import Entry, entry_in, plain_text, read_entries
 from quantstudy.data.log import CALIBRATION, calibration_share
 from quantstudy.data.tables import Row, column_name
 from quantstudy.data.turns import in_chat_format
 from quantstudy.errors import BadInputError
-from quantstudy.files import digest, fingerprint, read_or_set_aside, suffix_of, user_path, write_atomically
+from quantstudy.files import digest, fingerprint, read_or_set_aside, user_path, write_atomically
 
 _CHARACTERS_PER_TOKEN = 8  # twice what is usual, so that enough is fetched for any tokenizer
 _REPEAT = 16  # tokens. A run this long that comes again is boilerplate
 
 
 def is_on_hub(calibration: Calibration) -> bool:
-    source = calibration.source
-    looks_local = source.startswith((".", "/", "~")) or suffix_of(source) in TEXT_SUFFIXES + TABLE_SUFFIXES
-    return not (source.lower() == BUILTIN or looks_local or Path(source).exists())
+    return calibration.source.lower() != BUILTIN and not is_local(calibration.source)
 
 
 def is_from_log(calibration: Calibration) -> bool:

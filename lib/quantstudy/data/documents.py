@@ -8,10 +8,9 @@ import regex
 from quantstudy.config.tasks import TABLE_SUFFIXES
 from quantstudy.data.contents import Contents, read_once
 from quantstudy.data.envelopes import unwrapped
-from quantstudy.data.numbers import token_count
 from quantstudy.data.options import cell_value, is_empty, options_in
 from quantstudy.data.sizes import unpacked_bytes
-from quantstudy.data.tables import MOST_BYTES, Row, Table, column_name
+from quantstudy.data.tables import MOST_BYTES, Row, Table, column_name, token_count
 from quantstudy.data.turns import Turn, Turns, UnsendableError, as_turns, said_in
 from quantstudy.errors import BadInputError
 from quantstudy.files import open_text, parse_json, suffix_of

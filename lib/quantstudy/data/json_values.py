@@ -46,6 +46,7 @@ def json_values(path: Path, notes: list[str], damaged: Counter[str] | None = Non
     is_by_line = not (may_run_on and runs_on)
     with open_text(path) as file:
         values = _by_line(path, file, notes, damaged) if is_by_line else _document(path, file, start, is_whole)
+        del start, first_line, after  # which would stay in memory for the whole read
         for place, value in values:
             if isinstance(value, list) and not is_conversation(value):
                 yield from ((f"item {number}", item) for number, item in enumerate(value, start=1))

@@ -22,14 +22,13 @@ from pydantic import BaseModel
 
 from quantstudy.config.study import Study
 from quantstudy.config.tasks import TABLE_SUFFIXES
-from quantstudy.data.arrivals import BusyPeriod, busy_period, spread
 from quantstudy.data.documents import ANSWER_COUNTS, Entry, count_in, entry_in, read_entries, reply_in, request_in
 from quantstudy.data.envelopes import REQUEST_COLUMNS, WRAPPERS, other_api, request_column, unwrapped
 from quantstudy.data.options import cell_value, is_empty, require_sendable
 from quantstudy.data.prompts import Prompt, prompt_of
 from quantstudy.data.slices import Item, RequestSet, by_content, by_label
 from quantstudy.data.tables import MOST_BYTES, Row, Table, column_name
-from quantstudy.data.times import Clock
+from quantstudy.data.times import BusyPeriod, Clock, busy_period, spread
 from quantstudy.data.turns import UnsendableError, written_in
 from quantstudy.errors import BadInputError, suggest, writing_in
 from quantstudy.files import digest, read_or_set_aside, suffix_of, user_path, write_atomically
@@ -226,6 +225,7 @@ class _Reader:
         is_header = {*filter(None, REQUEST_COLUMNS), "request", "request body", "proxy server request"}.intersection
         self._tables = [Table(path, is_header, remedy, self._left_out) for path in _files_of(study)]
         self._path = self._tables[0].path
+        self._file_numbers = {str(table.path): number for number, table in enumerate(self._tables, start=1)}
         self._time_column = study.time_column
         self._share = min(1, MOST_BYTES / max(1, sum(table.bytes for table in self._tables)))
         self._count = 0
@@ -310,7 +310,9 @@ class _Reader:
         except (BadInputError, UnicodeError) as error:
             self._unsendable[error.reason if isinstance(error, UnsendableError) else _MALFORMED] += 1
             return
-        name = row.place.rpartition("/")[2] if len(self._tables) > 1 else row.place.rpartition(", ")[2]
+        path, _, name = row.place.rpartition(", ")
+        if len(self._tables) > 1:  # by its number, since items are published and a file's name may be private
+            name = f"file {self._file_numbers[path]}, {name}"
         label = self._label(row)
         self._requests[number] = Logged.model_construct(
             name=name, prompt=prompt, conversation=conversation, label=label

@@ -1,4 +1,4 @@
-"""When the requests of a log or a trace arrived: which column says so, and in what unit.
+"""When the requests of a log or a trace arrived: which column says so, in what unit, and their busy period.
 
 No message quotes a value, since a log is private.
 """
@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
+from pydantic import BaseModel
 
 from quantstudy.data.tables import Row, column_name
 from quantstudy.errors import BadInputError
@@ -31,6 +32,9 @@ _EPOCH = (946_684_800, 4_102_444_800)  # the years 2000 to 2100, in seconds sinc
 _SERIAL_DAYS = (36_526, 73_051)  # those years, as a spreadsheet counts them
 _DAY = 86_400
 _LONGEST_ANSWER = 600  # seconds by which the start and the end of one request may differ
+_BUSY_SECONDS = 300
+_FEWEST_ARRIVALS = 30  # a shorter run of them says nothing of a rate
+_MOST_GAPS = 20_000
 
 UnitByGap = Callable[[float], str | None]
 
@@ -206,3 +210,39 @@ def _parse_dates(text: pd.Series) -> pd.Series:
     if dates.count() < text.count() and not text.str.fullmatch(r"[\d\s:.-]+").any():  # such as 1 Mar 2026 9:00 PM
         dates = pd.to_datetime(text.where(text.str.contains(_DATE)), format="mixed", utc=True, errors="coerce")
     return (dates.dt.as_unit("us") - pd.Timestamp(0, unit="us", tz="UTC")).dt.total_seconds()
+
+
+class BusyPeriod(BaseModel):
+    began: float
+    ended: float
+    rate: float
+    gaps: list[float]  # between its arrivals, as shares of their mean
+
+    def holds(self, seconds: float | None) -> bool:
+        return seconds is not None and self.began <= seconds <= self.ended
+
+
+def spread(times: ArrayLike) -> NDArray:
+    """The times in order. Equal ones come from a coarse clock, so they are spread over the step that follows."""
+    times = np.sort(np.asarray(times, dtype=float))
+    gaps = np.diff(times)
+    if gaps.all() or not gaps.any():
+        return times
+    is_tied = np.append(gaps == 0, False) | np.append(False, gaps == 0)
+    return np.sort(times + is_tied * gaps[gaps > 0].min() * np.random.default_rng(0).random(len(times)))
+
+
+def busy_period(times: NDArray) -> BusyPeriod | None:
+    """The five minutes with the most requests, or a sparse file's densest thirty. `times` are in order."""
+    if len(times) < _FEWEST_ARRIVALS or times[-1] == times[0]:
+        return None
+    most = int((times.searchsorted(times + _BUSY_SECONDS, side="right") - np.arange(len(times))).max())
+    count = max(most, _FEWEST_ARRIVALS)
+    first = int((times[count - 1 :] - times[: len(times) - count + 1]).argmin())
+    busiest = times[first : first + count]
+    seconds = busiest[-1] - busiest[0]
+    if times[-1] - times[0] > _BUSY_SECONDS:  # or one burst in a quiet file would set the rate
+        seconds = max(seconds, _BUSY_SECONDS)
+    gaps = np.diff(busiest)[:_MOST_GAPS]
+    shares = gaps / gaps.mean() if gaps.any() else np.ones(len(gaps))
+    return BusyPeriod(began=busiest[0], ended=busiest[-1], rate=(count - 1) / seconds, gaps=shares.round(4).tolist())

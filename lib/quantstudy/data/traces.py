@@ -1,22 +1,17 @@
 """Logs of requests without their text: Mooncake's, Azure's, BurstGPT's, or any table of lengths."""
 
 import functools
-import math
-import re
-from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from quantstudy.config.tasks import TABLE_SUFFIXES
 from quantstudy.config.workloads import Workload, WorkloadEntry
-from quantstudy.data.arrivals import spread
 from quantstudy.data.contents import Contents, read_once
 from quantstudy.data.envelopes import unwrapped
-from quantstudy.data.numbers import token_count
-from quantstudy.data.tables import Row, Table
-from quantstudy.data.times import Clock
+from quantstudy.data.tables import Row, Table, token_count
+from quantstudy.data.times import Clock, spread
 from quantstudy.errors import BadInputError
 from quantstudy.files import parse_json, suffix_of, user_path
 
@@ -125,46 +120,3 @@ def _unit_of_format(table: Table, block: int, mean_gap: float) -> str | None:
     has_its_blocks = "hash ids" in table.used and block == _MOONCAKES_BLOCK
     has_its_names = {"input length", "output length"} <= table.used.keys()
     return "ms" if has_its_blocks or (has_its_names and mean_gap >= _MOONCAKES_LEAST_GAP) else None
-
-
-_TIME = re.compile(
-    r"(?:timestamp|time|ts|date ?time|date|arriv(?:ed|al)(?: at| time)?|(?:start|request) ?time|created(?: at)?)"
-    r"(?: ?[(\[]?(?:in )?(?P<unit>\w+)[)\]]?)?|seconds"
-)
-_PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "µs": 1e6, "ns": 1e9, "min": 1 / 60}
-_PER_SECOND |= {"sec": 1, "seconds": 1, "milliseconds": 1e3, "microseconds": 1e6, "nanoseconds": 1e9, "minutes": 1 / 60}
-_EPOCH_SECONDS = 1e11  # no date is later, so a larger number is in a finer unit
-
-
-@functools.lru_cache(maxsize=64)
-def _time_column(columns: tuple[str, ...]) -> tuple[str, float | None]:
-    """The column of times, if there is one, and how many of its unit make a second, if its name says so."""
-    named = [(name, found["unit"]) for name in columns if (found := _TIME.fullmatch(name))]
-    usable = [(name, _PER_SECOND.get(unit)) for name, unit in named if not unit or unit in _PER_SECOND]
-    return min(usable, key=lambda column: (column[0] in ("date", "created"), not column[1]), default=("", None))
-
-
-def seconds_of(row: Row, time_unit: str | None = None) -> float | None:
-    """A time is a date or a number, of seconds unless something says otherwise."""
-    name, per_second = _time_column(tuple(row.fields))
-    per_second = _PER_SECOND.get(time_unit or "", per_second)
-    value: Any = row.get(name) if name else None
-    if value in (None, ""):
-        return None
-    try:
-        number = float(re.sub(r",(?!\d{3}$)", ".", str(value)))  # 0,5 has a decimal comma, and 1,250 may not
-    except ValueError:
-        return _date(value, row.place)
-    if not math.isfinite(number):
-        raise BadInputError(f"{row.place}: `{value}` is no time. Mend it, or remove the row.")
-    if not per_second and number > _EPOCH_SECONDS:
-        per_second = next((finer for finer in (1e3, 1e6) if number / finer < _EPOCH_SECONDS), 1e9)
-    return number / (per_second or 1)
-
-
-def _date(value: Any, place: str) -> float:
-    try:
-        date = datetime.fromisoformat(str(value).strip().replace("/", "-").removesuffix(" UTC"))
-    except ValueError:
-        raise BadInputError(f"{place}: `{value}` is no time. Write seconds, or as in 2026-01-31 12:00:00.5.") from None
-    return date.replace(tzinfo=date.tzinfo or UTC).timestamp()

@@ -10,10 +10,10 @@ import numpy as np
 
 from quantstudy.config.study import Study
 from quantstudy.config.workloads import Workload
-from quantstudy.data.arrivals import BusyPeriod, busy_period
 from quantstudy.data.builtin_text import evaluation_paragraphs
 from quantstudy.data.log import log_of
 from quantstudy.data.prompts import Prompt
+from quantstudy.data.times import BusyPeriod, busy_period
 from quantstudy.data.traces import Request, hashed_tokens, mean_rate, trace_of
 from quantstudy.errors import BadInputError
 from quantstudy.files import digest
@@ -24,7 +24,7 @@ from quantstudy.speed.own_prompts import Turn, own_turns
 
 WARM_UP = -1
 
-_STOPPING = ("stop", "stop_token_ids", "min_tokens", "ignore_eos")
+_STOPPING = ("stop", "stop_token_ids", "min_tokens", "ignore_eos", "repetition_detection")
 _BETWEEN_PROBES = 10_007
 _FEWEST_OUTPUT_TOKENS = 2  # for a time per output token
 

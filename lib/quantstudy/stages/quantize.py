@@ -6,6 +6,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from quantstudy.cache import damaged_file, mark_of, work_folder
+from quantstudy.data.log import keep_log
 from quantstudy.diagnosis.causes import describe_failure, diagnose
 from quantstudy.errors import ExplainedError
 from quantstudy.files import set_aside
@@ -36,6 +37,7 @@ def quantize(scheme: Scheme, plan: Plan, run: Run | None, gpus: tuple[int, ...] 
 
 
 def _run_quantizer(scheme: Scheme, plan: Plan, run: Run | None, held: tuple[int, ...] | None) -> Quantized:
+    keep_log(plan.study)  # the quantizer reads its calibration text from there
     log = run.log(f"quantize-{scheme.name}") if run else work_folder("logs") / f"{scheme.folder.name}.log"
     devices = contextlib.nullcontext(held) if held is not None else gpus_for_quantizing(plan, scheme.devices, log)
     job = scheme.weights.model_dump(mode="json")

@@ -5,6 +5,7 @@ from typing import Any
 
 from quantstudy.cache import work_folder
 from quantstudy.config.fields import AUTO
+from quantstudy.data.log import keep_log
 from quantstudy.diagnosis.causes import describe_failure, diagnose
 from quantstudy.errors import BadInputError, ExplainedError
 from quantstudy.files import digest, read_or_set_aside
@@ -49,6 +50,7 @@ def score_sensitivity(scheme: Scheme, plan: Plan) -> Search:
 
 
 def _run_scorer(scheme: Scheme, plan: Plan, path: Path) -> None:
+    keep_log(plan.study)  # the scorer reads its calibration text from there
     log = path.with_suffix(".log")
     job = {"weights": scheme.weights.model_dump(mode="json"), "output": str(path)}
     try:
