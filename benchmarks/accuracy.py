@@ -8,7 +8,7 @@ import torch
 from common import MODEL, figure, items_of, options, study, timed
 from helpers.tiny_models import write_damaged
 from quantstudy.data.builtin_text import perplexity_paragraphs
-from quantstudy.models.checkpoint import download, find_checkpoint
+from quantstudy.models.checkpoint import download, find_files
 from torchao.core.config import config_from_dict
 from torchao.quantization import quantize_
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -39,7 +39,7 @@ def predictions(scheme: str) -> list[torch.Tensor]:
 
 
 chosen = options(__doc__, model=MODEL, data_dir=None)
-download(source := find_checkpoint(chosen.model))
+download(source := find_files(chosen.model))
 common = {"model": chosen.model, "modes": "eager", "workloads": [], "data_dir": chosen.data_dir}
 common |= {"fair_baseline": False}
 

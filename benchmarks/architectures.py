@@ -8,9 +8,8 @@ from common import options
 from quantstudy.config.loader import check_study
 from quantstudy.errors import BadInputError
 from quantstudy.hardware import detect_machine
-from quantstudy.inspector.client import Inspector
-from quantstudy.planning.checks.libraries import LibraryChecks
-from quantstudy.planning.planner import checked_plan
+from quantstudy.planning.planner import make_plan
+from quantstudy.processes.inspector import inspecting
 from vllm.model_executor.models.registry import _TEXT_GENERATION_MODELS, _TRANSFORMERS_SUPPORTED_MODELS
 
 warnings.simplefilter("ignore")
@@ -20,7 +19,7 @@ machine = detect_machine(chosen.gpus)
 known = [name for name in _TEXT_GENERATION_MODELS | _TRANSFORMERS_SUPPORTED_MODELS if hasattr(transformers, name)]
 outcomes: dict[str, list[str]] = {}
 
-with Inspector(machine) as inspector:
+with inspecting():
     for name in chosen.only.split(",") if chosen.only else sorted(known):
         model_class = getattr(transformers, name)
         try:
@@ -34,27 +33,22 @@ with Inspector(machine) as inspector:
         workloads = [{"name": "short", "input_tokens": 16, "output_tokens": 4}]
         settings = {"schemes": [], "modes": "eager", "tasks": [], "workloads": workloads}
         study = check_study({"model": str(chosen.folder / name)} | settings)
-        libraries = LibraryChecks(study, machine, inspector)
         try:
-            plan = checked_plan(study, machine, libraries)
+            plan = make_plan(study, machine)
         except BadInputError as refusal:
             outcomes.setdefault("refused as bad input", []).append(name)
             print(f"{name}: {refusal}", flush=True)
             continue
         shape = plan.model.shape
-        if shape.basis != "transformers":
-            outcome = "not sized, and the plan says so" if libraries.unchecked else "NOT SIZED, IN SILENCE"
-        elif abs(shape.parameters / parameters - 1) > 0.01:
+        if abs(shape.parameters / parameters - 1) > 0.01:
             outcome = "MORE THAN 1% OFF"
         elif plan.schemes[0].footprint:
             outcome = "within 1%, with vLLM's layout of the cache"
-        elif libraries.unchecked:
-            outcome = "within 1%; the plan says that the cache is not checked"
         else:
             outcome = "within 1%; skipped before its cache is laid out"
         outcomes.setdefault(outcome, []).append(name)
         print(
-            f"{name}: {shape.parameters / parameters:.4f} {plan.variants[0].reason[:150]} {libraries.unchecked}",
+            f"{name}: {shape.parameters / parameters:.4f} {plan.variants[0].reason[:300]}",
             flush=True,
         )
 

@@ -15,7 +15,7 @@ from unittest import mock
 from common import MODEL, options, use_cold_caches
 from helpers import configs
 from quantstudy.hardware import detect_machine
-from quantstudy.inspector.client import Inspector
+from quantstudy.planning.checks import libraries
 from quantstudy.schemes.loading import empty_model
 from transformers import AutoTokenizer
 
@@ -40,9 +40,9 @@ def write_hollow_model(folder: Path) -> None:
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
 
 
-def timed_ask(inspector: Inspector, question: str, *arguments: object, **options: object) -> object:
+def timed_ask(question: str, *arguments: object, **options: object) -> object:
     began = time.monotonic()
-    answer = ask(inspector, question, *arguments, **options)
+    answer = ask(question, *arguments, **options)
     seconds[question] += time.monotonic() - began
     return answer
 
@@ -51,10 +51,10 @@ chosen = options(__doc__)
 use_cold_caches(chosen.folder)
 model = chosen.folder / "model"
 write_hollow_model(model)
-ask = Inspector.ask
+ask = libraries.ask
 seconds: collections.Counter[str] = collections.Counter()
 began = time.monotonic()
-with mock.patch.object(Inspector, "ask", timed_ask):
+with mock.patch.object(libraries, "ask", timed_ask):
     plan = configs.plan_for(str(model), detect_machine("H100x4"), tensor_parallel=4)
 whole = time.monotonic() - began
 added = sum(seconds[question] for question in ("files", "tokenizer", "torchao"))

@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import os
 import subprocess
 import sys
 import time
@@ -34,7 +33,6 @@ def plan(**workload):
         [sys.executable, "-c", CAPPED, "timeout", "60", *studies.command("plan", file, "--assume-gpu", "H100")],
         capture_output=True,
         text=True,
-        env=os.environ | {"QUANTSTUDY_INSPECT": "0"},
     )
     status, kilobytes = map(int, finished.stdout.split()[-2:])
     return status, time.monotonic() - began, kilobytes / 1e6, finished.stderr.strip().replace(f"{folder}/", "")

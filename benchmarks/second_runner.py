@@ -3,7 +3,6 @@
 Its Triton kernels run in Triton's interpreter. The CPU's lock has no Triton, so the GPU's is installed into the folder.
 """
 
-import os
 import re
 import subprocess
 import sys
@@ -15,7 +14,6 @@ from helpers import tiny_models
 from quantstudy.accuracy.passages import Passage, score_passages
 from quantstudy.api import Server
 from quantstudy.config.loader import check_study
-from quantstudy.inspector.client import SWITCH
 from quantstudy.planning.planner import make_plan
 from quantstudy.stages.single_server import served_alone
 
@@ -26,7 +24,6 @@ from triton.backends import backends
 backends["cpu"] = types.SimpleNamespace(driver=types.SimpleNamespace(is_active=lambda: False), compiler=None)
 """
 
-os.environ[SWITCH] = "0"  # the plan's own vLLM has no Triton, and would refuse this runner
 chosen = options(__doc__, scheme="int8wo")
 site = chosen.folder / "site"
 (triton,) = re.findall(r"^triton==\S+", (Path(__file__).parents[1] / "locks/gpu.txt").read_text(), re.MULTILINE)
@@ -48,7 +45,10 @@ settings = {"model": str(model), "schemes": chosen.scheme, "modes": "eager", "fa
 settings["engine_args"] = {"max_num_batched_tokens": 128, "max_num_seqs": 8}  # so that passages come in chunks
 logprobs = {}
 for name, env in runners.items():
-    plan = make_plan(check_study(settings | {"env": env, "workloads": [{"name": "room", "concurrency": 2}]}))
+    plan = make_plan(check_study(settings | {"workloads": [{"name": "room", "concurrency": 2}]}))
+    # Only now, as the plan's own vLLM has no Triton and would refuse this runner.
+    plan.schemes[-1].settings.env |= env
+    plan.variants[-1].server.shared.env |= env
     with served_alone(plan, plan.variants[-1].key) as measurement:
         (process,) = measurement.servers.values()
         assert ("Using V2 Model Runner" in process.log.read_text()) == (name == "V2")

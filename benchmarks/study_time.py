@@ -9,7 +9,7 @@ from pathlib import Path
 
 from beside_release import compare_with_release
 from common import MODEL, items_of, options, stock_environment, study, timed, use_cold_caches
-from quantstudy.models.checkpoint import download, find_checkpoint
+from quantstudy.models.checkpoint import download, find_files
 from quantstudy.runs.records import VariantKey
 
 ROUNDS, BATCH, TOKENS_IN, TOKENS_OUT, CONTEXT = 4, 4, 64, 16, 512
@@ -46,7 +46,7 @@ def stock(key: VariantKey, folder: Path) -> list[tuple[float, float]]:
 
 
 chosen = options(__doc__, model=MODEL, task="arc_easy", items=50, data_dir=None, release=None)
-download(find_checkpoint(chosen.model))
+download(find_files(chosen.model))
 use_cold_caches(chosen.folder / "ours")
 lengths = {"input_tokens": TOKENS_IN, "output_tokens": TOKENS_OUT}
 parameters = {

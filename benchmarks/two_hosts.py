@@ -16,7 +16,7 @@ import psutil
 from common import MODEL, options, study
 from huggingface_hub.constants import HF_HUB_CACHE
 from quantstudy.analysis.frames import Results
-from quantstudy.models.checkpoint import download, find_checkpoint
+from quantstudy.models.checkpoint import download, find_files
 
 ADDRESSES = {"first": "10.77.0.1", "second": "10.77.0.2"}
 RAY = (
@@ -59,7 +59,7 @@ def has_run(host: str, word: str) -> bool:
 
 
 chosen = options(__doc__, model=MODEL, cut_seconds=60)
-download(find_checkpoint(chosen.model))
+download(find_files(chosen.model))
 settings = {
     "model": chosen.model,
     "schemes": ["int8wo", "w4a16"],

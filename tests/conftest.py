@@ -1,9 +1,13 @@
 import os
 from collections import Counter
 
+os.environ["HF_HUB_OFFLINE"] = "1"  # huggingface_hub reads it on import
+
 import pytest
 from hypothesis import settings
+from quantstudy.cache import work_folder
 from quantstudy.processes.child import collect_garbage_rarely
+from quantstudy.processes.inspector import inspecting
 from quantstudy.redaction import VAULT
 from quantstudy.serving import devices
 
@@ -16,9 +20,20 @@ settings.load_profile("seeded")
 def _own_cache(tmp_path_factory):
     """No test reads or fills the user's cache, or waits for another's cores: none depends on its timings."""
     os.environ["QUANTSTUDY_LOCKS"] = str(tmp_path_factory.mktemp("locks"))
-    os.environ["QUANTSTUDY_INSPECT"] = "0"  # a first question to the libraries takes many seconds; some tests ask
     os.environ["OMP_NUM_THREADS"] = "1"
     os.environ["QUANTSTUDY_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _one_inspector(_own_cache, pytestconfig):
+    """Plans ask the real libraries, whose imports are slow. So they stay up, and their answers go to pytest's cache.
+
+    An answer is keyed by all the code that gives it, so none is stale. `--cache-clear` asks everything again.
+    """
+    answers = work_folder("plans")
+    answers.symlink_to(pytestconfig.cache.mkdir("answers"))
+    with inspecting():
+        yield
 
 
 @pytest.fixture(autouse=True)

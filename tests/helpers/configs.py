@@ -66,6 +66,36 @@ LATENT_16B = _decoder("DeepseekV2", 2048, 10944, 27, 16, 16, 102400, 163840) | {
     "num_experts_per_tok": 6,
     "moe_intermediate_size": 1408,
 }
+FP4_EXPERTS = _decoder("DeepseekV4", 4096, 2048, 2, 64, 1, 1024, 8192, head_dim=512) | {  # vLLM never compiles it
+    "model_type": "deepseek_v4",
+    "expert_dtype": "fp4",
+    "compress_ratios": [0, 4],
+    "num_hash_layers": 1,
+    "qk_rope_head_dim": 64,
+    "q_lora_rank": 1024,
+    "o_lora_rank": 1024,
+    "o_groups": 8,
+    "index_head_dim": 128,
+    "index_n_heads": 64,
+    "index_topk": 512,
+    "sliding_window": 128,
+    "hc_mult": 4,
+    "hc_eps": 1e-6,
+    "hc_sinkhorn_iters": 20,
+    "n_routed_experts": 32,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 2048,
+    "norm_topk_prob": True,
+    "scoring_func": "sqrtsoftplus",
+    "topk_method": "noaux_tc",
+    "swiglu_limit": 10.0,
+    "hidden_act": "silu",
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 10000,
+    "compress_rope_theta": 160000,
+    "rope_scaling": {"type": "yarn", "factor": 2, "original_max_position_embeddings": 4096},
+}
 GPT2 = {"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2"}
 
 BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}

@@ -1,5 +1,6 @@
 """A vLLM plugin, as a user's own code might be. It has the fault that the server's --additional-config names."""
 
+import io
 import json
 import os
 import shutil
@@ -39,6 +40,27 @@ def strange():
         raise LookupError("a fault that nobody foresaw")
 
     LlamaModel.load_weights = load_weights
+
+
+def truncated():
+    """A file is cut short after the plan has looked into it."""
+    import torch
+    from vllm.model_executor.models.llama import LlamaModel
+
+    whole = io.BytesIO()
+    torch.save(torch.zeros(100_000), whole)
+    LlamaModel.load_weights = lambda self, weights: torch.load(io.BytesIO(whole.getvalue()[:100_000]))
+
+
+def misspelt():
+    """vLLM loads its plugins before it parses its command."""
+    sys.argv += ["--blok-size", "32"]
+
+
+def unquantized():
+    from vllm.model_executor.layers.quantization import torchao
+
+    torchao.torchao_quantize_param_data = lambda weight, config: weight
 
 
 def short_sighted():
@@ -112,6 +134,16 @@ def register():
         compile_in_pieces()
     if "PLUGIN_LOGIN" in os.environ:
         leak()
-    for fault in (untraceable, hookless, crashing, strange, short_sighted, coarse_cache):
+    for fault in (
+        untraceable,
+        hookless,
+        crashing,
+        strange,
+        truncated,
+        misspelt,
+        unquantized,
+        short_sighted,
+        coarse_cache,
+    ):
         if json.dumps({"fault": fault.__name__}) in " ".join(sys.argv):
             fault()

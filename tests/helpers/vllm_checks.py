@@ -69,6 +69,15 @@ def settings_of(section, prefix=""):
     return settings
 
 
+def front_end_arguments(command):
+    """Those that are no part of the engine's config."""
+    from vllm.engine.arg_utils import AsyncEngineArgs
+
+    of_engine = {field.name for field in dataclasses.fields(AsyncEngineArgs)} | {"model_tag", "config"}
+    parsed = dry_run._parsers()[0].parse_args(command[1:])
+    return {name: repr(value) for name, value in vars(parsed).items() if name not in of_engine}
+
+
 def attention_backend(config):
     """The one that vLLM's own selection gives this model, or its refusal."""
     from vllm.config import set_current_vllm_config
@@ -118,6 +127,7 @@ def check(case):
         or config.compilation_config.pass_config.fuse_allreduce_rms,
         "compile_cache_key": config.compute_hash(),
         "settings": settings_of(config),
+        "front_end": front_end_arguments(case["command"]),
     }
 
 

@@ -6,9 +6,7 @@ from filelock import FileLock
 from helpers import configs
 from quantstudy.config.loader import check_study
 from quantstudy.hardware import detect_machine
-from quantstudy.inspector.client import SWITCH, Inspector
-from quantstudy.planning.checks.libraries import LibraryChecks
-from quantstudy.planning.planner import checked_plan
+from quantstudy.planning.planner import make_plan
 from quantstudy.serving.launcher import Launcher
 
 H100 = "9.0,80,1"
@@ -52,38 +50,20 @@ def launcher(tmp_path_factory):
         yield shared
 
 
-@pytest.fixture(scope="session")
-def cpu_inspector():
-    """One process for all, since most of its time goes to imports."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delenv(SWITCH)
-        shared = Inspector(detect_machine())
-    with shared:
-        yield shared
-
-
-@pytest.fixture(scope="session")
-def checked(cpu_inspector):
-    """Plans a study for this machine as a user's is planned, with every library's checks."""
-
-    def plan(model, **parameters):
-        study = check_study({"model": str(model), "modes": "eager", "fair_baseline": False, "schemes": []} | parameters)
-        machine = detect_machine()
-        libraries = LibraryChecks(study, machine, cpu_inspector)
-        planned = checked_plan(study, machine, libraries)
-        assert libraries.notes() == []
-        return planned
-
+def _fully_checked(plan):
+    assert [note for note in plan.notes if note.startswith("Not checked")] == []
     return plan
 
 
 @pytest.fixture(scope="session")
-def gpu_inspector():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delenv(SWITCH)
-        shared = Inspector(detect_machine(H100))
-    with shared:
-        yield shared
+def checked():
+    """Plans a study for this machine, on which every library must have made its checks."""
+
+    def plan(model, **parameters):
+        study = check_study({"model": str(model), "modes": "eager", "fair_baseline": False, "schemes": []} | parameters)
+        return _fully_checked(make_plan(study))
+
+    return plan
 
 
 @pytest.fixture(scope="session")
@@ -100,15 +80,11 @@ def config_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def on_h100(gpu_inspector, config_folder):
+def on_h100(config_folder):
     """Plans a study of a config for a GPU, with every library's checks."""
 
     def plan(config, gpus=H100, **parameters):
         study = check_study({"model": config_folder(config), "modes": "eager", "schemes": []} | parameters)
-        machine = detect_machine(gpus)
-        libraries = LibraryChecks(study, machine, gpu_inspector)
-        planned = checked_plan(study, machine, libraries)
-        assert libraries.notes() == []
-        return planned
+        return _fully_checked(make_plan(study, detect_machine(gpus)))
 
     return plan

@@ -25,11 +25,11 @@ CAUSES = {
     ("truncated", "eager"): ("starting", "truncated or damaged", "PytorchStreamReader"),
     ("strange", "eager"): ("starting", "not one that quantstudy knows", "LookupError: a fault that nobody foresaw"),
     ("crashing", "eager"): ("checking", "an instruction that the processor lacks", "Illegal instruction"),
-    ("misspelt-flag", "eager"): ("starting", "refused its command line", "--blok-size"),
+    ("misspelt", "eager"): ("starting", "refused its command line", "--blok-size"),
     ("killed", "eager"): ("timing", "process was killed", "EngineDeadError"),
     ("not-a-number", "eager"): ("checking", "computes NaN", "Out of range float values"),
-    ("bad-recipe", "eager"): ("quantizing", "not one that quantstudy knows", "NoSuchModifier"),
-    ("undivided", "eager"): ("proving", "not what its label says", "0 of 8 layers are quantized"),
+    ("bad-recipe", "eager"): ("quantizing", "not one that quantstudy knows", "only be applied during one-shot"),
+    ("unquantized", "eager"): ("proving", "not what its label says", "0 of 8 layers are quantized"),
 }
 
 BASELINE_ALONE = {"schemes": [], "modes": "eager", "tasks": [], "fair_baseline": False}
@@ -51,14 +51,12 @@ def scratch():
 @pytest.fixture(scope="module")
 def finished(tiny_model, tmp_path_factory, scratch):
     folder = tmp_path_factory.mktemp("failures")
-    cut = shutil.copytree(tiny_model, folder / "cut", ignore=shutil.ignore_patterns("*.safetensors"))
-    torch.save(load_file(tiny_model / "model.safetensors"), cut / "pytorch_model.bin")  # the plan cannot look into it
-    os.truncate(cut / "pytorch_model.bin", 100_000)
     with_nan = shutil.copytree(tiny_model, folder / "nan")
     tensors = load_file(tiny_model / "model.safetensors")
     tensors["model.layers.0.mlp.down_proj.weight"][0, 0] = torch.nan
     save_file(tensors, with_nan / "model.safetensors", {"format": "pt"})
-    (folder / "recipe.yaml").write_text("one_stage: {some_modifiers: {NoSuchModifier: {}}}")
+    steps = "SmoothQuantModifier: {end: 5}, QuantizationModifier: {scheme: W8A8, targets: [Linear], ignore: [lm_head]}"
+    (folder / "recipe.yaml").write_text(f"one_stage: {{some_modifiers: {{{steps}}}}}")  # it fails only when it is run
     plain = {"scheme": "baseline"}
     no_compiler = {"CXX": str(folder / "no-such-g++"), "VLLM_CACHE_ROOT": str(folder / "cache")}
     schemes = [
@@ -70,14 +68,11 @@ def finished(tiny_model, tmp_path_factory, scratch):
         _with_fault("crashing"),
         _with_fault("hookless") | {"env": {"OTHER_KERNELS": 1}},  # so it is scored
         plain | {"name": "small-cache", "engine_args": {"kv_cache_memory_bytes": 140_000}},
-        plain | {"name": "misspelt-flag", "engine_args": {"blok_size": 32}},
-        {"name": "truncated", "checkpoint": folder / "cut"},
+        _with_fault("misspelt"),
+        _with_fault("truncated"),
         {"name": "not-a-number", "checkpoint": with_nan},
         {"name": "bad-recipe", "recipe": folder / "recipe.yaml"},
-        {
-            "name": "undivided",
-            "torchao_config": {"_type": "PrototypeInt4WeightOnlyConfig", "_data": {"group_size": 96}},
-        },
+        _with_fault("unquantized") | {"scheme": "int8wo"},
     ]
     workloads = [{"name": "load", "input_tokens": 16, "output_tokens": 200, "concurrency": 4, "requests": 4}]
     settings = studies.SMALL | {"workloads": workloads, "limit": 4}

@@ -9,13 +9,15 @@ import json
 import math
 import os
 import random
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from helpers import configs
-from quantstudy.config.loader import read_study
+from quantstudy.cache import work_folder
+from quantstudy.config.loader import check_study, read_study
 from quantstudy.hardware import detect_machine, vllm_build
 from quantstudy.planning.estimates.lengths import default_max_num_seqs
 from quantstudy.planning.planner import make_plan
@@ -60,6 +62,42 @@ SETTINGS = [
     [{"hf_overrides": {"rms_norm_eps": 1e-4}}, {"compilation_config.max_cudagraph_capture_size": 64}],
     [{"port": 9000, "served_model_name": ["a", "b"]}, {"override_generation_config": {"temperature": 0.5}}],
 ]
+# Arguments as people type them. The lines of one list exclude each other.
+ARGUMENTS = [
+    ["--max-model-len 4k", "--max_model_len=6000", "--max-model-len auto", "--max-model-l 8K"],
+    ["--kv-cache-dtype fp8", "--kv_cache_dtype=fp8_e4m3", "--dtype half", "--dtype=bfloat16"],
+    ["--max-num-seqs 32 --max-num-seqs 48", "--max-num-batched-tokens 8K", "--block-size 32"],
+    ["-tp 2", "--tensor-parallel-size=2", "-pp 2"],
+    ["--enable-prefix-caching", "--no-enable-prefix-caching", "--no-async-scheduling", "--disable-log-stats"],
+    ["--kv-cache-memory-bytes 4G", "--gpu-memory-utilization 0.70", "--cpu-offload-gb 0.5"],
+    ["--enforce-eager", "-O0", "-O 1", "-O3", "-cc.cudagraph_mode=NONE", "-cc.mode 0", "-cc.custom_ops+ all"],
+    ["--enable-lora --lora-modules a=/adapters/a b=/adapters/b", "-q fp8", "--seed 007"],
+    ["""-sc '{"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 3}'""", "--generation-config vllm"],
+    ["--enable-auto-tool-choice --tool-call-parser hermes", "--chat-template '{{ messages }}'", "--response-role 1.10"],
+    ["--hf-overrides.rms_norm_eps 1e-4", "--hf-overrides.x.factor 4.0", "--override-generation-config.top_k 20"],
+    ["--default-chat-template-kwargs.enable_thinking false", """--default-chat-template-kwargs '{"effort": "no"}'"""],
+    ["--served-model-name 32k", "--served-model-name a b", "--port 9000 --host 127.0.0.2", "--root-path /1.0"],
+    [
+        "--middleware a.First --middleware b.Second",
+        """--allowed-origins '["https://a.example"]'""",
+        "--api-key=k-01234",
+    ],
+    ["--trust-remote-code", "--uvicorn-log-level warning", "--config flags.yaml"],
+]
+# All that may differ between a user's command and the reference, on a GPU with a CUDA toolkit. docs/method.md lists it.
+NOT_AS_TYPED = {
+    "measure": (
+        *BENCHMARK_SETTINGS,
+        "log_stats",
+        "disable_uvicorn_access_log",
+        "host",
+        "port",
+        "root_path",
+        "api_key",
+        "middleware",
+    ),
+    "deploy": ("model_config.max_model_len", "model_config.original_max_model_len", "instance_id", "api_key"),
+}
 RESOLVED = {
     "eager": ("NONE", "NONE"),
     "graphs": ("NONE", "FULL_AND_PIECEWISE"),
@@ -102,6 +140,28 @@ def generated_cases(root, on_h100):
         if plan.variants[-1].status == "ready":
             cases[f"generated {number}: {flags}"] = case_of(plan, plan.variants[-1])
             cases[f"deploying generated {number}: {flags}"] = deployment_case(plan, plan.variants[-1])
+    return cases
+
+
+def command_cases(root):
+    """Seeded commands, each as it was typed, as the study measures it and as the report prints it."""
+    draw = random.Random(0)
+    model = configs.write_config(root / "typed", configs.LLAMA_8B | {"num_hidden_layers": 2})
+    (root / "flags.yaml").write_text("max-logprobs: 7\nenable-log-requests: true\nstream-interval: 2\n")
+    cases = {}
+    for number in range(60):
+        arguments = [draw.choice(kind) for kind in draw.sample(ARGUMENTS, 6)]
+        place = draw.randrange(len(arguments) + 1)
+        arguments.insert(place, f"--model {model}" if place else model)
+        command = f"vllm serve {' '.join(arguments)}"
+        plan = make_plan(check_study({"serve": command, "schemes": [], "tasks": []}), detect_machine("H100x2"))
+        (variant,) = plan.variants
+        assert variant.status == "ready", (command, variant.reason)
+        measured = case_of(plan, variant)
+        env, words = serve_command(variant.server, "deploy", Place(keeps_host=True))
+        cases[f"typed {number}: {command}"] = measured | {"command": shlex.split(command), "env": {}}
+        cases[f"measure typed {number}: {command}"] = measured
+        cases[f"deploy typed {number}: {command}"] = measured | {"command": words, "env": env}
     return cases
 
 
@@ -159,7 +219,9 @@ def root(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gpu-commands")
     configs.write_stand_ins(folder)
     with contextlib.chdir(folder), pytest.MonkeyPatch.context() as patch:
+        answers = work_folder("plans").resolve()
         patch.setenv("QUANTSTUDY_CACHE", str(folder / "cache"))  # the checkpoints written here have no weights
+        work_folder("plans").symlink_to(answers)
         yield folder
 
 
@@ -175,7 +237,7 @@ def plans(root):
 def answers(root, plans, on_h100):
     """One process for all, since most of its time goes to imports."""
     cases = {label(*key, variant): case_of(plan, variant) for key, plan in plans.items() for variant in ready(plan)}
-    cases |= generated_cases(root, on_h100)
+    cases |= generated_cases(root, on_h100) | command_cases(root)
     (root / "cases.json").write_text(
         json.dumps(cases | deployment_cases(plans) | kernel_cases(root) | controls(cases, root))
     )
@@ -202,7 +264,7 @@ def test_vllm_accepts_every_command_and_resolves_it_as_labelled(study, gpus, pla
             key
         )
         assert (answer["devices"], answer["prefix_caching"]) == (scheme.devices, study == "rag-8b"), key
-        step_tokens = scheme.settings.step_tokens or math.inf
+        step_tokens = scheme.settings.flags.get("max_num_batched_tokens", math.inf)
         assert answer["max_num_seqs"] == min(step_tokens, default_max_num_seqs(plan.machine)), key
         if key.mode != "eager":  # a batch larger than every graph would run without one
             assert all(each.concurrency <= answer["largest_graph"] for each in plan.workloads), key
@@ -235,6 +297,19 @@ def test_it_does_so_with_any_settings(answers):
     assert len(generated) >= 30
     for name in generated:
         assert_deployed_as_measured(name, answers)
+
+
+@pytest.mark.parametrize("purpose", NOT_AS_TYPED)
+def test_vllm_resolves_the_reference_as_it_does_the_users_own_words(answers, purpose):
+    commands = [name for name in answers if name.startswith("typed")]
+    assert len(commands) == 60
+    for name in commands:
+        theirs, ours = answers[name], answers[f"{purpose} {name}"]
+        assert (theirs.get("error"), ours.get("error")) == (None, None), name
+        theirs, ours = (answer["settings"] | answer["front_end"] for answer in (theirs, ours))
+        differing = {setting: (theirs.get(setting), ours.get(setting)) for setting in theirs | ours}
+        differing = {setting: pair for setting, pair in differing.items() if pair[0] != pair[1]}
+        assert {key: pair for key, pair in differing.items() if not key.endswith(NOT_AS_TYPED[purpose])} == {}, name
 
 
 def test_vllm_takes_each_steered_backend_and_without_nvcc_picks_no_kernel_that_needs_it(answers):

@@ -5,9 +5,8 @@ import statistics
 import pytest
 from helpers import configs
 from quantstudy.errors import BadInputError
-from quantstudy.inspector.client import Inspector
-from quantstudy.planning.checks.libraries import LibraryChecks
-from quantstudy.planning.planner import checked_plan
+from quantstudy.planning.planner import make_plan
+from quantstudy.processes import inspector
 from torchao import quantization as ao
 from torchao.core.config import config_to_dict
 
@@ -37,13 +36,12 @@ def test_vllm_builds_the_layers_of_every_scheme_that_needs_a_gpu(on_h100, gpus):
     assert bits == [8, 8, 4.5, 4.25, 8]
 
 
-def test_vllm_builds_a_mix_of_every_format_that_a_search_may_choose(on_h100, gpu_inspector):
+def test_vllm_builds_a_mix_of_every_format_that_a_search_may_choose(on_h100):
     planned = on_h100(configs.LLAMA_8B | {"num_hidden_layers": 2}, schemes="auto")
     search = planned.scheme("auto").weights.search
     search.choice = [stored_as.name for stored_as in [*search.formats, search.formats[0]]]
-    libraries = LibraryChecks(planned.study, planned.machine, gpu_inspector)
-    mixed = checked_plan(planned.study, planned.machine, libraries, {"auto": search})
-    assert (reasons(mixed)["auto"], libraries.notes()) == ("", [])
+    mixed = make_plan(planned.study, planned.machine, {"auto": search})
+    assert (reasons(mixed)["auto"], mixed.notes) == ("", planned.notes)
     assert len(mixed.scheme("auto").weights.reach.config["config_groups"]) == 6
 
 
@@ -175,7 +173,7 @@ def test_attention_that_no_whole_graph_can_hold_has_no_graphs_mode(on_h100):
     assert on_h100(configs.SMOL_135M, modes="graphs").variants[0].status == "ready"
 
 
-def test_a_repeated_plan_asks_nothing(on_h100, gpu_inspector, monkeypatch):
+def test_a_repeated_plan_asks_nothing(on_h100, monkeypatch):
     first = on_h100(configs.QWEN_06B, schemes="int8wo")
-    monkeypatch.delattr(Inspector, "_send")
+    monkeypatch.delattr(inspector, "_send")
     assert on_h100(configs.QWEN_06B, schemes="int8wo").variants == first.variants

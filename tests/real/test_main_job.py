@@ -19,7 +19,6 @@ from helpers.tiny_models import ATTENTION_PARAMETERS, MLP_PARAMETERS, OTHER_PARA
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.intervals import FEWEST_TO_TRIM
 from quantstudy.data.builtin_text import last_word_items, perplexity_paragraphs
-from quantstudy.inspector.client import SWITCH
 from quantstudy.runs.folder import Run
 from quantstudy.serving.endpoint import Endpoint
 from scipy.stats import trim_mean
@@ -44,9 +43,7 @@ def run(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("main")
     own = {"schemes": QUANTIZED, "workloads": WORKLOADS, "rounds": 4, "tasks": TASKS}
     study = studies.write_study(folder, model=tiny_model, **studies.SMALL | own)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delenv(SWITCH)  # planned as a user's study is
-        finished = studies.papermill("study", folder, "-f", study)
+    finished = studies.papermill("study", folder, "-f", study)
     assert finished.returncode == 0, finished.stderr[-3000:] + studies.read_outputs(folder / "out.ipynb")[0]
     return folder / "run"
 

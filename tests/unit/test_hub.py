@@ -11,7 +11,7 @@ from huggingface_hub.errors import GatedRepoError, HfHubHTTPError
 from huggingface_hub.utils import httpx
 from quantstudy.errors import BadInputError
 from quantstudy.models import hub
-from quantstudy.models.checkpoint import download, find_checkpoint
+from quantstudy.models.checkpoint import download, find_files
 from safetensors.numpy import save_file
 
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
@@ -47,7 +47,7 @@ def failing_hub(monkeypatch, tmp_path):
 )
 def test_half_a_cache_is_not_taken_for_whole(failing_hub, error, message):
     failing_hub.append(error)
-    checkpoint = find_checkpoint("org/model")
+    checkpoint = find_files("org/model")
     assert SHARDS[1] in checkpoint.missing_files()
     with pytest.raises(BadInputError, match=message):
         download(checkpoint)
@@ -55,7 +55,7 @@ def test_half_a_cache_is_not_taken_for_whole(failing_hub, error, message):
 
 def test_a_busy_hub_is_asked_again_and_an_absent_one_is_not(failing_hub):
     failing_hub += [TOO_MANY, httpx.ReadTimeout(""), httpx.ConnectError(""), KeyError("asked once too often")]
-    assert "cannot be reached" in find_checkpoint("org/model").hub_problem
+    assert "cannot be reached" in find_files("org/model").hub_problem
 
 
 @pytest.mark.parametrize("has_index", [True, False])
@@ -74,22 +74,12 @@ def test_a_file_that_was_cut_short_is_skipped(tmp_path):
     assert "truncated" in configs.plan_for(folder, schemes=[]).variants[0].reason
 
 
-def test_without_the_libraries_a_size_comes_from_the_headers_and_the_plan_says_so(tmp_path):
-    folder = configs.write_config(tmp_path, configs.SMOL_135M)
-    shapes = {"embed_tokens.weight": (10, 4), "layers.0.mixer.in_proj.weight": (8, 4), "layers.0.norm.weight": (4,)}
-    shapes |= {f"layers.1.mlp.experts.{expert}.w1.weight": (6, 4) for expert in range(3)}
-    save_file({f"model.{name}": np.zeros(shape) for name, shape in shapes.items()}, tmp_path / "model.safetensors")
-    plan = configs.plan_for(folder, schemes=[])
-    assert (plan.model.shape.parameters, plan.model.shape.has_experts) == (40 + 32 + 4 + 72, True)
-    assert plan.notes[0].startswith("Not checked")
-
-
 def test_a_trainers_logs_are_not_asked_for(monkeypatch, tmp_path):
     snapshot = configs.write_config(tmp_path / ("a" * 40), configs.SMOL_135M)
     names = ["config.json", "tokenizer.json", "all_results.json", "trainer_state.json"]
     monkeypatch.setattr(hub, "list_files", lambda source, revision: dict.fromkeys(names, 1))
     monkeypatch.setattr(hub, "fetch_file", lambda source, name, revision: Path(snapshot, name))
-    assert find_checkpoint("org/model").missing_files() == {"tokenizer.json": 1}
+    assert find_files("org/model").missing_files() == {"tokenizer.json": 1}
 
 
 @pytest.mark.parametrize("kind", [HfHubHTTPError, GatedRepoError])

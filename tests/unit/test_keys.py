@@ -132,7 +132,9 @@ def changed(before, after):
 
 def test_no_parameter_is_left_out():
     changes = [*IN_CHAT_FORMAT, *(change for change, _ in PARAMETERS)]
-    assert {name for change in changes for name in change} | ELSEWHERE | {"log", "slice_by"} == set(Study.model_fields)
+    assert {name for change in changes for name in change} | ELSEWHERE | {"log", "slice_by", "time_column"} == set(
+        Study.model_fields
+    )
 
 
 @pytest.mark.parametrize(("change", "readers"), PARAMETERS, ids=[str(change)[:60] for change, _ in PARAMETERS])

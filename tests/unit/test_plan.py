@@ -9,12 +9,12 @@ from quantstudy import versions
 from quantstudy.config.loader import read_study
 from quantstudy.errors import BadInputError
 from quantstudy.hardware import detect_machine
-from quantstudy.models.rough_shape import guess_shape
 from quantstudy.paths import READY_STUDIES
 from quantstudy.planning.checks import compatibility
 from quantstudy.planning.describing.requirements import study_requirements
 from quantstudy.planning.describing.text import describe_plan
 from quantstudy.planning.planner import make_plan
+from quantstudy.processes import inspector
 from quantstudy.schemes import llm_compressor, recipes, torchao
 from quantstudy.schemes.catalogue import CATALOGUE, MAIN_SCHEMES, Method
 from quantstudy.schemes.weights import Packing
@@ -58,8 +58,8 @@ def assert_skipped(variant, *words):
 @pytest.mark.parametrize(
     ("config", "published"), [(configs.SMOL_135M, 134.5e6), (configs.LLAMA_8B, 8.03e9), (configs.MIXTRAL, 46.7e9)]
 )
-def test_a_config_gives_the_published_number_of_parameters(config, published):
-    assert guess_shape(config, "model").parameters == pytest.approx(published, rel=0.002)
+def test_a_config_gives_the_published_number_of_parameters(model, config, published):
+    assert plan_for(model(config), "H100", schemes=[]).model.shape.parameters == pytest.approx(published, rel=0.002)
 
 
 def test_a_group_size_is_picked_or_refused(model):
@@ -240,7 +240,6 @@ def test_a_checkpoint_is_keyed_by_all_that_shapes_it(model, tmp_path):
         ({"calibration": "missing.txt"}, "Cannot read missing.txt"),
         ({"reference": "awk"}, "Did you mean `awq`"),
         ({"engine_args": {"host": "0.0.0.0"}}, "the study sets it"),
-        ({"engine_args": {"enforce-eager": True}}, "choose `modes`"),
         ({"workloads": [{"name": "long", "input_tokens": 9000}]}, "context holds 8,192"),
         ({"engine_args": {"max_model_len": 150}, "tasks": []}, "the workload `latency` needs 160"),
         ({"devices": [1]}, "there is no GPU 1"),
@@ -337,7 +336,11 @@ def test_with_amx_w4a16_keeps_its_activations_unless_an_entry_asks_for_int8(mode
 
 @pytest.mark.parametrize(
     ("config", "gibibytes"),
-    [(configs.LLAMA_8B, "4"), (LLAMA_31_8B, "17"), ({"text_config": LLAMA_31_8B}, "17")],
+    [
+        (configs.LLAMA_8B, "4"),
+        (LLAMA_31_8B, "17"),
+        ({"architectures": ["LlavaForConditionalGeneration"], "model_type": "llava", "text_config": LLAMA_31_8B}, "17"),
+    ],
     ids=["short", "scaled", "scaled-and-nested"],
 )
 def test_a_deployment_on_a_cpu_has_a_kv_cache_for_the_whole_context(model, config, gibibytes):
@@ -347,43 +350,44 @@ def test_a_deployment_on_a_cpu_has_a_kv_cache_for_the_whole_context(model, confi
 
 
 def test_a_new_scheme_needs_only_its_entry_in_the_catalogue(model, monkeypatch):
+    tiled = {"int4_packing_format": "tile_packed_to_4d"}
     loaded = Method(
-        summary="int2 weights",
+        summary="int4 weights",
         library="torchao",
-        bits=2,
-        recipe=lambda target: torchao.config("Int2Config", group_size=target.group_size),
+        bits=4,
+        recipe=lambda target: torchao.config("Int4WeightOnlyConfig", group_size=target.group_size, **tiled),
         gpu_loads=("on-the-fly",),
         grouped=True,
     )
     saved = Method(
-        summary="int6 weights",
+        summary="int8 weights, saved",
         library="llmcompressor",
-        bits=6,
-        recipe=lambda target: recipes.preset("W6A16", target),
+        bits=8,
+        recipe=lambda target: recipes.preset("W8A16", target),
         min_capability=(9, 0),
     )
-    monkeypatch.setitem(CATALOGUE, "int2wo", loaded)
-    monkeypatch.setitem(CATALOGUE, "w6a16", saved)
+    monkeypatch.setitem(CATALOGUE, "grouped4", loaded)
+    monkeypatch.setitem(CATALOGUE, "saved8", saved)
     folder = model(configs.LLAMA_8B)
-    plan = plan_for(folder, "9.0,80,1", schemes=["int2wo-64", "w6a16"])
+    plan = plan_for(folder, "9.0,80,1", schemes=["grouped4-64", "saved8"])
     embedding_bytes = 2 * 128256 * 4096 * 2
     linear_parameters = 6.979e9
 
-    int2 = variant(plan, "int2wo-64")
-    sent = json.loads(flag(int2, "--hf-overrides"))["quantization_config_dict_json"]
-    assert json.loads(sent) == {"_type": "Int2Config", "_version": 2, "_data": {"group_size": 64}}
-    assert int2.command.words[:3] == ["vllm", "serve", folder]
-    assert flag(int2, "--quantization") == "torchao"
-    assert int2.summary == "int2 weights, groups of 64"
-    assert int2.weight_bytes == pytest.approx(embedding_bytes + linear_parameters * 2.5 / 8, rel=0.001)
+    grouped = variant(plan, "grouped4-64")
+    sent = json.loads(flag(grouped, "--hf-overrides"))["quantization_config_dict_json"]
+    assert json.loads(sent) == {"_type": "Int4WeightOnlyConfig", "_version": 2, "_data": {"group_size": 64} | tiled}
+    assert grouped.command.words[:3] == ["vllm", "serve", folder]
+    assert flag(grouped, "--quantization") == "torchao"
+    assert grouped.summary == "int4 weights, groups of 64"
+    assert grouped.weight_bytes == pytest.approx(embedding_bytes + linear_parameters * 4.5 / 8, rel=0.001)
 
-    int6 = variant(plan, "w6a16")
-    scheme = plan.scheme("w6a16")
-    assert scheme.recipe["quantize_stage"]["quantize_modifiers"]["QuantizationModifier"]["scheme"] == "W6A16"
+    written = variant(plan, "saved8")
+    scheme = plan.scheme("saved8")
+    assert scheme.recipe["quantize_stage"]["quantize_modifiers"]["QuantizationModifier"]["scheme"] == "W8A16"
     assert scheme.needs_quantizing
-    assert int6.command.words[:3] == ["vllm", "serve", str(scheme.folder)]
-    assert int6.weight_bytes == pytest.approx(embedding_bytes + linear_parameters * 6 / 8, rel=0.001)
-    assert_skipped(variant(plan_for(folder, "8.0,80,1", schemes="w6a16"), "w6a16"), "capability 9.0")
+    assert written.command.words[:3] == ["vllm", "serve", str(scheme.folder)]
+    assert written.weight_bytes == pytest.approx(embedding_bytes + linear_parameters * 8.125 / 8, rel=0.001)
+    assert_skipped(variant(plan_for(folder, "8.0,80,1", schemes="saved8"), "saved8"), "capability 9.0")
 
 
 @pytest.mark.parametrize("name", list(CATALOGUE))
@@ -613,3 +617,69 @@ def test_a_quantized_server_and_its_deployment_find_the_libraries_that_humming_b
 def test_a_search_is_planned_room_for_all_its_checkpoints(model):
     plan = plan_for(model(configs.LLAMA_8B), "H100", schemes="auto")
     assert study_requirements(plan).checkpoint_bytes > 48e9
+
+
+def test_without_vllm_a_plan_is_refused(model, monkeypatch):
+    monkeypatch.setattr(inspector, "vllm_build", lambda: None)
+    with pytest.raises(BadInputError, match=r"vLLM is not installed.*setup"):
+        plan_for(model(configs.SMOL_135M), "H100")
+
+
+def test_if_the_inspector_dies_a_plan_is_refused(model, monkeypatch, tmp_path):
+    monkeypatch.setenv("QUANTSTUDY_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(inspector, "_processes", {})
+    monkeypatch.setattr(inspector, "child_environment", lambda: {"PYTHONHOME": str(tmp_path)})  # Python cannot start
+    with pytest.raises(BadInputError, match=r"died or hung.*inspector\.log"):
+        plan_for(model(configs.SMOL_135M))
+
+
+def test_a_model_that_the_libraries_do_not_know_is_refused(model):
+    unknown = configs.SMOL_135M | {"architectures": ["NovelForCausalLM"], "model_type": "novel"}
+    with pytest.raises(BadInputError, match=r"cannot be built.*novel"):
+        plan_for(model(unknown))
+
+
+def test_a_copy_of_a_model_needs_no_new_answers(model, monkeypatch):
+    first = plan_for(model(configs.SMOL_135M), schemes="int8wo")
+    monkeypatch.delattr(inspector, "_send")
+    second = plan_for(model(configs.SMOL_135M), schemes="int8wo")
+    assert [scheme.footprint for scheme in second.schemes] == [scheme.footprint for scheme in first.schemes]
+
+
+def test_a_recipe_that_quantizes_the_kv_cache_does_so_in_every_mode(model, tmp_path):
+    cache = {"type": "float", "num_bits": 8, "strategy": "tensor"}
+    step = {"targets": ["Linear"], "ignore": ["lm_head"], "scheme": "W8A16", "kv_cache_scheme": cache}
+    (tmp_path / "mine.yaml").write_text(json.dumps({"a_stage": {"a_modifiers": {"QuantizationModifier": step}}}))
+    plan = plan_for(model(configs.LLAMA_8B), "H100", schemes=[{"recipe": str(tmp_path / "mine.yaml")}])
+    assert [planned.kv_bytes_per_token for planned in plan.variants] == [131072] * 3 + [65536] * 3
+
+
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_a_mixed_checkpoint_has_the_size_and_the_label_of_its_layers(model, gpus):
+    attention = {f"self_attn.{part}_proj": {"quant_algo": "FP8"} for part in "qkvo"}
+    mlp = {f"mlp.{part}_proj": {"quant_algo": "W4A16_NVFP4", "group_size": 16} for part in ("gate", "up", "down")}
+    layers = {f"model.layers.0.{name}": stored_as for name, stored_as in (attention | mlp).items()}
+    mixed = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    folder = model(configs.LLAMA_8B | {"num_hidden_layers": 1, "vocab_size": 1024}, mixed)
+    (planned,) = plan_for(folder, "H100x2", modes="eager", tensor_parallel=gpus).variants
+    expected = 2 * 1024 * 4096 * 2 + 4096 * (2 * 4096 + 2 * 1024) + 3 * 4096 * 14336 * 4.5 / 8
+    assert planned.weight_bytes == pytest.approx(expected, rel=0.001)
+    assert planned.summary == "modelopt checkpoint, 4-bit and 8-bit weights"
+
+
+@pytest.mark.parametrize(
+    "layout", [{}, {"tensor_parallel_size": 2}, {"tensor_parallel_size": 2, "enable_expert_parallel": True}], ids=str
+)
+def test_experts_that_vllm_holds_in_fp4_are_sized_so(model, layout):
+    folder = model(configs.FP4_EXPERTS, configs.BLOCK_FP8)
+    plan = plan_for(folder, "H100x2", modes="graphs", engine_args={"kv_cache_dtype": "fp8"} | layout)
+    by_bits = plan.schemes[0].weights.reach.parameters_by_bits
+    experts = 2 * 32 * 3 * 4096 * 2048
+    assert by_bits[4.25] == experts
+    assert 0 < plan.variants[0].weight_bytes - experts * 4.25 / 8 < 0.5e9
+
+
+@pytest.mark.parametrize(("quantization", "bits"), [("fp8", 8), ("mxfp8", 8.25)])
+def test_a_quantization_of_vllms_has_its_own_size(model, quantization, bits):
+    plan = plan_for(model(configs.LLAMA_8B), "H100", schemes=[], engine_args={"quantization": quantization})
+    assert plan.variants[0].weight_bytes == pytest.approx(2 * 128256 * 4096 * 2 + 6.979e9 * bits / 8, rel=0.001)

@@ -7,7 +7,6 @@ import pytest
 from helpers import configs, studies
 from helpers.studies import FIRST_RELEASE, LAST_RELEASE
 from quantstudy import api
-from quantstudy.config.flags import from_words
 from quantstudy.config.loader import read_study
 from quantstudy.hardware import detect_machine
 from quantstudy.paths import REPORTS
@@ -16,6 +15,7 @@ from quantstudy.report.csv_files import csv_files
 from quantstudy.report.render import render_report
 from quantstudy.report.verdict_file import verdict_json
 from quantstudy.runs.folder import FORMAT, Run
+from quantstudy.runs.migrations import from_words
 from quantstudy.stages.resume import Carryover
 
 STUDY_FILES = sorted([*FIRST_RELEASE.glob("params/*.yaml"), *LAST_RELEASE.glob("params/*.yaml")])

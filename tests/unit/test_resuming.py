@@ -87,10 +87,10 @@ def test_what_a_change_makes_stale_is_set_aside_whole(resume, tmp_path, changes,
     assert (len(Results(earlier).blocks), len(Results(earlier).scores)) == (24, 3)
 
 
-@pytest.mark.parametrize("what", ["weights", "library", "variable"])
+@pytest.mark.parametrize("what", ["model", "library", "variable"])
 def test_a_change_outside_the_study_file_makes_all_stale(resume, tmp_path, monkeypatch, what):
     changes = {
-        "weights": lambda: (tmp_path / "model/pytorch_model.bin").write_text("new"),
+        "model": lambda: (tmp_path / "model/generation_config.json").write_text("{}"),
         "library": lambda: monkeypatch.setattr(cache_keys, "provenance", lambda: {"packages": {}, "python": ""}),
         "variable": lambda: monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1"),
     }

@@ -134,7 +134,7 @@ def _as_share(value: Any, info: ValidationInfo) -> Any:
     return float(percent[1]) / 100
 
 
-def _as_mapping(value: Any) -> dict[str, Any]:
+def as_mapping(value: Any) -> dict[str, Any]:
     value = _off_as_none(value) or {}
     if not isinstance(value, dict):
         raise ValueError("must be a mapping, such as {name: value}")
@@ -143,7 +143,7 @@ def _as_mapping(value: Any) -> dict[str, Any]:
 
 def _as_engine_args(value: Any, info: ValidationInfo) -> dict[str, Any]:
     """A config file is read here, so that the study holds its content, and none of its secrets."""
-    flags = {normal_key(key): _as_engine_value(item) for key, item in _as_mapping(value).items()}
+    flags = {_as_flag_name(key): _as_engine_value(item) for key, item in as_mapping(value).items()}
     if info.context != USER_INPUT or "config" not in flags:
         return flags
     try:
@@ -152,14 +152,20 @@ def _as_engine_args(value: Any, info: ValidationInfo) -> dict[str, Any]:
         raise ValueError(str(error)) from None
 
 
+def _as_flag_name(key: object) -> str:
+    """What follows a dot is a key within the flag's mapping, which stays as it was typed."""
+    flag, dot, inner = str(key).strip().partition(".")
+    return f"{normal_key(flag)}{dot}{inner}"
+
+
 def _as_template_kwargs(value: Any, info: ValidationInfo) -> dict[str, Any]:
     """The keys are a template's own variables, so they stay as they were typed."""
-    for key in _as_mapping(value):
+    for key in as_mapping(value):
         if info.context == USER_INPUT and is_credential_key(str(key)):
             raise ValueError(f"`{key}` looks like a secret, and these go into prompts and into the run; remove it")
     return {
         str(key).strip(): item if str(item).startswith("{") else _as_engine_value(item)
-        for key, item in _as_mapping(value).items()
+        for key, item in as_mapping(value).items()
     }
 
 
@@ -176,7 +182,7 @@ def _as_engine_value(value: Any) -> Any:
 
 
 def _as_environment(value: Any, info: ValidationInfo) -> dict[str, str]:
-    variables = {str(name): _as_variable_value(item) for name, item in _as_mapping(value).items()}
+    variables = {str(name): _as_variable_value(item) for name, item in as_mapping(value).items()}
     for name in variables:
         if info.context == USER_INPUT and not _VARIABLE_NAME.fullmatch(name.strip()):
             raise ValueError(f"`{name}` cannot name a variable; use letters, digits and `_`, with no digit first")

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,34 +12,35 @@ from quantstudy.errors import BadInputError
 Flags = dict[str, Any]
 _TAKING_A_PATH = ("model", "tokenizer", "template", "path", "file", "certs", "plugin", "modules", "config")
 _MARKS_OF_A_MODEL = ("config.json", "adapter_config.json", "tokenizer_config.json", "generation_config.json")
-_SHORT = {"tp": "tensor_parallel_size", "pp": "pipeline_parallel_size", "dp": "data_parallel_size"}
-_SIZES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 
 
 def as_words(flags: Mapping[str, Any]) -> list[str]:
     """The flags of a command line. Those that are None are left to vLLM."""
     words = []
     for name, value in flags.items():
-        flag = name.replace("_", "-") if "." not in name else name
-        if isinstance(value, bool):
+        flag = name.replace("_", "-")
+        if value is None:
+            continue
+        if "." in name:  # a key within a mapping, whose value vLLM reads as JSON
+            words += [f"--{name}", value if isinstance(value, str) else json.dumps(value)]
+        elif isinstance(value, bool):
             words.append(f"--{flag}" if value else f"--no-{flag}")
-        elif value is not None:
+        elif name == "middleware" and isinstance(value, list):  # the one flag that is repeated for each of its values
+            words += [word for item in value for word in (f"--{flag}", item)]
+        else:
             values = value if isinstance(value, list) else [value]
             words += [f"--{flag}", *(json.dumps(item) if isinstance(item, dict) else str(item) for item in values)]
     return words
 
 
-def from_words(words: list[str]) -> Flags:
-    """The reverse, for words that are all long flags and their values."""
-    values: dict[str, list[str]] = {}
-    for word in words:
-        if word.startswith("--"):
-            name, equals, value = word.removeprefix("--").partition("=")
-            own = values[name.replace("-", "_")] = [value] if equals else []
-        else:
-            own.append(word)
-    flags: Flags = {name.removeprefix("no_"): not name.startswith("no_") for name, own in values.items() if not own}
-    return flags | {name: own if len(own) > 1 else own[0] for name, own in values.items() if own}
+def without_mode(flags: Flags) -> Flags:
+    """The flags, less those that say whether vLLM compiles the model and captures CUDA graphs."""
+    kept = {name: value for name, value in flags.items() if name != "enforce_eager"}
+    if kept.get("optimization_level") in (0, "0"):
+        del kept["optimization_level"]
+    if compiling := kept.get("compilation_config"):
+        kept["compilation_config"] = {key: compiling[key] for key in compiling if key not in ("mode", "cudagraph_mode")}
+    return kept
 
 
 def merged(flags: Flags, more: Flags) -> Flags:
@@ -55,21 +55,6 @@ def config_file_flags(path: str) -> Flags:
     if not isinstance(flags, dict):
         raise BadInputError(f"{path} is no config file of vLLM's, which has a `flag: value` on each line.")
     return {name: value for name, value in flags.items() if value != []}
-
-
-def roughly_as_vllm_reads(flags: Flags) -> Flags:
-    """The commonest of vLLM's other spellings, for a plan that cannot ask its parser."""
-    read: Flags = {}
-    for name, value in flags.items():
-        if size := re.fullmatch(r"(\d+\.?\d*)([kmgKMG])", str(value)):
-            value = int(float(size[1]) * _SIZES[size[2]])
-        if (name, value) == ("max_model_len", "auto"):
-            value = -1
-        name, *inner = name.split(".")
-        for key in reversed(inner):
-            value = {key: value}
-        read = merged(read, {_SHORT.get(name, name): value})
-    return read
 
 
 def with_files(value: Any, change: Callable[[str], str], flag: str = "") -> Any:

@@ -1,74 +1,161 @@
-"""A user's own `vllm serve` command, as the keys of a study. It is split into words, and never run."""
+"""A user's `vllm serve` command, as the keys of a study.
 
+It is split into words here, and never run. What the words mean is for vLLM's parser to say.
+"""
+
+import contextlib
+import itertools
 import os
 import re
 import shlex
 from typing import Any
 
-from quantstudy.config.fields import normal_key
-from quantstudy.config.flags import Flags, config_file_flags, merged, roughly_as_vllm_reads
+from quantstudy import redaction
+from quantstudy.config.fields import as_mapping, normal_key
+from quantstudy.config.flags import Flags, merged
+from quantstudy.config.study import Study
 from quantstudy.errors import BadInputError
 from quantstudy.files import read_text, suffix_of, user_path
+from quantstudy.hardware import vllm_build
+from quantstudy.processes.inspector import parse_flags
+
+Variables = dict[str, str]
 
 _MOST_BYTES = 256_000
-_START = re.compile(r"(\S*/)?vllm serve\b|(\S*/)?python[\d.]* (-\w )*-m vllm\.entrypoints\.\S+( serve\b)?")
+_SERVER = re.compile(r"(\S*/)?vllm serve|-m vllm\.entrypoints\.\S+")
+_IMAGE = re.compile(r"(\w[\w.:-]*/)*vllm/vllm-openai[\w-]*([:@]\S+)?")  # its entry point is `vllm serve`
+# A line of a unit file, of YAML or of a Dockerfile. These keep a server's variables where no script does.
+_NO_SCRIPT = re.compile(r"^(\[[\w:.-]+\]\s*$|[\w-]+:\s|FROM )", re.MULTILINE)
+_CONFIG_FILE = re.compile(r"""^["']?model["']?\s*:""", re.MULTILINE)
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _SHELLS = "\ue000"  # stands for a `$` or a backtick that a shell would act on
 _QUOTING = re.compile(r"""'[^']*'|\\.|"(?:\\.|[^"\\])*"|(?<!\S)#[^\n]*|[$`]""", re.DOTALL)
 _ONLY_A_SHELL_KNOWS = re.compile(rf"{_SHELLS}(\{{[^}}]*\}}?|\([^)]*\)?|\w+|\S*)")
 _LEFT_TO_THE_SHELL = re.compile(r".*(PATH|TOKEN)")  # a study's servers inherit these
-_KEYS = ("api_key", "VLLM_API_KEY")
 _HOW_IT_IS_REACHED = ("host", "uds", "middleware")
+_FLAG_OF_KEY = {
+    "dtype": "dtype",
+    "gpu_memory_utilization": "gpu_memory_utilization",
+    "tensor_parallel": "tensor_parallel_size",
+    "pipeline_parallel": "pipeline_parallel_size",
+}
 
 
 def with_command_read(values: dict[str, Any]) -> dict[str, Any]:
-    """The study's keys, with those that `serve` gives in its place. The study's own lie over them."""
-    own = {normal_key(key): key for key in values}
-    given = values.get(own.get("serve", ""))
-    if not given:
+    """The study's keys, with those that `serve` gives in its place. Where both say something, the study wins."""
+    given = {normal_key(key): value for key, value in values.items()}
+    command = given.get("serve")
+    if not command:
         return values
-    if not isinstance(given, str):
+    if not isinstance(command, str):
         raise BadInputError("`serve` is a command, or the path of a file that holds one.")
-    flags, env = _read(given.strip())
-    found = _as_study(roughly_as_vllm_reads(flags), env)
-    if values.get(own.get("model", "")) not in (None, found["model"]):
+    words, env = _without_shell_variables(*_arguments_in(command.strip()))
+    flags = parse_flags(words, on_gpu=vllm_build() == "gpu")
+    for key, flag in _FLAG_OF_KEY.items():
+        if given.get(key) not in (None, Study.model_fields[key].default):
+            flags.pop(flag, None)
+    found = _as_study(flags, env)
+    if given.get("model") not in (None, found["model"]):
         raise BadInputError(f"`serve` names the model {found['model']}, and `model` another. Remove `model`.")
-    values = {key: value for key, value in values.items() if key != own["serve"]}
     for name, value in found.items():
-        theirs = values.pop(own.get(name, ""), None)
-        both = isinstance(value, dict) and isinstance(theirs, dict)
-        values[name] = merged(value, theirs) if both else theirs or value
-    return values
+        theirs = given.get(name)
+        with contextlib.suppress(ValueError):  # which validation names
+            theirs = merged(value, as_mapping(theirs)) if isinstance(value, dict) else theirs
+        found[name] = value if theirs is None else theirs
+    return {key: value for key, value in values.items() if normal_key(key) not in ("serve", *found)} | found
 
 
-def _read(given: str) -> tuple[Flags, dict[str, str]]:
+def _as_study(flags: Flags, env: Variables) -> dict[str, Any]:
+    if "model" not in flags:
+        raise BadInputError("`serve` names no model. Write it right after `vllm serve`.")
+    if "config" in flags:
+        raise BadInputError("vLLM does not read a config file after `--config=`. Write `--config FILE`.")
+    study: dict[str, Any] = {
+        name: flags.pop(name) for name in ("model", "revision", "trust_remote_code") if name in flags
+    }
+    reached = {"flags": {name: flags.pop(name) for name in _HOW_IT_IS_REACHED if name in flags}, "env": {}}
+    if devices := env.pop("CUDA_VISIBLE_DEVICES", ""):
+        reached["env"] = {"CUDA_VISIBLE_DEVICES": devices}
+    if re.fullmatch(r"\d+(,\d+)*", devices):
+        study["devices"] = devices
+    return study | {"engine_args": flags, "env": env, "found": {"serve": reached}}
+
+
+def _arguments_in(given: str) -> tuple[list[str], Variables]:
+    """The words after `vllm serve` in a command, a script or vLLM's config file, and the server's variables."""
     is_file = os.path.isfile(user_path(given))  # noqa: PTH113
-    if is_file and suffix_of(given) in (".yaml", ".yml"):
-        return _normal(config_file_flags(given)), {}
-    env: dict[str, str] = {}
-    commands = []
-    for words in _commands_in(read_text(user_path(given), _MOST_BYTES) if is_file else given):
-        begins = next((at for at in range(len(words)) if _START.match(" ".join(words[at : at + 6]))), None)
-        if words[0] == "export" or begins is not None:
-            env |= {found[1]: found[2] for word in words[:begins] if (found := _ASSIGNMENT.fullmatch(word))}
-        if begins is not None and words[0] != "echo":
-            start = _START.match(" ".join(words[begins : begins + 6]))
-            assert start
-            commands.append(words[begins + len(start[0].split()) :])
-    if len(commands) != 1:
-        what = f"{given} holds" if is_file else "`serve` is no file, and holds"
-        raise BadInputError(f"{what} {len(commands)} commands such as `vllm serve MODEL ...`. Give exactly one.")
-    flags = _flags_in([word for word in commands[0] if word not in (f"{_SHELLS}@", f"{_SHELLS}{{@}}")])
+    text = read_text(user_path(given), _MOST_BYTES) if is_file else given
+    if is_file and suffix_of(given) in (".yaml", ".yml") and _CONFIG_FILE.search(text):
+        return ["--config", str(user_path(given))], {}
+    exported: Variables = {}
+    servers = []
+    for words in [] if _NO_SCRIPT.search(text) else _commands_in(text):
+        if words[0] == "export":
+            exported |= _assignments(words)
+        elif words[0] != "echo" and (server := _server_in(words, exported)):
+            servers.append(server)
+    if len(servers) > 1:
+        raise BadInputError(f"`serve` holds {len(servers)} commands that start vLLM. Give exactly one.")
+    if not servers:
+        what = f"{given} is" if is_file else "`serve` is no file, and"
+        raise BadInputError(
+            f"{what} not a command that can be read whole: `vllm serve`, a `docker run` of vLLM's image without "
+            "`--env-file`, a script with one of those, or vLLM's config file. From a manifest, a compose file or a "
+            "unit, paste the server's variables and arguments, as in `serve: NAME=value vllm serve MODEL --flag value`."
+        )
+    return servers[0]
+
+
+def _server_in(words: list[str], exported: Variables) -> tuple[list[str], Variables] | None:
+    """The server's arguments and variables, if this simple command starts one."""
+    pairs = [" ".join(pair) for pair in itertools.pairwise(words)]
+    starts = [at + 2 for at, pair in enumerate(pairs) if _SERVER.fullmatch(pair)]
+    is_container = any(re.fullmatch(r"(\S*/)?(docker|podman|container) run", pair) for pair in pairs)
+    if is_container and not any(word.startswith("--entrypoint") for word in words):
+        starts += [at + 1 for at, word in enumerate(words) if _IMAGE.fullmatch(word)]
+    if not starts or any(word.startswith("--env-file") for word in words):
+        return None
+    before, arguments = words[: starts[0]], words[starts[0] :]
+    if arguments[:1] == ["serve"]:  # as after `-m vllm.entrypoints.cli.main`
+        del arguments[0]
+    env = exported | _assignments(before)
+    return arguments, _container_variables(before, env) if is_container else env
+
+
+def _container_variables(options: list[str], outside: Variables) -> Variables:
+    """Those that `-e` gives a container. With a name alone, it passes on the shell's value."""
+    env: Variables = {}
+    for previous, word in itertools.pairwise(options):
+        if previous in ("-e", "--env") or word.startswith(("--env=", "-e")):
+            variable = re.sub(r"^(--env=|-e=?)", "", word)
+            env |= {variable: outside[variable]} if variable in outside else _assignments([variable])
+    return env
+
+
+def _assignments(words: list[str]) -> Variables:
+    return {found[1]: found[2] for word in words if (found := _ASSIGNMENT.fullmatch(word))}
+
+
+def _without_shell_variables(words: list[str], env: Variables) -> tuple[list[str], Variables]:
+    """Refuses values that only a shell could fill in, but for those that a study does not need."""
+    words = [word for word in words if word not in (f"{_SHELLS}@", f"{_SHELLS}{{@}}")]
     env = {name: value for name, value in env.items() if not (_SHELLS in value and _LEFT_TO_THE_SHELL.fullmatch(name))}
-    for holder in (flags, env):  # a study needs no key, and the printed command asks the shell for it
-        holder.update({name: "left-to-the-shell" for name in _KEYS if _SHELLS in str(holder.get(name))})
-    texts = [text for value in (flags | env).values() for text in (value if isinstance(value, list) else [str(value)])]
-    if unknown := [f"${name}" for text in texts for name in _ONLY_A_SHELL_KNOWS.findall(text)]:
+    for at, (previous, word) in enumerate(itertools.pairwise(["", *words])):
+        flag, equals, _ = word.partition("=") if word.startswith("-") else ("", "", word)
+        if _SHELLS in word and normal_key(flag or previous) == "api_key":
+            words[at] = f"{flag}{equals}{_key_reference('API_KEY')}"
+    if _SHELLS in env.get("VLLM_API_KEY", ""):
+        env["VLLM_API_KEY"] = _key_reference("VLLM_API_KEY")
+    if unknown := [f"${name}" for text in [*words, *env.values()] for name in _ONLY_A_SHELL_KNOWS.findall(text)]:
         names = ", ".join(dict.fromkeys(unknown)).replace(_SHELLS, "")
         raise BadInputError(f"The command of `serve` uses {names}, which only a shell knows. Write out each value.")
-    if config := flags.pop("config", None):
-        flags = _normal(config_file_flags(config)) | flags
-    return flags, env
+    return words, env
+
+
+def _key_reference(name: str) -> str:
+    """A study's servers have keys of their own, and the command to deploy asks the shell for the user's."""
+    redaction.keep({name: "left-to-the-shell"})
+    return f"${{{name}}}"
 
 
 def _commands_in(script: str) -> list[list[str]]:
@@ -92,40 +179,3 @@ def _commands_in(script: str) -> list[list[str]]:
     except ValueError as error:
         raise BadInputError(f"The command of `serve` cannot be split into words: {error}. Check its quotes.") from None
     return [words for words in commands if words]
-
-
-def _flags_in(words: list[str]) -> Flags:
-    """Under the names that were typed, which vLLM's parser then resolves."""
-    values: dict[str, list[str]] = {"model": []}
-    own = values["model"]
-    for word in words:
-        if re.match(r"--?[A-Za-z]", word):
-            name, equals, value = re.sub(r"^-O(?=\d)", "-O=", word).partition("=")
-            own = values[normal_key(name)] = [value] if equals else []
-        else:
-            own.append(word)
-    switches = [name for name, own in values.items() if not own and name != "model"]
-    flags: Flags = {name.removeprefix("no_"): not name.startswith("no_") for name in switches}
-    return flags | {name: own if len(own) > 1 else own[0] for name, own in values.items() if own}
-
-
-def _normal(flags: Flags) -> Flags:
-    return {normal_key(name): value for name, value in flags.items()}
-
-
-def _as_study(flags: Flags, env: dict[str, str]) -> dict[str, Any]:
-    model = flags.pop("model", None)
-    if not isinstance(model, str):
-        raise BadInputError("`serve` must name one model, right after `vllm serve` or as `--model`.")
-    study: dict[str, Any] = {name: flags.pop(name) for name in ("revision", "trust_remote_code") if name in flags}
-    reached = {name: flags.pop(name) for name in _HOW_IT_IS_REACHED if name in flags}
-    is_eager = flags.pop("enforce_eager", False) or str(flags.get("o", flags.get("optimization_level"))) == "0"
-    if re.fullmatch(r"\d+(,\d+)*", devices := env.pop("CUDA_VISIBLE_DEVICES", "")):
-        study["devices"] = devices
-    return study | {
-        "model": model,
-        "modes": ["eager" if is_eager else "compiled"],
-        "engine_args": flags,
-        "env": env,
-        "found": {"serve": {"flags": reached, "env": {"CUDA_VISIBLE_DEVICES": devices} if devices else {}}},
-    }

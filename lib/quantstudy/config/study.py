@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PrivateAttr, field_serializer, field_validator, model_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, field_serializer, field_validator, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from quantstudy.config.fields import (
@@ -158,11 +158,11 @@ class Study(Section):
     devices: Annotated[list[Annotated[int, Field(ge=0), Numeric]] | None, ListedOrNone] = None
     tensor_parallel: Degrees = 1
     pipeline_parallel: Count = 1
-    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1), Share] = 0.9
+    gpu_memory_utilization: Annotated[Annotated[float, Field(gt=0, le=1)] | None, Share] = None
     memory_gb: OptionalPositive = None
     engine_args: EngineArgs = {}
     env: Environment = {}
-    trust_remote_code: bool = False
+    trust_remote_code: Annotated[bool, BeforeValidator(lambda value: value or False)] = False  # None is unset
     start_timeout: Count = 1800
     executor: Annotated[Literal["local", "ray"], Word] = "local"
     ray_address: OptionalText = None

@@ -91,23 +91,22 @@ def _config_of(server: ServerSpec, folder: str) -> Any:
     return dry_run.engine_config(serve_command(server, "measure", Place(folder)).words)
 
 
-def _plain_config(folder: str, trust_remote_code: bool, **flags: Any) -> Any:
-    flags |= {"enforce_eager": True, "language_model_only": True, "trust_remote_code": trust_remote_code}
+def _plain_config(folder: str, trust_remote_code: bool) -> Any:
+    flags = {"enforce_eager": True, "language_model_only": True, "trust_remote_code": trust_remote_code}
     return _config_of(ServerSpec(folder=folder, shared=Setup(flags=flags)), folder)
 
 
-def flags(given: dict[str, Any]) -> dict[str, Any]:
+def flags(words: list[str], from_study: bool) -> dict[str, Any]:
     with _judged():
-        return dry_run.as_vllm_reads(given)
+        return json.loads(json.dumps(dry_run.given_flags(words, from_study)))  # without vLLM's enums
 
 
-def context(folder: str, trust_remote_code: bool, overrides: dict[str, Any]) -> int:
-    with _with_quantization(folder, None) as plain:
-        return _plain_config(plain, trust_remote_code, hf_overrides=overrides).model_config.max_model_len
+def _models(folder: str, trust_remote_code: bool) -> _Models:
+    return _built_once(folder, trust_remote_code, Path(folder, "config.json").read_bytes())
 
 
 @functools.lru_cache(maxsize=4)
-def _models(folder: str, trust_remote_code: bool) -> _Models:
+def _built_once(folder: str, trust_remote_code: bool, config_file: bytes) -> _Models:
     from quantstudy.inspector.meta_model import as_transformers_builds_it
     from quantstudy.vllm_plugin import meta_engine
 
@@ -126,7 +125,8 @@ def shape(folder: str, trust_remote_code: bool) -> dict[str, Any]:
     from quantstudy.inspector.meta_model import sizes_of
     from quantstudy.vllm_plugin import meta_engine
 
-    config, served, empty = _models(folder, trust_remote_code)
+    with _judged():
+        config, served, empty = _models(folder, trust_remote_code)
     model = config.model_config
     found = Shape(
         model_type=model.hf_text_config.model_type,
@@ -140,7 +140,6 @@ def shape(folder: str, trust_remote_code: bool) -> dict[str, Any]:
         fused=getattr(served, "packed_modules_mapping", {}),
         is_multimodal=model.is_multimodal_model,
         has_latent_attention=model.use_mla,
-        basis="transformers",
         **sizes_of(empty, meta_engine.never_quantized(served) if served else set()),
     )
     found.renamed = renamed_by_vllm(found, list(meta_engine.linear_layers(served))) if served else {}
@@ -240,8 +239,9 @@ def server(spec: dict[str, Any], folder: str, quantization: dict[str, Any] | Non
 
     With `builds`, the model's layers are made too, and judge what they are given.
     """
-    from quantstudy.vllm_plugin import meta_engine
+    from quantstudy.vllm_plugin import layers, meta_engine
 
+    by_bits = None
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(_with_quantization(folder, quantization)) if quantization else folder
         try:
@@ -253,8 +253,16 @@ def server(spec: dict[str, Any], folder: str, quantization: dict[str, Any] | Non
             raise
         if builds:
             with _logged_unless_refused():
-                meta_engine.build_model(config)
-    return {"is_compiled": bool(config.compilation_config.mode), "kv_cache_dtype": config.cache_config.cache_dtype}
+                by_bits = layers.parameters_by_bits(meta_engine.build_model(config))
+    has_graphs = bool(pretended_gpu.gpus) and config.compilation_config.cudagraph_mode.name != "NONE"
+    uncompiled_mode = "graphs" if has_graphs else "eager"
+    return {
+        "mode": "compiled" if config.compilation_config.mode else uncompiled_mode,
+        "has_graphs": has_graphs,
+        "context": config.model_config.max_model_len,
+        "kv_cache_dtype": config.cache_config.cache_dtype,  # which the layers may have changed
+        "parameters_by_bits": by_bits,
+    }
 
 
 @contextlib.contextmanager
@@ -284,17 +292,18 @@ def tasks(task_dir: str | None) -> list[str]:
 
 
 def _answer(question: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    functions = (flags, context, shape, files, tokenizer, recipe, torchao, server, footprint, tasks)
+    functions = (flags, shape, files, tokenizer, recipe, torchao, server, footprint, tasks)
     questions: dict[str, Any] = {function.__name__: function for function in functions}
     try:
         return {"facts": questions[question](**arguments)}
     except RefusalError as refusal:
-        traceback.print_exc()
+        if question != "flags":  # whose words may hold a secret that is not yet known as one
+            traceback.print_exc()
         return {"refusal": " ".join(scrub(str(refusal)).split())}
     except Exception as error:
         traceback.print_exc()
         may_pass = isinstance(error, OSError | ImportError | MemoryError)  # so it is asked again the next time
-        return {"unchecked": " ".join(scrub(f"{type(error).__name__}: {error}").split())[:300], "may_pass": may_pass}
+        return {"error": " ".join(scrub(f"{type(error).__name__}: {error}").split())[:300], "may_pass": may_pass}
 
 
 def main() -> None:
@@ -306,6 +315,7 @@ def main() -> None:
         pretended_gpu.install()
     while True:
         request = pipe.recv()
+        os.chdir(request["folder"])
         pretended_gpu.choose(list(map(Gpu.model_validate, request["gpus"])))
         with mock.patch.dict(os.environ, request["env"]):  # vLLM also sets variables, which must not reach the next
             pipe.send(_answer(request["question"], request["arguments"]))

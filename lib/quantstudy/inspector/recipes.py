@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 from quantstudy.models.shape import Shape
-from quantstudy.schemes import bitsandbytes
+from quantstudy.schemes.loading import bitsandbytes_config
 from quantstudy.schemes.weights import Reach, Weights
 
 
 def reach_of(weights: Weights) -> Reach:
     if weights.library == "llmcompressor":
         return _llm_compressor(weights)
-    return Reach(config=bitsandbytes.saving_config(weights).to_dict() if weights.load == "checkpoint" else None)
+    return Reach(config=bitsandbytes_config(weights).to_dict() if weights.load == "checkpoint" else None)
 
 
 def _llm_compressor(weights: Weights) -> Reach:

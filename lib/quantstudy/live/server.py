@@ -9,9 +9,13 @@ import pandas as pd
 from quantstudy.analysis.speed import speed_metrics
 from quantstudy.config.loader import check_study
 from quantstudy.errors import BadInputError, ExplainedError
+from quantstudy.hardware import detect_machine
 from quantstudy.live.borrowing import Borrowed, figures_of
-from quantstudy.models.checkpoint import find_checkpoint
+from quantstudy.models.checkpoint import find_files
+from quantstudy.planning.checks.libraries import LibraryChecks
+from quantstudy.planning.estimates import memory
 from quantstudy.planning.planner import make_plan
+from quantstudy.processes.inspector import inspecting
 from quantstudy.runs.plan import Plan
 from quantstudy.serving.pausing import paused
 from quantstudy.speed.traffic import Traffic
@@ -120,11 +124,14 @@ def serve(
     return Server(require_recipes(plan), parameters)
 
 
+@inspecting()
 def plan_of_server(
     scheme: Any, mode: str, max_tokens: int | None, concurrency: int, parameters: dict[str, Any], machine: Any = None
 ) -> Plan:
     """By default it has room for any one item of a task, or for several requests of a usual length."""
-    context = find_checkpoint(str(parameters["model"]), parameters.get("revision")).shape.max_context or 10**9
+    machine = machine or detect_machine()
+    given = check_study(parameters)
+    context = LibraryChecks(given, machine).shape_of(find_files(given.model, given.revision)).max_context or 10**9
     loads = {"room": (max_tokens or _USUAL_TOKENS, concurrency), "longest": (max_tokens or _TASK_TOKENS, 1)}
     workloads = [
         {"name": name, "input_tokens": min(tokens, context) - 2, "output_tokens": 2, "concurrency": users}
@@ -147,8 +154,9 @@ def _leaving_room(plan: Plan) -> Plan:
     variant = plan.variants[-1]
     needed = 2 * max(workload.total_tokens * workload.concurrency for workload in plan.workloads)
     spare = max(0, (variant.kv_cache_tokens or 0) - needed) * (variant.kv_bytes_per_token or 0)
-    share = plan.study.gpu_memory_utilization - spare / plan.machine.gpus[0].memory_bytes
-    while share < plan.study.gpu_memory_utilization:  # loading may take more than serving
+    usual = memory.footprint(plan.scheme(variant.scheme)).memory_share
+    share = usual - spare / plan.machine.gpus[0].memory_bytes
+    while share < usual:  # loading may take more than serving
         smaller = make_plan(plan.study.model_copy(update={"gpu_memory_utilization": round(share, 2)}), plan.machine)
         if smaller.variants[-1].status == "ready":
             return smaller

@@ -12,11 +12,10 @@ from pydantic import BaseModel
 from safetensors import SafetensorError
 
 from quantstudy.errors import BadInputError
-from quantstudy.files import is_whole_safetensors, read_mapping, user_path
+from quantstudy.files import digest, fingerprint, is_whole_safetensors, read_mapping, user_path
 from quantstudy.models import hub
 from quantstudy.models.folders import ADAPTER_CONFIG, describe_adapter, describe_folder
 from quantstudy.models.quant_config import from_side_file
-from quantstudy.models.rough_shape import guess_shape, with_tensors
 from quantstudy.models.shape import Shape
 from quantstudy.models.weight_files import (
     INDEX,
@@ -85,8 +84,12 @@ class ModelFiles(BaseModel):
     def weight_files(self) -> list[str]:
         return sorted(name for name in self.file_bytes if name.endswith(WEIGHT_SUFFIXES))
 
-    def missing_small_files(self) -> set[str]:
-        return self.missing_files().keys() - self.weight_files
+    def digest_of_files(self) -> str:
+        """A digest of the files that are here, which is the same wherever they lie."""
+        missing = self.missing_files()
+        if self.on_hub:  # which gives the headers of safetensors files, whether they are here or not
+            return digest([self.revision, sorted(name for name in missing if not name.endswith(".safetensors"))])
+        return digest({name: fingerprint(self.folder / name) for name in self.file_bytes if name not in missing})
 
     def lfs_pointers(self) -> list[str]:
         """The files that a clone without Git LFS has left as short notes."""
@@ -120,13 +123,18 @@ class Checkpoint(ModelFiles):
     shape: Shape
 
 
-Inspect = Callable[[ModelFiles], Shape | None]
+Inspect = Callable[[ModelFiles], Shape]
 
 
-def find_checkpoint(source: str, revision: str | None = None, inspect: Inspect = lambda files: None) -> Checkpoint:
-    """Reads a model in a folder or, if there is no such folder, on the hub. `inspect` may know its exact shape."""
-    files = _find_in_folder(source) if user_path(source).exists() else _find_on_hub(source, revision)
-    return Checkpoint(**dict(files), shape=inspect(files) or _rough_shape(files))
+def find_files(source: str, revision: str | None = None) -> ModelFiles:
+    """Reads a model in a folder or, if there is no such folder, on the hub."""
+    return _find_in_folder(source) if user_path(source).exists() else _find_on_hub(source, revision)
+
+
+def find_checkpoint(source: str, revision: str | None, inspect: Inspect) -> Checkpoint:
+    """A model's files, with the shape that `inspect` finds in them."""
+    files = find_files(source, revision)
+    return Checkpoint(**dict(files), shape=inspect(files))
 
 
 def download(checkpoint: ModelFiles, weights: bool = True) -> None:
@@ -139,12 +147,6 @@ def download(checkpoint: ModelFiles, weights: bool = True) -> None:
             remedy = "Copy them there."
         lack = f"{checkpoint.source} has a config but no weights (*.safetensors or *.bin). {remedy}"
         raise BadInputError(checkpoint.hub_problem or lack)
-
-
-def _rough_shape(files: ModelFiles) -> Shape:
-    guess = guess_shape(files.config, files.source)
-    tensors = [] if files.quantization else files.tensors()  # packed tensors do not have their layers' sizes
-    return with_tensors(guess, {tensor.name: tensor.shape for tensor in tensors}) if tensors else guess
 
 
 def _with_config(**fields: Any) -> ModelFiles:

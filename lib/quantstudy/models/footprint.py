@@ -35,6 +35,7 @@ class Footprint(BaseModel):
     kv_layers: int
     kv_bytes_per_token: int  # of the layers that attend to the whole context
     kv_cache_dtype: str
+    memory_share: float = 0.9  # of a GPU, that the server may fill. Runs that do not store it passed this value
     step_tokens: int  # the most that one step of the engine takes in
     most_requests: int
     draft_bytes: int = 0

@@ -2,6 +2,7 @@
 
 import fnmatch
 import re
+from collections.abc import Iterable
 from typing import Any
 
 _UNQUANTIZED_KEYS = ("ignore", "ignored_layers", "modules_to_not_convert", "llm_int8_skip_modules", "exclude_modules")
@@ -79,8 +80,12 @@ def group_size_of(config: dict[str, Any]) -> int | None:
     return max((size for size in sizes if isinstance(size, int) and size > 0), default=None)
 
 
-def describe_quantization(config: dict[str, Any]) -> str:
+def describe_quantization(config: dict[str, Any], layer_bits: Iterable[float] = ()) -> str:
+    """A checkpoint's label. `layer_bits` are those of the layers that vLLM builds for it, which can be mixed."""
     parts = [f"{format_of(config)} checkpoint"]
+    widths = sorted({int(bits) for bits in layer_bits})
+    if len(widths) > 1:
+        return f"{parts[0]}, {' and '.join(f'{width}-bit' for width in widths)} weights"
     if bits := bits_of(config):
         parts.append(f"{int(bits)}-bit weights")
     if group_size := group_size_of(config):

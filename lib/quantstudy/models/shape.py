@@ -1,7 +1,6 @@
 """A model's layers and size."""
 
 from collections.abc import Iterable
-from typing import Literal
 
 from pydantic import BaseModel
 
@@ -69,7 +68,6 @@ class Shape(BaseModel):
     fixed_parts: list[str] = []  # of the names of linear layers that vLLM never quantizes
     is_multimodal: bool = False
     has_latent_attention: bool = False
-    basis: Literal["transformers", "headers", "config"] = "config"
 
     @property
     def parameters(self) -> int:

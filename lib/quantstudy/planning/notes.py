@@ -6,7 +6,6 @@ from quantstudy.models.quant_config import format_of, microscaling_bits, weight_
 from quantstudy.planning.estimates import memory
 from quantstudy.planning.estimates.layers import quantizes_experts
 from quantstudy.planning.estimates.lengths import default_max_num_seqs
-from quantstudy.planning.gpu_kernels import has_fp8_kv_cache
 from quantstudy.schemes.catalogue import FP4_CAPABILITY, FP8_CAPABILITY, method_like, method_of
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.serving.environment import INT8_ACTIVATIONS, int4_settings
@@ -85,7 +84,7 @@ def scheme_notes(scheme: Scheme, mode: str, baseline: Scheme, study: Study, mach
     if machine.gpus and machine.capability < _native_from(scheme):
         kind = "FP8" if _native_from(scheme) == FP8_CAPABILITY else "FP4"
         notes.append(f"weight-only: this GPU has no {kind} arithmetic, so activations stay in 16 bits")
-    footprint = memory.footprint(scheme, study, machine)
+    footprint = memory.footprint(scheme)
     if footprint.kv_cache_dtype != scheme.settings.kv_cache_dtype:
         notes.append(f"the checkpoint's own config makes the KV cache {footprint.kv_cache_dtype}")
     if weights.packing.in_int32 and machine.has_only_avx2:
@@ -121,7 +120,7 @@ def scheme_notes(scheme: Scheme, mode: str, baseline: Scheme, study: Study, mach
         notes.append(method.gpu_note)
     if not machine.gpus and method and method.cpu_note:
         notes.append(method.cpu_note)
-    if machine.gpus and has_fp8_kv_cache(scheme) and machine.capability[0] in (8, 12):
+    if machine.gpus and scheme.settings.has_fp8_kv_cache and machine.capability[0] in (8, 12):
         notes.append("on this GPU an FP8 KV cache also changes the attention kernel")
     if weights.library == "bitsandbytes" and weights.dtype != "bfloat16":
         notes.append("its layers compute in bfloat16, whatever the study's dtype")
@@ -137,9 +136,7 @@ def scheme_notes(scheme: Scheme, mode: str, baseline: Scheme, study: Study, mach
         notes.append(f"on {scheme.devices} devices")
     if machine.gpus and study.workloads:
         busiest = max(study.swept, key=lambda workload: workload.concurrency * workload.tokens_in_flight)
-        room = int(
-            footprint.requests_in(memory.gpu_cache_bytes(scheme, mode, study, machine), busiest.tokens_in_flight)
-        )
+        room = int(footprint.requests_in(memory.gpu_cache_bytes(scheme, mode, machine), busiest.tokens_in_flight))
         if room < busiest.concurrency:
             notes.append(f"its KV cache holds about {room} of the {busiest.concurrency} requests of `{busiest.name}`")
     return notes

@@ -4,12 +4,13 @@ import math
 import re
 from importlib.util import find_spec
 
+from quantstudy.config.flags import without_mode
 from quantstudy.config.study import CONTROL, Study
 from quantstudy.errors import BadInputError, Mistakes, suggest
 from quantstudy.hardware import Machine, detect_machine, vllm_build
-from quantstudy.inspector.client import Inspector, why_absent
+from quantstudy.models.checkpoint import find_files
 from quantstudy.planning.cache_keys import make_cache_keys
-from quantstudy.planning.checks.files import require_sound
+from quantstudy.planning.checks.compatibility import require_sound
 from quantstudy.planning.checks.libraries import LibraryChecks
 from quantstudy.planning.estimates.lengths import check_lengths, scoring_context
 from quantstudy.planning.mixed_precision import plan_searches
@@ -22,6 +23,7 @@ from quantstudy.planning.resolving.workloads import with_default_workloads
 from quantstudy.planning.scheduler import Scheduler
 from quantstudy.planning.servers import describe_server
 from quantstudy.planning.variants import plan_variant
+from quantstudy.processes.inspector import inspecting, require_vllm
 from quantstudy.runs.done import Done
 from quantstudy.runs.plan import Plan, Variant
 from quantstudy.schemes.mixed.search import Search
@@ -31,38 +33,23 @@ from quantstudy.serving.devices import free_gpus
 MAX_VARIANTS = 500
 
 
+@inspecting()
 def make_plan(study: Study, machine: Machine | None = None, found: dict[str, Search] | None = None) -> Plan:
     """Plans a study for a machine, by default this one. Bad input is refused here, before anything runs.
 
     `found` has the finished searches of `auto` schemes, by name.
     """
+    require_vllm()
     machine = _with_places(study, _choose_devices(study, machine or detect_machine()))
     if study.tasks and not machine.assumed and not find_spec("lm_eval"):
         raise BadInputError("Tasks need lm-eval. Install quantstudy with its extra, `[measure]`, or set `tasks: []`.")
-    with Inspector(machine) as inspector:
-        return checked_plan(study, machine, LibraryChecks(study, machine, inspector), found)
-
-
-def checked_plan(
-    study: Study, machine: Machine, libraries: LibraryChecks, found: dict[str, Search] | None = None
-) -> Plan:
-    """The plan for a machine whose devices are chosen. Several studies can share the inspector behind `libraries`."""
-    study = study.with_found(asked=study.as_asked)
-    mistakes = Mistakes()
-    with mistakes.noted():
-        check_inputs(study)
-    with mistakes.noted():
-        study = with_log_kept(study)
-    with mistakes.noted():
-        libraries.check_tasks()
-    with mistakes.noted():
-        study = with_tasks_spelt_out(study, may_ask_hub=not why_absent())
-        study = with_flags_read(study, (lambda *_: None) if mistakes.messages else libraries.read_flags)
-        schemes = resolve_schemes(study, machine, (lambda _: None) if mistakes.messages else libraries.shape_of)
-    mistakes.refuse()
+    libraries = LibraryChecks(study, machine)
+    study = _with_inputs_read(study.with_found(asked=study.as_asked), machine, libraries)
+    schemes = resolve_schemes(study, machine, libraries.shape_of)
     require_sound(schemes[0].source, libraries)
     for scheme in schemes:
-        scheme.settings.context = scheme.settings.max_model_len or libraries.context_of(scheme)
+        libraries.resolve_settings(scheme)
+    study = _with_given_modes(study, schemes)
     shortest = min(schemes, key=lambda scheme: scheme.settings.context or schemes[0].context or math.inf)
     context = shortest.settings.context or schemes[0].context
     study = with_tasks_for(study, schemes[0].source, machine, context)
@@ -107,6 +94,38 @@ def checked_plan(
         notes=libraries.notes() + study_notes(study, machine, schemes, skipped_reference),
     )
     return with_work_left(plan, Done())
+
+
+def _with_inputs_read(study: Study, machine: Machine, libraries: LibraryChecks) -> Study:
+    """The study with its log, tasks and flags read. All the mistakes that need no model are named at once."""
+    mistakes = Mistakes()
+    with mistakes.noted():
+        check_inputs(study)
+    with mistakes.noted():
+        study = with_log_kept(study)
+    with mistakes.noted():
+        libraries.check_tasks()
+    with mistakes.noted():
+        study = with_tasks_spelt_out(study, may_ask_hub=True)
+    if mistakes.messages:  # they do not wait for vLLM's imports
+        with mistakes.noted():
+            find_files(study.model, study.revision)
+    mistakes.refuse()
+    return with_flags_read(study, on_gpu=bool(machine.gpus))
+
+
+def _with_given_modes(study: Study, schemes: list[Scheme]) -> Study:
+    """Where the user gave a command or flags that choose a mode, and no `modes`, that mode is the one to measure."""
+    if not study.modes and (study.found.serve or without_mode(study.engine_args) != study.engine_args):
+        study = study.model_copy(update={"modes": [schemes[0].given_mode]})
+    for scheme in schemes:
+        entry = scheme.entry
+        assert entry
+        if not entry.modes and without_mode(entry.engine_args) != entry.engine_args:
+            scheme.modes = [scheme.given_mode]
+        elif not entry.modes and study.modes:
+            scheme.modes = [mode for mode in scheme.modes if mode in study.modes]
+    return study
 
 
 def _without_reference(variant: Variant, schemes: list[Scheme]) -> Variant:
@@ -162,8 +181,6 @@ def _with_places(study: Study, machine: Machine) -> Machine:
 
 def _choose_devices(study: Study, machine: Machine) -> Machine:
     """The machine with only the GPUs that the study names, if the installed vLLM can use it."""
-    if not machine.assumed and not vllm_build():
-        raise BadInputError("vLLM is not installed here. Run `quantstudy setup`, or start through a checkout's ./run.")
     if not machine.gpus and vllm_build() == "gpu":
         raise BadInputError(
             "This vLLM is built for NVIDIA GPUs, and none is visible. Check nvidia-smi and CUDA_VISIBLE_DEVICES, "

@@ -2,14 +2,13 @@
 
 import math
 
-from quantstudy.config.flags import Flags, merged
+from quantstudy.config.flags import Flags, merged, without_mode
 from quantstudy.config.study import Study
 from quantstudy.files import file_name
 from quantstudy.hardware import Machine
 from quantstudy.models.checkpoint import Checkpoint
 from quantstudy.planning.estimates import memory
 from quantstudy.planning.estimates.lengths import caches_prefixes, server_length
-from quantstudy.planning.gpu_kernels import kernel_args, kernel_environment
 from quantstudy.schemes import torchao
 from quantstudy.schemes.catalogue import CATALOGUE
 from quantstudy.schemes.scheme import Scheme
@@ -23,19 +22,20 @@ _LEAST_CPU_KV_GIB = 4
 
 def describe_server(scheme: Scheme, mode: str, model: Checkpoint, study: Study, machine: Machine) -> ServerSpec:
     """`model` is the study's, whose tokenizer and chat template every scheme has."""
-    own = scheme.settings
+    settings = scheme.settings
+    flags = settings.flags if mode == scheme.given_mode else without_mode(settings.flags)
     shared = _shared(scheme, mode, study, machine)
     measuring = _measuring(scheme, mode, study, machine)
-    deploying = _deploying(scheme, study, machine)
-    shared.flags = merged(shared.flags, {name: flag for name, flag in own.flags.items() if name not in ONLY_DEPLOYED})
-    shared.env |= {name: value for name, value in own.env.items() if name != API_KEY}
-    deploying.flags |= {name: flag for name, flag in own.flags.items() if name in ONLY_DEPLOYED and name != "api_key"}
+    deploying = _deploying(scheme, machine)
+    shared.flags = merged(shared.flags, {name: flag for name, flag in flags.items() if name not in ONLY_DEPLOYED})
+    shared.env |= {name: value for name, value in settings.env.items() if name != API_KEY}
+    deploying.flags |= {name: flag for name, flag in flags.items() if name in ONLY_DEPLOYED and name != "api_key"}
     deploying.env = {name: value for name, value in deploying.env.items() if name not in shared.env}
     deploying.flags |= study.found.serve.get("flags", {})
     deploying.env |= study.found.serve.get("env", {})
-    if key := own.env.get(API_KEY) or own.flags.get("api_key"):  # in a variable, where `ps` does not show it
+    if key := settings.env.get(API_KEY) or flags.get("api_key"):  # in a variable, where `ps` does not show it
         deploying.env[API_KEY] = key[0] if isinstance(key, list) else key
-    if scheme.source.revision != model.revision and "tokenizer" not in own.flags:
+    if scheme.source.revision != model.revision and "tokenizer" not in flags:
         measuring.flags["tokenizer"] = str(model.folder)
         deploying.flags |= tokenizer_flags(model)
     is_exported = scheme.weights.load == "checkpoint"
@@ -51,12 +51,12 @@ def describe_server(scheme: Scheme, mode: str, model: Checkpoint, study: Study, 
 
 
 def _shared(scheme: Scheme, mode: str, study: Study, machine: Machine) -> Setup:
-    own = scheme.settings
+    settings = scheme.settings
     flags: Flags = {
         "dtype": scheme.weights.dtype,
-        "tensor_parallel_size": own.tensor_parallel if own.tensor_parallel > 1 else None,
-        "pipeline_parallel_size": own.pipeline_parallel if own.pipeline_parallel > 1 else None,
-        "kv_cache_dtype": None if own.kv_cache_dtype == "auto" else own.kv_cache_dtype,
+        "tensor_parallel_size": settings.tensor_parallel if settings.tensor_parallel > 1 else None,
+        "pipeline_parallel_size": settings.pipeline_parallel if settings.pipeline_parallel > 1 else None,
+        "kv_cache_dtype": None if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype,
         "trust_remote_code": scheme.weights.trust_remote_code or None,
         "language_model_only": scheme.source.shape.is_multimodal or None,  # the traffic is text
         "max_num_seqs": memory.max_num_seqs(scheme, study, machine),
@@ -65,16 +65,23 @@ def _shared(scheme: Scheme, mode: str, study: Study, machine: Machine) -> Setup:
     if scheme.source.has_mistral_layout_too and scheme.weights.load != "checkpoint":
         flags |= dict.fromkeys(["config_format", "load_format", "tokenizer_mode"], "hf")  # vLLM prefers the other
     flags |= _quantizing_flags(scheme.weights)
-    env = {"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"} if mode == "graphs" else {}  # vLLM's usual graphs, and no compiling
+    for_mode = Setup() if mode == scheme.given_mode else _asking_for(mode, machine)
+    flags |= for_mode.flags
+    env = for_mode.env
     if machine.gpus:
-        # --enforce-eager would also turn off the warm-up of kernels.
-        flags["compilation_config"] = {"mode": 0, "cudagraph_mode": "NONE"} if mode == "eager" else None
-        flags = merged(flags, kernel_args(scheme, machine)) | {"gpu_memory_utilization": study.gpu_memory_utilization}
-        env |= kernel_environment(scheme, machine)
-    else:
-        flags["enforce_eager"] = mode == "eager" or None
-        env |= {"OMP_NUM_THREADS": str(max(1, cpu_threads(machine) // scheme.devices))} if scheme.devices > 1 else {}
+        flags = merged(flags, _kernel_args(scheme, machine)) | {"gpu_memory_utilization": study.gpu_memory_utilization}
+        env |= _kernel_environment(scheme, machine)
+    elif scheme.devices > 1:
+        env["OMP_NUM_THREADS"] = str(max(1, cpu_threads(machine) // scheme.devices))
     return Setup(flags={name: value for name, value in flags.items() if value is not None}, env=env)
+
+
+def _asking_for(mode: str, machine: Machine) -> Setup:
+    if mode == "graphs":
+        return Setup(env={"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"})  # vLLM's usual graphs, and no compiling
+    if mode == "eager" and machine.gpus:  # --enforce-eager would also turn off the warm-up of kernels
+        return Setup(flags={"compilation_config": {"mode": 0, "cudagraph_mode": "NONE"}})
+    return Setup(flags={"enforce_eager": True} if mode == "eager" else {})
 
 
 def _quantizing_flags(weights: Weights) -> Flags:
@@ -95,7 +102,7 @@ def _measuring(scheme: Scheme, mode: str, study: Study, machine: Machine) -> Set
         "disable_uvicorn_access_log": True,
         "worker_extension_cls": "quantstudy.vllm_plugin.worker_extension.WorkerExtension",
     }
-    if not machine.gpus:
+    if scheme.footprint and not machine.gpus:  # until then, this server is only described in order to ask for that
         flags["kv_cache_memory_bytes"] = memory.cpu_cache_bytes(scheme, study)
     if study.profile:
         traces = study.run_folder / "traces" / file_name(f"{scheme.name}-{mode}")
@@ -104,22 +111,16 @@ def _measuring(scheme: Scheme, mode: str, study: Study, machine: Machine) -> Set
     return Setup(flags=flags)
 
 
-def _deploying(scheme: Scheme, study: Study, machine: Machine) -> Setup:
+def _deploying(scheme: Scheme, machine: Machine) -> Setup:
     is_pinned = scheme.source.on_hub and scheme.weights.load != "checkpoint"
     flags: Flags = {"revision": scheme.source.revision} if is_pinned else {}
     if machine.gpus:  # a model's whole context may need more KV cache than the GPUs have, and vLLM then exits
         return Setup(flags=flags | {"max_model_len": scheme.settings.max_model_len or "auto"})
     env = thread_settings(machine) | (int4_settings(machine) if scheme.weights.may_pack_in_int32 else {})
-    if not scheme.settings.kv_cache_bytes:  # left alone, vLLM takes most of a machine's memory for its cache
-        longest = memory.footprint(scheme, study, machine).request_bytes(_whole_context(scheme)) / 2**30
+    if scheme.footprint and not scheme.settings.kv_cache_bytes:  # left alone, vLLM takes most of a machine's memory
+        longest = scheme.footprint.request_bytes(scheme.context or 0) / 2**30
         env["VLLM_CPU_KVCACHE_SPACE"] = str(max(_LEAST_CPU_KV_GIB, math.ceil(longest) + 1))
     return Setup(flags=flags, env=env)
-
-
-def _whole_context(scheme: Scheme) -> int:
-    """In tokens, or 0 if the config gives none. With RoPE scaling, a rough shape leaves that open."""
-    config = scheme.source.config | (scheme.source.config.get("text_config") or {})
-    return scheme.context or config.get("max_position_embeddings") or 0
 
 
 def _differences(measuring: Setup, study: Study, machine: Machine) -> str:
@@ -139,3 +140,44 @@ def _needs(scheme: Scheme) -> str:
         return "torchao, and quantstudy for its plugin: without it torchao refuses its own int4 config for CPUs"
     packages = {"torchao": "torchao", "bitsandbytes": "bitsandbytes and vllm-bnb-plugin"}
     return packages.get(scheme.weights.stored_format or "", "")
+
+
+def _kernel_args(scheme: Scheme, machine: Machine) -> Flags:
+    """Flags that steer vLLM past GPU kernels which it would pick and then fail to build."""
+    if machine.can_build_kernels:
+        return {}
+    args: Flags = {"attention_backend": _attention_without_flashinfer(scheme, machine)}
+    if scheme.settings.tensor_parallel > 1:  # an nvcc that is too old to build the fused all-reduce still turns it on
+        args["compilation_config"] = {"pass_config": {"fuse_allreduce_rms": False}}
+    return args
+
+
+def _attention_without_flashinfer(scheme: Scheme, machine: Machine) -> str | None:
+    """The backend after FlashInfer in vLLM's order, or None where vLLM would not pick that anyway.
+
+    It does pick it without checking that there is an nvcc to build it with.
+    """
+    shape = scheme.source.shape
+    generation = machine.capability[0]
+    if shape.has_latent_attention:
+        return "CUTLASS_MLA" if generation == 10 else None
+    kv_cache_dtype = scheme.footprint.kv_cache_dtype if scheme.footprint else scheme.settings.kv_cache_dtype
+    takes_cache = not kv_cache_dtype.startswith("fp8") or (generation == 9 and kv_cache_dtype != "fp8_e5m2")
+    widest_head = 512 if generation == 9 and not kv_cache_dtype.startswith("fp8") else 256  # the first by version 4
+    takes_heads = shape.head_size <= widest_head and scheme.weights.dtype != "float32"
+    if generation >= 8 and takes_cache and takes_heads:
+        return "FLASH_ATTN" if generation == 10 else None
+    return "TRITON_ATTN"
+
+
+def _kernel_environment(scheme: Scheme, machine: Machine) -> dict[str, str]:
+    environment = {} if machine.can_build_kernels else {"VLLM_USE_FLASHINFER_SAMPLER": "0"}  # warm-up would build it
+    if machine.capability >= (10, 0):  # CUTLASS claims int8 there and then raises; Triton is next in line
+        environment["VLLM_DISABLED_KERNELS"] = "CutlassInt8ScaledMMLinearKernel"
+    if machine.capability >= (9, 0) and not machine.has_cuda_toolkit:  # vLLM would pick it for block FP8
+        environment["VLLM_USE_DEEP_GEMM"] = "0"
+    if scheme.settings.tensor_parallel > 1 and not machine.can_build_kernels:  # it would build at the first all-reduce
+        environment["VLLM_ALLREDUCE_USE_FLASHINFER"] = "0"
+    if machine.library_path and scheme.is_quantized:  # Humming builds its kernels with NVRTC as the weights load
+        environment["LD_LIBRARY_PATH"] = machine.library_path
+    return environment

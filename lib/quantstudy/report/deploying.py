@@ -4,16 +4,16 @@ import re
 from pathlib import Path
 
 from quantstudy.analysis.frames import Results
-from quantstudy.config.flags import as_words, from_words
+from quantstudy.config.flags import as_words
 from quantstudy.files import file_name
 from quantstudy.processes import HOST
 from quantstudy.redaction import shell_word
 from quantstudy.runs.records import VariantKey
-from quantstudy.schemes.server_spec import WORKERS_ON_LOOPBACK, Command, Place, ServerSpec, serve_command
+from quantstudy.schemes.server_spec import WORKERS_ON_LOOPBACK, Command, Place, ServerSpec, command_parts, serve_command
 
 # A user's own command says these in other keys of a study, or they change no figure.
 _ALWAYS_THEIRS = {
-    *["model", "revision", "enforce_eager", "trust_remote_code", "tensor_parallel_size", "pipeline_parallel_size"],
+    *["model", "revision", "trust_remote_code", "tensor_parallel_size", "pipeline_parallel_size"],
     *["dtype", "VLLM_API_KEY", *WORKERS_ON_LOOPBACK],
 }
 
@@ -45,12 +45,16 @@ def served_names(results: Results, key: VariantKey) -> tuple[str, ...]:
 
 
 def deployed(results: Results, key: VariantKey, exported_to: str, host: str | None = HOST) -> Command:
+    return serve_command(server_of(results, key), "deploy", _place(results, key, exported_to, host))
+
+
+def _place(results: Results, key: VariantKey, exported_to: str, host: str | None) -> Place:
     """A user's own command keeps its host and its names. An export's script, which passes no `host`, adds its own."""
-    server = server_of(results, key)
     if not (results.study.found.serve and host):
-        return serve_command(server, "deploy", Place(exported_to, served_names(results, key), host))
+        return Place(exported_to, served_names(results, key), host)
+    server = server_of(results, key)
     needs_name = server.source != results.plan.model.where and "served_model_name" not in server.deploying.flags
-    return serve_command(server, "deploy", Place(exported_to, (results.study.model,) * needs_name, keeps_host=True))
+    return Place(exported_to, (results.study.model,) * needs_name, keeps_host=True)
 
 
 def export_folder(key: VariantKey) -> str:
@@ -64,7 +68,7 @@ def describe_change(results: Results, key: VariantKey) -> str:
     theirs = next(own for own in results.keys if own.scheme == results.plan.schemes[0].name)
     if not results.plan.variant(theirs).server:
         return "It cannot run here as it is."
-    before, after = (_parts(deployed(results, own, export_folder(own))) for own in (theirs, key))
+    before, after = _parts(results, theirs), _parts(results, key)
     changes = [f"remove `{text}`" for name, text in before.items() if name not in after]
     changes += [
         f"replace `{before[name]}` with `{text}`" if name in before else f"add `{text}`"
@@ -78,10 +82,11 @@ def describe_change(results: Results, key: VariantKey) -> str:
     return advice[0].upper() + advice[1:] + f" It was measured with {', '.join(pinned)} too." * bool(pinned)
 
 
-def _parts(command: Command) -> dict[str, str]:
-    _, _, model, *words = command.words
-    flags = {name: " ".join(map(shell_word, as_words({name: value}))) for name, value in from_words(words).items()}
-    return {"model": model} | flags | {name: f"{name}={shell_word(value)}" for name, value in command.env.items()}
+def _parts(results: Results, key: VariantKey) -> dict[str, str]:
+    """The model, each flag and each variable of the command to deploy, by name and as they are printed."""
+    model, setup = command_parts(server_of(results, key), "deploy", _place(results, key, export_folder(key), HOST))
+    flags = {name: " ".join(map(shell_word, as_words({name: value}))) for name, value in setup.flags.items()}
+    return {"model": model} | flags | {name: f"{name}={shell_word(value)}" for name, value in setup.env.items()}
 
 
 def run_name(results: Results) -> str:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from quantstudy import redaction
-from quantstudy.config.flags import from_words
+from quantstudy.config.flags import Flags
 from quantstudy.config.study import Study
 from quantstudy.models.checkpoint import Checkpoint
 from quantstudy.runs.records import Effort, GroupResult, Scores
@@ -45,6 +45,19 @@ def plan_from_format_2(plan: dict[str, Any]) -> dict[str, Any]:
             "deploying": {"flags": flags | from_words(deployment["arguments"]), "env": deployment["env"]},
         }
     return plan
+
+
+def from_words(words: list[str]) -> Flags:
+    """The flags of a command that format 2 stored, whose words are all long flags and their values."""
+    values: dict[str, list[str]] = {}
+    for word in words:
+        if word.startswith("--"):
+            name, equals, value = word.removeprefix("--").partition("=")
+            texts = values[name.replace("-", "_")] = [value] if equals else []
+        else:
+            texts.append(word)
+    flags: Flags = {name.removeprefix("no_"): not name.startswith("no_") for name in values if not values[name]}
+    return flags | {name: texts if len(texts) > 1 else texts[0] for name, texts in values.items() if texts}
 
 
 def _packing_in_format_1(scheme: dict[str, Any]) -> Packing:

@@ -60,3 +60,10 @@ def layers_to_leave(weights: Weights) -> list[str]:
     parts = ["lm_head", *ROUTERS, *VISION_PARTS, *weights.source.shape.fixed_parts, *in_both_spellings(weights.ignore)]
     leaves = [name for name, module in model.named_modules() if getattr(module, "weight", None) is not None]
     return in_both_spellings([name for name in leaves if has_part(name, parts)])
+
+
+def bitsandbytes_config(weights: Weights) -> Any:
+    """The recipe of a bitsandbytes scheme holds the arguments of transformers' config for it."""
+    from transformers import BitsAndBytesConfig
+
+    return BitsAndBytesConfig(**(weights.recipe or {}), llm_int8_skip_modules=layers_to_leave(weights))

@@ -5,11 +5,11 @@ import time
 
 from quantstudy.cache import mark_checkpoint
 from quantstudy.processes.child import collect_garbage_rarely, read_job
-from quantstudy.schemes import bitsandbytes, llm_compressor, torchao
-from quantstudy.schemes.loading import load_model
+from quantstudy.schemes import llm_compressor, torchao
+from quantstudy.schemes.loading import bitsandbytes_config, load_model
 from quantstudy.schemes.weights import Weights
 
-_SAVING_CONFIGS = {"torchao": torchao.saving_config, "bitsandbytes": bitsandbytes.saving_config}
+_SAVING_CONFIGS = {"torchao": torchao.saving_config, "bitsandbytes": bitsandbytes_config}
 
 
 def write_checkpoint(weights: Weights) -> None:

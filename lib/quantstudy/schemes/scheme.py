@@ -22,11 +22,13 @@ class Scheme(BaseModel):
     weights: Weights
     settings: Settings
     modes: list[str]
+    given_mode: str = "compiled"  # what vLLM makes of the user's flags and variables alone
+    compiles_without_graphs: bool = False  # as those turn CUDA graphs off
     is_control: bool = False
     is_fair_baseline: bool = False  # added by the plan, like the control
     notes: list[str] = []
     thinking_tokens: int = 0  # that its servers leave room for, beyond the context of a task
-    footprint: Footprint | None = None  # by vLLM, if it could be asked
+    footprint: Footprint | None = None  # by vLLM, for every scheme that has a ready variant
     entry: SchemeEntry | None = Field(default=None, exclude=True)  # for planning it again with a change
 
     @property

@@ -64,10 +64,15 @@ def on_gpus(gpus: tuple[int, ...]) -> dict[str, str]:
 
 def serve_command(spec: ServerSpec, purpose: Literal["measure", "deploy"], place: Place | None = None) -> Command:
     """A plan inspects the command that it will measure, in a place without a port."""
-    place = place or Place()
-    own = spec.deploying if purpose == "deploy" else spec.measuring
-    flags = merged(spec.shared.flags, own.flags)
-    env = spec.shared.env | own.env | (on_gpus(place.gpus) if place.gpus else {})
+    model, setup = command_parts(spec, purpose, place or Place())
+    return Command(setup.env, ["vllm", "serve", model, *as_words(setup.flags)])
+
+
+def command_parts(spec: ServerSpec, purpose: Literal["measure", "deploy"], place: Place) -> tuple[str, Setup]:
+    """The model that a server's command loads, with its flags and variables."""
+    extra = spec.deploying if purpose == "deploy" else spec.measuring
+    flags = merged(spec.shared.flags, extra.flags)
+    env = spec.shared.env | extra.env | (on_gpus(place.gpus) if place.gpus else {})
     if purpose == "deploy":
         loaded = spec.source or place.folder or spec.folder
         given = flags.pop("served_model_name", [])
@@ -81,4 +86,4 @@ def serve_command(spec: ServerSpec, purpose: Literal["measure", "deploy"], place
         flags |= {"port": place.port, "middleware": _STUDYS_MIDDLEWARE}
     flags |= {"served_model_name": list(dict.fromkeys(names)) or None}
     flags |= {} if place.keeps_host else {"host": place.host}
-    return Command(env, ["vllm", "serve", loaded, *as_words(flags)])
+    return loaded, Setup(flags={name: value for name, value in flags.items() if value is not None}, env=env)

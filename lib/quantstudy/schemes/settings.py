@@ -55,16 +55,12 @@ class Settings(BaseModel):
         return self.flags.get("max_num_seqs")
 
     @property
-    def step_tokens(self) -> int | None:
-        return self.flags.get("max_num_batched_tokens")
-
-    @property
-    def gpu_memory_utilization(self) -> float | None:
-        return self.flags.get("gpu_memory_utilization")
-
-    @property
     def kv_cache_bytes(self) -> int | None:
         return self.flags.get("kv_cache_memory_bytes")
+
+    @property
+    def has_fp8_kv_cache(self) -> bool:
+        return self.kv_cache_dtype.startswith("fp8")
 
     @property
     def offloaded_bytes(self) -> float:

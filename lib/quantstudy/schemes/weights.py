@@ -35,6 +35,7 @@ class Reach(BaseModel):
 
     bits: dict[str, float] | None = None  # of a weight with its scales, for each layer that is quantized
     config: dict[str, Any] | None = None  # the checkpoint's `quantization_config`
+    parameters_by_bits: dict[float, int] | None = None  # the quantized ones, in the layers that vLLM builds
     tensors: dict[str, str] = {}  # the kind of torchao's tensor in each layer, as the proof describes it
 
 

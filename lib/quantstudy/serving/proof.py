@@ -49,7 +49,8 @@ def find_mismatch(proof: Proof, scheme: Scheme, mode: str, on_gpu: bool) -> str 
     if proof.compiled != (mode == "compiled"):
         return f"the mode is {mode}, but the model was {'' if proof.compiled else 'not '}compiled"
     has_graphs = proof.cudagraph_mode != "NONE" and (proof.graphs_captured > 0 or "mode" in proof.unproved)
-    if on_gpu and has_graphs != (mode != "eager"):
+    needs_graphs = mode == "graphs" or (mode == "compiled" and not scheme.compiles_without_graphs)
+    if on_gpu and has_graphs != needs_graphs:
         return f"the mode is {mode}, but vLLM captured {proof.graphs_captured} CUDA graphs ({proof.cudagraph_mode})"
     if proof.dtype != scheme.weights.dtype:
         return f"{scheme.weights.dtype} was asked for, but the model runs in {proof.dtype}"

@@ -12,13 +12,13 @@ from quantstudy.config.tasks import BUILTIN, Task
 from quantstudy.data.calibration import is_on_hub
 from quantstudy.diagnosis.causes import diagnose, read_log
 from quantstudy.errors import BadInputError
-from quantstudy.inspector.client import Inspector
 from quantstudy.models.checkpoint import download
-from quantstudy.planning.checks.files import require_sound
+from quantstudy.planning.checks.compatibility import require_sound
 from quantstudy.planning.checks.libraries import LibraryChecks
 from quantstudy.planning.describing.requirements import checkpoints_of, study_requirements
 from quantstudy.planning.planner import make_plan
 from quantstudy.processes.child import Child, ChildFailedError
+from quantstudy.processes.inspector import inspecting
 from quantstudy.runs.plan import Plan
 from quantstudy.units import format_bytes
 
@@ -59,12 +59,12 @@ def fetch(plan: Plan, checks_data: bool = True) -> None:
         _check_downloads(plan)
 
 
+@inspecting()
 def _check_downloads(plan: Plan) -> None:
     """For files whose headers the hub would not give apart. The answer for all others is cached."""
-    with Inspector(plan.machine) as inspector:
-        libraries = LibraryChecks(plan.study, plan.machine, inspector)
-        for checkpoint in [plan.model, *checkpoints_of(plan)]:
-            require_sound(checkpoint, libraries)
+    libraries = LibraryChecks(plan.study, plan.machine)
+    for checkpoint in [plan.model, *checkpoints_of(plan)]:
+        require_sound(checkpoint, libraries)
 
 
 def _check_disk(folder: Path, needed: int, variable: str) -> None:

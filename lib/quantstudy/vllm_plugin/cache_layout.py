@@ -53,6 +53,7 @@ def footprint_of(model: torch.nn.Module, config: Any) -> Footprint:
         kv_layers=len(attending),
         kv_bytes_per_token=sum(spec.real_page_size_bytes // spec.block_size for spec in growing) // stages,
         kv_cache_dtype=config.cache_config.cache_dtype,
+        memory_share=config.cache_config.gpu_memory_utilization,
         step_tokens=config.scheduler_config.max_num_batched_tokens,
         most_requests=config.scheduler_config.max_num_seqs,
         draft_bytes=draft_bytes,

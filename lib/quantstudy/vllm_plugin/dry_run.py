@@ -9,7 +9,8 @@ import re
 from typing import Any, NoReturn
 from unittest import mock
 
-from quantstudy.config.flags import Flags, as_words
+from quantstudy.config.flags import Flags
+from quantstudy.redaction import references_in
 from quantstudy.vllm_plugin import pretended_gpu
 
 
@@ -35,28 +36,55 @@ def _parsers() -> tuple[Any, Any]:
     return parser, serve
 
 
-def as_vllm_reads(flags: Flags) -> Flags:
-    """The flags under their full names, with sizes as numbers and dotted keys as mappings."""
+def given_flags(words: list[str], from_study: bool) -> Flags:
+    """The flags that vLLM's parser takes from these words, under their full names and with values that JSON holds."""
     parser, serve = _parsers()
-    switches = {action.dest for action in serve._actions if isinstance(action, argparse._StoreTrueAction)}  # no --no-
-    words = as_words({name: value for name, value in flags.items() if value is not False or name not in switches})
-    for place, word in enumerate(words):  # a study's keys have lost their dashes and their case
+    convert = serve._get_values
+    flags: Flags = {}
+    switches = []
+
+    def convert_and_note(action: argparse.Action, texts: list[str]) -> Any:
+        if isinstance(action, argparse._HelpAction):
+            raise UsageError("--help starts no server")
+        parsed = texts if references_in(texts) else convert(action, texts)
+        if isinstance(action, argparse.BooleanOptionalAction):  # only the result tells --x from --no-x
+            switches.append(action.dest)
+        if isinstance(action, argparse._AppendAction):
+            flags[action.dest] = [*flags.get(action.dest, []), *texts]
+        elif action.option_strings or texts:
+            flags[action.dest] = _value_of(action, texts, parsed)
+        return parsed
+
+    try:
+        with mock.patch.object(serve, "_get_values", convert_and_note):
+            args = parser.parse_args(["serve", *(["any", *_with_spelling_restored(words)] if from_study else words)])
+    except Exception as error:  # for a config file, also those of the system and of YAML
+        raise UsageError(str(error)) from error
+    flags |= {name: getattr(args, name) for name in switches}
+    model = flags.pop("model_tag", None)
+    if model and not from_study:
+        flags["model"] = model
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+def _with_spelling_restored(words: list[str]) -> list[str]:
+    """A study's keys have lost their dashes and their case, and `false` is also said of switches that have no --no-."""
+    options = _parsers()[1]._option_string_actions
+    restored = []
+    for word in words:
         short = re.sub(r"^--o(?=\d?$)", "--O", word)[1:]
-        if word.startswith("--") and short.partition(".")[0].rstrip("0123") in [*serve._option_string_actions, "-O"]:
-            words[place] = short
-    with mock.patch.object(serve, "_get_values", wraps=serve._get_values) as taken:
-        args = parser.parse_args(["serve", "any", *words])
-    read = {}
-    for action, texts in (call.args for call in taken.call_args_list if call.args[0].option_strings):
-        name = next(option for option in action.option_strings if option.startswith("--"))
-        read[name[2:].replace("-", "_")] = _value_of(action, texts, getattr(args, action.dest))
-    return read
+        if word.startswith("--") and short.partition(".")[0].rstrip("0123") in [*options, "-O"]:
+            restored.append(short)
+        elif not (word.startswith("--no-") and isinstance(options.get(f"-{word[4:]}"), argparse._StoreTrueAction)):
+            restored.append(word)
+    return restored
 
 
 def _value_of(action: argparse.Action, texts: list[str], parsed: Any) -> Any:
+    """A number as vLLM read it, a mapping for JSON, and otherwise the text that was typed."""
     if not texts:
-        return parsed if isinstance(action, argparse.BooleanOptionalAction) else True
-    if isinstance(parsed, int | float):
+        return True
+    if isinstance(parsed, int | float) or (parsed is None and action.default is None):
         return parsed
     values: list[Any] = list(texts)
     with contextlib.suppress(ValueError):
@@ -71,7 +99,7 @@ def engine_config(command: list[str]) -> Any:
     from vllm.usage.usage_lib import UsageContext
 
     args = copy.deepcopy(_parsers()[0].parse_args(command[1:]))  # vLLM changes the parser's own defaults
-    args.model = args.model_tag
+    args.model = args.model_tag or args.model
     args.structured_outputs_config.reasoning_parser = (
         args.reasoning_parser or args.structured_outputs_config.reasoning_parser
     )

@@ -1,6 +1,7 @@
 """Runs inside each vLLM worker, and finds which of its layers are quantized, and by which kernel."""
 
 import copy
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -75,6 +76,37 @@ def describe_layers(model: torch.nn.Module, is_quantized: bool) -> Iterator[dict
                 "is_fixed": is_quantized and isinstance(module, LinearBase) and module.quant_config is None,
                 "parameters": _parameters(module),
             } | _format(module)
+
+
+def parameters_by_bits(model: torch.nn.Module) -> dict[float, int]:
+    """How many of the whole model's parameters are quantized, by the bits that each takes with its scales."""
+    counts: Counter[float] = Counter()
+    for layer in model.modules():
+        if not (isinstance(layer, LinearBase | RoutedExperts) and _kernel(layer)[0]):
+            continue
+        if isinstance(layer, LinearBase):
+            held = _parameters(layer)
+            whole = layer.input_size * layer.output_size
+        else:
+            config = layer.moe_config
+            matrices = (3 if config.is_act_and_mul else 2) * config.num_local_experts
+            held = matrices * config.hidden_dim * config.intermediate_size_per_partition  # with a kernel's padding
+            whole = _parameters(layer) * config.tp_size * config.ep_size
+        stored = sum(tensor.nbytes for name, tensor in layer.named_parameters(recurse=False) if "bias" not in name)
+        counts[round(_bits_once_loaded(layer.quant_method) or 8 * stored / held, 4)] += whole
+    return dict(counts)
+
+
+def _bits_once_loaded(method: Any) -> float | None:
+    """The bits of a weight, if the method is one of those that quantize only as the weights arrive."""
+    from vllm.model_executor.layers.quantization.online import base
+
+    for format, method_class in [*base._ONLINE_LINEAR_METHODS.items(), *base._ONLINE_MOE_METHODS.items()]:
+        if type(method) is method_class:
+            bits = 4 if format.dtype == torch.uint8 else 8  # FP4 is packed two to a byte
+            rows, columns = format.scale.group_shape  # negative for a whole row or tensor
+            return bits + (8 * format.scale.dtype.itemsize / (rows * columns) if min(rows, columns) > 0 else 0)
+    return None
 
 
 def torchao_configs(model: torch.nn.Module, quantization: dict[str, Any]) -> dict[str, Any]:

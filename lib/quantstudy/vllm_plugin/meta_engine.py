@@ -16,6 +16,7 @@ from vllm.model_executor.layers.quantization.base_config import QuantizationConf
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.worker import workspace
 
 from quantstudy.vllm_plugin import pretended_gpu
 
@@ -68,6 +69,8 @@ def as_first_worker(config: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _on_meta_device(config: Any) -> Iterator[None]:
+    if not workspace.is_workspace_manager_initialized():  # some layers reserve scratch memory as they are built
+        workspace.init_workspace_manager(torch.device("meta"))
     with (
         as_first_worker(config),
         pretended_gpu.without_kernels(),

@@ -5,6 +5,8 @@ Either build of vLLM has that platform's Python. vLLM settles on a platform once
 
 import contextlib
 import functools
+import importlib.machinery
+import re
 import sys
 import types
 from collections.abc import Iterator
@@ -15,6 +17,8 @@ from quantstudy.hardware import Gpu
 
 # They link to the driver, and no check runs a kernel.
 _KERNEL_LIBRARIES = ("_C_stable_libtorch", "vllm_flash_attn._vllm_fa2_C", "vllm_flash_attn._vllm_fa3_C")
+# These hold kernels in languages that only the build for GPUs installs.
+_KERNEL_SOURCES = re.compile(r"vllm\.(tilelang_utils|.*_cutedsl|.*\.cute_dsl\.gemm_rs_ar)")
 _REMEMBER_THE_DEVICE = ("vllm.v1.attention", "vllm.model_executor.layers.quantization.utils", "vllm.utils.deep_gemm")
 
 gpus: list[Gpu] = []  # what the questions to the device answer
@@ -22,6 +26,19 @@ gpus: list[Gpu] = []  # what the questions to the device answer
 
 def _triton_config(kwargs: Any = None, num_warps: int = 4, num_stages: int = 3, **_: Any) -> Any:
     return types.SimpleNamespace(kwargs=kwargs or {}, num_warps=num_warps, num_stages=num_stages)
+
+
+class _KernelStandIns:
+    """An importer that gives an empty stand-in for each of `_KERNEL_SOURCES`."""
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        return importlib.machinery.ModuleSpec(name, self) if _KERNEL_SOURCES.fullmatch(name) else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: Any) -> Any:
+        return mock.MagicMock()
+
+    def exec_module(self, module: Any) -> None:
+        pass
 
 
 def choose(chosen: list[Gpu]) -> None:
@@ -74,7 +91,9 @@ def without_kernels() -> Iterator[None]:
         mock.patch.multiple(torch.cuda, Stream=mock.MagicMock, Event=mock.MagicMock, current_device=lambda: 0),
         mock.patch.object(torch.cuda, "get_device_properties", lambda device=0: properties),
         mock.patch.object(torch.cuda, "get_device_capability", lambda device=0: gpu.capability),
-        mock.patch.object(torch.accelerator, "current_device_index", lambda: 0),
+        mock.patch.multiple(
+            torch.accelerator, current_device_index=lambda: 0, empty_cache=mock.Mock, synchronize=mock.Mock
+        ),
         mock.patch.object(sparse_attn_indexer, "has_deep_gemm", lambda: True),  # the build for GPUs has it
         OnMetaDevice(),
     ):
@@ -82,6 +101,7 @@ def without_kernels() -> Iterator[None]:
 
 
 def install() -> None:
+    sys.meta_path.insert(0, _KernelStandIns())
     for name in _KERNEL_LIBRARIES:
         sys.modules[f"vllm.{name}"] = types.ModuleType(name)
     import vllm.platforms

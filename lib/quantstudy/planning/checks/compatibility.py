@@ -6,8 +6,12 @@ import sys
 from collections.abc import Iterator
 from importlib.util import find_spec
 
-from quantstudy.config.study import Study
+from quantstudy.config.study import BASELINE, Study
+from quantstudy.errors import BadInputError
 from quantstudy.hardware import Machine
+from quantstudy.models.checkpoint import Checkpoint
+from quantstudy.models.folders import stray_weights
+from quantstudy.models.weight_files import read_by_transformers
 from quantstudy.planning.checks.devices import (
     check_cpu_kernels,
     check_gpu_kernels,
@@ -16,24 +20,24 @@ from quantstudy.planning.checks.devices import (
     check_search_memory,
     check_shared_memory,
 )
-from quantstudy.planning.checks.files import check_files
 from quantstudy.planning.checks.libraries import LibraryChecks
 from quantstudy.planning.checks.overlap import check_overlap
 from quantstudy.planning.checks.sharding import check_group_size, check_parallelism
 from quantstudy.planning.checks.torchao import check_compile_sizes, check_torchao
+from quantstudy.planning.estimates import memory
 from quantstudy.planning.estimates.layers import quantized_linears, quantizes_experts
 from quantstudy.planning.incompatibility import Change, Incompatibility, setting
 from quantstudy.schemes.catalogue import method_like, method_of
 from quantstudy.schemes.recipes import ROTATABLE
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.schemes.torchao_layers import named_tables
+from quantstudy.units import format_count
 
 _PACKAGES = {  # module: what pip calls it
     "torchao": {"torchao": "torchao"},
     "llmcompressor": {"llmcompressor": "llmcompressor"},
     "bitsandbytes": {"bitsandbytes": "bitsandbytes", "vllm_bnb_plugin": "vllm-bnb-plugin"},
 }
-_UNSTABLE_IN_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
 
 
 def find_incompatibility(
@@ -46,7 +50,7 @@ def find_incompatibility(
     on_gpu = bool(machine.gpus)
     check_memory = check_gpu_memory if on_gpu else check_main_memory
     findings = itertools.chain(
-        check_files(scheme, libraries),
+        _check_files(scheme, libraries),
         _check_checkpoint(scheme),
         [] if machine.assumed else _check_libraries(scheme),  # another machine has its own
         _check_rotation(scheme),
@@ -128,7 +132,8 @@ def _check_checkpoint(scheme: Scheme) -> Iterator[Incompatibility]:
             f"The model is already quantized ({weights.stored_format}).",
             "Name the unquantized model as `model`, and give this one as a `checkpoint`.",
         )
-    if scheme.settings.quantization and (given or weights.library) and not scheme.source.must_name_format:
+    may_name_format = scheme.source.must_name_format or (scheme.entry and scheme.entry.scheme == BASELINE)
+    if scheme.settings.quantization and (given or weights.library) and not may_name_format:
         yield Incompatibility(
             "`engine_args` pass --quantization for a quantized model, causing a mismatch error or a slower kernel.",
             "Remove it: vLLM picks the kernel from the checkpoint.",
@@ -156,12 +161,6 @@ def _check_checkpoint(scheme: Scheme) -> Iterator[Incompatibility]:
     if is_bitsandbytes and quantizes_experts(scheme):
         yield Incompatibility(
             "vLLM cannot load experts in bitsandbytes' formats.", tries=[setting("scheme", "w4a16", "int8wo")]
-        )
-    if weights.dtype == "float16" and scheme.source.shape.model_type in _UNSTABLE_IN_FLOAT16:
-        yield Incompatibility(
-            "vLLM refuses this model in float16.",
-            "Use a GPU that has bfloat16.",
-            [setting("dtype", "bfloat16", "float32")],
         )
 
 
@@ -207,8 +206,49 @@ def _check_mode(scheme: Scheme, mode: str, machine: Machine) -> Iterator[Incompa
 
 
 def _check_graphs(scheme: Scheme, mode: str) -> Iterator[Incompatibility]:
-    if mode == "graphs" and scheme.footprint and not scheme.footprint.allows_whole_graphs:
+    if mode == "graphs" and not memory.footprint(scheme).allows_whole_graphs:
         yield Incompatibility(
             "This model's attention cannot be in a CUDA graph, and vLLM captures the rest only if it compiles.",
             tries=[setting("modes", ["eager", "compiled"])],
+        )
+
+
+def require_sound(model: Checkpoint, libraries: LibraryChecks) -> None:
+    """Refuses a model whose files are whole, and are not that model."""
+    libraries.model = libraries.model or model
+    if not next(_check_whole(model), None) and (fault := _fault_of(model, libraries)):
+        raise BadInputError(f"{model.source} cannot be studied. {fault}")
+
+
+def _check_files(scheme: Scheme, libraries: LibraryChecks) -> Iterator[Incompatibility]:
+    source = scheme.source
+    yield from _check_whole(source)
+    if fault := _fault_of(source, libraries):
+        yield Incompatibility(fault)
+    is_here = source.weight_files and not source.missing_files()
+    if scheme.weights.load == "checkpoint" and is_here and not read_by_transformers(source.folder, source.file_bytes):
+        yield Incompatibility(
+            f"The quantizers do not look for weights in {source.weight_files[0]}.",
+            "Rename it to model.safetensors, or use a scheme that quantizes on the fly.",
+        )
+
+
+def _fault_of(source: Checkpoint, libraries: LibraryChecks) -> str | None:
+    stray = None if source.missing_files() else stray_weights(source.folder)
+    return stray or libraries.check_files(source).refusal
+
+
+def _check_whole(source: Checkpoint) -> Iterator[Incompatibility]:
+    if pointers := source.lfs_pointers():
+        yield Incompatibility(
+            f"{source.folder / pointers[0]} is only Git LFS's pointer to the file.", "Run `git lfs pull` in the folder."
+        )
+    if damaged := source.damaged_files():
+        yield Incompatibility(
+            f"{source.folder / damaged[0]} is truncated or damaged.", "Delete it, and download or copy it again."
+        )
+    if not source.on_hub and (missing := sorted(source.missing_files())):
+        yield Incompatibility(
+            f"{source.source} is not whole: it lacks {format_count(len(missing), 'file')}, such as {missing[0]}.",
+            "Finish downloading or copying it.",
         )

@@ -12,7 +12,6 @@ from quantstudy.planning.checks.sharding import layouts
 from quantstudy.planning.estimates import memory
 from quantstudy.planning.estimates.layers import quantized_linears, quantizes_experts, shard_of
 from quantstudy.planning.estimates.lengths import server_length
-from quantstudy.planning.gpu_kernels import has_fp8_kv_cache
 from quantstudy.planning.incompatibility import Change, Incompatibility, setting
 from quantstudy.schemes.catalogue import FP8_CAPABILITY, method_like
 from quantstudy.schemes.scheme import Scheme
@@ -133,11 +132,11 @@ def check_gpu_kernels(scheme: Scheme, machine: Machine) -> Iterator[Incompatibil
         yield Incompatibility(
             f"On the fly it needs FP8 arithmetic, from capability 8.9; {has}.", tries=[setting("load", "checkpoint")]
         )
-    if has_fp8_kv_cache(scheme) and capability < (8, 0):
+    if scheme.settings.has_fp8_kv_cache and capability < (8, 0):
         yield Incompatibility(
             f"An FP8 KV cache needs a GPU of capability 8.0; {has}.", tries=[setting("kv_cache_dtype", "auto")]
         )
-    if has_fp8_kv_cache(scheme) and capability < FP8_CAPABILITY and not machine.can_build_kernels:
+    if scheme.settings.has_fp8_kv_cache and capability < FP8_CAPABILITY and not machine.can_build_kernels:
         yield Incompatibility(
             "On this GPU an FP8 KV cache needs FlashInfer, and there is no nvcc of 12.9 or newer to build it.",
             f"Install the CUDA toolkit, or run `{COMMAND} exec vllm download-kernels`.",
@@ -152,8 +151,8 @@ def _on_fewer_gpus(scheme: Scheme, count: int) -> list[Change]:
 
 def check_gpu_memory(scheme: Scheme, mode: str, study: Study, machine: Machine) -> Iterator[Incompatibility]:
     has = f"{format_bytes(memory.gpu_bytes(scheme, machine) * scheme.devices)} on {format_count(scheme.devices, 'GPU')}"
-    footprint = memory.footprint(scheme, study, machine)
-    cache = memory.gpu_cache_bytes(scheme, mode, study, machine)
+    footprint = memory.footprint(scheme)
+    cache = memory.gpu_cache_bytes(scheme, mode, machine)
     length = server_length(scheme, study)
     needed = footprint.request_bytes(length) + footprint.block_bytes  # vLLM keeps one block empty
     weights = f"About {format_bytes(memory.weight_bytes(scheme))} of weights"
@@ -161,7 +160,7 @@ def check_gpu_memory(scheme: Scheme, mode: str, study: Study, machine: Machine) 
         weights += f" and {format_bytes(extra)} for a draft model or LoRA slots"
     if offloaded := scheme.settings.offloaded_bytes * scheme.devices:
         weights += f", of which {format_bytes(offloaded)} are offloaded,"
-    taken = memory.gpu_bytes_taken(scheme, mode, study, machine)
+    taken = memory.gpu_bytes_taken(scheme, mode)
     if scheme.settings.kv_cache_bytes and not needed <= cache <= memory.gpu_bytes(scheme, machine) - taken:
         yield Incompatibility(
             f"`kv_cache_memory_bytes` is {format_bytes(cache)}. One request needs {format_bytes(needed)}, and "
@@ -173,7 +172,7 @@ def check_gpu_memory(scheme: Scheme, mode: str, study: Study, machine: Machine) 
             f"{weights} leave no room for a KV cache of {length:,} tokens "
             f"({format_bytes(needed * scheme.devices)}) in {has}.",
             "Use larger GPUs, fewer bits or a smaller model.",
-            [_larger_layouts(scheme, study, machine)],
+            [_larger_layouts(scheme, machine)],
         )
     if not memory.loads_on_gpus(scheme, machine):
         yield Incompatibility(
@@ -192,9 +191,9 @@ def check_gpu_memory(scheme: Scheme, mode: str, study: Study, machine: Machine) 
         )
 
 
-def _larger_layouts(scheme: Scheme, study: Study, machine: Machine) -> list[Change]:
+def _larger_layouts(scheme: Scheme, machine: Machine) -> list[Change]:
     """Those on more GPUs that at least hold the weights, smallest first. They may need more than the machine has."""
-    room = memory.gpu_bytes(scheme, machine) * memory.gpu_utilization(scheme, study)
+    room = memory.gpu_bytes(scheme, machine) * memory.footprint(scheme).memory_share
     counts = sorted({*_GPU_COUNTS, len(machine.gpus)})
     return [
         layout | ({"gpus": count} if count > len(machine.gpus) else {})

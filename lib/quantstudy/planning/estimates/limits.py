@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from quantstudy.config.study import Study
 from quantstudy.config.workloads import Workload
 from quantstudy.hardware import Machine
 from quantstudy.planning.estimates import memory
@@ -22,7 +21,6 @@ class Limits:
     scheme: Scheme
     mode: str
     workload: Workload
-    study: Study
     machine: Machine
 
     @property
@@ -63,8 +61,8 @@ class Limits:
         return workload.mean_input_tokens - workload.prefix_tokens
 
     def _running(self, sent: float) -> float:
-        footprint = memory.footprint(self.scheme, self.study, self.machine)
-        cache = memory.gpu_cache_bytes(self.scheme, self.mode, self.study, self.machine)
+        footprint = memory.footprint(self.scheme)
+        cache = memory.gpu_cache_bytes(self.scheme, self.mode, self.machine)
         return max(1, min(sent, footprint.requests_in(cache, math.ceil(self._own_context))))
 
     @property
@@ -77,7 +75,7 @@ class Limits:
         card = self.machine.card
         assert card
         server = self.scheme.settings
-        footprint = memory.footprint(self.scheme, self.study, self.machine)
+        footprint = memory.footprint(self.scheme)
         cache_bytes = running * self._own_context * footprint.kv_bytes_per_token * server.pipeline_parallel
         read_bytes = self._weight_bytes_read() / server.tensor_parallel + cache_bytes
         return max(read_bytes / (card.gigabytes_per_second * 1e9), self._arithmetic_seconds(running))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from quantstudy.config.study import Study
 from quantstudy.config.workloads import searched_workloads
 from quantstudy.hardware import Machine
-from quantstudy.models.footprint import CacheGroup, Footprint, dtype_bytes, kv_value_bytes
+from quantstudy.models.footprint import Footprint, dtype_bytes
 from quantstudy.models.quant_config import microscaling_bits
 from quantstudy.models.shape import Linear
 from quantstudy.planning.estimates.layers import quantized_linears
@@ -28,10 +28,7 @@ _QUANTIZER_BYTES = int(1.5 * GB)
 _GPU_RUNTIME_BYTES = int(0.45 * GB)  # what CUDA and NCCL hold outside PyTorch
 _GRAPH_BYTES = GB  # vLLM sets 0.5 to 2 GiB aside
 _SAMPLER_BYTES_PER_LOGIT = 14  # a few copies in float32; docs/planning.md says how it was fitted
-_USUAL_STEP_TOKENS = 8192
-_GPU_BLOCK_TOKENS = 16
 _REPACKING = 1.25  # a CPU kernel holds a layer twice while repacking it, and the allocator keeps what is freed
-_CPU_BLOCK_TOKENS = 128
 _SCORED_AT_ONCE = 8
 _USUAL_ITEM_TOKENS = 1024
 _GROUP_SCALE_BITS = 20  # a 16-bit scale and a 4-bit zero point
@@ -48,6 +45,9 @@ def weight_bytes(scheme: Scheme) -> int:
     if scheme.source.quantization and scheme.source.weight_file_bytes:
         return scheme.source.weight_file_bytes
     weights = scheme.weights
+    if (by_bits := weights.reach.parameters_by_bits) is not None:
+        saved = sum(count * (dtype_bytes(weights.dtype) - bits / 8) for bits, count in by_bits.items())
+        return int(unquantized_bytes(scheme) - saved)
     tile = 1 if weights.reach.bits else weights.packing.tile_width  # torchao's own figure has the padding
     size: float = unquantized_bytes(scheme) + untied_parameters(scheme) * dtype_bytes(weights.dtype)
     for linear in quantized_linears(scheme):
@@ -104,49 +104,31 @@ def padding_share(scheme: Scheme) -> float:
     return padding / sum(linear.parameters for linear in linears) if padding else 0
 
 
-def footprint(scheme: Scheme, study: Study, machine: Machine | None = None) -> Footprint:
-    """What one device holds: by vLLM if it was asked, and else as if every layer had plain attention."""
-    if scheme.footprint:
-        return scheme.footprint
-    on_gpu = bool(machine and machine.gpus)
-    shape = scheme.source.shape
-    server = scheme.settings
-    value_bytes = kv_value_bytes(server.kv_cache_dtype, scheme.weights.dtype)
-    shares = min(shape.kv_heads, server.tensor_parallel) * server.pipeline_parallel
-    token_bytes = shape.kv_values_per_token * value_bytes // shares
-    block_tokens = _GPU_BLOCK_TOKENS if on_gpu else _CPU_BLOCK_TOKENS
-    usual_requests = default_max_num_seqs(machine) if machine else 0
-    return Footprint(
-        parameters=(shape.parameters - shape.tower_parameters) // scheme.devices,
-        block_bytes=token_bytes * block_tokens,
-        groups=[CacheGroup(block_tokens=block_tokens)],
-        kv_layers=shape.layers,
-        kv_bytes_per_token=token_bytes,
-        kv_cache_dtype=server.kv_cache_dtype,
-        step_tokens=server.step_tokens or _USUAL_STEP_TOKENS,
-        most_requests=server.max_num_seqs or max(busiest_load(study), usual_requests),
-    )
+def footprint(scheme: Scheme) -> Footprint:
+    """What one device holds, for a scheme whose server vLLM has accepted."""
+    assert scheme.footprint
+    return scheme.footprint
 
 
 def cache_bytes(scheme: Scheme, mode: str, study: Study, machine: Machine) -> int:
     """The size of one device's KV cache."""
-    return gpu_cache_bytes(scheme, mode, study, machine) if machine.gpus else cpu_cache_bytes(scheme, study)
+    return gpu_cache_bytes(scheme, mode, machine) if machine.gpus else cpu_cache_bytes(scheme, study)
 
 
 def cpu_cache_bytes(scheme: Scheme, study: Study) -> int:
     """The size of a CPU worker's KV cache: room for the busiest workload, so that no request is pre-empted."""
     if scheme.settings.kv_cache_bytes:
         return scheme.settings.kv_cache_bytes
-    own = footprint(scheme, study)
+    held = footprint(scheme)
     length = server_length(scheme, study)
-    loads = [workload.concurrency * own.request_bytes(workload.tokens_in_flight) for workload in study.swept]
+    loads = [workload.concurrency * held.request_bytes(workload.tokens_in_flight) for workload in study.swept]
     for workload in searched_workloads(study.swept):
-        loads.append(search_concurrency(study, None) * own.request_bytes(workload.tokens_in_flight))
+        loads.append(search_concurrency(study, None) * held.request_bytes(workload.tokens_in_flight))
     for workload in study.swept:
         if workload.uses_prefix_cache:  # so that no prefix is evicted before its next use
-            loads.append(2 * (workload.prefixes + workload.concurrency) * own.request_bytes(workload.tokens_in_flight))
-    scoring = _SCORED_AT_ONCE * own.request_bytes(min(length, _USUAL_ITEM_TOKENS)) if study.tasks else 0
-    return max([2 * own.request_bytes(length), scoring, *loads]) + 2 * own.block_bytes
+            loads.append(2 * (workload.prefixes + workload.concurrency) * held.request_bytes(workload.tokens_in_flight))
+    scoring = _SCORED_AT_ONCE * held.request_bytes(min(length, _USUAL_ITEM_TOKENS)) if study.tasks else 0
+    return max([2 * held.request_bytes(length), scoring, *loads]) + 2 * held.block_bytes
 
 
 def cpu_server_bytes(scheme: Scheme, mode: str, study: Study) -> int:
@@ -162,12 +144,11 @@ def cpu_server_bytes(scheme: Scheme, mode: str, study: Study) -> int:
 
 def extra_bytes(scheme: Scheme) -> float:
     """What each device holds for a draft model, and for the LoRA slots, which vLLM allocates at its start."""
-    if not scheme.footprint:
-        return 0
+    held = footprint(scheme)
     degree = scheme.settings.tensor_parallel
     widths = sum(sum(linear.shard(degree)) * linear.count for linear in scheme.source.shape.linears)
-    lora = scheme.footprint.lora_ranks * widths * dtype_bytes(scheme.weights.dtype)
-    return scheme.footprint.draft_bytes + lora / scheme.settings.pipeline_parallel
+    lora = held.lora_ranks * widths * dtype_bytes(scheme.weights.dtype)
+    return held.draft_bytes + lora / scheme.settings.pipeline_parallel
 
 
 def quantizer_bytes(scheme: Scheme) -> int:
@@ -211,26 +192,22 @@ def gpu_bytes(scheme: Scheme, machine: Machine) -> int:
     return min(gpu.memory_bytes for gpu in machine.gpus[: scheme.devices])
 
 
-def gpu_utilization(scheme: Scheme, study: Study) -> float:
-    return scheme.settings.gpu_memory_utilization or study.gpu_memory_utilization
-
-
-def gpu_cache_bytes(scheme: Scheme, mode: str, study: Study, machine: Machine) -> int:
+def gpu_cache_bytes(scheme: Scheme, mode: str, machine: Machine) -> int:
     """The size that the user gave a GPU's KV cache, or else what is left for it."""
-    room = gpu_bytes(scheme, machine) * gpu_utilization(scheme, study)
-    return scheme.settings.kv_cache_bytes or int(room - gpu_bytes_taken(scheme, mode, study, machine))
+    room = gpu_bytes(scheme, machine) * footprint(scheme).memory_share
+    return scheme.settings.kv_cache_bytes or int(room - gpu_bytes_taken(scheme, mode))
 
 
-def gpu_bytes_taken(scheme: Scheme, mode: str, study: Study, machine: Machine) -> float:
+def gpu_bytes_taken(scheme: Scheme, mode: str) -> float:
     """All that a GPU holds but its KV cache: weights, activations and graphs."""
     shape = scheme.source.shape
-    own = footprint(scheme, study, machine)
+    held = footprint(scheme)
     value_bytes = dtype_bytes(scheme.weights.dtype)
     language_bytes = weight_bytes(scheme) - shape.tower_parameters * value_bytes
-    weights = language_bytes * own.parameters / (shape.parameters - shape.tower_parameters)
+    weights = language_bytes * held.parameters / (shape.parameters - shape.tower_parameters)
     widest = max((linear.outputs for linear in shape.linears), default=0) // scheme.settings.tensor_parallel
-    forward = own.step_tokens * (3 * widest + 4 * shape.hidden_size) * value_bytes
-    sampler = own.most_requests * shape.vocabulary * _SAMPLER_BYTES_PER_LOGIT
+    forward = held.step_tokens * (3 * widest + 4 * shape.hidden_size) * value_bytes
+    sampler = held.most_requests * shape.vocabulary * _SAMPLER_BYTES_PER_LOGIT
     graphs = 0 if mode == "eager" else _GRAPH_BYTES
     return _kept_on_gpu(scheme, weights) + extra_bytes(scheme) + max(forward, sampler) + graphs + _GPU_RUNTIME_BYTES
 
@@ -244,10 +221,10 @@ def max_num_seqs(scheme: Scheme, study: Study, machine: Machine) -> int | None:
     busiest = busiest_load(study)
     if busiest > default_max_num_seqs(machine):
         return busiest
-    own = scheme.footprint
-    if not (machine.gpus and own and own.has_recurrent_state):
+    held = scheme.footprint
+    if not (machine.gpus and held and held.has_recurrent_state):
         return None
-    room = own.blocks_in(gpu_cache_bytes(scheme, "graphs", study, machine)) * 9 // 10  # the size is an estimate
+    room = held.blocks_in(gpu_cache_bytes(scheme, "graphs", machine)) * 9 // 10  # the size is an estimate
     return max(room, busiest) if room < default_max_num_seqs(machine) else None
 
 

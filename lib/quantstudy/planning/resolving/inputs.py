@@ -10,14 +10,12 @@ from quantstudy.data.traces import trace_of
 from quantstudy.errors import BadInputError, Mistakes
 from quantstudy.files import user_path
 from quantstudy.planning.resolving.entries import complete_entries
-from quantstudy.planning.resolving.flags import with_flags_read
 
 
 def check_inputs(study: Study) -> None:
     mistakes = Mistakes()
-    for check in (with_flags_read, complete_entries):
-        with mistakes.noted():
-            check(study)
+    with mistakes.noted():
+        complete_entries(study)
     for key in ("data_dir", "task_dir"):
         folder = Path(getattr(study, key) or ".").expanduser().resolve()
         with mistakes.noted():

@@ -74,7 +74,7 @@ def with_change(scheme: Scheme, change: Change, baseline: Scheme, study: Study, 
         source = baseline.source
     changed = _resolve(scheme.entry.model_copy(update=update), source, dtype, study, machine)
     changed.settings.context = scheme.settings.context
-    return changed.model_copy(update={"thinking_tokens": scheme.thinking_tokens})
+    return changed.model_copy(update={"thinking_tokens": scheme.thinking_tokens, "given_mode": scheme.given_mode})
 
 
 def _needs_fair_baseline(study: Study, machine: Machine, schemes: list[Scheme]) -> bool:
@@ -116,7 +116,8 @@ def _common_dtype(study: Study, model: Checkpoint, machine: Machine) -> str:
 def _resolve(entry: SchemeEntry, source: Checkpoint, dtype: str, study: Study, machine: Machine) -> Scheme:
     engine_args = study.engine_args | entry.engine_args
     if study.found.serve and entry.scheme != BASELINE and "quantization" not in entry.engine_args:
-        engine_args.pop("quantization", None)  # the command's own is the reference, and this scheme takes its place
+        for flag in ("quantization", "quantization_config"):  # the command's is the reference, which this replaces
+            engine_args.pop(flag, None)
     files: dict[str, str] = {}
     with_files(engine_args, lambda path: files.setdefault(path, fingerprint(Path(path))))
     asked = str(engine_args.pop("dtype", "auto"))
