@@ -72,11 +72,14 @@ def study(file: str | None, serve: str | None, log: str | None) -> None:
     installing.move_to_vllm()
     from quantstudy.inspector.task_index import indexing_meanwhile
     from quantstudy.planning.planner import make_plan
+    from quantstudy.processes.inspector import inspecting
 
-    parameters = _read(file, serve, log)
-    with indexing_meanwhile(parameters):
-        if parameters.executor == "local":
-            make_plan(parameters).require_something_to_run()  # here, where an error can still name the file's line
+    with contextlib.ExitStack() as indexing:
+        with inspecting():
+            parameters = _read(file, serve, log)
+            indexing.enter_context(indexing_meanwhile(parameters))
+            if parameters.executor == "local":
+                make_plan(parameters).require_something_to_run()  # here, where an error can still name the file's line
         from quantstudy.notebooks.study_command import run_study
 
         run_study(parameters)
@@ -123,10 +126,12 @@ def plan(as_json: bool, commands: bool, assume_gpu: str | None, download: bool, 
     from quantstudy.hardware import detect_machine
     from quantstudy.planning.describing.text import describe_plan, plan_as_json
     from quantstudy.planning.planner import make_plan
+    from quantstudy.processes.inspector import inspecting
 
-    parameters = _read(**given)
-    machine = detect_machine(assume_gpu) if assume_gpu else machine_for(parameters)
-    planned = make_plan(parameters, machine)
+    with inspecting():
+        parameters = _read(**given)
+        machine = detect_machine(assume_gpu) if assume_gpu else machine_for(parameters)
+        planned = make_plan(parameters, machine)
     click.echo(plan_as_json(planned) if as_json else describe_plan(planned, commands))
     planned.require_something_to_run()
     if download:

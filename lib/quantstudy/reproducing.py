@@ -47,6 +47,8 @@ def study_that_repeats(earlier: Results, files: Iterable[str] = (), **overrides:
         for name, scores in earlier.scores.items()
     }
     own: dict[str, Any] = {"executor": "local", "ray_address": None, "devices": None, "memory_gb": None}
+    if earlier.machine.gpus:  # earlier releases had a default of their own, which their study files leave out
+        own["gpu_memory_utilization"] = earlier.study.gpu_memory_utilization
     own |= {"name": next(name for name in names if not Path("runs", name).exists()), "found": {"repeats": repeats}}
     own |= {key: value for key, value in overrides.items() if value}
     study = check_study(values | own | ({"revision": None} if "model" in own else {}))
