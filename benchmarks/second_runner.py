@@ -15,7 +15,7 @@ from quantstudy.accuracy.passages import Passage, score_passages
 from quantstudy.api import Server
 from quantstudy.config.loader import check_study
 from quantstudy.planning.planner import make_plan
-from quantstudy.stages.single_server import served_alone
+from quantstudy.stages.whole_group import served_alone
 
 # vLLM's build for CPUs turns Triton off unless it has a backend by this name. The interpreter needs none.
 STARTUP = """

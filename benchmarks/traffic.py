@@ -11,7 +11,7 @@ from quantstudy.report.wording import with_interval
 from quantstudy.runs.plan import Plan
 from quantstudy.speed.traffic import Traffic
 from quantstudy.speed.turns import BlockTimer
-from quantstudy.stages.single_server import served_alone
+from quantstudy.stages.whole_group import served_alone
 
 
 def plan_of(workload: dict) -> Plan:
@@ -29,7 +29,7 @@ def replay_a_trace() -> None:
     script = Script(first_seconds=0.1, next_seconds=0.02)
     with serve(script) as endpoint:
         server = as_server(endpoint)
-        BlockTimer(Traffic(plan.study, plan.model), 1).time_block(server, plan.workloads[0], 0)
+        BlockTimer(Traffic(plan, plan.model), 1).time_block(server, plan.workloads[0], 0)
     received = sorted(script.requests, key=lambda body: len(body["prompt"]))
     is_exact = [(len(body["prompt"]), body["max_tokens"]) for body in received] == lengths
     spread = np.ptp([body["arrived"] for body in received] - times)
@@ -38,7 +38,7 @@ def replay_a_trace() -> None:
 
 def share_prefixes() -> None:
     plan = plan_of({"name": "rag", "input_tokens": 512, "prefix_tokens": 384, "output_tokens": 2, "requests": 5})
-    timer = BlockTimer(Traffic(plan.study, plan.model), 1)
+    timer = BlockTimer(Traffic(plan, plan.model), 1)
     for variant in plan.variants:
         with served_alone(plan, variant.key) as measurement:
             server = measurement.servers[variant.key]

@@ -122,7 +122,7 @@ def reproduce(run: Path, files: tuple[str, ...], **overrides: str | None) -> Non
 def plan(as_json: bool, commands: bool, assume_gpu: str | None, download: bool, **given: str | None) -> None:
     """Check a study without loading any weights, and list its variants."""
     installing.move_to_vllm()
-    from quantstudy.executors.choice import machine_for
+    from quantstudy.executors.ray.nodes import machine_for
     from quantstudy.hardware import detect_machine
     from quantstudy.planning.describing.text import describe_plan, plan_as_json
     from quantstudy.planning.planner import make_plan
@@ -186,7 +186,7 @@ def export(run: Path, scheme: str, folder: Path, mode: str | None) -> None:
     from quantstudy.analysis.frames import Results
     from quantstudy.publishing.export import export_scheme
     from quantstudy.runs.published import find_run_folder
-    from quantstudy.stages.remake import remake_checkpoint
+    from quantstudy.stages.quantize import remake_checkpoint
 
     results = Results(find_run_folder(run))
     click.echo(export_scheme(results, scheme, folder, mode, functools.partial(remake_checkpoint, results.plan)))

@@ -41,15 +41,17 @@ def study_that_repeats(earlier: Results, files: Iterable[str] = (), **overrides:
     for name, _, path in (file.partition("=") for file in files):
         paths[name] = path
     values = _with_paths(values_of(stored_study(run)), paths)
+    # Requests are as long as the machine suits, and here they must be as long as they were.
+    given = {task["name"]: task for task in values.get("tasks", [])}
+    if any(task.is_requests for task in earlier.plan.tasks):
+        planned = [task.model_dump(mode="json", exclude_defaults=True) for task in earlier.plan.tasks]
+        values["tasks"] = [task | given.get(task["name"], {}) for task in planned]
     names = (f"{run.folder.name[:80]}-again{number or ''}" for number in itertools.count())
-    repeats = {
-        name: {task.task: task.own.asked if task.own else len(task.items) for task in scores.tasks}
-        for name, scores in earlier.scores.items()
-    }
+    repeats = {name: {task.task: task.asked for task in scores.tasks} for name, scores in earlier.scores.items()}
     own: dict[str, Any] = {"executor": "local", "ray_address": None, "devices": None, "memory_gb": None}
     if earlier.machine.gpus:  # earlier releases had a default of their own, which their study files leave out
         own["gpu_memory_utilization"] = earlier.study.gpu_memory_utilization
-    own |= {"name": next(name for name in names if not Path("runs", name).exists()), "found": {"repeats": repeats}}
+    own |= {"name": next(name for name in names if not Path("runs", name).exists()), "repeats": repeats}
     own |= {key: value for key, value in overrides.items() if value}
     study = check_study(values | own | ({"revision": None} if "model" in own else {}))
     missing = [file.name for file in named_files(study) if not any(file.path.parent.glob(file.path.name))]
@@ -90,7 +92,7 @@ def compare_runs(earlier: Results, later: Results) -> tuple[bool, str]:
 
 
 def _causes(earlier: Results, later: Results) -> Iterator[str]:
-    ours, theirs = (results.study.found.contents for results in (later, earlier))
+    ours, theirs = (results.plan.contents for results in (later, earlier))
     changed = [later.plan.scheme(name).source.source for name in ours if theirs.get(name, "") not in ("", ours[name])]
     for source in dict.fromkeys(changed):
         yield f"model: the weights, config or tokenizer of {source} are not those of the earlier run"

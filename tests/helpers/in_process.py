@@ -6,7 +6,6 @@ import json
 import os
 import runpy
 import warnings
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -16,7 +15,6 @@ from quantstudy.notebooks.runner import with_parameters
 from quantstudy.runs.folder import release
 from quantstudy.stages import measure as measuring
 from quantstudy.stages import preflight, quantize
-from quantstudy.stages.search import trials
 
 
 class _ChildHere:
@@ -25,18 +23,25 @@ class _ChildHere:
     def __init__(self, module, job, log, environment=None):
         self._module, self._job, self._log = module, job, log
 
-    def give(self, job):
-        self._job = job
-
-    def stop(self):
-        pass
-
     def wait(self):
         self._log.parent.mkdir(parents=True, exist_ok=True)
         job = io.StringIO(json.dumps(self._job))
         with self._log.open("w") as log, contextlib.redirect_stdout(log), mock.patch("sys.stdin", job):
             warnings.filterwarnings("ignore", ".* found in sys.modules")
             runpy.run_module(self._module, run_name="__main__")
+
+
+class _EvaluatorHere:
+    def __init__(self, module, log):
+        from quantstudy.accuracy.evaluator import Evaluator
+
+        self._evaluator = Evaluator()
+
+    def call(self, method, *arguments):
+        return getattr(self._evaluator, method)(*arguments)
+
+    def stop(self):
+        pass
 
 
 def run_cells(notebook, parameters):
@@ -48,19 +53,13 @@ def run_cells(notebook, parameters):
             exec(cell.source, namespace)
 
 
-def _stage_here(run, notebook, label, parameters, environment):
-    with mock.patch.dict(os.environ, environment):
-        run_cells(notebook, parameters)
-    return SimpleNamespace(wait=lambda: None)
-
-
 @contextlib.contextmanager
 def children_here():
-    """The check of the data, the quantizer, the evaluator and a search's trials."""
+    """The check of the data, the quantizer and the evaluator."""
     with pytest.MonkeyPatch.context() as patch:
-        for stage in (preflight, quantize, measuring):
+        for stage in (preflight, quantize):
             patch.setattr(stage, "Child", _ChildHere)
-        patch.setattr(trials, "start_stage", _stage_here)
+        patch.setattr(measuring, "Remote", _EvaluatorHere)
         yield
 
 

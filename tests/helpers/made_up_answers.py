@@ -3,8 +3,9 @@
 import functools
 
 import numpy as np
+from helpers.made_up_runs import record_of
 from quantstudy.analysis.closeness import BEHAVIOURS, assess, looks_at
-from quantstudy.analysis.evidence import next_look
+from quantstudy.analysis.looks import GrowingTask, next_step
 from quantstudy.config.loader import check_study
 from quantstudy.data.prompts import Prompt
 from quantstudy.data.slices import Item, RequestSet
@@ -51,6 +52,13 @@ def own_score(requests, kl, tokens=None, faults=None, reference_faults=None, loo
     )
 
 
+def next_look(requests, score, study):
+    """How many requests a scheme with this score is judged on next, if any."""
+    task = GrowingTask("log", [len(requests.items)], "requests", "log", requests.covering)
+    step = next_step([task], record_of([score] if score else []), record_of([]), study, reference_is_up=True)
+    return step and step.limit
+
+
 def simulate(slices, first_kl, other_kl, generator, share_of_margins=0.0):
     """Takes a scheme through its looks. Gives `passes`, `outside` or `open`, and the requests that it used.
 
@@ -66,7 +74,7 @@ def simulate(slices, first_kl, other_kl, generator, share_of_margins=0.0):
     ours = {name: generator.random(size) < 0.05 + share_of_margins * own.margin for name, own in BEHAVIOURS.items()}
     looks = looks_at(size, requests.covering)
     score = None
-    while count := next_look(score, looks, STUDY):
+    while count := next_look(requests, score, STUDY):
         score = own_score(requests, kl[:count], tokens[:count], ours, theirs, len(looks), 0.3 * count)
     found = assess(score, STUDY.accuracy_budget)
     return "outside" if found.is_outside else "passes" if found.can_pass else "open", len(score.items)

@@ -1,13 +1,14 @@
 """Runs with known answers, for testing the analysis and the report."""
 
+from unittest import mock
+
 import numpy as np
 from helpers.configs import SMOL_135M, plan_for, write_config
-from quantstudy.accuracy.answers import sketch_folder
 from quantstudy.analysis.budget import judge
-from quantstudy.analysis.evidence import GrowingTask, next_step
+from quantstudy.analysis.looks import GrowingTask, next_step
 from quantstudy.analysis.ratios import Comparison, is_precise
 from quantstudy.config.loader import check_study
-from quantstudy.runs.folder import Run
+from quantstudy.runs.folder import Run, release
 from quantstudy.runs.records import (
     Block,
     Check,
@@ -15,14 +16,16 @@ from quantstudy.runs.records import (
     Divergence,
     Effort,
     Failure,
-    GroupResult,
     Layer,
     Metric,
     Outcome,
     Proof,
     Scores,
+    ScoringEnd,
     TaskScore,
+    TimedRounds,
 )
+from quantstudy.stages import start
 
 FAILURE = Failure(stage="starting", error="OSError: no", meaning="It broke.", remedy="Mend it.", log="/a/b/serve.log")
 ROUNDS = 6
@@ -98,15 +101,48 @@ def scores(scheme, loss, items=200):
         chat_template=False,
         divergence=divergence if loss else None,
     )
-    return Scores(
-        scheme=scheme,
-        mode="eager",
-        context_length=512,
-        add_bos=False,
-        tasks=[task],
-        seconds={ENTRY: 1},
-        limits={ENTRY: items},
-    )
+    return Scores(scheme=scheme, mode="eager", context_length=512, add_bos=False, tasks=[task])
+
+
+def store_scores(run, record, has_ended=True, is_paired=True):
+    """Stores a scheme's scores and, as the judge does, that they are all that the study wanted."""
+    plan = run.plan
+    budget = plan.study.accuracy_budget
+    place = {"group": plan.groups[0].number if plan.groups else 0, "is_paired": is_paired}
+    run.add(record.model_copy(update=place))
+    limits = {plan.cache_keys.tasks[task.name]: plan.limit_of(task) for task in plan.tasks}
+    goal = {"recovery": budget and budget.recovery, "kl": budget and budget.kl, "seconds": plan.study.accuracy_seconds}
+    if has_ended:
+        run.add(ScoringEnd(scheme=record.scheme, limits=limits, **goal, **place))
+
+
+def group_records(plan, group, outcomes, blocks, is_paired=True):
+    """The records of a group that has finished."""
+    place = {"group": group.number, "repeat": group.repeat}
+    terms = {"effort": Effort.of(plan.study), "rivalry": plan.rivalry, "scheme_keys": plan.cache_keys.schemes}
+    for workload in dict.fromkeys(each.workload for each in blocks):
+        served = [each for each in blocks if each.workload == workload]
+        yield TimedRounds(workload=workload, blocks=served, stopped_by="time", is_paired=is_paired, **terms, **place)
+    for each in outcomes:
+        yield each.model_copy(update=place | {"is_finished": True})
+
+
+def store_group(run, group, outcomes, blocks):
+    for record in group_records(run.plan, group, outcomes, blocks):
+        run.add(record)
+
+
+def losing_reference(group, stage):
+    """An `edit` by which the reference fails in one group."""
+
+    def edit(record):
+        if record.group == group and isinstance(record, TimedRounds):
+            record.blocks = [each for each in record.blocks if each.scheme != "baseline"]
+            record.is_paired = False
+        elif record.group == group and record.scheme == "baseline":
+            record.failure = FAILURE.model_copy(update={"stage": stage})
+
+    return edit
 
 
 def empty_run(folder, gpus=None, **parameters):
@@ -114,12 +150,24 @@ def empty_run(folder, gpus=None, **parameters):
     own |= JUDGED
     model = folder / "model"
     plan = plan_for(str(model) if model.exists() else write_config(model, SMOL_135M), gpus, **own | parameters)
-    return Run.create(plan.study.run_folder, plan), plan
+    return Run.create(plan.folder, plan), plan
 
 
-def timed_run(folder, seconds, gpus=None, losses=None, failed=(), drift=lambda group: 1, **parameters):
-    """`seconds` gives the time of a block for a scheme, a mode and a round, and `drift` a factor for its group."""
+def reopened(plan):
+    """Opens the plan's run as a study does, but for fetching its model."""
+    with mock.patch.object(start, "fetch"):
+        run, _ = start.start_run(plan)
+    release(run.folder)
+    return run
+
+
+def timed_run(folder, seconds, gpus=None, losses=None, failed=(), drift=lambda group: 1, edit=None, **parameters):
+    """`seconds` gives the time of a block for a scheme, a mode and a round, and `drift` a factor for its group.
+
+    `edit` may change each record of a group before it is stored, and drops it by returning False.
+    """
     run, plan = empty_run(folder, gpus, **parameters)
+    is_paired = plan.reference not in failed
     for group in plan.groups:
         graphs = {
             key: "FULL_DECODE_ONLY" if plan.machine.gpus and key.mode != "eager" else "NONE" for key in group.variants
@@ -143,13 +191,14 @@ def timed_run(folder, seconds, gpus=None, losses=None, failed=(), drift=lambda g
             for round in range(ROUNDS)
             if key.scheme not in failed
         ]
-        ending = {"stopped_by": dict.fromkeys(group.timed, "time"), "effort": Effort.of(plan.study)}
-        run.save(GroupResult(number=group.number, repeat=group.repeat, outcomes=outcomes, blocks=blocks, **ending))
+        for record in group_records(plan, group, outcomes, blocks, is_paired):
+            if not edit or edit(record) is not False:
+                run.add(record)
     for scheme in plan.ready_schemes if losses is not None else []:
         if scheme.name not in failed and scheme.name == plan.predicting_like(scheme.name)[0]:
-            run.save(scores(scheme.name, losses.get(scheme.name, 0)))
-    if losses is not None and plan.reference not in failed:
-        sketch_folder(run, plan, ENTRY).mkdir(parents=True, exist_ok=True)
+            store_scores(run, scores(scheme.name, losses.get(scheme.name, 0)), is_paired=is_paired)
+    if losses is not None and is_paired:
+        run.sketch_folder(plan, ENTRY).mkdir(parents=True, exist_ok=True)
     return run
 
 
@@ -183,7 +232,7 @@ def simulate_auto(loss, generator, items=4000, spread=0.03, in_steps=True):
     theirs = -words * generator.normal(3, 0.5, items)
     noise = (generator.gamma(4, 1, items) - 4) / 2
     ours = theirs - words * (loss + spread * noise * np.sqrt(70 / words))
-    task, study = GrowingTask("text", [items], is_perplexity=True), check_study({"model": "any"})
+    task, study = GrowingTask("text", [items], "perplexity"), check_study({"model": "any"})
 
     def first(count, logprobs):
         metric = {"name": "word_perplexity", "value": 1, "stderr": None, "higher_is_better": False}

@@ -1,17 +1,16 @@
 """A second opinion on a run's KL."""
 
 import torch
-from quantstudy.accuracy.replies import Draw, Replies
-from quantstudy.accuracy.request_sets import request_set
+from quantstudy.accuracy.replies import Draw, Replies, request_set
 
 
 def divergence_by_transformers(results, scheme, reference_model, model):
     """The scheme's mean KL on the reference's answers: as the run has it, and over the whole vocabulary."""
     (score,) = results.own_answers(scheme)
-    task = results.study.tasks[0]
-    replies = Replies(results.run, results.plan, results.reference, task)
+    task = results.plan.tasks[0]
+    replies = Replies(results.run, results.reference, task)
     found = []
-    for item in request_set(task, results.study).items:
+    for item in request_set(task, results.plan).items:
         if item.name in score.items:
             reply = replies[Draw(item)]
             tokens = torch.tensor([reply.prompt_ids + reply.token_ids[:-1]])

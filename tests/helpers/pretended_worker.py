@@ -8,11 +8,10 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
-from helpers.made_up_runs import ROUNDS, block, outcome
+from helpers.made_up_runs import ROUNDS, block, outcome, store_group
 from quantstudy import hardware
-from quantstudy.executors import jobs, local_workers
-from quantstudy.executors.local import LocalExecutor
-from quantstudy.runs.records import GroupResult
+from quantstudy.executors import jobs
+from quantstudy.executors.local import Executor
 from quantstudy.speed.turns import this_machine
 
 BUSY = 1
@@ -26,7 +25,7 @@ NVML = {
 }
 
 
-class Pretending(LocalExecutor):
+class Pretending(Executor):
     """Each GPU has a speed of its own, and every scheme is twice as fast as the baseline."""
 
     def quantize(self, group):
@@ -43,11 +42,11 @@ class Pretending(LocalExecutor):
         seconds = (1 + gpu.index) * (2 if key.scheme == "baseline" else 1)
         place = {"gpus": [gpu.index], "bundle": group.bundle, "machine": this_machine()}
         blocks = [block(*key, seconds, round, group.number, **place) for round in range(ROUNDS)]
-        self.run.save(GroupResult(number=group.number, outcomes=[outcome(*key)], blocks=blocks))
+        store_group(self.run, group, [outcome(*key)], blocks)
         with (notes / "turns").open("a") as file:
             print(json.dumps([began, time.time(), gpu.index, sorted(os.sched_getaffinity(0))]), file=file)
 
 
 if __name__ == "__main__":
-    with mock.patch.multiple(hardware.pynvml, **NVML), mock.patch.object(jobs, "LocalExecutor", Pretending):
-        local_workers.main()
+    with mock.patch.multiple(hardware.pynvml, **NVML), mock.patch.object(jobs, "Executor", Pretending):
+        jobs.main()

@@ -10,6 +10,7 @@ import numpy as np
 from helpers.made_up_runs import block
 from quantstudy.analysis.capacity import BOUNDED, confirmation
 from quantstudy.config.loader import check_study
+from quantstudy.config.scope import Scope
 from quantstudy.data.times import busy_period
 from quantstudy.runs.records import VariantKey
 from quantstudy.speed import traffic
@@ -110,7 +111,7 @@ def searched(kind, is_bursty, seed, has_slo=True, key=KEY):
 
     def timed(load, round):
         with mock.patch.object(traffic, "busy_period_of", lambda *_: busy):
-            due = traffic.Traffic(study, None).arrivals(load, round)
+            due = traffic.Traffic(Scope(study=study, folder="."), None).arrivals(load, round)
         seconds, ttft, e2el, lengths = serve(kind, load.requests, load.concurrency, due, generator)
         spent.append(seconds)
         return block(*key, seconds, round, ttft_ms=ttft.tolist(), e2el_ms=e2el.tolist(), output_lengths=lengths)

@@ -4,6 +4,7 @@ import json
 
 import pytest
 from helpers import in_process, studies, tiny_models
+from quantstudy.analysis.frames import Results
 from quantstudy.config.loader import read_study
 from quantstudy.data.builtin_text import calibration_paragraphs
 from quantstudy.runs.folder import Run
@@ -103,7 +104,7 @@ def test_a_quantized_kv_cache_is_proven_or_skipped_for_its_reason(run):
     if "avx512f" not in Run(run).plan.machine.cpu_flags:
         assert "AVX-512" in row["reason"]
         return
-    (proof,) = [each.proof for group in Run(run).groups() for each in group.outcomes if each.scheme == "kv-fp8"]
+    (proof,) = [each.proof for each in Results(run).evidence.outcomes if each.scheme == "kv-fp8"]
     assert (row["status"], row["quantized_layers"], proof.kv_cache_dtype) == ("measured", "0", "fp8")
 
 

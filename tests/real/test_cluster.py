@@ -10,10 +10,10 @@ import psutil
 import pytest
 from helpers import loopback_only, studies, tiny_models
 from helpers.tiny_models import ATTENTION_PARAMETERS, EXPERTS, HIDDEN, LAYERS, MLP_PARAMETERS, OTHER_PARAMETERS
+from quantstudy.analysis.frames import Results
 from quantstudy.cache import cache_folder
 from quantstudy.data.builtin_text import evaluation_paragraphs
 from quantstudy.executors.ray.nodes import without_api_server
-from quantstudy.runs.folder import Run
 
 
 @pytest.fixture
@@ -65,7 +65,7 @@ def test_a_study_survives_the_loss_of_a_node(cluster, tiny_model, tmp_path):
         said = study.communicate()[0]
     assert (study.returncode, "is lost, so that is run again" in said) == (0, True), said
     assert [row["status"] for row in studies.read_variants(tmp_path / "run").values()] == ["measured"] * 3
-    for group in Run(tmp_path / "run").groups():
+    for group in Results(tmp_path / "run").evidence.timings:
         assert len({block.machine for block in group.blocks}) == 1
         assert "baseline" in {block.scheme for block in group.blocks}
     results = studies.read_results(tmp_path / "run")
@@ -100,17 +100,17 @@ def on_its_own_ray(trained, tmp_path_factory):
 
 def _kill_at_second_workload(worker, run):
     """Returns the blocks that had reached the run by then."""
-    if studies.is_doing(run, "timing second") and (groups := Run(run).groups()) and groups[0].blocks:
+    if studies.is_doing(run, "timing second") and (blocks := Results(run).blocks):
         worker.kill()
-        return groups[0].blocks
+        return blocks
     return None
 
 
 def test_what_had_ended_before_a_worker_died_is_not_done_again(on_its_own_ray):
     run, _, _, finished_first = on_its_own_ray
-    (group,) = Run(run).groups()
-    assert [block for block in group.blocks if block.workload == "first"] == finished_first
-    assert {block.start for block in group.blocks} > {block.start for block in finished_first}
+    blocks = Results(run).blocks
+    assert [block for block in blocks if block.workload == "first"] == finished_first
+    assert {block.start for block in blocks} > {block.start for block in finished_first}
 
 
 def test_a_ray_of_the_studys_own_stays_on_loopback_and_ends_with_it(on_its_own_ray):

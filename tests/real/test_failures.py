@@ -14,7 +14,7 @@ from helpers import faulty_plugin, in_process, studies
 from quantstudy.config.loader import check_study
 from quantstudy.planning.planner import make_plan
 from quantstudy.serving import stalls
-from quantstudy.stages.single_server import served_alone
+from quantstudy.stages.whole_group import served_alone
 from safetensors.torch import load_file, save_file
 
 CAUSES = {
@@ -78,7 +78,7 @@ def finished(tiny_model, tmp_path_factory, scratch):
     settings = studies.SMALL | {"workloads": workloads, "limit": 4}
     file = studies.write_study(folder, model=tiny_model, schemes=schemes, modes="eager", **settings)
     with studies.started(file, env=os.environ | faulty_plugin.install(folder / "plugin")) as study:
-        studies.wait_for(lambda: any(folder.glob("run/accuracy/*")), study)  # the next look is costly
+        studies.wait_for(lambda: any(folder.glob("run/records/scores/*")), study)  # the next look is costly
         for _ in range(2):  # after its first death it is started again
             engine = studies.wait_for(lambda: studies.engine_of(folder / "run", "killed"), study)
             studies.wait_for(lambda: studies.is_doing(folder / "run", ("timing", "warming")), study)

@@ -6,7 +6,7 @@ from helpers import in_process, tiny_models
 from quantstudy.accuracy.passages import Passage, score_passages
 from quantstudy.schemes.loading import model_class
 from quantstudy.schemes.quantizer import write_checkpoint
-from quantstudy.stages.single_server import served_alone
+from quantstudy.stages.whole_group import served_alone
 
 
 @pytest.mark.parametrize(

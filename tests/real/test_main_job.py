@@ -19,7 +19,6 @@ from helpers.tiny_models import ATTENTION_PARAMETERS, MLP_PARAMETERS, OTHER_PARA
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.intervals import FEWEST_TO_TRIM
 from quantstudy.data.builtin_text import last_word_items, perplexity_paragraphs
-from quantstudy.runs.folder import Run
 from quantstudy.serving.endpoint import Endpoint
 from scipy.stats import trim_mean
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -74,7 +73,7 @@ def test_scores_agree_with_transformers(run, tiny_model):
         AutoModelForCausalLM.from_pretrained(tiny_model, dtype="float32"),
         AutoTokenizer.from_pretrained(tiny_model),
     )
-    perplexity_task, last_word_task = Run(run).scores()["baseline"].tasks
+    perplexity_task, last_word_task = Results(run).scores["baseline"].tasks
 
     def predictions(tokens):
         with torch.no_grad():
@@ -128,7 +127,7 @@ def fitted_log_costs(blocks):
 def test_speedups_follow_from_the_raw_samples(run, tmp_path):
     calm = shutil.copytree(run, tmp_path / "run")
     blocks = []
-    for path in sorted((calm / "groups").iterdir()):
+    for path in sorted(calm.glob("records/timings/*/*")):
         group = json.loads(path.read_text())
         for block in group["blocks"]:
             block["other_cpu_seconds"] = 0  # other tests run meanwhile, and disturbed rounds would be left out
@@ -159,12 +158,11 @@ def test_speed_figures_agree_with_each_other(run):
 
 
 def test_each_variant_starts_once_and_baselines_stay_up(run):
-    groups = Run(run).groups()
-    assert len(groups) > 1
-    assert len({outcome.start for group in groups for outcome in group.outcomes}) == 10
-    assert all(
-        {"eager", "compiled"} == {each.mode for each in group.blocks if each.scheme == "baseline"} for group in groups
-    )
+    evidence = Results(run).evidence
+    assert len(evidence.plan.groups) > 1
+    assert len({outcome.start for outcome in evidence.outcomes}) == 10
+    for timing in evidence.timings:
+        assert {block.mode for block in timing.blocks if block.scheme == "baseline"} == {"eager", "compiled"}
     assert studies.processes_writing_in(run) == {}
 
 

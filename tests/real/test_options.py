@@ -8,12 +8,12 @@ import psutil
 import pytest
 import torch
 from helpers import studies, tiny_models
+from quantstudy.analysis.frames import Results
 from quantstudy.api import serve
 from quantstudy.cache import work_folder
 from quantstudy.data.builtin_text import evaluation_paragraphs
 from quantstudy.data.documents import cut_into_passages
 from quantstudy.errors import BadInputError
-from quantstudy.runs.folder import Run
 from quantstudy.serving.endpoint import Endpoint, ServerError
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -103,7 +103,7 @@ def test_sweeps_rates_searches_and_profiles_give_their_figures(folder):
 
 
 def test_own_tasks_are_scored_with_their_settings(folder):
-    tasks = {task.task: task for task in Run(folder / "run").scores()["baseline"].tasks}
+    tasks = {task.task: task for task in Results(folder / "run").scores["baseline"].tasks}
     assert (tasks["quiz"].num_fewshot, tasks["quiz"].chat_template, len(tasks["quiz"].items)) == (2, True, 6)
     assert 1 <= tasks["quiz"].answer_tokens <= 5
     assert len(tasks["choices"].items) == 24
@@ -112,7 +112,7 @@ def test_own_tasks_are_scored_with_their_settings(folder):
 
 
 def test_choices_are_scored_by_likelihood_and_conversations_on_the_assistants_turns(folder, tiny_model):
-    tasks = {task.task: task for task in Run(folder / "run").scores()["damaged"].tasks}
+    tasks = {task.task: task for task in Results(folder / "run").scores["damaged"].tasks}
     assert (tasks["picks"].metrics[0].name, tasks["picks"].answer_tokens, len(tasks["picks"].items)) == ("acc", None, 4)
     tokenizer = AutoTokenizer.from_pretrained(tiny_model)
     answers = [chat(text)[1]["content"] for text in evaluation_paragraphs()[:4]]

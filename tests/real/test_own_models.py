@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from quantstudy.errors import BadInputError
 from quantstudy.schemes.loading import load_whole
 from quantstudy.schemes.quantizer import write_checkpoint
-from quantstudy.stages.single_server import served_alone
+from quantstudy.stages.whole_group import served_alone
 from safetensors.torch import load_file, save_file
 from torchao import quantization as ao
 

@@ -6,7 +6,7 @@ from helpers import configs, faulty_plugin
 from quantstudy.accuracy.passages import Passage, score_passages
 from quantstudy.hardware import detect_machine
 from quantstudy.runs.records import VariantKey
-from quantstudy.stages.single_server import served_alone
+from quantstudy.stages.whole_group import served_alone
 
 PASSAGES = [Passage(list(range(300, 300 + length)), start=1) for length in (2, 5, 38, 200)]
 

@@ -3,7 +3,7 @@
 import pytest
 from helpers import configs, in_process
 from quantstudy.errors import BadInputError
-from quantstudy.stages.single_server import served_alone
+from quantstudy.stages.whole_group import served_alone
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4.0, "original_max_position_embeddings": 40960}
 

@@ -10,7 +10,7 @@ import tempfile
 
 import pytest
 from helpers import studies
-from helpers.made_up_runs import FAILURE, timed_run, wobble
+from helpers.made_up_runs import empty_run, losing_reference, timed_run, wobble
 from quantstudy import steps
 from quantstudy.accuracy import item_digests
 from quantstudy.accuracy.answers import Answers, Likelihood
@@ -21,7 +21,9 @@ from quantstudy.diagnosis.causes import NOT_A_NUMBER, diagnose
 from quantstudy.errors import BadInputError, DiskFullError
 from quantstudy.processes.scratch import Scratch
 from quantstudy.report.cautions import find_cautions
+from quantstudy.runs.evidence import Evidence
 from quantstudy.runs.folder import Run, release
+from quantstudy.runs.records import Outcome
 from quantstudy.stages import start
 from quantstudy.stages.measure import cannot_start
 
@@ -48,11 +50,7 @@ def test_a_delay_that_comes_again_or_a_round_of_long_requests_still_counts(tmp_p
 
 @pytest.mark.parametrize(("stage", "status"), [("timing", "measured"), ("checking", "failed")])
 def test_a_death_in_one_group_does_not_undo_the_references_other_groups(tmp_path, stage, status):
-    run = slower_schemes(tmp_path, schemes="w8a8, awq")
-    group = run.groups()[-1]
-    group.outcomes[0].failure = FAILURE.model_copy(update={"stage": stage})
-    group.blocks = [block for block in group.blocks if block.scheme != "baseline"]
-    run.save(group)
+    run = slower_schemes(tmp_path, schemes="w8a8, awq", edit=losing_reference(2, stage))
     results = Results(run)
     assert results.variants["status"][0] == status
     if status == "measured":
@@ -64,12 +62,9 @@ def test_nothing_is_made_from_a_model_that_computes_nan(tmp_path):
     (tmp_path / "a.log").write_text("")
     failure = diagnose("checking", tmp_path / "a.log", "HTTP 400: Out of range float values are not JSON compliant")
     assert failure.meaning == NOT_A_NUMBER.meaning
-    run = slower_schemes(tmp_path, schemes="w8a8, awq, float32")
-    first, later = run.groups()
-    run.forget(later)
-    first.outcomes[0].failure = failure
-    run.save(first)
-    assert {key.scheme for key in cannot_start(run, run.plan.groups[-1])} == {"baseline", "w8a8", "awq"}
+    run, plan = empty_run(tmp_path, schemes="w8a8, awq, float32", modes="eager")
+    run.add(Outcome(scheme="baseline", mode="eager", group=1, failure=failure))
+    assert {key.scheme for key in cannot_start(Evidence(run), plan.groups[-1])} == {"baseline", "w8a8", "awq"}
 
 
 def test_the_clock_leaves_a_pause_out():
@@ -103,11 +98,12 @@ def carry_on(monkeypatch):
 
 def test_a_damaged_record_is_named_by_the_report_and_measured_again_by_the_study(tmp_path, carry_on):
     run = slower_schemes(tmp_path, precision=None)
-    os.truncate(run.folder / "groups/0001.json", 500)
+    (timings,) = run.folder.glob("records/timings/*/*")
+    os.truncate(timings, 500)
     refused = studies.quantstudy("report", run.folder)
-    assert (refused.returncode, "0001.json is damaged" in refused.stderr) == (2, True)
+    assert (refused.returncode, f"{timings.name} is damaged" in refused.stderr) == (2, True)
     assert [group.schemes for group in carry_on(run.plan).groups] == [["baseline", "w8a8"]]
-    assert (run.folder / "groups/0001.json.damaged").exists()
+    assert timings.with_suffix(".json.damaged").exists()
 
 
 @pytest.mark.parametrize("damage", [lambda path: os.truncate(path, 500), os.unlink])

@@ -33,10 +33,9 @@ def cost_pick(results):
 def searched_run(folder, slo=SLO):
     """In which int8wo has twice the baseline's slots."""
     run = timed_run(folder, lambda *_: 0.2, losses={}, slo=slo, workloads=[{"name": "chat"}], **BILL)
-    (group,) = run.groups()
     for scheme, kind in {"baseline": SLOTS, "int8wo": SLOTS._replace(slots=256)}.items():
-        group.searches.append(searched(kind, False, 0, bool(slo), VariantKey(scheme, "eager"))[0])
-    run.save(group)
+        search, *_ = searched(kind, False, 0, bool(slo), VariantKey(scheme, "eager"))
+        run.add(search.model_copy(update={"group": 1}))
     return Results(run)
 
 
@@ -93,14 +92,15 @@ def test_no_order_of_workloads_or_schemes_changes_a_pick_or_the_bill(tmp_path):
     ]
     times = {"baseline": 3, "int8wo": 2, "awq": 2, "a": 1, "b": 10, "c": 2}
     found = set()
+
+    def stretch(record):
+        for timed in getattr(record, "blocks", []):
+            timed.seconds *= times[timed.workload]
+
     orders = itertools.product(itertools.permutations(loads), ["awq, int8wo", "int8wo, awq"])
     for number, (workloads, schemes) in enumerate(orders):
         settings = BILL | {"schemes": schemes, "workloads": list(workloads)}
-        run = timed_run(tmp_path / str(number), lambda scheme, *_: times[scheme], losses={}, **settings)
-        for group in run.groups():
-            for own in group.blocks:
-                own.seconds *= times[own.workload]
-            run.save(group)
+        run = timed_run(tmp_path / str(number), lambda scheme, *_: times[scheme], losses={}, edit=stretch, **settings)
         picks = json.loads(verdict_json(Results(run)))["picks"]
         found.add(tuple((pick["goal"], pick["scheme"], pick.get("replicas")) for pick in picks))
     (picks,) = found

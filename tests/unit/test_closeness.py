@@ -3,13 +3,12 @@
 import numpy as np
 import pytest
 from helpers.logs import WEATHER
-from helpers.made_up_answers import STUDY, own_score, simulate, sliced
+from helpers.made_up_answers import STUDY, next_look, own_score, simulate, sliced
 from helpers.made_up_runs import record_of, right_or_wrong, task_score
 from quantstudy.accuracy.answers import Call, Reply
 from quantstudy.accuracy.behaviours import behaviours_of
 from quantstudy.analysis.budget import judge
 from quantstudy.analysis.closeness import slice_counts, slice_kl
-from quantstudy.analysis.evidence import next_look
 from quantstudy.config.tasks import Budget
 from quantstudy.data.prompts import Prompt
 
@@ -72,7 +71,7 @@ def test_a_scheme_that_never_generated_does_not_pass_under_a_looser_budget():
     score.own.behaviours = {}
     looser = STUDY.model_copy(update={"accuracy_budget": Budget(kl=0.5)})
     assert judged(score, budget=looser.accuracy_budget).grade == "open"
-    assert (next_look(score, [200, 400], looser), next_look(score, [200, 400], STUDY)) == (200, None)
+    assert (next_look(sliced(1), score, looser), next_look(sliced(1), score, STUDY)) == (200, None)
 
 
 @pytest.mark.parametrize(

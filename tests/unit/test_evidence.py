@@ -9,30 +9,33 @@ from helpers.made_up_runs import (
     JUDGED,
     WORKLOADS,
     block,
+    empty_run,
+    outcome,
     record_of,
+    reopened,
     right_or_wrong,
     scores,
     simulate_auto,
+    store_group,
+    store_scores,
     task_score,
     timed_run,
     wobble,
 )
 from quantstudy.analysis.budget import current_grades, judge
-from quantstudy.analysis.contenders import cannot_win
-from quantstudy.analysis.evidence import GrowingTask, next_step, step_ahead
 from quantstudy.analysis.frames import Results
+from quantstudy.analysis.looks import GrowingTask, next_step, step_ahead
+from quantstudy.analysis.missing import cannot_win, missing
 from quantstudy.config.loader import check_study
 from quantstudy.config.tasks import Budget
 from quantstudy.errors import BadInputError
 from quantstudy.planning.describing.text import describe_plan
-from quantstudy.planning.race import after_race
-from quantstudy.runs.done import Done
-from quantstudy.runs.records import Goal, VariantKey
-from quantstudy.stages.resume import Carryover
+from quantstudy.runs.evidence import Evidence
+from quantstudy.runs.records import TimedRounds, VariantKey
 
 ALLOWED = -math.log(0.99)  # nats a word
 STUDY = check_study({"model": "any", "accuracy_seconds": 100})
-TEXT, QUIZ = GrowingTask("text", [400], is_perplexity=True), GrowingTask("quiz", [300], generates=True)
+TEXT, QUIZ = GrowingTask("text", [400], "perplexity"), GrowingTask("quiz", [300], "generation")
 
 
 def text(loss, items=16, seconds=0):
@@ -148,20 +151,15 @@ def test_the_plan_says_which_tasks_can_resolve_the_budget(model):
 @pytest.mark.parametrize("settings", [{"schemes": []}, {"accuracy_budget": None}])
 def test_with_nothing_to_decide_auto_takes_a_plain_sample(model, settings):
     plan = configs.plan_for(model, **settings)
-    assert (plan.study.limit, *map(plan.limit_of, plan.study.tasks)) == ("auto", 32, 200)
+    assert (plan.study.limit, *map(plan.limit_of, plan.tasks)) == ("auto", 32, 200)
 
 
 @pytest.mark.parametrize(("changes", "started"), [({}, []), ({"accuracy_seconds": 900}, ["baseline", "int8wo"])])
 def test_more_time_goes_only_to_the_scheme_that_is_open(tmp_path, changes, started):
     study = {"schemes": ["int8wo", "int4wo"], "modes": "eager", "limit": "auto", "workloads": [], "name": "run"}
     study |= JUDGED
-    run = timed_run(tmp_path, None, losses={"int8wo": 0.0099, "int4wo": 0.2}, **study)
-    for record in run.scores().values():
-        run.save(record.model_copy(update={"goal": Goal.of(run.plan.study)}))
-    plan = configs.plan_for(str(tmp_path / "model"), output_dir=str(tmp_path), **study | changes)
-    carryover = Carryover(plan, lambda: True)
-    plan = carryover.remaining_plan()
-    carryover.open(plan)
+    timed_run(tmp_path, None, losses={"int8wo": 0.0099, "int4wo": 0.2}, **study)
+    plan = reopened(configs.plan_for(str(tmp_path / "model"), output_dir=str(tmp_path), **study | changes)).plan
     assert [name for group in plan.groups for name in group.schemes] == started
     assert not (tmp_path / ".earlier").exists()
 
@@ -184,30 +182,36 @@ def test_float32_competes_where_bfloat16_is_emulated(model, flags, settings, is_
 
 
 @pytest.mark.parametrize("settings", [{}, {"gpus": "9.0,80,1"}, {"executor": "ray"}])
-def test_a_race_scores_all_uncompiled_before_it_times_any(model, settings):
-    plan = configs.plan_for(model, schemes=["int8wo", "int4wo"], race=True, limit=200, **settings)
+def test_a_race_scores_all_uncompiled_before_it_times_any(tmp_path, settings):
+    run, plan = empty_run(tmp_path, schemes=["int8wo", "int4wo"], race=True, **settings)
     scoring = [group for group in plan.groups if not group.timed]
     assert scoring == plan.groups[: len(scoring)]
     assert {key for group in scoring for key in group.variants} == {(name, "eager") for name in plan.cache_keys.schemes}
-    done = Done(scores=[scores("baseline", 0), scores("int8wo", 0.001), scores("int4wo", 0.2)])
-    later = [after_race(plan, group, done) for group in plan.groups[len(scoring) :]]
+    for scheme, loss in {"baseline": 0, "int8wo": 0.001, "int4wo": 0.2}.items():
+        store_scores(run, scores(scheme, loss))
+    later = list(map(missing(plan, run).part_of, plan.groups[len(scoring) :]))
     assert {name for group in later for name in group.schemes} == {"baseline", "int8wo"}
     assert ("int8wo", "compiled") in {key for group in later for key in group.timed.get("latency", [])}
 
 
-def test_if_every_scheme_loses_the_race_the_reference_is_still_timed_once(model):
-    plan = configs.plan_for(model, schemes=["int8wo", "int4wo"], race=True, limit=200)
-    done = Done(scores=[scores("baseline", 0), scores("int8wo", 0.2), scores("int4wo", 0.2)])
-    timed = [after_race(plan, group, done).timed.get("latency") for group in plan.groups]
-    assert list(filter(None, timed)) == [[("baseline", "eager"), ("baseline", "compiled")]]
-    assert after_race(plan, plan.groups[-1], done).variants == []
+def test_if_every_scheme_loses_the_race_the_reference_is_still_timed_once(tmp_path):
+    run, plan = empty_run(tmp_path, schemes=["int8wo", "int4wo"], race=True)
+    for scheme, loss in {"baseline": 0, "int8wo": 0.2, "int4wo": 0.2}.items():
+        store_scores(run, scores(scheme, loss))
+    first, last = (group for group in plan.groups if group.timed)
+    keys = missing(plan, run).part_of(first).timed["latency"]
+    assert keys == [("baseline", "eager"), ("baseline", "compiled")]
+    blocks = [block(*key, 1, round, first.number) for key in keys for round in range(6)]
+    store_group(run, first, [outcome(*key) for key in keys], blocks)
+    assert missing(plan, run).part_of(last).variants == []
 
 
 def test_a_losers_rows_say_that_it_was_dropped(tmp_path):
-    run = timed_run(tmp_path, lambda *_: 1, losses={"int4wo": 0.2}, schemes=["int4wo"], race=True)
-    for group in run.groups():
-        group.blocks = [block for block in group.blocks if block.scheme == "baseline"]
-        run.save(group)
+    def leave_untimed(record):
+        if isinstance(record, TimedRounds):
+            record.blocks = [block for block in record.blocks if block.scheme == "baseline"]
+
+    run = timed_run(tmp_path, lambda *_: 1, losses={"int4wo": 0.2}, schemes=["int4wo"], race=True, edit=leave_untimed)
     rows = Results(run).variants.query("scheme == 'int4wo'")
     assert list(rows["status"]) == ["dropped"] * 2
     assert all("outside the accuracy budget" in reason for reason in rows["reason"])
@@ -239,12 +243,12 @@ def test_a_scheme_that_was_ruled_out_at_once_is_not_shown_by_a_looser_budget():
     assert judge(record_of([text(0.1)]), reference, Budget(recovery=70), is_finished=True).grade == "open"
 
 
-def test_no_scheme_is_finished_while_the_reference_is_not(model):
-    plan = configs.plan_for(model, schemes=["int8wo"], limit="auto", **JUDGED)
-    ours = scores("int8wo", 0.001).model_copy(update={"goal": Goal.of(plan.study)})
-    for goal, grade in [(None, "open"), (ours.goal, "shown")]:
-        reference = scores("baseline", 0).model_copy(update={"goal": goal})
-        assert current_grades(plan, Done(scores=[reference, ours]))["int8wo"] == grade
+def test_no_scheme_is_finished_while_the_reference_is_not(tmp_path):
+    run, _ = empty_run(tmp_path, schemes=["int8wo"], limit="auto")
+    store_scores(run, scores("int8wo", 0.001))
+    for has_ended, grade in [(False, "open"), (True, "shown")]:
+        store_scores(run, scores("baseline", 0), has_ended)
+        assert current_grades(Evidence(run))["int8wo"] == grade
 
 
 def test_a_race_searches_no_rate_before_it_has_scored(model):
@@ -255,13 +259,14 @@ def test_a_race_searches_no_rate_before_it_has_scored(model):
 @pytest.mark.parametrize(("recovery", "started"), [(98, []), (70, ["baseline", "int4wo"])])
 def test_a_variant_that_left_the_timing_goes_on_when_the_budget_lets_it_win(tmp_path, recovery, started):
     study = {"schemes": ["int4wo"], "modes": "eager", "workloads": WORKLOADS[:1], "name": "run", "rounds": 6}
-    run = timed_run(tmp_path, lambda scheme, *_: 1 if scheme == "baseline" else 0.5, losses={"int4wo": 0.2}, **study)
-    (group,) = run.groups()
-    group.settled = {"latency": [VariantKey("int4wo", "eager")]}
-    group.stopped_by = {"latency": "decided"}
-    run.save(group)
+
+    def settle(record):
+        if isinstance(record, TimedRounds):
+            record.settled, record.stopped_by = [VariantKey("int4wo", "eager")], "decided"
+
+    timed_run(tmp_path, lambda name, *_: 1 if name == "baseline" else 0.5, losses={"int4wo": 0.2}, edit=settle, **study)
     study |= JUDGED | {"output_dir": str(tmp_path), "accuracy_budget": {"recovery": recovery}}
-    plan = Carryover(configs.plan_for(str(tmp_path / "model"), **study), lambda: True).remaining_plan()
+    plan = reopened(configs.plan_for(str(tmp_path / "model"), **study)).plan
     assert [name for group in plan.groups for name in group.schemes] == started
 
 

@@ -18,7 +18,7 @@ from quantstudy.publishing.export import export_scheme
 from quantstudy.publishing.model_card import REMADE
 from quantstudy.report import sections
 from quantstudy.runs.records import Quantized
-from quantstudy.stages.remake import remake_checkpoint
+from quantstudy.stages.quantize import remake_checkpoint
 from safetensors.numpy import save_file
 
 FAKE_VLLM = f"""#!{sys.executable}
@@ -39,7 +39,7 @@ def write_checkpoint(folder, value=1):
 def results(tmp_path):
     given = {"name": "given", "checkpoint": write_config(tmp_path / "other", SMOL_135M)}
     run = timed_run(tmp_path, lambda *_: 1, losses={}, modes="eager", schemes=["w8a8", given])
-    run.save(Quantized(scheme="w8a8", digest=mark_of(write_checkpoint(run.plan.scheme("w8a8").folder)).digest))
+    run.add(Quantized(scheme="w8a8", digest=mark_of(write_checkpoint(run.plan.scheme("w8a8").folder)).digest))
     return Results(run)
 
 

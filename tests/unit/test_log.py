@@ -57,7 +57,7 @@ def planned(tmp_path, monkeypatch):
 )
 def test_a_request_is_timed_whole_and_its_answer_is_as_long_as_it_was(planned, rows):
     plan = planned(rows)
-    sent = Traffic(plan.study, plan.model, parses_calls=True).requests(plan.workloads[0], 0)
+    sent = Traffic(plan, plan.model, parses_calls=True).requests(plan.workloads[0], 0)
     assert sent.prompts[0] == {"messages": TURNS} | OPTIONS
     assert sent.output_tokens[0] == 77
 
@@ -67,7 +67,7 @@ def test_a_compressed_log_that_is_cut_off_keeps_its_whole_lines_and_counts_the_r
     lines = map(json.dumps, [*logs.requests(10), picture, {"input": [1], "model": "embedder"}, BODY])
     (tmp_path / "log.jsonl.gz").write_bytes(gzip.compress("\n".join(lines).encode()[:-30]))
     plan = planned(log="log.jsonl.gz")
-    assert len(log_of(plan.study).requests) == 10
+    assert len(log_of(plan).requests) == 10
     for words in ["10 requests", "1 that hold a picture", "1 that are no chat or completion request", "cut off"]:
         assert words in describe_plan(plan)
 
@@ -76,7 +76,7 @@ def test_what_calibrates_never_judges_and_a_conversation_stays_together(planned)
     firsts = logs.requests(50)
     more = [{"role": "assistant", "content": "Well."}, {"role": "user", "content": "Go on."}]
     plan = planned(firsts + [row | {"messages": row["messages"] + more} for row in firsts])
-    judging = {item.prompt.user_turns[0] for item in log_of(plan.study).request_set.items}
+    judging = {item.prompt.user_turns[0] for item in log_of(plan).request_set.items}
     calibrating = {entry.document[0]["content"] for entry in calibration_entries(plan.scheme("awq").calibration)}
     assert calibrating
     assert len(judging) + len(calibrating) == len(judging | calibrating) == 50
@@ -84,9 +84,9 @@ def test_what_calibrates_never_judges_and_a_conversation_stays_together(planned)
 
 def test_slices_are_found_or_named(planned):
     rows = logs.requests(100, russian=0.1, long=0.1, tools=0.2)
-    found = log_of(planned(rows).study).request_set.sizes
+    found = log_of(planned(rows)).request_set.sizes
     assert [found[name] for name in ("Russian", "1k to 4k tokens", "tools")] == [8, 8, 16]
-    named = log_of(planned(slice_by="metadata.route").study).request_set.sizes
+    named = log_of(planned(slice_by="metadata.route")).request_set.sizes
     assert named == {"plain": 48, "tools": 16, "russian": 8, "long": 8}
     with pytest.raises(BadInputError, match=r"No row of .* has a value for `slice_by: team`"):
         planned(slice_by="team")
@@ -122,7 +122,7 @@ def assistant(text):
 
 
 def prompts_of(plan):
-    return [request.prompt for request in log_of(plan.study).requests]
+    return [request.prompt for request in log_of(plan).requests]
 
 
 def few_shot(count):
@@ -136,7 +136,7 @@ def few_shot(count):
 
 def test_requests_that_share_an_example_are_conversations_of_their_own_and_long_names_stay_apart(planned):
     rows = few_shot(600)
-    log = log_of(planned(rows, slice_by="route").study)
+    log = log_of(planned(rows, slice_by="route"))
     assert len(log.conversations()) == 600
     assert log.request_set.sizes == {row["route"]: 160 for row in rows}
 
@@ -144,7 +144,7 @@ def test_requests_that_share_an_example_are_conversations_of_their_own_and_long_
 def test_an_example_that_was_once_a_request_joins_no_others(planned):
     rows = few_shot(90)
     plan = planned([{"messages": rows[0]["messages"][:1]}, *rows])
-    assert len(log_of(plan.study).conversations()) == 90
+    assert len(log_of(plan).conversations()) == 90
 
 
 @pytest.mark.parametrize("order", [1, -1], ids=["oldest first", "newest first"])
@@ -152,7 +152,7 @@ def test_a_sample_keeps_conversations_whole_and_routes_in_proportion(planned, mo
     monkeypatch.setattr(log_module, "MOST_BYTES", 400_000)
     more = [assistant("Well."), user("Go on.")]
     rows = [row | {"messages": row["messages"] + more * turn} for turn in range(3) for row in few_shot(1500)]
-    log = log_of(planned(rows[::order], slice_by="route").study)
+    log = log_of(planned(rows[::order], slice_by="route"))
     assert log.share < 0.3
     assert {tuple(len(prompt.document) for prompt in turns) for turns in log.conversations()} == {(3, 5, 7)}
     shares = [count / len(log.requests) for count in Counter(request.label for request in log.requests).values()]
@@ -163,7 +163,7 @@ def test_a_request_that_came_twice_judges_once_and_then_never_calibrates(planned
     firsts = logs.requests(100)
     longer = [{"messages": [*row["messages"], assistant("Well."), user("Go on.")]} for row in firsts]
     plan = planned(firsts + longer + firsts * 2)
-    judging = [item.prompt for item in log_of(plan.study).request_set.items]
+    judging = [item.prompt for item in log_of(plan).request_set.items]
     assert len({prompt.text for prompt in judging}) == len(judging)
     calibrating = [entry.document for entry in calibration_entries(plan.scheme("awq").calibration)]
     assert calibrating
@@ -183,7 +183,7 @@ def test_only_requests_count_for_the_rate_even_those_that_cannot_be_sent(planned
         asked = (picture if number % 2 else request) | {"id": f"r{number}", "request_time": 0.1 + number % 7 / 50}
         rows += [row | {"timestamp": 1_800_000_000 + number / 2} for row in [asked, *others]]
     plan = planned(rows)
-    assert log_of(plan.study).left_out == {
+    assert log_of(plan).left_out == {
         "are no chat or completion request": 180,
         "hold a picture, a sound or a file": 30,
     }
@@ -196,8 +196,8 @@ def test_the_rate_comes_from_the_column_that_is_found_or_named(planned):
         {"request_created_at": f"2026-03-02T09:00:{number / 2:06.3f}Z", "offset_s": number / 4, "request_body": row}
         for number, row in enumerate(logs.requests(40))
     ]
-    assert planned(rows, time_column="offset_s").study.target_rate == 4
-    assert planned([row | {"offset_s": None} for row in rows]).study.target_rate == 2
+    assert planned(rows, time_column="offset_s").target_rate == 4
+    assert planned([row | {"offset_s": None} for row in rows]).target_rate == 2
 
 
 SHAPING = {"logit_bias": {"5": -100}, "stop_token_ids": [2], "min_tokens": 4, "bad_words": ["no"], "seed": 1}
@@ -312,7 +312,7 @@ def test_requests_to_other_apis_become_the_chat_requests_that_vllm_makes_of_them
         )
     assert (first.options["stop"], first.logged_tokens) == (["END"], 100)
     assert third.body == HELLO | {"structured_outputs": {"json": schema}}
-    assert list(log_of(plan.study).left_out) == [
+    assert list(log_of(plan).left_out) == [
         "continue a response that only their server had stored",
         "vLLM refuses as requests to its `anthropic` API",
     ]
@@ -379,14 +379,14 @@ def test_a_scheme_is_skipped_if_another_file_holds_the_requests_that_judge_it(pl
 def test_planning_writes_nothing_and_the_run_keeps_what_was_planned(planned, tmp_path, monkeypatch):
     plan = planned([row | SHAPING | {"response": "Well."} for row in logs.requests(50)])
     assert sorted(path.name for path in tmp_path.iterdir()) == ["log.jsonl", "model"]
-    revision = log_of(plan.study).revision
-    keep_log(plan.study)
-    assert (plan.study.run_folder / ".log").stat().st_mode & 0o777 == 0o700
+    revision = log_of(plan).revision
+    keep_log(plan)
+    assert (plan.folder / ".log").stat().st_mode & 0o777 == 0o700
     Path("log.jsonl").unlink()
     monkeypatch.setattr(log_module, "_in_memory", {})  # as in a stage's process
     weights = plan.scheme("awq").weights
     assert calibration_revision(weights.calibration) == weights.calibration_revision
-    assert log_of(plan.study).revision == revision
+    assert log_of(plan).revision == revision
 
 
 def test_the_items_of_a_log_in_several_files_do_not_name_them(planned, tmp_path):
@@ -394,5 +394,5 @@ def test_the_items_of_a_log_in_several_files_do_not_name_them(planned, tmp_path)
     rows = logs.requests(8)
     for name, part in {"acme, ltd": rows[:4], "other": rows[4:]}.items():
         logs.write(tmp_path / f"logs/{name}.jsonl", part)
-    names = [request.name for request in log_of(planned(log="logs").study).requests]
+    names = [request.name for request in log_of(planned(log="logs")).requests]
     assert names == [f"file {file}, line {line}" for file in (1, 2) for line in range(1, 5)]

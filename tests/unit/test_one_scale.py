@@ -90,16 +90,14 @@ def test_under_strong_drift_the_figures_agree(tmp_path_factory, seed, machine):
         **machine,
     )
     results = Results(run)
-    assert len(results.groups) > 2
+    assert len(run.plan.groups) > 2
     assert_ratios_are_the_speedups(results)
     assert_picks_follow_the_table(results)
     if "gpus" not in machine:  # there, servers run alone and drift cannot be taken out
         times = values(results, results.workloads[0], "median_e2el_ms")
         errors = [math.log(times[key] / truth[key]) for key in times]
         assert max(errors) - min(errors) < 0.1
-    assert sorted(results.samples["e2el_ms"]) == sorted(
-        ms for block in run.groups() for own in block.blocks for ms in own.e2el_ms
-    )
+    assert sorted(results.samples["e2el_ms"]) == sorted(ms for timed in results.evidence.blocks for ms in timed.e2el_ms)
 
 
 @pytest.fixture(scope="module")

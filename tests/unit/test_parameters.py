@@ -159,11 +159,11 @@ def test_off_turns_a_setting_off_wherever_it_stands_and_in_a_stored_plan(tmp_pat
     study = read(tmp_path, f"model: {write_config(tmp_path / 'model', SMOL_135M)}{textwrap.dedent(typed)}")
     assert check_study(parameters_of(study)).model_dump() == study.model_dump()
     plan = Plan.model_validate_json(make_plan(study, cpu()).model_dump_json())
-    assert [workload.slo and workload.slo.describe() for workload in plan.study.swept] == [
+    assert [workload.slo and workload.slo.describe() for workload in plan.workloads] == [
         "95% of requests within TTFT 500 ms",
         None,
     ]
-    assert [plan.limit_of(task) for task in plan.study.tasks] == [None, None, 50]
+    assert [plan.limit_of(task) for task in plan.tasks] == [None, None, 50]
     assert (plan.study.divergence_tokens, plan.study.context_length) == (0, None)
 
 
@@ -209,8 +209,8 @@ def test_off_in_a_workload_or_a_task_is_not_the_studys_value_and_is_stored_so(tm
     own = {"workloads": [{"name": "a", "slo": "off"}, {"name": "b"}], "tasks": [{"name": "builtin", "limit": None}]}
     plan = plan_for(write_config(tmp_path, SMOL_135M), slo={"ttft_ms": 100}, limit=5, **own)
     for each in (plan, Plan.model_validate_json(plan.model_dump_json())):
-        assert [bool(workload.slo) for workload in each.study.swept] == [False, True]
-        assert each.limit_of(each.study.tasks[0]) is None
+        assert [bool(workload.slo) for workload in each.workloads] == [False, True]
+        assert each.limit_of(each.tasks[0]) is None
 
 
 def test_an_entrys_own_calibration_is_stored_even_where_it_is_the_default(tmp_path):

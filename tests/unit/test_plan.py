@@ -19,7 +19,7 @@ from quantstudy.schemes import llm_compressor, recipes, torchao
 from quantstudy.schemes.catalogue import CATALOGUE, MAIN_SCHEMES, Method
 from quantstudy.schemes.weights import Packing
 from quantstudy.serving.environment import server_environment
-from quantstudy.stages.scheme_input import choose_scheme
+from quantstudy.stages.stage_input import choose_scheme
 
 NEVER_RUN = [("bnb-int8", "graphs"), ("bnb-int8", "compiled"), ("int8dq", "graphs")]
 LLAMA_31_8B = configs.LLAMA_8B | {
@@ -567,7 +567,7 @@ def test_an_untested_vllm_is_named(model, monkeypatch, version, warned):
 
 @pytest.mark.parametrize(("asked", "found"), [("w8a8-rotated", "w8a8-rotated"), ("w8a8", "w8a8"), ("w4a16", "w4a16")])
 def test_quantize_finds_a_scheme_by_the_name_that_the_plan_shows(model, tmp_path, monkeypatch, asked, found):
-    monkeypatch.setattr("quantstudy.stages.scheme_input.fetch", lambda plan: None)  # this model has no weights
+    monkeypatch.setattr("quantstudy.stages.stage_input.fetch", lambda plan: None)  # this model has no weights
     study = tmp_path / "study.yaml"
     study.write_text(f"model: {model(configs.SMOL_135M)}\nschemes: [{{scheme: w8a8, rotate: true}}, w8a8]")
     _, _, scheme = choose_scheme(str(study), asked, {})

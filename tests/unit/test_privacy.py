@@ -1,6 +1,5 @@
 """Nothing of the user's leaves a run unless they ask for it, whichever role their file has."""
 
-import json
 import stat
 import tempfile
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import pytest
 from helpers import configs, logs, studies
 from helpers.made_up_answers import own_score
-from helpers.made_up_runs import FAILURE, ROUNDS, block, outcome, scores, wobble
+from helpers.made_up_runs import FAILURE, ROUNDS, block, outcome, scores, store_group, store_scores, wobble
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from quantstudy.analysis.frames import Results
@@ -16,7 +15,6 @@ from quantstudy.config.loader import find_study_file, read_study
 from quantstudy.data.log import log_of
 from quantstudy.data.traces import trace_of
 from quantstudy.errors import BadInputError
-from quantstudy.files import write_atomically
 from quantstudy.notebooks.parameters import study_from, study_overrides
 from quantstudy.planning.study_file import keep_study_file
 from quantstudy.publishing import publish
@@ -26,8 +24,9 @@ from quantstudy.report.examples import worst_requests
 from quantstudy.report.summary import write_data_files
 from quantstudy.reproducing import study_that_repeats
 from quantstudy.runs.folder import Run
-from quantstudy.runs.records import GroupResult, Quantized
+from quantstudy.runs.records import Quantized, Texts
 from quantstudy.stages import start
+from quantstudy.stages.quantize import store_quantized
 
 REQUEST, ITEM, NAME = "Zq7request", "Zq7item", "Zq7name"  # in a log's text, in other files' text, and in names
 ROLES = ["trace", "log as trace", "prompts", "log as prompts", "calibration", "log as calibration", "quiz", "template"]
@@ -89,25 +88,24 @@ def study(folder, keys, scored):
     usual = {"name": "run", "output_dir": str(folder), "schemes": ["int4wo", "int8wo", "awq"], "modes": "eager"}
     run, plan = start.start_run(configs.plan_for(str(folder / "model"), **usual | keys, rounds=ROUNDS))
     for group in plan.groups:
-        keys = [key for key in group.variants if key.scheme != "awq"]
         blocks = [
             block(*key, wobble(key.scheme, round), round, group.number, name)
             for name in group.timed
-            for key in keys
+            for key in group.variants
             for round in range(ROUNDS)
         ]
-        run.save(GroupResult(number=group.number, outcomes=[outcome(*key) for key in keys], blocks=blocks))
+        store_group(run, group, [outcome(*key) for key in group.variants], blocks)
     failure = FAILURE.model_copy(update={"stage": "quantizing", "error": f"ValueError: cannot read '{ITEM}'"})
-    if "calibration" in plan.study.model_fields_set:
-        run.save(Quantized(scheme="awq", failure=failure))
-    requests = log_of(plan.study).request_set
+    if "calibration" in keys:
+        store_quantized(run, Quantized(scheme="awq", failure=failure))
+    requests = log_of(plan).request_set
     for name in scored:
         task = own_score(requests, [0.2 * (name != "baseline")] * 30)
-        run.save(scores(name, 0).model_copy(update={"tasks": [task], "seconds": {"log": 1}, "limits": {"log": 30}}))
+        store_scores(run, scores(name, 0).model_copy(update={"tasks": [task]}))
         texts = {
             item.name: {"request": item.prompt.text, "answer": name, "reference_answer": ""} for item in requests.items
         }
-        write_atomically(run.texts(name, "log"), json.dumps(texts))
+        run.add(Texts(scheme=name, task="log", items=texts))
     return Results(Run(run.folder))
 
 
@@ -136,7 +134,7 @@ def test_no_shared_file_holds_a_private_mark(roles, with_inputs, with_names, cha
         asked_for = {ITEM, NAME} if with_inputs else {NAME} if with_names else set()
         assert marks_in(folder / "reports") <= asked_for
         assert marks_in(folder / "export") == set()
-        assert bool(studies.files_holding("public ", folder / "reports/run/texts")) == changes_log
+        assert bool(studies.files_holding("public ", folder / "reports/run/records/texts")) == changes_log
 
 
 def test_slices_are_numbered_unless_their_names_are_asked_for(tmp_path):

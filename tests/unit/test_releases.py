@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 from helpers import configs, studies
+from helpers.made_up_runs import reopened
 from helpers.studies import FIRST_RELEASE, LAST_RELEASE
 from quantstudy import api
 from quantstudy.config.loader import read_study
@@ -16,7 +17,6 @@ from quantstudy.report.render import render_report
 from quantstudy.report.verdict_file import verdict_json
 from quantstudy.runs.folder import FORMAT, Run
 from quantstudy.runs.migrations import from_words
-from quantstudy.stages.resume import Carryover
 
 STUDY_FILES = sorted([*FIRST_RELEASE.glob("params/*.yaml"), *LAST_RELEASE.glob("params/*.yaml")])
 STORED_RUNS = [FIRST_RELEASE / "run", FIRST_RELEASE / "catalogue", LAST_RELEASE / "run", *sorted(REPORTS.glob("*/"))]
@@ -84,7 +84,6 @@ def test_a_run_of_format_1_keeps_its_figures_and_renders(run, tmp_path):
 
 def test_a_study_in_the_folder_of_its_run_sets_that_aside_whole(run, tmp_path):
     model = configs.write_config(tmp_path / "model", configs.SMOL_135M)
-    carryover = Carryover(configs.plan_for(model, name="run", output_dir=str(tmp_path)), lambda: True)
-    assert carryover.open(carryover.remaining_plan()).manifest.format == FORMAT
+    assert reopened(configs.plan_for(model, name="run", output_dir=str(tmp_path))).manifest.format == FORMAT
     (earlier,) = (tmp_path / ".earlier").iterdir()
     assert api.Results(earlier).blocks == api.Results(FIRST_RELEASE / "run").blocks

@@ -89,4 +89,4 @@ def test_a_run_of_the_last_release_is_repeated_as_it_was_judged():
     study = study_that_repeats(earlier)
     assert (study.accuracy_budget, study.revision) == (earlier.study.accuracy_budget, earlier.plan.model.revision)
     assert not any(task.name == "builtin" or (task.is_builtin and task.chat_template) for task in study.tasks)
-    assert study.found.repeats["baseline"] == {task.task: len(task.items) for task in earlier.scores["baseline"].tasks}
+    assert study.repeats["baseline"] == {task.task: len(task.items) for task in earlier.scores["baseline"].tasks}

@@ -6,17 +6,17 @@ import subprocess
 import pytest
 from helpers import studies
 from helpers.configs import SMOL_135M, plan_for, write_config
-from helpers.made_up_runs import FAILURE, JUDGED, WORKLOADS, timed_run
+from helpers.made_up_runs import FAILURE, JUDGED, WORKLOADS, losing_reference, reopened, timed_run
 from quantstudy.analysis.frames import Results
+from quantstudy.analysis.missing import missing
 from quantstudy.cache import mark_checkpoint, work_folder
 from quantstudy.errors import BadInputError, DiskFullError
 from quantstudy.files import write_atomically
 from quantstudy.hardware import detect_machine
 from quantstudy.planning import cache_keys
-from quantstudy.runs.done import Done
 from quantstudy.runs.folder import Run, claim
+from quantstudy.runs.records import Outcome
 from quantstudy.serving.devices import devices_in_use, reserved
-from quantstudy.stages.resume import Carryover
 
 STUDY = JUDGED | {
     "schemes": ["int8wo", "int4wo"],
@@ -34,16 +34,14 @@ ALL = ["baseline", "int8wo", "int4wo"]
 def resume(tmp_path):
     """Finishes a study, changes it, and says who would start, be timed at what, and be scored."""
 
-    def change(failed=(), meanwhile=lambda: None, gpus=None, reference_starts=True, **changes):
-        timed_run(tmp_path, lambda *_: 1, gpus, losses={}, failed=failed, **STUDY)
+    def change(failed=(), meanwhile=lambda: None, gpus=None, edit=None, **changes):
+        timed_run(tmp_path, lambda *_: 1, gpus, losses={}, failed=failed, edit=edit, **STUDY)
         meanwhile()
-        wanted = plan_for(str(tmp_path / "model"), gpus, output_dir=str(tmp_path), **STUDY | changes)
-        carryover = Carryover(wanted, lambda: reference_starts)
-        plan = carryover.remaining_plan()
-        done = Done.in_run(carryover.open(plan))
+        run = reopened(plan_for(str(tmp_path / "model"), gpus, output_dir=str(tmp_path), **STUDY | changes))
+        plan = run.plan
         started = list(dict.fromkeys(key.scheme for group in plan.groups for key in group.variants))
         timed = {name for group in plan.groups for name in group.timed}
-        return started, timed, [each.name for each in plan.schemes if done.unscored(each.name, plan)]
+        return started, timed, [each.name for each in plan.schemes if missing(plan, run).entries(each.name)]
 
     return change
 
@@ -146,40 +144,31 @@ def test_what_was_measured_without_its_reference_is_measured_again(resume):
     assert resume(failed=["baseline"]) == (ALL, {"latency"}, ALL)
 
 
-def test_a_variant_that_failed_late_has_to_start_again(resume, tmp_path):
-    def fail_while_scoring():
-        run = Run(tmp_path / "run")
-        group = run.groups()[-1]
-        group.outcomes[-1].failure = FAILURE.model_copy(update={"stage": "scoring"})
-        run.save(group)
+def test_a_variant_that_failed_late_has_to_start_again(resume):
+    def fail_while_scoring(record):
+        if isinstance(record, Outcome) and record.scheme == "int4wo":
+            record.failure = FAILURE.model_copy(update={"stage": "scoring"})
 
-    assert resume(meanwhile=fail_while_scoring) == (["int4wo"], set(), [])
+    assert resume(edit=fail_while_scoring) == (["int4wo"], set(), [])
 
 
 def test_while_the_reference_cannot_start_what_lacks_it_is_kept(resume, tmp_path):
-    assert resume(failed=["baseline"], reference_starts=False) == (["baseline"], {"latency"}, ["baseline"])
-    assert len(Results(tmp_path / "run").blocks) == 12
+    resume(failed=["baseline"])
+    run = Run(tmp_path / "run")
+    run.add(Outcome(scheme="baseline", mode="eager", group=run.plan.groups[0].number, failure=FAILURE))
+    left = missing(run.plan, run)
+    assert {key.scheme for group in run.plan.groups for key in left.part_of(group).timed["latency"]} == {"baseline"}
+    assert [name for name in ALL if left.entries(name)] == ["baseline"]
+    assert len(Results(run).blocks) == 12
 
 
-def test_a_group_that_lost_its_reference_is_timed_again(resume, tmp_path):
-    def lose_it():
-        run = Run(tmp_path / "run")
-        group = run.groups()[-1]
-        group.outcomes[0].failure = FAILURE.model_copy(update={"stage": "timing"})
-        group.blocks = [block for block in group.blocks if block.scheme != "baseline"]
-        run.save(group)
-
-    assert resume(meanwhile=lose_it) == (["baseline", "int4wo"], {"latency"}, [])
+def test_a_group_that_lost_its_reference_is_timed_again(resume):
+    assert resume(edit=losing_reference(2, "timing")) == (["baseline", "int4wo"], {"latency"}, [])
 
 
 @pytest.mark.parametrize(("was_cut_off", "left"), [(False, ([], set(), [])), (True, (["baseline"], {"latency"}, []))])
-def test_on_a_gpu_the_reference_still_has_to_come_last(resume, tmp_path, was_cut_off, left):
-    def cut_off():
-        run = Run(tmp_path / "run")
-        if was_cut_off:
-            run.path_of(run.groups()[-1]).unlink()
-
-    assert resume(meanwhile=cut_off, gpus="9.0,80,1") == left
+def test_on_a_gpu_the_reference_still_has_to_come_last(resume, was_cut_off, left):
+    assert resume(edit=lambda record: not (was_cut_off and record.group == 4), gpus="9.0,80,1") == left
 
 
 @pytest.mark.parametrize("change", [{"can_build_kernels": False}, {"node_variables": ["other"]}])
@@ -213,12 +202,15 @@ def test_an_inner_run_leaves_the_outer_ones_devices_locked(tmp_path):
     assert devices_in_use() is None
 
 
-def test_stray_files_in_a_run_change_nothing(tmp_path):
-    run = Run(shutil.copytree(studies.ROOT / "reports/main-360m", tmp_path / "run"))
-    before = run.groups(), run.scores(), run.quantized()
+@pytest.mark.parametrize("is_published", [False, True])
+def test_stray_files_in_a_run_change_nothing(tmp_path, is_published):
+    if is_published:
+        run = Run(shutil.copytree(studies.ROOT / "reports/main-360m", tmp_path / "run"))
+    else:
+        run = timed_run(tmp_path, lambda *_: 1, losses={}, **STUDY)
+    before = Results(run.folder).figures
     for path in run.record_files():
         path.with_name(f"._{path.name}").write_bytes(b"\0\5\26\7")
         for ending in (" (copy)", "-copy", ".bak"):
             shutil.copy(path, path.with_stem(path.stem + ending))
-    assert all(before)
-    assert (run.groups(), run.scores(), run.quantized()) == before
+    assert Results(run.folder).figures.equals(before)

@@ -8,6 +8,7 @@ from helpers import configs
 from helpers.made_up_runs import FAILURE
 from hypothesis import given
 from hypothesis import strategies as st
+from quantstudy.analysis.frames import Results
 from quantstudy.config.loader import check_study
 from quantstudy.config.tasks import Budget
 from quantstudy.data.overlap import count_shared
@@ -174,7 +175,7 @@ def test_a_failed_search_fails_its_scheme_alone(model, tmp_path, monkeypatch):
     study = check_study({"model": str(model), "schemes": "int8wo, auto", "output_dir": str(tmp_path / "runs")})
     run, plan = start.start_run(make_plan(study, detect_machine("H100")))
     release(run.folder)
-    assert {name: record.failure for name, record in run.quantized().items()} == {"auto": FAILURE}
+    assert {name: record.failure for name, record in Results(run).quantized.items()} == {"auto": FAILURE}
     assert "int8wo" in [name for group in plan.groups for name in group.schemes]
 
 

@@ -2,17 +2,19 @@
 
 import json
 import os
+import shutil
 
 import pytest
 from helpers import studies
 from helpers.configs import SMOL_135M, plan_for, write_config
-from helpers.made_up_runs import timed_run
+from helpers.made_up_runs import FAILURE
 from quantstudy import redaction
 from quantstudy.analysis.frames import Results
 from quantstudy.config.loader import check_study
 from quantstudy.errors import BadInputError
 from quantstudy.processes.child import Child, ChildFailedError
 from quantstudy.publishing.export import export_scheme
+from quantstudy.runs.folder import Run
 
 SECRET = "zq81-invented"
 VARIABLES = {
@@ -94,12 +96,15 @@ def test_a_log_has_neither_the_studys_secrets_nor_the_shells(tmp_path, monkeypat
 
 
 def test_a_run_that_an_earlier_release_stored_with_secrets_gives_none_away(tmp_path):
-    run = timed_run(tmp_path, lambda *_: 1, failed=["awq"], schemes="awq", modes="eager", env=VARIABLES)
-    for path in [run.folder / "run.json", *run.record_files()]:
-        stored = path.read_text().replace("OSError: no", "OSError: ${STORE_PASS}")
-        path.write_text(json.dumps(redaction.revealed(json.loads(stored))))
-    del os.environ[redaction.VAULT]
-    assert SECRET in run.record_files()[0].read_text()
+    run = Run(shutil.copytree(studies.LAST_RELEASE / "run", tmp_path / "run", ignore=shutil.ignore_patterns("*.csv")))
+    manifest = json.loads((run.folder / "run.json").read_text())
+    manifest["plan"]["study"]["env"] = {"STORE_PASS": SECRET}
+    for variant in manifest["plan"]["variants"]:
+        variant["env"]["STORE_PASS"] = variant["deployment"]["env"]["STORE_PASS"] = SECRET
+    (run.folder / "run.json").write_text(json.dumps(manifest))
+    group = json.loads((run.folder / "groups/0001.json").read_text())
+    group["outcomes"][-1]["failure"] = FAILURE.model_dump() | {"error": f"OSError: {SECRET}"}
+    (run.folder / "groups/0001.json").write_text(json.dumps(group))
 
     said = export_scheme(Results(run.folder), "baseline", tmp_path / "out/export")
     published = studies.quantstudy("publish", run.folder, "--to", tmp_path / "out/reports")

@@ -123,7 +123,7 @@ def test_a_report_replaces_only_a_page_that_it_wrote(results, tmp_path):
 
 def test_publishing_again_keeps_the_users_files(results, reports):
     (reports / "mine/notes.md").write_text("mine")
-    (reports / "mine/groups/notes.json").write_text("mine")
+    (reports / "mine/records/notes.json").write_text("mine")
     before = files_in(reports)
     publish.publish_run(results, reports, "mine")
     assert files_in(reports) == before

@@ -12,10 +12,10 @@ from helpers.made_up_runs import empty_run
 from helpers.studies import ROOT
 from quantstudy import hardware
 from quantstudy.analysis.frames import Results
-from quantstudy.executors.choice import executor_for
-from quantstudy.executors.local_workers import LocalWorkers
+from quantstudy.executors.side_by_side import LocalWorkers
 from quantstudy.planning.describing.duration import forecast_seconds
 from quantstudy.planning.describing.text import describe_plan
+from quantstudy.steps import executor_for
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,7 @@ def test_the_default_study_uses_all_of_eight_gpus(tmp_path):
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="two jobs need two cores")
 def test_jobs_keep_to_free_gpus_and_their_own_cores_and_outlive_a_worker(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("QUANTSTUDY_LOCKS", str(tmp_path))
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)
     monkeypatch.setattr(LocalWorkers, "module", pretended_worker.__name__)
     room = {"assumed": False, "cores": 64, "free_memory_bytes": 10**12}
     machine = hardware.detect_machine("H100x3").model_copy(update=room)

@@ -12,10 +12,11 @@ from quantstudy.config.loader import read_study
 from quantstudy.errors import BadInputError
 from quantstudy.hardware import detect_machine
 from quantstudy.live.server import plan_of_server
+from quantstudy.planning.planner import moved_to
 from quantstudy.report.comparison import comparison_page
 from quantstudy.runs.folder import Run
 from quantstudy.runs.published import folder_filled_by
-from quantstudy.stages.naming import in_its_own_folder
+from quantstudy.stages.start import folder_for
 from torchao.quantization import Int8WeightOnlyConfig, PerGroup
 
 
@@ -63,17 +64,18 @@ def test_a_study_without_a_name_displaces_no_results_and_finds_its_own_again(tmp
         )
 
     def placed(size, **more):
-        return in_its_own_folder(configs.plan_for(model, **settings(size, **more)))
+        plan = configs.plan_for(model, **settings(size, **more))
+        return moved_to(plan, folder_for(plan))
 
     first = timed_run(tmp_path / "elsewhere", lambda *_: 1, losses={}, **settings(32))
-    assert placed(32).study.run_folder.name == "model-2"  # that was another model with the same last name
+    assert placed(32).folder.name == "model-2"  # that was another model with the same last name
     shutil.rmtree(first.folder)
     timed_run(tmp_path, lambda *_: 1, losses={}, **settings(32))
     second = placed(64)
-    Run.create(second.study.run_folder, second)
-    names = [plan.study.run_folder.name for plan in (second, placed(32, rounds=30), placed([32, 64]), placed(64))]
+    Run.create(second.folder, second)
+    names = [plan.folder.name for plan in (second, placed(32, rounds=30), placed([32, 64]), placed(64))]
     assert names == ["model-int4wo-64", "model", "model", "model-int4wo-64"]
-    assert folder_filled_by(configs.plan_for(model, **settings(64)).study) == second.study.run_folder
+    assert folder_filled_by(configs.plan_for(model, **settings(64)).study) == second.folder
 
 
 @pytest.fixture(scope="module")
@@ -101,7 +103,7 @@ def test_joined_figures_are_each_runs_own_whether_or_not_they_were_remembered(ru
 def test_a_changed_record_is_not_answered_from_memory(runs, tmp_path):
     copy = shutil.copytree(runs.runs["a"].folder, tmp_path / "a")
     before = open_runs([copy]).figures
-    (copy / "accuracy/baseline.json").unlink()
+    shutil.rmtree(copy / "records/scores")
     assert len(open_runs([copy]).figures) < len(before)
 
 

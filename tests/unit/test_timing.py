@@ -9,6 +9,7 @@ from helpers import made_up_runs
 from helpers.scripted_server import Script, as_server, serve
 from quantstudy.analysis.speed import speed_metrics
 from quantstudy.config.loader import check_study
+from quantstudy.config.scope import Scope
 from quantstudy.config.workloads import Slo, WorkloadEntry
 from quantstudy.runs.records import VariantKey
 from quantstudy.serving import stalls
@@ -18,7 +19,9 @@ from quantstudy.speed.traffic import Traffic
 from quantstudy.speed.turns import BlockTimer, order_of_turns
 
 KEY = VariantKey("a", "eager")
-TRAFFIC = Traffic(check_study({"model": "m"}), SimpleNamespace(shape=SimpleNamespace(vocabulary=1000)))
+TRAFFIC = Traffic(
+    Scope(study=check_study({"model": "m"}), folder="."), SimpleNamespace(shape=SimpleNamespace(vocabulary=1000))
+)
 
 
 def workload(**settings):

@@ -40,7 +40,7 @@ def planned(tmp_path, monkeypatch):
 
 
 def sent(plan, round=0):
-    return Traffic(plan.study, plan.model).requests(plan.workloads[0], round)
+    return Traffic(plan, plan.model).requests(plan.workloads[0], round)
 
 
 @pytest.mark.parametrize("name", TRACES)
@@ -51,13 +51,13 @@ def test_each_kind_of_trace_gives_the_same_requests(planned, tmp_path, name):
 @pytest.mark.parametrize(("load", "due"), [({}, [0, 0.25, 1, 1.5]), ({"rate": 4}, [0, 0.125, 0.5, 0.75])])
 def test_a_trace_is_replayed_at_its_own_pace_or_at_a_rate(planned, load, due):
     plan = planned(trace="mooncake.jsonl", requests=4, **load)
-    assert Traffic(plan.study, plan.model).arrivals(plan.workloads[0], 0) == pytest.approx(due)
+    assert Traffic(plan, plan.model).arrivals(plan.workloads[0], 0) == pytest.approx(due)
 
 
 def test_a_quiet_stretch_of_a_trace_is_sent_at_the_rate_that_is_asked_for(planned, tmp_path):
     (tmp_path / "night.csv").write_text("timestamp,input_length,output_length\n0,5,5\n90.5,5,5\n91,5,5\n92,5,5")
     plan = planned(trace="night.csv", requests=2, rate=10)
-    assert Traffic(plan.study, plan.model).arrivals(plan.workloads[0], 0) == pytest.approx([0, 0.1])
+    assert Traffic(plan, plan.model).arrivals(plan.workloads[0], 0) == pytest.approx([0, 0.1])
     assert read_trace(tmp_path / "night.csv").items[-1].seconds == 92
 
 
@@ -66,7 +66,7 @@ def test_a_server_receives_a_traces_lengths_and_its_shared_blocks(planned):
     script = Script()
     with serve(script) as endpoint:
         server = as_server(endpoint)
-        block = BlockTimer(Traffic(plan.study, plan.model), 1).time_block(server, plan.workloads[0], 0)
+        block = BlockTimer(Traffic(plan, plan.model), 1).time_block(server, plan.workloads[0], 0)
     assert sorted((len(body["prompt"]), body["max_tokens"]) for body in script.requests) == [
         (30, 3),
         (600, 5),

@@ -1,3 +1,4 @@
+import itertools
 import re
 
 import pytest
@@ -16,9 +17,9 @@ from quantstudy.report.advice import advise
 from quantstudy.report.cautions import find_cautions
 from quantstudy.report.controls import verdict_controls
 from quantstudy.report.evidence import describe_budget
-from quantstudy.runs.done import Done
-from quantstudy.runs.records import GroupResult, Metric, Probe, RateSearch, TaskScore, VariantKey
-from quantstudy.stages.exit_status import require_success
+from quantstudy.runs.evidence import Evidence
+from quantstudy.runs.records import Metric, Probe, RateSearch, TaskScore, VariantKey
+from quantstudy.steps import require_success
 
 SMALL_LOSS = {"awq": 0.001, "int8wo": 0.001}
 SERVER_SETTINGS = [
@@ -135,7 +136,7 @@ def test_an_undecided_scheme_is_not_chosen_and_enough_items_decide_it(tmp_path):
     needed = results.judgements(Budget(recovery=99))["awq"].deciding.items_needed
     assert needed > 200
     for scheme, loss in [("baseline", 0), ("awq", 0.0095)]:
-        results.run.save(scores(scheme, loss, items=4 * needed))
+        made_up_runs.store_scores(results.run, scores(scheme, loss, items=4 * needed))
     assert Results(results.run).judgements(Budget(recovery=99))["awq"].status == "within"
 
 
@@ -207,14 +208,18 @@ def test_an_entry_without_scores_is_unchecked_even_as_a_twin_of_the_reference(tm
 
 def test_a_run_that_ran_out_of_time_has_its_cautions_with_precision_off(tmp_path):
     results = results_of(tmp_path, {}, precision="off")
-    results.groups[0].stopped_by = dict.fromkeys(["latency", "throughput"], "time")
+    assert {timing.stopped_by for timing in results.evidence.timings} == {"time"}
     assert "precision" not in " ".join(find_cautions(results))
 
 
+def unscored_results(folder):
+    return Results(made_up_runs.timed_run(folder, lambda *_: 1, schemes="awq", modes="eager"))
+
+
 def test_a_score_with_no_interval_decides_nothing(tmp_path):
-    results = results_of(tmp_path, {})
+    results = unscored_results(tmp_path)
     for scheme, loss in [("baseline", 0), ("awq", 2)]:
-        results.run.save(scores(scheme, loss, items=1))
+        made_up_runs.store_scores(results.run, scores(scheme, loss, items=1))
     assert Results(results.run).judgements(Budget(recovery=99))["awq"].status == "undecided"
 
 
@@ -269,7 +274,7 @@ def test_entries_that_differ_only_in_server_settings_share_scores(tmp_path, sett
     results = results_of(tmp_path, {}, losses, gpus="9.0,80,3", schemes=["awq", tuned, partial])
     assert results.plan.predicting_like("tuned") == ["awq", "tuned"]
     assert results.plan.predicting_like("partial") == ["partial"]
-    assert set(results.run.scores()) == {"baseline", "awq", "partial"}
+    assert {scores.scheme for scores in results.evidence.scores.values()} == {"baseline", "awq", "partial"}
     recoveries = results.pick("text", "recovery_word_perplexity").set_index("scheme")["value"]
     assert recoveries["tuned"] == recoveries["awq"] < recoveries["partial"]
     assert results.judgements(Budget(recovery=99))["tuned"].status == "outside"
@@ -301,9 +306,9 @@ def test_a_scheme_is_paired_on_the_items_that_the_reference_has_too(tmp_path, ou
         return [row["value"], row["low"], row["high"]]
 
     def scored(folder, our_items, their_items):
-        run = results_of(folder, {}, schemes="awq").run
-        run.save(scores("awq", 0.05, items=our_items))
-        run.save(scores("baseline", 0, items=their_items))
+        run = unscored_results(folder).run
+        made_up_runs.store_scores(run, scores("awq", 0.05, items=our_items))
+        made_up_runs.store_scores(run, scores("baseline", 0, items=their_items))
         return Results(run)
 
     uneven = scored(tmp_path / "uneven", ours, theirs)
@@ -322,10 +327,9 @@ def test_with_no_item_in_common_a_scheme_is_undecided(tmp_path):
 
 def test_rates_from_different_nodes_come_with_a_caution(tmp_path):
     results = results_of(tmp_path, {})
-    for group in results.groups:
-        group.searches = [search("awq", 60)]
+    results.searches = [search("awq", 60).model_copy(update={"group": group.number}) for group in results.plan.groups]
     assert "spans machines" not in " ".join(find_cautions(results))
-    results.groups[-1].blocks[0].machine = "another"
+    results.blocks[-1].machine = "another"
     assert "spans machines" in " ".join(find_cautions(results))
 
 
@@ -381,21 +385,23 @@ def test_items_are_paired_only_where_they_read_the_same():
 
 def test_a_reference_that_scores_next_to_nothing_is_a_caution(tmp_path):
     run, _ = made_up_runs.empty_run(tmp_path, schemes=[])
-    run.save(made_up_runs.scores("baseline", 0).model_copy(update={"tasks": [sums(WRONG, WRONG)]}))
+    made_up_runs.store_scores(
+        run, made_up_runs.scores("baseline", 0).model_copy(update={"tasks": [sums(WRONG, WRONG)]})
+    )
     assert any("scores only 0% on `sums`" in caution for caution in find_cautions(Results(run)))
 
 
 @pytest.mark.parametrize(("config", "cache"), [(configs.LATENT_16B, "fp8"), (configs.LLAMA_8B, "turboquant_k8v4")])
 def test_a_cache_that_prompts_do_not_read_is_judged_only_by_generated_answers(tmp_path, config, cache):
     entry = {"name": "cached", "kv_cache_dtype": cache}
-    plan = configs.plan_for(configs.write_config(tmp_path, config), "H100", schemes=[entry], limit=400, tasks=[ENTRY])
+    configs.write_config(tmp_path / "model", config)
+    names = map(str, itertools.count())
 
     def grade(answers, **more):
-        tasks = {"baseline": sums(RIGHT, RIGHT, **more), "cached": sums(answers, answers, **more)}
-        scores = [
-            made_up_runs.scores(name, 0, 400).model_copy(update={"tasks": [task]}) for name, task in tasks.items()
-        ]
-        return judge_scheme("cached", plan, Done(scores=scores), Budget(recovery=95)).grade
+        run, _ = made_up_runs.empty_run(tmp_path, "H100", schemes=[entry], limit=400, name=next(names))
+        for name, task in {"baseline": sums(RIGHT, RIGHT, **more), "cached": sums(answers, answers, **more)}.items():
+            made_up_runs.store_scores(run, made_up_runs.scores(name, 0, 400).model_copy(update={"tasks": [task]}))
+        return judge_scheme("cached", Evidence(run), Budget(recovery=95)).grade
 
     assert [grade(RIGHT), grade(HALF), grade(RIGHT, answer_tokens=20)] == ["unchecked", "outside", "shown"]
 
@@ -404,7 +410,7 @@ def test_prefill_speed_counts_only_the_tokens_that_were_computed(tmp_path):
     def prefill(cached_tokens):
         run, _ = made_up_runs.empty_run(tmp_path / str(cached_tokens), schemes=[], modes="eager")
         blocks = [made_up_runs.block("baseline", "eager", 1, round, cached_tokens=cached_tokens) for round in range(6)]
-        run.save(GroupResult(number=1, outcomes=[made_up_runs.outcome("baseline", "eager")], blocks=blocks))
+        made_up_runs.store_group(run, run.plan.groups[0], [made_up_runs.outcome("baseline", "eager")], blocks)
         return Results(run).pick("latency", "prefill_throughput")["value"].item()
 
     assert [prefill(0), prefill(20)] == pytest.approx([30 / 0.2, 10 / 0.2])

@@ -5,8 +5,6 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from quantstudy.files import digest, own_files, read_or_set_aside, write_atomically
-from quantstudy.runs.folder import Run
-from quantstudy.runs.plan import Plan
 from quantstudy.runs.records import Record
 
 
@@ -49,22 +47,6 @@ class Reply(Record):
 
 Answer = Likelihood | Generation | Reply
 _FILE = TypeAdapter(dict[str, Answer], config={"ser_json_inf_nan": "constants"})
-
-
-def answer_folder(run: Run, plan: Plan, scheme: str, entry: str) -> Path:
-    """Its name holds the cache keys, so no scheme can ever be given the answers of another model."""
-    keys = plan.cache_keys
-    return run.answers / keys.predictions[scheme] / keys.tasks[entry]
-
-
-def sketch_folder(run: Run, plan: Plan, entry: str) -> Path:
-    """Where the reference's predictions on an entry of `tasks` are."""
-    return run.sketches / plan.cache_keys.tasks[entry]
-
-
-def set_aside_damaged_answers(run: Run) -> None:
-    for folder in run.answers.glob("*/*/"):
-        Answers(folder)
 
 
 class Answers(dict[str, Answer]):

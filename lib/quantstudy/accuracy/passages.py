@@ -3,7 +3,7 @@
 import itertools
 import json
 import secrets
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,8 +14,10 @@ from safetensors import safe_open
 
 from quantstudy.accuracy.answers import Answers, Likelihood
 from quantstudy.files import digest, own_files
+from quantstudy.runs.folder import Run
 from quantstudy.runs.records import Divergence
 from quantstudy.serving.endpoint import Endpoint, ServerError
+from quantstudy.serving.server import Server
 
 _RESAMPLES = 200
 _BATCH_TOKENS = 8192
@@ -71,20 +73,27 @@ class Sketches:
                     self.places[key] = _Place(str(path), *rows)
 
 
+def sketches_for(run: Run, server: Server, entry: str) -> Sketches | None:
+    """The reference's sketches on an entry of `tasks`, or None if this server's predictions cannot be compared."""
+    plan = run.plan
+    scheme = server.variant.scheme
+    if not plan.reference or (server.proof and "divergence" in server.proof.unproved):
+        return None
+    if len({plan.scheme(name).source.shape.vocabulary for name in (scheme, plan.reference)}) > 1:
+        return None
+    return Sketches(run.sketch_folder(plan, entry), writes=plan.predicts_like_reference(scheme))
+
+
 def score_missing(
     endpoint: Endpoint,
     passages: Iterable[Passage],
     answers: Answers,
     sketches: Sketches | None,
-    show_progress: Callable[[float], None] = lambda share: None,
 ) -> set[str]:
     """Adds to `answers` those passages that it lacks, or lacks the sketch or divergence of. Returns their keys."""
     new = {passage.key: passage for passage in passages if not _is_answered(passage, answers, sketches)}
-    count = 0
     for batch in score_in_batches(endpoint, list(new.values()), sketches):
         answers.add({passage.key: _likelihood(scored) for passage, scored in batch})
-        count += len(batch)
-        show_progress(count / len(new))
     return set(new)
 
 

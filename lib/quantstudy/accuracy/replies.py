@@ -7,22 +7,38 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from quantstudy.accuracy.answers import Answer, Answers, Call, Likelihood, Reply, answer_folder
+from quantstudy.accuracy.answers import Answer, Answers, Call, Likelihood, Reply
 from quantstudy.accuracy.passages import Passage, Sketches, score_missing, score_passages
-from quantstudy.accuracy.request_sets import answer_limit
 from quantstudy.cache import work_folder
-from quantstudy.config.tasks import BUILTIN_CHAT, Task
-from quantstudy.data.slices import Item
+from quantstudy.config.scope import Scope
+from quantstudy.config.tasks import BUILTIN_CHAT, LOG, Task
+from quantstudy.data.builtin_requests import builtin_requests
+from quantstudy.data.log import log_of
+from quantstudy.data.prompts import Prompt
+from quantstudy.data.slices import Item, RequestSet
 from quantstudy.files import digest
 from quantstudy.runs.folder import Run
-from quantstudy.runs.plan import Plan
 from quantstudy.serving.endpoint import Endpoint, RefusedError
 
+_ROUGHNESS = 1.3  # a tokenizer may need this many times the tokens that bytes suggest
 _SKETCHED_TOKENS = 128  # of one answer
 _SHOWN_TO_TEMPLATE = (
     *["messages", "prompt", "tools", "chat_template_kwargs"],
     *["add_generation_prompt", "continue_final_message", "add_special_tokens"],
 )
+
+
+def request_set(task: Task, scope: Scope) -> RequestSet:
+    if task.name == LOG:
+        return log_of(scope).request_set
+    return builtin_requests(bool(task.chat_template), int((task.input_tokens or 0) / _ROUGHNESS))
+
+
+def answer_limit(prompt: Prompt, task: Task, thinking_tokens: int) -> int:
+    """A call or a JSON value that is cut off says nothing, so those have twice the room."""
+    assert task.max_gen_tokens
+    room = task.max_gen_tokens * (2 if prompt.is_structured or "tools" in prompt.options else 1) + thinking_tokens
+    return min(room, prompt.max_tokens or room)
 
 
 class Draw(NamedTuple):
@@ -33,15 +49,15 @@ class Draw(NamedTuple):
 
 
 class Replies:
-    def __init__(self, run: Run, plan: Plan, scheme: str, task: Task) -> None:
-        self._plan = plan
+    def __init__(self, run: Run, scheme: str, task: Task) -> None:
+        self._plan = plan = run.plan
         self._task = task
         # Every server must be able to read the reference's answers, so the shortest context binds them all.
         self._context = min(plan.variant(key).length for key in plan.ready_variants)
-        folder = answer_folder(run, plan, scheme, task.name)
+        folder = run.answer_folder(scheme, task.name)
         self._answers = Answers(folder)
         # The built-in requests are nobody's secret, so other studies of this model may have the reference's replies.
-        is_shared = task.name == BUILTIN_CHAT and scheme in plan.predicting_like(str(plan.reference))
+        is_shared = task.name == BUILTIN_CHAT and plan.predicts_like_reference(scheme)
         self._cached = Answers(work_folder("replies") / digest(folder.parts[-2:])) if is_shared else None
 
     def get(self, draw: Draw) -> Reply | None:

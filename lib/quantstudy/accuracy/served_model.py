@@ -6,7 +6,7 @@ lm-eval's own API back end picks a context length and a BOS rule without a word,
 import json
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -78,7 +78,6 @@ class ServedModel(TemplateLM):
         sample: Sample,
         answers: Answers,
         sketches: Sketches | None,
-        show_progress: Callable[[float], None],
         generates: bool = True,
     ) -> None:
         super().__init__()
@@ -89,7 +88,6 @@ class ServedModel(TemplateLM):
         self.sample = sample
         self.answers = answers
         self.sketches = sketches
-        self.show_progress = show_progress
         self.generates = generates
         self.own_markers = markers_in(str(self.tokenizer.chat_template))
         self.markers = self.own_markers or USUAL_MARKERS
@@ -204,7 +202,6 @@ class ServedModel(TemplateLM):
                 if len(unsaved) == _GENERATIONS_IN_FILE or count == len(requests):
                     self.answers.add(unsaved)
                     unsaved = {}
-                self.show_progress(count / len(requests))
         finally:
             threads.shutdown(cancel_futures=True)
 
@@ -216,7 +213,7 @@ class ServedModel(TemplateLM):
             if continuation:
                 passages[index] = Passage(tokens, start=max(1, len(tokens) - len(continuation)))
         passages = self._with_sketched_positions(passages, requests)
-        new = score_missing(self.endpoint, passages.values(), self.answers, self.sketches, self.show_progress)
+        new = score_missing(self.endpoint, passages.values(), self.answers, self.sketches)
         scores = [(0.0, True)] * len(pairs)
         for index, passage in passages.items():
             answer = cast(Likelihood, self.answers[passage.key])

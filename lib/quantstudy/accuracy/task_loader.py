@@ -16,7 +16,7 @@ from lm_eval.tasks import TaskManager
 from quantstudy.accuracy import builtin, item_digests, own_data
 from quantstudy.accuracy.task_checks import check_task, explain_loading, headline_of, metric_names, own_file
 from quantstudy.accuracy.windows import windowed_config
-from quantstudy.analysis.evidence import GrowingTask
+from quantstudy.analysis.looks import GrowingTask, Kind
 from quantstudy.config.study import Study
 from quantstudy.config.tasks import Task
 from quantstudy.data.task_files import config_files, matching_tasks
@@ -24,7 +24,7 @@ from quantstudy.errors import BadInputError, at_place
 from quantstudy.files import digest
 from quantstudy.inspector.task_index import task_manager
 from quantstudy.models.thinking import uses_chat_template
-from quantstudy.runs.records import Scores
+from quantstudy.runs.records import TaskScore
 
 DEFAULT_ANSWER_TOKENS = 256
 
@@ -32,7 +32,7 @@ DEFAULT_ANSWER_TOKENS = 256
 class Sample:
     """The items of an entry that are scored in one pass: for each of its tasks, the start of that task's shuffle."""
 
-    def __init__(self, shuffles: dict[str, list[int]], limits: dict[str, int | None]) -> None:
+    def __init__(self, shuffles: dict[str, list[int]], limits: dict[str, int]) -> None:
         self.available = {task: len(shuffle) for task, shuffle in shuffles.items()}
         self.items = {
             task: sorted(shuffle[: limits[task]]) for task, shuffle in shuffles.items()
@@ -63,12 +63,13 @@ class LoadedTask:
     @property
     def growing(self) -> GrowingTask:
         sizes = [len(shuffle) for shuffle in self.shuffles.values()]
-        return GrowingTask(self.name, sizes, self.is_perplexity, self.only_generates)
+        kind: Kind = "perplexity" if self.is_perplexity else "generation" if self.only_generates else "choices"
+        return GrowingTask(self.name, sizes, kind, self.entry)
 
-    def sample(self, limit: int | None, earlier: Scores) -> Sample:
+    def sample(self, limit: int, earlier: list[TaskScore]) -> Sample:
         """The first items of each shuffle, and no fewer than the scheme has answered."""
-        held = {task.task: len(task.items) for task in earlier.tasks}
-        return Sample(self.shuffles, {name: limit and max(limit, held.get(name, 0)) for name in self.shuffles})
+        held = {task.task: len(task.items) for task in earlier}
+        return Sample(self.shuffles, {name: max(limit, held.get(name, 0)) for name in self.shuffles})
 
     @property
     def longest_answer(self) -> int:
@@ -84,13 +85,16 @@ class LoadedTask:
         return all(leaf.get_config("output_type") == "generate_until" for leaf in self.tree["tasks"].values())
 
 
-def load_tasks(
-    study: Study, tokenizer: Any, entries: list[str] | None = None, windowed: Container[str] = ()
-) -> list[LoadedTask]:
-    """Loads these entries, or all. In those that are `windowed`, long documents are cut into shorter items."""
-    tasks = {index: task for index, task in enumerate(study.tasks) if entries is None or task.name in entries}
-    tasks = {index: _in_its_format(task, tokenizer) for index, task in tasks.items() if not task.is_requests}
-    needs_index = any(task.is_from_lm_eval for task in tasks.values())  # thousands of files
+def load_tokenizer(folder: str, study: Study) -> Any:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=study.trust_remote_code)
+
+
+def load_tasks(entries: list[Task], study: Study, tokenizer: Any, windowed: Container[str] = ()) -> list[LoadedTask]:
+    """Loads those of the entries that lm-eval scores. In `windowed` ones, long documents are cut into shorter items."""
+    tasks = [_in_its_format(task, tokenizer) for task in entries if not task.is_requests]
+    needs_index = any(task.is_from_lm_eval for task in tasks)  # thousands of files
     datasets.disable_caching()  # or a task that shuffles as it loads would get the shuffle of whoever loaded it first
     manager = task_manager(
         include_defaults=needs_index,
@@ -98,8 +102,9 @@ def load_tasks(
         metadata={"tokenizer": tokenizer.name_or_path},
     )
     loaded = []
-    for index, task in tasks.items():
-        place = study.place("tasks", index)
+    written = [task.name for task in study.tasks]
+    for task in tasks:
+        place = study.place("tasks", written.index(task.name)) if task.name in written else ""
         with at_place(place):
             whole = _load(manager, _specs(manager, task, tokenizer.encode, study), task, study)
             _check(whole, task)
@@ -119,8 +124,8 @@ def _in_its_format(task: Task, tokenizer: Any) -> Task:
     return task.model_copy(update={"chat_template": True}) if is_chat else task
 
 
-def remember_items(study: Study, tasks: list[LoadedTask]) -> None:
-    for entry in study.tasks:
+def remember_items(entries: list[Task], study: Study, tasks: list[LoadedTask]) -> None:
+    for entry in entries:
         leaves = [leaf for task in tasks if task.entry == entry.name for leaf in task.tree["tasks"].values()]
         if entry.is_from_lm_eval:
             item_digests.remember(study, entry.name, digest(sorted(map(_content, leaves))))

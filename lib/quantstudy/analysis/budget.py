@@ -9,9 +9,8 @@ from quantstudy.analysis.closeness import Closeness, assess
 from quantstudy.analysis.criteria import Criterion, Status, against
 from quantstudy.analysis.intervals import Interval, normal_quantile
 from quantstudy.config.tasks import Budget
-from quantstudy.runs.done import Done
-from quantstudy.runs.plan import Plan
-from quantstudy.runs.records import Metric, Scores
+from quantstudy.runs.evidence import Evidence
+from quantstudy.runs.records import Metric, Scores, ScoringEnd
 
 Grade = Literal["shown", "no-loss-found", "open", "outside", "unchecked"]
 
@@ -69,16 +68,53 @@ def _how_good(criterion: Criterion) -> tuple[bool, bool, float]:
     return not criterion.can_resolve, not is_recovery, value if is_recovery else -value
 
 
-def judge_scheme(scheme: str, plan: Plan, done: Done, budget: Budget) -> Judgement:
-    reference = done.scores_for(plan.reference, plan) if plan.reference else None
-    if scheme == plan.reference or (reference and plan.reference in plan.predicting_like(scheme)):
+def judge_scheme(scheme: str, evidence: Evidence, budget: Budget) -> Judgement:
+    plan = evidence.plan
+    reference = evidence.scores.get(plan.reference or "")
+    if scheme == plan.reference or (reference and plan.predicts_like_reference(scheme)):
         return Judgement("within", "shown", [])
-    is_finished = not any(done.unscored(name, plan) for name in (scheme, plan.reference or scheme))
-    scores = done.scores_for(scheme, plan)
+    is_finished = not any(unscored(name, evidence) for name in (scheme, plan.reference or scheme))
+    scores = evidence.scores.get(scheme)
     judgement = judge(scores, reference, budget, is_finished)
     if scores and reference and judgement.grade != "outside" and plan.scheme(scheme).prompts_skip_quantized_cache:
         return judge(_only_generated(scores), _only_generated(reference), budget, is_finished)
     return judgement
+
+
+def unscored(scheme: str, evidence: Evidence) -> list[str]:
+    """The entries of `tasks` on which the scheme has not been scored as far as the study wants."""
+    plan = evidence.plan
+    endings = evidence.endings(scheme)
+    entries = []
+    for task in plan.tasks:
+        wanted = plan.limit_of(task)
+        key = plan.cache_keys.tasks[task.name]
+        reached = [ending.limits[key] for ending in endings if key in ending.limits]
+        if wanted != "auto" and not any(_reaches(limit, wanted) for limit in reached):
+            entries.append(task.name)
+    if plan.auto_entries and not any(_ends_growing(ending, scheme, evidence) for ending in endings):
+        entries += plan.auto_entries
+    return entries
+
+
+def _reaches(limit: int | str | None, wanted: int | None) -> bool:
+    return limit is None or (isinstance(limit, int) and wanted is not None and limit >= wanted)
+
+
+def _ends_growing(ending: ScoringEnd, scheme: str, evidence: Evidence) -> bool:
+    """Whether `limit: auto` has nothing more to ask. Under another budget or limit, that takes scores which decide it too."""
+    plan = evidence.plan
+    budget = plan.study.accuracy_budget
+    assert budget
+    wanted = {plan.cache_keys.tasks[entry] for entry in plan.auto_entries}
+    if not wanted <= ending.limits.keys():
+        return False
+    grown = {key for key, limit in ending.limits.items() if limit == "auto"}
+    has_same_budget = (ending.recovery, ending.kl) == (budget.recovery, budget.kl)
+    if has_same_budget and ending.seconds >= plan.study.accuracy_seconds and wanted == grown:
+        return True
+    scores, reference = evidence.scores.get(scheme), evidence.scores.get(plan.reference or "")
+    return plan.predicts_like_reference(scheme) or judge(scores, reference, budget, True).status != "undecided"
 
 
 def _only_generated(scores: Scores) -> Scores:
@@ -86,18 +122,13 @@ def _only_generated(scores: Scores) -> Scores:
     return scores.model_copy(update={"tasks": [task for task in scores.tasks if task.entry in entries or task.own]})
 
 
-def current_grades(plan: Plan, done: Done) -> dict[str, Grade]:
+def current_grades(evidence: Evidence) -> dict[str, Grade]:
     """What is known by now of each scheme's accuracy. With no budget or no tasks, nothing counts against any."""
+    plan = evidence.plan
     budget = plan.study.accuracy_budget
-    if not (budget and plan.study.tasks):
+    if not (budget and plan.tasks):
         return {}
-    return {scheme.name: judge_scheme(scheme.name, plan, done, budget).grade for scheme in plan.ready_schemes}
-
-
-def lost_race(plan: Plan, done: Done) -> set[str]:
-    """The schemes that `race` takes no further."""
-    grades = current_grades(plan, done) if plan.study.race else {}
-    return {name for name, grade in grades.items() if grade == "outside"}
+    return {scheme.name: judge_scheme(scheme.name, evidence, budget).grade for scheme in plan.ready_schemes}
 
 
 def judge(scores: Scores | None, reference: Scores | None, budget: Budget, is_finished: bool) -> Judgement:

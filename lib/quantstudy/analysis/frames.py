@@ -15,17 +15,18 @@ from quantstudy.analysis import resources
 from quantstudy.analysis.accidents import held_up
 from quantstudy.analysis.accuracy import Pair, leading_metric, pair_with, task_figures
 from quantstudy.analysis.billing import Capacity, capacity_of
-from quantstudy.analysis.budget import Grade, Judgement, judge_scheme, lost_race
+from quantstudy.analysis.budget import Grade, Judgement, judge_scheme, unscored
 from quantstudy.analysis.capacity import around
 from quantstudy.analysis.closeness import own_figures
 from quantstudy.analysis.intervals import Estimate, Interval
 from quantstudy.analysis.items import items_frame, with_texts
+from quantstudy.analysis.missing import Missing
 from quantstudy.analysis.ratios import Comparison
 from quantstudy.analysis.scale import Scale
 from quantstudy.analysis.speed import samples_frame, speed_metrics, total_over_total
 from quantstudy.config.tasks import Budget
 from quantstudy.config.workloads import Slo, Workload
-from quantstudy.runs.done import Done
+from quantstudy.runs.evidence import Evidence
 from quantstudy.runs.folder import Run
 from quantstudy.runs.plan import Variant
 from quantstudy.runs.records import (
@@ -67,20 +68,18 @@ class Results:
         self.study = self.plan.study
         self.machine = self.plan.machine
         self.reference = self.plan.reference
-        self.groups = self.run.groups()
-        self.quantized = self.run.quantized()
-        self._all_blocks = [block for group in self.groups for block in group.blocks]
-        self.held_up = held_up(self._all_blocks)  # which count in no figure
-        self.blocks = [block for block in self._all_blocks if not any(block is other for other in self.held_up)]
-        self.searches = [search for group in self.groups for search in group.searches]
+        self.evidence = Evidence(self.run)
+        self.quantized = self.evidence.quantized
+        self.searches = self.evidence.searches
+        self.held_up = held_up(self.evidence.blocks)  # which count in no figure
+        self.blocks = [block for block in self.evidence.blocks if not any(block is other for other in self.held_up)]
         self.keys = [variant.key for variant in self.plan.variants]
         self.schemes = list(dict.fromkeys(key.scheme for key in self.keys))
         timed = {block.workload for block in self.blocks}
         self.workloads = [workload for workload in self.plan.workloads if workload.name in timed]
         self._outcomes: dict[VariantKey, list[Outcome]] = defaultdict(list)
-        for outcome in (outcome for group in self.groups for outcome in group.outcomes):
+        for outcome in self.evidence.outcomes:
             self._outcomes[outcome.key].append(outcome)
-        self._stored_scores = self.run.scores()
         self.scores = self._scores_by_scheme()
         self._scales: dict[str, Scale] = {}
 
@@ -89,13 +88,12 @@ class Results:
 
     @property
     def is_finished(self) -> bool:
-        finished = {group.number for group in self.groups if group.finished}
-        return all(group.number in finished for group in self.plan.groups)
+        return not Missing(self.evidence).groups
 
     @property
     def memory_bandwidth(self) -> float | None:
         """Bytes/s of one device, at its best."""
-        return max((group.memory_bandwidth for group in self.groups if group.memory_bandwidth), default=None)
+        return max((each.memory_bandwidth for each in self.evidence.outcomes if each.memory_bandwidth), default=None)
 
     @functools.cached_property
     def measured(self) -> list[VariantKey]:
@@ -132,11 +130,10 @@ class Results:
         return [] if self.failure(key) else found
 
     def _is_whole(self, key: VariantKey) -> bool:
-        finished = [outcome for group in self.groups if group.finished for outcome in group.outcomes]
         return (
-            any(outcome.key == key and not outcome.failure for outcome in finished)
+            any(outcome.is_finished and not outcome.failure for outcome in self._outcomes[key])
             and all(self.blocks_of(workload.name, key) for workload in self.plan.workloads)
-            and not Done(scores=self._stored_scores.values()).unscored(key.scheme, self.plan)
+            and not unscored(key.scheme, self.evidence)
         )
 
     def proof(self, key: VariantKey) -> Proof | None:
@@ -159,7 +156,7 @@ class Results:
         kinds = {
             (workload.shape, workload.slo): workload
             for workload in sorted(self.workloads, key=lambda workload: workload.weight)
-            if workload.slo or (workload.shape not in with_slo and (self.study.target_rate or (slo and not with_slo)))
+            if workload.slo or (workload.shape not in with_slo and (self.plan.target_rate or (slo and not with_slo)))
         }
         return [
             {key: found for key in self.measured if (found := self._capacity(key, kind, slo or kind.slo))}
@@ -177,8 +174,7 @@ class Results:
         found = capacity_of(key, list(loads.values()), searched[0] if searched else None, slo, self.scale)
         if not found:
             return None
-        group = next((group.number for group in self.groups if found.search in group.searches), 0)
-        slowness = self.scale(found.workload).slowness(key, group)
+        slowness = self.scale(found.workload).slowness(key, found.search.group if found.search else 0)
         return dataclasses.replace(found, slowness=slowness, longer=self._longer(key.scheme))
 
     def _longer(self, scheme: str) -> float:
@@ -197,25 +193,23 @@ class Results:
 
     def judgements(self, budget: Budget | None) -> dict[str, Judgement]:
         """Holds every scheme that ran, but the reference, against a budget."""
-        if not budget or not self.study.tasks:
+        if not budget or not self.plan.tasks:
             return {}
-        done = Done(scores=self.scores.values())
         ran = set(self._served.query("status in ('measured', 'dropped')")["scheme"])
         unscored_controls = {scheme.name for scheme in self.plan.schemes if scheme.is_control} - set(self.scores)
         names = [name for name in self.schemes if name in ran - unscored_controls and name != self.reference]
-        return {name: judge_scheme(name, self.plan, done, budget) for name in names}
+        return {name: judge_scheme(name, self.evidence, budget) for name in names}
 
     def _scores_by_scheme(self) -> dict[str, Scores]:
-        """The stored scores, and for each working scheme that shares another's, those under its own name."""
-        stored = self._stored_scores
-        done = Done(scores=stored.values())
-        scores = dict(stored)
-        for scheme in self.schemes:
+        """The scores of each scheme. One that only shares another's has them if a server of its own has worked."""
+        found = {}
+        for scheme, scores in self.evidence.scores.items():
             working = [key for key in self.keys if key.scheme == scheme and self.check(key) and not self.failure(key)]
-            shared = done.scores_for(scheme, self.plan)
-            if working and shared and shared.scheme != scheme:
-                scores[scheme] = shared.model_copy(update=working[0]._asdict())
-        return scores
+            if scores.scheme == scheme:
+                found[scheme] = scores
+            elif working:
+                found[scheme] = scores.model_copy(update=working[0]._asdict())
+        return found
 
     @functools.cached_property
     def variants(self) -> pd.DataFrame:
@@ -239,7 +233,7 @@ class Results:
     def _served(self) -> pd.DataFrame:
         """`variants`, before accuracy is judged."""
         rows = [self._variant_row(variant) for variant in self.plan.variants]
-        losers = lost_race(self.plan, Done(scores=self.scores.values()))
+        losers = Missing(self.evidence).losers
         timed = {block.key for block in self.blocks}
         for key, row in zip(self.keys, rows, strict=True):
             if key.scheme in losers and key not in timed and row["status"] in ("measured", "pending"):
@@ -267,12 +261,12 @@ class Results:
     @functools.cached_property
     def samples(self) -> pd.DataFrame:
         """A row for each timed request, as it was measured."""
-        return samples_frame(self._all_blocks)
+        return samples_frame(self.evidence.blocks)
 
     @functools.cached_property
     def items(self) -> pd.DataFrame:
         """A row for each scheme and item, with the texts where the run holds them."""
-        return with_texts(items_frame(self.scores, self.reference), self.run, self.reference)
+        return with_texts(items_frame(self.scores, self.reference), self.evidence)
 
     def own_answers(self, scheme: str | None) -> list[TaskScore]:
         """The scheme's scores on the log or on the built-in requests."""
@@ -319,7 +313,7 @@ class Results:
         row = planned.model_dump(include={"scheme", "mode", "reason", "remedy", "devices"}) | {"log": ""}
         if planned.status == "skipped":
             return row | {"status": "skipped"}
-        is_done = any(outcome.key == key for group in self.groups if group.finished for outcome in group.outcomes)
+        is_done = any(outcome.is_finished for outcome in self._outcomes[key])
         row["status"] = "measured" if is_done else "pending"
         if failure := self.failure(key):
             row |= {"status": "failed", "reason": failure.reason, "remedy": failure.remedy, "log": failure.log}
@@ -394,8 +388,8 @@ class Results:
         if confirmed := capacity.confirmation:
             yield "confirmed_rate", Interval(*[confirmed.rate] * 3), "requests/s", "confirmed"
             yield "confirmed_attainment", confirmed.attainment, "share", "confirmed"
-        if self.study.target_rate:
-            count = capacity.replicas(self.study.target_rate)
+        if self.plan.target_rate:
+            count = capacity.replicas(self.plan.target_rate)
             replicas = Interval(count, count, count if confirmed else math.inf)
             basis = "confirmed" if confirmed else "at least"
             yield "replicas", replicas, "count", basis

@@ -65,7 +65,7 @@ def contests(results: Results, slo: Slo | None) -> list[Contest]:
         found.append(_throughput(results, heavy))
     if _entrants(results):
         found.append(_memory(results, hardest if slos else {}, missing))
-    if results.study.target_rate and kinds:
+    if results.plan.target_rate and kinds:
         found.append(_cost(results, hardest, missing))
     return found
 
@@ -139,7 +139,7 @@ def _throughput_at(
 
 
 def _cost(results: Results, capacities: dict[VariantKey, Capacity], missing: set[VariantKey]) -> Contest:
-    target = results.study.target_rate or 0
+    target = results.plan.target_rate or 0
     contenders = _contenders(results, capacities)
     has_confirmed = any(own.confirmation for own in contenders.values())
     merits = {key: 0.0 for key in _entrants(results) if key in missing}

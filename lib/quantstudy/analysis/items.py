@@ -9,7 +9,7 @@ import pandas as pd
 
 from quantstudy.analysis.accuracy import leading_metric
 from quantstudy.analysis.closeness import BEHAVIOURS
-from quantstudy.runs.folder import Run
+from quantstudy.runs.evidence import Evidence
 from quantstudy.runs.records import Scores, TaskScore
 
 ITEM_COLUMNS = ["scheme", "task", "slice", "item", "tokens", "kl", "score", "reference_score"]
@@ -34,21 +34,23 @@ def items_frame(scores: dict[str, Scores], reference: str | None) -> pd.DataFram
     return joined.reindex(columns=ITEM_COLUMNS).astype({"tokens": "Int64"})
 
 
-def with_texts(items: pd.DataFrame, run: Run, reference: str | None) -> pd.DataFrame:
+def with_texts(items: pd.DataFrame, evidence: Evidence) -> pd.DataFrame:
     """The requests and answers that the run holds. An item of lm-eval's has an answer only if it was generated."""
-    texts = {key: _texts(run, *key) for key in items[["scheme", "task"]].drop_duplicates().itertuples(index=False)}
+    texts = {key: _texts(evidence, *key) for key in items[["scheme", "task"]].drop_duplicates().itertuples(index=False)}
     rows = []
     for scheme, task, item in zip(items["scheme"], items["task"], items["item"], strict=True):
-        theirs = texts.get((reference, task), {}).get(item, {})
+        theirs = texts.get((evidence.plan.reference, task), {}).get(item, {})
         rows.append({"reference_answer": theirs.get("answer")} | texts[scheme, task].get(item, {}))
     return items.join(pd.DataFrame(rows, columns=TEXT_COLUMNS, index=items.index))
 
 
-def _texts(run: Run, scheme: str, task: str) -> dict[str, dict[str, str | None]]:
-    if (path := run.texts(scheme, task)).exists():
-        return json.loads(path.read_bytes())
+def _texts(evidence: Evidence, scheme: str, task: str) -> dict[str, dict[str, str | None]]:
+    if any(entry.is_requests and entry.name == task for entry in evidence.plan.tasks):
+        stored = evidence.texts(scheme, task)
+        return stored.items if stored else {}
+    assert evidence.run
     texts = {}
-    for path in run.lm_eval(scheme).glob(f"samples_{glob.escape(task)}_????-??-??T*.jsonl"):
+    for path in evidence.run.lm_eval(scheme).glob(f"samples_{glob.escape(task)}_????-??-??T*.jsonl"):
         for sample in map(json.loads, path.read_bytes().splitlines()):
             asked = sample["arguments"]["gen_args_0"]
             answer = sample["resps"][0][0] if isinstance(asked.get("arg_1"), dict) else None

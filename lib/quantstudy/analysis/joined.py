@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import hashlib
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,7 +12,7 @@ from quantstudy.analysis.frames import Results
 from quantstudy.cache import work_folder
 from quantstudy.errors import ExplainedError
 from quantstudy.files import digest, fingerprint, write_atomically
-from quantstudy.runs.folder import MANIFEST, RECORDS, Run
+from quantstudy.runs.folder import Run
 
 
 class Runs:
@@ -101,9 +100,7 @@ def _remembered(run: Run) -> pd.DataFrame | None:
 
 def _place(run: Run) -> Path:
     """Named by the content of the run, and of the code that analyses it."""
-    manifest = hashlib.sha256((run.folder / MANIFEST).read_bytes()).hexdigest()
-    records = [fingerprint(run.folder / kind) for kind in RECORDS]
-    return work_folder("figures") / f"{digest([manifest, records, _code()])}.parquet"
+    return work_folder("figures") / f"{digest([run.revision, _code()])}.parquet"
 
 
 @functools.cache

@@ -64,7 +64,7 @@ def decide(results: Results, budget: Budget | None, slo: Slo | None = None) -> V
     allowed = {name for name, grade in grades.items() if grade in servable}
     all_contests = contests(results, slo)
     picks = [_pick(results, contest, all_contests, allowed, judgements) for contest in all_contests]
-    return Verdict(budget if results.study.tasks else None, judgements, grades, picks)
+    return Verdict(budget if results.plan.tasks else None, judgements, grades, picks)
 
 
 def _pick(

@@ -12,7 +12,8 @@ from pydantic import BaseModel
 
 from quantstudy.config.fields import AUTO, Role, role_of
 from quantstudy.config.flags import with_files
-from quantstudy.config.study import Calibration, Study
+from quantstudy.config.scope import Scope
+from quantstudy.config.study import Calibration
 from quantstudy.config.tasks import BUILTIN, LOG, TABLE_SUFFIXES, TEXT_SUFFIXES
 from quantstudy.files import suffix_of, user_path
 from quantstudy.paths import ROOT
@@ -68,10 +69,10 @@ def named_files(holder: BaseModel) -> list[NamedFile]:
     return found
 
 
-def has_private_text(study: Study) -> bool:
-    """Whether the study reads text of the user's that they have not declared public."""
-    public = (study.log, study.found.log) if study.public_log else ()
-    return any(file.holds_users_text and file.name not in public for file in named_files(study))
+def has_private_text(scope: Scope) -> bool:
+    """Whether a study reads text of the user's that they have not declared public."""
+    public = scope.study.log if scope.study.public_log else None
+    return any(file.holds_users_text and file.name != public for file in named_files(scope.study))
 
 
 def with_files_renamed(holder: Holder, rename: Callable[[NamedFile], str]) -> Holder:

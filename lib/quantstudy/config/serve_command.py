@@ -78,7 +78,7 @@ def _as_study(flags: Flags, env: Variables) -> dict[str, Any]:
         reached["env"] = {"CUDA_VISIBLE_DEVICES": devices}
     if re.fullmatch(r"\d+(,\d+)*", devices):
         study["devices"] = devices
-    return study | {"engine_args": flags, "env": env, "found": {"serve": reached}}
+    return study | {"engine_args": flags, "env": env, "from_serve": reached}
 
 
 def _arguments_in(given: str) -> tuple[list[str], Variables]:

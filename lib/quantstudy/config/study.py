@@ -38,7 +38,6 @@ from quantstudy.config.fields import (
 from quantstudy.config.tasks import BUILTIN, LOG, STANDARD, Budget, Task
 from quantstudy.config.workloads import MAX_WORKLOADS, Slo, Workload, WorkloadEntry
 from quantstudy.config.yaml_reader import KeyPath
-from quantstudy.files import digest
 
 BASELINE = "baseline"
 CONTROL = "control"
@@ -105,17 +104,6 @@ class SchemeEntry(Section):
         return self
 
 
-class Found(Section):
-    """What planning adds to a study."""
-
-    log: Annotated[OptionalText, NamesFile("requests")] = None  # as the run keeps it
-    untested: dict[str, str] = {}  # what cannot be tested here, and why
-    serve: dict[str, dict[str, Any]] = {}  # the `flags` and `env` by which the user's own command is reached
-    asked: str = ""  # a digest of a study without a `name`, as it was given
-    contents: dict[str, str] = {}  # by scheme, a digest of the model's files
-    repeats: dict[str, dict[str, int]] = {}  # by scheme and task, the items of the run that it reproduces
-
-
 class Study(Section):
     name: Annotated[Name | None, Parsed] = None
     model: Annotated[str, Field(min_length=1), NamesFile("model")]
@@ -168,7 +156,10 @@ class Study(Section):
     ray_address: OptionalText = None
     seed: Annotated[int, Field(ge=0, lt=2**32), Numeric] = 0
     output_dir: Annotated[str, Field(min_length=1), NamesFile("output")] = "runs"
-    found: SkipJsonSchema[Found] = Found()
+    # The `flags` and `env` by which the command of `serve` is reached. Reading that command sets them.
+    from_serve: SkipJsonSchema[dict[str, dict[str, Any]]] = {}
+    # By scheme and task, the items of an earlier run. `reproduce` sets them.
+    repeats: SkipJsonSchema[dict[str, dict[str, int]]] = {}
 
     _places: dict[KeyPath, str] = PrivateAttr(default_factory=dict)
 
@@ -214,17 +205,12 @@ class Study(Section):
 
     @property
     def swept(self) -> list[Workload]:
-        """Every workload, with lists spelt out."""
-        billed = {"is_billed": bool(self.target_rate)}
-        return [workload.model_copy(update=billed) for entry in self.workloads for workload in entry.sweep(self.slo)]
+        """Every workload as it was written, with lists spelt out."""
+        return [workload for entry in self.workloads for workload in entry.sweep(self.slo)]
 
-    @property
-    def as_asked(self) -> str:
-        """By this, a study without a `name` knows its own run among those of its model."""
-        return self.found.asked or ("" if self.name else digest(self.model_dump(mode="json", exclude={"found"})))
-
-    def with_found(self, **found: Any) -> "Study":
-        return self.model_copy(update={"found": self.found.model_copy(update=found)})
+    def is_like(self, other: "Study") -> bool:
+        """Whether the two ask the same, by which a study without a `name` knows its run among those of its model."""
+        return self.model_dump(mode="json") == other.model_dump(mode="json")
 
     @property
     def has_private_log(self) -> bool:

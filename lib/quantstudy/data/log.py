@@ -20,6 +20,7 @@ import numpy as np
 import pyarrow
 from pydantic import BaseModel
 
+from quantstudy.config.scope import Scope
 from quantstudy.config.study import Study
 from quantstudy.config.tasks import TABLE_SUFFIXES
 from quantstudy.data.documents import ANSWER_COUNTS, Entry, count_in, entry_in, read_entries, reply_in, request_in
@@ -32,6 +33,7 @@ from quantstudy.data.times import BusyPeriod, Clock, busy_period, spread
 from quantstudy.data.turns import UnsendableError, written_in
 from quantstudy.errors import BadInputError, suggest, writing_in
 from quantstudy.files import digest, read_or_set_aside, suffix_of, user_path, write_atomically
+from quantstudy.paths import OWNER_ONLY
 from quantstudy.versions import METHOD
 
 KEPT = ".log"  # in a run. Nothing in it is ever published
@@ -103,38 +105,39 @@ class Log(BaseModel):
 _in_memory: dict[str, Log] = {}  # by the name of the folder that keeps it
 
 
-def kept_path(study: Study) -> Path:
-    """Where the study's run will keep the log as it is now."""
+def read_log(scope: Scope, convert: Converter) -> str:
+    """Reads the user's files into this process's memory, once. Returns where the run will keep them as they are."""
+    study = scope.study
     stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in _files_of(study)]
-    return study.run_folder / KEPT / digest([stamps, study.slice_by, study.time_column, METHOD]) / "log.json"
-
-
-def read_log(study: Study, convert: Converter) -> None:
-    """Reads the user's files into this process's memory, once, and writes nothing."""
-    key = Path(str(study.found.log)).parent.name
+    key = (
+        Path(scope.kept_log).parent.name
+        if scope.kept_log
+        else digest([stamps, study.slice_by, study.time_column, METHOD])
+    )
     if key not in _in_memory:
         _in_memory[key] = _Reader(study, convert).read()
+    return str(scope.folder / KEPT / key / "log.json")
 
 
-def keep_log(study: Study) -> None:
+def keep_log(scope: Scope) -> None:
     """Writes the log that planning has read into the run, for the processes of its stages."""
-    kept = Path(study.found.log or "")
+    kept = Path(scope.kept_log or "")
     if (log := _in_memory.get(kept.parent.name)) and not read_or_set_aside(kept, Log.model_validate_json):
-        with writing_in(study.run_folder.parent, "Change `output_dir`."):
-            kept.parents[1].mkdir(mode=0o700, parents=True, exist_ok=True)
+        with writing_in(scope.folder.parent, "Change `output_dir`."):
+            kept.parents[1].mkdir(mode=OWNER_ONLY, parents=True, exist_ok=True)
             lines = [f"{json.dumps(row)}\n" for row in log.calibration_rows]
             write_atomically(kept.with_name(CALIBRATION), "".join(lines))
             write_atomically(kept, log.model_dump_json())
 
 
-def forget_other_logs(study: Study) -> None:
-    for folder in (study.run_folder / KEPT).glob("*/"):
-        if str(folder / "log.json") != study.found.log:
+def forget_other_logs(scope: Scope) -> None:
+    for folder in (scope.folder / KEPT).glob("*/"):
+        if str(folder / "log.json") != scope.kept_log:
             shutil.rmtree(folder)
 
 
-def log_of(study: Study) -> Log:
-    kept = Path(str(study.found.log))
+def log_of(scope: Scope) -> Log:
+    kept = Path(str(scope.kept_log))
     if kept.parent.name not in _in_memory:
         _in_memory[kept.parent.name] = Log.model_validate_json(kept.read_bytes())
     return _in_memory[kept.parent.name]

@@ -1,34 +1,76 @@
-"""What a worker does: the same notebooks as on one device, in a scratch run whose new files it posts back."""
+"""What a worker does: it runs the stages' notebooks in a scratch run, and hands that run's new files back."""
 
+import base64
 import contextlib
+import json
 import os
+import pickle
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from quantstudy import redaction
 from quantstudy.cache import cache_folder, work_folder
-from quantstudy.executors.file_sets import FileSet, with_files_moved
-from quantstudy.executors.local import LocalExecutor, collect_quantized, start_quantizing
-from quantstudy.files import files_under, write_atomically
+from quantstudy.config.named_files import NamedFile, with_files_renamed
+from quantstudy.config.study import Calibration, Study
+from quantstudy.executors.local import Executor, collect_quantized, start_quantizing
+from quantstudy.files import digest, files_under, fingerprint, write_atomically
 from quantstudy.hardware import Gpu, detect_machine
-from quantstudy.planning.planner import with_servers_here
+from quantstudy.models.checkpoint import Checkpoint
+from quantstudy.models.weight_files import WEIGHT_SUFFIXES
+from quantstudy.planning.planner import with_servers_described
+from quantstudy.processes.child import read_job
 from quantstudy.processes.scratch import Scratch
-from quantstudy.runs.folder import Run
+from quantstudy.runs.evidence import Evidence
+from quantstudy.runs.folder import RECORDS, Run
 from quantstudy.runs.plan import Plan
-from quantstudy.runs.status import status_file
 from quantstudy.serving.devices import on_own_cores, reserved
 from quantstudy.serving.launcher import lending
 from quantstudy.speed.turns import NODE_VARIABLE, this_machine
+
+ONLY_ADDED = ("answers", "sketches", RECORDS)  # the folders of a run whose files are never written again
+
+
+@dataclass(frozen=True)
+class FileSet:
+    """Files on the study's machine. Its key changes when they do."""
+
+    folder: Path
+    files: list[str]
+    key: str
+    name: str = ""  # of the file or folder among them that was asked for
+
+    @classmethod
+    def of(cls, path: Path) -> "FileSet":
+        return cls(path.parent, list(files_under(path)), digest([path.name, fingerprint(path)]), path.name)
+
+    @classmethod
+    def of_model(cls, model: Checkpoint, weights: bool) -> "FileSet":
+        files = [name for name in model.file_bytes if weights or not name.endswith(WEIGHT_SUFFIXES)]
+        return cls(model.folder, files, digest([model.revision, files]))
+
+    @classmethod
+    def of_checkpoint(cls, folder: Path) -> "FileSet":
+        return cls(folder, [name.partition("/")[2] for name in files_under(folder)], folder.name)
+
+
+def with_files_moved(plan: Plan, move: Callable[[str], str]) -> Plan:
+    """The plan, with every file of the user's that a job reads under the name that `move` gives it."""
+
+    def rename(file: NamedFile) -> str:
+        is_read_already = file.name == plan.study.log and isinstance(file.section, Study | Calibration)
+        return file.name if is_read_already else move(file.name)
+
+    without_servers = plan.model_copy(update={"variants": []}, deep=True)  # a worker describes them afresh
+    return with_files_renamed(without_servers, rename).model_copy(update={"variants": plan.variants})
 
 
 class JobUpdate(NamedTuple):
     """The files that a job has written since its last update, on their way to the study's own run."""
 
     place: str
-    folder: str  # where its files were written
     bundle: int | None
     group: int | None  # if that has ended
     seconds_left: float
@@ -86,7 +128,7 @@ def _own_gpus(spec: JobSpec) -> Iterator[list[Gpu]]:
         yield []
         return
     machine = detect_machine() if spec.home.node else planned  # Ray shows a task only the GPUs that it reserved
-    holder = spec.plan.study.run_folder
+    holder = spec.plan.folder
     with (
         reserved(machine, spec.devices, holder, may_share=bool(spec.plan.study.devices)) as taken,
         on_own_cores(spec.devices / min(planned.places, len(planned.gpus)), holder),
@@ -107,22 +149,14 @@ def _quantize(scratch_run: "_ScratchRun", spec: JobSpec) -> None:
 
 def _measure(scratch_run: "_ScratchRun") -> None:
     """Measures a bundle's groups, and posts records and answers as they are stored."""
-    run = scratch_run.run
-    own = [result for group in run.plan.groups if (result := run.group(group.number))]
-    # An earlier attempt counts only if it was here, as a bundle's ratios must come from the same devices.
-    blocks = [block for result in own for block in result.blocks]
-    if any(block.machine != this_machine() or not set(block.gpus) <= set(scratch_run.gpus) for block in blocks):
-        while own:
-            run.forget(own.pop())
 
     def post_news() -> None:
-        scratch_run.post(seconds_left=executor.seconds_left, logs=False)
+        scratch_run.post(seconds_left=executor.progress.seconds_left, logs=False)
 
-    with LocalExecutor(run, scratch_run.plan, meanwhile=post_news) as executor:
+    with Executor(scratch_run.run, scratch_run.plan, meanwhile=post_news) as executor:
         for group in scratch_run.plan.groups:
-            if not any(result.number == group.number and result.finished for result in own):
-                executor.quantize(group)
-                executor.measure(group)
+            executor.quantize(group)
+            executor.measure(group)
             scratch_run.post(group.number)
 
 
@@ -144,32 +178,46 @@ class _ScratchRun:
                 scheme.source.folder = self._fetch(file_set)
         for name, file_set in spec.checkpoints.items():
             spec.home.fetch(file_set, plan.scheme(name).folder)
-        plan.study = plan.study.model_copy(update={"output_dir": str(folder.parent), "name": folder.name})
-        self.plan = with_servers_here(
-            plan.model_copy(update={"machine": plan.machine.model_copy(update={"gpus": gpus, "places": 1})})
-        )
+        here = {"gpus": gpus, "places": 1, "library_path": detect_machine().library_path}
+        plan = plan.model_copy(update={"machine": plan.machine.model_copy(update=here), "folder": folder})
+        self.plan = with_servers_described(plan)
         for name, content in spec.known.items():
             write_atomically(folder / name, content)
         for name, content in spec.prompts.items():
             write_atomically(work_folder("prompts") / name, content)
         self.run = Run.create(folder, self.plan)
+        self._forget_attempt_elsewhere()
         self._posted = self._dates(["*"])
+
+    def _forget_attempt_elsewhere(self) -> None:
+        """A bundle's ratios must come from the same devices, so what a lost worker timed on others is timed again."""
+        numbers = {group.number for group in self.plan.groups}
+        blocks = [block for block in Evidence(self.run).blocks if block.group in numbers]
+        if any(block.machine != this_machine() or not set(block.gpus) <= set(self.gpus) for block in blocks):
+            for number in numbers:
+                for kind in ("servers", "timings"):
+                    for path in self.run.folder.glob(f"{RECORDS}/{kind}/*/{number:04d}-*"):
+                        path.unlink()
 
     def post(self, group: int | None = None, seconds_left: float = 0, logs: bool = True) -> None:
         """Sends the files that have changed since the last update. Without `logs`, none that are still growing."""
         folder = self.run.folder
-        dates = self._dates(["*"] if logs else ["groups", "accuracy", "answers", "sketches"])
+        dates = self._dates(["*"] if logs else ONLY_ADDED)
         files = {name: (folder / name).read_bytes() for name, date in dates.items() if self._posted.get(name) != date}
+        for name in (name for name in files if name.startswith(RECORDS)):  # a failure names its log
+            files[name] = files[name].replace(
+                str(folder).encode(), json.dumps(str(self._spec.plan.folder))[1:-1].encode()
+            )
         with contextlib.suppress(OSError):
-            status = status_file(self.run)
+            status = self.run.status_file
             files[str(status.relative_to(folder))] = status.read_bytes()
         place = f"{socket.gethostname()}, node {self._spec.home.node[:8]}" if self._spec.home.node else ""
         place = ", ".join(filter(None, [place, *(f"GPU {index}" for index in self.gpus)])) or "this machine"
         bundle = self.plan.groups[0].bundle if self.plan.groups else None
-        self._spec.home.post(JobUpdate(place, str(folder), bundle, group, seconds_left, files))
+        self._spec.home.post(JobUpdate(place, bundle, group, seconds_left, files))
         self._posted |= dates
 
-    def _dates(self, folders: list[str]) -> dict[str, int]:
+    def _dates(self, folders: Sequence[str]) -> dict[str, int]:
         """When each file in these folders of the run was last written."""
         root = self.run.folder
         paths = [path for name in folders for folder in root.glob(f"{name}/") for path in files_under(folder).values()]
@@ -181,3 +229,11 @@ class _ScratchRun:
         if not self._spec.home.is_here:
             self._spec.home.fetch(file_set, folder)
         return folder / file_set.name
+
+
+def main() -> None:
+    work(pickle.loads(base64.b64decode(read_job())))
+
+
+if __name__ == "__main__":
+    main()

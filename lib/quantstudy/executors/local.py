@@ -1,52 +1,54 @@
-"""The executor that runs a study on this machine."""
+"""Running a study's stages on this machine, one group after another."""
 
 import contextlib
 import time
 from collections.abc import Callable, Container
+from typing import Self
 
+from quantstudy.analysis.missing import missing
 from quantstudy.cache import cache_folder, require_room
 from quantstudy.diagnosis.causes import diagnose
-from quantstudy.executors.base import Executor, unprepared_schemes
+from quantstudy.errors import ExplainedError
+from quantstudy.executors.progress import Progress
 from quantstudy.notebooks.runner import start_stage
 from quantstudy.planning.estimates import memory
-from quantstudy.planning.race import after_race
 from quantstudy.processes.child import Child, ChildFailedError
-from quantstudy.runs.done import Done
-from quantstudy.runs.folder import Run
+from quantstudy.report.render import render_report
+from quantstudy.runs.evidence import Evidence
+from quantstudy.runs.folder import Run, claim, release
 from quantstudy.runs.plan import Group, Plan
-from quantstudy.runs.records import GroupResult, Outcome, Quantized, VariantKey
+from quantstudy.runs.records import Outcome, Quantized, VariantKey
 from quantstudy.schemes.llm_compressor import share_calibrated
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.serving.launcher import Launcher
 from quantstudy.stages.measure import cannot_start, server_log
+from quantstudy.stages.quantize import store_quantized
 from quantstudy.units import MB
 
 _NOTEBOOK_BYTES = 400 * MB  # papermill and a kernel
+_FRESH_SECONDS = 30
 
 
-def start_quantizing(run: Run, scheme: str, invitation: dict[str, str] | None = None) -> Child:
-    return start_stage(run, "quantize", f"quantize-{scheme}", {"study": str(run.folder), "scheme": scheme}, invitation)
-
-
-def collect_quantized(run: Run, scheme: str, notebook: Child) -> None:
-    """Waits for quantize.ipynb. If it died without recording why, the failure is recorded here."""
-    try:
-        notebook.wait()
-    except ChildFailedError as error:
-        require_room(run.folder, cache_folder())
-        stored = run.quantized().get(scheme)
-        if not (stored and stored.failure):
-            run.save(Quantized(scheme=scheme, failure=diagnose("quantizing", error.log, "", error.status)))
-
-
-class LocalExecutor(Executor):
-    """Runs the notebooks on this machine, and owns the servers between them."""
+class Executor:
+    """Runs the stages' notebooks for what a group lacks. No server outlives its `with` block."""
 
     def __init__(self, run: Run, plan: Plan, meanwhile: Callable[[], None] = lambda: None) -> None:
         """`meanwhile` is called every second while measure.ipynb runs."""
-        super().__init__(run, plan)
+        self.run = run
+        self.plan = plan
+        self.progress = Progress(run, plan)
         self._meanwhile = meanwhile
         self._launcher_if_started: Launcher | None = None
+        self._reported = run.revision
+        self._reported_at = 0.0
+
+    def __enter__(self) -> Self:
+        claim(self.run.folder)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+        release(self.run.folder)
 
     @property
     def _launcher(self) -> Launcher:
@@ -63,17 +65,18 @@ class LocalExecutor(Executor):
         require_room(self.run.folder, cache_folder())
         plan = self.plan
         step = (group.number, "quantizing")
-        launcher = self._launcher  # started now, so that it imports vLLM meanwhile
-        group = after_race(plan, group, Done(scores=self.run.scores().values()))
+        left = missing(plan, self.run)
+        group = left.part_of(group)
         if not group.variants:
             return
-        hopeless = cannot_start(self.run, group)
-        hopeful = {key.scheme for key in group.variants if key not in hopeless}
-        schemes = [scheme for scheme in unprepared_schemes(self.run, plan, group) if scheme.name in hopeful]
+        launcher = self._launcher  # started now, so that it imports vLLM meanwhile
+        hopeless = cannot_start(left.evidence, group)
+        hopeful = map(plan.scheme, dict.fromkeys(key.scheme for key in group.variants if key not in hopeless))
+        schemes = [scheme for scheme in hopeful if _is_unprepared(scheme, left.evidence)]
         heavy = [scheme.name for scheme in schemes if scheme.needs_quantizing]
         calibrated = [name for name in heavy if plan.scheme(name).calibration]
         text = f"quantizing {', '.join(heavy)}" if heavy else f"preparing {', '.join(group.schemes)}"
-        self._progress.show(step, text)
+        self.progress.show(step, text)
 
         early = [key for key in group.variants if key not in hopeless and not plan.scheme(key.scheme).needs_quantizing]
         room = self._room_for_notebooks(schemes, early)
@@ -97,7 +100,7 @@ class LocalExecutor(Executor):
                     if room > 0 and not (waiting or running or plan.scheme(name).needs_quantizing):
                         for key in (key for key in group.variants if key.scheme == name and key not in hopeless):
                             launcher.start(plan.variant(key), server_log(self.run, key, group.number))
-                self._progress.show(step, text, self._share_calibrated(calibrated, running))
+                self.progress.show(step, text, self._share_calibrated(calibrated, running))
                 time.sleep(0.2)
 
     def _room_for_notebooks(self, schemes: list[Scheme], servers: list[VariantKey]) -> int:
@@ -105,21 +108,21 @@ class LocalExecutor(Executor):
         plan = self.plan
         if plan.machine.gpus:
             return 0
-        serving = sum(memory.cpu_server_bytes(plan.scheme(key.scheme), key.mode, plan.study) for key in servers)
-        spare = memory.usable_bytes(plan.study, plan.machine) - serving
+        serving = sum(memory.cpu_server_bytes(plan.scheme(key.scheme), key.mode, plan) for key in servers)
+        spare = memory.usable_bytes(plan, plan.machine) - serving
         largest = max([_NOTEBOOK_BYTES, *map(memory.quantizer_bytes, schemes)])
         return spare // largest
 
     def measure(self, group: Group) -> None:
         """Runs measure.ipynb for the group, and a second time if that dies."""
-        if not after_race(self.plan, group, Done(scores=self.run.scores().values())).variants:
-            self.run.save(GroupResult(number=group.number, repeat=group.repeat, outcomes=[]))
-            self._launcher.stop([key for key in group.variants if key not in self.plan.staying_up(group)])
+        if not missing(self.plan, self.run).part_of(group).variants:
+            if self._launcher_if_started:
+                self._launcher.stop([key for key in group.variants if key not in self.plan.staying_up(group)])
             return
-        self._progress.forget_announcement()
+        self.progress.forget_announcement()
         for label in (f"measure-{group.number}", f"measure-{group.number}-again"):  # which carries on
             error = self._run_measuring(group, label)
-            if not error or ((stored := self.run.group(group.number)) and stored.finished):
+            if not error or Evidence(self.run).has_finished(group):
                 break
             require_room(self.run.folder, cache_folder())
         if error:
@@ -129,7 +132,7 @@ class LocalExecutor(Executor):
 
     def _run_measuring(self, group: Group, label: str) -> ChildFailedError | None:
         def follow() -> None:
-            self._progress.follow(group.number)
+            self.progress.follow(group.number)
             self._meanwhile()
 
         parameters = {"study": str(self.run.folder), "group": group.number}
@@ -158,9 +161,56 @@ class LocalExecutor(Executor):
     def _record_crash(self, group: Group, error: ChildFailedError) -> None:
         """Fails the group's variants after measure.ipynb itself has died. What it had stored is kept."""
         failure = diagnose("measuring", error.log, exit_status=error.status).as_told_of(self.plan.study)
-        stored = self.run.group(group.number)
-        result = stored or GroupResult(number=group.number, repeat=group.repeat, outcomes=[])
-        result.outcomes = result.outcomes or [Outcome(scheme=key.scheme, mode=key.mode) for key in group.variants]
-        for outcome in result.outcomes:
-            outcome.failure = outcome.failure or failure
-        self.run.save(result.model_copy(update={"finished": True}))
+        left = missing(self.plan, self.run)
+        stored = {outcome.key: outcome for outcome in left.evidence.outcomes_in(group)}
+        for key in left.part_of(group).variants:
+            outcome = stored.get(key) or Outcome(
+                scheme=key.scheme, mode=key.mode, group=group.number, repeat=group.repeat
+            )
+            self.run.add(outcome.model_copy(update={"failure": outcome.failure or failure, "is_finished": True}))
+
+    def report(self, group: Group) -> None:
+        """Rewrites the report, unless this is the last group, nothing is new, or the last report is very fresh."""
+        is_first = group == self.plan.groups[0]
+        is_fresh = time.monotonic() - self._reported_at <= _FRESH_SECONDS
+        has_news = self.run.revision != self._reported
+        if group == self.plan.groups[-1] or not has_news or (is_fresh and not is_first):
+            return
+        self._show_reporting(group)
+        try:
+            render_report(self.run)
+        except ExplainedError as error:
+            print(error, flush=True)  # a mistake in a report's cell is no reason to stop measuring
+        else:
+            if is_first:
+                print(f"A first report is ready: {self.run.report}", flush=True)
+        self._reported = self.run.revision
+        self._reported_at = time.monotonic()
+
+    def _show_reporting(self, group: Group) -> None:
+        self.progress.show((group.number, "reporting"), "writing the report")
+
+    def _announce_failures(self, group: Group) -> None:
+        failed = [outcome for outcome in Evidence(self.run).outcomes_in(group) if outcome.failure]
+        self.progress.show_failures([f"{each.key} failed. {each.failure.meaning}" for each in failed if each.failure])
+
+
+def start_quantizing(run: Run, scheme: str, invitation: dict[str, str] | None = None) -> Child:
+    return start_stage(run, "quantize", f"quantize-{scheme}", {"study": str(run.folder), "scheme": scheme}, invitation)
+
+
+def collect_quantized(run: Run, scheme: str, notebook: Child) -> None:
+    """Waits for quantize.ipynb. If it died without recording why, the failure is recorded here."""
+    try:
+        notebook.wait()
+    except ChildFailedError as error:
+        require_room(run.folder, cache_folder())
+        stored = Evidence(run).quantized.get(scheme)
+        if not (stored and stored.failure):
+            store_quantized(run, Quantized(scheme=scheme, failure=diagnose("quantizing", error.log, "", error.status)))
+
+
+def _is_unprepared(scheme: Scheme, evidence: Evidence) -> bool:
+    """Whether quantize.ipynb has not seen the scheme, or its checkpoint has left the cache since."""
+    record = evidence.quantized.get(scheme.name)
+    return bool(scheme.recipe) and (record is None or (scheme.needs_quantizing and not record.failure))

@@ -9,10 +9,9 @@ from tqdm import tqdm
 from quantstudy.executors.forecast import Forecast
 from quantstudy.notebooks.live import StatusLine
 from quantstudy.planning.describing.duration import Step, guess_seconds
-from quantstudy.runs.done import Done
+from quantstudy.runs.evidence import Evidence
 from quantstudy.runs.folder import Run
 from quantstudy.runs.plan import Plan
-from quantstudy.runs.status import failures_file, status_file
 
 _QUIET_SECONDS = 45  # after which a step that has not changed is shown again
 
@@ -44,7 +43,7 @@ class Progress:
         self._forecast.note(step, now, share_done)
         if step != self._step and step[1] != "timing":  # beside which reading the run would be a disturbance
             self._step = step
-            self._forecast.guesses = guess_seconds(self._plan, Done.in_run(self._run), self._run.groups())
+            self._forecast.guesses = guess_seconds(self._plan, Evidence(self._run, self._plan))
         if self._is_due(text):
             self.show_left(step[0], text, self._forecast.seconds_left(step, now, share_done))
 
@@ -67,14 +66,14 @@ class Progress:
     def follow(self, group: int) -> None:
         """Shows the step that a stage's notebook last announced, and any variant that has failed in it."""
         with contextlib.suppress(OSError):
-            self.show_failures(failures_file(self._run).read_text().split("\n")[:-1])  # whole lines
+            self.show_failures(self._run.failures_file.read_text().split("\n")[:-1])  # whole lines
         if announced := self.announcement():
             step, share_done, text = announced
             self.show((group, step), text, share_done)
 
     def announcement(self) -> tuple[str, float | None, str] | None:
         with contextlib.suppress(OSError, ValueError):  # not written yet, or being written
-            return json.loads(status_file(self._run).read_text())
+            return json.loads(self._run.status_file.read_text())
         return None
 
     def show_failures(self, lines: list[str]) -> None:
@@ -84,5 +83,5 @@ class Progress:
                 print(line, flush=True)
 
     def forget_announcement(self) -> None:
-        failures_file(self._run).unlink(missing_ok=True)
-        status_file(self._run).unlink(missing_ok=True)
+        self._run.failures_file.unlink(missing_ok=True)
+        self._run.status_file.unlink(missing_ok=True)

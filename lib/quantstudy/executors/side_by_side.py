@@ -1,23 +1,34 @@
-"""The executor that runs jobs side by side. Its workers are processes on this machine's GPUs, or Ray's tasks."""
+"""Running a study's jobs side by side. The workers are processes on this machine's GPUs, or Ray's tasks."""
 
+import base64
 import functools
+import os
+import pickle
 import time
 from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from quantstudy import redaction
+from quantstudy.analysis.missing import missing
 from quantstudy.cache import cache_folder, require_room
+from quantstudy.diagnosis.causes import diagnose
 from quantstudy.errors import ExplainedError
-from quantstudy.executors.base import Executor
-from quantstudy.executors.file_sets import FileSet, with_files_moved
-from quantstudy.executors.jobs import Home, JobSpec, JobUpdate
-from quantstudy.executors.sync import apply_update, known_to, tokenized_prompts
+from quantstudy.executors.jobs import ONLY_ADDED, FileSet, Home, JobSpec, JobUpdate, with_files_moved
+from quantstudy.executors.local import Executor
+from quantstudy.files import write_atomically
 from quantstudy.planning.describing.duration import job_seconds
+from quantstudy.planning.estimates import memory
 from quantstudy.planning.jobs import Job, deal_out, jobs_for
-from quantstudy.runs.folder import Run
+from quantstudy.processes.child import Child, ChildFailedError
+from quantstudy.processes.scratch import Scratch
+from quantstudy.runs.folder import RECORDS, Run
 from quantstudy.runs.plan import Group, Plan
+from quantstudy.speed.own_prompts import tokens_path
+from quantstudy.units import GB
 
+_SERVING_BYTES = 8 * GB  # of main memory, for each GPU
 _ATTEMPTS = 3
 
 
@@ -46,15 +57,18 @@ class SideBySide(Executor):
     def __init__(self, run: Run, plan: Plan, workers: Workers) -> None:
         super().__init__(run, plan)
         self._workers = workers
-        failed = {name for name, record in run.quantized().items() if record.failure}
-        self._waiting = jobs_for(plan, failed.__contains__)
+        left = missing(plan, run)
+        failed = {name for name, record in left.evidence.quantized.items() if record.failure}
+        bundles = {group.bundle for group in left.groups}
+        unfinished = [group for group in plan.groups if group.bundle in bundles]
+        self._waiting = jobs_for(plan.model_copy(update={"groups": unfinished}), failed.__contains__)
         self._guesses = job_seconds(plan, self._waiting)
         self._began: dict[Job, float] = {}
         self._ends: dict[Job, float] = {}  # as each job last forecast it, or as it was
         self._done: set[Job] = set()
         self._attempts: Counter[Job] = Counter()
-        self._arrived: set[int | None] = set()
-        self._progress.forget_announcement()
+        self._arrived: set[int | None] = {group.number for group in plan.groups if group not in unfinished}
+        self.progress.forget_announcement()
 
     def quantize(self, group: Group) -> None:
         """The jobs see to that."""
@@ -90,7 +104,10 @@ class SideBySide(Executor):
                 self._began[job] = time.monotonic()
 
     def _store(self, update: JobUpdate) -> None:
-        apply_update(self.run, update)
+        """Records go last, and of those a group's outcomes, so that none names what has not arrived."""
+        for name in sorted(update.files, key=lambda name: (name.startswith(RECORDS), "/servers/" in name)):
+            if not (name.startswith(ONLY_ADDED) and (self.run.folder / name).exists()):
+                write_atomically(self.run.folder / name, update.files[name])
         self._arrived.add(update.group)
         for job in self._began:
             if update.seconds_left and job.groups and job.groups[0].bundle == update.bundle:
@@ -126,8 +143,8 @@ class SideBySide(Executor):
         }
         left |= {job: pace * self._guesses[job] for job in self._waiting}
         seconds = max(end for end, _ in deal_out(left, self.plan.machine.places))
-        latest = f"; {announced[2]}" if (announced := self._progress.announcement()) else ""
-        self._progress.show_left(group.number, f"{len(left)} of {len(self._guesses)} jobs are left{latest}", seconds)
+        latest = f"; {announced[2]}" if (announced := self.progress.announcement()) else ""
+        self.progress.show_left(group.number, f"{len(left)} of {len(self._guesses)} jobs are left{latest}", seconds)
 
     @functools.cached_property
     def _inputs(self) -> dict[str, FileSet]:
@@ -148,6 +165,7 @@ class SideBySide(Executor):
         loaded = {scheme.source.folder for scheme in schemes if scheme not in saved}
         models = [self.plan.model, *(scheme.source for scheme in schemes)]
         written = [scheme for scheme in saved if scheme.folder.exists()]
+        prompts = [tokens_path(load, self.plan, self.plan.model) for load in self.plan.workloads if load.prompts]
         return JobSpec(
             plan=self.plan.model_copy(update={"groups": job.groups}),
             schemes=job.schemes,
@@ -157,7 +175,85 @@ class SideBySide(Executor):
             inputs=self._inputs,
             models={model.folder: FileSet.of_model(model, model.folder in loaded) for model in models},
             checkpoints={scheme.name: FileSet.of_checkpoint(scheme.folder) for scheme in written},
-            known=known_to(self.run, self.plan, job.groups),
-            prompts=tokenized_prompts(self.plan) if job.groups else {},
+            known=self._known_to(job) if job.groups else {},
+            prompts={path.name: path.read_bytes() for path in prompts if job.groups},
             secrets=redaction.kept(),
         )
+
+    def _known_to(self, job: Job) -> dict[str, bytes]:
+        """The run's records, and the answers and sketches that the job could need, by their names in the run."""
+        run = self.run
+        schemes = [*job.schemes, self.plan.reference or job.schemes[0]]
+        folders = [run.answer_folder(name, task.name) for name in schemes for task in self.plan.tasks]
+        folders += [run.sketch_folder(self.plan, task.name) for task in self.plan.tasks]
+        folders += [run.sketches / self.plan.cache_keys.schemes[name] for name in schemes]
+        paths = [path for folder in folders for path in folder.glob("[!.]*.*")] + run.record_files()
+        return {str(path.relative_to(run.folder)): path.read_bytes() for path in paths if path.is_file()}
+
+
+@dataclass(frozen=True)
+class Mailbox:
+    """The study's machine for a worker on that very machine, which posts its updates to a private folder."""
+
+    folder: Path
+    node = ""
+    is_here = True
+
+    def post(self, update: JobUpdate) -> None:
+        write_atomically(self.folder / f"{time.monotonic_ns():020}-{os.getpid()}.update", pickle.dumps(update))
+
+    def fetch(self, file_set: FileSet, folder: Path) -> None:
+        """The disk is shared."""
+
+    def send(self, folder: Path, destination: Path) -> None:
+        """The disk is shared."""
+
+
+class LocalWorkers:
+    """A process for each job, on the GPUs of this machine."""
+
+    module = "quantstudy.executors.jobs"
+
+    def __init__(self, run: Run, plan: Plan) -> None:
+        self._run = run
+        self._plan = plan
+        self._scratch = Scratch(for_sockets=False)
+        self._running: dict[Job, Child] = {}
+        self._started = 0
+        self.home: Home = Mailbox(self._scratch.folder)
+
+    def has_room_for(self, job: Job) -> bool:
+        """Each job finds its own GPUs, and waits if somebody else has taken them since the plan."""
+        plan = self._plan
+        jobs = [*self._running, job]
+        devices = sum(own.devices for own in jobs)
+        schemes = {name for own in jobs for name in own.schemes}
+        needed = devices * _SERVING_BYTES + sum(memory.quantizer_bytes(plan.scheme(name)) for name in schemes)
+        has_memory = needed <= memory.usable_bytes(plan, plan.machine)
+        return not self._running or (devices <= plan.machine.places and has_memory)
+
+    def start(self, job: Job, spec: JobSpec) -> None:
+        self._started += 1
+        log = self._run.log(f"job-{self._started}-{job.schemes[-1]}")
+        self._running[job] = Child(self.module, base64.b64encode(pickle.dumps(spec)).decode(), log)
+
+    def news(self) -> tuple[list[JobUpdate], list[Ending]]:
+        endings = [self._end(job) for job, child in list(self._running.items()) if not child.is_running]
+        updates = []
+        for path in sorted(self._scratch.folder.glob("[0-9]*.update")):
+            updates.append(pickle.loads(path.read_bytes()))
+            path.unlink()
+        return updates, endings
+
+    def _end(self, job: Job) -> Ending:
+        try:
+            self._running.pop(job).wait()
+        except ChildFailedError as error:
+            cause = diagnose("measuring", error.log, exit_status=error.status).error
+            return Ending(job, f"{cause} (see {error.log})", was_lost=error.status < 0)
+        return Ending(job)
+
+    def close(self) -> None:
+        for child in self._running.values():
+            child.stop()
+        self._scratch.close()

@@ -20,11 +20,9 @@ from quantstudy.runs.plan import Group, Plan, Variant
 from quantstudy.runs.records import VariantKey
 from quantstudy.serving.launcher import Launcher
 from quantstudy.serving.server import Server
-from quantstudy.speed.turns import order_of_turns
 from quantstudy.stages.measure import Measurement
 from quantstudy.stages.preflight import fetch
-from quantstudy.stages.scoring import score
-from quantstudy.stages.timing import Timing
+from quantstudy.stages.whole_group import measure
 
 
 class Borrowed:
@@ -65,9 +63,6 @@ class _Lender(Launcher):
     def stop(self, keys: list[VariantKey]) -> None:
         pass
 
-    def close(self) -> None:
-        pass
-
 
 def figures_of(servers: list[Borrowed], parameters: dict[str, Any]) -> pd.DataFrame:
     """The first is the reference. The frame's `attrs["run"]` is the run, which lasts as long as that server."""
@@ -78,7 +73,7 @@ def figures_of(servers: list[Borrowed], parameters: dict[str, Any]) -> pd.DataFr
         fetch(plan)
     measurement = Measurement(Run.create(folder, plan), plan, 1, _Lender(named))
     with contextlib.redirect_stdout(None):
-        _measure(measurement)
+        measure(measurement)
     results = Results(folder)
     for key in named:
         if failure := results.failure(key):
@@ -87,23 +82,6 @@ def figures_of(servers: list[Borrowed], parameters: dict[str, Any]) -> pd.DataFr
     frame = frame[frame["workload"] != MODE_CHECK].reset_index(drop=True)
     frame.attrs["run"] = str(folder)
     return frame
-
-
-def _measure(measurement: Measurement) -> None:
-    measurement.start_servers()
-    measurement.prove()
-    score(measurement)
-    timing = Timing(measurement)
-    timing.warm_up()
-    for workload in timing.workloads:
-        rounds = timing.rounds(workload)
-        while not rounds.are_enough():
-            for variant in order_of_turns(rounds.variants, rounds.number):
-                rounds.time_block(variant)
-            rounds.advance()
-        rounds.store()
-    timing.search_rates()
-    measurement.finish()
 
 
 def _by_name(servers: list[Borrowed]) -> dict[VariantKey, Borrowed]:
@@ -125,17 +103,16 @@ def _plan_over(named: dict[VariantKey, Borrowed], parameters: dict[str, Any]) ->
     reference, first = next(iter(named.items()))
     own = {"schemes": [], "modes": [reference.mode], "fair_baseline": False, "accuracy_budget": None}
     plan = make_plan(check_study(first.parameters | own | parameters), first.plan.machine)
-    study = plan.study
     schemes = {plan.schemes[0].name: plan.schemes[0]}
     for key, server in named.items():
         update = {"name": key.scheme, "thinking_tokens": plan.schemes[0].thinking_tokens}
         scheme = schemes[key.scheme] = server.plan.scheme(server.variant.scheme).model_copy(update=update)
-        server.require_room(server_length(scheme, study), max((load.concurrency for load in plan.workloads), default=1))
+        server.require_room(server_length(scheme, plan), max((load.concurrency for load in plan.workloads), default=1))
         if scheme.source.shape.vocabulary != plan.model.shape.vocabulary:
             raise BadInputError("These models have other vocabularies, so nothing pairs. Study each, and `open_runs`.")
     if any(workload.uses_prefix_cache for workload in plan.workloads):
         raise BadInputError("These servers have no prefix cache, which that workload needs. Time it with `run_study`.")
-    keys = make_cache_keys(study, plan.machine, list(schemes.values()), reference.scheme, plan.context_length)
+    keys = make_cache_keys(plan, plan.machine, list(schemes.values()), reference.scheme, plan.context_length)
     keys.predictions |= {key.scheme: digest(server.server.endpoint.name) for key, server in named.items()}
     timed = {workload.name: list(named) for workload in plan.workloads}
     update = {

@@ -8,6 +8,7 @@ import pandas as pd
 
 from quantstudy.analysis.speed import speed_metrics
 from quantstudy.config.loader import check_study
+from quantstudy.config.scope import Scope
 from quantstudy.errors import BadInputError, ExplainedError
 from quantstudy.hardware import detect_machine
 from quantstudy.live.borrowing import Borrowed, figures_of
@@ -21,7 +22,7 @@ from quantstudy.serving.pausing import paused
 from quantstudy.speed.traffic import Traffic
 from quantstudy.speed.turns import BlockTimer
 from quantstudy.stages.search.recipes import require_recipes
-from quantstudy.stages.single_server import served_alone
+from quantstudy.stages.whole_group import served_alone
 
 _TASK_TOKENS = 4097  # a study's usual context, and the token that scoring generates
 _USUAL_TOKENS = 1024
@@ -76,7 +77,7 @@ class Server:
         study = check_study({"model": "any", "rounds": rounds, "workloads": [entry | {"concurrency": concurrency}]})
         (workload,) = study.swept
         self._borrowed.require_room(workload.total_tokens, workload.concurrency)
-        timer = BlockTimer(Traffic(study, self._borrowed.plan.model), group=1)
+        timer = BlockTimer(Traffic(self._borrowed.plan, self._borrowed.plan.model), group=1)
         with alone(self):
             timer.warm_up(self._endpoint, [workload])
             blocks = [timer.time_block(self._server, workload, round) for round in range(study.rounds)]
@@ -131,7 +132,8 @@ def plan_of_server(
     """By default it has room for any one item of a task, or for several requests of a usual length."""
     machine = machine or detect_machine()
     given = check_study(parameters)
-    context = LibraryChecks(given, machine).shape_of(find_files(given.model, given.revision)).max_context or 10**9
+    libraries = LibraryChecks(Scope(study=given, folder=given.run_folder), machine)
+    context = libraries.shape_of(find_files(given.model, given.revision)).max_context or 10**9
     loads = {"room": (max_tokens or _USUAL_TOKENS, concurrency), "longest": (max_tokens or _TASK_TOKENS, 1)}
     workloads = [
         {"name": name, "input_tokens": min(tokens, context) - 2, "output_tokens": 2, "concurrency": users}

@@ -53,13 +53,13 @@ def fetch_file(source: str, name: str, revision: str | None) -> Path:
 
 
 @functools.cache
-def has_data_set(name: str, may_ask_hub: bool) -> bool:
+def has_data_set(name: str) -> bool:
     """Whether the `datasets` library has it in its cache, or could fetch it."""
     cache = Path(os.environ.get("HF_DATASETS_CACHE") or Path(HF_HOME, "datasets"))
     if (cache / name.replace("/", "___")).is_dir():
         return True
     with contextlib.suppress(*ERRORS):
-        return may_ask_hub and bool(huggingface_hub.dataset_info(name, timeout=_PROBE_SECONDS))
+        return bool(huggingface_hub.dataset_info(name, timeout=_PROBE_SECONDS))
     return False
 
 

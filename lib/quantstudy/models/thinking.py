@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
+from quantstudy.config.scope import Scope
 from quantstudy.config.study import Study
 from quantstudy.config.tasks import Task
 from quantstudy.files import read_text
@@ -51,10 +52,11 @@ def uses_chat_template(task: Task, study: Study) -> bool:
     return study.chat_template and not is_plain_text if task.chat_template is None else task.chat_template
 
 
-def thinking_budget(study: Study, model: ModelFiles, is_fast: bool) -> int:
+def thinking_budget(scope: Scope, model: ModelFiles, is_fast: bool) -> int:
     """The tokens that the study's answers get for thinking. Where generating is slow, requests get none."""
-    is_off = any(study.chat_template_kwargs.get(switch) is False for switch in SWITCHES)
-    if is_off or not any(is_fast if task.is_requests else uses_chat_template(task, study) for task in study.tasks):
+    study = scope.study
+    is_off = any(scope.chat_template_kwargs.get(switch) is False for switch in SWITCHES)
+    if is_off or not any(is_fast if task.is_requests else uses_chat_template(task, study) for task in scope.tasks):
         return 0
     return study.thinking_tokens if markers_in(chat_template_of(model)) else 0
 

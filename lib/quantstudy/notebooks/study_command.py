@@ -61,7 +61,9 @@ def _say_that_it_goes_on(*_: object) -> None:
 
 def parameters_of(study: Study) -> dict[str, Any]:
     """Every parameter of a study. Nested keys that the user left out stay out, since planning fills those in."""
-    return study.model_dump(mode="json", exclude={"found"}) | study.model_dump(mode="json", exclude_unset=True)
+    return study.model_dump(mode="json", exclude={"repeats", "from_serve"}) | study.model_dump(
+        mode="json", exclude_unset=True
+    )
 
 
 def _execute_study(study: Study, executed: Path) -> None:

@@ -5,8 +5,8 @@ import re
 
 from quantstudy.accuracy import item_digests
 from quantstudy.accuracy.own_data import read_rows, read_task
-from quantstudy.accuracy.request_sets import request_set
-from quantstudy.config.study import Study
+from quantstudy.accuracy.replies import request_set
+from quantstudy.config.scope import Scope
 from quantstudy.config.tasks import Task
 from quantstudy.config.workloads import Workload
 from quantstudy.data.log import log_of
@@ -35,7 +35,7 @@ def shaping_variables() -> dict[str, str]:
     }
 
 
-def make_cache_keys(study: Study, machine: Machine, schemes: list[Scheme], reference: str, context: int) -> CacheKeys:
+def make_cache_keys(scope: Scope, machine: Machine, schemes: list[Scheme], reference: str, context: int) -> CacheKeys:
     """Leaves out what only adds evidence, such as `limit` and `rounds`, and limits that are sized never to bind."""
     about = provenance()
     setting = [
@@ -47,7 +47,7 @@ def make_cache_keys(study: Study, machine: Machine, schemes: list[Scheme], refer
         # Whether kernels can be built decides which one does attention.
         [machine.can_build_kernels, machine.has_cuda_toolkit] if machine.gpus else [],
     ]
-    room = study.gpu_memory_utilization if machine.gpus else None
+    room = scope.study.gpu_memory_utilization if machine.gpus else None
     keys = CacheKeys(
         schemes={scheme.name: digest([scheme.identity, setting, room]) for scheme in schemes},
         predictions={
@@ -55,36 +55,36 @@ def make_cache_keys(study: Study, machine: Machine, schemes: list[Scheme], refer
         },
     )
     # Results are pairs with the reference, and every scheme reads with the model's tokenizer.
-    common = [reference, schemes[0].source.revision, study.seed]
-    for workload in study.swept:
-        timing = digest([common, keys.schemes[reference], _timing(workload, study)])
+    common = [reference, schemes[0].source.revision, scope.study.seed]
+    for workload in scope.workloads:
+        timing = digest([common, keys.schemes[reference], _timing(workload, scope)])
         keys.timings[workload.name] = timing
         # A search fills the server, so the most that any workload has in flight binds it.
-        keys.searches[workload.name] = digest([timing, workload.slo, busiest_load(study), study.confirm_seconds])
-    for task in study.tasks:
-        is_asked = task.is_requests or uses_chat_template(task, study)
+        keys.searches[workload.name] = digest([timing, workload.slo, busiest_load(scope), scope.study.confirm_seconds])
+    for task in scope.tasks:
+        is_asked = task.is_requests or uses_chat_template(task, scope.study)
         is_chat = is_asked or task.is_builtin or (task.file and read_task(task).kind == "conversation")
-        chat = [study.chat_template_kwargs, is_asked and schemes[0].thinking_tokens] if is_chat else None
-        keys.tasks[task.name] = digest([common, keys.predictions[reference], chat, _scoring(task, study, context)])
+        chat = [scope.chat_template_kwargs, is_asked and schemes[0].thinking_tokens] if is_chat else None
+        keys.tasks[task.name] = digest([common, keys.predictions[reference], chat, _scoring(task, scope, context)])
     return keys
 
 
-def _timing(workload: Workload, study: Study) -> list[object]:
-    prompts = log_of(study).revision if workload.from_log else workload.prompts and prompts_revision(workload, study)
+def _timing(workload: Workload, scope: Scope) -> list[object]:
+    prompts = log_of(scope).revision if workload.from_log else workload.prompts and prompts_revision(workload, scope)
     trace = workload.trace and digest(trace_of(workload).items)
-    return [workload.identity, prompts or trace, caches_prefixes(study)]  # another workload may have turned that on
+    return [workload.identity, prompts or trace, caches_prefixes(scope)]  # another workload may have turned that on
 
 
-def _scoring(task: Task, study: Study, context: int) -> list[object]:
+def _scoring(task: Task, scope: Scope, context: int) -> list[object]:
     if task.is_requests:
-        return [task.model_dump(exclude={"limit"}), digest(request_set(task, study).items)]
+        return [task.model_dump(exclude={"limit"}), digest(request_set(task, scope).items)]
     if task.is_builtin:
         context = min(context, BUILTIN_CONTEXT)  # no passage is longer
-    items = read_rows(task) if task.file else task.is_from_lm_eval and item_digests.last_seen(study, task.name)
+    items = read_rows(task) if task.file else task.is_from_lm_eval and item_digests.last_seen(scope.study, task.name)
     return [
         task.model_dump(exclude={"file", "config", "limit"}),
         items,
-        study.add_bos,
-        study.divergence_tokens,
+        scope.study.add_bos,
+        scope.study.divergence_tokens,
         context,
     ]

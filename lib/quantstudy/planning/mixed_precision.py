@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from quantstudy.config.study import Study
+from quantstudy.config.scope import Scope
 from quantstudy.hardware import Machine
 from quantstudy.planning.checks.compatibility import find_incompatibility
 from quantstudy.planning.checks.libraries import LibraryChecks
@@ -17,29 +17,32 @@ from quantstudy.schemes.mixed.units import mixed_recipe, units_of
 from quantstudy.schemes.scheme import Scheme
 
 
-def plan_searches(
-    schemes: list[Scheme], study: Study, machine: Machine, libraries: LibraryChecks, found: dict[str, Search]
-) -> None:
-    """Gives each `auto` scheme its search: the one that was found for it, or else one to be made."""
+def plan_searches(schemes: list[Scheme], scope: Scope, machine: Machine, libraries: LibraryChecks) -> None:
+    """Gives each `auto` scheme the search that it has yet to make."""
     for scheme in schemes:
-        weights = scheme.weights
-        method = method_of(weights)
-        if not (method and method.is_searched):
-            continue
-        assert scheme.entry
-        if scheme.name in found:
-            weights.search = found[scheme.name]
-            weights.recipe = mixed_recipe(weights.search, target_of(weights, machine).ignore)
-            weights.bits = weights.search.point(weights.search.choice).bits
-            weights.packing.in_int32 = any(stored_as.like == "w4a16" for stored_as in weights.search.chosen_formats())
-        else:
-            menu = [*_int4_formats(scheme, machine), *_int8_formats(scheme, schemes[0], study, machine, libraries)]
+        method = method_of(scheme.weights)
+        if method and method.is_searched:
+            assert scheme.entry
+            menu = [*_int4_formats(scheme, machine), *_int8_formats(scheme, schemes[0], scope, machine, libraries)]
             menu.append(UNQUANTIZED)
             units = units_of(quantized_linears(scheme), scheme.source.shape.hidden_size, menu)
-            weights.search = Search(bits=scheme.entry.bits, formats=menu, units=units)
-        _, separator, about_server = scheme.summary.partition("; ")
-        scheme.summary = f"{weights.search.describe()}{separator}{about_server}"
-        scheme.notes = []  # of its one group size
+            _set_search(scheme, Search(bits=scheme.entry.bits, formats=menu, units=units))
+            scheme.notes = []  # of its one group size
+
+
+def take_choice(scheme: Scheme, search: Search, machine: Machine) -> None:
+    """Gives an `auto` scheme the recipe that its search has chosen."""
+    weights = scheme.weights
+    _set_search(scheme, search)
+    weights.recipe = mixed_recipe(search, target_of(weights, machine).ignore)
+    weights.bits = search.point(search.choice).bits
+    weights.packing.in_int32 = any(stored_as.like == "w4a16" for stored_as in search.chosen_formats())
+
+
+def _set_search(scheme: Scheme, search: Search) -> None:
+    scheme.weights.search = search
+    _, separator, about_server = scheme.summary.partition("; ")
+    scheme.summary = scheme.summary if scheme.is_control else f"{search.describe()}{separator}{about_server}"
 
 
 def _int4_formats(scheme: Scheme, machine: Machine) -> list[Format]:
@@ -51,7 +54,7 @@ def _int4_formats(scheme: Scheme, machine: Machine) -> list[Format]:
 
 
 def _int8_formats(
-    scheme: Scheme, baseline: Scheme, study: Study, machine: Machine, libraries: LibraryChecks
+    scheme: Scheme, baseline: Scheme, scope: Scope, machine: Machine, libraries: LibraryChecks
 ) -> Iterator[Format]:
     """Those whose own scheme could run here, if only without the experts."""
     has_experts = scheme.source.shape.has_experts
@@ -60,9 +63,9 @@ def _int8_formats(
         candidates.append(formats.fp8())
 
     def can_run(stored_as: Format, ignore: list[str]) -> bool:
-        uniform = with_change(scheme, {"scheme": stored_as.like, "ignore": ignore}, baseline, study, machine)
+        uniform = with_change(scheme, {"scheme": stored_as.like, "ignore": ignore}, baseline, scope, machine)
         with libraries.only_trying():
-            return not find_incompatibility(uniform, "eager", study, machine, libraries, must_fit=False)
+            return not find_incompatibility(uniform, "eager", scope, machine, libraries, must_fit=False)
 
     for stored_as in candidates:
         if can_run(stored_as, scheme.weights.ignore):

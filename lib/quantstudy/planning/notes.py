@@ -1,6 +1,6 @@
 """Choices that the plan made and limits that it saw, which a reader of the results should know."""
 
-from quantstudy.config.study import Study
+from quantstudy.config.scope import Scope
 from quantstudy.hardware import Machine
 from quantstudy.models.quant_config import format_of, microscaling_bits, weight_settings
 from quantstudy.planning.estimates import memory
@@ -15,12 +15,12 @@ from quantstudy.versions import TESTED_VLLM, untested_vllm
 _NOTABLE_PADDING = 0.03
 
 
-def study_notes(study: Study, machine: Machine, schemes: list[Scheme], skipped_reference: str | None) -> list[str]:
+def study_notes(scope: Scope, machine: Machine, schemes: list[Scheme], skipped_reference: str | None) -> list[str]:
     notes = []
     baseline = schemes[0]
     has_fair_baseline = any(scheme.is_fair_baseline for scheme in schemes)
     schemes = [scheme for scheme in schemes if not scheme.is_fair_baseline]
-    if machine.gpus and machine.capability < (8, 0) and study.dtype == "auto":
+    if machine.gpus and machine.capability < (8, 0) and scope.study.dtype == "auto":
         notes.append("bfloat16 needs a GPU of capability 8.0, so all variants use float16.")
     elif len({scheme.weights.dtype for scheme in schemes}) > 1:
         uses = ", ".join(f"{scheme.name} uses {scheme.weights.dtype}" for scheme in schemes)
@@ -59,7 +59,7 @@ def study_notes(study: Study, machine: Machine, schemes: list[Scheme], skipped_r
         notes.append(baseline.source.hub_problem)
     if baseline.source.quantization:
         notes.append(f"The model is quantized already ({baseline.summary}), and the baseline is that, as it is.")
-    if study.race and any(scheme.modes == ["compiled"] for scheme in schemes):
+    if scope.study.race and any(scheme.modes == ["compiled"] for scheme in schemes):
         notes.append("A race scores a scheme in its first mode, so one that has no other is compiled. Add `eager`.")
     if version := untested_vllm():
         notes.append(
@@ -77,7 +77,7 @@ def study_notes(study: Study, machine: Machine, schemes: list[Scheme], skipped_r
     return notes
 
 
-def scheme_notes(scheme: Scheme, mode: str, baseline: Scheme, study: Study, machine: Machine) -> list[str]:
+def scheme_notes(scheme: Scheme, mode: str, baseline: Scheme, scope: Scope, machine: Machine) -> list[str]:
     notes = list(scheme.notes)
     weights = scheme.weights
     shape = scheme.source.shape
@@ -129,13 +129,13 @@ def scheme_notes(scheme: Scheme, mode: str, baseline: Scheme, study: Study, mach
     theirs = baseline.source.shape
     if (shape.layers, shape.hidden_size, shape.vocabulary) != (theirs.layers, theirs.hidden_size, theirs.vocabulary):
         notes.append("its shape differs from the baseline's, whose tokenizer it is scored with: is it the same model?")
-    limit = memory.max_num_seqs(scheme, study, machine)
+    limit = memory.max_num_seqs(scheme, scope, machine)
     if limit and limit < default_max_num_seqs(machine) and not scheme.settings.max_num_seqs:
         notes.append(f"it runs at most {limit} requests at once, as vLLM's default leaves no room for their state")
     if scheme.devices > 1:
         notes.append(f"on {scheme.devices} devices")
-    if machine.gpus and study.workloads:
-        busiest = max(study.swept, key=lambda workload: workload.concurrency * workload.tokens_in_flight)
+    if machine.gpus and scope.workloads:
+        busiest = max(scope.workloads, key=lambda workload: workload.concurrency * workload.tokens_in_flight)
         room = int(footprint.requests_in(memory.gpu_cache_bytes(scheme, mode, machine), busiest.tokens_in_flight))
         if room < busiest.concurrency:
             notes.append(f"its KV cache holds about {room} of the {busiest.concurrency} requests of `{busiest.name}`")

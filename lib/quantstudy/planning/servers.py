@@ -3,7 +3,7 @@
 import math
 
 from quantstudy.config.flags import Flags, merged, without_mode
-from quantstudy.config.study import Study
+from quantstudy.config.scope import Scope
 from quantstudy.files import file_name
 from quantstudy.hardware import Machine
 from quantstudy.models.checkpoint import Checkpoint
@@ -20,19 +20,19 @@ from quantstudy.serving.environment import API_KEY, cpu_threads, int4_settings, 
 _LEAST_CPU_KV_GIB = 4
 
 
-def describe_server(scheme: Scheme, mode: str, model: Checkpoint, study: Study, machine: Machine) -> ServerSpec:
+def describe_server(scheme: Scheme, mode: str, model: Checkpoint, scope: Scope, machine: Machine) -> ServerSpec:
     """`model` is the study's, whose tokenizer and chat template every scheme has."""
     settings = scheme.settings
     flags = settings.flags if mode == scheme.given_mode else without_mode(settings.flags)
-    shared = _shared(scheme, mode, study, machine)
-    measuring = _measuring(scheme, mode, study, machine)
+    shared = _shared(scheme, mode, scope, machine)
+    measuring = _measuring(scheme, mode, scope, machine)
     deploying = _deploying(scheme, machine)
     shared.flags = merged(shared.flags, {name: flag for name, flag in flags.items() if name not in ONLY_DEPLOYED})
     shared.env |= {name: value for name, value in settings.env.items() if name != API_KEY}
     deploying.flags |= {name: flag for name, flag in flags.items() if name in ONLY_DEPLOYED and name != "api_key"}
     deploying.env = {name: value for name, value in deploying.env.items() if name not in shared.env}
-    deploying.flags |= study.found.serve.get("flags", {})
-    deploying.env |= study.found.serve.get("env", {})
+    deploying.flags |= scope.study.from_serve.get("flags", {})
+    deploying.env |= scope.study.from_serve.get("env", {})
     if key := settings.env.get(API_KEY) or flags.get("api_key"):  # in a variable, where `ps` does not show it
         deploying.env[API_KEY] = key[0] if isinstance(key, list) else key
     if scheme.source.revision != model.revision and "tokenizer" not in flags:
@@ -46,11 +46,11 @@ def describe_server(scheme: Scheme, mode: str, model: Checkpoint, study: Study, 
         measuring=measuring,
         deploying=deploying,
         needs=_needs(scheme),
-        differences=_differences(measuring, study, machine),
+        differences=_differences(measuring, scope, machine),
     )
 
 
-def _shared(scheme: Scheme, mode: str, study: Study, machine: Machine) -> Setup:
+def _shared(scheme: Scheme, mode: str, scope: Scope, machine: Machine) -> Setup:
     settings = scheme.settings
     flags: Flags = {
         "dtype": scheme.weights.dtype,
@@ -59,8 +59,8 @@ def _shared(scheme: Scheme, mode: str, study: Study, machine: Machine) -> Setup:
         "kv_cache_dtype": None if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype,
         "trust_remote_code": scheme.weights.trust_remote_code or None,
         "language_model_only": scheme.source.shape.is_multimodal or None,  # the traffic is text
-        "max_num_seqs": memory.max_num_seqs(scheme, study, machine),
-        "default_chat_template_kwargs": study.chat_template_kwargs or None,
+        "max_num_seqs": memory.max_num_seqs(scheme, scope, machine),
+        "default_chat_template_kwargs": scope.chat_template_kwargs or None,
     }
     if scheme.source.has_mistral_layout_too and scheme.weights.load != "checkpoint":
         flags |= dict.fromkeys(["config_format", "load_format", "tokenizer_mode"], "hf")  # vLLM prefers the other
@@ -69,7 +69,9 @@ def _shared(scheme: Scheme, mode: str, study: Study, machine: Machine) -> Setup:
     flags |= for_mode.flags
     env = for_mode.env
     if machine.gpus:
-        flags = merged(flags, _kernel_args(scheme, machine)) | {"gpu_memory_utilization": study.gpu_memory_utilization}
+        flags = merged(flags, _kernel_args(scheme, machine)) | {
+            "gpu_memory_utilization": scope.study.gpu_memory_utilization
+        }
         env |= _kernel_environment(scheme, machine)
     elif scheme.devices > 1:
         env["OMP_NUM_THREADS"] = str(max(1, cpu_threads(machine) // scheme.devices))
@@ -95,17 +97,17 @@ def _quantizing_flags(weights: Weights) -> Flags:
     return {"quantization": CATALOGUE[str(weights.method)].online_quantization}
 
 
-def _measuring(scheme: Scheme, mode: str, study: Study, machine: Machine) -> Setup:
+def _measuring(scheme: Scheme, mode: str, scope: Scope, machine: Machine) -> Setup:
     flags: Flags = {
-        "max_model_len": server_length(scheme, study),
-        "enable_prefix_caching": caches_prefixes(study) and scheme.settings.flags.get("enable_prefix_caching", True),
+        "max_model_len": server_length(scheme, scope),
+        "enable_prefix_caching": caches_prefixes(scope) and scheme.settings.flags.get("enable_prefix_caching", True),
         "disable_uvicorn_access_log": True,
         "worker_extension_cls": "quantstudy.vllm_plugin.worker_extension.WorkerExtension",
     }
     if scheme.footprint and not machine.gpus:  # until then, this server is only described in order to ask for that
-        flags["kv_cache_memory_bytes"] = memory.cpu_cache_bytes(scheme, study)
-    if study.profile:
-        traces = study.run_folder / "traces" / file_name(f"{scheme.name}-{mode}")
+        flags["kv_cache_memory_bytes"] = memory.cpu_cache_bytes(scheme, scope)
+    if scope.study.profile:
+        traces = scope.folder / "traces" / file_name(f"{scheme.name}-{mode}")
         options = {"torch_profiler_with_stack": False, "ignore_frontend": True}
         flags["profiler_config"] = {"profiler": "torch", "torch_profiler_dir": str(traces)} | options
     return Setup(flags=flags)
@@ -123,12 +125,12 @@ def _deploying(scheme: Scheme, machine: Machine) -> Setup:
     return Setup(flags=flags, env=env)
 
 
-def _differences(measuring: Setup, study: Study, machine: Machine) -> str:
+def _differences(measuring: Setup, scope: Scope, machine: Machine) -> str:
     ways = [] if measuring.flags["enable_prefix_caching"] else ["with the prefix cache off"]
     ways.append(f"with only the context {'' if machine.gpus else 'and KV cache '}that the study needed")
-    if any(workload.sampling == "greedy" and not workload.from_log for workload in study.swept):
+    if any(workload.sampling == "greedy" and not workload.from_log for workload in scope.workloads):
         ways.append("with greedy sampling in timing")
-    if "middleware" in study.found.serve.get("flags", {}):
+    if "middleware" in scope.study.from_serve.get("flags", {}):
         ways.append("without your middleware")
     if libraries := [] if machine.gpus else [path.name for path in preloaded_libraries()]:
         ways.append(f"with {' and '.join(libraries)} in LD_PRELOAD")

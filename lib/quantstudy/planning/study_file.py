@@ -6,7 +6,6 @@ import hashlib
 import io
 import json
 import os
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -23,7 +22,7 @@ from quantstudy.data.documents import read_entries
 from quantstudy.data.task_files import config_files
 from quantstudy.data.traces import trace_of
 from quantstudy.errors import BadInputError
-from quantstudy.files import digest, files_under, fingerprint, own_files, read_text, write_atomically
+from quantstudy.files import digest, files_under, fingerprint, read_text, write_atomically
 from quantstudy.planning.resolving.entries import complete_entries
 from quantstudy.runs.folder import Run
 
@@ -46,7 +45,7 @@ def stored_study(run: Run) -> Study:
 
 def values_of(study: Study) -> dict[str, Any]:
     """The study's keys that differ from their defaults."""
-    return study.model_dump(mode="json", exclude_defaults=True, exclude={"found", "output_dir"})
+    return study.model_dump(mode="json", exclude_defaults=True, exclude={"repeats", "output_dir"})
 
 
 def as_yaml(values: dict[str, Any]) -> str:
@@ -61,7 +60,7 @@ def pinned_study(run: Run) -> Study:
     """The run's study, with each model's commit and each torchao config itself."""
     plan = run.plan
     values = values_of(plan.study)
-    values["name"] = plan.study.run_folder.name
+    values["name"] = run.folder.name
     values["model"] = plan.model.where
     if plan.model.on_hub:
         values["revision"] = plan.model.revision
@@ -87,7 +86,6 @@ def pinned_study(run: Run) -> Study:
 
 def keep_study_file(run: Run) -> None:
     """Writes the run's study.yaml and inputs/. A study.yaml that the user wrote there is renamed."""
-    run.forget_stale_texts()
     study = Inputs(run.folder, pinned_study(run)).write()
     file = run.folder / STUDY_FILE
     if file.exists() and not file.read_bytes().startswith(_HEADING.encode()):
@@ -112,11 +110,6 @@ class Inputs:
         All are read before any is written, since the study may name these very copies.
         """
         study = with_files_renamed(self._study, self._kept_as)
-        named = self._study.model_dump_json()
-        for folder in own_files(self._folder / INPUTS, "[0-9a-f]{8}"):
-            is_kept = any(name.startswith(f"{INPUTS}/{folder.name}/") for name in self.files)
-            if not is_kept and str(folder) not in named:
-                shutil.rmtree(folder)
         for name, content in self.files.items():
             write_atomically(self._folder / name, content)
         in_seconds = {"time_column": None, "time_unit": None}

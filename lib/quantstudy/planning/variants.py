@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Sequence
 
-from quantstudy.config.study import Study
+from quantstudy.config.scope import Scope
 from quantstudy.hardware import Machine
 from quantstudy.planning.checks.compatibility import find_incompatibility
 from quantstudy.planning.checks.libraries import LibraryChecks
@@ -21,22 +21,22 @@ _MOST_STEPS = 3  # one change often uncovers the need for another
 
 
 def plan_variant(
-    scheme: Scheme, mode: str, baseline: Scheme, study: Study, machine: Machine, libraries: LibraryChecks
+    scheme: Scheme, mode: str, baseline: Scheme, scope: Scope, machine: Machine, libraries: LibraryChecks
 ) -> Variant:
     def problem_after(change: Change) -> Incompatibility | None:
         count = change.get("gpus")
         other = machine.model_copy(update={"gpus": machine.gpus[:1] * count}) if count else machine
-        changed = with_change(scheme, change, baseline, study, other)
+        changed = with_change(scheme, change, baseline, scope, other)
         with libraries.only_trying():
-            return find_incompatibility(changed, change.get("modes", [mode])[0], study, other, libraries)
+            return find_incompatibility(changed, change.get("modes", [mode])[0], scope, other, libraries)
 
-    problem = find_incompatibility(scheme, mode, study, machine, libraries)
+    problem = find_incompatibility(scheme, mode, scope, machine, libraries)
     variant = Variant(
         scheme=scheme.name,
         mode=mode,
         status="skipped" if problem else "ready",
         summary=scheme.summary,
-        notes=[] if problem else scheme_notes(scheme, mode, baseline, study, machine),
+        notes=[] if problem else scheme_notes(scheme, mode, baseline, scope, machine),
         dtype=scheme.weights.dtype,
         group_size=scheme.weights.group_size,
         load=scheme.weights.load,
@@ -49,17 +49,17 @@ def plan_variant(
         variant.reason = f"{problem.reason} {variant.remedy}".strip()
         return variant
     footprint = memory.footprint(scheme)
-    length = server_length(scheme, study)
+    length = server_length(scheme, scope)
     variant.kv_bytes_per_token = footprint.kv_bytes_per_token
     variant.kv_cache_tokens = int(
-        length * footprint.requests_in(memory.cache_bytes(scheme, mode, study, machine), length)
+        length * footprint.requests_in(memory.cache_bytes(scheme, mode, scope, machine), length)
     )
-    for workload in study.swept if machine.card else []:
+    for workload in scope.workloads if machine.card else []:
         limits = Limits(scheme, mode, workload, machine)
         variant.least_tpot_ms[workload.name] = limits.least_tpot_ms
         variant.most_tokens_per_second[workload.name] = limits.most_tokens_per_second
         variant.notes += limits.out_of_reach()
-    variant.server = describe_server(scheme, mode, baseline.source, study, machine)
+    variant.server = describe_server(scheme, mode, baseline.source, scope, machine)
     return variant
 
 

@@ -3,10 +3,12 @@
 import contextlib
 import gc
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,8 +17,6 @@ from quantstudy.errors import ExplainedError
 from quantstudy.processes import watchdog
 from quantstudy.processes.log_filter import Log
 from quantstudy.processes.scratch import Scratch
-
-LATER = object()  # in place of a job, for a child that should do its imports meanwhile
 
 
 class ChildFailedError(ExplainedError):
@@ -68,11 +68,7 @@ class Child:
                 start_new_session=True,
             )
         self.scratch.watch(self._process.pid)
-        if job is not LATER:
-            self.give(job)
-
-    def give(self, job: Any) -> None:
-        """The job may hold a key, so it stays off the command line. The child waits for it, and so is watched first."""
+        # The job may hold a key, so it stays off the command line. The child waits for it, and so is watched first.
         assert self._process.stdin
         with contextlib.suppress(BrokenPipeError), self._process.stdin as pipe:
             pipe.write(json.dumps(job).encode())
@@ -104,6 +100,42 @@ class Child:
 
     def __exit__(self, *_: object) -> None:
         self.stop()
+
+
+class Remote:
+    """An object in a child process, whose methods this process calls. The child's module runs `serve_calls`."""
+
+    def __init__(self, module: str, log: Path, environment: Mapping[str, str] | None = None) -> None:
+        self._pipe, theirs = multiprocessing.Pipe()
+        with theirs:
+            self._child = Child(module, theirs.fileno(), log, environment, keeps=[theirs.fileno()])
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        """Returns the method's result, or raises an error that it passes on. If the child dies, that is raised."""
+        try:
+            self._pipe.send((method, arguments))
+            result, error = self._pipe.recv()
+        except (EOFError, ConnectionError):
+            self._child.wait()
+            raise ChildFailedError(self._child.log, 1) from None
+        if error:
+            raise error
+        return result
+
+    def stop(self) -> None:
+        self._child.stop()
+        self._pipe.close()
+
+
+def serve_calls(target: object, passed_on: tuple[type[Exception], ...]) -> None:
+    """In the child: answers a `Remote`. An error of another kind ends the process, with its traceback in the log."""
+    pipe = Connection(read_job())
+    while True:
+        method, arguments = pipe.recv()
+        try:
+            pipe.send((getattr(target, method)(*arguments), None))
+        except passed_on as error:
+            pipe.send((None, error))
 
 
 def collect_garbage_rarely() -> None:

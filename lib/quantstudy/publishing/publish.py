@@ -53,10 +53,10 @@ def own_text_in(published: Results) -> list[str]:
     """What a published run tells of its author's own work, beyond names and figures."""
     study = published.study
     schemes = published.plan.schemes
-    outcomes = [outcome for group in published.groups for outcome in group.outcomes]
+    outcomes = published.evidence.outcomes
     kinds: dict[str, list[Any]] = {
         "whole files, to repeat the study from": [path.name for path in _inputs_of(published.run)],
-        "the names of tasks": [task.name for task in study.tasks if task.file or task.config],
+        "the names of tasks": [task.name for task in published.plan.tasks if task.file or task.config],
         "the names of models' folders": [scheme.source.source for scheme in schemes if not scheme.source.on_hub],
         "the log's slices": [
             name
@@ -90,7 +90,7 @@ def _earlier_records(run: Run, target: Path) -> list[Path]:
             f"{target} holds another study, of {theirs.plan.study.model} from {theirs.manifest.created[:10]}, and "
             "nothing was changed. Choose another --name, or move that folder away."
         )
-    return theirs.record_files() + theirs.text_files() + _inputs_of(theirs)
+    return theirs.record_files() + _inputs_of(theirs)
 
 
 def _inputs_of(run: Run) -> list[Path]:
@@ -99,11 +99,11 @@ def _inputs_of(run: Run) -> list[Path]:
 
 def _write_texts(results: Results, copy: Run) -> None:
     """Copies the requests and answers of the present scores, but for those of a private log."""
-    for scores in copy.scores().values():
-        for task in scores.tasks:
-            texts = results.run.texts(scores.scheme, task.task)
-            if task.own and texts.exists() and (results.study.public_log or not task.own.is_users):
-                write_atomically(copy.texts(scores.scheme, task.task), texts.read_bytes())
+    for scheme in results.scores:
+        for task in results.own_answers(scheme):
+            texts = results.evidence.texts(scheme, task.task)
+            if texts and task.own and (results.study.public_log or not task.own.is_users):
+                copy.add(texts.model_copy(update={"scheme": scheme}))
 
 
 def _write_study_file(results: Results, copy: Path, with_inputs: bool, with_names: bool) -> None:

@@ -13,7 +13,7 @@ from quantstudy.cache import cache_folder
 from quantstudy.config.named_files import READY_FILES, NamedFile, has_private_text, named_files, with_files_renamed
 from quantstudy.files import suffix_of, write_atomically
 from quantstudy.runs.folder import FORMAT, MANIFEST, Run
-from quantstudy.runs.records import Failure, Scores
+from quantstudy.runs.records import Failure, TaskScore
 
 _FOLDERS = re.compile(r"(?<![\w/.<])(?:~|\.\.?)?/(?:[^\s/:'\"]+/)+(?=[^\s/'\"])")
 _STAND_INS = {"requests": "your-requests", "trace": "your-trace", "items": "your-text", "tasks": "your-tasks"}
@@ -24,30 +24,35 @@ def write_shared_records(results: Results, folder: Path, with_names: bool, publi
     manifest = results.run.manifest
     folders = local_folders(results)
     plan = with_files_renamed(results.plan, lambda file: shared_name(file, with_names))
-    local = {"name": folder.name, "output_dir": "runs", "data_dir": None, "ray_address": None}
-    plan.study = plan.study.model_copy(update=local)
+    plan.study = plan.study.model_copy(update={"output_dir": "runs", "data_dir": None, "ray_address": None})
     copied = {"format": FORMAT, "first_format": manifest.measured_in, "plan": plan}
     stored = without_paths(manifest.model_copy(update=copied).model_dump(mode="json"), folders)
     write_atomically(folder / MANIFEST, json.dumps(stored | {"published_as": published_as}))
     copy = Run(folder)
 
     def shared(failure: Failure) -> Failure:
-        told = failure.without_words() if has_private_text(results.study) else failure
+        told = failure.without_words() if has_private_text(results.plan) else failure
         return Failure.model_validate(without_paths(told.model_dump(), folders))
 
-    for group in results.run.groups():
-        for outcome in group.outcomes:
-            outcome.deaths = list(map(shared, outcome.deaths))
-            outcome.failure = outcome.failure and shared(outcome.failure)
-        copy.save(group)
-    for quantized in results.run.quantized().values():
-        quantized.failure = quantized.failure and shared(quantized.failure)
-        copy.save(quantized)
-    all_scores = list(results.run.scores().values())
-    if results.study.slice_by and results.study.has_private_log and not with_names:
-        _number_slices(all_scores)
-    for scores in all_scores:
-        copy.save(scores)
+    evidence = results.evidence
+    for outcome in evidence.outcomes:
+        failures = {"deaths": list(map(shared, outcome.deaths)), "failure": outcome.failure and shared(outcome.failure)}
+        copy.add(outcome.model_copy(update=failures))
+    for quantized in evidence.quantized.values():
+        copy.add(quantized.model_copy(update={"failure": quantized.failure and shared(quantized.failure)}))
+    for record in (*evidence.timings, *evidence.searches, *evidence.profiles):
+        copy.add(record)
+    hides_names = results.study.slice_by and results.study.has_private_log and not with_names
+    numbered: dict[str, str] = {}
+    for scheme in {key: name for name, key in reversed(plan.cache_keys.predictions.items())}.values():
+        for ending in evidence.endings(scheme):
+            copy.add(ending.model_copy(update={"scheme": scheme}))
+        scores = evidence.scores.get(scheme)
+        for entry in dict.fromkeys(task.entry for task in scores.tasks) if scores else []:
+            assert scores
+            tasks = [task for task in scores.tasks if task.entry == entry]
+            tasks = [_with_numbered_slices(task, numbered) for task in tasks] if hides_names else tasks
+            copy.add(scores.model_copy(update={"tasks": tasks, "scheme": scheme}))
     return copy
 
 
@@ -58,16 +63,15 @@ def shared_name(file: NamedFile, with_names: bool, number: int | None = None) ->
     return file.place_in_project or file.path.name
 
 
-def _number_slices(all_scores: list[Scores]) -> None:
-    """Replaces the names that a log gave its slices by `slice 1` and so on, from the largest."""
-    numbered: dict[str, str] = {}
-
-    def number(name: str) -> str:
-        return numbered.setdefault(name, f"slice {len(numbered) + 1}")
-
-    for answers in (task.own for scores in all_scores for task in scores.tasks if task.own and task.own.is_users):
-        answers.sizes = {number(name): size for name, size in answers.sizes.items()}
-        answers.slices = [list(map(number, names)) for names in answers.slices]
+def _with_numbered_slices(task: TaskScore, numbered: dict[str, str]) -> TaskScore:
+    """The score, with `slice 1` and so on, from the largest, in place of the names that a log gave its slices."""
+    if not (task.own and task.own.is_users):
+        return task
+    for name in task.own.sizes:
+        numbered.setdefault(name, f"slice {len(numbered) + 1}")
+    sizes = {numbered[name]: size for name, size in task.own.sizes.items()}
+    slices = [[numbered[name] for name in names] for names in task.own.slices]
+    return task.model_copy(update={"own": task.own.model_copy(update={"sizes": sizes, "slices": slices})})
 
 
 def without_paths(value: Any, folders: list[str]) -> Any:

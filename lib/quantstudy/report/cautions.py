@@ -57,7 +57,7 @@ def _about_accidents(results: Results) -> Iterator[str]:
     for key in results.keys:
         for death in results.deaths(key):
             yield f"The server of {key} died while {death.stage}, which cost no figure. {death.meaning}"
-    if pauses := sum(group.pauses for group in results.groups):
+    if pauses := sum(outcome.pauses for outcome in results.evidence.outcomes):
         yield f"The study was paused, as a suspended job is. It took {format_count(pauses, 'turn')} again for that."
     for block in results.held_up:
         yield (
@@ -81,8 +81,8 @@ def _about_sampling(results: Results) -> Iterator[str]:
     study = results.study
     if not study.restarts:
         yield "Speed intervals come from one start of each server, and another can differ by more. Set `restarts`."
-    endings = [ending for group in results.groups for ending in group.stopped_by.items()]
-    if study.precision and (late := _named(workload for workload, reason in endings if reason == "time")):
+    late = _named(timing.workload for timing in results.evidence.timings if timing.stopped_by == "time")
+    if study.precision and late:
         yield f"In {late}, time ran out before a precision of ±{study.precision:.1%}. Raise `timing_seconds`."
     counts = results.samples.groupby(["workload", "scheme", "mode"], sort=False).size()
     fewest_requests = counts.groupby("workload", sort=False).min()
@@ -110,14 +110,14 @@ def _about_sampling(results: Results) -> Iterator[str]:
         yield "Some variants were never up together. Their ratios are chained through a third, and so are less sure."
     if "unpaired" in bases:
         yield "Servers ran one after another, so their ratios are unpaired: drift between them does not cancel."
-    searching = [group for group in results.groups if group.searches]
-    if len({block.machine for group in searching for block in group.blocks}) > 1:
+    searching = {search.group for search in results.searches}
+    if len({block.machine for block in results.blocks if block.group in searching}) > 1:
         yield "The highest rates were searched on different nodes of one kind, so the verdict on them spans machines."
 
 
 def _about_serving(results: Results) -> Iterator[str]:
     blocks = results.blocks
-    outcomes = [outcome for group in results.groups for outcome in group.outcomes]
+    outcomes = results.evidence.outcomes
     if unsteady := _named(outcome.key for outcome in outcomes if outcome.became_steady is False):
         yield f"Warming up never became steady for {unsteady}, so first blocks may be slow."
     preempted: Counter[str] = Counter()
@@ -214,7 +214,7 @@ def drift_between_groups(results: Results) -> Iterator[str]:
     if not medians:
         return
     ratio, (variant, workload) = max((max(times) / min(times), name) for name, times in medians.items())
-    takes_turns = any(len({block.key for block in group.blocks}) > 1 for group in results.groups)
+    takes_turns = any(len({block.key for block in timing.blocks}) > 1 for timing in results.evidence.timings)
     if ratio > _DRIFT and not takes_turns:  # turns take the drift out of every figure
         yield Pressing(
             f"The machine drifted: {variant} at `{workload}` differed by {ratio - 1:.0%} between its starts. Servers "

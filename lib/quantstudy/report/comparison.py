@@ -62,7 +62,7 @@ def _settings(results: Results, shared: set[str]) -> dict[str, str]:
         "revision": results.plan.model.revision[:12],
         "schemes": ", ".join(results.schemes),
         "workloads": "; ".join(workload.describe() for workload in results.workloads),
-        "tasks": ", ".join(task.name for task in results.study.tasks),
+        "tasks": ", ".join(task.name for task in results.plan.tasks),
         "machine": results.machine.describe(),
         "driver": results.machine.driver,
         "python": about.python,

@@ -28,11 +28,11 @@ def tested(results: Results) -> list[str]:
 
 
 def not_tested(results: Results) -> list[str]:
-    if not results.study.tasks:
+    if not results.plan.tasks:
         return ["accuracy (the study has no `tasks`)"]
     requests = results.own_answers(results.reference)
     phrases = [] if results.study.log else ["your own requests (give a `log`)"]
-    phrases += results.plan.untested
+    phrases += results.plan.untested_phrases
     phrases += [phrase for task in requests for phrase in _beyond(task, results)]
     if not requests:
         phrases.append("the model's own answers, through its chat template and tool parser")
@@ -44,7 +44,7 @@ def not_tested(results: Results) -> list[str]:
 def _beyond(score: TaskScore, results: Results) -> Iterator[str]:
     own = score.own
     assert own
-    task = next(task for task in results.study.tasks if task.name == score.task)
+    task = next(task for task in results.plan.tasks if task.name == score.task)
     if not own.is_users:
         yield f"prompts of over {task.input_tokens:,} tokens"
     if refused := own.asked - len(score.items):

@@ -50,7 +50,7 @@ def deployed(results: Results, key: VariantKey, exported_to: str, host: str | No
 
 def _place(results: Results, key: VariantKey, exported_to: str, host: str | None) -> Place:
     """A user's own command keeps its host and its names. An export's script, which passes no `host`, adds its own."""
-    if not (results.study.found.serve and host):
+    if not (results.study.from_serve and host):
         return Place(exported_to, served_names(results, key), host)
     server = server_of(results, key)
     needs_name = server.source != results.plan.model.where and "served_model_name" not in server.deploying.flags
@@ -63,7 +63,7 @@ def export_folder(key: VariantKey) -> str:
 
 def describe_change(results: Results, key: VariantKey) -> str:
     """How the pick's command differs from the user's own, if the study was given one."""
-    if not results.study.found.serve:
+    if not results.study.from_serve:
         return ""
     theirs = next(own for own in results.keys if own.scheme == results.plan.schemes[0].name)
     if not results.plan.variant(theirs).server:
@@ -77,7 +77,7 @@ def describe_change(results: Results, key: VariantKey) -> str:
     ]
     advice = f"{'; '.join(changes)}." if changes else "keep it."
     study = results.study
-    given = {*study.engine_args, *study.env, *study.found.serve["flags"], *study.found.serve["env"], *_ALWAYS_THEIRS}
+    given = {*study.engine_args, *study.env, *study.from_serve["flags"], *study.from_serve["env"], *_ALWAYS_THEIRS}
     pinned = [f"`{text}`" for name, text in before.items() if name not in given and after.get(name) == text]
     return advice[0].upper() + advice[1:] + f" It was measured with {', '.join(pinned)} too." * bool(pinned)
 

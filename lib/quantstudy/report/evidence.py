@@ -25,7 +25,7 @@ def name_grade(grade: str) -> str:
 
 
 def describe_budget(results: Results, verdict: Verdict) -> str:
-    if not results.study.tasks:
+    if not results.plan.tasks:
         return "Accuracy was not measured, so it rules nothing out."
     if not verdict.budget:
         return "There is no accuracy budget, so accuracy rules nothing out."
@@ -125,7 +125,7 @@ def what_would_settle(judgement: Judgement, results: Results) -> str:
     criterion = judgement.deciding
     if judgement.lacks == "right answers":
         return "Only a task with right answers can say whether that change does harm: add one to `tasks`."
-    on_requests = criterion and any(task.is_requests and task.name == criterion.task for task in results.study.tasks)
+    on_requests = criterion and any(task.is_requests and task.name == criterion.task for task in results.plan.tasks)
     if judgement.lacks or (criterion and on_requests and criterion.status == "undecided"):
         if criterion and not judgement.lacks and criterion.items == criterion.available:
             more = "a longer `log`" if results.study.log else "a `log` of your own"

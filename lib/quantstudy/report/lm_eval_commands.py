@@ -42,7 +42,7 @@ def _leaves(task: TaskScore, scores: Scores) -> list[TaskScore]:
 
 def _is_stock(results: Results, task: TaskScore, leaves: list[TaskScore]) -> bool:
     """A study draws each item's examples by that item alone, and cuts long documents. lm-eval does neither."""
-    entry = next(entry for entry in results.study.tasks if entry.name == task.entry)
+    entry = next(entry for entry in results.plan.tasks if entry.name == task.entry)
     is_changed = entry.config or results.study.task_dir or entry.max_gen_tokens
     return entry.is_from_lm_eval and not (is_changed or any(leaf.num_fewshot or leaf.in_windows for leaf in leaves))
 

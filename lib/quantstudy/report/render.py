@@ -6,13 +6,14 @@ from datetime import datetime
 from pathlib import Path
 from unittest import mock
 
+from quantstudy.analysis.frames import Results
 from quantstudy.cache import require_room
 from quantstudy.errors import BadInputError, ExplainedError, writing_in
 from quantstudy.files import digest, files_under, fingerprint, write_atomically
 from quantstudy.notebooks.runner import execute_here, start_stage
 from quantstudy.paths import COMMAND, notebook_path
 from quantstudy.processes.child import ChildFailedError
-from quantstudy.runs.folder import MANIFEST, RECORDS, Run
+from quantstudy.runs.folder import MANIFEST, Run
 
 RENDERING = "QUANTSTUDY_RENDERING"
 _STARTED_IN = Path.cwd()  # the notebook's folder, before any cell has left it
@@ -34,7 +35,7 @@ def render_report(run: Run, unless_current: bool = False, here: bool = False) ->
     written = [stamp, run.report, run.folder / "results.csv", run.folder / "variants.csv", run.folder / "verdict.json"]
     if unless_current and all(path.exists() for path in written) and stamp.read_text() == sources:
         return run.report
-    run.record_files()  # names a damaged record here, and not in the notebook's log
+    Results(run)  # names a damaged record here, and not in the notebook's log
     from papermill import PapermillExecutionError
 
     from quantstudy.report.page import render_page
@@ -69,13 +70,15 @@ def _open_notebook() -> Path | None:
 
 
 def _working_copy(published: Run) -> Run:
+    """A copy of the published run as it is now, in place of an earlier copy of it."""
     folder = Path("runs", f"{published.folder.name}-copy")
     if folder.exists():
-        if Run(folder).manifest.created != published.manifest.created:
+        earlier = Run(folder)
+        if earlier.manifest.created != published.manifest.created or earlier.log("launcher").exists():
             raise BadInputError(f"A page for a published run goes to {folder}, which holds another run. Move it away.")
-        return Run(folder)
-    manifest = published.stored_json(published.folder / MANIFEST)
-    manifest["plan"]["study"]["name"] = folder.name
+        for path in earlier.record_files():
+            path.unlink()
+    manifest = json.loads((published.folder / MANIFEST).read_bytes())
     with writing_in(folder, "Work in a folder of your own."):
         for path in (path for path in files_under(published.folder).values() if path != published.report):
             write_atomically(folder / path.relative_to(published.folder), path.read_bytes())
@@ -84,6 +87,4 @@ def _working_copy(published: Run) -> Run:
 
 
 def _sources_of_report(run: Run, notebook: Path) -> str:
-    records = [fingerprint(run.folder / kind) for kind in RECORDS]
-    code = [fingerprint(notebook), fingerprint(Path(__file__).parents[1])]
-    return digest([run.plan.model_dump(include={"study", "variants"}), records, code])
+    return digest([run.revision, fingerprint(notebook), fingerprint(Path(__file__).parents[1])])

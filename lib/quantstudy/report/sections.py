@@ -122,7 +122,7 @@ def _commands(results: Results, key: VariantKey) -> dict[str, str]:
 
 
 def accuracy_notes(results: Results) -> HTML | None:
-    uses_builtin = any(task.is_builtin for task in results.study.tasks)
+    uses_builtin = any(task.is_builtin for task in results.plan.tasks)
     scores = next(iter(results.scores.values()), None)
     return render("accuracy", uses_builtin, scores, results.study.seed) if results.leading_metrics() else None
 

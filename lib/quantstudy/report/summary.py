@@ -1,6 +1,7 @@
 """The results in brief: for a terminal, and as Markdown for a model card or a pull request."""
 
 import re
+import shutil
 
 import pandas as pd
 
@@ -8,7 +9,7 @@ from quantstudy.analysis.frames import Results
 from quantstudy.analysis.joined import remember_figures
 from quantstudy.analysis.verdict import Verdict, decide
 from quantstudy.diagnosis.causes import describe_failure
-from quantstudy.files import write_atomically
+from quantstudy.files import file_name, write_atomically
 from quantstudy.report.advice import advise, leading
 from quantstudy.report.coverage import describe_coverage
 from quantstudy.report.csv_files import csv_files, items_csv
@@ -18,6 +19,7 @@ from quantstudy.report.lm_eval_commands import task_files
 from quantstudy.report.next_steps import describe_rejections, worse_than_rounding
 from quantstudy.report.tables import overview_table
 from quantstudy.report.verdict_file import verdict_json
+from quantstudy.runs.folder import FORMAT
 
 
 def describe_results(results: Results) -> str:
@@ -44,7 +46,7 @@ def describe_results(results: Results) -> str:
 
 def _their_command(results: Results, verdict: Verdict) -> str:
     lead = leading(advise(results, verdict))
-    if not (results.study.found.serve and lead and (best := lead.pick.best)):
+    if not (results.study.from_serve and lead and (best := lead.pick.best)):
         return ""
     return f"The command for {best}:\n    {deployed(results, best, export_folder(best)).in_shell()}"
 
@@ -89,8 +91,20 @@ def write_data_files(results: Results) -> None:
         "verdict.json": verdict_json(results),
     }
     remember_figures(results)
+    _gather_lm_eval_files(results)
     for name, text in (csv_files(results) | own | task_files(results)).items():
         write_atomically(results.run.folder / name, text)
+
+
+def _gather_lm_eval_files(results: Results) -> None:
+    """Puts lm-eval's own files of the present scores into lm_eval/SCHEME, from the folders of their passes."""
+    run = results.run
+    for scheme in results.schemes if run.manifest.format == FORMAT else []:
+        shutil.rmtree(run.lm_eval(scheme), ignore_errors=True)
+        for task in results.scores[scheme].tasks if scheme in results.scores else []:
+            of_pass = run.answer_folder(scheme, task.entry) / file_name(task.task) / str(task.asked)
+            for path in of_pass.glob("*.json*"):
+                write_atomically(run.lm_eval(scheme) / path.name, path.read_bytes())
 
 
 def as_markdown(text: object) -> str:

@@ -143,7 +143,7 @@ def explanations_table(results: Results) -> pd.DataFrame:
 
 
 def operators_table(results: Results) -> pd.DataFrame:
-    profiles = [profile for group in results.groups for profile in group.profiles if profile.seconds]
+    profiles = [profile for profile in results.evidence.profiles if profile.seconds]
     rows = []
     for profile in profiles:
         row = profile.key._asdict() | {"workload": profile.workload}
@@ -227,7 +227,7 @@ def speed_tables(results: Results) -> dict[str, pd.DataFrame]:
     tables = {}
     for workload in results.workloads:
         stops = dict.fromkeys(
-            endings[group.stopped_by[workload.name]] for group in results.groups if workload.name in group.stopped_by
+            endings[timing.stopped_by] for timing in results.evidence.timings if timing.workload == workload.name
         )
         caption = f"{workload.name}: {workload.describe()}; timing {' or '.join(stops) or 'ended'}"
         tables[caption] = speed_table(results, workload)

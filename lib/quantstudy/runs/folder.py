@@ -1,11 +1,17 @@
-"""The run folder: the only place where the stages of a study meet."""
+"""A run's folder, which is the only place where the stages of a study meet.
+
+run.json holds the plan. Each record is a file `records/KIND/KEY/GROUP-STAMP.json`, which is never written again.
+"""
 
 import contextlib
+import functools
 import json
 import shutil
+import time
+from collections import defaultdict
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 from filelock import FileLock, Timeout
 from pydantic import BaseModel
@@ -13,6 +19,7 @@ from pydantic import BaseModel
 from quantstudy.config.named_files import has_private_text
 from quantstudy.errors import BadInputError, ExplainedError, writing_in
 from quantstudy.files import (
+    digest,
     file_name,
     is_whole_safetensors,
     own_files,
@@ -24,19 +31,17 @@ from quantstudy.files import (
 from quantstudy.paths import OWNER_ONLY
 from quantstudy.runs import migrations
 from quantstudy.runs.plan import Plan
-from quantstudy.runs.records import GroupResult, Quantized, Scores
+from quantstudy.runs.records import KINDS, Stored
 from quantstudy.versions import own_commit, provenance
 
-FORMAT = 3
+FORMAT = 4
 MANIFEST = "run.json"
-_SPARE = "run.spare.json"  # a copy, since without the manifest no record can be read
 INDEX = "index.html"  # beside published runs
-RECORDS = ("groups", "accuracy", "quantized")
+RECORDS = "records"
+_SPARE = "run.spare.json"  # a copy, since without the manifest no record can be read
+_RECORD_NAME = r"\d+-\d+-[0-9a-f]{4}\.json"
 
-Stored = GroupResult | Scores | Quantized
-AnyRecord = TypeVar("AnyRecord", GroupResult, Scores, Quantized)
-
-_KINDS: dict[str, Any] = dict(zip(RECORDS, (GroupResult, Scores, Quantized), strict=True))
+Kind = TypeVar("Kind", bound=Stored)
 
 # Kept here, not on a Run, so that running a notebook's cells again does not lock out their own kernel.
 _locks: dict[Path, FileLock] = {}
@@ -57,7 +62,7 @@ class Manifest(BaseModel):
     provenance: Provenance
     plan: Plan
     published_as: str | None = None  # its folder, as its readers name it
-    first_format: int | None = None  # in which it was measured, if it has since been copied into a later one
+    first_format: int | None = None  # in which it was measured, if this is a copy of the run
 
     @property
     def measured_in(self) -> int:
@@ -65,26 +70,21 @@ class Manifest(BaseModel):
 
 
 class Run:
-    """A run's folder, of this format or an earlier one."""
+    """A run's folder, of this format or an earlier one. `Evidence` says which of its records count."""
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = user_path(folder).resolve()
+        self._parsed: dict[Path, Stored] = {}
         try:
-            stored = json.loads((self.folder / MANIFEST).read_bytes())
-            version = int(stored["format"])
+            self._stored = json.loads((self.folder / MANIFEST).read_bytes())
+            version = int(self._stored["format"])
             if version > FORMAT:
                 raise BadInputError(
                     f"{folder} has format {version}, and this release reads up to {FORMAT}. Upgrade it."
                 )
-            self._secrets = migrations.secrets_in(stored["plan"])
-            stored = self._without_secrets(stored)
-            if version == 1:
-                stored["plan"] = migrations.plan_from_format_1(stored["plan"])
-            if version <= 2:
-                stored["plan"] = migrations.plan_from_format_2(stored["plan"])
-            self.manifest = Manifest.model_validate(stored)
+            self.manifest = Manifest.model_validate(migrations.upgraded_manifest(self._stored))
         except (OSError, ValueError, KeyError, TypeError, RecursionError):
-            if (self.folder / _SPARE).exists() or (self.folder / "groups").is_dir():
+            if (self.folder / _SPARE).exists() or _holds_records(self.folder):
                 raise _damaged_manifest(self.folder) from None
             raise BadInputError(
                 f"{folder} is not a run: it has no readable {MANIFEST}. Name a folder that a study filled."
@@ -92,7 +92,7 @@ class Run:
 
     @classmethod
     def create(cls, folder: Path, plan: Plan, created: str = "") -> "Run":
-        """Writes the manifest. Whatever records the folder holds must be valid for this plan."""
+        """Writes the manifest, in place of any earlier one. The folder's records stay."""
         manifest = Manifest(
             format=FORMAT,
             created=created or datetime.now(UTC).isoformat(),
@@ -100,20 +100,68 @@ class Run:
             plan=plan,
         )
         folder.mkdir(parents=True, exist_ok=True)
-        if has_private_text(plan.study):
+        if has_private_text(plan):
             folder.chmod(OWNER_ONLY)
         for name in (MANIFEST, _SPARE):
             write_atomically(folder / name, manifest.model_dump_json(indent=1))
         return cls(folder)
 
-    def forget_stale_texts(self) -> None:
-        """Deletes the texts of tasks that their scheme has no score on, which an earlier study in the folder left."""
-        scored = {self.texts(name, task.task) for name, scores in self.scores().items() for task in scores.tasks}
-        for path in set(self.text_files()) - scored:
-            path.unlink()
+    def __repr__(self) -> str:
+        return f"Run({str(self.folder)!r})"
 
-    def set_aside(self) -> Path:
-        """Copies the run, whole, to `.earlier` beside it."""
+    @property
+    def plan(self) -> Plan:
+        return self.manifest.plan
+
+    def add(self, record: Stored) -> None:
+        """Stores a record as a new file under its key. Its name orders it after those that were added before."""
+        content = record.model_dump_json()
+        stamp = 0 if self.manifest.first_format else time.time_ns()  # a copy has the same names each time it is made
+        folder = self.folder / RECORDS / record.kind / self.plan.cache_keys.of(record)
+        write_atomically(folder / f"{record.group:04d}-{stamp}-{digest(content)[:4]}.json", content)
+
+    def read(self, kind: type[Kind], key: str) -> list[Kind]:
+        """The records of one kind under one key, the oldest first. They are shared, so nobody may change them."""
+        if self.manifest.format < FORMAT:
+            return cast(list[Kind], self._migrated[kind, key])
+        paths = own_files(self.folder / RECORDS / kind.kind / key, _RECORD_NAME)
+        for path in set(paths) - self._parsed.keys():
+            try:
+                self._parsed[path] = kind.model_validate_json(path.read_bytes())
+            except ValueError:
+                raise BadInputError(
+                    f"{path} is damaged. Run the study again, which sets it aside and measures that part."
+                ) from None
+        return [cast(Kind, self._parsed[path]) for path in paths]
+
+    @functools.cached_property
+    def _migrated(self) -> dict[tuple[type, str], list[Stored]]:
+        filed = defaultdict(list)
+        for record in migrations.records_from_format_3(self.folder, self._stored, self.plan):
+            filed[type(record), self.plan.cache_keys.of(record)].append(record)
+        return filed
+
+    def record_files(self) -> list[Path]:
+        if self.manifest.format < FORMAT:
+            return migrations.record_files(self.folder)
+        return [
+            path for folder in sorted(self.folder.glob(f"{RECORDS}/*/*/")) for path in own_files(folder, _RECORD_NAME)
+        ]
+
+    @property
+    def revision(self) -> str:
+        """A digest that changes whenever the run gains a record or a new plan."""
+        files = [(path.name, path.stat().st_size) for path in self.record_files()]
+        return digest([self.plan.model_dump(mode="json"), self.manifest.created, files])
+
+    @property
+    def last_group(self) -> int:
+        """The highest number of a group that has stored anything, for this plan or another."""
+        paths = self.folder.glob(f"{RECORDS}/*/*/[0-9]*-*.json")
+        return max((int(path.name.partition("-")[0]) for path in paths), default=0)
+
+    def keep_a_copy(self) -> Path:
+        """Copies the run, whole, to `.earlier` beside it, where it goes on opening with its present plan."""
         copy = self.folder.parent / ".earlier" / f"{self.folder.name}-{datetime.now(UTC):%Y%m%d-%H%M%S-%f}"
         try:
             copy.mkdir(OWNER_ONLY, parents=True)  # until it is whole and gets the run's own permissions
@@ -126,30 +174,16 @@ class Run:
                 f"Free some space, or choose another `name`. ({str(error)[:300]})"
             ) from None
 
-    def stored_json(self, path: Path) -> Any:
-        """The manifest or a record, in the format that it was stored in."""
-        return self._without_secrets(json.loads(path.read_bytes()))
-
-    def _without_secrets(self, stored: Any) -> Any:
-        return migrations.without_secrets(stored, self._secrets) if self._secrets else stored
-
     def set_aside_damaged(self) -> None:
         """Moves damaged records and sketches out of the way, so that a study makes them again."""
-        for kind, record in _KINDS.items():
-            for path in self._files_of(kind):
-                if not self._parsed(path, record):
-                    set_aside(path)
+        for kind in KINDS:
+            for folder in self.folder.glob(f"{RECORDS}/{kind.kind}/*/"):
+                for path in own_files(folder, _RECORD_NAME):
+                    read_or_set_aside(path, kind.model_validate_json)
         for folder in own_files(self.sketches, r"[0-9a-f]+"):
             files = own_files(folder, r"[0-9a-f]+\.safetensors")
             if damaged := next((path for path in files if not is_whole_safetensors(path)), None):
                 set_aside(folder, damaged)
-
-    def __repr__(self) -> str:
-        return f"Run({str(self.folder)!r})"
-
-    @property
-    def plan(self) -> Plan:
-        return self.manifest.plan
 
     @property
     def is_published(self) -> bool:
@@ -165,21 +199,22 @@ class Run:
         """What the reference predicted, for the others to be compared with."""
         return self.folder / "sketches"
 
+    def sketch_folder(self, plan: Plan, entry: str) -> Path:
+        return self.sketches / plan.cache_keys.tasks[entry]
+
     @property
     def answers(self) -> Path:
         """What the servers answered to each item, so that none is asked twice."""
         return self.folder / "answers"
 
-    def texts(self, scheme: str, task: str) -> Path:
-        """The requests and answers of a scheme's items. They are no record, and a private log's are never published."""
-        return self.folder / "texts" / file_name(scheme) / f"{file_name(task)}.json"
+    def answer_folder(self, scheme: str, entry: str) -> Path:
+        """Its name holds the cache keys, so no scheme can ever be given the answers of another model."""
+        keys = self.plan.cache_keys
+        return self.answers / keys.predictions[scheme] / keys.tasks[entry]
 
     def lm_eval(self, scheme: str) -> Path:
-        """Where lm-eval's own logger writes the scheme's results and samples."""
+        """Where lm-eval's own files of results and samples are, for the scheme's present scores."""
         return self.folder / "lm_eval" / file_name(scheme)
-
-    def text_files(self) -> list[Path]:
-        return sorted(self.folder.glob("texts/*/*.json"))
 
     def log(self, name: str) -> Path:
         return self.folder / "logs" / f"{file_name(name)}.log"
@@ -187,63 +222,26 @@ class Run:
     def notebook(self, name: str) -> Path:
         return self.folder / "notebooks" / f"{file_name(name)}.ipynb"
 
-    def save(self, record: Stored) -> None:
-        write_atomically(self.path_of(record), record.model_dump_json())
+    @property
+    def status_file(self) -> Path:
+        """The file through which a stage's notebook tells the study what it is doing."""
+        return self.folder / "logs" / "progress.json"
 
-    def groups(self, but: int | None = None) -> list[GroupResult]:
-        groups = [group for group in self._read("groups", GroupResult) if group.number != but]
-        for group in groups:
-            migrations.complete_group(group, self.plan.study)
-        return groups
+    def announce(self, step: str, text: str, share_done: float | None = None) -> None:
+        with contextlib.suppress(OSError):  # on a full disk, the next result to be stored says so
+            self.status_file.write_text(json.dumps([step, share_done, text]))
 
-    def group(self, number: int) -> GroupResult | None:
-        return next((result for result in self.groups() if result.number == number), None)
+    @property
+    def failures_file(self) -> Path:
+        return self.folder / "logs" / "failures.txt"
 
-    def scores(self) -> dict[str, Scores]:
-        records = self._read("accuracy", Scores)
-        for scores in records:
-            migrations.complete_scores(scores, self.plan.study)
-        return {scores.scheme: scores for scores in records}
+    def announce_failure(self, text: str) -> None:
+        with contextlib.suppress(OSError), self.failures_file.open("a") as file:
+            print(text, file=file)
 
-    def forget(self, record: Stored) -> None:
-        self.path_of(record).unlink()
 
-    def quantized(self) -> dict[str, Quantized]:
-        return {record.scheme: record for record in self._read("quantized", Quantized)}
-
-    def record_files(self) -> list[Path]:
-        records: list[Stored] = [*self.groups(), *self.scores().values(), *self.quantized().values()]
-        return list(map(self.path_of, records))
-
-    def path_of(self, record: Stored) -> Path:
-        if isinstance(record, GroupResult):
-            return self.path("groups", f"{record.number:04d}")
-        return self.path("accuracy" if isinstance(record, Scores) else "quantized", record.scheme)
-
-    def path(self, kind: str, name: str) -> Path:
-        return self.folder / kind / f"{file_name(name)}.json"
-
-    def _read(self, kind: str, record: type[AnyRecord]) -> list[AnyRecord]:
-        records = []
-        for path in self._files_of(kind):
-            stored = self._parsed(path, record)
-            if not stored:
-                raise BadInputError(
-                    f"{path} is damaged. Run the study again, which sets it aside and measures that part."
-                )
-            if path == self.path_of(stored):  # a copy under another name is no record
-                records.append(stored)
-        return records
-
-    def _files_of(self, kind: str) -> list[Path]:
-        return own_files(self.folder / kind, r"\d+\.json" if kind == "groups" else r"[a-z0-9_][a-z0-9._-]*\.json")
-
-    def _parsed(self, path: Path, record: type[AnyRecord]) -> AnyRecord | None:
-        with contextlib.suppress(ValueError):
-            return record.model_validate_json(
-                json.dumps(self.stored_json(path)) if self._secrets else path.read_bytes()
-            )
-        return None
+def _holds_records(folder: Path) -> bool:
+    return (folder / RECORDS).is_dir() or bool(migrations.record_files(folder))
 
 
 def _damaged_manifest(folder: Path) -> BadInputError:
@@ -269,7 +267,7 @@ def _restore_manifest(folder: Path) -> None:
 def claim(folder: Path) -> None:
     """Makes sure that this process may fill the folder, and keeps other studies out until `release`."""
     _restore_manifest(folder)
-    if (folder / "groups").is_dir() and not (folder / MANIFEST).exists():
+    if _holds_records(folder) and not (folder / MANIFEST).exists():
         raise _damaged_manifest(folder)
     if folder.exists() and not (folder / MANIFEST).exists() and (folder.is_file() or any(folder.glob("[!.]*"))):
         raise BadInputError(f"{folder} exists and is not a run. Choose another `name` or `output_dir`.")

@@ -4,13 +4,26 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from quantstudy.config.study import Study
+from quantstudy.config.scope import Scope
 from quantstudy.config.tasks import Task
-from quantstudy.config.workloads import Workload
 from quantstudy.errors import BadInputError
+from quantstudy.files import digest
 from quantstudy.hardware import Machine
 from quantstudy.models.checkpoint import Checkpoint
-from quantstudy.runs.records import VariantKey, VariantRecord
+from quantstudy.runs.records import (
+    Outcome,
+    Profile,
+    Quantized,
+    RateSearch,
+    Rivalry,
+    Scores,
+    ScoringEnd,
+    Stored,
+    Texts,
+    TimedRounds,
+    VariantKey,
+    VariantRecord,
+)
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.schemes.server_spec import Command, ServerSpec, serve_command
 
@@ -18,6 +31,8 @@ Members = list[VariantKey]
 
 USUAL_LIMIT = 200  # where `limit: auto` has nothing to decide
 USUAL_REQUESTS = 32
+_CPU_SCORING_CONCURRENCY = 32
+_GPU_SCORING_CONCURRENCY = 128
 
 
 class Variant(VariantRecord):
@@ -70,7 +85,7 @@ class Group(BaseModel):
 
 
 class CacheKeys(BaseModel):
-    """Digests of all that shapes each result. A stored result is reused only while its keys stay the same."""
+    """Digests of all that shapes each result. A stored result counts only while its keys stay the same."""
 
     schemes: dict[str, str] = {}
     predictions: dict[str, str] = {}  # by scheme; those with one key are scored once
@@ -78,30 +93,59 @@ class CacheKeys(BaseModel):
     searches: dict[str, str] = {}
     tasks: dict[str, str] = {}  # by entry
 
-    def shared_with(self, other: "CacheKeys") -> "CacheKeys":
-        """The keys that both have, with the same value."""
-        return CacheKeys(
-            schemes=dict(self.schemes.items() & other.schemes.items()),
-            predictions=dict(self.predictions.items() & other.predictions.items()),
-            timings=dict(self.timings.items() & other.timings.items()),
-            searches=dict(self.searches.items() & other.searches.items()),
-            tasks=dict(self.tasks.items() & other.tasks.items()),
-        )
+    def of_variant(self, variant: VariantKey) -> str:
+        return digest([variant, self.schemes[variant.scheme]])
+
+    def of_timing(self, workload: str) -> str:
+        return digest([workload, self.timings[workload]])
+
+    def of_search(self, variant: VariantKey, workload: str) -> str:
+        return digest([self.of_variant(variant), workload, self.searches.get(workload)])
+
+    def of_profile(self, variant: VariantKey, workload: str) -> str:
+        return digest([self.of_variant(variant), self.of_timing(workload)])
+
+    def of_score(self, scheme: str, entry: str) -> str:
+        """Schemes that predict alike have the same key, and so share their scores."""
+        return digest([self.predictions[scheme], entry, self.tasks[entry]])
+
+    def of_checkpoint(self, scheme: str) -> str:
+        return digest([scheme, self.predictions[scheme]])
+
+    def of(self, record: Stored) -> str:
+        """The key under which a record lies in the run."""
+        match record:
+            case Outcome():
+                return self.of_variant(record.key)
+            case TimedRounds():
+                return self.of_timing(record.workload)
+            case RateSearch():
+                return self.of_search(record.key, record.workload)
+            case Profile():
+                return self.of_profile(record.key, record.workload)
+            case Scores():
+                return self.of_score(record.scheme, record.tasks[0].entry)
+            case Texts():
+                return self.of_score(record.scheme, record.task)
+            case ScoringEnd():
+                return self.predictions[record.scheme]
+            case Quantized():
+                return self.of_checkpoint(record.scheme)
+        raise TypeError(record)
 
 
-class Plan(BaseModel):
+class Plan(Scope):
     """Everything that a study will do, and all that was decided beforehand."""
 
-    study: Study
     machine: Machine
     schemes: list[Scheme]
     variants: list[Variant]
-    workloads: list[Workload]
-    groups: list[Group] = []  # those that are left to do
+    groups: list[Group] = []  # those that were left to do when the run was opened
     cache_keys: CacheKeys
     reference: str | None  # None if it cannot run
     context_length: int
     notes: list[str]
+    contents: dict[str, str] = {}  # by scheme, a digest of the model's files. Opening the run sets them
 
     @property
     def model(self) -> Checkpoint:
@@ -147,21 +191,41 @@ class Plan(BaseModel):
         return limit
 
     @property
+    def scoring_concurrency(self) -> int:
+        """How many answers are generated at once."""
+        if self.machine.gpus:
+            return _GPU_SCORING_CONCURRENCY
+        return max([_CPU_SCORING_CONCURRENCY, *(workload.concurrency for workload in self.workloads)])
+
+    @property
     def parses_calls(self) -> bool:
         """Whether the reference does, which decides how every server is asked."""
         return self.scheme(self.reference or self.schemes[0].name).settings.parses_calls
 
     @property
-    def untested(self) -> list[str]:
+    def untested_phrases(self) -> list[str]:
         """What was known beforehand to go untested, as a phrase for each cause."""
-        found = self.study.found.untested
+        found = self.untested
         causes = dict.fromkeys(found.values())
         return [f"{', '.join(what for what in found if found[what] == cause)} ({cause})" for cause in causes]
 
     @property
     def auto_entries(self) -> list[str]:
         """The entries of `tasks` that get items until the budget is decided."""
-        return [task.name for task in self.study.tasks if self.limit_of(task) == "auto"]
+        return [task.name for task in self.tasks if self.limit_of(task) == "auto"]
+
+    @property
+    def rivalry(self) -> Rivalry:
+        variants = list(map(self.cache_keys.of_variant, self.ready_variants))
+        return Rivalry(budget=self.study.accuracy_budget, variants=variants)
+
+    def keeps(self, earlier: Rivalry | None) -> bool:
+        """Whether a variant that could not win on those terms surely cannot now."""
+        now = self.rivalry
+        return bool(earlier and earlier.budget == now.budget and set(earlier.variants) <= set(now.variants))
+
+    def predicts_like_reference(self, name: str) -> bool:
+        return self.reference in self.predicting_like(name)
 
     def staying_up(self, group: Group) -> Members:
         """The group's variants that the next group needs too."""

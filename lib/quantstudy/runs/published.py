@@ -37,11 +37,11 @@ def unnamed_runs(study: Study) -> list[Run]:
     runs = []
     for folder in [] if study.name else [usual, *sorted(usual.parent.glob(f"{glob.escape(usual.name)}-*/"))]:
         with contextlib.suppress(BadInputError):
-            if (run := Run(folder)).plan.study.found.asked or folder == usual:
+            if not (run := Run(folder)).plan.study.name or folder == usual:
                 runs.append(run)
     return runs
 
 
 def folder_filled_by(study: Study) -> Path:
-    own = [run.folder for run in unnamed_runs(study) if run.plan.study.found.asked == study.as_asked]
-    return own[-1] if own else study.run_folder
+    """The folder in which a study has been run."""
+    return next((run.folder for run in unnamed_runs(study) if run.plan.study.is_like(study)), study.run_folder)

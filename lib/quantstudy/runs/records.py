@@ -1,11 +1,15 @@
-"""What a run stores. A change here that an older run cannot satisfy needs a new format version and a migration."""
+"""The records that a run stores. A run only ever gains records, and none is changed once it is written.
+
+A change here that an older run cannot satisfy needs a new format and a step in `migrations.py`.
+"""
 
 import re
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
 from quantstudy.config.study import Study
+from quantstudy.config.tasks import Budget
 from quantstudy.config.workloads import Slo
 
 Stop = Literal["precision", "time", "rounds", "decided"]  # why a timing ended
@@ -23,6 +27,14 @@ class VariantKey(NamedTuple):
 
 class Record(BaseModel):
     model_config = ConfigDict(ser_json_inf_nan="constants")
+
+
+class Stored(Record):
+    """A record that is a file of its own."""
+
+    kind: ClassVar[str]  # its folder within records/
+    group: int = 0  # that measured it
+    is_paired: bool = True  # False if the reference had failed, and so could not be measured beside it
 
 
 class Failure(Record):
@@ -120,15 +132,20 @@ class Check(Record):
     continuations: list[Continuation]
 
 
-class Outcome(VariantRecord):
-    """How one variant fared in one group."""
+class Outcome(VariantRecord, Stored):
+    """How one variant has fared in one group so far. The latest such record counts."""
 
+    kind = "servers"
+    repeat: int = 0
+    is_finished: bool = False
     start: str | None = None  # which start of its server
     startup_seconds: float | None = None
     proof: Proof | None = None
     check: Check | None = None
     became_steady: bool | None = None
     peak_bytes: int | None = None  # of the workers, by the end of timing
+    memory_bandwidth: float | None = None  # bytes/s of one device
+    pauses: int = 0  # turns that were taken again, as the study itself had stood still
     deaths: list[Failure] = []  # of its server, after which it was started again
     failure: Failure | None = None
 
@@ -199,12 +216,21 @@ class Probe(Record):
     confirms: bool = False
 
 
-class RateSearch(VariantRecord):
+class Rivalry(Record):
+    """The terms on which a variant was found unable to win. On other terms, that is decided anew."""
+
+    budget: Budget | None
+    variants: list[str]  # the key of each
+
+
+class RateSearch(VariantRecord, Stored):
+    kind = "searches"
     workload: str
     saturated_rate: float  # requests/s with the server kept full
     probes: list[Probe] = []
     met: float = 0  # an estimate of the highest rate that meets the SLO
     is_skipped: bool = False  # as the variant could no longer be the cheapest
+    rivalry: Rivalry | None = None
 
 
 class Operator(Record):
@@ -213,7 +239,8 @@ class Operator(Record):
     calls: int
 
 
-class Profile(VariantRecord):
+class Profile(VariantRecord, Stored):
+    kind = "profiles"
     workload: str
     seconds: float  # of all operators
     operators: list[Operator]
@@ -231,21 +258,18 @@ class Effort(Record):
         return cls(rounds=study.rounds, precision=study.precision, timing_seconds=study.timing_seconds)
 
 
-class GroupResult(Record):
-    """What one group of servers measured."""
+class TimedRounds(Stored):
+    """The rounds that one group served of one workload."""
 
-    number: int
+    kind = "timings"
+    workload: str
     repeat: int = 0
-    outcomes: list[Outcome]
-    blocks: list[Block] = []
-    stopped_by: dict[str, Stop] = {}  # for each workload
-    settled: dict[str, list[VariantKey]] = {}  # for each workload, those that left early as they could not win
-    effort: Effort | None = None
-    pauses: int = 0  # blocks that were timed again, as the study itself had stood still
-    searches: list[RateSearch] = []
-    profiles: list[Profile] = []
-    memory_bandwidth: float | None = None  # bytes/s of one device
-    finished: bool = True
+    blocks: list[Block]
+    stopped_by: Stop = "rounds"
+    effort: Effort
+    settled: list[VariantKey] = []  # those that left early, as they could not win
+    rivalry: Rivalry | None = None
+    scheme_keys: dict[str, str] = {}  # a scheme's blocks count only while it has this key
 
 
 class Metric(Record):
@@ -316,75 +340,52 @@ class TaskScore(Record):
     divergence: Divergence | None = None
     own: OwnAnswers | None = None
 
-
-class Goal(Record):
-    """What `limit: auto` went on until."""
-
-    recovery: float | None
-    kl: float | None
-    seconds: float
-    went_ahead: bool = False  # the reference answered all that others might need, as it would not be up beside them
-
-    @classmethod
-    def of(cls, study: Study) -> "Goal":
-        budget = study.accuracy_budget
-        return cls(
-            recovery=budget.recovery if budget else None,
-            kl=budget.kl if budget else None,
-            seconds=study.accuracy_seconds,
-        )
-
-    def covers(self, other: "Goal") -> bool:
-        return self.recovery == other.recovery and self.kl == other.kl and self.seconds >= other.seconds
+    @property
+    def asked(self) -> int:
+        """How many items were put to the model, with the requests that the reference refused."""
+        return self.own.asked if self.own else len(self.items)
 
 
-class Scores(VariantRecord):
-    """A scheme's accuracy, and the mode of the server that answered."""
+class Scores(VariantRecord, Stored):
+    """A scheme's scores, and the mode of the server that answered. A stored one holds one pass over one task."""
 
+    kind = "scores"
     context_length: int
     add_bos: bool
     tasks: list[TaskScore]
-    seconds: dict[str, float] = {}  # for each entry of `tasks`, over all passes
-    limits: dict[str, int | None] = {}  # for each entry, the `limit` that it has reached; None for every item
-    goal: Goal | None = None  # set when `limit: auto` has nothing more to ask
 
     def task(self, name: str) -> TaskScore | None:
         return next((task for task in self.tasks if task.task == name), None)
 
-    @property
-    def item_count(self) -> int:
-        return sum(len(task.items) for task in self.tasks)
 
-    def with_tasks(self, scored: list[TaskScore], seconds: float, entries: list[str]) -> "Scores":
-        """With new scores of one entry, which took so long, in the order of the study's `entries`."""
-        entry = scored[0].entry
-        tasks = {task.task: task for task in [*self.tasks, *scored]}.values()
-        update = {
-            "tasks": sorted(tasks, key=lambda task: entries.index(task.entry)),
-            "seconds": self.seconds | {entry: self.seconds.get(entry, 0) + seconds},
-            "limits": self.limits | {entry: self.limits.get(entry, 0)},
-        }
-        return self.model_copy(update=update)
+class ScoringEnd(Stored):
+    """That a scheme was scored as far as one study wanted."""
 
-    def reaches(self, entry: str, limit: int | None) -> bool:
-        if entry not in self.limits:
-            return False
-        reached = self.limits[entry]
-        return reached is None or (limit is not None and reached >= limit)
-
-    def only(self, entries: list[str]) -> "Scores":
-        kept = {
-            "tasks": [task for task in self.tasks if task.entry in entries],
-            "seconds": {entry: self.seconds[entry] for entry in entries},
-            "limits": {entry: self.limits[entry] for entry in entries},
-            "goal": self.goal if len(entries) == len(self.seconds) else None,  # what is left may not decide it
-        }
-        return self.model_copy(update=kept)
+    kind = "endings"
+    scheme: str
+    limits: dict[str, int | Literal["auto"] | None]  # by each task's key. None is every item
+    recovery: float | None  # these three are what `auto` went on until
+    kl: float | None
+    seconds: float
+    went_ahead: bool = False  # the reference answered all that others might need, as it would not be up beside them
 
 
-class Quantized(Record):
+class Texts(Stored):
+    """The requests and answers behind a scheme's score on one set of requests."""
+
+    kind = "texts"
+    scheme: str
+    task: str
+    items: dict[str, dict[str, str | None]]
+
+
+class Quantized(Stored):
+    kind = "checkpoints"
     scheme: str
     seconds: float | None = None  # None if no checkpoint was needed
     from_cache: bool = False
     digest: str | None = None  # of the checkpoint's files
     failure: Failure | None = None
+
+
+KINDS = (Outcome, TimedRounds, RateSearch, Profile, Scores, ScoringEnd, Texts, Quantized)

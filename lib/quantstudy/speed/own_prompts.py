@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from quantstudy.cache import work_folder
-from quantstudy.config.study import Study
+from quantstudy.config.scope import Scope
 from quantstudy.config.workloads import Workload
 from quantstudy.data.prompts import Prompt, read_prompts, turn_by_turn
 from quantstudy.data.turns import in_chat_format
@@ -26,32 +26,32 @@ def _conversations(workload: Workload) -> list[list[Prompt]]:
     return [turn_by_turn(prompt) if workload.by_turn else [prompt] for prompt in prompts]
 
 
-def prompts_revision(workload: Workload, study: Study) -> str:
+def prompts_revision(workload: Workload, scope: Scope) -> str:
     """A digest of the user's prompts. It reads the file, which finds a bad one before any work."""
     prompts = [prompt for turns in _conversations(workload) for prompt in turns]
     sent = prompts if workload.own_output_lengths else [prompt.body for prompt in prompts]
-    return digest([sent, study.chat_template, study.chat_template_kwargs])
+    return digest([sent, scope.study.chat_template, scope.chat_template_kwargs])
 
 
-def tokens_path(workload: Workload, study: Study, model: Checkpoint) -> Path:
-    key = digest([prompts_revision(workload, study), model.revision, workload.by_turn])
+def tokens_path(workload: Workload, scope: Scope, model: Checkpoint) -> Path:
+    key = digest([prompts_revision(workload, scope), model.revision, workload.by_turn])
     return work_folder("prompts") / f"{key}.json"
 
 
-def tokenize_prompts(workload: Workload, study: Study, model: Checkpoint, tokenizer: Any) -> None:
+def tokenize_prompts(workload: Workload, scope: Scope, model: Checkpoint, tokenizer: Any) -> None:
     """Writes each conversation's turns to the cache, where `own_turns` reads them."""
 
     def encode(prompt: Prompt) -> list[int]:
         document = prompt.document
-        if isinstance(document, str) and not study.chat_template:
+        if isinstance(document, str) and not scope.study.chat_template:
             return tokenizer.encode(document)
         if not tokenizer.chat_template:
             raise BadInputError(
-                f"{study.model} has no chat template for the prompts in {workload.prompts}. Give plain text."
+                f"{scope.study.model} has no chat template for the prompts in {workload.prompts}. Give plain text."
             )
         turns = [{"role": "user", "content": document}] if isinstance(document, str) else document
         text = in_chat_format(
-            tokenizer, turns, prompt.options, add_generation_prompt=True, **study.chat_template_kwargs
+            tokenizer, turns, prompt.options, add_generation_prompt=True, **scope.chat_template_kwargs
         )
         return tokenizer.encode(text, add_special_tokens=False)
 
@@ -60,11 +60,11 @@ def tokenize_prompts(workload: Workload, study: Study, model: Checkpoint, tokeni
         return prompt.answer_tokens or counted or prompt.max_tokens
 
     tokens = [[(encode(prompt), answer_tokens(prompt)) for prompt in turns] for turns in _conversations(workload)]
-    write_atomically(tokens_path(workload, study, model), json.dumps(tokens))
+    write_atomically(tokens_path(workload, scope, model), json.dumps(tokens))
 
 
-def own_turns(workload: Workload, study: Study, model: Checkpoint) -> list[list[Turn]]:
-    stored = json.loads(tokens_path(workload, study, model).read_bytes())
+def own_turns(workload: Workload, scope: Scope, model: Checkpoint) -> list[list[Turn]]:
+    stored = json.loads(tokens_path(workload, scope, model).read_bytes())
     return [
         [
             Turn(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from quantstudy.config.study import Study
+from quantstudy.config.scope import Scope
 from quantstudy.config.workloads import Workload
 from quantstudy.data.builtin_text import evaluation_paragraphs
 from quantstudy.data.log import log_of
@@ -39,9 +39,9 @@ class Requests(NamedTuple):
     prefixes: list[Content]  # which a server that has been up for a while would hold
 
 
-def busy_period_of(workload: Workload, study: Study) -> BusyPeriod | None:
+def busy_period_of(workload: Workload, scope: Scope) -> BusyPeriod | None:
     if workload.from_log:
-        return log_of(study).busy
+        return log_of(scope).busy
     times = [request.seconds for request in trace_of(workload).items] if workload.trace else [None]
     return None if times[0] is None else busy_period(np.array(times))
 
@@ -49,9 +49,9 @@ def busy_period_of(workload: Workload, study: Study) -> BusyPeriod | None:
 class Traffic:
     """The prompts and arrival times of blocks: the same for every variant in a round, and new in each round."""
 
-    def __init__(self, study: Study, model: Checkpoint, parses_calls: bool = False) -> None:
+    def __init__(self, scope: Scope, model: Checkpoint, parses_calls: bool = False) -> None:
         self._parses_calls = parses_calls
-        self._study = study
+        self._scope = scope
         self._model = model
         self._conversations: dict[str, list[list[Turn]]] = {}
         self._replays: dict[bool, LogReplay] = {}
@@ -93,15 +93,19 @@ class Traffic:
     def _from_log(self, workload: Workload, round: int) -> Requests:
         """An answer is as long as it was. Where the log does not tell, the model ends it, from the same seed."""
         if workload.is_probe not in self._replays:
-            conversations = log_of(self._study).conversations(when_busy=workload.is_probe)
-            self._replays[workload.is_probe] = LogReplay(conversations, self._study.seed)
+            conversations = log_of(self._scope).conversations(when_busy=workload.is_probe)
+            self._replays[workload.is_probe] = LogReplay(conversations, self._scope.study.seed)
         stretch = self._replays[workload.is_probe].stretch(self._start(workload, round), workload.requests)
         most = workload.output_tokens
         prompts: list[Content] = []
         lengths = []
         for number, (prompt, _, _) in enumerate(stretch):
             length = prompt.logged_tokens if workload.own_output_lengths else most
-            natural = {"ignore_eos": False, "min_tokens": _FEWEST_OUTPUT_TOKENS, "seed": self._study.seed + number}
+            natural = {
+                "ignore_eos": False,
+                "min_tokens": _FEWEST_OUTPUT_TOKENS,
+                "seed": self._scope.study.seed + number,
+            }
             prompts.append(self._body(prompt) if length else natural | prompt.as_sent(self._parses_calls))
             lengths.append(max(_FEWEST_OUTPUT_TOKENS, min(length or prompt.max_tokens or most, most)))
         prefixes: list[Content] = [self._body(own.after) for own in stretch if own.after]
@@ -127,7 +131,7 @@ class Traffic:
             return None
         generator = self._generator(workload, round)
         if workload.is_probe:
-            busy = busy_period_of(workload, self._study)
+            busy = busy_period_of(workload, self._scope)
             if busy:
                 gaps = np.resize(np.roll(busy.gaps, generator.integers(len(busy.gaps))), workload.requests)
             else:
@@ -155,7 +159,7 @@ class Traffic:
     def _own(self, workload: Workload, round: int) -> tuple[list[Turn], list[int]]:
         """Takes conversations in a seeded order, and `concurrency` of them at a time go on by one turn each."""
         if workload.name not in self._conversations:
-            self._conversations[workload.name] = own_turns(workload, self._study, self._model)
+            self._conversations[workload.name] = own_turns(workload, self._scope, self._model)
         own = self._conversations[workload.name]
         order = self._generator(workload, WARM_UP).permutation(len(own))  # all are used before any comes again
         mean_turns = sum(map(len, own)) / len(own)
@@ -173,14 +177,14 @@ class Traffic:
         """The round's stretch of the trace or, for a probe, of its busy period. It begins again when it ends."""
         trace = trace_of(workload).items
         period = len(trace) / (mean_rate(trace) or 1)
-        if workload.is_probe and (busy := busy_period_of(workload, self._study)):
+        if workload.is_probe and (busy := busy_period_of(workload, self._scope)):
             trace = [request for request in trace if busy.holds(request.seconds)]
         places = (divmod(self._start(workload, round) + index, len(trace)) for index in range(workload.requests))
         return [_in_lap(trace[place], lap, place, period, block) for lap, place in places]
 
     def _prompt_like(self, request: Request, block: int, workload: Workload) -> list[int]:
         """Tokens of the request's length, whose blocks are the same wherever their ids are."""
-        generators = (np.random.default_rng([self._study.seed, number]) for number in request.hash_ids or [])
+        generators = (np.random.default_rng([self._scope.study.seed, number]) for number in request.hash_ids or [])
         blocks = (self._random(generator, 1, block, workload)[0] for generator in generators)
         return list(itertools.chain.from_iterable(blocks))[: request.input_tokens]
 
@@ -202,7 +206,7 @@ class Traffic:
 
     def _generator(self, workload: Workload, round: int, purpose: str = "") -> np.random.Generator:
         return np.random.default_rng(
-            [self._study.seed, zlib.crc32(f"{workload.name}{purpose}".encode()), round - WARM_UP]
+            [self._scope.study.seed, zlib.crc32(f"{workload.name}{purpose}".encode()), round - WARM_UP]
         )
 
 

@@ -4,9 +4,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from quantstudy.accuracy.evaluator import load_tokenizer
 from quantstudy.accuracy.own_data import read_task
-from quantstudy.accuracy.task_loader import LoadedTask, load_tasks, remember_items
+from quantstudy.accuracy.task_loader import LoadedTask, load_tasks, load_tokenizer, remember_items
 from quantstudy.data.builtin_text import held_out_text
 from quantstudy.data.calibration import calibration_samples
 from quantstudy.data.log import read_log
@@ -22,15 +21,15 @@ from quantstudy.vllm_plugin.other_apis import as_chat_requests
 def check(plan: Plan) -> None:
     """Loads all the data that the study reads, and refuses what would fail once the servers are up."""
     study = plan.study
-    if study.found.log and not Path(study.found.log).exists():  # the run is not open yet
-        read_log(study, as_chat_requests)
+    if plan.kept_log and not Path(plan.kept_log).exists():  # the run is not open yet
+        read_log(plan, as_chat_requests)
     tokenizer = load_tokenizer(str(plan.model.folder), study)
     for calibration in calibrations_of(plan):
         calibration_samples(calibration, tokenizer, study.seed)
     for workload in {workload.entry: workload for workload in plan.workloads if workload.prompts}.values():
-        tokenize_prompts(workload, study, plan.model, tokenizer)
-    tasks = load_tasks(study, tokenizer)
-    remember_items(study, tasks)
+        tokenize_prompts(workload, plan, plan.model, tokenizer)
+    tasks = load_tasks(plan.tasks, study, tokenizer)
+    remember_items(plan.tasks, study, tasks)
     _check_overlap(plan, tasks, tokenizer)
     for task in tasks:
         longest = task.longest_answer
@@ -39,10 +38,10 @@ def check(plan: Plan) -> None:
                 f"The answers of `{task.entry}`, of {longest} tokens, leave no room for a prompt in a context of "
                 f"{plan.context_length}. Raise `context_length`, or lower the task's `max_gen_tokens`."
             )
-    has_kl = any(task.is_requests for task in study.tasks) or not all(task.only_generates for task in tasks)
+    has_kl = any(task.is_requests for task in plan.tasks) or not all(task.only_generates for task in tasks)
     if study.accuracy_budget and not study.accuracy_budget.recovery and tasks and not has_kl:
         raise BadInputError("A budget for `kl` needs a task that scores text, and these only generate. Add `builtin`.")
-    has_conversations = [task.file for task in study.tasks if task.file and read_task(task).kind == "conversation"]
+    has_conversations = [task.file for task in plan.tasks if task.file and read_task(task).kind == "conversation"]
     if has_conversations and not tokenizer.chat_template:
         raise BadInputError(
             f"{study.model} has no chat template for the turns in {has_conversations[0]}. Give plain text."

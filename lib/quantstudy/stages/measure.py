@@ -1,4 +1,4 @@
-"""A group's servers, for measure.ipynb. A variant that fails drops out with its cause, and the rest go on."""
+"""A group's live servers, for measure.ipynb. A variant that fails drops out with its cause, and the rest go on."""
 
 import itertools
 import time
@@ -8,16 +8,15 @@ from typing import Any, TypeVar
 
 import pandas as pd
 
+from quantstudy.analysis.missing import Missing, missing
 from quantstudy.clock import awake_seconds, seconds_lost
 from quantstudy.diagnosis.causes import KILLED, NOT_A_NUMBER, describe_failure, diagnose, diagnose_hang, read_log
 from quantstudy.errors import BadInputError, ExplainedError
-from quantstudy.planning.race import after_race
-from quantstudy.processes.child import LATER, Child
-from quantstudy.runs.done import Done
+from quantstudy.processes.child import Remote
+from quantstudy.runs.evidence import Evidence
 from quantstudy.runs.folder import Run, release
 from quantstudy.runs.plan import Group, Plan
-from quantstudy.runs.records import Effort, Failure, GroupResult, Outcome, Proof, VariantKey
-from quantstudy.runs.status import announce, announce_failure
+from quantstudy.runs.records import Failure, Outcome, Proof, Stored, VariantKey
 from quantstudy.serving.endpoint import ServerError
 from quantstudy.serving.environment import cpu_threads
 from quantstudy.serving.launcher import Launcher
@@ -26,7 +25,6 @@ from quantstudy.serving.proof import ask_for_proof, find_mismatch
 from quantstudy.serving.server import Server
 from quantstudy.serving.stalls import log_stacks, watching
 from quantstudy.speed.profiler import main_memory_bandwidth
-from quantstudy.speed.turns import this_machine
 from quantstudy.stages.quantize import quantize
 
 T = TypeVar("T")
@@ -41,15 +39,15 @@ def server_log(run: Run, key: VariantKey, group: int, again: bool = False) -> Pa
     return run.log(f"serve-{group}-{key.scheme}-{key.mode}{'-again' * again}")
 
 
-def cannot_start(run: Run, group: Group) -> dict[VariantKey, Failure]:
+def cannot_start(evidence: Evidence, group: Group) -> dict[VariantKey, Failure]:
     """The variants that have failed in other groups, and would only fail the same way in this one."""
     early_stages = ("quantizing", "starting", "proving", "checking")
-    outcomes = [outcome for other in run.groups(but=group.number) for outcome in other.outcomes]
+    outcomes = [outcome for outcome in evidence.outcomes if outcome.group != group.number]
     for outcome in outcomes:
         if outcome.failure and outcome.failure.meaning == ALL_REFUSED:
             return dict.fromkeys(group.variants, outcome.failure)
     known = {each.key: each.failure for each in outcomes if each.failure and each.failure.stage in early_stages}
-    return _made_from_nan(run.plan, outcomes) | known
+    return _made_from_nan(evidence.plan, outcomes) | known
 
 
 def _made_from_nan(plan: Plan, outcomes: list[Outcome]) -> dict[VariantKey, Failure]:
@@ -67,22 +65,18 @@ def _made_from_nan(plan: Plan, outcomes: list[Outcome]) -> dict[VariantKey, Fail
     return {key: failure for key in plan.ready_variants if key.scheme in alike}
 
 
-def _choose_group(run: Run, plan: Plan, number: Any) -> Group:
-    """The group with this number, as papermill may pass it, or with none the first that is not finished."""
-    if plan.groups:
-        choice = f"To measure one again, choose from {', '.join(str(group.number) for group in plan.groups)}."
-    else:
-        choice = "It is complete."
+def _choose_group(left: Missing, number: Any) -> Group:
+    """The group with this number, as papermill may pass it, or with none the first that has work left."""
+    groups = left.plan.groups
     if str(number).lower() in ("none", "null", ""):
-        finished = {result.number for result in run.groups() if result.finished}
-        candidates = [group for group in plan.groups if group.number not in finished]
-        refusal = "This run has no group left to measure."
-    else:
-        candidates = [group for group in plan.groups if str(group.number) == str(number)]
-        refusal = f"This run has no group {number} to measure."
-    if not candidates:
-        raise BadInputError(f"{refusal} {choice}")
-    return candidates[0]
+        if not groups:
+            raise BadInputError("This run has no group left to measure. It is complete.")
+        return (left.groups or groups[-1:])[0]
+    for group in groups:
+        if str(group.number) == str(number):
+            return group
+    choice = f"Choose from {', '.join(str(group.number) for group in groups)}." if groups else "It is complete."
+    raise BadInputError(f"This run has no group {number} to measure. {choice}")
 
 
 def _mislabelled(mismatch: str, server: Server) -> Failure:
@@ -96,42 +90,47 @@ def _mislabelled(mismatch: str, server: Server) -> Failure:
 
 
 class Measurement:
-    """One group's live servers, and the record that is being made of them."""
+    """One group's live servers. It takes on only what the run lacks of the group, so any step can be run again."""
 
     def __init__(self, run: Run, plan: Plan, group: Any, launcher: Launcher | None = None) -> None:
         self.run = run
         self.plan = plan
-        self.group = after_race(plan, _choose_group(run, plan, group), Done(scores=run.scores().values()))
-        self.outcomes = {key: Outcome(scheme=key.scheme, mode=key.mode) for key in self.group.variants}
-        self.result = GroupResult(
-            number=self.group.number,
-            repeat=self.group.repeat,
-            outcomes=[],
-            effort=Effort.of(plan.study),
-            finished=False,
-        )
-        self._carry_on(run.group(self.group.number))
+        self._missing = left = missing(plan, run)
+        self.group = left.part_of(_choose_group(left, group))
+        self._stored = {outcome.key: outcome for outcome in left.evidence.outcomes_in(self.group)}
+        self.outcomes = {
+            key: self._stored[key].model_copy(deep=True)
+            if key in self._stored
+            else Outcome(scheme=key.scheme, mode=key.mode, group=self.group.number, repeat=self.group.repeat)
+            for key in self.group.variants
+        }
         self.servers: dict[VariantKey, Server] = {}
         self.warm_up: Callable[[VariantKey], object] = lambda key: None  # for a server that is started again
-        self._evaluator: Child | None = None
+        self._evaluator: Remote | None = None
         self._waiting_since = 0.0
         self._lost_at_start = seconds_lost()
         self._launcher = launcher or Launcher(run, plan)
+        self._has_own_launcher = not launcher
 
-    def _carry_on(self, stored: GroupResult | None) -> None:
-        """Takes over the workloads that an attempt which was cut off had finished on this machine."""
-        if not stored or stored.finished or any(block.machine != this_machine() for block in stored.blocks):
-            return
-        self.result = stored
-        untimed = {name: keys for name, keys in self.group.timed.items() if name not in stored.stopped_by}
-        self.group = self.group.model_copy(update={"timed": untimed})
-        for earlier in stored.outcomes:
-            if earlier.key in self.outcomes:
-                self.outcomes[earlier.key] = earlier
+    def missing(self) -> Missing:
+        """What the run lacks at this moment."""
+        return self._missing
+
+    def add(self, record: Stored) -> None:
+        """Stores a record as this group's."""
+        self.run.add(record.model_copy(update={"group": self.group.number}))
+        self._missing = missing(self.plan, self.run)
+
+    def save(self) -> None:
+        """Stores how each variant has fared, if that has changed."""
+        for key, outcome in self.outcomes.items():
+            if key not in self._stored or self._stored[key].model_dump_json() != outcome.model_dump_json():
+                self._stored[key] = outcome.model_copy(deep=True)
+                self.add(outcome)
 
     def start_servers(self) -> pd.DataFrame:
         """Starts the group's servers side by side, and returns when each is ready or has failed."""
-        known_failures = cannot_start(self.run, self.group)
+        known_failures = cannot_start(self.missing().evidence, self.group)
         for key in self.group.variants:
             failure = self.outcomes[key].failure or known_failures.get(key) or self._ensure_checkpoint(key)
             if failure:
@@ -140,21 +139,28 @@ class Measurement:
                 self._start(key)
                 self.outcomes[key].start = self.servers[key].endpoint.name
         resume(server.pid for server in self.servers.values())  # a killed notebook leaves some paused
-        done = Done(scores=self.run.scores().values())
-        is_study = self.group.timed or self.group.only_scores  # and no server to work with
-        if is_study and not self._evaluator and any(done.unscored(key.scheme, self.plan) for key in self.servers):
-            self._evaluator = self._new_evaluator()
+        lacking = {entry for key in self.servers for entry in self.missing().entries(key.scheme)}
+        if any(task.name in lacking and not task.is_requests for task in self.plan.tasks):
+            _ = self.evaluator  # which imports lm-eval while the servers start
         self._wait_for(list(self.servers))
         return self.table({key: {"pid": server.pid, "log": server.log.name} for key, server in self.servers.items()})
 
-    def take_evaluator(self) -> Child:
-        """A process that waits for its job. The first has imported lm-eval while the servers started."""
-        waiting, self._evaluator = self._evaluator, None
-        return waiting or self._new_evaluator()
+    @property
+    def evaluator(self) -> Remote:
+        """The process that runs lm-eval, which is started when it is first asked for."""
+        if not self._evaluator:
+            logs = (self.run.log(f"score-{self.group.number}-{attempt}") for attempt in itertools.count(1))
+            self._evaluator = Remote("quantstudy.accuracy.evaluator", next(log for log in logs if not log.exists()))
+        return self._evaluator
 
-    def _new_evaluator(self) -> Child:
-        logs = (self.run.log(f"score-{self.group.number}-{attempt}") for attempt in itertools.count(1))
-        return Child("quantstudy.accuracy.evaluator", LATER, next(log for log in logs if not log.exists()))
+    @property
+    def has_evaluator(self) -> bool:
+        return self._evaluator is not None
+
+    def stop_evaluator(self) -> None:
+        if self._evaluator:
+            self._evaluator.stop()
+            self._evaluator = None
 
     def prove(self) -> pd.DataFrame:
         """Verifies that each server runs its scheme in its mode, and drops those that do not."""
@@ -168,8 +174,8 @@ class Measurement:
                 } | proof.model_dump(include={"compiled", "weight_bytes"})
         return self.table(rows)
 
-    def _prove(self, key: VariantKey) -> Proof:
-        server = self.servers[key]
+    def _prove(self, server: Server) -> Proof:
+        key = server.variant
         outcome = self.outcomes[key]
         proof, ready_at = ask_for_proof(server.endpoint)
         server.proof = proof
@@ -182,13 +188,15 @@ class Measurement:
 
     def finish(self) -> pd.DataFrame:
         """Stores the group. Within a study, the servers that the next group needs stay up."""
-        self.result.finished = True
+        for outcome in self.outcomes.values():
+            outcome.is_finished = True
         self.save()
         staying = [key for key in self.plan.staying_up(self.group) if key in self.servers]
         self._launcher.stop([key for key in self.group.variants if key not in staying])
-        self._launcher.close()
-        if self._evaluator:
-            self._evaluator.stop()
+        self.servers.clear()
+        if self._has_own_launcher:
+            self._launcher.close()
+        self.stop_evaluator()
         release(self.run.folder)
         return self.table({key: {} for key in self.outcomes})
 
@@ -200,31 +208,23 @@ class Measurement:
         self.servers[key] = self._launcher.start(self.plan.variant(key), log)
 
     def read_memory(self) -> None:
-        """Notes each server's peak memory so far and, once, the bandwidth of the device's memory."""
+        """Notes each server's peak memory so far and, once in a group, the bandwidth of the device's memory."""
         machine = self.plan.machine
 
-        def read(key: VariantKey) -> None:
-            endpoint = self.servers[key].endpoint
-            outcome = self.outcomes[key]
-            outcome.peak_bytes = max(outcome.peak_bytes or 0, sum(endpoint.ask_workers("peak_bytes")))
-            if machine.gpus and not self.result.memory_bandwidth:
-                self.result.memory_bandwidth = endpoint.ask_workers("gpu_bandwidth")[0]
+        def read(server: Server) -> None:
+            outcome = self.outcomes[server.variant]
+            outcome.peak_bytes = max(outcome.peak_bytes or 0, sum(server.endpoint.ask_workers("peak_bytes")))
+            if any(other.memory_bandwidth for other in self.outcomes.values()):
+                return
+            if machine.gpus:
+                outcome.memory_bandwidth = server.endpoint.ask_workers("gpu_bandwidth")[0]
+            else:
+                outcome.memory_bandwidth = main_memory_bandwidth(cpu_threads(machine))
 
         for key in list(self.servers):
             self.attempt(key, "timing", read)
-        if not machine.gpus and not self.result.memory_bandwidth:
-            self.result.memory_bandwidth = main_memory_bandwidth(cpu_threads(machine))
 
-    def save(self) -> None:
-        self.result.outcomes = list(self.outcomes.values())
-        self.run.save(self.result)
-
-    def announce(self, step: str, text: str, share_done: float | None = None) -> None:
-        announce(self.run, step, share_done, text)
-
-    def attempt(
-        self, key: VariantKey, stage: str, work: Callable[[VariantKey], T], usual_seconds: float = 0
-    ) -> T | None:
+    def attempt(self, key: VariantKey, stage: str, work: Callable[[Server], T], usual_seconds: float = 0) -> T | None:
         """Gives one server the machine to itself for some work, and returns the result, or None if the variant fails.
 
         An accident is no measurement. The work is done again if the study itself stood still meanwhile, and on a new
@@ -236,7 +236,7 @@ class Measurement:
             others = [other.pid for other in self.servers.values() if other is not server]
             try:
                 with paused(others), watching(server, usual_seconds):
-                    result = work(key)
+                    result = work(server)
                 if seconds_lost() == lost:
                     return result
             except ServerError as error:
@@ -244,7 +244,7 @@ class Measurement:
                     self.recover(key, stage, str(error))
                     continue
             pauses += 1
-            self.result.pauses += 1
+            self.outcomes[key].pauses += 1
             if pauses == _MOST_PAUSES:
                 raise ExplainedError(
                     f"The study was paused in {pauses} turns in a row, so it cannot time. Finished results are "
@@ -264,7 +264,7 @@ class Measurement:
             self.fail(key, failure)
             return
         outcome.deaths.append(failure)
-        announce_failure(self.run, f"The server of {key} died, and is started again. {failure.meaning}")
+        self.run.announce_failure(f"The server of {key} died, and is started again. {failure.meaning}")
         self._launcher.stop([key])
         self._start(key, again=True)
         self._wait_for([key])
@@ -274,8 +274,9 @@ class Measurement:
     def fail(self, key: VariantKey, failure: Failure) -> None:
         """Records and prints a variant's failure, and stops its server."""
         self.outcomes[key].failure = failure
+        self.save()
         print(describe_failure(key, failure))
-        announce_failure(self.run, f"{key} failed. {failure.meaning}")
+        self.run.announce_failure(f"{key} failed. {failure.meaning}")
         if self.servers.pop(key, None):
             self._launcher.stop([key])
 
@@ -292,7 +293,7 @@ class Measurement:
 
     def _ensure_checkpoint(self, key: VariantKey) -> Failure | None:
         """Makes the variant's checkpoint if it is missing. Returns the failure if that fails, or has failed before."""
-        earlier = self.run.quantized().get(key.scheme)
+        earlier = self.missing().evidence.quantized.get(key.scheme)
         if earlier and earlier.failure:
             return earlier.failure
         scheme = self.plan.scheme(key.scheme)
@@ -301,7 +302,7 @@ class Measurement:
     def _wait_for(self, keys: list[VariantKey]) -> None:
         self._waiting_since = awake_seconds()  # a server that stayed up may be older than any timeout
         while keys := [key for key in keys if self._is_starting(key)]:
-            self.announce("starting", f"starting {', '.join(map(str, keys))}")
+            self.run.announce("starting", f"starting {', '.join(map(str, keys))}")
             time.sleep(0.25)
 
     def _is_starting(self, key: VariantKey) -> bool:

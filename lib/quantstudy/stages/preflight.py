@@ -16,7 +16,7 @@ from quantstudy.models.checkpoint import download
 from quantstudy.planning.checks.compatibility import require_sound
 from quantstudy.planning.checks.libraries import LibraryChecks
 from quantstudy.planning.describing.requirements import checkpoints_of, study_requirements
-from quantstudy.planning.planner import make_plan
+from quantstudy.planning.planner import with_keys_renewed
 from quantstudy.processes.child import Child, ChildFailedError
 from quantstudy.processes.inspector import inspecting
 from quantstudy.runs.plan import Plan
@@ -32,12 +32,12 @@ def calibrations_of(plan: Plan) -> list[Calibration]:
 def with_hub_data_known(plan: Plan) -> Plan:
     """The plan with the content of its data sets in its keys, as a data set on the hub can change under its name."""
     calibrations = [scheme.calibration for scheme in plan.ready_schemes if scheme.calibration]
-    unknown = [task for task in plan.study.tasks if task.is_from_lm_eval and not is_unchanged(plan.study, task)]
+    unknown = [task for task in plan.tasks if task.is_from_lm_eval and not is_unchanged(plan.study, task)]
     if not (unknown or any(map(is_on_hub, calibrations))):
         return plan
     download(plan.model, weights=False)
     _check_data(plan)
-    return make_plan(plan.study, plan.machine)
+    return with_keys_renewed(plan)
 
 
 def fetch(plan: Plan, checks_data: bool = True) -> None:
@@ -62,7 +62,7 @@ def fetch(plan: Plan, checks_data: bool = True) -> None:
 @inspecting()
 def _check_downloads(plan: Plan) -> None:
     """For files whose headers the hub would not give apart. The answer for all others is cached."""
-    libraries = LibraryChecks(plan.study, plan.machine)
+    libraries = LibraryChecks(plan, plan.machine)
     for checkpoint in [plan.model, *checkpoints_of(plan)]:
         require_sound(checkpoint, libraries)
 
@@ -81,8 +81,7 @@ def _has_data_to_check(plan: Plan) -> bool:
 
     Checking imports transformers and lm-eval, which is too slow to do for nothing.
     """
-    study = plan.study
-    tasks = [task for task in study.tasks if not task.is_requests]
+    tasks = [task for task in plan.tasks if not task.is_requests]
     has_own_tasks = any(not task.is_builtin or task != Task(name=task.name, limit=task.limit) for task in tasks)
     has_own_prompts = any(workload.prompts for workload in plan.workloads)
     has_own_calibration = any(map(_is_unusual, calibrations_of(plan)))

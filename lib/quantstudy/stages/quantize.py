@@ -1,4 +1,4 @@
-"""The steps of quantize.ipynb."""
+"""Making a scheme's checkpoint: for quantize.ipynb, and again for an export on a machine whose cache lacks it."""
 
 import contextlib
 from pathlib import Path
@@ -6,10 +6,13 @@ from pathlib import Path
 from filelock import FileLock
 
 from quantstudy.cache import damaged_file, mark_of, work_folder
+from quantstudy.data.calibration import calibration_entries, calibration_revision
 from quantstudy.data.log import keep_log
 from quantstudy.diagnosis.causes import describe_failure, diagnose
-from quantstudy.errors import ExplainedError
+from quantstudy.errors import BadInputError, ExplainedError
 from quantstudy.files import set_aside
+from quantstudy.hardware import detect_machine
+from quantstudy.models.checkpoint import download, find_checkpoint
 from quantstudy.processes.child import Child, ChildFailedError
 from quantstudy.runs.folder import Run
 from quantstudy.runs.plan import Plan
@@ -32,12 +35,17 @@ def quantize(scheme: Scheme, plan: Plan, run: Run | None, gpus: tuple[int, ...] 
                 _run_quantizer(scheme, plan, run, gpus) if scheme.needs_quantizing else _made(scheme, from_cache=True)
             )
     if run:
-        run.save(result)
+        store_quantized(run, result)
     return result
 
 
+def store_quantized(run: Run, record: Quantized) -> None:
+    """Stores it with the plan's first group, so that a failure counts until the study is run again."""
+    run.add(record.model_copy(update={"group": run.plan.groups[0].number if run.plan.groups else 0}))
+
+
 def _run_quantizer(scheme: Scheme, plan: Plan, run: Run | None, held: tuple[int, ...] | None) -> Quantized:
-    keep_log(plan.study)  # the quantizer reads its calibration text from there
+    keep_log(plan)  # the quantizer reads its calibration text from there
     log = run.log(f"quantize-{scheme.name}") if run else work_folder("logs") / f"{scheme.folder.name}.log"
     devices = contextlib.nullcontext(held) if held is not None else gpus_for_quantizing(plan, scheme.devices, log)
     job = scheme.weights.model_dump(mode="json")
@@ -76,3 +84,25 @@ def make_checkpoint(scheme: Scheme, plan: Plan, run: Run | None) -> Path:
         }
         print(messages[scheme.weights.load])
     return scheme.folder
+
+
+def remake_checkpoint(plan: Plan, name: str) -> Path:
+    """Applies the scheme's stored recipe to the same revision of its model and the same calibration text."""
+    scheme = plan.scheme(name).model_copy(deep=True)
+    weights = scheme.weights
+    source = weights.source
+    where, revision = (source.source, source.revision) if source.on_hub else (str(source.folder), None)
+    weights.source = find_checkpoint(where, revision, lambda _: source.shape)
+    changed = ["model"] if weights.source.revision != source.revision else []
+    if weights.calibration and weights.calibration_revision != weights.calibration.source:  # once known by name alone
+        calibration_entries(weights.calibration)
+        if calibration_revision(weights.calibration) != weights.calibration_revision:
+            changed.append("calibration text")
+    if changed:
+        raise BadInputError(
+            f"This machine lacks the checkpoint of {name}, and the {' and the '.join(changed)} changed since the "
+            "study, so its results would not vouch for a new one. Run the study again."
+        )
+    print(f"This machine lacks the checkpoint of {name}, so it is made from the run's recipe.", flush=True)
+    download(weights.source)
+    return make_checkpoint(scheme, plan.model_copy(update={"machine": detect_machine()}), run=None)

@@ -1,22 +1,22 @@
-"""The speed steps of measure.ipynb."""
+"""The speed steps of measure.ipynb: warming up, timing in rounds, searching for the highest rate, and profiling."""
 
 import functools
+from collections import defaultdict
 
+import numpy as np
 import pandas as pd
 
-from quantstudy.analysis.budget import current_grades
-from quantstudy.analysis.contenders import cannot_win
+from quantstudy.analysis.ratios import is_precise
 from quantstudy.analysis.speed import samples_frame
-from quantstudy.config.workloads import Workload, profiled_workloads, searched_workloads
+from quantstudy.config.workloads import Workload, searched_workloads
 from quantstudy.planning.estimates.lengths import search_concurrency
-from quantstudy.runs.done import Done
-from quantstudy.runs.records import Block, Profile, RateSearch, VariantKey
+from quantstudy.runs.records import Block, Effort, Profile, Stop, TimedRounds, VariantKey
+from quantstudy.serving.server import Server
 from quantstudy.speed.profiler import profile_operators
 from quantstudy.speed.search import Search
 from quantstudy.speed.traffic import Traffic, busy_period_of
 from quantstudy.speed.turns import BlockTimer
 from quantstudy.stages.measure import Measurement
-from quantstudy.stages.rounds import Rounds
 
 
 class _DroppedOutError(Exception):
@@ -30,22 +30,23 @@ class Timing:
         self._measurement = measurement
         self._plan = plan = measurement.plan
         self._group = group = measurement.group
-        self._result = measurement.result
-        traffic = Traffic(plan.study, plan.model, plan.parses_calls)
         speculating = {scheme.name for scheme in plan.schemes if scheme.settings.speculates}
-        self._timer = BlockTimer(traffic, group.number, group.repeat, group.bundle, speculating)
-        self._done = Done([*measurement.run.groups(but=group.number), measurement.result])
+        self._timer = BlockTimer(
+            Traffic(plan, plan.model, plan.parses_calls), group.number, group.repeat, group.bundle, speculating
+        )
         measurement.warm_up = self._warm_up
 
     @property
     def workloads(self) -> list[Workload]:
-        """Those that this group times."""
-        return [workload for workload in self._plan.workloads if workload.name in self._group.timed]
+        """The workloads that this group has yet to time."""
+        timed = self._measurement.missing().part_of(self._group).timed
+        return [workload for workload in self._plan.workloads if workload.name in timed]
 
     @property
     def samples(self) -> pd.DataFrame:
         """A row for each request that this group has timed and stored."""
-        return samples_frame(self._result.blocks)
+        blocks = self._measurement.missing().evidence.blocks
+        return samples_frame([block for block in blocks if block.group == self._group.number])
 
     def warm_up(self) -> None:
         for key in list(self._measurement.servers):
@@ -53,39 +54,40 @@ class Timing:
 
     def _warm_up(self, key: VariantKey) -> None:
         measurement = self._measurement
-        timed = [workload for workload in self.workloads if key in self._group.timed[workload.name]]
-        if workloads := timed or self._searches_for(key) or self._profiles_for(key):
-            measurement.announce("warming", "warming up")
+        missing = measurement.missing()
+        timed = missing.part_of(self._group).timed
+        workloads = [workload for workload in self._plan.workloads if key in timed.get(workload.name, [])]
+        if not (workloads or self._group.only_scores):
+            workloads = missing.searches(key) or missing.profiles(key)
+        if workloads:
+            measurement.run.announce("warming", "warming up")
             measurement.outcomes[key].became_steady = measurement.attempt(
-                key, "timing", lambda key: self._timer.warm_up(measurement.servers[key].endpoint, workloads)
+                key, "timing", lambda server: self._timer.warm_up(server.endpoint, workloads)
             )
 
-    def rounds(self, workload: Workload) -> Rounds:
-        """Begins a workload's rounds. If the group has some already, as when a cell is run again, they are replaced."""
-        self._result.blocks = [block for block in self._result.blocks if block.workload != workload.name]
+    def rounds(self, workload: Workload) -> "Rounds":
+        """Begins a workload's rounds."""
         return Rounds(self._measurement, self._timer, workload)
 
     def search_rates(self) -> pd.DataFrame:
         """Finds and confirms the highest rate of those that can still be the cheapest. Gives a row for each probe."""
-        for workload in searched_workloads(self._plan.workloads):
-            self._result.searches += self._search_in_turns(workload)
-            self._measurement.save()
+        for workload in [] if self._group.only_scores else searched_workloads(self._plan.workloads):
+            self._search_in_turns(workload)
         return pd.DataFrame(
             search.key._asdict() | {"workload": search.workload} | probe.model_dump(exclude={"ttft_ms", "tpot_ms"})
-            for search in self._result.searches
+            for search in self._measurement.missing().evidence.searches
+            if search.group == self._group.number
             for probe in search.probes
         )
 
-    def _search_in_turns(self, workload: Workload) -> list[RateSearch]:
+    def _search_in_turns(self, workload: Workload) -> None:
         measurement = self._measurement
-        searched = {search.key for search in self._result.searches if search.workload == workload.name}
-        keys = [key for key in measurement.servers if workload in self._searches_for(key) and key not in searched]
-        groups = [*measurement.run.groups(but=self._group.number), self._result]
-        blocks = [block for group in groups for block in group.blocks if block.workload == workload.name]
-        grades = current_grades(self._plan, Done(scores=measurement.run.scores().values()))
-        lost = cannot_win(keys, workload, blocks, self._plan, grades, at_cost=True)
-        searches = {key: self._search(key, workload) for key in keys}
-        most_in_flight = search_concurrency(self._plan.study, self._plan.machine)
+        missing = measurement.missing()
+        searches = {
+            key: self._search(key, workload) for key in measurement.servers if workload in missing.searches(key)
+        }
+        lost = missing.cannot_win(list(searches), workload, at_cost=True) if searches else []
+        most_in_flight = search_concurrency(self._plan, self._plan.machine)
         unfinished = {key: search.steps(most_in_flight) for key, search in searches.items() if key not in lost}
         while keys := [key for key in unfinished if key in measurement.servers]:
             for key in keys:
@@ -93,53 +95,143 @@ class Timing:
                     next(unfinished[key])
                 except (StopIteration, _DroppedOutError):
                     del unfinished[key]
-        return [
-            search.record.model_copy(update={"is_skipped": key in lost})
-            for key, search in searches.items()
-            if key in measurement.servers
-        ]
+        for key in (key for key in searches if key in measurement.servers):
+            skipping = {"is_skipped": key in lost, "rivalry": self._plan.rivalry}
+            measurement.add(searches[key].record.model_copy(update=skipping))
+
+    def _search(self, key: VariantKey, workload: Workload) -> Search:
+        measurement = self._measurement
+        blocks = [block for block in measurement.missing().evidence.blocks if block.key == key]
+        usual_seconds = max((block.seconds for block in blocks), default=0)
+
+        def serve(load: Workload, round: int) -> Block:
+            offer = f"{load.rate:.3g} requests/s for {load.requests / load.rate:.0f} s" if load.rate else "a full load"
+            measurement.run.announce("searching", f"offering {key} {offer} of {workload.name}")
+            timing = functools.partial(self._timer.time_block, workload=load, round=round)
+            block = measurement.attempt(key, "timing", timing, usual_seconds)
+            if not block:
+                raise _DroppedOutError
+            return block
+
+        return Search(key, workload, serve, self._plan.study.confirm_seconds, busy_period_of(workload, self._plan))
 
     def profile(self) -> pd.DataFrame:
         """Runs vLLM's profiler, if the study asks for it. Returns the operators that took the most time."""
         measurement = self._measurement
 
-        def profile_of(workload: Workload, key: VariantKey) -> Profile:
-            return profile_operators(key, measurement.servers[key].endpoint, workload, self._timer.traffic)
+        def profile_of(workload: Workload, server: Server) -> Profile:
+            return profile_operators(server.variant, server.endpoint, workload, self._timer.traffic)
 
-        for key in list(measurement.servers):
-            for workload in self._profiles_for(key):
-                measurement.announce("searching", "profiling")
+        for key in [] if self._group.only_scores else list(measurement.servers):
+            for workload in measurement.missing().profiles(key):
+                measurement.run.announce("searching", "profiling")
                 if profile := measurement.attempt(key, "timing", functools.partial(profile_of, workload)):
-                    self._result.profiles.append(profile)
-                    measurement.save()
+                    measurement.add(profile)
         return pd.DataFrame(
             profile.key._asdict() | {"workload": profile.workload} | operator.model_dump()
-            for profile in self._result.profiles
+            for profile in measurement.missing().evidence.profiles
+            if profile.group == self._group.number
             for operator in profile.operators[:3]
         )
 
-    def _searches_for(self, key: VariantKey) -> list[Workload]:
-        workloads = [] if self._group.only_scores else searched_workloads(self._plan.workloads)
-        return [workload for workload in workloads if (key, workload.name) not in self._done.searched]
 
-    def _profiles_for(self, key: VariantKey) -> list[Workload]:
-        is_profiling = self._plan.study.profile and not self._group.only_scores
-        workloads = profiled_workloads(self._plan.workloads) if is_profiling else []
-        return [workload for workload in workloads if (key, workload.name) not in self._done.profiled]
+class Rounds:
+    """One workload's rounds in one group. In a round, every variant serves one block of the same requests.
 
-    def _search(self, key: VariantKey, workload: Workload) -> Search:
+    They go on from the rounds that the run holds.
+    """
+
+    def __init__(self, measurement: Measurement, timer: BlockTimer, workload: Workload) -> None:
+        group = measurement.group
+        self.workload = workload
+        self.number = self._first = group.first_rounds.get(workload.name, 0)
+        self._measurement = measurement
+        self._timer = timer
+        self._plan = measurement.plan
+        self._study = measurement.plan.study
+        self._missing = measurement.missing()
+        self._timed = self._missing.part_of(group).timed.get(workload.name, [])
+        self._stored = [each for each in self._missing.evidence.blocks_of(workload.name) if each.repeat == group.repeat]
+        self._earlier = [block for block in self._stored if block.round < self._first]
+        self._new: list[Block] = []
+        self._settled: list[VariantKey] = []
+
+    @property
+    def variants(self) -> list[VariantKey]:
+        """Those that are timed here, have not failed, and could still win."""
+        return [key for key in self._timed if key in self._measurement.servers and key not in self._settled]
+
+    def are_enough(self) -> bool:
+        """Whether the study's `rounds` are served, and then its `precision`, its time or a decision is reached."""
+        self._measurement.run.announce("timing", f"timing {self.workload.name}", self._share_done())
+        return not self.variants or (self.number > self._first and self._reason_to_stop() is not None)
+
+    def time_block(self, key: VariantKey) -> None:
+        """Gives one variant its turn in this round."""
+        usual_seconds = max((block.seconds for block in self._new if block.key == key), default=0)
+        timing = functools.partial(self._timer.time_block, workload=self.workload, round=self.number)
+        if block := self._measurement.attempt(key, "timing", timing, usual_seconds):
+            self._new.append(block)
+
+    def advance(self) -> None:
+        """Ends the round. After the study's fewest, the variants that cannot win serve no more."""
+        self.number += 1
+        study = self._study
+        if study.precision and self.number >= study.rounds and self.number % 2 == 0:  # a pair has both orders
+            self._settled += self._missing.cannot_win(self.variants, self.workload, self._new)
+
+    def store(self) -> None:
+        """Adds the blocks to the run, but for those of a variant that failed midway."""
         measurement = self._measurement
-        usual_seconds = max((block.seconds for block in self._result.blocks if block.key == key), default=0)
+        blocks = [block for block in self._new if block.key in measurement.servers]
+        if not blocks:
+            return
+        reference = self._plan.reference
+        # A reference that is in another group ran before this one, on the same machine.
+        beside = blocks if reference in measurement.group.schemes else self._stored
+        timing = TimedRounds(
+            workload=self.workload.name,
+            repeat=measurement.group.repeat,
+            blocks=blocks,
+            stopped_by=self._reason_to_stop() or "rounds",
+            effort=Effort.of(self._study),
+            settled=self._settled,
+            rivalry=self._plan.rivalry,
+            scheme_keys={block.scheme: self._plan.cache_keys.schemes[block.scheme] for block in blocks},
+            is_paired=any(block.scheme == reference and block.machine == blocks[0].machine for block in beside),
+        )
+        measurement.read_memory()
+        measurement.save()
+        measurement.add(timing)
 
-        def serve(load: Workload, round: int) -> Block:
-            offer = f"{load.rate:.3g} requests/s for {load.requests / load.rate:.0f} s" if load.rate else "a full load"
-            measurement.announce("searching", f"offering {key} {offer} of {workload.name}")
-            block = measurement.attempt(
-                key, "timing", lambda key: self._timer.time_block(measurement.servers[key], load, round), usual_seconds
-            )
-            if not block:
-                raise _DroppedOutError
-            return block
+    def _reason_to_stop(self) -> Stop | None:
+        study = self._study
+        if self.number < study.rounds:
+            return None
+        if not study.precision:
+            return "rounds"
+        if self._settled and all(key.scheme == self._plan.reference for key in self.variants):
+            return "decided"
+        blocks = self._of_live_variants(self._earlier + self._new)
+        if is_precise(blocks, self._plan.reference, study.precision):
+            return "precision"
+        return "time" if self._seconds_each() >= study.timing_seconds else None
 
-        study = self._plan.study
-        return Search(key, workload, serve, study.confirm_seconds, busy_period_of(workload, study))
+    def _of_live_variants(self, blocks: list[Block]) -> list[Block]:
+        variants = self.variants
+        return [block for block in blocks if block.key in variants]
+
+    def _seconds_each(self) -> float:
+        """How long a variant has served, on average."""
+        seconds = defaultdict(list)
+        for block in self._of_live_variants(self._earlier + self._new):
+            seconds[block.round].append(block.seconds)
+        return float(sum(map(np.mean, seconds.values())))
+
+    def _share_done(self) -> float:
+        """Of the group's timing, over all its workloads."""
+        study = self._study
+        by_time = self._seconds_each() / study.timing_seconds if study.precision else 1
+        share = min(1, self.number / study.rounds, by_time)
+        workloads = list(self._measurement.group.timed)
+        return (workloads.index(self.workload.name) + share) / len(workloads)

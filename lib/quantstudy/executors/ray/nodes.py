@@ -182,3 +182,8 @@ def _require_listener(address: str) -> None:
     host, _, port = address.rpartition(":")
     if host:
         socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+
+
+def machine_for(study: Study) -> Machine:
+    """The machine to plan for: this one or, on a cluster, one of the nodes that will do the work."""
+    return detect_machine() if study.executor == "local" else survey(study).machine

@@ -8,8 +8,7 @@ from typing import Any
 import ray
 from filelock import FileLock
 
-from quantstudy.executors.file_sets import FileSet
-from quantstudy.executors.jobs import JobUpdate
+from quantstudy.executors.jobs import FileSet, JobUpdate
 from quantstudy.files import files_under
 
 _CHUNK_BYTES = 2**26

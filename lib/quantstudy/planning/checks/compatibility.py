@@ -6,7 +6,8 @@ import sys
 from collections.abc import Iterator
 from importlib.util import find_spec
 
-from quantstudy.config.study import BASELINE, Study
+from quantstudy.config.scope import Scope
+from quantstudy.config.study import BASELINE
 from quantstudy.errors import BadInputError
 from quantstudy.hardware import Machine
 from quantstudy.models.checkpoint import Checkpoint
@@ -41,7 +42,7 @@ _PACKAGES = {  # module: what pip calls it
 
 
 def find_incompatibility(
-    scheme: Scheme, mode: str, study: Study, machine: Machine, libraries: LibraryChecks, must_fit: bool = True
+    scheme: Scheme, mode: str, scope: Scope, machine: Machine, libraries: LibraryChecks, must_fit: bool = True
 ) -> Incompatibility | None:
     """The first reason why the variant cannot run, if there is one.
 
@@ -54,7 +55,7 @@ def find_incompatibility(
         _check_checkpoint(scheme),
         [] if machine.assumed else _check_libraries(scheme),  # another machine has its own
         _check_rotation(scheme),
-        check_overlap(scheme, study),
+        check_overlap(scheme, scope),
         libraries.check_recipe(scheme),
         _check_reach(scheme),
         check_gpu_kernels(scheme, machine) if on_gpu else check_cpu_kernels(scheme, machine),
@@ -63,14 +64,14 @@ def find_incompatibility(
         check_shared_memory(scheme, machine),
         check_group_size(scheme),
         _check_loading(scheme, machine),
-        check_torchao(scheme, study, libraries),
+        check_torchao(scheme, scope, libraries),
         _check_mode(scheme, mode, machine),
         check_compile_sizes(scheme, mode) if on_gpu else [],
-        libraries.check_server(scheme, mode, study, machine),
+        libraries.check_server(scheme, mode, scope, machine),
         _check_graphs(scheme, mode),
-        _check_search(scheme, study),
-        check_memory(scheme, mode, study, machine) if must_fit else [],
-        check_search_memory(scheme, study, machine),
+        _check_search(scheme, scope),
+        check_memory(scheme, mode, scope, machine) if must_fit else [],
+        check_search_memory(scheme, scope, machine),
     )
     return next(findings, None)
 
@@ -97,11 +98,11 @@ def _check_rotation(scheme: Scheme) -> Iterator[Incompatibility]:
         )
 
 
-def _check_search(scheme: Scheme, study: Study) -> Iterator[Incompatibility]:
+def _check_search(scheme: Scheme, scope: Scope) -> Iterator[Incompatibility]:
     search = scheme.weights.search
     if not search:
         return
-    if study.ray_address:
+    if scope.study.ray_address:
         yield Incompatibility(
             "The search runs on the study's own machine, and not on a cluster.",
             "Run it on one node without `ray_address`, and give its export as a `checkpoint`.",

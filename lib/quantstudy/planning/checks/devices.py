@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from importlib.util import find_spec
 
-from quantstudy.config.study import Study
+from quantstudy.config.scope import Scope
 from quantstudy.hardware import Machine
 from quantstudy.models.quant_config import group_size_of
 from quantstudy.paths import COMMAND
@@ -149,11 +149,11 @@ def _on_fewer_gpus(scheme: Scheme, count: int) -> list[Change]:
     return layouts(scheme, count)
 
 
-def check_gpu_memory(scheme: Scheme, mode: str, study: Study, machine: Machine) -> Iterator[Incompatibility]:
+def check_gpu_memory(scheme: Scheme, mode: str, scope: Scope, machine: Machine) -> Iterator[Incompatibility]:
     has = f"{format_bytes(memory.gpu_bytes(scheme, machine) * scheme.devices)} on {format_count(scheme.devices, 'GPU')}"
     footprint = memory.footprint(scheme)
     cache = memory.gpu_cache_bytes(scheme, mode, machine)
-    length = server_length(scheme, study)
+    length = server_length(scheme, scope)
     needed = footprint.request_bytes(length) + footprint.block_bytes  # vLLM keeps one block empty
     weights = f"About {format_bytes(memory.weight_bytes(scheme))} of weights"
     if extra := memory.extra_bytes(scheme) * scheme.devices:
@@ -181,7 +181,7 @@ def check_gpu_memory(scheme: Scheme, mode: str, study: Study, machine: Machine) 
             tries=[setting("load", "checkpoint")],
         )
     blocks = footprint.blocks_in(cache)
-    planned = memory.max_num_seqs(scheme, study, machine) or footprint.most_requests
+    planned = memory.max_num_seqs(scheme, scope, machine) or footprint.most_requests
     sequences = scheme.settings.max_num_seqs or planned
     if mode != "eager" and footprint.has_recurrent_state and blocks < sequences:
         yield Incompatibility(
@@ -203,12 +203,12 @@ def _larger_layouts(scheme: Scheme, machine: Machine) -> list[Change]:
     ]
 
 
-def check_search_memory(scheme: Scheme, study: Study, machine: Machine) -> Iterator[Incompatibility]:
+def check_search_memory(scheme: Scheme, scope: Scope, machine: Machine) -> Iterator[Incompatibility]:
     if not scheme.weights.awaits_search:
         return
     needs = memory.sensitivity_bytes(scheme)
     main = needs.model if machine.gpus else needs.model + needs.working
-    has = min(machine.memory_bytes, (study.memory_gb or math.inf) * GB)
+    has = min(machine.memory_bytes, (scope.study.memory_gb or math.inf) * GB)
     if main > has and not machine.assumed:  # another machine has its own
         yield Incompatibility(
             f"Scoring its layers needs {format_bytes(main)} of main memory, against {format_bytes(has)}.",
@@ -229,9 +229,9 @@ def check_shared_memory(scheme: Scheme, machine: Machine) -> Iterator[Incompatib
         )
 
 
-def check_main_memory(scheme: Scheme, mode: str, study: Study, machine: Machine) -> Iterator[Incompatibility]:
-    has = min(machine.memory_bytes, (study.memory_gb or math.inf) * GB)
-    needs = memory.STUDY_BYTES + max(memory.cpu_server_bytes(scheme, mode, study), memory.quantizer_bytes(scheme))
+def check_main_memory(scheme: Scheme, mode: str, scope: Scope, machine: Machine) -> Iterator[Incompatibility]:
+    has = min(machine.memory_bytes, (scope.study.memory_gb or math.inf) * GB)
+    needs = memory.STUDY_BYTES + max(memory.cpu_server_bytes(scheme, mode, scope), memory.quantizer_bytes(scheme))
     if needs > has:
         yield Incompatibility(
             f"With about {format_bytes(memory.weight_bytes(scheme))} of weights it needs {format_bytes(needs)} of "
@@ -239,7 +239,7 @@ def check_main_memory(scheme: Scheme, mode: str, study: Study, machine: Machine)
             "Use a smaller model, a ready-made quantized `checkpoint`, or more memory.",
         )
     if scheme.is_fair_baseline:
-        baseline_server = memory.cpu_server_bytes(scheme, mode, study) - memory.weight_bytes(scheme) // 2
+        baseline_server = memory.cpu_server_bytes(scheme, mode, scope) - memory.weight_bytes(scheme) // 2
         if needs + baseline_server > has:
             yield Incompatibility(
                 "It does not fit in memory beside the baseline, and no server could then take turns with another.",

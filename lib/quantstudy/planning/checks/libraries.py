@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from quantstudy.config.study import Study
+from quantstudy.config.scope import Scope
 from quantstudy.data.task_files import matching_tasks
 from quantstudy.data.task_sizes import known_size
 from quantstudy.diagnosis.causes import find_cause
@@ -33,8 +33,8 @@ _OF_A_RECIPE = {"source", "library", "recipe", "load", "ignore", "dtype", "worki
 class LibraryChecks:
     """Puts one study to the libraries, and keeps a list of the checks that they could not make."""
 
-    def __init__(self, study: Study, machine: Machine) -> None:
-        self._study = study
+    def __init__(self, scope: Scope, machine: Machine) -> None:
+        self._scope = scope
         self._machine = machine
         self._any_gpu = [CAPABLE_GPU] if machine.gpus else []
         self.model: Checkpoint | None = None  # the study's, once it is found
@@ -43,7 +43,7 @@ class LibraryChecks:
 
     def shape_of(self, files: ModelFiles) -> Shape:
         """Refuses a model that vLLM or transformers cannot describe."""
-        trusts = self._study.trust_remote_code
+        trusts = self._scope.study.trust_remote_code
         if trusts:
             download(files, weights=False)
         answer = self._ask("shape", files, self._any_gpu, folder=str(files.folder), trust_remote_code=trusts)
@@ -81,7 +81,7 @@ class LibraryChecks:
         return self._files[source.folder]
 
     def _check_files(self, source: Checkpoint, model: Checkpoint) -> Answer:
-        trusts = self._study.trust_remote_code
+        trusts = self._scope.study.trust_remote_code
         answer = self._ask(
             "files",
             source,
@@ -106,19 +106,21 @@ class LibraryChecks:
         return answer._replace(refusal=of_tokenizer.refusal)
 
     def check_tasks(self) -> None:
-        study = self._study
-        named = {index: task for index, task in enumerate(study.tasks) if task.is_from_lm_eval and not task.config}
+        scope = self._scope
+        named = {
+            index: task for index, task in enumerate(scope.study.tasks) if task.is_from_lm_eval and not task.config
+        }
         if all(known_size(task.name) for task in named.values()):  # listing lm-eval's tasks takes seconds
             return
-        folder = Path(study.task_dir).expanduser().resolve() if study.task_dir else None
+        folder = Path(scope.study.task_dir).expanduser().resolve() if scope.study.task_dir else None
         answer = ask(
             "tasks", {"task_dir": folder and str(folder)}, self._any_gpu, depends_on=folder and fingerprint(folder)
         )
         self._note("the names of the tasks", answer)
         mistakes = Mistakes()
         for index, task in named.items() if answer.facts else []:
-            with mistakes.noted(), at_place(study.place("tasks", index)):
-                matching_tasks(task, answer.facts, study)
+            with mistakes.noted(), at_place(scope.study.place("tasks", index)):
+                matching_tasks(task, answer.facts, scope.study)
         mistakes.refuse()
 
     def check_recipe(self, scheme: Scheme) -> Iterator[Incompatibility]:
@@ -131,7 +133,7 @@ class LibraryChecks:
         if not answer.facts:
             reason = f"{weights.library} refuses the recipe of `{scheme.name}`: {_sentence(answer.reason)}"
             if not weights.method:
-                raise BadInputError(f"{self._study.place('schemes')}{reason} Mend the recipe.")
+                raise BadInputError(f"{self._scope.study.place('schemes')}{reason} Mend the recipe.")
             yield Incompatibility(reason, "Use the pinned environment (docs/setup.md).")
         weights.reach = Reach.model_validate(answer.facts)
         if weights.library == "llmcompressor" and weights.reach.config and not weights.method:
@@ -153,12 +155,12 @@ class LibraryChecks:
             weights.reach = Reach.model_validate(answer.facts)
         return answer.refusal and _sentence(answer.refusal)
 
-    def check_server(self, scheme: Scheme, mode: str, study: Study, machine: Machine) -> Iterator[Incompatibility]:
+    def check_server(self, scheme: Scheme, mode: str, scope: Scope, machine: Machine) -> Iterator[Incompatibility]:
         """Has vLLM build the scheme's layers and resolve the variant's command. Notes their size and its footprint."""
         gpus = machine.gpus[: scheme.devices]
         asked = scheme.model_copy(update={"footprint": None})  # so that every mode has the same limits
-        eager = describe_server(asked, "eager", self.model or scheme.source, study, machine)
-        in_mode = describe_server(asked, mode, self.model or scheme.source, study, machine)
+        eager = describe_server(asked, "eager", self.model or scheme.source, scope, machine)
+        in_mode = describe_server(asked, mode, self.model or scheme.source, scope, machine)
         builds = scheme.is_quantized or not gpus or scheme.devices > 1
         to_be_saved = scheme.weights.reach.config if scheme.weights.load == "checkpoint" else None
         built = self._ask_about_server(scheme, eager, gpus, to_be_saved, builds)
@@ -227,7 +229,7 @@ class LibraryChecks:
     ) -> Answer:
         answer = self._ask_about("server", scheme, spec, gpus, quantization=quantization, builds=builds)
         if answer.facts and "usage_error" in answer.facts:
-            with at_place(self._study.place("engine_args")):
+            with at_place(self._scope.study.place("engine_args")):
                 raise usage_error(f"the flags of `{scheme.name}`", answer.facts["usage_error"])
         return answer
 

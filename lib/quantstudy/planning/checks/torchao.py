@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from quantstudy.config.study import Study
+from quantstudy.config.scope import Scope
 from quantstudy.errors import BadInputError
 from quantstudy.planning.checks.libraries import LibraryChecks
 from quantstudy.planning.checks.sharding import layouts
@@ -12,7 +12,7 @@ from quantstudy.schemes.scheme import Scheme
 from quantstudy.schemes.torchao_layers import config_of, named_tables
 
 
-def check_torchao(scheme: Scheme, study: Study, libraries: LibraryChecks) -> Iterator[Incompatibility]:
+def check_torchao(scheme: Scheme, scope: Scope, libraries: LibraryChecks) -> Iterator[Incompatibility]:
     weights = scheme.weights
     if weights.stored_format != "torchao":
         return
@@ -37,7 +37,9 @@ def check_torchao(scheme: Scheme, study: Study, libraries: LibraryChecks) -> Ite
         return
     if "cannot read its config" in refusal:
         if not is_given:
-            raise BadInputError(f"{study.place('schemes')}`{scheme.name}`: {refusal} Write it with `config_to_dict`.")
+            raise BadInputError(
+                f"{scope.study.place('schemes')}`{scheme.name}`: {refusal} Write it with `config_to_dict`."
+            )
         yield Incompatibility(f"An older torchao wrote it, or a newer one: {refusal}", remake)
     if "share their scales" in refusal:
         yield Incompatibility(refusal, remake if is_given else "Quantize with `PerRow`, or set `load: on-the-fly`.")

@@ -6,20 +6,19 @@ The paces for a CPU were fitted to studies on two cores. Those for a GPU are gue
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from quantstudy.accuracy.own_data import read_rows
 from quantstudy.analysis.budget import current_grades
 from quantstudy.analysis.capacity import BOUNDED
-from quantstudy.analysis.contenders import cannot_win
+from quantstudy.analysis.missing import cannot_win
 from quantstudy.config.tasks import Task
 from quantstudy.config.workloads import Workload, searched_workloads
 from quantstudy.planning.estimates import memory
 from quantstudy.planning.jobs import Job, deal_out, jobs_for
-from quantstudy.runs.done import Done
+from quantstudy.runs.evidence import Evidence
 from quantstudy.runs.plan import Group, Plan
-from quantstudy.runs.records import Block, GroupResult, VariantKey
+from quantstudy.runs.records import VariantKey
 from quantstudy.schemes.catalogue import method_of
 from quantstudy.schemes.mixed.search import SENSITIVITY_TOKENS, TRIAL_TOKENS
 from quantstudy.schemes.scheme import Scheme
@@ -75,7 +74,7 @@ def _is_probably_outside(scheme: Scheme, plan: Plan) -> bool:
 def _is_probably_near_identical(scheme: Scheme, plan: Plan) -> bool:
     method = method_of(scheme.weights)
     is_gentle = (scheme.weights.bits or 16) >= 8 and not (method and method.quantizes_activations)
-    return is_gentle and any(task.is_requests for task in plan.study.tasks)
+    return is_gentle and any(task.is_requests for task in plan.tasks)
 
 
 def _quantizing_seconds(scheme: Scheme, pace: _Pace) -> float:
@@ -117,7 +116,7 @@ def _scoring_seconds(scheme: Scheme, plan: Plan, pace: _Pace, outside: set[str])
     study = plan.study
     fixed = 0.0
     growing = 0.0
-    for task in study.tasks:
+    for task in plan.tasks:
         limit = plan.limit_of(task)
         items, item_tokens = _size_of(task)
         if limit == "auto":
@@ -142,11 +141,11 @@ def _block_seconds(workload: Workload, pace: _Pace) -> float:
 class _Guesser:
     """What a run has stored by now takes the place of the guess at it."""
 
-    def __init__(self, plan: Plan, done: Done, blocks: list[Block]) -> None:
+    def __init__(self, plan: Plan, done: Evidence) -> None:
         self._plan = plan
         self._pace = _pace(plan)
-        self._blocks = blocks
-        self._grades = current_grades(plan, done) if done.scores else {}
+        self._blocks = blocks = done.blocks
+        self._grades = current_grades(done) if done.scores else {}
         self._outside = {
             scheme.name
             for scheme in plan.schemes
@@ -228,9 +227,9 @@ class _Guesser:
         }
 
 
-def guess_seconds(plan: Plan, done: Done | None = None, stored: Iterable[GroupResult] = ()) -> dict[Step, float]:
+def guess_seconds(plan: Plan, done: Evidence | None = None) -> dict[Step, float]:
     """A cost for each step of the study, in the order in which they run."""
-    guesser = _Guesser(plan, done or Done(), [block for group in stored for block in group.blocks])
+    guesser = _Guesser(plan, done or Evidence(None, plan))
     seconds: dict[Step, float] = {}
     already_up: list[VariantKey] = []
     seen: set[tuple[str, int]] = set()

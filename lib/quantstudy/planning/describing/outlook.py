@@ -1,10 +1,9 @@
 """Which of a study's tasks can resolve its accuracy budget, said before anything runs."""
 
 from quantstudy.accuracy.own_data import PERPLEXITY_KINDS, read_task
-from quantstudy.accuracy.request_sets import request_set
+from quantstudy.accuracy.replies import request_set
 from quantstudy.analysis.budget import items_to_show
-from quantstudy.analysis.evidence import GrowingTask
-from quantstudy.config.study import Study
+from quantstudy.analysis.looks import GrowingTask
 from quantstudy.config.tasks import BUILTIN_TASKS, Budget, Task
 from quantstudy.data.task_sizes import TaskSize, known_size
 from quantstudy.runs.plan import Plan
@@ -19,18 +18,18 @@ def task_outlooks(plan: Plan) -> dict[str, str]:
     if not budget:
         return {}
     outlooks = {}
-    for task in plan.study.tasks:
+    for task in plan.tasks:
         limit = plan.limit_of(task)
         if task.is_requests:
-            outlooks[task.name] = _request_outlook(task, plan.study)
+            outlooks[task.name] = _request_outlook(task, plan)
             continue
         for name, size in _sizes(task).items():
             outlooks[name] = _outlook(name, size, limit, budget)
     return outlooks
 
 
-def _request_outlook(task: Task, study: Study) -> str:
-    requests = request_set(task, study)
+def _request_outlook(task: Task, plan: Plan) -> str:
+    requests = request_set(task, plan)
     slices = ", ".join(f"{name} ({size:,})" for name, size in requests.sizes.items()) or "none"
     fewest = f", and nothing passes on fewer than {requests.covering:,}" if requests.covering else ""
     return (

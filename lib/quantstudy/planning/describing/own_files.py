@@ -29,14 +29,14 @@ def describe_files(plan: Plan) -> dict[str, str]:
             files[f"{workload.prompts}, as prompts"] = " ".join(filter(None, sentences))
         if workload.trace:
             files[f"{workload.trace}, as `{workload.name}`"] = _describe_trace(workload)
-    for task in plan.study.tasks:
+    for task in plan.tasks:
         if task.file:
             files[f"{task.file}, as a task"] = read_task(task).describe()
     for scheme in plan.ready_schemes:
         text = scheme.calibration
         if text and is_from_log(text) and plan.study.log:
             files["The log, for calibration"] = (
-                f"{format_count(len(log_of(plan.study).calibration_share), 'conversation')} that never judge. Each "
+                f"{format_count(len(log_of(plan).calibration_share), 'conversation')} that never judge. Each "
                 "gives its end, without what others have had, such as a system prompt. Built-in text fills any gap."
             )
         elif text and text.source.lower() != BUILTIN and not is_on_hub(text):
@@ -46,13 +46,13 @@ def describe_files(plan: Plan) -> dict[str, str]:
 
 
 def _count_too_long(workload: Workload, plan: Plan) -> int:
-    counts = prompt_tokens(own_prompts(workload, plan.study), plan.model)
+    counts = prompt_tokens(own_prompts(workload, plan), plan.model)
     return sum(count > workload.input_tokens for count in counts)
 
 
 def _describe_log(plan: Plan) -> str:
     """With no example, as a plan is often pasted for others to read."""
-    log = log_of(plan.study)
+    log = log_of(plan)
     prompts = [request.prompt for request in log.requests]
     sample = f", a sample of its {log.rows:,}," if log.share < 1 else ""
     parts = [

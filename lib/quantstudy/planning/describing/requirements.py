@@ -72,7 +72,7 @@ def _data_sets(plan: Plan) -> list[str]:
     """The tasks and calibration texts that come from the hub."""
     names = []
     if not plan.study.data_dir:
-        names += [task.name for task in plan.study.tasks if task.is_from_lm_eval]
+        names += [task.name for task in plan.tasks if task.is_from_lm_eval]
     for scheme in plan.ready_schemes:
         if scheme.calibration and scheme.needs_quantizing and is_on_hub(scheme.calibration):
             names.append(scheme.calibration.source)
@@ -87,6 +87,6 @@ def _peak_memory_bytes(plan: Plan) -> int:
         peaks.append(needs.model if plan.machine.gpus else needs.model + needs.working)
     if not plan.machine.gpus:
         for group in plan.groups:
-            servers = [memory.cpu_server_bytes(plan.scheme(key.scheme), key.mode, plan.study) for key in group.variants]
+            servers = [memory.cpu_server_bytes(plan.scheme(key.scheme), key.mode, plan) for key in group.variants]
             peaks.append(sum(servers))
     return memory.STUDY_BYTES + max(peaks, default=0)

@@ -21,7 +21,7 @@ def plan_as_json(plan: Plan) -> str:
         env, command = variant.command if variant.server else ({}, [])
         shown |= {"command": command, "env": env}
     parts |= {"tasks": task_outlooks(plan), "files": describe_files(plan), "forecast_seconds": forecast_seconds(plan)}
-    parts |= {"not_tested": plan.untested, "study": plan.study.model_dump(mode="json", exclude={"found"})}
+    parts |= {"not_tested": plan.untested_phrases, "study": plan.study.model_dump(mode="json", exclude={"found"})}
     return json.dumps(parts, indent=1)
 
 
@@ -51,7 +51,7 @@ def _describe_problems(plan: Plan) -> list[str]:
         if variant.status == "skipped":
             modes.setdefault((variant.scheme, variant.reason), []).append(variant.mode)
     skipped = [f"Skipped: {scheme} ({', '.join(own)}): {reason}" for (scheme, reason), own in modes.items()]
-    return [f"Not tested: {phrase}." for phrase in plan.untested] + skipped
+    return [f"Not tested: {phrase}." for phrase in plan.untested_phrases] + skipped
 
 
 def _notes(plan: Plan) -> list[str]:
@@ -99,9 +99,9 @@ def _describe_aims(plan: Plan) -> list[str]:
     lines = [f"Workload: {workload.name}: {workload.describe()}" for workload in plan.workloads]
     slos = dict.fromkeys(workload.slo.describe() for workload in plan.workloads if workload.slo)
     lines += [f"SLO:      {slo}" for slo in slos]
-    if study.target_rate:
-        lines.append(f"Target:   {study.target_rate:g} requests/s")
-    if study.tasks:
+    if plan.target_rate:
+        lines.append(f"Target:   {plan.target_rate:g} requests/s")
+    if plan.tasks:
         until_decided = f"items are added until the budget is decided, for up to {study.accuracy_seconds:g} s a scheme"
         fixed = f"{study.limit} items of each task" if study.limit else "every item"
         limit = until_decided if study.limit == "auto" else fixed

@@ -5,7 +5,7 @@ import statistics
 from collections import Counter
 from typing import NamedTuple
 
-from quantstudy.config.study import Study
+from quantstudy.config.scope import Scope
 from quantstudy.config.workloads import searched_workloads
 from quantstudy.hardware import Machine
 from quantstudy.models.footprint import Footprint, dtype_bytes
@@ -110,35 +110,35 @@ def footprint(scheme: Scheme) -> Footprint:
     return scheme.footprint
 
 
-def cache_bytes(scheme: Scheme, mode: str, study: Study, machine: Machine) -> int:
+def cache_bytes(scheme: Scheme, mode: str, scope: Scope, machine: Machine) -> int:
     """The size of one device's KV cache."""
-    return gpu_cache_bytes(scheme, mode, machine) if machine.gpus else cpu_cache_bytes(scheme, study)
+    return gpu_cache_bytes(scheme, mode, machine) if machine.gpus else cpu_cache_bytes(scheme, scope)
 
 
-def cpu_cache_bytes(scheme: Scheme, study: Study) -> int:
+def cpu_cache_bytes(scheme: Scheme, scope: Scope) -> int:
     """The size of a CPU worker's KV cache: room for the busiest workload, so that no request is pre-empted."""
     if scheme.settings.kv_cache_bytes:
         return scheme.settings.kv_cache_bytes
     held = footprint(scheme)
-    length = server_length(scheme, study)
-    loads = [workload.concurrency * held.request_bytes(workload.tokens_in_flight) for workload in study.swept]
-    for workload in searched_workloads(study.swept):
-        loads.append(search_concurrency(study, None) * held.request_bytes(workload.tokens_in_flight))
-    for workload in study.swept:
+    length = server_length(scheme, scope)
+    loads = [workload.concurrency * held.request_bytes(workload.tokens_in_flight) for workload in scope.workloads]
+    for workload in searched_workloads(scope.workloads):
+        loads.append(search_concurrency(scope, None) * held.request_bytes(workload.tokens_in_flight))
+    for workload in scope.workloads:
         if workload.uses_prefix_cache:  # so that no prefix is evicted before its next use
             loads.append(2 * (workload.prefixes + workload.concurrency) * held.request_bytes(workload.tokens_in_flight))
-    scoring = _SCORED_AT_ONCE * held.request_bytes(min(length, _USUAL_ITEM_TOKENS)) if study.tasks else 0
+    scoring = _SCORED_AT_ONCE * held.request_bytes(min(length, _USUAL_ITEM_TOKENS)) if scope.tasks else 0
     return max([2 * held.request_bytes(length), scoring, *loads]) + 2 * held.block_bytes
 
 
-def cpu_server_bytes(scheme: Scheme, mode: str, study: Study) -> int:
+def cpu_server_bytes(scheme: Scheme, mode: str, scope: Scope) -> int:
     """The main memory that one server takes on a CPU: its processes, weights and KV cache."""
     processes = _FORKED_SERVER_BYTES
     if scheme.settings.env or scheme.devices > 1:
         processes += _IMPORT_BYTES * scheme.devices
     if mode == "compiled":
         processes += _COMPILER_BYTES
-    on_each = cpu_cache_bytes(scheme, study) + extra_bytes(scheme)
+    on_each = cpu_cache_bytes(scheme, scope) + extra_bytes(scheme)
     return int(processes + _REPACKING * load_peak_bytes(scheme) + on_each * scheme.devices)
 
 
@@ -182,9 +182,9 @@ def sensitivity_bytes(scheme: Scheme) -> SensitivityBytes:
     return SensitivityBytes(_QUANTIZER_BYTES + unquantized_bytes(scheme), working)
 
 
-def usable_bytes(study: Study, machine: Machine) -> int:
+def usable_bytes(scope: Scope, machine: Machine) -> int:
     """The main memory that is left for servers and quantizing."""
-    return int(min(machine.free_memory_bytes, (study.memory_gb or math.inf) * GB)) - STUDY_BYTES
+    return int(min(machine.free_memory_bytes, (scope.study.memory_gb or math.inf) * GB)) - STUDY_BYTES
 
 
 def gpu_bytes(scheme: Scheme, machine: Machine) -> int:
@@ -216,9 +216,9 @@ def _kept_on_gpu(scheme: Scheme, weight_bytes: float) -> float:
     return max(0, weight_bytes * (1 - scheme.settings.offloaded_share) - scheme.settings.offloaded_bytes)
 
 
-def max_num_seqs(scheme: Scheme, study: Study, machine: Machine) -> int | None:
+def max_num_seqs(scheme: Scheme, scope: Scope, machine: Machine) -> int | None:
     """A limit on sequences where vLLM's own will not do: it is below a workload, or its graphs would not fit."""
-    busiest = busiest_load(study)
+    busiest = busiest_load(scope)
     if busiest > default_max_num_seqs(machine):
         return busiest
     held = scheme.footprint

@@ -7,7 +7,8 @@ from typing import Any
 
 from quantstudy.config.fields import AUTO as AUTO_SOURCE
 from quantstudy.config.flags import with_files
-from quantstudy.config.study import BASELINE, FLOAT32, MODES, SchemeEntry, Study
+from quantstudy.config.scope import Scope
+from quantstudy.config.study import BASELINE, FLOAT32, MODES, SchemeEntry
 from quantstudy.config.tasks import BUILTIN, LOG
 from quantstudy.config.yaml_reader import read_yaml
 from quantstudy.data.calibration import calibration_revision
@@ -33,24 +34,24 @@ from quantstudy.schemes.weights import Packing, Weights
 _FLOAT32_CALIBRATION_PARAMETERS = 2e9  # beyond this, twice the memory costs more than emulated bfloat16 does
 
 
-def resolve_schemes(study: Study, machine: Machine, inspect: Inspect) -> list[Scheme]:
+def resolve_schemes(scope: Scope, machine: Machine, inspect: Inspect) -> list[Scheme]:
     """The study's schemes for this machine, with the baseline first."""
-    entries = complete_entries(study)
-    checkpoints = _find_checkpoints(study, entries, inspect)
-    model = checkpoints[study.model, study.revision]
-    if study.schemes is None and not model.quantization:
+    entries = complete_entries(scope.study)
+    checkpoints = _find_checkpoints(scope, entries, inspect)
+    model = checkpoints[scope.study.model, scope.study.revision]
+    if scope.study.schemes is None and not model.quantization:
         entries = [SchemeEntry(name=name, scheme=name) for name in [*MAIN_SCHEMES, *_suited_to(machine)]]
-    dtype = _common_dtype(study, model, machine)
+    dtype = _common_dtype(scope, model, machine)
     schemes = []
-    entries = in_each_layout(_with_baseline_first(entries), study)
+    entries = in_each_layout(_with_baseline_first(entries), scope.study)
     for entry in entries:
         source = checkpoints[entry.checkpoint, entry.revision] if entry.checkpoint else model
-        schemes.append(_resolve(entry, source, dtype, study, machine))
-    if _needs_fair_baseline(study, machine, schemes):
+        schemes.append(_resolve(entry, source, dtype, scope, machine))
+    if _needs_fair_baseline(scope, machine, schemes):
         baseline = entries[0]
         entry = baseline.model_copy(update={"name": FLOAT32, "engine_args": baseline.engine_args | {"dtype": FLOAT32}})
-        schemes.append(_resolve(entry, model, dtype, study, machine).model_copy(update={"is_fair_baseline": True}))
-    thinking_tokens = thinking_budget(study, model, bool(machine.gpus))
+        schemes.append(_resolve(entry, model, dtype, scope, machine).model_copy(update={"is_fair_baseline": True}))
+    thinking_tokens = thinking_budget(scope, model, bool(machine.gpus))
     return [scheme.model_copy(update={"thinking_tokens": thinking_tokens}) for scheme in schemes]
 
 
@@ -61,7 +62,7 @@ def _suited_to(machine: Machine) -> list[str]:
     return ["fp8"] * (machine.capability >= FP8_CAPABILITY) + ["w8a8"] * (machine.capability < FP4_CAPABILITY)
 
 
-def with_change(scheme: Scheme, change: Change, baseline: Scheme, study: Study, machine: Machine) -> Scheme:
+def with_change(scheme: Scheme, change: Change, baseline: Scheme, scope: Scope, machine: Machine) -> Scheme:
     """The scheme as it would be if the user made this change to its entry."""
     assert scheme.entry
     update = {key: value for key, value in change.items() if key in SchemeEntry.model_fields}
@@ -72,15 +73,15 @@ def with_change(scheme: Scheme, change: Change, baseline: Scheme, study: Study, 
         own_options = ["checkpoint", "recipe", "torchao_config", "group_size", "load", "bits", "rotate", "kv_scales"]
         update = dict.fromkeys(own_options) | update
         source = baseline.source
-    changed = _resolve(scheme.entry.model_copy(update=update), source, dtype, study, machine)
+    changed = _resolve(scheme.entry.model_copy(update=update), source, dtype, scope, machine)
     changed.settings.context = scheme.settings.context
     return changed.model_copy(update={"thinking_tokens": scheme.thinking_tokens, "given_mode": scheme.given_mode})
 
 
-def _needs_fair_baseline(study: Study, machine: Machine, schemes: list[Scheme]) -> bool:
+def _needs_fair_baseline(scope: Scope, machine: Machine, schemes: list[Scheme]) -> bool:
     """Whether the baseline is timed in 16 bits that the processor only emulates, where float32 can be far faster."""
     baseline = schemes[0]
-    if not (study.fair_baseline and study.workloads) or machine.gpus or machine.has_native_bfloat16:
+    if not (scope.study.fair_baseline and scope.study.workloads) or machine.gpus or machine.has_native_bfloat16:
         return False
     has_one = any(
         scheme.name == FLOAT32 or (scheme.weights.dtype == FLOAT32 and not scheme.is_quantized) for scheme in schemes
@@ -89,10 +90,10 @@ def _needs_fair_baseline(study: Study, machine: Machine, schemes: list[Scheme]) 
 
 
 def _find_checkpoints(
-    study: Study, entries: list[SchemeEntry], inspect: Inspect
+    scope: Scope, entries: list[SchemeEntry], inspect: Inspect
 ) -> dict[tuple[str, str | None], Checkpoint]:
     """The model and the given checkpoints, by source and revision. The hub is asked for all of them at once."""
-    sources: list[tuple[str, str | None]] = [(study.model, study.revision)]
+    sources: list[tuple[str, str | None]] = [(scope.study.model, scope.study.revision)]
     sources += [(entry.checkpoint, entry.revision) for entry in entries if entry.checkpoint]
     with ThreadPoolExecutor() as threads:
         checkpoints = threads.map(lambda source: find_checkpoint(source[0], source[1], inspect), sources)
@@ -106,16 +107,16 @@ def _with_baseline_first(entries: list[SchemeEntry]) -> list[SchemeEntry]:
     return [baseline, *others]
 
 
-def _common_dtype(study: Study, model: Checkpoint, machine: Machine) -> str:
-    if study.dtype != "auto":
-        return study.dtype
+def _common_dtype(scope: Scope, model: Checkpoint, machine: Machine) -> str:
+    if scope.study.dtype != "auto":
+        return scope.study.dtype
     lacks_bfloat16 = machine.gpus and machine.capability < (8, 0)
     return "float16" if lacks_bfloat16 or model.dtype == "float16" else "bfloat16"
 
 
-def _resolve(entry: SchemeEntry, source: Checkpoint, dtype: str, study: Study, machine: Machine) -> Scheme:
-    engine_args = study.engine_args | entry.engine_args
-    if study.found.serve and entry.scheme != BASELINE and "quantization" not in entry.engine_args:
+def _resolve(entry: SchemeEntry, source: Checkpoint, dtype: str, scope: Scope, machine: Machine) -> Scheme:
+    engine_args = scope.study.engine_args | entry.engine_args
+    if scope.study.from_serve and entry.scheme != BASELINE and "quantization" not in entry.engine_args:
         for flag in ("quantization", "quantization_config"):  # the command's is the reference, which this replaces
             engine_args.pop(flag, None)
     files: dict[str, str] = {}
@@ -129,17 +130,17 @@ def _resolve(entry: SchemeEntry, source: Checkpoint, dtype: str, study: Study, m
         ignore=[name for name in entry.ignore if name != "lm_head"],  # no scheme touches it
         dtype=dtype,
         working_dtype=dtype,
-        trust_remote_code=study.trust_remote_code,
+        trust_remote_code=scope.study.trust_remote_code,
     )
     server = Settings(
         kv_cache_dtype=str(entry.kv_cache_dtype or kv_cache_dtype).lower(),
-        tensor_parallel=degrees_of(entry, study)[0],
-        pipeline_parallel=entry.pipeline_parallel or study.pipeline_parallel,
+        tensor_parallel=degrees_of(entry, scope.study)[0],
+        pipeline_parallel=entry.pipeline_parallel or scope.study.pipeline_parallel,
         flags=engine_args,
         files=files,
-        env=study.env | entry.env,
+        env=scope.study.env | entry.env,
     )
-    modes = entry.modes or study.modes or _default_modes(machine)
+    modes = entry.modes or scope.study.modes or _default_modes(machine)
     scheme = Scheme(
         name=str(entry.name),
         summary=describe_quantization(source.quantization) if source.quantization else f"unquantized, {dtype}",
@@ -165,12 +166,12 @@ def _resolve(entry: SchemeEntry, source: Checkpoint, dtype: str, study: Study, m
         scheme.summary = f"llm-compressor recipe {Path(entry.recipe).name}"
     if config := config_of(weights):
         if entry.torchao_config and is_by_layer(config):
-            with at_place(f"{study.place('schemes')}in the torchao config of `{scheme.name}`, "):
+            with at_place(f"{scope.study.place('schemes')}in the torchao config of `{scheme.name}`, "):
                 check_keys(config, source.shape)
         weights.packing = torchao.packing_of(config)
         weights.parts = parts_of(weights)
     if entry.recipe or entry.kv_scales or (method and method.calibration_passes):
-        _calibrate(weights, entry, study, machine)
+        _calibrate(weights, entry, scope, machine)
     if server.quantization and not source.quantization and not scheme.recipe:
         scheme.summary = f"vLLM's own {server.quantization}, on the fly"
     if server.kv_cache_dtype != "auto":
@@ -182,20 +183,20 @@ def _default_modes(machine: Machine) -> list[str]:
     return ["eager", "graphs", "compiled"] if machine.gpus else ["eager", "compiled"]
 
 
-def _calibrate(weights: Weights, entry: SchemeEntry, study: Study, machine: Machine) -> None:
+def _calibrate(weights: Weights, entry: SchemeEntry, scope: Scope, machine: Machine) -> None:
     """Sets the weights' calibration: the study's, with the entry's own settings over it."""
     own = entry.calibration.model_dump(exclude_unset=True) if entry.calibration else {}
-    weights.calibration = study.calibration.model_copy(update=own)
+    weights.calibration = scope.study.calibration.model_copy(update=own)
     source = weights.calibration.source
-    names_log = study.found.log and (source.lower() in (AUTO_SOURCE, LOG) or is_the_log(source, study))
-    if names_log and log_of(study).calibration_share:  # the rest of the log judges
-        share = {"source": str(Path(str(study.found.log)).with_name(CALIBRATION)), "column": None}
+    names_log = scope.kept_log and (source.lower() in (AUTO_SOURCE, LOG) or is_the_log(source, scope.study))
+    if names_log and log_of(scope).calibration_share:  # the rest of the log judges
+        share = {"source": str(Path(str(scope.kept_log)).with_name(CALIBRATION)), "column": None}
         weights.calibration = weights.calibration.model_copy(update=share)
-    elif names_log or source.lower() in (AUTO_SOURCE, BUILTIN) or (source.lower() == LOG and study.log):
+    elif names_log or source.lower() in (AUTO_SOURCE, BUILTIN) or (source.lower() == LOG and scope.study.log):
         weights.calibration = weights.calibration.model_copy(update={"source": BUILTIN})
     weights.calibration_revision = calibration_revision(weights.calibration)
-    weights.seed = study.seed
-    weights.add_bos = study.add_bos
+    weights.seed = scope.study.seed
+    weights.add_bos = scope.study.add_bos
     emulates_bfloat16 = not machine.gpus and not machine.has_native_bfloat16
     if emulates_bfloat16 and weights.source.shape.parameters < _FLOAT32_CALIBRATION_PARAMETERS:
         weights.working_dtype = "float32"

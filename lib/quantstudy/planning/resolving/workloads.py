@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from quantstudy.config.scope import Scope
 from quantstudy.config.study import Study
 from quantstudy.config.tasks import LOG
 from quantstudy.config.workloads import Workload, WorkloadEntry
@@ -26,31 +27,45 @@ _LONGEST_OWN_ANSWER = 1024
 _USUAL_ANSWER = 200
 
 
-def with_default_workloads(study: Study, model: Checkpoint, machine: Machine, context: int | None) -> Study:
-    study = _with_entries(study, model, machine, context)
+def workloads_for(scope: Scope, model: Checkpoint, machine: Machine, context: int | None) -> list[Workload]:
+    """The study's workloads, with `auto` and sweeps spelt out, and with what their files give."""
+    study = scope.study
+    is_auto = any(entry.by_device for entry in study.workloads)
+    entries = _usual_entries(study, machine, context) if is_auto else study.workloads
     flags = {*study.engine_args, *(flag for scheme in study.schemes or [] for flag in scheme.engine_args)}
-    if flags & {"speculative_config", "spec_model"}:
-        real = {"sampling": "own", "real_text": True}  # no draft can guess random tokens
-        study = study.model_copy(update={"workloads": [entry.model_copy(update=real) for entry in study.workloads]})
-    billed = [load for load in study.swept if load.from_log or load.slo or study.price_per_hour]
-    rates = [busy.rate for load in billed if (busy := busy_period_of(load, study))]
-    return study.model_copy(update={"target_rate": study.target_rate or float(f"{max(rates, default=0):.3g}") or None})
+    real = {"sampling": "own", "real_text": True}  # no draft can guess random tokens
+    workloads = []
+    for entry in entries:
+        filled = entry.model_dump() | _from_its_file(entry, scope, model, context)
+        try:
+            entry = WorkloadEntry.model_validate(
+                filled | (real if flags & {"speculative_config", "spec_model"} else {})
+            )
+        except ValidationError as error:  # a trace may have brought a rate
+            problem = error.errors()[0]["msg"].removeprefix("Value error, ")
+            raise BadInputError(f"{study.place('workloads')}with what its files give, {problem}.") from None
+        workloads += entry.sweep(study.slo)
+    return workloads
 
 
-def _with_entries(study: Study, model: Checkpoint, machine: Machine, context: int | None) -> Study:
-    if study.log and any(entry.by_device for entry in study.workloads):
+def target_rate_for(scope: Scope) -> float | None:
+    """The study's own, or else the rate of the busiest period in the files of the workloads that are billed."""
+    billed = [load for load in scope.workloads if load.from_log or load.slo or scope.study.price_per_hour]
+    rates = [busy.rate for load in billed if (busy := busy_period_of(load, scope))]
+    return scope.study.target_rate or float(f"{max(rates, default=0):.3g}") or None
+
+
+def _usual_entries(study: Study, machine: Machine, context: int | None) -> list[WorkloadEntry]:
+    """One user and a full server, on the log if there is one."""
+    if study.log:
         loads = {f"{LOG}-latency": 1, LOG: _full_load(machine)}
-        entries = [WorkloadEntry(name=name, from_log=True, concurrency=[users]) for name, users in loads.items()]
-        study = study.model_copy(update={"workloads": entries})
-    if not any(entry.by_device for entry in study.workloads):
-        return _with_files(study, model, context)
+        return [WorkloadEntry(name=name, from_log=True, concurrency=[users]) for name, users in loads.items()]
     is_long_enough = (context or math.inf) >= sum(_GPU_LENGTHS)
     input_tokens, output_tokens = _GPU_LENGTHS if machine.gpus and is_long_enough else _CPU_LENGTHS
-    workloads = [
+    return [
         WorkloadEntry(name=name, input_tokens=[input_tokens], output_tokens=[output_tokens], concurrency=[users])
         for name, users in {"latency": 1, "throughput": _full_load(machine)}.items()
     ]
-    return study.model_copy(update={"workloads": workloads})
 
 
 def _full_load(machine: Machine) -> int:
@@ -60,40 +75,29 @@ def _full_load(machine: Machine) -> int:
     return 256 if machine.gpus[0].memory_bytes >= 40 * GB else 64
 
 
-def _with_files(study: Study, model: Checkpoint, context: int | None) -> Study:
-    entries = [_with_its_file(entry, study, model, context) for entry in study.workloads]
-    filled = study.model_copy(update={"workloads": entries})
-    try:
-        Study.model_validate(filled.model_dump())  # a trace may have brought a rate
-    except ValidationError as error:
-        problem = error.errors()[0]["msg"].removeprefix("Value error, ")
-        raise BadInputError(f"{study.place('workloads')}with what its files give, {problem}.") from None
-    return filled
-
-
-def _with_its_file(entry: WorkloadEntry, study: Study, model: Checkpoint, context: int | None) -> WorkloadEntry:
-    """The entry, with what its file gives in place of the keys that the user left out."""
+def _from_its_file(entry: WorkloadEntry, scope: Scope, model: Checkpoint, context: int | None) -> dict[str, Any]:
+    """What the entry's file gives in place of the keys that the user left out."""
     if entry.trace:
-        return entry.model_copy(update=_from_trace(entry, trace_of(entry).items, context))
-    if study.log and entry.name == LOG and not entry.prompts:
+        return _from_trace(entry, trace_of(entry).items, context)
+    if scope.kept_log and entry.name == LOG and not entry.prompts:
         entry = entry.model_copy(update={"from_log": True})
     if not (entry.prompts or entry.from_log):
-        return entry
-    prompts = own_prompts(entry, study)
+        return {}
+    prompts = own_prompts(entry, scope)
     found = {} if entry.output_tokens else _own_answers(prompts, entry.from_log, context)
     longest_answer = max(workload.output_tokens for workload in entry.model_copy(update=found).sweep())
     counts = prompt_tokens(prompts, model)
     longest = min(max(map(room_for, prompts, counts)), (context or math.inf) - longest_answer)
-    found |= {
+    return found | {
+        "from_log": entry.from_log,
         "input_tokens": entry.input_tokens or [max(1, int(longest))],
         "usual_input_tokens": statistics.mean(counts) or 1,
     }
-    return entry.model_copy(update=found)
 
 
-def own_prompts(entry: WorkloadEntry | Workload, study: Study) -> list[Prompt]:
+def own_prompts(entry: WorkloadEntry | Workload, scope: Scope) -> list[Prompt]:
     if entry.from_log:
-        return [request.prompt for request in log_of(study).requests]
+        return [request.prompt for request in log_of(scope).requests]
     prompts = read_prompts(user_path(str(entry.prompts))).items
     return [turn for prompt in prompts for turn in turn_by_turn(prompt)] if entry.by_turn else prompts
 

@@ -11,7 +11,7 @@ from quantstudy.cache import work_folder
 from quantstudy.config.tasks import Budget
 from quantstudy.errors import BadInputError
 from quantstudy.files import digest, read_or_set_aside, write_atomically
-from quantstudy.planning.planner import make_plan
+from quantstudy.planning.planner import with_searches_found
 from quantstudy.runs.folder import Run
 from quantstudy.runs.plan import Plan
 from quantstudy.runs.records import Failure
@@ -37,7 +37,7 @@ def with_recipes_found(plan: Plan) -> tuple[Plan, dict[str, Failure]]:
             found[scheme.name] = _find(scheme, plan)
         except SearchFailedError as error:
             failures[scheme.name] = error.failure
-    return (make_plan(plan.study, plan.machine, found) if found else plan), failures
+    return (with_searches_found(plan, found) if found else plan), failures
 
 
 def require_recipes(plan: Plan) -> Plan:
@@ -51,7 +51,7 @@ def require_recipes(plan: Plan) -> Plan:
 def _find(scheme: Scheme, plan: Plan) -> Search:
     key = _key_of(scheme, plan)
     with contextlib.suppress(BadInputError):  # there is no run yet
-        for earlier in Run(plan.study.run_folder).plan.schemes:
+        for earlier in Run(plan.folder).plan.schemes:
             if earlier.weights.search and earlier.weights.search.key == key:
                 return earlier.weights.search
     folder = work_folder("searches") / key

@@ -1,13 +1,11 @@
 """The steps of sensitivity.ipynb, with which a search also begins."""
 
 from pathlib import Path
-from typing import Any
 
 from quantstudy.cache import work_folder
-from quantstudy.config.fields import AUTO
 from quantstudy.data.log import keep_log
 from quantstudy.diagnosis.causes import describe_failure, diagnose
-from quantstudy.errors import BadInputError, ExplainedError
+from quantstudy.errors import ExplainedError
 from quantstudy.files import digest, read_or_set_aside
 from quantstudy.processes.child import Child, ChildFailedError
 from quantstudy.runs.plan import Plan
@@ -18,22 +16,12 @@ from quantstudy.schemes.scheme import Scheme
 from quantstudy.serving.environment import quantizer_environment
 from quantstudy.serving.launcher import gpus_for_quantizing
 from quantstudy.stages.preflight import fetch
-from quantstudy.stages.study_input import plan_with
 
 
 class SearchFailedError(ExplainedError):
     def __init__(self, scheme: str, failure: Failure) -> None:
         super().__init__(describe_failure(scheme, failure))
         self.failure = failure
-
-
-def plan_sensitivity(study: str, overrides: dict[str, Any], bits: float) -> tuple[Plan, Scheme]:
-    """Plans the scoring of a study's model, in the formats that this machine serves."""
-    alone = {"schemes": [{"scheme": AUTO, "bits": bits}], "reference": "baseline", "fair_baseline": False}
-    plan = plan_with(study, overrides | alone | {"modes": ["eager"], "control": False})
-    if not plan.awaiting_search:
-        raise BadInputError(f"This model's layers cannot be scored here. {plan.variants[-1].reason}")
-    return plan, plan.awaiting_search[0]
 
 
 def score_sensitivity(scheme: Scheme, plan: Plan) -> Search:
@@ -43,14 +31,14 @@ def score_sensitivity(scheme: Scheme, plan: Plan) -> Search:
     unaimed = weights.model_copy(update={"search": weights.search.model_copy(update={"bits": None})})
     path = work_folder("searches") / f"sensitivity-{digest(unaimed.identity)}.json"
     if not read_or_set_aside(path, Search.model_validate_json):
-        fetch(plan.model_copy(update={"study": plan.study.model_copy(update={"tasks": []})}))
+        fetch(plan.model_copy(update={"tasks": []}))
         _run_scorer(scheme, plan, path)
     search = Search.model_validate_json(path.read_bytes())
     return search.model_copy(update={"bits": weights.search.bits, "front": allocation.front(search)})
 
 
 def _run_scorer(scheme: Scheme, plan: Plan, path: Path) -> None:
-    keep_log(plan.study)  # the scorer reads its calibration text from there
+    keep_log(plan)  # the scorer reads its calibration text from there
     log = path.with_suffix(".log")
     job = {"weights": scheme.weights.model_dump(mode="json"), "output": str(path)}
     try:

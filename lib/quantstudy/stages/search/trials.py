@@ -10,24 +10,24 @@ from typing import Any
 from quantstudy.analysis.accuracy import leading_metric, mean_kl, recovery
 from quantstudy.analysis.frames import Results
 from quantstudy.cache import remove_checkpoint
-from quantstudy.config.study import BASELINE, Calibration, Found, SchemeEntry
+from quantstudy.config.study import BASELINE, Calibration, SchemeEntry
 from quantstudy.config.tasks import Budget, Task
 from quantstudy.config.workloads import WorkloadEntry
 from quantstudy.data.builtin_text import held_out_text
-from quantstudy.diagnosis.causes import diagnose
 from quantstudy.files import write_atomically
-from quantstudy.notebooks.runner import start_stage
-from quantstudy.planning.planner import make_plan
+from quantstudy.planning.planner import make_plan, with_searches_found
 from quantstudy.planning.resolving.schemes import target_of
-from quantstudy.processes.child import ChildFailedError
+from quantstudy.planning.scheduler import with_groups
+from quantstudy.runs.folder import MANIFEST, Run
 from quantstudy.runs.plan import Plan
 from quantstudy.schemes import recipes
 from quantstudy.schemes.formats import UNQUANTIZED, Format
 from quantstudy.schemes.mixed.search import TRIAL_TOKENS, Choice, Search, Trial
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.serving.launcher import Launcher
-from quantstudy.stages.resume import Carryover
+from quantstudy.stages.measure import Measurement
 from quantstudy.stages.search.sensitivity import SearchFailedError
+from quantstudy.stages.whole_group import measure
 
 _ROUNDS = 3
 _TOKENS_OF_WORD = 1.3
@@ -128,24 +128,20 @@ class Trials:
             "executor": "local",
             "divergence_tokens": 2 * TRIAL_TOKENS,
             "calibration": self._scheme.calibration or Calibration(),
-            "found": Found(),
+            "repeats": {},
         }
         study = self._plan.study.model_copy(update=plain | layout | own | changes)
-        plan = make_plan(study, machine, self._candidates)
+        plan = with_searches_found(make_plan(study, machine), self._candidates)
         for scheme in plan.ready_schemes:
             if scheme.needs_quantizing:
                 self._made[scheme.folder] = scheme.weights.search.choice if scheme.weights.search else []
-        with contextlib.redirect_stdout(None):
-            carryover = Carryover(plan, lambda: True)
-            plan = carryover.remaining_plan()
-            run = carryover.open(plan)
-        with Launcher(run, plan) as launcher:
-            for group in plan.groups:
-                parameters = {"study": str(run.folder), "group": group.number}
-                try:
-                    start_stage(run, "measure", f"measure-{group.number}", parameters, launcher.invitation).wait()
-                except ChildFailedError as error:
-                    raise SearchFailedError(self._scheme.name, diagnose("measuring", error.log)) from None
+        earlier = Run(plan.folder) if (plan.folder / MANIFEST).exists() else None
+        if earlier:
+            earlier.set_aside_damaged()
+        run = Run.create(plan.folder, with_groups(plan, earlier))
+        with contextlib.redirect_stdout(None), Launcher(run, run.plan) as launcher:
+            for group in run.plan.groups:
+                measure(Measurement(run, run.plan, group.number, launcher))
         return Results(run)
 
 

@@ -1,18 +1,21 @@
-"""`limit: auto`: which task a scheme answers more of next, until the budget is decided or nothing more can be had.
+"""Which task a scheme answers more of next, until it has reached its limits and the budget is decided.
 
-A task is judged only at sizes that are fixed beforehand, and its intervals allow for all of them. So stopping at the
-first that decides keeps the error rate of a single look.
+With `limit: auto` a task is judged only at sizes that are fixed beforehand, and its intervals allow for all of them.
+So stopping at the first size that decides keeps the error rate of a single look.
 """
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from quantstudy.analysis.budget import Judgement, judge
-from quantstudy.analysis.closeness import assess
+from quantstudy.analysis.closeness import assess, looks_at
 from quantstudy.config.study import Study
 from quantstudy.runs.records import Scores, TaskScore
+
+# From the kind that decides soonest for its cost to the one that costs most.
+Kind = Literal["requests", "perplexity", "choices", "generation"]
 
 _FIRST_PASSAGES = 16
 _FIRST_QUESTIONS = 32
@@ -21,18 +24,21 @@ _LAST_STEP = 3  # a task that has at most this many times the items of a step go
 
 @dataclass(frozen=True)
 class GrowingTask:
-    """A task, or a group that is judged as one."""
+    """A set of requests, one of lm-eval's tasks, or a group of those that is judged as one."""
 
     name: str
     sizes: list[int]  # the items that each of its members has
-    is_perplexity: bool = False  # which costs least, and shows a small loss soonest
-    generates: bool = False  # which costs most
+    kind: Kind = "choices"
+    entry: str = ""  # of the study's `tasks`
+    covering: int = 0  # how many requests give every major slice its conversations
 
     @property
     def limits(self) -> list[int]:
-        """For each member, at each look. They double."""
-        first = _FIRST_PASSAGES if self.is_perplexity else _FIRST_QUESTIONS
+        """The items of each member at each look. They double."""
         largest = max(self.sizes)
+        if self.kind == "requests":
+            return looks_at(largest, self.covering)
+        first = _FIRST_PASSAGES if self.kind == "perplexity" else _FIRST_QUESTIONS
         limits = [min(largest, math.ceil(first / len(self.sizes)))]
         while limits[-1] < largest:
             limits.append(largest if largest <= _LAST_STEP * limits[-1] else 2 * limits[-1])
@@ -41,22 +47,31 @@ class GrowingTask:
     def items_at(self, limit: int) -> int:
         return sum(min(limit, size) for size in self.sizes)
 
+    def fixed_step(self, limit: int | None) -> "Step":
+        """The one step of a task whose `limit` is a number, or None for all its items."""
+        largest = max(self.sizes)
+        return Step(self, min(limit or largest, largest), looks=1)
+
+    def step_to(self, items: int) -> "Step":
+        """The first of the growing steps that has so many items, or else the last."""
+        limit = next((limit for limit in self.limits if self.items_at(limit) >= items), self.limits[-1])
+        return Step(self, limit, len(self.limits))
+
 
 class Step(NamedTuple):
     """Scoring a task up to a limit."""
 
     task: GrowingTask
     limit: int
+    looks: int  # at how many sizes the task may be judged
 
     def is_covered_by(self, scores: Scores) -> bool:
-        return _items(scores.task(self.task.name)) >= self.task.items_at(self.limit)
+        return _asked(scores.task(self.task.name)) >= self.task.items_at(self.limit)
 
     def seconds_for(self, scores: Scores) -> float:
         """How long it would take, at the pace so far."""
         score = scores.task(self.task.name)
-        if not score:
-            return 0
-        return score.seconds / len(score.items) * (self.task.items_at(self.limit) - len(score.items))
+        return score.seconds / score.asked * (self.task.items_at(self.limit) - score.asked) if score else 0
 
 
 def next_step(
@@ -64,76 +79,73 @@ def next_step(
 ) -> Step | None:
     """The step that a scheme takes next. The reference has to take it first, unless it has those items."""
     assert study.accuracy_budget
+    for task in (task for task in tasks if task.kind == "requests"):
+        step = _next_of_requests(task, scores.task(task.name), study)
+        if step and (reference_is_up or step.is_covered_by(reference)):
+            return step
     judgement = judge(scores, reference, study.accuracy_budget, is_finished=False)
     if judgement.status == "outside" and any(task.metrics for task in scores.tasks):  # one task says how large a harm
         return None
-    is_near = judgement.closeness == "near-identical" and study.accuracy_budget.kl
     steps = [
         step
-        for step in _next_steps(tasks, scores)
+        for step in _following_steps(tasks, scores)
+        if step.task.kind != "requests"
         if step.is_covered_by(reference) or (reference_is_up and _has_time(step, reference, study))
     ]
     first_steps = [step for step in steps if not scores.task(step.task.name)]
-    spent = sum(score.seconds for task in tasks if (score := scores.task(task.name)))
-    spent += sum(score.seconds for score in scores.tasks if score.own)
+    spent = sum(score.seconds for score in scores.tasks if score.own or score.task in {task.name for task in tasks})
     seconds = study.accuracy_seconds / 2 if first_steps else study.accuracy_seconds  # leaves the others their share
+    passes_on_kl = judgement.closeness == "near-identical" and study.accuracy_budget.kl
     further_steps = [
         step
         for step in steps
         if (score := scores.task(step.task.name))
-        and not is_near
+        and not passes_on_kl
         and _is_open(score, judgement, study)
         and spent + step.seconds_for(scores) <= seconds
     ]
 
     def priority(step: Step) -> tuple[bool, float, bool]:
         score = scores.task(step.task.name)
-        return not step.task.is_perplexity, score.seconds if score else 0, step.task.generates
+        return step.task.kind != "perplexity", score.seconds if score else 0, step.task.kind == "generation"
 
     return min(first_steps + further_steps, key=priority, default=None)
 
 
-def next_look(score: TaskScore | None, looks: list[int], study: Study) -> int | None:
-    """How many requests a scheme is judged on next. What it needs in order to pass may take all its time."""
+def _next_of_requests(task: GrowingTask, score: TaskScore | None, study: Study) -> Step | None:
     assert study.accuracy_budget
     if not (score and score.own):
-        return looks[0]
-    following = next((look for look in looks if look > score.own.asked), None)
+        return task.step_to(1)
     found = assess(score, study.accuracy_budget)
     if found.is_outside:
         return None
     if score.items and not score.own.behaviours:  # a stricter budget ruled it out before it generated
-        return score.own.asked
-    if not following:
+        return Step(task, score.asked, len(task.limits))
+    if not found.can_pass:
+        share_of_time = 1.0
+    elif found.is_suspect:
+        share_of_time = 1 / 2
+    elif found.may_be_closer and study.accuracy_budget.kl:
+        share_of_time = 1 / 4
+    else:
         return None
-    may_be_closer = found.may_be_closer and study.accuracy_budget.kl
-    share = max(not found.can_pass, found.is_suspect / 2, bool(may_be_closer) / 4)  # of its time
-    is_due = share and score.seconds * following / score.own.asked <= share * study.accuracy_seconds
-    return following if is_due else None
-
-
-def steps_up_to(counts: dict[str, int], tasks: list[GrowingTask]) -> Iterator[Step]:
-    """Those that give each task as many items as an earlier run had."""
-    for task in (task for task in tasks if task.name in counts):
-        enough = (limit for limit in task.limits if task.items_at(limit) >= counts[task.name])
-        yield Step(task, next(enough, task.limits[-1]))
+    step = task.step_to(score.asked + 1)
+    has_time = score.seconds * step.limit / score.asked <= share_of_time * study.accuracy_seconds
+    return step if has_time and step.limit > score.asked else None
 
 
 def step_ahead(tasks: list[GrowingTask], reference: Scores, study: Study) -> Step | None:
     """The reference's next step where it will not be up beside the others, and so answers all that they may need."""
-    return next((step for step in _next_steps(tasks, reference) if _has_time(step, reference, study)), None)
+    return next((step for step in _following_steps(tasks, reference) if _has_time(step, reference, study)), None)
 
 
-def _next_steps(tasks: list[GrowingTask], scores: Scores) -> Iterator[Step]:
-    for task in tasks:
-        items = _items(scores.task(task.name))
-        limit = next((limit for limit in task.limits if task.items_at(limit) > items), None)
-        if limit:
-            yield Step(task, limit)
+def _following_steps(tasks: list[GrowingTask], scores: Scores) -> Iterator[Step]:
+    steps = (task.step_to(_asked(scores.task(task.name)) + 1) for task in tasks)
+    return (step for step in steps if not step.is_covered_by(scores))
 
 
-def _items(score: TaskScore | None) -> int:
-    return len(score.items) if score else 0
+def _asked(score: TaskScore | None) -> int:
+    return score.asked if score else 0
 
 
 def _has_time(step: Step, reference: Scores, study: Study) -> bool:

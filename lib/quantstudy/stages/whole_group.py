@@ -1,4 +1,4 @@
-"""One variant's server, outside any run."""
+"""Measuring outside a notebook, for a live server and for the trials of a search. The steps are measure.ipynb's."""
 
 import contextlib
 import os
@@ -11,12 +11,31 @@ from quantstudy.errors import ExplainedError
 from quantstudy.runs.folder import Run
 from quantstudy.runs.plan import Group, Plan
 from quantstudy.runs.records import VariantKey
+from quantstudy.speed.turns import order_of_turns
+from quantstudy.stages.judge import check_modes, score
 from quantstudy.stages.measure import Measurement
 from quantstudy.stages.preflight import fetch
+from quantstudy.stages.timing import Timing
 
 
-class NotStartedError(ExplainedError):
-    """The server did not start, or is not what its label says."""
+def measure(measurement: Measurement) -> None:
+    """Starts, proves, checks, scores and times a group's servers, and stores all that the run lacked of them."""
+    measurement.start_servers()
+    measurement.prove()
+    check_modes(measurement)
+    score(measurement)
+    timing = Timing(measurement)
+    timing.warm_up()
+    for workload in timing.workloads:
+        rounds = timing.rounds(workload)
+        while not rounds.are_enough():
+            for variant in order_of_turns(rounds.variants, rounds.number):
+                rounds.time_block(variant)
+            rounds.advance()
+        rounds.store()
+    timing.search_rates()
+    timing.profile()
+    measurement.finish()
 
 
 @contextlib.contextmanager
@@ -32,21 +51,8 @@ def served_alone(plan: Plan, key: VariantKey) -> Iterator[Measurement]:
             measurement.prove()
         failure = measurement.outcomes[key].failure
         if failure:
-            raise NotStartedError(describe_failure(key, failure))
+            raise ExplainedError(describe_failure(key, failure))
         yield measurement
     finally:
         measurement.finish()
     shutil.rmtree(folder)  # its logs stay if anything went wrong
-
-
-def reference_starts(plan: Plan) -> bool:
-    """Whether the reference starts in any mode. On a cluster, which cannot be tried from here, it is assumed to."""
-    if plan.study.executor != "local":
-        return True
-    print(f"Some results lack their reference, so `{plan.reference}` is tried first.", flush=True)
-    ready = [variant for variant in plan.variants if variant.scheme == plan.reference and variant.status == "ready"]
-    for variant in ready:
-        with contextlib.suppress(NotStartedError), served_alone(plan, variant.key):
-            return True
-    print("It still does not start, so they are kept.", flush=True)
-    return False

@@ -1,0 +1,24 @@
+"""What a study comes to once its defaults and its files are read. The `Study` itself stays as the user wrote it."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel
+
+from quantstudy.config.fields import NamesFile
+from quantstudy.config.study import Study
+from quantstudy.config.tasks import Task
+from quantstudy.config.workloads import Workload
+
+
+class Scope(BaseModel):
+    """The work that every variant of a study does. Planning fills it in, and a `Plan` adds the variants."""
+
+    study: Study
+    folder: Path  # of its run
+    tasks: list[Task] = []  # with `standard` and the requests spelt out
+    workloads: list[Workload] = []  # with `auto`, sweeps and their files' lengths spelt out
+    target_rate: float | None = None  # the study's, or else that of a log's or a trace's busy period
+    chat_template_kwargs: dict[str, Any] = {}  # the study's, over those of its `engine_args`
+    kept_log: Annotated[str | None, NamesFile("requests")] = None  # where the run keeps the log as it was read
+    untested: dict[str, str] = {}  # what cannot be tested here, and why
