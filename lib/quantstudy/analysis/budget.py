@@ -102,7 +102,7 @@ def _reaches(limit: int | str | None, wanted: int | None) -> bool:
 
 
 def _ends_growing(ending: ScoringEnd, scheme: str, evidence: Evidence) -> bool:
-    """Whether `limit: auto` has nothing more to ask. Under another budget or limit, that takes scores which decide it too."""
+    """Whether `limit: auto` has nothing more to ask. If it ended on other terms, its scores must decide these too."""
     plan = evidence.plan
     budget = plan.study.accuracy_budget
     assert budget
