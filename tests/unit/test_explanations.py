@@ -1,13 +1,10 @@
 """What the report says beyond its figures: the first screen, and what to try next."""
 
-import io
-
 import pytest
 from helpers.made_up_runs import WORKLOADS, timed_run, wobble
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.verdict import decide
 from quantstudy.config.tasks import Budget
-from quantstudy.notebooks.live import LiveTerminal, StatusLine
 from quantstudy.paths import REPORTS
 from quantstudy.report import sections, tables
 from quantstudy.report.accuracy_tables import budget_table
@@ -74,18 +71,3 @@ def test_the_legend_tells_apart_two_entries_of_one_scheme():
     legend = sections.verdict(Results(REPORTS / "catalogue-135m")).data
     assert "groups of 64; with VLLM_CPU_INT4_W4A8=1" in legend
     assert "gptq and gptq-a8" not in legend
-
-
-def test_a_terminal_gets_one_bar_and_a_log_gets_lines(capsys, monkeypatch):
-    StatusLine().show("00:10", 0.05, 180, "group 1 of 2: [bold]timing")
-    line = capsys.readouterr().out
-    assert line == "[00:10   5%, about 3 min left] group 1 of 2: [bold]timing\n"
-    monkeypatch.setenv("TTY_COMPATIBLE", "1")
-    monkeypatch.setenv("TERM", "xterm")
-    terminal = io.StringIO()
-    with LiveTerminal(terminal) as live:
-        live.write(f"{line}A first report")
-        live.write(" is ready\n")
-    assert "about 3 min left; group 1 of 2: [bold]timing" in terminal.getvalue()
-    assert "A first report is ready\n" in terminal.getvalue()
-    assert "[00:10" not in terminal.getvalue()

@@ -1,44 +1,80 @@
+import contextlib
+import io
+from types import SimpleNamespace
+
 import pytest
 from helpers.configs import LLAMA_8B, SMOL_135M, cpu, plan_for, write_config
-from quantstudy.executors.forecast import Forecast
-from quantstudy.planning.describing.duration import guess_seconds
-from quantstudy.schemes.llm_compressor import share_calibrated
+from quantstudy.notebooks import progress
+from quantstudy.notebooks.progress import LiveTerminal, Progress, Relay
+from quantstudy.planning.work import forecast_seconds, step_seconds
 
-QUANTIZING, TIMING, LATER_TIMING = (1, "quantizing"), (1, "timing"), (2, "timing")
-
-
-def test_a_step_that_tells_its_share_is_believed_over_the_guess():
-    forecast = Forecast({QUANTIZING: 60, TIMING: 100})
-    assert forecast.seconds_left(QUANTIZING, 0, None) == 160
-    forecast.seconds_left(QUANTIZING, 1, 0.9)  # from an earlier attempt
-    forecast.seconds_left(QUANTIZING, 300, 0.1)  # loading the model says nothing of a layer's cost
-    assert forecast.seconds_left(QUANTIZING, 900, 0.2) == pytest.approx(8 * 600 + 100)
+LINE = "[00:10 #--------- about 3 min left] group 1 of 2: timing"
 
 
-def test_a_slow_step_lengthens_later_ones_of_its_kind_alone():
-    forecast = Forecast({TIMING: 70, (2, "quantizing"): 50, LATER_TIMING: 100})
-    forecast.seconds_left(TIMING, 0, None)
-    assert forecast.seconds_left((2, "quantizing"), 370, None) == pytest.approx(50 + 4 * 100)
+@pytest.fixture
+def shown_at(monkeypatch):
+    """Gives the line that a study, with a forecast of 10 minutes for two equal groups, shows so many seconds in."""
+    steps = {group: {"starting": 100.0, "timing": 200.0} for group in (1, 2)}
+    output = io.StringIO()
+    with contextlib.redirect_stdout(output):
+        study = Progress(None, steps, 600)
+
+    def shown(seconds, group, step):
+        monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: 1 + seconds))
+        if group == 2:
+            study.end_group(1)
+        study.show(group, step, step)
+        return output.getvalue().splitlines()[-1]
+
+    return shown
 
 
-def test_an_overdue_step_is_not_about_to_end():
-    forecast = Forecast({QUANTIZING: 60})
-    forecast.seconds_left(QUANTIZING, 0, None)
-    assert forecast.seconds_left(QUANTIZING, 3600, None) == 900
+def test_a_study_on_time_counts_its_forecast_down(shown_at):
+    assert shown_at(0, 1, "starting") == "[00:00 ---------- about 10 min left] group 1 of 2: starting"
+    assert "about 9 min left" in shown_at(60, 1, "starting")
+    assert shown_at(300, 2, "starting") == "[05:00 #####----- about 5 min left] group 2 of 2: starting"
 
 
-def test_the_first_guess_grows_with_the_model_and_without_avx512(tmp_path):
-    def guess(config, machine):
+@pytest.mark.parametrize(("first_half", "left"), [(3000, "42 min"), (60, "100 s")])
+def test_the_time_left_follows_the_pace_so_far(shown_at, first_half, left):
+    shown_at(0, 1, "starting")
+    assert f"about {left} left" in shown_at(first_half, 2, "starting")
+
+
+def test_an_overdue_step_is_not_about_to_end(shown_at):
+    shown_at(0, 1, "starting")
+    assert "about 15 min left" in shown_at(3600, 1, "starting")
+
+
+def test_the_forecast_grows_with_the_time_limits_and_with_a_model_to_calibrate(tmp_path):
+    def plan(config, machine, **limits):
         model = write_config(tmp_path / str(config["hidden_size"]), config)
-        return sum(guess_seconds(plan_for(model, machine, schemes=["awq"], modes="eager")).values())
+        return plan_for(model, machine, schemes=["awq"], modes="eager", **limits)
 
-    small = guess(SMOL_135M, cpu())
-    assert guess(LLAMA_8B, cpu(256)) > 20 * small
-    assert guess(SMOL_135M, cpu().model_copy(update={"cpu_flags": ["avx2"]})) > 1.5 * small
+    def quantizing(plan):
+        return sum(steps["quantizing"] for steps in step_seconds(plan).values())
+
+    small = plan(SMOL_135M, cpu())
+    assert forecast_seconds(plan(SMOL_135M, cpu(), accuracy_seconds=6000)) > 2 * forecast_seconds(small)
+    assert quantizing(plan(LLAMA_8B, cpu(256))) > 20 * quantizing(small)
 
 
-def test_calibration_is_followed_in_the_quantizers_log(tmp_path):
-    log = tmp_path / "log"
-    assert share_calibrated(log) == 0
-    log.write_text("(1/40): Calibrating: 100%\r(11/40): Calibrating:  0%\rGrid search: 55%| 11/20 [00:02<00:02]")
-    assert share_calibrated(log) == 0.25
+def test_a_terminal_gets_one_bar_that_other_lines_replace():
+    terminal = io.StringIO()
+    terminal.isatty = lambda: True
+    with LiveTerminal(terminal) as live:
+        live.write(f"{LINE}\nA first report")
+        live.write(f" is ready\n{LINE}\n")
+    assert terminal.getvalue().split("\r\x1b[K") == ["", LINE, "A first report is ready\n", LINE, ""]
+
+
+@pytest.mark.parametrize("is_lab", [False, True])
+def test_a_log_is_relayed_once_as_lines_or_as_jupyterlabs_one_bar(tmp_path, monkeypatch, capsys, is_lab):
+    bars = []
+    monkeypatch.setattr(progress, "display", lambda *_, **__: SimpleNamespace(update=lambda bar: bars.append(bar.data)))
+    monkeypatch.setattr(progress.os, "environ", {"JPY_SESSION_NAME": "study.ipynb"} if is_lab else {})
+    relay = Relay(tmp_path / "log")
+    for text in (f"{LINE}\nDo", f"{LINE}\nDone\n"):
+        (tmp_path / "log").write_text(text)
+        relay.show_news()
+    assert (bars, capsys.readouterr().out) == (([LINE], "Done\n") if is_lab else ([], f"{LINE}\nDone\n"))

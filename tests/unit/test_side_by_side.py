@@ -13,8 +13,8 @@ from helpers.studies import ROOT
 from quantstudy import hardware
 from quantstudy.analysis.frames import Results
 from quantstudy.executors.side_by_side import LocalWorkers
-from quantstudy.planning.describing.duration import forecast_seconds
 from quantstudy.planning.describing.text import describe_plan
+from quantstudy.planning.work import forecast_seconds, jobs_for
 from quantstudy.steps import executor_for
 
 
@@ -29,7 +29,8 @@ def test_the_default_schemes_suit_the_card(tmp_path, card, added):
 def test_the_default_study_uses_all_of_eight_gpus(tmp_path):
     model = write_config(tmp_path, configs.LLAMA_8B)
     plan = plan_for(model, "H100x8")
-    assert "side by side on 8 of 8 free GPUs, with at most 6 in a row on one" in describe_plan(plan)
+    assert "side by side on up to 8 free GPUs" in describe_plan(plan)
+    assert len(jobs_for(plan)) >= 8
     assert forecast_seconds(plan) < 0.4 * forecast_seconds(plan_for(model, "H100"))
     for _, groups in itertools.groupby(plan.groups, lambda group: group.bundle):
         keys = {key for group in groups for key in group.variants}

@@ -71,9 +71,7 @@ class JobUpdate(NamedTuple):
     """The files that a job has written since its last update, on their way to the study's own run."""
 
     place: str
-    bundle: int | None
     group: int | None  # if that has ended
-    seconds_left: float
     files: dict[str, bytes]
 
 
@@ -149,11 +147,7 @@ def _quantize(scratch_run: "_ScratchRun", spec: JobSpec) -> None:
 
 def _measure(scratch_run: "_ScratchRun") -> None:
     """Measures a bundle's groups, and posts records and answers as they are stored."""
-
-    def post_news() -> None:
-        scratch_run.post(seconds_left=executor.progress.seconds_left, logs=False)
-
-    with Executor(scratch_run.run, scratch_run.plan, meanwhile=post_news) as executor:
+    with Executor(scratch_run.run, scratch_run.plan, meanwhile=lambda: scratch_run.post(logs=False)) as executor:
         for group in scratch_run.plan.groups:
             executor.quantize(group)
             executor.measure(group)
@@ -199,7 +193,7 @@ class _ScratchRun:
                     for path in self.run.folder.glob(f"{RECORDS}/{kind}/*/{number:04d}-*"):
                         path.unlink()
 
-    def post(self, group: int | None = None, seconds_left: float = 0, logs: bool = True) -> None:
+    def post(self, group: int | None = None, logs: bool = True) -> None:
         """Sends the files that have changed since the last update. Without `logs`, none that are still growing."""
         folder = self.run.folder
         dates = self._dates(["*"] if logs else ONLY_ADDED)
@@ -213,8 +207,7 @@ class _ScratchRun:
             files[str(status.relative_to(folder))] = status.read_bytes()
         place = f"{socket.gethostname()}, node {self._spec.home.node[:8]}" if self._spec.home.node else ""
         place = ", ".join(filter(None, [place, *(f"GPU {index}" for index in self.gpus)])) or "this machine"
-        bundle = self.plan.groups[0].bundle if self.plan.groups else None
-        self._spec.home.post(JobUpdate(place, bundle, group, seconds_left, files))
+        self._spec.home.post(JobUpdate(place, group, files))
         self._posted |= dates
 
     def _dates(self, folders: Sequence[str]) -> dict[str, int]:

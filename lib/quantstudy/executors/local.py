@@ -2,23 +2,23 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from typing import Self
 
 from quantstudy.analysis.missing import missing
 from quantstudy.cache import cache_folder, require_room
 from quantstudy.diagnosis.causes import diagnose
 from quantstudy.errors import ExplainedError
-from quantstudy.executors.progress import Progress
+from quantstudy.notebooks.progress import Progress
 from quantstudy.notebooks.runner import start_stage
 from quantstudy.planning.estimates import memory
+from quantstudy.planning.work import forecast_seconds, step_seconds
 from quantstudy.processes.child import Child, ChildFailedError
 from quantstudy.report.render import render_report
 from quantstudy.runs.evidence import Evidence
 from quantstudy.runs.folder import Run, claim, release
 from quantstudy.runs.plan import Group, Plan
 from quantstudy.runs.records import Outcome, Quantized, VariantKey
-from quantstudy.schemes.llm_compressor import share_calibrated
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.serving.launcher import Launcher
 from quantstudy.stages.measure import cannot_start, server_log
@@ -36,7 +36,7 @@ class Executor:
         """`meanwhile` is called every second while measure.ipynb runs."""
         self.run = run
         self.plan = plan
-        self.progress = Progress(run, plan)
+        self.progress = Progress(run, step_seconds(plan), forecast_seconds(plan))
         self._meanwhile = meanwhile
         self._launcher_if_started: Launcher | None = None
         self._reported = run.revision
@@ -64,7 +64,6 @@ class Executor:
         """
         require_room(self.run.folder, cache_folder())
         plan = self.plan
-        step = (group.number, "quantizing")
         left = missing(plan, self.run)
         group = left.part_of(group)
         if not group.variants:
@@ -74,9 +73,8 @@ class Executor:
         hopeful = map(plan.scheme, dict.fromkeys(key.scheme for key in group.variants if key not in hopeless))
         schemes = [scheme for scheme in hopeful if _is_unprepared(scheme, left.evidence)]
         heavy = [scheme.name for scheme in schemes if scheme.needs_quantizing]
-        calibrated = [name for name in heavy if plan.scheme(name).calibration]
         text = f"quantizing {', '.join(heavy)}" if heavy else f"preparing {', '.join(group.schemes)}"
-        self.progress.show(step, text)
+        self.progress.show(group.number, text)
 
         early = [key for key in group.variants if key not in hopeless and not plan.scheme(key.scheme).needs_quantizing]
         room = self._room_for_notebooks(schemes, early)
@@ -100,7 +98,7 @@ class Executor:
                     if room > 0 and not (waiting or running or plan.scheme(name).needs_quantizing):
                         for key in (key for key in group.variants if key.scheme == name and key not in hopeless):
                             launcher.start(plan.variant(key), server_log(self.run, key, group.number))
-                self.progress.show(step, text, self._share_calibrated(calibrated, running))
+                self.progress.show(group.number, text)
                 time.sleep(0.2)
 
     def _room_for_notebooks(self, schemes: list[Scheme], servers: list[VariantKey]) -> int:
@@ -118,6 +116,7 @@ class Executor:
         if not missing(self.plan, self.run).part_of(group).variants:
             if self._launcher_if_started:
                 self._launcher.stop([key for key in group.variants if key not in self.plan.staying_up(group)])
+            self.progress.end_group(group.number)
             return
         self.progress.forget_announcement()
         for label in (f"measure-{group.number}", f"measure-{group.number}-again"):  # which carries on
@@ -128,6 +127,7 @@ class Executor:
         if error:
             self._record_crash(group, error)
             self._launcher.stop(group.variants)
+        self.progress.end_group(group.number)
         self._announce_failures(group)
 
     def _run_measuring(self, group: Group, label: str) -> ChildFailedError | None:
@@ -145,18 +145,6 @@ class Executor:
     def close(self) -> None:
         if self._launcher_if_started:
             self._launcher_if_started.close()
-
-    def _share_calibrated(self, names: list[str], running: Container[str]) -> float | None:
-        """How far these schemes' calibration is. It takes far longer than the rest, so it stands for the whole."""
-        shares = []
-        for name in names:
-            if name in running:
-                shares.append(share_calibrated(self.run.log(f"quantize-{name}")))
-            elif self.plan.scheme(name).needs_quantizing:
-                shares.append(0.0)
-            else:
-                shares.append(1.0)
-        return sum(shares) / len(shares) if any(shares) else None
 
     def _record_crash(self, group: Group, error: ChildFailedError) -> None:
         """Fails the group's variants after measure.ipynb itself has died. What it had stored is kept."""
@@ -176,7 +164,7 @@ class Executor:
         has_news = self.run.revision != self._reported
         if group == self.plan.groups[-1] or not has_news or (is_fresh and not is_first):
             return
-        self._show_reporting(group)
+        self.progress.show(group.number, "writing the report")
         try:
             render_report(self.run)
         except ExplainedError as error:
@@ -186,9 +174,6 @@ class Executor:
                 print(f"A first report is ready: {self.run.report}", flush=True)
         self._reported = self.run.revision
         self._reported_at = time.monotonic()
-
-    def _show_reporting(self, group: Group) -> None:
-        self.progress.show((group.number, "reporting"), "writing the report")
 
     def _announce_failures(self, group: Group) -> None:
         failed = [outcome for outcome in Evidence(self.run).outcomes_in(group) if outcome.failure]

@@ -18,9 +18,8 @@ from quantstudy.errors import ExplainedError
 from quantstudy.executors.jobs import ONLY_ADDED, FileSet, Home, JobSpec, JobUpdate, with_files_moved
 from quantstudy.executors.local import Executor
 from quantstudy.files import write_atomically
-from quantstudy.planning.describing.duration import job_seconds
 from quantstudy.planning.estimates import memory
-from quantstudy.planning.jobs import Job, deal_out, jobs_for
+from quantstudy.planning.work import Job, jobs_for
 from quantstudy.processes.child import Child, ChildFailedError
 from quantstudy.processes.scratch import Scratch
 from quantstudy.runs.folder import RECORDS, Run
@@ -62,9 +61,7 @@ class SideBySide(Executor):
         bundles = {group.bundle for group in left.groups}
         unfinished = [group for group in plan.groups if group.bundle in bundles]
         self._waiting = jobs_for(plan.model_copy(update={"groups": unfinished}), failed.__contains__)
-        self._guesses = job_seconds(plan, self._waiting)
-        self._began: dict[Job, float] = {}
-        self._ends: dict[Job, float] = {}  # as each job last forecast it, or as it was
+        self._jobs = len(self._waiting)
         self._done: set[Job] = set()
         self._attempts: Counter[Job] = Counter()
         self._arrived: set[int | None] = {group.number for group in plan.groups if group not in unfinished}
@@ -89,9 +86,6 @@ class SideBySide(Executor):
     def close(self) -> None:
         self._workers.close()
 
-    def _show_reporting(self, group: Group) -> None:
-        self._show(group)
-
     def _start_jobs(self) -> None:
         for job in list(self._waiting):
             if not (job.groups or self.plan.scheme(job.schemes[0]).needs_quantizing):
@@ -101,7 +95,6 @@ class SideBySide(Executor):
                 self._workers.start(job, self._spec_for(job))
                 self._waiting.remove(job)
                 self._attempts[job] += 1
-                self._began[job] = time.monotonic()
 
     def _store(self, update: JobUpdate) -> None:
         """Records go last, and of those a group's outcomes, so that none names what has not arrived."""
@@ -109,10 +102,8 @@ class SideBySide(Executor):
             if not (name.startswith(ONLY_ADDED) and (self.run.folder / name).exists()):
                 write_atomically(self.run.folder / name, update.files[name])
         self._arrived.add(update.group)
-        for job in self._began:
-            if update.seconds_left and job.groups and job.groups[0].bundle == update.bundle:
-                self._ends[job] = time.monotonic() + update.seconds_left
         if update.group:
+            self.progress.end_group(update.group)
             print(f"Group {update.group} was measured on {update.place}.", flush=True)
 
     def _settle(self, ending: Ending) -> None:
@@ -120,7 +111,6 @@ class SideBySide(Executor):
         job, error, was_lost = ending
         if not error:
             self._done.add(job)
-            self._ends[job] = time.monotonic()
             return
         if not was_lost or self._attempts[job] == _ATTEMPTS:
             raise ExplainedError(
@@ -129,22 +119,11 @@ class SideBySide(Executor):
         print(f"The worker that was {job} is lost, so that is run again.", flush=True)
         self._arrived -= {group.number for group in job.groups}
         self._waiting.insert(0, job)
-        self._ends.pop(job, None)
-        del self._began[job]
 
     def _show(self, group: Group) -> None:
-        now = time.monotonic()
-        guessed = sum(self._guesses[job] for job in self._ends)
-        pace = sum(self._ends[job] - self._began[job] for job in self._ends) / guessed if guessed else 1
-        left = {
-            job: max(1, self._ends.get(job, began + pace * self._guesses[job]) - now)
-            for job, began in self._began.items()
-            if job not in self._done
-        }
-        left |= {job: pace * self._guesses[job] for job in self._waiting}
-        seconds = max(end for end, _ in deal_out(left, self.plan.machine.places))
-        latest = f"; {announced[2]}" if (announced := self.progress.announcement()) else ""
-        self.progress.show_left(group.number, f"{len(left)} of {len(self._guesses)} jobs are left{latest}", seconds)
+        announced = self.progress.announcement()
+        latest = f"; {announced[-1]}" if announced else ""
+        self.progress.show(group.number, f"{self._jobs - len(self._done)} of {self._jobs} jobs are left{latest}")
 
     @functools.cached_property
     def _inputs(self) -> dict[str, FileSet]:

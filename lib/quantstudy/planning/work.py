@@ -1,0 +1,208 @@
+"""The work that a plan has left: its jobs, the disk and memory that they need, and roughly how long they take."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from quantstudy.config.workloads import searched_workloads
+from quantstudy.data.calibration import is_on_hub
+from quantstudy.models.checkpoint import Checkpoint
+from quantstudy.planning.estimates import memory
+from quantstudy.runs.plan import Group, Plan
+from quantstudy.schemes.mixed.search import MOST_TRIALS, Search
+from quantstudy.schemes.scheme import Scheme
+
+# The forecast's figures for a CPU come from studies on two cores. Those for a GPU are guesses.
+_USED_SHARE = 0.25  # of a time limit, as most scoring and timing is decided early
+_CPU_START_SECONDS = 10
+_GPU_START_SECONDS = 60
+_COMPILED_START = 2  # times as long as another start
+_WRITTEN_BYTES_PER_SECOND = 2e8
+_CPU_CALIBRATION_SECONDS = 0.2  # of one core, for each token and each billion parameters
+_GPU_CALIBRATION_SECONDS = 0.001
+
+
+@dataclass(eq=False)
+class Job:
+    """Quantizing one scheme or, with groups, measuring a bundle of them on the same devices."""
+
+    schemes: list[str]
+    devices: int
+    groups: list[Group] = field(default_factory=list)
+    after: list["Job"] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        return f"{'measuring' if self.groups else 'quantizing'} {', '.join(self.schemes)}"
+
+
+def jobs_for(plan: Plan, has_failed: Callable[[str], bool] = lambda scheme: False) -> list[Job]:
+    """A job for each bundle and for each checkpoint that is to be made, in the order in which they should start.
+
+    On one machine a bundle waits for no checkpoint. It begins with the reference, and makes any that is missing.
+    """
+    shares_cache = plan.study.executor == "local"
+    quantizing: dict[Path, Job] = {}
+    bundles: list[Job] = []
+    for _, members in itertools.groupby(plan.groups, lambda group: group.bundle):
+        groups = list(members)
+        names = list(dict.fromkeys(key.scheme for group in groups for key in group.variants))
+        schemes = list(map(plan.scheme, names))
+        needed = [
+            quantizing.setdefault(scheme.folder, Job([scheme.name], scheme.devices))
+            for scheme in schemes
+            if scheme.needs_quantizing and not has_failed(scheme.name)
+        ]
+        after = ([] if shares_cache else needed) + _bundles_to_wait_for(plan, names, bundles)
+        bundles.append(Job(names, max(scheme.devices for scheme in schemes), groups, after))
+    slowest_first = sorted(quantizing.values(), key=lambda job: not plan.scheme(job.schemes[0]).calibration)
+    return [*bundles, *slowest_first] if shares_cache else [*slowest_first, *bundles]
+
+
+def _bundles_to_wait_for(plan: Plan, schemes: list[str], earlier: list[Job]) -> list[Job]:
+    """The earlier bundles whose scores a bundle of these schemes needs.
+
+    Schemes that predict alike are scored once. Scoring needs the reference's predictions, which come from the bundle
+    itself or else from the first.
+    """
+    alike = {other for name in _measured_for(plan, schemes) for other in plan.predicting_like(name)}
+    awaited = [bundle for bundle in earlier if alike & _measured_for(plan, bundle.schemes)]
+    if plan.reference is not None and plan.reference not in schemes:
+        awaited += earlier[:1]
+    return awaited
+
+
+def _measured_for(plan: Plan, schemes: list[str]) -> set[str]:
+    """The schemes that a bundle is there to measure: all but the reference, unless that is alone in it."""
+    others = {name for name in schemes if name != plan.reference}
+    return others or set(schemes)
+
+
+@dataclass(frozen=True)
+class Requirements:
+    """Estimates for the work that a plan has left."""
+
+    download_bytes: dict[str, int]
+    data_sets: list[str]
+    checkpoint_bytes: int
+    memory_bytes: int
+    server_starts: int
+
+
+def checkpoints_of(plan: Plan) -> list[Checkpoint]:
+    """The models and given checkpoints that the plan's ready schemes read, each once."""
+    by_folder = {scheme.source.folder: scheme.source for scheme in plan.ready_schemes}
+    return list(by_folder.values())
+
+
+def study_requirements(plan: Plan) -> Requirements:
+    to_quantize = [scheme for scheme in plan.ready_schemes if scheme.needs_quantizing]
+    checkpoint_bytes = {scheme.folder: memory.weight_bytes(scheme) for scheme in to_quantize}
+    for scheme in plan.awaiting_search:
+        if scheme.weights.search and not scheme.weights.search.bits:
+            checkpoint_bytes[scheme.folder] = _search_bytes(scheme, scheme.weights.search)
+    return Requirements(
+        download_bytes=_download_bytes(plan),
+        data_sets=_data_sets(plan),
+        checkpoint_bytes=sum(checkpoint_bytes.values()),
+        memory_bytes=_peak_memory_bytes(plan),
+        server_starts=sum(len(group.variants) - len(plan.staying_up(group)) for group in plan.groups),
+    )
+
+
+def _search_bytes(scheme: Scheme, search: Search) -> int:
+    """A search holds the model in each format while it times them, and then its candidates, which can be as large."""
+    whole = memory.unquantized_bytes(scheme)
+    sizes = [
+        whole - sum(unit.parameters * (16 - unit.bits.get(stored_as.name, 16)) for unit in search.units) / 8
+        for stored_as in search.formats
+        if stored_as.weights
+    ]
+    return int(max(sum(sizes), MOST_TRIALS * whole))
+
+
+def _download_bytes(plan: Plan) -> dict[str, int]:
+    """What is still to download, by source. Where a mirror of the hub gives no sizes, they are estimated."""
+    downloads = {}
+    for scheme in plan.ready_schemes:
+        missing = scheme.source.missing_files()
+        if missing:
+            estimate = memory.weight_bytes(scheme) if scheme.source.quantization else memory.unquantized_bytes(scheme)
+            downloads[scheme.source.source] = sum(missing.values()) or estimate
+    return downloads
+
+
+def _data_sets(plan: Plan) -> list[str]:
+    """The tasks and calibration texts that come from the hub."""
+    names = []
+    if not plan.study.data_dir:
+        names += [task.name for task in plan.tasks if task.is_from_lm_eval]
+    for scheme in plan.ready_schemes:
+        if scheme.calibration and scheme.needs_quantizing and is_on_hub(scheme.calibration):
+            names.append(scheme.calibration.source)
+    return list(dict.fromkeys(names))
+
+
+def _peak_memory_bytes(plan: Plan) -> int:
+    """The main memory of the study itself, with its largest quantizer or its largest group of CPU servers."""
+    peaks = [memory.quantizer_bytes(scheme) for scheme in plan.ready_schemes]
+    for scheme in plan.awaiting_search:
+        needs = memory.sensitivity_bytes(scheme)
+        peaks.append(needs.model if plan.machine.gpus else needs.model + needs.working)
+    if not plan.machine.gpus:
+        for group in plan.groups:
+            servers = [memory.cpu_server_bytes(plan.scheme(key.scheme), key.mode, plan) for key in group.variants]
+            peaks.append(sum(servers))
+    return memory.STUDY_BYTES + max(peaks, default=0)
+
+
+def step_seconds(plan: Plan) -> dict[int, dict[str, float]]:
+    """Guesses how long each step of each group takes, from its starts and the study's time limits."""
+    study = plan.study
+    searched = searched_workloads(plan.workloads)
+    seconds: dict[int, dict[str, float]] = {}
+    seen: set[str] = set()
+    for group in plan.groups:
+        new = [plan.scheme(name) for name in group.schemes if name not in seen]
+        seen.update(group.schemes)
+        timings = sum(map(len, group.timed.values()))
+        searches = 0 if group.only_scores else len(searched) * len(group.variants)
+        seconds[group.number] = {
+            "quantizing": sum(_quantizing_seconds(scheme, plan) for scheme in new),
+            "starting": sum(_start_seconds(key.mode, plan) for key in group.variants),
+            "scoring": _USED_SHARE * study.accuracy_seconds * len(new) if plan.tasks else 0,
+            "timing": _USED_SHARE * study.timing_seconds * timings,
+            "searching": _USED_SHARE * study.confirm_seconds * searches,
+        }
+    return seconds
+
+
+def forecast_seconds(plan: Plan) -> int:
+    """A rough figure for all the work that the plan has left, with its bundles side by side where they can be."""
+    steps = step_seconds(plan)
+    bundles: dict[int, float] = defaultdict(float)
+    device_seconds = 0.0
+    for group in plan.groups:
+        seconds = sum(steps[group.number].values())
+        bundles[group.bundle] += seconds
+        device_seconds += seconds * max(plan.variant(key).devices for key in group.variants)
+    shared_out = min(sum(bundles.values()), device_seconds / plan.machine.places)
+    working = max([shared_out, *bundles.values()])
+    trials = [_quantizing_seconds(scheme, plan) + _start_seconds("eager", plan) for scheme in plan.awaiting_search]
+    return round(working + MOST_TRIALS * sum(trials))
+
+
+def _start_seconds(mode: str, plan: Plan) -> float:
+    seconds = _GPU_START_SECONDS if plan.machine.gpus else _CPU_START_SECONDS
+    return _COMPILED_START * seconds if mode == "compiled" else seconds
+
+
+def _quantizing_seconds(scheme: Scheme, plan: Plan) -> float:
+    """The time to make a scheme's checkpoint, as if none were cached, so that a plan is the same each time."""
+    if scheme.weights.load != "checkpoint":
+        return 0
+    writing = memory.unquantized_bytes(scheme) / _WRITTEN_BYTES_PER_SECOND
+    tokens = scheme.calibration.samples * scheme.calibration.length if scheme.calibration else 0
+    pace = _GPU_CALIBRATION_SECONDS if plan.machine.gpus else _CPU_CALIBRATION_SECONDS / plan.machine.cores
+    return writing + tokens * pace * scheme.source.shape.parameters / 1e9
