@@ -71,17 +71,10 @@ def study(file: str | None, serve: str | None, log: str | None) -> None:
     """Run a study and write its report."""
     installing.move_to_vllm()
     from quantstudy.inspector.task_index import indexing_meanwhile
-    from quantstudy.planning.planner import make_plan
-    from quantstudy.processes.inspector import inspecting
+    from quantstudy.notebooks.study_command import run_study
 
-    with contextlib.ExitStack() as indexing:
-        with inspecting():
-            parameters = _read(file, serve, log)
-            indexing.enter_context(indexing_meanwhile(parameters))
-            if parameters.executor == "local":
-                make_plan(parameters).require_something_to_run()  # here, where an error can still name the file's line
-        from quantstudy.notebooks.study_command import run_study
-
+    parameters = _read(file, serve, log)
+    with indexing_meanwhile(parameters):
         run_study(parameters)
 
 

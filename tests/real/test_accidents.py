@@ -1,4 +1,4 @@
-"""One study with secrets, which is frozen, loses a server and a kernel, resumes, and is exported and served."""
+"""One study with secrets: it is suspended, loses a server and a stage, resumes, and is exported and served."""
 
 import contextlib
 import os
@@ -41,14 +41,16 @@ def disturbed(tiny_model, tmp_path_factory):
 
     with studies.started(file, **options) as study:
         studies.wait_for(lambda: studies.is_doing(run, "timing first"), study)
-        studies.freeze(study, FROZEN_SECONDS)
+        family = [psutil.Process(study.pid), *psutil.Process(study.pid).children(recursive=True)]
+        study.send_signal(signal.SIGTSTP)
+        time.sleep(FROZEN_SECONDS)
+        states = {process.status() for process in family if process.is_running()}
+        study.send_signal(signal.SIGCONT)
+        assert states - {psutil.STATUS_ZOMBIE} == {psutil.STATUS_STOPPED}
         studies.wait_for(lambda: studies.is_doing(run, "timing second"), study)
         studies.engine_of(run, "baseline").kill()
         studies.wait_for(lambda: studies.is_doing(run, "timing third"), study)
         _kernel_of_measuring(run).kill()
-        study.send_signal(signal.SIGTSTP)
-        studies.wait_for(lambda: psutil.Process(study.pid).status() == psutil.STATUS_STOPPED, study)
-        study.send_signal(signal.SIGCONT)
         said = [study.communicate()[0]]
     assert study.returncode == 1, said[0]
     first = Results(run)
@@ -79,7 +81,7 @@ def test_a_pause_and_two_deaths_cost_no_figure_and_add_none(disturbed):
     assert first.groups[0].pauses
     assert [death.stage for death in first.deaths(("baseline", "eager"))] == ["timing"]
     assert len({block.start for block in first.groups[0].blocks}) == 2  # the kernel's death stopped no server
-    assert all(words in said[0] for words in ["baseline (eager) died, and is started again", "goes on, unseen"])
+    assert "baseline (eager) died, and is started again" in said[0]
 
 
 def test_it_resumes_with_a_renewed_key_and_asks_again_what_was_damaged(disturbed):

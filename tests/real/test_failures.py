@@ -174,15 +174,6 @@ def test_no_server_outlives_a_command_that_is_stopped(tiny_model, tmp_path, how)
         assert "Traceback" not in study.stdout.read()
 
 
-def test_a_killed_kernel_is_explained_in_a_sentence(tiny_model, tmp_path):
-    with studies.started(studies.write_study(tmp_path, model=tiny_model, **BASELINE_ALONE)) as study:
-        studies.wait_for((tmp_path / "run/run.json").exists, study)
-        (kernel,) = [own for own in psutil.Process(study.pid).children() if own.status() != psutil.STATUS_ZOMBIE]
-        kernel.kill()
-        said = study.stdout.read()
-    assert (study.returncode, "kernel was killed" in said, "Traceback" in said) == (1, True, False)
-
-
 def test_a_misspelt_task_is_found_before_any_server(tiny_model, tmp_path):
     finished = studies.quantstudy("study", studies.write_study(tmp_path, model=tiny_model, tasks="arc_eazy"))
     assert (finished.returncode, "Did you mean `arc_easy`" in finished.stderr) == (2, True)

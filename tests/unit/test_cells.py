@@ -111,13 +111,11 @@ def kernel(shared_kernel):
         [edited("limit = 200\nif True:\n    limit = 48")],
         [edited("_half = 24\nLimit = 2 * _half")],
         [edited("%env ANY=1\nlimit = 200\n%time limit = 48")],
-        [PARAMETERS, "own_variable = 48\nlimit = own_variable"],
-        [edited("limit = 48"), f"model = '{MODEL}'"],
-        [edited("limit = 48").partition("\n")[2]],
-        [PARAMETERS.partition("\n")[2], translate_parameters("python3", "python", {"model": "m", "limit": 48})],
+        ["mine = 48", edited("limit = mine")],
+        [PARAMETERS, translate_parameters("python3", "python", {"model": "m", "limit": 48})],
         [edited("limt = 1"), edited("limit = 48")],
     ],
-    ids=range(11),
+    ids=range(9),
 )
 def test_any_python_that_sets_a_parameter_is_honoured(kernel, cells):
     assert kernel.run(*cells, READ) == []
@@ -134,8 +132,9 @@ def test_any_python_that_sets_a_parameter_is_honoured(kernel, cells):
         (edited("if True:\n    limt = 48"), "Did you mean `limit`"),
         (edited("limit = 0"), "greater than or equal to 1"),
         (edited("revision = 1.10", "revision = None"), "may lose a 0"),
+        (PARAMETERS.partition("\n")[2], "starts with `# Parameters of`"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_mistake_in_the_cell_is_refused_until_it_is_mended(kernel, cell, message):
     (refusal,) = kernel.run(cell, READ)
@@ -154,6 +153,51 @@ def test_cells_run_twice_and_take_no_variable_of_the_users(kernel):
     assert kernel.run(PARAMETERS, own, READ, READ, PLAN, PARAMETERS, READ) == []
     assert len(kernel.run("plan = results.plann", "1 / 0", READ)) == 2
     assert kernel.value("[results, timing, chosen, plan, models]") == [*["mine"] * 4, ["a", "b"]]
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "for name in ['baseline']:\n    pass",
+        "from quantstudy.api import serve",
+        "from math import log",
+        "from math import *",
+        "limit = 5\nrounds = object()",
+        "def model():\n    pass",
+    ],
+)
+def test_a_later_cell_sets_no_parameter_and_keeps_its_variables(kernel, cell):
+    assert kernel.run(edited("limit = 48"), READ) == []
+    before = kernel.value("study.model_dump(mode='json')")
+    assert kernel.run(cell, "ids = [id(value) for value in (name, serve, log, limit, model)]", READ) == []
+    assert kernel.value("study.model_dump(mode='json')") == before
+    assert kernel.value("ids == [id(value) for value in (name, serve, log, limit, model)]")
+
+
+def test_a_stage_reads_its_parameters_again_after_its_own_cells_have_used_their_names(kernel):
+    read = "from quantstudy.steps import study_overrides\noverrides = study_overrides(globals(), ['study', 'group'])"
+    assert kernel.run(cells_of("measure")[0], read, "rounds = object()", read) == []
+    assert kernel.value("overrides") == {}
+
+
+@pytest.mark.parametrize("name", ["study", "quantize", "measure", "report"])
+def test_the_runner_can_tell_the_cells_that_came_with_a_notebook(name):
+    assert all(cell.id.startswith(f"{name}-") for cell in nbformat.read(PRESENT / f"{name}.ipynb", 4).cells)
+
+
+@pytest.mark.parametrize("keeps_ids", [True, False])
+def test_only_a_cell_that_the_user_added_is_passed_over(tmp_path, keeps_ids):
+    sources = {"study-1": "# Parameters of", "mine": "1 / 0", "study-2": "print('went on')", "study-3": "[][0]"}
+    cells = [nbformat.v4.new_code_cell(source, id=name if keeps_ids else name[-1]) for name, source in sources.items()]
+    cells[0].metadata["tags"] = ["parameters"]
+    notebook = nbformat.read(PRESENT / "study.ipynb", 4)
+    notebook.cells = cells
+    nbformat.write(notebook, tmp_path / "copy.ipynb")
+    job = json.dumps({"name": "study", "output": "out.ipynb", "parameters": {"seed": 1}, "file": "copy.ipynb"})
+    command = [sys.executable, "-m", "quantstudy.notebooks.runner"]
+    finished = subprocess.run(command, input=job, cwd=tmp_path, capture_output=True, text=True)
+    assert ("IndexError" if keeps_ids else "ZeroDivisionError") in finished.stderr.splitlines()[-2]
+    assert ("failed with ZeroDivisionError, and was passed over" in (tmp_path / "out.ipynb").read_text()) == keeps_ids
 
 
 def as_the_runner_runs(name, notebooks, saved, parameters, folder, monkeypatch):

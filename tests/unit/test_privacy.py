@@ -180,8 +180,8 @@ def test_reproducing_asks_for_the_files_that_were_left_out(tmp_path):
 )
 def test_a_secret_that_papermill_has_saved_is_refused_with_the_remedy(line, read, monkeypatch):
     def run(cell):
-        namespace = {"In": [f'# Parameters\nmodel = "any"\n{cell}']}
-        exec(namespace["In"][0], namespace)
+        namespace = {"In": ["# Parameters of the study", f'# Parameters\nmodel = "any"\n{cell}']}
+        exec(namespace["In"][1], namespace)
         return read(namespace)
 
     with pytest.raises(BadInputError, match=r"write `\$\{\w+\}` in place of the value") as refusal:

@@ -346,7 +346,7 @@ def test_schemes_outside_the_budget_do_not_widen_an_undecided_ones_gain(tmp_path
 def test_the_task_that_is_named_as_deciding_is_one_that_can():
     narrow = Criterion("text", "recovery", Interval(99.6, 98.8, 100.5), "undecided", 40, 70)
     wide = Criterion("quiz", "recovery", Interval(100, 78, 122), "undecided", 40, 19000, can_resolve=False)
-    deciding = Judgement("undecided", "open", [wide, narrow]).deciding
+    deciding = Judgement("open", [wide, narrow]).deciding
     assert (deciding.task, deciding.items_needed) == ("text", 70)
 
 

@@ -15,17 +15,23 @@ from quantstudy.runs.records import Metric, Scores, ScoringEnd
 Grade = Literal["shown", "no-loss-found", "open", "outside", "unchecked"]
 
 _BANDS: tuple[Closeness, ...] = ("outside", "changed", "near-identical")
+_STATUSES: dict[Grade, Status] = {"shown": "within", "outside": "outside"}
+_RECOVERY_OF_NEAR_IDENTICAL = 99  # the most that such a KL stands in for; docs/method.md gives the grounds
 _NO_INTERVAL = Interval(math.nan, math.nan, math.nan)
 
 
 class Judgement(NamedTuple):
-    """`status` is strict: within means on every task. `grade` also weighs what the tasks could show."""
+    """A scheme's grade. Its reason is the `deciding` criterion, or else what the evidence `lacks`."""
 
-    status: Status
     grade: Grade
     criteria: list[Criterion]
     closeness: Closeness | None = None
-    lacks: Literal["conversations", "right answers"] | None = None  # what keeps it open, if no criterion does
+    lacks: Literal["conversations", "right answers"] | None = None
+
+    @property
+    def status(self) -> Status:
+        """The grade in the words of `fail_on` and of the data files."""
+        return _STATUSES.get(self.grade, "undecided")
 
     @property
     def undecided(self) -> list[Criterion]:
@@ -72,7 +78,7 @@ def judge_scheme(scheme: str, evidence: Evidence, budget: Budget) -> Judgement:
     plan = evidence.plan
     reference = evidence.scores.get(plan.reference or "")
     if scheme == plan.reference or (reference and plan.predicts_like_reference(scheme)):
-        return Judgement("within", "shown", [])
+        return Judgement("shown", [])
     is_finished = not any(unscored(name, evidence) for name in (scheme, plan.reference or scheme))
     scores = evidence.scores.get(scheme)
     judgement = judge(scores, reference, budget, is_finished)
@@ -146,46 +152,51 @@ def judge(scores: Scores | None, reference: Scores | None, budget: Budget, is_fi
     own = [each for one in assessments for each in one.criteria if each in one.must_show or each.shows_loss]
     criteria = own + by_tasks.criteria
     if by_tasks.grade == "outside" or any(one.is_outside for one in assessments):
-        return Judgement("outside", "outside", criteria, closeness)
+        return Judgement("outside", criteria, closeness)
     if not all(one.is_covered for one in assessments):
-        return Judgement("undecided", "open", criteria, closeness, "conversations")
+        return Judgement("open", criteria, closeness, "conversations")
     if not (is_finished and all(one.can_pass for one in assessments)):
-        return Judgement("undecided", "open", own if is_finished else criteria, closeness)
-    if closeness == "near-identical" and budget.kl:
-        return Judgement("within", "shown", criteria, closeness)
+        return Judgement("open", own if is_finished else criteria, closeness)
+    if passes_on_kl(closeness, budget):
+        return Judgement("shown", criteria, closeness)
     if any(criterion.shows_loss for criterion in own):
-        return Judgement("undecided", "open", criteria, closeness)
+        return Judgement("open", criteria, closeness)
     if closeness and not budget.recovery:
-        return Judgement("within", "shown", criteria, closeness)
+        return Judgement("shown", criteria, closeness)
     assert scores
     has_right_answers = any(is_right_or_wrong(metric) for task in scores.tasks for metric in task.metrics)
     if closeness and budget.kl and not has_right_answers:
-        return Judgement("undecided", "open", criteria, closeness, "right answers")
+        return Judgement("open", criteria, closeness, "right answers")
     return by_tasks._replace(criteria=criteria, closeness=closeness)
+
+
+def passes_on_kl(closeness: Closeness | None, budget: Budget) -> bool:
+    """Whether a scheme is so close to the reference that its tasks need not show the recovery."""
+    return closeness == "near-identical" and bool(budget.kl) and (budget.recovery or 0) <= _RECOVERY_OF_NEAR_IDENTICAL
 
 
 def _judge_tasks(scores: Scores | None, reference: Scores | None, budget: Budget, is_finished: bool) -> Judgement:
     tasks = [task for task in scores.tasks if task.metrics and not task.is_member] if scores else []
     pairs = [pair_with(task, reference) for task in tasks]
     if not any(pairs):
-        return Judgement("undecided", "unchecked", [])
+        return Judgement("unchecked", [])
     criteria = [criterion for pair in pairs if pair for criterion in _criteria(pair, budget)]
     statuses = {criterion.status for criterion in criteria}
     if "outside" in statuses:
-        return Judgement("outside", "outside", criteria)
+        return Judgement("outside", criteria)
     assert scores and reference
     # A scheme that a stricter budget ruled out at once has not begun every task.
     has_begun_all = all(scores.task(task.task) for task in reference.tasks)
     if not (is_finished and has_begun_all and all(pairs)):
-        return Judgement("undecided", "open", criteria)
+        return Judgement("open", criteria)
     measured = {criterion.measure for criterion in criteria}
     limited = measured | {"recovery"} if budget.recovery else {"kl"}  # tasks that only generate give no KL
     if statuses == {"within"} and limited == measured:
-        return Judgement("within", "shown", criteria)
+        return Judgement("shown", criteria)
     shown = {criterion.measure for criterion in criteria if criterion.status == "within" and criterion.can_resolve}
     if shown == limited and not any(criterion.shows_loss for criterion in criteria):
-        return Judgement("undecided", "no-loss-found", criteria)
-    return Judgement("undecided", "open", criteria)
+        return Judgement("no-loss-found", criteria)
+    return Judgement("open", criteria)
 
 
 def items_to_show(recovery: float, accuracy: float, looks: int = 1) -> float:

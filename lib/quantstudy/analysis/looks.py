@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from quantstudy.analysis.budget import Judgement, judge
+from quantstudy.analysis.budget import Judgement, judge, passes_on_kl
 from quantstudy.analysis.closeness import assess, looks_at
 from quantstudy.config.study import Study
 from quantstudy.runs.records import Scores, TaskScore
@@ -95,12 +95,11 @@ def next_step(
     first_steps = [step for step in steps if not scores.task(step.task.name)]
     spent = sum(score.seconds for score in scores.tasks if score.own or score.task in {task.name for task in tasks})
     seconds = study.accuracy_seconds / 2 if first_steps else study.accuracy_seconds  # leaves the others their share
-    passes_on_kl = judgement.closeness == "near-identical" and study.accuracy_budget.kl
     further_steps = [
         step
         for step in steps
         if (score := scores.task(step.task.name))
-        and not passes_on_kl
+        and not passes_on_kl(judgement.closeness, study.accuracy_budget)
         and _is_open(score, judgement, study)
         and spent + step.seconds_for(scores) <= seconds
     ]

@@ -10,7 +10,7 @@ from quantstudy.cache import cache_folder, require_room
 from quantstudy.diagnosis.causes import diagnose
 from quantstudy.errors import ExplainedError
 from quantstudy.notebooks.progress import Progress
-from quantstudy.notebooks.runner import start_stage
+from quantstudy.notebooks.study_command import start_stage
 from quantstudy.planning.estimates import memory
 from quantstudy.planning.work import forecast_seconds, step_seconds
 from quantstudy.processes.child import Child, ChildFailedError

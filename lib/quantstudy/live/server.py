@@ -122,7 +122,10 @@ def serve(
     """Quantizes if need be, and serves until `stop()`, the end of a `with`, or the end of this process."""
     parameters |= {"model": model}
     plan = plan_of_server(scheme, mode, max_tokens, concurrency, parameters)
-    return Server(require_recipes(plan), parameters)
+    server = Server(require_recipes(plan), parameters)
+    if others := Server.running[:-1]:
+        print(f"This notebook also still runs {others}. They are in `Server.running`, and `stop()` ends each.")
+    return server
 
 
 @inspecting()

@@ -1,4 +1,4 @@
-"""A notebook's parameters: the variables that its parameters cell, papermill or the cells after them have set."""
+"""A notebook's parameters: what its parameters cell sets, with papermill's values laid over them."""
 
 import os
 import re
@@ -16,7 +16,9 @@ from quantstudy.config.study import Study
 from quantstudy.errors import BadInputError, suggest
 from quantstudy.paths import COPY_MARK, NOTEBOOKS
 
-_OWN_HEADING = re.compile(r"^\s*# Parameters of", re.MULTILINE)
+GIVEN_STUDY = "_given_study"  # the variable in which the `study` command hands over what it has read
+
+_HEADING = re.compile(r"^\s*# Parameters of", re.MULTILINE)
 _EXAMPLE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # that the parameters cell comes with
 _PAPERMILLS_HEADING = "# Parameters\n"
 _MAY_HOLD_SECRETS = ("serve", "env", "engine_args", "schemes")
@@ -24,6 +26,8 @@ _MAY_HOLD_SECRETS = ("serve", "env", "engine_args", "schemes")
 
 def study_from(namespace: dict[str, Any]) -> Study:
     """The study that the notebook was asked for."""
+    if GIVEN_STUDY in namespace:
+        return namespace[GIVEN_STUDY]
     values = notebook_parameters(namespace, Study.model_fields)
     if values.get("serve") and values.get("model") == _EXAMPLE_MODEL:
         del values["model"]
@@ -41,24 +45,23 @@ def study_overrides(namespace: dict[str, Any], own: Collection[str]) -> dict[str
 
 
 def notebook_parameters(namespace: dict[str, Any], known: Collection[str]) -> dict[str, Any]:
-    """The present values of those that were assigned since the parameters cell last ran.
-
-    So a line that was removed from that cell counts no longer. A misspelt name, of which papermill warns, is refused.
-    """
+    """What the parameters cell set when it last ran, and papermill's cell after it. A misspelt name is refused."""
     _leave_notebook_folder()
-    cells = namespace["In"]
-    first = max((number for number, cell in enumerate(cells) if _OWN_HEADING.search(cell)), default=0)
-    values = {}
-    for cell in cells[first:]:
-        holds_only_parameters = _OWN_HEADING.search(cell) or cell.startswith(_PAPERMILLS_HEADING)
-        for name in _assigned_in(cell):
-            key = normal_key(name) if holds_only_parameters else name
-            is_yaml = holds_only_parameters and re.search(rf"^{name}\s*:[^=\n]*$", cell, re.MULTILINE)
-            if key in known and name in namespace and not is_yaml:
-                values[key] = namespace[name]
-            elif holds_only_parameters and not name.startswith("_"):
-                raise BadInputError(_describe_stray(name, known))
-    return values
+    history = namespace["In"]
+    last_run = max((number for number, cell in enumerate(history) if _HEADING.search(cell)), default=None)
+    if last_run is None:
+        raise BadInputError("Run the parameters cell first. It is known by a line that starts with `# Parameters of`.")
+    later = history[last_run + 1 :]
+    cells = [history[last_run], *(cell for cell in later if cell.startswith(_PAPERMILLS_HEADING))]
+    names = [name for cell in cells for name in _assigned_in(cell) if not name.startswith("_")]
+    if any(_may_bind(cell, names) for cell in later if cell not in cells):
+        namespace = dict(namespace)  # a copy, in which the parameters get their values back
+        exec("\n".join(cells), namespace)
+    for name in names:
+        is_written_as_yaml = any(re.search(rf"^{name}\s*:[^=\n]*$", cell, re.MULTILINE) for cell in cells)
+        if normal_key(name) not in known or name not in namespace or is_written_as_yaml:
+            raise BadInputError(_describe_stray(name, known))
+    return {normal_key(name): namespace[name] for name in names}
 
 
 def _refuse_saved_secrets(study: Study, namespace: dict[str, Any]) -> None:
@@ -77,9 +80,19 @@ def _assigned_in(cell: str) -> list[str]:
     """The variables that a cell sets, also by mistake as in `limit: 48`, but not within a function or comprehension."""
     try:
         table = symtable.symtable(cell, "cell", "exec")
-    except SyntaxError:
-        return []
+    except SyntaxError as error:
+        raise BadInputError(f"Line {error.lineno} of the parameters cell is not Python. Mend it, and run it.") from None
     return [symbol.get_name() for symbol in table.get_symbols() if symbol.is_assigned() and not symbol.is_namespace()]
+
+
+def _may_bind(cell: str, names: list[str]) -> bool:
+    """Whether a cell could have given one of these names another value, also by a loop or an import."""
+    try:
+        symbols = symtable.symtable(cell, "cell", "exec").get_symbols()
+    except SyntaxError:
+        return False
+    bound = {symbol.get_name() for symbol in symbols if symbol.is_assigned() or symbol.is_imported()}
+    return "import *" in cell or not bound.isdisjoint(names)
 
 
 def _describe_stray(name: str, known: Collection[str]) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from datetime import datetime
 from pathlib import Path
 from unittest import mock
@@ -10,7 +11,7 @@ from quantstudy.analysis.frames import Results
 from quantstudy.cache import require_room
 from quantstudy.errors import BadInputError, ExplainedError, writing_in
 from quantstudy.files import digest, files_under, fingerprint, write_atomically
-from quantstudy.notebooks.runner import execute_here, start_stage
+from quantstudy.notebooks.study_command import start_stage
 from quantstudy.paths import COMMAND, notebook_path
 from quantstudy.processes.child import ChildFailedError
 from quantstudy.runs.folder import MANIFEST, Run
@@ -38,6 +39,7 @@ def render_report(run: Run, unless_current: bool = False, here: bool = False) ->
     Results(run)  # names a damaged record here, and not in the notebook's log
     from papermill import PapermillExecutionError
 
+    from quantstudy.notebooks.runner import execute
     from quantstudy.report.page import render_page
 
     parameters = {"run": str(run.folder)}
@@ -45,7 +47,7 @@ def render_report(run: Run, unless_current: bool = False, here: bool = False) ->
         with writing_in(run.folder, "Copy the run elsewhere."):
             if here:
                 with mock.patch.dict(os.environ, {RENDERING: "1"}):
-                    execute_here("report", run.notebook("report"), parameters, str(notebook))
+                    execute("report", run.notebook("report"), parameters, str(notebook))
             else:
                 start_stage(run, "report", "report", parameters, {RENDERING: "1"}, notebook).wait()
     except (ChildFailedError, PapermillExecutionError):
@@ -56,6 +58,9 @@ def render_report(run: Run, unless_current: bool = False, here: bool = False) ->
         ) from None
     write_atomically(run.report, render_page(run.notebook("report"), f"quantstudy: {run.plan.study.model}"))
     write_atomically(stamp, sources)
+    for cell in json.loads(run.notebook("report").read_bytes())["cells"]:
+        if sentence := cell["metadata"].get("passed_over"):
+            print(f"{sentence.strip()} {run.notebook('report')} shows its error.", file=sys.stderr)
     return run.report
 
 

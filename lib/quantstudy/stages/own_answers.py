@@ -13,7 +13,7 @@ from quantstudy.accuracy.answers import Likelihood, Reply
 from quantstudy.accuracy.behaviours import behaviours_of
 from quantstudy.accuracy.passages import Passage, divergence_of, sketches_for
 from quantstudy.accuracy.replies import Draw, Replies, passage_of, request_set
-from quantstudy.analysis.closeness import assess
+from quantstudy.analysis.closeness import FIRST_LOOK, assess
 from quantstudy.config.tasks import Task
 from quantstudy.data.slices import Item
 from quantstudy.data.turns import said_in
@@ -114,7 +114,7 @@ class RequestPass:
             task=self._task.name,
             entry=self._task.name,
             items=[item.name for item in items],
-            digests=[] if self._plan.study.has_private_log else [digest(item.prompt.body)[:8] for item in items],
+            digests=self._digests(items),
             available=len(requests.items),
             looks=looks,
             tokens=sum(len(passage_of(theirs[Draw(item)]).tokens) for item in items),
@@ -135,6 +135,13 @@ class RequestPass:
             for item in self._items
         }
         return Texts(scheme=self._scheme, task=self._task.name, items=items)
+
+    def _digests(self, items: list[Item]) -> list[str]:
+        """For a private log they are salted with its first requests, so that none confirms a guess at one request."""
+        if not self._plan.study.has_private_log:
+            return [digest(item.prompt.body)[:8] for item in items]
+        salt = digest([item.prompt.body for item in self._requests.items[:FIRST_LOOK]])
+        return [digest([salt, item.prompt.body])[:8] for item in items]
 
     def _compared(self, item: Item) -> Draw:
         """The draw whose behaviour is compared. With tools it is a second one, so the reference can differ too."""
