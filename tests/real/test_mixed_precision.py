@@ -83,3 +83,10 @@ def test_the_sensitivity_notebook_runs_alone(folder):
     text, pictures = studies.read_outputs(folder / "out.ipynb")
     assert pictures == 3
     assert "down" in text
+
+
+def test_a_size_is_searched_for_in_a_study_that_times_nothing(folder, launcher):
+    study = read_study(folder / "study.yaml", name="untimed", workloads=[], schemes=[{"scheme": "auto", "bits": 4.5}])
+    with in_process.servers_from(launcher):
+        results = in_process.measure(study)
+    assert list(results.variants["status"]) == ["measured", "measured"]

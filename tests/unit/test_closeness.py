@@ -47,6 +47,12 @@ def test_the_bands(first_kl, other_kl, right, expected):
     assert (judgement.closeness, judgement.grade) == expected
 
 
+@pytest.mark.parametrize(("recovery", "grade"), [(95, "shown"), (99, "shown"), (99.9, "open"), (100, "open")])
+def test_closeness_stands_in_for_no_more_than_the_default_recovery(recovery, grade):
+    budget = STUDY.accuracy_budget.model_copy(update={"recovery": recovery})
+    assert judged(score_of(0.005, 0.005), 1499, budget).grade == grade
+
+
 def test_a_slice_is_sampled_more_often_than_its_share_and_weighed_by_it():
     score = score_of(0.2, 0.01, count=80)
     assert slice_counts(score)["0"] == 20

@@ -7,7 +7,7 @@ import pytest
 from helpers import configs, logs, studies
 from helpers.made_up_runs import empty_run, timed_run, wobble
 from quantstudy.analysis.frames import Results
-from quantstudy.config.loader import find_study_file, read_study
+from quantstudy.config.loader import check_study, find_study_file, read_study
 from quantstudy.errors import BadInputError
 from quantstudy.planning.planner import make_plan
 from quantstudy.planning.study_file import keep_study_file
@@ -90,3 +90,20 @@ def test_a_run_of_the_last_release_is_repeated_as_it_was_judged():
     assert (study.accuracy_budget, study.revision) == (earlier.study.accuracy_budget, earlier.plan.model.revision)
     assert not any(task.name == "builtin" or (task.is_builtin and task.chat_template) for task in study.tasks)
     assert study.repeats["baseline"] == {task.task: len(task.items) for task in earlier.scores["baseline"].tasks}
+
+
+def test_a_run_that_is_planned_with_another_log_keeps_nothing_of_the_first(tmp_path):
+    def log_of(name, seconds_apart, **shares):
+        rows = enumerate(logs.requests(40, **shares))
+        return logs.write(tmp_path / name, [row | {"timestamp": 1.7e9 + seconds_apart * n} for n, row in rows])
+
+    def planned(study):
+        plan = make_plan(study, machine)
+        return plan.target_rate, [(load.rate, load.mean_input_tokens) for load in plan.workloads]
+
+    first, second = log_of("first.jsonl", 1), log_of("second.jsonl", 10, long=0.5)
+    run, plan = empty_run(tmp_path, log=first, workloads="auto", tasks=["log"], limit="auto")
+    keep_study_file(run)
+    machine = plan.machine
+    again = planned(read_study(find_study_file(str(run.folder)), log=second))
+    assert again == planned(check_study({"model": plan.study.model, "log": second})) != planned(plan.study)

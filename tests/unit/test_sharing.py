@@ -14,14 +14,17 @@ from quantstudy.analysis.frames import Results
 from quantstudy.api import open_run
 from quantstudy.config.loader import read_study
 from quantstudy.config.named_files import READY_FILES, NamedFile, named_files
+from quantstudy.config.tasks import Budget
 from quantstudy.errors import BadInputError
 from quantstudy.paths import READY_STUDIES, REPORTS
 from quantstudy.publishing import publish
 from quantstudy.publishing.export import export_scheme
 from quantstudy.publishing.shared_records import without_paths
+from quantstudy.report import render
 from quantstudy.report.csv_files import csv_files
 from quantstudy.report.page import page_of, write_page
 from quantstudy.report.summary import write_data_files
+from quantstudy.runs.folder import Run
 
 PUBLISHED = sorted(path.parent for path in REPORTS.glob("*/run.json"))
 
@@ -127,6 +130,19 @@ def test_publishing_again_keeps_the_users_files(results, reports):
     before = files_in(reports)
     publish.publish_run(results, reports, "mine")
     assert files_in(reports) == before
+
+
+def test_the_page_of_a_run_that_was_published_again_is_made_from_its_new_records(
+    results, reports, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    before = Results(render._working_copy(Run(reports / "mine"))).study.accuracy_budget
+    plan = results.plan
+    study = plan.study.model_copy(update={"accuracy_budget": Budget(recovery=100)})
+    changed = Run.create(plan.folder, plan.model_copy(update={"study": study}), results.run.manifest.created)
+    publish.publish_run(Results(changed), reports, "mine")
+    after = Results(render._working_copy(Run(reports / "mine"))).study.accuracy_budget
+    assert (before.recovery, after.recovery) == (99, 100)
 
 
 def test_publishing_never_replaces_another_study(reports, tmp_path):

@@ -145,6 +145,16 @@ def test_a_budget_can_limit_divergence(tmp_path, limit, status):
     assert results_of(tmp_path, {}).judgements(Budget(kl=limit))["awq"].status == status
 
 
+@pytest.mark.parametrize(("fail_on", "recovery"), [("outside", 99.0), ("undecided", 95)])
+def test_fail_on_undecided_refuses_what_is_open_and_nothing_that_is_shown(tmp_path, fail_on, recovery):
+    def results(folder, **budget):
+        return results_of(tmp_path / folder, {}, {"awq": 0.01}, accuracy_budget=budget)
+
+    require_success(results("passing", recovery=recovery, fail_on=fail_on))
+    with pytest.raises(OverBudgetError, match="awq is undecided"):
+        require_success(results("failing", recovery=99.0, fail_on="undecided"))
+
+
 def test_fail_on_turns_the_budget_into_an_error(tmp_path):
     require_success(results_of(tmp_path, {}, {"awq": 0.2}))
     with pytest.raises(OverBudgetError, match="awq is outside"):
