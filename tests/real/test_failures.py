@@ -130,8 +130,7 @@ def test_a_frozen_engine_is_ended_and_named_but_an_idle_one_is_not(tiny_model, l
         (key,) = measurement.servers
         engines = []
 
-        def idle_then_freeze(key):
-            server = measurement.servers[key]
+        def idle_then_freeze(server):
             time.sleep(3)
             assert server.endpoint.complete(prompt="The", max_tokens=1)
             engines.extend(child for child in psutil.Process(server.pid).children() if "EngineCore" in child.name())

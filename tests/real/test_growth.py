@@ -90,7 +90,7 @@ def test_more_rounds_are_added_to_the_earlier_ones(passes):
 
 def test_entries_that_share_weights_are_scored_once(passes):
     _, grown, _ = passes
-    assert set(grown.scores) == {"baseline", "int4wo"}
+    assert grown.scores["twin"].scheme == "int4wo"
     assert len(list(grown.run.answers.iterdir())) == 2
     kl = grown.pick("builtin_perplexity", "kl").set_index("scheme")["value"]
     assert kl["twin"] == kl["int4wo"] > 0
@@ -152,8 +152,8 @@ def test_the_races_loser_is_neither_compiled_nor_timed(raced):
 
 
 def test_while_one_server_has_its_turn_every_process_of_the_other_is_stopped(raced):
-    group = next(group for group in raced.plan.groups if group.timed)
-    measurement = steps.Measurement(raced.run, raced.plan, group.number)
+    study = raced.study.model_copy(update={"name": "turns", "schemes": [], "tasks": [], "race": False})
+    measurement = steps.Measurement(*steps.start_run(steps.make_plan(study)), None)
     measurement.start_servers()
     (key, server), (_, other) = measurement.servers.items()
     processes = [psutil.Process(other.pid), *psutil.Process(other.pid).children(recursive=True)]

@@ -102,7 +102,7 @@ def test_a_run_that_is_planned_with_another_log_keeps_nothing_of_the_first(tmp_p
         return plan.target_rate, [(load.rate, load.mean_input_tokens) for load in plan.workloads]
 
     first, second = log_of("first.jsonl", 1), log_of("second.jsonl", 10, long=0.5)
-    run, plan = empty_run(tmp_path, log=first, workloads="auto", tasks=["log"], limit="auto")
+    run, plan = empty_run(tmp_path, log=first, workloads="auto", tasks=["log"], accuracy_budget={"kl": 0.1})
     keep_study_file(run)
     machine = plan.machine
     again = planned(read_study(find_study_file(str(run.folder)), log=second))
