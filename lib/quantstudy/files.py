@@ -12,11 +12,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
+from pydantic_core import from_json
+
 from quantstudy.errors import BadInputError, DiskFullError, is_disk_full
 
 T = TypeVar("T")
 
-MOST_DEPTH = 100  # of JSON
 MOST_TEXT_BYTES = 50 * 10**6  # of a config, a recipe or a template
 _HASHED_BYTES = 10**7
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
@@ -122,6 +123,8 @@ def file_name(name: str) -> str:
 
 def user_path(path: str | Path) -> Path:
     """A path as a user typed it, with `~` expanded."""
+    if "\0" in str(path):
+        raise BadInputError("A path cannot hold a null character. In YAML, write `\\` only inside single quotes.")
     try:
         return Path(path).expanduser()
     except RuntimeError:
@@ -171,18 +174,7 @@ def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
     except OSError as error:
         raise BadInputError(f"Cannot read {path}: {error.strerror or error}. Check the path and the file.") from None
     except UnicodeDecodeError:
-        raise BadInputError(
-            f"{path}{_undecodable_line(path)}: this is not UTF-8 text. Save the file as UTF-8."
-        ) from None
-
-
-def _undecodable_line(path: Path) -> str:
-    with open_bytes(path) as raw:
-        try:
-            raw.read(MOST_TEXT_BYTES).decode()
-        except UnicodeDecodeError as error:
-            return f", line {len(error.object[: error.start + 1].splitlines())}"
-    return ""
+        raise BadInputError(f"{path} is not UTF-8 text. Save the file as UTF-8.") from None
 
 
 def read_text(path: Path, most: int = MOST_TEXT_BYTES) -> str:
@@ -194,25 +186,8 @@ def read_text(path: Path, most: int = MOST_TEXT_BYTES) -> str:
 
 
 def parse_json(text: str, place: str) -> Any:
-    """The value in a user's JSON. `place` names it in a refusal."""
+    """Parses a user's JSON. A refusal names `place` and quotes no text, and pydantic limits the depth to 200."""
     try:
-        return shallow(json.loads(text), place)
-    except RecursionError:
-        raise too_deep(place) from None
+        return from_json(text)
     except ValueError as error:
         raise BadInputError(f"{place}: this is not valid JSON ({error}). Mend it.") from None
-
-
-def shallow(value: T, place: str) -> T:
-    """The value, unless it nests too deeply."""
-    level: list[Any] = [value]
-    for _ in range(MOST_DEPTH + 1):
-        nests = [each.values() if isinstance(each, dict) else each for each in level if isinstance(each, (dict, list))]
-        if not nests:
-            return value
-        level = list(itertools.chain.from_iterable(nests))
-    raise too_deep(place)
-
-
-def too_deep(place: str) -> BadInputError:
-    return BadInputError(f"{place}: this nests deeper than {MOST_DEPTH} levels, the limit. Flatten it.")

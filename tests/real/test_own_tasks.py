@@ -9,7 +9,7 @@ from quantstudy.accuracy.task_loader import load_tasks
 from quantstudy.config.loader import check_study
 from quantstudy.errors import BadInputError
 
-TOKENIZER = types.SimpleNamespace(name_or_path="none", encode=str.split)
+TOKENIZER = types.SimpleNamespace(name_or_path="none", chat_template=None, encode=str.split)
 ROWS = [{"question": f"{n} times 2?", "options": [str(2 * n), "odd"], "right": 0, "letter": "A"} for n in range(30)]
 TASK = """task: {name}
 dataset_path: json
@@ -27,10 +27,9 @@ metric_list: [{{metric: acc}}, {{metric: acc_norm}}]
 def load(tmp_path, monkeypatch):
     """Loads an entry beside one task file, in which `old` has become `new`."""
     monkeypatch.chdir(tmp_path)
-    manager = lm_eval.tasks.TaskManager
     monkeypatch.setattr(  # lm-eval's own thousands of files take seconds to list
-        "quantstudy.accuracy.task_loader.TaskManager",
-        lambda **options: manager(**options | {"include_defaults": False}),
+        "quantstudy.accuracy.task_loader.task_manager",
+        lambda **options: lm_eval.tasks.TaskManager(**options | {"include_defaults": False}),
     )
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
     (tmp_path / "tasks").mkdir()
@@ -42,7 +41,8 @@ def load(tmp_path, monkeypatch):
 
     def load(entry, old="", new="", seed=0):
         (tmp_path / "tasks/doubles.yaml").write_text(TASK.format(name="doubles").replace(old, new, 1))
-        return load_tasks(check_study({"model": "any", "task_dir": "tasks", "tasks": [entry], "seed": seed}), TOKENIZER)
+        study = check_study({"model": "any", "task_dir": "tasks", "tasks": [entry], "seed": seed})
+        return load_tasks(study.tasks, study, TOKENIZER)
 
     return load
 
@@ -55,14 +55,16 @@ def test_a_task_is_found_as_lm_evals_command_finds_it(load, entry):
 @pytest.mark.parametrize(
     ("entry", "old", "new", "cause"),
     [
-        ("suite", "", "group: suite\n", "doubles.yaml has `group`.*now `tag`"),
-        ("doubles", "", "group: suite\n", "doubles.yaml has `group`.*now `tag`"),
-        ("doubles", '"{{question}}"', "{{question}} Answer:", "doubles.yaml, line 6 is not YAML"),
+        ("suite", "", "group: suite\n", "doubles.yaml has `group`.*Write `tag`"),
+        ("doubles", "", "group: suite\n", "doubles.yaml has `group`.*Write `tag`"),
+        ("doubles", '"{{question}}"', "{{question}} Answer:", "doubles.yaml is not YAML.*line 6"),
         ("doubles", "target: right", "target: letter", "gives `A`, which is none of the choices"),
-        ("doubles", "{{question}}", "{{query}}", "doubles.yaml.*'query'.*columns are question, options"),
+        ("doubles", "target: right", 'target: "{{right + 1}}"', "count the choices from 1"),
+        ("doubles", "target: right", 'target: "{{2 * (question|length % 2)}}"', "count the choices from 1"),
+        ("doubles", "{{question}}", "{{query}}", "`doubles` cannot be loaded.*'query'.*columns"),
         ("doubles", '"{{question}}"', "questoin", "`doc_to_text: questoin`, which is no column"),
-        ("doubles", "test_split: test", "test_split: dev", "doubles.yaml.*splits are test"),
-        ("doubles", "", "process_docs: !function helpers.none\n", "doubles.yaml.*has no items"),
+        ("doubles", "test_split: test", "test_split: dev", "`doubles` cannot be loaded.*'dev'.*splits"),
+        ("doubles", "", "process_docs: !function helpers.none\n", "`doubles` cannot be loaded.*has items"),
         ({"name": "doubles", "metric": "f1"}, "", "", "no metric `f1`. Choose from: acc; acc_norm"),
         ("tasks/triples.yaml", "", "", "no task file at tasks/triples.yaml"),
     ],

@@ -2,7 +2,7 @@ import json
 
 import pytest
 from quantstudy.config.study import Calibration
-from quantstudy.data.builtin_text import (
+from quantstudy.data.builtin import (
     calibration_conversations,
     calibration_paragraphs,
     evaluation_paragraphs,
@@ -10,9 +10,8 @@ from quantstudy.data.builtin_text import (
     last_word_items,
     perplexity_paragraphs,
 )
-from quantstudy.data.calibration import calibration_samples
+from quantstudy.data.calibration import calibration_samples, count_shared
 from quantstudy.data.documents import plain_text
-from quantstudy.data.overlap import count_shared
 from quantstudy.errors import BadInputError
 
 

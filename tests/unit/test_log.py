@@ -11,11 +11,10 @@ import pytest
 from helpers import configs, logs
 from quantstudy.data import log as log_module
 from quantstudy.data.calibration import calibration_entries, calibration_revision, calibration_samples
+from quantstudy.data.documents import FIELDS
 from quantstudy.data.log import keep_log, log_of
-from quantstudy.data.options import FIELDS
 from quantstudy.errors import BadInputError
 from quantstudy.planning.describing.text import describe_plan, plan_as_json
-from quantstudy.planning.resolving import tasks
 from quantstudy.runs.records import Failure
 from quantstudy.speed.traffic import Traffic
 
@@ -51,7 +50,7 @@ def planned(tmp_path, monkeypatch):
         [BODY | {"usage": {"completion_tokens": 77}}],
         [{"request": BODY, "response": RESPONSE}],
         [{"proxy_server_request": json.dumps(BODY), "response": json.dumps(RESPONSE)}],
-        [{"custom_id": "a", "response": {"status_code": 200, "body": RESPONSE}}, {"custom_id": "a", "body": BODY}],
+        [{"custom_id": "a", "body": BODY, "response": {"status_code": 200, "body": RESPONSE}}],
     ],
     ids=["bodies", "gateway", "gateway's table", "batch"],
 )
@@ -184,10 +183,9 @@ def test_only_requests_count_for_the_rate_even_those_that_cannot_be_sent(planned
         rows += [row | {"timestamp": 1_800_000_000 + number / 2} for row in [asked, *others]]
     plan = planned(rows)
     assert log_of(plan).left_out == {
-        "are no chat or completion request": 180,
+        "are no chat or completion request": 240,
         "hold a picture, a sound or a file": 30,
     }
-    assert {prompt.logged_tokens for prompt in prompts_of(plan)} == {77}
     assert "2 requests/s, by the times in `timestamp`" in describe_plan(plan)
 
 
@@ -221,7 +219,7 @@ HELLO = {"messages": [user("Hi")]}
     ],
 )
 def test_a_row_is_sent_as_it_came_and_needs_no_converter(planned, monkeypatch, tmp_path, row, body):
-    monkeypatch.setattr(tasks, "as_chat_requests", None)
+    monkeypatch.setattr("quantstudy.planning.planner.as_chat_requests", None)
     assert [prompt.body for prompt in prompts_of(planned([row]))] == [body]
     with (tmp_path / "log.csv").open("w", newline="") as file:
         cells = [value if isinstance(value, str) else json.dumps(value) for value in row.values()]

@@ -2,13 +2,12 @@ import json
 
 import pandas as pd
 import pytest
-from quantstudy.accuracy.judging import judge
-from quantstudy.accuracy.own_data import read_task
+from quantstudy.accuracy.task_configs import judge, read_task
 from quantstudy.config.tasks import Task
 from quantstudy.data import tables
-from quantstudy.data.documents import count_words, cut_into_passages
-from quantstudy.data.prompts import Prompt, read_prompts
+from quantstudy.data.documents import count_words, cut_into_passages, read_prompts
 from quantstudy.data.questions import read_quiz
+from quantstudy.data.requests import Prompt
 from quantstudy.errors import BadInputError
 
 CLEAN = [("One, two?", ["3"]), ("Café?", ["yes"])]

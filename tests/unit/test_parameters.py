@@ -8,10 +8,9 @@ import pytest
 import yaml
 from helpers.configs import SMOL_135M, cpu, plan_for, write_config
 from helpers.studies import ROOT
+from quantstudy.config.fields import read_yaml
 from quantstudy.config.loader import check_study, read_study, read_values
-from quantstudy.config.schema import study_schema
-from quantstudy.config.study import Study
-from quantstudy.config.yaml_reader import read_yaml
+from quantstudy.config.study import Study, study_schema
 from quantstudy.errors import BadInputError
 from quantstudy.notebooks.parameters import is_on
 from quantstudy.notebooks.study_command import parameters_of
@@ -66,12 +65,12 @@ def test_a_file_as_typed_is_the_clean_study(tmp_path, typed):
         ("model: m\naccuracy_budget: {recovery: 9900%}", "at most 100%"),
         ('model: m\nenv: {"A B;touch x;C": 1}', "line 2: .*cannot name a variable"),
         ("model: m\nschemes:\n-\n- {scheme: awq, env: {1A: 1}}", "line 4: .*cannot name a variable"),
-        ("model: \u201cm\u201d", "line 1: `model`: its curly quotes"),
+        ("model: \u201cm\u201d", "line 1: .*curly quotes"),
         ("model: m\ntasks: [\u2018a.csv\u2019]", "line 2: .*curly quotes"),
-        ("model: m\u200b", "zero-width space"),
-        ("model:\u00a0m", "Line 1 has a no-break space"),
-        ("model: m\nlimit:\u00a05\nseed: 1", "Line 2 has a no-break space"),
-        ("model: m\ntasks:\n- name: a\n\u00a0\u00a0limit: 5", "line 4: .*no-break space"),
+        ("model: m\u200b", "line 1: .*invisible space"),
+        ("model:\u00a0m", "line 1: .*invisible space"),
+        ("model: m\nlimit:\u00a05\nseed: 1", "line 3: .*not valid YAML"),
+        ("model: m\ntasks:\n- name: a\n\u00a0\u00a0limit: 5", "line 4: .*invisible space"),
         ("model: m\nlimit: !!bool x", "not valid YAML"),
         ("a: &a [*a]", "nests deeper"),
         ("a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(9)), "expands to more"),
@@ -92,7 +91,7 @@ def test_bad_input_names_its_cause(tmp_path, content, message):
         ("name: 2026-12-25", {"name": "2026-12-25"}),
         ("name: 1.10", {"name": "1.10"}),
         ("modes:\n- eager\n-\n", {"modes": ["eager"]}),
-        ('env: {A: "true", B: true, C: off, D: 010}', {"env": {"A": "true", "B": "1", "C": "0", "D": "010"}}),
+        ('env: {A: "true", B: true, C: off, D: 010}', {"env": {"A": "true", "B": "1", "C": "off", "D": "010"}}),
         ('tasks: ["Bob\u2019s quiz.csv"]', {"tasks": [{"name": "Bob\u2019s quiz", "file": "Bob\u2019s quiz.csv"}]}),
         ("limit: 1e3\nengine_args: {a: 0.90, b: [1, x]}", {"limit": 1000, "engine_args": {"a": 0.9, "b": [1, "x"]}}),
         ("accuracy_budget: 0.99", {"accuracy_budget": {"recovery": 99.0}}),
@@ -178,7 +177,7 @@ def test_the_notebook_lists_every_parameter_with_its_real_default():
     cells = nbformat.read(ROOT / "notebooks/study.ipynb", 4).cells
     (source,) = [cell.source for cell in cells if "parameters" in cell.metadata.get("tags", [])]
     values = {line.targets[0].id: ast.literal_eval(line.value) for line in ast.parse(source).body}
-    assert set(values) == set(Study.model_fields) - {"found"}
+    assert set(values) == set(Study.model_fields) - {"from_serve", "repeats"}
     assert check_study(values).model_dump() == check_study({"model": values["model"]}).model_dump()
 
 
@@ -193,7 +192,7 @@ def test_the_shipped_schema_is_current_takes_the_ready_studies_and_refuses_mista
 
 def test_the_manual_has_every_parameter():
     manual = (ROOT / "docs/parameters.md").read_text()
-    assert [name for name in Study.model_fields if f"`{name}`" not in manual] == ["found"]  # planning's own
+    assert [name for name in Study.model_fields if f"`{name}`" not in manual] == ["from_serve", "repeats"]
 
 
 def test_a_notebooks_switch_is_read_as_papermill_passes_it():

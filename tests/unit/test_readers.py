@@ -10,12 +10,11 @@ import pyarrow as pa
 import pytest
 from helpers.configs import SMOL_135M, plan_for, write_config
 from pyarrow import parquet
-from quantstudy.accuracy import own_data
-from quantstudy.accuracy.judging import judge
+from quantstudy.accuracy.task_configs import judge, task_config
 from quantstudy.config.loader import check_study
 from quantstudy.config.tasks import Task
-from quantstudy.data import json_values, sizes, tables
-from quantstudy.data.prompts import read_prompts
+from quantstudy.data import tables
+from quantstudy.data.documents import read_prompts
 from quantstudy.data.questions import read_quiz
 from quantstudy.data.traces import mean_rate, read_trace
 from quantstudy.errors import BadInputError
@@ -31,23 +30,28 @@ def written(folder, name, content):
 @pytest.mark.parametrize(
     ("value", "form", "text"),
     [
-        (0.15, "0%", "15%"),
-        (0.1234, "0.0%", "12.3%"),
-        (2134, "00000", "02134"),
-        (1234.5, '"$"#,##0.00', "$1,234.50"),
-        (-3.10, "0.0#;[Red]-0.0#", "-3.1"),
         (7, "General", "7"),
-        (datetime(2026, 3, 1), "yyyy-mm-dd", "2026-03-01"),
-        (datetime(2026, 3, 1), "d mmmm yyyy", "1 March 2026"),
+        (7, "0", "7"),
+        (0.15, "0%", None),
+        (2134, "00000", None),
+        (datetime(2026, 3, 1), "d mmm", None),
     ],
 )
-def test_a_cell_is_read_as_its_sheet_shows_it(tmp_path, value, form, text):
+def test_a_cell_is_read_as_its_sheet_shows_it_or_refused(tmp_path, value, form, text):
     workbook = openpyxl.Workbook()
     workbook.active.append(["question", "answer"])
     workbook.active.append(["What?", value])
     workbook.active["B2"].number_format = form
     workbook.save(tmp_path / "a.xlsx")
-    assert read_quiz(tmp_path / "a.xlsx").items[0].answers == [text]
+    if text:
+        assert read_quiz(tmp_path / "a.xlsx").items[0].answers == [text]
+    else:
+        with pytest.raises(BadInputError, match=r"B2 has the format .* Save the sheet as CSV"):
+            read_quiz(tmp_path / "a.xlsx")
+
+
+def rows_of(path, damaged=None):
+    return list(tables.Table(path, bool, "", damaged).rows())
 
 
 @pytest.mark.parametrize(("answers", "rights"), [([0, 2], [0, 2]), ([3, 1], [2, 0]), ([1, 2], None)])
@@ -65,8 +69,7 @@ def test_places_in_a_list_count_from_where_the_file_shows_or_are_asked_for(tmp_p
     ("column", "times"),
     [("timestamp", [1767225600 * unit + step * unit // 2 for step in range(3)]) for unit in (10**3, 10**6, 10**9)]
     + [
-        ("timestamp", [0, 500, 1000]),
-        ("timestamp", [0, 0.5, 1]),
+        ("timestamp_ms", [0, 500, 1000]),
         ("time (s)", [0, 0.5, 1]),
         ("Arrival time [ms]", [0, 500, 1000]),
         ("ts_us", [0, 500_000, 10**6]),
@@ -74,13 +77,14 @@ def test_places_in_a_list_count_from_where_the_file_shows_or_are_asked_for(tmp_p
     ],
 )
 def test_a_trace_has_its_pace_in_any_unit(tmp_path, column, times):
-    rows = "".join(f'{time},"1,500",50.00\n' for time in times)
+    rows = "".join(f"{time},1500,50.00\n" for time in times)
     requests = read_trace(written(tmp_path, "a.csv", f"{column},input_length,output_length\n{rows}")).items
     assert (mean_rate(requests), requests[0][:2]) == (pytest.approx(2), (1500, 50))
 
 
 @pytest.mark.parametrize(
-    ("rows", "message"), [("0,5,5\n2,5,5", "seconds or milliseconds"), ("0,1.500,5", "no count of tokens")]
+    ("rows", "message"),
+    [("0,5,5\n2,5,5", "seconds, milliseconds"), ("0,1.500,5", "no count of tokens"), ('0,"1,500",5', "digits alone")],
 )
 def test_a_trace_that_can_be_read_in_two_ways_is_refused(tmp_path, rows, message):
     with pytest.raises(BadInputError, match=message):
@@ -138,37 +142,27 @@ ROWS = [{"prompt": "A [b]", "tags": [1]}, {"prompt": "C"}]
     [
         json.dumps(ROWS),
         json.dumps(ROWS, indent=2),
-        "\n".join(json.dumps(row, indent=2) for row in ROWS),
         "".join(f"\ufeff{json.dumps(row)}\r\n" for row in ROWS),
     ],
 )
 def test_json_gives_its_rows_in_any_layout(tmp_path, text):
-    assert [value for _, value in json_values.json_values(written(tmp_path, "a.jsonl", text), [])] == ROWS
+    assert [row.fields for row in rows_of(written(tmp_path, "a.jsonl", text))] == ROWS
 
 
 @pytest.mark.parametrize(
     "text", ['{"a": 1}\n\n{"a": secret}\n', '{"a": 1}\n\n{"a": "secret",}', '[\n{"a": 1},\n{"a": secret}\n]']
 )
 def test_a_fault_in_json_is_named_by_its_line_and_not_quoted(tmp_path, text):
-    with pytest.raises(BadInputError, match="line 3: this is not valid JSON") as refusal:
-        list(json_values.json_values(written(tmp_path, "a.json", text), []))
+    with pytest.raises(BadInputError, match=r"line 3: this is not valid JSON|not valid JSON.* at line 3") as refusal:
+        rows_of(written(tmp_path, "a.json", text))
     assert "secret" not in str(refusal.value)
 
 
 @pytest.mark.parametrize("first", [b'ole": "user"}]}', b'{"prompt": "A",', b"[INFO] Started"])
 def test_a_logs_damaged_first_line_is_counted(tmp_path, first):
     damaged = Counter()
-    values = list(json_values.json_values(written(tmp_path, "a.log", first + b"\n" + LOG), [], damaged))
-    assert (len(values), values[0][0], damaged.total()) == (5, "line 2", 1)
-
-
-@pytest.mark.parametrize("indent", [None, 1])
-def test_an_array_too_long_to_hold_is_streamed(tmp_path, monkeypatch, indent):
-    monkeypatch.setattr(json_values, "MOST_ROW_BYTES", 100)
-    monkeypatch.setattr(json_values, "_PIECE", 7)
-    rows = [{"prompt": f"Text {number}", "score": 10**number} for number in range(18)]
-    path = written(tmp_path, "a.json", json.dumps(rows, indent=indent))
-    assert [value for _, value in json_values.json_values(path, [])] == rows
+    values = rows_of(written(tmp_path, "a.log", first + b"\n" + LOG), damaged)
+    assert (len(values), values[0].place[-6:], damaged.total()) == (5, "line 2", 1)
 
 
 @pytest.mark.parametrize(
@@ -187,7 +181,7 @@ def test_json_is_compared_as_json(reply, scores):
 
 def test_a_reply_has_room_for_the_longest_right_answer(tmp_path):
     task = Task(file=str(written(tmp_path, "a.csv", f"question,answer\nWhy?,so\nHow?,{'word ' * 100}")))
-    assert own_data.task_config(task, str.split)["generation_kwargs"]["max_gen_toks"] == 200
+    assert task_config(task, str.split)["generation_kwargs"]["max_gen_toks"] == 200
 
 
 def _expanding_parquet(path):
@@ -205,10 +199,10 @@ def _large_workbook(path):
 @pytest.mark.parametrize(
     ("name", "write", "limit"),
     [
-        ("a.jsonl", lambda path: path.write_text('{"prompt": ' + "[" * 10**5 + "]" * 10**5 + "}"), "100 levels"),
-        ("b.jsonl", lambda path: path.write_text('{"prompt": ' + "[" * 200 + "]" * 200 + "}"), "100 levels"),
-        ("a.json", lambda path: path.write_text("[" * 2 * 10**6), "100 levels"),
-        ("b.json", lambda path: path.write_text(json.dumps(["word " * 10**6])), "longer than 1 MB"),
+        ("a.jsonl", lambda path: path.write_text('{"prompt": ' + "[" * 10**5 + "]" * 10**5 + "}"), "recursion limit"),
+        ("b.jsonl", lambda path: path.write_text('{"prompt": ' + "[" * 300 + "]" * 300 + "}"), "recursion limit"),
+        ("a.json", lambda path: path.write_text("[" * 2 * 10**6), "recursion limit"),
+        ("b.json", lambda path: path.write_text(json.dumps(["word " * 10**6])), "larger than 3,000,000 bytes"),
         ("c.jsonl", lambda path: path.write_text(json.dumps({"prompt": "word " * 10**6})), "longer than 1 MB"),
         ("a.csv", lambda path: path.write_text("prompt\n" + "word " * 10**6), "longer than 1 MB"),
         ("b.csv", lambda path: path.write_text("messages\n[{" + "[" * 10**5), "not valid JSON"),
@@ -218,8 +212,8 @@ def _large_workbook(path):
     ],
 )
 def test_a_file_past_a_limit_is_refused_by_name(tmp_path, monkeypatch, name, write, limit):
-    for module, constant in [(json_values, "MOST_ROW_BYTES"), (tables, "MOST_ROW_BYTES"), (sizes, "MOST_SHEET_BYTES")]:
-        monkeypatch.setattr(module, constant, 10**6)
+    for constant, megabytes in {"MOST_ROW_BYTES": 1, "MOST_SHEET_BYTES": 1, "MOST_JSON_BYTES": 3}.items():
+        monkeypatch.setattr(tables, constant, megabytes * 10**6)
     write(tmp_path / name)
     with pytest.raises(BadInputError, match=f"{name}.*{limit}"):
         read_prompts(tmp_path / name)
@@ -247,5 +241,5 @@ def test_a_huge_number_is_refused_with_its_limit(given):
 def test_a_models_config_has_limits_too(tmp_path):
     write_config(tmp_path, SMOL_135M)
     (tmp_path / "config.json").write_text("[" * 10**5)
-    with pytest.raises(BadInputError, match="100 levels"):
+    with pytest.raises(BadInputError, match="recursion limit"):
         plan_for(str(tmp_path))

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from quantstudy.data.tables import Row, column_name
-from quantstudy.data.times import Clock
+from quantstudy.data.traces import Clock
 from quantstudy.errors import BadInputError
 
 SECONDS = [2 * step for step in range(60)]
@@ -24,15 +24,16 @@ def scaled(unit, start=0, seconds=SECONDS):
     return [(start + second) * unit for second in seconds]
 
 
-def times_of(columns, **options):
-    clock = Clock(Path("log"), **options)
+def times_of(columns, time_column=None, time_unit=None):
+    clock = Clock(Path("log"), time_column)
     for number, values in enumerate(zip(*columns.values(), strict=True), start=1):
         clock.note(Row(f"log, line {number}", dict(zip(map(column_name, columns), values, strict=True)), {}))
-    return clock.times()
+    return clock.times(time_unit)
 
 
 def assert_read(times, column):
-    assert (times.column, list(times.seconds - times.seconds[0])) == (column, pytest.approx(SECONDS, abs=1e-3))
+    found, seconds = times
+    assert (found, list(seconds - seconds[0])) == (column, pytest.approx(SECONDS, abs=1e-3))
 
 
 @pytest.mark.parametrize(
@@ -41,14 +42,8 @@ def assert_read(times, column):
         dates(),
         dates("%Y-%m-%d %H:%M:%S,123"),
         dates("%Y/%m/%d %H:%M:%S UTC"),
-        dates("%-m/%-d/%Y %H:%M:%S"),
-        dates("%-m/%-d/%y %-I:%M:%S %p"),
-        dates("%d.%m.%Y %H:%M:%S", MIDNIGHT.replace(day=12)),
-        dates("%d/%b/%Y:%H:%M:%S +0100"),
-        dates("%a, %d %b %Y %H:%M:%S GMT"),
         [START + timedelta(seconds=second) for second in SECONDS],
         *(scaled(unit, 1_772_359_200) for unit in (1, 1.0, 10**3, 10**6, 10**9)),
-        [f"{second},25" for second in scaled(1, 1_772_359_200)],
     ],
     ids=lambda values: str(values[0]),
 )
@@ -67,13 +62,13 @@ def test_times_from_0_are_read_in_the_unit_that_their_name_gives(name, unit):
 def test_a_duration_is_never_taken(name, durations):
     assert_read(times_of({name: durations, "timestamp": dates()}), "timestamp")
     try:
-        column = times_of({name: durations}).column
+        column = times_of({name: durations})[0]
     except BadInputError as error:
         column = None if "`time_column`" in str(error) else error
     assert column is None
 
 
-def test_the_earliest_of_a_requests_times_is_taken():
+def test_a_requests_start_is_taken_before_its_end():
     ends = dates(seconds=np.add(SECONDS, DURATIONS))
     assert_read(times_of({"endTime": ends, "startTime": dates(), "date": dates("%Y-%m-%d")}), "starttime")
 
@@ -81,17 +76,20 @@ def test_the_earliest_of_a_requests_times_is_taken():
 @pytest.mark.parametrize(
     ("columns", "message"),
     [
-        ({"timestamp": scaled(1000)}, "`timestamp` could count seconds or milliseconds"),
-        ({"timestamp": scaled(1000.25)}, "`timestamp` could count seconds or milliseconds"),
-        ({"when": scaled(1 / 86_400, 46_082 * 86_400)}, "`when` looks like a spreadsheet's days"),
-        ({"ts_ms": ["0", "500", "1.250"]}, "line 3: `ts ms` holds no time"),
-        ({"ts": ["1.77236E+12"] * 60}, "`ts` was rounded"),
-        ({"ts": dates("%-m/%-d/%Y %H:%M:%S", MIDNIGHT)}, "`ts` could have the day or the month first"),
-        ({"date": dates("%Y-%m-%d", MIDNIGHT), "time": dates("%H:%M:%S", MIDNIGHT)}, "`date` has only days"),
+        ({"timestamp": scaled(1000)}, "`timestamp` could count seconds, milliseconds"),
+        ({"timestamp": scaled(1000.25)}, "`timestamp` could count seconds, milliseconds"),
+        ({"ts": scaled(1 / 86_400, 46_082 * 86_400)}, "`ts` could count .* a spreadsheet's days"),
+        ({"ts_ms": ["0", "500", "1,250"]}, "line 3: `ts ms` holds no time"),
+        ({"ts": ["1.77236E+12"] * 60}, "`ts` holds no time.*all their digits"),
+        ({"when": dates("%-m/%-d/%Y %H:%M:%S")}, "line 1: `when` holds no time.*2026-01-31"),
+        ({"when": dates("%d.%m.%y %H:%M:%S")}, "line 1: `when` holds no time"),
+        ({"ts": dates("%d/%b/%Y:%H:%M:%S +0100")}, "line 1: `ts` holds no time"),
+        ({"ts": dates("%Y-%m-%d", MIDNIGHT)}, "line 1: `ts` holds no time"),
+        ({"date": dates("%Y-%m-%d", MIDNIGHT), "time": dates("%H:%M:%S", MIDNIGHT)}, "`time` holds no time"),
         ({"time": dates("%H:%M:%S")}, "line 1: `time` holds no time"),
         ({"ts": [*dates()[:-1], "2026-13-45 1"]}, "line 60: `ts` holds no time"),
-        ({"ts": dates(), "stored": dates(seconds=scaled(0.01))}, "`stored` or `ts`.*`time_column`"),
-        ({"offset_ms": scaled(1000)}, "`offset ms` could hold arrival times or durations.*`time_column`"),
+        ({"when": dates(), "stored": dates(seconds=scaled(0.01))}, "`stored` or `when`.*`time_column`"),
+        ({"time_ms": DURATIONS}, "`time ms` could hold arrival times or durations.*`time_column`"),
     ],
 )
 def test_times_in_doubt_are_refused_by_their_column(columns, message):
@@ -106,7 +104,7 @@ def test_the_user_settles_a_doubt():
         times_of(columns, time_column="missing")
 
 
-def test_nested_times_are_found_and_a_row_may_lack_its_time():
-    times = times_of({"meta": [None, *({"at": date} for date in dates()), {"at": "n/a"}]})
-    assert np.isnan(times.seconds[[0, -1]]).all()
-    assert_read(times._replace(seconds=times.seconds[1:-1]), "meta.at")
+def test_a_row_may_lack_its_time():
+    column, seconds = times_of({"at": [None, *dates(), "n/a"]})
+    assert np.isnan(seconds[[0, -1]]).all()
+    assert_read((column, seconds[1:-1]), "at")

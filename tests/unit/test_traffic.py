@@ -55,7 +55,7 @@ def test_a_trace_is_replayed_at_its_own_pace_or_at_a_rate(planned, load, due):
 
 
 def test_a_quiet_stretch_of_a_trace_is_sent_at_the_rate_that_is_asked_for(planned, tmp_path):
-    (tmp_path / "night.csv").write_text("timestamp,input_length,output_length\n0,5,5\n90.5,5,5\n91,5,5\n92,5,5")
+    (tmp_path / "night.csv").write_text("seconds,input_length,output_length\n0,5,5\n90.5,5,5\n91,5,5\n92,5,5")
     plan = planned(trace="night.csv", requests=2, rate=10)
     assert Traffic(plan, plan.model).arrivals(plan.workloads[0], 0) == pytest.approx([0, 0.1])
     assert read_trace(tmp_path / "night.csv").items[-1].seconds == 92
@@ -103,7 +103,7 @@ def test_a_conversation_goes_on_turn_by_turn_with_its_own_lengths(planned, tmp_p
         apply_chat_template=lambda turns, **_: " ".join(turn["content"] for turn in turns),
         encode=lambda text, **_: [ord(word) for word in text.split()],
     )
-    tokenize_prompts(plan.workloads[0], plan.study, plan.model, tokenizer)
+    tokenize_prompts(plan.workloads[0], plan, plan.model, tokenizer)
     prompts, lengths, *_ = sent(plan)
     assert ([prompt["messages"] for prompt in prompts], lengths) == ([turns[:1], turns[:3]] * 2, [4, 3] * 2)
     assert sent(plan).passes == [0, 0, 1, 1]
@@ -112,8 +112,8 @@ def test_a_conversation_goes_on_turn_by_turn_with_its_own_lengths(planned, tmp_p
 @pytest.mark.parametrize(
     ("workload", "message"),
     [
-        ({"prompts": "azure.csv"}, "Give it as `trace`"),
-        ({"prompts": "mooncake.jsonl"}, "Give it as `trace`"),
+        ({"prompts": "azure.csv"}, "give it as a workload's `trace`"),
+        ({"prompts": "mooncake.jsonl"}, "give it as a workload's `trace`"),
         ({"input_tokens": 100, "prefix_tokens": 100}, "counts within"),
         ({"input_tokens": "90-10"}, "turn it round"),
         ({"trace": "azure.csv", "prefix_tokens": 5}, "keep one"),
@@ -125,20 +125,22 @@ def test_traffic_that_cannot_be_sent_is_refused(planned, workload, message):
         planned(**workload)
 
 
-def test_a_spreadsheets_numbers_are_read_and_its_days_are_not_taken_for_seconds(tmp_path):
-    (tmp_path / "a.csv").write_text("time;input_tokens;output_tokens\n0;4.1E+03;5\n0,5;7;5")
-    assert [request[:3] for request in read_trace(tmp_path / "a.csv").items] == [(4100, 5, 0), (7, 5, 0.5)]
-    (tmp_path / "b.csv").write_text("time,input_tokens,output_tokens\n45413.41,7,5\n45413.42,7,5")
-    with pytest.raises(BadInputError, match="spreadsheet's days"):
-        read_trace(tmp_path / "b.csv")
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [("0;4.1E+03;5", "digits alone"), ("0;7;5\n0,5;7;5", "plain numbers"), ("45413.41;7;5\n45413.42;7;5", "days")],
+)
+def test_numbers_as_a_spreadsheet_has_changed_them_are_refused(tmp_path, rows, message):
+    (tmp_path / "a.csv").write_text(f"timestamp;input_tokens;output_tokens\n{rows}")
+    with pytest.raises(BadInputError, match=message):
+        read_trace(tmp_path / "a.csv")
 
 
-@pytest.mark.parametrize(("block", "step", "rate"), [(16, 0.5, 2), (512, 500, 2)])
-def test_the_blocks_of_a_trace_say_whose_it_is(tmp_path, block, step, rate):
+@pytest.mark.parametrize(("block", "step", "unit"), [(16, 0.5, "s"), (512, 500, None)])
+def test_the_blocks_of_a_trace_say_whose_it_is(tmp_path, block, step, unit):
     ids = list(range(-(-1100 // block)))
     rows = [{"timestamp": step * at, "input_length": 1100, "output_length": 5, "hash_ids": ids} for at in range(9)]
-    requests = read_trace(Path(logs.write(tmp_path / "trace.jsonl", rows))).items
-    assert (hashed_tokens(requests), mean_rate(requests)) == (block, pytest.approx(rate))
+    requests = read_trace(Path(logs.write(tmp_path / "trace.jsonl", rows)), unit).items
+    assert (hashed_tokens(requests), mean_rate(requests)) == (block, pytest.approx(2))
 
 
 def test_only_requests_count_for_a_traces_rate_and_its_column_of_times_is_named(tmp_path):
@@ -161,7 +163,7 @@ def test_a_request_that_was_served_but_not_counted_is_refused(tmp_path):
 
 def test_a_workload_names_its_traces_column_of_times(planned, tmp_path):
     (tmp_path / "a.csv").write_text("offset,isl,osl\n0,5,5\n250,5,5\n500,5,5")
-    with pytest.raises(BadInputError, match=r"`offset`.*`time_column`"):
+    with pytest.raises(BadInputError, match=r"`offset`.*`time_unit`"):
         planned(trace="a.csv")
     assert planned(trace="a.csv", time_column="Offset", time_unit="ms").workloads[0].rate == 4
 
@@ -185,5 +187,5 @@ def test_a_trace_that_is_reduced_to_times_and_lengths_is_read_back_the_same(tmp_
 
 def test_two_columns_of_times_with_one_name_are_refused(tmp_path):
     (tmp_path / "a.csv").write_text("ts_s,ts_s,isl,osl\n0,0,5,5\n1,100,5,5\n2,200,5,5")
-    with pytest.raises(BadInputError, match=r"could be `1.ts s` or `ts s`"):
+    with pytest.raises(BadInputError, match="two columns are called `ts s`"):
         read_trace(tmp_path / "a.csv")

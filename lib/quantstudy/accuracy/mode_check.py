@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from quantstudy.accuracy.passages import Passage, Sketches, score_passages
-from quantstudy.data.builtin_text import evaluation_paragraphs
+from quantstudy.data.builtin import evaluation_paragraphs
 from quantstudy.runs.records import Check, Continuation
 from quantstudy.serving.endpoint import Endpoint
 

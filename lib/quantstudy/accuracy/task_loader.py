@@ -1,6 +1,7 @@
-"""Loading lm-eval tasks, and drawing the items that every scheme will answer."""
+"""Loading lm-eval tasks, checking that they measure what their authors meant, and drawing the items to score."""
 
 import contextlib
+import itertools
 import random
 import re
 from collections.abc import Callable, Container
@@ -9,24 +10,25 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+import lm_eval
 import numpy as np
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 
-from quantstudy.accuracy import builtin, item_digests, own_data
-from quantstudy.accuracy.task_checks import check_task, explain_loading, headline_of, metric_names, own_file
-from quantstudy.accuracy.windows import windowed_config
+from quantstudy.accuracy.task_configs import builtin_configs, task_config, windowed_config
 from quantstudy.analysis.looks import GrowingTask, Kind
 from quantstudy.config.study import Study
 from quantstudy.config.tasks import Task
-from quantstudy.data.task_files import config_files, matching_tasks
+from quantstudy.data.lm_eval_tasks import config_files, matching_tasks, remember, task_manager
 from quantstudy.errors import BadInputError, at_place
 from quantstudy.files import digest
-from quantstudy.inspector.task_index import task_manager
 from quantstudy.models.thinking import uses_chat_template
+from quantstudy.paths import COMMAND
 from quantstudy.runs.records import TaskScore
 
 DEFAULT_ANSWER_TOKENS = 256
+
+_ITEMS_TRIED = 20
 
 
 class Sample:
@@ -34,9 +36,7 @@ class Sample:
 
     def __init__(self, shuffles: dict[str, list[int]], limits: dict[str, int]) -> None:
         self.available = {task: len(shuffle) for task, shuffle in shuffles.items()}
-        self.items = {
-            task: sorted(shuffle[: limits[task]]) for task, shuffle in shuffles.items()
-        }  # as lm-eval takes them
+        self.items = {task: sorted(shuffle[: limits[task]]) for task, shuffle in shuffles.items()}  # as lm-eval does
         self._ranks = {task: {item: rank for rank, item in enumerate(shuffle)} for task, shuffle in shuffles.items()}
 
     def rank(self, task: str, doc_id: int) -> int:
@@ -128,15 +128,15 @@ def remember_items(entries: list[Task], study: Study, tasks: list[LoadedTask]) -
     for entry in entries:
         leaves = [leaf for task in tasks if task.entry == entry.name for leaf in task.tree["tasks"].values()]
         if entry.is_from_lm_eval:
-            item_digests.remember(study, entry.name, digest(sorted(map(_content, leaves))))
-            item_digests.note_sources(study, entry, [str(leaf.get_config("dataset_path")) for leaf in leaves])
+            data_sets = [str(leaf.get_config("dataset_path")) for leaf in leaves]
+            remember(study, entry.name, digest(sorted(map(_content, leaves))), data_sets)
 
 
 def _content(leaf: Any) -> str:
     """A digest of a task's items, and of how it asks and scores them."""
     config = {key: value for key, value in leaf.dump_config().items() if key not in ("metadata", "dataset_kwargs")}
     examples = list(leaf.fewshot_docs() or []) if leaf.get_config("num_fewshot") else []
-    code = [path.read_text() for path in sorted(Path(own).parent.glob("*.py"))] if (own := own_file(leaf)) else []
+    code = [path.read_text() for path in sorted(Path(file).parent.glob("*.py"))] if (file := _users_file(leaf)) else []
     return digest([list(leaf.eval_docs), examples, re.sub(r" at 0x[0-9a-f]+", "", str(config)), code])
 
 
@@ -159,11 +159,7 @@ def _parts(tree: dict[str, Any]) -> dict[str, dict[str, Any]]:
 
 def _specs(manager: TaskManager, task: Task, encode: Callable[[str], list[int]], study: Study) -> list[Any]:
     if not task.is_from_lm_eval:
-        return (
-            [own_data.task_config(task, encode)]
-            if task.file
-            else builtin.task_configs(task.name, bool(task.chat_template))
-        )
+        return [task_config(task, encode)] if task.file else builtin_configs(task.name, bool(task.chat_template))
     return list(map(str, config_files(task))) or matching_tasks(task, manager.all_tasks, study)
 
 
@@ -173,19 +169,21 @@ def _load(manager: TaskManager, specs: list[Any], task: Task, study: Study) -> d
     try:
         with contextlib.chdir(study.data_folder):
             return manager.load(specs)
-    except ImportError as error:
-        raise BadInputError(f"The task `{task.name}` needs a library that is missing: {error}") from error
     except Exception as error:
-        raise BadInputError(explain_loading(error, task.name)) from error
+        raise BadInputError(
+            f"The task `{task.name}` cannot be loaded ({type(error).__name__}: {str(error)[:300]}). If it is yours, "
+            "check that its file fits the splits and columns of its data, and that it has items. If its data is "
+            f"missing, fetch it with `{COMMAND} plan --download` while online, or point `data_dir` at a mirror."
+        ) from error
 
 
 def _check(tree: dict[str, Any], task: Task) -> None:
     if not tree["tasks"]:
         raise BadInputError(f"`{task.name}` holds no task. List its members under `task` in its file.")
     for leaf in tree["tasks"].values():
-        check_task(leaf)
+        _check_task(leaf)
     if task.metric and not any(headline_of(leaf, task.metric) for leaf in tree["tasks"].values()):
-        names = dict.fromkeys(name for leaf in tree["tasks"].values() for name in metric_names(leaf))
+        names = dict.fromkeys(name for leaf in tree["tasks"].values() for name in _metric_names(leaf))
         raise BadInputError(f"`{task.name}` has no metric `{task.metric}`. Choose from: {'; '.join(names)}.")
 
 
@@ -220,3 +218,71 @@ def _seed_examples_by_item(leaf: Any, seed: int) -> None:
         return build_context(doc, *arguments, **options)
 
     leaf.fewshot_context = fewshot_context
+
+
+def _check_task(leaf: Any) -> None:
+    """Refuses a task of the user's own on which a right answer would not score."""
+    if not _users_file(leaf):
+        return
+    documents = list(itertools.islice(leaf.eval_docs, _ITEMS_TRIED))
+    for key in ("doc_to_text", "doc_to_target"):
+        given = leaf.get_config(key)
+        is_a_name = isinstance(given, str) and re.fullmatch(r"[a-z_]\w*", given) and given not in documents[0]
+        if is_a_name and (key == "doc_to_text" or leaf.get_config("output_type") != "multiple_choice"):
+            raise BadInputError(
+                f"{_named(leaf)} has `{key}: {given}`, which is no column, and so stands for that very word in every "
+                f"item. The columns are {', '.join(documents[0])}."
+            )
+    if leaf.get_config("output_type") != "multiple_choice":
+        return
+    if not isinstance(leaf.get_config("doc_to_target"), int) and _counts_from_1(leaf):
+        raise BadInputError(
+            f"{_named(leaf)} has targets that seem to count the choices from 1, and lm-eval counts from 0. Subtract 1 "
+            "in `doc_to_target`, or give the choice's text."
+        )
+    if not any(_has_right_choice(leaf, document) for document in documents):
+        choices = ", ".join(map(str, leaf.doc_to_choice(documents[0])))[:100]
+        raise BadInputError(
+            f"{_named(leaf)} cannot be got right: `doc_to_target` gives `{leaf.doc_to_target(documents[0])}`, which "
+            f"is none of the choices ({choices}). Give the choice's text, or its place from 0."
+        )
+
+
+def _counts_from_1(leaf: Any) -> bool:
+    """Whether a task's targets are numbers of which one lies just past its choices, or of which none of many is 0."""
+    pairs = [(leaf.doc_to_target(document), document) for document in leaf.eval_docs]
+    if not all(isinstance(target, int) for target, _ in pairs):
+        return False
+    is_past_the_end = any(target == len(leaf.doc_to_choice(document)) for target, document in pairs)
+    return is_past_the_end or (len(pairs) >= _ITEMS_TRIED and min(target for target, _ in pairs) > 0)
+
+
+def _has_right_choice(leaf: Any, document: dict[str, Any]) -> bool:
+    """Whether the task's own scoring tells a model that is sure of one choice from a model that is sure of another."""
+    count = len(leaf.doc_to_choice(document))
+    asked = count * (2 if "acc_mutual_info" in leaf.aggregation() else 1)
+    answers = [[(-1e-3 if place == sure else -1e3, place == sure) for place in range(asked)] for sure in range(count)]
+    results = [leaf.process_results(document, answer) for answer in answers]
+    scores = [{name: value for name, value in result.items() if isinstance(value, int | float)} for result in results]
+    return not scores[0] or any(any(score.values()) for score in scores)
+
+
+def headline_of(leaf: Any, wanted: str) -> str | None:
+    """The metric that an entry's `metric` names: by its own name, its filter's, or both as lm-eval prints them."""
+    names = _metric_names(leaf)
+    return next((name for name in names if wanted.removesuffix(",none") in (name, *name.split(","))), None)
+
+
+def _metric_names(leaf: Any) -> list[str]:
+    pairs = itertools.product(leaf.aggregation(), [ensemble.name for ensemble in leaf._filters])
+    return [f"{metric},{kept}".removesuffix(",none") for metric, kept in pairs]
+
+
+def _users_file(leaf: Any) -> str | None:
+    source = (leaf.get_config("metadata") or {}).get("config_source", "")
+    return source if source.endswith("ml") and not source.startswith(lm_eval.__path__[0]) else None
+
+
+def _named(leaf: Any) -> str:
+    file = _users_file(leaf)
+    return f"The task `{leaf.get_config('task')}`" + (f" ({file})" if file else "")

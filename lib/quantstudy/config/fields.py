@@ -1,31 +1,35 @@
-"""Field types that read values as people type them: `a, b` for a list, any letter case, YAML inside a string."""
+"""Reading a study's values as people type them: YAML with its lines, `a, b` for a list, and any letter case."""
 
 import contextlib
 import json
 import re
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
-from types import NoneType
-from typing import Annotated, Any, Literal, Self, get_args, get_origin
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
-    ModelWrapValidatorHandler,
     TypeAdapter,
-    ValidationError,
     ValidationInfo,
     field_validator,
     model_validator,
 )
-from pydantic_core import InitErrorDetails, PydanticCustomError
+from ruamel.yaml import YAML, MappingNode, Node, ScalarNode, SequenceNode, YAMLError
 
-from quantstudy.config.flags import config_file_flags
-from quantstudy.config.yaml_reader import Spelt, Unquoted, parse_yaml, plain
 from quantstudy.errors import BadInputError, suggest
-from quantstudy.files import user_path
+from quantstudy.files import read_text, user_path
 from quantstudy.redaction import is_credential_key
+
+MAX_VALUES = 50_000  # counted with aliases expanded
+MAX_DEPTH = 20
+MAX_FILE_BYTES = 256_000
+_PASTED = re.compile("[\u00a0\u200b]|^[\u2018\u201c\u201e]")  # invisible spaces, and curly quotes
+
+KeyPath = tuple[str | int, ...]  # the keys and indices that lead to a value
 
 # The validation context for what a user wrote. A stored study is loaded without it, so no new refusal can lock it out.
 USER_INPUT = "user input"
@@ -33,7 +37,6 @@ USER_INPUT = "user input"
 OFF: Literal["off"] = "off"
 
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_CURLY_QUOTED = re.compile(r"[\u2018\u201c\u201e].*[\u2018\u2019\u201c\u201d]")
 _VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 # Far beyond any real study. Past these, a plan's arithmetic or a block's memory would fail before a server did.
 _LARGEST_NUMBER = 10**12
@@ -45,6 +48,65 @@ _LARGEST = dict.fromkeys(
 
 
 Role = Literal["model", "setting", "requests", "trace", "items", "tasks", "mirror", "output"]
+
+
+def read_yaml(path: Path) -> Any:
+    """Reads a user's YAML file. Dates stay text, and a fault is refused with its line."""
+    return parse_yaml(read_text(path, MAX_FILE_BYTES), str(path))[0]
+
+
+def parse_yaml(text: str, source: str, text_keys: Container[str] = ()) -> tuple[Any, dict[KeyPath, int]]:
+    """Parses YAML 1.2 into its values and the line of each. `source` names the text in a refusal.
+
+    A date stays text. So does a number under `env` or one of `text_keys`, since the tag `1.10` is not the tag `1.1`.
+    """
+    reader = YAML(typ="safe", pure=True)
+    try:
+        root = reader.compose(text)
+        if root is None:
+            return None, {}
+        lines = _locate_values(root, source, text_keys)
+        return reader.constructor.construct_document(root), lines
+    except (YAMLError, ValueError, KeyError, TypeError) as error:  # the last three come from tags, as in `!!int x`
+        mark = getattr(error, "problem_mark", None)
+        place = f"{source}, line {mark.line + 1}" if mark else source
+        problem = str(getattr(error, "problem", None) or error).splitlines()[0]
+        problem = problem.partition(" with value")[0]  # which may be a secret
+        raise BadInputError(f"{place}: this is not valid YAML ({problem}). Check keys, quotes and indents.") from None
+    except RecursionError:
+        raise BadInputError(f"{source} nests deeper than {MAX_DEPTH} levels. Flatten it.") from None
+
+
+def _locate_values(root: Node, source: str, text_keys: Container[str]) -> dict[KeyPath, int]:
+    """Finds the line of each value, and refuses a text that is too large before anything is built from its nodes."""
+    lines: dict[KeyPath, int] = {}
+    for count, (path, node) in enumerate(_walk(root, ())):
+        line = lines.setdefault(path, node.start_mark.line + 1)
+        if count >= 2 * MAX_VALUES:  # a key and its value are two nodes
+            raise BadInputError(f"{source} expands to more than {MAX_VALUES:,} values. Use fewer aliases.")
+        if isinstance(node, ScalarNode) and not node.style and _PASTED.search(node.value):
+            raise BadInputError(f"{source}, line {line}: this has curly quotes or an invisible space. Retype it.")
+        keys = [normal_key(part) for part in path if isinstance(part, str)]
+        is_text = bool(keys) and (keys[-1] in text_keys or "env" in keys) and "engine_args" not in keys
+        if str(node.tag).endswith((":int", ":float", ":timestamp") if is_text else ":timestamp"):
+            node.tag = "tag:yaml.org,2002:str"
+    return {path: line for path, line in lines.items() if path}
+
+
+def _walk(node: Node, path: KeyPath) -> Iterator[tuple[KeyPath, Node]]:
+    """Yields a node and all that lie below it. It removes the empty items that a lone `-` makes."""
+    if len(path) > MAX_DEPTH:
+        raise RecursionError
+    yield path, node
+    if isinstance(node, MappingNode):
+        for key, value in node.value:
+            below = (*path, key.value if isinstance(key, ScalarNode) else "?")
+            yield below, key
+            yield from _walk(value, below)
+    elif isinstance(node, SequenceNode):
+        node.value = [item for item in node.value if item.value != "" or item.style]
+        for index, item in enumerate(node.value):
+            yield from _walk(item, (*path, index))
 
 
 @dataclass(frozen=True)
@@ -59,8 +121,17 @@ def role_of(section: type[BaseModel], key: str) -> Role | None:
 
 
 def normal_key(key: object) -> str:
-    """A key as the fields spell it: `--Trust-Remote-Code` is `trust_remote_code`."""
+    """Spells a key as the fields do: `--Trust-Remote-Code` is `trust_remote_code`."""
     return str(key).strip().lstrip("-").lower().replace("-", "_")
+
+
+@contextlib.contextmanager
+def _as_value_error() -> Iterator[None]:
+    """Hands a refusal to pydantic, which adds the key that it is about."""
+    try:
+        yield
+    except BadInputError as error:
+        raise ValueError(str(error)) from None
 
 
 def _parse(value: Any) -> Any:
@@ -73,7 +144,7 @@ def _parse(value: Any) -> Any:
     if not text.startswith(("[", "{")):
         return text
     try:
-        return parse_yaml(text, "the value").value
+        return parse_yaml(text, "the value", ("name", "revision"))[0]
     except BadInputError:
         raise ValueError("this starts like a list or a mapping but is not one; check its brackets") from None
 
@@ -95,8 +166,8 @@ def _as_list_or_none(value: Any) -> Any:
 AS_THE_STUDY: Any = Field(default=None, exclude_if=lambda value: value is None)
 
 
-def own_off(value: Any, info: ValidationInfo) -> Any:
-    """A study that an earlier release stored has None where the key was left out."""
+def off_or_unset(value: Any, info: ValidationInfo) -> Any:
+    """Reads a value that is off as `OFF`. In a stored study, None means that the key was left out, and stays."""
     is_off = _off_as_none(value) is None and (value is not None or info.context == USER_INPUT)
     return OFF if is_off else value
 
@@ -146,10 +217,11 @@ def _as_engine_args(value: Any, info: ValidationInfo) -> dict[str, Any]:
     flags = {_as_flag_name(key): _as_engine_value(item) for key, item in as_mapping(value).items()}
     if info.context != USER_INPUT or "config" not in flags:
         return flags
-    try:
-        return _as_engine_args(config_file_flags(str(flags.pop("config"))), info) | flags
-    except BadInputError as error:
-        raise ValueError(str(error)) from None
+    with _as_value_error():
+        in_file = read_yaml(user_path(str(flags.pop("config"))))
+    if not isinstance(in_file, dict):
+        raise ValueError("`config` names no config file of vLLM's, which has a `flag: value` on each line")
+    return _as_engine_args({name: item for name, item in in_file.items() if item != []}, info) | flags
 
 
 def _as_flag_name(key: object) -> str:
@@ -182,51 +254,14 @@ def _as_engine_value(value: Any) -> Any:
 
 
 def _as_environment(value: Any, info: ValidationInfo) -> dict[str, str]:
-    variables = {str(name): _as_variable_value(item) for name, item in as_mapping(value).items()}
-    for name in variables:
-        if info.context == USER_INPUT and not _VARIABLE_NAME.fullmatch(name.strip()):
+    """Reads environment variables. A switch becomes 1 or 0, and anything else stays as it was typed."""
+    variables = {}
+    for name, item in as_mapping(value).items():
+        if info.context == USER_INPUT and not _VARIABLE_NAME.fullmatch(str(name).strip()):
             raise ValueError(f"`{name}` cannot name a variable; use letters, digits and `_`, with no digit first")
+        item = int(item) if isinstance(item, bool) else item
+        variables[str(name)] = "" if item is None else str(item)
     return variables
-
-
-def _as_variable_value(value: Any) -> str:
-    """A switch becomes 1 or 0, and anything else stays as it was typed."""
-    if isinstance(value, Unquoted):
-        value = _WORDS.get(value.lower(), value)
-    if isinstance(value, bool):
-        return str(int(value))
-    return "" if value is None else str(_as_typed(value))
-
-
-def _as_typed(value: Any) -> Any:
-    """Turns numbers back into the text that they were read from."""
-    if isinstance(value, list):
-        return [_as_typed(item) for item in value]
-    return value.text if isinstance(value, Spelt) else value
-
-
-def _holds_text(annotation: Any) -> bool:
-    """Whether a field's type is text, or a list of texts."""
-    origin = get_origin(annotation)
-    parts = get_args(annotation)
-    if origin is Annotated:
-        return _holds_text(parts[0])
-    if origin in (None, dict):
-        return annotation in (str, NoneType)
-    return all(_holds_text(part) for part in parts)
-
-
-def _check_pasted_text(value: Any) -> None:
-    """Refuses what a word processor puts around a value, which would become part of it."""
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, list):
-        for item in value:
-            _check_pasted_text(item)
-    elif isinstance(value, str) and _CURLY_QUOTED.fullmatch(value):
-        raise ValueError("its curly quotes would be part of the value; retype them as plain ones")
-    elif isinstance(value, str) and "\u200b" in value:
-        raise ValueError("holds a zero-width space, which does not show; retype it")
 
 
 def _check_size(value: Any, largest: float) -> None:
@@ -237,15 +272,6 @@ def _check_size(value: Any, largest: float) -> None:
         raise ValueError(f"the limit is {largest:,}; lower it")
     elif isinstance(value, float) and 0 < value < _SMALLEST_NUMBER and largest < _LARGEST_NUMBER:
         raise ValueError(f"the least is {_SMALLEST_NUMBER:g}; raise it")
-
-
-def _check_path(path: str) -> None:
-    if "\0" in path:
-        raise ValueError("a path cannot hold a null character; in YAML, write `\\` only inside single quotes")
-    try:
-        user_path(path)
-    except BadInputError as error:
-        raise ValueError(str(error)) from None
 
 
 Parsed = BeforeValidator(_parse)
@@ -281,11 +307,11 @@ def _as_limit(value: Any) -> Any:
 Limit = Annotated[Count | Literal["auto"] | None, BeforeValidator(_as_limit)]
 
 
-def _as_own_limit(value: Any, info: ValidationInfo) -> Any:
-    return OFF if own_off(value, info) == OFF else _as_limit(value)
+def _as_task_limit(value: Any, info: ValidationInfo) -> Any:
+    return OFF if off_or_unset(value, info) == OFF else _as_limit(value)
 
 
-OwnLimit = Annotated[Count | Literal["auto", "off"] | None, BeforeValidator(_as_own_limit)]
+TaskLimit = Annotated[Count | Literal["auto", "off"] | None, BeforeValidator(_as_task_limit)]
 
 
 def _as_degrees(value: Any) -> Any:
@@ -297,20 +323,10 @@ def _as_degrees(value: Any) -> Any:
 Degrees = Annotated[Count | list[Count], BeforeValidator(_as_degrees)]
 
 
-def _key_mistake(kind: str, key: object, advice: str) -> InitErrorDetails:
-    error = PydanticCustomError("key", "{kind} key `{key}`. {advice}", {"kind": kind, "key": key, "advice": advice})
-    return {"type": error, "input": None}
-
-
-def _as_raised(problem: Any) -> InitErrorDetails:
-    error = PydanticCustomError(problem["type"], problem["msg"], problem.get("ctx"))
-    return {"type": error, "loc": problem["loc"], "input": problem["input"]}
-
-
 class Section(BaseModel):
     """A mapping in a study, which refuses an unknown key and names the nearest one."""
 
-    model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True, str_strip_whitespace=True)
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, str_strip_whitespace=True)
 
     @classmethod
     def from_text(cls, text: str) -> Any:
@@ -322,44 +338,35 @@ class Section(BaseModel):
         """Fills in keys that follow from others."""
         return values
 
-    @model_validator(mode="wrap")
+    @model_validator(mode="before")
     @classmethod
-    def _check_keys(cls, given: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
-        """Reports the mistakes in keys together with those in the other keys' values."""
+    def _read_keys(cls, given: Any) -> Any:
+        """Spells the keys as the fields do. A wrong key is left for pydantic to forbid, with advice as its value."""
         given = _parse(given)
         if isinstance(given, str | int | float) and not isinstance(given, bool):
-            given = cls.from_text(str(_as_typed(given)))
+            given = cls.from_text(str(given))
         if not isinstance(given, dict):
-            return handler(given)
+            return given
         values: dict[str, Any] = {}
-        mistakes: list[InitErrorDetails] = []
         for key, value in given.items():
             name = normal_key(key)
             if name in values:
-                mistakes.append(_key_mistake("duplicate", key, "Keep one of the two."))
+                values[f"-{name}"] = f"duplicate key `{key}`. Keep one of the two."
             elif name not in cls.model_fields:
-                mistakes.append(_key_mistake("unknown", key, suggest(name, cls.model_fields)))
+                values[f"-{name}"] = f"unknown key `{key}`. {suggest(name, cls.model_fields)}"
             elif name == "revision" and type(value) in (int, float):  # as papermill and Python read 1.10 and 0123
-                mistakes.append(_key_mistake("number for the", key, "Put it in quotes, or it may lose a 0."))
+                values[f"-{name}"] = f"number for the key `{key}`. Put it in quotes, or it may lose a 0."
             else:
-                is_text = isinstance(value, Spelt | list) and _holds_text(cls.model_fields[name].annotation)
-                values[name] = _as_typed(value) if is_text else value
-        if not mistakes:
-            return handler(cls.complete(values))
-        try:
-            handler(cls.complete(values))
-        except ValidationError as error:
-            # What the section as a whole lacks may be the very key that was misspelt.
-            mistakes += [_as_raised(each) for each in error.errors() if each["loc"] and each["type"] != "missing"]
-        raise ValidationError.from_exception_data(cls.__name__, mistakes)
+                values[name] = value
+        return cls.complete(values)
 
     @field_validator("*")
     @classmethod
     def _check_value(cls, value: Any, info: ValidationInfo) -> Any:
         if info.context != USER_INPUT:
-            return plain(value)
-        _check_pasted_text(value)
+            return value
         _check_size(value, _LARGEST.get(str(info.field_name), _LARGEST_NUMBER))
         if isinstance(value, str) and role_of(cls, str(info.field_name)):
-            _check_path(value)
-        return plain(value)
+            with _as_value_error():
+                user_path(value)
+        return value

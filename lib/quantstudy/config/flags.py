@@ -3,11 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
-
-from quantstudy.config.yaml_reader import read_yaml
-from quantstudy.errors import BadInputError
 
 Flags = dict[str, Any]
 _TAKING_A_PATH = ("model", "tokenizer", "template", "path", "file", "certs", "plugin", "modules", "config")
@@ -47,14 +43,6 @@ def merged(flags: Flags, more: Flags) -> Flags:
     """Those of `more` replace plain values, and add to mappings."""
     both = [name for name in more if isinstance(flags.get(name), dict) and isinstance(more[name], dict)]
     return flags | more | {name: merged(flags[name], more[name]) for name in both}
-
-
-def config_file_flags(path: str) -> Flags:
-    """Those of vLLM's own --config file."""
-    flags = read_yaml(Path(path).expanduser())
-    if not isinstance(flags, dict):
-        raise BadInputError(f"{path} is no config file of vLLM's, which has a `flag: value` on each line.")
-    return {name: value for name, value in flags.items() if value != []}
 
 
 def with_files(value: Any, change: Callable[[str], str], flag: str = "") -> Any:

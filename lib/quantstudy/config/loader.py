@@ -1,6 +1,9 @@
-"""One validation for parameters from anywhere, with errors that name the file and the line."""
+"""Reading and validating a study from anywhere, with its lists swept, and errors that name the file and the line."""
 
 import contextlib
+import itertools
+import math
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,11 +12,9 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from quantstudy import redaction
-from quantstudy.config.fields import USER_INPUT, as_list, normal_key
+from quantstudy.config.fields import MAX_FILE_BYTES, USER_INPUT, KeyPath, Name, Section, as_list, normal_key, parse_yaml
 from quantstudy.config.serve_command import with_command_read
-from quantstudy.config.study import Study, normal_path, place_in
-from quantstudy.config.sweeps import as_written, swept
-from quantstudy.config.yaml_reader import MAX_FILE_BYTES, KeyPath, no_break_space_hint, parse_yaml
+from quantstudy.config.study import SWEPT_OPTIONS, Study, normal_path, place_in
 from quantstudy.errors import BadInputError, Mistakes, at_place
 from quantstudy.files import read_text, user_path
 from quantstudy.paths import READY_STUDIES
@@ -21,9 +22,19 @@ from quantstudy.paths import READY_STUDIES
 STUDY_FILE = "study.yaml"  # in a run
 INPUTS = "inputs"  # beside it: the files that it names
 
+_TEXT_KEYS = {
+    key
+    for section in Section.__subclasses__()
+    for key, field in section.model_fields.items()
+    if field.annotation in (str, str | None, Name | None)
+}
+
 Places = dict[KeyPath, str]
 
 Check = Callable[[Study], object]
+
+_MOST_COMBINATIONS = 200
+_SELF_EVIDENT = ("group_size", "_data")  # whose numbers need no word before them
 
 
 def find_study_file(name: str) -> Path:
@@ -45,11 +56,9 @@ def read_study(path: str | Path, also: Check | None = None, /, **overrides: Any)
 
 def read_values(path: Path) -> tuple[dict[str, Any], Places]:
     """A study file's values before validation, and the file and line of each."""
-    text = read_text(path, MAX_FILE_BYTES)
-    values, lines = parse_yaml(text, str(path))
+    values, lines = parse_yaml(read_text(path, MAX_FILE_BYTES), str(path), _TEXT_KEYS)
     if not isinstance(values, dict):
-        advice = "A study is `key: value` lines, at least `model: ...`."
-        raise BadInputError(f"{path} holds no parameters. {advice}{no_break_space_hint(text)}")
+        raise BadInputError(f"{path} holds no parameters. A study is `key: value` lines, at least `model: ...`.")
     places: Places = {(): str(path)}
     for keys, line in lines.items():
         places[normal_path(keys)] = f"{path}, line {line}"
@@ -67,13 +76,13 @@ def _with_inputs_beside(value: Any, folder: Path) -> Any:
 
 
 def _with_sweeps_spelt_out(values: dict[str, Any], places: Places) -> tuple[dict[str, Any], Places]:
-    """Each of the new entries has the place of the one that it came from."""
+    """Expands the lists within `schemes`. Each new entry has the line of the one that it came from."""
     key = next((key for key in values if normal_key(key) == "schemes"), None)
     try:
         given = as_list(values[key]) if key else []
     except ValueError:  # which validation names
         given = []
-    entries = [(index, entry) for index, own in enumerate(given) for entry in swept(own)]
+    entries = [(index, entry) for index, written in enumerate(given) for entry in swept(written)]
     if not (key and entries):
         return values, places
     moved = {path: place for path, place in places.items() if path[:1] != ("schemes",) or len(path) == 1}
@@ -95,7 +104,7 @@ def check_study(values: Mapping[str, Any], places: Places | None = None, also: C
     except ValidationError as error:
         mistakes = Mistakes()
         mistakes.messages += [line for problem in error.errors() for line in _describe(problem, places)]
-        faulty = {normal_key((*problem["loc"], problem.get("ctx", {}).get("key"))[0]) for problem in error.errors()}
+        faulty = {normal_key(problem["loc"][0]) for problem in error.errors() if problem["loc"]}
         rest = {key: value for key, value in values.items() if normal_key(key) not in faulty}
         with mistakes.noted(), contextlib.suppress(ValidationError):
             if also:
@@ -110,7 +119,7 @@ def _placed(study: Study, places: Places) -> Study:
 
 
 def _concealed(study: Study) -> Study:
-    """The study with references in place of its secrets. Those that the user wrote must have a value."""
+    """Replaces a study's secrets with references. A reference that the user wrote must have a value."""
     entries = study.schemes or []
     given = [part.model_dump(include={"env", "engine_args"}, exclude_unset=True) for part in (study, *entries)]
     found: redaction.Secrets = {}
@@ -119,31 +128,103 @@ def _concealed(study: Study) -> Study:
         if value is None:
             raise BadInputError(f"{study.place('env')}the study refers to ${{{name}}}. Export {name} in your shell.")
         found[name] = value
-    own, *theirs = redaction.conceal(given, found)
+    of_study, *of_entries = redaction.conceal(given, found)
     redaction.keep(found)
     if entries:
-        own["schemes"] = [entry.model_copy(update=update) for entry, update in zip(entries, theirs, strict=True)]
-    return study.model_copy(update=own)
+        of_study["schemes"] = [
+            entry.model_copy(update=update) for entry, update in zip(entries, of_entries, strict=True)
+        ]
+    return study.model_copy(update=of_study)
 
 
 def _describe(problem: ErrorDetails, places: Places) -> list[str]:
     path = problem["loc"]
     name = ".".join(str(part + 1 if isinstance(part, int) else part) for part in path)
-    if problem["type"] == "key":
-        where = f"in `{name}`, " if name else ""
-        return [f"{place_in(places, (*path, str(problem['ctx']['key'])))}{where}{problem['msg']}"]
+    if problem["type"] == "extra_forbidden":  # whose value `Section` has replaced with advice
+        where = f"in `{name.rpartition('.-')[0]}`, " if len(path) > 1 else ""
+        return [f"{place_in(places, path)}{where}{problem['input']}"]
     if problem["type"] == "missing":
         return [f"{place_in(places, path)}`{name}` is required. Add it."]
     message = problem["msg"].removeprefix("Value error, ")
     if problem["type"] == "model_type":
         message = "must be a mapping, such as {name: value}"
     # Only plain mistakes echo the value: a refused mapping may hold a secret.
-    is_plain_mistake = problem["type"] != "value_error" and _is_scalar(problem["input"])
+    is_plain_mistake = problem["type"] != "value_error" and not isinstance(problem["input"], dict | list)
     echo = f", not `{problem['input']}`" if is_plain_mistake else ""
     subject = f"`{name}`: " if name else ""
     sentences = f"{message[0].lower()}{message[1:]}{echo}".splitlines()
     return [f"{place_in(places, path)}{subject}{line}{'' if line.endswith(('.', '?')) else '.'}" for line in sentences]
 
 
-def _is_scalar(value: object) -> bool:
-    return not isinstance(value, dict | list)
+def as_written(value: Any) -> Any:
+    """Python's objects as a study file would hold them: paths, tuples, NumPy's numbers and torchao's configs."""
+    if isinstance(value, dict):
+        return {key: as_written(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [as_written(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if any(kind.__name__ == "AOBaseConfig" for kind in type(value).__mro__):
+        from torchao.core.config import config_to_dict
+
+        try:
+            return config_to_dict(value)
+        except (TypeError, ValueError) as error:
+            raise BadInputError(
+                f"torchao cannot write this {type(value).__name__}, so no server can: {error}"
+            ) from None
+    return value.tolist() if type(value).__module__ == "numpy" else value
+
+
+def swept(entry: Any) -> list[Any]:
+    """An entry for each combination of the options that are lists."""
+    if not isinstance(entry, dict):
+        return [entry]
+    if "_type" in entry:
+        return [{"torchao_config": entry}]
+    combinations = _combinations(entry, SWEPT_OPTIONS)
+    name_key = next((key for key in entry if normal_key(key) == "name"), None)
+    if not (name_key and entry[name_key] and len(combinations) > 1):
+        return combinations
+    return [
+        combination | {name_key: f"{entry[name_key]}-{label}".rstrip("-")}
+        for combination, label in zip(combinations, differences(combinations), strict=True)
+    ]
+
+
+def _combinations(options: dict[str, Any], sweeps: tuple[str, ...] | None) -> list[dict[str, Any]]:
+    choices = {}
+    for key, value in options.items():
+        if normal_key(key) == "calibration" and isinstance(value, dict):
+            choices[key] = _combinations(value, None)
+        else:
+            is_swept = value and isinstance(value, list) and (sweeps is None or normal_key(key) in sweeps)
+            choices[key] = value if is_swept else [value]
+    if math.prod(map(len, choices.values())) > _MOST_COMBINATIONS:
+        raise BadInputError(f"The lists of one scheme make more than {_MOST_COMBINATIONS} entries. Shorten them.")
+    return [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
+
+
+def differences(entries: list[dict[str, Any]]) -> list[str]:
+    """For each entry, the values in which the entries are not all alike."""
+    flat = [_flattened(entry) for entry in entries]
+    paths = dict.fromkeys(path for entry in flat for path in entry)
+    differing = [path for path in paths if any(entry.get(path) != flat[0].get(path) for entry in flat)]
+    return ["-".join(filter(None, (_label(path, entry.get(path)) for path in differing)))[:60] for entry in flat]
+
+
+def _flattened(value: Any, path: tuple[str, ...] = ()) -> dict[tuple[str, ...], Any]:
+    if not isinstance(value, dict):
+        return {path: value}
+    parts = (_flattened(item, (*path, normal_key(key))) for key, item in value.items() if key != "_version")
+    return {inner: item for part in parts for inner, item in part.items()}
+
+
+def _label(path: tuple[str, ...], value: Any) -> str:
+    if value is None or isinstance(value, bool):
+        return path[-1] if value else ""
+    if isinstance(value, list):
+        return "+".join(map(str, value))
+    if isinstance(value, str):
+        return Path(value).name.removesuffix("Config")
+    return f"{value:g}" if path[-1] in _SELF_EVIDENT else f"{path[-1]}{value:g}"

@@ -1,5 +1,6 @@
-"""A study's parameters and their defaults. docs/parameters.md explains each."""
+"""A study's parameters, their defaults, and their JSON Schema. docs/parameters.md explains each."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -16,6 +17,7 @@ from quantstudy.config.fields import (
     Degrees,
     EngineArgs,
     Environment,
+    KeyPath,
     Limit,
     Listed,
     ListedOrNone,
@@ -37,16 +39,22 @@ from quantstudy.config.fields import (
 )
 from quantstudy.config.tasks import BUILTIN, LOG, STANDARD, Budget, Task
 from quantstudy.config.workloads import MAX_WORKLOADS, Slo, Workload, WorkloadEntry
-from quantstudy.config.yaml_reader import KeyPath
 
 BASELINE = "baseline"
 CONTROL = "control"
 FLOAT32 = "float32"
 MODES = ("eager", "graphs", "compiled")
 MAX_SCHEMES = 200
+SWEPT_OPTIONS = (
+    *("scheme", "checkpoint", "revision", "torchao_config", "recipe", "group_size", "bits", "rotate", "kv_scales"),
+    *("load", "kv_cache_dtype", "pipeline_parallel", "calibration"),
+)
 
 Mode = Annotated[Literal["eager", "graphs", "compiled"], Word]
 Modes = Annotated[Annotated[list[Mode], Field(min_length=1)] | None, ListedOrNone]
+
+_HAVE_SHORT_FORMS = ("Calibration", "SchemeEntry", "Task", "Budget")
+_CAN_BE_OFF = ("precision", "slo", "limit", "accuracy_budget", "tasks", "workloads", "divergence_tokens", "restarts")
 
 
 class Calibration(Section):
@@ -90,8 +98,8 @@ class SchemeEntry(Section):
         return {"scheme": text}
 
     @field_serializer("calibration")
-    def _only_its_own(self, calibration: Calibration | None) -> dict[str, Any] | None:
-        """What it leaves out is the study's, and not the default."""
+    def _only_given_keys(self, calibration: Calibration | None) -> dict[str, Any] | None:
+        """An entry stores only the keys that it gave, since the others are the study's and not the defaults."""
         return calibration.model_dump(exclude_unset=True) if calibration else None
 
     @model_validator(mode="after")
@@ -195,7 +203,7 @@ class Study(Section):
             yield "`race` drops schemes by their accuracy, so it needs `tasks` and an `accuracy_budget`"
         asks_for_log = self.slice_by or any(task.is_requests and task.name == LOG for task in self.tasks)
         if not self.log and (
-            asks_for_log or self.calibration.source == LOG or any(own.from_log for own in self.workloads)
+            asks_for_log or self.calibration.source == LOG or any(load.from_log for load in self.workloads)
         ):
             yield "`slice_by`, and a task, workload or calibration called `log`, need a log; name its file as `log`"
         names = [item.name for item in self.swept if not item.from_log] + [item.name for item in self.tasks]
@@ -209,7 +217,7 @@ class Study(Section):
         return [workload for entry in self.workloads for workload in entry.sweep(self.slo)]
 
     def is_like(self, other: "Study") -> bool:
-        """Whether the two ask the same, by which a study without a `name` knows its run among those of its model."""
+        """Whether two studies ask the same. A study without a `name` finds its run by this."""
         return self.model_dump(mode="json") == other.model_dump(mode="json")
 
     @property
@@ -248,3 +256,41 @@ def place_in(places: dict[KeyPath, str], path: KeyPath) -> str:
 def repeated(items: Iterable[object]) -> list[object]:
     """The items that occur more than once."""
     return [item for item, count in Counter(items).items() if count > 1]
+
+
+def study_schema() -> str:
+    """Writes a JSON Schema of study files, for editors. It allows the short forms, and `plan` remains the judge."""
+    schema = _loosen(Study.model_json_schema())
+    for name in _HAVE_SHORT_FORMS:
+        schema["$defs"][name]["type"] = ["object", "string", "number"]
+    calibration = schema["$defs"]["Calibration"]["properties"]
+    for options, names in [
+        (schema["$defs"]["SchemeEntry"]["properties"], SWEPT_OPTIONS),
+        (calibration, [*calibration]),
+    ]:
+        for name in names:
+            options[name] = {"anyOf": [options[name], {"type": "array", "items": options[name]}]}
+    for name in _CAN_BE_OFF:
+        schema["properties"][name] = {"anyOf": [schema["properties"][name], {"enum": [False, "off", None]}]}
+    schema["properties"]["workloads"]["anyOf"].append({"const": "auto"})
+    schema["properties"]["workloads"]["anyOf"][0]["anyOf"][0]["default"] = "auto"
+    for name in ("input_tokens", "output_tokens"):  # a range
+        schema["$defs"]["WorkloadEntry"]["properties"][name]["anyOf"].append({"type": ["string", "object"]})
+    schema["anyOf"] = [{"required": schema.pop("required")}, {"required": ["serve"]}]
+    del schema["$defs"]["Task"]["required"]  # its file can name it
+    schema["$defs"]["Budget"]["properties"]["recovery"]["anyOf"].append({"type": "string", "pattern": "%$"})
+    schema["properties"]["precision"]["anyOf"].append({"type": "string", "pattern": "%$"})
+    return json.dumps({"$schema": "https://json-schema.org/draft/2020-12/schema"} | schema, indent=1)
+
+
+def _loosen(node: Any) -> Any:
+    """Widens a schema to the short forms: one item for a list of it, and a number as a variable's value."""
+    if isinstance(node, list):
+        return [_loosen(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    names = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
+    node = {names.get(key, key): _loosen(value) for key, value in node.items() if key != "title"}
+    if node.get("additionalProperties") == {"type": "string"}:
+        node["additionalProperties"] = {"type": ["string", "number", "boolean"]}
+    return {"anyOf": [node, node["items"]]} if node.get("type") == "array" else node

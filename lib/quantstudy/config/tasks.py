@@ -16,10 +16,10 @@ from quantstudy.config.fields import (
     OptionalFlag,
     OptionalPositive,
     OptionalText,
-    OwnLimit,
     Parsed,
     Section,
     Share,
+    TaskLimit,
     normal_key,
 )
 from quantstudy.files import suffix_of
@@ -46,7 +46,7 @@ class Task(Section):
     metric: OptionalText = None  # the one that stands for the task
     question: OptionalText = None  # the file's columns
     answer: OptionalText = None
-    limit: OwnLimit = AS_THE_STUDY
+    limit: TaskLimit = AS_THE_STUDY
     num_fewshot: Annotated[CountOrZero | None, Parsed] = None
     chat_template: OptionalFlag = None
     max_gen_tokens: OptionalCount = None

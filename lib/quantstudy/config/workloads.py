@@ -25,7 +25,7 @@ from quantstudy.config.fields import (
     Positive,
     Section,
     Word,
-    own_off,
+    off_or_unset,
 )
 from quantstudy.config.tasks import LOG
 
@@ -41,12 +41,6 @@ _ARRIVAL_SECONDS_PER_TOKEN = 0.12  # four times as long as an answer at 30 ms a 
 _FEWEST_ARRIVALS = 10
 _MOST_ARRIVALS_IN_FLIGHT = 256
 _ESTIMATES = ("usual_input_tokens", "usual_output_tokens")
-_PASSED_ON = {
-    *_ESTIMATES,
-    *["prompts", "trace", "from_log", "by_turn", "prefix_cache", "own_output_lengths"],
-    *["sampling", "real_text", "time_unit", "time_column", "hashed_tokens"],
-    *["min_input_tokens", "min_output_tokens", "prefix_tokens", "prefixes"],
-}
 _SWEPT = {"input_tokens": "in", "output_tokens": "out", "concurrency": "c", "rate": "r"}
 
 Counts = Annotated[Annotated[list[Count], Field(min_length=1)] | None, Numbers]
@@ -75,7 +69,27 @@ class Slo(Section):
         return f"{self.percentile:g}% of requests within {' and '.join(limits)}"
 
 
-class Workload(BaseModel):
+class RequestSource(BaseModel):
+    """The keys that say what a workload's requests are. An entry passes them on to each workload that it sweeps."""
+
+    min_input_tokens: OptionalCount = None  # lengths are then drawn evenly, up to `input_tokens`
+    min_output_tokens: Annotated[Annotated[Count, Field(ge=2)] | None, OrOff] = None
+    prefix_tokens: CountOrZero = 0
+    prefixes: Count = 1
+    prompts: Annotated[OptionalText, NamesFile("requests")] = None
+    trace: Annotated[OptionalText, NamesFile("trace")] = None
+    from_log: bool = False
+    by_turn: bool = False
+    prefix_cache: bool = False
+    sampling: Annotated[Literal["greedy", "own"], Word] = "greedy"
+    real_text: bool = False
+    time_unit: Annotated[Literal["s", "ms", "us", "ns"] | None, Word] = None
+    time_column: OptionalText = None
+    hashed_tokens: OptionalCount = None
+    own_output_lengths: bool = False  # the plan sets it if the file has them, with `output_tokens` as the most
+
+
+class Workload(RequestSource):
     name: str
     entry: str  # the name that the user gave
     input_tokens: int  # with `prompts`, the most
@@ -83,22 +97,7 @@ class Workload(BaseModel):
     concurrency: int  # with a `rate`, the most
     rate: float | None = None
     requests: int
-    prompts: Annotated[str | None, NamesFile("requests")] = None
     slo: Slo | None = None
-    min_input_tokens: int | None = None  # lengths are then drawn evenly, up to the two above
-    min_output_tokens: int | None = None
-    prefix_tokens: int = 0
-    prefixes: int = 1
-    trace: Annotated[str | None, NamesFile("trace")] = None
-    from_log: bool = False
-    by_turn: bool = False
-    own_output_lengths: bool = False  # from the file, with `output_tokens` as the most
-    prefix_cache: bool = False
-    sampling: str = "greedy"
-    real_text: bool = False
-    time_unit: str | None = None
-    time_column: str | None = None
-    hashed_tokens: int | None = None
     is_capped: bool = False  # at a `rate`: whether `concurrency` binds, or only sizes the server
     is_billed: bool = False
     is_probe: bool = False  # of a search for the highest rate, which takes its file's busy period
@@ -107,7 +106,7 @@ class Workload(BaseModel):
 
     @property
     def identity(self) -> dict[str, Any]:
-        """What shapes its timings, but for its files."""
+        """The settings that shape this workload's timings, apart from its files."""
         of_files = {"prompts", "trace", "time_column", "time_unit"}
         return self.model_dump(exclude={"slo", "entry", "is_billed", *of_files, *_ESTIMATES})
 
@@ -131,7 +130,7 @@ class Workload(BaseModel):
 
     @property
     def tokens_in_flight(self) -> int:
-        """Of one among many requests that run together. Not all of a file's are its longest."""
+        """The tokens that one of many concurrent requests holds. Not all of a file's requests are its longest."""
         if not self.usual_input_tokens:
             return self.total_tokens
         usual = 2 * (self.mean_input_tokens + self.mean_output_tokens) + self.total_tokens / self.concurrency
@@ -170,33 +169,17 @@ class Workload(BaseModel):
         return f"{tokens_in} tokens in{shared}, {tokens_out} out, {load}"
 
 
-class WorkloadEntry(Section):
+class WorkloadEntry(Section, RequestSource):
     """One line of `workloads`, as the user wrote it."""
 
     name: Name
     input_tokens: Counts = None
     # Time per output token needs a second token.
     output_tokens: Annotated[Annotated[list[Annotated[Count, Field(ge=2)]], Field(min_length=1)] | None, Numbers] = None
-    min_input_tokens: OptionalCount = None
-    min_output_tokens: Annotated[Annotated[Count, Field(ge=2)] | None, OrOff] = None
-    prefix_tokens: CountOrZero = 0
-    prefixes: Count = 1
     concurrency: Counts = None
     rate: Annotated[Annotated[list[Positive], Field(min_length=1)] | None, Numbers] = None
     requests: OptionalCount = None
-    prompts: Annotated[OptionalText, NamesFile("requests")] = None
-    trace: Annotated[OptionalText, NamesFile("trace")] = None
-    from_log: bool = False
-    by_turn: bool = False
-    prefix_cache: bool = False
-    sampling: Annotated[Literal["greedy", "own"], Word] = "greedy"
-    real_text: bool = False
-    time_unit: Annotated[Literal["s", "ms", "us", "ns"] | None, Word] = None
-    time_column: OptionalText = None
-    hashed_tokens: OptionalCount = None
-    # The plan sets these from the files.
-    own_output_lengths: bool = False
-    usual_input_tokens: OptionalPositive = None
+    usual_input_tokens: OptionalPositive = None  # the plan sets these two from the files
     usual_output_tokens: OptionalPositive = None
     slo: Slo | Literal["off"] | None = AS_THE_STUDY
     by_device: SkipJsonSchema[bool] = False  # `auto`, which the plan replaces with workloads that suit the machine
@@ -220,9 +203,9 @@ class WorkloadEntry(Section):
 
     @field_validator("slo", mode="before")
     @classmethod
-    def _as_own_slo(cls, value: Any, info: ValidationInfo) -> Any:
+    def _as_slo(cls, value: Any, info: ValidationInfo) -> Any:
         """Checks an SLO by itself, so that a mistake gets one message and not one for each form."""
-        value = own_off(value, info)
+        value = off_or_unset(value, info)
         return value if value in (OFF, None) else Slo.model_validate(value, context=info.context)
 
     @model_validator(mode="after")
@@ -290,7 +273,7 @@ class WorkloadEntry(Section):
                     requests=requests,
                     is_capped=is_capped,
                     slo=None if self.slo == OFF else self.slo or slo,
-                    **self.model_dump(include=_PASSED_ON),
+                    **self.model_dump(include={*RequestSource.model_fields, *_ESTIMATES}),
                 )
             )
         return workloads

@@ -1,25 +1,32 @@
-"""Calibration text: built in, from a local file, or from a data set on the hub."""
+"""Calibration text, built in or from a file or the hub, and whether it holds the items of a task."""
 
 import json
 import random
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
+
+import regex
 
 from quantstudy.cache import work_folder
 from quantstudy.config.named_files import is_local
 from quantstudy.config.study import Calibration
 from quantstudy.config.tasks import BUILTIN
-from quantstudy.data.builtin_text import calibration_conversations, calibration_paragraphs
-from quantstudy.data.documents import Entry, entry_in, plain_text, read_entries
+from quantstudy.data.builtin import calibration_conversations, calibration_paragraphs
+from quantstudy.data.documents import UNSPACED, entry_in, plain_text, read_entries
 from quantstudy.data.log import CALIBRATION, calibration_share
+from quantstudy.data.requests import Prompt, in_chat_format
 from quantstudy.data.tables import Row, column_name
-from quantstudy.data.turns import in_chat_format
 from quantstudy.errors import BadInputError
 from quantstudy.files import digest, fingerprint, read_or_set_aside, user_path, write_atomically
 
 _CHARACTERS_PER_TOKEN = 8  # twice what is usual, so that enough is fetched for any tokenizer
 _REPEAT = 16  # tokens. A run this long that comes again is boilerplate
+
+_SHARED_RUN = 13  # words, the usual test for contamination
+_STOCK_PHRASE = 5  # items. What so many have in common, such as a system prompt, gives none of them away
+_HARMLESS_SHARE = 0.01  # of a task's items. Any two large texts from the web have a few sentences in common
 
 
 def is_on_hub(calibration: Calibration) -> bool:
@@ -34,12 +41,14 @@ def calibration_revision(calibration: Calibration) -> str:
     """What identifies the calibration text. Local text is read for it, which finds a bad file before any work."""
     if _is_folder(calibration):
         return _fetched_path(calibration).stem
-    is_unfetched = is_on_hub(calibration) and not _fetched_path(calibration).exists()
-    return calibration.source if is_unfetched else digest(calibration_entries(calibration))
+    if is_on_hub(calibration) and not _fetched_path(calibration).exists():
+        return calibration.source
+    entries = calibration_entries(calibration)
+    return digest([[entry.document, entry.max_tokens, entry.options, entry.answer_tokens] for entry in entries])
 
 
 def begins_with_bos(tokenizer: Any, add_bos: bool | None) -> bool:
-    """The study's rule: as it says, or else as the tokenizer does."""
+    """Whether prompts begin with BOS: as the study says, or else as the tokenizer does."""
     by_tokenizer = tokenizer.bos_token_id is not None and tokenizer.encode("a")[0] == tokenizer.bos_token_id
     return by_tokenizer if add_bos is None else add_bos
 
@@ -54,13 +63,13 @@ def calibration_samples(
     random.Random(seed).shuffle(entries)
     logged = len(entries) if is_from_log(calibration) else 0
     if logged:
-        entries += map(Entry, calibration_conversations())
+        entries += map(Prompt, calibration_conversations())
     if logged or calibration.source == BUILTIN:  # prose only makes up a shortfall, held-out text last
-        entries += map(Entry, calibration_paragraphs())
+        entries += map(Prompt, calibration_paragraphs())
     length, wanted = calibration.length, calibration.samples * calibration.length
     tokens: list[int] = []
     seen: set[int] = set()
-    for number, (document, _, options, _) in enumerate(entries):
+    for number, (document, _, _, options, _) in enumerate(entries):
         if isinstance(document, list) and tokenizer.chat_template:
             text = in_chat_format(tokenizer, document, options)
         else:
@@ -86,9 +95,9 @@ def _without_repeats(tokens: list[int], seen: set[int]) -> list[int]:
     return new
 
 
-def calibration_entries(calibration: Calibration) -> list[Entry]:
+def calibration_entries(calibration: Calibration) -> list[Prompt]:
     if calibration.source.lower() == BUILTIN:
-        return list(map(Entry, calibration_conversations()))
+        return list(map(Prompt, calibration_conversations()))
     if is_from_log(calibration):
         return calibration_share(Path(calibration.source))
     if is_on_hub(calibration) or _is_folder(calibration):
@@ -97,7 +106,7 @@ def calibration_entries(calibration: Calibration) -> list[Entry]:
 
 
 def _is_folder(calibration: Calibration) -> bool:
-    """Such a source is a data set, which the `datasets` library reads."""
+    """Whether the source is a folder, which the `datasets` library reads as a data set."""
     return calibration.source.lower() != BUILTIN and user_path(calibration.source).is_dir()
 
 
@@ -133,3 +142,29 @@ def _enough_rows(rows: Iterable[Any], calibration: Calibration) -> Iterator[str]
         missing -= len(line)
         if missing <= 0:
             return
+
+
+def count_shared(texts: Iterable[str], items: Iterable[Any]) -> int:
+    """How many items have a long run of words in common with the texts. An item is text, or nests some."""
+    known = {run for text in texts for run in _runs(text)}
+    copies = Counter(map(_text_in, items))
+    shared = {text: known.intersection(_runs(text)) for text in copies}
+    holders = Counter(run for runs in shared.values() for run in runs)
+    return sum(copies[text] for text, runs in shared.items() if any(holders[run] < _STOCK_PHRASE for run in runs))
+
+
+def flatters(shared: int, items: int) -> bool:
+    return shared > _HARMLESS_SHARE * items
+
+
+def _text_in(item: Any) -> str:
+    if isinstance(item, dict):
+        return _text_in(list(item.values()))
+    if isinstance(item, list | tuple):
+        return " ".join(map(_text_in, item))
+    return item if isinstance(item, str) else ""
+
+
+def _runs(text: str) -> Iterable[int]:
+    words = regex.findall(rf"[{UNSPACED}]|[^\W{UNSPACED}]+", text.lower())
+    return (hash(tuple(words[start : start + _SHARED_RUN])) for start in range(len(words) - _SHARED_RUN + 1))

@@ -1,50 +1,215 @@
-"""Users' texts and conversations, for calibration, prompts or perplexity."""
+"""Finding the text or the request in a row, however a gateway wraps it, for logs, prompts, tasks and calibration."""
 
+import functools
+import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import regex
+from pydantic import FiniteFloat, TypeAdapter, ValidationError
 
 from quantstudy.config.tasks import TABLE_SUFFIXES
-from quantstudy.data.contents import Contents, read_once
-from quantstudy.data.envelopes import unwrapped
-from quantstudy.data.options import cell_value, is_empty, options_in
-from quantstudy.data.sizes import unpacked_bytes
-from quantstudy.data.tables import MOST_BYTES, Row, Table, column_name, token_count
-from quantstudy.data.turns import Turn, Turns, UnsendableError, as_turns, said_in
+from quantstudy.data.requests import (
+    Document,
+    Prompt,
+    Turn,
+    Turns,
+    UnsendableError,
+    as_turns,
+    prompt_of,
+    said_in,
+    written_in,
+)
+from quantstudy.data.tables import (
+    MOST_BYTES,
+    Contents,
+    Row,
+    Table,
+    cell_value,
+    column_name,
+    read_once,
+    token_count,
+    unpacked_bytes,
+)
 from quantstudy.errors import BadInputError
 from quantstudy.files import open_text, parse_json, suffix_of
 
+# The fields of a request that shape its answer. A test holds them against vLLM's request classes.
+_NAMES_BY_KIND = {
+    FiniteFloat: "temperature top_p min_p presence_penalty frequency_penalty repetition_penalty",
+    int: "top_k seed min_tokens thinking_token_budget truncate_prompt_tokens n best_of",
+    bool: "parallel_tool_calls ignore_eos include_stop_str_in_output include_reasoning skip_special_tokens "
+    "spaces_between_special_tokens add_special_tokens add_generation_prompt continue_final_message watermarking "
+    "use_beam_search echo",
+    str: "reasoning_effort truncation_side chat_template suffix prompt_embeds "
+    "guided_regex guided_grammar guided_whitespace_pattern",
+    dict: "response_format structured_outputs chat_template_kwargs logit_bias vllm_xargs repetition_detection "
+    "guided_json",
+    list[int]: "stop_token_ids allowed_token_ids",
+    list[str]: "bad_words guided_choice",
+    list[dict]: "tools functions documents",
+    str | list[str]: "stop",
+    str | dict: "tool_choice",
+}
+FIELDS = {name: kind for kind, names in _NAMES_BY_KIND.items() for name in names.split()}
+# A study times and judges one new answer to one text. It cannot send a request that sets any of these.
+NOT_HONOURED = ("n", "best_of", "use_beam_search", "echo", "suffix", "prompt_embeds")
+
+_BY_COLUMN = {column_name(name): name for name in FIELDS}
+_EMPTY: tuple[Any, ...] = (None, "", [], {}, "[]", "{}", "null")
+_adapter = functools.cache(TypeAdapter)
+
+_AROUND_REQUESTS = [
+    *["request", "request body", "proxy server request", "body", "kwargs", "input", "payload", "params"],
+    *["model parameters", "modelparameters", "optional params", "extra body"],
+]
+_IN_ANSWERS = {"body", "choices", "usage", "prompt_tokens", "input_tokens", "completion_tokens", "output_tokens"}
+_IN_REQUESTS = {"messages", "prompt", "input", "max_tokens", "max_completion_tokens", *FIELDS, *_IN_ANSWERS}
+_SHORT_COUNTS = {"input": "prompt_tokens", "output": "completion_tokens"}
+# A field is a wrapper only if it holds one of these keys. An answer in JSON may well have a `temperature`.
+WRAPPERS = (
+    dict.fromkeys(_AROUND_REQUESTS, _IN_REQUESTS)
+    | dict.fromkeys(["response", "response body", "output"], _IN_ANSWERS)
+    | dict.fromkeys(["usage", "usage details"], _IN_ANSWERS | _SHORT_COUNTS.keys())
+)
+REQUEST_COLUMNS = ("messages", "conversations", "conversation", "", "prompt", "input")
+
+_ROUTE_COLUMNS = ("url", "path", "endpoint", "call type", "type", "object")
+_GENERATES_NOTHING = re.compile(r"(embeddings?|tokenize|count_tokens|\b(SPAN|CHAIN|AGENT))( |$)")
+_RESPONSES_ONLY = ("instructions", "max output tokens", "previous response id", "stream", "store")
+_ANTHROPIC_ONLY = ("stop sequences", "thinking", "output config")
+_ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking")
+
 _TURN_COLUMNS = ("messages", "conversations", "conversation")
-_TURNS_AS_JSON = regex.compile(r"\s*\[\s*\{")
 _ANSWER_PARTS = ("content", "text", "thinking", "summary", "name", "input", "arguments")
 TEXT_COLUMNS = (*_TURN_COLUMNS, "text", "content", "prompt", "instruction", "question")
-ANSWER_COUNTS = ("completion tokens", "output tokens")
+_FOR_LENGTHS = "If the file holds lengths alone, give it as a workload's `trace`."
 _PASSAGE_CHARACTERS = 2000
 # Scripts that put no spaces between words. Each of their characters counts as one.
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
 
-Document = str | Turns  # plain text or a conversation
+
+def is_empty(value: Any) -> bool:
+    """Whether a value is one of those that tables and gateways write for a field that was not given."""
+    return value in _EMPTY
 
 
-class Entry(NamedTuple):
-    """A document, with the rest of the request if it is one."""
+def _options_in(row: Row, strict: bool = False) -> dict[str, Any]:
+    """Reads the options that a study sends, in the form that vLLM takes now.
 
-    document: Document
-    max_tokens: int | None = None
-    options: dict[str, Any] = {}
-    answer_tokens: int | None = None
+    With `strict`, a row is refused if an option cannot be sent. In a file of texts, its column may mean something else.
+    """
+    options = {}
+    for column, value in row.fields.items():
+        if not (name := _BY_COLUMN.get(column)) or is_empty(value):
+            continue
+        if FIELDS[name] is FiniteFloat and isinstance(value, str):
+            value = value.replace(",", ".")  # none of these reaches 1,000, so a comma is a decimal one
+        try:
+            value = _adapter(FIELDS[name]).validate_python(value if FIELDS[name] is str else cell_value(value))
+        except ValidationError:
+            if strict:
+                raise UnsendableError(row.place, f"have the wrong kind of value in `{name}`") from None
+            continue
+        if name not in NOT_HONOURED:
+            options[name] = value
+            row.find(column)
+        elif strict and (value != 1 if FIELDS[name] is int else value):
+            raise UnsendableError(row.place, f"set `{name}`, and a study asks for one plain answer")
+    # vLLM has replaced `guided_json` and its like, and would now answer them without their constraint.
+    if guided := [name for name in options if name.startswith("guided_")]:
+        constraints = {name.removeprefix("guided_"): options.pop(name) for name in guided}
+        options.setdefault("structured_outputs", constraints)
+    functions = options.pop("functions", [])
+    if not (tools := options.pop("tools", functions)):
+        return {name: value for name, value in options.items() if "tool" not in name}
+    tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+    return options | {"tools": tools}
+
+
+def unwrapped(row: Row) -> Row:
+    """Lifts the fields of a row's request, its response and their usage to the top. Those that it has already stay."""
+    for name in WRAPPERS:
+        inner = cell_value(row.fields[name]) if name in row.fields else None
+        if isinstance(inner, dict) and not WRAPPERS[name].isdisjoint(inner):
+            del row.fields[name]
+            for key, value in inner.items():
+                column = column_name(_SHORT_COUNTS.get(key, key) if name.startswith("usage") else key)
+                if value is not None and is_empty(row.fields.get(column)):
+                    row.fields[column] = value
+            return unwrapped(row)
+    return row
+
+
+def request_column(row: Row) -> str | None:
+    """Finds the column that holds an unwrapped row's prompt, or None if the row asks no model to generate."""
+    if _GENERATES_NOTHING.search(_route(row)):
+        return None
+    given = [name for name in REQUEST_COLUMNS if name in row.fields and not is_empty(row.fields[name])]
+    for name in given:
+        turns = cell_value(row.fields[name])
+        if any("role" in turn or "from" in turn for turn in _objects_in(turns)):
+            column = "input" if name == "input" and _is_for_responses(row) else "messages"
+            row.fields[column] = turns
+            return row.find(column)
+    if "input" in given and _is_for_responses(row):
+        return row.find("input")
+    return row.find(*(name for name in ("messages", "prompt") if name in given))
+
+
+def other_api(row: Row, column: str) -> str | None:
+    """The API that a request was written for, if that is neither chat nor completions."""
+    if column == "input":
+        return "responses"
+    if column == "prompt" or "completion" in _route(row):
+        return None
+    blocks = [block for turn in _objects_in(row.fields[column]) for block in _objects_in(turn.get("content"))]
+    is_anthropic = (
+        "messages" in _route(row)
+        or _has_any(row, _ANTHROPIC_ONLY, dict | list)
+        or _has_any(row, ("system",), list)
+        or any("input_schema" in tool for tool in _objects_in(cell_value(row.fields.get("tools"))))
+        or any(block.get("type") in _ANTHROPIC_BLOCKS for block in blocks)
+    )
+    return "anthropic" if is_anthropic else None
+
+
+def _is_for_responses(row: Row) -> bool:
+    """Whether `input` is that of the Responses API. An embedding and a gateway's record have one too."""
+    items = cell_value(row.fields["input"])
+    return (
+        "response" in _route(row)
+        or _has_any(row, _RESPONSES_ONLY, object)
+        or _has_any(row, ("text", "reasoning"), dict)
+        or any("call_id" in item for item in _objects_in(items))
+        or (isinstance(items, str) and _has_any(row, ("temperature", "top p", "tools"), object))
+    )
+
+
+def _route(row: Row) -> str:
+    return " ".join([str(row.fields[name]) for name in _ROUTE_COLUMNS if name in row.fields])
+
+
+def _has_any(row: Row, columns: tuple[str, ...], kind: Any) -> bool:
+    values = (cell_value(row.fields.get(name)) for name in columns)
+    return any(isinstance(value, kind) and not is_empty(value) for value in values)
+
+
+def _objects_in(value: Any) -> list[dict[str, Any]]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
 @read_once
-def read_entries(path: Path, column: str | None = None, by_line: bool = False) -> Contents[Entry]:
+def read_entries(path: Path, column: str | None = None, by_line: bool = False) -> Contents[Prompt]:
     """The documents in a file.
 
     In a plain file, blank lines part them. With `by_line`, a file without blank lines holds a document a line.
     """
     if suffix_of(path) in TABLE_SUFFIXES:
         names = {column_name(column)} if column else set(TEXT_COLUMNS)
-        table = Table(path, names.intersection, f"a column of text. Call it one of: {', '.join(sorted(names))}.")
+        table = Table(
+            path, names.intersection, f"a column of text. Call it one of: {', '.join(sorted(names))}. {_FOR_LENGTHS}"
+        )
         entries = [entry for row in table.sample() if (entry := entry_in(row, column)).document]
         kind = "text" if all(isinstance(entry.document, str) for entry in entries) else "conversation"
         contents = Contents.of(table, entries, kind)
@@ -55,7 +220,15 @@ def read_entries(path: Path, column: str | None = None, by_line: bool = False) -
     return contents
 
 
-def _read_plain(path: Path, by_line: bool) -> Contents[Entry]:
+def read_prompts(path: Path) -> Contents[Prompt]:
+    contents = read_entries(path, None, True)
+    prompts = [prompt for prompt in map(prompt_of, contents.items) if prompt.document]
+    if not prompts:
+        raise BadInputError(f"No conversation in {path} has a user's turn. Add some, or name another file.")
+    return contents.holding(prompts)
+
+
+def _read_plain(path: Path, by_line: bool) -> Contents[Prompt]:
     with open_text(path) as file:
         text = file.read(MOST_BYTES)
         share = len(text.encode()) / unpacked_bytes(path) if file.read(1) else 1
@@ -63,47 +236,54 @@ def _read_plain(path: Path, by_line: bool) -> Contents[Entry]:
     documents = regex.split(r"\n{2,}", trimmed)
     if by_line and len(documents) == 1:
         documents = trimmed.split("\n")
-    return Contents([Entry(document) for document in documents if document], "text", share=share)
+    return Contents([Prompt(document) for document in documents if document], "text", share=share)
 
 
-def entry_in(row: Row, column: str | None = None) -> Entry:
-    """The text or conversation in a row, with any answer that stands beside it as the last turn."""
-    entry = request_in(row, column)
-    turns = entry.document
-    if isinstance(turns, list) and turns and turns[-1]["role"] != "assistant" and (reply := reply_in(row)):
-        return entry._replace(document=[*turns, reply])
-    return entry
-
-
-def request_in(row: Row, column: str | None = None) -> Entry:
-    """The text or conversation in a row, from `column` or else from the first of the usual ones."""
-    if not column:
-        unwrapped(row)
-    if isinstance(given := row.fields.get("input"), list) and "messages" not in row.fields:
-        row.fields["messages"] = given
-    usable = [name for name in ("", *TEXT_COLUMNS) if _is_usable(name, row.fields.get(name))]
-    name = row.find(column_name(column)) if column else row.find(*usable)
-    value = None if name is None else row.fields[name]
-    if isinstance(value, str) and name in _TURN_COLUMNS and _is_usable(name, value):
-        value = parse_json(value, f"{row.place}, in `{name}`")
-    rest = (
-        count_in(row, "max completion tokens", "max tokens", "max output tokens"),
-        options_in(row),
-        count_in(row, *ANSWER_COUNTS),
-    )
-    if isinstance(value, list) and all(isinstance(turn, dict) for turn in value):
-        system = row.get("system")
-        opening = [{"role": "system", "content": system}] if system and isinstance(system, str | list) else []
-        return Entry(as_turns([*opening, *value], row.place), *rest)
-    if isinstance(value, int | float) and not isinstance(value, bool):  # as a spreadsheet gives "42"
-        value = str(value)
-    if not isinstance(value, str):
+def entry_in(row: Row, column: str | None = None, strict: bool = False) -> Prompt:
+    """Reads the text or conversation in a row. An answer that stands beside a conversation becomes its last turn."""
+    name = row.find(column_name(column)) if column else _text_column(unwrapped(row))
+    if name is None or not isinstance(row.fields[name], str | list | int | float):
         raise BadInputError(
-            f"{row.place}: no text in `{column or 'text'}`. Call its key one of {', '.join(TEXT_COLUMNS)}, "
-            f"or for calibration set `column` to one of: {', '.join(row.fields)}."
+            f"{row.place}: no text in `{column or 'text'}`. Call its key one of {', '.join(TEXT_COLUMNS)}, or for "
+            f"calibration set `column` to one of: {', '.join(row.fields)}. {_FOR_LENGTHS}"
         )
-    is_request = name in ("instruction", "question") and not column
-    return Entry(_exchange(value, row) if is_request else value, *rest)
+    max_tokens = count_in(row, "max completion tokens", "max tokens", "max output tokens")
+    options = _options_in(row, strict)
+    answer_tokens = count_in(row, "completion tokens", "output tokens")
+    if name in ("instruction", "question") and not column:
+        return Prompt(_exchange(str(row.fields[name]), row), None, max_tokens, options, answer_tokens)
+    document = _document_in(row, name)
+    reply = _reply_in(row)
+    if reply and isinstance(document, list) and document:
+        if document[-1]["role"] != "assistant":
+            document, reply = [*document, reply], None
+        elif written_in(document[-1]) == written_in(reply):
+            reply = None
+    return Prompt(document, written_in(reply) if reply else None, max_tokens, options, answer_tokens)
+
+
+def _document_in(row: Row, column: str) -> Document:
+    value = cell_value(row.fields[column]) if column in _TURN_COLUMNS else row.fields[column]
+    if not isinstance(value, list):
+        return str(value)
+    if len(value) == 1 and isinstance(value[0], str):
+        return value[0]
+    if not all(isinstance(turn, dict) for turn in value):
+        raise UnsendableError(row.place, "hold several prompts, or token ids")
+    system = row.get("system")
+    opening = [{"role": "system", "content": system}] if system and isinstance(system, str | list) else []
+    return as_turns([*opening, *value], row.place)
+
+
+def _text_column(row: Row) -> str | None:
+    """Finds the first of the usual columns that holds a document. A `conversation` may be only a number for one."""
+    for name in ("", *_TURN_COLUMNS, "input", *TEXT_COLUMNS):
+        value = row.fields.get(name)
+        if name in _TURN_COLUMNS and isinstance(value, str) and value.lstrip().startswith("["):
+            value = row.fields[name] = parse_json(value, f"{row.place}, in `{name}`")
+        if isinstance(value, list) or (value is not None and name not in (*_TURN_COLUMNS, "input")):
+            return row.find(name)
+    return None
 
 
 def count_in(row: Row, *names: str) -> int | None:
@@ -115,7 +295,7 @@ def count_in(row: Row, *names: str) -> int | None:
         raise UnsendableError(row.place, reason, str(error)) from None
 
 
-def reply_in(row: Row) -> Turn | None:
+def _reply_in(row: Row) -> Turn | None:
     """The answer that a log has beside the request, in the form of any API, as an assistant's turn."""
     name = row.find(*(name for name in ("choices", "response", "output") if not is_empty(row.fields.get(name))))
     if not name:
@@ -139,13 +319,6 @@ def _text_in(content: Any) -> str:
     if isinstance(content, dict) and content.keys() & {"type", "role"}:
         return _text_in([content.get(part) for part in _ANSWER_PARTS])
     return "" if content is None else str(content)
-
-
-def _is_usable(column: str, value: Any) -> bool:
-    """Whether the value can be a document. A column `conversation` may hold only a number for one."""
-    if column in _TURN_COLUMNS:
-        return isinstance(value, list) or bool(value and _TURNS_AS_JSON.match(str(value)))
-    return isinstance(value, str | list | int | float)
 
 
 def _exchange(request: str, row: Row) -> Turns:

@@ -3,7 +3,6 @@
 Planning reads it into memory. Opening the run writes it into the run's folder, where the stages read it.
 """
 
-import contextlib
 import filecmp
 import functools
 import itertools
@@ -23,14 +22,27 @@ from pydantic import BaseModel
 from quantstudy.config.scope import Scope
 from quantstudy.config.study import Study
 from quantstudy.config.tasks import TABLE_SUFFIXES
-from quantstudy.data.documents import ANSWER_COUNTS, Entry, count_in, entry_in, read_entries, reply_in, request_in
-from quantstudy.data.envelopes import REQUEST_COLUMNS, WRAPPERS, other_api, request_column, unwrapped
-from quantstudy.data.options import cell_value, is_empty, require_sendable
-from quantstudy.data.prompts import Prompt, prompt_of
-from quantstudy.data.slices import Item, RequestSet, by_content, by_label
-from quantstudy.data.tables import MOST_BYTES, Row, Table, column_name
-from quantstudy.data.times import BusyPeriod, Clock, busy_period, spread
-from quantstudy.data.turns import UnsendableError, written_in
+from quantstudy.data.documents import (
+    REQUEST_COLUMNS,
+    count_in,
+    entry_in,
+    is_empty,
+    other_api,
+    read_entries,
+    request_column,
+    unwrapped,
+)
+from quantstudy.data.requests import (
+    Item,
+    Prompt,
+    RequestSet,
+    UnsendableError,
+    by_content,
+    by_label,
+    prompt_of,
+)
+from quantstudy.data.tables import MOST_BYTES, Row, Table, cell_value, column_name
+from quantstudy.data.traces import BusyPeriod, Clock, busy_period, spread
 from quantstudy.errors import BadInputError, suggest, writing_in
 from quantstudy.files import digest, read_or_set_aside, suffix_of, user_path, write_atomically
 from quantstudy.paths import OWNER_ONLY
@@ -67,7 +79,7 @@ class Logged(BaseModel):
 
 
 class Log(BaseModel):
-    """Of a large log, a sample of whole conversations."""
+    """The requests of a log or, of a large one, a sample of whole conversations."""
 
     requests: list[Logged]
     rows: int
@@ -85,7 +97,7 @@ class Log(BaseModel):
         return RequestSet.of(items, is_users=True)
 
     def conversations(self, when_busy: bool = False) -> list[list[Prompt]]:
-        """If the sample holds enough of the busy period's requests, they can stand for its mix."""
+        """Groups the requests. With `when_busy`, those of the busy period stand for all, if the sample holds enough."""
         busy = [request for request in self.requests if when_busy and self.busy and self.busy.holds(request.seconds)]
         found = defaultdict(list)
         for request in busy if len(busy) >= _FEWEST_FOR_A_MIX else self.requests:
@@ -109,11 +121,9 @@ def read_log(scope: Scope, convert: Converter) -> str:
     """Reads the user's files into this process's memory, once. Returns where the run will keep them as they are."""
     study = scope.study
     stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in _files_of(study)]
-    key = (
-        Path(scope.kept_log).parent.name
-        if scope.kept_log
-        else digest([stamps, study.slice_by, study.time_column, METHOD])
-    )
+    key = digest([stamps, study.slice_by, study.time_column, METHOD])
+    if scope.kept_log:
+        key = Path(scope.kept_log).parent.name
     if key not in _in_memory:
         _in_memory[key] = _Reader(study, convert).read()
     return str(scope.folder / KEPT / key / "log.json")
@@ -143,7 +153,7 @@ def log_of(scope: Scope) -> Log:
     return _in_memory[kept.parent.name]
 
 
-def calibration_share(path: Path) -> list[Entry]:
+def calibration_share(path: Path) -> list[Prompt]:
     """The conversations in a log's calibration file, which need not have been written yet."""
     log = _in_memory.get(path.parent.name)
     if not (log and log.calibration_share):
@@ -235,7 +245,6 @@ class _Reader:
         self._requests: dict[int, Logged] = {}  # the sample, by their number among all the log's requests
         self._unsendable: Counter[str] = Counter()  # of the sample, by the reason
         self._prompt_tokens: dict[int, int] = {}  # as the log counts them
-        self._answer_tokens: dict[str, int] = {}  # of answers on rows of their own, by their request's id
 
     def read(self) -> Log:
         clock = self._read_rows()
@@ -273,15 +282,12 @@ class _Reader:
         """Keeps whole conversations. The clock sees every request, even one that cannot be sent, and no other row."""
         clock = Clock(self._path, self._time_column)
         conversations = _Conversations()
-        numbers_by_id = {}
         foreign = []
         for row in (unwrapped(row) for table in self._tables for row in table.rows()):
             if not (column := request_column(row)):
                 self._left_out[_NO_REQUEST] += 1
-                self._note_answer(row)
                 continue
             clock.note(row)
-            numbers_by_id[_id_of(row)] = self._count
             conversation = conversations.join(row.fields[column])
             if conversation < self._share * 2**_CONVERSATION_BITS:
                 if api := other_api(row, column):
@@ -292,31 +298,20 @@ class _Reader:
         chats = self._convert([(api, _body_for(api, row)) for api, row, _, _ in foreign]) if foreign else []
         for (api, row, number, conversation), chat in zip(foreign, chats, strict=True):
             self._keep(row, number, conversation, functools.partial(_converted_prompt, row, api, chat))
-        for joint in numbers_by_id.keys() & self._answer_tokens.keys():
-            self._left_out[_NO_REQUEST] -= 1
-            if request := self._requests.get(numbers_by_id[joint]):
-                request.prompt = request.prompt._replace(answer_tokens=self._answer_tokens[joint])
         return clock
-
-    def _note_answer(self, row: Row) -> None:
-        with contextlib.suppress(BadInputError):  # it is counted as left out
-            reply = reply_in(row)
-            answer = Prompt("", written_in(reply) if reply else None, answer_tokens=count_in(row, *ANSWER_COUNTS))
-            if _id_of(row) and answer.logged_tokens:
-                self._answer_tokens[_id_of(row)] = answer.logged_tokens
 
     def _keep(self, row: Row, number: int, conversation: int, read_prompt: Callable[[], Prompt]) -> None:
         """Adds a request to the sample, or counts why it cannot be sent."""
         try:
             prompt = read_prompt()
             self._prompt_tokens[number] = count_in(row, "prompt tokens", "input tokens") or 0
-        except (BadInputError, UnicodeError) as error:
+        except BadInputError as error:
             self._unsendable[error.reason if isinstance(error, UnsendableError) else _MALFORMED] += 1
             return
         path, _, name = row.place.rpartition(", ")
         if len(self._tables) > 1:  # by its number, since items are published and a file's name may be private
             name = f"file {self._file_numbers[path]}, {name}"
-        label = self._label(row)
+        label = _label_of(row, self._slice_by) if self._slice_by else ""
         self._requests[number] = Logged.model_construct(
             name=name, prompt=prompt, conversation=conversation, label=label
         )
@@ -339,19 +334,6 @@ class _Reader:
                 f"The prompts in {self._path} are placeholders or were shortened: they {_PLACEHOLDERS}. Give a log "
                 "with whole requests, or time this one's lengths with `workloads: [{name: logged, trace: FILE}]`."
             )
-
-    def _label(self, row: Row) -> str:
-        if not self._slice_by:
-            return ""
-        value: Any = row.fields
-        is_column = column_name(self._slice_by) in row.fields  # a table has `metadata.route` as one name
-        for part in map(column_name, [self._slice_by] if is_column else self._slice_by.split(".")):
-            holder = cell_value(value)
-            fields = {column_name(key): item for key, item in holder.items()} if isinstance(holder, dict) else {}
-            is_lifted = value is row.fields and part in WRAPPERS and part not in fields
-            value = value if is_lifted else fields.get(part)
-        label = str(value).strip() if isinstance(value, str | int | float) else ""
-        return label if len(label) <= _LONGEST_LABEL else f"{label[:_LONGEST_LABEL]}… {digest(label)[:6]}"
 
     def _split(self, requests: list[Logged]) -> tuple[list[tuple[int, tuple[str, ...]]], list[int]]:
         """A conversation judges or calibrates, and never both. One request stands for it, unlike any other chosen."""
@@ -382,26 +364,18 @@ class _Reader:
         return list(judging.values()), [place for place in calibrating if judging.keys().isdisjoint(beginnings[place])]
 
 
-def _id_of(row: Row) -> str:
-    return str(row.fields.get("custom id") or row.fields.get("request id") or row.fields.get("id") or "")
+def _label_of(row: Row, column: str) -> str:
+    value = row.nested(column_name(column))
+    label = str(value).strip() if isinstance(value, str | int | float) else ""
+    return label if len(label) <= _LONGEST_LABEL else f"{label[:_LONGEST_LABEL]}… {digest(label)[:6]}"
 
 
-def _prompt_in(row: Row, column: str, ends_as_sent: bool = False) -> Prompt:
-    """The request in a row. An assistant's last turn is its answer, unless that stands beside the request."""
-    require_sendable(row)
-    given = row.fields[column]
-    if column == "prompt" and isinstance(given, list):
-        if len(given) > 1 or not isinstance(given[0], str):
-            raise UnsendableError(row.place, "hold several prompts, or token ids")
-        row.fields[column] = given[0]
-    entry = request_in(row, column)
+def _prompt_in(row: Row, column: str, may_end_with_answer: bool = True) -> Prompt:
+    """Reads the request in a row of a log, and refuses one that cannot be sent as it was."""
+    entry = entry_in(row, column, strict=True)
     if column == "messages" and isinstance(entry.document, str):
         raise UnsendableError(row.place, _MALFORMED)
-    prompt = prompt_of(entry)
-    answer = written_in(reply) if (reply := reply_in(row)) else None
-    if ends_as_sent or (answer and answer != prompt.answer):
-        prompt = prompt._replace(document=entry.document, answer=answer)
-    json.dumps(prompt, ensure_ascii=False).encode()  # half a surrogate pair cannot be stored
+    prompt = prompt_of(entry) if may_end_with_answer else entry
     if not any(prompt.user_turns):
         raise UnsendableError(row.place, "have no user's turn")
     return prompt
@@ -422,4 +396,5 @@ def _converted_prompt(row: Row, api: str, chat: dict[str, Any] | None) -> Prompt
         raise UnsendableError(row.place, f"vLLM refuses as requests to its `{api}` API")
     fields = {name: value for name, value in row.fields.items() if name not in _CONVERTED_COLUMNS[api]}
     fields |= {column_name(name): value for name, value in chat.items() if not is_empty(value)}
-    return _prompt_in(Row(row.place, {"messages": []} | fields, {}), "messages", ends_as_sent=True)
+    is_prefilled = any(turn["role"] == "assistant" for turn in fields.get("messages", [])[-1:])
+    return _prompt_in(Row(row.place, fields, {}), "messages", may_end_with_answer=not is_prefilled)

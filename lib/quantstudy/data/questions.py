@@ -6,14 +6,11 @@ import json
 import re
 import string
 import unicodedata
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from quantstudy.data.contents import Contents, read_once
-from quantstudy.data.json_values import is_conversation
-from quantstudy.data.tables import Row, Table, column_name
-from quantstudy.data.turns import Turns, as_turns
+from quantstudy.data.requests import Turns, as_turns
+from quantstudy.data.tables import Contents, Row, Table, column_name, is_conversation, read_once
 from quantstudy.errors import BadInputError
 
 QUESTION_COLUMNS = ("question", "prompt", "instruction", "input", "query", "problem", "messages")
@@ -62,7 +59,7 @@ def read_quiz(path: Path, question: str | None = None, answer: str | None = None
 
 
 def turns_asked_in(question: str) -> Turns:
-    """None unless the question is a conversation."""
+    """Returns the turns of a question that is a conversation, and else none."""
     return json.loads(question.removeprefix(TURNS_MARK)) if question.startswith(TURNS_MARK) else []
 
 
@@ -88,7 +85,7 @@ def _answers(row: Row, names: tuple[str, ...]) -> list[str]:
 
 
 def _choices(row: Row) -> list[str]:
-    """From a list, or from columns such as A, B and C. A row may leave the last of those empty."""
+    """Reads a row's choices from a list, or from columns such as A, B and C, of which the last may be empty."""
     if name := row.find("choices", "options"):
         return _texts(row, name)
     for names in _CHOICE_COLUMNS:
@@ -101,53 +98,34 @@ def _choices(row: Row) -> list[str]:
 
 
 def _multiple_choice(rows: list[Row], asking: tuple[str, ...], answering: tuple[str, ...]) -> list[Choice]:
-    """One way of reading the answers must fit all the rows, and no other may fit with another result."""
+    """Reads questions with choices. One way to read the answers must fit all rows, and no other give another result."""
     keys = [row.fields[_required(row, answering)] for row in rows]
-    options = list(map(_choices, rows))
-    readings = {
-        name: [read(_plain(key), choices) for key, choices in zip(keys, options, strict=True)]
-        for name, read in _READINGS.items()
-    }
-    is_valid = {
-        name: [0 <= place < len(choices) <= len(LETTERS) for place, choices in zip(places, options, strict=True)]
-        for name, places in readings.items()
-    }
-    fitting = {name: places for name, places in readings.items() if all(is_valid[name])}
-    if not fitting:
-        first_bad = max(valid.index(False) for valid in is_valid.values())
-        problem = f"{rows[first_bad].place}: `{_plain(keys[first_bad])}` names none of its choices as the rows above do"
-        raise BadInputError(f"{problem}. Write the right one's letter.")
-    is_place_in_list = _FROM_0 in fitting and rows[0].find("choices", "options") and isinstance(keys[0], int)
-    if is_place_in_list:
-        fitting.pop(_BY_TEXT, None)
-    rights, *others = fitting.values()
-    if any(other != rights for other in others):
+    readings = [_readings(_plain(key), _choices(row)) for key, row in zip(keys, rows, strict=True)]
+    fitting = list(readings[0])
+    for row, key, found in zip(rows, keys, readings, strict=True):
+        if not (fitting := [way for way in fitting if way in found]):
+            problem = f"{row.place}: `{_plain(key)}` names none of its choices as the rows above do"
+            raise BadInputError(f"{problem}. Write the right one's letter.")
+    if "counted from 0" in fitting and rows[0].find("choices", "options") and isinstance(keys[0], int):
+        fitting = [way for way in fitting if way != "by their text"]  # a number beside a list is a place in it
+    if any(found[way] != found[fitting[0]] for found in readings for way in fitting):
         problem = f"{rows[0].place}: the answers could name the choices {' or '.join(fitting)}"
         raise BadInputError(f"{problem}. Write each as a letter in brackets, such as (B).")
-    return [
-        Choice(_question(row, asking), choices, right)
-        for row, choices, right in zip(rows, options, rights, strict=True)
-    ]
+    pairs = zip(rows, readings, strict=True)
+    return [Choice(_question(row, asking), _choices(row), found[fitting[0]]) for row, found in pairs]
 
 
-def _by_text(key: str, choices: list[str]) -> int:
+def _readings(key: str, choices: list[str]) -> dict[str, int]:
+    """Finds the place of the choice that an answer names, for each way in which it names one."""
     folded = [choice.casefold() for choice in choices]
-    return folded.index(key.casefold()) if key.casefold() in folded else -1
-
-
-def _by_letter(key: str, choices: list[str]) -> int:
     letter = key.strip("().").upper()
-    return LETTERS.find(letter) if len(letter) == 1 else -1
-
-
-_BY_TEXT = "by their text"
-_FROM_0 = "counted from 0"
-_READINGS: dict[str, Callable[[str, list[str]], int]] = {
-    _BY_TEXT: _by_text,
-    "by their letter": _by_letter,
-    _FROM_0: lambda key, choices: int(key) if key.isdecimal() else -1,
-    "counted from 1": lambda key, choices: int(key) - 1 if key.isdecimal() else -1,
-}
+    places = {
+        "by their text": folded.index(key.casefold()) if key.casefold() in folded else -1,
+        "by their letter": LETTERS.find(letter) if len(letter) == 1 else -1,
+        "counted from 0": int(key) if key.isdecimal() else -1,
+        "counted from 1": int(key) - 1 if key.isdecimal() else -1,
+    }
+    return {way: place for way, place in places.items() if 0 <= place < len(choices) <= len(LETTERS)}
 
 
 def _required(row: Row, names: tuple[str, ...]) -> str:

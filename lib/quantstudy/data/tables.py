@@ -1,47 +1,67 @@
-"""One reader for users' tables and logs: CSV as spreadsheets save it, JSON, JSONL, Parquet and xlsx."""
+"""Reading users' tables and logs as rows: CSV as spreadsheets save it, JSON, JSONL, Parquet and xlsx."""
 
 import contextlib
 import csv
 import functools
 import io
 import itertools
-import json
 import operator
 import random
 import re
+import reprlib
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, time
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
+
+from pydantic_core import from_json
 
 from quantstudy.config.tasks import TABLE_SUFFIXES
-from quantstudy.data.json_values import MOST_ROW_BYTES, json_values, lines_of
-from quantstudy.data.sizes import parquet_batches, unpacked_bytes
 from quantstudy.errors import BadInputError
-from quantstudy.files import open_text, suffix_of
+from quantstudy.files import open_bytes, open_text, parse_json, read_text, suffix_of
+from quantstudy.units import GB, MB, format_bytes, format_count
 
 MOST_BYTES = 20_000_000  # of a larger file, a sample of about this size is kept
-
+MOST_ROW_BYTES = 32 * MB
+MOST_ROWS = 10**7
+MOST_TABLE_BYTES = 20 * GB
+MOST_JSON_BYTES = GB  # of JSON that is not a value a line, and so is read whole
+MOST_SHEET_BYTES = 200 * MB  # of a workbook's XML, which is slow to read
+_MOST_EXPANSION = 1000  # beyond the first 100 MB. Logs whose prompts repeat reach a few hundred
+_PARQUET_ROWS = 64  # few enough to fit in memory even if one long value, stored once, stands in every row
 _TITLE_ROWS = 20
 _FOOTER = re.compile(r"```|(grand )?(total|sum):? [\d\s.,]+", re.IGNORECASE)
-_NUMBER_FORMAT = re.compile(r"(?P<before>[^#0?]*)(?P<whole>[#0,]*0|#[#,]*)(?:\.(?P<decimals>[0#]+))?(?P<after>[^#0?]*)")
-_DATE_PARTS = {"yyyy": "%Y", "yy": "%y", "mmmm": "%B", "mmm": "%b", "mm": "%m", "m": "%-m", "dd": "%d", "d": "%-d"}
-_SHORT_DATE = "mm-dd-yy"  # how a file stores "as this computer writes dates"
-_MOST_TOKENS = 10**9
-_THOUSANDS = re.compile(r"[1-9]\d{0,2}([,' \xa0\u202f]\d{3})+(\.0+)?")
-# 1.000 could be one or a thousand, and a spreadsheet may write 4.1E+03.
-_WHOLE = re.compile(r"(\d{1,10})(?:[.,](?:00?|0{4,}))?|(\d(?:\.\d+)?[Ee]\+?0?\d)")
+_COUNT = re.compile(r"(\d{1,9})(\.00?)?")  # 1.000 could be one or a thousand
 
 IsHeader = Callable[[set[str]], object]
+
+T = TypeVar("T")
 
 
 @functools.lru_cache(maxsize=4096, typed=True)
 def column_name(name: object) -> str:
     """A column's name, whatever its case and however its words are joined."""
     return re.sub(r"[\s_-]+", " ", str(name).replace("\ufeff", "")).strip().lower()
+
+
+def parsed(value: Any) -> Any:
+    """Returns what a text holds as JSON, or else the value as it is."""
+    with contextlib.suppress(ValueError):
+        return from_json(value) if isinstance(value, str) else value
+    return value
+
+
+def cell_value(value: Any) -> Any:
+    """Returns a field's value, where a table's cell holds a list or an object as JSON text."""
+    return parsed(value) if isinstance(value, str) and value.lstrip().startswith(("[", "{")) else value
+
+
+def is_conversation(value: Any) -> bool:
+    turns = value if isinstance(value, list) else []
+    return bool(turns) and all(isinstance(turn, dict) and turn.keys() & {"role", "from"} for turn in turns)
 
 
 @dataclass
@@ -64,30 +84,24 @@ class Row:
         return None if name is None else self.fields[name]
 
     def nested(self, dotted: str) -> Any:
-        """The value at a name such as `metadata.time`. An outer name that was unwrapped is passed over."""
+        """Looks up a name such as `metadata.time`. An outer name that was unwrapped is passed over."""
+        if dotted in self.fields:  # a table has `metadata.route` as one name
+            return self.fields[dotted]
         value: Any = self.fields
         for part in dotted.split("."):
-            if isinstance(value, str) and value.startswith("{"):  # as a table's cell holds an object
-                with contextlib.suppress(ValueError, RecursionError):
-                    value = json.loads(value)
+            value = cell_value(value)
             inner = {column_name(key): item for key, item in value.items()} if isinstance(value, dict) else {}
             value = inner.get(part, value if value is self.fields else None)
         return None if isinstance(value, dict) else value
 
 
 def token_count(row: Row, *names: str) -> int:
-    value = row.get(*names)
-    if type(value) is int and 0 <= value <= _MOST_TOKENS:
-        return value
-    text = str(value).strip()
-    if _THOUSANDS.fullmatch(text):
-        text = re.sub(r"\D", "", text.partition(".")[0])
-    found = _WHOLE.fullmatch(text)
-    count = round(float(found[1] or found[2])) if found else None
-    if count is None or count > _MOST_TOKENS:
+    """Reads a count of tokens from the first of these columns that the row has."""
+    text = str(row.get(*names)).strip()
+    if not (count := _COUNT.fullmatch(text)):
         problem = f"`{row.find(*names) or names[0]}` is `{text[:40]}`"
         raise BadInputError(f"{row.place}: {problem}, which is no count of tokens. Write digits alone.")
-    return count
+    return int(count[1])
 
 
 class Table:
@@ -100,7 +114,6 @@ class Table:
         """
         self._damaged = damaged
         self.path = path
-        self._name = str(path)
         self.columns: dict[str, None] = {}
         self.used: dict[str, None] = {}
         self.notes: list[str] = []
@@ -110,7 +123,7 @@ class Table:
 
     @property
     def share(self) -> float:
-        """Of the rows, that `sample` keeps."""
+        """The share of the rows that `sample` keeps."""
         return min(1, MOST_BYTES / max(1, self.bytes))
 
     def sample(self) -> Iterator[Row]:
@@ -125,7 +138,7 @@ class Table:
     def _as_rows(self, entries: Iterable[tuple[str, Any]]) -> Iterator[Row]:
         for place, value in entries:
             fields = {column_name(key): item for key, item in value.items()} if isinstance(value, dict) else {"": value}
-            row = Row(f"{self._name}, {place}", fields, self.used)
+            row = Row(f"{self.path}, {place}", fields, self.used)
             yield row
             if not row.fields.keys() <= self.columns.keys():  # with any that its reader has unwrapped
                 self.columns |= dict.fromkeys(filter(None, row.fields))
@@ -133,11 +146,38 @@ class Table:
     def _entries(self) -> Iterator[tuple[str, Any]]:
         suffix = suffix_of(self.path)
         if suffix in (".json", ".jsonl") or (self._damaged is not None and suffix not in TABLE_SUFFIXES):
-            return json_values(self.path, self.notes, self._damaged)
+            return self._json()
         if suffix == ".parquet":
-            rows = (row for batch in parquet_batches(self.path) for row in batch.to_pylist())
+            rows = (row for batch in _parquet_batches(self.path) for row in batch.to_pylist())
             return ((f"row {number}", row) for number, row in enumerate(rows, start=1))
         return self._sheet() if suffix == ".xlsx" else self._csv()
+
+    def _json(self) -> Iterator[tuple[str, Any]]:
+        """Yields each value of JSONL, or each item of a JSON array."""
+        with open_text(self.path) as file:
+            is_indented = file.readline(10).strip() in ("[", "{")
+        if is_indented or suffix_of(self.path) == ".json":
+            try:
+                return _as_items("line 1", from_json(read_text(self.path, MOST_JSON_BYTES)))
+            except ValueError as error:
+                if is_indented or "trailing characters" not in str(error):  # which are further lines of JSONL
+                    raise BadInputError(f"{self.path} is not valid JSON ({error}). Mend it, or use JSONL.") from None
+        return self._json_lines()
+
+    def _json_lines(self) -> Iterator[tuple[str, Any]]:
+        with open_text(self.path) as file:
+            for number, line in enumerate(_lines_of(self.path, file), start=1):
+                if not (text := line.lstrip("\ufeff").strip()):  # files that were joined keep their byte order marks
+                    continue
+                try:
+                    yield from _as_items(f"line {number}", parse_json(text, f"{self.path}, line {number}"))
+                except BadInputError as error:
+                    if number > 1 and not line.endswith("\n") and "(EOF while" in str(error):
+                        self.notes.append(f"line {number}, the last, is cut off and left out")
+                    elif self._damaged is None:
+                        raise
+                    else:
+                        self._damaged["are not JSON"] += 1
 
     def _header_in(self, rows: Iterable[list[Any]]) -> tuple[int, list[str]] | None:
         """The header's place among the rows, and its names. A title may stand above it."""
@@ -161,24 +201,17 @@ class Table:
         delimiter = max(found, key=lambda mark: len(found[mark][1]))
         above, header = found[delimiter]
         with open_text(self.path) as file:
-            loose = csv.reader(lines_of(self.path, file), delimiter=delimiter, skipinitialspace=True)
+            loose = csv.reader(_lines_of(self.path, file), delimiter=delimiter, skipinitialspace=True)
             list(itertools.islice(loose, above + 1))
             # Strictly, or a quote that is never closed would swallow the rest of the file.
-            lines = (line.rstrip(" \n") + "\n" for line in lines_of(self.path, file))
+            lines = (line.rstrip(" \n") + "\n" for line in _lines_of(self.path, file))
             reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
             try:
                 rows = ((f"line {loose.line_num + reader.line_num}", row) for row in reader)
-                yield from self._under(header, rows, f"Quote text that holds `{delimiter}`.")
+                yield from self._under(header, rows)
             except csv.Error as error:
                 place = f"{self.path}, line {loose.line_num + reader.line_num}"
                 raise BadInputError(f"{place}: this is not valid CSV ({error}). Check its quotes.") from None
-
-    def _is_footer(self, place: str, row: list[Any]) -> bool:
-        """Whether a last row is a spreadsheet's total, or the end of a pasted block of code."""
-        found = _FOOTER.fullmatch(" ".join(map(str, row)).strip())
-        if found:
-            self.notes.append(f"{place}, the last, is no item and is left out")
-        return bool(found)
 
     def _sheet(self) -> Iterator[tuple[str, Any]]:
         """The first sheet that has the header."""
@@ -186,63 +219,148 @@ class Table:
 
         try:
             workbook = openpyxl.load_workbook(self.path, read_only=True, data_only=True)
-        except (zipfile.BadZipFile, KeyError):
+        except KeyError:
             raise BadInputError(f"{self.path} is not an Excel workbook. Save it again as .xlsx or .csv.") from None
         for sheet in workbook:
-            rows = (list(map(_as_displayed, row)) for row in sheet.iter_rows(min_row=1))
+            rows = (list(map(self._shown_in, row)) for row in sheet.iter_rows(min_row=1))
             if found := self._header_in(rows):
                 above, header = found
                 placed = ((f"row {number}", row) for number, row in enumerate(rows, start=above + 2))
-                return self._under(header, placed, "Give that column a name.")
+                return self._under(header, placed)
         raise BadInputError(self._no_header)
 
-    def _under(
-        self, header: list[str], rows: Iterable[tuple[str, list[Any]]], remedy: str
-    ) -> Iterator[tuple[str, Any]]:
-        """The rows below a header by its names, without empty ones and repeats of the header."""
+    def _shown_in(self, cell: Any) -> Any:
+        """Reads a sheet's cell. One that shows 0.15 as 15% could mean either, and so is refused."""
+        value, form = cell.value, cell.number_format
+        if value is None:
+            return ""
+        if isinstance(value, str | bool) or form in ("General", "@") or (isinstance(value, int) and form == "0"):
+            return value
+        if isinstance(value, datetime) and (value.time() != time() or "h" in form.lower()):
+            return value
+        raise BadInputError(f"{self.path}: the cell {cell.coordinate} has the format `{form}`. Save the sheet as CSV.")
+
+    def _under(self, header: list[str], rows: Iterable[tuple[str, list[Any]]]) -> Iterator[tuple[str, Any]]:
+        """Yields the rows below a header by its names, without empty ones, repeats of the header and a footer."""
         width = max(index for index, name in enumerate(header) if name) + 1
-        twice = {name for name in header if header.count(name) > 1}
-        # Both of two columns with one name are kept, since either could hold the arrival times.
-        keys = [f"{at}.{name}" if name and name in header[at:] else name for at, name in enumerate(header, start=1)]
-        for (place, row), following in itertools.pairwise(itertools.chain(rows, [("", [])])):
+        if twice := [name for name in header if name and header.count(name) > 1]:
+            raise BadInputError(f"{self.path}: two columns are called `{twice[0]}`. Rename one.")
+        for (place, row), (next_place, _) in itertools.pairwise(itertools.chain(rows, [("", [])])):
             if any(str(cell).strip() for cell in row[width:]):
-                raise BadInputError(f"{self.path}, {place}: more cells than the header has. {remedy}")
-            is_empty = not any(str(cell).strip() for cell in row)
+                raise BadInputError(f"{self.path}, {place}: more cells than the header has. Put text in quotes.")
+            text = " ".join(map(str, row)).strip()
             names = (column_name(str(cell)[:100]) for cell in row[:width])
             repeats_header = len(row) >= width and all(map(operator.eq, names, header))
-            if not (is_empty or repeats_header or (not following[0] and self._is_footer(place, row))):
-                yield place, {name: cell for name, cell in zip(keys, row + [""] * width, strict=False) if name}
-        if ambiguous := twice & self.used.keys():
-            raise BadInputError(f"{self.path}: two columns are called `{min(ambiguous)}`. Rename one.")
+            if not next_place and _FOOTER.fullmatch(text):
+                self.notes.append(f"{place}, the last, is no item and is left out")
+            elif text and not repeats_header:
+                yield place, {name: cell for name, cell in zip(header, row + [""] * width, strict=False) if name}
 
 
-def _as_displayed(cell: Any) -> Any:
-    """A cell is read as its sheet shows it: 15%, 2026-03-01 and 02134, and not 0.15, a time and 2134."""
-    value = cell.value
-    if value is None:
-        return ""
-    # Without colours, locales, padding and the section for negative numbers.
-    form = re.sub(r"\[\$([^\]-]*)[^\]]*\]|\[[^\]]*\]|[_*].|[\\\"]", r"\1", cell.number_format.partition(";")[0])
-    if isinstance(value, datetime):
-        return _date(value, form.lower())
-    if isinstance(value, time) and not (value.second or "s" in form):
-        return f"{value:%H:%M}" if "hh" in form else f"{value:%-H:%M}"
-    if isinstance(value, int | float) and not isinstance(value, bool) and (parts := _NUMBER_FORMAT.fullmatch(form)):
-        return _number(value, **parts.groupdict(""))
-    return value
+def _as_items(place: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, list) and not is_conversation(value):
+        yield from ((f"item {number}", item) for number, item in enumerate(value, start=1))
+    else:
+        yield place, value
 
 
-def _date(value: datetime, form: str) -> Any:
-    if value.time() != time() or "h" in form:
-        return value  # a trace needs the whole time, however little of it shows
-    if form == _SHORT_DATE:
-        return value.date().isoformat()
-    return value.strftime(re.sub(r"y+|m+|d+", lambda part: _DATE_PARTS.get(part[0], "%A"), form))
+def _lines_of(path: Path, file: Any) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(MOST_ROW_BYTES), ""), start=1):
+        if len(line) == MOST_ROW_BYTES:
+            raise BadInputError(f"{path}, line {number}: this is longer than {MOST_ROW_BYTES // MB} MB. Split it.")
+        yield line
 
 
-def _number(value: float, before: str, whole: str, decimals: str, after: str) -> str:
-    value *= 100 if "%" in before + after else 1
-    integer, _, fraction = f"{abs(value):{',' * (',' in whole)}.{len(decimals)}f}".partition(".")
-    fraction = fraction.rstrip("0").ljust(decimals.count("0"), "0")
-    digits = integer.zfill(whole.count("0")) + f".{fraction}" * bool(fraction)
-    return f"{'-' * (value < 0)}{before}{digits}{after}".strip()
+def _parquet_batches(path: Path) -> Iterator[Any]:
+    from pyarrow import ArrowException, parquet
+
+    try:
+        yield from parquet.ParquetFile(path).iter_batches(_PARQUET_ROWS)
+    except ArrowException as error:
+        raise BadInputError(f"{path} cannot be read as a Parquet file ({error}). Write it again.") from None
+
+
+def unpacked_bytes(path: Path) -> int:
+    """Measures a file once it is unpacked, and refuses one that is past a limit before any row is parsed."""
+    size = rows = 0
+    try:
+        most = min(MOST_TABLE_BYTES, 100 * MB + _MOST_EXPANSION * path.stat().st_size)
+        most = MOST_SHEET_BYTES if suffix_of(path) == ".xlsx" else most
+        for more_bytes, more_rows in _sizes_of_parts(path):
+            size, rows = size + more_bytes, rows + more_rows
+            if max(size, path.stat().st_size) > most or rows > MOST_ROWS:
+                limit = f"{MOST_ROWS:,} rows" if rows > MOST_ROWS else f"{format_bytes(most)} once unpacked"
+                raise BadInputError(f"{path} holds more than {limit}, the limit. Save a part of it, as JSONL.")
+    except (OSError, zipfile.BadZipFile) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise BadInputError(f"Cannot read {path}: {reason}. Check the path and the file.") from None
+    return size
+
+
+def _sizes_of_parts(path: Path) -> Iterator[tuple[int, int]]:
+    """Yields the bytes and the rows of one part of a file after another."""
+    if suffix_of(path) == ".parquet":
+        yield from ((batch.nbytes, batch.num_rows) for batch in _parquet_batches(path))
+    elif suffix_of(path) == ".xlsx":
+        with zipfile.ZipFile(path) as workbook:
+            yield from ((member.file_size, 0) for member in workbook.infolist() if member.filename.endswith(".xml"))
+    else:
+        with open_bytes(path) as file:
+            while chunk := file.read(MB):
+                yield len(chunk), 0 if suffix_of(path) == ".json" else chunk.count(b"\n")
+
+
+@dataclass(frozen=True)
+class Contents(Generic[T]):
+    """What a reader made of a user's file, so that the plan can show it."""
+
+    items: list[T]
+    kind: str  # of an item, such as "question"
+    used: list[str] = field(default_factory=list)  # columns
+    unused: list[str] = field(default_factory=list)
+    share: float = 1  # of the file
+    notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, table: Table, items: list[T], kind: str) -> "Contents[T]":
+        unused = [name for name in table.columns if name not in table.used]
+        return cls(items, kind, list(table.used), unused, table.share, table.notes)
+
+    def holding(self, items: list[Any], kind: str | None = None) -> "Contents[Any]":
+        """The same file, with its items in another form."""
+        return Contents(items, kind or self.kind, self.used, self.unused, self.share, self.notes)
+
+    def describe(self) -> str:
+        """The count, the columns and one example."""
+        parts = [format_count(len(self.items), self.kind)]
+        if self.share < 1:
+            parts.append(f", which are {self.share:.0%} of a large file")
+        if self.used:
+            parts.append(f", from {_listed(self.used)}")
+        if self.unused:
+            parts.append(f"; not used: {_listed(self.unused)}")
+        parts += [f"; {note}" for note in self.notes]
+        shortener = reprlib.Repr()
+        shortener.maxstring, shortener.maxdict = 160, 6
+        first: Any = self.items[0]
+        first = first._asdict() if hasattr(first, "_asdict") else first
+        return f"{''.join(parts)}. The first: {shortener.repr(first)}"
+
+
+def _listed(columns: list[str]) -> str:
+    return ", ".join(f"`{name}`" for name in columns[:12])
+
+
+def read_once(reader: Callable[..., Contents[T]]) -> Callable[..., Contents[T]]:
+    """Keeps what a reader returned until the file changes. A plan asks for it several times."""
+
+    @functools.lru_cache(maxsize=16)
+    def read(path: Path, version: object, *options: Any) -> Contents[T]:
+        return reader(path, *options)
+
+    @functools.wraps(reader)
+    def read_if_changed(path: Path, *options: Any) -> Contents[T]:
+        stat = path.stat() if path.is_file() else None
+        return read(path, stat and (stat.st_ino, stat.st_size, stat.st_mtime_ns), *options)
+
+    return read_if_changed

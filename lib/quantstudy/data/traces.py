@@ -1,23 +1,22 @@
-"""Logs of requests without their text: Mooncake's, Azure's, BurstGPT's, or any table of lengths."""
+"""Traces, which are logs without their text, and the arrival times and busy period of a trace or a log."""
 
-import functools
+import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike, NDArray
+from pydantic import BaseModel
 
-from quantstudy.config.tasks import TABLE_SUFFIXES
-from quantstudy.config.workloads import Workload, WorkloadEntry
-from quantstudy.data.contents import Contents, read_once
-from quantstudy.data.envelopes import unwrapped
-from quantstudy.data.tables import Row, Table, token_count
-from quantstudy.data.times import Clock, spread
+from quantstudy.config.workloads import RequestSource
+from quantstudy.data.documents import unwrapped
+from quantstudy.data.tables import Contents, Row, Table, column_name, read_once, token_count
 from quantstudy.errors import BadInputError
-from quantstudy.files import parse_json, suffix_of, user_path
+from quantstudy.files import parse_json, user_path
 
 _MOONCAKES_BLOCK = 512  # the tokens that one of its `hash_ids` stands for
 _BLOCKS = (_MOONCAKES_BLOCK, 16, 32, 64, 128, 256, 1024)
-_MOONCAKES_LEAST_GAP = 60  # a mean gap so long is in milliseconds, in any trace that one would replay
 _INPUT = (
     *["input length", "input tokens", "contexttokens", "request tokens", "num prefill tokens"],
     *["prompt tokens", "isl"],
@@ -27,6 +26,18 @@ _OUTPUT = (
     *["completion tokens", "osl"],
 )
 
+_PER_SECOND = {"s": 1, "seconds": 1, "ms": 1e3, "milliseconds": 1e3, "us": 1e6, "ns": 1e9}
+_UNIT = rf"[ (\[]*(?:(?P<unit>{'|'.join(_PER_SECOND)})[)\]]?)?"
+_ARRIVAL = re.compile(rf"(@?time ?stamp|ts|date ?time|(arriv(ed|al)|start(ed)?|received|sent) ?(at|time)?){_UNIT}")
+_ARRIVAL_OR_DURATION = re.compile(rf"(time|t|offset)?{_UNIT}")
+_NO_TIME = re.compile(r"duration|latency|seed|hash|tokens|id$")
+_DATE = re.compile(r"\d+[/.-]\d\d?[/.-]\d+[T ,]+\d\d?:")
+_EPOCH = (946_684_800, 4_102_444_800)  # the years 2000 to 2100, in seconds since 1970
+_YEAR = 365 * 86_400
+_BUSY_SECONDS = 300
+_FEWEST_ARRIVALS = 30  # a shorter run of them says nothing of a rate
+_MOST_GAPS = 20_000
+
 
 class Request(NamedTuple):
     input_tokens: int
@@ -35,20 +46,7 @@ class Request(NamedTuple):
     hash_ids: list[int] | None  # of its prompt's blocks. Prompts that share a prefix have the same first ones
 
 
-def _table(path: Path) -> Table:
-    remedy = "`input_tokens` and `output_tokens`. Add one, in a file that ends in .csv or .jsonl."
-    return Table(path, lambda names: names & set(_INPUT) and names & set(_OUTPUT), remedy)
-
-
-def looks_like_trace(path: Path) -> bool:
-    try:
-        first = next(map(unwrapped, _table(path).rows()), None) if suffix_of(path) in TABLE_SUFFIXES else None
-    except BadInputError:
-        return False
-    return bool(first and first.find(*_INPUT) and first.find(*_OUTPUT))
-
-
-def trace_of(workload: Workload | WorkloadEntry) -> Contents[Request]:
+def trace_of(workload: RequestSource) -> Contents[Request]:
     return read_trace(user_path(str(workload.trace)), workload.time_unit, workload.hashed_tokens, workload.time_column)
 
 
@@ -63,8 +61,9 @@ def read_trace(
     path: Path, time_unit: str | None = None, block: int | None = None, time_column: str | None = None
 ) -> Contents[Request]:
     """The requests in order of time. Rows without tokens in and out, such as failures, count for nothing."""
-    table = _table(path)
-    clock = Clock(path, time_column, time_unit)
+    remedy = "`input_tokens` and `output_tokens`. Add one, in a file that ends in .csv or .jsonl."
+    table = Table(path, lambda names: names & set(_INPUT) and names & set(_OUTPUT), remedy)
+    clock = Clock(path, time_column)
     requests = []
     left_out = 0
     for row in map(unwrapped, table.rows()):
@@ -77,7 +76,7 @@ def read_trace(
         raise BadInputError(f"{path} holds no request with `input_tokens` and `output_tokens`. Add some.")
     if left_out:
         table.notes.append(f"{left_out:,} left out, as failed or without tokens")
-    column, seconds = clock.times(functools.partial(_unit_of_format, table, block or hashed_tokens(requests)))
+    column, seconds = clock.times(time_unit, _unit_of_format(table, block or hashed_tokens(requests)))
     if column:
         if np.isnan(seconds).any():
             place = clock.places[np.isnan(seconds).argmax()]
@@ -113,10 +112,124 @@ def _request(row: Row) -> Request | None:
     return request if request.input_tokens and request.output_tokens else None
 
 
-def _unit_of_format(table: Table, block: int, mean_gap: float) -> str | None:
-    """The unit of a bare `timestamp`, if the other columns show a known format: BurstGPT's or Mooncake's."""
+def _unit_of_format(table: Table, block: int) -> str | None:
+    """Returns the unit of a bare `timestamp`, if the other columns show a known format: BurstGPT's or Mooncake's."""
     if {"request tokens", "response tokens"} <= table.used.keys():
         return "s"
-    has_its_blocks = "hash ids" in table.used and block == _MOONCAKES_BLOCK
-    has_its_names = {"input length", "output length"} <= table.used.keys()
-    return "ms" if has_its_blocks or (has_its_names and mean_gap >= _MOONCAKES_LEAST_GAP) else None
+    return "ms" if "hash ids" in table.used and block == _MOONCAKES_BLOCK else None
+
+
+class Clock:
+    """A clock is shown each request of a file, and then reads their arrival times. No message quotes a value."""
+
+    def __init__(self, path: Path, time_column: str | None = None) -> None:
+        self._path = path
+        self._chosen = time_column and column_name(time_column)
+        self.places: list[str] = []
+        self._seen: set[str] = set()
+        self._candidates: dict[str, list[Any]] = {self._chosen: []} if self._chosen else {}
+
+    def note(self, row: Row) -> None:
+        for name in [] if self._chosen else row.fields.keys() - self._seen:
+            if (value := row.fields[name]) not in (None, ""):
+                self._seen.add(name)
+                if name and not isinstance(value, dict | list) and _may_be_times(name, str(value)):
+                    self._candidates[name] = [None] * len(self.places)
+        for name, values in self._candidates.items():
+            values.append(row.nested(name))
+        self.places.append(row.place)
+
+    def times(self, unit: str | None = None, usual_unit: str | None = None) -> tuple[str | None, NDArray]:
+        """Returns the column and each request's seconds, or NaN. A known format has a `usual_unit` for `timestamp`."""
+        names = list(filter(_ARRIVAL.fullmatch, self._candidates)) or list(self._candidates)
+        if not names:
+            return None, np.full(len(self.places), np.nan)
+        if len(names) > 1:
+            listed = " or ".join(f"`{name}`" for name in sorted(names))
+            raise BadInputError(f"The arrival times in {self._path} could be {listed}. Name one with `time_column`.")
+        (name,) = names
+        text = pd.Series(self._candidates[name], index=self.places, dtype=object).astype("str").str.strip()
+        text = text.where(text.str.contains(r"\d"))  # "n/a" and "-" are no time
+        if not text.count():
+            raise BadInputError(f"No request in {self._path} has a time in `{name}`. Check `time_column`.")
+        has_dates = ":" in text.dropna().iloc[0]
+        # A spreadsheet writes a capital E, as in 1.77236E+12, when it has rounded a number.
+        values = _dates(text) if has_dates else pd.to_numeric(text.mask(text.str.contains("E")), errors="coerce")
+        if (is_unread := text.notna() & ~np.isfinite(values)).any():
+            raise BadInputError(
+                f"{is_unread.idxmax()}: `{name}` holds no time. Write plain numbers with all their digits, or dates as "
+                "in 2026-01-31 12:00:00.5, or name another column with `time_column`."
+            )
+        seconds = values if has_dates else values / self._per_second(name, values.dropna(), unit, usual_unit)
+        return name, seconds.to_numpy(dtype=float)
+
+    def _per_second(self, name: str, numbers: pd.Series, unit: str | None, usual_unit: str | None) -> float:
+        """Finds how many of a column's units make a second: by their size if they count from 1970, or else by name."""
+        is_named = self._chosen or _ARRIVAL.fullmatch(name)
+        for scale in [_PER_SECOND[unit]] if unit else _PER_SECOND.values():
+            # Durations of a few seconds, in nanoseconds, look like times that are spread over decades.
+            if (numbers / scale).between(*_EPOCH).all() and (is_named or np.ptp(numbers) / scale < _YEAR):
+                return scale
+        rises_from_0 = numbers.is_monotonic_increasing and numbers.iloc[0] * len(numbers) < 10 * np.ptp(numbers)
+        if not (is_named or rises_from_0 or not numbers.any()):
+            raise BadInputError(
+                f"{self._path}: `{name}` could hold arrival times or durations. Name the arrival times with "
+                "`time_column`, or call this column `duration`."
+            )
+        named = re.search(rf"(^|\W|time|stamp){_UNIT}$", name)
+        unit = unit or (named and named["unit"]) or (usual_unit if name == "timestamp" else None)
+        if not unit:
+            raise BadInputError(
+                f"{self._path}: `{name}` could count seconds, milliseconds or a spreadsheet's days. Write dates, name "
+                "the column `timestamp_s` or `timestamp_ms`, or give a trace its `time_unit`."
+            )
+        return _PER_SECOND[unit]
+
+
+def _may_be_times(name: str, first_value: str) -> bool:
+    is_absolute = _DATE.match(first_value) or re.fullmatch(r"[1-4]\d{9}(\d{3}){0,3}([.,]\d+)?", first_value)
+    is_named = _ARRIVAL.fullmatch(name) or _ARRIVAL_OR_DURATION.fullmatch(name)
+    return bool(is_named or (is_absolute and len(first_value) < 50 and not _NO_TIME.search(name)))
+
+
+def _dates(text: pd.Series) -> pd.Series:
+    """Reads ISO dates as seconds since 1970. A date without a time zone is taken as UTC."""
+    iso = text.str.removesuffix(" UTC").str.replace(",", ".")  # Python's logging writes a fraction after a comma
+    dates = pd.to_datetime(iso, format="ISO8601", utc=True, errors="coerce")
+    return (dates.dt.as_unit("us") - pd.Timestamp(0, unit="us", tz="UTC")).dt.total_seconds()
+
+
+class BusyPeriod(BaseModel):
+    began: float
+    ended: float
+    rate: float
+    gaps: list[float]  # between its arrivals, as shares of their mean
+
+    def holds(self, seconds: float | None) -> bool:
+        return seconds is not None and self.began <= seconds <= self.ended
+
+
+def spread(times: ArrayLike) -> NDArray:
+    """Sorts arrival times. Equal ones come from a coarse clock, so they are spread over the step that follows."""
+    times = np.sort(np.asarray(times, dtype=float))
+    gaps = np.diff(times)
+    if gaps.all() or not gaps.any():
+        return times
+    is_tied = np.append(gaps == 0, False) | np.append(False, gaps == 0)
+    return np.sort(times + is_tied * gaps[gaps > 0].min() * np.random.default_rng(0).random(len(times)))
+
+
+def busy_period(times: NDArray) -> BusyPeriod | None:
+    """Finds the five minutes with the most requests, or a sparse file's densest thirty. `times` are in order."""
+    if len(times) < _FEWEST_ARRIVALS or times[-1] == times[0]:
+        return None
+    most = int((times.searchsorted(times + _BUSY_SECONDS, side="right") - np.arange(len(times))).max())
+    count = max(most, _FEWEST_ARRIVALS)
+    first = int((times[count - 1 :] - times[: len(times) - count + 1]).argmin())
+    busiest = times[first : first + count]
+    seconds = busiest[-1] - busiest[0]
+    if times[-1] - times[0] > _BUSY_SECONDS:  # or one burst in a quiet file would set the rate
+        seconds = max(seconds, _BUSY_SECONDS)
+    gaps = np.diff(busiest)[:_MOST_GAPS]
+    shares = gaps / gaps.mean() if gaps.any() else np.ones(len(gaps))
+    return BusyPeriod(began=busiest[0], ended=busiest[-1], rate=(count - 1) / seconds, gaps=shares.round(4).tolist())

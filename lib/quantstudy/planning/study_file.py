@@ -13,13 +13,13 @@ from typing import Any
 import yaml
 from ruamel.yaml import YAML
 
-from quantstudy.accuracy.own_data import read_task
+from quantstudy.accuracy.task_configs import read_task
 from quantstudy.config.loader import INPUTS, STUDY_FILE, read_values
 from quantstudy.config.named_files import NamedFile, named_files, with_files_renamed
 from quantstudy.config.study import Study
 from quantstudy.config.tasks import BUILTIN_TASKS, Task
 from quantstudy.data.documents import read_entries
-from quantstudy.data.task_files import config_files
+from quantstudy.data.lm_eval_tasks import config_files, task_files_under
 from quantstudy.data.traces import trace_of
 from quantstudy.errors import BadInputError
 from quantstudy.files import digest, files_under, fingerprint, read_text, write_atomically
@@ -159,7 +159,7 @@ class Inputs:
         return home if len(files) > 1 else f"{home}/{files[0].name}"
 
     def copy_task_folder(self, folder: Path) -> str:
-        files = [path for path in files_under(folder).values() if path.suffix == ".yaml" and _is_task_file(path)]
+        files = task_files_under(folder)
         return self._copy_tasks(files, folder) if files else str(folder)
 
     def _copy_tasks(self, files: list[Path], top: Path | None = None) -> str:
@@ -185,16 +185,12 @@ class Inputs:
             elif key in ("data_files", "dataset_path") and (data := self._study.data_folder / node.value).exists():
                 is_outside = Path(node.value).is_absolute() or ".." in Path(node.value).parts
                 files = files_under(data)
-                if sum(own.stat().st_size for own in files.values()) > _MOST_BYTES:
+                if sum(file.stat().st_size for file in files.values()) > _MOST_BYTES:
                     continue
                 home = Path(TASK_DATA) if is_outside else Path(TASK_DATA, node.value).parent
-                self.files |= {str(home / name): own.read_bytes() for name, own in files.items()}
+                self.files |= {str(home / name): file.read_bytes() for name, file in files.items()}
                 text = text.replace(node.value, data.name) if is_outside and not self._study.data_dir else text
         return text.encode()
-
-
-def _is_task_file(path: Path) -> bool:
-    return any(line.startswith(("task:", "group:")) for line in read_text(path).splitlines())
 
 
 def _scalars(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,0 +1,279 @@
+"""Requests as a study holds them: their turns in OpenAI's form, and their slices, with the order of judging them."""
+
+import functools
+import json
+import math
+import random
+import sys
+import unicodedata
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from quantstudy.data.tables import parsed
+from quantstudy.errors import BadInputError
+
+_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
+_ROLES |= {"observation": "tool", "function": "tool", "function_response": "tool"}
+_KEPT = ("name", "tool_call_id", "reasoning", "reasoning_content")
+
+Turn = dict[str, Any]
+Turns = list[Turn]
+
+Document = str | Turns  # plain text or a conversation
+
+BYTES_PER_TOKEN = 4
+
+MAJOR_SHARE = 0.05  # of a log. Nothing passes until each slice this large has had its conversations
+CONVERSATIONS_OF_A_SLICE = 20
+MOST_SLICES = 30
+_LENGTHS = {1024: "under 1k tokens", 4096: "1k to 4k tokens", 16384: "4k to 16k tokens", math.inf: "over 16k tokens"}
+_RARE_LANGUAGE = 0.02  # below this, most are short texts that were taken for another
+_SURE = 0.9
+_TELLING_CHARACTERS = 300
+
+
+class UnsendableError(BadInputError):
+    """A study cannot send this request as it was. A log counts such rows by their `reason`, and goes on."""
+
+    def __init__(self, place: str, reason: str, message: str = "") -> None:
+        super().__init__(message or f"{place}: a study cannot send requests that {reason}. Remove the row.")
+        self.reason = reason
+
+
+def as_turns(given: list[dict[str, Any]], place: str) -> Turns:
+    """Reads a conversation in OpenAI's or ShareGPT's form. A call or a result that lacks its id gets one."""
+    turns = [_turn(turn, place) for turn in given]
+    unanswered: list[str] = []
+    for number, turn in enumerate(turns):
+        if "tool_calls" in turn:
+            unanswered = [
+                call.setdefault("id", f"c{number:04d}{index:04d}") for index, call in enumerate(turn["tool_calls"])
+            ]
+        if turn["role"] == "tool":
+            turn.setdefault("tool_call_id", unanswered.pop(0) if unanswered else f"c{number:08d}")
+    return turns
+
+
+def _turn(turn: dict[str, Any], place: str) -> Turn:
+    speaker = unicodedata.normalize("NFKC", str(turn.get("from", turn.get("role", "user")))).strip(" .").lower()
+    content = turn.get("value") if "from" in turn else turn.get("content")
+    calls = turn.get("tool_calls") or turn.get("function_call")
+    if speaker == "function_call":
+        speaker, calls, content = "assistant", content, None
+    if isinstance(content, list):
+        parts = [{"text": part} if isinstance(part, str) else part for part in content]
+        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
+            raise UnsendableError(place, "hold a picture, a sound or a file")
+        content = "\n".join(part["text"] for part in parts)
+    text = "" if content is None else str(content)
+    # A log repeats its system prompts and its earlier turns, and one copy of each is enough.
+    whole: Turn = {"role": sys.intern(_ROLES.get(speaker, speaker)), "content": sys.intern(text)}
+    whole |= {key: turn[key] for key in _KEPT if turn.get(key)}
+    return whole | {"tool_calls": _calls(calls, place)} if calls else whole
+
+
+def _calls(given: Any, place: str) -> list[dict[str, Any]]:
+    given = parsed(given)
+    calls = []
+    for call in given if isinstance(given, list) else [given]:
+        function = call.get("function") or call if isinstance(call, dict) else None
+        if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+            raise BadInputError(f"{place}: a tool call has no function's name. Mend it, or remove the row.")
+        arguments = function.get("arguments") or {}
+        written = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        named = {"id": str(call["id"])} if call.get("id") else {}
+        calls.append(named | {"type": "function", "function": {"name": function["name"], "arguments": written}})
+    return calls
+
+
+def said_in(turn: Turn) -> str:
+    """A turn's text, and its calls as most models write them."""
+    calls = [
+        json.dumps(
+            {"name": call["function"]["name"], "arguments": parsed(call["function"]["arguments"])}, ensure_ascii=False
+        )
+        for call in turn.get("tool_calls") or []
+    ]
+    return "\n".join(filter(None, [turn.get("content"), *calls]))
+
+
+def written_in(turn: Turn) -> str:
+    """All that a model wrote for an answer: its thinking, its text and its calls."""
+    thinking = turn.get("reasoning") or turn.get("reasoning_content")
+    return f"{thinking}\n{said_in(turn)}" if thinking else said_in(turn)
+
+
+def in_chat_format(tokenizer: Any, turns: Turns, options: dict[str, Any], **settings: Any) -> str:
+    """Renders a conversation as the server would. Templates take a call's arguments as a mapping."""
+
+    def for_template(turn: Turn) -> Turn:
+        calls = [
+            call | {"function": call["function"] | {"arguments": parsed(call["function"]["arguments"])}}
+            for call in turn.get("tool_calls", [])
+        ]
+        return turn | {"tool_calls": calls} if calls else turn
+
+    settings |= options.get("chat_template_kwargs", {}) | {"tools": options.get("tools"), "tokenize": False}
+    return tokenizer.apply_chat_template(list(map(for_template, turns)), **settings)
+
+
+class Prompt(NamedTuple):
+    """A text or a conversation with the rest of its request. `prompt_of` takes a last answer out of its turns."""
+
+    document: Document
+    answer: str | None = None  # with any thinking and tool calls
+    max_tokens: int | None = None
+    options: dict[str, Any] = {}
+    answer_tokens: int | None = None  # as the server counted them
+
+    @property
+    def body(self) -> dict[str, Any]:
+        """The request as vLLM's chat or completions route takes it."""
+        return {"prompt" if isinstance(self.document, str) else "messages": self.document} | self.options
+
+    def as_sent(self, parses_calls: bool) -> dict[str, Any]:
+        """A server without a tool parser refuses to choose a tool, but can still be shown them."""
+        return self.body | ({"tool_choice": "none"} if "tools" in self.options and not parses_calls else {})
+
+    @property
+    def text(self) -> str:
+        """All that the model reads, but for the template's own words."""
+        parts = [self.document] if isinstance(self.document, str) else list(map(said_in, self.document))
+        tools = [json.dumps(self.options["tools"], ensure_ascii=False)] if "tools" in self.options else []
+        return "\n\n".join([*tools, *parts])
+
+    @property
+    def rough_tokens(self) -> int:
+        return len(self.text.encode(errors="replace")) // BYTES_PER_TOKEN
+
+    @property
+    def logged_tokens(self) -> int:
+        """The length of the logged answer, or 0 if the file does not tell."""
+        return self.answer_tokens or math.ceil(len((self.answer or "").encode(errors="replace")) / BYTES_PER_TOKEN)
+
+    @property
+    def user_turns(self) -> list[str]:
+        if isinstance(self.document, str):
+            return [self.document]
+        return [turn["content"] for turn in self.document if turn["role"] == "user"]
+
+    @property
+    def is_structured(self) -> bool:
+        return (
+            "structured_outputs" in self.options
+            or self.options.get("response_format", {}).get("type", "text") != "text"
+        )
+
+
+def prompt_of(entry: Prompt) -> Prompt:
+    """Splits a whole conversation into its request and its answer, unless the request asks to continue that."""
+    if entry.answer or entry.options.get("continue_final_message"):
+        return entry
+    answer = None
+    document = entry.document
+    while isinstance(document, list) and document and document[-1]["role"] == "assistant":
+        *document, last = document
+        answer = written_in(last)
+    return entry._replace(document=document, answer=answer)
+
+
+def turn_by_turn(prompt: Prompt) -> list[Prompt]:
+    """Each request that a conversation made: its turns so far, and the answer that followed."""
+    if isinstance(prompt.document, str) or prompt.options.get("continue_final_message"):
+        return [prompt]
+    turns = prompt.document
+    answers = [place for place, turn in enumerate(turns) if place and turn["role"] == "assistant"]
+    return [*(Prompt(turns[:place], written_in(turns[place]), options=prompt.options) for place in answers), prompt]
+
+
+class Item(NamedTuple):
+    """One conversation, by one of its requests."""
+
+    name: str
+    prompt: Prompt
+    slices: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class RequestSet:
+    items: list[Item]  # in the order in which they are judged
+    is_users: bool
+    covering: int  # how many of the first give every major slice its conversations
+
+    @classmethod
+    def of(cls, items: list[Item], is_users: bool) -> "RequestSet":
+        """Each slice takes its next item when that is due. Within one mix of slices, the order is a seeded shuffle."""
+        fewest = CONVERSATIONS_OF_A_SLICE if is_users else 2
+        waiting: dict[str, list[Item]] = defaultdict(list)
+        for item in random.Random(0).sample(items, len(items)):
+            for name in item.slices or [""]:
+                waiting[name].append(item)
+        shares = {name: len(members) / len(items) for name, members in waiting.items()}
+        wanted = {name: min(fewest, len(waiting[name])) for name in waiting if shares[name] >= MAJOR_SHARE}
+        taken: Counter[str] = Counter()
+
+        def due(name: str) -> float:
+            pace = min(1, shares[name] / MAJOR_SHARE)
+            return (min(taken[name], fewest) + max(0, taken[name] - fewest) / shares[name]) / pace
+
+        ordered: dict[str, Item] = {}
+        covering = 0
+        while waiting:
+            name = min(waiting, key=due)
+            item = waiting[name].pop()
+            if item.name not in ordered:
+                ordered[item.name] = item
+                if any(taken[each] < wanted.get(each, 0) for each in item.slices or [""]):
+                    covering = len(ordered)
+                taken.update(item.slices or [""])
+            if not waiting[name]:
+                del waiting[name]
+        return cls(list(ordered.values()), is_users, covering if is_users else 0)
+
+    @functools.cached_property
+    def sizes(self) -> dict[str, int]:
+        return dict(Counter(name for item in self.items for name in item.slices).most_common())
+
+    @functools.cached_property
+    def mixes(self) -> Counter[tuple[str, ...]]:
+        """How many items have each combination of slices."""
+        return Counter(item.slices for item in self.items)
+
+
+def by_label(labels: list[str]) -> list[tuple[str, ...]]:
+    usual = dict(Counter(labels).most_common(MOST_SLICES - 1))
+    return [(label if label in usual else "the rest",) for label in labels]
+
+
+def by_content(prompts: list[Prompt]) -> list[tuple[str, ...]]:
+    """Each request's language, length and features. What all requests have in common makes no slice."""
+    guesses = [_language_of(prompt) for prompt in prompts]
+    sure = Counter(language for language, is_sure in guesses if is_sure)
+    least = max(2, _RARE_LANGUAGE * len(prompts))
+    found = [
+        [
+            language if sure[language] >= least else "",  # a guess will do for a language that the log surely has
+            next(name for most, name in _LENGTHS.items() if prompt.rough_tokens < most),
+            "tools" if "tools" in prompt.options else "",
+            "structured output" if prompt.is_structured else "",
+            "several turns" if len(prompt.user_turns) > 1 else "",
+        ]
+        for prompt, (language, _) in zip(prompts, guesses, strict=True)
+    ]
+    sizes = Counter(name for names in found for name in names)
+    return [tuple(name for name in names if name and sizes[name] < len(prompts)) for names in found]
+
+
+def _language_of(prompt: Prompt) -> tuple[str, bool]:
+    from babel import Locale
+
+    code, certainty = _identifier().classify(" ".join(prompt.user_turns)[-_TELLING_CHARACTERS:])
+    return Locale("en").languages.get(code, code), certainty >= _SURE
+
+
+@functools.cache
+def _identifier() -> Any:
+    from py3langid.langid import MODEL_FILE, LanguageIdentifier
+
+    return LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)
