@@ -70,7 +70,7 @@ class Tally:
 
 
 def _with_draws(requests: list[Any]) -> Iterator[tuple[Any, ...]]:
-    """Each request's arguments. The `repeats` of a sampled one get their numbers too, so that each has its own seed."""
+    """Yields each request's arguments. The `repeats` of a sampled one are numbered, so that each has its own seed."""
     seen: Counter[tuple[str, int, str]] = Counter()
     for request in requests:
         context, settings = request.args
@@ -100,8 +100,8 @@ class ServedModel(TemplateLM):
         self.answers = answers
         self.sketches = sketches
         self.generates = generates
-        self.own_markers = markers_in(str(self.tokenizer.chat_template))
-        self.markers = self.own_markers or USUAL_MARKERS
+        self.template_markers = markers_in(str(self.tokenizer.chat_template))
+        self.markers = self.template_markers or USUAL_MARKERS
         self.tallies: dict[str, Tally] = defaultdict(Tally)
 
     @property
@@ -269,7 +269,7 @@ class ServedModel(TemplateLM):
         }
         if sampling.get("temperature"):
             sampling["seed"] = self.settings.seed + draw
-        if self.own_markers:
+        if self.template_markers:
             sampling["skip_special_tokens"] = False  # the markers may be such
 
         def ask(max_tokens: int, stop: list[str]) -> tuple[dict[str, Any], int]:

@@ -61,7 +61,7 @@ def read_rows(task: Task) -> list[dict[str, Any]]:
 
 
 def _is_unlabelled(path: Path, task: Task) -> bool:
-    """Whether the table holds texts or conversations, and no answers to them."""
+    """Whether a task's table holds texts or conversations, and no answers to them."""
 
     def is_header(names: set[str]) -> bool:
         return bool(names & {*_UNLABELLED_COLUMNS, *ANSWER_COLUMNS} - {""})
@@ -126,7 +126,7 @@ def _with_choices(row: dict[str, Any]) -> str:
 
 
 def _perplexity_results(row: dict[str, Any], logprobs: list[float]) -> dict[str, tuple[float, int]]:
-    """lm-eval counts words by their spaces, so its perplexity overflows on Chinese."""
+    """Counts an item's words and bytes. lm-eval counts words by their spaces, and so overflows on Chinese."""
     text = row["text"]
     return {"word_perplexity": (logprobs[0], count_words(text)), "bits_per_byte": (logprobs[0], len(text.encode()))}
 
@@ -168,7 +168,7 @@ def task_over(name: str, rows: list[dict[str, Any]], kind: str) -> dict[str, Any
 
 
 def windowed_config(leaf: Any) -> dict[str, Any] | None:
-    """The same lm-eval task with a window for an item. None if it is of another kind, or its documents are short."""
+    """Remakes a perplexity task with a window for each item. It returns None for other tasks, and for short texts."""
     if leaf.get_config("output_type") != "loglikelihood_rolling":
         return None
     rows = []
@@ -207,7 +207,7 @@ def judge(reply: str, answers: list[str]) -> dict[str, float]:
 
 
 def _compare(reply: str, answer: str) -> tuple[bool, bool]:
-    """Looks at as many lines as the answer has or, if that is a JSON object or list, at the reply's first."""
+    """Tells whether a reply holds an answer, and whether it holds nothing else, in as many lines as the answer has."""
     if right_value := _first_json(answer, whole=True):
         holds = _first_json(reply) == right_value
         return holds, holds and bool(_first_json(regex.sub(r"^```\w*|```$", "", reply.strip()), whole=True))

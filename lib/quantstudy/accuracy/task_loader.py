@@ -210,7 +210,7 @@ def _configure(leaf: Any, task: Task, seed: int) -> None:
 
 
 def _seed_examples_by_item(leaf: Any, seed: int) -> None:
-    """lm-eval draws examples for one item after another, so an item's prompt would change with the `limit`."""
+    """Seeds each item's examples by the item. lm-eval draws them in turn, so they would change with the `limit`."""
     build_context = leaf.fewshot_context
 
     def fewshot_context(doc: Any, *arguments: Any, **options: Any) -> Any:

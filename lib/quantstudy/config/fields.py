@@ -213,7 +213,7 @@ def as_mapping(value: Any) -> dict[str, Any]:
 
 
 def _as_engine_args(value: Any, info: ValidationInfo) -> dict[str, Any]:
-    """A config file is read here, so that the study holds its content, and none of its secrets."""
+    """Reads vLLM's flags. A `config` file is read here, so that the study holds its content and hides its secrets."""
     flags = {_as_flag_name(key): _as_engine_value(item) for key, item in as_mapping(value).items()}
     if info.context != USER_INPUT or "config" not in flags:
         return flags
@@ -225,13 +225,13 @@ def _as_engine_args(value: Any, info: ValidationInfo) -> dict[str, Any]:
 
 
 def _as_flag_name(key: object) -> str:
-    """What follows a dot is a key within the flag's mapping, which stays as it was typed."""
+    """Spells a flag as the fields do. What follows a dot is a key within its mapping, and stays as it was typed."""
     flag, dot, inner = str(key).strip().partition(".")
     return f"{normal_key(flag)}{dot}{inner}"
 
 
 def _as_template_kwargs(value: Any, info: ValidationInfo) -> dict[str, Any]:
-    """The keys are a template's own variables, so they stay as they were typed."""
+    """Reads a chat template's variables, whose names stay as they were typed."""
     for key in as_mapping(value):
         if info.context == USER_INPUT and is_credential_key(str(key)):
             raise ValueError(f"`{key}` looks like a secret, and these go into prompts and into the run; remove it")

@@ -40,7 +40,7 @@ def without_mode(flags: Flags) -> Flags:
 
 
 def merged(flags: Flags, more: Flags) -> Flags:
-    """Those of `more` replace plain values, and add to mappings."""
+    """Merges two sets of flags. Those of `more` replace plain values, and add to mappings."""
     both = [name for name in more if isinstance(flags.get(name), dict) and isinstance(more[name], dict)]
     return flags | more | {name: merged(flags[name], more[name]) for name in both}
 

@@ -66,7 +66,7 @@ def read_values(path: Path) -> tuple[dict[str, Any], Places]:
 
 
 def _with_inputs_beside(value: Any, folder: Path) -> Any:
-    """A run's study file names the run's own copies of its inputs, and so works from any folder."""
+    """Points a run's study file at the run's copies of its inputs, so that it works from any folder."""
     if isinstance(value, dict):
         return {key: _with_inputs_beside(item, folder) for key, item in value.items()}
     if isinstance(value, list):

@@ -45,7 +45,7 @@ class NamedFile:
 
     @property
     def place_in_project(self) -> str | None:
-        """Where every clone has it, if it comes with the ready studies."""
+        """The file's path within the project, if it comes with the ready studies."""
         return next((name for name in READY_FILES if self.name == name or self.path == ROOT / name), None)
 
     @property

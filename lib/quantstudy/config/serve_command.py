@@ -123,7 +123,7 @@ def _server_in(words: list[str], exported: Variables) -> tuple[list[str], Variab
 
 
 def _container_variables(options: list[str], outside: Variables) -> Variables:
-    """Those that `-e` gives a container. With a name alone, it passes on the shell's value."""
+    """Finds the variables that `-e` gives a container. With a name alone, it passes on the shell's value."""
     env: Variables = {}
     for previous, word in itertools.pairwise(options):
         if previous in ("-e", "--env") or word.startswith(("--env=", "-e")):
@@ -153,7 +153,7 @@ def _without_shell_variables(words: list[str], env: Variables) -> tuple[list[str
 
 
 def _key_reference(name: str) -> str:
-    """A study's servers have keys of their own, and the command to deploy asks the shell for the user's."""
+    """Returns a reference that stands for the user's API key. A study's servers have keys of their own."""
     redaction.keep({name: "left-to-the-shell"})
     return f"${{{name}}}"
 

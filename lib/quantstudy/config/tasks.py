@@ -88,7 +88,7 @@ class Task(Section):
 
     @property
     def is_requests(self) -> bool:
-        """Whether the reference's own answers to it are the measure, and not lm-eval."""
+        """Whether this task is judged by the reference's answers to requests, and not by lm-eval."""
         return self.name in (BUILTIN_CHAT, LOG) and not (self.file or self.config)
 
     @property

@@ -336,7 +336,7 @@ class _Reader:
             )
 
     def _split(self, requests: list[Logged]) -> tuple[list[tuple[int, tuple[str, ...]]], list[int]]:
-        """A conversation judges or calibrates, and never both. One request stands for it, unlike any other chosen."""
+        """Divides the conversations into those that judge and those that calibrate. One request stands for each."""
         conversations = defaultdict(list)
         for place, request in enumerate(requests):
             conversations[request.conversation].append(place)

@@ -133,7 +133,7 @@ class Prompt(NamedTuple):
         return {"prompt" if isinstance(self.document, str) else "messages": self.document} | self.options
 
     def as_sent(self, parses_calls: bool) -> dict[str, Any]:
-        """A server without a tool parser refuses to choose a tool, but can still be shown them."""
+        """Returns the body to send. A server without a tool parser can be shown tools, but refuses to choose one."""
         return self.body | ({"tool_choice": "none"} if "tools" in self.options and not parses_calls else {})
 
     @property
@@ -188,7 +188,7 @@ def turn_by_turn(prompt: Prompt) -> list[Prompt]:
 
 
 class Item(NamedTuple):
-    """One conversation, by one of its requests."""
+    """An item is one conversation, for which one of its requests stands."""
 
     name: str
     prompt: Prompt
@@ -203,7 +203,7 @@ class RequestSet:
 
     @classmethod
     def of(cls, items: list[Item], is_users: bool) -> "RequestSet":
-        """Each slice takes its next item when that is due. Within one mix of slices, the order is a seeded shuffle."""
+        """Orders the items so that each slice gets its first conversations early, and then its share of the rest."""
         fewest = CONVERSATIONS_OF_A_SLICE if is_users else 2
         waiting: dict[str, list[Item]] = defaultdict(list)
         for item in random.Random(0).sample(items, len(items)):

@@ -163,7 +163,7 @@ class Inputs:
         return self._copy_tasks(files, folder) if files else str(folder)
 
     def _copy_tasks(self, files: list[Path], top: Path | None = None) -> str:
-        """lm-eval's YAML files, with what they include, call and load. Returns where `top` then is."""
+        """Copies lm-eval's YAML files, with what they include, call and load. Returns where `top` then is."""
         top = (top or files[0].parent).resolve()
         found: dict[Path, bytes] = {}
         waiting = [path.resolve() for path in files]
@@ -194,7 +194,7 @@ class Inputs:
 
 
 def _scalars(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    """Each plain value of a YAML file with its key. All under `data_files` have that one."""
+    """Yields each plain value of a YAML file with its key. All values below `data_files` have that key."""
     if isinstance(node, yaml.MappingNode):
         for name, value in node.value:
             yield from _scalars(value, key if key == "data_files" else name.value)
