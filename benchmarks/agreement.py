@@ -13,7 +13,7 @@ from quantstudy.analysis.intervals import Estimate
 from quantstudy.api import serve
 from quantstudy.processes import HOST
 from quantstudy.report.wording import with_interval
-from quantstudy.serving.endpoint import Endpoint
+from quantstudy.serving.server import Endpoint
 from quantstudy.speed.client import time_requests
 
 LENGTHS = (128, 16)

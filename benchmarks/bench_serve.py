@@ -7,7 +7,7 @@ import time
 from typing import Any
 from unittest import mock
 
-from quantstudy.serving.endpoint import Endpoint
+from quantstudy.serving.server import Endpoint
 from vllm.benchmarks import serve
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 

@@ -13,7 +13,7 @@ import numpy as np
 from bench_serve import bench_serve
 from common import MODEL, options
 from helpers.scripted_server import Script, serve
-from quantstudy.serving.endpoint import Endpoint
+from quantstudy.serving.server import Endpoint
 from quantstudy.speed.client import time_requests
 
 STREAMS, LENGTHS = 512, (128, 256)

@@ -10,7 +10,7 @@ from common import MODEL, options, study, timed
 from quantstudy.analysis.accuracy import leading_metric
 from quantstudy.report.deploying import deployed, served_names
 from quantstudy.report.lm_eval_commands import lm_eval_commands
-from quantstudy.serving.endpoint import Endpoint
+from quantstudy.serving.server import Endpoint
 
 
 def samples_in(path: Path) -> dict[int, dict]:

@@ -18,7 +18,7 @@ from quantstudy.api import open_run
 from quantstudy.publishing.export import export_scheme
 from quantstudy.report.evidence import describe_accuracy
 from quantstudy.report.tables import overview_table
-from quantstudy.serving.endpoint import Endpoint
+from quantstudy.serving.server import Endpoint
 
 chosen = options(__doc__, run="runs/search-135m", data_dir=None, task="wikitext")
 results = open_run(chosen.run)

@@ -15,7 +15,7 @@ from quantstudy.planning.planner import make_plan
 from quantstudy.report.wording import with_interval
 from quantstudy.runs.records import VariantKey
 from quantstudy.serving.launcher import Launcher
-from quantstudy.serving.pausing import paused
+from quantstudy.serving.server import paused
 from quantstudy.speed.client import time_requests
 from quantstudy.stages.measure import Measurement
 from quantstudy.stages.start import start_run

@@ -106,7 +106,7 @@ def damaged_file(folder: Path, reads_all: bool = False) -> Path | None:
         if not is_whole_safetensors(path):
             return path
     hashes = hashes_of(folder, list(files) if reads_all else [])
-    return next((folder / name for name, own in hashes.items() if own != files[name][1]), None)
+    return next((folder / name for name, found in hashes.items() if found != files[name][1]), None)
 
 
 def hashes_of(folder: Path, names: list[str]) -> dict[str, str]:
@@ -123,25 +123,25 @@ def cache_entries() -> list[Entry]:
     parts = sorted(work.glob("[!.]*")) if (work / _WORK_MARK).exists() else []
     folders = [*filter(mark_of, sorted((cache_folder() / "checkpoints").glob("[!.]*"))), *parts]
     return [
-        Entry(folder.name, folder, sum(path.lstat().st_size for path in _own_files(folder)))
+        Entry(folder.name, folder, sum(path.lstat().st_size for path in _clearable_files(folder)))
         for folder in folders
         if folder.is_dir() and not folder.is_symlink()
     ]
 
 
-def _own_files(folder: Path) -> list[Path]:
+def _clearable_files(folder: Path) -> list[Path]:
     mark = mark_of(folder)
     found = [path for path in folder.rglob("*") if not path.is_dir() or path.is_symlink()]
     return [path for path in found if not mark or str(path.relative_to(folder)) in (CHECKPOINT_MARK, *mark.files)]
 
 
 def remove_checkpoint(folder: Path) -> None:
-    """Deletes the files that its mark lists. Any others stay, in a folder that says so."""
+    """Deletes the files that a checkpoint's mark lists. Any others stay, in a folder that says so."""
     if not mark_of(folder):
         return
     # Renamed first, so that half a checkpoint is never taken for a whole one.
     renamed = folder.replace(tempfile.mkdtemp(prefix=f"kept-from-{folder.name}-", dir=folder.parent))
-    for path in sorted(_own_files(renamed), key=lambda path: path.name == CHECKPOINT_MARK):
+    for path in sorted(_clearable_files(renamed), key=lambda path: path.name == CHECKPOINT_MARK):
         path.unlink()
     for path in [*sorted(renamed.rglob("*/"), reverse=True), renamed]:
         with contextlib.suppress(OSError):

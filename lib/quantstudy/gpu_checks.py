@@ -15,7 +15,7 @@ from quantstudy.schemes.catalogue import CATALOGUE, Method
 from quantstudy.schemes.recipes import Target
 from quantstudy.speed.meters import metering
 from quantstudy.units import format_bytes
-from quantstudy.vllm_plugin.kl_sketch import divergence_from, sketch_of
+from quantstudy.vllm_plugin.logprobs import divergence_from, sketch_of
 from quantstudy.vllm_plugin.patches import allow_torchao_cpu_int4
 from quantstudy.vllm_plugin.worker_metrics import gpu_bandwidth
 
@@ -73,7 +73,7 @@ def _expect(holds: bool, finding: str) -> str:
 
 
 def check_survey(machine: Machine) -> str:
-    """NVML and PyTorch must mean the same GPU by the first."""
+    """Checks that NVML and PyTorch agree on which GPU is the first."""
     seen = torch.cuda.get_device_properties(0)
     is_same = str(seen.uuid) in gpu_uuids(machine.gpus)[0] and machine.gpus[0].capability == (seen.major, seen.minor)
     toolkit = "an nvcc" if machine.has_cuda_toolkit else "no nvcc"

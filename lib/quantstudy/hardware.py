@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Iterable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -192,7 +193,7 @@ def _toolkit_version() -> tuple[int, int]:
 
 
 def _library_path() -> str | None:
-    """NVRTC opens its built-in functions by name, and does not look in its own folder."""
+    """LD_LIBRARY_PATH with pip's NVRTC on it, which opens its built-in functions by name and not from its folder."""
     nvidia = find_spec("nvidia")
     roots = nvidia.submodule_search_locations or [] if nvidia else []
     folders = [str(path.parent) for root in roots for path in Path(root).glob("*/lib/libnvrtc-builtins.so.*")]
@@ -201,7 +202,7 @@ def _library_path() -> str | None:
 
 
 def _what_triton_lacks() -> str | None:
-    """Of what it needs for the C module that launches its kernels."""
+    """Names what Triton lacks to build the C module that launches its kernels, if anything."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
     if not (os.environ.get("CC") or shutil.which("gcc", path=path) or shutil.which("clang", path=path)):
         return "C compiler"
@@ -216,7 +217,7 @@ def _what_triton_lacks() -> str | None:
 def _usable_cores() -> int:
     """The physical cores, within this process's affinity and the quota of a container."""
     logical = psutil.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else logical
+    allowed = len(os.sched_getaffinity(0))
     cores = min(allowed, psutil.cpu_count(logical=False) or logical)
     for folder in _cgroup_folders("cpu"):
         quota, _, period = _read(folder / "cpu.max").partition(" ")
@@ -233,9 +234,9 @@ def _cgroup_folders(controller: str) -> list[Path]:
     for line in _read(Path("/proc/self/cgroup")).splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
-            own = Path(path.lstrip("/"))
+            group = Path(path.lstrip("/"))
             root = _CGROUP / controller if controllers else _CGROUP  # version 2 has one tree for all controllers
-            folders += [root / part for part in (own, *own.parents)]
+            folders += [root / part for part in (group, *group.parents)]
     return folders
 
 
@@ -245,6 +246,16 @@ def _read(path: Path) -> str:
     return ""
 
 
+@contextlib.contextmanager
+def gpu_handles(indexes: Iterable[int]) -> Iterator[list[object]]:
+    """Opens NVML, and gives its handles for these GPUs."""
+    pynvml.nvmlInit()
+    try:
+        yield [pynvml.nvmlDeviceGetHandleByIndex(index) for index in indexes]
+    finally:
+        pynvml.nvmlShutdown()
+
+
 def visible_gpus() -> tuple[list[Gpu], str | None]:
     """The GPUs that CUDA_VISIBLE_DEVICES shows, in its order, and the driver's version."""
     try:
@@ -252,84 +263,69 @@ def visible_gpus() -> tuple[list[Gpu], str | None]:
     except pynvml.NVMLError:
         return [], None
     try:
-        handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
-        indexes = list(range(len(handles)))
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        if "MIG-" in (visible or ""):
-            raise BadInputError(_NO_MIG)
-        if visible is not None:
-            uuids = [pynvml.nvmlDeviceGetUUID(handle) for handle in handles]
-            names = [name.strip() for name in visible.split(",") if name.strip()]
-            indexes = []
-            for name in names:
-                indexes += [index for index, uuid in enumerate(uuids) if name == str(index) or uuid.startswith(name)]
-        if any(_is_partitioned(handles[index]) for index in indexes):
-            raise BadInputError(_NO_MIG)
-        gpus = [
-            Gpu(
-                index=index,
-                name=pynvml.nvmlDeviceGetName(handles[index]),
-                capability=pynvml.nvmlDeviceGetCudaComputeCapability(handles[index]),
-                memory_bytes=pynvml.nvmlDeviceGetMemoryInfo(handles[index]).total,
-            )
-            for index in indexes
-        ]
-        return gpus, pynvml.nvmlSystemGetDriverVersion()
+        with gpu_handles(range(pynvml.nvmlDeviceGetCount())) as handles:
+            gpus = [_describe_gpu(index, handles[index]) for index in _visible_indexes(handles)]
+            return gpus, pynvml.nvmlSystemGetDriverVersion()
     except pynvml.NVMLError as error:
         raise BadInputError(f"The NVIDIA driver cannot describe the GPUs ({error}). Check `nvidia-smi`.") from None
     finally:
         pynvml.nvmlShutdown()
 
 
-def _is_partitioned(handle: object) -> bool:
+def _visible_indexes(handles: list[object]) -> list[int]:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None:
+        return list(range(len(handles)))
+    if "MIG-" in visible:
+        raise BadInputError(_NO_MIG)
+    uuids = [pynvml.nvmlDeviceGetUUID(handle) for handle in handles]
+    names = [name.strip() for name in visible.split(",") if name.strip()]
+    return [index for name in names for index, uuid in enumerate(uuids) if name == str(index) or uuid.startswith(name)]
+
+
+def _describe_gpu(index: int, handle: object) -> Gpu:
     with contextlib.suppress(pynvml.NVMLError):  # most GPUs have no such mode
-        current, _ = pynvml.nvmlDeviceGetMigMode(handle)
-        return current == pynvml.NVML_DEVICE_MIG_ENABLE
-    return False
+        if pynvml.nvmlDeviceGetMigMode(handle)[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
+            raise BadInputError(_NO_MIG)
+    return Gpu(
+        index=index,
+        name=pynvml.nvmlDeviceGetName(handle),
+        capability=pynvml.nvmlDeviceGetCudaComputeCapability(handle),
+        memory_bytes=pynvml.nvmlDeviceGetMemoryInfo(handle).total,
+    )
 
 
 def gpus_are_idle(indexes: list[int]) -> bool:
     """Whether NVML sees no kernel running on any of these GPUs. If it cannot tell, they count as busy."""
     if not indexes:
         return True
-    with contextlib.suppress(pynvml.NVMLError):
-        pynvml.nvmlInit()
-        try:
-            handles = map(pynvml.nvmlDeviceGetHandleByIndex, indexes)
-            return not any(pynvml.nvmlDeviceGetUtilizationRates(handle).gpu for handle in handles)
-        finally:
-            pynvml.nvmlShutdown()
+    with contextlib.suppress(pynvml.NVMLError), gpu_handles(indexes) as handles:
+        return not any(pynvml.nvmlDeviceGetUtilizationRates(handle).gpu for handle in handles)
     return False
 
 
 def is_in_use(gpu: Gpu) -> bool:
-    """By its memory and load, as a container cannot see other programs. A desktop or an idle context is no use."""
-    pynvml.nvmlInit()
-    try:
-        handle = pynvml.nvmlDeviceGetHandleByIndex(gpu.index)
+    """Whether a GPU has more memory taken or more load than a desktop needs. A container cannot see other programs."""
+    with gpu_handles([gpu.index]) as (handle,):
         is_filled = pynvml.nvmlDeviceGetMemoryInfo(handle).used > max(1.5 * GB, 0.03 * gpu.memory_bytes)
         with contextlib.suppress(pynvml.NVMLError):
             return is_filled or pynvml.nvmlDeviceGetUtilizationRates(handle).gpu > 10
         return is_filled
-    finally:
-        pynvml.nvmlShutdown()
 
 
 def gpu_uuids(gpus: list[Gpu]) -> list[str]:
     """The names that GPUs have in every container and batch job, where their numbers differ."""
-    pynvml.nvmlInit()
-    try:
-        return [pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetHandleByIndex(gpu.index)) for gpu in gpus]
-    finally:
-        pynvml.nvmlShutdown()
+    with gpu_handles(gpu.index for gpu in gpus) as handles:
+        return [pynvml.nvmlDeviceGetUUID(handle) for handle in handles]
 
 
 def _assumed_gpus(text: str) -> list[Gpu]:
     counted = re.fullmatch(r"(.+?) ?[x×*] ?([1-9]\d?)", text.strip(), re.IGNORECASE)
     if named := card_named(counted[1] if counted else text):
         card = CARDS[named]
-        own = {"name": named, "capability": card.capability, "memory_bytes": int(card.gibibytes * 2**30)}
-        return [Gpu.model_validate(own | {"index": index}) for index in range(int(counted[2]) if counted else 1)]
+        memory = int(card.gibibytes * 2**30)
+        indexes = range(int(counted[2]) if counted else 1)
+        return [Gpu(index=index, name=named, capability=card.capability, memory_bytes=memory) for index in indexes]
     try:
         capability, gigabytes, count = (part.strip() for part in text.split(","))
         major, _, minor = capability.partition(".")

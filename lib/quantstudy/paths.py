@@ -17,6 +17,6 @@ COPY_MARK = ".quantstudy"  # in a notebooks/ folder that `init` filled
 
 
 def notebook_path(name: str) -> Path:
-    """The user's own copy, if the working folder has one."""
-    own = Path("notebooks").resolve()
-    return (own if (own / COPY_MARK).exists() and (own / f"{name}.ipynb").exists() else NOTEBOOKS) / f"{name}.ipynb"
+    """The user's copy of a notebook if the working folder has one, or else the package's."""
+    copy = Path("notebooks").resolve() / f"{name}.ipynb"
+    return copy if copy.exists() and copy.with_name(COPY_MARK).exists() else NOTEBOOKS / copy.name

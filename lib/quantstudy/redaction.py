@@ -83,7 +83,7 @@ def is_credential_key(key: str) -> bool:
 
 
 def keep(found: Secrets) -> None:
-    """Gives these to this process, and to those that it starts from now on."""
+    """Gives these secrets to this process, and to those that it starts from now on."""
     if found:
         os.environ[VAULT] = json.dumps(kept() | found)
 
@@ -113,12 +113,12 @@ def _substituted(value: Any, replacement: Callable[[str], str]) -> Any:
 
 
 def revealed(value: Any) -> Any:
-    """With each reference replaced by its value, for a process that needs it. One without a value stays."""
-    return _substituted(value, lambda name: f"${{{name}}}" if (own := value_of(name)) is None else own)
+    """Replaces each reference by its value, for a process that needs it. A reference without a value stays."""
+    return _substituted(value, lambda name: f"${{{name}}}" if (secret := value_of(name)) is None else secret)
 
 
 def fingerprinted(value: Any) -> Any:
-    """For a cache key, which changes with a hidden setting but not with a renewed credential.
+    """Replaces each reference by a hash, so that a cache key follows a hidden setting but not a renewed credential.
 
     The hash is slow and short, so that it gives no secret away.
     """
@@ -131,14 +131,14 @@ def fingerprinted(value: Any) -> Any:
 
 
 def shell_word(text: str) -> str:
-    """Quoted for a shell, which fills in each reference or stops."""
+    """Quotes a text for a shell, which fills in each reference or stops."""
     parts = _REFERENCE.split(text)
     words = [f'"${{{part}:?}}"' if place % 2 else shlex.quote(part) for place, part in enumerate(parts) if part]
     return "".join(words) or "''"
 
 
 def known_secrets() -> Secrets:
-    """The study's, and those that the shell's variables hold by their names."""
+    """The study's secrets, and those of the shell's variables that are named like credentials."""
     inherited = {
         name: value
         for name, value in os.environ.items()
@@ -159,7 +159,7 @@ def scrubber(secrets: Secrets) -> Callable[[str], str]:
 
 
 def _forms_of(secret: str) -> Iterable[str]:
-    """As programs print it: a line at a time, escaped, or only a URL's password."""
+    """The forms in which programs print a secret: a line at a time, escaped, or only a URL's password."""
     parts = [secret, *secret.splitlines(), *(re.split("[:=]", found[0])[-1] for found in _IN_TEXT.finditer(secret))]
     forms = {form for part in parts for form in (part, json.dumps(part)[1:-1], repr(part)[1:-1], quote(part, safe=""))}
     return [form for form in forms if len(form) >= _SHORTEST_SECRET]

@@ -34,7 +34,7 @@ def provenance() -> dict[str, Any]:
 
 
 def own_commit() -> str | None:
-    """Of this checkout, with `-dirty` if it has changes, or of the repository that pip installed from."""
+    """The commit of this checkout, with `-dirty` if it has changes, or the one that pip installed."""
     checkout = Path(__file__).parents[2]
     if (checkout / ".git").exists() and shutil.which("git"):
         describe = ["git", "-C", str(checkout), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]

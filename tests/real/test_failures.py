@@ -13,7 +13,7 @@ import torch
 from helpers import faulty_plugin, in_process, studies
 from quantstudy.config.loader import check_study
 from quantstudy.planning.planner import make_plan
-from quantstudy.serving import stalls
+from quantstudy.serving import server as live_server
 from quantstudy.stages.whole_group import served_alone
 from safetensors.torch import load_file, save_file
 
@@ -124,7 +124,7 @@ def test_a_study_leaves_nothing_in_the_temporary_folder(finished, scratch):
 
 
 def test_a_frozen_engine_is_ended_and_named_but_an_idle_one_is_not(tiny_model, launcher, monkeypatch):
-    monkeypatch.setattr(stalls, "LOOK_SECONDS", 0.5)
+    monkeypatch.setattr(live_server, "LOOK_SECONDS", 0.5)
     plan = make_plan(check_study({"model": str(tiny_model)} | BASELINE_ALONE))
     with in_process.servers_from(launcher), served_alone(plan, plan.variants[0].key) as measurement:
         (key,) = measurement.servers

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from quantstudy import vllm_plugin
 from quantstudy.vllm_plugin import logprobs
-from quantstudy.vllm_plugin.cache_layout import has_cache_planning
+from quantstudy.vllm_plugin.meta_engine import has_cache_planning
 
 # What the plugin reads of objects, which no import shows: a class or a function, and words that its source must hold.
 SHAPES = {

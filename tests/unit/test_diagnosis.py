@@ -2,8 +2,7 @@ import re
 
 import pytest
 from helpers.studies import ROOT
-from quantstudy.diagnosis.causes import CAUSES, diagnose
-from quantstudy.diagnosis.tracebacks import real_exceptions
+from quantstudy.diagnosis import CAUSES, diagnose, real_exceptions
 
 ENGINE = "\x1b[0;36m(EngineCore pid=2)\x1b[0m ERROR 01-02 03:04:05 [core.py:9] "
 API = "(APIServer pid=1) "

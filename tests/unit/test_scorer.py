@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from quantstudy.accuracy.passages import Passage, Sketches, score_passages
-from quantstudy.vllm_plugin import fp32_matmul, logprobs
+from quantstudy.vllm_plugin import logprobs
 from quantstudy.vllm_plugin.kl_sketch import divergence_from, sketch_of
 
 
@@ -78,8 +78,8 @@ def test_only_scored_steps_multiply_in_float32_and_their_products_stay_the_same(
     generator = torch.Generator().manual_seed(0)
     widened = []
     x, weight, bias = (torch.randn(size, generator=generator).bfloat16() for size in [(16, 96), (64, 96), (64,)])
-    choose = fp32_matmul._working_dtype
-    monkeypatch.setattr(fp32_matmul, "_working_dtype", lambda rows: widened.append(choose(rows)) or choose(rows))
+    choose = logprobs._working_dtype
+    monkeypatch.setattr(logprobs, "_working_dtype", lambda rows: widened.append(choose(rows)) or choose(rows))
     linear = torch.nn.functional.linear
     runner = SimpleNamespace(execute_model=lambda _: torch.cat([linear(x, weight), linear(x, weight, bias)]))
     logprobs._hasten_scored_steps(runner)

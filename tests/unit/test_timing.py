@@ -12,8 +12,8 @@ from quantstudy.config.loader import check_study
 from quantstudy.config.scope import Scope
 from quantstudy.config.workloads import Slo, WorkloadEntry
 from quantstudy.runs.records import VariantKey
-from quantstudy.serving import stalls
-from quantstudy.serving.endpoint import Endpoint, ServerError
+from quantstudy.serving import server as live_server
+from quantstudy.serving.server import Endpoint, ServerError
 from quantstudy.speed.client import time_requests
 from quantstudy.speed.traffic import Traffic
 from quantstudy.speed.turns import BlockTimer, order_of_turns
@@ -162,15 +162,15 @@ def test_an_open_load_is_not_capped_by_the_client():
 
 
 def test_a_busy_server_that_makes_no_token_has_stalled_once_it_is_far_behind_its_pace(tmp_path, monkeypatch):
-    monkeypatch.setattr(stalls, "LOOK_SECONDS", 0.05)
-    monkeypatch.setattr(stalls, "_IDLE_CORES", 0)
-    monkeypatch.setattr(stalls, "log_stacks", lambda pid: None)
+    monkeypatch.setattr(live_server, "LOOK_SECONDS", 0.05)
+    monkeypatch.setattr(live_server, "_IDLE_CORES", 0)
+    monkeypatch.setattr(live_server, "log_stacks", lambda pid: None)
     owing = SimpleNamespace(call=lambda *_, **__: "1", counters=lambda *_, **__: [7])
     with subprocess.Popen(["sleep", "30"], start_new_session=True) as server:
-        with stalls.watching(as_server(owing, server.pid, tmp_path / "log")):
+        with live_server.watching(as_server(owing, server.pid, tmp_path / "log")):
             time.sleep(0.7)  # with no pace to go by, it may be reading a long prompt
         with (
             pytest.raises(ServerError, match="and was busy"),
-            stalls.watching(as_server(owing, server.pid, tmp_path / "log"), 0.01),
+            live_server.watching(as_server(owing, server.pid, tmp_path / "log"), 0.01),
         ):
             server.wait()

@@ -1,1 +1,362 @@
-"""From a process's log to the cause of its failure."""
+"""From a process's log to the one real exception in it, what that means and what to do.
+
+docs/troubleshooting.md lists the same causes.
+"""
+
+import re
+import signal
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from quantstudy.paths import COMMAND
+from quantstudy.redaction import scrub
+from quantstudy.runs.records import Failure, VariantKey
+
+_LOG_TAIL_BYTES = 4_000_000
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_PREFIX = re.compile(
+    r"(?:\((?P<process>[^()]*pid=\d+)\) ?)*"
+    r"(?:(?P<level>DEBUG|INFO|WARNING|ERROR|CRITICAL) \d\d-\d\d [\d:.]+ \[[^\]]+\] ?"
+    r"|(?:\[rank\d+\]:)?(?P<torch_level>[IWE])\d{4} [\d:.]+ \d+ \S+\] (?:\[[\d/_]+\] )?"
+    r"|\[rank\d+\]: ?)?"
+)
+_EXCEPTION = re.compile(r"[A-Za-z_][\w.]*(:( .*)?)?")
+_MESSAGE_LINES = 4
+_SURVIVED_LEVELS = {"DEBUG", "INFO", "WARNING", "I", "W"}  # an exception logged at these did not end the process
+# What the process that waits says about the one that died.
+_ECHOES = re.compile(
+    r"Engine core initialization failed|EngineDeadError|WorkerProc initialization failed|BrokenPipeError"
+    r"|EOFError|CancelledError|KeyboardInterrupt|Worker failed with error|SystemExit|RuntimeError: cancelled"
+)
+
+
+class Cause(NamedTuple):
+    """A known kind of failure: a regular expression for its error, and what to tell the user."""
+
+    pattern: str
+    meaning: str
+    remedy: str
+
+
+_DISK_FULL = Cause(
+    r"No space left on device|Disk quota exceeded",
+    "The disk is full, or your quota on it is.",
+    "Free some space, or point QUANTSTUDY_CACHE or TMPDIR at a larger disk.",
+)
+KILLED = Cause(
+    r"SIGKILL|SIGTERM|died unexpectedly|EngineDeadError|Engine core initialization failed",
+    "The engine's process was killed, most often by the system for lack of memory.",
+    "Check `dmesg` for the out-of-memory killer; if it was that, set `memory_gb` lower or free some memory.",
+)
+NOT_A_NUMBER = Cause(
+    r"Out of range float values are not JSON compliant",
+    "The model computes NaN.",
+    "Look for NaN or infinite weights, as after a training run that diverged. In float16, try `dtype: bfloat16`.",
+)
+
+# The first that matches wins, so a specific cause stands before a general one.
+CAUSES = [
+    _DISK_FULL,
+    Cause(
+        r"The server stalled",
+        "The server stopped making progress, so it was ended.",
+        "Its log ends with each process's stack. Check for a stopped process, a hung GPU (`dmesg`) or a dead disk.",
+    ),
+    Cause(
+        r"Python\.h: No such file|Failed to find C compiler|libcuda\.so cannot found|cuda_utils\.c",
+        "Python's headers are missing, or gcc or libcuda is, so Triton or torch.compile cannot build a module.",
+        "Install gcc and python3-dev, or use the pinned environment. Put libcuda.so.1's folder on LD_LIBRARY_PATH.",
+    ),
+    Cause(
+        r"RPC call to \w+ timed out",
+        "A worker hung, or one step took longer than VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS, which is 300 unless set.",
+        "The log does not show why. Check `dmesg` and nvidia-smi; if steps are just slow, raise that in `env`.",
+    ),
+    Cause(
+        r"NVRTCCompiler|libnvrtc",
+        "Humming, one of vLLM's libraries of kernels, cannot build one with NVRTC.",
+        "Put the folder of libnvrtc-builtins.so on LD_LIBRARY_PATH, or `VLLM_DISABLED_KERNELS: HummingLinearKernel` in "
+        "`env`.",
+    ),
+    Cause(
+        r"files of .* lack \d+ weights|no module or parameter named|not initialized from checkpoint|tensor_data_names"
+        r"|has no attribute 'qdata'|metadata mismatch",
+        "The weights in the files are not those that the config describes.",
+        "Download or copy the checkpoint again, and plan the study, which says how they differ.",
+    ),
+    Cause(
+        r"InvalidCxxCompiler|No working C\+\+ compiler|CppCompileError",
+        "torch.compile found no C++ compiler that builds its code.",
+        "Install g++, or unset CXX to use the pinned environment's. The eager mode needs none.",
+    ),
+    Cause(
+        r"CUDA out of memory|OutOfMemoryError|Free memory on device",
+        "The GPU ran out of memory.",
+        "End any other process on it. While calibrating, lower `calibration`'s `length`. While serving, lower "
+        "`gpu_memory_utilization` or the concurrency, raise `tensor_parallel`, or use `load: checkpoint`.",
+    ),
+    Cause(
+        r"larger than the available KV cache|No available memory for the cache blocks|KV cache is needed",
+        "The KV cache is too small for one request of the full context length.",
+        "Shorten the workloads or `context_length`, or raise `kv_cache_memory_bytes` in `engine_args` on a CPU, "
+        "`gpu_memory_utilization` or `tensor_parallel` on a GPU.",
+    ),
+    Cause(
+        r"Available memory on node|can't allocate memory|Cannot allocate memory|MemoryError|bad_alloc",
+        "The machine ran out of memory.",
+        "Close other programs, or set `memory_gb` lower so that fewer servers run at once.",
+    ),
+    Cause(
+        r"SafetensorError|deserializing header|PytorchStreamReader failed|UnpicklingError",
+        "A weights file is truncated or damaged.",
+        "Delete it and download or copy it again.",
+    ),
+    NOT_A_NUMBER,
+    Cause(
+        r"aot_compile is not supported by the current configuration",
+        "Dynamo is switched off, as by TORCHDYNAMO_DISABLE, so vLLM cannot compile.",
+        "Unset the variable, or give this entry `modes: [eager]`.",
+    ),
+    Cause(
+        r"nvcc: not found|Could not find nvcc|NVCC (version|compiler)|gcc versions later|cannot find -lcuda",
+        "A kernel has to be built, and no CUDA toolkit here can do it.",
+        f"Install CUDA 12.9 or newer with its stubs, or run `{COMMAND} exec vllm download-kernels`.",
+    ),
+    Cause(
+        r"torch\._dynamo\.exc|torch\._inductor\.exc|BackendCompilerFailed|ConstraintViolationError",
+        "torch.compile (Dynamo or Inductor) cannot compile this model.",
+        "Serve it without compiling, or choose a scheme whose layers compile.",
+    ),
+    Cause(
+        r"Minimum capability",
+        "The checkpoint's format needs a newer GPU.",
+        "Use a GPU of that capability, or another checkpoint. MXFP4, for one, needs 8.0 and bfloat16.",
+    ),
+    Cause(
+        r"fp8_e5m2 kv-cache is not supported",
+        "An FP8 checkpoint cannot have its KV cache in fp8_e5m2.",
+        "Set `kv_cache_dtype: fp8_e4m3`.",
+    ),
+    Cause(
+        r"desc_act=True|[Aa]ctivation ordering|actorder",
+        "The checkpoint's groups are reordered by activations, which vLLM no longer serves.",
+        "Choose one with `desc_act: false` or `actorder: static`, or use the scheme `gptq`.",
+    ),
+    Cause(
+        r"exceeds available Mamba cache blocks",
+        "There is too little memory for the recurrent state of every sequence that CUDA graphs allow.",
+        "Lower `max_num_seqs` in `engine_args` to the number in the error, or use the eager mode.",
+    ),
+    Cause(
+        r"Unrecognized configuration class",
+        "transformers cannot load this model as a language model, so it cannot be quantized here.",
+        "Use a scheme that quantizes on the fly, or give a quantized `checkpoint`.",
+    ),
+    Cause(
+        r"Failed to find a kernel|No .{0,40}MoE backend|not supported for the current GPU|no kernel image"
+        r"|currently not supported in|Could not run '.*' with arguments from the|needs to be greater than 16"
+        r"|'_OpNamespace' '_\w+' object has no attribute|quantization method .* is deprecated|Unknown quantization",
+        "vLLM has no kernel for this scheme or format on this device.",
+        "Choose another scheme, checkpoint or group size; docs/schemes.md says what runs where.",
+    ),
+    Cause(
+        r"not aligned with the quantized weight shape|not divisible by|must be divisible by",
+        "A layer's width does not divide by the group size or the number of devices.",
+        "Use a smaller group size, or `pipeline_parallel` in place of `tensor_parallel`.",
+    ),
+    Cause(
+        r"greater than the derived max_model_len",
+        "The study needs a longer context than the model has.",
+        "Shorten the workloads or `context_length`.",
+    ),
+    Cause(
+        r"trust_remote_code",
+        "The model needs to run code from its repository.",
+        "Read that code, then set `trust_remote_code: true`.",
+    ),
+    Cause(
+        r"architectures? .* (are|is) not supported|does not recognize this architecture",
+        "This version of vLLM or transformers does not know the model's architecture.",
+        "Choose another model, or use a newer vLLM (docs/setup.md).",
+    ),
+    Cause(
+        r"ModuleNotFoundError|ImportError|PackageNotFoundError",
+        "A library is missing or does not suit the others.",
+        "Install the one named, or use the pinned environment (docs/setup.md).",
+    ),
+    Cause(
+        r"vllm( serve)?: error:|main\.py( serve)?: error:|does not match the quantization method",
+        "vLLM refused its command line.",
+        f"Check `engine_args` against `{COMMAND} exec vllm serve --help=all`.",
+    ),
+    Cause(
+        r"driver on your system is too old|CUDA driver version is insufficient|PTX was compiled with an unsupported",
+        "The NVIDIA driver is older than this build of vLLM needs.",
+        "Update the driver, or use a vLLM built for it (docs/setup.md).",
+    ),
+    Cause(
+        r"NCCL error|DistBackendError|Insufficient space in /dev/shm",
+        "A server's workers cannot talk to each other.",
+        "Start a container with `--ipc=host` or `--shm-size=8g`. For details, put NCCL_DEBUG: INFO in `env`.",
+    ),
+    Cause(
+        r"SIGILL|Illegal instruction",
+        "This build of vLLM uses an instruction that the processor lacks.",
+        "Use a build for this processor (docs/setup.md). With AMX, keep quantstudy's plugin on.",
+    ),
+    Cause(
+        r"SIGSEGV|SIGABRT|SIGBUS|Segfault encountered|Fatal Python error",
+        "Native code crashed.",
+        "Read the end of the log; another dtype, group size or mode may avoid that kernel.",
+    ),
+    KILLED,
+]
+_UNKNOWN = Cause("", "The cause is not one that quantstudy knows.", "Read the log around this error.")
+_LAST_WORDS = re.compile(r"^.*(?:: error: |Fatal Python error|Segfault encountered|died unexpectedly).*$", re.MULTILINE)
+_ECHO = re.compile(r"\S*(?:EngineDeadError|RuntimeError: Engine core initialization failed).*")
+_COMPILERS_WORDS = re.compile(r"fatal error: Python\.h.*")
+_STALL = re.compile(r"^The server stalled: .*$", re.MULTILINE)
+_TOP_FRAME = re.compile(r'Stack \(most recent call first\):\s+File "(.*)", line (\d+) in (\S+)')
+
+
+def read_log(log: Path) -> str:
+    """The end of a log, or nothing if it cannot be read."""
+    try:
+        with log.open("rb") as file:
+            file.seek(max(0, log.stat().st_size - _LOG_TAIL_BYTES))
+            return file.read().decode(errors="replace")
+    except OSError:
+        return ""
+
+
+def find_cause(error: str) -> Cause | None:
+    return next((cause for cause in CAUSES if re.search(cause.pattern, error)), None)
+
+
+def diagnose(stage: Any, log: Path, symptom: str = "", exit_status: int | None = None) -> Failure:
+    """Finds the error behind a failure in its log, and explains it.
+
+    `symptom` is what the caller saw. It is the last resort, as the cause usually lies in another process.
+    """
+    text = read_log(log)
+    last_words = [strip_prefix(line) for line in _LAST_WORDS.findall(text)]
+    stalls = [f"{stall}{_where_it_stood(text)}" for stall in _STALL.findall(text)]
+    best_first = [
+        *stalls,
+        *(strip_prefix(line)[-300:] for line in _failures_to_write(text)),  # whatever error that then became
+        *_COMPILERS_WORDS.findall(text),  # which the exception that follows leaves out
+        *real_exceptions(text),
+        *last_words,
+        *_ECHO.findall(text),
+        *_describe_exit(exit_status),
+        symptom,
+    ]
+    error = best_first[0]
+    cause = find_cause(error) or _UNKNOWN
+    return Failure(stage=stage, error=scrub(error), meaning=cause.meaning, remedy=cause.remedy, log=str(log))
+
+
+def _failures_to_write(log: str) -> list[str]:
+    return [line for line in log.splitlines() if re.search(_DISK_FULL.pattern, line) and "WARNING" not in line]
+
+
+def diagnose_hang(log: Path, log_before_stacks: str, seconds: float) -> Failure:
+    """Explains a start that timed out, by its last line and the stacks that its processes then logged."""
+    lines = [strip_prefix(line).strip() for line in log_before_stacks.splitlines()]
+    last_line = next((line for line in reversed(lines) if line), "")
+    where = f'Its last words were "{last_line[:200]}"{_where_it_stood(read_log(log))}'
+    return Failure(
+        stage="starting",
+        error=f"no answer after {seconds:.0f} s. {where}.",
+        meaning="The start timed out.",
+        remedy="If it was still loading or compiling, raise `start_timeout`. The log ends with each process's stack.",
+        log=str(log),
+    )
+
+
+def _where_it_stood(log: str) -> str:
+    places = [f"{name} ({Path(file).name}:{line})" for file, line, name in _TOP_FRAME.findall(log)]
+    return f"; it stood in {', '.join(places)}" if places else ""
+
+
+def _describe_exit(status: int | None) -> list[str]:
+    if not status:
+        return []
+    if status < 0:
+        return [f"the process was ended by {signal.Signals(-status).name}"]
+    return [f"exit status {status}"]
+
+
+def describe_failure(key: VariantKey | str, failure: Failure) -> str:
+    return (
+        f"{key} failed while {failure.stage}. {failure.meaning}\n"
+        f"    Error:  {failure.error}\n    Remedy: {failure.remedy}\n    Log:    {failure.log}"
+    )
+
+
+@dataclass
+class _Stream:
+    """Where the parser stands in the lines of one process."""
+
+    in_frames: bool = False
+    is_cause: bool = False
+    message: list[str] = field(default_factory=list)
+    chain: list[list[str]] = field(default_factory=list)
+
+
+def strip_prefix(line: str) -> str:
+    """A log line without its colours, process name, level and time."""
+    return _PREFIX.sub("", _COLOUR.sub("", line), count=1)
+
+
+def real_exceptions(log: str) -> list[str]:
+    """The messages of a log's exceptions in the order raised, without those that only echo another process's.
+
+    Of a chain the root cause comes first, but not an exception that was merely being handled, or that has no message.
+    """
+    streams: dict[str | None, _Stream] = {}
+    chains: list[list[list[str]]] = []
+    for line in _COLOUR.sub("", log).splitlines():
+        prefix = _PREFIX.match(line)
+        assert prefix
+        stream = streams.setdefault(prefix["process"], _Stream())
+        text = line[prefix.end() :]
+        level = prefix["level"] or prefix["torch_level"]
+        if level in _SURVIVED_LEVELS:
+            stream.message = []
+        elif text.startswith("Traceback (most recent call last)"):
+            stream.in_frames = True
+            stream.message = []
+            if not stream.is_cause:
+                stream.chain = []
+                chains.append(stream.chain)
+            stream.is_cause = False
+        elif text.startswith(("The above exception was the direct cause", "During handling of the above")):
+            stream.is_cause = True
+            stream.message = []
+            if text.startswith("During") and stream.chain:
+                stream.chain.insert(0, [])  # keeps the chain's place in line for the exception that follows
+        elif stream.in_frames and _EXCEPTION.fullmatch(text):
+            stream.in_frames = False
+            stream.message = [text]
+            _add_to_chain(stream.chain, stream.message)
+        elif _continues_message(stream.message, text):
+            stream.message.append(text.strip())
+        else:
+            stream.message = []
+    messages = [" ".join(message)[:800] for chain in chains for message in chain if message]
+    messages.sort(key=lambda message: ":" not in message)
+    return [message for message in messages if not _ECHOES.search(message[:120])]
+
+
+def _continues_message(message: list[str], text: str) -> bool:
+    has_room = 0 < len(message) < _MESSAGE_LINES
+    return has_room and bool(text.strip()) and not text.startswith("Process ")
+
+
+def _add_to_chain(chain: list[list[str]], message: list[str]) -> None:
+    if chain and not chain[0]:
+        chain[0] = message
+    else:
+        chain.append(message)

@@ -1,22 +1,73 @@
-"""Runs one of this package's modules in a process of its own, so that memory comes back and a crash stays there."""
+"""Child processes and temporary folders that go when their owner does, however it dies.
+
+A module runs in a process of its own so that its memory comes back, and so that a crash stays there.
+"""
 
 import contextlib
 import gc
 import json
 import multiprocessing
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Self
 
 from quantstudy.cache import work_folder
-from quantstudy.errors import ExplainedError
+from quantstudy.errors import BadInputError, ExplainedError
 from quantstudy.processes import watchdog
 from quantstudy.processes.log_filter import Log
-from quantstudy.processes.scratch import Scratch
+
+# A Unix socket's path holds 107 bytes, of which the folder's own name takes 20 and Ray adds up to 68.
+_LONGEST_PARENT = 19
+
+
+class Scratch:
+    """A private folder with a watchdog. `for_sockets` keeps its path short, even where TMPDIR is long."""
+
+    def __init__(self, for_sockets: bool = True) -> None:
+        parent = tempfile.gettempdir()
+        if for_sockets and len(os.fsencode(parent)) > _LONGEST_PARENT:
+            parent = "/tmp"
+        try:
+            self.folder = Path(tempfile.mkdtemp(prefix="quantstudy.", dir=parent))
+        except PermissionError:
+            raise BadInputError(
+                f"Cannot write in {parent}. Set TMPDIR to a folder whose path has at most {_LONGEST_PARENT} characters."
+            ) from None
+        self._watchdog = subprocess.Popen(
+            [sys.executable, "-I", "-S", watchdog.__file__, self.folder],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            bufsize=0,
+            start_new_session=True,
+        )
+        os.waitid(os.P_PID, self._watchdog.pid, os.WEXITED | os.WNOWAIT)  # until it has detached
+
+    def watch(self, session: int) -> None:
+        """Has the watchdog also kill a Unix session, if this process dies."""
+        assert self._watchdog.stdin
+        self._watchdog.stdin.write(b"%d " % session)
+
+    @property
+    def is_open(self) -> bool:
+        return self._watchdog.returncode is None
+
+    def close(self) -> None:
+        if self.is_open:
+            self._watchdog.communicate(watchdog.DISMISSAL)
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
 
 class ChildFailedError(ExplainedError):
@@ -90,7 +141,7 @@ class Child:
 
     def stop(self) -> None:
         if self.scratch.is_open:
-            watchdog.kill_session(self._process.pid)
+            watchdog.kill_led_by(self._process.pid)
             self._process.wait()
             self._log.drain()
             self.scratch.close()

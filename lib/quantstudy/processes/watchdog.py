@@ -12,21 +12,21 @@ import time
 DISMISSAL = b"done"
 
 
-def _living_members(session: int) -> list[int]:
+def _living_members(leader: int) -> list[int]:
     members = []
     for name in filter(str.isdigit, os.listdir("/proc")):  # noqa: PTH208
         with contextlib.suppress(OSError), open(f"/proc/{name}/stat") as stat:  # noqa: PTH123
-            state, _, _, its_session = stat.read().rpartition(")")[2].split()[:4]
-            if int(its_session) == session and state != "Z":
+            state, _, group, session = stat.read().rpartition(")")[2].split()[:4]
+            if leader in (int(group), int(session)) and state != "Z":
                 members.append(int(name))
     return members
 
 
-def kill_session(session: int) -> None:
-    """Kills every process of a Unix session, and waits until they are gone."""
+def kill_led_by(leader: int) -> None:
+    """Kills every process of the Unix session or process group that has this leader, and waits until they are gone."""
     deadline = time.monotonic() + 30  # a process that is freeing a GPU can take a while to go
     while time.monotonic() < deadline:
-        members = _living_members(session)
+        members = _living_members(leader)
         if not members:
             return
         for pid in members:
@@ -41,5 +41,5 @@ if __name__ == "__main__":
         words = sys.stdin.buffer.read().split()
         if DISMISSAL not in words:
             for word in words:
-                kill_session(int(word))
+                kill_led_by(int(word))
             os.execvp("rm", ["rm", "-rf", "--", sys.argv[1]])

@@ -41,7 +41,7 @@ def reserved(machine: Machine, count: int, run: Path, may_share: bool = False) -
 
 
 def free_gpus(machine: Machine) -> int:
-    """How many neither another study nor another program is using."""
+    """Counts the GPUs that neither another study nor another program is using."""
     names = gpu_uuids(machine.gpus)
     return sum(not (is_in_use(gpu) or _is_locked(name)) for name, gpu in zip(names, machine.gpus, strict=True))
 
@@ -54,7 +54,7 @@ def on_own_cores(share: float, run: Path) -> Iterator[None]:
     for core in sorted(allowed):
         siblings = Path(f"/sys/devices/system/cpu/cpu{core}/topology/thread_siblings_list")
         physical[siblings.read_text() if siblings.exists() else core].append(core)
-    cores = {f"core-{own[0]}": own for own in physical.values()}
+    cores = {f"core-{threads[0]}": threads for threads in physical.values()}
     with _locked(list(cores), min(len(cores), max(1, int(share * len(cores)))), run) as taken:
         os.sched_setaffinity(0, [core for name in taken for core in cores[name]])
         try:
@@ -67,7 +67,7 @@ def on_own_cores(share: float, run: Path) -> Iterator[None]:
 def _locked(
     names: list[str], count: int, run: Path, is_usable: Callable[[str], bool] = lambda name: True
 ) -> Iterator[list[str]]:
-    """It waits for whoever has them, and says who."""
+    """Locks that many of the named devices. If it has to wait, it says for whom."""
     if not (taken := _take(list(filter(is_usable, names)), count, run)):
         if busy := next((name for name in names if name not in _held and _is_locked(name)), None):
             print(f"Waiting for {_holder(busy)}, which is using {busy}.", flush=True)
@@ -83,7 +83,7 @@ def _locked(
 
 
 def _take(names: list[str], count: int, run: Path) -> list[str]:
-    """All or none, so that two studies never wait for each other. Free ones come before this process's own."""
+    """Locks that many devices or none, so that two studies never wait for each other. It prefers unused ones."""
     taken = []
     for name in sorted(names, key=_users.__getitem__):
         with contextlib.suppress(Timeout):

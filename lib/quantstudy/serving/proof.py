@@ -9,8 +9,8 @@ from quantstudy.schemes.recipes import RECIPE_FILE, Recipe
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.schemes.torchao_layers import is_by_layer
 from quantstudy.schemes.weights import Weights
-from quantstudy.serving.endpoint import Endpoint
-from quantstudy.vllm_plugin.routes import PROOF_ROUTE
+from quantstudy.serving.server import Endpoint
+from quantstudy.vllm_plugin import PROOF_ROUTE
 
 
 def ask_for_proof(endpoint: Endpoint) -> tuple[Proof, float]:

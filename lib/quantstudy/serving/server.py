@@ -1,11 +1,131 @@
-"""The one live server: for timing, for scoring and for a notebook."""
+"""A live vLLM server, seen from outside: calling it, pausing it, and ending it if it stalls."""
 
+import contextlib
+import json
+import os
+import secrets
+import signal
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+import httpx
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
 from pydantic import BaseModel
 
+from quantstudy.hardware import gpus_are_idle
+from quantstudy.processes import HOST
 from quantstudy.runs.records import Proof, VariantKey
-from quantstudy.serving.endpoint import Endpoint
+from quantstudy.vllm_plugin import IN_FLIGHT_ROUTE, WORKER_ROUTE
+
+_HEALTH_ROUTE = "/health"
+LOOK_SECONDS = 10  # most blocks are over before the first look
+_FROZEN_LOOKS = 3
+_FEWEST_BUSY_LOOKS = 9
+_TIMES_THE_PACE = 5
+_IDLE_CORES = 0.15  # a server that waits still polls
+
+
+class ServerError(Exception):
+    """A server did not answer, or not with what was asked."""
+
+
+class RefusedError(ServerError):
+    """A working server would not take one request, whose text the message may repeat."""
+
+
+def route_for(body: dict[str, Any]) -> str:
+    return "/v1/chat/completions" if "messages" in body else "/v1/completions"
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """The port, model name and key of a server on this machine."""
+
+    port: int
+    name: str  # the served model's, unique to this start
+    key: str = field(repr=False)
+    caches_prefixes: bool = False
+
+    @property
+    def url(self) -> str:
+        return f"http://{HOST}:{self.port}"
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {self.key}", "Content-Type": "application/json"}
+
+    def salted(self, salt: str = "") -> dict[str, str]:
+        """What keeps a request from the cached prefixes of all others, but for those with the same `salt`."""
+        return {"cache_salt": salt or secrets.token_hex(8)} if self.caches_prefixes else {}
+
+    def call(self, route: str, body: Any = None, timeout: float = 60) -> str:
+        """GETs a route or, with a body, POSTs to it, and returns the answer's text.
+
+        Each call has a connection of its own, so threads share nothing and no connection goes stale.
+        """
+        try:
+            response = httpx.request(
+                "GET" if body is None else "POST",
+                self.url + route,
+                content=None if body is None else json.dumps(body),
+                headers=self.headers | {"Accept-Encoding": "identity"},  # or the server would compress /metrics
+                timeout=timeout,
+                trust_env=False,  # a proxy must never see the key
+                verify=False,  # this is plain HTTP, and loading certificates would slow every call
+            )
+        except httpx.RequestError as error:
+            raise ServerError(f"{route} did not answer: {error!r}") from None
+        if response.status_code != 200:
+            kind = RefusedError if route != _HEALTH_ROUTE and self.is_healthy() else ServerError
+            raise kind(f"{route} answered HTTP {response.status_code}: {response.text[:500]}")
+        return response.text
+
+    def ask_workers(self, method: str, timeout: float = 600, **arguments: Any) -> list[Any]:
+        """Each worker's answer to one of `WorkerExtension`'s methods."""
+        return json.loads(self.call(WORKER_ROUTE + method, arguments, timeout))
+
+    def complete(self, timeout: float = 3600, **request: Any) -> dict[str, Any]:
+        """Asks for a completion, greedy unless the request says otherwise."""
+        body = {"model": self.name, "temperature": 0} | self.salted() | request
+        return json.loads(self.call("/v1/completions", body, timeout))
+
+    def answer(self, body: dict[str, Any], timeout: float = 3600) -> dict[str, Any]:
+        """Sends a whole request, which is sampled as it asks."""
+        return json.loads(self.call(route_for(body), body | {"model": self.name} | self.salted(), timeout))
+
+    def is_ready(self) -> bool:
+        """Whether this start's own server answers on the port."""
+        try:
+            return self.name in self.call("/v1/models", timeout=2)
+        except ServerError:
+            return False
+
+    def is_healthy(self) -> bool:
+        """Whether its engine is alive."""
+        try:
+            self.call(_HEALTH_ROUTE)
+        except ServerError:
+            return False
+        return True
+
+    def counters(self, *names: str, timeout: float = 60) -> list[float]:
+        """The totals of some of vLLM's Prometheus counters."""
+        values: dict[str, list[float]] = {f"vllm:{name}_total": [] for name in names}
+        # The page is long and is read twice for each timed block, so only these counters' lines are parsed.
+        prefixes = tuple(metric + separator for metric in values for separator in "{ ")
+        page = self.call("/metrics", timeout=timeout)
+        lines = [line for line in page.splitlines() if line.startswith(prefixes)]
+        for family in text_string_to_metric_families("\n".join(lines)):
+            for sample in family.samples:
+                values[sample.name].append(float(sample.value))
+        if not all(values.values()):
+            raise ServerError(f"/metrics lacks one of the counters {', '.join(names)}")
+        return [sum(values[f"vllm:{name}_total"]) for name in names]
 
 
 class Server(BaseModel):
@@ -18,3 +138,124 @@ class Server(BaseModel):
     log: Path
     began: float
     proof: Proof | None = None  # once it has been asked
+
+
+@contextlib.contextmanager
+def paused(servers: Iterable[int]) -> Iterator[None]:
+    """Stops these servers, known by their first process's id, within the block. Idle ones would slow a timed one."""
+    servers = list(servers)
+    try:
+        _signal_all(servers, signal.SIGSTOP)
+        yield
+    finally:
+        resume(servers)
+
+
+def resume(servers: Iterable[int]) -> None:
+    _signal_all(servers, signal.SIGCONT)
+
+
+def _signal_all(servers: Iterable[int], how: signal.Signals) -> None:
+    for process_group in servers:
+        with contextlib.suppress(ProcessLookupError):  # if it has died, its next request says so
+            os.killpg(process_group, how)
+
+
+def log_stacks(pid: int) -> None:
+    """Has every process of the server write where it stands to its log. Any that cannot yet do so ends."""
+    for process in processes_of(pid):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(signal.SIGUSR2)
+            process.resume()
+            time.sleep(1)  # they write a word at a time, so two at once cannot be read
+
+
+@contextlib.contextmanager
+def watching(server: Server, usual_seconds: float = 0) -> Iterator[None]:
+    """Ends the server if it stalls within the block, and raises ServerError.
+
+    `usual_seconds` is how long such a block has taken before. Without it, only a server that is frozen has stalled.
+    """
+    watch = _Watch(server, usual_seconds)
+    watch.start()
+    try:
+        yield
+    finally:
+        watch.is_over.set()
+        if watch.stall:
+            watch.join()
+            raise ServerError(watch.stall)
+
+
+class _Watch(threading.Thread):
+    """A server has stalled if it owes an answer, makes no token, and is either frozen or far behind its usual pace.
+
+    It counts looks and not seconds, so that a machine that was suspended does not seem to have stalled.
+    """
+
+    def __init__(self, server: Server, usual_seconds: float) -> None:
+        super().__init__(daemon=True)
+        self.is_over = threading.Event()
+        self.stall: str | None = None
+        self._server = server
+        self._usual_looks = usual_seconds / LOOK_SECONDS
+        self._tokens: float | None = None
+        self._cpu_seconds = 0.0
+
+    def run(self) -> None:
+        silent = 0
+        frozen = 0
+        while not self.is_over.wait(LOOK_SECONDS):
+            is_frozen = self._is_frozen()
+            if not self._is_silent():
+                silent = 0
+                frozen = 0
+                continue
+            silent += 1
+            frozen = frozen + 1 if is_frozen else 0
+            is_late = self._usual_looks and silent >= max(_FEWEST_BUSY_LOOKS, _TIMES_THE_PACE * self._usual_looks)
+            if (frozen >= _FROZEN_LOOKS or is_late) and not self.is_over.is_set():
+                state = "did no work" if is_frozen else "was busy"
+                self._end(f"it made no token for over {silent * LOOK_SECONDS:g} s, and {state}")
+                return
+
+    def _is_silent(self) -> bool:
+        """Whether a request is waiting, and no token was made since the last look."""
+        patience = max(1, LOOK_SECONDS / 2)
+        try:
+            in_flight = int(self._server.endpoint.call(IN_FLIGHT_ROUTE, timeout=patience))
+            tokens = sum(self._server.endpoint.counters("prompt_tokens", "generation_tokens", timeout=patience))
+        except ServerError:
+            return True
+        before = self._tokens
+        self._tokens = tokens
+        return in_flight > 0 and before in (None, tokens)
+
+    def _is_frozen(self) -> bool:
+        """Whether one of its processes is stopped, or they and its GPUs are all idle."""
+        before = self._cpu_seconds
+        self._cpu_seconds = 0
+        is_stopped = False
+        for process in processes_of(self._server.pid):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                self._cpu_seconds += sum(process.cpu_times()[:4])  # with its ended children's, such as compilers
+                is_stopped = is_stopped or process.status() == psutil.STATUS_STOPPED
+        is_idle = self._cpu_seconds - before < _IDLE_CORES * LOOK_SECONDS
+        # A worker sleeps while its GPU computes.
+        return is_stopped or (is_idle and gpus_are_idle(list(self._server.gpus)))
+
+    def _end(self, symptom: str) -> None:
+        self.stall = f"The server stalled: {symptom}"
+        with self._server.log.open("a") as log:
+            print(f"\n{self.stall}", file=log)
+        log_stacks(self._server.pid)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._server.pid, signal.SIGKILL)
+
+
+def processes_of(pid: int) -> list[psutil.Process]:
+    """A server's first process and all below it, or none if it has died."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        server = psutil.Process(pid)
+        return [server, *server.children(recursive=True)]
+    return []

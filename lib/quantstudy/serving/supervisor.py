@@ -20,16 +20,13 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, NoReturn
 
-import psutil
-
 from quantstudy.processes import HOST
 from quantstudy.processes.child import read_job
 from quantstudy.processes.log_filter import Log
+from quantstudy.processes.watchdog import kill_led_by
 from quantstudy.redaction import VAULT, Secrets
 from quantstudy.schemes.server_spec import Command, Place, ServerSpec, serve_command
-from quantstudy.serving import pausing
-from quantstudy.vllm_plugin import cpu_server
-from quantstudy.vllm_plugin.routes import KEY_VARIABLE
+from quantstudy.vllm_plugin import KEY_VARIABLE, entry_point
 
 _GRACE_SECONDS = 10
 
@@ -92,20 +89,16 @@ class Servers:
         labels = [label for label in labels if label in self._started]
         for label in labels:
             if self.exit_status(label) is None:
-                pausing.resume([self._started[label]["pid"]])  # whoever paused it may have been killed
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(self._started[label]["pid"], signal.SIGCONT)  # whoever paused it may have been killed
                 os.kill(self._started[label]["pid"], signal.SIGTERM)
         deadline = time.monotonic() + _GRACE_SECONDS
         while time.monotonic() < deadline and any(self.exit_status(label) is None for label in labels):
             time.sleep(0.05)
         for label in labels:
             # Even a clean stop leaves a process behind. The next server needs its memory, so wait until it is gone.
-            with contextlib.suppress(ProcessLookupError):
-                while time.monotonic() < deadline + _GRACE_SECONDS:
-                    os.killpg(self._started[label]["pid"], signal.SIGKILL)
-                    self.exit_status(label)
-                    if not _process_group_is_alive(self._started[label]["pid"]):
-                        break
-                    time.sleep(0.05)
+            kill_led_by(self._started[label]["pid"])
+            self.exit_status(label)
             del self._started[label]
 
     def _free_port(self) -> int:
@@ -132,9 +125,9 @@ class Servers:
             os.environ.update(environment | {KEY_VARIABLE: key})
             # Many variables are read on import, so a server that has its own needs a new interpreter.
             if environment or not self._can_fork:
-                module = cpu_server.__name__ if self._can_fork else "vllm.entrypoints.cli.main"
+                module = entry_point.__name__ if self._can_fork else "vllm.entrypoints.cli.main"
                 os.execv(sys.executable, [sys.executable, "-P", "-m", module, *command[1:]])
-            cpu_server.serve(command)
+            entry_point.serve_on_cpu(command)
             status = 0
         except SystemExit as request:
             if isinstance(request.code, int):
@@ -147,17 +140,9 @@ class Servers:
             os._exit(status)
 
 
-def _process_group_is_alive(group: int) -> bool:
-    for process in psutil.process_iter(["status"]):
-        with contextlib.suppress(ProcessLookupError):
-            if os.getpgid(process.pid) == group and process.info["status"] != psutil.STATUS_ZOMBIE:
-                return True
-    return False
-
-
 def _import_vllm() -> bool:
     try:
-        cpu_server.import_vllm()
+        entry_point.import_vllm()
     except Exception:
         traceback.print_exc()
         return False  # each server then meets the same error, in a log that its failure points to

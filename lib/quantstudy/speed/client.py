@@ -20,7 +20,7 @@ import aiohttp
 import numpy as np
 import uvloop
 
-from quantstudy.serving.endpoint import Endpoint, RefusedError, ServerError, route_for
+from quantstudy.serving.server import Endpoint, RefusedError, ServerError, route_for
 
 _SILENCE_SECONDS = 900  # long enough for a long prompt that waits its turn on a CPU
 _ANSWER_BYTES = 2**27  # more than any answer, so that reading is never paused
@@ -82,7 +82,7 @@ def _is_users(prompt: Content) -> bool:
 
 @contextlib.contextmanager
 def _without_old_garbage() -> Iterator[None]:
-    """A full collection walks every object of the process, which stalls a long block for tens of milliseconds."""
+    """Hides existing objects from the collector, whose walk over them stalls a block for tens of milliseconds."""
     gc.freeze()
     try:
         yield
@@ -113,7 +113,7 @@ class _Sender:
         self.lengths = lengths
         self.counted: dict[int, tuple[int, int]] = {}
         self.due = due
-        bodies = [own if isinstance(own, dict) else {"prompt": own, "temperature": 0} for own in prompts]
+        bodies = [prompt if isinstance(prompt, dict) else {"prompt": prompt, "temperature": 0} for prompt in prompts]
         self.encoded = [
             json.dumps(request | body | {"max_tokens": length} | endpoint.salted(salt)).encode()
             for body, length, salt in zip(bodies, lengths, salts, strict=True)
@@ -188,7 +188,7 @@ class _Sender:
         self.in_flight -= 1
 
     async def _first_event(self, stream: aiohttp.StreamReader) -> bytes:
-        """A request may wait its turn for as long as the server answers others."""
+        """Reads up to the first token. A request may wait its turn for as long as the server answers others."""
         head = b""
         while _EVENT not in head and not stream.at_eof():
             try:

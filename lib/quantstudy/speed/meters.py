@@ -1,14 +1,22 @@
-"""What the machine says about a block while it runs: the energy drawn, and who else was busy."""
+"""Measuring the machine: the energy that a block draws, who else was busy meanwhile, and the memory's bandwidth."""
 
 import contextlib
 import os
+import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pynvml
 
+from quantstudy.hardware import gpu_handles
+from quantstudy.serving.server import processes_of
+
+_PROBE_BYTES_PER_THREAD = 2**26
+_LEAST_PROBE_BYTES = 2**29  # well beyond the processor's caches
 _POWERCAP = Path("/sys/class/powercap")
 
 
@@ -28,7 +36,7 @@ def metering(server_pid: int, gpus: list[int]) -> Iterator[Reading]:
     Energy is that of the server's GPUs or, with none, of all the machine's processor packages.
     """
     reading = Reading()
-    ours = _our_processes(server_pid)
+    ours = list({psutil.Process(), *processes_of(server_pid)})
     energy_before = _energy_counters(gpus)
     others_before = _cpu_seconds_of_others(ours)
     yield reading
@@ -40,14 +48,6 @@ def metering(server_pid: int, gpus: list[int]) -> Iterator[Reading]:
     reading.foreign_gpu_processes = _foreign_gpu_processes(gpus, {process.pid for process in ours})
 
 
-def _our_processes(server_pid: int) -> list[psutil.Process]:
-    """This process, the server, and the server's children."""
-    with contextlib.suppress(psutil.Error):  # if it has died, its requests will say so
-        server = psutil.Process(server_pid)
-        return list({psutil.Process(), server, *server.children(recursive=True)})
-    return []
-
-
 def _cpu_seconds_of_others(ours: list[psutil.Process]) -> float:
     """The processor time of other programs on this study's cores, counting time that a hypervisor took away."""
     allowed = os.sched_getaffinity(0)
@@ -55,8 +55,8 @@ def _cpu_seconds_of_others(ours: list[psutil.Process]) -> float:
     busy = sum(times.user + times.nice + times.system + times.steal for times in cores)
     for process in ours:
         with contextlib.suppress(psutil.Error):
-            own = process.cpu_times()
-            busy -= own.user + own.system
+            used = process.cpu_times()
+            busy -= used.user + used.system
     return busy
 
 
@@ -64,7 +64,7 @@ def _energy_counters(gpus: list[int]) -> list[tuple[float, float]]:
     """Each counter's joules, and the value at which it wraps around."""
     with contextlib.suppress(pynvml.NVMLError, OSError, ValueError):
         if gpus:
-            with _gpu_handles(gpus) as handles:
+            with gpu_handles(gpus) as handles:
                 return [(pynvml.nvmlDeviceGetTotalEnergyConsumption(handle) / 1e3, 2**64 / 1e3) for handle in handles]
         zones = sorted(_POWERCAP.glob("intel-rapl:*"))
         return [
@@ -79,7 +79,7 @@ def _foreign_gpu_processes(gpus: list[int], ours: set[int]) -> int:
     """The most processes of other programs on any one of these GPUs."""
     if not gpus:
         return 0
-    with contextlib.suppress(pynvml.NVMLError), _gpu_handles(gpus) as handles:
+    with contextlib.suppress(pynvml.NVMLError), gpu_handles(gpus) as handles:
         counts = []
         for handle in handles:
             pids = {process.pid for process in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)}
@@ -91,10 +91,14 @@ def _foreign_gpu_processes(gpus: list[int], ours: set[int]) -> int:
     return 0
 
 
-@contextlib.contextmanager
-def _gpu_handles(gpus: list[int]) -> Iterator[list[object]]:
-    pynvml.nvmlInit()
-    try:
-        yield [pynvml.nvmlDeviceGetHandleByIndex(index) for index in gpus]
-    finally:
-        pynvml.nvmlShutdown()
+def main_memory_bandwidth(threads: int) -> float:
+    """Measures the bytes that this many threads read in a second, at best."""
+    bytes_per_thread = max(_PROBE_BYTES_PER_THREAD, _LEAST_PROBE_BYTES // threads)
+    with ThreadPoolExecutor(threads) as pool:
+        arrays = list(pool.map(lambda _: np.ones(bytes_per_thread // 4, np.int32), range(threads)))
+        times = []
+        for _ in range(8):
+            began = time.perf_counter()
+            list(pool.map(np.max, arrays))
+            times.append(time.perf_counter() - began)
+    return sum(array.nbytes for array in arrays) / min(times)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from quantstudy.analysis.capacity import ATTEMPTS, BOUNDED, highest_rate, holds, strains
-from quantstudy.config.workloads import MAX_REQUESTS, Slo, Workload
+from quantstudy.config.workloads import MAX_REQUESTS, Workload
 from quantstudy.data.times import BusyPeriod
 from quantstudy.runs.records import Block, Probe, RateSearch, VariantKey
 
@@ -19,17 +19,8 @@ _WARM = 1.5  # times a request's time, for which arrivals do not count
 _MOST_LATE_MS = 50
 
 
-def probe_seconds(slo: Slo, rate: float, latency: float, burstiness: float = 1) -> float:
-    """Long enough for three misses at the very limit, and for the load to be mostly steady."""
-    return max(slo.search_seconds, 3 * latency, 3 * burstiness**2 * 100 / (100 - slo.percentile) / rate)
-
-
-def confirming_seconds(slo: Slo, rate: float, latency: float) -> float:
-    return max(7 * slo.search_seconds, 20 * latency, 50 * 100 / (100 - slo.percentile) / rate)
-
-
 class Search:
-    """One variant at one kind of request. `serve` times a block, whose round picks its requests and arrivals."""
+    """The search for one variant's highest rate at one workload. `serve` times a block, given its round."""
 
     def __init__(
         self,
@@ -49,15 +40,14 @@ class Search:
         self.record = RateSearch(scheme=key.scheme, mode=key.mode, workload=workload.name, saturated_rate=0)
 
     def steps(self, most_in_flight: int) -> Iterator[None]:
-        """It yields after each block, so that variants can take turns."""
+        """Searches, and yields after each block so that variants can take turns."""
         yield from self._saturate(most_in_flight)
         if self._workload.slo:
             yield from self._find()
         estimate = highest_rate(self.record, self._slo) if self._workload.slo else self.record.saturated_rate
         rate = self._margin * estimate
         for _ in range(ATTEMPTS if estimate else 0):
-            seconds = min(self._most_seconds, confirming_seconds(self._slo, rate, self._latency))
-            probe = self._offer(rate, seconds, confirms=True)
+            probe = self._offer(rate, self._confirming_seconds(rate), confirms=True)
             yield
             if probe.is_void or holds(probe, self._slo) or not self._could_hold(probe):
                 break
@@ -86,8 +76,7 @@ class Search:
         saturated = self.record.saturated_rate
         rate = 0.75 * saturated
         while rate >= _LOWEST_SHARE * saturated:
-            seconds = probe_seconds(self._slo, rate, self._latency, self._burstiness)
-            probe = self._offer(rate, min(self._most_seconds, seconds))
+            probe = self._offer(rate, self._probe_seconds(rate))
             yield
             estimate = highest_rate(self.record, self._slo)
             if probe.is_void or (estimate and len(self.record.probes) >= _PROBES):
@@ -96,6 +85,15 @@ class Search:
                 return
             is_far = 100 * probe.within_slo < 0.6 * self._slo.percentile * probe.requests
             rate = min(estimate, 0.97 * saturated) or rate * (0.5 if is_far else 0.75)
+
+    def _probe_seconds(self, rate: float) -> float:
+        """A probe lasts until its load is steady, and until a server at the SLO's very limit would miss three times."""
+        three_misses = 3 * self._burstiness**2 * 100 / (100 - self._slo.percentile) / rate
+        return min(self._most_seconds, max(self._slo.search_seconds, 3 * self._latency, three_misses))
+
+    def _confirming_seconds(self, rate: float) -> float:
+        fifty_misses = 50 * 100 / (100 - self._slo.percentile) / rate
+        return min(self._most_seconds, max(7 * self._slo.search_seconds, 20 * self._latency, fifty_misses))
 
     def _could_hold(self, probe: Probe) -> bool:
         """Whether so many requests would have been enough, had none of them missed."""
@@ -108,7 +106,7 @@ class Search:
         earlier = sum(probe.confirms == confirms for probe in self.record.probes)
         load = self._workload.model_copy(update={"rate": rate, "requests": warming + count})
         block = self._serve(load, 1 + earlier + 100 * confirms)
-        ttft, tpot, e2el = (_in_order(block, own)[warming:] for own in (block.ttft_ms, block.tpot_ms, block.e2el_ms))
+        ttft, tpot, e2el = (_in_order(block, ms)[warming:] for ms in (block.ttft_ms, block.tpot_ms, block.e2el_ms))
         served = np.isfinite(e2el)
         latency = float(e2el[served].mean()) / 1000 if served.any() else self._latency
         growth = np.polyfit(np.flatnonzero(served) / rate, e2el[served] / 1000, 1)[0] if served.sum() > 1 else 0
@@ -132,5 +130,5 @@ class Search:
 
 
 def _in_order(block: Block, times: list[float]) -> np.ndarray:
-    """With an infinite time in the place of each request that was not served."""
+    """A block's times in the order sent, with an infinite one for each request that was not served."""
     return np.insert(np.array(times), np.array(block.unserved, dtype=int) - np.arange(len(block.unserved)), math.inf)

@@ -1,27 +1,34 @@
-"""What a block sends, and when. Made-up prompts are token ids, because text would tokenize to other lengths."""
+"""What a block of requests sends, and when.
+
+Made-up prompts are token ids, because text would tokenize to other lengths.
+"""
 
 import functools
 import itertools
+import json
 import math
+import random
 import zlib
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from quantstudy.cache import work_folder
 from quantstudy.config.scope import Scope
 from quantstudy.config.workloads import Workload
 from quantstudy.data.builtin_text import evaluation_paragraphs
 from quantstudy.data.log import log_of
-from quantstudy.data.prompts import Prompt
+from quantstudy.data.prompts import Prompt, read_prompts, turn_by_turn
 from quantstudy.data.times import BusyPeriod, busy_period
 from quantstudy.data.traces import Request, hashed_tokens, mean_rate, trace_of
+from quantstudy.data.turns import in_chat_format
 from quantstudy.errors import BadInputError
-from quantstudy.files import digest
+from quantstudy.files import digest, user_path, write_atomically
 from quantstudy.models.checkpoint import Checkpoint
 from quantstudy.speed.client import Content
-from quantstudy.speed.log_replay import LogReplay
-from quantstudy.speed.own_prompts import Turn, own_turns
 
+_BETWEEN_TURNS = 16  # conversations that begin while one waits for its user
 WARM_UP = -1
 
 _STOPPING = ("stop", "stop_token_ids", "min_tokens", "ignore_eos", "repetition_detection")
@@ -29,8 +36,100 @@ _BETWEEN_PROBES = 10_007
 _FEWEST_OUTPUT_TOKENS = 2  # for a time per output token
 
 
+class Turn(NamedTuple):
+    tokens: list[int]
+    answer_tokens: int | None = None
+    whole: Prompt | None = None
+
+
+def _conversations(workload: Workload) -> list[list[Prompt]]:
+    """The prompts of a workload's file, turn by turn. A plain prompt has one turn."""
+    prompts = read_prompts(user_path(str(workload.prompts))).items
+    return [turn_by_turn(prompt) if workload.by_turn else [prompt] for prompt in prompts]
+
+
+def prompts_revision(workload: Workload, scope: Scope) -> str:
+    """A digest of the user's prompts. It reads the file, which finds a bad one before any work."""
+    prompts = [prompt for turns in _conversations(workload) for prompt in turns]
+    sent = prompts if workload.own_output_lengths else [prompt.body for prompt in prompts]
+    return digest([sent, scope.study.chat_template, scope.chat_template_kwargs])
+
+
+def tokens_path(workload: Workload, scope: Scope, model: Checkpoint) -> Path:
+    key = digest([prompts_revision(workload, scope), model.revision, workload.by_turn])
+    return work_folder("prompts") / f"{key}.json"
+
+
+def tokenize_prompts(workload: Workload, scope: Scope, model: Checkpoint, tokenizer: Any) -> None:
+    """Writes each conversation's turns to the cache, from which they are timed."""
+
+    def encode(prompt: Prompt) -> list[int]:
+        document = prompt.document
+        if isinstance(document, str) and not scope.study.chat_template:
+            return tokenizer.encode(document)
+        if not tokenizer.chat_template:
+            raise BadInputError(
+                f"{scope.study.model} has no chat template for the prompts in {workload.prompts}. Give plain text."
+            )
+        turns = [{"role": "user", "content": document}] if isinstance(document, str) else document
+        text = in_chat_format(
+            tokenizer, turns, prompt.options, add_generation_prompt=True, **scope.chat_template_kwargs
+        )
+        return tokenizer.encode(text, add_special_tokens=False)
+
+    def answer_tokens(prompt: Prompt) -> int | None:
+        counted = len(tokenizer.encode(prompt.answer or "", add_special_tokens=False))
+        return prompt.answer_tokens or counted or prompt.max_tokens
+
+    tokens = [[(encode(prompt), answer_tokens(prompt)) for prompt in turns] for turns in _conversations(workload)]
+    write_atomically(tokens_path(workload, scope, model), json.dumps(tokens))
+
+
+def _tokenized_turns(workload: Workload, scope: Scope, model: Checkpoint) -> list[list[Turn]]:
+    """The user's prompts as they are timed: whole where they fit, and otherwise as token ids that can be cut."""
+
+    def turn(tokens: list[int], answer_tokens: int | None, prompt: Prompt) -> Turn:
+        goes_whole = isinstance(prompt.document, list) and len(tokens) <= workload.input_tokens
+        return Turn(tokens, answer_tokens, prompt if goes_whole else None)
+
+    stored = json.loads(tokens_path(workload, scope, model).read_bytes())
+    return [
+        [turn(tokens, length, prompt) for (tokens, length), prompt in zip(turns, prompts, strict=True)]
+        for turns, prompts in zip(stored, _conversations(workload), strict=True)
+    ]
+
+
+class Replayed(NamedTuple):
+    prompt: Prompt
+    lap: int  # through a log that is shorter than the block
+    after: Prompt | None  # whose prefix a server would hold, if that is no request of this block
+
+
+class LogReplay:
+    """A log's requests in a seeded order, in which each conversation goes on turn by turn."""
+
+    def __init__(self, conversations: list[list[Prompt]], seed: int) -> None:
+        conversations = random.Random(seed).sample(conversations, len(conversations))
+        places = [(rank, turn) for rank, turns in enumerate(conversations) for turn in range(len(turns))]
+        self._conversations = conversations
+        self._places = sorted(places, key=lambda place: place[0] + _BETWEEN_TURNS * place[1])
+
+    def stretch(self, start: int, count: int) -> list[Replayed]:
+        """Gives a run of requests. Even the first follows another, which puts a shared system prompt in the cache."""
+        numbered = [divmod(start % len(self._places) + index, len(self._places)) for index in range(count)]
+        sent = {self._places[place] for _, place in numbered}
+        replayed = []
+        for index, (lap, place) in enumerate(numbered):
+            rank, turn = self._places[place]
+            before = (rank, turn - 1) if turn else self._places[place - 1] if not index else None
+            is_due = before and before not in sent and (before[0] != rank or before[1] < turn)
+            after = self._conversations[before[0]][before[1]] if before and is_due and not lap else None
+            replayed.append(Replayed(self._conversations[rank][turn], lap, after))
+        return replayed
+
+
 class Requests(NamedTuple):
-    """One block's."""
+    """What one block sends."""
 
     prompts: list[Content]
     output_tokens: list[int]
@@ -65,7 +164,7 @@ class Traffic:
             rows = self._rows(workload, round, block)
             turns = [Turn(self._prompt_like(row, block, workload), row.output_tokens) for row in rows]
         elif workload.prompts:
-            turns, passes = self._own(workload, round)
+            turns, passes = self._from_prompts(workload, round)
         else:
             turns = self._made_up(workload, round)
         keeps_start = workload.trace or workload.uses_prefix_cache  # what is shared is at the start
@@ -91,7 +190,7 @@ class Traffic:
         return {name: value for name, value in prompt.as_sent(self._parses_calls).items() if name not in _STOPPING}
 
     def _from_log(self, workload: Workload, round: int) -> Requests:
-        """An answer is as long as it was. Where the log does not tell, the model ends it, from the same seed."""
+        """A block of the log. Each answer has its logged length, or else the model ends it, from the same seed."""
         if workload.is_probe not in self._replays:
             conversations = log_of(self._scope).conversations(when_busy=workload.is_probe)
             self._replays[workload.is_probe] = LogReplay(conversations, self._scope.study.seed)
@@ -108,11 +207,11 @@ class Traffic:
             }
             prompts.append(self._body(prompt) if length else natural | prompt.as_sent(self._parses_calls))
             lengths.append(max(_FEWEST_OUTPUT_TOKENS, min(length or prompt.max_tokens or most, most)))
-        prefixes: list[Content] = [self._body(own.after) for own in stretch if own.after]
-        return Requests(prompts, lengths, 0, [own.lap for own in stretch], prefixes)
+        prefixes: list[Content] = [self._body(request.after) for request in stretch if request.after]
+        return Requests(prompts, lengths, 0, [request.lap for request in stretch], prefixes)
 
     def _start(self, workload: Workload, round: int) -> int:
-        """Probes differ in length from one variant to the next, and begin at the same request all the same."""
+        """The place of a round's first request. It is the same for all variants, though their probes differ in size."""
         return round * (_BETWEEN_PROBES if workload.is_probe else workload.requests)
 
     def _prefixes(self, workload: Workload) -> list[list[int]]:
@@ -137,10 +236,10 @@ class Traffic:
             else:
                 gaps = generator.exponential(size=workload.requests)
             return (gaps.cumsum() / max(gaps.mean(), 1e-9) / workload.rate).tolist()
-        if own_rate := mean_rate(trace_of(workload).items) if workload.trace else None:
+        if trace_rate := mean_rate(trace_of(workload).items) if workload.trace else None:
             times = np.array([request.seconds for request in self._rows(workload, round, block=10**9)])
             times -= times[0]
-            if times[-1] and not math.isclose(own_rate, workload.rate):
+            if times[-1] and not math.isclose(trace_rate, workload.rate):
                 times *= (len(times) - 1) / times[-1] / workload.rate
             return times.tolist()
         return sorted(generator.uniform(0, workload.requests / workload.rate, workload.requests).tolist())
@@ -156,16 +255,16 @@ class Traffic:
             for prompt, length, prefix in zip(prompts, lengths, prefixes, strict=False)
         ]
 
-    def _own(self, workload: Workload, round: int) -> tuple[list[Turn], list[int]]:
+    def _from_prompts(self, workload: Workload, round: int) -> tuple[list[Turn], list[int]]:
         """Takes conversations in a seeded order, and `concurrency` of them at a time go on by one turn each."""
         if workload.name not in self._conversations:
-            self._conversations[workload.name] = own_turns(workload, self._scope, self._model)
-        own = self._conversations[workload.name]
-        order = self._generator(workload, WARM_UP).permutation(len(own))  # all are used before any comes again
-        mean_turns = sum(map(len, own)) / len(own)
+            self._conversations[workload.name] = _tokenized_turns(workload, self._scope, self._model)
+        pool = self._conversations[workload.name]
+        order = self._generator(workload, WARM_UP).permutation(len(pool))  # all are used before any comes again
+        mean_turns = sum(map(len, pool)) / len(pool)
         side_by_side = max(1, min(workload.concurrency, int(workload.requests / mean_turns)))
-        own_in_order = (own[order[place % len(own)]] for place in itertools.count(self._start(workload, round)))
-        with_pass = ([(turn, taken // len(own)) for turn in turns] for taken, turns in enumerate(own_in_order))
+        in_order = (pool[order[place % len(pool)]] for place in itertools.count(self._start(workload, round)))
+        with_pass = ([(turn, taken // len(pool)) for turn in turns] for taken, turns in enumerate(in_order))
         sent: list[tuple[Turn, int]] = []
         while len(sent) < workload.requests:
             wave = itertools.islice(with_pass, side_by_side)
@@ -189,7 +288,7 @@ class Traffic:
         return list(itertools.chain.from_iterable(blocks))[: request.input_tokens]
 
     def _random(self, generator: np.random.Generator, count: int, length: int, workload: Workload) -> list[list[int]]:
-        """Special and padding tokens sit at either end of a vocabulary, so those are left out."""
+        """Makes up prompts, without the special and padding tokens at either end of a vocabulary."""
         if workload.real_text:
             starts = generator.integers(len(self._prose), size=(count, 1))
             return self._prose.take(starts + np.arange(length), mode="wrap").tolist()

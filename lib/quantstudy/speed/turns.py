@@ -1,4 +1,4 @@
-"""Warming servers up, and timing them in turns so that the machine's drift falls on all alike."""
+"""Warming servers up, timing them in turns so that the machine's drift falls on all alike, and profiling them."""
 
 import os
 import secrets
@@ -13,9 +13,8 @@ import numpy as np
 
 from quantstudy.config.workloads import Workload
 from quantstudy.files import digest
-from quantstudy.runs.records import Block
-from quantstudy.serving.endpoint import Endpoint, ServerError
-from quantstudy.serving.server import Server
+from quantstudy.runs.records import Block, Operator, Profile, VariantKey
+from quantstudy.serving.server import Endpoint, Server, ServerError
 from quantstudy.speed.client import time_requests
 from quantstudy.speed.meters import metering
 from quantstudy.speed.traffic import WARM_UP, Traffic
@@ -32,13 +31,15 @@ _SHORT_ANSWER = 4
 _MOST_REFUSED_BLOCKS = 20
 _FAR_ROUND = 1009
 _SETTLE_SECONDS = 0.02  # for the last server's threads to stop spinning
+_PROFILED_TOKENS = 32  # a trace grows by megabytes with each
+_OPERATORS = 12
 
 
 def this_machine() -> str:
     return digest([socket.gethostname(), os.environ.get(NODE_VARIABLE)])
 
 
-def _own_cores() -> str:
+def _allowed_cores() -> str:
     return Path("/proc/thread-self/status").read_text().partition("Cpus_allowed_list:")[2].split()[0]
 
 
@@ -99,7 +100,7 @@ class BlockTimer:
         salts = [f"{salt}-{number}" for number in passes] if workload.uses_prefix_cache else None
         if prefixes:
             time_requests(endpoint, prefixes, 2, workload.concurrency, cache_salts=[f"{salt}-0"] * len(prefixes))
-        counters = _COUNTERS + _DRAFT_COUNTERS * (key.scheme in self.speculating)
+        counters = _COUNTERS + _DRAFT_COUNTERS if key.scheme in self.speculating else _COUNTERS
         before = endpoint.counters(*counters)
         time.sleep(_SETTLE_SECONDS)
         began = time.time()
@@ -122,7 +123,7 @@ class BlockTimer:
             bundle=self.bundle,
             machine=this_machine(),
             gpus=list(server.gpus),
-            cores=_own_cores(),
+            cores=_allowed_cores(),
             start=endpoint.name,
             began=began,
             input_tokens=float(np.mean(input_lengths or [0])),
@@ -138,3 +139,21 @@ class BlockTimer:
             **measured,
             **vars(reading),
         )
+
+
+def profile_operators(key: VariantKey, endpoint: Endpoint, workload: Workload, traffic: Traffic) -> Profile:
+    """Runs one wave of requests under vLLM's profiler, and returns the first worker's slowest operators."""
+    prompts = traffic.requests(workload, WARM_UP).prompts
+    wave = prompts[: workload.concurrency]
+    endpoint.call("/start_profile", {}, timeout=600)
+    time_requests(endpoint, wave, min(workload.output_tokens, _PROFILED_TOKENS), workload.concurrency)
+    endpoint.call("/stop_profile", {}, timeout=1800)
+    totals = endpoint.ask_workers("operators")[0]
+    operators = [Operator(name=name[:200], seconds=seconds, calls=calls) for name, (seconds, calls) in totals.items()]
+    return Profile(
+        scheme=key.scheme,
+        mode=key.mode,
+        workload=workload.name,
+        seconds=sum(operator.seconds for operator in operators),
+        operators=sorted(operators, key=lambda operator: -operator.seconds)[:_OPERATORS],
+    )

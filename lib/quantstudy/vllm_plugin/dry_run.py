@@ -20,7 +20,7 @@ class UsageError(ValueError):
 
 @functools.cache
 def _parsers() -> tuple[Any, Any]:
-    """That of `vllm`, and that of `serve`."""
+    """The parsers of `vllm` and of `vllm serve`, which raise where they would exit."""
     from vllm.entrypoints.cli.serve import ServeSubcommand
     from vllm.model_executor.models import registry
     from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -68,7 +68,7 @@ def given_flags(words: list[str], from_study: bool) -> Flags:
 
 
 def _with_spelling_restored(words: list[str]) -> list[str]:
-    """A study's keys have lost their dashes and their case, and `false` is also said of switches that have no --no-."""
+    """Spells a study's keys as vLLM's flags. They have lost their dashes and case, and may negate a plain switch."""
     options = _parsers()[1]._option_string_actions
     restored = []
     for word in words:
@@ -113,7 +113,7 @@ def engine_config(command: list[str]) -> Any:
 
 
 def _check_parsers(args: Any) -> None:
-    """Those for tool calls and reasoning. One from the user's own plugin is left to the server, which runs that."""
+    """Checks the parsers of tool calls and reasoning. One from a user's plugin is left to the server that runs it."""
     try:
         from vllm.entrypoints.launchers.launcher import validate_api_server_args
     except ImportError:

@@ -9,7 +9,7 @@ import torch
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 
-from quantstudy.vllm_plugin.weighing import describe_tensor, is_torchao
+from quantstudy.vllm_plugin.worker_metrics import describe_tensor, is_torchao
 
 
 def _kernel(layer: torch.nn.Module) -> tuple[bool, str]:

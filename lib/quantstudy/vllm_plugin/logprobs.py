@@ -10,8 +10,9 @@ import functools
 import json
 import os
 import re
+import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -20,16 +21,46 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
-from quantstudy.vllm_plugin import fp32_matmul
-from quantstudy.vllm_plugin.kl_sketch import divergence_from, sketch_of
 from quantstudy.vllm_plugin.patches import torch_has_only_avx2
 
+_KEPT = 32
+_SAMPLED = 96
+_CLOSE = 0.05  # nats
 Span = tuple[str, int, int, int]  # a request, its first position in this step, and its first row and rows there
 
 FIRST_RUNNER_HOOKS = ("_get_prompt_logprobs_dict", "query_start_loc.np", "input_batch.req_id_to_index", "requests")
 SECOND_RUNNER_FIELDS = ("req_ids", "num_computed_prefill_tokens_np", "query_start_loc_np", "num_scheduled_tokens")
 
 _ROWS_AT_ONCE = 256  # of logits, at 4 bytes for each token of the vocabulary
+_FEWEST_ROWS = 8  # with fewer, widening the weights costs more than it saves
+
+
+def sketch_of(logprobs: torch.Tensor, offsets: torch.Tensor) -> dict[str, torch.Tensor]:
+    """Keeps 128 of each row's probabilities, from which KL over the whole vocabulary can be estimated.
+
+    The likeliest tokens are kept exactly. The rest are sampled in proportion to their probability, which makes their
+    part of the sum unbiased, where two top-k lists would give only a lower bound. A row's offset, drawn evenly from 0
+    to 1, shifts the points at which its tail is sampled.
+    """
+    kept = logprobs.topk(_KEPT).indices
+    tail = logprobs.exp().scatter_(1, kept, 0).cumsum_(1)
+    mass = tail[:, -1:].clone()
+    points = (torch.arange(_SAMPLED) + offsets[:, None]) / _SAMPLED
+    sampled = torch.searchsorted(tail, points.to(mass.device) * mass).clamp_(max=logprobs.shape[1] - 1)
+    ids = torch.cat([kept, sampled], 1)
+    return {"ids": ids.int(), "logprobs": logprobs.gather(1, ids), "tail_mass": mass[:, 0], "best": logprobs.argmax(1)}
+
+
+def divergence_from(sketch: dict[str, torch.Tensor], logprobs: torch.Tensor) -> torch.Tensor:
+    theirs = sketch["logprobs"].double()
+    ours = logprobs.gather(1, sketch["ids"].long()).double()
+    log_ratio = theirs - ours
+    weights = torch.cat([theirs[:, :_KEPT].exp(), sketch["tail_mass"][:, None].expand(-1, _SAMPLED) / _SAMPLED], 1)
+    # q/p - 1 sums to nothing over the vocabulary. Adding it cancels the sampling noise of two close distributions, but
+    # would add noise to distant ones. The exact part alone chooses, so the choice brings no bias.
+    steadied = weights * (log_ratio + torch.expm1(-log_ratio))
+    is_close = steadied[:, :_KEPT].sum(1) < _CLOSE
+    return torch.where(is_close, steadied.sum(1), (weights * log_ratio).sum(1)).clamp(min=0).float()
 
 
 class _Batch:
@@ -155,7 +186,7 @@ def _is_emulating(device: torch.device) -> bool:
 
 
 def _faster_products(device: torch.device) -> contextlib.AbstractContextManager[None]:
-    return fp32_matmul.in_float32() if _is_emulating(device) else contextlib.nullcontext()
+    return in_float32() if _is_emulating(device) else contextlib.nullcontext()
 
 
 def _hasten_scored_steps(runner: Any) -> None:
@@ -163,7 +194,7 @@ def _hasten_scored_steps(runner: Any) -> None:
 
     def execute_model(step: Any, *rest: Any, **options: Any) -> Any:
         is_scored = _batches and all(map(_batch_of, step.num_scheduled_tokens))
-        with fp32_matmul.in_float32() if is_scored else contextlib.nullcontext():
+        with in_float32() if is_scored else contextlib.nullcontext():
             return execute(step, *rest, **options)
 
     runner.execute_model = execute_model
@@ -218,3 +249,35 @@ def watch(runner: Any) -> None:
         return original(hidden, scheduled)
 
     runner._get_prompt_logprobs_dict = first_runner
+
+
+def _working_dtype(rows: torch.Tensor) -> torch.dtype:
+    is_narrow = rows.dtype in (torch.bfloat16, torch.float16)
+    return torch.float32 if is_narrow and len(rows) >= _FEWEST_ROWS else rows.dtype
+
+
+# With `out`, these reach PyTorch's kernels and not themselves.
+def _mm(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    dtype = _working_dtype(left)
+    out = left.new_empty(0, dtype=dtype)
+    return torch.mm(left.to(dtype), right.to(dtype), out=out).to(left.dtype)
+
+
+def _addmm(bias: torch.Tensor, left: torch.Tensor, right: torch.Tensor, **factors: float) -> torch.Tensor:
+    dtype = _working_dtype(left)
+    out = left.new_empty(0, dtype=dtype)
+    return torch.addmm(bias.to(dtype), left.to(dtype), right.to(dtype), **factors, out=out).to(left.dtype)
+
+
+@contextlib.contextmanager
+def in_float32() -> Iterator[None]:
+    """Multiplies 16-bit matrices in float32 while it is open, which without AVX-512 is some ten times faster.
+
+    PyTorch's kernel also sums in float32, so only the order of the sums changes. The kernels themselves are replaced,
+    which reaches other libraries' operators too. Timed requests never come here: they show what a deployment gets.
+    """
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings(action="ignore"):  # of overriding a kernel
+            library.impl("mm", _mm, "CPU")
+            library.impl("addmm", _addmm, "CPU")
+        yield

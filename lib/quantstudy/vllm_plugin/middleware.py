@@ -14,7 +14,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from quantstudy.vllm_plugin.routes import IN_FLIGHT_ROUTE, KEY_VARIABLE, PROOF_ROUTE, WORKER_ROUTE
+from quantstudy.vllm_plugin import IN_FLIGHT_ROUTE, KEY_VARIABLE, PROOF_ROUTE, WORKER_ROUTE
 
 
 class AuthMiddleware:

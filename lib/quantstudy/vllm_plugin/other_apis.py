@@ -7,8 +7,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from quantstudy.errors import BadInputError
-from quantstudy.processes.child import Child, ChildFailedError, collect_garbage_rarely, read_job
-from quantstudy.processes.scratch import Scratch
+from quantstudy.processes.child import Child, ChildFailedError, Scratch, collect_garbage_rarely, read_job
 
 Body = dict[str, Any]
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from quantstudy.vllm_plugin import logprobs, weighing, worker_metrics
+from quantstudy.vllm_plugin import logprobs, worker_metrics
 
 _GONE = (ImportError, AttributeError)
 
@@ -19,7 +19,7 @@ _GONE = (ImportError, AttributeError)
 with contextlib.suppress(*_GONE):
     worker_metrics.install_compile_timer()
 with contextlib.suppress(*_GONE):
-    weighing.install()
+    worker_metrics.install_weighing()
 
 
 @contextlib.contextmanager
@@ -65,7 +65,7 @@ def _configured(worker: Any) -> dict[str, Any]:
         "graphs_captured": 0,
         "dtype": str(config.model_config.dtype).removeprefix("torch."),
         "kv_cache_dtype": config.cache_config.cache_dtype,
-        "unproved": [] if weighing.as_loaded else ["size"],
+        "unproved": [] if worker_metrics.as_loaded else ["size"],
     }
 
 
@@ -109,8 +109,8 @@ class WorkerExtension:
         with contextlib.suppress(*_GONE):  # the layers' tensors all lie in one allocation
             tensors = self.model_runner.kv_cache_config.kv_cache_tensors
             proof["kv_cache_bytes"] = max((tensor.size for tensor in tensors), default=0)
-        sizes = weighing.sizes_of(model)
+        sizes = worker_metrics.sizes_of(model)
         values = {name: size.values for name, size in sizes.items()}
         values |= {layer["name"]: layer["parameters"] for layer in proof["layers"]}
-        proof["draft_bytes"] = weighing.draft_bytes()
+        proof["draft_bytes"] = worker_metrics.draft_bytes()
         return proof | {"parameters": sum(values.values()), "weight_bytes": sum(size.bytes for size in sizes.values())}
