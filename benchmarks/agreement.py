@@ -1,12 +1,14 @@
 """Do a study's figures agree with `vllm bench serve`, and does it serve as fast as vLLM's stock launch?"""
 
+import contextlib
+import io
 import os
 import signal
 import subprocess
 import time
+from unittest import mock
 
 import numpy as np
-from bench_serve import bench_serve
 from common import MODEL, options, stock_environment
 from helpers.studies import free_port
 from quantstudy.analysis.intervals import Estimate
@@ -15,6 +17,8 @@ from quantstudy.processes import HOST
 from quantstudy.report.wording import with_interval
 from quantstudy.serving.server import Endpoint
 from quantstudy.speed.client import time_requests
+from vllm.benchmarks import serve as bench
+from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 LENGTHS = (128, 16)
 
@@ -27,7 +31,19 @@ def our_turn(endpoint: Endpoint, concurrency: int, round: int) -> list[float]:
 
 
 def their_turn(endpoint: Endpoint, concurrency: int, round: int) -> list[float]:
-    result = bench_serve(endpoint, chosen.model, LENGTHS, concurrency, concurrency, round)
+    """Calls `vllm bench serve` in this process, so that a turn does not cost an import."""
+    parser = FlexibleArgumentParser()
+    bench.add_cli_args(parser)
+    arguments = parser.parse_args(
+        f"--base-url {endpoint.url} --model {chosen.model} --served-model-name {endpoint.name} --dataset-name random "
+        f"--random-input-len {LENGTHS[0]} --random-output-len {LENGTHS[1]} --num-prompts {concurrency} --seed {round} "
+        f"--max-concurrency {concurrency} --ignore-eos --temperature 0 --disable-tqdm --save-detailed "
+        "--ready-check-timeout-sec 0".split()
+    )
+    with mock.patch.dict(os.environ, OPENAI_API_KEY=endpoint.key), contextlib.redirect_stdout(io.StringIO()):
+        result = bench.main(arguments)
+    if result["total_output_tokens"] != concurrency * LENGTHS[1]:
+        raise RuntimeError(f"vllm bench serve lost requests: {set(result['errors'])}")
     return [result[name] for name in ("median_ttft_ms", "median_tpot_ms", "output_throughput")]
 
 

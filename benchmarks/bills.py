@@ -10,7 +10,7 @@ for machine, kinds in {"GPU": GPU, "CPU": CPU}.items():
         for is_bursty in (False, True):
             truth = true_rate(kind, is_bursty, 60_000 if machine == "GPU" else 20_000)
             _, held, seconds = zip(*(searched(kind, is_bursty, seed) for seed in range(chosen.trials)), strict=True)
-            shares = np.array([own.rate / truth for own in held if own])
+            shares = np.array([probe.rate / truth for probe in held if probe])
             print(
                 f"{machine}, {name}, {'bursty' if is_bursty else 'even'}: true {truth:.3g}/s; confirmed in "
                 f"{len(shares) / chosen.trials:.0%}, of which {np.mean(shares <= 1):.1%} keep the SLO; median "

@@ -174,7 +174,7 @@ def main() -> None:
                     print("H100  awq builds without the plan's variables too")
                 except RuntimeError as error:
                     print(f"H100  awq without the plan's variables: {error}")
-            with mock.patch.dict(os.environ, variant.env):
+            with mock.patch.dict(os.environ, variant.command.env if variant.server else {}):
                 is_served, kernels = check(plan, variant) if variant.status == "ready" else (False, variant.reason)
             failures += not is_served
             print(f"{card:5} {variant.key!s:22} {kernels}", flush=True)

@@ -30,11 +30,11 @@ def as_autoround_option(stored_as):
     from auto_round.schemes import QuantizationScheme
 
     weights = stored_as.weights or {"num_bits": 16, "symmetric": True}
-    own = {"bits": weights["num_bits"], "sym": weights["symmetric"], "group_size": weights.get("group_size", -1)}
+    fields = {"bits": weights["num_bits"], "sym": weights["symmetric"], "group_size": weights.get("group_size", -1)}
     if activations := stored_as.input_activations:
-        own |= {"act_bits": 8, "act_sym": activations["symmetric"], "act_group_size": -1}
-        own |= {"act_dynamic": True, "act_data_type": "int"}
-    return QuantizationScheme(**{"data_type": "int" if stored_as.weights else "fp", "act_bits": 16} | own)
+        fields |= {"act_bits": 8, "act_sym": activations["symmetric"], "act_group_size": -1}
+        fields |= {"act_dynamic": True, "act_data_type": "int"}
+    return QuantizationScheme(**{"data_type": "int" if stored_as.weights else "fp", "act_bits": 16} | fields)
 
 
 def by_autoscheme(weights, sizes, folder):
@@ -66,11 +66,11 @@ def by_autoscheme(weights, sizes, folder):
     generator = GenScheme(aim, model, layers, {}, str(folder / "samples.json"), "cpu", tokenizer, False)
 
     def format_of(config):
-        own = config["bits"], config["group_size"]
+        wanted = config["bits"], config["group_size"]
         return next(
             name
             for name, option in menu.items()
-            if (option.bits, option.group_size) == own or own[0] == option.bits == 16
+            if (option.bits, option.group_size) == wanted or wanted[0] == option.bits == 16
         )
 
     return {

@@ -10,6 +10,8 @@ from common import MODEL, options
 from quantstudy.analysis.ratios import Comparison
 from quantstudy.config.loader import check_study
 from quantstudy.planning.planner import make_plan
+from quantstudy.runs.evidence import Evidence
+from quantstudy.runs.records import VariantKey
 from quantstudy.serving.launcher import Launcher
 from quantstudy.speed.turns import order_of_turns
 from quantstudy.stages.measure import Measurement
@@ -24,6 +26,7 @@ while True:
     end = time.monotonic() + random.expovariate(1)
     while time.monotonic() < end: pass
 """
+PAIR = VariantKey("control", "eager"), VariantKey("baseline", "eager")
 
 chosen = options(__doc__, model=MODEL, starts=10, seconds=60)
 settings = {
@@ -61,10 +64,10 @@ with Launcher(run, plan) as launcher:
         measurement.finish()
 
 intervals = []
-for result in run.groups():
-    intervals.append(Comparison(result.blocks).speedup(("control", "eager"), ("baseline", "eager")).interval)
-    load = "bursty" if result.repeat % 2 else "quiet"
-    print("{}: {:.3f} ({:.3f} to {:.3f}) in {} rounds".format(load, *intervals[-1], len(result.blocks) // 2))
+for timed in Evidence(run).timings:
+    intervals.append(Comparison(timed.blocks).speedup(*PAIR).interval)
+    load = "bursty" if timed.repeat % 2 else "quiet"
+    print("{}: {:.3f} ({:.3f} to {:.3f}) in {} rounds".format(load, *intervals[-1], len(timed.blocks) // 2))
 error, held = (
     np.sqrt(np.mean([(it.value - 1) ** 2 for it in intervals])),
     sum(it.low <= 1 <= it.high for it in intervals),

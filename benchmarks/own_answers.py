@@ -1,6 +1,6 @@
-"""Does the default judge catch planted faults and pass twins, and how soon and how rightly does it grade int8wo?
+"""Does the default judge catch planted faults and pass twins, and is its KL that of transformers?
 
---release names the ./run of another checkout, which is given the same schemes. --only chooses some of the parts.
+--only chooses some of the parts.
 """
 
 import json
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from common import MODEL, options, study, timed
+from common import MODEL, options, study
 from helpers import faulty_plugin, logs
 from helpers.own_answers import divergence_by_transformers
 from huggingface_hub import snapshot_download
@@ -24,7 +24,7 @@ TOOL_MODEL = "ibm-granite/granite-4.0-350m"
 UNTIMED = {"modes": ["eager"], "workloads": [], "fair_baseline": False}
 OTHER_TEMPLATE = "{% for turn in messages %}[INST] {{ turn.content }} [/INST]{% endfor %}"
 
-chosen = options(__doc__, release=None, only="faults,tools,twins,grading")
+chosen = options(__doc__, only="faults,tools,twins,grading")
 folder = chosen.folder
 
 
@@ -61,18 +61,12 @@ def served_with(name: str, **engine_args: Any) -> dict[str, Any]:
     return {"name": name, "scheme": "baseline", "engine_args": engine_args}
 
 
-def judged(name: str, log: str | None = None, compares: bool = True, **parameters: Any) -> dict[str, Results]:
-    """Prints each scheme's grade, and the other release's."""
-    runs = {"here": study(folder, name, log=log, **UNTIMED | parameters)[0]}
-    verdict = decide(runs["here"], runs["here"].study.accuracy_budget)
-    print(f"\n{name}: {verdict.grades}", *describe_rejections(runs["here"], verdict), sep="\n  ", flush=True)
-    if chosen.release and compares:
-        file = folder / f"{name}-release.yaml"
-        file.write_text(json.dumps({"name": file.stem, "output_dir": folder} | UNTIMED | parameters, default=str))
-        timed([chosen.release, "study", file], file.with_suffix(".log"))
-        runs["release"] = Results(folder / file.stem)
-        print("  the other release:", json.loads((folder / file.stem / "verdict.json").read_text())["accuracy"])
-    return runs
+def judged(name: str, log: str | None = None, **parameters: Any) -> Results:
+    """Runs a study, and prints each scheme's grade."""
+    results, _ = study(folder, name, log=log, **UNTIMED | parameters)
+    verdict = decide(results, results.study.accuracy_budget)
+    print(f"\n{name}: {verdict.grades}", *describe_rejections(results, verdict), sep="\n  ", flush=True)
+    return results
 
 
 if "faults" in chosen.only:
@@ -97,14 +91,10 @@ if "tools" in chosen.only:
 if "twins" in chosen.only:
     # Each batches in its own way, so that its sums round differently.
     twins = [served_with(f"twin-{n}", additional_config={"twin": n}, max_num_seqs=12 + 2 * n) for n in range(10)]
-    judged("twins", compares=False, model=MODEL, schemes=twins)
+    judged("twins", model=MODEL, schemes=twins)
 
 if "grading" in chosen.only:
-    runs = judged("grading", model=MODEL, schemes=["int8wo", "w4a16"])
-    for label, results in runs.items():
-        seconds = {name: round(sum(results.scores[name].seconds.values()), 1) for name in ("int8wo", "baseline")}
-        print(f"  seconds of scoring, {label}: {seconds}")
-    results = runs["here"]
+    results = judged("grading", model=MODEL, schemes=["int8wo", "w4a16"])
     sources = {"baseline": MODEL, "int8wo": MODEL, "w4a16": results.plan.scheme("w4a16").folder}
     models = {name: AutoModelForCausalLM.from_pretrained(path, dtype="bfloat16") for name, path in sources.items()}
     quantize_(models["int8wo"].model, Int8WeightOnlyConfig())

@@ -43,7 +43,8 @@ logs.write(
 
 quantstudy = [sys.executable, "-m", "quantstudy"]
 seconds = timed([*quantstudy, "study", "study.yaml", "--serve", "start.sh", "--log", "requests.jsonl"], folder / "log")
-pick = next(own for own in json.loads((folder / "runs/own/verdict.json").read_text())["picks"] if own["goal"] == "cost")
+picks = json.loads((folder / "runs/own/verdict.json").read_text())["picks"]
+pick = next(pick for pick in picks if pick["goal"] == "cost")
 print(f"After {seconds:.0f} s: {pick['headline']}", *pick["details"], sep="\n", flush=True)
 
 key = VariantKey(pick["scheme"], pick["mode"])

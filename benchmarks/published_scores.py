@@ -26,4 +26,4 @@ results, _ = study(
 for task, metric, published in PUBLISHED:
     value = figure(results, "baseline", task, metric).value
     print(f"{task} {metric}: {value:.4f}, published {published} ({value / published - 1:+.2%})")
-print("Seconds:", results.scores["baseline"].seconds)
+print("Seconds:", {task.task: round(task.seconds) for task in results.scores["baseline"].tasks})

@@ -1,13 +1,9 @@
-"""How long does a study take with empty caches, against the stock commands for the same work?
-
-`--release` names a checkout of an earlier release, whose study and other commands are then timed too.
-"""
+"""How long does a study take with empty caches, against the stock commands for the same work?"""
 
 import json
 import re
 from pathlib import Path
 
-from beside_release import compare_with_release
 from common import MODEL, items_of, options, stock_environment, study, timed, use_cold_caches
 from quantstudy.models.checkpoint import download, find_files
 from quantstudy.runs.records import VariantKey
@@ -45,7 +41,7 @@ def stock(key: VariantKey, folder: Path) -> list[tuple[float, float]]:
     return [latency, throughput, (seconds, 60 * int(minutes) + int(rest))]
 
 
-chosen = options(__doc__, model=MODEL, task="arc_easy", items=50, data_dir=None, release=None)
+chosen = options(__doc__, model=MODEL, task="arc_easy", items=50, data_dir=None)
 download(find_files(chosen.model))
 use_cold_caches(chosen.folder / "ours")
 lengths = {"input_tokens": TOKENS_IN, "output_tokens": TOKENS_OUT}
@@ -65,12 +61,10 @@ parameters = {
 results, whole = study(chosen.folder, "study", **parameters)
 folders = {key: results.plan.scheme(key.scheme).folder for key in results.keys}  # while this cache is the one in use
 quantizing = results.quantized["w8a8"].seconds
-scoring = {scheme: sum(scores.seconds.values()) for scheme, scores in results.scores.items()}
-serving = sum(block.seconds for block in results.blocks) + sum(scoring.values())
+scoring = sum(task.seconds for scores in results.scores.values() for task in scores.tasks)
+serving = sum(block.seconds for block in results.blocks) + scoring
 print(f"Study: {whole:.0f} s, of which {quantizing:.0f} quantizing and {serving:.0f} serving. Its steps:")
 print(*re.findall(r"(?m)^\[.*", (chosen.folder / "study.log").read_text()), sep="\n")
-if chosen.release:
-    compare_with_release(Path(chosen.release).resolve() / "run", chosen.folder, parameters, whole)
 
 use_cold_caches(chosen.folder / "stock")
 commands = [each for key in results.keys for each in stock(key, folders[key])]

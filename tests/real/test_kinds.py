@@ -1,4 +1,4 @@
-"""Models that are not shaped like Llama are planned, quantized, served and proved. benchmarks/kinds.py has more."""
+"""Models that are not shaped like Llama are planned, quantized, served and proved. tests/slow has more."""
 
 import numpy as np
 import pytest

@@ -3,11 +3,13 @@ import os
 import subprocess
 from types import SimpleNamespace
 
+import psutil
 import pytest
 from filelock import FileLock
-from helpers.studies import ROOT
+from helpers.studies import ROOT, survivors
 from quantstudy import hardware
 from quantstudy.errors import BadInputError
+from quantstudy.processes.watchdog import kill_led_by
 from quantstudy.serving.devices import reserved
 
 
@@ -124,3 +126,18 @@ def test_set_up_chooses_the_gpu_however_slowly_several_are_listed(tmp_path):
 
 def test_set_up_says_so_when_it_takes_the_cpu_beside_a_broken_driver(tmp_path):
     assert "so this runs on the CPU" in set_up_with(tmp_path, "echo 'NVIDIA-SMI has failed'; exit 9")
+
+
+@pytest.mark.parametrize("leading", [{"process_group": 0}, {"start_new_session": True}])
+def test_a_leader_is_killed_with_all_that_it_started_and_nothing_else(leading):
+    command = ["bash", "-c", "sleep 60 & echo; wait"]
+    with (
+        subprocess.Popen(command, stdout=subprocess.PIPE, **leading) as leader,
+        subprocess.Popen(["sleep", "60"]) as neighbour,
+    ):
+        leader.stdout.readline()
+        family = [psutil.Process(leader.pid), *psutil.Process(leader.pid).children()]
+        kill_led_by(leader.pid)
+        is_spared = neighbour.poll() is None
+        neighbour.kill()
+    assert (len(family), survivors(family, seconds=0), is_spared) == (2, [], True)
