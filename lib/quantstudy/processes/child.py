@@ -4,6 +4,7 @@ A module runs in a process of its own so that its memory comes back, and so that
 """
 
 import contextlib
+import fcntl
 import gc
 import json
 import multiprocessing
@@ -24,6 +25,7 @@ from quantstudy.processes.log_filter import Log
 
 # A Unix socket's path holds 107 bytes, of which the folder's own name takes 20 and Ray adds up to 68.
 _LONGEST_PARENT = 19
+_PIPE_BYTES = 2**20  # the most that Linux allows by default
 
 
 class Scratch:
@@ -121,6 +123,8 @@ class Child:
         self.scratch.watch(self._process.pid)
         # The job may hold a key, so it stays off the command line. The child waits for it, and so is watched first.
         assert self._process.stdin
+        with contextlib.suppress(OSError):  # or a large job would hold this process up until the child has imported
+            fcntl.fcntl(self._process.stdin, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
         with contextlib.suppress(BrokenPipeError), self._process.stdin as pipe:
             pipe.write(json.dumps(job).encode())
 
