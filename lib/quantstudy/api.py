@@ -11,17 +11,16 @@ from typing import Any
 
 import pandas as pd
 
-from quantstudy.analysis import frames, joined
+from quantstudy.analysis import frames
 from quantstudy.config.loader import check_study, find_study_file, read_study
 from quantstudy.errors import BadInputError, VariantsFailedError
 from quantstudy.files import user_path
 from quantstudy.hardware import detect_machine
 from quantstudy.live.server import Server, alone, compare, serve
-from quantstudy.report import accuracy_tables, curves, findings, joint, mixed_precision, plots, sections, tables
+from quantstudy.report import curves, joint, mixed_precision, plots, sections, tables
 from quantstudy.report.controls import verdict_controls
-from quantstudy.report.examples import worst_requests
-from quantstudy.report.paper import Table, table_of
-from quantstudy.report.sections import section
+from quantstudy.report.sections import section, worst_requests
+from quantstudy.report.wording import Table
 from quantstudy.runs.folder import MANIFEST, Run
 from quantstudy.runs.published import find_run_folder, folder_filled_by, published_folders
 
@@ -49,20 +48,25 @@ __all__ = [
 ]
 
 
+accuracy_tables = findings = tables  # one module holds them all
+
+
 class Results(frames.Results):
     """A run as tidy data frames, which shows its verdict as the value of a notebook's cell."""
 
     def table(self, kind: str = "overview") -> Table:
         """A row for each variant, with intervals. `bench` gives the figures that `vllm bench` prints."""
-        return table_of({self.run.folder.name: self}, kind)
+        return tables.table_of({self.run.folder.name: self}, kind)
 
     def _repr_html_(self) -> str:
         return sections.overview(self).data + sections.first_screen(self).data + sections.verdict(self).data
 
 
-class Runs(joined.Runs):
+class Runs(frames.Runs):
+    """Several runs as one set of data frames, with a table for a paper."""
+
     def table(self, kind: str = "overview") -> Table:
-        return table_of(self.results, kind)
+        return tables.table_of(self.results, kind)
 
 
 def open_run(run: str | Path) -> Results:

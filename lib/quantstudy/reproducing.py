@@ -1,4 +1,4 @@
-"""Measuring a run again, on the same items, and saying whether the two agree."""
+"""This module makes the study that measures a run again, on the same items, and says whether the two runs agree."""
 
 import itertools
 import math
@@ -27,7 +27,7 @@ _STARTS = 0.15  # an interval of speed is for one start of each server
 
 
 def study_that_repeats(earlier: Results, files: Iterable[str] = (), **overrides: Any) -> Study:
-    """The study that fills a new run, and takes each scheme as far as it went before.
+    """Returns the study that fills a new run, and takes each scheme as far as it went before.
 
     Each of `files` is `NAME=PATH`, and says where a file is that the run names and does not hold.
     """
@@ -48,12 +48,12 @@ def study_that_repeats(earlier: Results, files: Iterable[str] = (), **overrides:
         values["tasks"] = [task | given.get(task["name"], {}) for task in planned]
     names = (f"{run.folder.name[:80]}-again{number or ''}" for number in itertools.count())
     repeats = {name: {task.task: task.asked for task in scores.tasks} for name, scores in earlier.scores.items()}
-    own: dict[str, Any] = {"executor": "local", "ray_address": None, "devices": None, "memory_gb": None}
+    changes: dict[str, Any] = {"executor": "local", "ray_address": None, "devices": None, "memory_gb": None}
     if earlier.machine.gpus:  # earlier releases had a default of their own, which their study files leave out
-        own["gpu_memory_utilization"] = earlier.study.gpu_memory_utilization
-    own |= {"name": next(name for name in names if not Path("runs", name).exists()), "repeats": repeats}
-    own |= {key: value for key, value in overrides.items() if value}
-    study = check_study(values | own | ({"revision": None} if "model" in own else {}))
+        changes["gpu_memory_utilization"] = earlier.study.gpu_memory_utilization
+    changes |= {"name": next(name for name in names if not Path("runs", name).exists()), "repeats": repeats}
+    changes |= {key: value for key, value in overrides.items() if value}
+    study = check_study(values | changes | ({"revision": None} if "model" in changes else {}))
     missing = [file.name for file in named_files(study) if not any(file.path.parent.glob(file.path.name))]
     if missing:
         options = " ".join(f"--file {shlex.quote(name)}=PATH" for name in dict.fromkeys(missing))
@@ -73,21 +73,24 @@ def _with_paths(value: Any, paths: dict[str, str]) -> Any:
 
 
 def compare_runs(earlier: Results, later: Results) -> tuple[bool, str]:
-    """Whether they agree, and the account of it."""
+    """Returns whether two runs agree, and the account of it."""
     is_like_hardware = earlier.machine.hardware == later.machine.hardware
-    speeds = list(_speed_differences(earlier, later))
+    speeds = list(_apart(earlier, later, "metric in ('speedup', 'compile_speedup')", _STARTS))
     causes = list(_causes(earlier, later))
     figures = [*_accuracy_differences(earlier, later), *(speeds if is_like_hardware else [])]
+    unknown = [ours.task for _, ours, theirs in _pairs(earlier, later) if not (ours.digests and theirs.digests)]
     parts = {
         "What was measured is not the same:": causes,
         "These figures differ:": figures,
         "These speeds differ, which is not judged on other hardware:": [] if is_like_hardware else speeds,
         "The setting differs in:": list(_setting_differences(earlier, later)),
+        "A run has no digests of these tasks' items, so they may not be the same:": list(dict.fromkeys(unknown)),
     }
-    lines = [line for heading, found in parts.items() if found for line in (heading, *(f"  {own}" for own in found))]
+    lines = [line for heading, found in parts.items() if found for line in (heading, *(f"  {each}" for each in found))]
     agrees = not (causes or figures)
-    judged = ["accuracy"] * bool(earlier.scores) + ["speed"] * bool(earlier.blocks and is_like_hardware)
-    ending = f"agrees in {' and '.join(judged) or 'what ran'}" if agrees else "differs"
+    is_judged = {"accuracy": earlier.scores, "speed": earlier.blocks and is_like_hardware}
+    judged = " and ".join(name for name in is_judged if is_judged[name])
+    ending = f"agrees in {judged or 'what ran'}" if agrees else "differs"
     return agrees, "\n".join([*lines, f"{later.run.folder.name}, against {earlier.run.folder.name}: {ending}"])
 
 
@@ -131,12 +134,8 @@ def _accuracy_differences(earlier: Results, later: Results) -> Iterator[str]:
     yield from _apart(earlier, later, "metric == 'kl' and not workload.str.contains('/')", _KL, _NOISE_FLOOR)
 
 
-def _speed_differences(earlier: Results, later: Results) -> Iterator[str]:
-    return _apart(earlier, later, "metric in ('speedup', 'compile_speedup')", _STARTS)
-
-
 def _apart(earlier: Results, later: Results, which: str, share: float, least: float = 0) -> Iterator[str]:
-    """The figures whose intervals lie further apart than this."""
+    """Describes the figures whose intervals lie further apart than a share of the earlier value, and than `least`."""
     keys = ["scheme", "mode", "workload", "metric"]
     theirs = {tuple(getattr(row, key) for key in keys): row for row in earlier.figures.query(which).itertuples()}
     for row in later.figures.query(which).itertuples():

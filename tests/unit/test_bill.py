@@ -11,13 +11,12 @@ from helpers.simulated_servers import CPU, GPU, KEY, searched, true_rate
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from quantstudy.analysis.capacity import attainment, confirmation
+from quantstudy.analysis.decision import decide
 from quantstudy.analysis.frames import Results
-from quantstudy.analysis.verdict import decide
 from quantstudy.config.workloads import Slo, WorkloadEntry
 from quantstudy.data.times import busy_period, spread
 from quantstudy.paths import REPORTS
-from quantstudy.report.summary import markdown_summary
-from quantstudy.report.verdict_file import verdict_json
+from quantstudy.report.summary import markdown_summary, verdict_json
 from quantstudy.runs.records import Probe, VariantKey
 from quantstudy.speed.search import Search
 
@@ -76,13 +75,30 @@ def test_a_closed_loop_shows_no_capacity(tmp_path):
     slo = {"ttft_ms": 5000, "search": False}
     run = timed_run(tmp_path, lambda scheme, *_: 1 + (scheme == "baseline"), losses={}, workloads=load, slo=slo, **BILL)
     pick = cost_pick(Results(run))
-    assert (pick["scheme"], pick["replicas"], pick["confirmed"]) == ("int8wo", 84, None)
-    assert "Replicas: at least 84, at 126 an hour; more may be needed." in " ".join(pick["details"])
+    assert (pick["scheme"], pick["replicas"], pick["cost_per_hour"], pick["confirmed"]) == ("int8wo", None, None, None)
+    assert "no replicas are counted. For a count, run the study with a search" in " ".join(pick["details"])
+    assert not {"replicas", "cost_per_hour"} & set(Results(run).figures["metric"])
+
+
+def test_an_overloaded_server_is_not_credited_with_the_rate_that_it_was_offered(tmp_path):
+    def overload(record):
+        for timed in getattr(record, "blocks", []):
+            timed.rate, timed.seconds = 10, 3
+            timed.ttft_ms = [100.0] * 12
+            timed.e2el_ms = [150.0 * place for place in range(1, 13)]
+
+    settings = BILL | {"target_rate": 50, "workloads": [{"name": "load", "rate": 10}]}
+    slo = {"ttft_ms": 5000, "search": False}
+    results = Results(timed_run(tmp_path, lambda *_: 1, losses={}, edit=overload, slo=slo, **settings))
+    (capacities,) = results.capacities()
+    assert [capacity.rate for capacity in capacities.values()] == [4, 4]
+    assert cost_pick(results)["replicas"] is None
+    assert "Replicas" not in markdown_summary(results)
 
 
 def test_the_stored_flagship_claims_no_capacity():
     summary = markdown_summary(Results(REPORTS / "flagship-1.7b"))
-    assert "No rate is confirmed at this SLO. Replicas: at least 3" in summary
+    assert "No rate is confirmed at this SLO, so no replicas are counted." in summary
     assert "One server" not in summary
 
 
@@ -101,10 +117,11 @@ def test_no_order_of_workloads_or_schemes_changes_a_pick_or_the_bill(tmp_path):
     for number, (workloads, schemes) in enumerate(orders):
         settings = BILL | {"schemes": schemes, "workloads": list(workloads)}
         run = timed_run(tmp_path / str(number), lambda scheme, *_: times[scheme], losses={}, edit=stretch, **settings)
-        picks = json.loads(verdict_json(Results(run)))["picks"]
-        found.add(tuple((pick["goal"], pick["scheme"], pick.get("replicas")) for pick in picks))
-    (picks,) = found
-    assert picks[-1][::2] == ("cost", 1250)  # at `b`, whose 8 requests take 20 s
+        picks = Results(run).decision.picks
+        rate = round(picks[-1].contest.capacities[picks[-1].best].rate, 9)
+        found.add((*((pick.contest.goal, pick.best) for pick in picks), rate))
+    ((*_, (goal, _), rate),) = found
+    assert (goal, rate) == ("cost", 0.4)  # at `b`, whose 8 requests take 20 s
 
 
 LIMITS = st.tuples(
@@ -126,6 +143,7 @@ def test_a_stricter_slo_or_a_higher_target_never_lowers_the_bill(billed, one, ot
 def test_a_moved_slo_has_no_confirmation(billed):
     pick = decide(billed, billed.study.accuracy_budget, Slo(ttft_ms=400)).picks[-1]
     assert [own.confirmation for own in pick.contest.capacities.values()] == [None, None]
+    assert pick.contest.replicas == {}
 
 
 def test_misses_in_one_run_count_for_less_evidence_than_scattered_ones():

@@ -3,15 +3,13 @@
 import pytest
 from helpers.made_up_runs import WORKLOADS, timed_run, wobble
 from quantstudy.analysis.frames import Results
-from quantstudy.analysis.verdict import decide
 from quantstudy.config.tasks import Budget
 from quantstudy.paths import REPORTS
 from quantstudy.report import sections, tables
-from quantstudy.report.accuracy_tables import budget_table
-from quantstudy.report.advice import advise, leading
-from quantstudy.report.cautions import _about_accuracy
-from quantstudy.report.gain_chart import gain_chart
-from quantstudy.report.next_steps import worse_than_rounding
+from quantstudy.report.advice import Advice
+from quantstudy.report.cautions import _about_accuracy, worse_than_rounding
+from quantstudy.report.plots import gain_chart
+from quantstudy.report.tables import budget_table
 
 
 def results_of(folder, losses, times=None):
@@ -23,15 +21,17 @@ def results_of(folder, losses, times=None):
 
 def test_the_first_screen_has_the_pick_and_its_chart_has_the_same_interval(tmp_path):
     results = results_of(tmp_path, {"int8wo": 0.001, "int4wo": 0.3}, {"int8wo": 0.5, "int4wo": 0.3})
-    verdict = decide(results, results.study.accuracy_budget)
-    lead = leading(advise(results, verdict))
+    lead = Advice(results).lead
     assert lead.headline.startswith("Serve int8wo")
     assert list(lead.facts) == ["What it is", "Gain", "Speed", "Size", "Accuracy"]
-    (axes,) = gain_chart(results, verdict, lead.pick).figure.axes
+    figure = gain_chart(results, lead.pick).figure
+    (axes,) = figure.axes
     assert [label.get_text() for label in axes.get_yticklabels()] == ["int4wo", "int8wo", "baseline"]
-    low, high = axes.lines[2].get_xdata()
+    low, high = axes.lines[3].get_xdata()  # each row has two whiskers and a point
     assert f"({low:.2f} to {high:.2f})" in lead.facts["Gain"]
-    assert axes.lines[1].get_label() == "outside the budget"
+    (legend,) = figure.legends
+    markers = {key.get_label(): key.get_marker() for key in legend.legend_handles}
+    assert axes.lines[2].get_marker() == markers["outside the budget"]
 
 
 def test_the_reference_has_a_speedup_of_one(tmp_path):
@@ -63,6 +63,7 @@ def test_few_items_are_no_caution_where_they_decided_every_scheme():
     results = Results(REPORTS / "flagship-1.7b")
     assert "only large changes" not in " ".join(_about_accuracy(results))
     undecided = Budget(recovery=97.4)  # the estimate of auto-9bit
+    del results.decision
     results.study = results.study.model_copy(update={"accuracy_budget": undecided})
     assert "No task has more than 24 items" in " ".join(_about_accuracy(results))
 

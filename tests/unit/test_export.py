@@ -14,8 +14,7 @@ from helpers.made_up_runs import timed_run
 from quantstudy.analysis.frames import Results
 from quantstudy.cache import mark_checkpoint, mark_of
 from quantstudy.errors import BadInputError
-from quantstudy.publishing.export import export_scheme
-from quantstudy.publishing.model_card import REMADE
+from quantstudy.publishing.export import REMADE, export_scheme
 from quantstudy.report import sections
 from quantstudy.runs.records import Quantized
 from quantstudy.stages.quantize import remake_checkpoint

@@ -7,13 +7,11 @@ from helpers.made_up_runs import WORKLOADS, timed_run, wobble
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from quantstudy.analysis.frames import Results
-from quantstudy.analysis.verdict import decide
 from quantstudy.api import open_run
-from quantstudy.report import findings, joint, plots, sections
-from quantstudy.report.advice import advise, describe_scheme, leading
-from quantstudy.report.colours import colours
+from quantstudy.report import joint, plots, sections
+from quantstudy.report.advice import Advice, describe_scheme
+from quantstudy.report.chart import colours
 from quantstudy.report.controls import verdict_controls
-from quantstudy.report.ratios import speedups
 from quantstudy.runs.published import published_folders
 from quantstudy.units import format_bytes
 
@@ -21,8 +19,7 @@ SCHEMES = ["int8wo", "int4wo", "awq"]
 
 
 def assert_one_story(results):
-    verdict = decide(results, results.study.accuracy_budget)
-    advice = advise(results, verdict)
+    advice = Advice(results).goals
     for own in (own for own in advice if own.pick.best):
         pick, best = own.pick, own.pick.best
         assert str(best) in own.headline
@@ -33,11 +30,11 @@ def assert_one_story(results):
             assert not (gain := pick.gain(best, pick.against)) or gain.low > 1
         assert "no loss" not in " ".join(own.details).lower()
         if workload := pick.contest.workload:
-            speed = speedups(results, workload, of_requests=pick.contest.goal == "latency")
-            assert speed.over == pick.against or pick.against in pick.contest.missing_slo or workload.slo
-            rivals = speed.rows[speed.rows["scheme"].isin(set(results.candidates) - {results.reference})]
-            assert ("× as fast" in findings.speed_finding(results, workload.name, speed)) == (rivals["low"] > 1).any()
-    if best := leading(advice).pick.best:
+            over, rows = results.speedups(workload, of_requests=pick.contest.goal == "latency")
+            assert over == pick.against or pick.against in pick.contest.missing_slo or workload.slo
+            rivals = rows[rows["scheme"].isin({key.scheme for key in results.candidates} - {results.reference})]
+            assert ("× as fast" in plots.speed_finding(results, workload, over, rows)) == (rivals["low"] > 1).any()
+    if best := Advice(results).lead.pick.best:
         command = re.search(r"<pre>(.*?)</pre>", sections.first_screen(results).data, re.DOTALL)[1]
         scheme = results.plan.scheme(best.scheme)
         assert ("--enforce-eager" in command) == (best.mode == "eager")
@@ -71,7 +68,7 @@ def test_common_schemes_keep_their_colours_and_no_two_share_one():
 
 def test_of_tied_variants_one_whose_accuracy_is_shown_wins():
     results = open_run("catalogue-135m")
-    verdict = decide(results, results.study.accuracy_budget)
+    verdict = results.decision
     for pick in verdict.picks:
         tied = {verdict.grades[key.scheme] for key in pick.ties if key.scheme != results.reference}
         assert verdict.grades[pick.best.scheme] == "shown" or "shown" not in tied
@@ -79,9 +76,7 @@ def test_of_tied_variants_one_whose_accuracy_is_shown_wins():
 
 def test_of_equal_weights_those_with_the_lower_peak_win_for_memory():
     results = open_run("main-1.7b")
-    memory = next(
-        pick for pick in decide(results, results.study.accuracy_budget).picks if pick.contest.goal == "memory"
-    )
+    memory = next(pick for pick in results.decision.picks if pick.contest.goal == "memory")
     assert memory.best == ("int8wo-saved", "compiled")  # quantizing on the fly first loads the whole model
 
 

@@ -10,15 +10,13 @@ from helpers.made_up_runs import WORKLOADS, timed_run
 from helpers.studies import FIRST_RELEASE
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from quantstudy.analysis.goals import lightest
-from quantstudy.analysis.verdict import decide
+from quantstudy.analysis.decision import decide
 from quantstudy.api import Results, open_run, tables
 from quantstudy.config.tasks import Budget
 from quantstudy.config.workloads import Slo
 from quantstudy.data.builtin_text import perplexity_paragraphs
-from quantstudy.report.advice import advise
-from quantstudy.report.ratios import speedups
-from quantstudy.report.verdict_file import verdict_json
+from quantstudy.report.advice import Advice
+from quantstudy.report.summary import verdict_json
 
 SCHEMES = ["int8wo", "int4wo", "w8a8", "w4a16", "bnb-nf4", "fp8"]
 # Each speedup, the figure that it compares, and the power of their ratio that gives it.
@@ -53,7 +51,7 @@ def assert_ratios_are_the_speedups(results):
 
 
 def assert_picks_follow_the_table(results):
-    times = values(results, lightest(results), "median_e2el_ms")
+    times = values(results, results.lightest, "median_e2el_ms")
     speeds = {
         "latency": {key: 1 / time for key, time in times.items()},
         "throughput": values(results, results.heaviest, "output_throughput"),
@@ -124,7 +122,7 @@ def test_a_published_runs_figures_agree(name):
 
 def test_the_pareto_chart_has_the_tables_order(catalogue):
     workload = catalogue.heaviest
-    drawn = speedups(catalogue, workload).rows.set_index(["scheme", "mode"])["value"].to_dict()
+    drawn = catalogue.speedups(workload)[1].set_index(["scheme", "mode"])["value"].to_dict()
     shown = values(catalogue, workload, "output_throughput")
     assert sorted(drawn, key=drawn.get) == sorted(shown, key=shown.get)
 
@@ -139,7 +137,7 @@ def test_at_a_recovery_of_80_the_catalogue_names_w8a8_with_its_real_gain(catalog
 
 def test_an_open_scheme_is_settled_within_its_tasks_real_size():
     results = open_run("main-360m")
-    advice = advise(results, decide(results, results.study.accuracy_budget))[1]
+    advice = Advice(results).goals[1]
     assert advice.facts["Still open"].startswith("int8wo (compiled).")
     assert (
         f"About 75 of that task's {len(perplexity_paragraphs()):,} items would settle it: raise `limit`."

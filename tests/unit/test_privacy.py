@@ -20,7 +20,7 @@ from quantstudy.planning.study_file import keep_study_file
 from quantstudy.publishing import publish
 from quantstudy.publishing.export import export_scheme
 from quantstudy.report import sections
-from quantstudy.report.examples import worst_requests
+from quantstudy.report.sections import worst_requests
 from quantstudy.report.summary import write_data_files
 from quantstudy.reproducing import study_that_repeats
 from quantstudy.runs.folder import Run

@@ -12,9 +12,8 @@ from quantstudy.config.loader import read_study
 from quantstudy.hardware import detect_machine
 from quantstudy.paths import REPORTS
 from quantstudy.planning.planner import make_plan
-from quantstudy.report.csv_files import csv_files
 from quantstudy.report.render import render_report
-from quantstudy.report.verdict_file import verdict_json
+from quantstudy.report.summary import csv_files, verdict_json
 from quantstudy.runs.folder import FORMAT, Run
 from quantstudy.runs.migrations import from_words
 

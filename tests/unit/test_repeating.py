@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 from helpers import configs, logs, studies
+from helpers.made_up_answers import own_score, sliced
 from helpers.made_up_runs import empty_run, timed_run, wobble
 from quantstudy.analysis.frames import Results
 from quantstudy.config.loader import check_study, find_study_file, read_study
@@ -77,6 +78,24 @@ OTHER = configs.cpu().model_copy(update={"processor": "other"})
 def test_when_two_runs_agree(tmp_path, change, agrees, words):
     found, account = compare_runs(made_up(tmp_path / "a"), made_up(tmp_path / "b", **change))
     assert (found, words in account) == (agrees, True)
+
+
+@pytest.mark.parametrize(
+    ("salted", "words"),
+    [("a", "agrees in"), ("b", "items: those of log are not the earlier run's"), ("", "may not be the same:\n  log")],
+)
+def test_a_log_whose_requests_are_others_differs_whatever_its_figures(tmp_path, salted, words):
+    def with_log(folder, salted):
+        results = made_up(folder)
+        for scores in results.scores.values():
+            log = own_score(sliced(1), [0.001] * 32)
+            log.digests = [f"{salted}{item}" for item in log.items] if salted else []
+            scores.tasks = [*scores.tasks, log]
+        return results
+
+    agrees, account = compare_runs(with_log(tmp_path / "a", "a"), with_log(tmp_path / "b", salted))
+    assert words in account
+    assert (agrees, account.endswith("differs")) == (salted != "b", salted == "b")
 
 
 def test_a_run_whose_items_cannot_be_had_is_refused_before_it_starts():

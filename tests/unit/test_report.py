@@ -59,7 +59,7 @@ def test_names_stay_text_and_a_users_plot_appears(tmp_path):
     page = render_page(tmp_path / "out.ipynb", HOSTILE[0])
     alts = re.findall(r'<img [^>]*alt="([^"]*)"', page)
     assert len(alts) == page.count("<img ") == len(set(alts))
-    for subject in ["median time to first token", "speedup from compiling", "weights in MB"]:
+    for subject in ["median TTFT", "speedup from compiling", "weights (MB)"]:
         assert any(subject in alt for alt in alts), subject
     assert 'alt="A plot"' in page
     assert "&lt;b&gt;mine" in page

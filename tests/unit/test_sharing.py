@@ -19,11 +19,10 @@ from quantstudy.errors import BadInputError
 from quantstudy.paths import READY_STUDIES, REPORTS
 from quantstudy.publishing import publish
 from quantstudy.publishing.export import export_scheme
-from quantstudy.publishing.shared_records import without_paths
+from quantstudy.publishing.publish import without_paths
 from quantstudy.report import render
-from quantstudy.report.csv_files import csv_files
 from quantstudy.report.page import page_of, write_page
-from quantstudy.report.summary import write_data_files
+from quantstudy.report.summary import csv_files, write_data_files
 from quantstudy.runs.folder import Run
 
 PUBLISHED = sorted(path.parent for path in REPORTS.glob("*/run.json"))

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from quantstudy.analysis import accuracy
 from quantstudy.analysis.intervals import paired_proportions, percentiles_over_blocks, proportion
+from quantstudy.analysis.metrics import speed_metrics
 from quantstudy.analysis.ratios import Comparison
-from quantstudy.analysis.speed import speed_metrics
 from quantstudy.runs.records import Metric
 from scipy import stats
 

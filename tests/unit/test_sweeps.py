@@ -13,7 +13,7 @@ from quantstudy.errors import BadInputError
 from quantstudy.hardware import detect_machine
 from quantstudy.live.server import plan_of_server
 from quantstudy.planning.planner import moved_to
-from quantstudy.report.comparison import comparison_page
+from quantstudy.report.joint import comparison_page
 from quantstudy.runs.folder import Run
 from quantstudy.runs.published import folder_filled_by
 from quantstudy.stages.start import folder_for
@@ -92,11 +92,10 @@ def runs(tmp_path_factory):
     return open_runs([run.folder for run in made])
 
 
-def test_joined_figures_are_each_runs_own_whether_or_not_they_were_remembered(runs):
+def test_joined_figures_are_those_of_each_run(runs):
     alone = open_run(runs.runs["b"].folder).figures
-    for joined in (runs, open_runs([run.folder for run in runs.runs.values()])):
-        rows = joined.figures.query("run == 'b'").reset_index(drop=True)
-        assert rows[alone.columns].equals(alone)
+    rows = runs.figures.query("run == 'b'").reset_index(drop=True)
+    assert rows[alone.columns].equals(alone)
     assert rows.query("scheme == 'a_b&c'")[["group_size", "weight_bytes"]].iloc[0].tolist() == [32, 1_000_000]
 
 
@@ -115,6 +114,13 @@ def test_speeds_of_two_machines_are_never_in_one_chart(runs):
     ]
     assert [chart.title[:2] for chart in plots.latency_charts(runs)] == ["a:", "a:", "b:", "b:"]
     assert comparison_page(runs).count(" timed this.") == 2
+
+
+def test_a_joint_chart_names_the_runs_that_it_has_no_point_of(runs):
+    apart = open_runs(["main-360m", "main-1.7b"])  # they share no task
+    endings = {chart.title.partition("; ")[2] for chart in joint.size_charts(apart)}
+    assert endings == {"not measured in main-360m", "not measured in main-1.7b"}
+    assert "not measured" not in joint.size_charts(runs)[0].title
 
 
 def test_tables_keep_their_intervals_and_escape_their_text(runs):

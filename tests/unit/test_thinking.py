@@ -6,7 +6,8 @@ import pytest
 from helpers import configs
 from quantstudy.accuracy.answers import Answers
 from quantstudy.accuracy.served_model import ServedModel, Settings
-from quantstudy.analysis.accuracy import Pair, task_figures
+from quantstudy.analysis.accuracy import Pair
+from quantstudy.analysis.metrics import task_figures
 from quantstudy.runs.records import TaskScore
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast

@@ -7,16 +7,15 @@ from helpers.made_up_runs import ENTRY, WORKLOADS, scores, timed_run, wobble
 from quantstudy.analysis.accuracy import on_common_items
 from quantstudy.analysis.budget import Judgement, judge, judge_scheme
 from quantstudy.analysis.criteria import Criterion
+from quantstudy.analysis.decision import decide
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.intervals import Interval
-from quantstudy.analysis.verdict import decide
 from quantstudy.config.tasks import Budget
 from quantstudy.config.workloads import Slo
 from quantstudy.errors import OverBudgetError
-from quantstudy.report.advice import advise
+from quantstudy.report.advice import Advice
 from quantstudy.report.cautions import find_cautions
 from quantstudy.report.controls import verdict_controls
-from quantstudy.report.evidence import describe_budget
 from quantstudy.runs.evidence import Evidence
 from quantstudy.runs.records import Metric, Probe, RateSearch, TaskScore, VariantKey
 from quantstudy.steps import require_success
@@ -64,7 +63,7 @@ def with_fewer_sequences(scheme):
 
 
 def advice_of(results, slo=None):
-    advice = advise(results, decide(results, results.study.accuracy_budget, slo))
+    advice = Advice(results, decide(results, results.study.accuracy_budget, slo)).goals
     return [f"{pick.headline}. {' '.join(pick.details)}" for pick in advice]
 
 
@@ -99,7 +98,7 @@ def with_a_noisy_winner(folder):
 
 def test_a_variant_that_any_rival_clearly_beats_is_not_tied(tmp_path):
     results = with_a_noisy_winner(tmp_path)
-    pick = decide(results, results.study.accuracy_budget).picks[0]
+    pick = results.decision.picks[0]
     assert pick.contest.gain(pick.best, VariantKey("int8wo", "eager"), 3).low < 1
     assert (pick.outcome, pick.ties) == ("narrow", [])
 
@@ -249,7 +248,7 @@ def test_a_variant_whose_rate_is_not_searched_yet_keeps_the_rate_of_its_workload
     workloads = [{"name": "chat", "concurrency": 8, "slo": {"ttft_ms": 5000, "percentile": 95}}]
     results = results_of(tmp_path, {}, schemes="awq", workloads=workloads)
     results.searches = [search("awq", within_slo=60)]
-    picks = decide(results, results.study.accuracy_budget).picks
+    picks = results.decision.picks
     assert [pick.contest.missing_slo for pick in picks] == [set()] * 3
     assert re.match(r"Keep baseline.*No rate is confirmed at this SLO", advice_of(results)[1])
 
@@ -258,8 +257,8 @@ def test_a_task_that_the_budget_cannot_judge_is_named(tmp_path):
     results = results_of(tmp_path, {})
     for record in results.scores.values():
         record.tasks.append(record.tasks[0].model_copy(update={"task": "gsm8k", "divergence": None}))
-    assert "every task but gsm8k" in describe_budget(results, decide(results, Budget(kl=0.01)))
-    assert "every task but gsm8k" not in describe_budget(results, decide(results, Budget(recovery=99)))
+    assert "every task but gsm8k" in Advice(results, decide(results, Budget(kl=0.01))).budget
+    assert "every task but gsm8k" not in Advice(results, decide(results, Budget(recovery=99))).budget
 
 
 @pytest.mark.parametrize(
@@ -347,7 +346,7 @@ def test_schemes_outside_the_budget_do_not_widen_an_undecided_ones_gain(tmp_path
     def gain(folder, schemes):
         losses = {"awq": 0.0095} | dict.fromkeys(schemes, 0.2)
         results = results_of(folder, {"awq": 0.5}, losses, schemes=["awq", *schemes])
-        pick = decide(results, results.study.accuracy_budget).picks[0]
+        pick = results.decision.picks[0]
         return pick.gain(pick.hopeful, pick.best)
 
     assert gain(tmp_path / "many", ["int8wo", "int4wo", "gptq"]) == pytest.approx(gain(tmp_path / "one", []))

@@ -1,8 +1,7 @@
-"""Scores and their paired differences. An item, such as a question or a document, is the unit that varies."""
+"""This module gives scores and their paired differences. The unit that varies is an item, such as a question."""
 
 import math
 import re
-from collections.abc import Iterator
 from itertools import compress
 from typing import NamedTuple
 
@@ -13,7 +12,6 @@ from quantstudy.analysis.intervals import (
     Estimate,
     Interval,
     Z,
-    clustered_share,
     normal_quantile,
     on_a_log_scale,
     paired_proportions,
@@ -34,7 +32,7 @@ class Pair(NamedTuple):
 
 
 def on_common_items(task: TaskScore, reference: TaskScore) -> Pair | None:
-    """An item counts as common only if both read the same under its number."""
+    """Cuts two scores to their common items: those with the same number and, where it is known, content."""
     common = set(task.items) & set(reference.items)
     if task.digests and reference.digests:
         alike = set(zip(task.items, task.digests, strict=True)) & set(
@@ -51,7 +49,7 @@ def pair_with(task: TaskScore, reference: Scores | None) -> Pair | None:
 
 
 def _restricted(task: TaskScore, items: set[str]) -> TaskScore:
-    """The score on some of its items. A metric of the whole corpus cannot be cut, and stays as it is."""
+    """Cuts a score to some of its items. A metric of the whole corpus cannot be cut, and stays as it is."""
     if len(items) == len(task.items):
         return task
     is_kept = [item in items for item in task.items]
@@ -134,38 +132,6 @@ def leading_metric(task: TaskScore) -> Metric:
             bool(_LENIENT.search(metric.name)),
         ),
     )
-
-
-def task_figures(task: TaskScore, pair: Pair | None) -> Iterator[tuple[str, Interval, str, str]]:
-    """Each metric's name, interval, unit and basis."""
-    ours = {metric.name: metric for metric in pair.ours.metrics} if pair else {}
-    theirs = {metric.name: metric for metric in pair.reference.metrics} if pair else {}
-    for metric in task.metrics:
-        unit = "share" if is_right_or_wrong(metric) else {"bits": "bits/byte"}.get(metric.aggregation, "")
-        yield metric.name, score(metric), unit, ""
-        if metric.name not in theirs:
-            continue
-        own = ours[metric.name]
-        other = theirs[metric.name]
-        change, basis = difference(own, other, task.looks)
-        yield f"delta_{metric.name}", change, unit, basis
-        if recovered := recovery(own, other, task.looks):
-            yield f"recovery_{metric.name}", recovered, "%", basis
-        if metric is leading_metric(task) and is_right_or_wrong(own) and is_right_or_wrong(other):
-            gained, lost = flips(own, other)
-            for name, count in [("flip_rate", gained + lost), ("flips_to_right", gained), ("flips_to_wrong", lost)]:
-                yield name, proportion(count, len(own.numerators)), "share", "paired"
-    if task.thinking_tokens:
-        yield "thinking_tokens", Estimate.of_mean(task.thinking_tokens).interval(), "tokens", ""
-    if pair and any(pair.reference.thinking_tokens):
-        own_tokens = pair.ours.thinking_tokens or [0] * len(pair.ours.items)
-        ratio = Estimate.of_mean(ratio_of_totals(own_tokens, pair.reference.thinking_tokens)).interval()
-        yield "thinking_ratio", ratio.map(lambda value: float(np.maximum(0, value))), "x", "paired"
-    if divergence := task.divergence:
-        yield "kl", mean_kl(divergence, task.looks), "nats", "paired"
-        yield "median_kl", Interval(*divergence.median), "nats", "paired"
-        yield "p99_kl", Interval(*divergence.p99), "nats", "paired"
-        yield "top1_agreement", clustered_share(divergence.top1_agreements, divergence.tokens), "share", "paired"
 
 
 def _standard_error(metric: Metric) -> float:

@@ -1,4 +1,4 @@
-"""95% intervals. docs/method.md gives the reasons for each choice."""
+"""This module computes 95% intervals. docs/method.md gives the reasons for each choice."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -24,8 +24,15 @@ class Interval(NamedTuple):
     low: float
     high: float
 
+    @classmethod
+    def exactly(cls, value: float) -> "Interval":
+        return cls(value, value, value)
+
     def map(self, rising: Callable[[float], float]) -> "Interval":
         return Interval(*map(rising, self))
+
+    def map_falling(self, falling: Callable[[float], float]) -> "Interval":
+        return Interval(falling(self.value), falling(self.high), falling(self.low))
 
 
 @dataclass(frozen=True)
@@ -74,15 +81,15 @@ class Estimate:
 
 
 def on_a_log_scale(estimate: Estimate, among: int = 1) -> Interval:
-    """For a positive mean of which a few samples carry much."""
+    """Returns an interval on a log scale, which suits a positive mean of which a few samples carry much."""
     if not estimate.value > 0:
-        return Interval(estimate.value, estimate.value, estimate.value)
+        return Interval.exactly(estimate.value)
     factors = Estimate(0, estimate.variance / estimate.value**2, estimate.degrees).interval(among).map(safe_exp)
     return factors.map(lambda factor: factor * estimate.value)
 
 
 def percentiles_over_blocks(blocks: Sequence[NDArray], percentiles: Sequence[float]) -> list[Interval]:
-    """Those of all the blocks' samples, interpolated as NumPy does, and then their mean."""
+    """Returns these percentiles of all the blocks' samples, interpolated as NumPy does, and then their mean."""
     samples = np.concatenate(blocks)
     order = samples.argsort()
     ordered = samples[order]

@@ -1,4 +1,7 @@
-"""How much faster one variant is than another. In a round all variants do the same work, so their times compare."""
+"""This module puts the timed blocks of a workload on one scale, and says how much faster one variant is than another.
+
+In a round all variants do the same work, so their times compare. The stored blocks stay as they were measured.
+"""
 
 import functools
 import itertools
@@ -6,36 +9,37 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
 from scipy.cluster.hierarchy import DisjointSet
 
-from quantstudy.analysis.intervals import FEWEST_TO_TRIM, Estimate, Interval, safe_exp
+from quantstudy.analysis.intervals import (
+    FEWEST_TO_TRIM,
+    Estimate,
+    Interval,
+    clustered_share,
+    ratio_over_blocks,
+    safe_exp,
+)
+from quantstudy.config.workloads import Slo, Workload
 from quantstudy.runs.records import Block, VariantKey
 
 Cost = Callable[[Block], float]
-
 _FEWEST_ROUNDS_TO_STOP = 20
 _DISTURBING_LOAD = 0.1  # of a core
 _CLOCK_TICKS = 0.03  # seconds: the system counts processor time too coarsely to show less
 
 
 def block_cost(block: Block) -> float:
-    """A block's seconds or, at a fixed rate, where arrivals set its length, its requests' latency."""
+    """A block costs its seconds or, at a fixed rate, where arrivals set its length, its requests' latency."""
     return request_cost(block) if block.rate else block.seconds
 
 
 def request_cost(block: Block) -> float:
     return statistics.median(block.e2el_ms)
-
-
-def prefill_cost(block: Block) -> float:
-    return statistics.median(block.ttft_ms)
-
-
-def decode_cost(block: Block) -> float:
-    return statistics.median(block.tpot_ms)
 
 
 class Ratio(NamedTuple):
@@ -196,15 +200,15 @@ class Comparison:
         theirs = self._costs[reference]
         estimates: dict[int, Estimate] = {}
         for machine, repeat in dict.fromkeys((turn.machine, turn.repeat) for turn in ours):
-            own = [turn for turn in ours if turn.machine == machine and turn.repeat == repeat]
+            our_turns = [turn for turn in ours if turn.machine == machine and turn.repeat == repeat]
             other = [turn for turn in theirs if turn.machine == machine and turn.repeat == repeat]
-            bundles = {turn.bundle for turn in own} & {turn.bundle for turn in other}
+            bundles = {turn.bundle for turn in our_turns} & {turn.bundle for turn in other}
             if bundles:
-                own = [turn for turn in own if turn.bundle in bundles]
+                our_turns = [turn for turn in our_turns if turn.bundle in bundles]
                 other = [turn for turn in other if turn.bundle in bundles]
-            rounds = {turn.round for turn in own} & {turn.round for turn in other}
+            rounds = {turn.round for turn in our_turns} & {turn.round for turn in other}
             if len(rounds) > 1:
-                our_cost = Estimate.of_middle([ours[turn] for turn in own if turn.round in rounds])
+                our_cost = Estimate.of_middle([ours[turn] for turn in our_turns if turn.round in rounds])
                 their_cost = Estimate.of_middle([theirs[turn] for turn in other if turn.round in rounds])
                 estimates.setdefault(repeat, their_cost + -our_cost)
         by_repeat = list(estimates.values())
@@ -237,7 +241,7 @@ def _of_rounds(differences: list[float], calm: list[float]) -> Estimate:
 
 
 def _over_starts(estimates: list[Estimate]) -> Estimate | None:
-    """One estimate from those of each start. With several, their spread holds every source of noise."""
+    """Joins the estimates of a server's starts. With several, their spread holds every source of noise."""
     if len(estimates) > 1:
         return Estimate.of_mean([estimate.value for estimate in estimates])
     return estimates[0] if estimates else None
@@ -264,3 +268,109 @@ def _is_narrow(blocks: list[Block], reference: str | None, precision: float) -> 
         if ratio := comparison.speedup(key, partner if partner in keys and partner != key else keys[0]):
             estimates.append(ratio.logarithm)
     return all(estimate.interval().high - estimate.value <= math.log1p(precision) for estimate in estimates)
+
+
+class ScaledBlock(Block):
+    """A block as it would have been at the machine's typical speed."""
+
+    scaled_tpot_ms: list[float]
+
+    @property
+    def tpot_ms(self) -> list[float]:
+        return self.scaled_tpot_ms
+
+
+class Scale:
+    """A scale takes each group's drift out of the samples, and sets each variant's typical value to its fitted one.
+
+    The ratio of two variants' throughputs or median times is then their speedup, in whichever groups they ran.
+    """
+
+    def __init__(self, workload: Workload, blocks: list[Block]) -> None:
+        self._raw = blocks
+        self.work = Comparison(blocks)
+        # For one user a block is its requests end to end, and at a rate it is judged by them.
+        self.request = self.work if workload.is_single_user or workload.rate else Comparison(blocks, request_cost)
+        self.speedups = {"speedup": self.work}
+        e2el = ttft = tpot = self._factors(self.request, lambda block: block.e2el_ms, np.median)
+        if self.request is not self.work:
+            self.speedups["latency_speedup"] = self.request
+        if workload.is_single_user:
+            prefill = Comparison(blocks, lambda block: statistics.median(block.ttft_ms))
+            decode = Comparison(blocks, lambda block: statistics.median(block.tpot_ms))
+            self.speedups |= {"prefill_speedup": prefill, "decode_speedup": decode}
+            ttft = self._factors(prefill, lambda block: block.ttft_ms, np.median)
+            tpot = self._factors(decode, lambda block: block.tpot_ms, np.median)
+        if workload.rate:
+            seconds = np.ones(len(blocks))  # arrivals set its length, and not the machine
+        else:
+            seconds = self._factors(self.work, lambda block: [block.seconds], np.mean)
+        self._blocks: dict[VariantKey, list[Block]] = defaultdict(list)
+        self._slowness: dict[tuple[VariantKey, int], float] = {}
+        for index, block in enumerate(blocks):
+            scaled = {
+                "seconds": block.seconds * seconds[index],
+                "e2el_ms": np.multiply(block.e2el_ms, e2el[index]).tolist(),
+                "ttft_ms": np.multiply(block.ttft_ms, ttft[index]).tolist(),
+                "scaled_tpot_ms": np.multiply(block.tpot_ms, tpot[index]).tolist(),
+            }
+            self._blocks[block.key].append(ScaledBlock.model_construct(**dict(block) | scaled))
+            self._slowness[block.key, block.group] = 1 / (e2el[index] if workload.rate else seconds[index])
+
+    def blocks_of(self, key: VariantKey) -> list[Block]:
+        return self._blocks.get(key, [])
+
+    def slowness(self, key: VariantKey, group: int) -> float:
+        """How much longer than is typical this variant's work took in that group."""
+        return float(self._slowness.get((key, group), 1))
+
+    def _factors(
+        self, comparison: Comparison, samples_of: Callable[[Block], list[float]], statistic: Callable[[Any], Any]
+    ) -> NDArray:
+        """Returns the factor by which each block's samples are multiplied."""
+        blocks = self._raw
+        samples = [np.maximum(samples_of(block), 1e-9) for block in blocks]
+        fitted = np.array([comparison.log_costs[block.key] for block in blocks])
+        residuals = np.log([statistic(of_block) for of_block in samples]) - fitted
+        level = Estimate.of_middle(residuals).value
+        factors = np.ones(len(blocks))
+        for indexes in _indexes_by(blocks, lambda block: block.group):
+            factors[indexes] = np.exp(level - Estimate.of_middle(residuals[indexes]).value)
+        for indexes in _indexes_by(blocks, lambda block: block.key):
+            typical = statistic(np.concatenate([samples[index] * factors[index] for index in indexes]))
+            factors[indexes] *= np.exp(fitted[indexes[0]] + level) / typical
+        return factors
+
+
+def _indexes_by(blocks: list[Block], label_of: Callable[[Block], object]) -> list[list[int]]:
+    indexes = defaultdict(list)
+    for index, block in enumerate(blocks):
+        indexes[label_of(block)].append(index)
+    return list(indexes.values())
+
+
+def slo_attainment(blocks: list[Block], slo: Slo) -> Interval:
+    sent = [len(block.e2el_ms) + block.refused for block in blocks]
+    return clustered_share([block.count_within(slo) for block in blocks], sent)
+
+
+def total_over_total(blocks: list[Block], above: Callable[[Block], float], below: Callable[[Block], float]) -> Interval:
+    rows = resampled_units(blocks, [np.array([[above(block), below(block)]]) for block in blocks])
+    return ratio_over_blocks(np.array([unit.sum(axis=0) for unit in rows], dtype=float))
+
+
+def resampled_units(blocks: list[Block], samples: list[NDArray]) -> list[NDArray]:
+    """The bootstrap resamples whole starts of a server if the study has restarts, and otherwise blocks."""
+    starts: dict[int, list[NDArray]] = defaultdict(list)
+    for block, of_block in zip(blocks, samples, strict=True):
+        starts[block.repeat].append(of_block)
+    return [np.concatenate(start) for start in starts.values()] if len(starts) > 1 else samples
+
+
+def samples_frame(blocks: list[Block]) -> pd.DataFrame:
+    rows = [
+        (*block.key, block.workload, block.group, block.round, *times)
+        for block in blocks
+        for times in zip(block.ttft_ms, block.tpot_ms, block.e2el_ms, strict=True)
+    ]
+    return pd.DataFrame(rows, columns=["scheme", "mode", "workload", "group", "round", "ttft_ms", "tpot_ms", "e2el_ms"])

@@ -1,4 +1,4 @@
-"""From a run to a folder that is ready to deploy."""
+"""This module exports a measured variant as a folder that is ready to deploy, with a script and a model card."""
 
 import json
 import re
@@ -9,23 +9,29 @@ from importlib import resources
 from pathlib import Path
 
 from quantstudy.analysis.frames import Results
-from quantstudy.analysis.verdict import Verdict, decide
 from quantstudy.cache import cache_folder, damaged_file, free_disk_bytes, mark_of
 from quantstudy.errors import BadInputError, suggest, writing_in
 from quantstudy.files import files_under, set_aside
 from quantstudy.models.checkpoint import Checkpoint, find_checkpoint
 from quantstudy.paths import COMMAND
-from quantstudy.publishing.model_card import REMADE, budget_warning, model_card
-from quantstudy.publishing.shared_records import write_shared_records
+from quantstudy.publishing.publish import write_shared_records
 from quantstudy.redaction import references_in
+from quantstudy.report.advice import Advice
 from quantstudy.report.deploying import deployed, needs_of, served_names, server_of
+from quantstudy.report.tables import overview_table
+from quantstudy.report.wording import as_markdown, markdown_table
 from quantstudy.runs.records import VariantKey
 from quantstudy.schemes.recipes import RECIPE_FILE
+from quantstudy.schemes.scheme import Scheme
 from quantstudy.schemes.server_spec import Command
 from quantstudy.units import format_bytes
 
 Remake = Callable[[str], Path]
 
+REMADE = (
+    "These files are not known to be the very ones that were measured. They were made again from the same model, "
+    "recipe and calibration text, and another machine or library can round differently."
+)
 _PACKAGE = resources.files("quantstudy")
 
 
@@ -36,8 +42,7 @@ def export_scheme(
 
     `remake` makes a scheme's checkpoint, if this machine lacks it.
     """
-    verdict = decide(results, results.study.accuracy_budget)
-    key = _choose(results, verdict, name, mode)
+    key = _choose(results, name, mode)
     target = folder.expanduser().resolve()
     scheme = results.plan.scheme(key.scheme)
     deployment = server_of(results, key)
@@ -67,7 +72,7 @@ def export_scheme(
             partial.rename(target)
     variables = references_in([env, command])
     lines = [
-        budget_warning(results, verdict, key.scheme),
+        Advice(results).warning(key.scheme),
         f"vLLM loads {deployment.source} itself, so {folder} holds the settings and a model card."
         if deployment.source
         else f"The checkpoint is in {folder}, with a model card.",
@@ -83,7 +88,7 @@ def export_scheme(
 
 
 def _script(env: dict[str, str], command: list[str]) -> str:
-    """serve.sh, which adds the host to the command."""
+    """Returns serve.sh, which adds the host to the command."""
     parts = {
         "ENVIRONMENT": "\n".join(f"export {Command({name: value}, []).in_shell()}" for name, value in env.items()),
         "COMMAND": Command({}, command).in_shell(),
@@ -103,13 +108,13 @@ def require_unchanged(model: Checkpoint) -> None:
 
 
 def _differs_from_measured(results: Results, key: VariantKey, checkpoint: Path) -> bool:
-    """A run of an earlier release has no digest, and its own checkpoints have no mark."""
+    """Compares the checkpoint's digest with the run's. Earlier releases stored neither."""
     measured = results.quantized.get(key.scheme)
     mark = mark_of(checkpoint)
     return (measured.digest if measured else None) != (mark.digest if mark else None)
 
 
-def _choose(results: Results, verdict: Verdict, name: str, mode: str | None) -> VariantKey:
+def _choose(results: Results, name: str, mode: str | None) -> VariantKey:
     """The variant to export: by default in the verdict's mode, or else the most optimized one that was measured."""
     name = name if name in results.schemes else name.lower()
     alike = [scheme.name for scheme in results.plan.schemes if scheme.weights.method == name]
@@ -121,7 +126,7 @@ def _choose(results: Results, verdict: Verdict, name: str, mode: str | None) -> 
         raise BadInputError(
             f"`{name}` was not measured in {mode or 'any'} mode, so nothing vouches for it. See the report."
         )
-    return next((pick.best for pick in verdict.picks if pick.best and pick.best in keys), keys[-1])
+    return next((pick.best for pick in results.decision.picks if pick.best and pick.best in keys), keys[-1])
 
 
 def _find_checkpoint(results: Results, key: VariantKey, remake: Remake | None) -> Path:
@@ -147,3 +152,68 @@ def _copy_checkpoint(source: Path, folder: Path) -> None:
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source / name, folder / name)  # without its mode: safetensors writes for the owner alone
+
+
+def model_card(results: Results, key: VariantKey, is_remade: bool) -> str:
+    """The card of one variant. `results` are the run's shared records, which hold nothing private."""
+    advice = Advice(results)
+    scheme = results.plan.scheme(key.scheme)
+    source = scheme.source
+    model = source.source if source.on_hub else Path(source.source).name
+    table = overview_table(results)
+    table = table[table["scheme"].isin([results.reference, key.scheme])]
+    needs = needs_of(results, key)
+    warning = advice.warning(key.scheme)
+    about = results.run.manifest
+    command = deployed(results, key, ".")
+    paragraphs = [
+        _front_matter(scheme),
+        f"# {as_markdown(model)}, {as_markdown(key.scheme)}",
+        as_markdown(f"This is {model} as {scheme.summary}. The original's licence applies."),
+        f"> **{as_markdown(warning.replace('`', ''))}**" if warning else "",
+        "## Serving it",
+        "`./serve.sh` serves it to this machine alone. To open it to others, give it a key and a host:",
+        _code("VLLM_API_KEY=... ./serve.sh --host 0.0.0.0", "sh"),
+        "It runs this command, where a file or folder of the machine that measured it stands by its last name:",
+        _code(command.in_shell(), "sh"),
+        as_markdown(f"It needs {needs}.") if needs else "",
+        "## What was measured",
+        as_markdown(
+            f"quantstudy measured it on {about.created[:10]} with vLLM {about.provenance.packages.get('vllm', '')}, on "
+            f"{results.machine.describe()}. Brackets are 95% intervals. " + advice.accuracy(key.scheme)
+        ),
+        REMADE if is_remade else "",
+        markdown_table(table),
+        "\n".join(as_markdown(f"- {workload.name}: {workload.describe()}") for workload in results.workloads),
+        *_recipe(scheme),
+    ]
+    return "\n\n".join(filter(None, paragraphs)) + "\n"
+
+
+def _front_matter(scheme: Scheme) -> str:
+    """Returns the hub's metadata, as JSON values, which YAML reads too."""
+    fields: dict[str, object] = {"tags": ["vllm", "quantstudy"]}
+    if scheme.source.on_hub:
+        fields["base_model"] = scheme.source.source
+    if scheme.source.on_hub and scheme.recipe:
+        fields["base_model_relation"] = "quantized"
+    return "\n".join(["---", *(f"{name}: {json.dumps(value)}" for name, value in fields.items()), "---"])
+
+
+def _recipe(scheme: Scheme) -> list[str]:
+    if not scheme.recipe:
+        return []
+    made = f"It was made with {scheme.weights.library}"
+    if calibration := scheme.calibration:
+        size = f"{calibration.samples} samples of {calibration.length} tokens"
+        made += f", calibrated on {size} of {Path(calibration.source).name}"
+    return [
+        "## Recipe",
+        f"{as_markdown(made)}. `{RECIPE_FILE}` holds this:",
+        _code(json.dumps(scheme.recipe, indent=1), "json"),
+    ]
+
+
+def _code(text: str, language: str) -> str:
+    fence = "`" * max(3, text.count("`") + 1)
+    return f"{fence}{language}\n{text}\n{fence}"

@@ -1,22 +1,35 @@
-"""Publishing a run: its page, its raw records and its study file, in a folder that is fit for static hosting."""
+"""This module publishes a run, for static hosting, and writes the index of the published runs.
 
+A publication and an export's model card are both made from the run's shared records. Those lack the user's text, the
+names of their data and this machine's paths, so neither can hold any.
+"""
+
+import contextlib
 import json
+import re
 import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from quantstudy.analysis.frames import Results
+from quantstudy.cache import cache_folder
 from quantstudy.config.loader import INPUTS, STUDY_FILE, check_study
-from quantstudy.config.named_files import NamedFile, with_files_renamed
+from quantstudy.config.named_files import READY_FILES, NamedFile, has_private_text, named_files, with_files_renamed
 from quantstudy.config.study import Study
 from quantstudy.errors import BadInputError, writing_in
-from quantstudy.files import files_under, write_atomically
+from quantstudy.files import files_under, suffix_of, write_atomically
 from quantstudy.planning.study_file import TASK_DATA, Inputs, as_yaml, pinned_study, stored_study, values_of
-from quantstudy.publishing.index import check_index, write_index
-from quantstudy.publishing.shared_records import local_folders, shared_name, without_paths, write_shared_records
+from quantstudy.report.advice import Advice
+from quantstudy.report.page import Part, page_of, require_replaceable
 from quantstudy.report.render import render_report
-from quantstudy.runs.folder import MANIFEST, Run
+from quantstudy.report.sections import render
+from quantstudy.runs.folder import FORMAT, INDEX, MANIFEST, Run
+from quantstudy.runs.records import Failure, TaskScore
+
+_TITLE = "Published studies"
+_FOLDERS = re.compile(r"(?<![\w/.<])(?:~|\.\.?)?/(?:[^\s/:'\"]+/)+(?=[^\s/'\"])")
+_STAND_INS = {"requests": "your-requests", "trace": "your-trace", "items": "your-text", "tasks": "your-tasks"}
 
 
 def publish_run(
@@ -72,7 +85,7 @@ def own_text_in(published: Results) -> list[str]:
         "errors": [each.error for outcome in outcomes for each in (*outcome.deaths, outcome.failure) if each],
     }
     texts = {
-        kind: dict.fromkeys(json.dumps(own, ensure_ascii=False) for own in found if own)
+        kind: dict.fromkeys(json.dumps(value, ensure_ascii=False) for value in found if value)
         for kind, found in kinds.items()
     }
     return [f"{kind}: {', '.join(found)}" for kind, found in texts.items() if found]
@@ -107,7 +120,7 @@ def _write_texts(results: Results, copy: Run) -> None:
 
 
 def _write_study_file(results: Results, copy: Path, with_inputs: bool, with_names: bool) -> None:
-    """A file that is left out gets a name of its own there, by which `reproduce` asks for it."""
+    """Writes the study's file. A file that it names and leaves out gets a name for `reproduce` to ask by."""
     run = results.run
     study: Study = Inputs(copy, stored_study(run)).write() if with_inputs else pinned_study(run)
     numbers: dict[str, int] = {}
@@ -121,3 +134,110 @@ def _write_study_file(results: Results, copy: Path, with_inputs: bool, with_name
     local = {"name": copy.name, "data_dir": data_dir, "ray_address": None}
     values = values_of(with_files_renamed(study, rename).model_copy(update=local))
     write_atomically(copy / STUDY_FILE, as_yaml(without_paths(values, local_folders(results))))
+
+
+def write_shared_records(results: Results, folder: Path, with_names: bool, published_as: str | None = None) -> Run:
+    """Writes the run's manifest and its present records into a new folder, and opens that."""
+    manifest = results.run.manifest
+    folders = local_folders(results)
+    plan = with_files_renamed(results.plan, lambda file: shared_name(file, with_names))
+    plan.study = plan.study.model_copy(update={"output_dir": "runs", "data_dir": None, "ray_address": None})
+    copied = {"format": FORMAT, "first_format": manifest.measured_in, "plan": plan}
+    stored = without_paths(manifest.model_copy(update=copied).model_dump(mode="json"), folders)
+    write_atomically(folder / MANIFEST, json.dumps(stored | {"published_as": published_as}))
+    copy = Run(folder)
+
+    def shared(failure: Failure) -> Failure:
+        told = failure.without_words() if has_private_text(results.plan) else failure
+        return Failure.model_validate(without_paths(told.model_dump(), folders))
+
+    evidence = results.evidence
+    for outcome in evidence.outcomes:
+        failures = {"deaths": list(map(shared, outcome.deaths)), "failure": outcome.failure and shared(outcome.failure)}
+        copy.add(outcome.model_copy(update=failures))
+    for quantized in evidence.quantized.values():
+        copy.add(quantized.model_copy(update={"failure": quantized.failure and shared(quantized.failure)}))
+    for record in (*evidence.timings, *evidence.searches, *evidence.profiles):
+        copy.add(record)
+    hides_names = results.study.slice_by and results.study.has_private_log and not with_names
+    numbered: dict[str, str] = {}
+    for scheme in {key: name for name, key in reversed(plan.cache_keys.predictions.items())}.values():
+        for ending in evidence.endings(scheme):
+            copy.add(ending.model_copy(update={"scheme": scheme}))
+        scores = evidence.scores.get(scheme)
+        for entry in dict.fromkeys(task.entry for task in scores.tasks) if scores else []:
+            assert scores
+            tasks = [task for task in scores.tasks if task.entry == entry]
+            tasks = [_with_numbered_slices(task, numbered) for task in tasks] if hides_names else tasks
+            copy.add(scores.model_copy(update={"tasks": tasks, "scheme": scheme}))
+    return copy
+
+
+def shared_name(file: NamedFile, with_names: bool, number: int | None = None) -> str:
+    """What others are told that a file is called. `number` tells several files of one role apart."""
+    if file.is_users and file.role in _STAND_INS and not with_names:
+        return f"{_STAND_INS[file.role]}{f'-{number}' if number else ''}{suffix_of(file.name)}"
+    return file.place_in_project or file.path.name
+
+
+def _with_numbered_slices(task: TaskScore, numbered: dict[str, str]) -> TaskScore:
+    """The score, with `slice 1` and so on, from the largest, in place of the names that a log gave its slices."""
+    if not (task.own and task.own.is_users):
+        return task
+    for name in task.own.sizes:
+        numbered.setdefault(name, f"slice {len(numbered) + 1}")
+    sizes = {numbered[name]: size for name, size in task.own.sizes.items()}
+    slices = [[numbered[name] for name in names] for names in task.own.slices]
+    return task.model_copy(update={"own": task.own.model_copy(update={"sizes": sizes, "slices": slices})})
+
+
+def without_paths(value: Any, folders: list[str]) -> Any:
+    """Cuts every path in a value to its last part. `folders` are known ones, whose names may have spaces."""
+    if isinstance(value, dict):
+        return {without_paths(key, folders): without_paths(item, folders) for key, item in value.items()}
+    if isinstance(value, list):
+        return [without_paths(item, folders) for item in value]
+    if not isinstance(value, str) or "/" not in value or value in READY_FILES:
+        return value
+    for folder in folders:
+        value = re.sub(rf"(?<![\w/]){re.escape(folder)}/", "/known/", value)
+    return _FOLDERS.sub("", value)
+
+
+def local_folders(results: Results) -> list[str]:
+    """The folders of this machine that the run knows of, the longest first."""
+    paths = [file.name for file in named_files(results.plan)]
+    for model in (scheme.source for scheme in results.plan.schemes):
+        paths += [str(model.folder)] if model.on_hub else [str(model.folder), model.source]
+    folders = {results.run.folder, cache_folder(), Path.home(), *(Path(path).parent for path in paths)}
+    return sorted((str(folder) for folder in folders if folder.name), key=len, reverse=True)
+
+
+def check_index(reports: Path) -> None:
+    index = reports / INDEX
+    require_replaceable(index, "Choose another --to.")
+    if index.exists() and f"<title>{_TITLE}</title>".encode() not in index.read_bytes():
+        raise BadInputError(f"{index} is not an index of studies, and would be replaced. Choose another --to.")
+
+
+def write_index(reports: Path) -> None:
+    """Lists the published runs in index.html, newest first."""
+    runs = []
+    for manifest in reports.glob(f"[!.]*/{MANIFEST}"):
+        with contextlib.suppress(BadInputError):  # a folder of the user's own
+            runs.append(Results(manifest.parent))
+    runs.sort(key=lambda results: results.run.manifest.created, reverse=True)
+    entries = []
+    for results in runs:
+        advice = Advice(results)
+        date = results.run.manifest.created[:10]
+        entries.append(
+            {
+                "folder": results.run.folder.name,
+                "model": results.study.model,
+                "about": f"{results.machine.describe()} · {date} · {len(results.measured)} variants measured",
+                "advice": [f"{each.goal}: {each.headline}." for each in advice.goals],
+                "budget": advice.budget,
+            }
+        )
+    write_atomically(reports / INDEX, page_of([Part("html", render("index", entries).data)], _TITLE))

@@ -1,24 +1,27 @@
-"""What should make a reader trust a figure less, in plain words."""
+"""This module finds what should make a reader trust a figure less, and says it in plain words."""
 
+import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from quantstudy.analysis.accuracy import is_right_or_wrong
+from quantstudy.analysis.capacity import falls_behind
 from quantstudy.analysis.frames import Results
+from quantstudy.analysis.intervals import Estimate, Interval, ratio_of_totals
 from quantstudy.analysis.ratios import block_cost
-from quantstudy.report.evidence import thinking_changes
-from quantstudy.report.next_steps import worse_than_rounding
-from quantstudy.report.wording import name_some
-from quantstudy.runs.records import Block, VariantKey
+from quantstudy.report.advice import thinking_changes
+from quantstudy.report.wording import name_some, with_interval
+from quantstudy.runs.records import Scores, VariantKey
+from quantstudy.schemes.catalogue import method_of
+from quantstudy.schemes.scheme import Scheme
 from quantstudy.units import format_count
 
 _DRIFT = 1.1
 _BUSY_CLIENT = 0.8
 _OTHER_LOAD = 0.1
 _CLOCK_TICKS = 0.05  # seconds: the system counts processor time too coarsely to show less
-_GROWING_QUEUE = 1.5
 _FEW_ITEMS = 200
 _NEAR_ZERO = 0.05
 _UNEQUAL_HITS = 0.05
@@ -38,24 +41,18 @@ class Pressing(str):
 
 
 def find_cautions(results: Results) -> list[str]:
-    kinds = [
-        _about_accidents,
-        _about_proofs,
-        worse_than_rounding,
-        _about_sampling,
-        _about_serving,
-        _drift_within_groups,
-        drift_between_groups,
-        _about_accuracy,
-        _about_thinking,
-        _about_experts,
-    ]
+    kinds = [_about_servers, worse_than_rounding, _about_sampling, _about_serving, _about_drift, _about_accuracy]
     return [caution for kind in kinds for caution in kind(results)]
 
 
-def _about_accidents(results: Results) -> Iterator[str]:
-    for key in results.keys:
-        for death in results.deaths(key):
+def _named(names: Iterable[object]) -> str:
+    unique = [f"`{name}`" for name in dict.fromkeys(names)]
+    return name_some(unique) if unique else ""
+
+
+def _about_servers(results: Results) -> Iterator[str]:
+    for key in (key for key in results.keys if not results.failure(key)):
+        for death in (each for outcome in results.outcomes[key] for each in (*outcome.deaths, outcome.failure) if each):
             yield f"The server of {key} died while {death.stage}, which cost no figure. {death.meaning}"
     if pauses := sum(outcome.pauses for outcome in results.evidence.outcomes):
         yield f"The study was paused, as a suspended job is. It took {format_count(pauses, 'turn')} again for that."
@@ -64,15 +61,49 @@ def _about_accidents(results: Results) -> Iterator[str]:
             f"One block of {block.key} at `{block.workload}` took {block.seconds:.3g} s, far beyond all its others, "
             "so it counts in no figure. The samples keep it."
         )
+    proofs = {key: proof for key in results.keys if (proof := results.proof(key))}
+    for part, unproved in _UNPROVED.items():
+        if lacking := _named(key for key, proof in proofs.items() if part in proof.unproved):
+            yield Pressing(f"Not proved for {lacking}, as this vLLM lacks a hook that quantstudy reads: {unproved}.")
+    for scheme, proof in {key.scheme: proof for key, proof in proofs.items()}.items():
+        if proof.quantized_share and any(layer.is_experts and not layer.quantized for layer in proof.layers):
+            yield f"{scheme} leaves experts unquantized: it covers only {proof.quantized_share:.0%} of the parameters."
 
 
-def _about_proofs(results: Results) -> Iterator[str]:
-    for part, consequence in _UNPROVED.items():
-        lacking = [key for key in results.keys if (proof := results.proof(key)) and part in proof.unproved]
-        if lacking:
-            yield Pressing(
-                f"Not proved for {_named(lacking)}, as this vLLM lacks a hook that quantstudy reads: {consequence}."
-            )
+def worse_than_rounding(results: Results) -> Iterator[str]:
+    """A warning for each calibrated scheme that diverges more than one of its format that was only rounded."""
+    scored = [scheme for scheme in results.plan.schemes if scheme.name in results.scores and scheme.weights.bits]
+    for scheme in (scheme for scheme in scored if scheme.calibration and not scheme.weights.search):
+        for rounded in (other for other in scored if not other.calibration and _format(other) == _format(scheme)):
+            ratio = _kl_ratio(results.scores[scheme.name], results.scores[rounded.name])
+            if ratio and ratio.low > 1:
+                yield (
+                    f"Calibrating made `{scheme.name}` worse: it diverges {with_interval(ratio, 'x')} as much as "
+                    f"`{rounded.name}`, which is only rounded. Calibrate on more text, and on text like your traffic."
+                )
+                break
+
+
+def _format(scheme: Scheme) -> tuple[object, ...]:
+    weights = scheme.weights
+    method = method_of(weights)
+    has_quantized_activations = bool(method and method.quantizes_activations)
+    return weights.bits, weights.group_size, weights.ignore, has_quantized_activations, scheme.settings.kv_cache_dtype
+
+
+def _kl_ratio(ours: Scores, theirs: Scores) -> Interval | None:
+    """Divides one scheme's KL by another's, paired over the documents that both have begun each task with."""
+    our_kl: list[float] = []
+    other_kl: list[float] = []
+    for task in ours.tasks:
+        other = theirs.task(task.task)
+        if not (task.divergence and other and other.divergence):
+            continue
+        count = min(len(task.divergence.kl), len(other.divergence.kl))
+        if task.divergence.tokens[:count] == other.divergence.tokens[:count]:
+            our_kl += task.divergence.kl[:count]
+            other_kl += other.divergence.kl[:count]
+    return Estimate.of_mean(ratio_of_totals(our_kl, other_kl)).interval() if sum(other_kl) > 0 else None
 
 
 def _about_sampling(results: Results) -> Iterator[str]:
@@ -92,19 +123,15 @@ def _about_sampling(results: Results) -> Iterator[str]:
                 f"In {few} a variant has fewer than {too_few.stop} requests, too few for {percentiles}: read those as "
                 "the extremes seen, whose intervals are too narrow. Raise `rounds` or `requests`."
             )
-    outliers = 0
-    rounds = 0
-    for workload in results.workloads:
-        comparison = results.scale(workload).work
-        for key in results.keys:
-            if key.scheme != results.reference:
-                its_outliers, its_rounds = comparison.outliers(key, VariantKey(results.reference or "", key.mode))
-                outliers += its_outliers
-                rounds += its_rounds
-    if outliers:
-        yield (
-            f"{outliers} of {rounds} pairs of blocks were outliers. They count in percentiles, and little in the rest."
-        )
+    pairs = [
+        results.scale(workload).work.outliers(key, VariantKey(results.reference or "", key.mode))
+        for workload in results.workloads
+        for key in results.keys
+        if key.scheme != results.reference
+    ]
+    if outliers := sum(count for count, _ in pairs):
+        share = f"{outliers} of {sum(rounds for _, rounds in pairs)} pairs of blocks"
+        yield f"{share} were outliers. They count in percentiles, and little in the rest."
     bases = set(results.figures.query("unit == 'x'")["basis"])
     if "chained" in bases:
         yield "Some variants were never up together. Their ratios are chained through a third, and so are less sure."
@@ -123,9 +150,7 @@ def _about_serving(results: Results) -> Iterator[str]:
     preempted: Counter[str] = Counter()
     for block in blocks:
         preempted[str(block.key)] += block.preemptions
-    for variant, count in preempted.items():
-        if not count:
-            continue
+    for variant, count in (+preempted).items():
         yield Pressing(
             f"{variant} pre-empted {count} requests for lack of KV cache, which slowed it. Lower the concurrency."
         )
@@ -142,15 +167,12 @@ def _about_serving(results: Results) -> Iterator[str]:
     if refusing := _named(block.key for block in blocks if block.refused):
         yield Pressing(f"{refusing} refused some requests, as too long or malformed. Those have no times.")
     for workload in results.workloads:
-        if not workload.rate:
-            continue
-        behind = [key for key in results.keys if _falls_behind(results.blocks_of(workload.name, key))]
-        if behind:
+        behind = [key for key in results.keys if falls_behind(results.blocks_of(workload.name, key))]
+        if behind and workload.rate:
             yield (
                 f"{_named(behind)} could not keep up with `{workload.name}`: the queue grew through each block, so "
                 "those latencies would keep rising in a longer one."
             )
-    for workload in results.workloads:
         hits = results.pick(workload.name, "prefix_hit_rate")["value"]
         if hits.max() - hits.min() > _UNEQUAL_HITS:
             yield Pressing(
@@ -178,44 +200,20 @@ def _about_serving(results: Results) -> Iterator[str]:
         )
 
 
-def _falls_behind(blocks: list[Block]) -> bool:
-    """Whether the last third of a block's requests typically wait far longer than the first."""
-    thirds = [np.array_split(block.e2el_ms, 3) for block in blocks if len(block.e2el_ms) >= 3]
-    growths = [np.mean(last) / np.mean(first) for first, _, last in thirds]
-    return bool(growths) and np.median(growths) > _GROWING_QUEUE
-
-
-def _named(names: Iterable[object]) -> str:
-    unique = [f"`{name}`" for name in dict.fromkeys(names)]
-    return name_some(unique) if unique else ""
-
-
-def _costs_by_group(results: Results) -> dict[tuple[str, str], dict[int, list[float]]]:
-    seconds: dict[tuple[str, str], dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+def _about_drift(results: Results) -> Iterator[str]:
+    costs: dict[tuple[str, str], dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
     for block in results.blocks:
-        seconds[str(block.key), block.workload][block.group].append(block_cost(block))
-    return seconds
-
-
-def _drift_within_groups(results: Results) -> Iterator[str]:
-    series = [times for groups in _costs_by_group(results).values() for times in groups.values() if len(times) >= 9]
-    thirds = [np.array_split(times, 3) for times in series]
-    changes = [np.median(last) / np.median(first) for first, _, last in thirds]
-    within = float(np.median(changes)) if changes else 1
+        costs[str(block.key), block.workload][block.group].append(block_cost(block))
+    thirds = [np.array_split(times, 3) for groups in costs.values() for times in groups.values() if len(times) >= 9]
+    within = float(np.median([np.median(last) / np.median(first) for first, _, last in thirds] or [1]))
     if max(within, 1 / within) > _DRIFT:
         yield f"The machine drifted: blocks took {within - 1:+.0%} at the end of timing against its start."
-
-
-def drift_between_groups(results: Results) -> Iterator[str]:
-    medians = {
-        name: [float(np.median(times)) for times in groups.values()]
-        for name, groups in _costs_by_group(results).items()
-    }
-    if not medians:
-        return
-    ratio, (variant, workload) = max((max(times) / min(times), name) for name, times in medians.items())
     takes_turns = any(len({block.key for block in timing.blocks}) > 1 for timing in results.evidence.timings)
-    if ratio > _DRIFT and not takes_turns:  # turns take the drift out of every figure
+    if takes_turns or not costs:  # turns take the drift between groups out of every figure
+        return
+    medians = {name: list(map(statistics.median, groups.values())) for name, groups in costs.items()}
+    ratio, (variant, workload) = max((max(times) / min(times), name) for name, times in medians.items())
+    if ratio > _DRIFT:
         yield Pressing(
             f"The machine drifted: {variant} at `{workload}` differed by {ratio - 1:.0%} between its starts. Servers "
             "ran one at a time, so the intervals of speedups allow for that, but it cannot be taken out."
@@ -225,7 +223,9 @@ def drift_between_groups(results: Results) -> Iterator[str]:
 def _about_accuracy(results: Results) -> Iterator[str]:
     tasks = [task for scores in results.scores.values() for task in scores.tasks if not task.own]
     most = max((len(task.items) for task in tasks), default=0)
-    if tasks and most < _FEW_ITEMS and not results.plan.auto_entries and not _is_decided(results):
+    grades = {judgement.grade for judgement in results.decision.judgements.values()}
+    is_decided = grades and grades <= {"shown", "outside"}
+    if tasks and most < _FEW_ITEMS and not results.plan.auto_entries and not is_decided:
         yield f"No task has more than {most} items, so only large changes in accuracy can show. Raise `limit`."
     for task, metric in results.leading_metrics():
         if is_right_or_wrong(metric) and metric.value < _NEAR_ZERO:
@@ -249,23 +249,5 @@ def _about_accuracy(results: Results) -> Iterator[str]:
         setting = "`thinking_tokens`" if results.plan.schemes[0].thinking_tokens else "the task's `max_gen_tokens`"
         if cut_off := max(task.cut_off_answers for task in tasks if task.task == name):
             yield f"In `{name}`, up to {cut_off} of a scheme's answers were cut off. Raise {setting}."
-
-
-def _is_decided(results: Results) -> bool:
-    grades = {judgement.grade for judgement in results.judgements(results.study.accuracy_budget).values()}
-    return bool(grades) and grades <= {"shown", "outside"}
-
-
-def _about_thinking(results: Results) -> Iterator[str]:
     for scheme in results.schemes:
         yield from thinking_changes(results, scheme)
-
-
-def _about_experts(results: Results) -> Iterator[str]:
-    proofs = {}
-    for key in results.keys:
-        if proof := results.proof(key):
-            proofs[key.scheme] = proof
-    for scheme, proof in proofs.items():
-        if proof.quantized_share and any(layer.is_experts and not layer.quantized for layer in proof.layers):
-            yield f"{scheme} leaves experts unquantized: it covers only {proof.quantized_share:.0%} of the parameters."

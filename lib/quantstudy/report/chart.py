@@ -1,35 +1,50 @@
-"""What all plots share: one colour for each scheme, one marker for each mode, and a title that states a finding."""
+"""This module draws the two kinds of chart: a row for each scheme, and points of one quantity against another.
+
+Both show estimates with whiskers, under a title that states a finding. A colour means one scheme.
+"""
 
 import base64
+import colorsys
 import copy
 import functools
 import io
+import itertools
 import math
 import re
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ParamSpec
 
-import matplotlib
 import matplotlib.style
 import pandas as pd
 from IPython.display import display
 from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.text import Text
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
-from quantstudy.analysis.closeness import NEAR_IDENTICAL
-from quantstudy.analysis.joined import Runs
-from quantstudy.config.tasks import Budget
-from quantstudy.report.colours import GREY, colours
+from quantstudy.analysis.frames import Runs
+from quantstudy.analysis.intervals import Interval
+from quantstudy.analysis.metrics import METRICS
 
-MARKERS = {"eager": "o", "graphs": "s", "compiled": "D"}
-OTHER_SCHEMES: dict[str, Any] = {"color": "#bbbbbb", "linestyle": "", "marker": ".", "label": "other schemes"}
+Arguments = ParamSpec("Arguments")
+Shapes = dict[str, dict[str, Any]]  # matplotlib's marker for each value of a panel's column `shape`
+
+MODE_SHAPES: Shapes = {
+    "eager": {"marker": "o", "markerfacecolor": "white"},
+    "graphs": {"marker": "s"},
+    "compiled": {"marker": "D"},
+}
+_PLAIN_SHAPE = {"marker": "s", "markersize": 6}
+_OTHER_SCHEMES: dict[str, Any] = {"color": "#bbbbbb", "linestyle": "", "marker": ".", "label": "other schemes"}
+_DASHED: dict[str, Any] = {"color": "black", "linewidth": 1, "linestyle": "--", "zorder": 1}
+_DOTTED: dict[str, Any] = {"color": "#d55e00", "linewidth": 1, "linestyle": ":", "zorder": 1}
+_MOST_NAMED = 20
 _WIDTH_INCHES = 5.6  # so that its type is still 9 pixels high on a phone
 _DOTS_PER_INCH = 130
 _TITLE_WIDTH = 54
@@ -37,7 +52,68 @@ _LABEL_WIDTH = 16
 _COLUMN_INCHES = 3.3
 _PAPER_POINTS = 7
 
-Arguments = ParamSpec("Arguments")
+_GREY = "#555555"
+# These schemes keep their colours on every page, and the colours are safe for colour-blind readers.
+_COMMON = {
+    "baseline": _GREY,
+    "int8wo": "#0072b2",
+    "int4wo": "#e69f00",
+    "awq": "#009e73",
+    "bnb-nf4": "#cc79a7",
+    "w8a8": "#d55e00",
+    "fp8": "#56b4e9",
+    "gptq": "#882255",
+    "w4a16": "#999933",
+    "auto": "#332288",
+}
+_FURTHER = ["#87e", "#610", "#e37", "#6c3", "#000", "#a49", "#a75", "#173", "#b8860b", "#4a9"]
+_GOLDEN_RATIO = 0.618  # steps of it round the hues never repeat, and lie far apart
+
+
+def colours(schemes: list[str]) -> dict[str, str]:
+    hues = ((step * _GOLDEN_RATIO % 1, 0.3 + 0.1 * (step % 4), 0.6) for step in itertools.count())
+    further = itertools.chain(_FURTHER, (to_hex(colorsys.hls_to_rgb(*hue)) for hue in hues))
+    return {name: _COMMON.get(name) or next(further) for name in schemes}
+
+
+@dataclass(frozen=True)
+class Axis:
+    label: str
+    is_log: bool = False
+    from_zero: bool = False
+    dashed: float | None = None  # a line, such as where a comparison would show no difference
+    dotted: float | None = None  # a line at the limit of the budget
+
+
+def metric_axis(metric: str, where: str = "", **options: Any) -> Axis:
+    """Labels an axis with a metric's name, unit and direction."""
+    row = METRICS[metric]
+    unit = {"share": " (%)", "nats": " (nats)"}.get(row.unit, "")
+    return Axis(f"{where}{row.label}{unit}\n{row.better} is better", **options)
+
+
+@dataclass(frozen=True)
+class Panel:
+    """One set of axes. Its points have a `scheme`, and a `value` with its `low` and `high`, as figures do.
+
+    A column `shape` gives them markers. Points of a point chart also have an `x`, and may have `x_low` and `x_high`.
+    """
+
+    points: pd.DataFrame
+    axis: Axis  # of `value`
+    across: Axis = Axis("")  # of `x`
+    is_joined: bool = False  # by a line for each scheme and shape
+    front: pd.DataFrame | None = None  # a dashed line through its `x` and `value`
+
+
+def by_mode(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows.assign(shape=rows["mode"])
+
+
+def plotted_against(rows: pd.DataFrame, across: pd.DataFrame, on: list[str]) -> pd.DataFrame:
+    """Gives each row the figure of `across` that matches it as its `x`."""
+    ends = {"value": "x", "low": "x_low", "high": "x_high"}
+    return rows.merge(across[[*on, *ends]].rename(columns=ends), on=on)
 
 
 @dataclass
@@ -54,7 +130,7 @@ class Chart:
         return self
 
     def of(self, run: str) -> "Chart":
-        """Names its run in the title."""
+        """Names the chart's run in its title."""
         self.title = f"{run}: {self.title}"
         _set_title(self.figure, self.title)
         return self
@@ -64,7 +140,7 @@ class Chart:
         return f"{self.title}. {self.description}"
 
     def png(self) -> str:
-        """The picture, in base64."""
+        """Returns the picture, in base64."""
         image = io.BytesIO()
         with plot_style():
             self.figure.set_dpi(_DOTS_PER_INCH)
@@ -72,7 +148,7 @@ class Chart:
         return base64.b64encode(image.getvalue()).decode()
 
     def save(self, path: str | Path, width: float = _COLUMN_INCHES) -> None:
-        """For a paper, as PDF or SVG: so many inches wide, with 7-point type and no title."""
+        """Saves the chart for a paper, as PDF or SVG: so many inches wide, with 7-point type and no title."""
         with plot_style(), matplotlib.rc_context({"pdf.fonttype": 42, "font.size": _PAPER_POINTS}):
             _for_paper(copy.deepcopy(self.figure), width).savefig(path, dpi=300)
 
@@ -81,7 +157,7 @@ class Chart:
 
 
 def _for_paper(figure: Figure, width: float) -> Figure:
-    """Panels that would be too narrow go one above the other, and the legend below them."""
+    """Fits a figure to a width. Panels that would be too narrow go one above the other, and the legend below."""
     panels = [axes for axes in figure.axes if axes.get_label() != "<colorbar>"]
     is_stacked = len(panels) > 1 and width / len(panels) < 1.6
     height = max(1.6, 0.55 * figure.get_figheight()) * (0.8 * len(panels) if is_stacked else 1)
@@ -90,9 +166,8 @@ def _for_paper(figure: Figure, width: float) -> Figure:
         for row, axes in enumerate(panels):
             axes.set_subplotspec(grid[row])
             axes.tick_params(labelleft=True)
-    legends = [*figure.legends, *filter(None, (axes.get_legend() for axes in panels))]
-    keys: list[Any] = [key for legend in legends for key in legend.legend_handles]
-    labels = [text.get_text() for legend in legends for text in legend.get_texts()]
+    keys: list[Any] = [key for legend in figure.legends for key in legend.legend_handles]
+    labels = [text.get_text() for legend in figure.legends for text in legend.get_texts()]
     figure.legends = []
     if keys:
         columns = max(1, int(width / (0.35 + 0.055 * max(map(len, labels)))))
@@ -104,7 +179,6 @@ def _for_paper(figure: Figure, width: float) -> Figure:
         axes.set_xlabel(textwrap.fill(label, int(16 * width / (is_stacked or len(panels)))))
         axes.set_ylabel(textwrap.fill(axes.get_ylabel(), 36).replace("is\nbetter", "is better"))
         axes.tick_params(labelsize=_PAPER_POINTS)
-        axes.legend_ = None  # its `remove` would reach the original
         for line in axes.lines:
             line.set(markersize=0.7 * line.get_markersize(), linewidth=0.7 * line.get_linewidth())
     for text in figure.findobj(Text):
@@ -121,7 +195,7 @@ class Charts(list[Chart]):
 
 
 def displayed(function: Callable[Arguments, list[Chart]]) -> Callable[Arguments, Charts]:
-    """For a function that returns a run's charts. Given several runs, it returns those of each."""
+    """Makes a function of one run take several too, and return charts that show themselves in a notebook."""
 
     @functools.wraps(function)
     def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Charts:
@@ -134,119 +208,151 @@ def displayed(function: Callable[Arguments, list[Chart]]) -> Callable[Arguments,
     return wrapper
 
 
-@dataclass(frozen=True)
-class Panel:
-    """One set of axes in an interval chart."""
-
-    rows: pd.DataFrame  # scheme, mode, value, low, high
-    label: str
-    neutral: float | None = None  # where a comparison would show no difference
-    limit: float | None = None  # of the budget
-
-
 @contextmanager
 def plot_style() -> Iterator[None]:
     """Applies the report's style. A name with two dollar signs in it is not mathematics."""
-    own = {"text.parse_math": False, "font.size": 10, "font.sans-serif": ["DejaVu Sans"]}
-    with matplotlib.style.context(["seaborn-v0_8-whitegrid", own]):
+    style = {"text.parse_math": False, "font.size": 10, "font.sans-serif": ["DejaVu Sans"]}
+    with matplotlib.style.context(["seaborn-v0_8-whitegrid", style]):
         yield
-
-
-def short_label(name: str, width: int = _LABEL_WIDTH) -> str:
-    """A name on two lines at most. What does not fit goes from the middle, as names often differ at the end."""
-    name = name if len(name) <= 2 * width else f"{name[:width]}…{name[1 - width :]}"
-    return "\n".join(name[start : start + width] for start in range(0, len(name), width))
-
-
-def new_figure(title: str, height: float) -> Figure:
-    figure = Figure(figsize=(_WIDTH_INCHES, height), layout="constrained")
-    _set_title(figure, title)
-    return figure
 
 
 def _set_title(figure: Figure, title: str) -> None:
     figure.suptitle(textwrap.fill(title, _TITLE_WIDTH), x=0.01, ha="left", fontweight="bold", fontsize=11)
 
 
-def interval_chart(title: str, panels: list[Panel], all_schemes: list[str], show_modes: bool = True) -> Chart:
-    """Panels, two abreast, with a row for each scheme and a whisker for each 95% interval."""
-    panels = [panel for panel in panels if not panel.rows.empty]
-    rows = pd.concat(panel.rows for panel in panels)
-    schemes = [scheme for scheme in all_schemes if scheme in set(rows["scheme"])]
-    modes = [mode for mode in MARKERS if mode in set(rows["mode"])] if show_modes else []
-    with plot_style():
-        columns = min(2, len(panels))
-        tiers = math.ceil(len(panels) / columns)
-        figure = new_figure(title, 0.8 + tiers * (0.9 + len(schemes) * (0.12 + 0.09 * max(len(modes), 1))))
-        all_axes = figure.subplots(tiers, columns, sharey=True, squeeze=False).flatten()
-        for axes, panel in zip(all_axes, panels, strict=False):
-            _draw_panel(axes, panel, schemes, modes, colours(all_schemes))
-            room = (68 - min(_LABEL_WIDTH, max(map(len, schemes)))) // columns
-            axes.set_xlabel("\n".join(textwrap.fill(line, room) for line in panel.label.splitlines()))
-        for axes in all_axes[len(panels) :]:
-            axes.remove()
-        all_axes[0].set_yticks(range(len(schemes)), [short_label(scheme) for scheme in schemes])
-        all_axes[0].set_ylim(len(schemes) - 0.5, -0.5)
-        if modes:
-            keys = [Line2D([], [], color=GREY, linestyle="", label=mode, **marker(mode)) for mode in modes]
-            figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
-    labels = "; ".join(panel.label for panel in panels).replace("\n", ", ")
-    return Chart(figure, title, f"By scheme, with 95% intervals: {labels}.")
+def new_figure(title: str, height: float, width: float = _WIDTH_INCHES) -> Figure:
+    figure = Figure(figsize=(width, height), layout="constrained")
+    _set_title(figure, title)
+    return figure
 
 
-def add_legend(figure: Figure, schemes: list[str], modes: list[str], all_schemes: list[str]) -> None:
-    colour = colours(all_schemes)
-    keys = [Line2D([], [], color=colour[name], linewidth=5, label=short_label(name)) for name in schemes]
-    if len(modes) > 1:
-        keys += [Line2D([], [], color=GREY, linestyle="", label=mode, **marker(mode)) for mode in modes]
-    if any(line.get_label() == OTHER_SCHEMES["label"] for axes in figure.axes for line in axes.lines):
-        keys.append(Line2D([], [], **OTHER_SCHEMES))
-    legend_below(figure, keys)
+@plot_style()
+def row_chart(
+    title: str, panels: list[Panel], schemes: list[str], shapes: Shapes = MODE_SHAPES, width: float = _WIDTH_INCHES
+) -> Chart:
+    """Draws panels, two abreast, with a row for each scheme or, if the points have a column `row`, for each of those.
+
+    Points with a column `text` are exact, and are drawn as bars with that text.
+    """
+    panels = [panel for panel in panels if not panel.points.empty]
+    points = pd.concat(panel.points for panel in panels)
+    by = "row" if "row" in points else "scheme"
+    present = [scheme for scheme in schemes if scheme in set(points["scheme"])]
+    rows = list(points["row"].unique()) if by == "row" else present
+    colour = colours(schemes)
+    lanes = min(2, max(panel.points[by].value_counts().max() for panel in panels))
+    columns = min(2, len(panels))
+    tiers = math.ceil(len(panels) / columns)
+    figure = new_figure(title, 0.7 + tiers * (0.9 + len(rows) * (0.14 + 0.08 * lanes)), width)
+    all_axes = figure.subplots(tiers, columns, sharey=True, squeeze=False).flatten()
+    room = (68 - min(_LABEL_WIDTH, max(map(len, rows)))) // columns
+    for axes, panel in zip(all_axes, panels, strict=False):
+        for name, in_row in _finite(panel.points).groupby(by):
+            step = min(0.28, 0.6 / len(in_row))
+            for lane, point in enumerate(in_row.to_dict("records")):
+                y = rows.index(name) + step * (lane - (len(in_row) - 1) / 2)
+                if "text" in point:
+                    axes.bar_label(axes.barh(y, point["value"], color=colour[name]), [point["text"]], padding=4)
+                    axes.margins(x=0.25)
+                else:
+                    x = Interval(point["value"], point["low"], point["high"])
+                    shape = shapes.get(point.get("shape", ""), {})
+                    _draw_estimate(axes, x, Interval.exactly(y), colour[point["scheme"]], shape)
+        axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+        axes.grid(axis="y", visible=False)
+        _set_axis(axes, "x", panel.axis, room)
+    for axes in all_axes[len(panels) :]:
+        axes.remove()
+    all_axes[0].set_yticks(range(len(rows)), list(map(_short_label, rows)))
+    all_axes[0].set_ylim(len(rows) - 0.5, -0.5)
+    named = [] if set(rows) == set(present) else present  # rows that are schemes need no key
+    legend_below(figure, _scheme_keys(named, colour) + _shape_keys(points, shapes))
+    return Chart(figure, title, _describe([panel.axis.label for panel in panels]))
 
 
-def draw_bands(axes: Any, budget: Budget | None) -> None:
-    """Marks on an axis of KL where near-identical ends, and where the budget does."""
-    axes.axvline(NEAR_IDENTICAL, color="black", linewidth=1, linestyle="--")
-    if budget and budget.kl:
-        axes.axvline(budget.kl, color="#D55E00", linewidth=1, linestyle=":")
+@plot_style()
+def point_chart(title: str, panels: list[Panel], schemes: list[str], shapes: Shapes = MODE_SHAPES) -> Chart:
+    """Draws panels of points, one above the other. Of very many schemes, only the highest and lowest get colours."""
+    points = pd.concat(panel.points for panel in panels)
+    ranked = list(points.sort_values("value")["scheme"].unique())
+    first = [*schemes[:1], *ranked[:1], *reversed(ranked)]
+    named = [scheme for scheme in schemes if scheme in ranked and scheme in list(dict.fromkeys(first))[:_MOST_NAMED]]
+    colour = colours(schemes)
+    figure = new_figure(title, 0.9 + 2.9 * len(panels))
+    for axes, panel in zip(figure.subplots(len(panels), squeeze=False).flat, panels, strict=True):
+        if panel.front is not None:
+            axes.plot(panel.front["x"], panel.front["value"], **_DASHED)
+        for point in _finite(panel.points).to_dict("records"):
+            x = Interval(point["x"], point.get("x_low", point["x"]), point.get("x_high", point["x"]))
+            y = Interval(point["value"], point["low"], point["high"])
+            if point["scheme"] in named:
+                _draw_estimate(axes, x, y, colour[point["scheme"]], shapes.get(point.get("shape", ""), {}))
+            else:
+                axes.plot(x.value, y.value, zorder=1, **_OTHER_SCHEMES)
+        for (scheme, shape), line in panel.points.groupby(["scheme", "shape"]) if panel.is_joined else []:
+            if scheme in named:
+                style = ":" if shape == "eager" else "-"
+                axes.plot(line["x"], line["value"], color=colour[str(scheme)], linewidth=1, linestyle=style)
+        _set_axis(axes, "x", panel.across, 60)
+        _set_axis(axes, "y", panel.axis, 40)
+    others = [Line2D([], [], **_OTHER_SCHEMES)] if len(named) < len(ranked) else []
+    legend_below(figure, _scheme_keys(named, colour) + _shape_keys(points, shapes) + others)
+    return Chart(figure, title, _describe([f"{panel.axis.label}, against {panel.across.label}" for panel in panels]))
 
 
-def legend_below(figure: Figure, keys: list[Line2D]) -> None:
-    columns = max(1, 66 // (6 + max(min(len(str(key.get_label())), 30) for key in keys)))
-    figure.set_figheight(figure.get_figheight() + 0.2 * math.ceil(len(keys) / columns))
-    spacing: dict[str, Any] = {"handlelength": 1, "columnspacing": 1.2}
-    figure.legend(handles=keys, loc="outside lower center", ncols=columns, frameon=False, fontsize=9, **spacing)
+def _draw_estimate(axes: Any, x: Interval, y: Interval, colour: str, shape: dict[str, Any]) -> None:
+    """Draws a point, and a whisker for each of its intervals."""
+    axes.plot([x.low, x.high], [y.value, y.value], color=colour, linewidth=1.5, alpha=0.6)
+    axes.plot([x.value, x.value], [y.low, y.high], color=colour, linewidth=1.5, alpha=0.6)
+    axes.plot(x.value, y.value, color=colour, zorder=3, **_PLAIN_SHAPE | shape)
 
 
-def plain_log_scale(axes: Any, which: str) -> None:
-    """Makes an axis logarithmic, with ticks that read 0.01 and 20, as mathtext is switched off."""
-    getattr(axes, f"set_{which}scale")("log")
-    axis = getattr(axes, f"{which}axis")
-    low, high = getattr(axes, f"get_{which}lim")()
-    span = high / low
-    if span < 4:
-        axis.set_major_locator(MaxNLocator(5))
-    else:
-        axis.set_major_locator(LogLocator(subs=(1, 2, 5) if span < 300 else (1,)))
-    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-    axis.set_minor_formatter(NullFormatter())
+def _finite(points: pd.DataFrame) -> pd.DataFrame:
+    return points.replace([math.inf, -math.inf], math.nan)
 
 
-def marker(mode: str) -> dict[str, Any]:
-    return {"marker": MARKERS[mode], "markersize": 6} | ({"markerfacecolor": "white"} if mode == "eager" else {})
+def _set_axis(axes: Any, which: str, axis: Axis, room: int) -> None:
+    """Gives the axis `x` or `y` its lines, its scale and a label of so many characters a line."""
+    draw_line = axes.axvline if which == "x" else axes.axhline
+    for place, style in [(axis.dashed, _DASHED), (axis.dotted, _DOTTED)]:
+        if place is not None:
+            draw_line(place, **style)
+    axes.set(**{f"{which}label": "\n".join(textwrap.fill(line, room) for line in axis.label.splitlines())})
+    if axis.from_zero:
+        axes.set(**{f"{which}lim": (0, 1.03 * getattr(axes, f"get_{which}lim")()[1])})
+    if axis.is_log:
+        axes.set(**{f"{which}scale": "log"})
+        low, high = getattr(axes, f"get_{which}lim")()
+        subs = (1, 2, 5) if high / low < 300 else (1,)
+        ticks = getattr(axes, f"{which}axis")
+        ticks.set_major_locator(MaxNLocator(5) if high / low < 4 else LogLocator(subs=subs))
+        ticks.set_major_formatter("{x:g}")  # since mathtext is switched off
+        ticks.set_minor_formatter(NullFormatter())
 
 
-def _draw_panel(axes: Any, panel: Panel, schemes: list[str], modes: list[str], colour: dict[str, str]) -> None:
-    for row in panel.rows.replace([math.inf, -math.inf], math.nan).itertuples():
-        offset = 0.28 * (modes.index(row.mode) - (len(modes) - 1) / 2) if modes else 0
-        y = schemes.index(row.scheme) + offset
-        axes.plot([row.low, row.high], [y, y], color=colour[row.scheme], linewidth=2)
-        axes.plot(row.value, y, color=colour[row.scheme], **marker(row.mode if modes else "graphs"))
-    if panel.neutral is not None:
-        axes.axvline(panel.neutral, color="black", linewidth=1, linestyle="--", zorder=1)
-    elif panel.rows["low"].min() >= 0:
-        axes.set_xlim(left=0, right=axes.get_xlim()[1] * 1.03)
-    if panel.limit is not None:
-        axes.axvline(panel.limit, color="#D55E00", linewidth=1, linestyle=":", zorder=1)
-    axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
-    axes.grid(axis="y", visible=False)
+def _scheme_keys(schemes: list[str], colour: dict[str, str]) -> list[Line2D]:
+    return [Line2D([], [], color=colour[name], linewidth=5, label=_short_label(name)) for name in schemes]
+
+
+def _shape_keys(points: pd.DataFrame, shapes: Shapes) -> list[Line2D]:
+    names = [name for name in shapes if name in set(points.get("shape", []))]
+    return [Line2D([], [], color=_GREY, linestyle="", label=name, **shapes[name]) for name in names]
+
+
+def legend_below(figure: Figure, keys: Sequence[Any]) -> None:
+    if keys:
+        room = int(12 * figure.get_figwidth())
+        columns = max(1, room // (6 + max(min(len(key.get_label()), 30) for key in keys)))
+        figure.set_figheight(figure.get_figheight() + 0.2 * math.ceil(len(keys) / columns))
+        spacing: dict[str, Any] = {"handlelength": 1, "columnspacing": 1.2}
+        figure.legend(handles=keys, loc="outside lower center", ncols=columns, frameon=False, fontsize=9, **spacing)
+
+
+def _short_label(name: str) -> str:
+    """Wraps a name. What does not fit goes from the middle, as names often differ at the end."""
+    name = name if len(name) <= 2 * _LABEL_WIDTH else f"{name[:_LABEL_WIDTH]}…{name[1 - _LABEL_WIDTH :]}"
+    return "\n".join(textwrap.wrap(name, _LABEL_WIDTH, break_on_hyphens=False))
+
+
+def _describe(labels: list[str]) -> str:
+    return f"By scheme, with any 95% intervals: {'; '.join(labels)}.".replace("\n", ", ")

@@ -1,18 +1,18 @@
-"""The verdict with controls, for JupyterLab."""
+"""This module shows the verdict in JupyterLab, with controls for the accuracy budget and the SLO."""
 
 from typing import Any
 
 from quantstudy.analysis.capacity import BOUNDED
+from quantstudy.analysis.decision import decide
 from quantstudy.analysis.frames import Results
-from quantstudy.analysis.verdict import decide
 from quantstudy.config.tasks import Budget
 from quantstudy.config.workloads import Slo
 from quantstudy.errors import ExplainedError
-from quantstudy.report import sections
+from quantstudy.report.sections import verdict
 
 
 def verdict_controls(results: Results) -> Any:
-    """Boxes for the budget and the SLO, over a verdict that follows them. 0 means no limit."""
+    """Returns boxes for the budget and the SLO, over a verdict that follows them. 0 means no limit."""
     try:
         import ipywidgets
     except ImportError:
@@ -35,12 +35,12 @@ def verdict_controls(results: Results) -> Any:
     def update(_: object = None) -> None:
         recovery, kl, ttft_ms, tpot_ms = (box.value or None for box in boxes)
         limits = {"ttft_ms": ttft_ms, "tpot_ms": tpot_ms} | ({"percentile": slo.percentile} if slo else {})
-        verdict = decide(
+        decision = decide(
             results,
             Budget.model_construct(recovery=recovery, kl=kl) if recovery or kl else None,  # so that 1 is 1%
             Slo.model_validate(limits) if ttft_ms or tpot_ms else slo and BOUNDED,
         )
-        shown.value = sections.verdict(results, verdict).data
+        shown.value = verdict(results, decision).data
 
     for box in boxes:
         box.observe(update, "value")

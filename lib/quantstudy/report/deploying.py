@@ -1,21 +1,25 @@
-"""The command that serves a measured variant for real, as a page, a card and an export give it."""
+"""This module writes the commands that serve a measured variant for real, and that ask it what the study asked."""
 
+import json
 import re
+import shlex
 from pathlib import Path
 
 from quantstudy.analysis.frames import Results
 from quantstudy.config.flags import as_words
 from quantstudy.files import file_name
+from quantstudy.paths import COMMAND
 from quantstudy.processes import HOST
 from quantstudy.redaction import shell_word
-from quantstudy.runs.records import VariantKey
+from quantstudy.runs.records import Scores, TaskScore, VariantKey
 from quantstudy.schemes.server_spec import WORKERS_ON_LOOPBACK, Command, Place, ServerSpec, command_parts, serve_command
 
-# A user's own command says these in other keys of a study, or they change no figure.
+# A study takes these from the user's command under other keys, or they change no figure.
 _ALWAYS_THEIRS = {
     *["model", "revision", "trust_remote_code", "tensor_parallel_size", "pipeline_parallel_size"],
     *["dtype", "VLLM_API_KEY", *WORKERS_ON_LOOPBACK],
 }
+_TASKS = "lm_eval/as_studied"
 
 
 def server_of(results: Results, key: VariantKey) -> ServerSpec:
@@ -25,7 +29,7 @@ def server_of(results: Results, key: VariantKey) -> ServerSpec:
 
 
 def needs_of(results: Results, key: VariantKey) -> str:
-    """What serving it takes beside vLLM."""
+    """Says what serving a variant takes beside vLLM."""
     needs = server_of(results, key).needs
     proof = results.proof(key)
     if proof and proof.uses_plugin_kernel:
@@ -37,11 +41,11 @@ def needs_of(results: Results, key: VariantKey) -> str:
 
 
 def served_names(results: Results, key: VariantKey) -> tuple[str, ...]:
-    """What requests call it: the original's name, so that no client has to change, and one with the scheme's."""
+    """Names a variant for requests: as the original, so that no client has to change, and with its scheme."""
     model = results.plan.model
     original = [model.source] if model.on_hub else [model.source, model.folder.name]
-    own = re.sub(r"[^\w.]+", "-", f"{Path(results.study.model).name}-{key.scheme}").strip("-.")
-    return tuple(dict.fromkeys([*original, own]))
+    with_scheme = re.sub(r"[^\w.]+", "-", f"{Path(results.study.model).name}-{key.scheme}").strip("-.")
+    return tuple(dict.fromkeys([*original, with_scheme]))
 
 
 def deployed(results: Results, key: VariantKey, exported_to: str, host: str | None = HOST) -> Command:
@@ -49,7 +53,7 @@ def deployed(results: Results, key: VariantKey, exported_to: str, host: str | No
 
 
 def _place(results: Results, key: VariantKey, exported_to: str, host: str | None) -> Place:
-    """A user's own command keeps its host and its names. An export's script, which passes no `host`, adds its own."""
+    """Says where a variant is served. A user's command keeps its host and names. An export's script adds the host."""
     if not (results.study.from_serve and host):
         return Place(exported_to, served_names(results, key), host)
     server = server_of(results, key)
@@ -65,7 +69,7 @@ def describe_change(results: Results, key: VariantKey) -> str:
     """How the pick's command differs from the user's own, if the study was given one."""
     if not results.study.from_serve:
         return ""
-    theirs = next(own for own in results.keys if own.scheme == results.plan.schemes[0].name)
+    theirs = next(each for each in results.keys if each.scheme == results.plan.schemes[0].name)
     if not results.plan.variant(theirs).server:
         return "It cannot run here as it is."
     before, after = _parts(results, theirs), _parts(results, key)
@@ -79,7 +83,7 @@ def describe_change(results: Results, key: VariantKey) -> str:
     study = results.study
     given = {*study.engine_args, *study.env, *study.from_serve["flags"], *study.from_serve["env"], *_ALWAYS_THEIRS}
     pinned = [f"`{text}`" for name, text in before.items() if name not in given and after.get(name) == text]
-    return advice[0].upper() + advice[1:] + f" It was measured with {', '.join(pinned)} too." * bool(pinned)
+    return advice[0].upper() + advice[1:] + (f" It was measured with {', '.join(pinned)} too." if pinned else "")
 
 
 def _parts(results: Results, key: VariantKey) -> dict[str, str]:
@@ -90,5 +94,65 @@ def _parts(results: Results, key: VariantKey) -> dict[str, str]:
 
 
 def run_name(results: Results) -> str:
-    """Its folder, as its reader would type it."""
+    """Returns the run's folder, as a reader of its page would type it."""
     return results.run.manifest.published_as or f"{results.study.output_dir}/{results.run.folder.name}"
+
+
+def lm_eval_commands(results: Results) -> dict[str, str]:
+    """Returns the command for each scheme and task. A run of an earlier format has none."""
+    return {
+        f"{scores.scheme}: {task.task}": _lm_eval_command(results, scores, task, leaves)
+        for scores in results.scores.values()
+        for task in scores.tasks
+        if not task.is_member and (leaves := _leaves(task, scores)) and all(leaf.version for leaf in leaves)
+    }
+
+
+def task_files(results: Results) -> dict[str, str]:
+    """Returns lm-eval's YAML for each task that the study asks otherwise than lm-eval, by its path in the run."""
+    return {
+        f"{_TASKS}/{file_name(task.task)}/{file_name(leaf.task)}.yaml": (
+            f"task: {json.dumps(leaf.task)}\nclass: !function quantstudy.accuracy.as_studied.AsStudied\n"
+        )
+        for scores in results.scores.values()
+        for task in scores.tasks
+        if task.metrics and not task.is_member and not _is_stock(results, task, _leaves(task, scores))
+        for leaf in _leaves(task, scores)
+    }
+
+
+def _leaves(task: TaskScore, scores: Scores) -> list[TaskScore]:
+    members = {item.rpartition("/")[0] for item in task.items}
+    return [member for member in scores.tasks if member.task in members] or [task]
+
+
+def _is_stock(results: Results, task: TaskScore, leaves: list[TaskScore]) -> bool:
+    """Whether lm-eval asks the task as the study did, which draws examples item by item and cuts long documents."""
+    entry = next(entry for entry in results.plan.tasks if entry.name == task.entry)
+    is_changed = entry.config or results.study.task_dir or entry.max_gen_tokens
+    return entry.is_from_lm_eval and not (is_changed or any(leaf.num_fewshot or leaf.in_windows for leaf in leaves))
+
+
+def _lm_eval_command(results: Results, scores: Scores, task: TaskScore, leaves: list[TaskScore]) -> str:
+    model = results.plan.model
+    model_args = {
+        "model": served_names(results, scores.key)[-1],
+        "base_url": "http://127.0.0.1:8000/v1/completions",
+        "tokenizer": model.where,
+        **({"revision": model.revision} if model.on_hub else {}),
+        "max_length": scores.context_length + 2,  # lm-eval takes 2 off
+        "add_bos_token": scores.add_bos,
+        "num_concurrent": 8,
+    }
+    words = [COMMAND, "exec", "lm_eval", "--model", "local-completions", "--model_args", json.dumps(model_args)]
+    if _is_stock(results, task, leaves):
+        words[2:2] = ["env", "-C", results.study.data_dir] if results.study.data_dir else []
+        words += ["--tasks", task.task, "--num_fewshot", "0"]
+    else:
+        words += ["--tasks", f"{run_name(results)}/{_TASKS}/{file_name(task.task)}"]
+        words += ["--metadata", json.dumps({"run": run_name(results)})]
+    words += ["--apply_chat_template", "--fewshot_as_multiturn"] if task.chat_template else []
+    if any(len(leaf.items) != leaf.available for leaf in leaves):
+        samples = {leaf.task: list(map(int, leaf.items)) for leaf in leaves}
+        words += ["--samples", json.dumps(samples, separators=(",", ":"))]
+    return shlex.join([*words, "--seed", str(results.study.seed)])

@@ -1,4 +1,4 @@
-"""What a search for mixed precision found: the map of sensitivity, the formats that it chose, and the front."""
+"""This module shows what a search for mixed precision found: the sensitive layers, its choice, and the front."""
 
 from typing import Any
 
@@ -6,14 +6,23 @@ import numpy as np
 import pandas as pd
 from matplotlib.colors import ListedColormap, LogNorm
 from matplotlib.patches import Patch
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import MaxNLocator
 
 from quantstudy.analysis.frames import Results
-from quantstudy.report.chart import Chart, displayed, new_figure, plain_log_scale, plot_style
-from quantstudy.report.curves import divergence_points, draw_points
+from quantstudy.report.chart import (
+    Axis,
+    Chart,
+    Panel,
+    displayed,
+    legend_below,
+    metric_axis,
+    new_figure,
+    plot_style,
+    point_chart,
+)
+from quantstudy.report.curves import divergences
 from quantstudy.report.wording import in_unit, number
 from quantstudy.schemes.mixed.search import Search
-from quantstudy.schemes.scheme import Scheme
 from quantstudy.units import GB, MB, format_bytes
 
 _FORMAT_COLOURS = ["#dbe9f6", "#9ecae1", "#4292c6", "#e69f00", "#d55e00", "#009e73"]
@@ -21,13 +30,9 @@ _UNQUANTIZED_COLOUR = "#333333"
 _MAP_DECADES = 3
 
 
-def searched_schemes(results: Results) -> list[Scheme]:
-    schemes = [scheme for scheme in results.plan.schemes if not scheme.is_control]
-    return [scheme for scheme in schemes if scheme.weights.search and scheme.weights.search.choice]
-
-
 def _searches(results: Results) -> dict[str, Search]:
-    return {scheme.name: scheme.weights.search for scheme in searched_schemes(results) if scheme.weights.search}
+    searches = {scheme.name: scheme.weights.search for scheme in results.plan.schemes if not scheme.is_control}
+    return {name: search for name, search in searches.items() if search and search.choice}
 
 
 def sensitivity_table(search: Search) -> pd.DataFrame:
@@ -37,7 +42,7 @@ def sensitivity_table(search: Search) -> pd.DataFrame:
 
 
 def sensitivity_chart(search: Search) -> Chart:
-    """Each unit's share of the divergence that the smallest format would cause."""
+    """Draws each unit's share of the divergence that the smallest format would cause."""
     smallest = search.formats[0].name
     kl = np.array([unit.kl[smallest] for unit in search.units])
     shares = 100 * kl / (kl.sum() or 1)
@@ -52,23 +57,20 @@ def sensitivity_chart(search: Search) -> Chart:
         axes = _draw_map(title, search, shares, cmap="magma_r", norm=LogNorm(top / 10**_MAP_DECADES, top, clip=True))
         bar = axes.figure.colorbar(axes.images[0], location="bottom", aspect=40, shrink=0.8)
         bar.set_label("share of the predicted KL (%); darker is more sensitive")
-        bar.ax.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        bar.ax.xaxis.set_major_formatter("{x:g}")
         bar.minorticks_off()
     return Chart(axes.figure, title, "A map of blocks by projections, shaded by sensitivity.")
 
 
+@plot_style()
 def choice_chart(search: Search, name: str = "The search") -> Chart:
-    """The format that the search chose for each unit."""
+    """Draws the format that the search chose for each unit."""
     names = [stored_as.name for stored_as in search.formats]
-    colours = [*_FORMAT_COLOURS[: len(names) - 1], _UNQUANTIZED_COLOUR]
+    shades = [*_FORMAT_COLOURS[: len(names) - 1], _UNQUANTIZED_COLOUR]
     title = f"{name} chose {search.describe()}"
-    with plot_style():
-        places = list(map(names.index, search.choice))
-        axes = _draw_map(title, search, places, cmap=ListedColormap(colours), vmin=-0.5, vmax=len(names) - 0.5)
-        keys = [
-            Patch(color=colour, label=own) for own, colour in zip(names, colours, strict=True) if own in search.choice
-        ]
-        axes.figure.legend(handles=keys, loc="outside lower center", ncols=min(3, len(keys)), frameon=False)
+    places = list(map(names.index, search.choice))
+    axes = _draw_map(title, search, places, cmap=ListedColormap(shades), vmin=-0.5, vmax=len(names) - 0.5)
+    legend_below(axes.figure, [Patch(color=shades[place], label=names[place]) for place in sorted(set(places))])
     return Chart(axes.figure, title, "A map of blocks by projections, coloured by format.")
 
 
@@ -93,59 +95,44 @@ def map_charts(results: Results) -> list[Chart]:
 
 
 def front_chart(search: Search) -> Chart:
-    """The least predicted divergence at each size."""
-    bits = [point.bits for point in search.front]
-    kl = [point.predicted_kl for point in search.front]
-    one_more = np.interp(bits[0] + 1, bits, kl) / (kl[0] or 1)
-    title = f"One more bit a weight is predicted to leave {one_more:.0%} of the divergence"
-    with plot_style():
-        axes: Any = new_figure(title, 4).subplots()
-        axes.plot(bits, kl, color="black", linestyle="--", marker=".")
-        plain_log_scale(axes, "y")
-        axes.set(xlabel="bits a quantizable weight, with its scales", ylabel="predicted KL (nats), lower is better")
-    return Chart(axes.figure, title, "Predicted KL against bits, on a logarithmic scale.")
+    """Draws the least predicted divergence at each size."""
+    front = pd.DataFrame({"x": point.bits, "value": point.predicted_kl} for point in search.front)
+    one_more = np.interp(front["x"][0] + 1, front["x"], front["value"]) / (front["value"][0] or 1)
+    axis = Axis("predicted KL (nats), lower is better", is_log=True)
+    no_points = pd.DataFrame(columns=["scheme", "value"])
+    panel = Panel(no_points, axis, Axis("bits a quantizable weight, with its scales"), front=front)
+    return point_chart(f"One more bit a weight is predicted to leave {one_more:.0%} of the divergence", [panel], [])
 
 
 @displayed
 def front_charts(results: Results) -> list[Chart]:
-    """Every scheme's measured divergence against its size, over the front that the search predicts."""
-    measured = divergence_points(results)
-    if not measured:
-        return []
-    task, points = measured
-    sizes = results.variants.groupby("scheme")["weight_bytes"].first().astype(float)
-    searches = {name: search for name, search in _searches(results).items() if name in set(points["scheme"])}
+    """Draws every scheme's measured divergence against its size, over the front that the search predicts."""
+    task, points = divergences(results)
+    kl = points.set_index("scheme")["value"]
+    searches = {name: search for name, search in _searches(results).items() if name in kl}
     if not searches:
         return []
     name, search = next(iter(searches.items()))
-    kl = points.set_index("scheme")["value_y"]
-    own = search.point(search.choice)
-    parameters = sum(unit.parameters for unit in search.units)
-    # The front goes through this scheme, as predictions are right only up to a factor.
-    front_bytes = np.array([sizes[name] + (point.bits - own.bits) * parameters / 8 for point in search.front])
-    front_kl = [point.predicted_kl * kl[name] / (own.predicted_kl or 1) for point in search.front]
+    sizes = results.variants.groupby("scheme")["weight_bytes"].first().astype(float)
     unit, unit_name = (GB, "GB") if sizes.max() >= GB else (MB, "MB")
-    points = points[points["scheme"].map(sizes) <= front_bytes.max()]  # the unquantized ones lie far off
-    points = points.assign(**dict.fromkeys(["value_x", "low_x", "high_x"], points["scheme"].map(sizes) / unit))
-    if points.empty:
-        return []
-    title = _front_finding(name, sizes, kl.drop(list(set(searches) - {name})))
-    with plot_style():
-        axes: Any = new_figure(title, 4.2).subplots()
-        axes.plot(front_bytes / unit, front_kl, color="black", linewidth=1, linestyle="--")
-        draw_points(axes, points, results, first=list(searches))
-        plain_log_scale(axes, "y")
-        axes.set(xlabel=f"weights ({unit_name}); lower is smaller", ylabel=f"mean KL on {task} (nats)\nlower is better")
-    return [Chart(axes.figure, title, "Measured KL against size, with the predicted front dashed.")]
-
-
-def _front_finding(name: str, sizes: pd.Series, kl: pd.Series) -> str:
-    no_larger = [other for other in kl.index if other != name and sizes[other] <= sizes[name]]
+    chosen = search.point(search.choice)
+    parameters = sum(each.parameters for each in search.units)
+    # The front goes through this scheme, as predictions are right only up to a factor.
+    front = pd.DataFrame(
+        {
+            "x": [(sizes[name] + (point.bits - chosen.bits) * parameters / 8) / unit for point in search.front],
+            "value": [point.predicted_kl * kl[name] / (chosen.predicted_kl or 1) for point in search.front],
+        }
+    )
+    points = points.assign(x=points["scheme"].map(sizes) / unit)
+    points = points[points["x"] <= front["x"].max()]  # the unquantized ones lie far off
     title = f"{name} has a KL of {number(kl[name])} in {format_bytes(sizes[name])}"
-    if not no_larger:
-        return title
-    best = kl[no_larger].idxmin()
-    return f"{title}; the best fixed scheme that is no larger, {best}, has {number(kl[best])}"
+    if no_larger := [other for other in kl.index if other not in searches and sizes[other] <= sizes[name]]:
+        best = kl[no_larger].idxmin()
+        title += f"; the best fixed scheme that is no larger, {best}, has {number(kl[best])}"
+    across = Axis(f"weights ({unit_name}); lower is smaller")
+    panel = Panel(points, metric_axis("kl", f"{task}: ", is_log=True), across, front=front)
+    return [point_chart(title, [panel], results.schemes)]
 
 
 def trials_table(results: Results) -> pd.DataFrame:
@@ -166,7 +153,7 @@ def trials_table(results: Results) -> pd.DataFrame:
 
 
 def slowness_table(results: Results) -> pd.DataFrame:
-    """How each search found the formats' speeds, with a model wholly in each."""
+    """Lists the speed of each format, as each search measured it on a model wholly in that format."""
     rows = [
         {"scheme": name, "format": kernel, "time against the fastest": in_unit(slowness, "x")}
         for name, search in _searches(results).items()

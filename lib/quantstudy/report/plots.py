@@ -1,200 +1,218 @@
-"""Plots with a row for each scheme. Each function returns as many as the run has data for, which may be none."""
+"""These charts have a row for each scheme. Each function returns as many as the run has data for, which may be none.
 
-from typing import Any
+A title claims only what the intervals support.
+"""
+
+import itertools
+from operator import attrgetter
 
 import numpy as np
 import pandas as pd
-from matplotlib.ticker import MaxNLocator
 
 from quantstudy.analysis.closeness import slice_counts
+from quantstudy.analysis.decision import Pick
 from quantstudy.analysis.frames import Results
-from quantstudy.analysis.goals import lightest
+from quantstudy.analysis.intervals import Interval
 from quantstudy.config.workloads import Workload
-from quantstudy.report import findings
-from quantstudy.report.attainment import attainment_charts
+from quantstudy.report.advice import GOALS, worst_slice_of
 from quantstudy.report.chart import (
+    Axis,
     Chart,
+    Charts,
     Panel,
-    add_legend,
+    Shapes,
+    by_mode,
     displayed,
-    draw_bands,
-    interval_chart,
-    marker,
-    new_figure,
-    plain_log_scale,
-    plot_style,
-    short_label,
+    metric_axis,
+    point_chart,
+    row_chart,
 )
-from quantstudy.report.colours import colours
-from quantstudy.report.evidence import worst_slice_of
-from quantstudy.report.ratios import speedups
+from quantstudy.report.curves import attainment_charts, banded_kl_axis
 from quantstudy.report.wording import number
-from quantstudy.runs.records import Metric, TaskScore
+from quantstudy.runs.records import Metric, TaskScore, VariantKey
 from quantstudy.units import GB, MB, format_bytes
 
 _MOST_TASKS = 8
+_MOST_GAINS = 9
+_ENDS = ["value", "low", "high"]
+_GRADE_SHAPES: Shapes = {
+    "may be served": {"marker": "o", "markersize": 7},
+    "accuracy unknown": {"marker": "o", "markersize": 7, "markerfacecolor": "white"},
+    "outside the budget": {"marker": "X", "markersize": 8},
+}
+
+
+def gain_chart(results: Results, pick: Pick) -> Chart | None:
+    """Draws the first screen's chart: each scheme's best mode against the reference, by the decision's estimates."""
+    if pick.contest.goal == "cost":  # whole replicas would hide the differences
+        pick = next((other for other in results.decision.picks if other.contest.goal == "throughput"), pick)
+    merits = pick.contest.merits
+    best_modes: dict[str, VariantKey] = {}
+    for key in sorted(merits, key=lambda key: (key not in (pick.best, pick.against), -merits[key])):
+        best_modes.setdefault(key.scheme, key)
+    shapes = {"outside": "outside the budget", "open": "accuracy unknown", "unchecked": "accuracy unknown"}
+    rows = []
+    for key in sorted(list(best_modes.values())[:_MOST_GAINS], key=lambda key: -merits[key]):
+        if gain := Interval.exactly(1) if key == pick.against else pick.gain(key, pick.against):
+            rows.append(
+                (key.scheme, key.scheme, shapes.get(results.decision.grades[key.scheme], "may be served"), *gain)
+            )
+    if len(rows) < 2:
+        return None
+    axis = Axis(f"{GOALS[pick.contest.goal].gain.format('times')} {pick.against}", from_zero=True, dashed=1)
+    panel = Panel(pd.DataFrame(rows, columns=["scheme", "row", "shape", *_ENDS]), axis)
+    return row_chart("Each scheme in its best mode", [panel], results.schemes, _GRADE_SHAPES, width=4.1).untitled()
 
 
 def _featured(results: Results) -> list[Workload]:
-    """The workloads that get a chart: of a sweep, its first and last, as the curves show the rest."""
-    entries: dict[str, list[Workload]] = {}
-    for workload in results.workloads:
-        entries.setdefault(workload.entry, []).append(workload)
-    featured = []
-    for sweep in entries.values():
-        featured.append(sweep[0])
-        if len(sweep) > 1:
-            featured.append(sweep[-1])
-    return featured
+    """Returns the workloads that get a chart: of a sweep, its first and last, as the curves show the rest."""
+    sweeps = [list(sweep) for _, sweep in itertools.groupby(results.workloads, attrgetter("entry"))]
+    return [workload for sweep in sweeps for workload in sweep if workload in (sweep[0], sweep[-1])]
 
 
-def _scaled(rows: pd.DataFrame, factor: float) -> pd.DataFrame:
-    return rows.assign(**{column: rows[column] * factor for column in ("value", "low", "high")})
+def _panel(results: Results, workload: Workload, metric: str) -> Panel:
+    return Panel(by_mode(results.pick(workload.name, metric)), metric_axis(metric, from_zero=True))
 
 
-def _speed_chart(results: Results, workload: Workload, metric: str, label: str) -> Chart:
-    speed = speedups(results, workload, of_requests=metric == "median_e2el_ms")
-    panels = [Panel(results.pick(workload.name, metric), label)]
-    panels.append(Panel(speed.rows, f"speedup over {speed.over}\nhigher is better", 1))
-    return interval_chart(findings.speed_finding(results, workload.name, speed), panels, results.schemes)
+def _speed_chart(results: Results, workload: Workload, metric: str) -> Chart:
+    over, speedups = results.speedups(workload, of_requests=metric == "median_e2el_ms")
+    panel = Panel(by_mode(speedups), Axis(f"speedup over {over}\nhigher is better", dashed=1))
+    title = speed_finding(results, workload, over, speedups)
+    return row_chart(title, [_panel(results, workload, metric), panel], results.schemes)
+
+
+def speed_finding(results: Results, workload: Workload, over: VariantKey | None, speedups: pd.DataFrame) -> str:
+    rivals = speedups[speedups["scheme"].isin({key.scheme for key in results.candidates} - {results.reference})]
+    where = f"In the {workload.name} workload"
+    if rivals.empty:
+        best = results.pick(workload.name, "median_e2el_ms").sort_values("value").iloc[0]
+        return f"{where}, {best['scheme']} ({best['mode']}) answers in {number(best['value'])} ms"
+    faster = rivals[rivals["low"] > 1]
+    if faster.empty:
+        return f"{where}, no scheme is clearly faster than {over}"
+    best = faster.loc[faster["value"].idxmax()]
+    but = ", but outside the accuracy budget" if results.decision.grades[best["scheme"]] == "outside" else ""
+    return f"{where}, {best['scheme']} ({best['mode']}) is {best['value']:.2f}× as fast as {over}{but}"
 
 
 @displayed
 def latency_charts(results: Results) -> list[Chart]:
-    """The lightest load comes first."""
+    """Draws the time of a request, at the lightest load first, and then its first and later tokens apart."""
     workloads = [workload for workload in _featured(results) if workload.is_single_user or workload.rate]
-    workloads.sort(key=lambda workload: workload != lightest(results))
-    label = "median time per request (ms)\nlower is better"
-    charts = [_speed_chart(results, workload, "median_e2el_ms", label) for workload in workloads]
-    parts = {"median_ttft_ms": "median time to first token", "median_tpot_ms": "median time per output token"}
+    workloads.sort(key=lambda workload: workload != results.lightest)
+    charts = [_speed_chart(results, workload, "median_e2el_ms") for workload in workloads]
     for workload in workloads:
-        panels = [
-            Panel(results.pick(workload.name, own), f"{name} (ms)\nlower is better") for own, name in parts.items()
-        ]
-        charts.append(interval_chart(f"{workload.name}: the first token, and each later one", panels, results.schemes))
+        panels = [_panel(results, workload, metric) for metric in ("median_ttft_ms", "median_tpot_ms")]
+        charts.append(row_chart(f"{workload.name}: the first token, and each later one", panels, results.schemes))
     return charts
 
 
 @displayed
 def throughput_charts(results: Results) -> list[Chart]:
-    """The rates at an SLO come first, and then the heaviest load."""
+    """Draws the rates at an SLO, and then the throughput, at the heaviest load first."""
     loaded = [workload for workload in _featured(results) if workload.concurrency > 1 and not workload.rate]
     loaded.sort(key=lambda workload: workload != results.heaviest)
-    label = "output tokens/s\nhigher is better"
-    return attainment_charts(results) + [_speed_chart(results, own, "output_throughput", label) for own in loaded]
+    return attainment_charts(results) + [_speed_chart(results, workload, "output_throughput") for workload in loaded]
 
 
 @displayed
 def compile_charts(results: Results) -> list[Chart]:
-    extremes = {workload.name for workload in (lightest(results), results.heaviest) if workload}
-    panels = []
-    for workload in results.workloads:
-        rows = results.pick(workload.name, "compile_speedup")
-        if workload.name in extremes and not rows.empty:
-            panels.append(Panel(rows, f"{workload.name}: speedup from compiling\nhigher is better", 1))
-    if not panels:
+    rows = results.figures[results.figures["metric"] == "compile_speedup"]
+    panels = [
+        Panel(results.pick(each.name, "compile_speedup"), metric_axis("compile_speedup", f"{each.name}: ", dashed=1))
+        for each in results.workloads
+        if each in (results.lightest, results.heaviest)
+    ]
+    if all(panel.points.empty for panel in panels):
         return []
-    return [interval_chart(findings.compile_finding(results), panels, results.schemes, False)]
+    clauses = []
+    for best in rows[rows["low"] > 1].nlargest(1, "value").itertuples():
+        clauses.append(f"helps {best.scheme} most, by {best.value:.2f}× in the {best.workload} workload")
+    for worst in rows[rows["high"] < 1].nsmallest(1, "value").itertuples():
+        clauses.append(f"slows {worst.scheme} to {worst.value:.2f}× in the {worst.workload} workload")
+    finding = ", and ".join(clauses) or "makes no clear difference"
+    return [row_chart(f"torch.compile {finding}", panels, results.schemes)]
 
 
 @displayed
 def accuracy_charts(results: Results) -> list[Chart]:
-    """Tasks with a clear loss come first, as the first chart heads its section."""
-    budget = results.study.accuracy_budget
-    least = budget.recovery if budget else None
-
-    def shows_no_loss(pair: tuple[TaskScore, Metric]) -> bool:
-        return not (results.pick(pair[0].task, f"recovery_{pair[1].name}")["high"] < 100).any()
-
+    """Draws each task's scores. Tasks with a clear loss come first, as the first chart heads its section."""
+    least = results.decision.budget.recovery if results.decision.budget else None
+    tasks = [(task, each, results.pick(task.task, f"recovery_{each.name}")) for task, each in results.leading_metrics()]
+    tasks.sort(key=lambda found: not (found[2]["high"] < 100).any())
+    recovery = Axis("recovery on the same items (%)\nhigher is better", dashed=100, dotted=least)
     charts = []
-    for task, metric in sorted(results.leading_metrics(), key=shows_no_loss)[:_MOST_TASKS]:
+    for task, metric, recoveries in tasks[:_MOST_TASKS]:
         better = {True: "\nhigher is better", False: "\nlower is better", None: ""}[metric.higher_is_better]
-        recovery = results.pick(task.task, f"recovery_{metric.name}")
+        scores, flips = results.pick(task.task, metric.name), results.pick(task.task, "flip_rate")
         panels = [
-            Panel(results.pick(task.task, metric.name), f"{metric.name}{better}"),
-            Panel(recovery, "recovery on the same items (%)\nhigher is better", 100, least),
-            Panel(_scaled(results.pick(task.task, "flip_rate"), 100), "answers that flipped (%)\nlower is better"),
+            Panel(scores, Axis(f"{metric.name}{better}", from_zero=scores["low"].min() >= 0)),
+            Panel(recoveries, recovery),
+            Panel(flips.assign(**100 * flips[_ENDS]), metric_axis("flip_rate", from_zero=True)),
         ]
-        charts.append(interval_chart(findings.accuracy_finding(results, task, metric), panels, results.schemes, False))
+        charts.append(row_chart(_accuracy_finding(task, metric, recoveries), panels, results.schemes))
     return charts
+
+
+def _accuracy_finding(task: TaskScore, metric: Metric, rows: pd.DataFrame) -> str:
+    if rows.empty:
+        return f"{task.task}: {metric.name} on {len(task.items)} items"
+    worse = rows[rows["high"] < 100].sort_values("value")
+    if worse.empty:
+        return f"On up to {len(task.items):,} items of {task.task}, no scheme shows a clear loss"
+    best = rows.loc[rows["value"].idxmax()]
+    worst = worse.iloc[0]
+    if best["scheme"] == worst["scheme"]:
+        return f"On {task.task}, {worst['scheme']} keeps {worst['value']:.1f}%"
+    least = f"{worst['scheme']} keeps least, {worst['value']:.1f}%"
+    return f"On {task.task}, {best['scheme']} keeps {best['value']:.1f}%, and {least}"
 
 
 @displayed
 def slice_charts(results: Results) -> list[Chart]:
-    """Each scheme's KL on the reference's own answers, on all requests and on each slice."""
+    """Draws each scheme's KL on the reference's answers: on all requests, and on each slice from the worst."""
+    divergent = results.figures.query("metric == 'kl' and value > 0")
     charts = []
     for task in results.own_answers(results.reference):
-        names = {task.task: "all requests"} | {f"{task.task}/{name}": name for name in slice_counts(task)}
-        rows = results.figures.query("metric == 'kl' and value > 0")
-        rows = rows[rows["workload"].isin(names)]
-        if not rows.empty:
-            charts.append(_slice_chart(results, task.task, rows.assign(slice=rows["workload"].map(names))))
+        pooled = divergent[divergent["workload"] == task.task].assign(row="all requests")
+        if pooled.empty:
+            continue
+        slices = divergent.assign(row=divergent["workload"].map({f"{task.task}/{n}": n for n in slice_counts(task)}))
+        harm = slices.assign(harm=np.log(slices["value"])).groupby("row")["harm"].transform("mean").dropna()
+        rows = pd.concat([pooled, slices.loc[harm.sort_values(ascending=False, kind="stable").index]])
+        # Two requests give hardly any bound, so a whisker is drawn up to a factor of ten.
+        rows = rows.assign(
+            low=rows["low"].clip(lower=rows["value"] / 10), high=rows["high"].clip(upper=rows["value"] * 10)
+        )
+        closest = pooled.loc[pooled["value"].idxmin()]
+        title = f"On {task.task}, {closest['scheme']} is closest, with a KL of {number(closest['value'])}"
+        if worst := worst_slice_of(closest["scheme"], results):
+            title += f", and {number(worst[1].value)} on its worst slice, {worst[0]}"
+        charts.append(row_chart(title, [Panel(rows, banded_kl_axis(results, task.task))], results.schemes))
     return charts
-
-
-def _slice_chart(results: Results, task: str, rows: pd.DataFrame) -> Chart:
-    is_pooled = rows["workload"] == task
-    schemes = list(rows["scheme"].unique())
-    by_harm = np.log(rows[~is_pooled].set_index("slice")["value"]).groupby("slice").mean().sort_values(ascending=False)
-    order = ["all requests", *by_harm.index]
-    closest = rows.loc[rows[is_pooled]["value"].idxmin()]
-    title = f"On {task}, {closest['scheme']} is closest, with a KL of {number(closest['value'])}"
-    if worst := worst_slice_of(closest["scheme"], results):
-        title += f", and {number(worst[1].value)} on its worst slice, {worst[0]}"
-    colour = colours(results.schemes)
-    budget = results.study.accuracy_budget
-    with plot_style():
-        figure = new_figure(title, 1.6 + 0.3 * len(order))
-        axes = figure.subplots()
-        for row in rows.itertuples():
-            y = order.index(row.slice) + 0.6 * ((schemes.index(row.scheme) + 0.5) / len(schemes) - 0.5)
-            ends = np.clip([row.low, row.high], row.value / 10, row.value * 10)  # two requests give hardly any bound
-            axes.plot(ends, [y, y], color=colour[row.scheme], linewidth=1, alpha=0.5)
-            axes.plot(row.value, y, "o", color=colour[row.scheme], markersize=5)
-        draw_bands(axes, budget)
-        plain_log_scale(axes, "x")
-        axes.set_yticks(range(len(order)), [short_label(name, 22) for name in order])
-        axes.set(ylim=(len(order) - 0.5, -0.5), xlabel="mean KL on the reference's answers (nats)\nlower is better")
-        add_legend(figure, schemes, [], results.schemes)
-    return Chart(figure, title, "KL by slice, with 95% intervals, which are drawn up to a factor of ten.")
 
 
 @displayed
 def size_charts(results: Results) -> list[Chart]:
-    sizes = findings.measured_sizes(results)
+    sizes = results.sizes
     if sizes.empty:
         return []
-    title = findings.size_finding(results)
+    smallest = sizes.idxmin()
+    title = f"{smallest} has the smallest weights"
+    if results.reference in sizes and smallest != results.reference:
+        title += f", {sizes[smallest] / sizes[results.reference]:.0%} of {results.reference}'s"
     unit, unit_name = (GB, "GB") if sizes.max() >= GB else (MB, "MB")
-    with plot_style():
-        figure = new_figure(title, 1.3 + 0.3 * len(sizes))
-        axes: Any = figure.subplots()
-        palette = colours(results.schemes)
-        bars = axes.barh(range(len(sizes)), sizes / unit, color=[palette[scheme] for scheme in sizes.index])
-        axes.bar_label(bars, list(map(format_bytes, sizes)), padding=4)
-        axes.invert_yaxis()
-        axes.grid(axis="y", visible=False)
-        axes.set_yticks(range(len(sizes)), [short_label(scheme) for scheme in sizes.index])
-        axes.set(xlabel=f"weights ({unit_name}), counted exactly, so with no interval\nlower is better", ylabel="")
-        axes.margins(x=0.25)
-    return [Chart(figure, title, f"Bars of each scheme's weights in {unit_name}.")]
+    bars = pd.DataFrame({"value": sizes / unit, "text": sizes.map(format_bytes)}).reset_index()
+    axis = Axis(f"weights ({unit_name}), counted exactly, so with no interval\nlower is better")
+    return [row_chart(title, [Panel(bars, axis)], results.schemes)]
 
 
-@displayed
-def sample_charts(samples: pd.DataFrame, schemes: list[str]) -> list[Chart]:
-    """Every request by round, where drift shows as lines that move together."""
-    charts = []
+def sample_charts(samples: pd.DataFrame, schemes: list[str]) -> Charts:
+    """Draws the requests of each round, in which drift shows as lines that move together."""
+    charts = Charts()
     for workload, rows in samples.groupby("workload", sort=False):
-        title = f"{workload}: every timed request, round by round"
-        with plot_style():
-            figure = new_figure(title, 4)
-            axes = figure.subplots()
-            for (scheme, mode), own in rows.groupby(["scheme", "mode"], sort=False):
-                colour = colours(schemes)[str(scheme)]
-                axes.plot(own["round"], own["e2el_ms"], ".", color=colour, alpha=0.4)
-                axes.plot(own.groupby("round")["e2el_ms"].mean(), color=colour, **marker(str(mode)))
-            add_legend(figure, list(rows["scheme"].unique()), list(rows["mode"].unique()), schemes)
-            axes.set(xlabel="round", ylabel="time per request (ms), lower is better", ylim=(0, None))
-            axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        charts.append(Chart(figure, title, "Time per request against the round."))
+        rounds = rows.groupby(["scheme", "mode", "round"])["e2el_ms"].agg(value="mean", low="min", high="max")
+        points = by_mode(rounds.reset_index().rename(columns={"round": "x"}))
+        panel = Panel(points, metric_axis("mean_e2el_ms", from_zero=True), Axis("round"), is_joined=True)
+        charts.append(point_chart(f"{workload}: each round, from its fastest request to its slowest", [panel], schemes))
     return charts

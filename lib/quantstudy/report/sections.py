@@ -1,34 +1,34 @@
-"""The report's prose and tables as HTML. Every name and message is escaped on its way in."""
+"""This module makes the report's prose and tables into HTML. Every name and message is escaped on its way in."""
 
 import base64
+import os
+import re
 import shlex
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 from IPython.display import HTML, display
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from quantstudy.analysis.decision import Decision
 from quantstudy.analysis.frames import Results
-from quantstudy.analysis.verdict import Verdict, decide
 from quantstudy.paths import COMMAND
 from quantstudy.planning.study_file import study_text
-from quantstudy.report.advice import advise, describe_scheme, leading
+from quantstudy.report.advice import Advice, describe_scheme
 from quantstudy.report.cautions import Pressing, find_cautions
 from quantstudy.report.chart import Chart
-from quantstudy.report.coverage import describe_coverage
-from quantstudy.report.csv_files import csv_files
-from quantstudy.report.deploying import deployed, export_folder, needs_of, run_name, server_of
-from quantstudy.report.evidence import describe_budget
-from quantstudy.report.gain_chart import gain_chart
-from quantstudy.report.lm_eval_commands import lm_eval_commands
-from quantstudy.report.next_steps import describe_rejections
-from quantstudy.report.verdict_file import verdict_json
-from quantstudy.report.wording import name_some
+from quantstudy.report.deploying import deployed, export_folder, lm_eval_commands, needs_of, run_name, server_of
+from quantstudy.report.plots import gain_chart
+from quantstudy.report.summary import csv_files, verdict_json
+from quantstudy.report.wording import MISSING, name_some, number
 from quantstudy.runs.records import VariantKey
 
+_CALIBRATION = "{0.samples} × {0.length} tokens of {0.source}"
 _MOST_PRESSING = 3
+_REQUEST_CHARACTERS = 500
+_MOST_SCHEMES = 12
 
 TEMPLATES = Environment(loader=PackageLoader("quantstudy.report"), autoescape=True, undefined=StrictUndefined)
 
@@ -78,34 +78,33 @@ def overview(results: Results) -> HTML:
 
 
 def first_screen(results: Results) -> HTML:
-    """The pick for the goal that matters most: its gain, size, accuracy and cost, its command, and one chart."""
-    decided = decide(results, results.study.accuracy_budget)
-    lead = leading(advise(results, decided))
-    if not lead:
+    """Shows the pick for the goal that matters most: its gain, size, accuracy and cost, its command, and one chart."""
+    advice = Advice(results)
+    if not (lead := advice.lead):
         return HTML("")
     command = _commands(results, lead.pick.best) if lead.pick.best else None
-    facts = lead.facts | describe_coverage(results)
+    facts = lead.facts | advice.coverage
     if pressing := [caution for caution in find_cautions(results) if isinstance(caution, Pressing)]:
-        more = f" {len(pressing) - _MOST_PRESSING} more are under “Cautions”." * (len(pressing) > _MOST_PRESSING)
-        facts["Caution"] = " ".join(pressing[:_MOST_PRESSING]) + more
-    return render("decision", lead, facts, command, gain_chart(results, decided, lead.pick))
+        facts["Caution"] = " ".join(pressing[:_MOST_PRESSING])
+    if len(pressing) > _MOST_PRESSING:
+        facts["Caution"] += f" {len(pressing) - _MOST_PRESSING} more are under “Cautions”."
+    return render("decision", lead, facts, command, gain_chart(results, lead.pick))
 
 
-def verdict(results: Results, decided: Verdict | None = None) -> HTML:
-    decided = decided or decide(results, results.study.accuracy_budget)
+def verdict(results: Results, decision: Decision | None = None) -> HTML:
+    """Shows a card for each goal, by the run's decision or by another."""
+    advice = Advice(results, decision)
     meanings: dict[str, list[str]] = defaultdict(list)
     for scheme in results.plan.ready_schemes:
         meanings[describe_scheme(results, scheme.name)].append(scheme.name)
     legend = {name_some(names): summary for summary, names in meanings.items()}
-    budget = describe_budget(results, decided)
-    return render("verdict", advise(results, decided), budget, describe_rejections(results, decided), legend)
+    return render("verdict", advice.goals, advice.budget, advice.rejections, legend)
 
 
 def deployment(results: Results) -> HTML | None:
     """The commands that serve the verdict's picks and, after them, the other variants."""
-    picks = decide(results, results.study.accuracy_budget).picks
-    chosen = list(dict.fromkeys(pick.best for pick in picks if pick.best))
-    others = [key for key in results.measured if key not in chosen and key.scheme in results.candidates]
+    chosen = list(dict.fromkeys(pick.best for pick in results.decision.picks if pick.best))
+    others = [key for key in results.candidates if key not in chosen]
     if not chosen and not others:
         return None
     commands = [[_commands(results, key) for key in keys] for keys in (chosen, others)]
@@ -167,7 +166,7 @@ def provenance(results: Results) -> HTML:
             "what it is": describe_scheme(results, scheme.name),
             "load": scheme.weights.load,
             "from": f"{scheme.source.source} at {scheme.source.revision[:12]}",
-            "calibration": _describe_calibration(scheme.calibration.model_dump()) if scheme.calibration else "–",
+            "calibration": _CALIBRATION.format(scheme.calibration) if scheme.calibration else MISSING,
         }
         for scheme in results.plan.schemes
     ]
@@ -180,5 +179,42 @@ def provenance(results: Results) -> HTML:
     return render("provenance", about, repeat, study, pd.DataFrame(schemes), commands, files)
 
 
-def _describe_calibration(calibration: dict[str, Any]) -> str:
-    return "{samples} × {length} tokens of {source}".format(**calibration)
+class Example(NamedTuple):
+    about: str
+    request: str
+    shared: str  # how both answers begin
+    endings: dict[str, tuple[str, str]]  # by scheme: the words at which it parts, and the rest
+
+
+def worst_requests(
+    results: Results, scheme: str | None = None, slice: str | None = None, count: int = 3
+) -> HTML | None:
+    """Shows each scheme's answers with a fault that the reference's lack, and then those of the largest KL."""
+    items = results.items.dropna(subset=["answer", "reference_answer", "kl"])
+    items = items[(items["scheme"] != results.reference) & (items["answer"] != items["reference_answer"])]
+    if scheme:
+        items = items[items["scheme"] == scheme]
+    if slice:
+        items = items[[slice in names.split("; ") for names in items["slice"]]]
+    ranked = items.assign(broke=items["score"] < items["reference_score"]).sort_values(["broke", "kl"], ascending=False)
+    examples = {
+        name: [_example(row, str(results.reference)) for row in rows.head(count).itertuples()]
+        for name, rows in list(ranked.groupby("scheme", sort=False))[:_MOST_SCHEMES]
+    }
+    return render("examples", examples, results.study.has_private_log) if examples else None
+
+
+def _example(row: Any, reference: str) -> Example:
+    shared = os.path.commonprefix([row.answer, row.reference_answer])  # noqa: RUF071
+    shared = re.sub(r"[A-Za-z0-9]+\Z", "", shared)
+    answers = {reference: row.reference_answer, row.scheme: row.answer}
+    endings = {name: _parting(answer[len(shared) :]) for name, answer in answers.items()}
+    about = ", ".join(filter(None, [f"{row.task}, {row.item}", row.slice, f"KL {number(row.kl)}"]))
+    request = f"…{row.request[-_REQUEST_CHARACTERS:]}" if len(row.request) > _REQUEST_CHARACTERS else row.request
+    return Example(about, request, shared, endings)
+
+
+def _parting(ending: str) -> tuple[str, str]:
+    first = re.match(r"\s*\S{0,12}", ending)
+    assert first
+    return first[0] or "(ends)", ending[first.end() :]

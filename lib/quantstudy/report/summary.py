@@ -1,98 +1,153 @@
-"""The results in brief: for a terminal, and as Markdown for a model card or a pull request."""
+"""This module writes the results for a terminal and for programs: summary.md, verdict.json and the CSV files."""
 
-import re
+import json
+import math
 import shutil
+from typing import Any
 
 import pandas as pd
 
-from quantstudy.analysis.frames import Results
-from quantstudy.analysis.joined import remember_figures
-from quantstudy.analysis.verdict import Verdict, decide
+from quantstudy.analysis.decision import Pick
+from quantstudy.analysis.frames import Results, items_frame
+from quantstudy.analysis.intervals import Interval
 from quantstudy.diagnosis.causes import describe_failure
 from quantstudy.files import file_name, write_atomically
-from quantstudy.report.advice import advise, leading
-from quantstudy.report.coverage import describe_coverage
-from quantstudy.report.csv_files import csv_files, items_csv
-from quantstudy.report.deploying import deployed, export_folder
-from quantstudy.report.evidence import describe_budget
-from quantstudy.report.lm_eval_commands import task_files
-from quantstudy.report.next_steps import describe_rejections, worse_than_rounding
+from quantstudy.report.advice import Advice, not_tested, worst_slice_of
+from quantstudy.report.cautions import worse_than_rounding
+from quantstudy.report.deploying import deployed, export_folder, task_files
 from quantstudy.report.tables import overview_table
-from quantstudy.report.verdict_file import verdict_json
+from quantstudy.report.wording import as_markdown, markdown_table
 from quantstudy.runs.folder import FORMAT
+from quantstudy.runs.records import VariantKey
 
 
 def describe_results(results: Results) -> str:
-    verdict = decide(results, results.study.accuracy_budget)
+    """Returns what the terminal shows at the end of a study."""
+    advice = Advice(results)
     table = overview_table(results).map(lambda cell: getattr(cell, "text", cell))
     table = table[[name for name in table if not name.endswith("speedup")]]
     table.columns = [name.removeprefix("builtin_").removesuffix(": recovery") for name in table.columns]
-    picks = [
-        "\n    ".join([f"{advice.goal}: {advice.headline}.", *advice.details]) for advice in advise(results, verdict)
-    ]
-    failures = {key: results.failure(key) for key in results.keys}
     parts = [
         table.to_string(index=False),
-        "\n".join(picks),
-        "\n    ".join([describe_budget(results, verdict), *describe_rejections(results, verdict)]),
-        "\n".join(f"{label}: {text}" for label, text in describe_coverage(results).items()),
+        "\n".join("\n    ".join([f"{each.goal}: {each.headline}.", *each.details]) for each in advice.goals),
+        "\n    ".join([advice.budget, *advice.rejections]),
+        "\n".join(f"{label}: {text}" for label, text in advice.coverage.items()),
         *worse_than_rounding(results),
-        _their_command(results, verdict),
-        *(describe_failure(key, failure) for key, failure in failures.items() if failure),
-        f"Report, with intervals: {results.run.report}",
     ]
-    return "\n" + "\n\n".join(filter(None, parts))
-
-
-def _their_command(results: Results, verdict: Verdict) -> str:
-    lead = leading(advise(results, verdict))
-    if not (results.study.from_serve and lead and (best := lead.pick.best)):
-        return ""
-    return f"The command for {best}:\n    {deployed(results, best, export_folder(best)).in_shell()}"
+    if results.study.from_serve and advice.lead and (best := advice.lead.pick.best):
+        parts.append(f"The command for {best}:\n    {deployed(results, best, export_folder(best)).in_shell()}")
+    parts += [describe_failure(key, failure) for key in results.keys if (failure := results.failure(key))]
+    return "\n" + "\n\n".join(filter(None, [*parts, f"Report, with intervals: {results.run.report}"]))
 
 
 def markdown_summary(results: Results) -> str:
-    verdict = decide(results, results.study.accuracy_budget)
-    table = overview_table(results)
+    def plain(text: str) -> str:
+        return as_markdown(text.replace("`", ""))
+
+    advice = Advice(results)
     version = results.run.manifest.provenance.packages.get("vllm", "")
-    lines = [
+    paragraphs = [
         f"## Quantizing {as_markdown(results.study.model)}",
-        "",
-        as_markdown(
-            f"{results.machine.describe()}; vLLM {version}; measured by quantstudy. Brackets are 95% intervals."
+        plain(f"{results.machine.describe()}; vLLM {version}; measured by quantstudy. Brackets are 95% intervals."),
+        "\n".join(
+            f"- **{each.goal}: {plain(each.headline)}.** {plain(' '.join(each.details))}" for each in advice.goals
         ),
-        "",
-        *(
-            f"- **{advice.goal}: {as_markdown(advice.headline)}.** "
-            + as_markdown(" ".join(advice.details).replace("`", ""))
-            for advice in advise(results, verdict)
-        ),
-        "",
-        as_markdown(describe_budget(results, verdict)),
-        *(as_markdown(f"{label}: {text}".replace("`", "")) for label, text in describe_coverage(results).items()),
-        "",
-        markdown_table(table),
+        "\n".join(map(plain, [advice.budget, *(f"{label}: {text}" for label, text in advice.coverage.items())])),
+        markdown_table(overview_table(results)),
     ]
-    return "\n".join(lines) + "\n"
+    return "\n\n".join(paragraphs) + "\n"
 
 
-def markdown_table(table: pd.DataFrame) -> str:
-    rows = [list(map(as_markdown, table.columns)), ["---"] * len(table.columns), *table.map(as_markdown).to_numpy()]
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+def verdict_json(results: Results) -> str:
+    """Returns the decision for programs. docs/results.md describes its keys."""
+    advice, decision = Advice(results), results.decision
+    content = {
+        "picks": [
+            _pick(advice, goal.pick) | {"headline": goal.headline, "details": goal.details} for goal in advice.goals
+        ],
+        "accuracy": decision.grades,
+        "closeness": {name: each.closeness for name, each in decision.judgements.items() if each.closeness},
+        "worst_slice": {name: worst[0] for name in results.scores if (worst := worst_slice_of(name, results))},
+        "not_tested": not_tested(results),
+        "budget": decision.budget.model_dump(include={"recovery", "kl"}) if decision.budget else None,
+        "finished": results.is_finished,
+    }
+    return json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False) + "\n"
+
+
+def _pick(advice: Advice, pick: Pick) -> dict[str, Any]:
+    best = pick.best
+    entry: dict[str, Any] = {"goal": pick.contest.goal, "scheme": None, "mode": None, "accuracy": None}
+    if best:
+        entry |= best._asdict() | {"accuracy": advice.decision.grades[best.scheme]} | _figures(advice.results, best)
+        entry |= _bill(advice.results, pick, best) if pick.contest.goal == "cost" else {}
+        entry["against"] = pick.against and pick.against._asdict()
+        entry["gain"] = _interval(pick.gain(best, pick.against))
+        entry["ties"] = [key._asdict() for key in pick.ties]
+    else:
+        entry["missed"] = advice.missed(pick)
+    if pick.safest:
+        entry["near_identical"] = pick.safest._asdict() | {"gain": _interval(pick.gain(pick.safest, pick.against))}
+    if pick.hopeful:
+        settle = advice.next_step(pick.hopeful.scheme)
+        entry["open"] = pick.hopeful._asdict() | {"gain": _interval(pick.gain(pick.hopeful, best)), "settle": settle}
+    return entry
+
+
+def _figures(results: Results, key: VariantKey) -> dict[str, float]:
+    """Returns a variant's speed at the lightest and the heaviest load, and its size."""
+    loads = {"median_e2el_ms": results.lightest, "output_throughput": results.heaviest}
+    figures = {metric: results.value(key, workload, metric) for metric, workload in loads.items() if workload}
+    figures["weight_bytes"] = proof.weight_bytes if (proof := results.proof(key)) else math.nan
+    return {name: value for name, value in figures.items() if not math.isnan(value)}
+
+
+def _bill(results: Results, pick: Pick, key: VariantKey) -> dict[str, Any]:
+    if not (held := pick.contest.capacities[key].confirmation):
+        return {"replicas": None, "cost_per_hour": None, "confirmed": None}
+    replicas = pick.contest.replicas[key]
+    confirmed: dict[str, Any] = {"rate": held.rate, "requests": held.requests, "duration": held.seconds}
+    confirmed["confirmed_attainment"] = _interval(held.attainment)
+    return {"replicas": replicas, "cost_per_hour": replicas * results.server_price(key) or None, "confirmed": confirmed}
+
+
+def _interval(interval: Interval | None) -> dict[str, float | None] | None:
+    if not interval:
+        return None
+    return {name: value if math.isfinite(value) else None for name, value in interval._asdict().items()}
+
+
+def csv_files(results: Results) -> dict[str, str]:
+    variants = results.variants.assign(compiled=results.variants["compiled"].map({True: "true", False: "false"}))
+    return {"results.csv": _as_csv(results.figures), "variants.csv": _as_csv(variants)}
+
+
+def items_csv(results: Results) -> str:
+    """Returns the items without their texts, which may be private."""
+    return _as_csv(items_frame(results.scores, results.reference))
+
+
+def _as_csv(frame: pd.DataFrame) -> str:
+    texts = {column: frame[column].map(_as_text) for column in frame.select_dtypes(exclude="number")}
+    return frame.assign(**texts).to_csv(index=False, lineterminator="\n")
+
+
+def _as_text(cell: Any) -> Any:
+    """Quotes a name such as `=cmd()`, which a spreadsheet would run as a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
 
 
 def write_data_files(results: Results) -> None:
     """Writes the figures and the verdict into the run, unless it is a published one."""
     if results.run.is_published:
         return
-    own = {
+    files = {
         "items.csv": items_csv(results),
         "summary.md": markdown_summary(results),
         "verdict.json": verdict_json(results),
     }
-    remember_figures(results)
     _gather_lm_eval_files(results)
-    for name, text in (csv_files(results) | own | task_files(results)).items():
+    for name, text in (csv_files(results) | files | task_files(results)).items():
         write_atomically(results.run.folder / name, text)
 
 
@@ -105,8 +160,3 @@ def _gather_lm_eval_files(results: Results) -> None:
             of_pass = run.answer_folder(scheme, task.entry) / file_name(task.task) / str(task.asked)
             for path in of_pass.glob("*.json*"):
                 write_atomically(run.lm_eval(scheme) / path.name, path.read_bytes())
-
-
-def as_markdown(text: object) -> str:
-    """Escapes the text, so that it stays text."""
-    return re.sub(r"[\\`*\[\]<>|$&~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", str(text))

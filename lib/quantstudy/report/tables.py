@@ -1,145 +1,165 @@
-"""The report's tables of speed, resources and what ran. One that has no data is empty."""
+"""This module makes the report's tables, and the findings that head them. A table that has no data is empty."""
+
+import os
+from pathlib import Path
 
 import pandas as pd
 
-from quantstudy.analysis.frames import MODE_CHECK, Results
-from quantstudy.analysis.goals import lightest
+from quantstudy.analysis.closeness import BEHAVIOURS
+from quantstudy.analysis.frames import Results
+from quantstudy.analysis.metrics import LATENCIES, METRICS, MODE_CHECK, PERCENTILES
 from quantstudy.config.workloads import Workload
-from quantstudy.report.cells import MISSING, estimated, exact, side_by_side
-from quantstudy.report.evidence import name_grade
-from quantstudy.report.ratios import speedups
-from quantstudy.report.wording import number
+from quantstudy.errors import BadInputError, suggest
+from quantstudy.report.advice import Advice, describe_criterion
+from quantstudy.report.wording import MISSING, Cell, Table, estimated, exact, in_unit, number, side_by_side
+from quantstudy.runs.records import Continuation, TaskScore
 from quantstudy.units import format_bytes
 
 _TOP_OPERATORS = 4
+_MOST_PARTINGS = 12
+_SHOWN_TOKENS = 8
+_THROUGHPUTS = ["request_throughput", "total_token_throughput", "output_throughput"]
+_TIMING_ENDS = {
+    "precision": "reached its precision",
+    "time": "ran out of time",
+    "rounds": "ended after the rounds that were asked for",
+    "decided": "left no rival in question",
+}
+
+Columns = dict[str, pd.Series]
 
 
-def _by_variant(results: Results) -> pd.DataFrame:
+def _variants(results: Results) -> pd.DataFrame:
     return results.variants.set_index(["scheme", "mode"])
 
 
-def _of(results: Results, workload: Workload | None, metrics: dict[str, str]) -> dict[str, pd.Series]:
+def _by_variant(results: Results, columns: Columns) -> pd.DataFrame:
+    return side_by_side(columns, _variants(results).index)
+
+
+def _by_scheme(results: Results, columns: Columns) -> pd.DataFrame:
+    return side_by_side(columns, pd.Index(results.schemes, name="scheme"))
+
+
+def _timed(results: Results, workload: Workload | None, metrics: list[str], is_named: bool = False) -> Columns:
+    """Returns a column for each metric at a workload, whose heading names the workload if `is_named`."""
     if not workload:
         return {}
-    return {label: estimated(_with_reference(results, workload, metric)) for metric, label in metrics.items()}
+    columns = {}
+    for metric in metrics:
+        rows = results.pick(workload.name, metric)
+        if len(rows) and metric in results.scale(workload).speedups:  # the reference itself has exactly 1
+            reference = results.pick(workload.name, "median_e2el_ms").query("scheme == @results.reference")
+            rows = pd.concat([reference.assign(value=1.0, low=1.0, high=1.0, unit="x", basis="exact"), rows])
+        label = METRICS[metric].label
+        columns[f"{workload.name}: {label}" if is_named else label] = estimated(rows)
+    return columns
 
 
-def _with_reference(results: Results, workload: Workload, metric: str) -> pd.DataFrame:
-    """A metric's rows. Among speedups over the reference, the reference itself has exactly 1."""
-    rows = results.pick(workload.name, metric)
-    if rows.empty or metric not in results.scale(workload).speedups:
-        return rows
-    own = results.pick(workload.name, "median_e2el_ms").query("scheme == @results.reference")
-    return pd.concat([own.assign(value=1.0, low=1.0, high=1.0, unit="x", basis="exact"), rows])
-
-
-def _table(results: Results, columns: dict[str, pd.Series]) -> pd.DataFrame:
-    return side_by_side(columns, _by_variant(results).index)
-
-
-def latency_speedup(results: Results, workload: Workload) -> str:
-    """The metric that compares the time of a request. Under load, `speedup` compares throughput instead."""
-    return "latency_speedup" if "latency_speedup" in results.scale(workload).speedups else "speedup"
+def _scored(results: Results, task: str, metric: str, signed: bool = False) -> pd.Series:
+    return estimated(results.pick(task, metric), by_mode=False, signed=signed)
 
 
 def overview_table(results: Results) -> pd.DataFrame:
-    variants = _by_variant(results)
-    light = lightest(results)
-    heavy = results.heaviest
-    columns = {}
-    if len(results.measured) != len(variants):
-        columns["status"] = variants["status"]
+    variants = _variants(results)
+    light, heavy = results.lightest, results.heaviest
+    columns = {"status": variants["status"]} if len(results.measured) != len(variants) else {}
     columns["weights"] = exact(variants["weight_bytes"], format_bytes)
     if light:
-        columns |= _of(results, light, {"median_e2el_ms": f"{light.name}: ms/request"})
-        columns[f"{light.name}: speedup"] = estimated(speedups(results, light, of_requests=True).rows)
+        columns[f"{light.name}: ms/request"] = estimated(results.pick(light.name, "median_e2el_ms"))
+        columns[f"{light.name}: speedup"] = estimated(results.speedups(light, of_requests=True)[1])
     if heavy and (heavy != light or heavy.concurrency > 1):
-        label = f"{heavy.name}: throughput speedup" if heavy == light else f"{heavy.name}: speedup"
-        columns |= _of(results, heavy, {"output_throughput": f"{heavy.name}: tokens/s"})
-        columns[label] = estimated(speedups(results, heavy).rows)
+        label = "throughput speedup" if heavy == light else "speedup"
+        columns[f"{heavy.name}: tokens/s"] = estimated(results.pick(heavy.name, "output_throughput"))
+        columns[f"{heavy.name}: {label}"] = estimated(results.speedups(heavy)[1])
     for workload in results.workloads:
-        columns |= _capacity_columns(results, workload)
+        metrics = ["confirmed_rate", "replicas", "cost_per_hour", "acceptance_rate"]
+        columns |= _timed(results, workload, metrics, is_named=True)
     for task in results.own_answers(results.reference):
-        columns[f"{task.task}: KL"] = estimated(results.pick(task.task, "kl"), by_mode=False)
+        columns[f"{task.task}: KL"] = _scored(results, task.task, "kl")
     for task, metric in results.leading_metrics()[:3]:
-        columns[f"{task.task}: recovery"] = estimated(results.pick(task.task, f"recovery_{metric.name}"), by_mode=False)
-    judgements = results.judgements(results.study.accuracy_budget)
-    columns["accuracy"] = pd.Series({name: name_grade(own.grade) for name, own in judgements.items()}, dtype=object)
-    table = _table(results, columns)
+        columns[f"{task.task}: recovery"] = _scored(results, task.task, f"recovery_{metric.name}")
+    grades = {name: _name_grade(judgement.grade) for name, judgement in results.decision.judgements.items()}
+    table = _by_variant(results, columns | {"accuracy": pd.Series(grades, dtype=object)})
     if "status" in table:  # a scheme's accuracy says nothing of a mode that did not run
         table.loc[table["status"].isin(["skipped", "failed"]), table.columns[3:]] = MISSING
     return table
 
 
-def _capacity_columns(results: Results, workload: Workload) -> dict[str, pd.Series]:
-    labels = {"confirmed_rate": "confirmed requests/s", "replicas": "replicas", "cost_per_hour": "cost an hour"}
-    labels["acceptance_rate"] = "drafts accepted"
-    return _of(results, workload, {metric: f"{workload.name}: {label}" for metric, label in labels.items()})
+def _name_grade(grade: str) -> str:
+    """`no-loss-found` can stand beside a clear loss that is within the budget, so pages say what it means."""
+    return "not shown outside" if grade == "no-loss-found" else grade
+
+
+def variants_finding(results: Results) -> str:
+    counts = results.variants["status"].value_counts()
+    return f"{counts.get('measured', 0)} of {counts.sum()} variants were measured"
 
 
 def proof_table(results: Results) -> pd.DataFrame:
-    variants = _by_variant(results).dropna(subset="linear_layers")
+    variants = _variants(results).dropna(subset="linear_layers")
     layers = variants["quantized_layers"].astype(str) + " of " + variants["linear_layers"].astype(str)
     columns = {
         "quantized layers": layers,
         "of parameters": exact(variants["quantized_share"], "{:.0%}".format),
         "compiled": variants["compiled"].map({True: "yes", False: "no"}),
         "CUDA graphs": variants["cudagraph_mode"].where(variants["cudagraph_mode"] != "NONE"),
-        "KL from its first mode": estimated(results.pick(MODE_CHECK, "mode_kl")),
+        METRICS["mode_kl"].label: estimated(results.pick(MODE_CHECK, "mode_kl")),
     }
-    return _table(results, columns)
+    return _by_variant(results, columns)
 
 
 def compile_table(results: Results) -> pd.DataFrame:
-    variants = _by_variant(results).query("compiled.fillna(False)")
+    variants = _variants(results).query("compiled.fillna(False)")
     columns = {
         "start-up (s)": exact(variants["startup_seconds"], number),
         "compiling (s)": exact(variants["compile_seconds"], number),
     }
-    for workload in (lightest(results), results.heaviest):
-        if workload:
-            label = f"{workload.name}: pays back after (output tokens)"
-            columns |= _of(results, workload, {"compile_payback_tokens": label})
-    return _table(results, columns)
+    for workload in (results.lightest, results.heaviest):
+        columns |= _timed(results, workload, ["compile_payback_tokens"], is_named=True)
+    return _by_variant(results, columns)
 
 
 def resources_table(results: Results) -> pd.DataFrame:
-    variants = _by_variant(results)
-    peak = {"peak memory": variants["peak_bytes"]}
+    variants = _variants(results)
+    peak_label, peaks = "peak memory", variants["peak_bytes"]
     if results.machine.gpus and variants["kv_cache_bytes"].notna().any():  # the cache fills whatever is left
-        peak = {"peak memory, less the KV cache": variants["peak_bytes"] - variants["kv_cache_bytes"]}
+        peak_label, peaks = "peak memory, less the KV cache", peaks - variants["kv_cache_bytes"]
     columns = {
         "weights": exact(variants["weight_bytes"], format_bytes),
         "bits per weight": exact(variants["bits_per_weight"], number),
         "KV cache (tokens)": exact(variants["kv_cache_tokens"], "{:,.0f}".format),
-        **{label: exact(sizes, format_bytes) for label, sizes in peak.items()},
+        peak_label: exact(peaks, format_bytes),
         "quantizing (s)": exact(variants["quantize_seconds"], number),
         "start-up (s)": exact(variants["startup_seconds"], number),
     }
-    metrics = {
-        "energy_per_output_token": "J per output token",
-        "cost_per_million_output_tokens": "cost of 1M output tokens",
-    }
-    return _table(results, columns | _of(results, results.heaviest or lightest(results), metrics))
+    metrics = ["energy_per_output_token", "cost_per_million_output_tokens"]
+    return _by_variant(results, columns | _timed(results, results.heaviest or results.lightest, metrics))
 
 
 def causes_table(results: Results) -> pd.DataFrame:
     alone = next((workload for workload in results.workloads if workload.is_single_user), None)
-    metrics = {
-        "prefill_throughput": "prefill tokens/s",
-        "decode_throughput": "decode tokens/s",
-        "decode_bandwidth": "decode GB/s",
-        "bandwidth_utilization": "of the memory's",
-    }
-    return _table(results, _of(results, alone, metrics))
+    metrics = ["prefill_throughput", "decode_throughput", "decode_bandwidth", "bandwidth_utilization"]
+    return _by_variant(results, _timed(results, alone, metrics))
+
+
+def cause_finding(results: Results) -> str:
+    rows = results.figures[results.figures["metric"] == "bandwidth_utilization"]
+    if rows.empty:
+        return "Each variant's speed comes from its kernel"
+    low = in_unit(rows["value"].min(), "share")
+    high = in_unit(rows["value"].max(), "share")
+    span = low if low == high else f"{low} to {high}"
+    return f"Decoding uses {span} of the memory's {number((results.memory_bandwidth or 0) / 1e9)} GB/s"
 
 
 def explanations_table(results: Results) -> pd.DataFrame:
-    """Each variant's kernel, and how its speedup divides into reading the prompt and decoding."""
-    workload = lightest(results)
-    metrics = {"prefill_speedup": "reading the prompt", "decode_speedup": "decoding"}
-    ratios = _of(results, workload, {latency_speedup(results, workload): "in its mode"} | metrics) if workload else {}
-    return _table(results, {"kernel": _by_variant(results)["kernel"]} | ratios) if ratios else pd.DataFrame()
+    """Lists each variant's kernel, and how its speedup divides into reading the prompt and decoding."""
+    if not (workload := results.lightest):
+        return pd.DataFrame()
+    whole = "latency_speedup" if "latency_speedup" in results.scale(workload).speedups else "speedup"
+    ratios = _timed(results, workload, [whole, "prefill_speedup", "decode_speedup"])
+    return _by_variant(results, {"kernel": _variants(results)["kernel"]} | ratios)
 
 
 def operators_table(results: Results) -> pd.DataFrame:
@@ -164,71 +184,147 @@ def problems_table(results: Results) -> pd.DataFrame:
     return rows.assign(reason=reasons)[columns]
 
 
-def speed_table(results: Results, workload: Workload) -> pd.DataFrame:
-    metrics = {
-        "median_ttft_ms": "median TTFT (ms)",
-        "median_tpot_ms": "median TPOT (ms)",
-        "median_e2el_ms": "median end to end (ms)",
-    }
-    throughputs = {
-        "request_throughput": "requests/s",
-        "total_token_throughput": "total tokens/s",
-        "output_throughput": "output tokens/s",
-    }
-    ratios = {"speedup": "speedup in its mode", "compile_speedup": "from compiling"}
-    # A speedup stands beside the quantity that it compares.
-    if workload.rate:
-        metrics |= ratios | throughputs
-    else:
-        metrics |= {"latency_speedup": "end-to-end speedup in its mode"} | throughputs | ratios
-    metrics |= {
-        "prefix_hit_rate": "prefix cache hits",
-        "slo_attainment": "within the SLO",
-        "request_goodput": "goodput (requests/s)",
-        "offered_rate": "offered (requests/s)",
-        "max_request_rate": "estimated highest rate",
-        "energy_per_output_token": "J per output token",
-    }
-    return _table(results, _of(results, workload, metrics))
-
-
-def bench_table(results: Results) -> pd.DataFrame:
-    """What `vllm bench throughput` and `vllm bench latency` print, with a row for each workload and variant."""
-    metrics = {
-        "request_throughput": "requests/s",
-        "total_token_throughput": "total tokens/s",
-        "output_throughput": "output tokens/s",
-        "mean_e2el_ms": "mean latency (ms)",
-    }
-    metrics |= {f"p{share}_e2el_ms": f"p{share} (ms)" for share in (10, 25, 50, 75, 90, 99)}
-    tables = [_table(results, _of(results, workload, metrics)) for workload in results.workloads]
-    for table, workload in zip(tables, results.workloads, strict=True):
-        table.insert(2, "workload", workload.name)
-    return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
-
-
-def percentile_tables(results: Results) -> dict[str, pd.DataFrame]:
-    names = ["p10", "p25", "p50", "p75", "p90", "p99"]
-    tables = {}
-    for workload in results.workloads[:12]:  # results.csv has them all
-        for kind, label in [("ttft", "TTFT"), ("tpot", "TPOT"), ("e2el", "end-to-end latency")]:
-            columns = _of(results, workload, {f"{name}_{kind}_ms": name for name in names})
-            tables[f"{workload.name}: percentiles of {label} (ms)"] = _table(results, columns)
-    return tables
+def problems_finding(results: Results) -> str:
+    counts = results.variants["status"].value_counts()
+    parts = [f"{counts[status]} {status}" for status in ("skipped", "failed", "dropped") if status in counts]
+    return f"Of {counts.sum()} variants, {' and '.join(parts)}" if parts else "No variant was skipped or failed"
 
 
 def speed_tables(results: Results) -> dict[str, pd.DataFrame]:
-    endings = {
-        "precision": "reached its precision",
-        "time": "ran out of time",
-        "rounds": "ended after the rounds that were asked for",
-        "decided": "left no rival in question",
-    }
     tables = {}
     for workload in results.workloads:
-        stops = dict.fromkeys(
-            endings[timing.stopped_by] for timing in results.evidence.timings if timing.workload == workload.name
-        )
-        caption = f"{workload.name}: {workload.describe()}; timing {' or '.join(stops) or 'ended'}"
-        tables[caption] = speed_table(results, workload)
+        metrics = ["median_ttft_ms", "median_tpot_ms", "median_e2el_ms"]
+        ratios = ["speedup", "compile_speedup"]  # they stand beside the quantity that they compare
+        metrics += [*ratios, *_THROUGHPUTS] if workload.rate else ["latency_speedup", *_THROUGHPUTS, *ratios]
+        metrics += ["prefix_hit_rate", "slo_attainment", "request_goodput", "offered_rate", "max_request_rate"]
+        metrics += ["energy_per_output_token"]
+        timings = [timing for timing in results.evidence.timings if timing.workload == workload.name]
+        ended = " or ".join(dict.fromkeys(_TIMING_ENDS[timing.stopped_by] for timing in timings))
+        caption = f"{workload.name}: {workload.describe()}; timing {ended}"
+        tables[caption] = _by_variant(results, _timed(results, workload, metrics))
     return tables
+
+
+def percentile_tables(results: Results) -> dict[str, pd.DataFrame]:
+    tables = {}
+    for workload in results.workloads[:12]:  # results.csv has them all
+        for kind, label in LATENCIES.items():
+            rows = {name: results.pick(workload.name, f"{name}_{kind}_ms") for name in PERCENTILES if name != "median"}
+            columns = {name: estimated(found) for name, found in rows.items()}
+            tables[f"{workload.name}: percentiles, {label} (ms)"] = _by_variant(results, columns)
+    return tables
+
+
+def bench_table(results: Results) -> pd.DataFrame:
+    """Lists what `vllm bench throughput` and `vllm bench latency` print, for each workload and variant."""
+    latencies = {"mean_e2el_ms": "mean latency (ms)"}
+    latencies |= {f"{name}_e2el_ms": f"{name} (ms)" for name in PERCENTILES if name != "median"}
+    tables = []
+    for workload in results.workloads:
+        columns = {label: estimated(results.pick(workload.name, metric)) for metric, label in latencies.items()}
+        tables.append(_by_variant(results, _timed(results, workload, _THROUGHPUTS) | columns))
+        tables[-1].insert(2, "workload", workload.name)
+    return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
+
+
+def table_of(runs: dict[str, Results], kind: str) -> Table:
+    """Returns a table for a paper. Of several runs, a row names its model and, if need be, its run and machine."""
+    kinds = {"overview": overview_table, "bench": bench_table}
+    if kind not in kinds:
+        raise BadInputError(f"There is no table `{kind}`. {suggest(kind, kinds)}")
+    tables = {
+        (Path(each.study.model).name, name, each.machine.describe()): kinds[kind](each) for name, each in runs.items()
+    }
+    models, _, machines = map(set, zip(*tables, strict=True))
+    is_needed = {"model": len(runs) > 1, "run": len(models) < len(runs), "machine": len(machines) > 1}
+    joined = pd.concat(tables, names=list(is_needed)).reset_index(list(is_needed)).reset_index(drop=True)
+    return Table(joined.drop(columns=[name for name in is_needed if not is_needed[name]]).fillna(MISSING))
+
+
+def budget_table(results: Results) -> pd.DataFrame:
+    advice = Advice(results)
+    rows = []
+    for scheme, judgement in results.decision.judgements.items():
+        deciding = judgement.deciding
+        rows.append(
+            {
+                "scheme": scheme,
+                "accuracy": _name_grade(judgement.grade),
+                "budget": judgement.status,
+                "closeness": judgement.closeness or MISSING,
+                "because of": describe_criterion(deciding).replace("`", "") if deciding else MISSING,
+                "worst slice": advice.worst_slice(scheme).replace("`", "") or MISSING,
+                "on items": Cell(f"{deciding.items:,}", deciding.items) if deciding else MISSING,
+                "what next": advice.next_step(scheme).replace("`", "") or MISSING,
+            }
+        )
+    empty = [name for name in ("closeness", "worst slice") if {row[name] for row in rows} == {MISSING}]
+    return pd.DataFrame(rows).drop(columns=empty)
+
+
+def behaviour_tables(results: Results) -> dict[str, pd.DataFrame]:
+    """Lists what each scheme's generated answers do. The reference's row is its agreement with itself."""
+    tables = {}
+    for task in results.own_answers(results.reference):
+        metrics = [*BEHAVIOURS, "length_ratio", "decode_kl"]
+        columns = {METRICS[metric].label: _scored(results, task.task, metric) for metric in metrics}
+        tables[f"{task.task}: how often an answer…"] = _by_scheme(results, columns)
+    return tables
+
+
+def score_tables(results: Results) -> dict[str, pd.DataFrame]:
+    scores = results.scores.get(results.reference or "") or next(iter(results.scores.values()), None)
+    return {_caption(task): _score_table(results, task) for task in (scores.tasks if scores else []) if not task.own}
+
+
+def _caption(task: TaskScore) -> str:
+    settings = [f"{len(task.items)} {'windows of its documents' if task.in_windows else 'items'}"]
+    if task.num_fewshot is not None:
+        settings.append(f"{task.num_fewshot}-shot")
+    if task.version:
+        settings.append(f"version {task.version}")
+    if task.chat_template:
+        settings.append("chat template")
+    return f"{task.task}: {', '.join(settings)}"
+
+
+def _score_table(results: Results, task: TaskScore) -> pd.DataFrame:
+    scored = {scheme: found for scheme, scores in results.scores.items() if (found := scores.task(task.task))}
+    counts = pd.Series({scheme: len(found.items) for scheme, found in scored.items()}, dtype=float)
+    columns = {"items": exact(counts, "{:,.0f}".format)} if counts.nunique() > 1 else {}
+    for name in (metric.name for metric in task.metrics):
+        columns[name] = _scored(results, task.task, name)
+        columns[f"{name}: change"] = _scored(results, task.task, f"delta_{name}", signed=True)
+        columns[f"{name}: recovery"] = _scored(results, task.task, f"recovery_{name}")
+    metrics = ["flips_to_wrong", "flips_to_right", "kl", "median_kl", "p99_kl", "top1_agreement"]
+    metrics += ["thinking_tokens", "thinking_ratio"]
+    columns |= {METRICS[metric].label: _scored(results, task.task, metric) for metric in metrics}
+    lengths = pd.Series({scheme: found.answer_tokens for scheme, found in scored.items()}, dtype=float)
+    return _by_scheme(results, columns | {"mean answer (tokens)": exact(lengths, number)})
+
+
+def partings_table(results: Results) -> pd.DataFrame:
+    """For each scheme, the prompt at which its greedy answer first leaves the reference's."""
+    answers: dict[str, list[Continuation]] = {}
+    for key in results.candidates:
+        if check := results.check(key):
+            answers.setdefault(key.scheme, check.continuations)
+    theirs = answers.pop(results.reference or "", [])
+    if not theirs:
+        return pd.DataFrame()
+    rows = []
+    for scheme, ours in list(answers.items())[:_MOST_PARTINGS]:
+        pairs = [[one.tokens, other.tokens] for one, other in zip(ours, theirs, strict=True)]
+        shared = [len(os.path.commonprefix(pair)) for pair in pairs]  # noqa: RUF071
+        differing = [index for index, count in enumerate(shared) if count < len(theirs[index].tokens)]
+        row = {"scheme": scheme, "answers that differ": f"{len(differing)} of {len(theirs)}"}
+        if differing:
+            index = min(differing, key=shared.__getitem__)
+            count = shared[index]
+            row |= {
+                "both say": theirs[index].prompt + "".join(theirs[index].tokens[:count]),
+                f"then {results.reference}": "".join(theirs[index].tokens[count:][:_SHOWN_TOKENS]),
+                "then the scheme": "".join(ours[index].tokens[count:][:_SHOWN_TOKENS]),
+            }
+        rows.append({name: text.replace("\n", "↵") for name, text in row.items()})
+    return pd.DataFrame(rows).fillna(MISSING)
