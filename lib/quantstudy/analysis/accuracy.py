@@ -25,7 +25,7 @@ _LENIENT = re.compile("flexible|math_verify")  # as lm-eval's tasks name such fi
 
 
 class Pair(NamedTuple):
-    """One task's scores on the same items."""
+    """A pair holds a scheme's score and the reference's, on the same items of one task."""
 
     ours: TaskScore
     reference: TaskScore
@@ -98,7 +98,7 @@ def difference(metric: Metric, reference: Metric, looks: int = 1) -> tuple[Inter
 
 
 def flips(metric: Metric, reference: Metric) -> tuple[int, int]:
-    """How many answers became right, and how many wrong."""
+    """Counts the answers that became right, and those that became wrong."""
     change = np.subtract(metric.numerators, reference.numerators)
     return int((change > 0).sum()), int((change < 0).sum())
 

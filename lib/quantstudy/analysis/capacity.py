@@ -36,7 +36,7 @@ class Confirmation(NamedTuple):
 
 
 def strains(probe: Probe, slo: Slo) -> NDArray:
-    """Each request's time as a share of its limit, so that above 1 is a miss."""
+    """Returns each request's time as a share of its limit, so that above 1 is a miss."""
     times = np.array([probe.ttft_ms, probe.tpot_ms])
     limits = np.array([[slo.ttft_ms or 1e12], [slo.tpot_ms or 1e12]])
     return (times / limits).max(axis=0)

@@ -39,7 +39,7 @@ from quantstudy.runs.records import Block, Proof, TaskScore, VariantKey
 
 MODE_CHECK = "mode-check"  # the `workload` of the rows that compare a scheme's modes
 PERCENTILES = {"p10": 10, "p25": 25, "p50": 50, "median": 50, "p75": 75, "p90": 90, "p99": 99}
-LATENCIES = {"ttft": "TTFT", "tpot": "TPOT", "e2el": "end to end"}
+LATENCIES = {"ttft": "TTFT", "tpot": "TPOT", "e2el": "time per request"}
 
 NamedFigure = tuple[str, Interval, str, str]  # a metric's name, interval, unit and basis
 

@@ -143,7 +143,7 @@ class Observations:
         return self._scales[workload.name]
 
     def capacities(self, slo: Slo | None = None) -> list[dict[VariantKey, Capacity]]:
-        """For each kind of request with an SLO or a bill, the variants that meet it. `slo` replaces the study's."""
+        """Finds each variant's capacity at each kind of request with an SLO or a bill. `slo` replaces the study's."""
         with_slo = {workload.shape for workload in self.workloads if workload.slo}
         kinds = {
             (workload.shape, workload.slo): workload
@@ -207,7 +207,7 @@ class Observations:
         return [task for task in scores.tasks if task.own] if scores else []
 
     def leading_metrics(self) -> list[tuple[TaskScore, Metric]]:
-        """Each task with the metric that stands for it.
+        """Returns each task with the metric that stands for it.
 
         The tasks are the reference's or, if it has none, any scheme's. A task group stands for its members.
         """

@@ -64,7 +64,7 @@ class _Turn(NamedTuple):
 
 
 class _Link(NamedTuple):
-    """What two variants' own blocks say of their log ratio, and how much that counts in the fit."""
+    """A link is the log ratio that two variants' blocks show, and its weight in the fit."""
 
     variant: VariantKey
     other: VariantKey
@@ -133,7 +133,7 @@ class Comparison:
         return links
 
     def _fit(self, links: list[_Link]) -> dict[VariantKey, float]:
-        """Each variant's log cost at the machine's typical speed."""
+        """Fits each variant's log cost at the machine's typical speed."""
         columns = {key: index for index, key in enumerate(self._costs)}
         design = np.zeros((len(links), len(columns)))
         for row, link in enumerate(links):
@@ -183,7 +183,7 @@ class Comparison:
         return min(chains, key=lambda chain: chain.variance, default=None)
 
     def _unpaired_or_through_hub(self, variant: VariantKey, reference: VariantKey) -> Estimate | None:
-        """On different machines of a cluster, what compares is each one's gain over its own machine's reference."""
+        """Compares variants of different machines through each one's gain over the reference on its machine."""
         if direct := self._unpaired(variant, reference):
             return direct
         hub = self._hubs.get(variant) or self._hubs.get(reference)
@@ -216,7 +216,7 @@ class Comparison:
 
     @functools.cached_property
     def _drift(self) -> Estimate:
-        """What a variant that was timed in several groups shows of the spread between one occasion and another."""
+        """The spread between one occasion and another, as the variants that were timed in several groups show it."""
         spreads = []
         degrees = 0
         for costs in self._costs.values():
@@ -321,7 +321,7 @@ class Scale:
         return self._blocks.get(key, [])
 
     def slowness(self, key: VariantKey, group: int) -> float:
-        """How much longer than is typical this variant's work took in that group."""
+        """Returns how much longer than is typical this variant's work took in that group."""
         return float(self._slowness.get((key, group), 1))
 
     def _factors(

@@ -63,7 +63,7 @@ def publish_run(
 
 
 def own_text_in(published: Results) -> list[str]:
-    """What a published run tells of its author's own work, beyond names and figures."""
+    """Lists what a published run tells of its author's work, beyond names and figures."""
     study = published.study
     schemes = published.plan.schemes
     outcomes = published.evidence.outcomes
@@ -174,7 +174,7 @@ def write_shared_records(results: Results, folder: Path, with_names: bool, publi
 
 
 def shared_name(file: NamedFile, with_names: bool, number: int | None = None) -> str:
-    """What others are told that a file is called. `number` tells several files of one role apart."""
+    """Returns the name by which others know a file. `number` tells several files of one role apart."""
     if file.is_users and file.role in _STAND_INS and not with_names:
         return f"{_STAND_INS[file.role]}{f'-{number}' if number else ''}{suffix_of(file.name)}"
     return file.place_in_project or file.path.name

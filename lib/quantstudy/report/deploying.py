@@ -66,7 +66,7 @@ def export_folder(key: VariantKey) -> str:
 
 
 def describe_change(results: Results, key: VariantKey) -> str:
-    """How the pick's command differs from the user's own, if the study was given one."""
+    """Says how the pick's command differs from the user's, if the study was given one."""
     if not results.study.from_serve:
         return ""
     theirs = next(each for each in results.keys if each.scheme == results.plan.schemes[0].name)

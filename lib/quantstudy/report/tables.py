@@ -211,7 +211,7 @@ def percentile_tables(results: Results) -> dict[str, pd.DataFrame]:
         for kind, label in LATENCIES.items():
             rows = {name: results.pick(workload.name, f"{name}_{kind}_ms") for name in PERCENTILES if name != "median"}
             columns = {name: estimated(found) for name, found in rows.items()}
-            tables[f"{workload.name}: percentiles, {label} (ms)"] = _by_variant(results, columns)
+            tables[f"{workload.name}: percentiles of {label} (ms)"] = _by_variant(results, columns)
     return tables
 
 
@@ -304,7 +304,7 @@ def _score_table(results: Results, task: TaskScore) -> pd.DataFrame:
 
 
 def partings_table(results: Results) -> pd.DataFrame:
-    """For each scheme, the prompt at which its greedy answer first leaves the reference's."""
+    """Lists, for each scheme, the prompt at which its greedy answer first leaves the reference's."""
     answers: dict[str, list[Continuation]] = {}
     for key in results.candidates:
         if check := results.check(key):
