@@ -82,7 +82,7 @@ def test_when_two_runs_agree(tmp_path, change, agrees, words):
 
 @pytest.mark.parametrize(
     ("salted", "words"),
-    [("a", "agrees in"), ("b", "items: those of log are not the earlier run's"), ("", "may not be the same:\n  log")],
+    [("a", "agrees in"), ("b", "items: those of log are not the earlier run's"), ("", "be the same:\n  text\n  log")],
 )
 def test_a_log_whose_requests_are_others_differs_whatever_its_figures(tmp_path, salted, words):
     def with_log(folder, salted):

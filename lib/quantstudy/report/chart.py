@@ -247,7 +247,7 @@ def row_chart(
     all_axes = figure.subplots(tiers, columns, sharey=True, squeeze=False).flatten()
     room = (68 - min(_LABEL_WIDTH, max(map(len, rows)))) // columns
     for axes, panel in zip(all_axes, panels, strict=False):
-        for name, in_row in _finite(panel.points).groupby(by):
+        for name, in_row in _finite(panel.points).groupby(by, sort=False):
             step = min(0.28, 0.6 / len(in_row))
             for lane, point in enumerate(in_row.to_dict("records")):
                 y = rows.index(name) + step * (lane - (len(in_row) - 1) / 2)
