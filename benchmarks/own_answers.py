@@ -14,8 +14,7 @@ from helpers import faulty_plugin, logs
 from helpers.own_answers import divergence_by_transformers
 from huggingface_hub import snapshot_download
 from quantstudy.analysis.frames import Results
-from quantstudy.analysis.verdict import decide
-from quantstudy.report.next_steps import describe_rejections
+from quantstudy.report.advice import Advice
 from safetensors.torch import load_file, save_file
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -64,8 +63,7 @@ def served_with(name: str, **engine_args: Any) -> dict[str, Any]:
 def judged(name: str, log: str | None = None, **parameters: Any) -> Results:
     """Runs a study, and prints each scheme's grade."""
     results, _ = study(folder, name, log=log, **UNTIMED | parameters)
-    verdict = decide(results, results.study.accuracy_budget)
-    print(f"\n{name}: {verdict.grades}", *describe_rejections(results, verdict), sep="\n  ", flush=True)
+    print(f"\n{name}: {results.decision.grades}", *Advice(results).rejections, sep="\n  ", flush=True)
     return results
 
 

@@ -1,5 +1,6 @@
 """What leaves a run: exported schemes and published reports."""
 
+import math
 import os
 import re
 import shutil
@@ -195,6 +196,12 @@ def test_a_published_run_still_gives_its_published_figures(folder, tmp_path):
     """Some are runs stored by earlier releases."""
     (tmp_path / "results.csv").write_text(csv_files(Results(folder))["results.csv"])
     rebuilt, published = studies.read_results(tmp_path), studies.read_results(folder)
+    # Earlier releases gave a least number of replicas where no rate was confirmed.
+    unconfirmed = {
+        key for key in published if key[-1] in ("replicas", "cost_per_hour") and published[key][2] == math.inf
+    }
+    assert not unconfirmed & set(rebuilt)
+    published = {key: interval for key, interval in published.items() if key not in unconfirmed}
     assert published
     assert [key for key in published if rebuilt[key] != pytest.approx(published[key], nan_ok=True)] == []
 
@@ -220,9 +227,9 @@ def test_a_report_is_rendered_where_torch_cannot_be_imported(tmp_path, monkeypat
     assert subprocess.run([sys.executable, "-c", "import torch"], capture_output=True).returncode
     run = shutil.copytree(PUBLISHED[-1], tmp_path / "run", ignore=shutil.ignore_patterns("report.html"))
     assert studies.quantstudy("report", run).returncode == 0
-    published = chart_descriptions(PUBLISHED[-1])
-    assert any("Pareto front" in description for description in published)
-    assert published <= chart_descriptions(run)
+    published, rendered = chart_descriptions(PUBLISHED[-1]), chart_descriptions(run)
+    assert any("Pareto front" in description for description in rendered)
+    assert {text.partition(". ")[0] for text in published} <= {text.partition(". ")[0] for text in rendered}  # findings
 
 
 @pytest.mark.parametrize(

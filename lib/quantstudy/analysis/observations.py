@@ -113,6 +113,11 @@ class Observations:
         is_excused = failures and all(failure.stage in _ACCIDENTS for failure in failures) and self._is_whole(key)
         return None if is_excused else next(iter(failures), None)
 
+    def deaths(self, key: VariantKey) -> list[Failure]:
+        """Lists the deaths of its server that a variant came through with its figures."""
+        found = [each for outcome in self.outcomes[key] for each in (*outcome.deaths, outcome.failure) if each]
+        return [] if self.failure(key) else found
+
     def _is_whole(self, key: VariantKey) -> bool:
         return (
             any(outcome.is_finished and not outcome.failure for outcome in self.outcomes[key])

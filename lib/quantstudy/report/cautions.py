@@ -51,8 +51,8 @@ def _named(names: Iterable[object]) -> str:
 
 
 def _about_servers(results: Results) -> Iterator[str]:
-    for key in (key for key in results.keys if not results.failure(key)):
-        for death in (each for outcome in results.outcomes[key] for each in (*outcome.deaths, outcome.failure) if each):
+    for key in results.keys:
+        for death in results.deaths(key):
             yield f"The server of {key} died while {death.stage}, which cost no figure. {death.meaning}"
     if pauses := sum(outcome.pauses for outcome in results.evidence.outcomes):
         yield f"The study was paused, as a suspended job is. It took {format_count(pauses, 'turn')} again for that."

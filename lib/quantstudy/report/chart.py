@@ -297,7 +297,10 @@ def point_chart(title: str, panels: list[Panel], schemes: list[str], shapes: Sha
         _set_axis(axes, "y", panel.axis, 40)
     others = [Line2D([], [], **_OTHER_SCHEMES)] if len(named) < len(ranked) else []
     legend_below(figure, _scheme_keys(named, colour) + _shape_keys(points, shapes) + others)
-    return Chart(figure, title, _describe([f"{panel.axis.label}, against {panel.across.label}" for panel in panels]))
+    labels = [f"{panel.axis.label}, against {panel.across.label}" for panel in panels]
+    return Chart(
+        figure, title, _describe(labels if panels[0].front is None else [*labels, "the Pareto front is dashed"])
+    )
 
 
 def _draw_estimate(axes: Any, x: Interval, y: Interval, colour: str, shape: dict[str, Any]) -> None:
