@@ -91,7 +91,7 @@ def two_hosts(tmp_path, monkeypatch):
 
 
 def grades(results):
-    return results.grades(results.judgements(results.study.accuracy_budget))
+    return results.decision.grades
 
 
 def test_a_cut_link_changes_no_grade(tmp_path, hub_model, run_study, two_hosts):
