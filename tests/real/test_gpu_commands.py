@@ -19,7 +19,7 @@ from helpers import configs
 from quantstudy.cache import work_folder
 from quantstudy.config.loader import check_study, read_study
 from quantstudy.hardware import detect_machine, vllm_build
-from quantstudy.planning.estimates.lengths import default_max_num_seqs
+from quantstudy.planning.memory import default_max_num_seqs
 from quantstudy.planning.planner import make_plan
 from quantstudy.schemes.server_spec import Place, serve_command
 

@@ -5,7 +5,7 @@ import statistics
 import pytest
 from helpers import configs
 from quantstudy.errors import BadInputError
-from quantstudy.planning.planner import make_plan
+from quantstudy.planning.planner import with_searches_found
 from quantstudy.processes import inspector
 from torchao import quantization as ao
 from torchao.core.config import config_to_dict
@@ -40,7 +40,7 @@ def test_vllm_builds_a_mix_of_every_format_that_a_search_may_choose(on_h100):
     planned = on_h100(configs.LLAMA_8B | {"num_hidden_layers": 2}, schemes="auto")
     search = planned.scheme("auto").weights.search
     search.choice = [stored_as.name for stored_as in [*search.formats, search.formats[0]]]
-    mixed = make_plan(planned.study, planned.machine, {"auto": search})
+    mixed = with_searches_found(planned, {"auto": search})
     assert (reasons(mixed)["auto"], mixed.notes) == ("", planned.notes)
     assert len(mixed.scheme("auto").weights.reach.config["config_groups"]) == 6
 
@@ -155,7 +155,7 @@ def test_torchao_checkpoints_that_vllm_would_not_load_as_saved_are_skipped(on_h1
         "share their scales": {"default": config_to_dict(ao.Float8DynamicActivationFloat8WeightConfig())},
         "mslk": {"default": config_to_dict(ao.Int4WeightOnlyConfig())},
         "An older torchao wrote it, and": "int4_weight_only",
-        "An older torchao wrote it, or": {"default": with_layout},
+        "torchao cannot read its config": {"default": with_layout},
     }
     small = configs.LLAMA_8B | {"num_hidden_layers": 2}
     folders = [config_folder(small, {"quant_method": "torchao", "quant_type": each}) for each in saved.values()]

@@ -10,7 +10,7 @@ from helpers import configs, in_process, tiny_models, vllm_loader
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from quantstudy.errors import BadInputError
-from quantstudy.schemes.loading import load_whole
+from quantstudy.schemes.library import load_whole
 from quantstudy.schemes.quantizer import write_checkpoint
 from quantstudy.stages.whole_group import served_alone
 from safetensors.torch import load_file, save_file
@@ -111,23 +111,23 @@ def reward_model():
 
 
 REFUSED = {
-    "saved here twice.*The older is model.safetensors": saved_twice,
-    "`_orig_mod.`": tensors_become(lambda tensors: {f"_orig_mod.{name}": each for name, each in tensors.items()}),
+    "vLLM would read model-00001.*the quantizers model.safetensors": saved_twice,
+    "such as _orig_mod.": tensors_become(lambda tensors: {f"_orig_mod.{name}": each for name, each in tensors.items()}),
     "lacks 2 tensors.*layers.0.self_attn.k_proj": tensors_become(
         lambda tensors: {name: each for name, each in tensors.items() if "k_proj" not in name}
     ),
-    "is empty, as DeepSpeed's ZeRO-3": tensors_become(
+    r"has the shape \[0\] in the files.*gathered": tensors_become(
         lambda tensors: {name: each.new_empty(0) if "proj" in name else each for name, each in tensors.items()}
     ),
     "vLLM cannot load its tensor v_head.weight": tensors_become(
         lambda tensors: tensors | {"v_head.weight": torch.ones(1)}
     ),
-    "has 2,048 rows.*`vocab_size` is 2,046": lambda folder: configure(folder, vocab_size=2046),
+    r"shape \[2048, \d+\] in the files, and \[2046, ": lambda folder: configure(folder, vocab_size=2046),
     "LlamaModel, saved without its head": saved_as(lambda: tiny_models.untrained(tie_word_embeddings=True).model),
     "does not generate": saved_as(reward_model),
-    "LoRA adapter for org/base.*merge_and_unload": only_adapter,
+    "LoRA or other adapter for org/base.*merge_and_unload": only_adapter,
     "vLLM would read adapter_model.safetensors": with_adapter,
-    "Trainer's output.*checkpoint-1000": trainers_output,
+    "not a folder with a config.json.*checkpoint-": trainers_output,
     "It has no tokenizer": without_tokenizer,
     "tokenizer has 2,048 tokens, and the embeddings 1,024": smaller_vocabulary,
     "chat template uses tokens that have no embedding: <turn>": retokenized(
@@ -186,7 +186,7 @@ def test_a_clone_without_git_lfs_is_told_to_pull(checked, folder):
 
 
 def test_the_quantizer_fails_and_caches_nothing_if_a_weight_is_not_in_the_files(folder):
-    REFUSED["`_orig_mod.`"](folder)
+    REFUSED["such as _orig_mod."](folder)
     for scheme in ("w8a8", {"scheme": "int8wo", "load": "checkpoint"}):
         weights = configs.plan_for(str(folder), schemes=[scheme]).schemes[-1].weights  # with no inspector
         with pytest.raises(ValueError, match="lack 21 weights"):

@@ -1,25 +1,30 @@
 import json
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from helpers import configs, studies
 from helpers.configs import cpu, deployment, plan_for, write_config
 from quantstudy import versions
-from quantstudy.config.loader import read_study
+from quantstudy.config.loader import check_study, read_study
 from quantstudy.errors import BadInputError
 from quantstudy.hardware import detect_machine
+from quantstudy.models.checkpoint import content_digest
 from quantstudy.paths import READY_STUDIES
-from quantstudy.planning.checks import compatibility
+from quantstudy.planning import compatibility
 from quantstudy.planning.describing.requirements import study_requirements
 from quantstudy.planning.describing.text import describe_plan
 from quantstudy.planning.planner import make_plan
 from quantstudy.processes import inspector
 from quantstudy.schemes import llm_compressor, recipes, torchao
-from quantstudy.schemes.catalogue import CATALOGUE, MAIN_SCHEMES, Method
-from quantstudy.schemes.weights import Packing
+from quantstudy.schemes.catalogue import CATALOGUE, MAIN_SCHEMES
+from quantstudy.schemes.library import Method
+from quantstudy.schemes.scheme import Packing
 from quantstudy.serving.environment import server_environment
 from quantstudy.stages.stage_input import choose_scheme
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 NEVER_RUN = [("bnb-int8", "graphs"), ("bnb-int8", "compiled"), ("int8dq", "graphs")]
 LLAMA_31_8B = configs.LLAMA_8B | {
@@ -222,10 +227,70 @@ def test_a_checkpoint_is_keyed_by_all_that_shapes_it(model, tmp_path):
         checkpoint(model(configs.LLAMA_8B)),
     ]
     for words in ("one text", "another text"):
-        text.write_text(words)
+        text.write_text(f"{words} " * 5000)
         folders.append(checkpoint(calibration=str(text)))
     assert len(set(folders)) == 6
     assert checkpoint(name="renamed", engine_args={"block_size": 32}) == folders[0]
+
+
+def test_a_config_that_changes_and_keeps_its_size_and_date_gets_a_new_checkpoint(model):
+    folder = model(configs.SMOL_135M | {"rope_theta": 10000})
+    config = Path(folder, "config.json")
+    before = plan_for(folder, schemes="w8a8").scheme("w8a8")
+    content_before = content_digest(before.source)
+    stat = config.stat()
+    config.write_text(config.read_text().replace("10000", "50000"))
+    os.utime(config, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    after = plan_for(folder, schemes="w8a8").scheme("w8a8")
+    assert after.folder != before.folder
+    assert content_digest(after.source) != content_before
+
+
+@pytest.mark.parametrize("source", ["builtin", "text.jsonl"])
+def test_a_calibration_is_refused_only_if_its_text_is_too_short(model, tmp_path, monkeypatch, source):
+    monkeypatch.chdir(tmp_path)
+    folder = model(configs.SMOL_135M)
+    words = Tokenizer(models.WordLevel({"?": 0}, unk_token="?"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    words.save(f"{folder}/tokenizer.json")
+    long_words = " ".join(["a" * 60] * 2048)
+    Path("text.jsonl").write_text(f"{json.dumps({'text': long_words})}\n" * 10)  # 1.2 MB, 20,480 tokens
+
+    def plan(samples):
+        return plan_for(folder, schemes="gptq", calibration={"source": source, "samples": samples, "length": 2048})
+
+    assert variant(plan(10), "gptq").status == "ready"
+    with pytest.raises(BadInputError, match=r"512 samples of 2048 need 1,048,576. Lower `samples`"):
+        plan(512)
+
+
+def test_planning_leaves_the_study_as_it_was_written(model):
+    flags = {"tensor-parallel-size": 2, "max_model_len": "4k", "default_chat_template_kwargs": {"style": "short"}}
+    study = check_study({"model": model(configs.LLAMA_8B), "schemes": "w8a8", "engine_args": flags})
+    written = study.model_dump()
+    plan = make_plan(study, detect_machine("H100x2"))
+    assert plan.study.model_dump() == study.model_dump() == written
+    assert [(scheme.devices, scheme.context) for scheme in plan.schemes] == [(2, 4000)] * 2
+    assert plan.chat_template_kwargs == {"style": "short"}
+
+
+@pytest.mark.parametrize("stored_as", [configs.W4A16, configs.GPTQ], ids=["compressed-tensors", "gptq"])
+def test_packed_weights_that_a_cpu_has_no_kernel_for_are_skipped(model, stored_as):
+    config = configs.SMOL_135M
+    given = json.loads(json.dumps(stored_as).replace('bits": 4', 'bits": 8').replace("128", "64"))
+    plan = plan_for(model(config), schemes=[{"name": "given", "checkpoint": model(config, given)}])
+    assert_skipped(variant(plan, "given"), "kernel")
+
+
+def test_int4_layers_whose_width_a_cpu_cannot_tile_are_skipped(model):
+    narrow = configs.SMOL_135M | {"num_key_value_heads": 1, "num_attention_heads": 8, "head_dim": 80}
+    assert_skipped(
+        variant(
+            plan_for(model(narrow | {"intermediate_size": 1544}), schemes=[{"scheme": "w4a16", "ignore": "down_proj"}]),
+            "w4a16",
+        ),
+        "32",
+    )
 
 
 @pytest.mark.parametrize(
@@ -275,15 +340,15 @@ def test_the_command_prints_the_same_json_each_time_and_imports_no_torch(model, 
 
 
 def test_a_deployment_keeps_the_users_own_arguments(model):
-    own = {"max_num_batched_tokens": 16384, "compilation_config": {"custom_ops": ["all"]}}
-    plan = plan_for(model(configs.LLAMA_8B), "9.0,80,1", schemes=[], engine_args=own)
+    given = {"max_num_batched_tokens": 16384, "compilation_config": {"custom_ops": ["all"]}}
+    plan = plan_for(model(configs.LLAMA_8B), "9.0,80,1", schemes=[], engine_args=given)
     command = configs.deployed(variant(plan, "baseline", "graphs"))
     assert all(words in command for words in ["--max-num-batched-tokens 16384", "custom_ops", "BREAKABLE_CUDAGRAPH=1"])
 
 
 @pytest.mark.parametrize(("own", "length"), [({}, "auto"), ({"max_model_len": 4096}, "4096")])
-def test_a_deployment_on_gpus_takes_the_context_that_fits(model, own, length):
-    plan = plan_for(model(configs.LLAMA_8B), "9.0,80,1", schemes=[], engine_args=own)
+def test_a_deployment_on_gpus_takes_the_context_that_fits(model, given, length):
+    plan = plan_for(model(configs.LLAMA_8B), "9.0,80,1", schemes=[], engine_args=given)
     assert f"--max-model-len {length}" in configs.deployed(variant(plan, "baseline", "compiled"))
 
 
@@ -501,14 +566,14 @@ def test_expert_parallelism_leaves_experts_whole(model):
     folder = model(configs.MIXTRAL | {"intermediate_size": 1536})
     split = variant(plan_for(folder, "9.0,80,8", schemes="w4a16-128", tensor_parallel=8), "w4a16-128")
     assert_skipped(split, "1536 / 8 = 192", "enable_expert_parallel: true")
-    own = {"enable_expert_parallel": True}
-    whole = plan_for(folder, "9.0,80,8", schemes="w4a16-128", tensor_parallel=8, engine_args=own)
+    given = {"enable_expert_parallel": True}
+    whole = plan_for(folder, "9.0,80,8", schemes="w4a16-128", tensor_parallel=8, engine_args=given)
     assert variant(whole, "w4a16-128").status == "ready"
 
 
 def test_a_given_checkpoints_unquantized_layers_count_in_full(model):
     some = configs.NF4 | {"llm_int8_skip_modules": ["model.layers.2.mlp"]}
-    sizes = [plan_for(model(configs.LLAMA_8B, own)).variants[0].weight_bytes for own in (configs.NF4, some)]
+    sizes = [plan_for(model(configs.LLAMA_8B, given)).variants[0].weight_bytes for given in (configs.NF4, some)]
     assert sizes[1] - sizes[0] == pytest.approx(3 * 4096 * 14336 * (16 - 4.5) / 8)
 
 

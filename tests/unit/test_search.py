@@ -17,17 +17,16 @@ from quantstudy.hardware import detect_machine
 from quantstudy.models.shape import Linear
 from quantstudy.planning.planner import make_plan
 from quantstudy.runs.folder import release
-from quantstudy.schemes import formats
-from quantstudy.schemes.mixed import allocation
-from quantstudy.schemes.mixed.search import Search, Trial
-from quantstudy.schemes.mixed.units import group_for, mixed_recipe, units_of
+from quantstudy.schemes.recipes import UNQUANTIZED, int4, int8
+from quantstudy.schemes.search import Search, Trial, cheapest, group_for, least_divergent, mixed_recipe, units_of
 from quantstudy.stages import start
 from quantstudy.stages.search import recipes as search_stage
 from quantstudy.stages.search.recipes import walk_the_front
 from quantstudy.stages.search.sensitivity import SearchFailedError
 from quantstudy.stages.search.trials import loads_to_time
+from scipy import optimize
 
-MENU = [formats.int4(128, False, True), formats.w8a8(False, False), formats.UNQUANTIZED]
+MENU = [int4(128, False, True), int8(False, False), UNQUANTIZED]
 
 
 def search_over(scores):
@@ -42,16 +41,16 @@ def search_over(scores):
 @given(st.lists(st.floats(1e-5, 1), min_size=2, max_size=5), st.floats(4.2, 9))
 def test_no_choice_of_that_size_is_better(scores, bits):
     search = search_over(scores)
-    chosen = search.point(allocation.least_divergent(search, bits))
+    chosen = search.point(least_divergent(search, bits))
     points = map(search.point, itertools.product([stored_as.name for stored_as in MENU], repeat=len(scores)))
     assert chosen.bits <= bits
     assert chosen.predicted_kl <= 1.01 * min(point.predicted_kl for point in points if point.bits < bits - 1e-4)
 
 
 def test_what_the_solver_prints_stays_out_of_the_terminal(monkeypatch, capfd):
-    solve = allocation.milp
-    monkeypatch.setattr(allocation, "milp", lambda *args, **kwargs: os.write(1, b"debug") and solve(*args, **kwargs))
-    assert allocation.least_divergent(search_over([0.1, 0.2]), 6.5) == ["int4-128", "w8a8"]
+    solve = optimize.milp
+    monkeypatch.setattr(optimize, "milp", lambda *args, **kwargs: os.write(1, b"debug") and solve(*args, **kwargs))
+    assert least_divergent(search_over([0.1, 0.2]), 6.5) == ["int4-128", "w8a8"]
     os.write(1, b"ours")
     assert capfd.readouterr().out == "ours"
 
@@ -59,9 +58,9 @@ def test_what_the_solver_prints_stays_out_of_the_terminal(monkeypatch, capfd):
 def test_a_format_that_is_slow_here_has_to_save_more():
     search = search_over([0.001] * 4)
     search.slowness = {"int4-128": 1.5, "w8a8": 1, "unquantized": 1}
-    assert set(allocation.cheapest(search, kl=1)) == {"int4-128"}
+    assert set(cheapest(search, kl=1)) == {"int4-128"}
     search.slowness["int4-128"] = 3
-    assert set(allocation.cheapest(search, kl=1)) == {"w8a8"}
+    assert set(cheapest(search, kl=1)) == {"w8a8"}
 
 
 @pytest.mark.parametrize("misprediction", [0.3, 1, 4])

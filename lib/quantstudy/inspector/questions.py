@@ -1,4 +1,4 @@
-"""The process that answers a plan's questions. Each public function is one, and takes and gives JSON."""
+"""The inspector is the process that answers a plan's questions. Each public function is one, in and out as JSON."""
 
 import contextlib
 import functools
@@ -18,17 +18,14 @@ from pydantic import ValidationError
 
 from quantstudy.hardware import Gpu
 from quantstudy.inspector.task_index import task_manager
-from quantstudy.models.checkpoint import ModelFiles
-from quantstudy.models.quant_config import format_of
-from quantstudy.models.shape import Shape
-from quantstudy.models.weight_files import MISTRAL_STEM, WEIGHT_SUFFIXES, Tensor
+from quantstudy.models.checkpoint import MISTRAL_STEM, WEIGHT_SUFFIXES, ModelFiles, Tensor, format_of
+from quantstudy.models.shape import Shape, renamed_by_vllm
 from quantstudy.processes.child import collect_garbage_rarely, read_job
 from quantstudy.redaction import scrub
-from quantstudy.schemes.layers import renamed_by_vllm
+from quantstudy.schemes.catalogue import library_of
+from quantstudy.schemes.scheme import Weights
 from quantstudy.schemes.server_spec import Place, ServerSpec, Setup, serve_command
-from quantstudy.schemes.torchao import saving_config, served_config
-from quantstudy.schemes.torchao_layers import config_of, is_by_layer
-from quantstudy.schemes.weights import Weights
+from quantstudy.schemes.torchao import config_of, is_by_layer, served_config
 from quantstudy.vllm_plugin import dry_run, pretended_gpu
 
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config")
@@ -148,22 +145,22 @@ def shape(folder: str, trust_remote_code: bool) -> dict[str, Any]:
 
 def files(checkpoint: dict[str, Any], tensors: list[Any], trust_remote_code: bool) -> list[str]:
     """Refuses files that are not the model of their config. Returns the layers that torchao has quantized in them."""
-    from quantstudy.inspector import files as checks
+    from quantstudy.inspector import meta_model
 
     source = ModelFiles.model_validate(checkpoint)
     headers = [Tensor(*row) for row in tensors]
     for name in source.weight_files:
         if name.endswith(".bin") and (source.folder / name).exists():
             try:
-                headers += checks.tensors_in_bin(source.folder / name)
+                headers += meta_model.tensors_in_bin(source.folder / name)
             except (RuntimeError, UnpicklingError, EOFError, OSError) as error:
                 raise RefusalError(f"{name} is truncated or damaged ({str(error)[:80]}). Copy it again.") from error
     _refuse(_faults_of_files(source, headers, trust_remote_code))
-    return checks.torchao_layers(headers)
+    return meta_model.torchao_layers(headers)
 
 
 def _faults_of_files(source: ModelFiles, headers: list[Tensor], trust_remote_code: bool) -> Iterator[str]:
-    from quantstudy.inspector import files as checks
+    from quantstudy.inspector import meta_model
     from quantstudy.vllm_plugin import meta_engine
 
     config, served, empty = _models(str(source.folder), trust_remote_code)
@@ -171,27 +168,27 @@ def _faults_of_files(source: ModelFiles, headers: list[Tensor], trust_remote_cod
         yield f"It is a {config.model_config.architectures[0]}, which does not generate. Name a causal language model."
     if not headers:
         return
-    yield from checks.faults_of_headers(source, headers)
-    tensors = checks.on_meta_device(headers)
+    yield from meta_model.faults_of_headers(source, headers)
+    tensors = meta_model.on_meta_device(headers)
     if not headers[0].file.startswith(MISTRAL_STEM):  # only vLLM knows the names in those
         with meta_engine.as_first_worker(config):
-            yield from checks.faults_by_transformers(empty, tensors, bool(source.quantization))
+            yield from meta_model.faults_by_transformers(empty, tensors, bool(source.quantization))
     with _logged():
         if source.quantization:
-            if format_of(source.quantization) in checks.WITH_OWN_LOADERS:
+            if format_of(source.quantization) in meta_model.WITH_OWN_LOADERS:
                 return
             with _with_quantization(str(source.folder), source.quantization) as folder:
                 config = _plain_config(folder, trust_remote_code)
             served = meta_engine.build_model(config)
         if served and (fault := meta_engine.fault_in_loading(served, config, tensors)):
-            yield f"{fault} {checks.SAVE_AGAIN}"
+            yield f"{fault} {meta_model.SAVE_AGAIN}"
 
 
-def tokenizer(model: dict[str, Any], rows: int, trust_remote_code: bool) -> None:
+def tokenizer(checkpoint: dict[str, Any], rows: int, trust_remote_code: bool) -> None:
     """Refuses a tokenizer that is missing, or that gives tokens which embeddings of so many rows lack."""
-    from quantstudy.inspector.files import faults_of_tokenizer
+    from quantstudy.inspector.meta_model import faults_of_tokenizer
 
-    _refuse(faults_of_tokenizer(ModelFiles.model_validate(model), trust_remote_code, rows))
+    _refuse(faults_of_tokenizer(ModelFiles.model_validate(checkpoint), trust_remote_code, rows))
 
 
 def _refuse(faults: Iterator[str]) -> None:
@@ -208,33 +205,37 @@ def _logged() -> Iterator[None]:
         traceback.print_exc()
 
 
-def recipe(weights: dict[str, Any]) -> dict[str, Any]:
-    from quantstudy.inspector.recipes import reach_of
-
+def recipe(weights: dict[str, Any], tensor_parallel: int) -> dict[str, Any]:
+    """The `Reach` of a recipe, as the class of its library finds it."""
+    asked = Weights.model_validate(weights)
     with _judged():
-        return reach_of(Weights.model_validate(weights)).model_dump(mode="json")
+        return library_of(asked).reach(asked).model_dump(mode="json")
 
 
 def torchao(weights: dict[str, Any], tensor_parallel: int) -> dict[str, Any]:
     """The `Reach` of a torchao config or checkpoint."""
     from quantstudy.inspector import torchao_trial
 
-    own = Weights.model_validate(weights)
-    config = config_of(own)
+    asked = Weights.model_validate(weights)
+    config = config_of(asked)
     assert config
     with _judged():
         torchao_trial.read_config(config)
-        reach = torchao_trial.reach_of(own, tensor_parallel)
-        if own.load == "checkpoint":
-            reach.config = saving_config(own).to_dict()
-        if own.source.quantization or is_by_layer(config):
-            quantization = own.source.quantization or reach.config or {"quant_type": {"default": served_config(own)}}
-            if served := _models(str(own.source.folder), own.trust_remote_code).served:
-                torchao_trial.check_names(served, quantization, own)
+        reach = torchao_trial.reach_of(asked, tensor_parallel)
+        if asked.load == "checkpoint":
+            reach.config = library_of(asked).saving_config(asked).to_dict()
+        if asked.source.quantization or is_by_layer(config):
+            quantization = (
+                asked.source.quantization or reach.config or {"quant_type": {"default": served_config(asked)}}
+            )
+            if served := _models(str(asked.source.folder), asked.trust_remote_code).served:
+                torchao_trial.check_names(served, quantization, asked)
     return reach.model_dump(mode="json")
 
 
-def server(spec: dict[str, Any], folder: str, quantization: dict[str, Any] | None, builds: bool) -> dict[str, Any]:
+def server(
+    spec: dict[str, Any], folder: str, quantization: dict[str, Any] | None = None, builds: bool = False
+) -> dict[str, Any]:
     """How vLLM resolves a command, on a checkpoint that has or will have this quantization.
 
     With `builds`, the model's layers are made too, and judge what they are given.

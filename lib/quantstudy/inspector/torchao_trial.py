@@ -1,4 +1,4 @@
-"""Applies a torchao config to small layers, as vLLM will, to learn what it needs and what it makes."""
+"""A trial applies a torchao config to small layers, as vLLM will, to learn what it needs and what it makes."""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,16 +11,14 @@ from torchao.core.config import config_from_dict, config_to_dict
 from torchao.prototype.safetensors.safetensors_support import flatten_tensor_state_dict
 from torchao.quantization import quantize_
 
-from quantstudy.models.shape import Linear
-from quantstudy.schemes.layers import served_names, within_stack
-from quantstudy.schemes.weights import Reach, Weights
+from quantstudy.models.shape import Linear, served_names, within_stack
+from quantstudy.schemes.scheme import Reach, Weights
+from quantstudy.schemes.torchao import UNREADABLE
 from quantstudy.vllm_plugin import pretended_gpu
 from quantstudy.vllm_plugin.patches import allow_torchao_cpu_int4
 from quantstudy.vllm_plugin.weighing import describe_tensor, is_torchao, tensor_bytes
 
 _LARGEST_BLOCK = 128  # of rows that share scales or a tile, so a layer cut to this divides as the whole one does
-UNREADABLE = "torchao cannot read its config"
-SHARED_SCALES = "share their scales"
 
 
 class _Trial(NamedTuple):
@@ -75,7 +73,7 @@ def reach_of(weights: Weights, tensor_parallel: int) -> Reach:
             name = linear.names[0]
             if weights.load != "on-the-fly" and served[name] != name and not trial.rows_are_apart:
                 raise ValueError(
-                    f"The rows of {linear.short_name} {SHARED_SCALES}, and as vLLM joins saved layers into "
+                    f"The rows of {linear.short_name} share their scales, and as vLLM joins saved layers into "
                     f"{served[name].rpartition('.')[2]} each overwrites those of the others"
                 )
             reach.bits |= dict.fromkeys(linear.names, trial.bits)

@@ -1,39 +1,55 @@
-"""A model in a folder or on the hub: its config now, its weights when they are needed."""
+"""A checkpoint is a model in a folder or on the hub: its config now, and its weights when they are needed."""
 
 import contextlib
-import hashlib
-from collections.abc import Callable, Iterable
+import fnmatch
+import json
+import re
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 from pydantic import BaseModel
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 
+from quantstudy.cache import hashes_of, work_folder
 from quantstudy.errors import BadInputError
-from quantstudy.files import digest, fingerprint, is_whole_safetensors, read_mapping, user_path
-from quantstudy.models import hub
-from quantstudy.models.folders import ADAPTER_CONFIG, describe_adapter, describe_folder
-from quantstudy.models.quant_config import from_side_file
-from quantstudy.models.shape import Shape
-from quantstudy.models.weight_files import (
-    INDEX,
-    MISTRAL_STEM,
-    SHARD,
-    WEIGHT_SUFFIXES,
-    Tensor,
-    indexed_files,
-    tensors_in,
-    tensors_on_hub,
+from quantstudy.files import (
+    digest,
+    fingerprint,
+    is_whole_safetensors,
+    read_mapping,
+    read_or_set_aside,
+    user_path,
+    write_atomically,
 )
+from quantstudy.models import hub
+from quantstudy.models.shape import Shape
 from quantstudy.paths import COMMAND
 
+WEIGHT_SUFFIXES = (".safetensors", ".bin")
+INDEX = "model.safetensors.index.json"
+SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d+)-of-(?P<count>\d+)(?P<suffix>\.safetensors|\.bin)")
+MISTRAL_STEM = "consolidated"
+_IN_TRANSFORMERS_ORDER = ("model.safetensors", INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+_TRAINER_STATE = ("training_args.bin", "optimizer.bin")
 _SMALL_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
 _TRAINING_LOGS = ("_results.json", "trainer_state.json")  # a mirror of the hub may list them and not serve them
 _MODELOPT_CONFIG = "hf_quant_config.json"  # where NVIDIA's Model Optimizer describes its quantization
 _SIDE_CONFIGS = ("quant_config.json", "quantize_config.json")  # where the first AutoAWQ and AutoGPTQ did
 _LFS_POINTER = b"version https://git-lfs"
+_ADAPTER_CONFIG = "adapter_config.json"
+_UNQUANTIZED_KEYS = ("ignore", "ignored_layers", "modules_to_not_convert", "llm_int8_skip_modules", "exclude_modules")
+
+
+class Tensor(NamedTuple):
+    """A tensor as the header of its file describes it."""
+
+    name: str
+    file: str
+    dtype: str  # as safetensors spells it
+    shape: list[int]
 
 
 class ModelFiles(BaseModel):
@@ -41,7 +57,7 @@ class ModelFiles(BaseModel):
 
     source: str  # as the user wrote it
     folder: Path
-    revision: str  # the hub's commit, or a digest of a folder's file names, sizes and dates
+    revision: str  # the hub's commit, or a digest of a folder's path and files
     on_hub: bool
     config: dict[str, Any]
     file_bytes: dict[str, int]  # 0 where a mirror of the hub gives no sizes
@@ -56,7 +72,7 @@ class ModelFiles(BaseModel):
 
     @property
     def where(self) -> str:
-        """What names it from any folder."""
+        """The name by which the model is found from any working folder."""
         return self.source if self.on_hub else str(self.folder)
 
     @property
@@ -73,7 +89,7 @@ class ModelFiles(BaseModel):
 
     @property
     def weight_file_bytes(self) -> int:
-        """0 unless the size of every file is known."""
+        """The size of the files of weights, or 0 unless that of each is known."""
         sizes = [self.file_bytes[name] for name in self.weight_files]
         return sum(sizes) if all(sizes) else 0
 
@@ -89,24 +105,39 @@ class ModelFiles(BaseModel):
         missing = self.missing_files()
         if self.on_hub:  # which gives the headers of safetensors files, whether they are here or not
             return digest([self.revision, sorted(name for name in missing if not name.endswith(".safetensors"))])
-        return digest({name: fingerprint(self.folder / name) for name in self.file_bytes if name not in missing})
+        return digest(_fingerprints(self.folder, self.file_bytes))
 
-    def lfs_pointers(self) -> list[str]:
-        """The files that a clone without Git LFS has left as short notes."""
-        small = [name for name, size in self.file_bytes.items() if 0 < size < 200 and (self.folder / name).exists()]
-        return sorted(name for name in small if (self.folder / name).read_bytes().startswith(_LFS_POINTER))
+    def incompleteness(self) -> str | None:
+        """Says which file did not arrive whole, and what to do about it."""
+        missing = self.missing_files()
+        if missing and not self.on_hub:
+            return f"{self.source} is not whole: it lacks {min(missing)}. Finish downloading or copying it."
+        for name in sorted(self.file_bytes.keys() - missing):
+            path = self.folder / name
+            if 0 < self.file_bytes[name] < 200 and path.read_bytes().startswith(_LFS_POINTER):
+                return f"{path} is only Git LFS's pointer to the file. Run `git lfs pull` in the folder."
+            if name.endswith(".safetensors") and not is_whole_safetensors(path):
+                return f"{path} is truncated or damaged. Delete it, and download or copy it again."
+        return None
 
-    def damaged_files(self) -> list[str]:
-        """The safetensors files that are here, and are shorter than their headers say."""
-        here = sorted(name for name in self.file_bytes.keys() - self.missing_files() if name.endswith(".safetensors"))
-        return [name for name in here if not is_whole_safetensors(self.folder / name)]
+    def stray_weights(self) -> str | None:
+        """Says how the server and the quantizers would come to read different files, if they would."""
+        names = [path.name for path in self.folder.iterdir() if not path.name.startswith(".")]
+        served = read_by_vllm(self.folder, names)
+        quantized = read_by_transformers(self.folder, names)
+        if self.missing_files() or not quantized or served == quantized:
+            return None
+        return (
+            f"vLLM would read {min(served - quantized or served)}, and the quantizers {min(quantized)}. "
+            "Move the weights that are not the model's out of the folder, with any index of theirs."
+        )
 
     def tensors(self) -> list[Tensor]:
-        """From the headers of its safetensors files, here or on the hub. It is empty if they cannot be read."""
+        """Lists the tensors in the headers of the safetensors files, here or on the hub, if they can be read."""
         names = [name for name in self.weight_files if name.endswith(".safetensors")]
         with contextlib.suppress(SafetensorError, hub_errors.SafetensorsParsingError, *hub.ERRORS):
             if self.on_hub and not self.hub_problem and self.missing_files().keys() & set(names):
-                return tensors_on_hub(self.source, self.revision)
+                return [Tensor(*row) for row in hub.tensor_headers(self.source, self.revision)]
             return [tensor for name in names for tensor in tensors_in(self.folder / name)]
         return []
 
@@ -147,6 +178,23 @@ def download(checkpoint: ModelFiles, weights: bool = True) -> None:
             remedy = "Copy them there."
         lack = f"{checkpoint.source} has a config but no weights (*.safetensors or *.bin). {remedy}"
         raise BadInputError(checkpoint.hub_problem or lack)
+
+
+def content_digest(model: ModelFiles) -> str:
+    """Hashes a model's weights, config and tokenizer, or gives "" if they are not all here. They are read only once."""
+    names = model.weight_files + [name for name in ("config.json", "tokenizer.json") if name in model.file_bytes]
+    if model.missing_files().keys() & names:
+        return ""
+    known = work_folder("contents") / f"{digest([model.folder, _fingerprints(model.folder, names)])}.json"
+    if not (found := read_or_set_aside(known, json.loads)):
+        found = digest(hashes_of(model.folder, names))
+        write_atomically(known, json.dumps(found))
+    return found
+
+
+def _fingerprints(folder: Path, names: Iterable[str]) -> dict[str, str]:
+    """Small files are known by their content: an image's layers give every file one date, whatever has changed."""
+    return {name: fingerprint(folder / name) for name in names if (folder / name).exists()}
 
 
 def _with_config(**fields: Any) -> ModelFiles:
@@ -193,11 +241,15 @@ def _needed_files(sizes: dict[str, int]) -> dict[str, int]:
 def _find_in_folder(source: str) -> ModelFiles:
     folder = user_path(source).resolve()
     if not (folder / "config.json").is_file():
-        raise BadInputError(describe_folder(source, folder))
+        if (folder / _ADAPTER_CONFIG).is_file():
+            raise _adapter_error(source, folder / _ADAPTER_CONFIG)
+        nearby = max(folder.glob("*/config.json"), default=None)
+        example = f", such as {nearby.parent}" if nearby else ""
+        raise BadInputError(
+            f"{source} is not a folder with a config.json. Name one that `save_pretrained` wrote{example}."
+        )
     file_bytes = _files_in(folder)
-    present = {name: size for name, size in file_bytes.items() if (folder / name).exists()}
-    listing = [(name, size, (folder / name).stat().st_mtime_ns) for name, size in present.items()]
-    revision = hashlib.sha256(repr((str(folder), listing)).encode()).hexdigest()[:40]
+    revision = digest([folder, _fingerprints(folder, file_bytes)])
     return _with_config(source=source, folder=folder, revision=revision, on_hub=False, file_bytes=file_bytes)
 
 
@@ -209,8 +261,8 @@ def _find_on_hub(source: str, revision: str | None) -> ModelFiles:
     try:
         listed = hub.list_files(source, revision)
         file_bytes = _needed_files({name: size for name, size in listed.items() if not name.endswith(_TRAINING_LOGS)})
-        if ADAPTER_CONFIG in listed and "config.json" not in listed:
-            raise BadInputError(describe_adapter(source, hub.fetch_file(source, ADAPTER_CONFIG, revision)))
+        if _ADAPTER_CONFIG in listed and "config.json" not in listed:
+            raise _adapter_error(source, hub.fetch_file(source, _ADAPTER_CONFIG, revision))
         # By branch, not by commit: only so does the cache learn where the branch is, which it needs when offline.
         folder = hub.fetch_file(source, "config.json", revision).parent
         for name in file_bytes.keys() & {_MODELOPT_CONFIG, *_SIDE_CONFIGS}:
@@ -227,3 +279,125 @@ def _find_on_hub(source: str, revision: str | None) -> ModelFiles:
     return _with_config(
         source=source, folder=folder, revision=folder.name, on_hub=True, file_bytes=file_bytes, hub_problem=problem
     )
+
+
+def _adapter_error(source: str, config_file: Path) -> BadInputError:
+    base = read_mapping(config_file).get("base_model_name_or_path") or "another model"
+    return BadInputError(
+        f"{source} is a LoRA or other adapter for {base}, and not a whole model. Merge it with peft's "
+        "`merge_and_unload`, save that with its tokenizer, and name the new folder."
+    )
+
+
+def read_by_vllm(folder: Path, names: Collection[str]) -> set[str]:
+    """The files that vLLM loads: every one of a format, unless an index chooses among them."""
+    safetensors = {name for name in names if name.endswith(".safetensors")}
+    if INDEX in names and safetensors:
+        return indexed_files(folder / INDEX)
+    return safetensors or {name for name in names if name.endswith(".bin") and not name.endswith(_TRAINER_STATE)}
+
+
+def read_by_transformers(folder: Path, names: Collection[str]) -> set[str]:
+    """The files that transformers loads, by the first of its four names that is there."""
+    for name in _IN_TRANSFORMERS_ORDER:
+        if name in names:
+            return indexed_files(folder / name) if name.endswith(".json") else {name}
+    return set()
+
+
+def indexed_files(index: Path) -> set[str]:
+    return set(read_mapping(index).get("weight_map", {}).values())
+
+
+def tensors_in(path: Path) -> list[Tensor]:
+    with safe_open(path, framework="numpy") as file:
+        slices = {name: file.get_slice(name) for name in file.offset_keys()}
+        return [Tensor(name, path.name, part.get_dtype(), part.get_shape()) for name, part in slices.items()]
+
+
+# What a checkpoint that someone else quantized says of itself, in its `quantization_config`.
+
+
+def format_of(config: dict[str, Any]) -> str:
+    """The name of the checkpoint's format, such as `awq` or `compressed-tensors`."""
+    if method := config.get("quant_method"):
+        return str(method).lower()
+    is_bitsandbytes = config.get("load_in_4bit") or config.get("load_in_8bit")
+    if is_bitsandbytes:
+        return "bitsandbytes"
+    return "compressed-tensors" if "config_groups" in config else "foreign"
+
+
+def from_side_file(settings: dict[str, Any]) -> dict[str, Any]:
+    """The config in a file of AutoAWQ's or AutoGPTQ's own, in the words that config.json would have."""
+    if "w_bit" not in settings:
+        return {"quant_method": "gptq"} | settings
+    return {"quant_method": "awq", "bits": settings["w_bit"], "group_size": settings.get("q_group_size")} | settings
+
+
+def weight_settings(config: dict[str, Any]) -> list[dict[str, Any]]:
+    """The settings for weights in each of a compressed-tensors checkpoint's `config_groups`."""
+    config_groups = config.get("config_groups") or {}
+    return [group.get("weights") or {} for group in config_groups.values() if isinstance(group, dict)]
+
+
+def bits_of(config: dict[str, Any]) -> float | None:
+    """The bits of a weight in the widest layers, or None if the config does not say."""
+    name = format_of(config)
+    if name == "bitsandbytes":
+        return 8 if config.get("load_in_8bit") else 4.5
+    stated = config.get("bits") or max((weights.get("num_bits", 0) for weights in weight_settings(config)), default=0)
+    if stated:
+        return float(stated)
+    settings = config | (config.get("quantization") or {})
+    type_names = f"{name} {settings.get('quant_type', '')} {settings.get('quant_algo', '')}".lower()
+    return bits_in_name(type_names)
+
+
+def bits_in_name(name: str) -> float | None:
+    """The bits of a weight by a format's name, such as W4A16, FP8_DYNAMIC or Int8WeightOnlyConfig."""
+    name = name.lower()
+    for pattern in (r"w(\d+)a", r"(?:int|fp|float)(\d+)weight", r"(?:int|fp|float)(4)", r"(?:int|fp|float)(\d+)"):
+        if found := re.search(pattern, name):
+            return int(found[1])
+    return None
+
+
+def microscaling_bits(config: dict[str, Any]) -> float | None:
+    """The bits of a weight in FP4, with its share of an 8-bit scale. None for other formats."""
+    settings = config | (config.get("quantization") or {})
+    names = f"{format_of(config)} {settings.get('format', '')} {settings.get('quant_algo', '')}".lower()
+    if "mxfp4" in names:
+        return 4 + 8 / 32
+    return 4 + 8 / 16 if "nvfp4" in names else None
+
+
+def leaves_unquantized(config: dict[str, Any], layer: str) -> bool:
+    """Whether the checkpoint lists the layer among those that it left alone, in any format's way."""
+    settings = config | (config.get("quantization") or {})
+    for pattern in (str(pattern) for key in _UNQUANTIZED_KEYS for pattern in settings.get(key) or []):
+        if pattern.startswith("re:"):
+            if re.match(pattern.removeprefix("re:"), layer):
+                return True
+        elif fnmatch.fnmatchcase(f".{layer}.", f"*.{pattern}.*"):
+            return True
+    return False
+
+
+def group_size_of(config: dict[str, Any]) -> int | None:
+    """The largest group size, or None if the weights are not quantized in groups."""
+    sizes = [config.get("group_size"), *(weights.get("group_size") for weights in weight_settings(config))]
+    return max((size for size in sizes if isinstance(size, int) and size > 0), default=None)
+
+
+def describe_quantization(config: dict[str, Any], layer_bits: Iterable[float] = ()) -> str:
+    """A checkpoint's label. `layer_bits` are those of the layers that vLLM builds for it, which can be mixed."""
+    parts = [f"{format_of(config)} checkpoint"]
+    widths = sorted({int(bits) for bits in layer_bits})
+    if len(widths) > 1:
+        return f"{parts[0]}, {' and '.join(f'{width}-bit' for width in widths)} weights"
+    if bits := bits_of(config):
+        parts.append(f"{int(bits)}-bit weights")
+    if group_size := group_size_of(config):
+        parts.append(f"groups of {group_size}")
+    return ", ".join(parts)

@@ -1,17 +1,21 @@
-"""Asking the model hub, with patience, and explaining its failures."""
+"""Requests to the model hub are repeated while it is busy, and its failures are explained."""
 
 import contextlib
 import functools
+import json
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 import tenacity
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.constants import HF_HOME
 
+from quantstudy.cache import work_folder
 from quantstudy.errors import is_disk_full
+from quantstudy.files import digest, read_or_set_aside, write_atomically
 from quantstudy.paths import COMMAND
 from quantstudy.redaction import scrub
 
@@ -54,7 +58,7 @@ def fetch_file(source: str, name: str, revision: str | None) -> Path:
 
 @functools.cache
 def has_data_set(name: str) -> bool:
-    """Whether the `datasets` library has it in its cache, or could fetch it."""
+    """Whether the `datasets` library has a data set in its cache, or could fetch it."""
     cache = Path(os.environ.get("HF_DATASETS_CACHE") or Path(HF_HOME, "datasets"))
     if (cache / name.replace("/", "___")).is_dir():
         return True
@@ -63,14 +67,19 @@ def has_data_set(name: str) -> bool:
     return False
 
 
-def tensor_headers(source: str, revision: str) -> list[tuple[str, str, str, list[int]]]:
-    """Each tensor's name, file, dtype and shape. The files are not downloaded."""
-    files = huggingface_hub.get_safetensors_metadata(source, revision=revision).files_metadata
-    return [
-        (name, file, tensor.dtype, tensor.shape)
-        for file, header in files.items()
-        for name, tensor in header.tensors.items()
-    ]
+def tensor_headers(source: str, revision: str) -> list[Any]:
+    """Lists each tensor's name, file, dtype and shape without a download. A commit never changes, so it is cached."""
+    path = work_folder("headers") / f"{digest([source, revision])}.json"
+    rows = read_or_set_aside(path, json.loads)
+    if not rows:
+        files = huggingface_hub.get_safetensors_metadata(source, revision=revision).files_metadata
+        rows = [
+            (name, file, tensor.dtype, tensor.shape)
+            for file, header in files.items()
+            for name, tensor in header.tensors.items()
+        ]
+        write_atomically(path, json.dumps(rows))
+    return rows
 
 
 def explain(source: str, error: BaseException) -> str:
@@ -78,14 +87,15 @@ def explain(source: str, error: BaseException) -> str:
     if isinstance(error, hub_errors.LocalEntryNotFoundError) and error.__cause__:
         error = error.__cause__
     status = _status(error)
+    page = f"https://huggingface.co/{source}"
     login = f"log in with `{COMMAND} exec hf auth login`"
     if status == 403:  # the hub knows who asks, and says why it refuses
-        page = f"https://huggingface.co/{source}"
-        return f'The hub will not let you read {source} (HTTP 403). It says: "{_words_of(error)}" See {page}.'
+        words = scrub(" ".join(str(getattr(error, "server_message", None) or error).split())[:400])
+        return f'The hub will not let you read {source} (HTTP 403). It says: "{words}" See {page}.'
     if isinstance(error, hub_errors.GatedRepoError):
-        return f"{source} is gated: accept its terms at https://huggingface.co/{source}, then {login}."
+        return f"{source} is gated: accept its terms at {page}, then {login}."
     if isinstance(error, hub_errors.RevisionNotFoundError):
-        return f"{source} has no such revision. Check `revision` against https://huggingface.co/{source}."
+        return f"{source} has no such revision. Check `revision` against {page}."
     if isinstance(error, hub_errors.RemoteEntryNotFoundError):
         return f"{source} has no config.json. Choose a checkpoint in the transformers layout (GGUF is not)."
     if status in (401, 404):
@@ -107,7 +117,3 @@ def explain(source: str, error: BaseException) -> str:
         f"The hub cannot be reached ({type(error).__name__}), and {source} is not whole in the local cache. "
         f"Run `{COMMAND} plan --download` on a machine that is online and copy its cache, or name a folder."
     )
-
-
-def _words_of(error: BaseException) -> str:
-    return scrub(" ".join(str(getattr(error, "server_message", None) or error).split())[:400])

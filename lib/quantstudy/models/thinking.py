@@ -62,13 +62,13 @@ def thinking_budget(scope: Scope, model: ModelFiles, is_fast: bool) -> int:
 
 
 def chat_template_of(model: ModelFiles) -> str:
-    """The text of all that it has."""
+    """The text of all the chat templates that a model has."""
     model.fetch(_TEMPLATE_FILES)
     return "".join(_template_in(model.folder / name) for name in _TEMPLATE_FILES if (model.folder / name).exists())
 
 
 def _template_in(path: Path) -> str:
-    """A tokenizer's config may also list the markers among its tokens, though the model never thinks."""
+    """Reads the template alone, since a tokenizer's config may list the markers though the model never thinks."""
     text = read_text(path)
     with contextlib.suppress(ValueError, AttributeError, RecursionError):  # loading the tokenizer names a damaged file
         return str(json.loads(text).get("chat_template") or "") if path.suffix == ".json" else text

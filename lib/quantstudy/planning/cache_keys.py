@@ -14,7 +14,7 @@ from quantstudy.data.traces import trace_of
 from quantstudy.files import digest
 from quantstudy.hardware import Machine
 from quantstudy.models.thinking import uses_chat_template
-from quantstudy.planning.estimates.lengths import BUILTIN_CONTEXT, busiest_load, caches_prefixes
+from quantstudy.planning.memory import BUILTIN_CONTEXT, busiest_load, caches_prefixes
 from quantstudy.runs.plan import CacheKeys
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.speed.own_prompts import prompts_revision

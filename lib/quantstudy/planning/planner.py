@@ -1,38 +1,50 @@
-"""The plan of a study: every variant with its command, or why it cannot run."""
+"""The planner makes the plan of a study: every variant with its command, or why it cannot run."""
 
 import math
 import re
+from collections.abc import Iterator
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
 from quantstudy.config.flags import without_mode
 from quantstudy.config.named_files import with_files_renamed
 from quantstudy.config.scope import Scope
-from quantstudy.config.study import CONTROL, Study
+from quantstudy.config.study import CONTROL, SchemeEntry, Study
 from quantstudy.data.calibration import calibration_revision
 from quantstudy.data.log import KEPT, read_log
 from quantstudy.errors import BadInputError, Mistakes, suggest
 from quantstudy.hardware import Machine, detect_machine, vllm_build
 from quantstudy.models.checkpoint import find_files
 from quantstudy.planning.cache_keys import make_cache_keys
-from quantstudy.planning.checks.compatibility import require_sound
-from quantstudy.planning.checks.libraries import LibraryChecks
-from quantstudy.planning.estimates.lengths import check_lengths, scoring_context
-from quantstudy.planning.mixed_precision import plan_searches, take_choice
-from quantstudy.planning.notes import study_notes
-from quantstudy.planning.resolving.flags import with_flags_read
-from quantstudy.planning.resolving.inputs import check_inputs
-from quantstudy.planning.resolving.schemes import resolve_schemes
-from quantstudy.planning.resolving.tasks import gaps_in, spelt_out_tasks, tasks_for
-from quantstudy.planning.resolving.workloads import target_rate_for, workloads_for
+from quantstudy.planning.compatibility import check_variant, require_sound
+from quantstudy.planning.entries import TEMPLATE_KWARGS, check_inputs, read_entries
+from quantstudy.planning.library_checks import LibraryChecks
+from quantstudy.planning.memory import scoring_context
 from quantstudy.planning.scheduler import with_groups
+from quantstudy.planning.schemes import fitting_group_sizes, resolve_schemes, target_of, with_change
+from quantstudy.planning.scoping import (
+    check_calibration,
+    check_lengths,
+    gaps_in,
+    spelt_out_tasks,
+    target_rate_for,
+    tasks_for,
+    workloads_for,
+)
 from quantstudy.planning.servers import describe_server
 from quantstudy.planning.variants import plan_variant
 from quantstudy.processes.inspector import inspecting, require_vllm
 from quantstudy.runs.plan import Plan, Variant
-from quantstudy.schemes.mixed.search import Search
-from quantstudy.schemes.scheme import Scheme
+from quantstudy.schemes import recipes
+from quantstudy.schemes.catalogue import FP8_CAPABILITY, LIBRARIES, method_of, quantized_linears
+from quantstudy.schemes.recipes import UNQUANTIZED, Format
+from quantstudy.schemes.scheme import Packing, Scheme
+from quantstudy.schemes.search import Search, mixed_recipe, units_of
 from quantstudy.serving.devices import free_gpus
+from quantstudy.serving.environment import INT8_ACTIVATIONS
+from quantstudy.units import format_bytes
+from quantstudy.versions import TESTED_VLLM, untested_vllm
 from quantstudy.vllm_plugin.other_apis import as_chat_requests
 
 MAX_VARIANTS = 500
@@ -45,24 +57,16 @@ def make_plan(study: Study, machine: Machine | None = None) -> Plan:
     machine = _with_places(study, _choose_devices(study, machine or detect_machine()))
     if study.tasks and not machine.assumed and not find_spec("lm_eval"):
         raise BadInputError("Tasks need lm-eval. Install quantstudy with its extra, `[measure]`, or set `tasks: []`.")
-    scope = Scope(study=study, folder=study.run_folder)
+    scope = Scope(study=study, machine=machine, folder=study.run_folder)
     libraries = LibraryChecks(scope, machine)
-    _read_inputs(scope, machine, libraries)
-    schemes = resolve_schemes(scope, machine, libraries.shape_of)
+    entries = _read_inputs(scope, libraries)
+    schemes = resolve_schemes(entries, scope, libraries.shape_of)
     model = schemes[0].source
     require_sound(model, libraries)
-    for scheme in schemes:
-        libraries.resolve_settings(scheme)
-    _choose_given_modes(scope.study, schemes)
-    shortest = min(schemes, key=lambda scheme: scheme.settings.context or schemes[0].context or math.inf)
-    context = shortest.settings.context or schemes[0].context
-    scope.tasks = tasks_for(scope, model, machine, context)
-    scope.workloads = workloads_for(scope, model, machine, context)
-    scope.target_rate = target_rate_for(scope)
-    for workload in scope.workloads:
-        workload.is_billed = bool(scope.target_rate)
-    check_lengths(scope, shortest, context)
-    plan_searches(schemes, scope, machine, libraries)
+    schemes = [_with_settings_read(scheme, libraries) for scheme in schemes]
+    _choose_given_modes(scope, schemes)
+    context_length = _fill_in_work(scope, schemes)
+    schemes = [_with_search(scheme, scope, libraries) for scheme in schemes]
     reference = _find_reference(study, schemes)
     scope.untested |= gaps_in(scope, reference)
     if reference.weights.search and not reference.weights.search.bits:
@@ -71,40 +75,45 @@ def make_plan(study: Study, machine: Machine | None = None) -> Plan:
             "Give it `bits`, or name another."
         )
     if study.control:
-        schemes.insert(1, _control_for(reference))
+        summary = f"a second server of {reference.name}, for the noise floor"
+        schemes.insert(1, reference.model_copy(update={"name": CONTROL, "is_control": True, "summary": summary}))
     count = sum(len(scheme.modes) for scheme in schemes)
     if count > MAX_VARIANTS:
         raise BadInputError(
             f"{study.place('schemes')}{count} variants are more than the limit of {MAX_VARIANTS}. Split the study."
         )
-    variants = [
-        plan_variant(scheme, mode, schemes[0], scope, machine, libraries) for scheme in schemes for mode in scheme.modes
-    ]
-    ready = [variant.key for variant in variants if variant.status == "ready"]
-    if not any(key.scheme == reference.name for key in ready):  # it may fit in another of the layouts
-        names = [key.scheme for key in ready if re.fullmatch(rf"{re.escape(reference.name)}-tp\d+", key.scheme)]
-        reference = next((scheme for scheme in schemes if scheme.name in names), reference)
-    can_compare = any(key.scheme == reference.name for key in ready)
-    skipped_reference = reference.name if ready and not can_compare else None
+    variants = []
+    for place, scheme in enumerate(schemes):
+        for mode in scheme.modes:
+            schemes[place], variant = plan_variant(schemes[place], mode, schemes[0], scope, libraries)
+            variants.append(variant)
+    ready = {variant.scheme for variant in variants if variant.status == "ready"}
+    for scheme in schemes:
+        if scheme.calibration and scheme.name in ready:
+            check_calibration(scheme.calibration, model)
+    if reference.name not in ready:  # it may fit in another of the layouts
+        layouts = [scheme for scheme in schemes if re.fullmatch(rf"{re.escape(reference.name)}-tp\d+", scheme.name)]
+        reference = next((scheme for scheme in layouts if scheme.name in ready), reference)
+    can_compare = reference.name in ready
     if not can_compare or reference.weights.search:
         variants = [_without_reference(variant, schemes) for variant in variants]
-    context_length = scoring_context(scope, context)
-    scope.study = study  # as it was written, since the schemes now hold what vLLM made of its flags
+    notes = [*libraries.notes(), *_dtype_notes(scope, schemes), *_study_notes(scope, schemes)]
+    if ready and not can_compare:
+        notes.append(f"`{reference.name}` is skipped, so there will be no ratios. Name another scheme as `reference`.")
     plan = Plan(
         **dict(scope),
-        machine=machine,
         schemes=schemes,
         variants=variants,
         cache_keys=make_cache_keys(scope, machine, schemes, reference.name, context_length),
         reference=reference.name if can_compare else None,
         context_length=context_length,
-        notes=libraries.notes() + study_notes(scope, machine, schemes, skipped_reference),
+        notes=notes,
     )
     return with_groups(plan, run=None)
 
 
-def _read_inputs(scope: Scope, machine: Machine, libraries: LibraryChecks) -> None:
-    """Reads the study's log, tasks and flags. All the mistakes that need no model are named at once."""
+def _read_inputs(scope: Scope, libraries: LibraryChecks) -> list[SchemeEntry]:
+    """Reads the study's log, tasks and flags, and returns its entries. Mistakes that need no model come at once."""
     study = scope.study
     mistakes = Mistakes()
     with mistakes.noted():
@@ -119,8 +128,88 @@ def _read_inputs(scope: Scope, machine: Machine, libraries: LibraryChecks) -> No
         with mistakes.noted():
             find_files(study.model, study.revision)
     mistakes.refuse()
-    scope.study = with_flags_read(study, on_gpu=bool(machine.gpus))
-    scope.chat_template_kwargs = scope.study.chat_template_kwargs
+    scope.inherited, entries = read_entries(study, on_gpu=bool(scope.machine.gpus))
+    # The study puts its prompts into the chat template as its servers do, and so thinks if they do.
+    scope.chat_template_kwargs = scope.inherited.engine_args.get(TEMPLATE_KWARGS) or study.chat_template_kwargs
+    return entries
+
+
+def _with_settings_read(scheme: Scheme, libraries: LibraryChecks) -> Scheme:
+    """The scheme with the mode and the context that vLLM makes of the user's flags."""
+    read = scheme.model_copy(update={"settings": scheme.settings.model_copy()})
+    settings = read.settings
+    settings.context = settings.max_model_len
+    if facts := libraries.read_settings(scheme):  # if there are none, the check of each variant gives the reason
+        read.given_mode = facts["mode"]
+        read.compiles_without_graphs = facts["mode"] == "compiled" and not facts["has_graphs"]
+        if settings.flags.get("hf_overrides"):
+            settings.context = settings.max_model_len or facts["context"]
+    return read
+
+
+def _choose_given_modes(scope: Scope, schemes: list[Scheme]) -> None:
+    """Where the user gave a command or flags that choose a mode, and no `modes`, that mode is the one to measure."""
+    flags = scope.inherited.engine_args
+    modes = list[str](scope.study.modes or [])
+    if not modes and (scope.study.from_serve or without_mode(flags) != flags):
+        modes = [schemes[0].given_mode]
+    for scheme in schemes:
+        entry = scheme.entry
+        assert entry
+        if not entry.modes and without_mode(entry.engine_args) != entry.engine_args:
+            scheme.modes = [scheme.given_mode]
+        elif not entry.modes and modes:
+            scheme.modes = [mode for mode in scheme.modes if mode in modes]
+
+
+def _fill_in_work(scope: Scope, schemes: list[Scheme]) -> int:
+    """Gives the scope tasks and workloads that fit every scheme's context, and returns the context of the tasks."""
+    baseline = schemes[0]
+    shortest = min(schemes, key=lambda scheme: scheme.settings.context or baseline.context or math.inf)
+    context = shortest.settings.context or baseline.context
+    scope.tasks = tasks_for(scope, baseline, context)
+    scope.workloads = workloads_for(scope, schemes, context)
+    scope.target_rate = target_rate_for(scope)
+    for workload in scope.workloads:
+        workload.is_billed = bool(scope.target_rate)
+    check_lengths(scope, shortest, context)
+    return scoring_context(scope, context)
+
+
+def _with_search(scheme: Scheme, scope: Scope, libraries: LibraryChecks) -> Scheme:
+    """Gives an `auto` scheme the search that it has yet to make."""
+    method = method_of(scheme.weights)
+    if not (method and method.is_searched and scheme.entry):
+        return scheme
+    menu = list(_formats_for(scheme, scope, libraries.for_trying()))
+    units = units_of(quantized_linears(scheme), scheme.source.shape.hidden_size, menu)
+    search = Search(bits=scheme.entry.bits, formats=menu, units=units)
+    without_notes = scheme.model_copy(update={"notes": []})  # they are of its one group size
+    return without_notes.with_weights(search=search).labelled(search.describe())
+
+
+def _formats_for(scheme: Scheme, scope: Scope, libraries: LibraryChecks) -> Iterator[Format]:
+    """The formats that a search may choose from, smallest first: those whose own scheme could run on this machine."""
+    machine = scope.machine
+    target = target_of(scheme.weights, machine)
+    smaller_groups = [] if scheme.entry and scheme.entry.group_size else fitting_group_sizes(scheme)[1:]
+    for size in [target.group_size, *smaller_groups]:
+        yield recipes.best_int4(replace(target, group_size=size))
+
+    def can_run(stored_as: Format, ignore: list[str]) -> bool:
+        uniform = with_change(scheme, {"scheme": stored_as.like, "ignore": ignore}, scheme.source, scope)
+        _, rule = check_variant(uniform, "eager", scope, libraries, must_fit=False)
+        return not rule
+
+    wider = [recipes.W8A16, recipes.int8(machine.lacks_vnni, symmetric_activations=target.has_experts)]
+    if machine.gpus and machine.capability >= FP8_CAPABILITY:  # elsewhere it is emulated, or no better than w8a16
+        wider.append(recipes.FP8)
+    for stored_as in wider:
+        if can_run(stored_as, scheme.weights.ignore):
+            yield stored_as
+        elif target.has_experts and can_run(stored_as, [*scheme.weights.ignore, "experts"]):
+            yield stored_as.model_copy(update={"serves_experts": False})
+    yield UNQUANTIZED
 
 
 @inspecting()
@@ -129,14 +218,20 @@ def with_searches_found(plan: Plan, found: dict[str, Search]) -> Plan:
     plan = plan.model_copy(deep=True)
     libraries = LibraryChecks(plan, plan.machine)
     libraries.model = plan.model
-    for scheme in plan.schemes:
-        if search := found.get(str(plan.reference) if scheme.is_control else scheme.name):
-            take_choice(scheme, search, plan.machine)
-            for place, variant in enumerate(plan.variants):
-                if variant.scheme == scheme.name and variant.status == "ready":
-                    plan.variants[place] = plan_variant(
-                        scheme, variant.mode, plan.schemes[0], plan, plan.machine, libraries
-                    )
+    for place, scheme in enumerate(plan.schemes):
+        search = found.get(str(plan.reference) if scheme.is_control else scheme.name)
+        if not search:
+            continue
+        scheme = scheme.labelled(search.describe()).with_weights(
+            search=search,
+            recipe=mixed_recipe(search, target_of(scheme.weights, plan.machine).ignore),
+            bits=search.point(search.choice).bits,
+            packing=Packing(in_int32=any(stored_as.like == "w4a16" for stored_as in search.chosen_formats())),
+        )
+        for index, variant in enumerate(plan.variants):
+            if variant.scheme == scheme.name and variant.status == "ready":
+                scheme, plan.variants[index] = plan_variant(scheme, variant.mode, plan.schemes[0], plan, libraries)
+        plan.schemes[place] = scheme
     return with_keys_renewed(plan)
 
 
@@ -164,22 +259,8 @@ def with_servers_described(plan: Plan) -> Plan:
     """The plan with each server's command made afresh, after its folders or its machine have changed."""
     plan = plan.model_copy(deep=True)
     for variant in (variant for variant in plan.variants if variant.server):
-        variant.server = describe_server(plan.scheme(variant.scheme), variant.mode, plan.model, plan, plan.machine)
+        variant.server = describe_server(plan.scheme(variant.scheme), variant.mode, plan.model, plan)
     return plan
-
-
-def _choose_given_modes(study: Study, schemes: list[Scheme]) -> None:
-    """Where the user gave a command or flags that choose a mode, and no `modes`, that mode is the one to measure."""
-    modes = list[str](study.modes or [])
-    if not modes and (study.from_serve or without_mode(study.engine_args) != study.engine_args):
-        modes = [schemes[0].given_mode]
-    for scheme in schemes:
-        entry = scheme.entry
-        assert entry
-        if not entry.modes and without_mode(entry.engine_args) != entry.engine_args:
-            scheme.modes = [scheme.given_mode]
-        elif not entry.modes and modes:
-            scheme.modes = [mode for mode in scheme.modes if mode in modes]
 
 
 def _without_reference(variant: Variant, schemes: list[Scheme]) -> Variant:
@@ -204,13 +285,8 @@ def _find_reference(study: Study, schemes: list[Scheme]) -> Scheme:
     raise BadInputError(f"{study.place('reference')}the reference `{study.reference}` is not a scheme. {advice}")
 
 
-def _control_for(reference: Scheme) -> Scheme:
-    summary = f"a second server of {reference.name}, for the noise floor"
-    return reference.model_copy(update={"name": CONTROL, "is_control": True, "summary": summary})
-
-
 def _with_places(study: Study, machine: Machine) -> Machine:
-    """On this machine, each free GPU that can have two cores to itself. A cluster has counted its own."""
+    """Counts the places for servers: each free GPU that can have two cores to itself. A cluster counts its own."""
     if len(machine.gpus) < 2 or (study.executor == "ray" and not machine.assumed):
         return machine
     free = len(machine.gpus) if machine.assumed or study.devices else free_gpus(machine)
@@ -232,3 +308,64 @@ def _choose_devices(study: Study, machine: Machine) -> Machine:
         remedy = f"Choose from {', '.join(map(str, visible))}." if visible else "On a CPU, remove `devices`."
         raise BadInputError(f"{study.place('devices')}there is no GPU {missing[0]}. {remedy}")
     return machine.model_copy(update={"gpus": [visible[index] for index in study.devices]})
+
+
+def _dtype_notes(scope: Scope, schemes: list[Scheme]) -> Iterator[str]:
+    machine = scope.machine
+    dtype = schemes[0].weights.dtype
+    asked = [scheme for scheme in schemes if not scheme.is_fair_baseline]
+    has_fair_baseline = len(asked) < len(schemes)
+    if has_fair_baseline:
+        yield (
+            f"This processor emulates {dtype}, so the unquantized model also competes in float32. "
+            "`fair_baseline: false` leaves that out."
+        )
+    if machine.gpus and machine.capability < (8, 0) and scope.study.dtype == "auto":
+        yield "bfloat16 needs a GPU of capability 8.0, so all variants use float16."
+    elif any(scheme.weights.dtype != dtype for scheme in asked):
+        yield f"The dtypes differ: {', '.join(f'{scheme.name} uses {scheme.weights.dtype}' for scheme in asked)}."
+    else:
+        yield f"All {'other ' if has_fair_baseline else ''}variants use {dtype}."
+    if not machine.gpus and not machine.has_native_bfloat16 and dtype == "bfloat16":
+        yield "This processor emulates bfloat16, so its speeds say little about one that has it built in."
+
+
+def _study_notes(scope: Scope, schemes: list[Scheme]) -> Iterator[str]:
+    """Says which choices the plan made and which limits it saw, for a reader of the results."""
+    machine = scope.machine
+    baseline = schemes[0]
+    shape = baseline.source.shape
+    if machine.has_amx and any(scheme.weights.packing.in_int32 for scheme in schemes):
+        yield (
+            "With AMX, vLLM can round the activations of 4-bit checkpoints to int8. That is off unless `env` sets "
+            f"{INT8_ACTIVATIONS} to 1."
+        )
+    if len({gpu.name for gpu in machine.gpus}) > 1:
+        yield "The GPUs are not all alike. Choose like ones with `devices`."
+    compiled = {scheme.weights.library for scheme in schemes if machine.gpus and "compiled" in scheme.modes}
+    yield from (
+        library.compiling_note for name, library in LIBRARIES.items() if name in compiled and library.compiling_note
+    )
+    if shape.is_multimodal and not baseline.settings.serves_other_media:
+        tower = format_bytes(2 * shape.tower_parameters)
+        yield f"Only the language model is served, so {tower} of the weights, for other media, are not loaded."
+    if baseline.footprint and baseline.footprint.kv_layers < shape.layers:
+        yield f"{baseline.footprint.kv_layers} of the model's {shape.layers} layers have a KV cache."
+    if baseline.thinking_tokens:
+        yield (
+            f"The model thinks before it answers, so a generated answer gets {baseline.thinking_tokens:,} more tokens, "
+            "and is judged without its thinking. `chat_template_kwargs: {enable_thinking: false}` may turn that off."
+        )
+    if baseline.source.hub_problem and baseline.source.missing_files():
+        yield baseline.source.hub_problem
+    if baseline.source.quantization:
+        yield f"The model is quantized already ({baseline.summary}), and the baseline is that, as it is."
+    if scope.study.race and any(scheme.modes == ["compiled"] for scheme in schemes):
+        yield "A race scores a scheme in its first mode, so one that has no other is compiled. Add `eager`."
+    if version := untested_vllm():
+        yield (
+            f"vLLM {version} is untested: quantstudy has run on {' and '.join(TESTED_VLLM)}. If it lacks a hook, the "
+            "study goes on, and the report says what was not proved."
+        )
+    if machine.gpus and machine.capability >= (9, 0) and not machine.has_cuda_toolkit:
+        yield "There is no nvcc of 12.9 or newer, so vLLM is kept from kernels that need it, which may be faster."

@@ -1,4 +1,4 @@
-"""Describing a variant's server. The one that is measured is the one that is deployed."""
+"""A variant's server is described here. The one that is measured is the one that is deployed."""
 
 import math
 
@@ -7,26 +7,23 @@ from quantstudy.config.scope import Scope
 from quantstudy.files import file_name
 from quantstudy.hardware import Machine
 from quantstudy.models.checkpoint import Checkpoint
-from quantstudy.planning.estimates import memory
-from quantstudy.planning.estimates.lengths import caches_prefixes, server_length
-from quantstudy.schemes import torchao
-from quantstudy.schemes.catalogue import CATALOGUE
-from quantstudy.schemes.scheme import Scheme
-from quantstudy.schemes.server_spec import ServerSpec, Setup, tokenizer_flags
-from quantstudy.schemes.settings import ONLY_DEPLOYED
-from quantstudy.schemes.weights import Weights
+from quantstudy.planning import memory
+from quantstudy.planning.memory import caches_prefixes, server_length
+from quantstudy.schemes.catalogue import library_of, method_of
+from quantstudy.schemes.scheme import Scheme, Weights
+from quantstudy.schemes.server_spec import ONLY_DEPLOYED, ServerSpec, Setup, tokenizer_flags
 from quantstudy.serving.environment import API_KEY, cpu_threads, int4_settings, preloaded_libraries, thread_settings
 
 _LEAST_CPU_KV_GIB = 4
 
 
-def describe_server(scheme: Scheme, mode: str, model: Checkpoint, scope: Scope, machine: Machine) -> ServerSpec:
-    """`model` is the study's, whose tokenizer and chat template every scheme has."""
+def describe_server(scheme: Scheme, mode: str, model: Checkpoint, scope: Scope) -> ServerSpec:
+    """Describes the server of a scheme in a mode. `model` is the study's, whose tokenizer every scheme has."""
     settings = scheme.settings
     flags = settings.flags if mode == scheme.given_mode else without_mode(settings.flags)
-    shared = _shared(scheme, mode, scope, machine)
-    measuring = _measuring(scheme, mode, scope, machine)
-    deploying = _deploying(scheme, machine)
+    shared = _shared(scheme, mode, scope)
+    measuring = _measuring(scheme, mode, scope)
+    deploying = _deploying(scheme, scope.machine)
     shared.flags = merged(shared.flags, {name: flag for name, flag in flags.items() if name not in ONLY_DEPLOYED})
     shared.env |= {name: value for name, value in settings.env.items() if name != API_KEY}
     deploying.flags |= {name: flag for name, flag in flags.items() if name in ONLY_DEPLOYED and name != "api_key"}
@@ -45,13 +42,14 @@ def describe_server(scheme: Scheme, mode: str, model: Checkpoint, scope: Scope, 
         shared=shared,
         measuring=measuring,
         deploying=deploying,
-        needs=_needs(scheme),
-        differences=_differences(measuring, scope, machine),
+        needs=library_of(scheme.weights).needs_to_serve(scheme.weights),
+        differences=_differences(measuring, scope),
     )
 
 
-def _shared(scheme: Scheme, mode: str, scope: Scope, machine: Machine) -> Setup:
+def _shared(scheme: Scheme, mode: str, scope: Scope) -> Setup:
     settings = scheme.settings
+    machine = scope.machine
     flags: Flags = {
         "dtype": scheme.weights.dtype,
         "tensor_parallel_size": settings.tensor_parallel if settings.tensor_parallel > 1 else None,
@@ -59,7 +57,7 @@ def _shared(scheme: Scheme, mode: str, scope: Scope, machine: Machine) -> Setup:
         "kv_cache_dtype": None if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype,
         "trust_remote_code": scheme.weights.trust_remote_code or None,
         "language_model_only": scheme.source.shape.is_multimodal or None,  # the traffic is text
-        "max_num_seqs": memory.max_num_seqs(scheme, scope, machine),
+        "max_num_seqs": memory.max_num_seqs(scheme, scope),
         "default_chat_template_kwargs": scope.chat_template_kwargs or None,
     }
     if scheme.source.has_mistral_layout_too and scheme.weights.load != "checkpoint":
@@ -69,9 +67,8 @@ def _shared(scheme: Scheme, mode: str, scope: Scope, machine: Machine) -> Setup:
     flags |= for_mode.flags
     env = for_mode.env
     if machine.gpus:
-        flags = merged(flags, _kernel_args(scheme, machine)) | {
-            "gpu_memory_utilization": scope.study.gpu_memory_utilization
-        }
+        flags = merged(flags, _kernel_args(scheme, machine))
+        flags["gpu_memory_utilization"] = scope.study.gpu_memory_utilization
         env |= _kernel_environment(scheme, machine)
     elif scheme.devices > 1:
         env["OMP_NUM_THREADS"] = str(max(1, cpu_threads(machine) // scheme.devices))
@@ -87,24 +84,22 @@ def _asking_for(mode: str, machine: Machine) -> Setup:
 
 
 def _quantizing_flags(weights: Weights) -> Flags:
-    """Those that quantize on the fly. A checkpoint needs none: vLLM reads its config and picks the kernel."""
+    """The flags that quantize on the fly. A checkpoint needs none: vLLM reads its config and picks the kernel."""
     if weights.source.must_name_format:
         return {"quantization": weights.stored_format}
     if weights.load != "on-the-fly":
         return {}
-    if weights.library == "torchao":
-        return torchao.on_the_fly_args(weights)
-    return {"quantization": CATALOGUE[str(weights.method)].online_quantization}
+    return library_of(weights).on_the_fly_flags(weights, method_of(weights))
 
 
-def _measuring(scheme: Scheme, mode: str, scope: Scope, machine: Machine) -> Setup:
+def _measuring(scheme: Scheme, mode: str, scope: Scope) -> Setup:
     flags: Flags = {
         "max_model_len": server_length(scheme, scope),
         "enable_prefix_caching": caches_prefixes(scope) and scheme.settings.flags.get("enable_prefix_caching", True),
         "disable_uvicorn_access_log": True,
         "worker_extension_cls": "quantstudy.vllm_plugin.worker_extension.WorkerExtension",
     }
-    if scheme.footprint and not machine.gpus:  # until then, this server is only described in order to ask for that
+    if scheme.footprint and not scope.machine.gpus:  # until then, this server is only described to ask for that
         flags["kv_cache_memory_bytes"] = memory.cpu_cache_bytes(scheme, scope)
     if scope.study.profile:
         traces = scope.folder / "traces" / file_name(f"{scheme.name}-{mode}")
@@ -118,30 +113,23 @@ def _deploying(scheme: Scheme, machine: Machine) -> Setup:
     flags: Flags = {"revision": scheme.source.revision} if is_pinned else {}
     if machine.gpus:  # a model's whole context may need more KV cache than the GPUs have, and vLLM then exits
         return Setup(flags=flags | {"max_model_len": scheme.settings.max_model_len or "auto"})
-    env = thread_settings(machine) | (int4_settings(machine) if scheme.weights.may_pack_in_int32 else {})
+    env = thread_settings(machine) | (int4_settings(machine) if scheme.weights.packing.in_int32 else {})
     if scheme.footprint and not scheme.settings.kv_cache_bytes:  # left alone, vLLM takes most of a machine's memory
         longest = scheme.footprint.request_bytes(scheme.context or 0) / 2**30
         env["VLLM_CPU_KVCACHE_SPACE"] = str(max(_LEAST_CPU_KV_GIB, math.ceil(longest) + 1))
     return Setup(flags=flags, env=env)
 
 
-def _differences(measuring: Setup, scope: Scope, machine: Machine) -> str:
+def _differences(measuring: Setup, scope: Scope) -> str:
     ways = [] if measuring.flags["enable_prefix_caching"] else ["with the prefix cache off"]
-    ways.append(f"with only the context {'' if machine.gpus else 'and KV cache '}that the study needed")
+    ways.append(f"with only the context {'' if scope.machine.gpus else 'and KV cache '}that the study needed")
     if any(workload.sampling == "greedy" and not workload.from_log for workload in scope.workloads):
         ways.append("with greedy sampling in timing")
     if "middleware" in scope.study.from_serve.get("flags", {}):
         ways.append("without your middleware")
-    if libraries := [] if machine.gpus else [path.name for path in preloaded_libraries()]:
+    if libraries := [] if scope.machine.gpus else [path.name for path in preloaded_libraries()]:
         ways.append(f"with {' and '.join(libraries)} in LD_PRELOAD")
     return f"This is the server that was measured, except that it ran {', and '.join(ways)}."
-
-
-def _needs(scheme: Scheme) -> str:
-    if scheme.weights.packing.needs_plugin:
-        return "torchao, and quantstudy for its plugin: without it torchao refuses its own int4 config for CPUs"
-    packages = {"torchao": "torchao", "bitsandbytes": "bitsandbytes and vllm-bnb-plugin"}
-    return packages.get(scheme.weights.stored_format or "", "")
 
 
 def _kernel_args(scheme: Scheme, machine: Machine) -> Flags:

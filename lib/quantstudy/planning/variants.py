@@ -1,42 +1,49 @@
-"""One variant: its command and environment, or why it cannot run and what would let it."""
+"""A variant is planned here: its server, its limits and its notes, or why it cannot run and what would let it."""
 
+import itertools
 import json
-from collections.abc import Callable, Sequence
+import math
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
+from quantstudy.cards import Card
 from quantstudy.config.scope import Scope
+from quantstudy.config.workloads import Workload
 from quantstudy.hardware import Machine
-from quantstudy.planning.checks.compatibility import find_incompatibility
-from quantstudy.planning.checks.libraries import LibraryChecks
-from quantstudy.planning.estimates import memory
-from quantstudy.planning.estimates.lengths import server_length
-from quantstudy.planning.estimates.limits import Limits
-from quantstudy.planning.incompatibility import Change, Incompatibility
-from quantstudy.planning.notes import scheme_notes
-from quantstudy.planning.resolving.schemes import with_change
+from quantstudy.models.checkpoint import Checkpoint, format_of, microscaling_bits, weight_settings
+from quantstudy.planning import memory
+from quantstudy.planning.compatibility import check_variant
+from quantstudy.planning.library_checks import LibraryChecks
+from quantstudy.planning.schemes import with_change
 from quantstudy.planning.servers import describe_server
 from quantstudy.runs.plan import Variant
+from quantstudy.schemes.catalogue import (
+    FP4_CAPABILITY,
+    FP8_CAPABILITY,
+    library_of,
+    method_like,
+    method_of,
+    quantized_linears,
+)
+from quantstudy.schemes.library import Change, Rule
 from quantstudy.schemes.scheme import Scheme
+from quantstudy.serving.environment import INT8_ACTIVATIONS, int4_settings
 
-_MOST_STEPS = 3  # one change often uncovers the need for another
+_CHOSEN_EXPERTS = ("num_experts_per_tok", "experts_per_token", "moe_topk", "top_k_experts")
 
 
 def plan_variant(
-    scheme: Scheme, mode: str, baseline: Scheme, scope: Scope, machine: Machine, libraries: LibraryChecks
-) -> Variant:
-    def problem_after(change: Change) -> Incompatibility | None:
-        count = change.get("gpus")
-        other = machine.model_copy(update={"gpus": machine.gpus[:1] * count}) if count else machine
-        changed = with_change(scheme, change, baseline, scope, other)
-        with libraries.only_trying():
-            return find_incompatibility(changed, change.get("modes", [mode])[0], scope, other, libraries)
-
-    problem = find_incompatibility(scheme, mode, scope, machine, libraries)
+    scheme: Scheme, mode: str, baseline: Scheme, scope: Scope, libraries: LibraryChecks
+) -> tuple[Scheme, Variant]:
+    """Plans a scheme in one mode. The scheme comes back with what the libraries found out about it."""
+    scheme, rule = check_variant(scheme, mode, scope, libraries)
     variant = Variant(
         scheme=scheme.name,
         mode=mode,
-        status="skipped" if problem else "ready",
+        status="skipped" if rule else "ready",
         summary=scheme.summary,
-        notes=[] if problem else scheme_notes(scheme, mode, baseline, scope, machine),
+        notes=[] if rule else [*scheme.notes, *_kernel_notes(scheme, scope.machine), *_other_notes(scheme, baseline)],
         dtype=scheme.weights.dtype,
         group_size=scheme.weights.group_size,
         load=scheme.weights.load,
@@ -44,55 +51,54 @@ def plan_variant(
         weight_bytes=memory.weight_bytes(scheme),
         load_peak_bytes=memory.load_peak_bytes(scheme),
     )
-    if problem:
-        variant.remedy = _find_remedy(problem, problem_after)
-        variant.reason = f"{problem.reason} {variant.remedy}".strip()
-        return variant
+    if rule:
+        variant.remedy = _find_remedy(rule, scheme, mode, baseline.source, scope, libraries.for_trying())
+        variant.reason = f"{rule.reason} {variant.remedy}".strip()
+        return scheme, variant
+    machine = scope.machine
     footprint = memory.footprint(scheme)
-    length = server_length(scheme, scope)
+    length = memory.server_length(scheme, scope)
+    cache = memory.gpu_cache_bytes(scheme, mode, machine) if machine.gpus else memory.cpu_cache_bytes(scheme, scope)
     variant.kv_bytes_per_token = footprint.kv_bytes_per_token
-    variant.kv_cache_tokens = int(
-        length * footprint.requests_in(memory.cache_bytes(scheme, mode, scope, machine), length)
-    )
-    for workload in scope.workloads if machine.card else []:
-        limits = Limits(scheme, mode, workload, machine)
-        variant.least_tpot_ms[workload.name] = limits.least_tpot_ms
-        variant.most_tokens_per_second[workload.name] = limits.most_tokens_per_second
-        variant.notes += limits.out_of_reach()
-    variant.server = describe_server(scheme, mode, baseline.source, scope, machine)
-    return variant
+    variant.kv_cache_tokens = int(length * footprint.requests_in(cache, length))
+    variant.notes += _capacity_notes(scheme, cache, scope)
+    if card := machine.card:
+        for workload in scope.workloads:
+            limits = Limits(scheme, workload, card, cache)
+            variant.least_tpot_ms[workload.name] = limits.least_tpot_ms
+            variant.most_tokens_per_second[workload.name] = limits.most_tokens_per_second
+            variant.notes += limits.out_of_reach()
+    variant.server = describe_server(scheme, mode, baseline.source, scope)
+    return scheme, variant
 
 
-def _find_remedy(problem: Incompatibility, problem_after: Callable[[Change], Incompatibility | None]) -> str:
-    """What to do about a problem. Each change that is offered has been planned, and was ready.
+def _find_remedy(
+    rule: Rule, scheme: Scheme, mode: str, model: Checkpoint, scope: Scope, libraries: LibraryChecks
+) -> str:
+    """Says what to do about a rule that applies. Each change that is offered has been planned, and was ready."""
 
-    `problem_after` plans the variant again with a change.
-    """
-    seen: list[Change] = []
-
-    def first_that_works(tries: Sequence[Change], earlier: Change, steps: int) -> Change | None:
-        failed = []
-        for change in (earlier | change for change in tries):
-            if change not in seen:
-                seen.append(change)
-                further = problem_after(change)
-                if not further:
-                    return change
-                failed.append((change, further))
-        for change, further in failed if steps < _MOST_STEPS else []:
-            # Another scheme on top of other changes would no longer be this variant's remedy.
-            later = [step for options in further.tries for step in options if "scheme" not in step]
-            if found := first_that_works(later, change, steps + 1):
-                return found
+    def first_that_works(options: Sequence[Change]) -> Change | None:
+        waiting = deque(options)
+        while waiting:
+            change = waiting.popleft()
+            gpus = scope.machine.gpus[:1] * change["gpus"] if "gpus" in change else scope.machine.gpus
+            there = scope.model_copy(update={"machine": scope.machine.model_copy(update={"gpus": gpus})})
+            changed = with_change(scheme, change, model, there)
+            _, further = check_variant(changed, change.get("modes", [mode])[0], there, libraries)
+            if not further:
+                return change
+            # One change often uncovers the need for another. Each must set a new key, so the search ends.
+            steps = [step for step in itertools.chain(*further.tries) if step.keys() - change and "scheme" not in step]
+            waiting += [change | step for step in steps]
         return None
 
-    working = [change for tries in problem.tries if (change := first_that_works(tries, {}, 1))]
-    if working:
-        options = ", or ".join(map(_describe, working))
-        return f"{options[0].upper()}{options[1:]}."
-    if problem.tries:
-        return f"No setting makes it run on this machine. {problem.advice}".strip()
-    return problem.advice
+    if not rule.tries:
+        return rule.advice
+    working = dict.fromkeys(map(_describe, filter(None, map(first_that_works, rule.tries))))
+    if not working:
+        return f"No setting makes it run on this machine. {rule.advice}".strip()
+    options = ", or ".join(working)
+    return f"{options[0].upper()}{options[1:]}."
 
 
 def _describe(change: Change) -> str:
@@ -106,3 +112,171 @@ def _describe(change: Change) -> str:
     if settings:
         parts.append(f"{'with' if parts else 'set'} {' and '.join(settings)}")
     return " ".join(parts)
+
+
+def _kernel_notes(scheme: Scheme, machine: Machine) -> Iterator[str]:
+    """Says where this machine runs the scheme otherwise than its label suggests."""
+    weights = scheme.weights
+    library = library_of(weights)
+    method = method_like(weights)
+    if machine.gpus and machine.capability < _native_from(scheme):
+        kind = "FP8" if _native_from(scheme) == FP8_CAPABILITY else "FP4"
+        yield f"weight-only: this GPU has no {kind} arithmetic, so activations stay in 16 bits"
+    if weights.packing.in_int32 and machine.has_only_avx2:
+        yield "vLLM's int4 kernel needs AVX-512, so here quantstudy's plugin puts PyTorch's in its place"
+    if weights.packing.in_int32 and machine.lacks_amx and library.quantizes_experts(scheme):
+        yield "vLLM's int4 experts need AMX, so here quantstudy's plugin runs them on PyTorch's int4 kernel"
+    if weights.packing.in_int32 and machine.has_amx:
+        if (int4_settings(machine) | scheme.settings.env)[INT8_ACTIVATIONS] != "0":
+            yield "its 4-bit layers round their activations to int8"
+        elif library.quantizes_experts(scheme):
+            yield "with AMX, vLLM's int4 experts always round their activations to int8"
+    if machine.lacks_vnni and (scheme.source.quantization or {}).get("format") == "int-quantized":
+        yield "this processor has no VNNI, so vLLM's int8 sums can overflow, which costs accuracy"
+    has_int8_layers = weights.search and "w8a8" in weights.search.choice
+    if machine.lacks_vnni and (has_int8_layers or (method and method.overflows_without_vnni)):
+        yield "this processor has no VNNI, so int8 weights keep to 7 bits, or vLLM's sums would overflow"
+    yield from library.notes(scheme, machine)
+    if method and (note := method.gpu_note if machine.gpus else method.cpu_note):
+        yield note
+    if machine.gpus and scheme.settings.has_fp8_kv_cache and machine.capability[0] in (8, 12):
+        yield "on this GPU an FP8 KV cache also changes the attention kernel"
+
+
+def _native_from(scheme: Scheme) -> tuple[int, int]:
+    """The capability from which a GPU computes in the scheme's own format. Older ones run it weight-only."""
+    given = scheme.source.quantization
+    if given:
+        if microscaling_bits(given) and format_of(given) != "mxfp4":  # that one never quantizes activations
+            return FP4_CAPABILITY
+        has_float_weights = any(settings.get("type") == "float" for settings in weight_settings(given))
+        if has_float_weights or "fp8" in f"{format_of(given)} {given.get('quantization')}".lower():
+            return FP8_CAPABILITY
+    method = method_of(scheme.weights)
+    if method and method.weight_only_below:
+        return method.weight_only_below
+    return (0, 0)
+
+
+def _other_notes(scheme: Scheme, baseline: Scheme) -> Iterator[str]:
+    weights = scheme.weights
+    if (kv_cache_dtype := memory.footprint(scheme).kv_cache_dtype) != scheme.settings.kv_cache_dtype:
+        yield f"the checkpoint's own config makes the KV cache {kv_cache_dtype}"
+    if scheme.prompts_skip_quantized_cache:
+        yield "its attention does not read the quantized KV cache for a prompt, so only generated answers judge it"
+    if memory.untied_parameters(scheme):
+        yield "rotating unties the output head from the embeddings, so the model stores both"
+    if weights.search and weights.awaits_search and not weights.search.bits:
+        yield "its size is the least that the search could choose"
+    if scheme.source.dtype not in (None, weights.dtype):
+        yield f"saved in {scheme.source.dtype}, served in {weights.dtype}"
+    shapes = [scheme.source.shape, baseline.source.shape]
+    if len({(shape.layers, shape.hidden_size, shape.vocabulary) for shape in shapes}) > 1:
+        yield "its shape differs from the baseline's, whose tokenizer it is scored with: is it the same model?"
+
+
+def _capacity_notes(scheme: Scheme, cache_bytes: int, scope: Scope) -> Iterator[str]:
+    limit = memory.max_num_seqs(scheme, scope)
+    if limit and limit < memory.default_max_num_seqs(scope.machine) and not scheme.settings.max_num_seqs:
+        yield f"it runs at most {limit} requests at once, as vLLM's default leaves no room for their state"
+    if scheme.devices > 1:
+        yield f"on {scheme.devices} devices"
+    if scope.machine.gpus and scope.workloads:
+        busiest = max(scope.workloads, key=lambda workload: workload.concurrency * workload.tokens_in_flight)
+        room = int(memory.footprint(scheme).requests_in(cache_bytes, busiest.tokens_in_flight))
+        if room < busiest.concurrency:
+            yield f"its KV cache holds about {room} of the {busiest.concurrency} requests of `{busiest.name}`"
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What no server of a variant can beat at a workload, by a named card's bandwidth and arithmetic.
+
+    Attention's arithmetic, communication and all overheads count as nothing, so these are no predictions.
+    """
+
+    scheme: Scheme
+    workload: Workload
+    card: Card
+    cache_bytes: int  # of each GPU
+
+    @property
+    def least_tpot_ms(self) -> float:
+        """The least time per token, with all the requests that are sent and fit. At a rate, one is running."""
+        return 1000 * self._step_seconds(1 if self.workload.rate else self._running(self.workload.concurrency))
+
+    @property
+    def most_tokens_per_second(self) -> float:
+        """The most output, with the workload's concurrency or, at a rate, with a full KV cache."""
+        workload = self.workload
+        running = self._running(math.inf if workload.rate else workload.concurrency)
+        by_steps = running / self._step_seconds(running) * self.scheme.settings.pipeline_parallel
+        seconds_each = self._arithmetic_seconds(self._new_prompt_tokens + workload.mean_output_tokens)
+        return min(by_steps, workload.mean_output_tokens / seconds_each * self.scheme.settings.pipeline_parallel)
+
+    def out_of_reach(self) -> Iterator[str]:
+        """Notes on the aims that even these limits miss."""
+        workload = self.workload
+        slo = workload.slo
+        alone = {
+            "TPOT": (slo and slo.tpot_ms, self._step_seconds(1)),
+            "TTFT": (slo and slo.ttft_ms, self._arithmetic_seconds(self._new_prompt_tokens)),
+        }
+        for name, (most_ms, seconds) in alone.items():
+            if most_ms and 1000 * seconds > most_ms:
+                limit = f"a {name} of {1000 * seconds:.3g} ms"
+                yield f"the SLO of `{workload.name}` is out of reach: this card's limit is {limit}"
+        most_rate = self.most_tokens_per_second / workload.mean_output_tokens
+        if workload.rate and workload.rate > most_rate:
+            yield f"the rate of `{workload.name}` is out of one server's reach: its limit is {most_rate:.3g} requests/s"
+
+    @property
+    def _new_prompt_tokens(self) -> float:
+        workload = self.workload
+        if workload.prompts or (workload.trace and workload.prefix_cache):
+            return 1  # they may be short, or mostly cached
+        return workload.mean_input_tokens - workload.prefix_tokens
+
+    def _running(self, sent: float) -> float:
+        footprint = memory.footprint(self.scheme)
+        return max(1, min(sent, footprint.requests_in(self.cache_bytes, math.ceil(self._unshared_context))))
+
+    @property
+    def _unshared_context(self) -> float:
+        """The tokens that a request shares with no other, halfway through its answer."""
+        return self._new_prompt_tokens + self.workload.mean_output_tokens / 2
+
+    def _step_seconds(self, running: float) -> float:
+        """A step makes a token for each request: every weight is read once, and each request's keys and values."""
+        server = self.scheme.settings
+        footprint = memory.footprint(self.scheme)
+        cache_bytes = running * self._unshared_context * footprint.kv_bytes_per_token * server.pipeline_parallel
+        read_bytes = self._weight_bytes_read() / server.tensor_parallel + cache_bytes
+        return max(read_bytes / (self.card.gigabytes_per_second * 1e9), self._arithmetic_seconds(running))
+
+    def _weight_bytes_read(self) -> float:
+        """A step reads all weights but the towers, the input embeddings, and the experts that a token passes by."""
+        shape = self.scheme.source.shape
+        value_bytes = memory.unquantized_bytes(self.scheme) / shape.parameters
+        unread = shape.tower_parameters + shape.embedding_parameters - shape.vocabulary * shape.hidden_size
+        linear_parameters = sum(linear.parameters for linear in shape.linears)
+        linear_bytes = memory.weight_bytes(self.scheme) - (shape.parameters - linear_parameters) * value_bytes
+        idle_bytes = linear_bytes * (1 - self._active_parameters() / linear_parameters)
+        return memory.weight_bytes(self.scheme) - unread * value_bytes - idle_bytes
+
+    def _active_parameters(self) -> float:
+        config = self.scheme.source.config | (self.scheme.source.config.get("text_config") or {})
+        chosen = next((config[name] for name in _CHOSEN_EXPERTS if isinstance(config.get(name), int)), 1)
+        return sum(
+            linear.inputs
+            * linear.outputs
+            * (min(linear.count, chosen * len(linear.names)) if linear.is_expert else linear.count)
+            for linear in self.scheme.source.shape.linears
+        )
+
+    def _arithmetic_seconds(self, tokens: float) -> float:
+        method = method_of(self.scheme.weights)
+        may_quantize_activations = quantized_linears(self.scheme) and (not method or method.quantizes_activations)
+        bits = (self.scheme.weights.stored_bits or 4) if may_quantize_activations else 16
+        teraflops = max(peak for width, peak in self.card.teraflops.items() if width >= min(16, int(bits)))
+        return 2 * self._active_parameters() * tokens / (teraflops * 1e12 * self.scheme.settings.tensor_parallel)

@@ -8,6 +8,7 @@ import functools
 import json
 import multiprocessing
 import os
+import re
 import threading
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
@@ -26,6 +27,7 @@ from quantstudy.versions import provenance
 # For questions whose answer is the same on any GPU: this one refuses no model.
 CAPABLE_GPU = Gpu(index=0, name="assumed GPU", capability=(9, 0), memory_bytes=80 * 10**9)
 _PATIENCE_SECONDS = 300
+_LONGEST_REFUSAL = 400
 _ANSWERING_PACKAGES = ("inspector", "vllm_plugin", "models", "schemes")
 
 # vLLM settles on a platform once, so there is one process that pretends to have GPUs (True) and one for the CPU.
@@ -35,7 +37,7 @@ _lock = threading.Lock()
 
 
 class Answer(NamedTuple):
-    """One of three: what a library found, why it says no, or the error that kept it from judging."""
+    """An answer is one of three: what a library found, why it says no, or the error that kept it from judging."""
 
     facts: Any = None
     refusal: str | None = None
@@ -43,8 +45,9 @@ class Answer(NamedTuple):
 
     @property
     def reason(self) -> str:
-        """Why there are no facts."""
-        return self.refusal or self.error or ""
+        """Says in a sentence why there are no facts."""
+        text = re.sub(r"(?<=capability: )(\d+)(\d)", r"\1.\2", self.refusal or self.error or "")
+        return f"{text[:_LONGEST_REFUSAL].rstrip('. ')}."
 
 
 @contextlib.contextmanager
@@ -99,7 +102,7 @@ def parse_flags(words: list[str], on_gpu: bool, from_study: bool = False) -> dic
     file = _cache_file([arguments, [fingerprint(path) for path in config_files if path.is_file()]])
     if stored := read_or_set_aside(file, json.loads):
         return stored["facts"]
-    answer = _send(_request("flags", arguments, [CAPABLE_GPU] * on_gpu))
+    answer = _send(_request("flags", arguments, [CAPABLE_GPU] if on_gpu else []))
     if "facts" not in answer:
         raise usage_error("these flags", answer.get("refusal") or answer["error"])
     secrets: redaction.Secrets = {}
@@ -111,7 +114,7 @@ def parse_flags(words: list[str], on_gpu: bool, from_study: bool = False) -> dic
 
 def usage_error(what: str, reason: str) -> BadInputError:
     advice = f"Check them against `{COMMAND} exec vllm serve --help=all`."
-    return BadInputError(f"vLLM refuses {what}: {reason[:400].rstrip('. ')}. {advice}")
+    return BadInputError(f"vLLM refuses {what}: {reason[:_LONGEST_REFUSAL].rstrip('. ')}. {advice}")
 
 
 def _request(question: str, arguments: dict[str, Any], gpus: list[Gpu], env: dict[str, str] | None = None) -> Any:

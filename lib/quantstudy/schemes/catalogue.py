@@ -1,85 +1,30 @@
-"""Every scheme that quantstudy can make, and what each needs. docs/schemes.md is the same list for users."""
+"""The catalogue lists every library and every scheme that quantstudy can make. docs/schemes.md has it for users."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Literal
 
 from quantstudy.config.fields import AUTO
-from quantstudy.schemes import recipes, torchao
-from quantstudy.schemes.recipes import Target
-from quantstudy.schemes.weights import Library, Weights
+from quantstudy.models.shape import Linear
+from quantstudy.schemes import bitsandbytes, recipes, torchao
+from quantstudy.schemes.library import EITHER, Library, Method
+from quantstudy.schemes.llm_compressor import LlmCompressor
+from quantstudy.schemes.scheme import Scheme, Weights
 
-Making = Literal["on-the-fly", "checkpoint"]
-
-EITHER: tuple[Making, ...] = ("on-the-fly", "checkpoint")
-SAVED: tuple[Making, ...] = ("checkpoint",)
+LIBRARIES = {library.name: library for library in (torchao.Torchao(), LlmCompressor(), bitsandbytes.Bitsandbytes())}
 GROUP_SIZES = (128, 64, 32)
 FP8_CAPABILITY = (8, 9)  # the first GPUs with FP8 arithmetic
 FP4_CAPABILITY = (10, 0)
 MAIN_SCHEMES = ("int8wo", "int4wo", "awq", "bnb-nf4")  # for a study that names none
-
-
-@dataclass(frozen=True)
-class Method:
-    """All that is known of a scheme before there is a model. The plan reads these fields, and never its name."""
-
-    summary: str
-    library: Library
-    bits: float  # for each weight, without the scales of its group
-    recipe: Callable[[Target], dict[str, Any]]
-    cpu_loads: tuple[Making, ...] = SAVED  # the first is the default; none if a CPU cannot run it
-    gpu_loads: tuple[Making, ...] = SAVED
-    quantizes_activations: bool = False
-    grouped: bool = False
-    fixed_group_size: int | None = None  # of the format itself, which every layer's inputs must divide into
-    calibration_passes: int = 0  # about how many times as long it takes as scoring the calibration text once
-    packs_in_int32: bool = False
-    has_zero_points: bool = False
-    min_capability: tuple[int, int] = (7, 5)
-    needs_bfloat16_on_gpu: bool = False
-    needs_amx_on_cpu: bool = False
-    is_searched: bool = False
-    weight_only_below: tuple[int, int] | None = None  # on older GPUs its activations stay in 16 bits
-    online_quantization: str | None = None  # vLLM's own name for making it on the fly
-    overflows_without_vnni: bool = False
-    waits_for_gpu_uncompiled: bool = False  # which a CUDA graph cannot do
-    torchao_type: str | None = None  # a user's config of this class needs the same of a device
-    quantizing_bytes: int = 13  # that torchao takes for each weight of the layer in hand, at its peak
-    gpu_note: str | None = None
-    cpu_note: str | None = None
-
-
-def _torchao_int4(target: Target) -> dict[str, Any]:
-    if not target.on_gpu:
-        return torchao.config("PrototypeInt4WeightOnlyConfig", version=1, group_size=target.group_size)
-    # The default packing needs one more library, whose kernels are for Hopper alone. This one is part of PyTorch.
-    return torchao.config("Int4WeightOnlyConfig", group_size=target.group_size, int4_packing_format="tile_packed_to_4d")
-
-
-def _nf4(target: Target) -> dict[str, Any]:
-    """The NF4 recipe. It has the settings that vLLM uses on the fly, so that both loads hold the same weights."""
-    return {
-        "load_in_4bit": True,
-        "bnb_4bit_quant_type": "nf4",
-        "bnb_4bit_use_double_quant": True,
-        "bnb_4bit_compute_dtype": target.dtype,
-    }
-
-
 _NO_KERNEL = (
     "torchao has no GPU kernel for it, and widens each weight to 16 bits at every step, so expect it to be slower than "
     "the baseline in every mode"
 )
-
 CATALOGUE: dict[str, Method] = {
     "int8wo": Method(
         summary="torchao int8 weights",
         library="torchao",
         bits=8,
         recipe=lambda target: torchao.config("Int8WeightOnlyConfig"),
-        torchao_type="Int8WeightOnlyConfig",
-        quantizing_bytes=8,
+        config_type="Int8WeightOnlyConfig",
         gpu_note=f"{_NO_KERNEL}; `w8a16` has one",
         cpu_loads=EITHER,
         gpu_loads=EITHER,
@@ -88,9 +33,8 @@ CATALOGUE: dict[str, Method] = {
         summary="torchao int4 weights",
         library="torchao",
         bits=4,
-        recipe=_torchao_int4,
-        torchao_type="Int4WeightOnlyConfig",
-        quantizing_bytes=10,
+        recipe=torchao.int4_config,
+        config_type="Int4WeightOnlyConfig",
         cpu_loads=("on-the-fly",),  # safetensors cannot hold the CPU's packing
         gpu_loads=EITHER,
         grouped=True,
@@ -103,10 +47,9 @@ CATALOGUE: dict[str, Method] = {
         bits=8,
         quantizes_activations=True,
         recipe=lambda target: torchao.config("Int8DynamicActivationInt8WeightConfig"),
-        torchao_type="Int8DynamicActivationInt8WeightConfig",
+        config_type="Int8DynamicActivationInt8WeightConfig",
         cpu_loads=EITHER,
         gpu_loads=EITHER,
-        waits_for_gpu_uncompiled=True,
         gpu_note="for 16 tokens or fewer, eager multiplies in float32, and compiling may fail; w8a8 does neither",
     ),
     "float8wo": Method(
@@ -114,7 +57,7 @@ CATALOGUE: dict[str, Method] = {
         library="torchao",
         bits=8,
         recipe=lambda target: torchao.config("Float8WeightOnlyConfig"),
-        torchao_type="Float8WeightOnlyConfig",
+        config_type="Float8WeightOnlyConfig",
         gpu_note=f"{_NO_KERNEL}; `fp8` has one",
         cpu_loads=EITHER,
         gpu_loads=EITHER,
@@ -128,7 +71,7 @@ CATALOGUE: dict[str, Method] = {
         recipe=lambda target: torchao.config(
             "Float8DynamicActivationFloat8WeightConfig", granularity=torchao.config("PerRow", version=1)
         ),
-        torchao_type="Float8DynamicActivationFloat8WeightConfig",
+        config_type="Float8DynamicActivationFloat8WeightConfig",
         cpu_loads=(),
         gpu_loads=EITHER,
         min_capability=FP8_CAPABILITY,
@@ -157,7 +100,7 @@ CATALOGUE: dict[str, Method] = {
         summary="int4 weights, rounded by the importance of each input",
         library="llmcompressor",
         bits=4,
-        recipe=recipes.imatrix,
+        recipe=lambda target: recipes.rounded(recipes.best_int4(target), target),
         grouped=True,
         calibration_passes=7,
         packs_in_int32=True,
@@ -193,7 +136,7 @@ CATALOGUE: dict[str, Method] = {
         summary="int8 weights rounded to nearest",
         library="llmcompressor",
         bits=8,
-        recipe=recipes.w8a16,
+        recipe=lambda target: recipes.rounded(recipes.W8A16, target),
         cpu_loads=(),
         packs_in_int32=True,
     ),
@@ -261,7 +204,7 @@ CATALOGUE: dict[str, Method] = {
         summary="bitsandbytes NF4 weights",
         library="bitsandbytes",
         bits=4.5,
-        recipe=_nf4,
+        recipe=bitsandbytes.nf4,
         online_quantization="bitsandbytes",
         cpu_loads=EITHER,
         gpu_loads=EITHER,
@@ -274,7 +217,6 @@ CATALOGUE: dict[str, Method] = {
         recipe=lambda target: {"load_in_8bit": True},
     ),
 }
-
 ALIASES = {"float8": "float8dq", "nf4": "bnb-nf4", "auto-round": "autoround", "block-fp8": "fp8-block"}
 KV_FP8 = "kv-fp8"
 
@@ -293,11 +235,20 @@ def method_of(weights: Weights) -> Method | None:
 
 
 def method_like(weights: Weights) -> Method | None:
-    """Its own entry or, for any torchao config, the most demanding of those whose classes the config holds."""
+    """The catalogue's entry or, for a user's config, the most demanding of those whose classes the config holds."""
     types = {part.config.get("_type") for part in weights.parts}
-    alike = [method for method in CATALOGUE.values() if method.torchao_type in types]
+    alike = [method for method in CATALOGUE.values() if method.config_type in types]
     return method_of(weights) or max(
         alike,
-        key=lambda method: (method.min_capability, not method.cpu_loads, method.waits_for_gpu_uncompiled),
+        key=lambda method: (method.min_capability, not method.cpu_loads, method.quantizes_activations),
         default=None,
     )
+
+
+def library_of(weights: Weights) -> Library:
+    """The library in whose format the weights are served. The base class stands for any that vLLM reads by itself."""
+    return LIBRARIES.get(weights.stored_format or "", Library())
+
+
+def quantized_linears(scheme: Scheme) -> list[Linear]:
+    return library_of(scheme.weights).quantized_linears(scheme)

@@ -1,57 +1,193 @@
-"""Running llm-compressor on a recipe."""
+"""llm-compressor, which calibrates a model by a recipe and writes it as a compressed-tensors checkpoint."""
 
 import copy
 import json
 import re
+import tempfile
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
+from quantstudy.config.study import SchemeEntry
+from quantstudy.config.yaml_reader import read_yaml
 from quantstudy.data.calibration import calibration_samples
-from quantstudy.hardware import memory_bytes
-from quantstudy.schemes.loading import strict_loader
-from quantstudy.schemes.recipes import modifiers_of
-from quantstudy.schemes.weights import Weights
+from quantstudy.errors import BadInputError
+from quantstudy.files import user_path
+from quantstudy.hardware import Machine, memory_bytes
+from quantstudy.models.checkpoint import bits_of, group_size_of
+from quantstudy.models.shape import Shape, dtype_bytes
+from quantstudy.schemes import recipes
+from quantstudy.schemes.library import Library, Method, Rule, setting, strict_loader
+from quantstudy.schemes.recipes import Recipe, modifiers_of
+from quantstudy.schemes.scheme import Packing, Reach, Scheme, Weights
 
+# The families whose norms only scale, and come before each layer, so that they can be folded into its weights.
+_ROTATABLE = ("llama", "mistral", "qwen2", "qwen3")
 _LOG_TAIL_BYTES = 200_000  # more than one layer's output
 _CALIBRATION_BATCH_TOKENS = 2048
 _WORKING_BYTES = 5 * 10**9  # of main memory, beside the model
 
 
-def write_checkpoint(weights: Weights, folder: Path) -> None:
-    """Applies the recipe to the model, and saves the result in `folder`.
+class LlmCompressor(Library):
+    name = "llmcompressor"
+    packages: ClassVar = {"llmcompressor": "llmcompressor"}
+    options = ("rotate", "kv_scales")
+    needs_16_bits_on_gpu = True
 
-    The model stays in main memory, or on disk, and llm-compressor brings one layer at a time to the GPU.
-    """
+    def read_entry(self, entry: SchemeEntry, weights: Weights) -> tuple[Weights, str] | None:
+        if not entry.recipe:
+            return None
+        path = user_path(entry.recipe)
+        recipe = read_yaml(path)
+        if not isinstance(recipe, dict) or not any(str(key).endswith("_stage") for key in recipe):
+            raise BadInputError(f"{path} has no `..._stage` key. Write it as an llm-compressor YAML recipe.")
+        given = {"library": self.name, "recipe": recipes.with_ignored(recipe, weights.ignore), "load": "checkpoint"}
+        return weights.model_copy(update=given), f"llm-compressor recipe {path.name}"
+
+    def recipe_for(self, entry: SchemeEntry, plain: Recipe, shape: Shape) -> Recipe:
+        recipe = recipes.with_rotations(plain, shape) if entry.rotate else plain
+        return recipes.with_kv_scales(recipe) if entry.kv_scales else recipe
+
+    def reach(self, weights: Weights) -> Reach:
+        from compressed_tensors import ModelCompressor
+        from compressed_tensors.utils.match import match_named_modules
+        from llmcompressor.recipe import Recipe as ParsedRecipe
+
+        modifiers = ParsedRecipe.create_instance(json.dumps(weights.recipe)).modifiers
+        configs = [modifier.resolved_config for modifier in modifiers if hasattr(modifier, "resolved_config")]
+        model, shape_names = _skeleton(weights.source.shape)
+        bits = {}
+        for config in configs:
+            for scheme in config.config_groups.values():
+                for name, layer in match_named_modules(model, scheme.targets, config.ignore):
+                    if scheme.weights and name in shape_names:
+                        layer.quantization_scheme = scheme
+                        layer.quantization_status = "frozen"
+                        bits[shape_names[name]] = _stored_bits(scheme.weights)
+        if not bits:
+            return Reach(bits={})
+        compressor = ModelCompressor.from_pretrained_model(model)
+        with tempfile.TemporaryDirectory() as folder:
+            written = Path(folder, "config.json")
+            written.write_text("{}")
+            compressor.update_config(folder)
+            quantization = json.loads(written.read_text())["quantization_config"]
+        # The whole model's config would also list the ignored layers that the skeleton lacks, such as a vision tower's.
+        quantization["ignore"] += [pattern for config in configs for pattern in config.ignore or []]
+        for config in configs:
+            if config.kv_cache_scheme:  # the skeleton has no attention to carry it
+                quantization["kv_cache_scheme"] = config.kv_cache_scheme.model_dump(mode="json")
+        return Reach(bits=bits, config=quantization)
+
+    def with_reach(self, weights: Weights, reach: Reach) -> Weights:
+        """A user's recipe also gets its bits, groups and packing from the config that it would write."""
+        weights = super().with_reach(weights, reach)
+        if reach.config and not weights.method:
+            weights.bits = bits_of(reach.config)
+            weights.group_size = group_size_of(reach.config)
+            weights.packing = Packing.of_checkpoint(reach.config)
+        return weights
+
+    def working_bytes(self, weights: Weights) -> int:
+        return weights.source.shape.parameters * dtype_bytes(weights.working_dtype)
+
+    def rules(
+        self, scheme: Scheme, method: Method | None, mode: str, machine: Machine, stored: list[str]
+    ) -> list[Rule]:
+        ignore = scheme.weights.ignore
+        model_type = scheme.source.shape.model_type
+        is_beyond_plugin = method and (method.has_zero_points or method.bits != 4)
+        lacks_kernel = not machine.gpus and is_beyond_plugin and machine.lacks_amx and not find_spec("zentorch")
+        is_int8_on_cpu = not machine.gpus and method and method.overflows_without_vnni
+        return [
+            Rule(
+                scheme.weights.is_rotated and model_type not in _ROTATABLE,
+                f"Rotations are known to leave {', '.join(_ROTATABLE)} models unchanged, and this is a {model_type}.",
+                "Remove `rotate`.",
+            ),
+            Rule(
+                lacks_kernel and self.quantizes_experts(scheme),
+                "On x86-64, vLLM's kernels for such experts need AMX, which this processor lacks.",
+                "Use a GPU or a processor with AMX.",
+                [setting("scheme", "w4a16"), setting("ignore", [*ignore, "experts"])],
+            ),
+            Rule(
+                is_int8_on_cpu and any(linear.short_name == "kv_b_proj" for linear in self.quantized_linears(scheme)),
+                "Latent attention reads the weights of kv_b_proj, which vLLM's int8 kernel for CPUs gives to oneDNN.",
+                tries=[setting("ignore", [*ignore, "kv_b_proj"])],
+            ),
+        ]
+
+    def needs_to_serve(self, weights: Weights) -> str:
+        return ""  # vLLM reads compressed-tensors by itself
+
+    def write_checkpoint(self, weights: Weights, folder: Path) -> None:
+        """Applies the recipe to the model, and saves the result in `folder`.
+
+        The model stays in main memory, or on disk, and llm-compressor brings one layer at a time to the GPU.
+        """
+        import torch
+        from llmcompressor import oneshot
+        from llmcompressor.utils import load_context
+        from transformers import AutoTokenizer
+
+        _let_awq_run_without_accelerator()
+        _let_awq_skip_ignored_layers()
+        if weights.is_rotated:
+            _keep_rotations_exact()
+        trust = {"trust_remote_code": weights.trust_remote_code}
+        tokenizer = AutoTokenizer.from_pretrained(weights.source.folder, **trust)
+        calibration = _calibration_args(weights, tokenizer)
+        loader = strict_loader(weights)
+        recipe = weights.recipe or {}
+        offload = {}
+        if torch.cuda.is_available():
+            _, free_memory = memory_bytes()  # llm-compressor's own figure ignores the limit of a container or a job
+            room = {"cpu": max(0, free_memory - _WORKING_BYTES - awq_cache_bytes(weights))}
+            offload = {"device_map": "auto_offload", "offload_folder": folder.parent, "max_memory": room}
+            recipe = fitted_to_gpu(weights, free_gpu_bytes=torch.cuda.mem_get_info()[0])
+        with load_context(loader):
+            model = loader.from_pretrained(weights.source.folder, dtype=weights.working_dtype, **trust, **offload)
+        recipe_file = folder.parent / "recipe.yaml"
+        recipe_file.write_text(json.dumps(recipe))  # JSON is YAML
+        oneshot(model=model, processor=tokenizer, recipe=str(recipe_file), **calibration)
+        if weights.working_dtype != weights.dtype:
+            model.to(getattr(torch, weights.dtype))
+        if weights.is_rotated:  # they are in the weights by now, and the checkpoint is a plain one
+            del model.transform_config
+        model.save_pretrained(folder, save_compressed=True)
+        if weights.source.shape.has_experts or weights.source.shape.is_multimodal:
+            _state_ignored_as_patterns(weights, folder / "config.json")
+
+
+def _stored_bits(settings: Any) -> float:
+    """The bits of a weight, with its share of its group's scale and zero point."""
+    if not settings.group_size or settings.group_size < 0:
+        return settings.num_bits
+    scale_bits = settings.scale_dtype.itemsize * 8 if settings.scale_dtype else 16
+    zero_point_bits = 0 if settings.symmetric else settings.num_bits
+    return settings.num_bits + (scale_bits + zero_point_bits) / settings.group_size
+
+
+def _skeleton(shape: Shape) -> tuple[Any, dict[str, str]]:
+    """The model's linear layers alone, with one expert for each block, and the name that the shape has for each."""
     import torch
-    from llmcompressor import oneshot
-    from llmcompressor.utils import load_context
-    from transformers import AutoTokenizer
 
-    _let_awq_run_without_accelerator()
-    _let_awq_skip_ignored_layers()
-    if weights.is_rotated:
-        _keep_rotations_exact()
-    trust = {"trust_remote_code": weights.trust_remote_code}
-    tokenizer = AutoTokenizer.from_pretrained(weights.source.folder, **trust)
-    calibration = _calibration_args(weights, tokenizer)
-    loader = strict_loader(weights)
-    recipe = weights.recipe or {}
-    offload = {}
-    if torch.cuda.is_available():
-        _, free_memory = memory_bytes()  # llm-compressor's own figure ignores the limit of a container or a job
-        room = {"cpu": max(0, free_memory - _WORKING_BYTES - awq_cache_bytes(weights))}
-        offload = {"device_map": "auto_offload", "offload_folder": folder.parent, "max_memory": room}
-        recipe = fitted_to_gpu(weights, free_gpu_bytes=torch.cuda.mem_get_info()[0])
-    with load_context(loader):
-        model = loader.from_pretrained(weights.source.folder, dtype=weights.working_dtype, **trust, **offload)
-    oneshot(model=model, processor=tokenizer, recipe=_recipe_file(recipe, folder.parent), **calibration)
-    if weights.working_dtype != weights.dtype:
-        model.to(getattr(torch, weights.dtype))
-    if weights.is_rotated:  # they are in the weights by now, and the checkpoint is a plain one
-        del model.transform_config
-    model.save_pretrained(folder, save_compressed=True)
-    if weights.source.shape.has_experts or weights.source.shape.is_multimodal:
-        _state_ignored_as_patterns(weights, folder / "config.json")
+    model = torch.nn.Module()
+    model.lm_head = torch.nn.Linear(shape.hidden_size, shape.vocabulary, device="meta")
+    shape_names = {}
+    for linear in shape.linears:
+        for name in linear.names if linear.is_plain else []:
+            numbered = name.replace(".experts.", ".experts.0.")
+            *path, last = numbered.split(".")
+            parent = model
+            for part in path:
+                if not hasattr(parent, part):
+                    parent.add_module(part, torch.nn.Module())
+                parent = getattr(parent, part)
+            parent.add_module(last, torch.nn.Linear(linear.inputs, linear.outputs, bias=False, device="meta"))
+            shape_names[numbered] = name
+    return model, shape_names
 
 
 def awq_cache_bytes(weights: Weights) -> int:
@@ -110,19 +246,13 @@ def share_calibrated(log: Path) -> float:
 
 def _state_ignored_as_patterns(weights: Weights, path: Path) -> None:
     """Adds the recipe's patterns to a saved config's ignored layers, since vLLM names experts and towers otherwise."""
-    from llmcompressor.recipe import Recipe
+    from llmcompressor.recipe import Recipe as ParsedRecipe
 
-    modifiers = Recipe.create_instance(json.dumps(weights.recipe)).modifiers
+    modifiers = ParsedRecipe.create_instance(json.dumps(weights.recipe)).modifiers
     ignored = [name for modifier in modifiers for name in getattr(modifier, "ignore", None) or []]
     config = json.loads(path.read_text())
     config["quantization_config"]["ignore"] += [name for name in ignored if name.startswith("re:")]
     path.write_text(json.dumps(config, indent=2))
-
-
-def _recipe_file(recipe: dict[str, Any], folder: Path) -> str:
-    path = folder / "recipe.yaml"
-    path.write_text(json.dumps(recipe))  # JSON is YAML
-    return str(path)
 
 
 def _let_awq_run_without_accelerator() -> None:

@@ -1,28 +1,82 @@
-"""llm-compressor's recipes, as the content of its YAML files. docs/benchmarks.md has what each one gains."""
+"""llm-compressor's recipes, as the content of its YAML files, and the formats in which they store a layer.
+
+docs/benchmarks.md has what each recipe gains.
+"""
 
 import copy
-import json
 import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from quantstudy.models.quant_config import bits_in_name
-from quantstudy.models.shape import Shape
-from quantstudy.schemes import formats
-from quantstudy.schemes.formats import Format
-from quantstudy.schemes.layers import ROUTERS, VISION_PARTS, in_both_spellings
+from pydantic import BaseModel
+
+from quantstudy.models.shape import ROUTERS, VISION_PARTS, Shape, in_both_spellings
 
 Recipe = dict[str, Any]
 
 RECIPE_FILE = "quantstudy-recipe.json"  # in an export
-# Those whose norms only scale, and come before each layer, so that they can be folded into its weights.
-ROTATABLE = ("llama", "mistral", "qwen2", "qwen3")
-
 _DAMPENING = 0.1  # at the library's 0.01, GPTQ overfits its calibration text
 _AWQ_STEPS = 8
 _FP8_KV = {"num_bits": 8, "type": "float", "symmetric": True, "strategy": "tensor", "dynamic": False}
+_SCALE_BITS = 16
+# The library's search for a range, held to one step: twice the weights' own range, which leaves them 7 bits.
+_SEVEN_BITS = {"observer": "memoryless_mse", "observer_kwargs": {"expand": 2.0, "maxshrink": 0.001, "grid": 1000}}
+# Clips each group to the range with the least squared error, in which an input counts as much as it is active.
+_IMPORTANCE_WEIGHTED = {"observer": "imatrix_mse", "observer_kwargs": {"norm": 2.0, "grid": 40, "maxshrink": 0.4}}
+
+
+class Format(BaseModel):
+    """A way to store a layer. `weights` and `input_activations` are as compressed-tensors spells them."""
+
+    name: str
+    like: str  # the scheme that runs the same kernel
+    weights: dict[str, Any] | None = None
+    input_activations: dict[str, Any] | None = None
+    serves_experts: bool = True
+
+    def stored_bits(self, inputs: int) -> float:
+        """The bits of a weight in a layer of this width, with its share of the scales and zero points."""
+        if not self.weights:
+            return 16
+        bits = self.weights["num_bits"]
+        zero_point_bits = 0 if self.weights["symmetric"] else bits
+        return bits + (_SCALE_BITS + zero_point_bits) / self.weights.get("group_size", inputs)
+
+    def to_nearest(self) -> "Format":
+        """The same format, with ranges that need no calibration."""
+        plain = {key: value for key, value in (self.weights or {}).items() if not key.startswith("observer")}
+        return self.model_copy(update={"weights": plain})
+
+    def config_group(self, targets: list[str]) -> dict[str, Any]:
+        return {"targets": targets} | self.model_dump(include={"weights", "input_activations"}, exclude_none=True)
+
+
+def _by_channel(kind: str) -> dict[str, Any]:
+    return {"num_bits": 8, "type": kind, "symmetric": True, "strategy": "channel"}
+
+
+def _by_token(kind: str, symmetric: bool) -> dict[str, Any]:
+    return {"num_bits": 8, "type": kind, "symmetric": symmetric, "strategy": "token", "dynamic": True}
+
+
+def int4(group_size: int | None, symmetric: bool, by_importance: bool) -> Format:
+    weights = {"num_bits": 4, "type": "int", "symmetric": symmetric, "strategy": "group", "group_size": group_size}
+    if by_importance:
+        weights |= _IMPORTANCE_WEIGHTED
+    return Format(name=f"int4-{group_size}", like="w4a16", weights=weights)
+
+
+def int8(lacks_vnni: bool, symmetric_activations: bool) -> Format:
+    """int8 weights and activations. Without VNNI, sums have 16 bits, which weights of 7 bits cannot overflow."""
+    weights = _by_channel("int") | (_SEVEN_BITS if lacks_vnni else {})
+    return Format(name="w8a8", like="w8a8", weights=weights, input_activations=_by_token("int", symmetric_activations))
+
+
+UNQUANTIZED = Format(name="unquantized", like="baseline")
+W8A16 = Format(name="w8a16", like="w8a16", weights=_by_channel("int"))
+FP8 = Format(name="fp8", like="fp8", weights=_by_channel("float"), input_activations=_by_token("float", True))
 
 
 @dataclass(frozen=True)
@@ -46,25 +100,17 @@ def preset(name: str, target: Target) -> Recipe:
 
 
 def w4a16(target: Target) -> Recipe:
-    return rounded(formats.int4(target.group_size, symmetric=True, by_importance=False), target)
-
-
-def w8a16(target: Target) -> Recipe:
-    return rounded(formats.w8a16(), target)
+    return rounded(int4(target.group_size, symmetric=True, by_importance=False), target)
 
 
 def w8a8(target: Target) -> Recipe:
     if not target.lacks_vnni:
         return preset("W8A8", target)
-    return rounded(formats.w8a8(lacks_vnni=True, symmetric_activations=True), target)
-
-
-def imatrix(target: Target) -> Recipe:
-    return rounded(best_int4(target), target)
+    return rounded(int8(lacks_vnni=True, symmetric_activations=True), target)
 
 
 def awq(target: Target) -> Recipe:
-    rounding = _everywhere(formats.int4(target.group_size, symmetric=False, by_importance=True), target)
+    rounding = _everywhere(int4(target.group_size, symmetric=False, by_importance=True), target)
     return recipe(AWQModifier={"duo_scaling": True, "n_grid": _AWQ_STEPS}, QuantizationModifier=rounding)
 
 
@@ -77,20 +123,20 @@ def gptq_of(layers: dict[str, Any]) -> Recipe:
 
 
 def autoround(target: Target) -> Recipe:
-    """It is symmetric because llm-compressor drops the zero points that AutoRound tunes."""
-    layers = _everywhere(formats.int4(target.group_size, symmetric=True, by_importance=False), target)
+    """AutoRound's format is symmetric, because llm-compressor drops the zero points that AutoRound tunes."""
+    layers = _everywhere(int4(target.group_size, symmetric=True, by_importance=False), target)
     effort = {"iters": 200, "batch_size": 8} if target.on_gpu else {"iters": 50, "batch_size": 1}
     return recipe(AutoRoundModifier=layers | effort | {"enable_torch_compile": False})
 
 
 def smoothquant(target: Target) -> Recipe:
-    layers = _everywhere(formats.w8a8(target.lacks_vnni, symmetric_activations=True), target)
+    layers = _everywhere(int8(target.lacks_vnni, symmetric_activations=True), target)
     return recipe(SmoothQuantModifier={"smoothing_strength": 0.8}, GPTQModifier=layers | {"dampening_frac": _DAMPENING})
 
 
 def best_int4(target: Target) -> Format:
-    """With zero points, unless there are experts, for which fewer kernels take them."""
-    return formats.int4(target.group_size, symmetric=target.has_experts, by_importance=True)
+    """The best int4 format has zero points, unless there are experts, for which fewer kernels take them."""
+    return int4(target.group_size, symmetric=target.has_experts, by_importance=True)
 
 
 def ignored(parts: list[str]) -> list[str]:
@@ -123,8 +169,8 @@ def with_kv_scales(plain: Recipe) -> Recipe:
 def with_ignored(plain: Recipe, parts: list[str]) -> Recipe:
     changed = copy.deepcopy(plain)
     for settings in quantizers_of(changed) if parts else []:
-        own = settings.get("ignore") or []
-        settings["ignore"] = [*([own] if isinstance(own, str) else own), *ignored(parts)]
+        given = settings.get("ignore") or []
+        settings["ignore"] = [*([given] if isinstance(given, str) else given), *ignored(parts)]
     return changed
 
 
@@ -140,11 +186,3 @@ def modifiers_of(node: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
 def quantizers_of(node: Recipe) -> list[dict[str, Any]]:
     """The settings of the modifiers that give layers a format."""
     return [settings for _, settings in modifiers_of(node) if settings.keys() & {"config_groups", "scheme"}]
-
-
-def stated_bits(node: Recipe) -> float | None:
-    """The bits of a weight as a recipe's text gives them, for when llm-compressor cannot be asked."""
-    text = json.dumps(node)
-    if stated := re.search(r'"weights": {[^}]*"num_bits": (\d+)', text):
-        return int(stated[1])
-    return bits_in_name(" ".join(re.findall(r'"scheme": {?"(\w+)"', text)))

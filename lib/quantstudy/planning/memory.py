@@ -1,0 +1,242 @@
+"""Estimates of the context and the memory that a variant needs. They decide what is tried, and no report shows them."""
+
+import math
+import statistics
+from typing import NamedTuple
+
+from quantstudy.accuracy import mode_check
+from quantstudy.config.scope import Scope
+from quantstudy.config.workloads import searched_workloads
+from quantstudy.hardware import Machine
+from quantstudy.models.checkpoint import microscaling_bits
+from quantstudy.models.shape import Footprint, Linear, dtype_bytes
+from quantstudy.schemes.catalogue import library_of, quantized_linears
+from quantstudy.schemes.scheme import Scheme, Weights
+from quantstudy.schemes.search import SENSITIVITY_BATCH_TOKENS
+from quantstudy.units import GB
+
+_SCORING_EXTRA = 1  # the server must be left room to generate a token
+BUILTIN_CONTEXT = 512  # its longest paragraph is 120 words
+_TASK_CONTEXT = 4096
+_CPU_CONCURRENCY = 32
+STUDY_BYTES = int(1.8 * GB)  # the notebooks' kernels, the launcher's imports and lm-eval
+_FORKED_SERVER_BYTES = int(0.55 * GB)
+_IMPORT_BYTES = int(1.3 * GB)  # more for a server that cannot share the launcher's
+_COMPILER_BYTES = int(0.4 * GB)
+_QUANTIZER_BYTES = int(1.5 * GB)
+_GPU_RUNTIME_BYTES = int(0.45 * GB)  # what CUDA and NCCL hold outside PyTorch
+_GRAPH_BYTES = GB  # vLLM sets 0.5 to 2 GiB aside
+_SAMPLER_BYTES_PER_LOGIT = 14  # a few copies in float32; docs/planning.md says how it was fitted
+_REPACKING = 1.25  # a CPU kernel holds a layer twice while repacking it, and the allocator keeps what is freed
+_SCORED_AT_ONCE = 8
+_USUAL_ITEM_TOKENS = 1024
+_UNKNOWN_BITS = 4  # hopeful, so that a scheme of unknown size is tried
+
+
+def scoring_context(scope: Scope, context: int | None) -> int:
+    """How many tokens a model sees at once in accuracy tasks, if its servers take at most `context`."""
+    if not scope.tasks:
+        return 0
+    usual = BUILTIN_CONTEXT if all(task.is_builtin or task.is_requests for task in scope.tasks) else _TASK_CONTEXT
+    wanted = scope.study.context_length or usual
+    return min(wanted, context - _SCORING_EXTRA) if context else wanted
+
+
+def server_length(scheme: Scheme, scope: Scope) -> int:
+    """The `max_model_len` of the scheme's servers: the longest request of any task, workload or check."""
+    requests = [(task.input_tokens or 0) + 2 * (task.max_gen_tokens or 0) for task in scope.tasks if task.is_requests]
+    scoring = max([scoring_context(scope, scheme.context), *requests]) + max(_SCORING_EXTRA, scheme.thinking_tokens)
+    untimed = min(max(scoring, mode_check.CONTEXT), scheme.context or scoring + mode_check.CONTEXT)
+    return scheme.settings.max_model_len or max([untimed, *(workload.total_tokens for workload in scope.workloads)])
+
+
+def default_max_num_seqs(machine: Machine) -> int:
+    """How many requests vLLM runs at once if it is not told. tests/real holds this against vLLM."""
+    if not machine.gpus:
+        return 128
+    gpu = machine.gpus[0]
+    is_large = gpu.memory_bytes >= 70 * 2**30 and "a100" not in gpu.name.lower()
+    return 1024 if is_large else 256
+
+
+def caches_prefixes(scope: Scope) -> bool:
+    return any(workload.uses_prefix_cache for workload in scope.workloads)
+
+
+def busiest_load(scope: Scope) -> int:
+    """The most requests that any workload has in flight."""
+    return max((workload.concurrency for workload in scope.workloads), default=1)
+
+
+def search_concurrency(scope: Scope, machine: Machine | None) -> int:
+    """The most requests with which a search fills a server. On a GPU it is all that vLLM would run."""
+    return max(default_max_num_seqs(machine) if machine and machine.gpus else _CPU_CONCURRENCY, busiest_load(scope))
+
+
+def unquantized_bytes(scheme: Scheme) -> int:
+    return scheme.weights.unquantized_bytes
+
+
+def weight_bytes(scheme: Scheme) -> int:
+    """The size of the weights as they are served, with their scales and padding."""
+    if scheme.source.quantization and scheme.source.weight_file_bytes:
+        return scheme.source.weight_file_bytes
+    weights = scheme.weights
+    if (by_bits := weights.reach.parameters_by_bits) is not None:
+        saved = sum(count * (dtype_bytes(weights.dtype) - bits / 8) for bits, count in by_bits.items())
+        return int(unquantized_bytes(scheme) - saved)
+    tile = 1 if weights.reach.bits else weights.packing.tile_width  # torchao's own figure has the padding
+    size: float = unquantized_bytes(scheme) + untied_parameters(scheme) * dtype_bytes(weights.dtype)
+    for linear in quantized_linears(scheme):
+        stored_values = math.ceil(linear.inputs / tile) * tile * linear.outputs * linear.count
+        size += stored_values * _bits_with_scales(weights, linear) / 8 - linear.parameters * dtype_bytes(weights.dtype)
+    return int(size)
+
+
+def untied_parameters(scheme: Scheme) -> int:
+    """The parameters of the output head, if rotating parts it from the embeddings."""
+    shape = scheme.source.shape
+    is_tied = shape.embedding_parameters < 2 * shape.vocabulary * shape.hidden_size
+    return shape.embedding_parameters if scheme.weights.is_rotated and is_tied else 0
+
+
+def _bits_with_scales(weights: Weights, linear: Linear) -> float:
+    """The bits of one quantized weight, with its share of its group's scale and zero point."""
+    if weights.search and weights.search.bits and weights.awaits_search:
+        return weights.search.bits
+    if weights.reach.bits:
+        return statistics.mean(weights.reach.bits[name] for name in linear.names)
+    if bits := microscaling_bits(weights.source.quantization or {}):
+        return bits
+    bits = weights.stored_bits or _UNKNOWN_BITS
+    if not weights.stored_group_size:
+        return bits
+    return bits + library_of(weights).scale_bits / weights.stored_group_size
+
+
+def load_peak_bytes(scheme: Scheme) -> int:
+    """The most memory that the weights take while a server loads them. Most libraries load a layer at a time."""
+    return library_of(scheme.weights).load_peak_bytes(scheme) or weight_bytes(scheme)
+
+
+def footprint(scheme: Scheme) -> Footprint:
+    """What one device holds, for a scheme whose server vLLM has accepted."""
+    assert scheme.footprint
+    return scheme.footprint
+
+
+def cpu_cache_bytes(scheme: Scheme, scope: Scope) -> int:
+    """The size of a CPU worker's KV cache: room for the busiest workload, so that no request is pre-empted."""
+    if scheme.settings.kv_cache_bytes:
+        return scheme.settings.kv_cache_bytes
+    held = footprint(scheme)
+    length = server_length(scheme, scope)
+    loads = [workload.concurrency * held.request_bytes(workload.tokens_in_flight) for workload in scope.workloads]
+    for workload in searched_workloads(scope.workloads):
+        loads.append(search_concurrency(scope, None) * held.request_bytes(workload.tokens_in_flight))
+    for workload in scope.workloads:
+        if workload.uses_prefix_cache:  # so that no prefix is evicted before its next use
+            loads.append(2 * (workload.prefixes + workload.concurrency) * held.request_bytes(workload.tokens_in_flight))
+    scoring = _SCORED_AT_ONCE * held.request_bytes(min(length, _USUAL_ITEM_TOKENS)) if scope.tasks else 0
+    return max([2 * held.request_bytes(length), scoring, *loads]) + 2 * held.block_bytes
+
+
+def cpu_server_bytes(scheme: Scheme, mode: str, scope: Scope) -> int:
+    """The main memory that one server takes on a CPU: its processes, weights and KV cache."""
+    processes = _FORKED_SERVER_BYTES
+    if scheme.settings.env or scheme.devices > 1:
+        processes += _IMPORT_BYTES * scheme.devices
+    if mode == "compiled":
+        processes += _COMPILER_BYTES
+    on_each = cpu_cache_bytes(scheme, scope) + extra_bytes(scheme)
+    return int(processes + _REPACKING * load_peak_bytes(scheme) + on_each * scheme.devices)
+
+
+def extra_bytes(scheme: Scheme) -> float:
+    """What each device holds for a draft model, and for the LoRA slots, which vLLM allocates at its start."""
+    held = footprint(scheme)
+    degree = scheme.settings.tensor_parallel
+    widths = sum(sum(linear.shard(degree)) * linear.count for linear in scheme.source.shape.linears)
+    lora = held.lora_ranks * widths * dtype_bytes(scheme.weights.dtype)
+    return held.draft_bytes + lora / scheme.settings.pipeline_parallel
+
+
+def quantizer_bytes(scheme: Scheme) -> int:
+    """The main memory that writing the scheme's checkpoint takes."""
+    if not scheme.needs_quantizing:
+        return 0
+    return _QUANTIZER_BYTES + library_of(scheme.weights).working_bytes(scheme.weights) + weight_bytes(scheme)
+
+
+class SensitivityBytes(NamedTuple):
+    """What scoring the layers takes. On a CPU, both are of main memory."""
+
+    model: int  # in main memory
+    working: int  # on the device: the embeddings, one block, every block's input and the logits
+
+
+def sensitivity_bytes(scheme: Scheme) -> SensitivityBytes:
+    shape = scheme.source.shape
+    value_bytes = 2 if scheme.weights.working_dtype == "bfloat16" else 4
+    in_blocks = sum(linear.parameters for linear in shape.linears)
+    largest = max((linear.parameters // max(1, len(linear.blocks)) for linear in shape.linears), default=0)
+    weights = (shape.parameters - in_blocks + 2 * in_blocks // shape.layers) * value_bytes
+    rounding = 4 * largest * 4  # a few copies of one layer, in float32
+    block_outputs = sum(linear.outputs for linear in shape.linears)
+    copies = 3 + len(scheme.weights.search.formats if scheme.weights.search else [])
+    token_bytes = (shape.layers * shape.hidden_size + copies * block_outputs) * value_bytes + 4 * shape.vocabulary * 4
+    working = weights + rounding + SENSITIVITY_BATCH_TOKENS * token_bytes
+    return SensitivityBytes(_QUANTIZER_BYTES + unquantized_bytes(scheme), working)
+
+
+def usable_bytes(scope: Scope, machine: Machine) -> int:
+    """The main memory that is left for servers and quantizing."""
+    return int(min(machine.free_memory_bytes, (scope.study.memory_gb or math.inf) * GB)) - STUDY_BYTES
+
+
+def gpu_bytes(scheme: Scheme, machine: Machine) -> int:
+    """The memory of the smallest GPU that the scheme uses."""
+    return min(gpu.memory_bytes for gpu in machine.gpus[: scheme.devices])
+
+
+def gpu_cache_bytes(scheme: Scheme, mode: str, machine: Machine) -> int:
+    """The size that the user gave a GPU's KV cache, or else what is left for it."""
+    room = gpu_bytes(scheme, machine) * footprint(scheme).memory_share
+    return scheme.settings.kv_cache_bytes or int(room - gpu_bytes_taken(scheme, mode))
+
+
+def gpu_bytes_taken(scheme: Scheme, mode: str) -> float:
+    """All that a GPU holds but its KV cache: weights, activations and graphs."""
+    shape = scheme.source.shape
+    held = footprint(scheme)
+    value_bytes = dtype_bytes(scheme.weights.dtype)
+    language_bytes = weight_bytes(scheme) - shape.tower_parameters * value_bytes
+    weights = language_bytes * held.parameters / (shape.parameters - shape.tower_parameters)
+    widest = max((linear.outputs for linear in shape.linears), default=0) // scheme.settings.tensor_parallel
+    forward = held.step_tokens * (3 * widest + 4 * shape.hidden_size) * value_bytes
+    sampler = held.most_requests * shape.vocabulary * _SAMPLER_BYTES_PER_LOGIT
+    graphs = 0 if mode == "eager" else _GRAPH_BYTES
+    return _kept_on_gpu(scheme, weights) + extra_bytes(scheme) + max(forward, sampler) + graphs + _GPU_RUNTIME_BYTES
+
+
+def _kept_on_gpu(scheme: Scheme, weight_bytes: float) -> float:
+    return max(0, weight_bytes * (1 - scheme.settings.offloaded_share) - scheme.settings.offloaded_bytes)
+
+
+def max_num_seqs(scheme: Scheme, scope: Scope) -> int | None:
+    """A limit on sequences where vLLM's own will not do: it is below a workload, or its graphs would not fit."""
+    machine = scope.machine
+    busiest = busiest_load(scope)
+    if busiest > default_max_num_seqs(machine):
+        return busiest
+    held = scheme.footprint
+    if not (machine.gpus and held and held.has_recurrent_state):
+        return None
+    room = held.blocks_in(gpu_cache_bytes(scheme, "graphs", machine)) * 9 // 10  # the size is an estimate
+    return max(room, busiest) if room < default_max_num_seqs(machine) else None
+
+
+def loads_on_gpus(scheme: Scheme, machine: Machine) -> bool:
+    """Whether the weights fit while they are being loaded."""
+    peak = _kept_on_gpu(scheme, load_peak_bytes(scheme) / scheme.devices)
+    return peak + 2 * _GPU_RUNTIME_BYTES <= gpu_bytes(scheme, machine)

@@ -1,0 +1,260 @@
+"""A study's entries become schemes here, with every choice made for one model on one machine."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from quantstudy.config.fields import AUTO
+from quantstudy.config.flags import with_files
+from quantstudy.config.scope import Scope
+from quantstudy.config.study import BASELINE, FLOAT32, MODES, SchemeEntry, repeated
+from quantstudy.config.tasks import BUILTIN, LOG
+from quantstudy.data.calibration import calibration_revision
+from quantstudy.data.log import CALIBRATION, is_the_log, log_of
+from quantstudy.errors import BadInputError, at_place
+from quantstudy.files import fingerprint
+from quantstudy.hardware import Machine
+from quantstudy.models.checkpoint import Checkpoint, Inspect, describe_quantization, find_checkpoint
+from quantstudy.models.shape import Linear
+from quantstudy.models.thinking import thinking_budget
+from quantstudy.planning.memory import loads_on_gpus
+from quantstudy.schemes.catalogue import (
+    CATALOGUE,
+    FP4_CAPABILITY,
+    FP8_CAPABILITY,
+    GROUP_SIZES,
+    LIBRARIES,
+    MAIN_SCHEMES,
+    library_of,
+    quantized_linears,
+)
+from quantstudy.schemes.library import Change, Method
+from quantstudy.schemes.recipes import Target
+from quantstudy.schemes.scheme import Packing, Scheme, Weights
+from quantstudy.schemes.server_spec import Settings
+
+_FLOAT32_CALIBRATION_PARAMETERS = 2e9  # beyond this, twice the memory costs more than emulated bfloat16 does
+
+
+def resolve_schemes(entries: list[SchemeEntry], scope: Scope, inspect: Inspect) -> list[Scheme]:
+    """The study's schemes, with the baseline first."""
+    study = scope.study
+    checkpoints = _find_checkpoints(scope, entries, inspect)
+    model = checkpoints[study.model, study.revision]
+    if study.schemes is None and not model.quantization:
+        entries = [SchemeEntry(name=name, scheme=name) for name in _usual_schemes(scope.machine)]
+    baseline = next((entry for entry in entries if entry.name == BASELINE), SchemeEntry(name=BASELINE, scheme=BASELINE))
+    entries = _in_each_layout([baseline, *(entry for entry in entries if entry is not baseline)], scope)
+    dtype = _common_dtype(scope, model)
+    schemes = []
+    for entry in entries:
+        source = checkpoints[entry.checkpoint, entry.revision] if entry.checkpoint else model
+        schemes.append(_resolve(entry, source, dtype, scope))
+    if _needs_fair_baseline(scope, schemes):
+        in_float32 = {"name": FLOAT32, "engine_args": baseline.engine_args | {"dtype": FLOAT32}}
+        fair = _resolve(entries[0].model_copy(update=in_float32), model, dtype, scope)
+        schemes.append(fair.model_copy(update={"is_fair_baseline": True}))
+    thinking_tokens = thinking_budget(scope, model, bool(scope.machine.gpus))
+    return [scheme.model_copy(update={"thinking_tokens": thinking_tokens}) for scheme in schemes]
+
+
+def _usual_schemes(machine: Machine) -> list[str]:
+    """The schemes of a study that names none: the main ones, and the 8-bit ones that this hardware can compute."""
+    has_fp8 = machine.gpus and machine.capability >= FP8_CAPABILITY
+    has_int8 = machine.capability < FP4_CAPABILITY if machine.gpus else not machine.lacks_vnni
+    return [*MAIN_SCHEMES, *(name for name, suits in [("fp8", has_fp8), ("w8a8", has_int8)] if suits)]
+
+
+def _in_each_layout(entries: list[SchemeEntry], scope: Scope) -> list[SchemeEntry]:
+    """Makes an entry for each of a list's degrees of tensor parallelism. The first keeps the plain name."""
+    swept = []
+    for entry in entries:
+        degrees = entry.tensor_parallel or scope.inherited.tensor_parallel
+        for place, degree in enumerate(degrees if isinstance(degrees, list) else [degrees]):
+            name = f"{entry.name}-tp{degree}" if place else entry.name
+            swept.append(entry.model_copy(update={"tensor_parallel": degree, "name": name}))
+    if twice := repeated(entry.name for entry in swept):
+        place_of_schemes = scope.study.place("schemes")
+        raise BadInputError(f"{place_of_schemes}a layout and a scheme are both called `{twice[0]}`. Rename it.")
+    return swept
+
+
+def with_change(scheme: Scheme, change: Change, model: Checkpoint, scope: Scope) -> Scheme:
+    """The scheme as it would be if the user made this change to its entry."""
+    assert scheme.entry
+    update = {key: value for key, value in change.items() if key in SchemeEntry.model_fields}
+    dtype = change.get("dtype", scheme.weights.dtype)
+    update["engine_args"] = scheme.entry.engine_args | change.get("engine_args", {}) | {"dtype": dtype}
+    source = scheme.source
+    if "scheme" in change:
+        about_weights = ["checkpoint", "recipe", "torchao_config", "group_size", "load", "bits", "rotate", "kv_scales"]
+        update = dict.fromkeys(about_weights) | update
+        source = model
+    changed = _resolve(scheme.entry.model_copy(update=update), source, dtype, scope)
+    changed.settings.context = scheme.settings.context
+    return changed.model_copy(update={"thinking_tokens": scheme.thinking_tokens, "given_mode": scheme.given_mode})
+
+
+def _needs_fair_baseline(scope: Scope, schemes: list[Scheme]) -> bool:
+    """Whether the baseline is timed in 16 bits that the processor only emulates, where float32 can be far faster."""
+    machine = scope.machine
+    if not (scope.study.fair_baseline and scope.study.workloads) or machine.gpus or machine.has_native_bfloat16:
+        return False
+    has_one = any(
+        scheme.name == FLOAT32 or (scheme.weights.dtype == FLOAT32 and not scheme.is_quantized) for scheme in schemes
+    )
+    return not has_one and not schemes[0].is_quantized
+
+
+def _find_checkpoints(
+    scope: Scope, entries: list[SchemeEntry], inspect: Inspect
+) -> dict[tuple[str, str | None], Checkpoint]:
+    """The model and the given checkpoints, by source and revision. The hub is asked for all of them at once."""
+    sources: list[tuple[str, str | None]] = [(scope.study.model, scope.study.revision)]
+    sources += [(entry.checkpoint, entry.revision) for entry in entries if entry.checkpoint]
+    with ThreadPoolExecutor() as threads:
+        checkpoints = threads.map(lambda source: find_checkpoint(source[0], source[1], inspect), sources)
+        return dict(zip(sources, checkpoints, strict=True))
+
+
+def _common_dtype(scope: Scope, model: Checkpoint) -> str:
+    if scope.study.dtype != "auto":
+        return scope.study.dtype
+    lacks_bfloat16 = scope.machine.gpus and scope.machine.capability < (8, 0)
+    return "float16" if lacks_bfloat16 or model.dtype == "float16" else "bfloat16"
+
+
+def _resolve(entry: SchemeEntry, source: Checkpoint, dtype: str, scope: Scope) -> Scheme:
+    study = scope.study
+    flags = scope.inherited.engine_args | entry.engine_args
+    if study.from_serve and entry.scheme != BASELINE and "quantization" not in entry.engine_args:
+        for flag in ("quantization", "quantization_config"):  # the command's is the reference, which this replaces
+            flags.pop(flag, None)
+    files: dict[str, str] = {}
+    with_files(flags, lambda path: files.setdefault(path, fingerprint(Path(path))))
+    asked = str(flags.pop("dtype", "auto"))
+    dtype = {"auto": dtype, "half": "float16", "float": "float32"}.get(asked, asked)
+    kv_cache_dtype = flags.pop("kv_cache_dtype", "auto")
+    weights = Weights(
+        source=source,
+        packing=Packing.of_checkpoint(source.quantization or {}),
+        ignore=[name for name in entry.ignore if name != "lm_head"],  # no scheme touches it
+        dtype=dtype,
+        working_dtype=dtype,
+        trust_remote_code=study.trust_remote_code,
+    )
+    assert isinstance(entry.tensor_parallel, int)  # a list has become an entry for each degree
+    settings = Settings(
+        kv_cache_dtype=str(entry.kv_cache_dtype or kv_cache_dtype).lower(),
+        tensor_parallel=entry.tensor_parallel,
+        pipeline_parallel=entry.pipeline_parallel or scope.inherited.pipeline_parallel or 1,
+        flags=flags,
+        files=files,
+        env=study.env | entry.env,
+    )
+    modes = entry.modes or study.modes or (MODES if scope.machine.gpus else ["eager", "compiled"])
+    scheme = Scheme(
+        name=str(entry.name),
+        summary=describe_quantization(source.quantization) if source.quantization else f"unquantized, {dtype}",
+        weights=weights,
+        settings=settings,
+        modes=[mode for mode in MODES if mode in modes],
+        entry=entry,
+    )
+    method = CATALOGUE.get(entry.scheme or "")
+    if method:
+        _apply_method(scheme, method, entry, scope.machine)
+    with at_place(f"{study.place('schemes')}in `{scheme.name}`, "):
+        for library in LIBRARIES.values():
+            if given := library.read_entry(entry, weights):
+                scheme.weights, scheme.summary = given
+    scheme.weights = library_of(scheme.weights).laid_out(scheme.weights)
+    if entry.recipe or entry.kv_scales or (method and method.calibration_passes):
+        _calibrate(scheme.weights, entry, scope)
+    if settings.quantization and not source.quantization and not scheme.recipe:
+        scheme.summary = f"vLLM's own {settings.quantization}, on the fly"
+    if settings.kv_cache_dtype != "auto":
+        scheme.summary += f"; KV cache in {settings.kv_cache_dtype}"
+    return scheme
+
+
+def _calibrate(weights: Weights, entry: SchemeEntry, scope: Scope) -> None:
+    """Sets the weights' calibration: the study's, with the entry's own settings over it."""
+    overrides = entry.calibration.model_dump(exclude_unset=True) if entry.calibration else {}
+    weights.calibration = scope.study.calibration.model_copy(update=overrides)
+    source = weights.calibration.source
+    names_log = scope.kept_log and (source.lower() in (AUTO, LOG) or is_the_log(source, scope.study))
+    if names_log and log_of(scope).calibration_share:  # the rest of the log judges
+        share = {"source": str(Path(str(scope.kept_log)).with_name(CALIBRATION)), "column": None}
+        weights.calibration = weights.calibration.model_copy(update=share)
+    elif names_log or source.lower() in (AUTO, BUILTIN) or (source.lower() == LOG and scope.study.log):
+        weights.calibration = weights.calibration.model_copy(update={"source": BUILTIN})
+    weights.calibration_revision = calibration_revision(weights.calibration)
+    weights.seed = scope.study.seed
+    weights.add_bos = scope.study.add_bos
+    emulates_bfloat16 = not scope.machine.gpus and not scope.machine.has_native_bfloat16
+    if emulates_bfloat16 and weights.source.shape.parameters < _FLOAT32_CALIBRATION_PARAMETERS:
+        weights.working_dtype = "float32"
+
+
+def _apply_method(scheme: Scheme, method: Method, entry: SchemeEntry, machine: Machine) -> None:
+    """Fills in a new scheme from its entry in the catalogue."""
+    weights = scheme.weights
+    library = LIBRARIES[method.library]
+    weights.method = entry.scheme
+    weights.library = library.name
+    weights.bits = method.bits
+    weights.packing = Packing(in_int32=method.packs_in_int32)
+    weights.is_rotated = bool(entry.rotate)
+    scheme.summary = method.summary
+    if method.grouped:
+        weights.group_size = entry.group_size or _choose_group_size(scheme)
+        scheme.summary += f", groups of {weights.group_size}"
+    weights.recipe = library.recipe_for(entry, method.recipe(target_of(weights, machine)), weights.source.shape)
+    if entry.rotate:
+        scheme.summary += ", rotated"
+    if entry.kv_scales:
+        scheme.summary += ", with calibrated KV scales"
+    loads = method.gpu_loads if machine.gpus else method.cpu_loads
+    weights.load = entry.load or (loads or method.gpu_loads)[0]
+    if entry.load or weights.load == "checkpoint" or "checkpoint" not in loads:
+        return
+    on_the_fly = scheme.model_copy(update={"weights": library_of(weights).laid_out(weights)})
+    saved = on_the_fly.with_weights(load="checkpoint")
+    if weights.ignore and not library.ignores_on_the_fly:
+        weights.load = "checkpoint"
+    elif machine.gpus and not loads_on_gpus(on_the_fly, machine) and loads_on_gpus(saved, machine):
+        weights.load = "checkpoint"
+        scheme.notes.append("saved as a checkpoint first, since the unquantized model does not fit")
+
+
+def target_of(weights: Weights, machine: Machine) -> Target:
+    shape = weights.source.shape
+    return Target(
+        on_gpu=bool(machine.gpus),
+        dtype=weights.dtype,
+        group_size=weights.group_size,
+        ignore=[*weights.ignore, *shape.fixed_parts],
+        has_experts=shape.has_experts,
+        lacks_vnni=machine.lacks_vnni,
+    )
+
+
+def _choose_group_size(scheme: Scheme) -> int:
+    """The largest size that divides every layer, with a note if it is not the usual one."""
+    fitting = fitting_group_sizes(scheme)
+    if not fitting:
+        return GROUP_SIZES[-1]  # the variant is skipped, with the layer that even this does not divide
+    if fitting[0] != GROUP_SIZES[0]:
+        scheme.notes.append(f"group size {fitting[0]}, the largest that divides every layer")
+    return fitting[0]
+
+
+def undivided_layer(scheme: Scheme, group_size: int, tensor_parallel: int) -> Linear | None:
+    """The first quantized layer whose inputs on one device do not divide into whole groups."""
+    linears = quantized_linears(scheme)
+    return next((linear for linear in linears if scheme.shard_of(linear, tensor_parallel)[0] % group_size), None)
+
+
+def fitting_group_sizes(scheme: Scheme) -> list[int]:
+    """The group sizes that divide every quantized layer on its device, largest first."""
+    return [size for size in GROUP_SIZES if not undivided_layer(scheme, size, scheme.settings.tensor_parallel)]
