@@ -155,7 +155,7 @@ def test_torchao_checkpoints_that_vllm_would_not_load_as_saved_are_skipped(on_h1
         "share their scales": {"default": config_to_dict(ao.Float8DynamicActivationFloat8WeightConfig())},
         "mslk": {"default": config_to_dict(ao.Int4WeightOnlyConfig())},
         "An older torchao wrote it, and": "int4_weight_only",
-        "torchao cannot read its config": {"default": with_layout},
+        "An older torchao wrote it, or": {"default": with_layout},
     }
     small = configs.LLAMA_8B | {"num_hidden_layers": 2}
     folders = [config_folder(small, {"quant_method": "torchao", "quant_type": each}) for each in saved.values()]

@@ -346,7 +346,7 @@ def test_a_deployment_keeps_the_users_own_arguments(model):
     assert all(words in command for words in ["--max-num-batched-tokens 16384", "custom_ops", "BREAKABLE_CUDAGRAPH=1"])
 
 
-@pytest.mark.parametrize(("own", "length"), [({}, "auto"), ({"max_model_len": 4096}, "4096")])
+@pytest.mark.parametrize(("given", "length"), [({}, "auto"), ({"max_model_len": 4096}, "4096")])
 def test_a_deployment_on_gpus_takes_the_context_that_fits(model, given, length):
     plan = plan_for(model(configs.LLAMA_8B), "9.0,80,1", schemes=[], engine_args=given)
     assert f"--max-model-len {length}" in configs.deployed(variant(plan, "baseline", "compiled"))

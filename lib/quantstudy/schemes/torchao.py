@@ -72,7 +72,8 @@ class Torchao(Library):
     def rule_for_refusal(self, scheme: Scheme, answer: Answer) -> Rule:
         """If the trial itself failed, the variant is tried, and the proof judges it."""
         if scheme.source.quantization:
-            return Rule(answer.refusal, answer.reason, _remaking(scheme.weights))
+            age = "An older torchao wrote it, or a newer one: " if UNREADABLE in answer.reason else ""
+            return Rule(answer.refusal, f"{age}{answer.reason}", _remaking(scheme.weights))
         if UNREADABLE in answer.reason:
             raise BadInputError(f"`{scheme.name}`: {answer.reason} Write it with `config_to_dict`.")
         tries = [setting("dtype", "bfloat16"), setting("load", "on-the-fly"), layouts(scheme, scheme.devices)]
