@@ -20,9 +20,8 @@ from quantstudy.config.scope import Scope
 from quantstudy.config.study import Calibration, Study
 from quantstudy.config.tasks import BUILTIN, BUILTIN_CHAT, LOG, STANDARD_TASKS, Task
 from quantstudy.config.workloads import Workload, WorkloadEntry
-from quantstudy.data.builtin_text import calibration_conversations, calibration_paragraphs
+from quantstudy.data.builtin import calibration_conversations, calibration_paragraphs
 from quantstudy.data.calibration import calibration_entries, is_from_log, is_on_hub
-from quantstudy.data.documents import Entry
 from quantstudy.data.log import log_of
 from quantstudy.data.prompts import Prompt, read_prompts, turn_by_turn
 from quantstudy.data.questions import TURNS_MARK
@@ -265,8 +264,8 @@ def check_calibration(calibration: Calibration, model: Checkpoint) -> None:
         return  # only the `datasets` library can read it
     entries = [] if calibration.source == BUILTIN else calibration_entries(calibration)
     if has_builtin_text:
-        entries += map(Entry, calibration_conversations())
-        entries += map(Entry, calibration_paragraphs())
+        entries += map(Prompt, calibration_conversations())
+        entries += map(Prompt, calibration_paragraphs())
     most = 0
     for entry in entries:
         is_chat = not isinstance(entry.document, str)
