@@ -138,8 +138,8 @@ def test_a_users_torchao_config_has_the_size_and_the_needs_of_the_catalogues(on_
     tiled = ao.Int4WeightOnlyConfig(group_size=32, int4_packing_format="tile_packed_to_4d")
     every_layer = ao.FqnToConfig({r"re:.*\.(q|k|v|o|gate|up|down)_proj": ao.Int8WeightOnlyConfig()})
     float8 = ao.Float8DynamicActivationFloat8WeightConfig()
-    own = [torchao_entry(*pair) for pair in [("tiled", tiled), ("named", every_layer), ("float8", float8)]]
-    planned = on_h100(configs.LLAMA_8B, "A100", schemes=[*own, "int4wo-32", "int8wo"])
+    entries = [torchao_entry(*pair) for pair in [("tiled", tiled), ("named", every_layer), ("float8", float8)]]
+    planned = on_h100(configs.LLAMA_8B, "A100", schemes=[*entries, "int4wo-32", "int8wo"])
     sizes = {variant.scheme: variant.weight_bytes for variant in planned.variants if variant.status == "ready"}
     assert sizes["tiled"] == sizes["int4wo-32"] == pytest.approx(6.46e9, rel=0.002)
     assert sizes["named"] == sizes["int8wo"]

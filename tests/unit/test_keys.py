@@ -105,7 +105,7 @@ CONTENTS = [
 ]
 IN_CHAT_FORMAT = [{"chat_template_kwargs": {"style": "short"}}]
 # These need a hub, a model that thinks, or lm-eval: test_hub.py, test_thinking.py and real/test_own_tasks.py have them.
-ELSEWHERE = {"model", "serve", "revision", "thinking_tokens", "data_dir", "task_dir", "found"}
+ELSEWHERE = {"model", "serve", "revision", "thinking_tokens", "data_dir", "task_dir", "from_serve", "repeats"}
 
 
 @pytest.fixture(autouse=True)
@@ -122,7 +122,7 @@ def keys(**change):
     kinds = {"server": stored.schemes, "predictions": stored.predictions, "task": stored.tasks}
     kinds |= {"timing": stored.timings, "rate": stored.searches}
     kinds["weights"] = {name: plan.scheme(name).weights.identity for name in ("awq", "auto")}
-    found = {f"{kind} {name}": key for kind, own in kinds.items() for name, key in own.items()}
+    found = {f"{kind} {name}": key for kind, by_name in kinds.items() for name, key in by_name.items()}
     return found | {"search": _key_of(plan.scheme("auto"), plan)}
 
 

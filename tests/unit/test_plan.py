@@ -279,7 +279,7 @@ def test_packed_weights_that_a_cpu_has_no_kernel_for_are_skipped(model, stored_a
     config = configs.SMOL_135M
     given = json.loads(json.dumps(stored_as).replace('bits": 4', 'bits": 8').replace("128", "64"))
     plan = plan_for(model(config), schemes=[{"name": "given", "checkpoint": model(config, given)}])
-    assert_skipped(variant(plan, "given"), "kernel")
+    assert_skipped(variant(plan, "given"), "vLLM refuses it", "uint8b128")
 
 
 def test_int4_layers_whose_width_a_cpu_cannot_tile_are_skipped(model):

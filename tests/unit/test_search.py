@@ -140,9 +140,9 @@ def test_what_cannot_run_is_skipped_with_its_reason(model, entry, gpu, reason):
 @pytest.mark.parametrize(
     ("entry", "message"),
     [
-        ({"scheme": "gptq", "bits": 5}, "`bits` is for `scheme: auto`"),
+        ({"scheme": "gptq", "bits": 5}, "`bits` has no effect"),
         ({"scheme": "auto", "bits": 16}, "less than 16"),
-        ({"scheme": "int8wo", "rotate": True}, "`rotate` adds a step"),
+        ({"scheme": "int8wo", "rotate": True}, "`rotate` has no effect"),
         ({"scheme": "fp8", "kv_scales": True, "kv_cache_dtype": "auto"}, "in FP8"),
         ("auto", "nothing to aim at"),
         ("spinquant", "`rotate: true`"),

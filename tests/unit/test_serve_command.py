@@ -78,14 +78,14 @@ def test_values_reach_the_server_as_they_were_typed(plan_of):
     printed = configs.deployed(plan.variants[0])
     typed = ['{"enable_thinking": false}', '{"x": {"factor": 4.0}}', "name 32k", "a.First --middleware b.Second"]
     assert [words for words in typed if words not in printed] == []
-    assert plan.study.chat_template_kwargs == {"enable_thinking": False}
+    assert plan.chat_template_kwargs == {"enable_thinking": False}
 
 
 def test_a_studys_flags_take_the_same_road(tmp_path):
     flags = {"hf-overrides.X.on": False, "served_model_name": "32k", "O": 0, "disable_log_stats": False}
     plan = plan_for(write_config(tmp_path, configs.QWEN_06B), "H100", schemes=[], engine_args=flags)
     read = {"hf_overrides": {"X": {"on": False}}, "served_model_name": ["32k"], "optimization_level": "0"}
-    assert (plan.study.engine_args, plan.schemes[0].modes) == (read, ["eager"])
+    assert (plan.schemes[0].settings.flags, plan.schemes[0].modes) == (read, ["eager"])
 
 
 @pytest.mark.parametrize(("given", "trusts"), [(None, True), (False, False)])
@@ -190,4 +190,4 @@ def test_a_command_that_speculates_is_timed_on_real_text_with_its_own_sampling(t
     plan = plan_for(model, "H100", serve=f"vllm serve {model} --speculative-config '{draft}'", schemes="fp8")
     assert {(workload.real_text, workload.sampling) for workload in plan.workloads} == {(True, "own")}
     blocks = [block("a", "eager", 1, round, drafted_tokens=40, accepted_tokens=10) for round in range(3)]
-    assert next(own.value for name, own, _ in speed_metrics(blocks, None) if name == "acceptance_rate") == 0.25
+    assert next(metric.value for name, metric, _ in speed_metrics(blocks, None) if name == "acceptance_rate") == 0.25

@@ -39,7 +39,7 @@ def served(folder, template, reply="", generates=True, **settings):
     common = Settings(
         tokenizer, context_length=99, add_bos=False, concurrency=1, seed=0, divergence_tokens=0, **settings
     )
-    return ServedModel(Writer(reply), common, None, Answers(folder), None, lambda share: None, generates)
+    return ServedModel(Writer(reply), common, None, Answers(folder), None, generates)
 
 
 def ask(model, most_tokens):
@@ -87,8 +87,8 @@ def test_the_servers_have_room_to_think_unless_it_is_off(tmp_path):
     folder = configs.write_config(tmp_path, configs.QWEN_06B)
     (tmp_path / "chat_template.jinja").write_text(SWITCHED)
     thinking, silent = (
-        configs.plan_for(folder, schemes=[], tasks="gsm8k", chat_template=True, chat_template_kwargs=own)
-        for own in ({}, {"enable_thinking": "false"})
+        configs.plan_for(folder, schemes=[], tasks="gsm8k", chat_template=True, chat_template_kwargs=given)
+        for given in ({}, {"enable_thinking": "false"})
     )
     commands = [plan.variants[0].command.words for plan in (thinking, silent)]
     assert [command[command.index("--max-model-len") + 1] for command in commands] == ["12288", "4097"]

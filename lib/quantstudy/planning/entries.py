@@ -1,5 +1,6 @@
 """A study's entries are completed and checked here, as far as that needs no model. vLLM's parser reads their flags."""
 
+import re
 from pathlib import Path
 
 from quantstudy.accuracy.own_data import read_task
@@ -25,6 +26,13 @@ _SET_ELSEWHERE = {
 # The plan computes with these, so a `${NAME}` cannot stand for them.
 _MAPPINGS = ("compilation_config", "hf_overrides", "speculative_config", TEMPLATE_KWARGS)
 _NUMBERS = ("max_model_len", "max_num_seqs", "data_parallel_size", "cpu_offload_gb", *_DEGREES)
+_FORMAT_NAME = re.compile(
+    r"""(
+        w\d+a\d+ | w\d+a?fp\d | (bnb-|kv-)?(mx|nv)?(fp|nf|float)\d+(wo|dq|a\d+)? | (bnb-|kv-|mx)int\d+ | int\d+(wo|dq)
+        | int[^48] | i?q\d | exl\d | hqq | gguf | aqlm | quip | qqq | eetq | vptq | spqr
+    )(-.*)?""",
+    re.VERBOSE,
+)
 
 
 def check_inputs(study: Study) -> None:
@@ -145,10 +153,7 @@ def _complete(entry: SchemeEntry, place: str) -> SchemeEntry:
         scheme, size = split_name(scheme)
         known = [BASELINE, *CATALOGUE, KV_FP8, FLOAT32, *ALIASES]
         if scheme not in known:
-            raise BadInputError(
-                f"{place}unknown scheme `{scheme}`. {suggest(scheme, known)} For any other format, give an "
-                "llm-compressor `recipe:`, or a ready-made `checkpoint:`."
-            )
+            raise BadInputError(f"{place}unknown scheme `{scheme}`. {_advice_on(scheme, known)}")
     if size is not None and entry.group_size not in (None, size):
         raise BadInputError(f"{place}`{name}` has two group sizes, {size} and {entry.group_size}. Keep one.")
     if name == BASELINE and (scheme != BASELINE or kv_cache_dtype):
@@ -159,6 +164,18 @@ def _complete(entry: SchemeEntry, place: str) -> SchemeEntry:
     _check_options(entry, place)
     _check_ignore(entry.ignore, place)
     return entry
+
+
+def _advice_on(unknown: str, known: list[str]) -> str:
+    """Says what to write instead. A name that is spelt like a format's is no typing error, however near it is."""
+    if "/" in unknown:
+        return "For a checkpoint, write {checkpoint: ...}."
+    if unknown in ("spinquant", "quarot"):
+        return "For rotations, add `rotate: true` to a scheme, as in {scheme: w8a8, rotate: true}."
+    otherwise = "For any other format, give an llm-compressor `recipe:`, or a ready-made `checkpoint:`."
+    if _FORMAT_NAME.fullmatch(unknown):
+        return f"{otherwise} The built-in schemes are {', '.join(known)}."
+    return f"{suggest(unknown, known)} {otherwise}"
 
 
 def _name_of(entry: SchemeEntry) -> str:
