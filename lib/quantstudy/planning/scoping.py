@@ -149,7 +149,7 @@ def workloads_for(scope: Scope, schemes: list[Scheme], context: int | None) -> l
 
 
 def target_rate_for(scope: Scope) -> float | None:
-    """The study's `target_rate`, or else the rate of the busiest period in the files of the workloads that are billed."""
+    """The study's `target_rate`, or else the rate of the busiest period in the files of the billed workloads."""
     billed = [load for load in scope.workloads if load.from_log or load.slo or scope.study.price_per_hour]
     rates = [busy.rate for load in billed if (busy := busy_period_of(load, scope))]
     return scope.study.target_rate or float(f"{max(rates, default=0):.3g}") or None
