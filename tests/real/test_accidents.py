@@ -11,6 +11,7 @@ import psutil
 import pytest
 from helpers import faulty_plugin, studies
 from quantstudy.analysis.frames import Results
+from quantstudy.runs.evidence import Evidence
 
 SECRET = "zq81-invented"
 FROZEN_SECONDS = 8
@@ -78,9 +79,9 @@ def test_a_pause_and_two_deaths_cost_no_figure_and_add_none(disturbed):
     assert first.samples["e2el_ms"].max() < 1000 * FROZEN_SECONDS
     assert [len(first.blocks_of(workload.name, ("w8a8", "eager"))) for workload in first.workloads] == [8, 8, 8]
     assert set(first.figures.query("metric == 'speedup'")["basis"]) == {"paired"}
-    assert first.groups[0].pauses
+    assert any(outcome.pauses for outcome in Evidence(first.run).outcomes)
     assert [death.stage for death in first.deaths(("baseline", "eager"))] == ["timing"]
-    assert len({block.start for block in first.groups[0].blocks}) == 2  # the kernel's death stopped no server
+    assert len({block.start for block in first.blocks}) == 2  # the kernel's death stopped no server
     assert "baseline (eager) died, and is started again" in said[0]
 
 

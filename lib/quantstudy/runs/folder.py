@@ -227,9 +227,9 @@ class Run:
         """The file through which a stage's notebook tells the study what it is doing."""
         return self.folder / "logs" / "progress.json"
 
-    def announce(self, step: str, text: str, share_done: float | None = None) -> None:
+    def announce(self, step: str, text: str) -> None:
         with contextlib.suppress(OSError):  # on a full disk, the next result to be stored says so
-            self.status_file.write_text(json.dumps([step, share_done, text]))
+            self.status_file.write_text(json.dumps([step, text]))
 
     @property
     def failures_file(self) -> Path:

@@ -163,7 +163,7 @@ class Rounds:
 
     def are_enough(self) -> bool:
         """Whether the study's `rounds` are served, and then its `precision`, its time or a decision is reached."""
-        self._measurement.run.announce("timing", f"timing {self.workload.name}", self._share_done())
+        self._measurement.run.announce("timing", f"timing {self.workload.name}")
         return not self.variants or (self.number > self._first and self._reason_to_stop() is not None)
 
     def time_block(self, key: VariantKey) -> None:
@@ -227,11 +227,3 @@ class Rounds:
         for block in self._of_live_variants(self._earlier + self._new):
             seconds[block.round].append(block.seconds)
         return float(sum(map(np.mean, seconds.values())))
-
-    def _share_done(self) -> float:
-        """Of the group's timing, over all its workloads."""
-        study = self._study
-        by_time = self._seconds_each() / study.timing_seconds if study.precision else 1
-        share = min(1, self.number / study.rounds, by_time)
-        workloads = list(self._measurement.group.timed)
-        return (workloads.index(self.workload.name) + share) / len(workloads)
