@@ -117,7 +117,7 @@ def test_a_stopped_server_says_so(servers):
 
 
 def test_a_published_run_is_reproduced_elsewhere_and_a_changed_one_is_not(folder, results, tmp_path):
-    assert studies.quantstudy("publish", results.run.folder, "--to", tmp_path / "reports").returncode == 0
+    assert studies.quantstudy("publish", results.run.folder, "--with-inputs", cwd=tmp_path).returncode == 0
     (tmp_path / "empty").mkdir()
     elsewhere = {"cwd": tmp_path / "empty", "env": os.environ | {"QUANTSTUDY_CACHE": str(tmp_path / "cache")}}
     model = shutil.copytree(folder / "model", tmp_path / "copy")

@@ -146,17 +146,26 @@ def write_data_files(results: Results) -> None:
         "summary.md": markdown_summary(results),
         "verdict.json": verdict_json(results),
     }
-    _gather_lm_eval_files(results)
+    for scheme in results.schemes if results.run.manifest.format == FORMAT else []:
+        _gather_lm_eval_files(results, scheme)
     for name, text in (csv_files(results) | files | task_files(results)).items():
         write_atomically(results.run.folder / name, text)
 
 
-def _gather_lm_eval_files(results: Results) -> None:
-    """Puts lm-eval's own files of the present scores into lm_eval/SCHEME, from the folders of their passes."""
+def _gather_lm_eval_files(results: Results, scheme: str) -> None:
+    """Fills lm_eval/SCHEME from the passes of the present scores. lm-eval's tools expect one summary and one date."""
     run = results.run
-    for scheme in results.schemes if run.manifest.format == FORMAT else []:
-        shutil.rmtree(run.lm_eval(scheme), ignore_errors=True)
-        for task in results.scores[scheme].tasks if scheme in results.scores else []:
-            of_pass = run.answer_folder(scheme, task.entry) / file_name(task.task) / str(task.asked)
-            for path in of_pass.glob("*.json*"):
-                write_atomically(run.lm_eval(scheme) / path.name, path.read_bytes())
+    shutil.rmtree(run.lm_eval(scheme), ignore_errors=True)
+    tasks = results.scores[scheme].tasks if scheme in results.scores else []
+    passes = [run.answer_folder(scheme, task.entry) / file_name(task.task) / str(task.asked) for task in tasks]
+    summaries = [path for folder in passes for path in folder.glob("results_*.json")]
+    if not summaries:
+        return
+    date = max(path.stem for path in summaries).removeprefix("results_")
+    joined: dict[str, Any] = {}
+    for path in summaries:
+        for key, value in json.loads(path.read_bytes()).items():
+            joined[key] = joined.get(key, {}) | value if isinstance(value, dict) else value
+    write_atomically(run.lm_eval(scheme) / f"results_{date}.json", json.dumps(joined, indent=2))
+    for path in (path for folder in passes for path in folder.glob("samples_*.jsonl")):
+        write_atomically(run.lm_eval(scheme) / f"{path.stem.rpartition('_')[0]}_{date}.jsonl", path.read_bytes())
