@@ -10,8 +10,7 @@ from quantstudy.config.loader import check_study
 from quantstudy.data.calibration import calibration_samples
 from quantstudy.models.checkpoint import download
 from quantstudy.planning.planner import make_plan
-from quantstudy.schemes.mixed.search import SENSITIVITY_TOKENS
-from quantstudy.schemes.mixed.units import mixed_recipe
+from quantstudy.schemes.search import SENSITIVITY_TOKENS, mixed_recipe
 
 
 def ends_raised(search, bits):

@@ -1,7 +1,8 @@
 """How far does each recipe, with the default calibration, stray from the model on text that it has not seen?"""
 
 from common import MODEL, describe_kl, figure, options, recipe_entry, study, wikitext_openings
-from quantstudy.schemes import formats, recipes
+from quantstudy.schemes import recipes
+from quantstudy.schemes import recipes as formats
 
 ALL = "imatrix,gptq,awq,autoround,gptq+rotate,w8a8,smoothquant,w8a8+rotate"
 

@@ -16,7 +16,7 @@ from quantstudy.config.loader import check_study, find_study_file, read_study
 from quantstudy.errors import BadInputError, VariantsFailedError
 from quantstudy.files import user_path
 from quantstudy.hardware import detect_machine
-from quantstudy.live.server import Server, alone, compare, serve
+from quantstudy.live import Server, alone, compare, serve
 from quantstudy.report import curves, joint, mixed_precision, plots, sections, tables
 from quantstudy.report.controls import verdict_controls
 from quantstudy.report.sections import section, worst_requests

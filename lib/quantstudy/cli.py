@@ -57,7 +57,7 @@ def _study_input(command: Any) -> Any:
 
 def _read(file: str | None, serve: str | None, log: str | None) -> Any:
     from quantstudy.config.loader import check_study, find_study_file, read_study
-    from quantstudy.planning.resolving.inputs import check_inputs
+    from quantstudy.planning.entries import check_inputs
 
     given = {key: value for key, value in {"serve": serve, "log": log}.items() if value}
     if not (file or serve):
@@ -70,7 +70,7 @@ def _read(file: str | None, serve: str | None, log: str | None) -> Any:
 def study(file: str | None, serve: str | None, log: str | None) -> None:
     """Run a study and write its report."""
     installing.move_to_vllm()
-    from quantstudy.inspector.task_index import indexing_meanwhile
+    from quantstudy.data.lm_eval_tasks import indexing_meanwhile
     from quantstudy.notebooks.study_command import run_study
 
     parameters = _read(file, serve, log)
@@ -115,9 +115,9 @@ def reproduce(run: Path, files: tuple[str, ...], **overrides: str | None) -> Non
 def plan(as_json: bool, commands: bool, assume_gpu: str | None, download: bool, **given: str | None) -> None:
     """Check a study without loading any weights, and list its variants."""
     installing.move_to_vllm()
-    from quantstudy.executors.ray.nodes import machine_for
+    from quantstudy.executors.cluster import machine_for
     from quantstudy.hardware import detect_machine
-    from quantstudy.planning.describing.text import describe_plan, plan_as_json
+    from quantstudy.planning.describing import describe_plan, plan_as_json
     from quantstudy.planning.planner import make_plan
     from quantstudy.processes.inspector import inspecting
 
@@ -159,8 +159,8 @@ def report(runs: tuple[Path, ...], output: Path | None) -> None:
             return
         page = rendered.read_text(encoding="utf-8")
     else:
-        from quantstudy.analysis.joined import Runs
-        from quantstudy.report.comparison import comparison_page
+        from quantstudy.analysis.frames import Runs
+        from quantstudy.report.joint import comparison_page
 
         page = comparison_page(Runs(opened))
         output = output or opened[0].folder.parent / "comparison.html"
@@ -245,7 +245,7 @@ def check_gpu() -> None:
 @main.command()
 def schema() -> None:
     """Print the JSON Schema of study files."""
-    from quantstudy.config.schema import study_schema
+    from quantstudy.config.study import study_schema
 
     click.echo(study_schema())
 

@@ -11,7 +11,8 @@ from typing import Literal, NamedTuple
 import torch
 
 from quantstudy.hardware import Machine, detect_machine, gpu_uuids, visible_gpus
-from quantstudy.schemes.catalogue import CATALOGUE, Method
+from quantstudy.schemes.catalogue import CATALOGUE
+from quantstudy.schemes.library import Method
 from quantstudy.schemes.recipes import Target
 from quantstudy.speed.meters import metering
 from quantstudy.units import format_bytes

@@ -5,24 +5,24 @@ The notebooks import from here and from `quantstudy.api` alone, so the modules b
 
 from quantstudy.analysis.frames import Results
 from quantstudy.errors import OverBudgetError, VariantsFailedError
+from quantstudy.executors.cluster import machine_for
 from quantstudy.executors.local import Executor
-from quantstudy.executors.ray.nodes import machine_for
 from quantstudy.executors.side_by_side import LocalWorkers, SideBySide
 from quantstudy.notebooks.parameters import is_on, notebook_parameters, study_from, study_overrides
 from quantstudy.paths import notebook_path
-from quantstudy.planning.describing.text import describe_plan, describe_search, describe_work_left, shell_command
+from quantstudy.planning.describing import describe_plan, describe_search, describe_work_left, shell_command
 from quantstudy.planning.planner import make_plan
 from quantstudy.report.render import render_report
 from quantstudy.report.summary import describe_results, write_data_files
 from quantstudy.runs.folder import Run
 from quantstudy.runs.plan import Plan
-from quantstudy.schemes.inspection import planned_layers, stored_tensors
-from quantstudy.schemes.mixed.allocation import least_divergent
+from quantstudy.schemes.quantizer import planned_layers, stored_tensors
+from quantstudy.schemes.search import least_divergent
 from quantstudy.speed.turns import order_of_turns
 from quantstudy.stages.judge import Judge, check_modes, score
 from quantstudy.stages.measure import Measurement
 from quantstudy.stages.quantize import make_checkpoint
-from quantstudy.stages.search.sensitivity import score_sensitivity
+from quantstudy.stages.search import score_sensitivity
 from quantstudy.stages.stage_input import choose_scheme, join_or_start_run, plan_sensitivity
 from quantstudy.stages.start import start_run
 from quantstudy.stages.timing import Timing
@@ -87,7 +87,7 @@ def require_success(results: Results) -> None:
 def executor_for(run: Run, plan: Plan) -> Executor:
     """What runs the stages: this process, one for each free GPU, or Ray's tasks."""
     if plan.study.executor == "ray":
-        from quantstudy.executors.ray.workers import RayWorkers
+        from quantstudy.executors.ray_workers import RayWorkers
 
         return SideBySide(run, plan, RayWorkers(plan))
     if plan.machine.places > 1 and plan.groups:

@@ -7,8 +7,7 @@ from helpers.made_up_runs import record_of
 from quantstudy.analysis.closeness import BEHAVIOURS, assess, looks_at
 from quantstudy.analysis.looks import GrowingTask, next_step
 from quantstudy.config.loader import check_study
-from quantstudy.data.prompts import Prompt
-from quantstudy.data.slices import Item, RequestSet
+from quantstudy.data.requests import Item, Prompt, RequestSet
 from quantstudy.runs.records import Divergence, OwnAnswers, TaskScore
 
 STUDY = check_study({"model": "any"})

@@ -11,8 +11,7 @@ from pathlib import Path
 from aiohttp import web
 from quantstudy.processes import HOST
 from quantstudy.runs.records import VariantKey
-from quantstudy.serving.endpoint import Endpoint
-from quantstudy.serving.server import Server
+from quantstudy.serving.server import Endpoint, Server
 
 
 class Script:

@@ -11,7 +11,7 @@ from helpers.made_up_runs import block
 from quantstudy.analysis.capacity import BOUNDED, confirmation
 from quantstudy.config.loader import check_study
 from quantstudy.config.scope import Scope
-from quantstudy.data.times import busy_period
+from quantstudy.data.traces import busy_period
 from quantstudy.runs.records import VariantKey
 from quantstudy.speed import traffic
 from quantstudy.speed.search import Search

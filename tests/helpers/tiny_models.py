@@ -5,7 +5,7 @@ import shutil
 
 import torch
 import transformers
-from quantstudy.data.builtin_text import calibration_paragraphs, evaluation_paragraphs
+from quantstudy.data.builtin import calibration_paragraphs, evaluation_paragraphs
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoModelForCausalLM, LlamaConfig, MixtralConfig, PreTrainedTokenizerFast

@@ -6,7 +6,7 @@ import pytest
 from helpers import in_process, studies, tiny_models
 from quantstudy.analysis.frames import Results
 from quantstudy.config.loader import read_study
-from quantstudy.data.builtin_text import calibration_paragraphs
+from quantstudy.data.builtin import calibration_paragraphs
 from quantstudy.runs.folder import Run
 from quantstudy.schemes.catalogue import CATALOGUE
 from quantstudy.steps import require_success, write_data_files

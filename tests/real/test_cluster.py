@@ -12,8 +12,8 @@ from helpers import loopback_only, studies, tiny_models
 from helpers.tiny_models import ATTENTION_PARAMETERS, EXPERTS, HIDDEN, LAYERS, MLP_PARAMETERS, OTHER_PARAMETERS
 from quantstudy.analysis.frames import Results
 from quantstudy.cache import cache_folder
-from quantstudy.data.builtin_text import evaluation_paragraphs
-from quantstudy.executors.ray.nodes import without_api_server
+from quantstudy.data.builtin import evaluation_paragraphs
+from quantstudy.executors.cluster import without_api_server
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ import pytest
 from helpers import in_process, studies, tiny_models
 from quantstudy import steps
 from quantstudy.config.loader import check_study
-from quantstudy.data.builtin_text import evaluation_paragraphs, last_word_items, perplexity_paragraphs
-from quantstudy.report.verdict_file import verdict_json
+from quantstudy.data.builtin import evaluation_paragraphs, last_word_items, perplexity_paragraphs
+from quantstudy.report.summary import verdict_json
 
 TWIN = {"name": "twin", "scheme": "int4wo", "engine_args": {"max_num_seqs": 4}}
 LONG_DOCUMENTS = """

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from helpers import in_process, tiny_models
 from quantstudy.accuracy.passages import Passage, score_passages
-from quantstudy.schemes.loading import model_class
+from quantstudy.schemes.library import model_class
 from quantstudy.schemes.quantizer import write_checkpoint
 from quantstudy.stages.whole_group import served_alone
 

@@ -18,8 +18,8 @@ from helpers import studies
 from helpers.tiny_models import ATTENTION_PARAMETERS, MLP_PARAMETERS, OTHER_PARAMETERS
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.intervals import FEWEST_TO_TRIM
-from quantstudy.data.builtin_text import last_word_items, perplexity_paragraphs
-from quantstudy.serving.endpoint import Endpoint
+from quantstudy.data.builtin import last_word_items, perplexity_paragraphs
+from quantstudy.serving.server import Endpoint
 from scipy.stats import trim_mean
 from transformers import AutoModelForCausalLM, AutoTokenizer
 

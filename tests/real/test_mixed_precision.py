@@ -13,7 +13,7 @@ from quantstudy.errors import ExplainedError
 from quantstudy.planning.planner import make_plan
 from quantstudy.publishing.export import export_scheme
 from quantstudy.runs.folder import release
-from quantstudy.stages.search import recipes as search_stage
+from quantstudy.stages import search as search_stage
 from quantstudy.steps import start_run
 
 SETTINGS = studies.SMALL | {"modes": "eager", "tasks": "builtin_perplexity", "accuracy_budget": {"kl": 0.0005}}

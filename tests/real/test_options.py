@@ -11,10 +11,10 @@ from helpers import studies, tiny_models
 from quantstudy.analysis.frames import Results
 from quantstudy.api import serve
 from quantstudy.cache import work_folder
-from quantstudy.data.builtin_text import evaluation_paragraphs
+from quantstudy.data.builtin import evaluation_paragraphs
 from quantstudy.data.documents import cut_into_passages
 from quantstudy.errors import BadInputError
-from quantstudy.serving.endpoint import Endpoint, ServerError
+from quantstudy.serving.server import Endpoint, ServerError
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 TOKEN = "hf_" + "s3cret" * 6

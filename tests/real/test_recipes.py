@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from quantstudy.config.loader import check_study
-from quantstudy.data.builtin_text import evaluation_paragraphs
+from quantstudy.data.builtin import evaluation_paragraphs
 from quantstudy.hardware import detect_machine
 from quantstudy.planning.planner import make_plan
 from quantstudy.schemes import recipes

@@ -15,9 +15,9 @@ import pytest
 from helpers import studies
 from lm_eval.utils import get_file_datetime, get_file_task_name, get_results_filenames, get_sample_results_filenames
 from quantstudy.api import Server, compare, run_study, serve
-from quantstudy.data.builtin_text import evaluation_paragraphs
+from quantstudy.data.builtin import evaluation_paragraphs
 from quantstudy.errors import BadInputError, ExplainedError
-from quantstudy.report.lm_eval_commands import lm_eval_commands
+from quantstudy.report.deploying import lm_eval_commands
 from safetensors.torch import load_file, save_file
 from torchao.quantization import Int8WeightOnlyConfig, PerGroup
 

@@ -9,9 +9,9 @@ from quantstudy.config.loader import check_study
 from quantstudy.data.calibration import calibration_samples
 from quantstudy.hardware import detect_machine
 from quantstudy.planning.planner import make_plan
-from quantstudy.schemes.mixed.units import mixed_recipe
 from quantstudy.schemes.quantizer import write_checkpoint
-from quantstudy.stages.search.scorer import round_to_nearest, score_units
+from quantstudy.schemes.search import mixed_recipe
+from quantstudy.stages.sensitivity_scorer import round_to_nearest, score_units
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 

@@ -11,7 +11,7 @@ from quantstudy.runs.records import Layer, Proof
 from quantstudy.schemes.quantizer import write_checkpoint
 from quantstudy.serving.proof import find_mismatch
 from quantstudy.stages.whole_group import served_alone
-from quantstudy.vllm_plugin import weighing
+from quantstudy.vllm_plugin import worker_metrics as weighing
 from quantstudy.vllm_plugin.layers import describe_layers
 from torch.nn.functional import linear
 from torchao import quantization as ao

@@ -3,8 +3,8 @@
 import time
 
 from helpers import studies
+from quantstudy.analysis.decision import decide
 from quantstudy.analysis.frames import Results
-from quantstudy.analysis.verdict import decide
 
 FROZEN_SECONDS = 60
 SETTINGS = {

@@ -13,8 +13,7 @@ from pathlib import Path
 
 import pytest
 from quantstudy.analysis.accuracy import leading_metric
-from quantstudy.report.deploying import deployed, served_names
-from quantstudy.report.lm_eval_commands import lm_eval_commands
+from quantstudy.report.deploying import deployed, lm_eval_commands, served_names
 from quantstudy.serving.server import Endpoint
 
 TASKS = ["arc_easy", "wikitext", "gsm8k"]

@@ -29,7 +29,7 @@ SETTINGS = {
     "tasks": ["builtin"],
 }
 RAY = (
-    "from quantstudy.executors.ray.nodes import without_api_server; from ray.scripts.scripts import main\n"
+    "from quantstudy.executors.cluster import without_api_server; from ray.scripts.scripts import main\n"
     "with without_api_server(): main()"
 )
 

@@ -12,14 +12,14 @@ import pytest
 from helpers import studies
 from helpers.made_up_runs import empty_run, losing_reference, timed_run, wobble
 from quantstudy import steps
-from quantstudy.accuracy import item_digests
 from quantstudy.accuracy.answers import Answers, Likelihood
+from quantstudy.analysis.decision import decide
 from quantstudy.analysis.frames import Results
-from quantstudy.analysis.verdict import decide
 from quantstudy.cache import require_room
-from quantstudy.diagnosis.causes import NOT_A_NUMBER, diagnose
+from quantstudy.data import lm_eval_tasks as item_digests
+from quantstudy.diagnosis import NOT_A_NUMBER, diagnose
 from quantstudy.errors import BadInputError, DiskFullError
-from quantstudy.processes.scratch import Scratch
+from quantstudy.processes.child import Scratch
 from quantstudy.report.cautions import find_cautions
 from quantstudy.runs.evidence import Evidence
 from quantstudy.runs.folder import Run, release
@@ -162,7 +162,7 @@ def test_sockets_get_a_short_path_under_a_long_tmpdir(tmp_path, monkeypatch):
 
 
 def test_a_scratch_folder_goes_when_its_owner_is_killed():
-    code = "from quantstudy.processes.scratch import *; own = Scratch(); print(own.folder, flush=True); input()"
+    code = "from quantstudy.processes.child import *; own = Scratch(); print(own.folder, flush=True); input()"
     child = subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
     folder = child.stdout.readline().strip()
     assert shutil.disk_usage(folder)

@@ -14,7 +14,7 @@ from quantstudy.analysis.capacity import attainment, confirmation
 from quantstudy.analysis.decision import decide
 from quantstudy.analysis.frames import Results
 from quantstudy.config.workloads import Slo, WorkloadEntry
-from quantstudy.data.times import busy_period, spread
+from quantstudy.data.traces import busy_period, spread
 from quantstudy.paths import REPORTS
 from quantstudy.report.summary import markdown_summary, verdict_json
 from quantstudy.runs.records import Probe, VariantKey

@@ -5,12 +5,11 @@ import pytest
 from helpers.logs import WEATHER
 from helpers.made_up_answers import STUDY, next_look, own_score, simulate, sliced
 from helpers.made_up_runs import record_of, right_or_wrong, task_score
-from quantstudy.accuracy.answers import Call, Reply
-from quantstudy.accuracy.behaviours import behaviours_of
+from quantstudy.accuracy.answers import Call, Reply, behaviours_of
 from quantstudy.analysis.budget import judge
 from quantstudy.analysis.closeness import slice_counts, slice_kl
 from quantstudy.config.tasks import Budget
-from quantstudy.data.prompts import Prompt
+from quantstudy.data.requests import Prompt
 
 REQUESTS = sliced(4)
 

@@ -6,7 +6,7 @@ import pytest
 from helpers import configs
 from helpers.configs import plan_for, write_config
 from quantstudy.hardware import detect_machine
-from quantstudy.planning.describing.text import describe_plan, plan_as_json
+from quantstudy.planning.describing import describe_plan, plan_as_json
 
 
 def test_a_list_of_layouts_is_timed_and_scored_apart(tmp_path):

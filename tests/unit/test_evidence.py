@@ -29,7 +29,7 @@ from quantstudy.analysis.missing import cannot_win, missing
 from quantstudy.config.loader import check_study
 from quantstudy.config.tasks import Budget
 from quantstudy.errors import BadInputError
-from quantstudy.planning.describing.text import describe_plan
+from quantstudy.planning.describing import describe_plan
 from quantstudy.runs.evidence import Evidence
 from quantstudy.runs.records import TimedRounds, VariantKey
 

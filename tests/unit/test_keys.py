@@ -5,7 +5,7 @@ import json
 import pytest
 from helpers import configs, logs
 from quantstudy.config.study import Study
-from quantstudy.stages.search.recipes import _key_of
+from quantstudy.stages.search import _key_of
 
 SCHEMES = ["baseline", "awq", "tuned", "auto"]
 WEIGHTS = {"weights awq", "weights auto"}

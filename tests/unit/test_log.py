@@ -14,7 +14,7 @@ from quantstudy.data.calibration import calibration_entries, calibration_revisio
 from quantstudy.data.documents import FIELDS
 from quantstudy.data.log import keep_log, log_of
 from quantstudy.errors import BadInputError
-from quantstudy.planning.describing.text import describe_plan, plan_as_json
+from quantstudy.planning.describing import describe_plan, plan_as_json
 from quantstudy.runs.records import Failure
 from quantstudy.speed.traffic import Traffic
 

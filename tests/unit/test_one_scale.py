@@ -14,7 +14,7 @@ from quantstudy.analysis.decision import decide
 from quantstudy.api import Results, open_run, tables
 from quantstudy.config.tasks import Budget
 from quantstudy.config.workloads import Slo
-from quantstudy.data.builtin_text import perplexity_paragraphs
+from quantstudy.data.builtin import perplexity_paragraphs
 from quantstudy.report.advice import Advice
 from quantstudy.report.summary import verdict_json
 

@@ -15,8 +15,8 @@ from quantstudy.errors import BadInputError
 from quantstudy.notebooks.parameters import is_on
 from quantstudy.notebooks.study_command import parameters_of
 from quantstudy.paths import READY_STUDIES, SCHEMA
+from quantstudy.planning.entries import check_inputs
 from quantstudy.planning.planner import make_plan
-from quantstudy.planning.resolving.inputs import check_inputs
 from quantstudy.runs.plan import Plan
 
 CLEAN = "model: m\nschemes: [int8wo, bnb-nf4]\nmodes: [eager]\nlimit: 200\ntrust_remote_code: false\n"

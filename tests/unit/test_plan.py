@@ -14,15 +14,15 @@ from quantstudy.hardware import detect_machine
 from quantstudy.models.checkpoint import content_digest
 from quantstudy.paths import READY_STUDIES
 from quantstudy.planning import compatibility
-from quantstudy.planning.describing.requirements import study_requirements
-from quantstudy.planning.describing.text import describe_plan
+from quantstudy.planning.describing import describe_plan
 from quantstudy.planning.planner import make_plan
+from quantstudy.planning.work import study_requirements
 from quantstudy.processes import inspector
 from quantstudy.schemes import llm_compressor, recipes, torchao
 from quantstudy.schemes.catalogue import CATALOGUE, MAIN_SCHEMES
 from quantstudy.schemes.library import Method
 from quantstudy.schemes.scheme import Packing
-from quantstudy.serving.environment import server_environment
+from quantstudy.serving.launcher import server_environment
 from quantstudy.stages.stage_input import choose_scheme
 from tokenizers import Tokenizer, models, pre_tokenizers
 

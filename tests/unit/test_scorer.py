@@ -6,7 +6,7 @@ import pytest
 import torch
 from quantstudy.accuracy.passages import Passage, Sketches, score_passages
 from quantstudy.vllm_plugin import logprobs
-from quantstudy.vllm_plugin.kl_sketch import divergence_from, sketch_of
+from quantstudy.vllm_plugin.logprobs import divergence_from, sketch_of
 
 
 def expect(**passage):

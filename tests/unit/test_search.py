@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from quantstudy.analysis.frames import Results
 from quantstudy.config.loader import check_study
 from quantstudy.config.tasks import Budget
-from quantstudy.data.overlap import count_shared
+from quantstudy.data.calibration import count_shared
 from quantstudy.errors import BadInputError
 from quantstudy.hardware import detect_machine
 from quantstudy.models.shape import Linear
@@ -19,11 +19,10 @@ from quantstudy.planning.planner import make_plan
 from quantstudy.runs.folder import release
 from quantstudy.schemes.recipes import UNQUANTIZED, int4, int8
 from quantstudy.schemes.search import Search, Trial, cheapest, group_for, least_divergent, mixed_recipe, units_of
+from quantstudy.stages import search as search_stage
 from quantstudy.stages import start
-from quantstudy.stages.search import recipes as search_stage
-from quantstudy.stages.search.recipes import walk_the_front
-from quantstudy.stages.search.sensitivity import SearchFailedError
-from quantstudy.stages.search.trials import loads_to_time
+from quantstudy.stages.search import SearchFailedError, walk_the_front
+from quantstudy.stages.trials import loads_to_time
 from scipy import optimize
 
 MENU = [int4(128, False, True), int8(False, False), UNQUANTIZED]

@@ -6,7 +6,7 @@ from helpers.configs import plan_for, write_config
 from helpers.made_up_runs import block, outcome, timed_run
 from helpers.studies import files_holding
 from quantstudy.analysis.frames import Results
-from quantstudy.analysis.speed import speed_metrics
+from quantstudy.analysis.metrics import speed_metrics
 from quantstudy.cache import work_folder
 from quantstudy.config.loader import check_study
 from quantstudy.errors import BadInputError

@@ -13,7 +13,7 @@ from helpers.studies import ROOT
 from quantstudy import hardware
 from quantstudy.analysis.frames import Results
 from quantstudy.executors.side_by_side import LocalWorkers
-from quantstudy.planning.describing.text import describe_plan
+from quantstudy.planning.describing import describe_plan
 from quantstudy.planning.work import forecast_seconds, jobs_for
 from quantstudy.steps import executor_for
 

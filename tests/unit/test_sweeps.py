@@ -11,7 +11,7 @@ from quantstudy.api import curves, joint, open_run, open_runs, plots
 from quantstudy.config.loader import read_study
 from quantstudy.errors import BadInputError
 from quantstudy.hardware import detect_machine
-from quantstudy.live.server import plan_of_server
+from quantstudy.live import plan_of_server
 from quantstudy.planning.planner import moved_to
 from quantstudy.report.joint import comparison_page
 from quantstudy.runs.folder import Run

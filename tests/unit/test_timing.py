@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from helpers import made_up_runs
 from helpers.scripted_server import Script, as_server, serve
-from quantstudy.analysis.speed import speed_metrics
+from quantstudy.analysis.metrics import speed_metrics
 from quantstudy.config.loader import check_study
 from quantstudy.config.scope import Scope
 from quantstudy.config.workloads import Slo, WorkloadEntry

@@ -10,9 +10,8 @@ from helpers.configs import SMOL_135M, plan_for, write_config
 from helpers.scripted_server import Script, as_server, serve
 from quantstudy.data.traces import hashed_tokens, mean_rate, read_trace
 from quantstudy.errors import BadInputError
-from quantstudy.planning.describing.text import describe_plan
-from quantstudy.speed.own_prompts import tokenize_prompts
-from quantstudy.speed.traffic import Traffic
+from quantstudy.planning.describing import describe_plan
+from quantstudy.speed.traffic import Traffic, tokenize_prompts
 from quantstudy.speed.turns import BlockTimer
 
 MOONCAKE = "\n".join(

@@ -12,9 +12,8 @@ from typing import Any
 from lm_eval.loggers import EvaluationTracker
 
 from quantstudy.accuracy.answers import Answers
-from quantstudy.accuracy.metrics import score_task
 from quantstudy.accuracy.passages import sketches_for
-from quantstudy.accuracy.served_model import ServedModel, Settings
+from quantstudy.accuracy.served_model import ServedModel, Settings, score_task
 from quantstudy.accuracy.task_loader import load_tasks, load_tokenizer
 from quantstudy.analysis.looks import GrowingTask, Step
 from quantstudy.data.calibration import begins_with_bos
@@ -22,8 +21,7 @@ from quantstudy.files import file_name, read_text
 from quantstudy.processes.child import collect_garbage_rarely, serve_calls
 from quantstudy.runs.folder import Run
 from quantstudy.runs.records import Scores, TaskScore
-from quantstudy.serving.endpoint import ServerError
-from quantstudy.serving.server import Server
+from quantstudy.serving.server import Server, ServerError
 from quantstudy.versions import installed_version
 
 

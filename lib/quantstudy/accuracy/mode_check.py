@@ -8,7 +8,7 @@ import numpy as np
 from quantstudy.accuracy.passages import Passage, Sketches, score_passages
 from quantstudy.data.builtin import evaluation_paragraphs
 from quantstudy.runs.records import Check, Continuation
-from quantstudy.serving.endpoint import Endpoint
+from quantstudy.serving.server import Endpoint
 
 PROMPTS = [
     "The three largest cities in France are",

@@ -16,8 +16,7 @@ from quantstudy.accuracy.answers import Answers, Likelihood
 from quantstudy.files import digest, own_files
 from quantstudy.runs.folder import Run
 from quantstudy.runs.records import Divergence
-from quantstudy.serving.endpoint import Endpoint, ServerError
-from quantstudy.serving.server import Server
+from quantstudy.serving.server import Endpoint, Server, ServerError
 
 _RESAMPLES = 200
 _BATCH_TOKENS = 8192

@@ -12,13 +12,12 @@ from quantstudy.accuracy.passages import Passage, Sketches, score_missing, score
 from quantstudy.cache import work_folder
 from quantstudy.config.scope import Scope
 from quantstudy.config.tasks import BUILTIN_CHAT, LOG, Task
-from quantstudy.data.builtin_requests import builtin_requests
+from quantstudy.data.builtin import builtin_requests
 from quantstudy.data.log import log_of
-from quantstudy.data.prompts import Prompt
-from quantstudy.data.slices import Item, RequestSet
+from quantstudy.data.requests import Item, Prompt, RequestSet
 from quantstudy.files import digest
 from quantstudy.runs.folder import Run
-from quantstudy.serving.endpoint import Endpoint, RefusedError
+from quantstudy.serving.server import Endpoint, RefusedError
 
 _ROUGHNESS = 1.3  # a tokenizer may need this many times the tokens that bytes suggest
 _SKETCHED_TOKENS = 128  # of one answer

@@ -27,7 +27,7 @@ from quantstudy.data.requests import Turns, in_chat_format, said_in
 from quantstudy.files import digest
 from quantstudy.models.thinking import SWITCHES, USUAL_MARKERS, markers_in
 from quantstudy.runs.records import Metric, TaskScore
-from quantstudy.serving.endpoint import Endpoint
+from quantstudy.serving.server import Endpoint
 
 _SERVER_STOP_LIMIT = 4
 _FEWEST_SKETCHED_ITEMS = 32  # `divergence_tokens` are shared among at least this many, as an interval needs many

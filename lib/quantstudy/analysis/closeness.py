@@ -18,7 +18,7 @@ from quantstudy.analysis.intervals import (
     ratio_of_totals,
 )
 from quantstudy.config.tasks import Budget
-from quantstudy.data.slices import MAJOR_SHARE
+from quantstudy.data.requests import MAJOR_SHARE
 from quantstudy.runs.records import OwnAnswers, TaskScore
 
 Closeness = Literal["near-identical", "changed", "outside"]

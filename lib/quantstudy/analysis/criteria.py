@@ -4,7 +4,7 @@ import math
 from typing import Literal, NamedTuple
 
 from quantstudy.analysis.intervals import Interval
-from quantstudy.data.task_sizes import known_size
+from quantstudy.data.builtin import known_size
 from quantstudy.runs.records import TaskScore
 
 Status = Literal["within", "outside", "undecided"]

@@ -15,7 +15,7 @@ import pandas as pd
 from quantstudy.analysis.accuracy import leading_metric
 from quantstudy.analysis.closeness import BEHAVIOURS
 from quantstudy.analysis.decision import Decision, decide
-from quantstudy.analysis.metrics import MODE_CHECK, figure_rows  # noqa: F401  MOVED
+from quantstudy.analysis.metrics import figure_rows
 from quantstudy.analysis.observations import Observations
 from quantstudy.analysis.ratios import samples_frame
 from quantstudy.config.study import MODES

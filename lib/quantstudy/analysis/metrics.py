@@ -34,7 +34,7 @@ from quantstudy.analysis.intervals import (
 from quantstudy.analysis.observations import Observations
 from quantstudy.analysis.ratios import resampled_units, slo_attainment, total_over_total
 from quantstudy.config.workloads import Slo, Workload
-from quantstudy.models.footprint import dtype_bytes, kv_value_bytes
+from quantstudy.models.shape import dtype_bytes, kv_value_bytes
 from quantstudy.runs.records import Block, Proof, TaskScore, VariantKey
 
 MODE_CHECK = "mode-check"  # the `workload` of the rows that compare a scheme's modes

@@ -18,11 +18,9 @@ from quantstudy.config.study import Calibration, Study
 from quantstudy.executors.local import Executor, collect_quantized, start_quantizing
 from quantstudy.files import digest, files_under, fingerprint, write_atomically
 from quantstudy.hardware import Gpu, detect_machine
-from quantstudy.models.checkpoint import Checkpoint
-from quantstudy.models.weight_files import WEIGHT_SUFFIXES
+from quantstudy.models.checkpoint import WEIGHT_SUFFIXES, Checkpoint
 from quantstudy.planning.planner import with_servers_described
-from quantstudy.processes.child import read_job
-from quantstudy.processes.scratch import Scratch
+from quantstudy.processes.child import Scratch, read_job
 from quantstudy.runs.evidence import Evidence
 from quantstudy.runs.folder import RECORDS, Run
 from quantstudy.runs.plan import Plan

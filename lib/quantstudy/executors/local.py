@@ -7,11 +7,11 @@ from typing import Self
 
 from quantstudy.analysis.missing import missing
 from quantstudy.cache import cache_folder, require_room
-from quantstudy.diagnosis.causes import diagnose
+from quantstudy.diagnosis import diagnose
 from quantstudy.errors import ExplainedError
 from quantstudy.notebooks.progress import Progress
 from quantstudy.notebooks.study_command import start_stage
-from quantstudy.planning.estimates import memory
+from quantstudy.planning import memory
 from quantstudy.planning.work import forecast_seconds, step_seconds
 from quantstudy.processes.child import Child, ChildFailedError
 from quantstudy.report.render import render_report

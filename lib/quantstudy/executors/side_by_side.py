@@ -13,18 +13,17 @@ from typing import NamedTuple, Protocol
 from quantstudy import redaction
 from quantstudy.analysis.missing import missing
 from quantstudy.cache import cache_folder, require_room
-from quantstudy.diagnosis.causes import diagnose
+from quantstudy.diagnosis import diagnose
 from quantstudy.errors import ExplainedError
 from quantstudy.executors.jobs import ONLY_ADDED, FileSet, Home, JobSpec, JobUpdate, with_files_moved
 from quantstudy.executors.local import Executor
 from quantstudy.files import write_atomically
-from quantstudy.planning.estimates import memory
+from quantstudy.planning import memory
 from quantstudy.planning.work import Job, jobs_for
-from quantstudy.processes.child import Child, ChildFailedError
-from quantstudy.processes.scratch import Scratch
+from quantstudy.processes.child import Child, ChildFailedError, Scratch
 from quantstudy.runs.folder import RECORDS, Run
 from quantstudy.runs.plan import Group, Plan
-from quantstudy.speed.own_prompts import tokens_path
+from quantstudy.speed.traffic import tokens_path
 from quantstudy.units import GB
 
 _SERVING_BYTES = 8 * GB  # of main memory, for each GPU

@@ -20,7 +20,7 @@ from quantstudy.models.checkpoint import ModelFiles, Tensor, format_of
 from quantstudy.models.shape import ROUTERS, VISION_PARTS, Linear, has_part, merge_linears
 from quantstudy.schemes.library import empty_model
 from quantstudy.units import format_count
-from quantstudy.vllm_plugin.weighing import is_torchao
+from quantstudy.vllm_plugin.worker_metrics import is_torchao
 
 WITH_OWN_LOADERS = ("bitsandbytes", "torchao")  # they join several tensors into one before a layer sees it
 _TORCHAO_PART = "._weight_"

@@ -16,8 +16,8 @@ from unittest import mock
 
 from pydantic import ValidationError
 
+from quantstudy.data.lm_eval_tasks import task_manager
 from quantstudy.hardware import Gpu
-from quantstudy.inspector.task_index import task_manager
 from quantstudy.models.checkpoint import MISTRAL_STEM, WEIGHT_SUFFIXES, ModelFiles, Tensor, format_of
 from quantstudy.models.shape import Shape, renamed_by_vllm
 from quantstudy.processes.child import collect_garbage_rarely, read_job
@@ -281,7 +281,8 @@ def _logged_unless_refused() -> Iterator[None]:
 
 def footprint(spec: dict[str, Any], folder: str) -> dict[str, Any]:
     """What a device holds of the model, which the command must not quantize."""
-    from quantstudy.vllm_plugin import cache_layout, meta_engine
+    from quantstudy.vllm_plugin import meta_engine
+    from quantstudy.vllm_plugin import meta_engine as cache_layout
 
     with _with_quantization(folder, None) as plain:
         config = _config_of(ServerSpec.model_validate(spec), plain)

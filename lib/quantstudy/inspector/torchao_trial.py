@@ -16,7 +16,7 @@ from quantstudy.schemes.scheme import Reach, Weights
 from quantstudy.schemes.torchao import UNREADABLE
 from quantstudy.vllm_plugin import pretended_gpu
 from quantstudy.vllm_plugin.patches import allow_torchao_cpu_int4
-from quantstudy.vllm_plugin.weighing import describe_tensor, is_torchao, tensor_bytes
+from quantstudy.vllm_plugin.worker_metrics import describe_tensor, is_torchao, tensor_bytes
 
 _LARGEST_BLOCK = 128  # of rows that share scales or a tile, so a layer cut to this divides as the whole one does
 

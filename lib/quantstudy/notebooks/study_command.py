@@ -16,10 +16,9 @@ from quantstudy.config.loader import check_study
 from quantstudy.config.study import Study
 from quantstudy.errors import BadInputError, ExplainedError, OverBudgetError, VariantsFailedError
 from quantstudy.files import write_atomically
-from quantstudy.notebooks.live import LiveTerminal, Relay
 from quantstudy.notebooks.parameters import GIVEN_STUDY
-from quantstudy.processes.child import Child, ChildFailedError, child_environment, read_job
-from quantstudy.processes.scratch import Scratch
+from quantstudy.notebooks.progress import LiveTerminal, Relay
+from quantstudy.processes.child import Child, ChildFailedError, Scratch, child_environment, read_job
 from quantstudy.runs.folder import Run
 from quantstudy.runs.published import folder_filled_by
 

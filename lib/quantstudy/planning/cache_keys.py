@@ -3,12 +3,12 @@
 import os
 import re
 
-from quantstudy.accuracy import item_digests
-from quantstudy.accuracy.own_data import read_rows, read_task
 from quantstudy.accuracy.replies import request_set
+from quantstudy.accuracy.task_configs import read_rows, read_task
 from quantstudy.config.scope import Scope
 from quantstudy.config.tasks import Task
 from quantstudy.config.workloads import Workload
+from quantstudy.data import lm_eval_tasks as item_digests
 from quantstudy.data.log import log_of
 from quantstudy.data.traces import trace_of
 from quantstudy.files import digest
@@ -17,7 +17,7 @@ from quantstudy.models.thinking import uses_chat_template
 from quantstudy.planning.memory import BUILTIN_CONTEXT, busiest_load, caches_prefixes
 from quantstudy.runs.plan import CacheKeys
 from quantstudy.schemes.scheme import Scheme
-from quantstudy.speed.own_prompts import prompts_revision
+from quantstudy.speed.traffic import prompts_revision
 from quantstudy.versions import METHOD, provenance
 
 # Servers inherit the shell's variables, and these change what they do.

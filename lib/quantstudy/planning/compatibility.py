@@ -10,14 +10,14 @@ import sys
 from collections.abc import Iterable, Iterator
 from importlib.util import find_spec
 
-from quantstudy.accuracy.own_data import read_rows
+from quantstudy.accuracy.task_configs import read_rows
 from quantstudy.config.scope import Scope
 from quantstudy.config.study import BASELINE
 from quantstudy.config.tasks import BUILTIN
 from quantstudy.data.calibration import calibration_entries, count_shared, flatters, is_from_log, is_on_hub
 from quantstudy.data.documents import plain_text
 from quantstudy.data.log import log_of
-from quantstudy.data.prompts import prompt_of
+from quantstudy.data.requests import prompt_of
 from quantstudy.errors import BadInputError, at_place
 from quantstudy.hardware import Machine
 from quantstudy.models.checkpoint import Checkpoint, describe_quantization, group_size_of, read_by_transformers

@@ -3,13 +3,13 @@
 import re
 from pathlib import Path
 
-from quantstudy.accuracy.own_data import read_task
+from quantstudy.accuracy.task_configs import read_task
 from quantstudy.config.fields import AUTO
 from quantstudy.config.flags import Flags, as_words, merged, with_files
+from quantstudy.config.loader import differences
 from quantstudy.config.study import BASELINE, CONTROL, FLOAT32, SchemeEntry, Study, repeated
-from quantstudy.config.sweeps import differences
-from quantstudy.data.prompts import read_prompts
-from quantstudy.data.task_files import config_files
+from quantstudy.data.documents import read_prompts
+from quantstudy.data.lm_eval_tasks import config_files
 from quantstudy.data.traces import trace_of
 from quantstudy.errors import BadInputError, Mistakes, at_place, suggest
 from quantstudy.files import user_path

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from quantstudy.config.scope import Scope
-from quantstudy.data.task_files import matching_tasks
-from quantstudy.data.task_sizes import known_size
-from quantstudy.diagnosis.causes import find_cause
+from quantstudy.data.builtin import known_size
+from quantstudy.data.lm_eval_tasks import matching_tasks
+from quantstudy.diagnosis import find_cause
 from quantstudy.errors import BadInputError, Mistakes, at_place
 from quantstudy.files import fingerprint, user_path
 from quantstudy.hardware import Gpu, Machine

@@ -42,7 +42,7 @@ from quantstudy.schemes.recipes import UNQUANTIZED, Format
 from quantstudy.schemes.scheme import Packing, Scheme
 from quantstudy.schemes.search import Search, mixed_recipe, units_of
 from quantstudy.serving.devices import free_gpus
-from quantstudy.serving.environment import INT8_ACTIVATIONS
+from quantstudy.serving.launcher import INT8_ACTIVATIONS
 from quantstudy.units import format_bytes
 from quantstudy.versions import TESTED_VLLM, untested_vllm
 from quantstudy.vllm_plugin.other_apis import as_chat_requests

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from quantstudy.analysis.missing import Missing, missing
-from quantstudy.planning.estimates import memory
+from quantstudy.planning import memory
 from quantstudy.runs.folder import Run
 from quantstudy.runs.plan import Group, Members, Plan
 from quantstudy.runs.records import VariantKey

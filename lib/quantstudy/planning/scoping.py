@@ -14,17 +14,18 @@ from typing import Any
 from pydantic import ValidationError
 
 from quantstudy.accuracy import mode_check
-from quantstudy.accuracy.own_data import read_rows
 from quantstudy.accuracy.replies import request_set
+from quantstudy.accuracy.task_configs import read_rows
 from quantstudy.config.scope import Scope
 from quantstudy.config.study import Calibration, Study
 from quantstudy.config.tasks import BUILTIN, BUILTIN_CHAT, LOG, STANDARD_TASKS, Task
 from quantstudy.config.workloads import Workload, WorkloadEntry
 from quantstudy.data.builtin import calibration_conversations, calibration_paragraphs
 from quantstudy.data.calibration import calibration_entries, is_from_log, is_on_hub
+from quantstudy.data.documents import read_prompts
 from quantstudy.data.log import log_of
-from quantstudy.data.prompts import Prompt, read_prompts, turn_by_turn
 from quantstudy.data.questions import TURNS_MARK
+from quantstudy.data.requests import Prompt, turn_by_turn
 from quantstudy.data.traces import Request, mean_rate, trace_of
 from quantstudy.errors import BadInputError
 from quantstudy.files import user_path

@@ -12,7 +12,7 @@ from quantstudy.planning.memory import caches_prefixes, server_length
 from quantstudy.schemes.catalogue import library_of, method_of
 from quantstudy.schemes.scheme import Scheme, Weights
 from quantstudy.schemes.server_spec import ONLY_DEPLOYED, ServerSpec, Setup, tokenizer_flags
-from quantstudy.serving.environment import API_KEY, cpu_threads, int4_settings, preloaded_libraries, thread_settings
+from quantstudy.serving.launcher import API_KEY, cpu_threads, int4_settings, preloaded_libraries, thread_settings
 
 _LEAST_CPU_KV_GIB = 4
 

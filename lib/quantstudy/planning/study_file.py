@@ -23,7 +23,7 @@ from quantstudy.data.lm_eval_tasks import config_files, task_files_under
 from quantstudy.data.traces import trace_of
 from quantstudy.errors import BadInputError
 from quantstudy.files import digest, files_under, fingerprint, read_text, write_atomically
-from quantstudy.planning.resolving.entries import complete_entries
+from quantstudy.planning.entries import complete_entries
 from quantstudy.runs.folder import Run
 
 _MOST_BYTES = 50 * 10**6  # of a file that is copied

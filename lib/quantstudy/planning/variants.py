@@ -7,10 +7,9 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from quantstudy.cards import Card
 from quantstudy.config.scope import Scope
 from quantstudy.config.workloads import Workload
-from quantstudy.hardware import Machine
+from quantstudy.hardware import Card, Machine
 from quantstudy.models.checkpoint import Checkpoint, format_of, microscaling_bits, weight_settings
 from quantstudy.planning import memory
 from quantstudy.planning.compatibility import check_variant
@@ -28,7 +27,7 @@ from quantstudy.schemes.catalogue import (
 )
 from quantstudy.schemes.library import Change, Rule
 from quantstudy.schemes.scheme import Scheme
-from quantstudy.serving.environment import INT8_ACTIVATIONS, int4_settings
+from quantstudy.serving.launcher import INT8_ACTIVATIONS, int4_settings
 
 _CHOSEN_EXPERTS = ("num_experts_per_tok", "experts_per_token", "moe_topk", "top_k_experts")
 

@@ -9,10 +9,10 @@ from pathlib import Path
 from quantstudy.config.workloads import searched_workloads
 from quantstudy.data.calibration import is_on_hub
 from quantstudy.models.checkpoint import Checkpoint
-from quantstudy.planning.estimates import memory
+from quantstudy.planning import memory
 from quantstudy.runs.plan import Group, Plan
-from quantstudy.schemes.mixed.search import MOST_TRIALS, Search
 from quantstudy.schemes.scheme import Scheme
+from quantstudy.schemes.search import MOST_TRIALS, Search
 
 # The forecast's figures for a CPU come from studies on two cores. Those for a GPU are guesses.
 _USED_SHARE = 0.25  # of a time limit, as most scoring and timing is decided early

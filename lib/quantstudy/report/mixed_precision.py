@@ -22,7 +22,7 @@ from quantstudy.report.chart import (
 )
 from quantstudy.report.curves import divergences
 from quantstudy.report.wording import in_unit, number
-from quantstudy.schemes.mixed.search import Search
+from quantstudy.schemes.search import Search
 from quantstudy.units import GB, MB, format_bytes
 
 _FORMAT_COLOURS = ["#dbe9f6", "#9ecae1", "#4292c6", "#e69f00", "#d55e00", "#009e73"]

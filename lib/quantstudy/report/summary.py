@@ -10,7 +10,7 @@ import pandas as pd
 from quantstudy.analysis.decision import Pick
 from quantstudy.analysis.frames import Results, items_frame
 from quantstudy.analysis.intervals import Interval
-from quantstudy.diagnosis.causes import describe_failure
+from quantstudy.diagnosis import describe_failure
 from quantstudy.files import file_name, write_atomically
 from quantstudy.report.advice import Advice, not_tested, worst_slice_of
 from quantstudy.report.cautions import worse_than_rounding

@@ -24,8 +24,8 @@ from quantstudy.runs.records import (
     TimedRounds,
 )
 from quantstudy.schemes import torchao
+from quantstudy.schemes.scheme import Packing
 from quantstudy.schemes.server_spec import tokenizer_flags
-from quantstudy.schemes.weights import Packing
 
 _EXPOSED = ("env", "engine_args", "command", "arguments", "error", "reason")
 

@@ -8,8 +8,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar
 
+from quantstudy.config.fields import read_yaml
 from quantstudy.config.study import SchemeEntry
-from quantstudy.config.yaml_reader import read_yaml
 from quantstudy.data.calibration import calibration_samples
 from quantstudy.errors import BadInputError
 from quantstudy.files import user_path

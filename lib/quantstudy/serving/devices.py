@@ -70,7 +70,7 @@ def _locked(
     """Locks that many of the named devices. If it has to wait, it says for whom."""
     if not (taken := _take(list(filter(is_usable, names)), count, run)):
         if busy := next((name for name in names if name not in _held and _is_locked(name)), None):
-            print(f"Waiting for {_holder(busy)}, which is using {busy}.", flush=True)
+            print(f"Waiting for {_holder(busy)}, which is using {busy}. A notebook's `stop()` frees it.", flush=True)
         else:
             print("Waiting for a GPU that no other program is using. To share one, name it in `devices`.", flush=True)
     while not taken:

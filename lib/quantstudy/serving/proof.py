@@ -2,13 +2,12 @@
 
 import json
 
+from quantstudy.models.shape import ROUTERS, VISION_PARTS, has_part, in_both_spellings, served_names, within_stack
 from quantstudy.runs.records import Layer, Proof
-from quantstudy.schemes.layers import ROUTERS, VISION_PARTS, has_part, in_both_spellings, served_names, within_stack
-from quantstudy.schemes.mixed.units import group_for, is_mixed
 from quantstudy.schemes.recipes import RECIPE_FILE, Recipe
-from quantstudy.schemes.scheme import Scheme
-from quantstudy.schemes.torchao_layers import is_by_layer
-from quantstudy.schemes.weights import Weights
+from quantstudy.schemes.scheme import Scheme, Weights
+from quantstudy.schemes.search import group_for, is_mixed
+from quantstudy.schemes.torchao import is_by_layer
 from quantstudy.serving.server import Endpoint
 from quantstudy.vllm_plugin import PROOF_ROUTE
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from quantstudy.analysis.capacity import ATTEMPTS, BOUNDED, highest_rate, holds, strains
 from quantstudy.config.workloads import MAX_REQUESTS, Workload
-from quantstudy.data.times import BusyPeriod
+from quantstudy.data.traces import BusyPeriod
 from quantstudy.runs.records import Block, Probe, RateSearch, VariantKey
 
 _STILL_RISING = 1.15  # for twice the load

@@ -17,12 +17,11 @@ import numpy as np
 from quantstudy.cache import work_folder
 from quantstudy.config.scope import Scope
 from quantstudy.config.workloads import Workload
-from quantstudy.data.builtin_text import evaluation_paragraphs
+from quantstudy.data.builtin import evaluation_paragraphs
+from quantstudy.data.documents import read_prompts
 from quantstudy.data.log import log_of
-from quantstudy.data.prompts import Prompt, read_prompts, turn_by_turn
-from quantstudy.data.times import BusyPeriod, busy_period
-from quantstudy.data.traces import Request, hashed_tokens, mean_rate, trace_of
-from quantstudy.data.turns import in_chat_format
+from quantstudy.data.requests import Prompt, in_chat_format, turn_by_turn
+from quantstudy.data.traces import BusyPeriod, Request, busy_period, hashed_tokens, mean_rate, trace_of
 from quantstudy.errors import BadInputError
 from quantstudy.files import digest, user_path, write_atomically
 from quantstudy.models.checkpoint import Checkpoint

@@ -4,16 +4,15 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from quantstudy.accuracy.own_data import read_task
+from quantstudy.accuracy.task_configs import read_task
 from quantstudy.accuracy.task_loader import LoadedTask, load_tasks, load_tokenizer, remember_items
-from quantstudy.data.builtin_text import held_out_text
-from quantstudy.data.calibration import calibration_samples
+from quantstudy.data.builtin import held_out_text
+from quantstudy.data.calibration import calibration_samples, count_shared, flatters
 from quantstudy.data.log import read_log
-from quantstudy.data.overlap import count_shared, flatters
 from quantstudy.errors import BadInputError
 from quantstudy.processes.child import collect_garbage_rarely, read_job
 from quantstudy.runs.plan import Plan
-from quantstudy.speed.own_prompts import tokenize_prompts
+from quantstudy.speed.traffic import tokenize_prompts
 from quantstudy.stages.preflight import REFUSAL, calibrations_of
 from quantstudy.vllm_plugin.other_apis import as_chat_requests
 

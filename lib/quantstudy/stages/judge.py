@@ -15,7 +15,7 @@ from quantstudy.analysis.accuracy import leading_metric
 from quantstudy.analysis.closeness import slice_kl, worst_slice
 from quantstudy.analysis.looks import GrowingTask, Step, next_step, step_ahead
 from quantstudy.clock import awake_seconds
-from quantstudy.diagnosis.causes import diagnose
+from quantstudy.diagnosis import diagnose
 from quantstudy.processes.child import ChildFailedError
 from quantstudy.runs.plan import USUAL_LIMIT
 from quantstudy.runs.records import Check, Failure, Scores, ScoringEnd, VariantKey

@@ -10,21 +10,17 @@ import pandas as pd
 
 from quantstudy.analysis.missing import Missing, missing
 from quantstudy.clock import awake_seconds, seconds_lost
-from quantstudy.diagnosis.causes import KILLED, NOT_A_NUMBER, describe_failure, diagnose, diagnose_hang, read_log
+from quantstudy.diagnosis import KILLED, NOT_A_NUMBER, describe_failure, diagnose, diagnose_hang, read_log
 from quantstudy.errors import BadInputError, ExplainedError
 from quantstudy.processes.child import Remote
 from quantstudy.runs.evidence import Evidence
 from quantstudy.runs.folder import Run, release
 from quantstudy.runs.plan import Group, Plan
 from quantstudy.runs.records import Failure, Outcome, Proof, Stored, VariantKey
-from quantstudy.serving.endpoint import ServerError
-from quantstudy.serving.environment import cpu_threads
-from quantstudy.serving.launcher import Launcher
-from quantstudy.serving.pausing import paused, resume
+from quantstudy.serving.launcher import Launcher, cpu_threads
 from quantstudy.serving.proof import ask_for_proof, find_mismatch
-from quantstudy.serving.server import Server
-from quantstudy.serving.stalls import log_stacks, watching
-from quantstudy.speed.profiler import main_memory_bandwidth
+from quantstudy.serving.server import Server, ServerError, log_stacks, paused, resume, watching
+from quantstudy.speed.meters import main_memory_bandwidth
 from quantstudy.stages.quantize import quantize
 
 T = TypeVar("T")

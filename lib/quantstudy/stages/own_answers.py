@@ -9,14 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from quantstudy.accuracy.answers import Likelihood, Reply
-from quantstudy.accuracy.behaviours import behaviours_of
+from quantstudy.accuracy.answers import Likelihood, Reply, behaviours_of
 from quantstudy.accuracy.passages import Passage, divergence_of, sketches_for
 from quantstudy.accuracy.replies import Draw, Replies, passage_of, request_set
 from quantstudy.analysis.closeness import FIRST_LOOK, assess
 from quantstudy.config.tasks import Task
-from quantstudy.data.slices import Item
-from quantstudy.data.turns import said_in
+from quantstudy.data.requests import Item, said_in
 from quantstudy.files import digest
 from quantstudy.runs.folder import Run
 from quantstudy.runs.records import Behaviours, OwnAnswers, TaskScore, Texts

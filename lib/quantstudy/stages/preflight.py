@@ -5,18 +5,18 @@ from pathlib import Path
 
 from huggingface_hub.constants import HF_HUB_CACHE
 
-from quantstudy.accuracy.item_digests import is_unchanged
 from quantstudy.cache import cache_folder, free_disk_bytes, work_folder
 from quantstudy.config.study import Calibration
 from quantstudy.config.tasks import BUILTIN, Task
 from quantstudy.data.calibration import is_on_hub
-from quantstudy.diagnosis.causes import diagnose, read_log
+from quantstudy.data.lm_eval_tasks import is_unchanged
+from quantstudy.diagnosis import diagnose, read_log
 from quantstudy.errors import BadInputError
 from quantstudy.models.checkpoint import download
-from quantstudy.planning.checks.compatibility import require_sound
-from quantstudy.planning.checks.libraries import LibraryChecks
-from quantstudy.planning.describing.requirements import checkpoints_of, study_requirements
+from quantstudy.planning.compatibility import require_sound
+from quantstudy.planning.library_checks import LibraryChecks
 from quantstudy.planning.planner import with_keys_renewed
+from quantstudy.planning.work import checkpoints_of, study_requirements
 from quantstudy.processes.child import Child, ChildFailedError
 from quantstudy.processes.inspector import inspecting
 from quantstudy.runs.plan import Plan

@@ -8,7 +8,7 @@ from filelock import FileLock
 from quantstudy.cache import damaged_file, mark_of, work_folder
 from quantstudy.data.calibration import calibration_entries, calibration_revision
 from quantstudy.data.log import keep_log
-from quantstudy.diagnosis.causes import describe_failure, diagnose
+from quantstudy.diagnosis import describe_failure, diagnose
 from quantstudy.errors import BadInputError, ExplainedError
 from quantstudy.files import set_aside
 from quantstudy.hardware import detect_machine
@@ -18,8 +18,7 @@ from quantstudy.runs.folder import Run
 from quantstudy.runs.plan import Plan
 from quantstudy.runs.records import Quantized
 from quantstudy.schemes.scheme import Scheme
-from quantstudy.serving.environment import quantizer_environment
-from quantstudy.serving.launcher import gpus_for_quantizing
+from quantstudy.serving.launcher import gpus_for_quantizing, quantizer_environment
 
 
 def quantize(scheme: Scheme, plan: Plan, run: Run | None, gpus: tuple[int, ...] | None = None) -> Quantized:

@@ -7,14 +7,14 @@ from quantstudy.config.loader import find_study_file, read_study
 from quantstudy.config.study import Study
 from quantstudy.errors import BadInputError, suggest
 from quantstudy.files import user_path
+from quantstudy.planning.entries import complete_entries
 from quantstudy.planning.planner import make_plan
-from quantstudy.planning.resolving.entries import complete_entries
 from quantstudy.runs.folder import FORMAT, MANIFEST, Run, claim
 from quantstudy.runs.plan import Plan
 from quantstudy.runs.published import folder_filled_by
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.stages.preflight import fetch
-from quantstudy.stages.search.recipes import require_recipes
+from quantstudy.stages.search import require_recipes
 from quantstudy.stages.start import start_run
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from quantstudy.accuracy.answers import Answers
 from quantstudy.data.log import forget_other_logs, keep_log
 from quantstudy.files import file_name
-from quantstudy.models.contents import content_digest
+from quantstudy.models.checkpoint import content_digest
 from quantstudy.planning.planner import moved_to
 from quantstudy.planning.scheduler import with_groups
 from quantstudy.planning.study_file import keep_study_file
@@ -17,7 +17,7 @@ from quantstudy.runs.published import unnamed_runs
 from quantstudy.runs.records import Failure, Quantized
 from quantstudy.stages.preflight import fetch, with_hub_data_known
 from quantstudy.stages.quantize import set_aside_if_damaged, store_quantized
-from quantstudy.stages.search.recipes import with_recipes_found
+from quantstudy.stages.search import with_recipes_found
 
 
 def start_run(plan: Plan) -> tuple[Run, Plan]:

@@ -6,16 +6,14 @@ from collections import defaultdict
 import numpy as np
 import pandas as pd
 
-from quantstudy.analysis.ratios import is_precise
-from quantstudy.analysis.speed import samples_frame
+from quantstudy.analysis.ratios import is_precise, samples_frame
 from quantstudy.config.workloads import Workload, searched_workloads
-from quantstudy.planning.estimates.lengths import search_concurrency
+from quantstudy.planning.memory import search_concurrency
 from quantstudy.runs.records import Block, Effort, Profile, Stop, TimedRounds, VariantKey
 from quantstudy.serving.server import Server
-from quantstudy.speed.profiler import profile_operators
 from quantstudy.speed.search import Search
 from quantstudy.speed.traffic import Traffic, busy_period_of
-from quantstudy.speed.turns import BlockTimer
+from quantstudy.speed.turns import BlockTimer, profile_operators
 from quantstudy.stages.measure import Measurement
 
 

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterator
 
 from quantstudy.cache import work_folder
-from quantstudy.diagnosis.causes import describe_failure
+from quantstudy.diagnosis import describe_failure
 from quantstudy.errors import ExplainedError
 from quantstudy.runs.folder import Run
 from quantstudy.runs.plan import Group, Plan

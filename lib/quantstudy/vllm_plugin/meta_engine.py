@@ -21,7 +21,7 @@ from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker import workspace
 
-from quantstudy.models.footprint import CacheGroup, Footprint
+from quantstudy.models.shape import CacheGroup, Footprint
 from quantstudy.vllm_plugin import pretended_gpu
 
 _ENDLESS = 10**9  # tokens, beyond any window

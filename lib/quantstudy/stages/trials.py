@@ -13,25 +13,33 @@ from quantstudy.cache import remove_checkpoint
 from quantstudy.config.study import BASELINE, Calibration, SchemeEntry
 from quantstudy.config.tasks import Budget, Task
 from quantstudy.config.workloads import WorkloadEntry
-from quantstudy.data.builtin_text import held_out_text
+from quantstudy.data.builtin import held_out_text
+from quantstudy.diagnosis import describe_failure
+from quantstudy.errors import ExplainedError
 from quantstudy.files import write_atomically
 from quantstudy.planning.planner import make_plan, with_searches_found
-from quantstudy.planning.resolving.schemes import target_of
 from quantstudy.planning.scheduler import with_groups
+from quantstudy.planning.schemes import target_of
 from quantstudy.runs.folder import MANIFEST, Run
 from quantstudy.runs.plan import Plan
+from quantstudy.runs.records import Failure
 from quantstudy.schemes import recipes
-from quantstudy.schemes.formats import UNQUANTIZED, Format
-from quantstudy.schemes.mixed.search import TRIAL_TOKENS, Choice, Search, Trial
+from quantstudy.schemes.recipes import UNQUANTIZED, Format
 from quantstudy.schemes.scheme import Scheme
+from quantstudy.schemes.search import TRIAL_TOKENS, Choice, Search, Trial
 from quantstudy.serving.launcher import Launcher
 from quantstudy.stages.measure import Measurement
-from quantstudy.stages.search.sensitivity import SearchFailedError
 from quantstudy.stages.whole_group import measure
 
 _ROUNDS = 3
 _TOKENS_OF_WORD = 1.3
 _LEAST_LOSS = 1e-4  # for a budget of 100%
+
+
+class SearchFailedError(ExplainedError):
+    def __init__(self, scheme: str, failure: Failure) -> None:
+        super().__init__(describe_failure(scheme, failure))
+        self.failure = failure
 
 
 class Trials:

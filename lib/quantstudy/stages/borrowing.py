@@ -7,13 +7,14 @@ from typing import Any
 
 import pandas as pd
 
-from quantstudy.analysis.frames import FIGURE_COLUMNS, MODE_CHECK, Results
+from quantstudy.analysis.frames import FIGURE_COLUMNS, Results
+from quantstudy.analysis.metrics import MODE_CHECK
 from quantstudy.config.loader import check_study
-from quantstudy.diagnosis.causes import describe_failure
+from quantstudy.diagnosis import describe_failure
 from quantstudy.errors import BadInputError, ExplainedError
 from quantstudy.files import digest
 from quantstudy.planning.cache_keys import make_cache_keys
-from quantstudy.planning.estimates.lengths import server_length
+from quantstudy.planning.memory import server_length
 from quantstudy.planning.planner import make_plan
 from quantstudy.runs.folder import Run
 from quantstudy.runs.plan import Group, Plan, Variant

@@ -17,7 +17,7 @@ from quantstudy.files import digest
 from quantstudy.hardware import Machine, detect_machine
 from quantstudy.paths import COMMAND
 from quantstudy.planning.cache_keys import shaping_variables
-from quantstudy.processes.scratch import Scratch
+from quantstudy.processes.child import Scratch
 from quantstudy.versions import provenance
 
 _SURVEY_SECONDS = 120

@@ -2,26 +2,24 @@
 
 import json
 
-from quantstudy.accuracy.own_data import PERPLEXITY_KINDS, read_task
 from quantstudy.accuracy.replies import request_set
+from quantstudy.accuracy.task_configs import PERPLEXITY_KINDS, read_task
 from quantstudy.analysis.budget import items_to_show
 from quantstudy.analysis.looks import GrowingTask
 from quantstudy.config.tasks import BUILTIN, BUILTIN_TASKS, Budget, Task
 from quantstudy.config.workloads import Workload
+from quantstudy.data.builtin import TaskSize, known_size
 from quantstudy.data.calibration import is_from_log, is_on_hub
-from quantstudy.data.documents import read_entries
+from quantstudy.data.documents import read_entries, read_prompts
 from quantstudy.data.log import log_of
-from quantstudy.data.prompts import read_prompts
-from quantstudy.data.task_sizes import TaskSize, known_size
 from quantstudy.data.traces import mean_rate, trace_of
 from quantstudy.files import user_path
-from quantstudy.planning.estimates import memory
-from quantstudy.planning.estimates.tokens import prompt_tokens
-from quantstudy.planning.resolving.workloads import own_prompts
+from quantstudy.planning import memory
+from quantstudy.planning.scoping import own_prompts, prompt_tokens
 from quantstudy.planning.work import forecast_seconds, study_requirements
 from quantstudy.runs.plan import Plan, Variant
-from quantstudy.schemes.mixed.search import MOST_TRIALS
 from quantstudy.schemes.scheme import Scheme
+from quantstudy.schemes.search import MOST_TRIALS
 from quantstudy.units import format_bytes, format_count
 
 _USUAL_ACCURACY = 0.5

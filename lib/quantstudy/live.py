@@ -6,22 +6,22 @@ from typing import Any, ClassVar, Self
 
 import pandas as pd
 
-from quantstudy.analysis.speed import speed_metrics
+from quantstudy.analysis.metrics import speed_metrics
 from quantstudy.config.loader import check_study
 from quantstudy.config.scope import Scope
 from quantstudy.errors import BadInputError, ExplainedError
 from quantstudy.hardware import detect_machine
-from quantstudy.live.borrowing import Borrowed, figures_of
 from quantstudy.models.checkpoint import find_files
-from quantstudy.planning.checks.libraries import LibraryChecks
-from quantstudy.planning.estimates import memory
+from quantstudy.planning import memory
+from quantstudy.planning.library_checks import LibraryChecks
 from quantstudy.planning.planner import make_plan
 from quantstudy.processes.inspector import inspecting
 from quantstudy.runs.plan import Plan
-from quantstudy.serving.pausing import paused
+from quantstudy.serving.server import paused
 from quantstudy.speed.traffic import Traffic
 from quantstudy.speed.turns import BlockTimer
-from quantstudy.stages.search.recipes import require_recipes
+from quantstudy.stages.borrowing import Borrowed, figures_of
+from quantstudy.stages.search import require_recipes
 from quantstudy.stages.whole_group import served_alone
 
 _TASK_TOKENS = 4097  # a study's usual context, and the token that scoring generates

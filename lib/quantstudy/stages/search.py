@@ -9,18 +9,47 @@ from filelock import FileLock
 
 from quantstudy.cache import work_folder
 from quantstudy.config.tasks import Budget
+from quantstudy.data.log import keep_log
+from quantstudy.diagnosis import diagnose
 from quantstudy.errors import BadInputError
 from quantstudy.files import digest, read_or_set_aside, write_atomically
 from quantstudy.planning.planner import with_searches_found
+from quantstudy.processes.child import Child, ChildFailedError
 from quantstudy.runs.folder import Run
 from quantstudy.runs.plan import Plan
 from quantstudy.runs.records import Failure
-from quantstudy.schemes.mixed import allocation
-from quantstudy.schemes.mixed.search import MOST_TRIALS, Choice, Search, Trial
+from quantstudy.schemes import search as allocation
 from quantstudy.schemes.scheme import Scheme
-from quantstudy.stages.search.sensitivity import SearchFailedError, score_sensitivity
-from quantstudy.stages.search.trials import Trials, allowed_kl, loads_to_time
+from quantstudy.schemes.search import MOST_TRIALS, Choice, Search, Trial
+from quantstudy.serving.launcher import gpus_for_quantizing, quantizer_environment
+from quantstudy.stages.preflight import fetch
+from quantstudy.stages.trials import SearchFailedError, Trials, allowed_kl, loads_to_time
 from quantstudy.versions import METHOD
+
+
+def score_sensitivity(scheme: Scheme, plan: Plan) -> Search:
+    """The scheme's search, with each unit's predicted KL and the front. The cache keeps the scores."""
+    weights = scheme.weights
+    assert weights.search
+    unaimed = weights.model_copy(update={"search": weights.search.model_copy(update={"bits": None})})
+    path = work_folder("searches") / f"sensitivity-{digest(unaimed.identity)}.json"
+    if not read_or_set_aside(path, Search.model_validate_json):
+        fetch(plan.model_copy(update={"tasks": []}))
+        _run_scorer(scheme, plan, path)
+    search = Search.model_validate_json(path.read_bytes())
+    return search.model_copy(update={"bits": weights.search.bits, "front": allocation.front(search)})
+
+
+def _run_scorer(scheme: Scheme, plan: Plan, path: Path) -> None:
+    keep_log(plan)  # the scorer reads its calibration text from there
+    log = path.with_suffix(".log")
+    job = {"weights": scheme.weights.model_dump(mode="json"), "output": str(path)}
+    try:
+        with gpus_for_quantizing(plan, 1, path) as gpus:
+            Child("quantstudy.stages.sensitivity_scorer", job, log, quantizer_environment(gpus)).wait()
+    except ChildFailedError as error:
+        raise SearchFailedError(scheme.name, diagnose("quantizing", log, exit_status=error.status)) from None
+
 
 # Shares of the budget. The tasks differ from the held-out text, and their intervals have to lie within it.
 _MOST_USED = 0.8

@@ -18,12 +18,12 @@ from torch.utils.checkpoint import checkpoint
 
 from quantstudy.data.calibration import calibration_samples
 from quantstudy.files import write_atomically
+from quantstudy.models.shape import ROUTERS, VISION_PARTS, has_part
 from quantstudy.processes.child import collect_garbage_rarely, read_job
-from quantstudy.schemes.formats import Format
-from quantstudy.schemes.layers import ROUTERS, VISION_PARTS, has_part
-from quantstudy.schemes.loading import load_whole
-from quantstudy.schemes.mixed.search import SENSITIVITY_BATCH_TOKENS, SENSITIVITY_TOKENS, Search, Unit
-from quantstudy.schemes.weights import Weights
+from quantstudy.schemes.library import load_whole
+from quantstudy.schemes.recipes import Format
+from quantstudy.schemes.scheme import Weights
+from quantstudy.schemes.search import SENSITIVITY_BATCH_TOKENS, SENSITIVITY_TOKENS, Search, Unit
 
 
 def score_units(weights: Weights) -> Search:

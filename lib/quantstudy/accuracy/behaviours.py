@@ -1,1 +1,0 @@
-from quantstudy.accuracy.answers import *  # noqa: F403  MOVED

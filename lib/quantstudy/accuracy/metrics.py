@@ -1,1 +1,0 @@
-from quantstudy.accuracy.served_model import *  # noqa: F403  MOVED

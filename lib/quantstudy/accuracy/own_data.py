@@ -1,1 +1,0 @@
-from quantstudy.accuracy.task_configs import *  # noqa: F403  MOVED

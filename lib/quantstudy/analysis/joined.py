@@ -1,1 +1,0 @@
-from quantstudy.analysis.frames import *  # noqa: F403  MOVED

@@ -1,2 +1,0 @@
-from quantstudy.analysis.metrics import *  # noqa: F403  MOVED
-from quantstudy.analysis.ratios import *  # noqa: F403  MOVED

@@ -1,1 +1,0 @@
-from quantstudy.analysis.decision import *  # noqa: F403  MOVED

@@ -1,1 +1,0 @@
-from quantstudy.config.study import *  # noqa: F403  MOVED

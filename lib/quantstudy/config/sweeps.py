@@ -1,1 +1,0 @@
-from quantstudy.config.loader import *  # noqa: F403  MOVED

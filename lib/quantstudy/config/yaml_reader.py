@@ -1,1 +1,0 @@
-from quantstudy.config.fields import *  # noqa: F403  MOVED

@@ -1,1 +1,0 @@
-from quantstudy.data.builtin import *  # noqa: F403  MOVED

@@ -1,1 +1,0 @@
-from quantstudy.data.calibration import *  # noqa: F403  MOVED

@@ -1,1 +1,0 @@
-from quantstudy.data.requests import *  # noqa: F403  MOVED

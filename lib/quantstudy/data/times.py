@@ -1,1 +1,0 @@
-from quantstudy.data.traces import *  # noqa: F403  MOVED

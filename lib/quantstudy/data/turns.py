@@ -1,2 +1,0 @@
-from quantstudy.data.requests import *  # noqa: F403  MOVED
-from quantstudy.data.tables import *  # noqa: F403  MOVED

@@ -1,1 +1,0 @@
-from quantstudy.diagnosis import *  # noqa: F403  MOVED

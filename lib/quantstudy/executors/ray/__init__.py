@@ -1,1 +1,0 @@
-"""Studies on a Ray cluster. Ray is imported only when a study asks for it."""

@@ -1,1 +1,0 @@
-"""Servers that stay up in a notebook, and a study's own steps on them."""

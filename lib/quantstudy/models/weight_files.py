@@ -1,1 +1,0 @@
-from quantstudy.models.checkpoint import *  # noqa: F403  MOVED

@@ -1,1 +1,0 @@
-from quantstudy.notebooks.progress import *  # noqa: F403  MOVED

@@ -1,1 +1,0 @@
-from quantstudy.planning.compatibility import *  # noqa: F403  MOVED

@@ -1,1 +1,0 @@
-from quantstudy.planning.library_checks import *  # noqa: F403  MOVED

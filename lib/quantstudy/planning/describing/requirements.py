@@ -1,1 +1,0 @@
-from quantstudy.planning.work import *  # noqa: F403  MOVED

@@ -1,1 +1,0 @@
-from quantstudy.planning.describing import *  # noqa: F403  MOVED

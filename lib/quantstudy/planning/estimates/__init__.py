@@ -1,1 +1,0 @@
-"""What a variant will take and can reach. A report shows only what was measured."""

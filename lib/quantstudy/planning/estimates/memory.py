@@ -1,1 +1,0 @@
-from quantstudy.planning.memory import *  # noqa: F403  MOVED

@@ -1,1 +1,0 @@
-"""From a study's entries to schemes and workloads with every choice made."""

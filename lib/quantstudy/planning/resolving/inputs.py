@@ -1,1 +1,0 @@
-from quantstudy.planning.entries import *  # noqa: F403  MOVED

@@ -1,1 +1,0 @@
-from quantstudy.planning.schemes import *  # noqa: F403  MOVED

@@ -1,1 +1,0 @@
-from quantstudy.planning.scoping import *  # noqa: F403  MOVED

@@ -1,1 +1,0 @@
-from quantstudy.processes.child import *  # noqa: F403  MOVED

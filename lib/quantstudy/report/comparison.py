@@ -1,1 +1,0 @@
-from quantstudy.report.joint import *  # noqa: F403  MOVED

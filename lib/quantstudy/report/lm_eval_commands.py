@@ -1,1 +1,0 @@
-from quantstudy.report.deploying import *  # noqa: F403  MOVED

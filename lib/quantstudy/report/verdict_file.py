@@ -1,1 +1,0 @@
-from quantstudy.report.summary import *  # noqa: F403  MOVED

@@ -1,1 +1,0 @@
-from quantstudy.schemes.recipes import *  # noqa: F403  MOVED

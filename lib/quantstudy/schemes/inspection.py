@@ -1,1 +1,0 @@
-from quantstudy.schemes.quantizer import *  # noqa: F403  MOVED

@@ -1,1 +1,0 @@
-from quantstudy.models.shape import *  # noqa: F403  MOVED

@@ -1,1 +1,0 @@
-from quantstudy.schemes.library import *  # noqa: F403  MOVED

@@ -1,1 +1,0 @@
-"""Mixed precision: its units, and the choice of a format for each."""

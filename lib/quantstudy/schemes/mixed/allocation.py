@@ -1,1 +1,0 @@
-from quantstudy.schemes.search import *  # noqa: F403  MOVED

@@ -1,1 +1,0 @@
-from quantstudy.schemes.torchao import *  # noqa: F403  MOVED

@@ -1,1 +1,0 @@
-from quantstudy.schemes.scheme import *  # noqa: F403  MOVED

@@ -1,1 +1,0 @@
-from quantstudy.serving.launcher import *  # noqa: F403  MOVED

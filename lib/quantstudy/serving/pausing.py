@@ -1,1 +1,0 @@
-from quantstudy.serving.server import *  # noqa: F403  MOVED

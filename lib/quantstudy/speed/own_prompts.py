@@ -1,1 +1,0 @@
-from quantstudy.speed.traffic import *  # noqa: F403  MOVED

@@ -1,1 +1,0 @@
-from quantstudy.vllm_plugin.logprobs import *  # noqa: F403  MOVED

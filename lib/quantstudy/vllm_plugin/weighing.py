@@ -1,1 +1,0 @@
-from quantstudy.vllm_plugin.worker_metrics import *  # noqa: F403  MOVED
