@@ -106,9 +106,9 @@ def compare(a: Server, b: Server, tasks: Any = "builtin", limit: int | None = 50
     loads = {"latency": 1, "throughput": min(a._borrowed.concurrency, b._borrowed.concurrency)}
     lengths = {"input_tokens": min(128, a._borrowed.length // 2, b._borrowed.length // 2), "output_tokens": 32}
     workloads = [{"name": name, "concurrency": users} | lengths for name, users in loads.items()]
-    own = {"tasks": tasks, "limit": limit, "workloads": workloads, "timing_seconds": 10}
+    defaults = {"tasks": tasks, "limit": limit, "workloads": workloads, "timing_seconds": 10}
     with alone(a, b):
-        return figures_of([a._borrowed, b._borrowed], own | parameters)
+        return figures_of([a._borrowed, b._borrowed], defaults | parameters)
 
 
 def serve(
@@ -142,8 +142,8 @@ def plan_of_server(
         {"name": name, "input_tokens": min(tokens, context) - 2, "output_tokens": 2, "concurrency": users}
         for name, (tokens, users) in loads.items()
     ]
-    own = {"schemes": [scheme], "modes": [mode], "workloads": workloads, "tasks": [], "fair_baseline": False}
-    study = check_study(parameters | own)
+    one_server = {"schemes": [scheme], "modes": [mode], "workloads": workloads, "tasks": [], "fair_baseline": False}
+    study = check_study(parameters | one_server)
     if len(study.schemes or []) > 1:
         raise BadInputError("A server has one scheme, and these options are lists. Sweep them with `run_study`.")
     plan = make_plan(study, machine)

@@ -1,6 +1,7 @@
 """A study's steps in the test's own process. With a tiny model, most of a notebook's time goes to imports."""
 
 import contextlib
+import importlib
 import io
 import json
 import os
@@ -31,14 +32,16 @@ class _ChildHere:
             runpy.run_module(self._module, run_name="__main__")
 
 
-class _EvaluatorHere:
+class _RemoteHere:
     def __init__(self, module, log):
-        from quantstudy.accuracy.evaluator import Evaluator
-
-        self._evaluator = Evaluator()
+        log.parent.mkdir(parents=True, exist_ok=True)
+        log.touch()
+        self._target = importlib.import_module(module)
+        if hasattr(self._target, "Evaluator"):
+            self._target = self._target.Evaluator()
 
     def call(self, method, *arguments):
-        return getattr(self._evaluator, method)(*arguments)
+        return getattr(self._target, method)(*arguments)
 
     def stop(self):
         pass
@@ -57,9 +60,9 @@ def run_cells(notebook, parameters):
 def children_here():
     """The check of the data, the quantizer and the evaluator."""
     with pytest.MonkeyPatch.context() as patch:
-        for stage in (preflight, quantize):
-            patch.setattr(stage, "Child", _ChildHere)
-        patch.setattr(measuring, "Remote", _EvaluatorHere)
+        patch.setattr(quantize, "Child", _ChildHere)
+        for stage in (preflight, measuring):
+            patch.setattr(stage, "Remote", _RemoteHere)
         yield
 
 

@@ -21,13 +21,13 @@ from quantstudy.analysis.frames import Results
 STAGES = ["timing", "quantizing", "starting", "scoring", "reporting"]
 INT, TERM, KILL = signal.SIGINT, signal.SIGTERM, signal.SIGKILL
 CHAINS = [  # a victim and a signal for each stage
-    [("stage kernel", KILL), ("stage kernel", KILL), ("launcher", KILL), ("evaluator", KILL), ("stage kernel", KILL)],
+    [("stage", KILL), ("stage", KILL), ("launcher", KILL), ("evaluator", KILL), ("stage", KILL)],
     [("engine", KILL), ("quantizer", KILL), ("server", KILL), ("engine", KILL), ("command", KILL)],
     [("kernel", TERM), ("kernel", KILL), ("kernel", KILL), ("kernel", INT), ("kernel", KILL)],
     [("command", KILL), ("command", INT), ("command", TERM), ("command", INT), ("command", TERM)],
     [("papermill", TERM), ("papermill", KILL), ("papermill", INT), ("papermill", KILL), ("papermill", INT)],
 ]
-WORDS = {"kernel": "ipykernel", "stage kernel": "notebooks.runner", "launcher": "supervisor", "engine": "EngineCore"}
+WORDS = {"kernel": "ipykernel", "stage": "notebooks.runner", "launcher": "supervisor", "engine": "EngineCore"}
 
 
 def family(folder: Path) -> list[psutil.Process]:
@@ -54,7 +54,7 @@ def is_at(stage: str, folder: Path, since: float) -> bool:
         if stage == "quantizing":
             return bool(find("quantizer", folder))
         if stage == "reporting":
-            return (logs / "report-notebook.log").stat().st_mtime > since and bool(find("stage kernel", folder))
+            return (logs / "report-notebook.log").stat().st_mtime > since and bool(find("stage", folder))
         step, *_, text = json.loads((logs / "progress.json").read_text())
         return (logs / "progress.json").stat().st_mtime > since and step == stage and text != "timing first"
     return False
@@ -81,7 +81,7 @@ def asked_for(index: int) -> dict[str, object]:
 def kill_once(folder: Path, file: Path, stage: str, kind: str, how: signal.Signals, settings: dict) -> set[object]:
     """Runs the study until its stage and signals the victim. Returns the results that were finished by then."""
     notebook = [sys.executable, "-m", "papermill", studies.ROOT / "notebooks/study.ipynb", "out.ipynb", "-f", file]
-    command = notebook if kind == "papermill" else studies.command("study", file)
+    command = notebook if kind in ("papermill", "kernel") else studies.command("study", file)
     is_top = kind in ("command", "papermill")
     began = time.time()
     with (folder / f"{stage}.log").open("w") as log, subprocess.Popen(command, stdout=log, **settings) as study:

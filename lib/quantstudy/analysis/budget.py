@@ -10,7 +10,7 @@ from quantstudy.analysis.criteria import Criterion, Status, against
 from quantstudy.analysis.intervals import Interval, normal_quantile
 from quantstudy.config.tasks import Budget
 from quantstudy.runs.evidence import Evidence
-from quantstudy.runs.records import Metric, Scores, ScoringEnd
+from quantstudy.runs.records import Metric, Scores, ScoringEnd, TaskScore
 
 Grade = Literal["shown", "no-loss-found", "open", "outside", "unchecked"]
 
@@ -53,15 +53,15 @@ class Judgement(NamedTuple):
             blocking = [criterion for criterion in self.undecided if criterion.shows_loss]
             return min(blocking or self.undecided or self.criteria, key=_distance_from_decision, default=None)
         status = "outside" if self.grade == "outside" else "within"
-        own = [criterion for criterion in self.criteria if criterion.status == status]
-        if status == "outside" and (behaviours := [each for each in own if each.measure not in ("recovery", "kl")]):
+        decided = [criterion for criterion in self.criteria if criterion.status == status]
+        behaviours = [criterion for criterion in decided if criterion.measure not in ("recovery", "kl")]
+        by_kl = [criterion for criterion in decided if criterion.measure == "kl"]
+        if status == "outside" and behaviours:
             return behaviours[0]
-        if self.closeness in ("near-identical", "outside") and (
-            by_kl := [each for each in own if each.measure == "kl"]
-        ):
+        if self.closeness in ("near-identical", "outside") and by_kl:
             return by_kl[0]
-        own = [each for each in own if each.measure in ("recovery", "kl") and not each.slice] or own
-        return min(own, key=_how_good, default=None)
+        of_whole_tasks = [criterion for criterion in decided if criterion not in behaviours and not criterion.slice]
+        return min(of_whole_tasks or decided, key=_how_good, default=None)
 
 
 def _distance_from_decision(criterion: Criterion) -> tuple[bool, float]:
@@ -138,36 +138,39 @@ def current_grades(evidence: Evidence) -> dict[str, Grade]:
 
 
 def judge(scores: Scores | None, reference: Scores | None, budget: Budget, is_finished: bool) -> Judgement:
-    """`is_finished` says that every task is decided, or has used up its items or its time."""
-    assessments = [assess(task, budget) for task in scores.tasks if task.own] if scores else []
-    bands = {own.closeness for own in assessments}
+    """Grades a scheme by its answers to requests, and then by its tasks. The first rule that applies gives the grade.
+
+    `is_finished` says that every task is decided, or has used up its items or its time.
+    """
+    tasks = scores.tasks if scores else []
+    assessments = [assess(task, budget) for task in tasks if task.own]
+    bands = {assessment.closeness for assessment in assessments}
     closeness = next((band for band in _BANDS if band in bands), None)
-    has_log = scores and any(task.own and task.own.is_users for task in scores.tasks)
+    has_log = any(task.own and task.own.is_users for task in tasks)
     if not ((closeness and budget.kl) or has_log):
-        return _judge_tasks(scores, reference, budget, is_finished)._replace(closeness=closeness)
-    by_tasks = _judge_tasks(
-        scores, reference, budget.model_copy(update={"kl": None}) if closeness else budget, is_finished
-    )
-    # A behaviour or a small slice can rule a scheme out, but need not be shown to be within.
-    own = [each for one in assessments for each in one.criteria if each in one.must_show or each.shows_loss]
-    criteria = own + by_tasks.criteria
-    if by_tasks.grade == "outside" or any(one.is_outside for one in assessments):
+        return _judge_tasks(tasks, reference, budget, is_finished)._replace(closeness=closeness)
+
+    left_to_tasks = budget.model_copy(update={"kl": None}) if closeness else budget
+    by_tasks = _judge_tasks(tasks, reference, left_to_tasks, is_finished)
+    by_requests = [criterion for assessment in assessments for criterion in assessment.telling]
+    criteria = by_requests + by_tasks.criteria
+    has_right_answers = any(is_right_or_wrong(metric) for task in tasks for metric in task.metrics)
+
+    if by_tasks.grade == "outside" or any(assessment.is_outside for assessment in assessments):
         return Judgement("outside", criteria, closeness)
-    if not all(one.is_covered for one in assessments):
-        return Judgement("open", criteria, closeness, "conversations")
-    if not (is_finished and all(one.can_pass for one in assessments)):
-        return Judgement("open", own if is_finished else criteria, closeness)
+    if not all(assessment.is_covered for assessment in assessments):
+        return Judgement("open", criteria, closeness, lacks="conversations")
+    if not (is_finished and all(assessment.can_pass for assessment in assessments)):
+        return Judgement("open", by_requests if is_finished else criteria, closeness)
     if passes_on_kl(closeness, budget):
         return Judgement("shown", criteria, closeness)
-    if any(criterion.shows_loss for criterion in own):
+    if any(criterion.shows_loss for criterion in by_requests):
         return Judgement("open", criteria, closeness)
     if closeness and not budget.recovery:
         return Judgement("shown", criteria, closeness)
-    assert scores
-    has_right_answers = any(is_right_or_wrong(metric) for task in scores.tasks for metric in task.metrics)
     if closeness and budget.kl and not has_right_answers:
-        return Judgement("open", criteria, closeness, "right answers")
-    return by_tasks._replace(criteria=criteria, closeness=closeness)
+        return Judgement("open", criteria, closeness, lacks="right answers")
+    return Judgement(by_tasks.grade, criteria, closeness)
 
 
 def passes_on_kl(closeness: Closeness | None, budget: Budget) -> bool:
@@ -175,18 +178,17 @@ def passes_on_kl(closeness: Closeness | None, budget: Budget) -> bool:
     return closeness == "near-identical" and bool(budget.kl) and (budget.recovery or 0) <= _RECOVERY_OF_NEAR_IDENTICAL
 
 
-def _judge_tasks(scores: Scores | None, reference: Scores | None, budget: Budget, is_finished: bool) -> Judgement:
-    tasks = [task for task in scores.tasks if task.metrics and not task.is_member] if scores else []
-    pairs = [pair_with(task, reference) for task in tasks]
+def _judge_tasks(tasks: list[TaskScore], reference: Scores | None, budget: Budget, is_finished: bool) -> Judgement:
+    pairs = [pair_with(task, reference) for task in tasks if task.metrics and not task.is_member]
     if not any(pairs):
         return Judgement("unchecked", [])
     criteria = [criterion for pair in pairs if pair for criterion in _criteria(pair, budget)]
     statuses = {criterion.status for criterion in criteria}
     if "outside" in statuses:
         return Judgement("outside", criteria)
-    assert scores and reference
+    assert reference
     # A scheme that a stricter budget ruled out at once has not begun every task.
-    has_begun_all = all(scores.task(task.task) for task in reference.tasks)
+    has_begun_all = {task.task for task in reference.tasks} <= {task.task for task in tasks}
     if not (is_finished and has_begun_all and all(pairs)):
         return Judgement("open", criteria)
     measured = {criterion.measure for criterion in criteria}

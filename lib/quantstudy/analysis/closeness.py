@@ -61,6 +61,11 @@ class Assessment(NamedTuple):
         return any(criterion.status == "outside" for criterion in self.criteria)
 
     @property
+    def telling(self) -> list[Criterion]:
+        """The criteria that a grade rests on. A behaviour or a small slice counts only where it shows a loss."""
+        return [criterion for criterion in self.criteria if criterion in self.must_show or criterion.shows_loss]
+
+    @property
     def can_pass(self) -> bool:
         return self.is_covered and all(criterion.status == "within" for criterion in self.must_show)
 
@@ -91,7 +96,7 @@ def slice_kl(task: TaskScore, name: str | None = None, among: int = 1) -> Interv
     is_in = np.array([name is None or name in mix for mix in mixes])
     if not is_in.any():
         return None
-    kl, tokens = (np.multiply(own, weights)[is_in] for own in (task.divergence.kl, task.divergence.tokens))
+    kl, tokens = (np.multiply(totals, weights)[is_in] for totals in (task.divergence.kl, task.divergence.tokens))
     estimate = Estimate.of_mean(ratio_of_totals(kl, tokens))
     effective = tokens.sum() ** 2 / (tokens**2).sum()
     return on_a_log_scale(Estimate(estimate.value, estimate.variance, max(min(1, len(kl) - 1), effective - 1)), among)
@@ -111,24 +116,26 @@ def worst_slice(task: TaskScore) -> tuple[str, Interval] | None:
 
 def assess(task: TaskScore, budget: Budget) -> Assessment:
     """Without `kl` in the budget, only the behaviours on the user's own log count."""
-    own = task.own
-    assert own
-    criteria = list(_behaviour_criteria(task, own, budget)) if budget.kl or own.is_users else []
-    is_covered = own.asked >= own.covering and bool(task.items and own.behaviours)
+    answers = task.own
+    assert answers
+    criteria = list(_behaviour_criteria(task, answers, budget)) if budget.kl or answers.is_users else []
+    is_covered = answers.asked >= answers.covering and bool(task.items and answers.behaviours)
     pooled = slice_kl(task, among=task.looks)
     if not pooled:
         return Assessment(None, criteria, [], is_covered, False)
-    counts = slice_counts(task) if own.is_users else Counter()
+    counts = slice_counts(task) if answers.is_users else Counter()
     # To pass, every major slice must be within, which needs no allowance for their number. To fail, any one will do.
     slices = {name: _one_of_many(task, name, len(counts)) for name in counts}
-    decoding = _decode_kl(task, own)
+    decoding = _decode_kl(task, answers)
     must_show = []
     if budget.kl:
         must_show.append(against(task, "kl", pooled, budget.kl))
         for name, interval in slices.items():
-            about: dict[str, Any] = {"slice": name, "items": counts[name], "available": own.sizes[name]}
+            about: dict[str, Any] = {"slice": name, "items": counts[name], "available": answers.sizes[name]}
             criterion = against(task, "kl", interval, budget.kl)._replace(**about)
-            is_major = own.sizes[name] >= MAJOR_SHARE * (task.available or 0) and own.sizes[name] >= _FEWEST_IN_A_SLICE
+            is_major = (
+                answers.sizes[name] >= MAJOR_SHARE * (task.available or 0) and answers.sizes[name] >= _FEWEST_IN_A_SLICE
+            )
             (must_show if is_major else criteria).append(criterion)
         criteria = [*must_show, *criteria, *([against(task, "decode_kl", decoding, budget.kl)] if decoding else [])]
     bands = [(interval, CHANGED_SLICE) for interval in slices.values()] + [(decoding, NEAR_IDENTICAL)] * bool(decoding)
@@ -148,39 +155,39 @@ def _one_of_many(task: TaskScore, name: str, slices: int) -> Interval:
     return alone._replace(low=together.low)
 
 
-def _decode_kl(task: TaskScore, own: OwnAnswers) -> Interval | None:
-    values = [value for value in own.behaviours.get("decode_kl", []) if value is not None]
+def _decode_kl(task: TaskScore, answers: OwnAnswers) -> Interval | None:
+    values = [value for value in answers.behaviours.get("decode_kl", []) if value is not None]
     return on_a_log_scale(Estimate.of_mean(values), task.looks) if len(values) > 1 else None
 
 
-def paired_values(own: OwnAnswers, metric: str) -> tuple[list[float], list[float]]:
-    pairs = zip(own.behaviours.get(metric, []), own.reference_behaviours.get(metric, []), strict=False)
+def paired_values(answers: OwnAnswers, metric: str) -> tuple[list[float], list[float]]:
+    pairs = zip(answers.behaviours.get(metric, []), answers.reference_behaviours.get(metric, []), strict=False)
     both = [(ours, theirs) for ours, theirs in pairs if ours is not None and theirs is not None]
     return [ours for ours, _ in both], [theirs for _, theirs in both]
 
 
-def _change(own: OwnAnswers, metric: str, among: int) -> Interval | None:
-    changes = np.subtract(*paired_values(own, metric))
+def _change(answers: OwnAnswers, metric: str, among: int) -> Interval | None:
+    changes = np.subtract(*paired_values(answers, metric))
     return paired_proportions((changes > 0).sum(), (changes < 0).sum(), len(changes), among) if len(changes) else None
 
 
-def _length_ratio(own: OwnAnswers, among: int) -> Interval | None:
-    ours, theirs = paired_values(own, "answer_tokens")
+def _length_ratio(answers: OwnAnswers, among: int) -> Interval | None:
+    ours, theirs = paired_values(answers, "answer_tokens")
     return on_a_log_scale(Estimate.of_mean(ratio_of_totals(ours, theirs)), among) if sum(theirs) else None
 
 
-def _behaviour_criteria(task: TaskScore, own: OwnAnswers, budget: Budget) -> Iterator[Criterion]:
+def _behaviour_criteria(task: TaskScore, answers: OwnAnswers, budget: Budget) -> Iterator[Criterion]:
     """A budget that allows a larger loss than a margin widens it."""
     among = task.looks * (len(BEHAVIOURS) + 1)
     allowed = 1 - (budget.recovery or 100) / 100
     for metric, behaviour in BEHAVIOURS.items():
-        if change := _change(own, metric, among):
+        if change := _change(answers, metric, among):
             limit = -behaviour.good_side * max(behaviour.margin, allowed)
-            ours, _ = paired_values(own, metric)
+            ours, _ = paired_values(answers, metric)
             criterion = against(task, metric, change, limit, behaviour.good_side)
             is_beyond = criterion.is_beyond and abs(change.value) * len(ours) > 1.5  # one answer is chance
             yield criterion._replace(items=len(ours), is_beyond=is_beyond)
-    if ratio := _length_ratio(own, among):
+    if ratio := _length_ratio(answers, among):
         margin = max(LENGTH_MARGIN, 1 + allowed)
         is_longer = ratio.value > 1
         yield against(task, "length_ratio", ratio, margin if is_longer else 1 / margin, -1 if is_longer else 1)
@@ -188,8 +195,8 @@ def _behaviour_criteria(task: TaskScore, own: OwnAnswers, budget: Budget) -> Ite
 
 def own_figures(task: TaskScore) -> Iterator[tuple[str, str, Interval, str, str]]:
     """Each figure's workload, metric, interval, unit and basis."""
-    own = task.own
-    assert own
+    answers = task.own
+    assert answers
     for name in [None, *slice_counts(task)] if task.divergence else []:
         if kl := slice_kl(task, name, task.looks):
             yield task.task if name is None else f"{task.task}/{name}", "kl", kl, "nats", "paired"
@@ -204,11 +211,11 @@ def own_figures(task: TaskScore) -> Iterator[tuple[str, str, Interval, str, str]
             "paired",
         )
     for metric in BEHAVIOURS:
-        if values := [value for value in own.behaviours.get(metric, []) if value is not None]:
+        if values := [value for value in answers.behaviours.get(metric, []) if value is not None]:
             yield task.task, metric, proportion(math.fsum(values), len(values)), "share", ""
-        if change := _change(own, metric, task.looks):
+        if change := _change(answers, metric, task.looks):
             yield task.task, f"delta_{metric}", change, "share", "paired"
-    if ratio := _length_ratio(own, task.looks):
+    if ratio := _length_ratio(answers, task.looks):
         yield task.task, "length_ratio", ratio, "x", "paired"
-    if decoding := _decode_kl(task, own):
+    if decoding := _decode_kl(task, answers):
         yield task.task, "decode_kl", decoding, "nats", "paired"

@@ -25,7 +25,7 @@ from quantstudy.stages.measure import cannot_start, server_log
 from quantstudy.stages.quantize import store_quantized
 from quantstudy.units import MB
 
-_NOTEBOOK_BYTES = 400 * MB  # papermill and a kernel
+_NOTEBOOK_BYTES = 400 * MB  # of a process that runs one
 _FRESH_SECONDS = 30
 
 
@@ -128,10 +128,11 @@ class Executor:
             self._record_crash(group, error)
             self._launcher.stop(group.variants)
         self.progress.end_group(group.number)
-        self._announce_failures(group)
+        self._show_failures(group)
 
     def _run_measuring(self, group: Group, label: str) -> ChildFailedError | None:
         def follow() -> None:
+            self._show_failures(group)
             self.progress.follow(group.number)
             self._meanwhile()
 
@@ -175,9 +176,8 @@ class Executor:
         self._reported = self.run.revision
         self._reported_at = time.monotonic()
 
-    def _announce_failures(self, group: Group) -> None:
-        failed = [outcome for outcome in Evidence(self.run).outcomes_in(group) if outcome.failure]
-        self.progress.show_failures([f"{each.key} failed. {each.failure.meaning}" for each in failed if each.failure])
+    def _show_failures(self, group: Group) -> None:
+        self.progress.show_failures(Evidence(self.run).outcomes_in(group))
 
 
 def start_quantizing(run: Run, scheme: str, invitation: dict[str, str] | None = None) -> Child:

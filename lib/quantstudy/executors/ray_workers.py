@@ -111,7 +111,7 @@ class RayWorkers:
 
     def has_room_for(self, job: Job) -> bool:
         """Ray could queue it, but a job that is made later knows more of the run."""
-        taken = sum(own.devices if self._has_gpus else 1 for own in [*self._running.values(), job])
+        taken = sum(each.devices if self._has_gpus else 1 for each in [*self._running.values(), job])
         return not self._running or taken <= self._places
 
     def start(self, job: Job, spec: JobSpec) -> None:

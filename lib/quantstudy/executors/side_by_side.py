@@ -80,7 +80,7 @@ class SideBySide(Executor):
                 self._settle(ending)
             self._show(group)
             time.sleep(0.25)
-        self._announce_failures(group)
+        self._show_failures(group)
 
     def close(self) -> None:
         self._workers.close()
@@ -204,8 +204,8 @@ class LocalWorkers:
         """Each job finds its own GPUs, and waits if somebody else has taken them since the plan."""
         plan = self._plan
         jobs = [*self._running, job]
-        devices = sum(own.devices for own in jobs)
-        schemes = {name for own in jobs for name in own.schemes}
+        devices = sum(each.devices for each in jobs)
+        schemes = {name for each in jobs for name in each.schemes}
         needed = devices * _SERVING_BYTES + sum(memory.quantizer_bytes(plan.scheme(name)) for name in schemes)
         has_memory = needed <= memory.usable_bytes(plan, plan.machine)
         return not self._running or (devices <= plan.machine.places and has_memory)

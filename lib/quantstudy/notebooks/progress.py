@@ -14,6 +14,7 @@ from IPython.display import Pretty, display
 from tqdm import tqdm
 
 from quantstudy.runs.folder import Run
+from quantstudy.runs.records import Outcome
 
 _QUIET_SECONDS = 45  # after which a step that has not changed is shown again
 _TRUST_IN_FORECAST = 0.1  # it counts as much as this share of the study, done at the real pace
@@ -76,25 +77,28 @@ class Progress:
         return sum(sum(steps.values()) for steps in self._steps_left.values())
 
     def follow(self, group: int) -> None:
-        """Shows the step that a stage's notebook last announced, and any variant that has failed in it."""
-        with contextlib.suppress(OSError):
-            self.show_failures(self._run.failures_file.read_text().split("\n")[:-1])  # whole lines
+        """Shows the step that a stage's notebook last announced."""
         if announced := self.announcement():
-            self.show(group, text=announced[-1], step=announced[0])
+            step, text = announced
+            self.show(group, text, step)
 
     def announcement(self) -> list[str] | None:
         with contextlib.suppress(OSError, ValueError):  # not written yet, or being written
             return json.loads(self._run.status_file.read_text())
         return None
 
-    def show_failures(self, lines: list[str]) -> None:
-        for line in lines:
-            if line not in self._failures_shown:
-                self._failures_shown.add(line)
-                self._output.write(f"{line}\n")
+    def show_failures(self, outcomes: list[Outcome]) -> None:
+        """Shows each death of a server and each failure, once."""
+        lines = []
+        for outcome in outcomes:
+            for death in outcome.deaths:
+                lines.append(f"The server of {outcome.key} died, and is started again. {death.meaning}")
+            if outcome.failure:
+                lines.append(f"{outcome.key} failed. {outcome.failure.meaning}")
+        self._output.writelines(f"{line}\n" for line in lines if line not in self._failures_shown)
+        self._failures_shown.update(lines)
 
     def forget_announcement(self) -> None:
-        self._run.failures_file.unlink(missing_ok=True)
         self._run.status_file.unlink(missing_ok=True)
 
 

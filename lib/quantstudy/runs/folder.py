@@ -231,14 +231,6 @@ class Run:
         with contextlib.suppress(OSError):  # on a full disk, the next result to be stored says so
             self.status_file.write_text(json.dumps([step, text]))
 
-    @property
-    def failures_file(self) -> Path:
-        return self.folder / "logs" / "failures.txt"
-
-    def announce_failure(self, text: str) -> None:
-        with contextlib.suppress(OSError), self.failures_file.open("a") as file:
-            print(text, file=file)
-
 
 def _holds_records(folder: Path) -> bool:
     return (folder / RECORDS).is_dir() or bool(migrations.record_files(folder))

@@ -58,8 +58,8 @@ class _Lender(Launcher):
         return self._servers[variant.key].server.model_copy(update={"variant": variant.key})
 
     def exit_status(self, key: VariantKey) -> int | None:
-        own = self._servers[key]
-        return own.measurement.exit_status(own.server.variant)
+        borrowed = self._servers[key]
+        return borrowed.measurement.exit_status(borrowed.server.variant)
 
     def stop(self, keys: list[VariantKey]) -> None:
         pass
@@ -102,8 +102,8 @@ def _by_name(servers: list[Borrowed]) -> dict[VariantKey, Borrowed]:
 def _plan_over(named: dict[VariantKey, Borrowed], parameters: dict[str, Any]) -> Plan:
     """The plan of the model alone gives the tasks and workloads, and each server brings its scheme."""
     reference, first = next(iter(named.items()))
-    own = {"schemes": [], "modes": [reference.mode], "fair_baseline": False, "accuracy_budget": None}
-    plan = make_plan(check_study(first.parameters | own | parameters), first.plan.machine)
+    model_alone = {"schemes": [], "modes": [reference.mode], "fair_baseline": False, "accuracy_budget": None}
+    plan = make_plan(check_study(first.parameters | model_alone | parameters), first.plan.machine)
     schemes = {plan.schemes[0].name: plan.schemes[0]}
     for key, server in named.items():
         update = {"name": key.scheme, "thinking_tokens": plan.schemes[0].thinking_tokens}

@@ -10,10 +10,10 @@ from quantstudy.data.builtin import held_out_text
 from quantstudy.data.calibration import calibration_samples, count_shared, flatters
 from quantstudy.data.log import read_log
 from quantstudy.errors import BadInputError
-from quantstudy.processes.child import collect_garbage_rarely, read_job
+from quantstudy.processes.child import collect_garbage_rarely, serve_calls
 from quantstudy.runs.plan import Plan
 from quantstudy.speed.traffic import tokenize_prompts
-from quantstudy.stages.preflight import REFUSAL, calibrations_of
+from quantstudy.stages.preflight import calibrations_of
 from quantstudy.vllm_plugin.other_apis import as_chat_requests
 
 
@@ -69,7 +69,4 @@ def _check_overlap(plan: Plan, tasks: list[LoadedTask], tokenizer: Any) -> None:
 
 if __name__ == "__main__":
     collect_garbage_rarely()
-    try:
-        check(Plan.model_validate(read_job()))
-    except BadInputError as refusal:
-        sys.exit(f"{REFUSAL}{refusal}")
+    serve_calls(sys.modules[__name__], passed_on=(BadInputError,))

@@ -50,7 +50,7 @@ def _made_from_nan(plan: Plan, outcomes: list[Outcome]) -> dict[VariantKey, Fail
     """If the model as it is computes NaN in every mode that was tried, so will all that is made from it."""
     model = plan.schemes[0]
     failures = [outcome.failure for outcome in outcomes if outcome.scheme == model.name]
-    if not (failures and failures[0] and all(own and own.meaning == NOT_A_NUMBER.meaning for own in failures)):
+    if not (failures and failures[0] and all(each and each.meaning == NOT_A_NUMBER.meaning for each in failures)):
         return {}
     failure = failures[0].model_copy(update={"error": f"not started, as {model.name} computes NaN"})
     alike = {
@@ -260,7 +260,7 @@ class Measurement:
             self.fail(key, failure)
             return
         outcome.deaths.append(failure)
-        self.run.announce_failure(f"The server of {key} died, and is started again. {failure.meaning}")
+        self.save()
         self._launcher.stop([key])
         self._start(key, again=True)
         self._wait_for([key])
@@ -272,7 +272,6 @@ class Measurement:
         self.outcomes[key].failure = failure
         self.save()
         print(describe_failure(key, failure))
-        self.run.announce_failure(f"{key} failed. {failure.meaning}")
         if self.servers.pop(key, None):
             self._launcher.stop([key])
 

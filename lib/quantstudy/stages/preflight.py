@@ -10,19 +10,17 @@ from quantstudy.config.study import Calibration
 from quantstudy.config.tasks import BUILTIN, Task
 from quantstudy.data.calibration import is_on_hub
 from quantstudy.data.lm_eval_tasks import is_unchanged
-from quantstudy.diagnosis import diagnose, read_log
+from quantstudy.diagnosis import diagnose
 from quantstudy.errors import BadInputError
 from quantstudy.models.checkpoint import download
 from quantstudy.planning.compatibility import require_sound
 from quantstudy.planning.library_checks import LibraryChecks
 from quantstudy.planning.planner import with_keys_renewed
 from quantstudy.planning.work import checkpoints_of, study_requirements
-from quantstudy.processes.child import Child, ChildFailedError
+from quantstudy.processes.child import ChildFailedError, Remote
 from quantstudy.processes.inspector import inspecting
 from quantstudy.runs.plan import Plan
 from quantstudy.units import format_bytes
-
-REFUSAL = "Bad input: "  # marks a refusal in the data check's log
 
 
 def calibrations_of(plan: Plan) -> list[Calibration]:
@@ -95,14 +93,14 @@ def _is_unusual(calibration: Calibration) -> bool:
 
 def _check_data(plan: Plan) -> None:
     log = work_folder("logs") / f"check-{os.getpid()}.log"
+    checker = Remote("quantstudy.stages.data_check", log)
     try:
-        Child("quantstudy.stages.data_check", plan.model_dump(mode="json"), log).wait()
+        checker.call("check", plan)
     except ChildFailedError as error:
-        _, refused, reason = read_log(log).rpartition(REFUSAL)
-        if refused:
-            raise BadInputError(reason.strip()) from None
         failure = diagnose("starting", log, exit_status=error.status)
         raise BadInputError(
             f"The tasks or the calibration text cannot be loaded: {failure.error}. See {log}."
         ) from None
+    finally:
+        checker.stop()
     log.unlink()

@@ -85,12 +85,12 @@ def _stream_blocks(model: Any, blocks: Any, device: torch.device, dtype: torch.d
 def _streamed_forward(block: Any, forward: Any, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     def on_device(hidden: torch.Tensor) -> Any:
         stored = [(module, dict(module.named_parameters(recurse=False))) for module in block.modules()]
-        for module, own in stored:
-            for name, weight in own.items():
+        for module, weights in stored:
+            for name, weight in weights.items():
                 setattr(module, name, torch.nn.Parameter(weight.to(hidden), requires_grad=False))
         output = forward(hidden, *args, **kwargs)
-        for module, own in stored:
-            for name, weight in own.items():
+        for module, weights in stored:
+            for name, weight in weights.items():
                 setattr(module, name, weight)
         return output
 

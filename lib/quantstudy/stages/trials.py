@@ -110,15 +110,15 @@ class Trials:
 
     def _uniform(self, stored_as: Format) -> SchemeEntry:
         """The whole model in one format. Its group size and zero points decide which kernel vLLM takes."""
-        own: dict[str, Any] = {"group_size": None, "calibration": None}
+        changes: dict[str, Any] = {"group_size": None, "calibration": None}
         if stored_as == UNQUANTIZED:
-            own |= {"name": BASELINE, "scheme": BASELINE, "ignore": [], "kv_cache_dtype": None, "load": None}
+            changes |= {"name": BASELINE, "scheme": BASELINE, "ignore": [], "kv_cache_dtype": None, "load": None}
         else:
             recipe = self._folder / f"{stored_as.name}.yaml"
             target = target_of(self._scheme.weights, self._plan.machine)
             write_atomically(recipe, json.dumps(recipes.rounded(stored_as.to_nearest(), target)))
-            own |= {"name": stored_as.name, "scheme": None, "recipe": str(recipe), "load": None, "ignore": []}
-        return self._entry.model_copy(update=own)
+            changes |= {"name": stored_as.name, "scheme": None, "recipe": str(recipe), "load": None, "ignore": []}
+        return self._entry.model_copy(update=changes)
 
     def _run(self, name: str, entries: list[SchemeEntry], **changes: Any) -> Results:
         machine = self._plan.machine
@@ -127,7 +127,7 @@ class Trials:
         layout = {"modes": modes, "tensor_parallel": self._scheme.settings.tensor_parallel}
         plain = dict.fromkeys(["slo", "target_rate", "precision", "limit", "context_length", "log", "slice_by"])
         plain |= dict.fromkeys(["control", "fair_baseline", "profile", "race", "chat_template"], False)
-        own = {
+        of_trial = {
             "name": name,
             "output_dir": str(self._folder),
             "schemes": [entry.model_copy(update={"modes": modes}) for entry in entries],
@@ -138,7 +138,7 @@ class Trials:
             "calibration": self._scheme.calibration or Calibration(),
             "repeats": {},
         }
-        study = self._plan.study.model_copy(update=plain | layout | own | changes)
+        study = self._plan.study.model_copy(update=plain | layout | of_trial | changes)
         plan = with_searches_found(make_plan(study, machine), self._candidates)
         for scheme in plan.ready_schemes:
             if scheme.needs_quantizing:
@@ -156,8 +156,8 @@ class Trials:
 def _with_its_calibration(scheme: Scheme) -> SchemeEntry:
     """A trial has no log, since what judges the result must not choose it. So the text is named by its file."""
     assert scheme.entry
-    own = scheme.calibration and Calibration(**scheme.calibration.model_dump())
-    return scheme.entry.model_copy(update={"calibration": own})
+    calibration = scheme.calibration and Calibration(**scheme.calibration.model_dump())
+    return scheme.entry.model_copy(update={"calibration": calibration})
 
 
 def loads_to_time(plan: Plan) -> list[WorkloadEntry]:
