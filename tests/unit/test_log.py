@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from helpers import configs, logs
+from helpers.scripted_server import Script, as_server, serve
 from quantstudy.data import log as log_module
 from quantstudy.data.calibration import calibration_entries, calibration_revision, calibration_samples
 from quantstudy.data.documents import FIELDS
@@ -17,6 +18,7 @@ from quantstudy.errors import BadInputError
 from quantstudy.planning.describing import describe_plan, plan_as_json
 from quantstudy.runs.records import Failure
 from quantstudy.speed.traffic import Traffic
+from quantstudy.speed.turns import BlockTimer
 
 CALL = {"id": "1", "type": "function", "function": {"name": "get_weather", "arguments": '{"town": "Graz"}'}}
 TURNS = [
@@ -59,6 +61,19 @@ def test_a_request_is_timed_whole_and_its_answer_is_as_long_as_it_was(planned, r
     sent = Traffic(plan, plan.model, parses_calls=True).requests(plan.workloads[0], 0)
     assert sent.prompts[0] == {"messages": TURNS} | OPTIONS
     assert sent.output_tokens[0] == 77
+
+
+@pytest.mark.parametrize("limit", [{}, {"max_tokens": 20}])
+def test_every_variant_writes_as_many_tokens_where_the_log_has_no_answers(planned, limit):
+    stopping = {"stop": ["."], "ignore_eos": False, "stop_token_ids": [2]}
+    plan = planned([{"prompt": f"Case {number}"} | stopping | limit for number in range(5)])
+    load = plan.workloads[0]
+    script = Script()
+    with serve(script) as endpoint:
+        BlockTimer(Traffic(plan, plan.model), 1).time_block(as_server(endpoint), load, 0)
+    sent = {(body["ignore_eos"], body["max_tokens"]) for body in script.requests}
+    assert sent - {(True, 2)} == {(True, limit.get("max_tokens", load.mean_output_tokens))}  # 2 fills the cache
+    assert not any(body.keys() & {"stop", "stop_token_ids"} for body in script.requests)
 
 
 def test_a_compressed_log_that_is_cut_off_keeps_its_whole_lines_and_counts_the_rest(planned, tmp_path):

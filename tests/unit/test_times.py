@@ -71,6 +71,8 @@ def test_a_duration_is_never_taken(name, durations):
 def test_a_requests_start_is_taken_before_its_end():
     ends = dates(seconds=np.add(SECONDS, DURATIONS))
     assert_read(times_of({"endTime": ends, "startTime": dates(), "date": dates("%Y-%m-%d")}), "starttime")
+    assert_read(times_of({"response_created_at": ends, "request_created_at": dates()}), "request created at")
+    assert_read(times_of({"request_completed_at": ends, "created": dates()}), "created")
 
 
 @pytest.mark.parametrize(

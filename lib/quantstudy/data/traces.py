@@ -30,6 +30,7 @@ _PER_SECOND = {"s": 1, "seconds": 1, "ms": 1e3, "milliseconds": 1e3, "us": 1e6, 
 _UNIT = rf"[ (\[]*(?:(?P<unit>{'|'.join(_PER_SECOND)})[)\]]?)?"
 _ARRIVAL = re.compile(rf"(@?time ?stamp|ts|date ?time|(arriv(ed|al)|start(ed)?|received|sent) ?(at|time)?){_UNIT}")
 _ARRIVAL_OR_DURATION = re.compile(rf"(time|t|offset)?{_UNIT}")
+_ANSWERED = re.compile(r"respon|\bend|finish|complet")
 _NO_TIME = re.compile(r"duration|latency|seed|hash|tokens|id$")
 _DATE = re.compile(r"\d+[/.-]\d\d?[/.-]\d+[T ,]+\d\d?:")
 _EPOCH = (946_684_800, 4_102_444_800)  # the years 2000 to 2100, in seconds since 1970
@@ -141,7 +142,8 @@ class Clock:
 
     def times(self, unit: str | None = None, usual_unit: str | None = None) -> tuple[str | None, NDArray]:
         """Returns the column and each request's seconds, or NaN. A known format has a `usual_unit` for `timestamp`."""
-        names = list(filter(_ARRIVAL.fullmatch, self._candidates)) or list(self._candidates)
+        not_of_answers = [name for name in self._candidates if not _ANSWERED.search(name)]
+        names = list(filter(_ARRIVAL.fullmatch, self._candidates)) or not_of_answers or list(self._candidates)
         if not names:
             return None, np.full(len(self.places), np.nan)
         if len(names) > 1:

@@ -171,8 +171,7 @@ class Traffic:
         prompts = [self._content(turn, kept, is_greedy=workload.sampling == "greedy") for turn in turns]
         most = workload.output_tokens
         if workload.own_output_lengths:
-            usual = math.ceil(workload.mean_output_tokens)  # for a prompt whose answer the file lacks
-            lengths = [max(_FEWEST_OUTPUT_TOKENS, min(turn.answer_tokens or usual, most)) for turn in turns]
+            lengths = [_answer_length(workload, turn.answer_tokens) for turn in turns]
         else:
             generator = self._generator(workload, round, "answers")
             lengths = generator.integers(workload.min_output_tokens or most, most + 1, workload.requests).tolist()
@@ -189,23 +188,13 @@ class Traffic:
         return {name: value for name, value in prompt.as_sent(self._parses_calls).items() if name not in _STOPPING}
 
     def _from_log(self, workload: Workload, round: int) -> Requests:
-        """A block of the log. Each answer has its logged length, or else the model ends it, from the same seed."""
+        """A block of the log, with each request as it was logged."""
         if workload.is_probe not in self._replays:
             conversations = log_of(self._scope).conversations(when_busy=workload.is_probe)
             self._replays[workload.is_probe] = LogReplay(conversations, self._scope.study.seed)
         stretch = self._replays[workload.is_probe].stretch(self._start(workload, round), workload.requests)
-        most = workload.output_tokens
-        prompts: list[Content] = []
-        lengths = []
-        for number, (prompt, _, _) in enumerate(stretch):
-            length = prompt.logged_tokens if workload.own_output_lengths else most
-            natural = {
-                "ignore_eos": False,
-                "min_tokens": _FEWEST_OUTPUT_TOKENS,
-                "seed": self._scope.study.seed + number,
-            }
-            prompts.append(self._body(prompt) if length else natural | prompt.as_sent(self._parses_calls))
-            lengths.append(max(_FEWEST_OUTPUT_TOKENS, min(length or prompt.max_tokens or most, most)))
+        prompts: list[Content] = [self._body(request.prompt) for request in stretch]
+        lengths = [_answer_length(workload, prompt.logged_tokens, prompt.max_tokens) for prompt, _, _ in stretch]
         prefixes: list[Content] = [self._body(request.after) for request in stretch if request.after]
         return Requests(prompts, lengths, 0, [request.lap for request in stretch], prefixes)
 
@@ -306,6 +295,17 @@ class Traffic:
         return np.random.default_rng(
             [self._scope.study.seed, zlib.crc32(f"{workload.name}{purpose}".encode()), round - WARM_UP]
         )
+
+
+def _answer_length(workload: Workload, logged: int | None, allowed: int | None = None) -> int:
+    """The tokens that every variant writes for a request: as many as were logged, or else the workload's mean.
+
+    The model never ends an answer itself, or a scheme that says less would seem faster.
+    """
+    if not workload.own_output_lengths:
+        return workload.output_tokens
+    length = logged or min(math.ceil(workload.mean_output_tokens), allowed or workload.output_tokens)
+    return max(_FEWEST_OUTPUT_TOKENS, min(length, workload.output_tokens))
 
 
 def _in_lap(request: Request, lap: int, place: int, period: float, block: int) -> Request:
