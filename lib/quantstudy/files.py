@@ -21,7 +21,6 @@ T = TypeVar("T")
 MOST_TEXT_BYTES = 50 * 10**6  # of a config, a recipe or a template
 _HASHED_BYTES = 10**7
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
-_PACKED_STARTS = (b"\x1f\x8b", b"BZh9", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"PK\x03\x04")
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
@@ -128,10 +127,7 @@ def user_path(path: str | Path) -> Path:
     try:
         return Path(path).expanduser()
     except RuntimeError:
-        first = Path(path).parts[0]
-        raise BadInputError(
-            f"`{first}` is no user's home folder. Write `~/` for your own, or `./{first}` if that is its name."
-        ) from None
+        raise BadInputError(f"`{Path(path).parts[0]}` is no user's home folder. Begin with `~/` or `./`.") from None
 
 
 def suffix_of(path: str | Path) -> str:
@@ -166,15 +162,12 @@ def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
     """A user's text file in UTF-8, UTF-16 or UTF-32, with any line ending."""
     try:
         with open_bytes(path) as raw:
-            start = raw.peek(8)
-            if start.startswith(_PACKED_STARTS):
-                raise BadInputError(f"{path} is compressed. Unpack it, or name it as {', '.join(_COMPRESSIONS)} if so.")
             errors = "cut" if suffix_of(path) == ".jsonl" else "strict"
-            yield io.TextIOWrapper(raw, encoding=json.detect_encoding(start[:4]), errors=errors)
+            yield io.TextIOWrapper(raw, encoding=json.detect_encoding(raw.peek(4)[:4]), errors=errors)
     except OSError as error:
         raise BadInputError(f"Cannot read {path}: {error.strerror or error}. Check the path and the file.") from None
     except UnicodeDecodeError:
-        raise BadInputError(f"{path} is not UTF-8 text. Save the file as UTF-8.") from None
+        raise BadInputError(f"{path} is not UTF-8 text. Save it as UTF-8 or, if it is compressed, unpack it.") from None
 
 
 def read_text(path: Path, most: int = MOST_TEXT_BYTES) -> str:

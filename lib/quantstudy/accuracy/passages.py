@@ -1,12 +1,13 @@
 """Scoring token sequences on a server: log-probabilities and, from the same pass, divergence from another server."""
 
+import functools
 import itertools
 import json
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,8 @@ from quantstudy.files import digest, own_files
 from quantstudy.runs.folder import Run
 from quantstudy.runs.records import Divergence
 from quantstudy.serving.server import Endpoint, Server, ServerError
+
+T = TypeVar("T")
 
 _RESAMPLES = 200
 _BATCH_TOKENS = 8192
@@ -42,16 +45,11 @@ class Passage(NamedTuple):
 
 
 class Scored(NamedTuple):
+    key: str  # of the passage
     logprobs: NDArray
     is_greedy: bool
     kl: NDArray  # at the positions that were compared
     top1_agrees: NDArray
-
-
-class _Place(NamedTuple):
-    file: str
-    first_row: int
-    rows: int
 
 
 class Sketches:
@@ -63,13 +61,13 @@ class Sketches:
     def __init__(self, folder: Path, writes: bool) -> None:
         self.folder = folder
         self.writes = writes
-        self.places: dict[str, _Place] = {}
+        self.places: dict[str, dict[str, Any]] = {}  # by a passage's key, as the worker is told them
         if writes:
             folder.mkdir(parents=True, exist_ok=True)
         for path in own_files(folder, r"[0-9a-f]+\.safetensors"):
             with safe_open(path, framework="numpy") as file:
-                for key, rows in json.loads(file.metadata()["rows"]).items():
-                    self.places[key] = _Place(str(path), *rows)
+                for key, (first_row, rows) in json.loads(file.metadata()["rows"]).items():
+                    self.places[key] = {"file": str(path), "first_row": first_row, "sketched": rows}
 
 
 def sketches_for(run: Run, server: Server, entry: str) -> Sketches | None:
@@ -84,15 +82,12 @@ def sketches_for(run: Run, server: Server, entry: str) -> Sketches | None:
 
 
 def score_missing(
-    endpoint: Endpoint,
-    passages: Iterable[Passage],
-    answers: Answers,
-    sketches: Sketches | None,
+    endpoint: Endpoint, passages: Iterable[Passage], answers: Answers, sketches: Sketches | None
 ) -> set[str]:
     """Adds to `answers` those passages that it lacks, or lacks the sketch or divergence of. Returns their keys."""
     new = {passage.key: passage for passage in passages if not _is_answered(passage, answers, sketches)}
-    for batch in score_in_batches(endpoint, list(new.values()), sketches):
-        answers.add({passage.key: _likelihood(scored) for passage, scored in batch})
+    for batch in _score_in_batches(endpoint, list(new.values()), sketches):
+        answers.add({scored.key: _likelihood(scored) for scored in batch})
     return set(new)
 
 
@@ -139,24 +134,22 @@ def divergence_of(documents: dict[str, list[Likelihood]]) -> Divergence | None:
 
 
 def score_passages(endpoint: Endpoint, passages: list[Passage], sketches: Sketches | None = None) -> list[Scored]:
-    return [scored for batch in score_in_batches(endpoint, passages, sketches) for _, scored in batch]
+    return [scored for batch in _score_in_batches(endpoint, passages, sketches) for scored in batch]
 
 
-def score_in_batches(
-    endpoint: Endpoint, passages: list[Passage], sketches: Sketches | None
-) -> Iterator[list[tuple[Passage, Scored]]]:
-    """Yields the passages in order, with their scores, as each batch ends."""
+def _score_in_batches(endpoint: Endpoint, passages: list[Passage], sketches: Sketches | None) -> Iterator[list[Scored]]:
+    """Yields the passages' scores in order, as each batch ends."""
     least_tokens = _BATCH_TOKENS // _BATCH_PASSAGES
     ends = itertools.accumulate(max(len(passage.tokens), least_tokens) for passage in passages)
     numbered = zip((end // _BATCH_TOKENS for end in ends), passages, strict=True)
     batches = [[passage for _, passage in batch] for _, batch in itertools.groupby(numbered, lambda pair: pair[0])]
-    threads = ThreadPoolExecutor(_BATCHES_IN_FLIGHT)
-    try:
-        scores = threads.map(lambda batch: _score_batch(endpoint, batch, sketches), batches)
-        for batch, scored in zip(batches, scores, strict=True):
-            yield list(zip(batch, scored, strict=True))
-    finally:
-        threads.shutdown(cancel_futures=True)
+    return in_threads(lambda batch: _score_batch(endpoint, batch, sketches), batches, _BATCHES_IN_FLIGHT)
+
+
+def in_threads(work: Callable[[Any], T], items: Iterable[Any], threads: int) -> Iterator[T]:
+    """Yields the results in order. After an error or an interrupt, no further item is begun."""
+    with ThreadPoolExecutor(threads) as pool:
+        yield from pool.map(work, items)
 
 
 def _score_batch(endpoint: Endpoint, passages: list[Passage], sketches: Sketches | None) -> list[Scored]:
@@ -166,8 +159,8 @@ def _score_batch(endpoint: Endpoint, passages: list[Passage], sketches: Sketches
         sketch_file = str(sketches.folder / f"{digest(passages)}.safetensors")
     requests = [_request_for(passage, sketches) for passage in passages]
     if not all(endpoint.ask_workers("expect", name=name, passages=requests, sketch_file=sketch_file)):
-        with ThreadPoolExecutor(_PUBLIC_REQUESTS_IN_FLIGHT) as threads:  # the proof has said that the hook is gone
-            return list(threads.map(lambda passage: _score_by_public_interface(endpoint, passage), passages))
+        score = functools.partial(_score_by_public_interface, endpoint)  # the proof has said that the hook is gone
+        return list(in_threads(score, passages, _PUBLIC_REQUESTS_IN_FLIGHT))
     _send(endpoint, [passage.tokens[:-1] for passage in passages], name)
     answer = next(filter(None, endpoint.ask_workers("collect", name=name)), None)
     if not answer:
@@ -178,7 +171,10 @@ def _score_batch(endpoint: Endpoint, passages: list[Passage], sketches: Sketches
     compared_ends = np.cumsum([request["sketched"] for request in requests])[:-1]
     kl = np.split(np.array(answer["kl"]), compared_ends)
     agrees = np.split(np.array(answer["agrees"]), compared_ends)
-    return [Scored(*parts) for parts in zip(logprobs, greedy, kl, agrees, strict=True)]
+    return [
+        Scored(*parts)
+        for parts in zip([request["key"] for request in requests], logprobs, greedy, kl, agrees, strict=True)
+    ]
 
 
 def _send(endpoint: Endpoint, prompts: list[list[int]], name: str) -> None:
@@ -190,8 +186,7 @@ def _send(endpoint: Endpoint, prompts: list[list[int]], name: str) -> None:
     def send_one(index: int) -> None:
         endpoint.complete(prompt=prompts[index], max_tokens=1, request_id=f"{name}-{index}")
 
-    with ThreadPoolExecutor(_SINGLE_PROMPTS_IN_FLIGHT) as threads:
-        list(threads.map(send_one, range(len(prompts))))
+    list(in_threads(send_one, range(len(prompts)), _SINGLE_PROMPTS_IN_FLIGHT))
 
 
 def _score_by_public_interface(endpoint: Endpoint, passage: Passage) -> Scored:
@@ -205,19 +200,16 @@ def _score_by_public_interface(endpoint: Endpoint, passage: Passage) -> Scored:
     read = [choice["prompt_logprobs"][place][str(prompt[place])] for place in range(passage.start, len(prompt))]
     (last_logprob,) = choice["logprobs"]["token_logprobs"]
     (likeliest,) = choice["logprobs"]["top_logprobs"]
-    return Scored(
-        logprobs=np.array([*(token["logprob"] for token in read), last_logprob]),
-        is_greedy=all(token["rank"] == 1 for token in read) and last_logprob >= max(likeliest.values()),
-        kl=np.empty(0),
-        top1_agrees=np.empty(0),
-    )
+    logprobs = np.array([*(token["logprob"] for token in read), last_logprob])
+    is_greedy = all(token["rank"] == 1 for token in read) and last_logprob >= max(likeliest.values())
+    return Scored(passage.key, logprobs, is_greedy, kl=np.empty(0), top1_agrees=np.empty(0))
 
 
 def _request_for(passage: Passage, sketches: Sketches | None) -> dict[str, Any]:
     """What the worker needs to know of a passage. If its sketch was never written, its score is still worth having."""
     request = {"key": passage.key, "start": passage.start, "targets": passage.targets, "sketched": 0}
-    if sketches and sketches.writes:
+    if not sketches:
+        return request
+    if sketches.writes:
         return request | {"sketched": passage.sketched}
-    if sketches and (place := sketches.places.get(passage.stands_for or passage.key)):
-        return request | {"sketched": place.rows, "file": place.file, "first_row": place.first_row}
-    return request
+    return request | sketches.places.get(passage.stands_for or passage.key, {})

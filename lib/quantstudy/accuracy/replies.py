@@ -2,13 +2,12 @@
 
 import json
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from quantstudy.accuracy.answers import Answer, Answers, Call, Likelihood, Reply
-from quantstudy.accuracy.passages import Passage, Sketches, score_missing, score_passages
+from quantstudy.accuracy.passages import Passage, Sketches, in_threads, score_missing, score_passages
 from quantstudy.cache import work_folder
 from quantstudy.config.scope import Scope
 from quantstudy.config.tasks import BUILTIN_CHAT, LOG, Task
@@ -73,12 +72,8 @@ class Replies:
         missing = {self._key(draw): (draw, place < read_back) for place, draw in enumerate(draws) if not self.get(draw)}
         if cached := {key: self._cached[key] for key in missing if self._cached and key in self._cached}:
             self._answers.add(cached)
-        asked = {key: own for key, own in missing.items() if key not in cached}
-        threads = ThreadPoolExecutor(concurrency)
-        try:
-            results = list(threads.map(lambda own: self._ask(endpoint, *own), asked.values()))
-        finally:
-            threads.shutdown(cancel_futures=True)
+        asked = {key: arguments for key, arguments in missing.items() if key not in cached}
+        results = list(in_threads(lambda arguments: self._ask(endpoint, *arguments), asked.values(), concurrency))
         checked = [(reply, logprobs) for reply, logprobs in results if len(logprobs) == len(reply.token_ids) > 1]
         read = score_passages(endpoint, [passage_of(reply) for reply, _ in checked])
         for (reply, logprobs), scored in zip(checked, read, strict=True):
@@ -111,11 +106,8 @@ class Replies:
         plan = self._plan
         limit = answer_limit(draw.item.prompt, self._task, plan.schemes[0].thinking_tokens if plan.machine.gpus else 0)
         seed = int(digest([plan.study.seed, draw.item.prompt.body, draw.number])[:7], 16)
-        return draw.item.prompt.as_sent(plan.parses_calls) | {
-            "max_tokens": limit,
-            "seed": seed,
-            "return_token_ids": True,
-        }
+        settings = {"max_tokens": limit, "seed": seed, "return_token_ids": True}
+        return draw.item.prompt.as_sent(plan.parses_calls) | settings
 
     def _ask(self, endpoint: Endpoint, draw: Draw, wants_logprobs: bool) -> tuple[Reply, list[float]]:
         body = self._body(draw)

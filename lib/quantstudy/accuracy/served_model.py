@@ -8,7 +8,6 @@ import math
 import random
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -19,7 +18,7 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from quantstudy.accuracy.answers import Answer, Answers, Generation, Likelihood
-from quantstudy.accuracy.passages import Passage, Sketches, divergence_of, score_missing
+from quantstudy.accuracy.passages import Passage, Sketches, divergence_of, in_threads, score_missing
 from quantstudy.accuracy.task_configs import scored_turns
 from quantstudy.accuracy.task_loader import DEFAULT_ANSWER_TOKENS, LoadedTask, Sample, headline_of
 from quantstudy.data.questions import turns_asked_in
@@ -89,7 +88,7 @@ class ServedModel(TemplateLM):
         sample: Sample,
         answers: Answers,
         sketches: Sketches | None,
-        generates: bool = True,
+        generates: bool,
     ) -> None:
         super().__init__()
         self.endpoint = endpoint
@@ -163,9 +162,8 @@ class ServedModel(TemplateLM):
         """The contexts and continuations that cover a text, or the assistant's turns of a user's own conversation."""
         if request.doc.keys() != {"turns", "text"}:
             tokens = self.tok_encode(request.args[0], add_special_tokens=False)
-            return list(
-                map(make_disjoint_window, get_rolling_token_windows(tokens, self.prefix_token_id, self.max_length, 1))
-            )
+            rolling = get_rolling_token_windows(tokens, self.prefix_token_id, self.max_length, 1)
+            return list(map(make_disjoint_window, rolling))
         turns, options = json.loads(request.doc["turns"])
         windows = []
         for place in scored_turns(turns):
@@ -179,9 +177,8 @@ class ServedModel(TemplateLM):
             answer = self.tok_encode(said, add_special_tokens=False)
             self.tallies[request.task_name].truncated_prompts += len(history) + len(answer) > self.max_length + 1
             step = self.max_length // 2  # so that every token of a long answer is scored, with some context
-            windows += [
-                (history + answer[:start], answer[start : start + step]) for start in range(0, len(answer), step)
-            ]
+            for start in range(0, len(answer), step):
+                windows.append((history + answer[:start], answer[start : start + step]))
         return windows
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
@@ -204,17 +201,16 @@ class ServedModel(TemplateLM):
         return texts
 
     def _generate_all(self, requests: dict[str, Any]) -> None:
-        threads = ThreadPoolExecutor(self.settings.concurrency)
+        """Generates the answers, and stores them as they come, so that an interrupt loses few."""
         unsaved: dict[str, Answer] = {}
-        try:
-            generations = threads.map(lambda arguments: self._generate(*arguments), requests.values())
-            for count, (key, generation) in enumerate(zip(requests, generations, strict=True), start=1):
-                unsaved[key] = generation
-                if len(unsaved) == _GENERATIONS_IN_FILE or count == len(requests):
-                    self.answers.add(unsaved)
-                    unsaved = {}
-        finally:
-            threads.shutdown(cancel_futures=True)
+        threads = self.settings.concurrency
+        for key, answer in in_threads(lambda key: (key, self._generate(*requests[key])), requests, threads):
+            unsaved[key] = answer
+            if len(unsaved) == _GENERATIONS_IN_FILE:
+                self.answers.add(unsaved)
+                unsaved = {}
+        if unsaved:
+            self.answers.add(unsaved)
 
     def _score(self, requests: list[Any], pairs: list[tuple[list[int], list[int]]]) -> list[tuple[float, bool]]:
         """Each continuation's log-probability after its context, and whether it is the greedy one."""
@@ -264,9 +260,7 @@ class ServedModel(TemplateLM):
         stops = [stop for stop in settings["until"] if stop]
         tokens = self.tok_encode(context)
         kept = tokens[answer_tokens - self.max_length :]
-        sampling: dict[str, Any] = {
-            name: settings[name] for name in ("temperature", "top_p", "top_k") if name in settings
-        }
+        sampling = {name: settings[name] for name in ["temperature", "top_p", "top_k"] if name in settings}
         if sampling.get("temperature"):
             sampling["seed"] = self.settings.seed + draw
         if self.template_markers:
@@ -278,9 +272,8 @@ class ServedModel(TemplateLM):
 
         # A stop word must not end the thinking, so a model that may think is left to end by itself.
         may_think = bool(self.settings.thinking_tokens)
-        choice, count = ask(
-            answer_tokens + self.settings.thinking_tokens, [] if may_think else stops[:_SERVER_STOP_LIMIT]
-        )
+        servers_stops = [] if may_think else stops[:_SERVER_STOP_LIMIT]
+        choice, count = ask(answer_tokens + self.settings.thinking_tokens, servers_stops)
         thinking, whole = self.markers.split(context, choice["text"])
         if thinking is not None and not may_think and choice.get("stop_reason") in stops:
             choice, count = ask(answer_tokens, [])
@@ -313,31 +306,7 @@ def score_task(model: ServedModel, task: LoadedTask) -> tuple[list[TaskScore], d
         apply_chat_template=task.chat_template,
         fewshot_as_multiturn=task.chat_template,
     )
-    scores = {}
-    for name, leaf in task.tree["tasks"].items():
-        tally = model.tallies[name]
-        scores[name] = TaskScore(
-            task=name,
-            entry=task.entry,
-            items=[str(item) for item in model.sample.items[name]],
-            digests=_digests(results["samples"][name]),
-            headline=headline_of(leaf, task.metric) if task.metric else None,
-            available=model.sample.available[name],
-            newly_scored=len(tally.asked),
-            in_windows=task.in_windows,
-            tokens=tally.tokens,
-            metrics=_metrics(results, name, leaf.aggregation()),
-            version=str(results["versions"].get(name)),
-            num_fewshot=leaf.get_config("num_fewshot"),
-            chat_template=task.chat_template,
-            truncated_prompts=tally.truncated_prompts,
-            cut_off_answers=tally.cut_off_answers,
-            answer_tokens=float(np.mean(tally.answer_tokens)) if tally.answer_tokens else None,
-            thinking_tokens=[count for _, count in sorted(tally.thinking_tokens.items())]
-            if any(tally.thinking_tokens.values())
-            else [],
-            divergence=divergence_of(_compared(model, name)),
-        )
+    scores = {name: _score_leaf(model, task, name, results) for name in task.tree["tasks"]}
     groups = []
     for name, group in task.tree["groups"].items():
         members = [scores[leaf.task_name] for leaf in group.get_all_tasks()]
@@ -353,9 +322,31 @@ def score_task(model: ServedModel, task: LoadedTask) -> tuple[list[TaskScore], d
     return [*groups, *scores.values()], results
 
 
-def _digests(samples: list[dict[str, Any]]) -> list[str]:
-    """Lists lm-eval's hash of each item. It logs an item once for each filter."""
-    return list({sample["doc_id"]: sample["doc_hash"][:8] for sample in samples}.values())
+def _score_leaf(model: ServedModel, task: LoadedTask, name: str, results: dict[str, Any]) -> TaskScore:
+    leaf = task.tree["tasks"][name]
+    tally = model.tallies[name]
+    hashes = {sample["doc_id"]: sample["doc_hash"][:8] for sample in results["samples"][name]}  # logged once a filter
+    thinking = [count for _, count in sorted(tally.thinking_tokens.items())]
+    return TaskScore(
+        task=name,
+        entry=task.entry,
+        items=[str(item) for item in model.sample.items[name]],
+        digests=list(hashes.values()),
+        headline=headline_of(leaf, task.metric) if task.metric else None,
+        available=model.sample.available[name],
+        newly_scored=len(tally.asked),
+        in_windows=task.in_windows,
+        tokens=tally.tokens,
+        metrics=_metrics(results, name, leaf.aggregation()),
+        version=str(results["versions"].get(name)),
+        num_fewshot=leaf.get_config("num_fewshot"),
+        chat_template=task.chat_template,
+        truncated_prompts=tally.truncated_prompts,
+        cut_off_answers=tally.cut_off_answers,
+        answer_tokens=float(np.mean(tally.answer_tokens)) if tally.answer_tokens else None,
+        thinking_tokens=thinking if any(thinking) else [],
+        divergence=divergence_of(_compared(model, name)),
+    )
 
 
 def _compared(model: ServedModel, task: str, prefix: str = "") -> dict[str, list[Likelihood]]:

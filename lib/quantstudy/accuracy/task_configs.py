@@ -62,12 +62,9 @@ def read_rows(task: Task) -> list[dict[str, Any]]:
 
 def _is_unlabelled(path: Path, task: Task) -> bool:
     """Whether a task's table holds texts or conversations, and no answers to them."""
-
-    def is_header(names: set[str]) -> bool:
-        return bool(names & {*_UNLABELLED_COLUMNS, *ANSWER_COLUMNS} - {""})
-
     if task.question or task.answer:
         return False
+    is_header = {*filter(None, _UNLABELLED_COLUMNS), *ANSWER_COLUMNS}.intersection
     try:
         first = next(Table(path, is_header, "").rows(), None)
     except BadInputError:
@@ -138,20 +135,14 @@ def builtin_configs(entry: str, in_chat_format: bool) -> list[dict[str, Any]]:
     if in_chat_format:
         last_word |= {"doc_to_text": lambda _: REQUEST_FOR_PROSE, "gen_prefix": "context"}
         rows = [row | {"turns": json.dumps([as_an_answer(row["text"]), {}])} for row in rows]
-    configs = [
-        perplexity_task(PERPLEXITY, rows),
-        task_over(LAST_WORD, last_word_items(), "loglikelihood") | last_word,
-    ]
+    configs = [perplexity_task(PERPLEXITY, rows), task_over(LAST_WORD, last_word_items(), "loglikelihood") | last_word]
     return [config for config in configs if config["task"] in BUILTIN_TASKS[entry]]
 
 
 def perplexity_task(name: str, rows: list[dict[str, Any]]) -> dict[str, Any]:
     metrics = [{"metric": "word_perplexity"}, {"metric": "bits_per_byte"}]
-    return task_over(name, rows, "loglikelihood_rolling") | {
-        "doc_to_text": "",
-        "doc_to_target": "text",
-        "metric_list": metrics,
-    }
+    scoring = {"doc_to_text": "", "doc_to_target": "text", "metric_list": metrics}
+    return task_over(name, rows, "loglikelihood_rolling") | scoring
 
 
 def task_over(name: str, rows: list[dict[str, Any]], kind: str) -> dict[str, Any]:
@@ -199,11 +190,8 @@ def _results(row: dict[str, Any], logprobs: list[float]) -> dict[str, tuple[floa
 
 def judge(reply: str, answers: list[str]) -> dict[str, float]:
     """`acc` if the reply begins with lines that hold an answer, and `exact_match` if those hold nothing else."""
-    verdicts = [_compare(reply, answer) for answer in answers]
-    return {
-        "acc": float(any(holds for holds, _ in verdicts)),
-        "exact_match": float(any(is_exact for _, is_exact in verdicts)),
-    }
+    holds, is_exact = zip(*(_compare(reply, answer) for answer in answers), strict=True)
+    return {"acc": float(any(holds)), "exact_match": float(any(is_exact))}
 
 
 def _compare(reply: str, answer: str) -> tuple[bool, bool]:

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import random
 import re
-from collections.abc import Callable, Container
+from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -57,13 +57,14 @@ class LoadedTask:
     metric: str | None = None  # as the entry names it
 
     @property
-    def is_perplexity(self) -> bool:
-        return all(leaf.get_config("output_type") == "loglikelihood_rolling" for leaf in self.tree["tasks"].values())
+    def output_types(self) -> set[str]:
+        return {leaf.get_config("output_type") for leaf in self.tree["tasks"].values()}
 
     @property
     def growing(self) -> GrowingTask:
         sizes = [len(shuffle) for shuffle in self.shuffles.values()]
-        kind: Kind = "perplexity" if self.is_perplexity else "generation" if self.only_generates else "choices"
+        is_perplexity = self.output_types == {"loglikelihood_rolling"}
+        kind: Kind = "perplexity" if is_perplexity else "generation" if self.only_generates else "choices"
         return GrowingTask(self.name, sizes, kind, self.entry)
 
     def sample(self, limit: int, earlier: list[TaskScore]) -> Sample:
@@ -82,7 +83,7 @@ class LoadedTask:
 
     @property
     def only_generates(self) -> bool:
-        return all(leaf.get_config("output_type") == "generate_until" for leaf in self.tree["tasks"].values())
+        return self.output_types == {"generate_until"}
 
 
 def load_tokenizer(folder: str, study: Study) -> Any:
@@ -104,15 +105,16 @@ def load_tasks(entries: list[Task], study: Study, tokenizer: Any, windowed: Cont
     loaded = []
     written = [task.name for task in study.tasks]
     for task in tasks:
-        place = study.place("tasks", written.index(task.name)) if task.name in written else ""
-        with at_place(place):
-            whole = _load(manager, _specs(manager, task, tokenizer.encode, study), task, study)
+        with at_place(study.place("tasks", written.index(task.name)) if task.name in written else ""):
+            whole = _load(manager, task, study, tokenizer)
             _check(whole, task)
-        for name, tree in _parts(whole).items():
-            is_cuttable = task.name in windowed and not task.file and not tree["groups"]
-            config = windowed_config(tree["tasks"][name]) if is_cuttable else None
-            tree = manager.load([config]) if config else tree
-            loaded.append(_prepare(name, tree, task, study, place, in_windows=bool(config)))
+            for name, tree in _parts(whole).items():
+                is_cuttable = task.name in windowed and not task.file and not tree["groups"]
+                config = windowed_config(tree["tasks"][name]) if is_cuttable else None
+                tree = manager.load([config]) if config else tree
+                shuffles = {member: _prepare(member, leaf, task, study.seed) for member, leaf in tree["tasks"].items()}
+                is_chat = uses_chat_template(task, study)
+                loaded.append(LoadedTask(name, task.name, tree, shuffles, is_chat, bool(config), task.metric))
     names = [name for task in loaded for name in task.shuffles]
     if twice := [name for name in names if names.count(name) > 1]:
         raise BadInputError(f"The task `{twice[0]}` is there twice, once through a group. Keep one.")
@@ -157,13 +159,14 @@ def _parts(tree: dict[str, Any]) -> dict[str, dict[str, Any]]:
     return parts | singles
 
 
-def _specs(manager: TaskManager, task: Task, encode: Callable[[str], list[int]], study: Study) -> list[Any]:
-    if not task.is_from_lm_eval:
-        return [task_config(task, encode)] if task.file else builtin_configs(task.name, bool(task.chat_template))
-    return list(map(str, config_files(task))) or matching_tasks(task, manager.all_tasks, study)
-
-
-def _load(manager: TaskManager, specs: list[Any], task: Task, study: Study) -> dict[str, Any]:
+def _load(manager: TaskManager, task: Task, study: Study, tokenizer: Any) -> dict[str, Any]:
+    specs: list[Any]
+    if task.is_from_lm_eval:
+        specs = list(map(str, config_files(task))) or matching_tasks(task, manager.all_tasks, study)
+    elif task.file:
+        specs = [task_config(task, tokenizer.encode)]
+    else:
+        specs = builtin_configs(task.name, bool(task.chat_template))
     random.seed(study.seed)  # some tasks draw their documents, or shuffle their choices, as they load
     np.random.seed(study.seed)
     try:
@@ -180,33 +183,28 @@ def _load(manager: TaskManager, specs: list[Any], task: Task, study: Study) -> d
 def _check(tree: dict[str, Any], task: Task) -> None:
     if not tree["tasks"]:
         raise BadInputError(f"`{task.name}` holds no task. List its members under `task` in its file.")
-    for leaf in tree["tasks"].values():
-        _check_task(leaf)
+    for name, leaf in tree["tasks"].items():
+        if getattr(leaf, "UNSAFE_CODE", False):
+            raise BadInputError(f"The task `{name}` runs code that the model writes, which a study never does.")
+        if file := _users_file(leaf):
+            with at_place(f"The task `{name}` ({file}) "):
+                _check_scoring(leaf)
     if task.metric and not any(headline_of(leaf, task.metric) for leaf in tree["tasks"].values()):
         names = dict.fromkeys(name for leaf in tree["tasks"].values() for name in _metric_names(leaf))
         raise BadInputError(f"`{task.name}` has no metric `{task.metric}`. Choose from: {'; '.join(names)}.")
 
 
-def _prepare(name: str, tree: dict[str, Any], task: Task, study: Study, place: str, in_windows: bool) -> LoadedTask:
-    """Gives each of its members the entry's settings, and shuffles its items."""
-    shuffles = {}
-    for leaf_name, leaf in tree["tasks"].items():
-        if getattr(leaf, "UNSAFE_CODE", False):
-            raise BadInputError(f"The task `{leaf_name}` runs code that the model writes, which a study never does.")
-        available = len(leaf.eval_docs)
-        if task.file and (task.num_fewshot or 0) >= available:
-            raise BadInputError(f"{place}{task.file} has {available} rows, too few for examples. Lower `num_fewshot`.")
-        _configure(leaf, task, study.seed)
-        shuffles[leaf_name] = random.Random(f"{study.seed} {leaf_name}").sample(range(available), available)
-    return LoadedTask(name, task.name, tree, shuffles, uses_chat_template(task, study), in_windows, task.metric)
-
-
-def _configure(leaf: Any, task: Task, seed: int) -> None:
+def _prepare(name: str, leaf: Any, task: Task, seed: int) -> list[int]:
+    """Gives one of lm-eval's tasks the settings of its entry, and returns its items in a seeded order."""
+    available = len(leaf.eval_docs)
+    if task.file and (task.num_fewshot or 0) >= available:
+        raise BadInputError(f"{task.file} has {available} rows, too few for examples. Lower `num_fewshot`.")
     shots = leaf.get_config("num_fewshot") if task.num_fewshot is None else task.num_fewshot
     leaf.set_config(key="num_fewshot", value=shots or 0)
     if task.max_gen_tokens and leaf.get_config("output_type") == "generate_until":
         leaf.set_config(key="generation_kwargs", value={"max_gen_toks": task.max_gen_tokens}, update=True)
     _seed_examples_by_item(leaf, seed)
+    return random.Random(f"{seed} {name}").sample(range(available), available)
 
 
 def _seed_examples_by_item(leaf: Any, seed: int) -> None:
@@ -220,30 +218,28 @@ def _seed_examples_by_item(leaf: Any, seed: int) -> None:
     leaf.fewshot_context = fewshot_context
 
 
-def _check_task(leaf: Any) -> None:
+def _check_scoring(leaf: Any) -> None:
     """Refuses a task of the user's own on which a right answer would not score."""
-    if not _users_file(leaf):
-        return
     documents = list(itertools.islice(leaf.eval_docs, _ITEMS_TRIED))
     for key in ("doc_to_text", "doc_to_target"):
         given = leaf.get_config(key)
         is_a_name = isinstance(given, str) and re.fullmatch(r"[a-z_]\w*", given) and given not in documents[0]
         if is_a_name and (key == "doc_to_text" or leaf.get_config("output_type") != "multiple_choice"):
             raise BadInputError(
-                f"{_named(leaf)} has `{key}: {given}`, which is no column, and so stands for that very word in every "
+                f"has `{key}: {given}`, which is no column, and so stands for that very word in every "
                 f"item. The columns are {', '.join(documents[0])}."
             )
     if leaf.get_config("output_type") != "multiple_choice":
         return
     if not isinstance(leaf.get_config("doc_to_target"), int) and _counts_from_1(leaf):
         raise BadInputError(
-            f"{_named(leaf)} has targets that seem to count the choices from 1, and lm-eval counts from 0. Subtract 1 "
+            "has targets that seem to count the choices from 1, and lm-eval counts from 0. Subtract 1 "
             "in `doc_to_target`, or give the choice's text."
         )
     if not any(_has_right_choice(leaf, document) for document in documents):
         choices = ", ".join(map(str, leaf.doc_to_choice(documents[0])))[:100]
         raise BadInputError(
-            f"{_named(leaf)} cannot be got right: `doc_to_target` gives `{leaf.doc_to_target(documents[0])}`, which "
+            f"cannot be got right: `doc_to_target` gives `{leaf.doc_to_target(documents[0])}`, which "
             f"is none of the choices ({choices}). Give the choice's text, or its place from 0."
         )
 
@@ -281,8 +277,3 @@ def _metric_names(leaf: Any) -> list[str]:
 def _users_file(leaf: Any) -> str | None:
     source = (leaf.get_config("metadata") or {}).get("config_source", "")
     return source if source.endswith("ml") and not source.startswith(lm_eval.__path__[0]) else None
-
-
-def _named(leaf: Any) -> str:
-    file = _users_file(leaf)
-    return f"The task `{leaf.get_config('task')}`" + (f" ({file})" if file else "")

@@ -143,10 +143,8 @@ def _parse(value: Any) -> Any:
         return None
     if not text.startswith(("[", "{")):
         return text
-    try:
+    with _as_value_error():
         return parse_yaml(text, "the value", ("name", "revision"))[0]
-    except BadInputError:
-        raise ValueError("this starts like a list or a mapping but is not one; check its brackets") from None
 
 
 def as_list(value: Any) -> Any:
@@ -232,13 +230,12 @@ def _as_flag_name(key: object) -> str:
 
 def _as_template_kwargs(value: Any, info: ValidationInfo) -> dict[str, Any]:
     """Reads a chat template's variables, whose names stay as they were typed."""
-    for key in as_mapping(value):
+    variables = {}
+    for key, item in as_mapping(value).items():
         if info.context == USER_INPUT and is_credential_key(str(key)):
             raise ValueError(f"`{key}` looks like a secret, and these go into prompts and into the run; remove it")
-    return {
-        str(key).strip(): item if str(item).startswith("{") else _as_engine_value(item)
-        for key, item in as_mapping(value).items()
-    }
+        variables[str(key).strip()] = item if str(item).startswith("{") else _as_engine_value(item)
+    return variables
 
 
 def _as_engine_value(value: Any) -> Any:

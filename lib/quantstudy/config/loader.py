@@ -100,7 +100,7 @@ def check_study(values: Mapping[str, Any], places: Places | None = None, also: C
         values = with_command_read(as_written(dict(values)))
     values, places = _with_sweeps_spelt_out(values, places or {})
     try:
-        study = Study.model_validate(dict(values), context=USER_INPUT)
+        return _concealed(_validated(values, places))
     except ValidationError as error:
         mistakes = Mistakes()
         mistakes.messages += [line for problem in error.errors() for line in _describe(problem, places)]
@@ -108,12 +108,12 @@ def check_study(values: Mapping[str, Any], places: Places | None = None, also: C
         rest = {key: value for key, value in values.items() if normal_key(key) not in faulty}
         with mistakes.noted(), contextlib.suppress(ValidationError):
             if also:
-                also(_placed(Study.model_validate(rest, context=USER_INPUT), places))
+                also(_validated(rest, places))
         raise BadInputError("\n".join(dict.fromkeys(mistakes.messages))) from None
-    return _concealed(_placed(study, places))
 
 
-def _placed(study: Study, places: Places) -> Study:
+def _validated(values: dict[str, Any], places: Places) -> Study:
+    study = Study.model_validate(values, context=USER_INPUT)
     study._places = places
     return study
 
@@ -131,9 +131,8 @@ def _concealed(study: Study) -> Study:
     of_study, *of_entries = redaction.conceal(given, found)
     redaction.keep(found)
     if entries:
-        of_study["schemes"] = [
-            entry.model_copy(update=update) for entry, update in zip(entries, of_entries, strict=True)
-        ]
+        pairs = zip(entries, of_entries, strict=True)
+        of_study["schemes"] = [entry.model_copy(update=update) for entry, update in pairs]
     return study.model_copy(update=of_study)
 
 
@@ -170,9 +169,7 @@ def as_written(value: Any) -> Any:
         try:
             return config_to_dict(value)
         except (TypeError, ValueError) as error:
-            raise BadInputError(
-                f"torchao cannot write this {type(value).__name__}, so no server can: {error}"
-            ) from None
+            raise BadInputError(f"torchao cannot write this {type(value).__name__} for a server: {error}") from None
     return value.tolist() if type(value).__module__ == "numpy" else value
 
 

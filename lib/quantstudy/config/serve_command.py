@@ -11,7 +11,7 @@ import shlex
 from typing import Any
 
 from quantstudy import redaction
-from quantstudy.config.fields import as_mapping, normal_key
+from quantstudy.config.fields import MAX_FILE_BYTES, as_mapping, normal_key
 from quantstudy.config.flags import Flags, merged
 from quantstudy.config.study import Study
 from quantstudy.errors import BadInputError
@@ -21,7 +21,6 @@ from quantstudy.processes.inspector import parse_flags
 
 Variables = dict[str, str]
 
-_MOST_BYTES = 256_000
 _SERVER = re.compile(r"(\S*/)?vllm serve|-m vllm\.entrypoints\.\S+")
 _IMAGE = re.compile(r"(\w[\w.:-]*/)*vllm/vllm-openai[\w-]*([:@]\S+)?")  # its entry point is `vllm serve`
 # A line of a unit file, of YAML or of a Dockerfile. These keep a server's variables where no script does.
@@ -32,6 +31,7 @@ _SHELLS = "\ue000"  # stands for a `$` or a backtick that a shell would act on
 _QUOTING = re.compile(r"""'[^']*'|\\.|"(?:\\.|[^"\\])*"|(?<!\S)#[^\n]*|[$`]""", re.DOTALL)
 _ONLY_A_SHELL_KNOWS = re.compile(rf"{_SHELLS}(\{{[^}}]*\}}?|\([^)]*\)?|\w+|\S*)")
 _LEFT_TO_THE_SHELL = re.compile(r".*(PATH|TOKEN)")  # a study's servers inherit these
+_ALSO_KEYS = ["model", "revision", "trust_remote_code"]  # flags that are keys of a study
 _HOW_IT_IS_REACHED = ("host", "uds", "middleware")
 _FLAG_OF_KEY = {
     "dtype": "dtype",
@@ -70,9 +70,7 @@ def _as_study(flags: Flags, env: Variables) -> dict[str, Any]:
         raise BadInputError("`serve` names no model. Write it right after `vllm serve`.")
     if "config" in flags:
         raise BadInputError("vLLM does not read a config file after `--config=`. Write `--config FILE`.")
-    study: dict[str, Any] = {
-        name: flags.pop(name) for name in ("model", "revision", "trust_remote_code") if name in flags
-    }
+    study = {name: flags.pop(name) for name in _ALSO_KEYS if name in flags}
     reached = {"flags": {name: flags.pop(name) for name in _HOW_IT_IS_REACHED if name in flags}, "env": {}}
     if devices := env.pop("CUDA_VISIBLE_DEVICES", ""):
         reached["env"] = {"CUDA_VISIBLE_DEVICES": devices}
@@ -84,7 +82,7 @@ def _as_study(flags: Flags, env: Variables) -> dict[str, Any]:
 def _arguments_in(given: str) -> tuple[list[str], Variables]:
     """The words after `vllm serve` in a command, a script or vLLM's config file, and the server's variables."""
     is_file = os.path.isfile(user_path(given))  # noqa: PTH113
-    text = read_text(user_path(given), _MOST_BYTES) if is_file else given
+    text = read_text(user_path(given), MAX_FILE_BYTES) if is_file else given
     if is_file and suffix_of(given) in (".yaml", ".yml") and _CONFIG_FILE.search(text):
         return ["--config", str(user_path(given))], {}
     exported: Variables = {}

@@ -201,10 +201,9 @@ class Study(Section):
             yield "`target_rate` needs a server's capacity; add a workload"
         if self.race and not (self.tasks and self.accuracy_budget):
             yield "`race` drops schemes by their accuracy, so it needs `tasks` and an `accuracy_budget`"
-        asks_for_log = self.slice_by or any(task.is_requests and task.name == LOG for task in self.tasks)
-        if not self.log and (
-            asks_for_log or self.calibration.source == LOG or any(load.from_log for load in self.workloads)
-        ):
+        has_log_task = any(task.is_requests and task.name == LOG for task in self.tasks)
+        has_log_workload = any(load.from_log for load in self.workloads)
+        if not self.log and (self.slice_by or has_log_task or has_log_workload or self.calibration.source == LOG):
             yield "`slice_by`, and a task, workload or calibration called `log`, need a log; name its file as `log`"
         names = [item.name for item in self.swept if not item.from_log] + [item.name for item in self.tasks]
         for kind, twice in [("workload or task", repeated(names)), ("device", repeated(self.devices or []))]:

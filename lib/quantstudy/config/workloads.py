@@ -40,7 +40,6 @@ _ARRIVAL_SECONDS = 5
 _ARRIVAL_SECONDS_PER_TOKEN = 0.12  # four times as long as an answer at 30 ms a token, so that the load is mostly steady
 _FEWEST_ARRIVALS = 10
 _MOST_ARRIVALS_IN_FLIGHT = 256
-_ESTIMATES = ("usual_input_tokens", "usual_output_tokens")
 _SWEPT = {"input_tokens": "in", "output_tokens": "out", "concurrency": "c", "rate": "r"}
 
 Counts = Annotated[Annotated[list[Count], Field(min_length=1)] | None, Numbers]
@@ -87,6 +86,8 @@ class RequestSource(BaseModel):
     time_column: OptionalText = None
     hashed_tokens: OptionalCount = None
     own_output_lengths: bool = False  # the plan sets it if the file has them, with `output_tokens` as the most
+    usual_input_tokens: OptionalPositive = None  # the means of its file, which the plan sets too
+    usual_output_tokens: OptionalPositive = None
 
 
 class Workload(RequestSource):
@@ -101,14 +102,12 @@ class Workload(RequestSource):
     is_capped: bool = False  # at a `rate`: whether `concurrency` binds, or only sizes the server
     is_billed: bool = False
     is_probe: bool = False  # of a search for the highest rate, which takes its file's busy period
-    usual_input_tokens: float | None = None  # the means of its file, for the plan's estimates
-    usual_output_tokens: float | None = None
 
     @property
     def identity(self) -> dict[str, Any]:
         """The settings that shape this workload's timings, apart from its files."""
-        of_files = {"prompts", "trace", "time_column", "time_unit"}
-        return self.model_dump(exclude={"slo", "entry", "is_billed", *of_files, *_ESTIMATES})
+        of_files = {"prompts", "trace", "time_column", "time_unit", "usual_input_tokens", "usual_output_tokens"}
+        return self.model_dump(exclude={"slo", "entry", "is_billed", *of_files})
 
     @property
     def uses_prefix_cache(self) -> bool:
@@ -143,9 +142,8 @@ class Workload(RequestSource):
     @property
     def shape(self) -> tuple[object, ...]:
         """The lengths and the prompts. Workloads of one shape differ in load alone."""
-        return tuple(
-            self.model_dump(exclude={"name", "entry", "concurrency", "rate", "requests", "slo", "is_capped"}).values()
-        )
+        of_load = {"name", "entry", "concurrency", "rate", "requests", "slo", "is_capped"}
+        return tuple(self.model_dump(exclude=of_load).values())
 
     @property
     def weight(self) -> tuple[float, float, str]:
@@ -153,10 +151,8 @@ class Workload(RequestSource):
         return self.concurrency, self.mean_input_tokens + self.mean_output_tokens, self.name
 
     def describe(self) -> str:
-        tokens_in = f"{self.min_input_tokens} to {self.input_tokens}" if self.min_input_tokens else self.input_tokens
-        tokens_out = (
-            f"{self.min_output_tokens} to {self.output_tokens}" if self.min_output_tokens else self.output_tokens
-        )
+        tokens_in = " to ".join(str(end) for end in (self.min_input_tokens, self.input_tokens) if end)
+        tokens_out = " to ".join(str(end) for end in (self.min_output_tokens, self.output_tokens) if end)
         sources = {"trace": self.trace, "requests": self.from_log, "turns": self.by_turn, "prompts": self.prompts}
         if source := next((name for name, is_used in sources.items() if is_used), None):
             tokens_in = f"your {source} of up to {tokens_in}"
@@ -179,8 +175,6 @@ class WorkloadEntry(Section, RequestSource):
     concurrency: Counts = None
     rate: Annotated[Annotated[list[Positive], Field(min_length=1)] | None, Numbers] = None
     requests: OptionalCount = None
-    usual_input_tokens: OptionalPositive = None  # the plan sets these two from the files
-    usual_output_tokens: OptionalPositive = None
     slo: Slo | Literal["off"] | None = AS_THE_STUDY
     by_device: SkipJsonSchema[bool] = False  # `auto`, which the plan replaces with workloads that suit the machine
 
@@ -228,9 +222,7 @@ class WorkloadEntry(Section, RequestSource):
             raise ValueError(f"its lists make more than {MAX_WORKLOADS} workloads, the limit; shorten them")
         for workload in self.sweep():
             if workload.requests < workload.concurrency and not workload.rate:
-                raise ValueError(
-                    f"{workload.requests} requests cannot fill a concurrency of {workload.concurrency}; ask for more"
-                )
+                raise ValueError(f"its requests cannot fill a concurrency of {workload.concurrency}; ask for more")
             if workload.prefix_tokens >= (workload.min_input_tokens or workload.input_tokens):
                 raise ValueError("`prefix_tokens` counts within `input_tokens`, so it must be less; lower it")
             is_reversed = (workload.min_input_tokens or 0) > workload.input_tokens
@@ -238,10 +230,8 @@ class WorkloadEntry(Section, RequestSource):
                 raise ValueError("a range of lengths goes from the least to the most; turn it round")
             if workload.requests > MAX_REQUESTS:
                 raise ValueError(f"a block holds at most {MAX_REQUESTS:,} requests; lower `requests` or `rate`")
-            if (
-                workload.requests * workload.input_tokens + workload.prefixes * workload.prefix_tokens
-                > MAX_BLOCK_TOKENS
-            ):
+            tokens = workload.requests * workload.input_tokens + workload.prefixes * workload.prefix_tokens
+            if tokens > MAX_BLOCK_TOKENS:
                 raise ValueError(f"a block's prompts and prefixes hold at most {MAX_BLOCK_TOKENS:,} tokens; send fewer")
         return self
 
@@ -273,7 +263,7 @@ class WorkloadEntry(Section, RequestSource):
                     requests=requests,
                     is_capped=is_capped,
                     slo=None if self.slo == OFF else self.slo or slo,
-                    **self.model_dump(include={*RequestSource.model_fields, *_ESTIMATES}),
+                    **self.model_dump(include=set(RequestSource.model_fields)),
                 )
             )
         return workloads
@@ -297,6 +287,4 @@ def searched_workloads(workloads: list[Workload]) -> list[Workload]:
 def profiled_workloads(workloads: list[Workload]) -> list[Workload]:
     """The workloads that are profiled: the lightest and the heaviest."""
     ordered = sorted(workloads, key=lambda workload: (workload.concurrency, workload.total_tokens))
-    if len(ordered) < 2:
-        return ordered
-    return [ordered[0], ordered[-1]]
+    return [ordered[0], ordered[-1]] if len(ordered) > 2 else ordered

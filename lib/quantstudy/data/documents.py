@@ -72,7 +72,8 @@ WRAPPERS = (
     | dict.fromkeys(["response", "response body", "output"], _IN_ANSWERS)
     | dict.fromkeys(["usage", "usage details"], _IN_ANSWERS | _SHORT_COUNTS.keys())
 )
-REQUEST_COLUMNS = ("messages", "conversations", "conversation", "", "prompt", "input")
+_TURN_COLUMNS = ("messages", "conversations", "conversation")
+REQUEST_COLUMNS = (*_TURN_COLUMNS, "", "prompt", "input")
 
 _ROUTE_COLUMNS = ("url", "path", "endpoint", "call type", "type", "object")
 _GENERATES_NOTHING = re.compile(r"(embeddings?|tokenize|count_tokens|\b(SPAN|CHAIN|AGENT))( |$)")
@@ -80,7 +81,6 @@ _RESPONSES_ONLY = ("instructions", "max output tokens", "previous response id", 
 _ANTHROPIC_ONLY = ("stop sequences", "thinking", "output config")
 _ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking")
 
-_TURN_COLUMNS = ("messages", "conversations", "conversation")
 _ANSWER_PARTS = ("content", "text", "thinking", "summary", "name", "input", "arguments")
 TEXT_COLUMNS = (*_TURN_COLUMNS, "text", "content", "prompt", "instruction", "question")
 _FOR_LENGTHS = "If the file holds lengths alone, give it as a workload's `trace`."
@@ -207,10 +207,9 @@ def read_entries(path: Path, column: str | None = None, by_line: bool = False) -
     """
     if suffix_of(path) in TABLE_SUFFIXES:
         names = {column_name(column)} if column else set(TEXT_COLUMNS)
-        table = Table(
-            path, names.intersection, f"a column of text. Call it one of: {', '.join(sorted(names))}. {_FOR_LENGTHS}"
-        )
-        entries = [entry for row in table.sample() if (entry := entry_in(row, column)).document]
+        remedy = f"a column of text. Call it one of: {', '.join(sorted(names))}. {_FOR_LENGTHS}"
+        table = Table(path, names.intersection, remedy)
+        entries = [entry for row in table.rows(sampled=True) if (entry := entry_in(row, column)).document]
         kind = "text" if all(isinstance(entry.document, str) for entry in entries) else "conversation"
         contents = Contents.of(table, entries, kind)
     else:

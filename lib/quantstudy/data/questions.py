@@ -46,11 +46,9 @@ def read_quiz(path: Path, question: str | None = None, answer: str | None = None
     """The questions in a file. `question` and `answer` name its columns, if they are not the usual ones."""
     asking = (column_name(question),) if question else QUESTION_COLUMNS
     answering = (column_name(answer),) if answer else ANSWER_COLUMNS
-    remedy = (
-        f"`{asking[0]}` and `{answering[0]}`. Add one, or name its columns with the task's `question` and `answer`."
-    )
+    remedy = f"`{asking[0]}` and `{answering[0]}`. Add one, or name them with the task's `question` and `answer`."
     table = Table(path, lambda names: names & set(asking) and names & set(answering), remedy)
-    rows = list(table.sample())
+    rows = list(table.rows(sampled=True))
     if not rows:
         raise BadInputError(f"{path} holds no questions. Add some, or name another file.")
     if _choices(rows[0]):
@@ -78,9 +76,7 @@ def _question(row: Row, names: tuple[str, ...]) -> str:
 
 def _answers(row: Row, names: tuple[str, ...]) -> list[str]:
     if _choices(row):
-        raise BadInputError(
-            f"{row.place}: this question has choices, and the first has none. Keep the two kinds apart."
-        )
+        raise BadInputError(f"{row.place}: this question has choices, and the first has none. Keep the kinds apart.")
     return [answer.rpartition(_FINAL_ANSWER)[2].strip() for answer in _texts(row, _required(row, names))]
 
 

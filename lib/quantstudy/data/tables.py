@@ -120,23 +120,14 @@ class Table:
         self._is_header = is_header
         self._no_header = f"{path} has no header with {remedy}"
         self.bytes = unpacked_bytes(path)
+        self.share = min(1, MOST_BYTES / max(1, self.bytes))  # of its rows, for a sample
 
-    @property
-    def share(self) -> float:
-        """The share of the rows that `sample` keeps."""
-        return min(1, MOST_BYTES / max(1, self.bytes))
-
-    def sample(self) -> Iterator[Row]:
-        """All the rows or, of a huge file, a seeded sample."""
+    def rows(self, sampled: bool = False) -> Iterator[Row]:
+        """Yields all the rows. With `sampled`, a huge file gives a seeded sample of them."""
         generator = random.Random(0)
-        share = self.share
-        return self._as_rows(entry for entry in self._entries() if generator.random() < share)
-
-    def rows(self) -> Iterator[Row]:
-        return self._as_rows(self._entries())
-
-    def _as_rows(self, entries: Iterable[tuple[str, Any]]) -> Iterator[Row]:
-        for place, value in entries:
+        for place, value in self._entries():
+            if sampled and generator.random() >= self.share:
+                continue
             fields = {column_name(key): item for key, item in value.items()} if isinstance(value, dict) else {"": value}
             row = Row(f"{self.path}, {place}", fields, self.used)
             yield row

@@ -11,10 +11,10 @@ import json
 import resource
 import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohttp
 import numpy as np
@@ -46,6 +46,13 @@ class RequestTimes:
     late_ms: float  # by which the client itself was behind its schedule, for 1 request in 100
 
 
+class _Served(NamedTuple):
+    ttft_ms: float
+    e2el_ms: float
+    input_tokens: int
+    output_tokens: int
+
+
 def time_requests(
     endpoint: Endpoint,
     prompts: Sequence[Content],
@@ -63,72 +70,46 @@ def time_requests(
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # the usual 1,024 would not fill a GPU
     lengths = output_tokens if isinstance(output_tokens, list) else [output_tokens] * len(prompts)
-    sender = _Sender(endpoint, prompts, lengths, due, cache_salts or [""] * len(prompts), may_fail)
+    streamed = {"model": endpoint.name, "ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
+    requests = []
+    for prompt, length, salt in zip(prompts, lengths, cache_salts or [""] * len(prompts), strict=True):
+        body = prompt if isinstance(prompt, dict) else {"prompt": prompt, "temperature": 0}
+        requests.append(streamed | body | {"max_tokens": length} | endpoint.salted(salt))
+    sender = _Sender(endpoint, requests, may_fail)
     thread = ThreadPoolExecutor(1)  # a Jupyter kernel's own event loop is taken
+    gc.freeze()  # the collector's walk over existing objects would stall a block for tens of milliseconds
     try:
-        with _without_old_garbage():
-            times = thread.submit(uvloop.run, sender.time(concurrency)).result()
+        times = thread.submit(uvloop.run, sender.time(concurrency, due)).result()
     finally:
+        gc.unfreeze()
         thread.shutdown(wait=False)  # an interrupt should not wait for the block
     if sender.refusal and not endpoint.is_healthy():
         raise ServerError(sender.refusal)
     return times
 
 
-def _is_users(prompt: Content) -> bool:
+def _is_users(request: dict[str, Any]) -> bool:
     """Whether this is a user's request. It may be refused or cut, while made-up tokens must be served exactly."""
-    return isinstance(prompt, dict) and not isinstance(prompt.get("prompt"), list)
-
-
-@contextlib.contextmanager
-def _without_old_garbage() -> Iterator[None]:
-    """Hides existing objects from the collector, whose walk over them stalls a block for tens of milliseconds."""
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
+    return not isinstance(request.get("prompt"), list)
 
 
 class _Sender:
     """Sends one block's requests. Their bodies are encoded before the clock starts."""
 
-    def __init__(
-        self,
-        endpoint: Endpoint,
-        prompts: Sequence[Content],
-        lengths: list[int],
-        due: list[float] | None,
-        salts: list[str],
-        may_fail: bool,
-    ) -> None:
-        request = {
-            "model": endpoint.name,
-            "ignore_eos": True,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-        }
+    def __init__(self, endpoint: Endpoint, requests: list[dict[str, Any]], may_fail: bool) -> None:
         self.endpoint = endpoint
-        self.prompts = prompts
-        self.lengths = lengths
-        self.counted: dict[int, tuple[int, int]] = {}
-        self.due = due
-        bodies = [prompt if isinstance(prompt, dict) else {"prompt": prompt, "temperature": 0} for prompt in prompts]
-        self.encoded = [
-            json.dumps(request | body | {"max_tokens": length} | endpoint.salted(salt)).encode()
-            for body, length, salt in zip(bodies, lengths, salts, strict=True)
-        ]
+        self.requests = requests
+        self.encoded = [json.dumps(request).encode() for request in requests]
         self.may_fail = may_fail
+        self.served: dict[int, _Served] = {}  # by the request's place
         self.refusal = ""  # the latest
-        self.cut_answers = 0
         self.late = [0.0]
         self.last_answered = time.perf_counter()
-        self.ttft_ms = [0.0] * len(prompts)
-        self.e2el_ms = [0.0] * len(prompts)
         self.in_flight = 0
         self.most_in_flight = 0
 
-    async def time(self, concurrency: int) -> RequestTimes:
+    async def time(self, concurrency: int, schedule: list[float] | None) -> RequestTimes:
+        places = asyncio.Semaphore(concurrency)
         async with aiohttp.ClientSession(
             self.endpoint.url,
             headers=self.endpoint.headers,
@@ -139,34 +120,30 @@ class _Sender:
             began = time.perf_counter()
             cpu_began = time.thread_time()
             try:
-                await self._send_all(session, began, concurrency)
+                async with asyncio.TaskGroup() as tasks:
+                    for index in range(len(self.requests)):
+                        due = began + schedule[index] if schedule else None
+                        while due and (early := due - time.perf_counter()) > 0:
+                            await asyncio.sleep(early)
+                        await places.acquire()
+                        tasks.create_task(self._send(session, index, due)).add_done_callback(lambda _: places.release())
             except ExceptionGroup as errors:
                 raise errors.exceptions[0] from None
             seconds = time.perf_counter() - began
             cpu_seconds = time.thread_time() - cpu_began
-        served = sorted(self.counted)
+        served = dict(sorted(self.served.items()))
         return RequestTimes(
             seconds=seconds,
-            ttft_ms=[self.ttft_ms[index] for index in served],
-            e2el_ms=[self.e2el_ms[index] for index in served],
+            ttft_ms=[answer.ttft_ms for answer in served.values()],
+            e2el_ms=[answer.e2el_ms for answer in served.values()],
             client_cpu_share=cpu_seconds / seconds,
             most_in_flight=self.most_in_flight,
-            input_lengths=[self.counted[index][0] for index in served],
-            output_lengths=[self.counted[index][1] for index in served],
-            unserved=[index for index in range(len(self.prompts)) if index not in self.counted],
-            cut_answers=self.cut_answers,
+            input_lengths=[answer.input_tokens for answer in served.values()],
+            output_lengths=[answer.output_tokens for answer in served.values()],
+            unserved=[index for index in range(len(self.requests)) if index not in served],
+            cut_answers=sum(served[index].output_tokens < self.requests[index]["max_tokens"] for index in served),
             late_ms=1000 * float(np.percentile(self.late, 99)),
         )
-
-    async def _send_all(self, session: aiohttp.ClientSession, block_began: float, concurrency: int) -> None:
-        places = asyncio.Semaphore(concurrency)
-        async with asyncio.TaskGroup() as requests:
-            for index in range(len(self.encoded)):
-                due = block_began + self.due[index] if self.due else None
-                while due and (early := due - time.perf_counter()) > 0:
-                    await asyncio.sleep(early)
-                await places.acquire()
-                requests.create_task(self._send(session, index, due)).add_done_callback(lambda _: places.release())
 
     async def _send(self, session: aiohttp.ClientSession, index: int, due: float | None) -> None:
         began = due or time.perf_counter()
@@ -174,17 +151,15 @@ class _Sender:
         self.in_flight += 1
         self.most_in_flight = max(self.most_in_flight, self.in_flight)
         try:
-            first, last = await self._stream(session, self.encoded[index], index)
-        except (aiohttp.ClientError, OSError, ServerError) as error:
-            if isinstance(error, RefusedError) and _is_users(self.prompts[index]):
+            self.served[index] = await self._stream(session, index, began)
+        except ServerError as error:
+            if isinstance(error, RefusedError) and _is_users(self.requests[index]):
                 self.refusal = str(error)
             elif not self.may_fail:
-                raise (
-                    error if isinstance(error, ServerError) else ServerError(f"a request broke off: {error!r}")
-                ) from None
-        else:
-            self.ttft_ms[index] = (first - began) * 1000
-            self.e2el_ms[index] = (last - began) * 1000
+                raise
+        except (aiohttp.ClientError, OSError) as error:
+            if not self.may_fail:
+                raise ServerError(f"a request broke off: {error!r}") from None
         self.in_flight -= 1
 
     async def _first_event(self, stream: aiohttp.StreamReader) -> bytes:
@@ -199,47 +174,39 @@ class _Sender:
                     raise
         return head
 
-    async def _stream(self, session: aiohttp.ClientSession, body: bytes, index: int) -> tuple[float, float]:
-        """Sends one request, and returns when its first and its last token came.
-
-        vLLM sends the last together with the end of the stream.
-        """
-        prompt = self.prompts[index]
+    async def _stream(self, session: aiohttp.ClientSession, index: int, began: float) -> _Served:
+        """Sends one request, and times its first and its last token. vLLM sends the last with the end of the stream."""
         async with asyncio.timeout(_SILENCE_SECONDS):
-            response = await session.post(route_for(prompt if isinstance(prompt, dict) else {}), data=body)
+            response = await session.post(route_for(self.requests[index]), data=self.encoded[index])
         async with response:
             if response.status != 200:
                 text = await response.text()
                 raise RefusedError(f"a request was answered with HTTP {response.status}: {text[:500]}")
-            stream = response.content
-            head = await self._first_event(stream)
+            head = await self._first_event(response.content)
             first = self.last_answered = time.perf_counter()
             await _wait_for_end(response)
             last = time.perf_counter()
-            self.counted[index] = self._check(head + stream.read_nowait(), prompt, self.lengths[index])
-        return first, last
+            counted = _counted_tokens(head + response.content.read_nowait(), self.requests[index])
+        return _Served((first - began) * 1000, (last - began) * 1000, *counted)
 
-    def _check(self, answer: bytes, prompt: Content, output_tokens: int) -> tuple[int, int]:
-        """Verifies from an answer's last two events that the server did all the work that was asked for."""
-        events = answer.rsplit(_EVENT, 2)[1:]
-        try:
-            closing: list[dict[str, Any]] = [json.loads(b"{" + event.partition(b"\n")[0]) for event in events]
-        except ValueError:
-            raise ServerError("a request's answer ended in the middle of an event") from None
-        if errors := [event["error"] for event in closing if "error" in event]:
-            raise RefusedError(f"a request failed midway: {errors[0]}")
-        usage = closing[-1].get("usage") if closing else None
-        counted = (usage["prompt_tokens"], usage["completion_tokens"]) if usage else None
-        if isinstance(prompt, dict) and _is_users(prompt) and counted:
-            self.cut_answers += prompt.get("ignore_eos", True) and counted[1] < output_tokens
-            return counted
-        input_tokens = len(prompt["prompt"] if isinstance(prompt, dict) and "prompt" in prompt else prompt)
-        asked = f"{input_tokens} tokens in and {output_tokens} out were asked for"
-        if not any(event.get("choices") for event in closing):
-            raise ServerError(f"{asked}, but the server sent no tokens")
-        if counted != (input_tokens, output_tokens):
-            raise ServerError(f"{asked}, but the server counted {counted or 'none'}")
-        return input_tokens, output_tokens
+
+def _counted_tokens(answer: bytes, request: dict[str, Any]) -> tuple[int, int]:
+    """Reads the tokens in and out from an answer's last two events, and checks that the server did all the work."""
+    try:
+        closing = [json.loads(b"{" + event.partition(b"\n")[0]) for event in answer.rsplit(_EVENT, 2)[1:]]
+    except ValueError:
+        raise ServerError("a request's answer ended in the middle of an event") from None
+    if errors := [event["error"] for event in closing if "error" in event]:
+        raise RefusedError(f"a request failed midway: {errors[0]}")
+    usage = closing[-1].get("usage") if closing else None
+    has_tokens = _is_users(request) or any(event.get("choices") for event in closing)
+    if not (usage and has_tokens):
+        raise ServerError("the server sent no tokens for a request, or did not count them")
+    counted = (usage["prompt_tokens"], usage["completion_tokens"])
+    asked = counted if _is_users(request) else (len(request["prompt"]), request["max_tokens"])
+    if counted != asked:
+        raise ServerError(f"{asked} tokens in and out were asked for, but the server counted {counted}")
+    return counted
 
 
 async def _wait_for_end(response: aiohttp.ClientResponse) -> None:

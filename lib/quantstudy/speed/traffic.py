@@ -35,7 +35,7 @@ _BETWEEN_PROBES = 10_007
 _FEWEST_OUTPUT_TOKENS = 2  # for a time per output token
 
 
-class Turn(NamedTuple):
+class Tokenized(NamedTuple):
     tokens: list[int]
     answer_tokens: int | None = None
     whole: Prompt | None = None
@@ -84,16 +84,11 @@ def tokenize_prompts(workload: Workload, scope: Scope, model: Checkpoint, tokeni
     write_atomically(tokens_path(workload, scope, model), json.dumps(tokens))
 
 
-def _tokenized_turns(workload: Workload, scope: Scope, model: Checkpoint) -> list[list[Turn]]:
-    """The user's prompts as they are timed: whole where they fit, and otherwise as token ids that can be cut."""
-
-    def turn(tokens: list[int], answer_tokens: int | None, prompt: Prompt) -> Turn:
-        goes_whole = isinstance(prompt.document, list) and len(tokens) <= workload.input_tokens
-        return Turn(tokens, answer_tokens, prompt if goes_whole else None)
-
+def _tokenized_turns(workload: Workload, scope: Scope, model: Checkpoint) -> list[list[Tokenized]]:
+    """The user's prompts, with the tokens that `tokenize_prompts` has stored for them."""
     stored = json.loads(tokens_path(workload, scope, model).read_bytes())
     return [
-        [turn(tokens, length, prompt) for (tokens, length), prompt in zip(turns, prompts, strict=True)]
+        [Tokenized(tokens, length, prompt) for (tokens, length), prompt in zip(turns, prompts, strict=True)]
         for turns, prompts in zip(stored, _conversations(workload), strict=True)
     ]
 
@@ -151,7 +146,7 @@ class Traffic:
         self._parses_calls = parses_calls
         self._scope = scope
         self._model = model
-        self._conversations: dict[str, list[list[Turn]]] = {}
+        self._conversations: dict[str, list[list[Tokenized]]] = {}
         self._replays: dict[bool, LogReplay] = {}
 
     def requests(self, workload: Workload, round: int) -> Requests:
@@ -159,16 +154,12 @@ class Traffic:
         if workload.from_log:
             return self._from_log(workload, round)
         if workload.trace:
-            block = workload.hashed_tokens or hashed_tokens(trace_of(workload).items)
-            rows = self._rows(workload, round, block)
-            turns = [Turn(self._prompt_like(row, block, workload), row.output_tokens) for row in rows]
+            turns = self._from_trace(workload, round)
         elif workload.prompts:
             turns, passes = self._from_prompts(workload, round)
         else:
             turns = self._made_up(workload, round)
-        keeps_start = workload.trace or workload.uses_prefix_cache  # what is shared is at the start
-        kept = slice(workload.input_tokens) if keeps_start else slice(-workload.input_tokens, None)
-        prompts = [self._content(turn, kept, is_greedy=workload.sampling == "greedy") for turn in turns]
+        prompts = [self._content(turn, workload) for turn in turns]
         most = workload.output_tokens
         if workload.own_output_lengths:
             lengths = [_answer_length(workload, turn.answer_tokens) for turn in turns]
@@ -178,10 +169,15 @@ class Traffic:
         cut = sum(len(turn.tokens) > workload.input_tokens for turn in turns)
         return Requests(prompts, lengths, cut, passes, list(self._prefixes(workload)))
 
-    def _content(self, turn: Turn, kept: slice, is_greedy: bool) -> Content:
-        if turn.whole:
+    def _content(self, turn: Tokenized, workload: Workload) -> Content:
+        """What is sent: a conversation whole if it fits, and anything else as token ids, which can be cut."""
+        is_greedy = workload.sampling == "greedy"
+        most = workload.input_tokens
+        if turn.whole and isinstance(turn.whole.document, list) and len(turn.tokens) <= most:
             return ({"temperature": 0} if is_greedy else {}) | self._body(turn.whole)
-        return turn.tokens[kept] if is_greedy else {"prompt": turn.tokens[kept]}
+        keeps_start = workload.trace or workload.uses_prefix_cache  # what is shared is at the start
+        tokens = turn.tokens[:most] if keeps_start else turn.tokens[-most:]
+        return tokens if is_greedy else {"prompt": tokens}
 
     def _body(self, prompt: Prompt) -> dict[str, Any]:
         """The request without its rules for stopping, since the length of its answer is set."""
@@ -224,26 +220,28 @@ class Traffic:
             else:
                 gaps = generator.exponential(size=workload.requests)
             return (gaps.cumsum() / max(gaps.mean(), 1e-9) / workload.rate).tolist()
-        if trace_rate := mean_rate(trace_of(workload).items) if workload.trace else None:
-            times = np.array([request.seconds for request in self._rows(workload, round, block=10**9)])
+        trace = trace_of(workload).items if workload.trace else None
+        if trace and (trace_rate := mean_rate(trace)):
+            lap_seconds = len(trace) / trace_rate
+            times = np.array([(row.seconds or 0) + lap * lap_seconds for row, lap, _ in self._rows(workload, round)])
             times -= times[0]
             if times[-1] and not math.isclose(trace_rate, workload.rate):
                 times *= (len(times) - 1) / times[-1] / workload.rate
             return times.tolist()
         return sorted(generator.uniform(0, workload.requests / workload.rate, workload.requests).tolist())
 
-    def _made_up(self, workload: Workload, round: int) -> list[Turn]:
+    def _made_up(self, workload: Workload, round: int) -> list[Tokenized]:
         most = workload.input_tokens
         prompts = self._random(self._generator(workload, round), workload.requests, most, workload)
         generator = self._generator(workload, round, "lengths")
         lengths = generator.integers(workload.min_input_tokens or most, most + 1, workload.requests)
         prefixes = itertools.cycle(self._prefixes(workload) or [[]])
         return [
-            Turn(prefix + prompt[len(prefix) : length])
+            Tokenized(prefix + prompt[len(prefix) : length])
             for prompt, length, prefix in zip(prompts, lengths, prefixes, strict=False)
         ]
 
-    def _from_prompts(self, workload: Workload, round: int) -> tuple[list[Turn], list[int]]:
+    def _from_prompts(self, workload: Workload, round: int) -> tuple[list[Tokenized], list[int]]:
         """Takes conversations in a seeded order, and `concurrency` of them at a time go on by one turn each."""
         if workload.name not in self._conversations:
             self._conversations[workload.name] = _tokenized_turns(workload, self._scope, self._model)
@@ -253,27 +251,34 @@ class Traffic:
         side_by_side = max(1, min(workload.concurrency, int(workload.requests / mean_turns)))
         in_order = (pool[order[place % len(pool)]] for place in itertools.count(self._start(workload, round)))
         with_pass = ([(turn, taken // len(pool)) for turn in turns] for taken, turns in enumerate(in_order))
-        sent: list[tuple[Turn, int]] = []
+        sent: list[tuple[Tokenized, int]] = []
         while len(sent) < workload.requests:
             wave = itertools.islice(with_pass, side_by_side)
             sent += [turn for together in itertools.zip_longest(*wave) for turn in together if turn]
         del sent[workload.requests :]
         return [turn for turn, _ in sent], [number for _, number in sent]
 
-    def _rows(self, workload: Workload, round: int, block: int) -> list[Request]:
-        """The round's stretch of the trace or, for a probe, of its busy period. It begins again when it ends."""
+    def _rows(self, workload: Workload, round: int) -> list[tuple[Request, int, int]]:
+        """The round's requests in the trace or, for a probe, in its busy period, each with its lap and its place."""
         trace = trace_of(workload).items
-        period = len(trace) / (mean_rate(trace) or 1)
         if workload.is_probe and (busy := busy_period_of(workload, self._scope)):
             trace = [request for request in trace if busy.holds(request.seconds)]
         places = (divmod(self._start(workload, round) + index, len(trace)) for index in range(workload.requests))
-        return [_in_lap(trace[place], lap, place, period, block) for lap, place in places]
+        return [(trace[place], lap, place) for lap, place in places]
 
-    def _prompt_like(self, request: Request, block: int, workload: Workload) -> list[int]:
-        """Tokens of the request's length, whose blocks are the same wherever their ids are."""
-        generators = (np.random.default_rng([self._scope.study.seed, number]) for number in request.hash_ids or [])
-        blocks = (self._random(generator, 1, block, workload)[0] for generator in generators)
-        return list(itertools.chain.from_iterable(blocks))[: request.input_tokens]
+    def _from_trace(self, workload: Workload, round: int) -> list[Tokenized]:
+        """Makes up prompts of a trace's lengths. Within a lap, their blocks are the same wherever their ids are."""
+        block = workload.hashed_tokens or hashed_tokens(trace_of(workload).items)
+        turns = []
+        for request, lap, place in self._rows(workload, round):
+            shared = request.hash_ids or []
+            unshared = [(place, number) for number in range(len(shared), math.ceil(request.input_tokens / block))]
+            tokens: list[int] = []
+            for name in [*shared, *unshared]:
+                generator = np.random.default_rng([self._scope.study.seed, int(digest([lap, name]), 16)])
+                tokens += self._random(generator, 1, block, workload)[0]
+            turns.append(Tokenized(tokens[: request.input_tokens], request.output_tokens))
+        return turns
 
     def _random(self, generator: np.random.Generator, count: int, length: int, workload: Workload) -> list[list[int]]:
         """Makes up prompts, without the special and padding tokens at either end of a vocabulary."""
@@ -306,12 +311,3 @@ def _answer_length(workload: Workload, logged: int | None, allowed: int | None =
         return workload.output_tokens
     length = logged or min(math.ceil(workload.mean_output_tokens), allowed or workload.output_tokens)
     return max(_FEWEST_OUTPUT_TOKENS, min(length, workload.output_tokens))
-
-
-def _in_lap(request: Request, lap: int, place: int, period: float, block: int) -> Request:
-    """The request in one pass through its trace, with an id for every block. No two passes share one."""
-    needed = -(-request.input_tokens // block)
-    given: list[object] = list(request.hash_ids or [])
-    names = given + [(place, number) for number in range(len(given), needed)]
-    hash_ids = [int(digest([lap, name]), 16) for name in names]
-    return request._replace(seconds=(request.seconds or 0) + lap * period, hash_ids=hash_ids)

@@ -69,8 +69,7 @@ class BlockTimer:
         Kernels are chosen and built for each new shape, so each workload is served once.
         """
         for workload in workloads:
-            prompts = self.traffic.requests(workload, WARM_UP).prompts
-            wave = prompts[: workload.concurrency]
+            wave = self.traffic.requests(workload, WARM_UP).prompts[: workload.concurrency]
             time_requests(endpoint, wave, min(workload.output_tokens, _SHORT_ANSWER), workload.concurrency)
         shortest = min(workloads, key=lambda workload: workload.input_tokens)
         prompts = self.traffic.requests(shortest, WARM_UP).prompts
@@ -143,8 +142,7 @@ class BlockTimer:
 
 def profile_operators(key: VariantKey, endpoint: Endpoint, workload: Workload, traffic: Traffic) -> Profile:
     """Runs one wave of requests under vLLM's profiler, and returns the first worker's slowest operators."""
-    prompts = traffic.requests(workload, WARM_UP).prompts
-    wave = prompts[: workload.concurrency]
+    wave = traffic.requests(workload, WARM_UP).prompts[: workload.concurrency]
     endpoint.call("/start_profile", {}, timeout=600)
     time_requests(endpoint, wave, min(workload.output_tokens, _PROFILED_TOKENS), workload.concurrency)
     endpoint.call("/stop_profile", {}, timeout=1800)
