@@ -176,7 +176,7 @@ def test_a_chat_log_gives_prompts_that_end_with_the_users_turn(tmp_path, row, pr
 
 def test_the_plan_says_what_it_read_and_what_it_left(tmp_path):
     said = task_of(tmp_path, "a.csv", [{"id": 7, "question": "Why?", "answer": "So"}]).describe()
-    assert said.startswith("1 question, from `question`, `answer`; not used: `id`. The first: ")
+    assert said.startswith("1 question; from `question`, `answer`; not used: `id`. The first: ")
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])

@@ -12,7 +12,7 @@ import itertools
 import random
 import re
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any, NamedTuple
@@ -26,9 +26,14 @@ _SHARED_RUN = 8
 _HELD_OUT_PARAGRAPHS = 180
 _PACKAGES = ("asyncio", "email", "http", "importlib", "json", "logging", "unittest", "urllib")
 
-_NAMES = ["Amara", "Bruno", "Chen", "Dagny", "Emeka", "Farah", "Goran", "Hana", "Ivo", "Jun", "Kavya", "Lucia"]
-_TOWNS = ["Oslo", "Nairobi", "Lima", "Osaka", "Porto", "Quebec", "Tbilisi", "Hobart", "Cork", "Pune"]
-_GOODS = ["lamps", "kettles", "ladders", "blankets", "notebooks", "helmets", "candles", "buckets"]
+_BLANKS: dict[str, Sequence[object]] = {
+    "name": ["Amara", "Bruno", "Chen", "Dagny", "Emeka", "Farah", "Goran", "Hana", "Ivo", "Jun", "Kavya", "Lucia"],
+    "town": ["Oslo", "Nairobi", "Lima", "Osaka", "Porto", "Quebec", "Tbilisi", "Hobart", "Cork", "Pune"],
+    "goods": ["lamps", "kettles", "ladders", "blankets", "notebooks", "helmets", "candles", "buckets"],
+    "a": range(12, 99),
+    "b": range(100, 999),
+    "c": range(2, 10),
+}
 _SUMS = [
     "What is {a} + {b}? Give only the number.",
     "{name} packs {a} boxes with {c} {goods} each. How many {goods} is that? Show your working briefly.",
@@ -161,15 +166,7 @@ def _written() -> Iterator[tuple[str, Prompt]]:
 
 
 def _filled(pattern: str, generator: random.Random) -> str:
-    words = {
-        "name": _NAMES,
-        "town": _TOWNS,
-        "goods": _GOODS,
-        "a": range(12, 99),
-        "b": range(100, 999),
-        "c": range(2, 10),
-    }
-    return pattern.format(**{key: generator.choice(choices) for key, choices in words.items()})
+    return pattern.format(**{key: generator.choice(choices) for key, choices in _BLANKS.items()})
 
 
 def _sums(generator: random.Random) -> Iterator[tuple[str, Prompt]]:

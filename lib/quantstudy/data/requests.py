@@ -47,9 +47,8 @@ def as_turns(given: list[dict[str, Any]], place: str) -> Turns:
     unanswered: list[str] = []
     for number, turn in enumerate(turns):
         if "tool_calls" in turn:
-            unanswered = [
-                call.setdefault("id", f"c{number:04d}{index:04d}") for index, call in enumerate(turn["tool_calls"])
-            ]
+            calls = enumerate(turn["tool_calls"])
+            unanswered = [call.setdefault("id", f"c{number:04d}{index:04d}") for index, call in calls]
         if turn["role"] == "tool":
             turn.setdefault("tool_call_id", unanswered.pop(0) if unanswered else f"c{number:08d}")
     return turns
@@ -89,13 +88,13 @@ def _calls(given: Any, place: str) -> list[dict[str, Any]]:
 
 def said_in(turn: Turn) -> str:
     """A turn's text, and its calls as most models write them."""
-    calls = [
-        json.dumps(
-            {"name": call["function"]["name"], "arguments": parsed(call["function"]["arguments"])}, ensure_ascii=False
-        )
-        for call in turn.get("tool_calls") or []
-    ]
+    calls = [json.dumps(_function_in(call), ensure_ascii=False) for call in turn.get("tool_calls") or []]
     return "\n".join(filter(None, [turn.get("content"), *calls]))
+
+
+def _function_in(call: dict[str, Any]) -> dict[str, Any]:
+    """A call's function, with its arguments as a mapping, which is how models write them and templates take them."""
+    return {"name": call["function"]["name"], "arguments": parsed(call["function"]["arguments"])}
 
 
 def written_in(turn: Turn) -> str:
@@ -105,13 +104,10 @@ def written_in(turn: Turn) -> str:
 
 
 def in_chat_format(tokenizer: Any, turns: Turns, options: dict[str, Any], **settings: Any) -> str:
-    """Renders a conversation as the server would. Templates take a call's arguments as a mapping."""
+    """Renders a conversation as the server would."""
 
     def for_template(turn: Turn) -> Turn:
-        calls = [
-            call | {"function": call["function"] | {"arguments": parsed(call["function"]["arguments"])}}
-            for call in turn.get("tool_calls", [])
-        ]
+        calls = [call | {"function": _function_in(call)} for call in turn.get("tool_calls", [])]
         return turn | {"tool_calls": calls} if calls else turn
 
     settings |= options.get("chat_template_kwargs", {}) | {"tools": options.get("tools"), "tokenize": False}
@@ -160,10 +156,8 @@ class Prompt(NamedTuple):
 
     @property
     def is_structured(self) -> bool:
-        return (
-            "structured_outputs" in self.options
-            or self.options.get("response_format", {}).get("type", "text") != "text"
-        )
+        answer_format = self.options.get("response_format", {}).get("type", "text")
+        return answer_format != "text" or "structured_outputs" in self.options
 
 
 def prompt_of(entry: Prompt) -> Prompt:

@@ -12,7 +12,7 @@ import reprlib
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import datetime, time
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -33,6 +33,7 @@ MOST_SHEET_BYTES = 200 * MB  # of a workbook's XML, which is slow to read
 _MOST_EXPANSION = 1000  # beyond the first 100 MB. Logs whose prompts repeat reach a few hundred
 _PARQUET_ROWS = 64  # few enough to fit in memory even if one long value, stored once, stands in every row
 _TITLE_ROWS = 20
+_LISTED_COLUMNS = 12
 _FOOTER = re.compile(r"```|(grand )?(total|sum):? [\d\s.,]+", re.IGNORECASE)
 _COUNT = re.compile(r"(\d{1,9})(\.00?)?")  # 1.000 could be one or a thousand
 
@@ -307,39 +308,30 @@ class Contents(Generic[T]):
 
     items: list[T]
     kind: str  # of an item, such as "question"
-    used: list[str] = field(default_factory=list)  # columns
-    unused: list[str] = field(default_factory=list)
     share: float = 1  # of the file
-    notes: list[str] = field(default_factory=list)
+    notes: tuple[str, ...] = ()  # on the columns, and on what was left out
 
     @classmethod
     def of(cls, table: Table, items: list[T], kind: str) -> "Contents[T]":
         unused = [name for name in table.columns if name not in table.used]
-        return cls(items, kind, list(table.used), unused, table.share, table.notes)
+        columns = {"from": list(table.used), "not used:": unused}
+        notes = [f"{label} `{'`, `'.join(names[:_LISTED_COLUMNS])}`" for label, names in columns.items() if names]
+        return cls(items, kind, table.share, (*notes, *table.notes))
 
     def holding(self, items: list[Any], kind: str | None = None) -> "Contents[Any]":
         """The same file, with its items in another form."""
-        return Contents(items, kind or self.kind, self.used, self.unused, self.share, self.notes)
+        return Contents(items, kind or self.kind, self.share, self.notes)
 
     def describe(self) -> str:
         """The count, the columns and one example."""
-        parts = [format_count(len(self.items), self.kind)]
+        count = format_count(len(self.items), self.kind)
         if self.share < 1:
-            parts.append(f", which are {self.share:.0%} of a large file")
-        if self.used:
-            parts.append(f", from {_listed(self.used)}")
-        if self.unused:
-            parts.append(f"; not used: {_listed(self.unused)}")
-        parts += [f"; {note}" for note in self.notes]
+            count += f", which are {self.share:.0%} of a large file"
         shortener = reprlib.Repr()
         shortener.maxstring, shortener.maxdict = 160, 6
         first: Any = self.items[0]
         first = first._asdict() if hasattr(first, "_asdict") else first
-        return f"{''.join(parts)}. The first: {shortener.repr(first)}"
-
-
-def _listed(columns: list[str]) -> str:
-    return ", ".join(f"`{name}`" for name in columns[:12])
+        return f"{'; '.join([count, *self.notes])}. The first: {shortener.repr(first)}"
 
 
 def read_once(reader: Callable[..., Contents[T]]) -> Callable[..., Contents[T]]:

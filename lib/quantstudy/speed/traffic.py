@@ -67,13 +67,10 @@ def tokenize_prompts(workload: Workload, scope: Scope, model: Checkpoint, tokeni
         if isinstance(document, str) and not scope.study.chat_template:
             return tokenizer.encode(document)
         if not tokenizer.chat_template:
-            raise BadInputError(
-                f"{scope.study.model} has no chat template for the prompts in {workload.prompts}. Give plain text."
-            )
+            raise BadInputError(f"{scope.study.model} has no chat template for {workload.prompts}. Give plain text.")
         turns = [{"role": "user", "content": document}] if isinstance(document, str) else document
-        text = in_chat_format(
-            tokenizer, turns, prompt.options, add_generation_prompt=True, **scope.chat_template_kwargs
-        )
+        variables = scope.chat_template_kwargs
+        text = in_chat_format(tokenizer, turns, prompt.options, add_generation_prompt=True, **variables)
         return tokenizer.encode(text, add_special_tokens=False)
 
     def answer_tokens(prompt: Prompt) -> int | None:
@@ -99,27 +96,24 @@ class Replayed(NamedTuple):
     after: Prompt | None  # whose prefix a server would hold, if that is no request of this block
 
 
-class LogReplay:
-    """A log's requests in a seeded order, in which each conversation goes on turn by turn."""
+def _replay(conversations: list[list[Prompt]], seed: int, start: int, count: int) -> list[Replayed]:
+    """Takes a run of a log's requests from a seeded order, in which each conversation goes on turn by turn.
 
-    def __init__(self, conversations: list[list[Prompt]], seed: int) -> None:
-        conversations = random.Random(seed).sample(conversations, len(conversations))
-        places = [(rank, turn) for rank, turns in enumerate(conversations) for turn in range(len(turns))]
-        self._conversations = conversations
-        self._places = sorted(places, key=lambda place: place[0] + _BETWEEN_TURNS * place[1])
-
-    def stretch(self, start: int, count: int) -> list[Replayed]:
-        """Gives a run of requests. Even the first follows another, which puts a shared system prompt in the cache."""
-        numbered = [divmod(start % len(self._places) + index, len(self._places)) for index in range(count)]
-        sent = {self._places[place] for _, place in numbered}
-        replayed = []
-        for index, (lap, place) in enumerate(numbered):
-            rank, turn = self._places[place]
-            before = (rank, turn - 1) if turn else self._places[place - 1] if not index else None
-            is_due = before and before not in sent and (before[0] != rank or before[1] < turn)
-            after = self._conversations[before[0]][before[1]] if before and is_due and not lap else None
-            replayed.append(Replayed(self._conversations[rank][turn], lap, after))
-        return replayed
+    Even the first follows another, which puts a shared system prompt in the cache.
+    """
+    conversations = random.Random(seed).sample(conversations, len(conversations))
+    places = [(rank, turn) for rank, turns in enumerate(conversations) for turn in range(len(turns))]
+    places.sort(key=lambda place: place[0] + _BETWEEN_TURNS * place[1])
+    numbered = [divmod(start % len(places) + index, len(places)) for index in range(count)]
+    sent = {places[place] for _, place in numbered}
+    replayed = []
+    for index, (lap, place) in enumerate(numbered):
+        rank, turn = places[place]
+        before = (rank, turn - 1) if turn else places[place - 1] if not index else None
+        is_due = before and before not in sent and (before[0] != rank or before[1] < turn)
+        after = conversations[before[0]][before[1]] if before and is_due and not lap else None
+        replayed.append(Replayed(conversations[rank][turn], lap, after))
+    return replayed
 
 
 class Requests(NamedTuple):
@@ -147,7 +141,6 @@ class Traffic:
         self._scope = scope
         self._model = model
         self._conversations: dict[str, list[list[Tokenized]]] = {}
-        self._replays: dict[bool, LogReplay] = {}
 
     def requests(self, workload: Workload, round: int) -> Requests:
         passes = [0] * workload.requests
@@ -185,10 +178,8 @@ class Traffic:
 
     def _from_log(self, workload: Workload, round: int) -> Requests:
         """A block of the log, with each request as it was logged."""
-        if workload.is_probe not in self._replays:
-            conversations = log_of(self._scope).conversations(when_busy=workload.is_probe)
-            self._replays[workload.is_probe] = LogReplay(conversations, self._scope.study.seed)
-        stretch = self._replays[workload.is_probe].stretch(self._start(workload, round), workload.requests)
+        conversations = log_of(self._scope).conversations(when_busy=workload.is_probe)
+        stretch = _replay(conversations, self._scope.study.seed, self._start(workload, round), workload.requests)
         prompts: list[Content] = [self._body(request.prompt) for request in stretch]
         lengths = [_answer_length(workload, prompt.logged_tokens, prompt.max_tokens) for prompt, _, _ in stretch]
         prefixes: list[Content] = [self._body(request.after) for request in stretch if request.after]
@@ -297,9 +288,8 @@ class Traffic:
         return np.array(Tokenizer.from_file(str(path)).encode("\n\n".join(evaluation_paragraphs())).ids)
 
     def _generator(self, workload: Workload, round: int, purpose: str = "") -> np.random.Generator:
-        return np.random.default_rng(
-            [self._scope.study.seed, zlib.crc32(f"{workload.name}{purpose}".encode()), round - WARM_UP]
-        )
+        name = zlib.crc32(f"{workload.name}{purpose}".encode())
+        return np.random.default_rng([self._scope.study.seed, name, round - WARM_UP])
 
 
 def _answer_length(workload: Workload, logged: int | None, allowed: int | None = None) -> int:
