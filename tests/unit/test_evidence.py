@@ -29,7 +29,6 @@ from quantstudy.analysis.missing import cannot_win, missing
 from quantstudy.config.loader import check_study
 from quantstudy.config.tasks import Budget
 from quantstudy.errors import BadInputError
-from quantstudy.planning.describing import describe_plan
 from quantstudy.runs.evidence import Evidence
 from quantstudy.runs.records import TimedRounds, VariantKey
 
@@ -137,15 +136,6 @@ def test_a_small_task_can_rule_a_scheme_out_but_does_not_block_it(ours, is_finis
     judgement = judge(record_of(ours), reference, Budget(recovery=99), is_finished)
     assert judgement.grade == grade
     assert judgement.status == {"shown": "within", "outside": "outside"}.get(grade, "undecided")
-
-
-def test_the_plan_says_which_tasks_can_resolve_the_budget(model):
-    lines = describe_plan(configs.plan_for(model, tasks=["builtin", "arc_easy", "sciq"])).splitlines()
-    said = {line.split()[1].rstrip(":"): line for line in lines if line.startswith("Task:")}
-    assert "can resolve the budget" in said["builtin_perplexity"]
-    assert "only rule a scheme out" in said["builtin_last_word"]
-    assert "2,376 items; it can show 99% only if" in said["arc_easy"]
-    assert "not known" in said["sciq"]
 
 
 @pytest.mark.parametrize("settings", [{"schemes": []}, {"accuracy_budget": None}])

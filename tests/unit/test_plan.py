@@ -9,6 +9,8 @@ from helpers import configs, studies
 from helpers.configs import cpu, deployment, plan_for, write_config
 from quantstudy import versions
 from quantstudy.config.loader import check_study, read_study
+from quantstudy.config.study import Calibration
+from quantstudy.data.calibration import calibration_samples
 from quantstudy.errors import BadInputError
 from quantstudy.hardware import detect_machine
 from quantstudy.models.checkpoint import content_digest
@@ -25,6 +27,7 @@ from quantstudy.schemes.scheme import Packing
 from quantstudy.serving.launcher import server_environment
 from quantstudy.stages.stage_input import choose_scheme
 from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 NEVER_RUN = [("bnb-int8", "graphs"), ("bnb-int8", "compiled"), ("int8dq", "graphs")]
 LLAMA_31_8B = configs.LLAMA_8B | {
@@ -95,6 +98,20 @@ def test_awq_checkpoints_by_their_version(model):
     assert flag(variant(plan, "regular"), "--dtype") == flag(variant(plan, "baseline"), "--dtype") == "bfloat16"
 
 
+@pytest.mark.parametrize(
+    ("stored_as", "dtype", "cause"),
+    [
+        (configs.NF4 | {"bnb_4bit_quant_storage": "bfloat16"}, "bfloat16", "bnb_4bit_quant_storage"),
+        (configs.AWQ, "float32", "`dtype: bfloat16`"),
+        (configs.W4A16, "float32", "`dtype: bfloat16`"),
+    ],
+    ids=["storage", "awq", "compressed-tensors"],
+)
+def test_a_checkpoint_in_a_type_that_its_kernels_lack_is_skipped(model, stored_as, dtype, cause):
+    folder = model(configs.LLAMA_8B | {"num_hidden_layers": 2}, stored_as)
+    assert_skipped(variant(plan_for(folder, "H100", dtype=dtype, modes="eager"), "baseline"), cause)
+
+
 def test_a_bitsandbytes_checkpoint_needs_pipeline_parallelism(model):
     folder = model(configs.LLAMA_70B, configs.NF4)
     with pytest.raises(BadInputError, match=r"does not support tensor parallelism.*pipeline_parallel: 2"):
@@ -123,7 +140,6 @@ def test_torchao_on_the_fly_peaks_at_the_unquantized_size(model):
 def test_an_old_gpu_gets_float16_and_weight_only_fp8(model):
     plan = plan_for(model(configs.LLAMA_8B), "7.5,48,1", schemes=["fp8", "int8wo", "int4wo"])
     assert {flag(planned, "--dtype") for planned in plan.variants if planned.server} == {"float16"}
-    assert "all variants use float16" in " ".join(plan.notes)
     assert "weight-only" in variant(plan, "fp8").notes[0]
     assert_skipped(variant(plan, "int4wo"), "packing needs bfloat16")
     assert variant(plan_for(model(configs.LLAMA_8B), "8.9,80,1", schemes="fp8"), "fp8").notes == []
@@ -139,7 +155,7 @@ def test_only_eager_has_flags_for_its_mode_and_the_baseline_runs_first_and_last(
     }
     assert graphs.command.env == compiled.command.env | {"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"}
     assert "tile_packed_to_4d" in flag(variant(plan, "int4wo"), "--hf-overrides")
-    assert_skipped(variant(plan, "bnb-int8", "graphs"), "eagerly")
+    assert_skipped(variant(plan, "bnb-int8", "graphs"), "serves it as `eager`", "`modes: [eager]`")
     order = [key.scheme for group in plan.groups for key in group.variants]
     assert order == ["baseline"] * 3 + ["int4wo"] * 3 + ["bnb-int8"] + ["baseline"] * 3
     assert study_requirements(plan).server_starts == len(plan.groups) == 10
@@ -247,21 +263,20 @@ def test_a_config_that_changes_and_keeps_its_size_and_date_gets_a_new_checkpoint
 
 
 @pytest.mark.parametrize("source", ["builtin", "text.jsonl"])
-def test_a_calibration_is_refused_only_if_its_text_is_too_short(model, tmp_path, monkeypatch, source):
+def test_a_calibration_is_refused_only_if_its_text_is_too_short(tmp_path, monkeypatch, source):
     monkeypatch.chdir(tmp_path)
-    folder = model(configs.SMOL_135M)
     words = Tokenizer(models.WordLevel({"?": 0}, unk_token="?"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    words.save(f"{folder}/tokenizer.json")
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words)
     long_words = " ".join(["a" * 60] * 2048)
     Path("text.jsonl").write_text(f"{json.dumps({'text': long_words})}\n" * 10)  # 1.2 MB, 20,480 tokens
 
-    def plan(samples):
-        return plan_for(folder, schemes="gptq", calibration={"source": source, "samples": samples, "length": 2048})
+    def samples(count):
+        return calibration_samples(Calibration(source=source, samples=count, length=2048), tokenizer, 0, add_bos=False)
 
-    assert variant(plan(10), "gptq").status == "ready"
+    assert [len(sample) for sample in samples(10)] == [2048] * 10
     with pytest.raises(BadInputError, match=r"512 samples of 2048 need 1,048,576. Lower `samples`"):
-        plan(512)
+        samples(512)
 
 
 def test_planning_leaves_the_study_as_it_was_written(model):
@@ -649,7 +664,7 @@ def test_a_model_that_fits_only_until_a_layer_is_copied_is_saved_first(model, sc
 def test_the_plan_says_why_torchaos_schemes_are_slow_or_large_on_a_gpu(model):
     plan = plan_for(model(configs.SMOL_135M), "H100", schemes=["int8wo", "float8wo", "int4wo"])
     assert all("no GPU kernel" in " ".join(variant(plan, name).notes) for name in ("int8wo", "float8wo"))
-    assert "multiple of 1,024, which adds 67% to them" in " ".join(variant(plan, "int4wo").notes)
+    assert "multiple of 1,024, which makes it larger" in " ".join(variant(plan, "int4wo").notes)
     assert variant(plan_for(model(configs.LLAMA_8B), "H100", schemes="int4wo"), "int4wo").notes == []
 
 

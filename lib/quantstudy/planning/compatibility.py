@@ -40,7 +40,6 @@ from quantstudy.units import GB, format_bytes, format_count
 
 _OLDEST_GPU = (7, 5)
 _ONE_ENGINE = setting("engine_args", {"data_parallel_size": 1})
-_FORMATS_WITHOUT_FLOAT32 = ("compressed-tensors", "awq", "gptq", "fp8")  # on a GPU
 _CPU_KV_DTYPES = ("auto", "fp8", "fp8_e4m3", "fp8_e5m2")
 _CPU_INT4_TILE = 32
 _MESSAGE_QUEUE_BYTES = 160 * 2**20
@@ -226,7 +225,7 @@ def _gpu_rules(scheme: Scheme, machine: Machine) -> Iterator[Rule]:
             f"On the fly it needs FP8 arithmetic, from capability 8.9; this one has {_dotted(capability)}.",
             tries=[setting("load", "checkpoint")],
         )
-    needs_16_bits = library_of(weights).needs_16_bits_on_gpu or weights.stored_format in _FORMATS_WITHOUT_FLOAT32
+    needs_16_bits = library_of(weights).needs_16_bits_on_gpu or weights.stored_format == "compressed-tensors"
     yield Rule(
         needs_16_bits and weights.dtype == "float32",
         "Its GPU kernels take 16-bit activations.",
@@ -360,10 +359,6 @@ def _gpu_memory_rules(scheme: Scheme, mode: str, scope: Scope) -> Iterator[Rule]
     length = memory.server_length(scheme, scope)
     needed = footprint.request_bytes(length) + footprint.block_bytes  # vLLM keeps one block empty
     weights = f"{format_bytes(memory.weight_bytes(scheme))} of weights"
-    if extra := memory.extra_bytes(scheme) * scheme.devices:
-        weights += f" and {format_bytes(extra)} for a draft model or LoRA slots"
-    if offloaded := scheme.settings.offloaded_bytes * scheme.devices:
-        weights += f", of which {format_bytes(offloaded)} are offloaded,"
     yield Rule(
         scheme.settings.kv_cache_bytes and not needed <= cache <= gpu_bytes - memory.gpu_bytes_taken(scheme, mode),
         f"`kv_cache_memory_bytes` is {format_bytes(max(0, cache))}. One request needs {format_bytes(needed)}, and "
@@ -447,16 +442,15 @@ def _search_rules(scheme: Scheme, scope: Scope) -> Iterator[Rule]:
     if search.choice:
         return
     gpus = scope.machine.gpus
-    needs = memory.sensitivity_bytes(scheme)
+    main, on_gpu = memory.sensitivity_bytes(scheme, scope.machine)
     has = _main_memory_of(scope)
-    main = needs.model if gpus else needs.model + needs.working
     yield Rule(
         main > has and not scope.machine.assumed,  # another machine has its own
         f"Scoring its layers needs {format_bytes(main)} of main memory, against {format_bytes(has)}.",
         "Search on a larger machine, and give its export as a `checkpoint`.",
     )
     yield Rule(
-        gpus and needs.working > gpus[0].memory_bytes,
-        f"Scoring its layers needs {format_bytes(needs.working)} on one GPU.",
+        gpus and on_gpu > gpus[0].memory_bytes,
+        f"Scoring its layers needs {format_bytes(on_gpu)} on one GPU.",
         "Use a larger GPU, or `gptq`.",
     )

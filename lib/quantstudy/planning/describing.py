@@ -2,13 +2,9 @@
 
 import json
 
-from quantstudy.accuracy.replies import request_set
-from quantstudy.accuracy.task_configs import PERPLEXITY_KINDS, read_task
-from quantstudy.analysis.budget import items_to_show
-from quantstudy.analysis.looks import GrowingTask
-from quantstudy.config.tasks import BUILTIN, BUILTIN_TASKS, Budget, Task
+from quantstudy.accuracy.task_configs import read_task
+from quantstudy.config.tasks import BUILTIN
 from quantstudy.config.workloads import Workload
-from quantstudy.data.builtin import TaskSize, known_size
 from quantstudy.data.calibration import is_from_log, is_on_hub
 from quantstudy.data.documents import read_entries, read_prompts
 from quantstudy.data.log import log_of
@@ -22,16 +18,14 @@ from quantstudy.schemes.scheme import Scheme
 from quantstudy.schemes.search import MOST_TRIALS
 from quantstudy.units import format_bytes, format_count
 
-_USUAL_ACCURACY = 0.5
-
 
 def plan_as_json(plan: Plan) -> str:
     """The plan as JSON. It holds nothing that depends on the moment, such as free memory or what is cached."""
-    parts = plan.model_dump(mode="json", include={"variants", "workloads", "notes"})
+    parts = plan.model_dump(mode="json", include={"variants", "workloads", "tasks", "notes"})
     for shown, variant in zip(parts["variants"], plan.variants, strict=True):
         env, command = variant.command if variant.server else ({}, [])
         shown |= {"command": command, "env": env}
-    parts |= {"tasks": task_outlooks(plan), "files": describe_files(plan), "forecast_seconds": forecast_seconds(plan)}
+    parts |= {"files": describe_files(plan), "forecast_seconds": forecast_seconds(plan)}
     parts |= {"not_tested": plan.untested_phrases, "study": plan.study.model_dump(mode="json")}
     return json.dumps(parts, indent=1)
 
@@ -80,6 +74,8 @@ def _describe_variants(plan: Plan, commands: bool) -> list[str]:
     for variant in plan.variants:
         load = "" if variant.load == "as-is" else f" ({variant.load})"
         facts = [f"{variant.summary}{load}", f"{format_bytes(variant.weight_bytes)} of weights"]
+        if variant.devices > 1:
+            facts.append(f"on {variant.devices} devices")
         if variant.load_peak_bytes > variant.weight_bytes:
             facts.append(f"{format_bytes(variant.load_peak_bytes)} while loading")
         if variant.kv_cache_tokens and plan.machine.gpus:
@@ -118,17 +114,17 @@ def _describe_aims(plan: Plan) -> list[str]:
         limit = until_decided if study.limit == "auto" else fixed
         lines.append(f"Budget:   {study.accuracy_budget.describe() if study.accuracy_budget else 'none'}")
         lines.append(f"Limit:    {limit}")
-    return lines + [f"Task:     {name}: {outlook}" for name, outlook in task_outlooks(plan).items()]
+        lines.append(f"Tasks:    {', '.join(task.name for task in plan.tasks)}")
+    return lines
 
 
 def describe_search(scheme: Scheme, plan: Plan) -> str:
     search = scheme.weights.search
     assert search
-    needs = memory.sensitivity_bytes(scheme)
-    if plan.machine.gpus:
-        room = f"{format_bytes(needs.working)} on one GPU and {format_bytes(needs.model)} of RAM"
-    else:
-        room = f"{format_bytes(needs.model + needs.working)} of RAM"
+    main, on_gpu = memory.sensitivity_bytes(scheme, plan.machine)
+    room = f"{format_bytes(main)} of RAM"
+    if on_gpu:
+        room += f" and {format_bytes(on_gpu)} on one GPU"
     scoring = f"scores the sensitivity of {len(search.units)} units, in about {room}"
     return scoring if search.bits else f"{scoring}; then times each format, and serves up to {MOST_TRIALS} candidates"
 
@@ -147,7 +143,6 @@ def describe_work_left(plan: Plan, whole: Plan) -> str:
 def _describe_needs(plan: Plan) -> list[str]:
     needs = study_requirements(plan)
     downloads = [f"{source} (about {format_bytes(size)})" for source, size in needs.download_bytes.items()]
-    downloads += [f"data for {name}, unless cached" for name in needs.data_sets]
     disk = needs.checkpoint_bytes + sum(needs.download_bytes.values())
     starts = format_count(needs.server_starts, "server start")
     groups = format_count(len(plan.groups), "group")
@@ -155,7 +150,7 @@ def _describe_needs(plan: Plan) -> list[str]:
     if plan.machine.places > 1:
         manner = f"side by side on up to {plan.machine.places} {'free GPUs' if plan.machine.gpus else 'nodes'}"
     return [
-        f"Download: {'; '.join(downloads) or 'nothing'}",
+        f"Download: {'; '.join(downloads) or 'no weights'}",
         f"Needs:    about {format_bytes(disk)} more disk and {format_bytes(needs.memory_bytes)} of RAM",
         f"Work:     {starts} in {groups}, {manner}",
         f"Forecast: {_describe_forecast(plan)}",
@@ -171,65 +166,15 @@ def _describe_forecast(plan: Plan) -> str:
     return f"{text}, by the starts and the time limits{check}"
 
 
-def task_outlooks(plan: Plan) -> dict[str, str]:
-    """Says for each task whether it has enough items to resolve the accuracy budget, if there is one."""
-    budget = plan.study.accuracy_budget
-    if not budget:
-        return {}
-    outlooks = {}
-    for task in plan.tasks:
-        limit = plan.limit_of(task)
-        if task.is_requests:
-            outlooks[task.name] = _request_outlook(task, plan)
-        elif task.file:
-            contents = read_task(task)
-            size = TaskSize(len(contents.items), contents.kind in PERPLEXITY_KINDS)
-            outlooks[task.name] = _outlook(task.name, size, limit, budget)
-        else:
-            for name in BUILTIN_TASKS.get(task.name, [task.name]):
-                outlooks[name] = _outlook(name, known_size(name), limit, budget)
-    return outlooks
-
-
-def _request_outlook(task: Task, plan: Plan) -> str:
-    requests = request_set(task, plan)
-    slices = ", ".join(f"{name} ({size:,})" for name, size in requests.sizes.items()) or "none"
-    fewest = f", and nothing passes on fewer than {requests.covering:,}" if requests.covering else ""
-    return (
-        f"up to {format_count(len(requests.items), 'request')}{fewest}; the reference answers each with up to "
-        f"{task.max_gen_tokens:,} tokens, on which every scheme's KL is measured. Slices: {slices}"
-    )
-
-
-def _outlook(name: str, size: TaskSize | None, limit: int | str | None, budget: Budget) -> str:
-    if not budget.recovery:
-        return "can resolve the budget for KL, unless its answers are generated"
-    if not size:
-        needed = items_to_show(budget.recovery, _USUAL_ACCURACY)
-        return (
-            "its size is not known until it is loaded; perplexity can resolve the budget, and right-or-wrong "
-            f"questions need {needed:,.0f} or more if half are answered rightly"
-        )
-    items = min(size.items, limit) if isinstance(limit, int) else size.items
-    count = f"up to {items:,} items" if limit == "auto" else f"{items:,} items"
-    if size.is_perplexity:
-        return f"{count} of perplexity, which can resolve the budget"
-    looks = len(GrowingTask(name, [items]).limits) if limit == "auto" else 1
-    least_accuracy = items_to_show(budget.recovery, 1, looks) / items
-    if least_accuracy > 1:
-        return f"{count}, too few ever to show {budget.recovery:g}%; it can only rule a scheme out"
-    return (
-        f"{count}; it can show {budget.recovery:g}% only if the reference gets {least_accuracy:.0%} or more right "
-        "and hardly an answer changes"
-    )
-
-
 def describe_files(plan: Plan) -> dict[str, str]:
     """Says what was understood of each of the user's files in each use: its count, its columns and an example."""
     files = {f"{plan.study.log}, as the log": _describe_log(plan)} if plan.study.log else {}
     for workload in plan.workloads:
         if workload.prompts:
-            files[f"{workload.prompts}, as prompts"] = _describe_prompts(workload, plan)
+            described = f"{read_prompts(user_path(workload.prompts)).describe()}."
+            if cut := _count_too_long(workload, plan):
+                described += f" {cut:,} are cut to {workload.input_tokens:,} tokens for `{workload.name}`."
+            files[f"{workload.prompts}, as prompts"] = described
         if workload.trace:
             files[f"{workload.trace}, as `{workload.name}`"] = _describe_trace(workload)
     for task in plan.tasks:
@@ -237,26 +182,10 @@ def describe_files(plan: Plan) -> dict[str, str]:
             files[f"{task.file}, as a task"] = read_task(task).describe()
     for scheme in plan.ready_schemes:
         text = scheme.calibration
-        if text and is_from_log(text) and plan.study.log:
-            files["The log, for calibration"] = (
-                f"{format_count(len(log_of(plan).calibration_share), 'conversation')} that never judge. Each "
-                "gives its end, without what others have had, such as a system prompt. Built-in text fills any gap."
-            )
-        elif text and text.source.lower() != BUILTIN and not is_on_hub(text):
+        if text and text.source != BUILTIN and not is_from_log(text) and not is_on_hub(text):
             contents = read_entries(user_path(text.source), text.column, False)
             files[f"{text.source}, for calibration"] = contents.describe()
     return files
-
-
-def _describe_prompts(workload: Workload, plan: Plan) -> str:
-    prompts = read_prompts(user_path(str(workload.prompts)))
-    sentences = [f"{prompts.describe()}."]
-    if any(prompt.logged_tokens or prompt.max_tokens for prompt in prompts.items):
-        use = "used" if workload.own_output_lengths else "not used, as `output_tokens` is set"
-        sentences.append(f"Its answers' lengths are {use}.")
-    if cut := _count_too_long(workload, plan):
-        sentences.append(f"{cut:,} are cut to {workload.input_tokens:,} tokens for `{workload.name}`.")
-    return " ".join(sentences)
 
 
 def _count_too_long(workload: Workload, plan: Plan) -> int:
@@ -267,20 +196,14 @@ def _count_too_long(workload: Workload, plan: Plan) -> int:
 def _describe_log(plan: Plan) -> str:
     """Counts what the log holds. It quotes nothing, as a plan is often pasted for others to read."""
     log = log_of(plan)
-    prompts = [request.prompt for request in log.requests]
     sample = f", a sample of its {log.rows:,}," if log.share < 1 else ""
-    parts = [
-        f"{format_count(len(prompts), 'request')}{sample} in {format_count(len(log.conversations()), 'conversation')}"
-    ]
-    counts = {
-        "have tools": sum("tools" in prompt.options for prompt in prompts),
-        "ask for structured output": sum(prompt.is_structured for prompt in prompts),
-        "tell their answer's length": sum(bool(prompt.logged_tokens) for prompt in prompts),
-        "conversations are kept for calibration, and never judge": len(log.calibration_share),
-    }
-    if timed := next((workload for workload in plan.workloads if workload.from_log), None):
-        counts[f"are longer than {timed.input_tokens:,} tokens, and may be refused"] = _count_too_long(timed, plan)
-    parts += [f"{count:,} {what}" for what, count in counts.items() if count]
+    conversations = format_count(len(log.conversations()), "conversation")
+    parts = [f"{format_count(len(log.requests), 'request')}{sample} in {conversations}"]
+    if log.calibration_share:
+        parts.append(f"for calibration, {format_count(len(log.calibration_share), 'conversation')} that never judge")
+    timed = next((workload for workload in plan.workloads if workload.from_log), None)
+    if timed and (too_long := _count_too_long(timed, plan)):
+        parts.append(f"{too_long:,} are longer than {timed.input_tokens:,} tokens, and may be refused")
     if log.busy:
         parts.append(f"its busy period has {log.busy.rate:.3g} requests/s, by the times in `{log.time_column}`")
     elif log.time_column:

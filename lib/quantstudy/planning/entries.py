@@ -215,7 +215,7 @@ def _check_options(entry: SchemeEntry, place: str) -> None:
         "bits": method and method.is_searched,
         **{option: option in steps for library in LIBRARIES.values() for option in library.options},
         "group_size": method and method.grouped,
-        "calibration": (method and method.calibration_passes) or entry.recipe or entry.kv_scales,
+        "calibration": (method and method.is_calibrated) or entry.recipe or entry.kv_scales,
         "ignore": method or entry.torchao_config or entry.recipe,
         "load": method or entry.torchao_config,
         "revision": entry.checkpoint,

@@ -51,10 +51,7 @@ class LibraryChecks:
         return other
 
     def notes(self) -> list[str]:
-        by_reason: dict[str, list[str]] = {}
-        for what, why in self._unchecked.items():
-            by_reason.setdefault(why, []).append(what)
-        return [f"Not checked: {', '.join(whats)}. The library raised {why}" for why, whats in by_reason.items()]
+        return [f"Not checked: {what}. The library raised {why}" for what, why in self._unchecked.items()]
 
     def shape_of(self, files: ModelFiles) -> Shape:
         """Finds a model's layers, and refuses one that vLLM or transformers cannot describe."""

@@ -2,7 +2,6 @@
 
 import math
 import statistics
-from typing import NamedTuple
 
 from quantstudy.accuracy import mode_check
 from quantstudy.config.scope import Scope
@@ -73,10 +72,6 @@ def search_concurrency(scope: Scope, machine: Machine | None) -> int:
     return max(default_max_num_seqs(machine) if machine and machine.gpus else _CPU_CONCURRENCY, busiest_load(scope))
 
 
-def unquantized_bytes(scheme: Scheme) -> int:
-    return scheme.weights.unquantized_bytes
-
-
 def weight_bytes(scheme: Scheme) -> int:
     """The size of the weights as they are served, with their scales and padding."""
     if scheme.source.quantization and scheme.source.weight_file_bytes:
@@ -84,20 +79,17 @@ def weight_bytes(scheme: Scheme) -> int:
     weights = scheme.weights
     if (by_bits := weights.reach.parameters_by_bits) is not None:
         saved = sum(count * (dtype_bytes(weights.dtype) - bits / 8) for bits, count in by_bits.items())
-        return int(unquantized_bytes(scheme) - saved)
+        return int(weights.unquantized_bytes - saved)
     tile = 1 if weights.reach.bits else weights.packing.tile_width  # torchao's own figure has the padding
-    size: float = unquantized_bytes(scheme) + untied_parameters(scheme) * dtype_bytes(weights.dtype)
+    size: float = weights.unquantized_bytes
+    shape = scheme.source.shape
+    is_tied = shape.embedding_parameters < 2 * shape.vocabulary * shape.hidden_size
+    if weights.is_rotated and is_tied:  # rotating parts the output head from the embeddings
+        size += shape.embedding_parameters * dtype_bytes(weights.dtype)
     for linear in quantized_linears(scheme):
         stored_values = math.ceil(linear.inputs / tile) * tile * linear.outputs * linear.count
         size += stored_values * _bits_with_scales(weights, linear) / 8 - linear.parameters * dtype_bytes(weights.dtype)
     return int(size)
-
-
-def untied_parameters(scheme: Scheme) -> int:
-    """The parameters of the output head, if rotating parts it from the embeddings."""
-    shape = scheme.source.shape
-    is_tied = shape.embedding_parameters < 2 * shape.vocabulary * shape.hidden_size
-    return shape.embedding_parameters if scheme.weights.is_rotated and is_tied else 0
 
 
 def _bits_with_scales(weights: Weights, linear: Linear) -> float:
@@ -148,11 +140,11 @@ def cpu_server_bytes(scheme: Scheme, mode: str, scope: Scope) -> int:
         processes += _IMPORT_BYTES * scheme.devices
     if mode == "compiled":
         processes += _COMPILER_BYTES
-    on_each = cpu_cache_bytes(scheme, scope) + extra_bytes(scheme)
+    on_each = cpu_cache_bytes(scheme, scope) + _draft_and_lora_bytes(scheme)
     return int(processes + _REPACKING * load_peak_bytes(scheme) + on_each * scheme.devices)
 
 
-def extra_bytes(scheme: Scheme) -> float:
+def _draft_and_lora_bytes(scheme: Scheme) -> float:
     """What each device holds for a draft model, and for the LoRA slots, which vLLM allocates at its start."""
     held = footprint(scheme)
     degree = scheme.settings.tensor_parallel
@@ -168,14 +160,8 @@ def quantizer_bytes(scheme: Scheme) -> int:
     return _QUANTIZER_BYTES + library_of(scheme.weights).working_bytes(scheme.weights) + weight_bytes(scheme)
 
 
-class SensitivityBytes(NamedTuple):
-    """What scoring the layers takes. On a CPU, both are of main memory."""
-
-    model: int  # in main memory
-    working: int  # on the device: the embeddings, one block, every block's input and the logits
-
-
-def sensitivity_bytes(scheme: Scheme) -> SensitivityBytes:
+def sensitivity_bytes(scheme: Scheme, machine: Machine) -> tuple[int, int]:
+    """What scoring the layers takes of main memory, and of one GPU if there is any."""
     shape = scheme.source.shape
     value_bytes = 2 if scheme.weights.working_dtype == "bfloat16" else 4
     in_blocks = sum(linear.parameters for linear in shape.linears)
@@ -185,8 +171,9 @@ def sensitivity_bytes(scheme: Scheme) -> SensitivityBytes:
     block_outputs = sum(linear.outputs for linear in shape.linears)
     copies = 3 + len(scheme.weights.search.formats if scheme.weights.search else [])
     token_bytes = (shape.layers * shape.hidden_size + copies * block_outputs) * value_bytes + 4 * shape.vocabulary * 4
-    working = weights + rounding + SENSITIVITY_BATCH_TOKENS * token_bytes
-    return SensitivityBytes(_QUANTIZER_BYTES + unquantized_bytes(scheme), working)
+    working = weights + rounding + SENSITIVITY_BATCH_TOKENS * token_bytes  # on the device that computes
+    model = _QUANTIZER_BYTES + scheme.weights.unquantized_bytes
+    return (model, working) if machine.gpus else (model + working, 0)
 
 
 def usable_bytes(scope: Scope, machine: Machine) -> int:
@@ -216,11 +203,21 @@ def gpu_bytes_taken(scheme: Scheme, mode: str) -> float:
     forward = held.step_tokens * (3 * widest + 4 * shape.hidden_size) * value_bytes
     sampler = held.most_requests * shape.vocabulary * _SAMPLER_BYTES_PER_LOGIT
     graphs = 0 if mode == "eager" else _GRAPH_BYTES
-    return _kept_on_gpu(scheme, weights) + extra_bytes(scheme) + max(forward, sampler) + graphs + _GPU_RUNTIME_BYTES
+    return (
+        _kept_on_gpu(scheme, weights)
+        + _draft_and_lora_bytes(scheme)
+        + max(forward, sampler)
+        + graphs
+        + _GPU_RUNTIME_BYTES
+    )
 
 
 def _kept_on_gpu(scheme: Scheme, weight_bytes: float) -> float:
-    return max(0, weight_bytes * (1 - scheme.settings.offloaded_share) - scheme.settings.offloaded_bytes)
+    """What is left of so many bytes of weights once vLLM's two kinds of offloading have moved some to main memory."""
+    flags = scheme.settings.flags
+    if group := flags.get("offload_group_size"):
+        weight_bytes *= 1 - flags.get("offload_num_in_group", 1) / group
+    return max(0, weight_bytes - flags.get("cpu_offload_gb", 0) * 2**30)
 
 
 def max_num_seqs(scheme: Scheme, scope: Scope) -> int | None:

@@ -24,7 +24,6 @@ from quantstudy.planning.memory import scoring_context
 from quantstudy.planning.scheduler import with_groups
 from quantstudy.planning.schemes import fitting_group_sizes, resolve_schemes, target_of, with_change
 from quantstudy.planning.scoping import (
-    check_calibration,
     check_lengths,
     gaps_in,
     spelt_out_tasks,
@@ -37,13 +36,11 @@ from quantstudy.planning.variants import plan_variant
 from quantstudy.processes.inspector import inspecting, require_vllm
 from quantstudy.runs.plan import Plan, Variant
 from quantstudy.schemes import recipes
-from quantstudy.schemes.catalogue import FP8_CAPABILITY, LIBRARIES, method_of, quantized_linears
+from quantstudy.schemes.catalogue import FP8_CAPABILITY, method_of, quantized_linears
 from quantstudy.schemes.recipes import UNQUANTIZED, Format
 from quantstudy.schemes.scheme import Packing, Scheme
 from quantstudy.schemes.search import Search, mixed_recipe, units_of
 from quantstudy.serving.devices import free_gpus
-from quantstudy.serving.launcher import INT8_ACTIVATIONS
-from quantstudy.units import format_bytes
 from quantstudy.versions import TESTED_VLLM, untested_vllm
 from quantstudy.vllm_plugin.other_apis import as_chat_requests
 
@@ -61,8 +58,7 @@ def make_plan(study: Study, machine: Machine | None = None) -> Plan:
     libraries = LibraryChecks(scope, machine)
     entries = _read_inputs(scope, libraries)
     schemes = resolve_schemes(entries, scope, libraries.shape_of)
-    model = schemes[0].source
-    require_sound(model, libraries)
+    require_sound(schemes[0].source, libraries)
     schemes = [_with_settings_read(scheme, libraries) for scheme in schemes]
     _choose_given_modes(scope, schemes)
     context_length = _fill_in_work(scope, schemes)
@@ -88,16 +84,13 @@ def make_plan(study: Study, machine: Machine | None = None) -> Plan:
             schemes[place], variant = plan_variant(schemes[place], mode, schemes[0], scope, libraries)
             variants.append(variant)
     ready = {variant.scheme for variant in variants if variant.status == "ready"}
-    for scheme in schemes:
-        if scheme.calibration and scheme.name in ready:
-            check_calibration(scheme.calibration, model)
     if reference.name not in ready:  # it may fit in another of the layouts
         layouts = [scheme for scheme in schemes if re.fullmatch(rf"{re.escape(reference.name)}-tp\d+", scheme.name)]
         reference = next((scheme for scheme in layouts if scheme.name in ready), reference)
     can_compare = reference.name in ready
     if not can_compare or reference.weights.search:
         variants = [_without_reference(variant, schemes) for variant in variants]
-    notes = [*libraries.notes(), *_dtype_notes(scope, schemes), *_study_notes(scope, schemes)]
+    notes = [*libraries.notes(), *_study_notes(scope, schemes)]
     if ready and not can_compare:
         notes.append(f"`{reference.name}` is skipped, so there will be no ratios. Name another scheme as `reference`.")
     plan = Plan(
@@ -184,8 +177,7 @@ def _with_search(scheme: Scheme, scope: Scope, libraries: LibraryChecks) -> Sche
     menu = list(_formats_for(scheme, scope, libraries.for_trying()))
     units = units_of(quantized_linears(scheme), scheme.source.shape.hidden_size, menu)
     search = Search(bits=scheme.entry.bits, formats=menu, units=units)
-    without_notes = scheme.model_copy(update={"notes": []})  # they are of its one group size
-    return without_notes.with_weights(search=search).labelled(search.describe())
+    return scheme.with_weights(search=search).labelled(search.describe())
 
 
 def _formats_for(scheme: Scheme, scope: Scope, libraries: LibraryChecks) -> Iterator[Format]:
@@ -310,47 +302,19 @@ def _choose_devices(study: Study, machine: Machine) -> Machine:
     return machine.model_copy(update={"gpus": [visible[index] for index in study.devices]})
 
 
-def _dtype_notes(scope: Scope, schemes: list[Scheme]) -> Iterator[str]:
-    machine = scope.machine
-    dtype = schemes[0].weights.dtype
-    asked = [scheme for scheme in schemes if not scheme.is_fair_baseline]
-    has_fair_baseline = len(asked) < len(schemes)
-    if has_fair_baseline:
-        yield (
-            f"This processor emulates {dtype}, so the unquantized model also competes in float32. "
-            "`fair_baseline: false` leaves that out."
-        )
-    if machine.gpus and machine.capability < (8, 0) and scope.study.dtype == "auto":
-        yield "bfloat16 needs a GPU of capability 8.0, so all variants use float16."
-    elif any(scheme.weights.dtype != dtype for scheme in asked):
-        yield f"The dtypes differ: {', '.join(f'{scheme.name} uses {scheme.weights.dtype}' for scheme in asked)}."
-    else:
-        yield f"All {'other ' if has_fair_baseline else ''}variants use {dtype}."
-    if not machine.gpus and not machine.has_native_bfloat16 and dtype == "bfloat16":
-        yield "This processor emulates bfloat16, so its speeds say little about one that has it built in."
-
-
 def _study_notes(scope: Scope, schemes: list[Scheme]) -> Iterator[str]:
-    """Says which choices the plan made and which limits it saw, for a reader of the results."""
+    """Says what a reader of the results must know of the machine, and of the choices that the plan made."""
     machine = scope.machine
     baseline = schemes[0]
-    shape = baseline.source.shape
-    if machine.has_amx and any(scheme.weights.packing.in_int32 for scheme in schemes):
-        yield (
-            "With AMX, vLLM can round the activations of 4-bit checkpoints to int8. That is off unless `env` sets "
-            f"{INT8_ACTIVATIONS} to 1."
-        )
+    asked = [scheme for scheme in schemes if not scheme.is_fair_baseline]
+    if len({scheme.weights.dtype for scheme in asked}) > 1:
+        yield f"The dtypes differ: {', '.join(f'{scheme.name} uses {scheme.weights.dtype}' for scheme in asked)}."
+    if not machine.gpus and not machine.has_native_bfloat16 and baseline.weights.dtype == "bfloat16":
+        yield "This processor emulates bfloat16, so its speeds say little about one that has it built in."
+    if len(asked) < len(schemes):
+        yield "The unquantized model also competes in float32, which is not emulated, unless `fair_baseline` is false."
     if len({gpu.name for gpu in machine.gpus}) > 1:
         yield "The GPUs are not all alike. Choose like ones with `devices`."
-    compiled = {scheme.weights.library for scheme in schemes if machine.gpus and "compiled" in scheme.modes}
-    yield from (
-        library.compiling_note for name, library in LIBRARIES.items() if name in compiled and library.compiling_note
-    )
-    if shape.is_multimodal and not baseline.settings.serves_other_media:
-        tower = format_bytes(2 * shape.tower_parameters)
-        yield f"Only the language model is served, so {tower} of the weights, for other media, are not loaded."
-    if baseline.footprint and baseline.footprint.kv_layers < shape.layers:
-        yield f"{baseline.footprint.kv_layers} of the model's {shape.layers} layers have a KV cache."
     if baseline.thinking_tokens:
         yield (
             f"The model thinks before it answers, so a generated answer gets {baseline.thinking_tokens:,} more tokens, "
@@ -360,8 +324,6 @@ def _study_notes(scope: Scope, schemes: list[Scheme]) -> Iterator[str]:
         yield baseline.source.hub_problem
     if baseline.source.quantization:
         yield f"The model is quantized already ({baseline.summary}), and the baseline is that, as it is."
-    if scope.study.race and any(scheme.modes == ["compiled"] for scheme in schemes):
-        yield "A race scores a scheme in its first mode, so one that has no other is compiled. Add `eager`."
     if version := untested_vllm():
         yield (
             f"vLLM {version} is untested: quantstudy has run on {' and '.join(TESTED_VLLM)}. If it lacks a hook, the "

@@ -168,7 +168,7 @@ def _resolve(entry: SchemeEntry, source: Checkpoint, dtype: str, scope: Scope) -
             if given := library.read_entry(entry, weights):
                 scheme.weights, scheme.summary = given
     scheme.weights = library_of(scheme.weights).laid_out(scheme.weights)
-    if entry.recipe or entry.kv_scales or (method and method.calibration_passes):
+    if entry.recipe or entry.kv_scales or (method and method.is_calibrated):
         _calibrate(scheme.weights, entry, scope)
     if settings.quantization and not source.quantization and not scheme.recipe:
         scheme.summary = f"vLLM's own {settings.quantization}, on the fly"
@@ -207,7 +207,8 @@ def _apply_method(scheme: Scheme, method: Method, entry: SchemeEntry, machine: M
     weights.is_rotated = bool(entry.rotate)
     scheme.summary = method.summary
     if method.grouped:
-        weights.group_size = entry.group_size or _choose_group_size(scheme)
+        # If no size fits, the variant is skipped, with the layer that even the smallest does not divide.
+        weights.group_size = entry.group_size or max(fitting_group_sizes(scheme), default=min(GROUP_SIZES))
         scheme.summary += f", groups of {weights.group_size}"
     weights.recipe = library.recipe_for(entry, method.recipe(target_of(weights, machine)), weights.source.shape)
     if entry.rotate:
@@ -220,11 +221,9 @@ def _apply_method(scheme: Scheme, method: Method, entry: SchemeEntry, machine: M
         return
     on_the_fly = scheme.model_copy(update={"weights": library_of(weights).laid_out(weights)})
     saved = on_the_fly.with_weights(load="checkpoint")
-    if weights.ignore and not library.ignores_on_the_fly:
+    fits_only_if_saved = machine.gpus and not loads_on_gpus(on_the_fly, machine) and loads_on_gpus(saved, machine)
+    if fits_only_if_saved or (weights.ignore and not library.ignores_on_the_fly):
         weights.load = "checkpoint"
-    elif machine.gpus and not loads_on_gpus(on_the_fly, machine) and loads_on_gpus(saved, machine):
-        weights.load = "checkpoint"
-        scheme.notes.append("saved as a checkpoint first, since the unquantized model does not fit")
 
 
 def target_of(weights: Weights, machine: Machine) -> Target:
@@ -237,16 +236,6 @@ def target_of(weights: Weights, machine: Machine) -> Target:
         has_experts=shape.has_experts,
         lacks_vnni=machine.lacks_vnni,
     )
-
-
-def _choose_group_size(scheme: Scheme) -> int:
-    """The largest size that divides every layer, with a note if it is not the usual one."""
-    fitting = fitting_group_sizes(scheme)
-    if not fitting:
-        return GROUP_SIZES[-1]  # the variant is skipped, with the layer that even this does not divide
-    if fitting[0] != GROUP_SIZES[0]:
-        scheme.notes.append(f"group size {fitting[0]}, the largest that divides every layer")
-    return fitting[0]
 
 
 def undivided_layer(scheme: Scheme, group_size: int, tensor_parallel: int) -> Linear | None:

@@ -42,7 +42,7 @@ def plan_variant(
         mode=mode,
         status="skipped" if rule else "ready",
         summary=scheme.summary,
-        notes=[] if rule else [*scheme.notes, *_kernel_notes(scheme, scope.machine), *_other_notes(scheme, baseline)],
+        notes=[] if rule else [*_kernel_notes(scheme, scope.machine), *_other_notes(scheme, baseline)],
         dtype=scheme.weights.dtype,
         group_size=scheme.weights.group_size,
         load=scheme.weights.load,
@@ -60,7 +60,12 @@ def plan_variant(
     cache = memory.gpu_cache_bytes(scheme, mode, machine) if machine.gpus else memory.cpu_cache_bytes(scheme, scope)
     variant.kv_bytes_per_token = footprint.kv_bytes_per_token
     variant.kv_cache_tokens = int(length * footprint.requests_in(cache, length))
-    variant.notes += _capacity_notes(scheme, cache, scope)
+    if machine.gpus and scope.workloads:
+        busiest = max(scope.workloads, key=lambda workload: workload.concurrency * workload.tokens_in_flight)
+        room = int(footprint.requests_in(cache, busiest.tokens_in_flight))
+        if room < busiest.concurrency:
+            share = f"{room} of the {busiest.concurrency} requests of `{busiest.name}`"
+            variant.notes.append(f"its KV cache holds about {share}")
     if card := machine.card:
         for workload in scope.workloads:
             limits = Limits(scheme, workload, card, cache)
@@ -163,8 +168,6 @@ def _other_notes(scheme: Scheme, baseline: Scheme) -> Iterator[str]:
         yield f"the checkpoint's own config makes the KV cache {kv_cache_dtype}"
     if scheme.prompts_skip_quantized_cache:
         yield "its attention does not read the quantized KV cache for a prompt, so only generated answers judge it"
-    if memory.untied_parameters(scheme):
-        yield "rotating unties the output head from the embeddings, so the model stores both"
     if weights.search and weights.awaits_search and not weights.search.bits:
         yield "its size is the least that the search could choose"
     if scheme.source.dtype not in (None, weights.dtype):
@@ -172,19 +175,6 @@ def _other_notes(scheme: Scheme, baseline: Scheme) -> Iterator[str]:
     shapes = [scheme.source.shape, baseline.source.shape]
     if len({(shape.layers, shape.hidden_size, shape.vocabulary) for shape in shapes}) > 1:
         yield "its shape differs from the baseline's, whose tokenizer it is scored with: is it the same model?"
-
-
-def _capacity_notes(scheme: Scheme, cache_bytes: int, scope: Scope) -> Iterator[str]:
-    limit = memory.max_num_seqs(scheme, scope)
-    if limit and limit < memory.default_max_num_seqs(scope.machine) and not scheme.settings.max_num_seqs:
-        yield f"it runs at most {limit} requests at once, as vLLM's default leaves no room for their state"
-    if scheme.devices > 1:
-        yield f"on {scheme.devices} devices"
-    if scope.machine.gpus and scope.workloads:
-        busiest = max(scope.workloads, key=lambda workload: workload.concurrency * workload.tokens_in_flight)
-        room = int(memory.footprint(scheme).requests_in(cache_bytes, busiest.tokens_in_flight))
-        if room < busiest.concurrency:
-            yield f"its KV cache holds about {room} of the {busiest.concurrency} requests of `{busiest.name}`"
 
 
 @dataclass(frozen=True)
@@ -256,7 +246,7 @@ class Limits:
     def _weight_bytes_read(self) -> float:
         """A step reads all weights but the towers, the input embeddings, and the experts that a token passes by."""
         shape = self.scheme.source.shape
-        value_bytes = memory.unquantized_bytes(self.scheme) / shape.parameters
+        value_bytes = self.scheme.weights.unquantized_bytes / shape.parameters
         unread = shape.tower_parameters + shape.embedding_parameters - shape.vocabulary * shape.hidden_size
         linear_parameters = sum(linear.parameters for linear in shape.linears)
         linear_bytes = memory.weight_bytes(self.scheme) - (shape.parameters - linear_parameters) * value_bytes

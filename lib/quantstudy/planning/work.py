@@ -7,12 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from quantstudy.config.workloads import searched_workloads
-from quantstudy.data.calibration import is_on_hub
 from quantstudy.models.checkpoint import Checkpoint
 from quantstudy.planning import memory
 from quantstudy.runs.plan import Group, Plan
 from quantstudy.schemes.scheme import Scheme
-from quantstudy.schemes.search import MOST_TRIALS, Search
+from quantstudy.schemes.search import MOST_TRIALS
 
 # The forecast's figures for a CPU come from studies on two cores. Those for a GPU are guesses.
 _USED_SHARE = 0.25  # of a time limit, as most scoring and timing is decided early
@@ -84,7 +83,6 @@ class Requirements:
     """Estimates for the work that a plan has left."""
 
     download_bytes: dict[str, int]
-    data_sets: list[str]
     checkpoint_bytes: int
     memory_bytes: int
     server_starts: int
@@ -101,25 +99,14 @@ def study_requirements(plan: Plan) -> Requirements:
     checkpoint_bytes = {scheme.folder: memory.weight_bytes(scheme) for scheme in to_quantize}
     for scheme in plan.awaiting_search:
         if scheme.weights.search and not scheme.weights.search.bits:
-            checkpoint_bytes[scheme.folder] = _search_bytes(scheme, scheme.weights.search)
+            # A search holds its candidates at once, and each can be nearly as large as the model.
+            checkpoint_bytes[scheme.folder] = MOST_TRIALS * scheme.weights.unquantized_bytes
     return Requirements(
         download_bytes=_download_bytes(plan),
-        data_sets=_data_sets(plan),
         checkpoint_bytes=sum(checkpoint_bytes.values()),
         memory_bytes=_peak_memory_bytes(plan),
         server_starts=sum(len(group.variants) - len(plan.staying_up(group)) for group in plan.groups),
     )
-
-
-def _search_bytes(scheme: Scheme, search: Search) -> int:
-    """A search holds the model in each format while it times them, and then its candidates, which can be as large."""
-    whole = memory.unquantized_bytes(scheme)
-    sizes = [
-        whole - sum(unit.parameters * (16 - unit.bits.get(stored_as.name, 16)) for unit in search.units) / 8
-        for stored_as in search.formats
-        if stored_as.weights
-    ]
-    return int(max(sum(sizes), MOST_TRIALS * whole))
 
 
 def _download_bytes(plan: Plan) -> dict[str, int]:
@@ -128,28 +115,17 @@ def _download_bytes(plan: Plan) -> dict[str, int]:
     for scheme in plan.ready_schemes:
         missing = scheme.source.missing_files()
         if missing:
-            estimate = memory.weight_bytes(scheme) if scheme.source.quantization else memory.unquantized_bytes(scheme)
+            estimate = memory.weight_bytes(scheme) if scheme.source.quantization else scheme.weights.unquantized_bytes
             downloads[scheme.source.source] = sum(missing.values()) or estimate
     return downloads
-
-
-def _data_sets(plan: Plan) -> list[str]:
-    """The tasks and calibration texts that come from the hub."""
-    names = []
-    if not plan.study.data_dir:
-        names += [task.name for task in plan.tasks if task.is_from_lm_eval]
-    for scheme in plan.ready_schemes:
-        if scheme.calibration and scheme.needs_quantizing and is_on_hub(scheme.calibration):
-            names.append(scheme.calibration.source)
-    return list(dict.fromkeys(names))
 
 
 def _peak_memory_bytes(plan: Plan) -> int:
     """The main memory of the study itself, with its largest quantizer or its largest group of CPU servers."""
     peaks = [memory.quantizer_bytes(scheme) for scheme in plan.ready_schemes]
     for scheme in plan.awaiting_search:
-        needs = memory.sensitivity_bytes(scheme)
-        peaks.append(needs.model if plan.machine.gpus else needs.model + needs.working)
+        main, _ = memory.sensitivity_bytes(scheme, plan.machine)
+        peaks.append(main)
     if not plan.machine.gpus:
         for group in plan.groups:
             servers = [memory.cpu_server_bytes(plan.scheme(key.scheme), key.mode, plan) for key in group.variants]
@@ -202,7 +178,7 @@ def _quantizing_seconds(scheme: Scheme, plan: Plan) -> float:
     """The time to make a scheme's checkpoint, as if none were cached, so that a plan is the same each time."""
     if scheme.weights.load != "checkpoint":
         return 0
-    writing = memory.unquantized_bytes(scheme) / _WRITTEN_BYTES_PER_SECOND
+    writing = scheme.weights.unquantized_bytes / _WRITTEN_BYTES_PER_SECOND
     tokens = scheme.calibration.samples * scheme.calibration.length if scheme.calibration else 0
     pace = _GPU_CALIBRATION_SECONDS if plan.machine.gpus else _CPU_CALIBRATION_SECONDS / plan.machine.cores
     return writing + tokens * pace * scheme.source.shape.parameters / 1e9

@@ -31,13 +31,7 @@ class Bitsandbytes(Library):
         self, scheme: Scheme, method: Method | None, mode: str, machine: Machine, stored: list[str]
     ) -> list[Rule]:
         weights = scheme.weights
-        storage = (scheme.source.quantization or {}).get("bnb_4bit_quant_storage", "uint8")
         return [
-            Rule(
-                storage != "uint8",
-                f"vLLM reads bitsandbytes weights stored as uint8, and these are {storage}.",
-                "Use the scheme `bnb-nf4` on the unquantized model.",
-            ),
             Rule(
                 self.quantizes_experts(scheme),
                 "vLLM cannot load experts in bitsandbytes' formats.",
@@ -47,11 +41,6 @@ class Bitsandbytes(Library):
                 weights.load != "on-the-fly" and scheme.settings.tensor_parallel > 1,
                 "A pre-quantized bitsandbytes checkpoint does not support tensor parallelism.",
                 tries=[layouts(scheme, scheme.devices)[-1:], setting("scheme", "bnb-nf4")],
-            ),
-            Rule(
-                mode != "eager" and weights.stored_bits == 8,
-                "vLLM always runs 8-bit bitsandbytes eagerly.",
-                tries=[setting("modes", ["eager"]), setting("scheme", "w8a8", "int8wo")],
             ),
         ]
 

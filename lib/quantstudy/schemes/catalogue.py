@@ -1,6 +1,7 @@
 """The catalogue lists every library and every scheme that quantstudy can make. docs/schemes.md has it for users."""
 
 import re
+from functools import partial
 
 from quantstudy.config.fields import AUTO
 from quantstudy.models.shape import Linear
@@ -18,120 +19,60 @@ _NO_KERNEL = (
     "torchao has no GPU kernel for it, and widens each weight to 16 bits at every step, so expect it to be slower than "
     "the baseline in every mode"
 )
+# What the schemes of each family have in common.
+_by_torchao = partial(Method, library="torchao", bits=8, cpu_loads=EITHER, gpu_loads=EITHER)
+_packed_int4 = partial(Method, library="llmcompressor", bits=4, grouped=True, packs_in_int32=True, is_calibrated=True)
+_with_activations = partial(Method, library="llmcompressor", bits=8, quantizes_activations=True)
+
 CATALOGUE: dict[str, Method] = {
-    "int8wo": Method(
+    "int8wo": _by_torchao(
         summary="torchao int8 weights",
-        library="torchao",
-        bits=8,
         recipe=lambda target: torchao.config("Int8WeightOnlyConfig"),
         config_type="Int8WeightOnlyConfig",
         gpu_note=f"{_NO_KERNEL}; `w8a16` has one",
-        cpu_loads=EITHER,
-        gpu_loads=EITHER,
     ),
-    "int4wo": Method(
+    "int4wo": _by_torchao(
         summary="torchao int4 weights",
-        library="torchao",
         bits=4,
         recipe=torchao.int4_config,
         config_type="Int4WeightOnlyConfig",
         cpu_loads=("on-the-fly",),  # safetensors cannot hold the CPU's packing
-        gpu_loads=EITHER,
         grouped=True,
         min_capability=(8, 0),
         needs_bfloat16_on_gpu=True,
     ),
-    "int8dq": Method(
+    "int8dq": _by_torchao(
         summary="torchao int8 weights, dynamic int8 activations",
-        library="torchao",
-        bits=8,
         quantizes_activations=True,
         recipe=lambda target: torchao.config("Int8DynamicActivationInt8WeightConfig"),
         config_type="Int8DynamicActivationInt8WeightConfig",
-        cpu_loads=EITHER,
-        gpu_loads=EITHER,
         gpu_note="for 16 tokens or fewer, eager multiplies in float32, and compiling may fail; w8a8 does neither",
     ),
-    "float8wo": Method(
+    "float8wo": _by_torchao(
         summary="torchao float8 weights",
-        library="torchao",
-        bits=8,
         recipe=lambda target: torchao.config("Float8WeightOnlyConfig"),
         config_type="Float8WeightOnlyConfig",
         gpu_note=f"{_NO_KERNEL}; `fp8` has one",
-        cpu_loads=EITHER,
-        gpu_loads=EITHER,
         min_capability=FP8_CAPABILITY,
     ),
-    "float8dq": Method(
+    "float8dq": _by_torchao(
         summary="torchao float8 weights, dynamic float8 activations",
-        library="torchao",
-        bits=8,
         quantizes_activations=True,
         recipe=lambda target: torchao.config(
             "Float8DynamicActivationFloat8WeightConfig", granularity=torchao.config("PerRow", version=1)
         ),
         config_type="Float8DynamicActivationFloat8WeightConfig",
         cpu_loads=(),
-        gpu_loads=EITHER,
         min_capability=FP8_CAPABILITY,
         needs_bfloat16_on_gpu=True,
     ),
-    "awq": Method(
-        summary="AWQ int4 weights",
-        library="llmcompressor",
-        bits=4,
-        recipe=recipes.awq,
-        has_zero_points=True,
-        grouped=True,
-        calibration_passes=36,
-        packs_in_int32=True,
-    ),
-    "gptq": Method(
-        summary="GPTQ int4 weights",
-        library="llmcompressor",
-        bits=4,
-        recipe=recipes.gptq,
-        grouped=True,
-        calibration_passes=13,
-        packs_in_int32=True,
-    ),
-    "imatrix": Method(
-        summary="int4 weights, rounded by the importance of each input",
-        library="llmcompressor",
-        bits=4,
-        recipe=lambda target: recipes.rounded(recipes.best_int4(target), target),
-        grouped=True,
-        calibration_passes=7,
-        packs_in_int32=True,
-    ),
-    "autoround": Method(
-        summary="AutoRound int4 weights",
-        library="llmcompressor",
-        bits=4,
-        recipe=recipes.autoround,
-        grouped=True,
-        calibration_passes=36,
-        packs_in_int32=True,
-    ),
-    "w4a16": Method(
-        summary="int4 weights rounded to nearest",
-        library="llmcompressor",
-        bits=4,
-        recipe=recipes.w4a16,
-        grouped=True,
-        packs_in_int32=True,
-    ),
-    AUTO: Method(
-        summary="mixed precision",
-        library="llmcompressor",
-        bits=4,
-        recipe=recipes.gptq,  # the smallest that the search could choose, which stands in until it has
-        is_searched=True,
-        grouped=True,
-        calibration_passes=13,
-        packs_in_int32=True,
-    ),
+    "awq": _packed_int4(summary="AWQ int4 weights", recipe=recipes.awq, has_zero_points=True),
+    "gptq": _packed_int4(summary="GPTQ int4 weights", recipe=recipes.gptq),
+    "imatrix": _packed_int4(summary="int4 weights, rounded by the importance of each input", recipe=recipes.imatrix),
+    "autoround": _packed_int4(summary="AutoRound int4 weights", recipe=recipes.autoround),
+    "w4a16": _packed_int4(summary="int4 weights rounded to nearest", recipe=recipes.w4a16, is_calibrated=False),
+    # Its recipe is the smallest that the search could choose, which stands in until it has.
+    AUTO: _packed_int4(summary="mixed precision", recipe=recipes.gptq, is_searched=True),
     "w8a16": Method(
         summary="int8 weights rounded to nearest",
         library="llmcompressor",
@@ -140,60 +81,44 @@ CATALOGUE: dict[str, Method] = {
         cpu_loads=(),
         packs_in_int32=True,
     ),
-    "w8a8": Method(
+    "w8a8": _with_activations(
         summary="int8 weights, dynamic int8 activations",
-        library="llmcompressor",
-        bits=8,
-        quantizes_activations=True,
         recipe=recipes.w8a8,
         overflows_without_vnni=True,
     ),
-    "smoothquant": Method(
+    "smoothquant": _with_activations(
         summary="SmoothQuant and GPTQ int8 weights, dynamic int8 activations",
-        library="llmcompressor",
-        bits=8,
-        quantizes_activations=True,
         recipe=recipes.smoothquant,
-        calibration_passes=17,
+        is_calibrated=True,
         overflows_without_vnni=True,
     ),
-    "fp8": Method(
+    "fp8": _with_activations(
         summary="FP8 weights, dynamic FP8 activations",
-        library="llmcompressor",
-        bits=8,
-        quantizes_activations=True,
         recipe=lambda target: recipes.preset("FP8_DYNAMIC", target),
         gpu_loads=("checkpoint", "on-the-fly"),
         weight_only_below=FP8_CAPABILITY,
         online_quantization="fp8_per_channel",
         cpu_note="a CPU emulates FP8, which can take hours beyond the forecast; `w8a8` is the 8-bit scheme for a CPU",
     ),
-    "fp8-block": Method(
+    "fp8-block": _with_activations(
         summary="FP8 weights in blocks of 128 by 128, dynamic FP8 activations",
-        library="llmcompressor",
-        bits=8,
-        quantizes_activations=True,
         recipe=lambda target: recipes.preset("FP8_BLOCK", target),
         fixed_group_size=128,
         needs_amx_on_cpu=True,
         weight_only_below=FP8_CAPABILITY,
     ),
-    "nvfp4": Method(
+    "nvfp4": _with_activations(
         summary="NVFP4 weights and activations",
-        library="llmcompressor",
         bits=4.5,
-        quantizes_activations=True,
         recipe=lambda target: recipes.preset("NVFP4", target),
         cpu_loads=(),
         fixed_group_size=16,
-        calibration_passes=3,
+        is_calibrated=True,
         weight_only_below=FP4_CAPABILITY,
     ),
-    "mxfp4": Method(
+    "mxfp4": _with_activations(
         summary="MXFP4 weights and activations",
-        library="llmcompressor",
         bits=4.25,
-        quantizes_activations=True,
         recipe=lambda target: recipes.preset("MXFP4", target),
         cpu_loads=(),
         fixed_group_size=32,

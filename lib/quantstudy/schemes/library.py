@@ -38,7 +38,7 @@ class Method:
     quantizes_activations: bool = False
     grouped: bool = False
     fixed_group_size: int | None = None  # of the format itself, which every layer's inputs must divide into
-    calibration_passes: int = 0  # about how many times as long it takes as scoring the calibration text once
+    is_calibrated: bool = False
     packs_in_int32: bool = False
     has_zero_points: bool = False
     min_capability: tuple[int, int] = (7, 5)
@@ -89,7 +89,6 @@ class Library:
     scale_bits = 20  # of a group: a 16-bit scale and a 4-bit zero point
     ignores_on_the_fly = False  # it can leave layers unquantized without writing a checkpoint
     needs_16_bits_on_gpu = False
-    compiling_note = ""  # for a study that compiles its schemes on a GPU
 
     def read_entry(self, entry: SchemeEntry, weights: Weights) -> tuple[Weights, str] | None:
         """The weights and their label, if the entry holds a user's recipe for this library."""

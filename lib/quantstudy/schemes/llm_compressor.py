@@ -2,7 +2,6 @@
 
 import copy
 import json
-import re
 import tempfile
 from importlib.util import find_spec
 from pathlib import Path
@@ -23,7 +22,6 @@ from quantstudy.schemes.scheme import Packing, Reach, Scheme, Weights
 
 # The families whose norms only scale, and come before each layer, so that they can be folded into its weights.
 _ROTATABLE = ("llama", "mistral", "qwen2", "qwen3")
-_LOG_TAIL_BYTES = 200_000  # more than one layer's output
 _CALIBRATION_BATCH_TOKENS = 2048
 _WORKING_BYTES = 5 * 10**9  # of main memory, beside the model
 
@@ -228,20 +226,6 @@ def _calibration_args(weights: Weights, tokenizer: Any) -> dict[str, Any]:
         "shuffle_calibration_samples": False,
         "batch_size": 1 if is_tuned else max(1, min(len(samples), _CALIBRATION_BATCH_TOKENS // length)),
     }
-
-
-def share_calibrated(log: Path) -> float:
-    """The share of layers that are calibrated, by the newest of llm-compressor's progress bars in its log."""
-    try:
-        with log.open("rb") as file:
-            file.seek(max(0, log.stat().st_size - _LOG_TAIL_BYTES))
-            bars = re.findall(rb"\((\d+)/(\d+)\): (?:Calibrating|Propagating)", file.read())
-    except OSError:
-        return 0
-    if not bars:
-        return 0
-    current, total = bars[-1]
-    return (int(current) - 1) / int(total)
 
 
 def _state_ignored_as_patterns(weights: Weights, path: Path) -> None:

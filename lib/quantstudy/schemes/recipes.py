@@ -114,6 +114,10 @@ def awq(target: Target) -> Recipe:
     return recipe(AWQModifier={"duo_scaling": True, "n_grid": _AWQ_STEPS}, QuantizationModifier=rounding)
 
 
+def imatrix(target: Target) -> Recipe:
+    return rounded(best_int4(target), target)
+
+
 def gptq(target: Target) -> Recipe:
     return gptq_of(_everywhere(best_int4(target), target))
 

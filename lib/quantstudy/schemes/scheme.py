@@ -137,7 +137,6 @@ class Scheme(BaseModel):
     compiles_without_graphs: bool = False  # as those turn CUDA graphs off
     is_control: bool = False
     is_fair_baseline: bool = False  # added by the plan, like the control
-    notes: list[str] = []
     thinking_tokens: int = 0  # that its servers leave room for, beyond the context of a task
     footprint: Footprint | None = None  # by vLLM, for every scheme that has a ready variant
     entry: SchemeEntry | None = Field(default=None, exclude=True)  # for planning it again with a change
@@ -149,10 +148,6 @@ class Scheme(BaseModel):
     @property
     def recipe(self) -> dict[str, Any] | None:
         return self.weights.recipe
-
-    @recipe.setter
-    def recipe(self, recipe: dict[str, Any]) -> None:
-        self.weights.recipe = recipe
 
     @property
     def calibration(self) -> Calibration | None:

@@ -72,17 +72,6 @@ class Settings(BaseModel):
         return self.kv_cache_dtype.startswith("fp8")
 
     @property
-    def offloaded_bytes(self) -> float:
-        """The weights that each GPU leaves in main memory."""
-        return self.flags.get("cpu_offload_gb", 0) * 2**30
-
-    @property
-    def offloaded_share(self) -> float:
-        """The share of the blocks that stay in main memory, and that vLLM fetches ahead of their turn."""
-        group = self.flags.get("offload_group_size")
-        return self.flags.get("offload_num_in_group", 1) / group if group else 0
-
-    @property
     def quantization(self) -> str | None:
         """The quantization that the flags ask vLLM itself to apply on the fly."""
         return self.flags.get("quantization")
@@ -96,10 +85,6 @@ class Settings(BaseModel):
         return bool(self.draft_model or self.flags.get("speculative_config"))
 
     @property
-    def compiles_for_fixed_sizes(self) -> bool:
-        return bool(self.flags.get("compilation_config", {}).get("compile_sizes"))
-
-    @property
     def parses_calls(self) -> bool:
         return bool(self.flags.get("enable_auto_tool_choice"))
 
@@ -107,10 +92,6 @@ class Settings(BaseModel):
     def chat_template(self) -> str | None:
         """The template that the flags give, as a file's name or as text."""
         return self.flags.get("chat_template")
-
-    @property
-    def serves_other_media(self) -> bool:
-        return self.flags.get("language_model_only") is False
 
 
 class Setup(BaseModel):

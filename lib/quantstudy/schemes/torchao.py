@@ -34,7 +34,7 @@ Config = dict[str, Any]
 
 UNREADABLE = "torchao cannot read its config"
 _DEFAULT = "_default"
-_NOTABLE_PADDING = 0.03
+_REMAKE = "Use `int4wo`, `int8wo` or a `torchao_config` on the unquantized model."
 _TILE_WIDTH = 1024
 # The bytes that quantizing takes, at its peak, for each weight of the layer in hand.
 _QUANTIZING_BYTES = {"Int8WeightOnlyConfig": 8, "Int4WeightOnlyConfig": 10, "PrototypeInt4WeightOnlyConfig": 10}
@@ -47,7 +47,6 @@ class Torchao(Library):
     question = "torchao"  # it tries the config on small layers, with vLLM's help
     scale_bits = 32  # its zero point has 16 bits too
     ignores_on_the_fly = True
-    compiling_note = "torchao turns on more of Inductor's tuning for its own compiled variants, as it does in service."
 
     def read_entry(self, entry: SchemeEntry, weights: Weights) -> tuple[Weights, str] | None:
         given = entry.torchao_config
@@ -73,12 +72,11 @@ class Torchao(Library):
         """If the trial itself failed, the variant is tried, and the proof judges it."""
         if scheme.source.quantization:
             age = "An older torchao wrote it, or a newer one: " if UNREADABLE in answer.reason else ""
-            return Rule(answer.refusal, f"{age}{answer.reason}", _remaking(scheme.weights))
+            return Rule(answer.refusal, f"{age}{answer.reason}", _REMAKE)
         if UNREADABLE in answer.reason:
             raise BadInputError(f"`{scheme.name}`: {answer.reason} Write it with `config_to_dict`.")
         tries = [setting("dtype", "bfloat16"), setting("load", "on-the-fly"), layouts(scheme, scheme.devices)]
-        advice = f"Change the config, or use the scheme `{_nearest_scheme(scheme.weights)}`."
-        return Rule(answer.refusal, answer.reason, advice, tries)
+        return Rule(answer.refusal, answer.reason, "Change the config, or use `int4wo` or `int8wo`.", tries)
 
     def quantized_names(self, weights: Weights) -> Collection[str]:
         if not config_of(weights):
@@ -106,22 +104,24 @@ class Torchao(Library):
         shape = scheme.source.shape
         found = config_of(weights)
         if not found:
-            return [Rule(True, "An older torchao wrote it, and vLLM reads such configs no longer.", _remaking(weights))]
+            return [Rule(True, "An older torchao wrote it, and vLLM reads such configs no longer.", _REMAKE)]
         tables = {within_stack(name) for name in shape.tables}
         not_dense = [name for name in stored if within_stack(name) in tables or ".experts." in name]
-        not_dense += _named_tables(found, shape)
+        keys = _Keys(found, shape)
+        not_dense += [name for name in shape.tables if keys.matching(name) and keys.config_for(name)]
         # A file's padding is shared out with the weights, which raises or, worse, misplaces them.
         degree = scheme.settings.tensor_parallel
         split = [linear for linear in self.quantized_linears(scheme) if linear.splits_inputs and degree > 1]
         uneven = [linear.inputs // degree for linear in split if linear.inputs // degree % weights.packing.tile_width]
         on_the_fly = setting("load", "on-the-fly") if weights.library else []
+        compile_sizes = scheme.settings.flags.get("compilation_config", {}).get("compile_sizes")
         types = {part.config.get("_type") for part in weights.parts}
         return [
             Rule(
                 not_dense,
                 f"It quantizes {min(not_dense, default='')}, and vLLM loads torchao's tensors only into dense linear "
                 "layers.",
-                _remaking(weights) if scheme.source.quantization else "Leave that out of the config.",
+                _REMAKE if scheme.source.quantization else "Leave that out of the config.",
             ),
             Rule(
                 uneven and weights.load != "on-the-fly",
@@ -134,7 +134,7 @@ class Torchao(Library):
                 tries=[setting("scheme", "w8a8")],
             ),
             Rule(
-                machine.gpus and mode == "compiled" and scheme.settings.compiles_for_fixed_sizes,
+                machine.gpus and mode == "compiled" and compile_sizes,
                 "For `compile_sizes`, vLLM compiles with plain tensors in place of torchao's, and dies at such a step.",
                 "Remove `compile_sizes`, or use `w8a16` or `w4a16`.",
             ),
@@ -142,22 +142,13 @@ class Torchao(Library):
 
     def notes(self, scheme: Scheme, machine: Machine) -> list[str]:
         notes = []
-        if (padding := self._padding_share(scheme)) > _NOTABLE_PADDING:
-            notes.append(
-                f"its kernel pads each layer's width to a multiple of {_TILE_WIDTH:,}, which adds {padding:.0%} to them"
-            )
+        tile = scheme.weights.packing.tile_width
+        widths = [linear.shard(scheme.settings.tensor_parallel)[0] for linear in self.quantized_linears(scheme)]
+        if any(width % tile for width in widths):
+            notes.append(f"its kernel pads each layer's width to a multiple of {tile:,}, which makes it larger")
         if scheme.source.shape.has_experts:
             notes.append("torchao leaves the experts, most of this model's weights, unquantized")
         return notes
-
-    def _padding_share(self, scheme: Scheme) -> float:
-        """How much larger the quantized layers are for being padded to whole tiles."""
-        padding = 0.0
-        linears = self.quantized_linears(scheme)
-        for linear in linears:
-            width, _ = linear.shard(scheme.settings.tensor_parallel)
-            padding += linear.parameters * (-width % scheme.weights.packing.tile_width) / width
-        return padding / sum(linear.parameters for linear in linears) if padding else 0
 
     def on_the_fly_flags(self, weights: Weights, method: Method | None) -> Flags:
         """The config goes inline: vLLM's compile cache would key on a file's path and miss a change to its content."""
@@ -180,14 +171,6 @@ class Torchao(Library):
         from transformers import TorchAoConfig
 
         return TorchAoConfig(config_from_dict(served_config(weights)), modules_to_not_convert=layers_to_leave(weights))
-
-
-def _nearest_scheme(weights: Weights) -> str:
-    return "int4wo" if weights.stored_bits == 4 else "int8wo"
-
-
-def _remaking(weights: Weights) -> str:
-    return f"Use the scheme `{_nearest_scheme(weights)}`, or a `torchao_config`, on the unquantized model."
 
 
 def config(name: str, version: int = 2, **data: Any) -> dict[str, Any]:
@@ -244,14 +227,6 @@ def is_by_layer(config: Config) -> bool:
     return str(config.get("_type")).endswith("FqnToConfig")
 
 
-def _by_key(config: Config) -> dict[str, Config | None]:
-    """The configs within a config, under their keys, in the order that torchao tries: names, and then patterns."""
-    if not is_by_layer(config):
-        return {_DEFAULT: config}
-    given = config["_data"].get("fqn_to_config") or config["_data"].get("module_fqn_to_config") or {}
-    return {key: given[key] for key in sorted(given, key=lambda key: key.startswith("re:"))}
-
-
 def _is_named(key: str, name: str) -> bool:
     return bool(re.fullmatch(key.removeprefix("re:"), name)) if key.startswith("re:") else key == name
 
@@ -260,7 +235,9 @@ class _Keys:
     """Finds the key that decides each layer's config."""
 
     def __init__(self, config: Config, shape: Shape) -> None:
-        self.configs = _by_key(config)
+        self.configs: dict[str, Config | None] = {_DEFAULT: config}
+        if is_by_layer(config):
+            self.configs = config["_data"].get("fqn_to_config") or config["_data"].get("module_fqn_to_config") or {}
         self.served = served_names(shape)
         self.pieces = defaultdict(list)
         for name, served in self.served.items():
@@ -297,12 +274,6 @@ def _parts_of(weights: Weights, config: Config) -> list[Part]:
         if not is_left and (given := keys.config_for(name)):
             layers[json.dumps(given, sort_keys=True)].append(name)
     return [Part(config=json.loads(text), layers=names) for text, names in layers.items()]
-
-
-def _named_tables(config: Config, shape: Shape) -> list[str]:
-    """The embeddings and output layer, if the config asks for them to be quantized."""
-    keys = _Keys(config, shape)
-    return [name for name in shape.tables if keys.matching(name) and keys.config_for(name)]
 
 
 def _check_keys(config: Config, shape: Shape) -> None:
