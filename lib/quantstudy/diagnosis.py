@@ -5,7 +5,7 @@ docs/troubleshooting.md lists the same causes.
 
 import re
 import signal
-from dataclasses import dataclass, field
+from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,8 +21,10 @@ _PREFIX = re.compile(
     r"|(?:\[rank\d+\]:)?(?P<torch_level>[IWE])\d{4} [\d:.]+ \d+ \S+\] (?:\[[\d/_]+\] )?"
     r"|\[rank\d+\]: ?)?"
 )
-_EXCEPTION = re.compile(r"[A-Za-z_][\w.]*(:( .*)?)?")
-_MESSAGE_LINES = 4
+_TRACEBACK = "Traceback (most recent call last)"
+_HANDLED = "During handling of the above exception"
+# The first line after a traceback's frames that names an exception, and up to three more of its message.
+_EXCEPTION = re.compile(r"^[A-Za-z_][\w.]*(?::(?: .*)?)?$(?:\n(?!Process ).*\S.*){0,3}", re.MULTILINE)
 _SURVIVED_LEVELS = {"DEBUG", "INFO", "WARNING", "I", "W"}  # an exception logged at these did not end the process
 # What the process that waits says about the one that died.
 _ECHOES = re.compile(
@@ -97,10 +99,10 @@ CAUSES = [
         "`gpu_memory_utilization` or the concurrency, raise `tensor_parallel`, or use `load: checkpoint`.",
     ),
     Cause(
-        r"larger than the available KV cache|No available memory for the cache blocks|KV cache is needed",
-        "The KV cache is too small for one request of the full context length.",
-        "Shorten the workloads or `context_length`, or raise `kv_cache_memory_bytes` in `engine_args` on a CPU, "
-        "`gpu_memory_utilization` or `tensor_parallel` on a GPU.",
+        r"larger than the available KV cache|No available memory for the cache|KV cache is needed|Mamba cache blocks",
+        "The KV cache is too small for one request of the full context, or for the recurrent state of every sequence.",
+        "Shorten the workloads or `context_length`, or lower `max_num_seqs`. Or raise `kv_cache_memory_bytes` in "
+        "`engine_args` on a CPU, `gpu_memory_utilization` or `tensor_parallel` on a GPU.",
     ),
     Cause(
         r"Available memory on node|can't allocate memory|Cannot allocate memory|MemoryError|bad_alloc",
@@ -129,34 +131,15 @@ CAUSES = [
         "Serve it without compiling, or choose a scheme whose layers compile.",
     ),
     Cause(
-        r"Minimum capability",
-        "The checkpoint's format needs a newer GPU.",
-        "Use a GPU of that capability, or another checkpoint. MXFP4, for one, needs 8.0 and bfloat16.",
-    ),
-    Cause(
         r"fp8_e5m2 kv-cache is not supported",
         "An FP8 checkpoint cannot have its KV cache in fp8_e5m2.",
         "Set `kv_cache_dtype: fp8_e4m3`.",
     ),
     Cause(
-        r"desc_act=True|[Aa]ctivation ordering|actorder",
-        "The checkpoint's groups are reordered by activations, which vLLM no longer serves.",
-        "Choose one with `desc_act: false` or `actorder: static`, or use the scheme `gptq`.",
-    ),
-    Cause(
-        r"exceeds available Mamba cache blocks",
-        "There is too little memory for the recurrent state of every sequence that CUDA graphs allow.",
-        "Lower `max_num_seqs` in `engine_args` to the number in the error, or use the eager mode.",
-    ),
-    Cause(
-        r"Unrecognized configuration class",
-        "transformers cannot load this model as a language model, so it cannot be quantized here.",
-        "Use a scheme that quantizes on the fly, or give a quantized `checkpoint`.",
-    ),
-    Cause(
         r"Failed to find a kernel|No .{0,40}MoE backend|not supported for the current GPU|no kernel image"
         r"|currently not supported in|Could not run '.*' with arguments from the|needs to be greater than 16"
-        r"|'_OpNamespace' '_\w+' object has no attribute|quantization method .* is deprecated|Unknown quantization",
+        r"|'_OpNamespace' '_\w+' object has no attribute|quantization method .* is deprecated|Unknown quantization"
+        r"|Minimum capability|desc_act=True|[Aa]ctivation ordering|actorder",
         "vLLM has no kernel for this scheme or format on this device.",
         "Choose another scheme, checkpoint or group size; docs/schemes.md says what runs where.",
     ),
@@ -176,9 +159,9 @@ CAUSES = [
         "Read that code, then set `trust_remote_code: true`.",
     ),
     Cause(
-        r"architectures? .* (are|is) not supported|does not recognize this architecture",
+        r"architectures? .* (are|is) not supported|does not recognize this architecture|Unrecognized configuration",
         "This version of vLLM or transformers does not know the model's architecture.",
-        "Choose another model, or use a newer vLLM (docs/setup.md).",
+        "Choose another model or a quantized `checkpoint`, or use a newer vLLM (docs/setup.md).",
     ),
     Cause(
         r"ModuleNotFoundError|ImportError|PackageNotFoundError",
@@ -240,14 +223,12 @@ def diagnose(stage: Any, log: Path, symptom: str = "", exit_status: int | None =
     `symptom` is what the caller saw. It is the last resort, as the cause usually lies in another process.
     """
     text = read_log(log)
-    last_words = [strip_prefix(line) for line in _LAST_WORDS.findall(text)]
-    stalls = [f"{stall}{_where_it_stood(text)}" for stall in _STALL.findall(text)]
     best_first = [
-        *stalls,
+        *(f"{stall}{_where_it_stood(text)}" for stall in _STALL.findall(text)),
         *(strip_prefix(line)[-300:] for line in _failures_to_write(text)),  # whatever error that then became
         *_COMPILERS_WORDS.findall(text),  # which the exception that follows leaves out
         *real_exceptions(text),
-        *last_words,
+        *map(strip_prefix, _LAST_WORDS.findall(text)),
         *_ECHO.findall(text),
         *_describe_exit(exit_status),
         symptom,
@@ -295,16 +276,6 @@ def describe_failure(key: VariantKey | str, failure: Failure) -> str:
     )
 
 
-@dataclass
-class _Stream:
-    """Where the parser stands in the lines of one process."""
-
-    in_frames: bool = False
-    is_cause: bool = False
-    message: list[str] = field(default_factory=list)
-    chain: list[list[str]] = field(default_factory=list)
-
-
 def strip_prefix(line: str) -> str:
     """A log line without its colours, process name, level and time."""
     return _PREFIX.sub("", _COLOUR.sub("", line), count=1)
@@ -313,50 +284,23 @@ def strip_prefix(line: str) -> str:
 def real_exceptions(log: str) -> list[str]:
     """The messages of a log's exceptions in the order raised, without those that only echo another process's.
 
-    Of a chain the root cause comes first, but not an exception that was merely being handled, or that has no message.
+    Of a chain the root cause comes first. An exception that was merely being handled, or has no message, comes last.
     """
-    streams: dict[str | None, _Stream] = {}
-    chains: list[list[list[str]]] = []
+    tracebacks: list[list[str]] = []  # each with the lines that its process wrote after it
+    latest: dict[str | None, list[str]] = defaultdict(list)  # by process, as their lines are interleaved
     for line in _COLOUR.sub("", log).splitlines():
         prefix = _PREFIX.match(line)
         assert prefix
-        stream = streams.setdefault(prefix["process"], _Stream())
-        text = line[prefix.end() :]
-        level = prefix["level"] or prefix["torch_level"]
-        if level in _SURVIVED_LEVELS:
-            stream.message = []
-        elif text.startswith("Traceback (most recent call last)"):
-            stream.in_frames = True
-            stream.message = []
-            if not stream.is_cause:
-                stream.chain = []
-                chains.append(stream.chain)
-            stream.is_cause = False
-        elif text.startswith(("The above exception was the direct cause", "During handling of the above")):
-            stream.is_cause = True
-            stream.message = []
-            if text.startswith("During") and stream.chain:
-                stream.chain.insert(0, [])  # keeps the chain's place in line for the exception that follows
-        elif stream.in_frames and _EXCEPTION.fullmatch(text):
-            stream.in_frames = False
-            stream.message = [text]
-            _add_to_chain(stream.chain, stream.message)
-        elif _continues_message(stream.message, text):
-            stream.message.append(text.strip())
-        else:
-            stream.message = []
-    messages = [" ".join(message)[:800] for chain in chains for message in chain if message]
-    messages.sort(key=lambda message: ":" not in message)
-    return [message for message in messages if not _ECHOES.search(message[:120])]
-
-
-def _continues_message(message: list[str], text: str) -> bool:
-    has_room = 0 < len(message) < _MESSAGE_LINES
-    return has_room and bool(text.strip()) and not text.startswith("Process ")
-
-
-def _add_to_chain(chain: list[list[str]], message: list[str]) -> None:
-    if chain and not chain[0]:
-        chain[0] = message
-    else:
-        chain.append(message)
+        has_survived = (prefix["level"] or prefix["torch_level"]) in _SURVIVED_LEVELS
+        text = "" if has_survived else line[prefix.end() :]
+        if text.startswith(_TRACEBACK):
+            tracebacks.append([])
+            latest[prefix["process"]] = tracebacks[-1]
+        latest[prefix["process"]].append(text)
+    raised: list[str] = []
+    handled: list[str] = []
+    for text in map("\n".join, tracebacks):
+        if found := _EXCEPTION.search(text):
+            message = " ".join(found[0].split())[:800]
+            (handled if _HANDLED in text or ":" not in message else raised).append(message)
+    return [message for message in raised + handled if not _ECHOES.search(message[:120])]

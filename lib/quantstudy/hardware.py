@@ -43,22 +43,6 @@ CARDS = {
     "B200": Card((10, 0), 178.4, 8000, {16: 2250, 8: 4500, 4: 9000}),
     "RTX4090": Card((8, 9), 23.5, 1008, {16: 330, 8: 661}),
 }
-_ALIASES = {
-    "a10080": "A100",
-    "h10080": "H100",
-    "h100sxm": "H100",
-    "4090": "RTX4090",
-}
-
-
-def card_named(text: str) -> str | None:
-    """The card that a user means, whatever the case, spaces and hyphens."""
-
-    def letters(name: str) -> str:
-        return "".join(filter(str.isalnum, name.lower())).removeprefix("nvidia").removesuffix("gb")
-
-    return ({letters(name): name for name in CARDS} | _ALIASES).get(letters(text))
-
 
 SHARED_MEMORY = Path("/dev/shm")
 
@@ -159,7 +143,8 @@ class Machine(BaseModel):
 
 def detect_machine(assume_gpu: str | None = None) -> Machine:
     """Describes this machine. GPUs count only if the installed vLLM can use them."""
-    cpu = _first_processor()
+    first_processor = _read(Path("/proc/cpuinfo")).partition("\n\n")[0]
+    cpu = dict(re.findall(r"^(.+?)\t*: (.*)$", first_processor, re.MULTILINE))
     flags = (cpu.get("flags") or cpu.get("Features", "")).split()
     total, free = memory_bytes()
     gpus: list[Gpu] = []
@@ -209,16 +194,6 @@ def memory_bytes() -> tuple[int, int]:
     return total, free
 
 
-def _first_processor() -> dict[str, str]:
-    """The fields of the first entry in /proc/cpuinfo."""
-    entry = _read(Path("/proc/cpuinfo")).partition("\n\n")[0]
-    fields = {}
-    for line in entry.splitlines():
-        key, _, value = line.partition(":")
-        fields[key.strip()] = value.strip()
-    return fields
-
-
 def _toolkit_version() -> tuple[int, int]:
     """The version of the nvcc that FlashInfer's own search would find, or (0, 0)."""
     if toolkit := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
@@ -254,9 +229,8 @@ def _what_triton_lacks() -> str | None:
 
 def _usable_cores() -> int:
     """The physical cores, within this process's affinity and the quota of a container."""
-    logical = psutil.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0))
-    cores = min(allowed, psutil.cpu_count(logical=False) or logical)
+    cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
     for folder in _cgroup_folders("cpu"):
         quota, _, period = _read(folder / "cpu.max").partition(" ")
         quota = quota or _read(folder / "cpu.cfs_quota_us")
@@ -301,9 +275,9 @@ def visible_gpus() -> tuple[list[Gpu], str | None]:
     except pynvml.NVMLError:
         return [], None
     try:
-        with gpu_handles(range(pynvml.nvmlDeviceGetCount())) as handles:
-            gpus = [_describe_gpu(index, handles[index]) for index in _visible_indexes(handles)]
-            return gpus, pynvml.nvmlSystemGetDriverVersion()
+        handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+        gpus = [_describe_gpu(index, handles[index]) for index in _visible_indexes(handles)]
+        return gpus, pynvml.nvmlSystemGetDriverVersion()
     except pynvml.NVMLError as error:
         raise BadInputError(f"The NVIDIA driver cannot describe the GPUs ({error}). Check `nvidia-smi`.") from None
     finally:
@@ -358,12 +332,12 @@ def gpu_uuids(gpus: list[Gpu]) -> list[str]:
 
 
 def _assumed_gpus(text: str) -> list[Gpu]:
-    counted = re.fullmatch(r"(.+?) ?[x×*] ?([1-9]\d?)", text.strip(), re.IGNORECASE)
-    if named := card_named(counted[1] if counted else text):
-        card = CARDS[named]
-        memory = int(card.gibibytes * 2**30)
-        indexes = range(int(counted[2]) if counted else 1)
-        return [Gpu(index=index, name=named, capability=card.capability, memory_bytes=memory) for index in indexes]
+    """Reads the value of `--assume-gpu`."""
+    for name, card in CARDS.items():
+        if named := re.fullmatch(rf"{name}(?:x([1-9]\d?))?", text.strip(), re.IGNORECASE):
+            memory = int(card.gibibytes * 2**30)
+            indexes = range(int(named[1] or 1))
+            return [Gpu(index=index, name=name, capability=card.capability, memory_bytes=memory) for index in indexes]
     try:
         capability, gigabytes, count = (part.strip() for part in text.split(","))
         major, _, minor = capability.partition(".")

@@ -175,5 +175,5 @@ def test_attention_that_no_whole_graph_can_hold_has_no_graphs_mode(on_h100):
 
 def test_a_repeated_plan_asks_nothing(on_h100, monkeypatch):
     first = on_h100(configs.QWEN_06B, schemes="int8wo")
-    monkeypatch.delattr(inspector, "_send")
+    monkeypatch.delattr(inspector, "send")
     assert on_h100(configs.QWEN_06B, schemes="int8wo").variants == first.variants

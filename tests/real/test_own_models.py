@@ -125,7 +125,7 @@ REFUSED = {
     r"shape \[2048, \d+\] in the files, and \[2046, ": lambda folder: configure(folder, vocab_size=2046),
     "LlamaModel, saved without its head": saved_as(lambda: tiny_models.untrained(tie_word_embeddings=True).model),
     "does not generate": saved_as(reward_model),
-    "LoRA or other adapter for org/base.*merge_and_unload": only_adapter,
+    "not a folder with a config.json.*merge_and_unload": only_adapter,
     "vLLM would read adapter_model.safetensors": with_adapter,
     "not a folder with a config.json.*checkpoint-": trainers_output,
     "It has no tokenizer": without_tokenizer,
@@ -182,7 +182,8 @@ def test_a_sound_folder_is_ready(checked, folder, kind):
 def test_a_clone_without_git_lfs_is_told_to_pull(checked, folder):
     (folder / WEIGHTS).unlink()
     (folder / "pytorch_model.bin").write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'a' * 64}\n")
-    assert "git lfs pull" in checked(folder).variants[0].reason
+    with pytest.raises(BadInputError, match="git lfs pull"):
+        checked(folder)
 
 
 def test_the_quantizer_fails_and_caches_nothing_if_a_weight_is_not_in_the_files(folder):

@@ -59,11 +59,17 @@ def test_the_manual_lists_every_cause():
         ("launcher.c:5:10: fatal error: Python.h: No such file or directory", "Python's headers are missing"),
         ("CUDA error: the provided PTX was compiled with an unsupported toolchain.", "driver"),
         ("RPC call to sample_tokens timed out.", "A worker hung"),
-        ("The method mxfp4 is not supported for the current GPU. Minimum capability: 80.", "needs a newer GPU"),
+        (
+            "The method mxfp4 is not supported for the current GPU. Minimum capability: 80.",
+            "no kernel for this scheme or format",
+        ),
         ("fp8_e5m2 kv-cache is not supported with fp8 checkpoints.", "KV cache in fp8_e5m2"),
-        ("GPTQ group activation ordering (desc_act=True) is no longer supported.", "reordered by activations"),
+        (
+            "GPTQ group activation ordering (desc_act=True) is no longer supported.",
+            "no kernel for this scheme or format",
+        ),
         ("max_num_seqs (512) exceeds available Mamba cache blocks (310).", "recurrent state"),
-        ("Unrecognized configuration class <class 'A'> for this kind of AutoModel", "cannot be quantized here"),
+        ("Unrecognized configuration class <class 'A'> for this kind of AutoModel", "the model's architecture"),
     ],
 )
 def test_the_refusals_of_todays_models_are_named(tmp_path, error, meaning):

@@ -1,5 +1,7 @@
 """A user's own command as a study."""
 
+from unittest import mock
+
 import pytest
 from helpers import configs
 from helpers.configs import plan_for, write_config
@@ -10,6 +12,7 @@ from quantstudy.analysis.metrics import speed_metrics
 from quantstudy.cache import work_folder
 from quantstudy.config.loader import check_study
 from quantstudy.errors import BadInputError
+from quantstudy.processes import inspector
 from quantstudy.report.deploying import deployed, describe_change
 from quantstudy.runs.records import VariantKey
 from quantstudy.serving.proof import find_mismatch
@@ -191,3 +194,36 @@ def test_a_command_that_speculates_is_timed_on_real_text_with_its_own_sampling(t
     assert {(workload.real_text, workload.sampling) for workload in plan.workloads} == {(True, "own")}
     blocks = [block("a", "eager", 1, round, drafted_tokens=40, accepted_tokens=10) for round in range(3)]
     assert next(metric.value for name, metric, _ in speed_metrics(blocks, None) if name == "acceptance_rate") == 0.25
+
+
+@pytest.fixture
+def inspectors(monkeypatch, tmp_path):
+    """Each inspector that starts, as a stand-in, outside the block that keeps the tests' own up."""
+    started = []
+
+    def start(*_):
+        started.append(mock.Mock(**{"call.return_value": {"facts": {"model": "org/model"}}}))
+        return started[-1]
+
+    monkeypatch.setenv("QUANTSTUDY_CACHE", str(tmp_path))
+    monkeypatch.setattr(inspector, "Remote", start)
+    monkeypatch.setattr(inspector, "_processes", {})
+    monkeypatch.setattr(inspector, "_users", [])
+    return started
+
+
+def test_the_inspector_that_read_a_command_serves_the_next_planning_and_then_stops(inspectors):
+    inspector.parse_flags(["org/model"], on_gpu=False)
+    with inspector.inspecting():
+        inspector.ask("tasks", {"task_dir": None}, [])
+        assert [started.stop.called for started in inspectors] == [False]
+    assert [started.stop.called for started in inspectors] == [True]
+
+
+def test_an_interrupted_inspector_is_not_asked_again(inspectors):
+    inspector.parse_flags(["org/model"], on_gpu=False)
+    inspectors[0].call.side_effect = KeyboardInterrupt
+    with pytest.raises(KeyboardInterrupt):
+        inspector.parse_flags(["org/other"], on_gpu=False)
+    inspector.parse_flags(["org/other"], on_gpu=False)
+    assert [started.stop.called for started in inspectors] == [True, False]

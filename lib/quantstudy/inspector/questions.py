@@ -1,14 +1,14 @@
-"""The inspector is the process that answers a plan's questions. Each public function is one, in and out as JSON."""
+"""The inspector is the process that answers a plan's questions. `answer` calls the function of a question's name."""
 
 import contextlib
 import functools
 import json
 import logging
 import os
+import sys
 import tempfile
 import traceback
 from collections.abc import Iterator
-from multiprocessing.connection import Connection
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any, NamedTuple
@@ -18,15 +18,15 @@ from pydantic import ValidationError
 
 from quantstudy.data.lm_eval_tasks import task_manager
 from quantstudy.hardware import Gpu
-from quantstudy.models.checkpoint import MISTRAL_STEM, WEIGHT_SUFFIXES, ModelFiles, Tensor, format_of
+from quantstudy.models.checkpoint import MISTRAL_STEM, WEIGHT_SUFFIXES, ModelFiles, Tensor, damage_of, format_of
 from quantstudy.models.shape import Shape, renamed_by_vllm
-from quantstudy.processes.child import collect_garbage_rarely, read_job
+from quantstudy.processes.child import collect_garbage_rarely, serve_calls
 from quantstudy.redaction import scrub
 from quantstudy.schemes.catalogue import library_of
 from quantstudy.schemes.scheme import Weights
 from quantstudy.schemes.server_spec import Place, ServerSpec, Setup, serve_command
 from quantstudy.schemes.torchao import config_of, is_by_layer, served_config
-from quantstudy.vllm_plugin import dry_run, pretended_gpu
+from quantstudy.vllm_plugin import dry_run, other_apis, pretended_gpu
 
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 # What a pretended GPU lacks, where a real one would not.
@@ -38,21 +38,20 @@ class RefusalError(Exception):
 
 
 def _message(problem: Any) -> str:
-    """Some of vLLM's errors have a logger's arguments, which were never filled in."""
+    """Words one of pydantic's errors. Some of vLLM's have a logger's arguments, which were never filled in."""
     template, *values = getattr(problem.get("ctx", {}).get("error"), "args", None) or [problem["msg"]]
-    return str(template).replace("%s", str(values[0]), 1) if values else str(template)
+    text = str(template).replace("%s", str(values[0]), 1) if values else str(template)
+    place = ".".join(map(str, problem["loc"]))
+    return f"{place}: {text}" if place else text
 
 
 @contextlib.contextmanager
 def _judged() -> Iterator[None]:
+    """Turns the errors by which a library says no into a refusal."""
     try:
         yield
     except ValidationError as error:
-        problems = [
-            ": ".join(filter(None, [".".join(map(str, problem["loc"])), _message(problem)]))
-            for problem in error.errors()
-        ]
-        raise RefusalError("; ".join(problems)) from error
+        raise RefusalError("; ".join(map(_message, error.errors()))) from error
     except Exception as error:
         if not isinstance(error, ValueError | NotImplementedError) and type(error).__module__ != "vllm.exceptions":
             raise
@@ -154,7 +153,7 @@ def files(checkpoint: dict[str, Any], tensors: list[Any], trust_remote_code: boo
             try:
                 headers += meta_model.tensors_in_bin(source.folder / name)
             except (RuntimeError, UnpicklingError, EOFError, OSError) as error:
-                raise RefusalError(f"{name} is truncated or damaged ({str(error)[:80]}). Copy it again.") from error
+                raise RefusalError(damage_of(source.folder / name)) from error
     _refuse(_faults_of_files(source, headers, trust_remote_code))
     return meta_model.torchao_layers(headers)
 
@@ -202,7 +201,11 @@ def _logged() -> Iterator[None]:
     try:
         yield
     except Exception:
-        traceback.print_exc()
+        _log_error()
+
+
+def _log_error() -> None:
+    print(scrub(traceback.format_exc()))  # the log's filter lacks the secrets that became known after it started
 
 
 def recipe(weights: dict[str, Any], tensor_parallel: int) -> dict[str, Any]:
@@ -240,11 +243,7 @@ def server(
 
     With `builds`, the model's layers are made too, and judge what they are given.
     """
-    from quantstudy.vllm_plugin import layers, meta_engine
-
-    by_bits = None
-    with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(_with_quantization(folder, quantization)) if quantization else folder
+    with _with_quantization(folder, quantization) if quantization else contextlib.nullcontext(folder) as folder:
         try:
             with _judged():
                 config = _config_of(ServerSpec.model_validate(spec), folder)
@@ -252,9 +251,7 @@ def server(
             if isinstance(refusal.__cause__, dry_run.UsageError):
                 return {"usage_error": scrub(str(refusal))}
             raise
-        if builds:
-            with _logged_unless_refused():
-                by_bits = layers.parameters_by_bits(meta_engine.build_model(config))
+        by_bits = _build_layers(config) if builds else None
     has_graphs = bool(pretended_gpu.gpus) and config.compilation_config.cudagraph_mode.name != "NONE"
     uncompiled_mode = "graphs" if has_graphs else "eager"
     return {
@@ -266,62 +263,61 @@ def server(
     }
 
 
-@contextlib.contextmanager
-def _logged_unless_refused() -> Iterator[None]:
-    """A layer refuses with a ValueError, or for lack of a kernel. Other errors can come of the meta device."""
+def _build_layers(config: Any) -> dict[float, int] | None:
+    """Builds vLLM's layers, and counts their parameters by bits.
+
+    A layer refuses with a ValueError, or for lack of a kernel. Other errors can come of the meta device, and give None.
+    """
+    from quantstudy.vllm_plugin import layers, meta_engine
+
     try:
-        yield
+        return layers.parameters_by_bits(meta_engine.build_model(config))
     except Exception as error:
         is_about_kernels = any(word in str(error).lower() for word in _ABOUT_KERNELS)
         is_judgement = isinstance(error, ValueError) or "MoE backend" in str(error)
         if is_judgement and not (pretended_gpu.gpus and is_about_kernels):
             raise RefusalError(str(error)) from error
-        traceback.print_exc()
+        _log_error()
+        return None
 
 
 def footprint(spec: dict[str, Any], folder: str) -> dict[str, Any]:
     """What a device holds of the model, which the command must not quantize."""
     from quantstudy.vllm_plugin import meta_engine
-    from quantstudy.vllm_plugin import meta_engine as cache_layout
 
     with _with_quantization(folder, None) as plain:
         config = _config_of(ServerSpec.model_validate(spec), plain)
-        return cache_layout.footprint_of(meta_engine.build_model(config), config).model_dump()
+        return meta_engine.footprint_of(meta_engine.build_model(config), config).model_dump()
 
 
 def tasks(task_dir: str | None) -> list[str]:
     return task_manager(include_path=task_dir).all_tasks
 
 
-def _answer(question: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    functions = (flags, shape, files, tokenizer, recipe, torchao, server, footprint, tasks)
-    questions: dict[str, Any] = {function.__name__: function for function in functions}
-    try:
-        return {"facts": questions[question](**arguments)}
-    except RefusalError as refusal:
-        if question != "flags":  # whose words may hold a secret that is not yet known as one
-            traceback.print_exc()
-        return {"refusal": " ".join(scrub(str(refusal)).split())}
-    except Exception as error:
-        traceback.print_exc()
-        may_pass = isinstance(error, OSError | ImportError | MemoryError)  # so it is asked again the next time
-        return {"error": " ".join(scrub(f"{type(error).__name__}: {error}").split())[:300], "may_pass": may_pass}
+def chat_requests(requests: list[tuple[str, dict[str, Any]]]) -> list[dict[str, Any] | None]:
+    return [other_apis.converted(api, body) for api, body in requests]
 
 
-def main() -> None:
-    collect_garbage_rarely()
-    logging.captureWarnings(True)
-    job = read_job()
-    pipe = Connection(job["pipe"])
-    if job["on_gpu"]:
+def answer(question: str, arguments: dict[str, Any], env: dict[str, str], gpus: list[Gpu], folder: Path) -> Any:
+    """Answers a question as if on these GPUs, with these variables and in this working folder."""
+    os.chdir(folder)
+    if gpus and not pretended_gpu.gpus:
         pretended_gpu.install()
-    while True:
-        request = pipe.recv()
-        os.chdir(request["folder"])
-        pretended_gpu.choose(list(map(Gpu.model_validate, request["gpus"])))
-        with mock.patch.dict(os.environ, request["env"]):  # vLLM also sets variables, which must not reach the next
-            pipe.send(_answer(request["question"], request["arguments"]))
+    pretended_gpu.choose(gpus)
+    with mock.patch.dict(os.environ, env):  # vLLM also sets variables, which must not reach the next question
+        try:
+            return {"facts": globals()[question](**arguments)}
+        except RefusalError as refusal:
+            if question != "flags":  # whose words may hold a secret that is not yet known as one
+                _log_error()
+            return {"refusal": " ".join(scrub(str(refusal)).split())}
+        except Exception as error:
+            _log_error()
+            may_pass = isinstance(error, OSError | ImportError | MemoryError)  # so it is asked again the next time
+            return {"error": " ".join(scrub(f"{type(error).__name__}: {error}").split())[:300], "may_pass": may_pass}
 
 
 if __name__ == "__main__":
-    main()
+    collect_garbage_rarely()
+    logging.captureWarnings(True)
+    serve_calls(sys.modules[__name__], passed_on=())

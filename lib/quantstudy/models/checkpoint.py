@@ -26,7 +26,6 @@ from quantstudy.files import (
 )
 from quantstudy.models import hub
 from quantstudy.models.shape import Shape
-from quantstudy.paths import COMMAND
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin")
 INDEX = "model.safetensors.index.json"
@@ -38,8 +37,6 @@ _SMALL_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
 _TRAINING_LOGS = ("_results.json", "trainer_state.json")  # a mirror of the hub may list them and not serve them
 _MODELOPT_CONFIG = "hf_quant_config.json"  # where NVIDIA's Model Optimizer describes its quantization
 _SIDE_CONFIGS = ("quant_config.json", "quantize_config.json")  # where the first AutoAWQ and AutoGPTQ did
-_LFS_POINTER = b"version https://git-lfs"
-_ADAPTER_CONFIG = "adapter_config.json"
 _UNQUANTIZED_KEYS = ("ignore", "ignored_layers", "modules_to_not_convert", "llm_int8_skip_modules", "exclude_modules")
 
 
@@ -82,10 +79,8 @@ class ModelFiles(BaseModel):
 
     @property
     def has_mistral_layout_too(self) -> bool:
-        unneeded = [
-            path for path in self.folder.glob(f"{MISTRAL_STEM}*.safetensors") if path.name not in self.file_bytes
-        ]
-        return "params.json" in self.file_bytes or bool(unneeded)
+        mistrals = {path.name for path in self.folder.glob(f"{MISTRAL_STEM}*.safetensors")}
+        return "params.json" in self.file_bytes or bool(mistrals - self.file_bytes.keys())
 
     @property
     def weight_file_bytes(self) -> int:
@@ -113,11 +108,8 @@ class ModelFiles(BaseModel):
         if missing and not self.on_hub:
             return f"{self.source} is not whole: it lacks {min(missing)}. Finish downloading or copying it."
         for name in sorted(self.file_bytes.keys() - missing):
-            path = self.folder / name
-            if 0 < self.file_bytes[name] < 200 and path.read_bytes().startswith(_LFS_POINTER):
-                return f"{path} is only Git LFS's pointer to the file. Run `git lfs pull` in the folder."
-            if name.endswith(".safetensors") and not is_whole_safetensors(path):
-                return f"{path} is truncated or damaged. Delete it, and download or copy it again."
+            if name.endswith(".safetensors") and not is_whole_safetensors(self.folder / name):
+                return damage_of(self.folder / name)
         return None
 
     def stray_weights(self) -> str | None:
@@ -172,12 +164,14 @@ def download(checkpoint: ModelFiles, weights: bool = True) -> None:
     """Fetches the checkpoint's missing files from the hub."""
     checkpoint.fetch(name for name in checkpoint.file_bytes if weights or not name.endswith(WEIGHT_SUFFIXES))
     if weights and not checkpoint.weight_files:
-        if checkpoint.on_hub:
-            remedy = f"Fetch them with `{COMMAND} plan --download` while online."
-        else:
-            remedy = "Copy them there."
-        lack = f"{checkpoint.source} has a config but no weights (*.safetensors or *.bin). {remedy}"
-        raise BadInputError(checkpoint.hub_problem or lack)
+        raise BadInputError(
+            checkpoint.hub_problem
+            or f"{checkpoint.source} has a config but no weights. Add its *.safetensors or *.bin."
+        )
+
+
+def damage_of(path: Path) -> str:
+    return f"{path} is truncated or damaged. Delete it and fetch it again or, in a Git clone, run `git lfs pull`."
 
 
 def content_digest(model: ModelFiles) -> str:
@@ -241,13 +235,7 @@ def _needed_files(sizes: dict[str, int]) -> dict[str, int]:
 def _find_in_folder(source: str) -> ModelFiles:
     folder = user_path(source).resolve()
     if not (folder / "config.json").is_file():
-        if (folder / _ADAPTER_CONFIG).is_file():
-            raise _adapter_error(source, folder / _ADAPTER_CONFIG)
-        nearby = max(folder.glob("*/config.json"), default=None)
-        example = f", such as {nearby.parent}" if nearby else ""
-        raise BadInputError(
-            f"{source} is not a folder with a config.json. Name one that `save_pretrained` wrote{example}."
-        )
+        raise BadInputError(f"{source} is not a folder with a config.json. {hub.NAME_A_MODEL}")
     file_bytes = _files_in(folder)
     revision = digest([folder, _fingerprints(folder, file_bytes)])
     return _with_config(source=source, folder=folder, revision=revision, on_hub=False, file_bytes=file_bytes)
@@ -255,20 +243,19 @@ def _find_in_folder(source: str) -> ModelFiles:
 
 def _find_on_hub(source: str, revision: str | None) -> ModelFiles:
     """The model's folder in the hub's cache. If the hub does not answer, what the cache knows of it."""
-    if source.startswith((".", "/", "~")) or source.count("/") > 1:
-        raise BadInputError(f"The folder {source} does not exist (looked from {Path.cwd()}). Check the path.")
     problem = None
     try:
         listed = hub.list_files(source, revision)
         file_bytes = _needed_files({name: size for name, size in listed.items() if not name.endswith(_TRAINING_LOGS)})
-        if _ADAPTER_CONFIG in listed and "config.json" not in listed:
-            raise _adapter_error(source, hub.fetch_file(source, _ADAPTER_CONFIG, revision))
         # By branch, not by commit: only so does the cache learn where the branch is, which it needs when offline.
         folder = hub.fetch_file(source, "config.json", revision).parent
         for name in file_bytes.keys() & {_MODELOPT_CONFIG, *_SIDE_CONFIGS}:
             hub.fetch_file(source, name, folder.name)
     except hub_errors.HFValidationError:
-        raise BadInputError(f"`{source}` is neither a folder nor a hub id such as org/model. Check it.") from None
+        raise BadInputError(
+            f"The folder {source} does not exist (looked from {Path.cwd()}), and it is no hub id such as org/model. "
+            "Check the path."
+        ) from None
     except hub.ERRORS as error:
         problem = hub.explain(source, error)
         cached = huggingface_hub.try_to_load_from_cache(source, "config.json", revision=revision)
@@ -278,14 +265,6 @@ def _find_on_hub(source: str, revision: str | None) -> ModelFiles:
         file_bytes = _files_in(folder)
     return _with_config(
         source=source, folder=folder, revision=folder.name, on_hub=True, file_bytes=file_bytes, hub_problem=problem
-    )
-
-
-def _adapter_error(source: str, config_file: Path) -> BadInputError:
-    base = read_mapping(config_file).get("base_model_name_or_path") or "another model"
-    return BadInputError(
-        f"{source} is a LoRA or other adapter for {base}, and not a whole model. Merge it with peft's "
-        "`merge_and_unload`, save that with its tokenizer, and name the new folder."
     )
 
 

@@ -23,6 +23,10 @@ _http = sys.modules[hub_errors.HTTPError.__module__]  # httpx or httpx2, by the 
 ERRORS = (OSError, _http.HTTPError)
 _TIMEOUT_SECONDS = 15
 _PROBE_SECONDS = 3
+NAME_A_MODEL = (
+    "Name a whole model that `save_pretrained` wrote, such as a Trainer's checkpoint-N. GGUF is not read, and an "
+    "adapter must first be merged with peft's `merge_and_unload`."
+)
 
 
 def _status(error: BaseException | None) -> int | None:
@@ -87,30 +91,17 @@ def explain(source: str, error: BaseException) -> str:
     if isinstance(error, hub_errors.LocalEntryNotFoundError) and error.__cause__:
         error = error.__cause__
     status = _status(error)
-    page = f"https://huggingface.co/{source}"
     login = f"log in with `{COMMAND} exec hf auth login`"
-    if status == 403:  # the hub knows who asks, and says why it refuses
-        words = scrub(" ".join(str(getattr(error, "server_message", None) or error).split())[:400])
-        return f'The hub will not let you read {source} (HTTP 403). It says: "{words}" See {page}.'
-    if isinstance(error, hub_errors.GatedRepoError):
-        return f"{source} is gated: accept its terms at {page}, then {login}."
-    if isinstance(error, hub_errors.RevisionNotFoundError):
-        return f"{source} has no such revision. Check `revision` against {page}."
     if isinstance(error, hub_errors.RemoteEntryNotFoundError):
-        return f"{source} has no config.json. Choose a checkpoint in the transformers layout (GGUF is not)."
-    if status in (401, 404):
-        return (
-            f"The model {source} is not a folder here, and the hub has none by that name that you may read "
-            f"(HTTP {status}). Check the spelling; if it is private or gated, {login}."
-        )
-    if status == 429:
-        return (
-            f"The hub is limiting your requests (HTTP 429), so {source} cannot be fetched now. Wait a few minutes, or "
-            f"{login}, which raises the limit."
-        )
+        return f"{source} has no config.json. {NAME_A_MODEL}"
+    if status in (401, 403, 404):
+        words = scrub(" ".join(str(getattr(error, "server_message", None) or error).split())[:400])
+        refusal = f'{source} is not a folder here, and the hub does not give it (HTTP {status}): "{words}"'
+        if status == 403:  # the hub knows who asks, and says why it refuses
+            return f"{refusal} See https://huggingface.co/{source}."
+        return f"{refusal} Check the spelling and `revision`. If it is private or gated, accept its terms and {login}."
     if _is_passing(error):
-        symptom = f"HTTP {status}" if status else "timed out"
-        return f"The hub is slow or failing ({symptom}), so {source} cannot be fetched now. Try again later."
+        return f"The hub is slow or limiting your requests, so {source} cannot be fetched. Try again later, or {login}."
     if is_disk_full(error):
         return f"The disk filled up while downloading {source}. Free some space, or point HF_HOME at a larger disk."
     return (

@@ -165,10 +165,12 @@ class Remote:
         with theirs:
             self._child = Child(module, theirs.fileno(), log, environment, keeps=[theirs.fileno()])
 
-    def call(self, method: str, *arguments: Any) -> Any:
+    def call(self, method: str, *arguments: Any, timeout: float | None = None) -> Any:
         """Returns the method's result, or raises an error that it passes on. If the child dies, that is raised."""
         try:
             self._pipe.send((method, arguments))
+            if not self._pipe.poll(timeout):
+                raise TimeoutError
             result, error = self._pipe.recv()
         except (EOFError, ConnectionError):
             self._child.wait()

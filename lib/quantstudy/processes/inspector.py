@@ -6,12 +6,10 @@ It imports none of the libraries, and starts the process only for a question who
 import contextlib
 import functools
 import json
-import multiprocessing
 import os
 import re
 import threading
 from collections.abc import Iterator
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +19,7 @@ from quantstudy.errors import BadInputError
 from quantstudy.files import digest, fingerprint, read_or_set_aside, write_atomically
 from quantstudy.hardware import Gpu, vllm_build
 from quantstudy.paths import COMMAND
-from quantstudy.processes.child import Child, child_environment
+from quantstudy.processes.child import ChildFailedError, Remote, child_environment
 from quantstudy.versions import provenance
 
 # For questions whose answer is the same on any GPU: this one refuses no model.
@@ -31,7 +29,7 @@ _LONGEST_REFUSAL = 400
 _ANSWERING_PACKAGES = ("inspector", "vllm_plugin", "models", "schemes")
 
 # vLLM settles on a platform once, so there is one process that pretends to have GPUs (True) and one for the CPU.
-_processes: dict[bool, tuple[Child, Connection]] = {}
+_processes: dict[bool, Remote] = {}
 _users: list[object] = []
 _lock = threading.Lock()
 
@@ -52,7 +50,7 @@ class Answer(NamedTuple):
 
 @contextlib.contextmanager
 def inspecting() -> Iterator[None]:
-    """Keeps the inspector up from its first question until the outermost such block ends, as its imports are slow."""
+    """Stops the inspector when the outermost such block ends. Until then it stays up, as its imports are slow."""
     _users.append(None)
     try:
         yield
@@ -67,6 +65,7 @@ def require_vllm() -> None:
         raise BadInputError("vLLM is not installed here. Run `quantstudy setup`, or start through a checkout's ./run.")
 
 
+@inspecting()
 def ask(
     question: str,
     arguments: dict[str, Any],
@@ -80,12 +79,14 @@ def ask(
     `depends_on` changes when the files that the function reads do. `aliases` has what stands for a text in the cache,
     such as a digest of a folder's content for its path, so that all copies of a model share their answers.
     """
-    request = _request(question, arguments, gpus, env)
+    request = {"question": question, "arguments": arguments, "env": env or {}}
     aliases = aliases or {}
-    file = _cache_file([_replaced(redaction.fingerprinted(request), aliases), depends_on])
+    file = _cache_file(
+        [_replaced(redaction.fingerprinted(request), aliases), [gpu.model_dump() for gpu in gpus], depends_on]
+    )
     if stored := read_or_set_aside(file, json.loads):
         return Answer(**_replaced(stored, {alias: text for text, alias in aliases.items()}))
-    answer = _send(redaction.revealed(request))
+    answer = send(**redaction.revealed(request), gpus=gpus)
     if not answer.pop("may_pass", False):
         write_atomically(file, json.dumps(_replaced(answer, aliases)))
     return Answer(**answer)
@@ -95,14 +96,15 @@ def parse_flags(words: list[str], on_gpu: bool, from_study: bool = False) -> dic
     """The flags that vLLM's parser finds in the words after `vllm serve`, with the model as `model`.
 
     `from_study` says that the words were made of a study's keys, which do not tell `-tp` from `--tp`.
-    A `${NAME}` stays as it is, and flags that hold a secret are not cached.
+    A `${NAME}` stays as it is, and flags that hold a secret are not cached. The inspector stays up for the planning
+    that follows.
     """
     arguments = {"words": words, "from_study": from_study}
     config_files = [Path(word) for word in words if word.endswith((".yaml", ".yml"))]
     file = _cache_file([arguments, [fingerprint(path) for path in config_files if path.is_file()]])
     if stored := read_or_set_aside(file, json.loads):
         return stored["facts"]
-    answer = _send(_request("flags", arguments, [CAPABLE_GPU] if on_gpu else []))
+    answer = send("flags", arguments, {}, [CAPABLE_GPU] if on_gpu else [])
     if "facts" not in answer:
         raise usage_error("these flags", answer.get("refusal") or answer["error"])
     secrets: redaction.Secrets = {}
@@ -117,10 +119,6 @@ def usage_error(what: str, reason: str) -> BadInputError:
     return BadInputError(f"vLLM refuses {what}: {reason[:_LONGEST_REFUSAL].rstrip('. ')}. {advice}")
 
 
-def _request(question: str, arguments: dict[str, Any], gpus: list[Gpu], env: dict[str, str] | None = None) -> Any:
-    return {"question": question, "arguments": arguments, "gpus": [gpu.model_dump() for gpu in gpus], "env": env or {}}
-
-
 def _replaced(value: Any, replacements: dict[str, str]) -> Any:
     text = json.dumps(value)
     for old, new in replacements.items():
@@ -130,8 +128,11 @@ def _replaced(value: Any, replacements: dict[str, str]) -> Any:
 
 def _cache_file(key: object) -> Path:
     require_vllm()
-    inherited = {name: value for name, value in os.environ.items() if name.startswith("VLLM_") and "KEY" not in name}
-    return work_folder("plans") / f"{digest([key, inherited, _software()])}.json"
+    return work_folder("plans") / f"{digest([key, _vllm_variables(), _software()])}.json"
+
+
+def _vllm_variables() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name.startswith("VLLM_") and "KEY" not in name}
 
 
 @functools.cache
@@ -141,35 +142,32 @@ def _software() -> str:
     return digest([sources, provenance()["packages"]])
 
 
-def _send(request: dict[str, Any]) -> dict[str, Any]:
-    on_gpu = bool(request["gpus"])
-    with _lock, inspecting():
-        if on_gpu not in _processes:
-            _processes[on_gpu] = _start(on_gpu)
-        child, pipe = _processes[on_gpu]
-        with contextlib.suppress(EOFError, ConnectionError):
-            pipe.send(request | {"folder": str(Path.cwd())})
-            if pipe.poll(_PATIENCE_SECONDS):
-                return pipe.recv()
-        _stop()
-    raise BadInputError(
-        f"The process in which vLLM checks a study died or hung, and its log is {child.log}. It needs 2 GB of free "
-        f"memory. If `{COMMAND} exec vllm --version` fails too, run `{COMMAND} setup`."
-    )
-
-
-def _start(on_gpu: bool) -> tuple[Child, Connection]:
-    ours, theirs = multiprocessing.Pipe()
-    quiet = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    environment = {"VLLM_CACHE_ROOT": str(work_folder("vllm"))} | child_environment() | quiet
+def send(question: str, arguments: dict[str, Any], env: dict[str, str], gpus: list[Gpu]) -> dict[str, Any]:
+    """Puts a question to the inspector, past the cache, and leaves it running."""
+    on_gpu = bool(gpus)
     log = work_folder("logs") / "inspector.log"
-    with theirs:
-        job = {"pipe": theirs.fileno(), "on_gpu": on_gpu}
-        return Child("quantstudy.inspector.questions", job, log, environment, keeps=[theirs.fileno()]), ours
+    # The inspector may have started before these variables were set, or the study's secrets were known.
+    env = _vllm_variables() | {redaction.VAULT: json.dumps(redaction.known_secrets())} | env
+    with _lock:
+        if on_gpu not in _processes:
+            quiet = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "CUDA_VISIBLE_DEVICES": ""}
+            environment = {"VLLM_CACHE_ROOT": str(work_folder("vllm"))} | child_environment() | quiet
+            _processes[on_gpu] = Remote("quantstudy.inspector.questions", log, environment)
+        try:
+            return _processes[on_gpu].call(
+                "answer", question, arguments, env, gpus, Path.cwd(), timeout=_PATIENCE_SECONDS
+            )
+        except (ChildFailedError, TimeoutError):
+            _stop()
+            raise BadInputError(
+                f"The process in which vLLM checks a study died or hung, and its log is {log}. It needs 2 GB of free "
+                f"memory. If `{COMMAND} exec vllm --version` fails too, run `{COMMAND} setup`."
+            ) from None
+        except KeyboardInterrupt:
+            _stop()  # or the next question would get this one's answer
+            raise
 
 
 def _stop() -> None:
     while _processes:
-        _, (child, pipe) = _processes.popitem()
-        child.stop()
-        pipe.close()
+        _processes.popitem()[1].stop()

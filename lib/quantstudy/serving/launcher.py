@@ -3,10 +3,10 @@
 import contextlib
 import json
 import os
-import socket
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from multiprocessing.connection import Client
 from pathlib import Path
 from typing import Any, Self
 
@@ -53,8 +53,8 @@ class Launcher:
     def _start_supervisor(self, run: Run, plan: Plan) -> tuple[str, tuple[int, ...]]:
         devices = max((plan.variant(key).devices for key in plan.ready_variants), default=1)
         with contextlib.ExitStack() as owned:
-            job = {"gpus": owned.enter_context(reserved(plan.machine, devices, run.folder, bool(plan.study.devices)))}
-            child = Child("quantstudy.serving.supervisor", job, run.log("launcher"), server_environment(plan.machine))
+            gpus = owned.enter_context(reserved(plan.machine, devices, run.folder, bool(plan.study.devices)))
+            child = Child("quantstudy.serving.supervisor", gpus, run.log("launcher"), server_environment(plan.machine))
             self._child = owned.enter_context(child)
             address = child.scratch.folder / "launcher"  # only its owner can enter that folder
             while not address.exists():  # so that others can join at once
@@ -62,7 +62,7 @@ class Launcher:
                     raise ChildFailedError(child.log, 1)
                 time.sleep(0.05)
             self._owned = owned.pop_all()
-        return str(address), job["gpus"]
+        return str(address), gpus
 
     @property
     def has_died(self) -> bool:
@@ -75,29 +75,22 @@ class Launcher:
         for name in redaction.references_in(spec):
             if redaction.value_of(name) is None:
                 raise BadInputError(f"The run does not store the value of {name}. Export it in your shell.")
-        job = {
-            "spec": redaction.revealed(spec),
-            "devices": variant.devices,
-            "log": str(log),
-            "hidden": redaction.kept(),
-        }
-        return Server.model_validate(self._ask("start", label=str(variant.key), **job) | {"variant": variant.key})
+        started = self._ask("start", str(variant.key), redaction.revealed(spec), variant.devices, log, redaction.kept())
+        return Server.model_validate(started | {"variant": variant.key})
 
     def exit_status(self, key: VariantKey) -> int | None:
-        return self._ask("exit_status", label=str(key))
+        return self._ask("exit_status", str(key))
 
     def stop(self, keys: list[VariantKey]) -> None:
-        self._ask("stop", labels=list(map(str, keys)))
+        self._ask("stop", list(map(str, keys)))
 
-    def _ask(self, verb: str, **arguments: Any) -> Any:
+    def _ask(self, method: str, *arguments: Any) -> Any:
         """Calls one of the methods of the supervisor's `Servers`, and returns its result."""
         try:
-            with socket.socket(socket.AF_UNIX) as connection:
-                connection.connect(self.address)
-                connection.sendall(json.dumps([verb, arguments]).encode())
-                connection.shutdown(socket.SHUT_WR)
-                return json.load(connection.makefile())
-        except (OSError, ValueError):
+            with Client(self.address) as connection:
+                connection.send((method, arguments))
+                return connection.recv()
+        except (OSError, EOFError):
             raise ExplainedError(
                 "The process that owns the servers has died; see logs/launcher.log, and `dmesg` for a lack of memory. "
                 "Finished results are safe, and the same command carries on."
@@ -189,7 +182,5 @@ def preloaded_libraries(names: Sequence[str] = _SERVER_PRELOADS) -> list[Path]:
 
 def _preloads(names: Sequence[str]) -> str:
     """LD_PRELOAD, with the user's own first."""
-    preloads = list(map(str, preloaded_libraries(names)))
-    if inherited := os.environ.get("LD_PRELOAD"):
-        preloads.insert(0, inherited)
-    return ":".join(preloads)
+    inherited = os.environ.get("LD_PRELOAD", "").split()
+    return ":".join([*inherited, *map(str, preloaded_libraries(names))])

@@ -207,12 +207,8 @@ class _Watch(threading.Thread):
         frozen = 0
         while not self.is_over.wait(LOOK_SECONDS):
             is_frozen = self._is_frozen()
-            if not self._is_silent():
-                silent = 0
-                frozen = 0
-                continue
-            silent += 1
-            frozen = frozen + 1 if is_frozen else 0
+            silent = silent + 1 if self._is_silent() else 0
+            frozen = frozen + 1 if silent and is_frozen else 0
             is_late = self._usual_looks and silent >= max(_FEWEST_BUSY_LOOKS, _TIMES_THE_PACE * self._usual_looks)
             if (frozen >= _FROZEN_LOOKS or is_late) and not self.is_over.is_set():
                 state = "did no work" if is_frozen else "was busy"
@@ -249,8 +245,7 @@ class _Watch(threading.Thread):
         with self._server.log.open("a") as log:
             print(f"\n{self.stall}", file=log)
         log_stacks(self._server.pid)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._server.pid, signal.SIGKILL)
+        _signal_all([self._server.pid], signal.SIGKILL)
 
 
 def processes_of(pid: int) -> list[psutil.Process]:

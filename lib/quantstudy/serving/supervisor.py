@@ -7,7 +7,6 @@ the memory of their imports.
 import contextlib
 import faulthandler
 import getpass
-import json
 import os
 import secrets
 import signal
@@ -17,6 +16,7 @@ import tempfile
 import time
 import traceback
 from collections import Counter
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -37,23 +37,18 @@ class Servers:
     def __init__(self, gpus: list[int], can_fork: bool, listener: socket.socket) -> None:
         self._gpus = gpus
         self._can_fork = can_fork
-        self._sockets = [listener]
+        self._sockets: list[socket.socket | Connection] = [listener]  # which a forked server closes
         self._started: dict[str, dict[str, Any]] = {}
         self._logs: dict[str, Log] = {}
 
-    def answer(self, connection: socket.socket) -> None:
+    def answer(self, connection: Connection) -> None:
         """Reads one request, calls the method that it names, and sends the result back."""
         self._sockets[1:] = [connection]
-        with contextlib.suppress(ConnectionError), connection:  # a caller may be killed at any moment
-            request = b""
-            while chunk := connection.recv(65536):
-                request += chunk
-            if request:
-                verb, arguments = json.loads(request)
-                result = getattr(self, verb)(**arguments)
-                connection.sendall(json.dumps(result).encode())
+        with contextlib.suppress(ConnectionError, EOFError), connection:  # a caller may be killed at any moment
+            method, arguments = connection.recv()
+            connection.send(getattr(self, method)(*arguments))
 
-    def start(self, label: str, spec: dict[str, Any], devices: int, log: str, hidden: Secrets) -> dict[str, Any]:
+    def start(self, label: str, spec: dict[str, Any], devices: int, log: Path, hidden: Secrets) -> dict[str, Any]:
         """Starts a server, unless the one with this label is still up."""
         if label not in self._started:
             name = f"study-{secrets.token_hex(6)}"
@@ -62,7 +57,7 @@ class Servers:
             gpus = tuple(sorted(self._gpus, key=in_use.__getitem__)[:devices])
             place = Place(names=(name,), port=self._free_port(), gpus=gpus)
             described = ServerSpec.model_validate(spec)
-            self._logs[label] = Log(Path(log), hidden)
+            self._logs[label] = Log(log, hidden)
             with self._logs[label].handed_over() as output:
                 pid = os.fork()
                 if pid == 0:
@@ -130,10 +125,7 @@ class Servers:
             entry_point.serve_on_cpu(command)
             status = 0
         except SystemExit as request:
-            if isinstance(request.code, int):
-                status = request.code
-            elif request.code is None:
-                status = 0
+            status = 1 if isinstance(request.code, str) else request.code or 0
         except BaseException:
             traceback.print_exc()
         finally:
@@ -158,16 +150,16 @@ def _keep_precompiled_headers() -> None:
 
 
 def main() -> None:
-    job = read_job()
+    gpus = read_job()
     _keep_precompiled_headers()
     address = Path(tempfile.gettempdir(), "launcher")
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(f"{address}~")
         listener.listen()
         Path(f"{address}~").rename(address)  # whoever sees it can connect
-        servers = Servers(job["gpus"], not job["gpus"] and _import_vllm(), listener)
+        servers = Servers(gpus, not gpus and _import_vllm(), listener)
         while True:
-            servers.answer(listener.accept()[0])
+            servers.answer(Connection(listener.accept()[0].detach()))
 
 
 if __name__ == "__main__":

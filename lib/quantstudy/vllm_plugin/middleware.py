@@ -8,7 +8,6 @@ import hmac
 import json
 import os
 import time
-from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
@@ -44,8 +43,10 @@ class AuthMiddleware:
         if scope["path"] == IN_FLIGHT_ROUTE:
             return JSONResponse(self.in_flight)
         if scope["path"] == PROOF_ROUTE:
-            proof = await _collect_proof(scope["app"].state.engine_client)
-            return JSONResponse(proof | {"ready_at": self.ready_at})
+            engine = scope["app"].state.engine_client
+            workers = await engine.collective_rpc("quantstudy_proof")
+            capacity = getattr(engine.vllm_config.cache_config, "kv_cache_size_tokens", None)
+            return JSONResponse({"workers": workers, "kv_cache_tokens": capacity, "ready_at": self.ready_at})
         if scope["path"].startswith(WORKER_ROUTE):
             method = scope["path"].removeprefix(WORKER_ROUTE)
             arguments = await Request(scope, receive).json()
@@ -53,8 +54,3 @@ class AuthMiddleware:
             answers = await engine.collective_rpc(f"quantstudy_{method}", kwargs=arguments)
             return Response(json.dumps(answers))  # a broken model's NaN has to get through
         return self.app
-
-
-async def _collect_proof(engine: Any) -> dict[str, Any]:
-    capacity = getattr(engine.vllm_config.cache_config, "kv_cache_size_tokens", None)
-    return {"workers": await engine.collective_rpc("quantstudy_proof"), "kv_cache_tokens": capacity}

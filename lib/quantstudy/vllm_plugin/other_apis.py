@@ -1,29 +1,26 @@
 """Requests to Anthropic's messages API and to the Responses API, as the chat requests that vLLM makes of them."""
 
-import json
-from pathlib import Path
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 
 from quantstudy.errors import BadInputError
-from quantstudy.processes.child import Child, ChildFailedError, Scratch, collect_garbage_rarely, read_job
+from quantstudy.hardware import vllm_build
+from quantstudy.processes.inspector import CAPABLE_GPU, inspecting, send
 
 Body = dict[str, Any]
 
 
+@inspecting()
 def as_chat_requests(requests: list[tuple[str, Body]]) -> list[Body | None]:
-    """Converts each request from its API, in one child process. One that vLLM would refuse becomes None."""
-    with Scratch() as scratch:  # which is private and does not last, as the requests are the user's
-        output = scratch.folder / "converted.json"
-        try:
-            Child(__name__, {"requests": requests, "output": str(output)}, scratch.folder / "child.log").wait()
-        except ChildFailedError:
-            raise BadInputError(
-                "The log has requests to Anthropic's messages API or the Responses API, and vLLM's converters for "
-                "them cannot be loaded. Run `quantstudy setup`, or save the requests as chat requests."
-            ) from None
-        return json.loads(output.read_bytes())
+    """Has the inspector convert each request from its API. They are the user's, and so are never cached."""
+    answer = send("chat_requests", {"requests": requests}, {}, [CAPABLE_GPU] if vllm_build() == "gpu" else [])
+    if "facts" not in answer:
+        raise BadInputError(
+            "The log has requests to Anthropic's messages API or the Responses API, and vLLM's converters for "
+            "them cannot be loaded. Run `quantstudy setup`, or save the requests as chat requests."
+        )
+    return answer["facts"]
 
 
 def _from_anthropic(body: Body) -> Body:
@@ -59,7 +56,8 @@ def _from_responses(body: Body) -> Body:
     return chat
 
 
-def _converted(api: str, body: Body) -> Body | None:
+def converted(api: str, body: Body) -> Body | None:
+    """In the inspector: the chat request that vLLM makes of a request, or None if it would refuse it."""
     try:
         chat = _from_anthropic(body) if api == "anthropic" else _from_responses(body)
         return to_jsonable_python(chat, by_alias=True, exclude_none=True)
@@ -67,9 +65,3 @@ def _converted(api: str, body: Body) -> Body | None:
         raise
     except Exception:  # its server would have answered any of them with an error
         return None
-
-
-if __name__ == "__main__":
-    collect_garbage_rarely()
-    job = read_job()
-    Path(job["output"]).write_text(json.dumps([_converted(api, body) for api, body in job["requests"]]))
