@@ -41,11 +41,7 @@ class Cause(NamedTuple):
     remedy: str
 
 
-_DISK_FULL = Cause(
-    r"No space left on device|Disk quota exceeded",
-    "The disk is full, or your quota on it is.",
-    "Free some space, or point QUANTSTUDY_CACHE or TMPDIR at a larger disk.",
-)
+_DISK_FULL = r"No space left on device|Disk quota exceeded"
 KILLED = Cause(
     r"SIGKILL|SIGTERM|died unexpectedly|EngineDeadError|Engine core initialization failed",
     "The engine's process was killed, most often by the system for lack of memory.",
@@ -59,7 +55,11 @@ NOT_A_NUMBER = Cause(
 
 # The first that matches wins, so a specific cause stands before a general one.
 CAUSES = [
-    _DISK_FULL,
+    Cause(
+        _DISK_FULL,
+        "The disk is full, or your quota on it is.",
+        "Free some space, or point QUANTSTUDY_CACHE or TMPDIR at a larger disk.",
+    ),
     Cause(
         r"The server stalled",
         "The server stopped making progress, so it was ended.",
@@ -223,9 +223,10 @@ def diagnose(stage: Any, log: Path, symptom: str = "", exit_status: int | None =
     `symptom` is what the caller saw. It is the last resort, as the cause usually lies in another process.
     """
     text = read_log(log)
+    failures_to_write = [line for line in text.splitlines() if re.search(_DISK_FULL, line) and "WARNING" not in line]
     best_first = [
         *(f"{stall}{_where_it_stood(text)}" for stall in _STALL.findall(text)),
-        *(strip_prefix(line)[-300:] for line in _failures_to_write(text)),  # whatever error that then became
+        *(strip_prefix(line)[-300:] for line in failures_to_write),  # whatever error that then became
         *_COMPILERS_WORDS.findall(text),  # which the exception that follows leaves out
         *real_exceptions(text),
         *map(strip_prefix, _LAST_WORDS.findall(text)),
@@ -236,10 +237,6 @@ def diagnose(stage: Any, log: Path, symptom: str = "", exit_status: int | None =
     error = best_first[0]
     cause = find_cause(error) or _UNKNOWN
     return Failure(stage=stage, error=scrub(error), meaning=cause.meaning, remedy=cause.remedy, log=str(log))
-
-
-def _failures_to_write(log: str) -> list[str]:
-    return [line for line in log.splitlines() if re.search(_DISK_FULL.pattern, line) and "WARNING" not in line]
 
 
 def diagnose_hang(log: Path, log_before_stacks: str, seconds: float) -> Failure:

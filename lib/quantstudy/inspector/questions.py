@@ -1,4 +1,7 @@
-"""The inspector is the process that answers a plan's questions. `answer` calls the function of a question's name."""
+"""The inspector is the process that answers a plan's questions. `answer` calls the function of a question's name.
+
+Modules that import vLLM are imported late, as the platform must be chosen first.
+"""
 
 import contextlib
 import functools
@@ -18,6 +21,7 @@ from pydantic import ValidationError
 
 from quantstudy.data.lm_eval_tasks import task_manager
 from quantstudy.hardware import Gpu
+from quantstudy.inspector import meta_model
 from quantstudy.models.checkpoint import MISTRAL_STEM, WEIGHT_SUFFIXES, ModelFiles, Tensor, damage_of, format_of
 from quantstudy.models.shape import Shape, renamed_by_vllm
 from quantstudy.processes.child import collect_garbage_rarely, serve_calls
@@ -103,7 +107,6 @@ def _models(folder: str, trust_remote_code: bool) -> _Models:
 
 @functools.lru_cache(maxsize=4)
 def _built_once(folder: str, trust_remote_code: bool, config_file: bytes) -> _Models:
-    from quantstudy.inspector.meta_model import as_transformers_builds_it
     from quantstudy.vllm_plugin import meta_engine
 
     with _with_quantization(folder, None) as plain:
@@ -113,12 +116,11 @@ def _built_once(folder: str, trust_remote_code: bool, config_file: bytes) -> _Mo
             config.quant_config = meta_engine.NoQuantization()
             served = meta_engine.build_model(config)
         with meta_engine.as_first_worker(config):  # vLLM may have wrapped transformers' class, which then needs this
-            return _Models(config, served, as_transformers_builds_it(Path(plain), trust_remote_code))
+            return _Models(config, served, meta_model.as_transformers_builds_it(Path(plain), trust_remote_code))
 
 
 def shape(folder: str, trust_remote_code: bool) -> dict[str, Any]:
     """The unquantized model's `Shape`: its dimensions by vLLM, and its parameters by transformers."""
-    from quantstudy.inspector.meta_model import sizes_of
     from quantstudy.vllm_plugin import meta_engine
 
     with _judged():
@@ -136,7 +138,7 @@ def shape(folder: str, trust_remote_code: bool) -> dict[str, Any]:
         fused=getattr(served, "packed_modules_mapping", {}),
         is_multimodal=model.is_multimodal_model,
         has_latent_attention=model.use_mla,
-        **sizes_of(empty, meta_engine.never_quantized(served) if served else set()),
+        **meta_model.sizes_of(empty, meta_engine.never_quantized(served) if served else set()),
     )
     found.renamed = renamed_by_vllm(found, list(meta_engine.linear_layers(served))) if served else {}
     return found.model_dump()
@@ -144,8 +146,6 @@ def shape(folder: str, trust_remote_code: bool) -> dict[str, Any]:
 
 def files(checkpoint: dict[str, Any], tensors: list[Any], trust_remote_code: bool) -> list[str]:
     """Refuses files that are not the model of their config. Returns the layers that torchao has quantized in them."""
-    from quantstudy.inspector import meta_model
-
     source = ModelFiles.model_validate(checkpoint)
     headers = [Tensor(*row) for row in tensors]
     for name in source.weight_files:
@@ -159,7 +159,6 @@ def files(checkpoint: dict[str, Any], tensors: list[Any], trust_remote_code: boo
 
 
 def _faults_of_files(source: ModelFiles, headers: list[Tensor], trust_remote_code: bool) -> Iterator[str]:
-    from quantstudy.inspector import meta_model
     from quantstudy.vllm_plugin import meta_engine
 
     config, served, empty = _models(str(source.folder), trust_remote_code)
@@ -185,9 +184,7 @@ def _faults_of_files(source: ModelFiles, headers: list[Tensor], trust_remote_cod
 
 def tokenizer(checkpoint: dict[str, Any], rows: int, trust_remote_code: bool) -> None:
     """Refuses a tokenizer that is missing, or that gives tokens which embeddings of so many rows lack."""
-    from quantstudy.inspector.meta_model import faults_of_tokenizer
-
-    _refuse(faults_of_tokenizer(ModelFiles.model_validate(checkpoint), trust_remote_code, rows))
+    _refuse(meta_model.faults_of_tokenizer(ModelFiles.model_validate(checkpoint), trust_remote_code, rows))
 
 
 def _refuse(faults: Iterator[str]) -> None:

@@ -301,8 +301,7 @@ def format_of(config: dict[str, Any]) -> str:
     """The name of the checkpoint's format, such as `awq` or `compressed-tensors`."""
     if method := config.get("quant_method"):
         return str(method).lower()
-    is_bitsandbytes = config.get("load_in_4bit") or config.get("load_in_8bit")
-    if is_bitsandbytes:
+    if config.get("load_in_4bit") or config.get("load_in_8bit"):
         return "bitsandbytes"
     return "compressed-tensors" if "config_groups" in config else "foreign"
 

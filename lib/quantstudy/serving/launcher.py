@@ -154,17 +154,12 @@ def int4_settings(machine: Machine) -> dict[str, str]:
 
 
 def _cpu_defaults(machine: Machine) -> dict[str, str]:
-    defaults = thread_settings(machine) | int4_settings(machine)
-    defaults |= {
-        # vLLM sets these two for the engine, but a forked engine has read them already.
-        "TORCHINDUCTOR_COMPILE_THREADS": "1",
-        "TORCHINDUCTOR_CPP_DYNAMIC_THREADS": "1",
-    }
-    has_pinned_compiler = (Path(sys.prefix) / "bin" / "g++").exists()
-    if has_pinned_compiler:
+    # vLLM sets these two for the engine, but a forked engine has read them already.
+    inductor = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "TORCHINDUCTOR_CPP_DYNAMIC_THREADS": "1"}
+    if (Path(sys.prefix) / "bin" / "g++").exists():
         # Spares each variant from test-compiling for instruction sets that the pinned compiler is known to have.
-        defaults["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
-    return defaults
+        inductor["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
+    return thread_settings(machine) | int4_settings(machine) | inductor
 
 
 def quantizer_environment(gpus: tuple[int, ...]) -> dict[str, str]:

@@ -44,8 +44,11 @@ class Servers:
     def answer(self, connection: Connection) -> None:
         """Reads one request, calls the method that it names, and sends the result back."""
         self._sockets[1:] = [connection]
-        with contextlib.suppress(ConnectionError, EOFError), connection:  # a caller may be killed at any moment
-            method, arguments = connection.recv()
+        with contextlib.suppress(ConnectionError), connection:  # a caller may be killed at any moment
+            try:
+                method, arguments = connection.recv()
+            except (EOFError, OSError):
+                return
             connection.send(getattr(self, method)(*arguments))
 
     def start(self, label: str, spec: dict[str, Any], devices: int, log: Path, hidden: Secrets) -> dict[str, Any]:

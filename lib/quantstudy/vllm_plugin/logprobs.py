@@ -175,7 +175,7 @@ def observe(compute_logits: Callable[[torch.Tensor], Any], hidden: torch.Tensor,
             wanted[name] += [(offset + place - position, first_row + place - first) for place in scored]
     for name, pairs in wanted.items():
         for part in torch.tensor(pairs).split(_ROWS_AT_ONCE) if pairs else []:
-            with _faster_products(hidden.device):
+            with in_float32() if _is_emulating(hidden.device) else contextlib.nullcontext():
                 logits = compute_logits(hidden[part[:, 0].to(hidden.device)])
             if logits is not None:
                 _batches[name].take(part[:, 1], logits)
@@ -183,10 +183,6 @@ def observe(compute_logits: Callable[[torch.Tensor], Any], hidden: torch.Tensor,
 
 def _is_emulating(device: torch.device) -> bool:
     return device.type == "cpu" and torch_has_only_avx2()
-
-
-def _faster_products(device: torch.device) -> contextlib.AbstractContextManager[None]:
-    return in_float32() if _is_emulating(device) else contextlib.nullcontext()
 
 
 def _hasten_scored_steps(runner: Any) -> None:

@@ -19,6 +19,7 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec
 from vllm.v1.worker import workspace
 
 from quantstudy.models.shape import CacheGroup, Footprint
@@ -94,16 +95,6 @@ def build_model(config: Any) -> torch.nn.Module:
         return initialize_model(config)
 
 
-def build_draft(config: Any) -> torch.nn.Module:
-    """Builds the draft, after the model. A whole draft model has a config of its own, and a head has the model's."""
-    draft = config.speculative_config.draft_model_config
-    draft_config = copy.copy(config)
-    if config.speculative_config.method == "draft_model":
-        draft_config.model_config = draft
-    with _on_meta_device(draft_config):
-        return initialize_model(draft_config, model_config=draft, prefix="draft_model")
-
-
 def fault_in_loading(model: Any, config: Any, tensors: dict[str, torch.Tensor]) -> str | None:
     """What vLLM's loader makes of these tensors, with the strictest of its checks that nothing is missing."""
     in_hand: list[str] = []
@@ -156,8 +147,6 @@ def has_cache_planning() -> bool:
 
 def footprint_of(model: torch.nn.Module, config: Any) -> Footprint:
     """Finds what a device's cache would hold, by the steps that vLLM's engine takes to lay it out."""
-    from vllm.v1.kv_cache_interface import AttentionSpec
-
     draft_bytes = _draft_bytes(config)  # first, as a draft's attention takes its share of the cache
     lora = config.lora_config
     with as_first_worker(config):
@@ -189,11 +178,17 @@ def footprint_of(model: torch.nn.Module, config: Any) -> Footprint:
 
 
 def _draft_bytes(config: Any) -> int:
+    """Builds and weighs the draft. A whole draft model has a config of its own, and a head has the model's."""
     speculation = config.speculative_config
     if not speculation or speculation.draft_model_config in (None, config.model_config):  # as with n-grams
         return 0
-    draft = build_draft(config)
-    shared = () if speculation.method == "draft_model" else ("embed_tokens", "lm_head")  # a head uses the model's
+    is_whole = speculation.method == "draft_model"
+    draft_config = copy.copy(config)
+    if is_whole:
+        draft_config.model_config = speculation.draft_model_config
+    with _on_meta_device(draft_config):
+        draft = initialize_model(draft_config, model_config=speculation.draft_model_config, prefix="draft_model")
+    shared = () if is_whole else ("embed_tokens", "lm_head")  # a head uses the model's
     return sum(weight.nbytes for name, weight in draft.named_parameters() if not any(part in name for part in shared))
 
 
@@ -249,8 +244,6 @@ def _lay_out_by_planning(config: Any) -> tuple[int, list[_Layers]]:
 
 
 def _cache_group(layers: _Layers, config: Any) -> CacheGroup:
-    from vllm.v1.kv_cache_interface import MambaSpec
-
     def blocks_for(tokens: int) -> int:
         with mock.patch.object(config.model_config, "max_model_len", tokens):
             return layers.most_blocks()

@@ -44,12 +44,10 @@ def _observed_mode(worker: Any) -> dict[str, Any]:
             compilations = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     # vLLM cannot save a graph with torchao's tensors. It traces that again, and takes the code from PyTorch's cache.
     graphs = torch._dynamo.utils.counters["aot_autograd"]
-    is_cached = 0 < graphs["autograd_cache_hit"] == graphs["total"]
+    is_cached = counter.num_aot_artifacts_loaded or 0 < graphs["autograd_cache_hit"] == graphs["total"]
     return {
         "compiled": bool(compilations) and config.backend != "eager",
-        "compile_seconds": None
-        if counter.num_aot_artifacts_loaded or is_cached
-        else worker_metrics.compile_seconds() or None,
+        "compile_seconds": None if is_cached else sum(worker_metrics.compilations) or None,
         "graphs_captured": counter.num_cudagraph_captured,
     }
 

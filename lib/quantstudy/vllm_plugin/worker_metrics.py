@@ -13,7 +13,7 @@ _PROBE_BYTES = 2**29  # ten times a large GPU's cache
 _PROBE_READS = 20  # in each timing
 _PYTHON = "Python, between operators"
 
-_compilations: list[float] = []
+compilations: list[float] = []  # the seconds of each
 _peak_before_probe = 0
 
 
@@ -105,7 +105,7 @@ def install_compile_timer() -> None:
         with monitor(*args, **kwargs):
             yield
         # Servers compile side by side. Where they crowd each other, processor time is what one alone would have taken.
-        _compilations.append(min(time.perf_counter() - began, _cpu_seconds() - cpu_began))
+        compilations.append(min(time.perf_counter() - began, _cpu_seconds() - cpu_began))
 
     decorators.monitor_torch_compile = timed_monitor
 
@@ -114,10 +114,6 @@ def _cpu_seconds() -> float:
     """The processor time of this process and of its finished children, such as the C++ compiler."""
     times = os.times()
     return times.user + times.system + times.children_user + times.children_system
-
-
-def compile_seconds() -> float:
-    return sum(_compilations)
 
 
 def peak_bytes(device: torch.device) -> int:
