@@ -123,7 +123,7 @@ REFUSED = {
         lambda tensors: tensors | {"v_head.weight": torch.ones(1)}
     ),
     r"shape \[2048, \d+\] in the files, and \[2046, ": lambda folder: configure(folder, vocab_size=2046),
-    "LlamaModel, saved without its head": saved_as(lambda: tiny_models.untrained(tie_word_embeddings=True).model),
+    "vLLM cannot load.*Save the whole model": saved_as(lambda: tiny_models.untrained(tie_word_embeddings=True).model),
     "does not generate": saved_as(reward_model),
     "not a folder with a config.json.*merge_and_unload": only_adapter,
     "vLLM would read adapter_model.safetensors": with_adapter,

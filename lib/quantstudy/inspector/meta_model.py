@@ -146,10 +146,6 @@ def on_meta_device(tensors: list[Tensor]) -> dict[str, torch.Tensor]:
 
 def faults_by_transformers(empty: Any, tensors: dict[str, torch.Tensor], is_quantized: bool) -> Iterator[str]:
     """Has transformers load the tensors into a model like `empty`, with its renaming, tying and joining of experts."""
-    body = type(empty.base_model).__name__
-    is_only_body = empty.base_model is not empty and body in (empty.config.architectures or [])
-    if is_only_body and not any(name.startswith(empty.base_model_prefix) for name in tensors):
-        yield f"It is a {body}, saved without its head. Save the whole model, not `model.{empty.base_model_prefix}`."
     if is_quantized:  # a layer is then there if any part of it is
         tensors = tensors | {f"{_layer_of(name)}.weight": torch.empty(1, 1, device="meta") for name in tensors}
     _, report = type(empty).from_pretrained(
