@@ -721,7 +721,7 @@ def test_a_model_that_the_libraries_do_not_know_is_refused(model):
 
 def test_a_copy_of_a_model_needs_no_new_answers(model, monkeypatch):
     first = plan_for(model(configs.SMOL_135M), schemes="int8wo")
-    monkeypatch.delattr(inspector, "_send")
+    monkeypatch.delattr(inspector, "send")
     second = plan_for(model(configs.SMOL_135M), schemes="int8wo")
     assert [scheme.footprint for scheme in second.schemes] == [scheme.footprint for scheme in first.schemes]
 
