@@ -146,16 +146,7 @@ def _apart(earlier: Results, later: Results, which: str, share: float, least: fl
 
 
 def _setting_differences(earlier: Results, later: Results) -> Iterator[str]:
-    def facts(results: Results) -> dict[str, object]:
-        about = results.run.manifest.provenance
-        return {
-            "code": (about.commit or "an unknown commit")[:12],
-            "machine": results.machine.describe(),
-            "Python": about.python,
-            **{f"package {name}": version for name, version in about.packages.items()},
-        }
-
-    before, after = facts(earlier), facts(later)
+    before, after = earlier.environment, later.environment
     for name in before | after:
         if before.get(name) != after.get(name):
             yield f"{name}: {after.get(name, 'none')}, and was {before.get(name, 'none')}"

@@ -3,11 +3,10 @@
 import pytest
 from helpers.made_up_runs import WORKLOADS, timed_run, wobble
 from quantstudy.analysis.frames import Results
-from quantstudy.config.tasks import Budget
 from quantstudy.paths import REPORTS
 from quantstudy.report import sections, tables
 from quantstudy.report.advice import Advice
-from quantstudy.report.cautions import _about_accuracy, worse_than_rounding
+from quantstudy.report.cautions import worse_than_rounding
 from quantstudy.report.plots import gain_chart
 from quantstudy.report.tables import budget_table
 
@@ -57,15 +56,6 @@ def test_a_calibrated_scheme_that_does_worse_than_rounding_is_named(tmp_path, lo
     found = list(worse_than_rounding(results_of(tmp_path, {"w4a16": 0.2, "gptq": loss, "int8wo": 0.001})))
     assert len(found) == warnings
     assert all("`gptq` worse" in text and "`w4a16`" in text for text in found)
-
-
-def test_few_items_are_no_caution_where_they_decided_every_scheme():
-    results = Results(REPORTS / "flagship-1.7b")
-    assert "only large changes" not in " ".join(_about_accuracy(results))
-    undecided = Budget(recovery=97.4)  # the estimate of auto-9bit
-    del results.decision
-    results.study = results.study.model_copy(update={"accuracy_budget": undecided})
-    assert "No task has more than 24 items" in " ".join(_about_accuracy(results))
 
 
 def test_the_legend_tells_apart_two_entries_of_one_scheme():

@@ -94,8 +94,8 @@ def test_a_comparison_says_what_differs_and_that_it_is_not_paired(tmp_path):
         ">seed</td><td>0</td><td>7</td>",
         "2.00×",
         "4.00×",
-        "only b timed this",
-        "b: recovery",
+        "throughput: tokens/s",
+        "text: recovery",
     ]:
         assert words in page
     assert "<td>model</td>" not in page

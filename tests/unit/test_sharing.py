@@ -188,7 +188,9 @@ def test_the_export_of_a_scheme_outside_the_budget_warns_and_says_what_to_try(tm
     said = export_scheme(Results(run), "int4wo", tmp_path / "out")
     card = (tmp_path / "out/README.md").read_text()
     assert said.startswith("Warning: int4wo is outside the accuracy budget, recovery of at least 99%. Try `gptq`")
-    assert all(words in card for words in ["**Warning: int4wo is outside", "| int4wo | eager |", "PrototypeInt4"])
+    assert all(
+        words in card for words in ["**Warning: int4wo is outside", "| int4wo | eager |", "quantstudy-recipe.json"]
+    )
 
 
 @pytest.mark.parametrize("folder", [*PUBLISHED, studies.FIRST_RELEASE / "catalogue"], ids=lambda folder: folder.name)

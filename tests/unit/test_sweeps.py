@@ -113,7 +113,7 @@ def test_speeds_of_two_machines_are_never_in_one_chart(runs):
         1,
     ]
     assert [chart.title[:2] for chart in plots.latency_charts(runs)] == ["a:", "a:", "b:", "b:"]
-    assert comparison_page(runs).count(" timed this.") == 2
+    assert ">machine</button>" in comparison_page(runs)  # a column of the table
 
 
 def test_a_joint_chart_names_the_runs_that_it_has_no_point_of(runs):

@@ -200,14 +200,13 @@ def test_a_caution_appears_only_with_its_cause(tmp_path, change, words):
     assert words in " ".join(find_cautions(results))
 
 
-def test_drift_during_timing_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(made_up_runs, "ROUNDS", 12)
+def test_drift_between_the_starts_of_lone_servers_is_named(tmp_path):
+    def cautions(name, drift):
+        run = timed_run(tmp_path / name, lambda *_: 1, "8.0,80,1", drift=drift, schemes="awq")
+        return " ".join(find_cautions(Results(run)))
 
-    def cautions(name, seconds):
-        return " ".join(find_cautions(Results(timed_run(tmp_path / name, seconds, schemes="int8wo"))))
-
-    assert "drifted" in cautions("drifting", lambda scheme, mode, round: 1.05**round)
-    assert "drifted" not in cautions("steady", lambda *_: 1)
+    assert "drifted" in cautions("drifting", lambda group: 1.1**group)
+    assert "drifted" not in cautions("steady", lambda group: 1)
 
 
 def test_an_entry_without_scores_is_unchecked_even_as_a_twin_of_the_reference(tmp_path):
@@ -253,12 +252,10 @@ def test_a_variant_whose_rate_is_not_searched_yet_keeps_the_rate_of_its_workload
     assert re.match(r"Keep baseline.*No rate is confirmed at this SLO", advice_of(results)[1])
 
 
-def test_a_task_that_the_budget_cannot_judge_is_named(tmp_path):
+def test_a_budget_without_recovery_says_what_it_cannot_judge(tmp_path):
     results = results_of(tmp_path, {})
-    for record in results.scores.values():
-        record.tasks.append(record.tasks[0].model_copy(update={"task": "gsm8k", "divergence": None}))
-    assert "every task but gsm8k" in Advice(results, decide(results, Budget(kl=0.01))).budget
-    assert "every task but gsm8k" not in Advice(results, decide(results, Budget(recovery=99))).budget
+    assert "cannot judge" in Advice(results, decide(results, Budget(kl=0.01))).budget
+    assert "cannot judge" not in Advice(results, decide(results, Budget(recovery=99))).budget
 
 
 @pytest.mark.parametrize(

@@ -105,7 +105,7 @@ METRICS = {
     "prefill_throughput": MetricRow("prefill tokens/s", "tokens/s", "higher"),
     "decode_throughput": MetricRow("decode tokens/s", "tokens/s", "higher"),
     "decode_bandwidth": MetricRow("decode GB/s", "GB/s", "higher"),
-    "bandwidth_utilization": MetricRow("of the memory's", "share", "higher"),
+    "bandwidth_utilization": MetricRow("share of the memory's bandwidth", "share", "higher"),
     "speedup": MetricRow("speedup in its mode", "x", "higher"),
     "latency_speedup": MetricRow("end-to-end speedup in its mode", "x", "higher"),
     "prefill_speedup": MetricRow("reading the prompt", "x", "higher"),

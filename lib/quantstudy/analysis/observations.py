@@ -58,6 +58,13 @@ class Observations:
         return not Missing(self.evidence).groups
 
     @property
+    def environment(self) -> dict[str, str]:
+        """The machine, the code and the packages that measured the run."""
+        about = self.run.manifest.provenance
+        machine = {"machine": self.machine.describe(), "driver": self.machine.driver or "none"}
+        return machine | {"code": (about.commit or "unknown")[:12], "Python": about.python} | about.packages
+
+    @property
     def memory_bandwidth(self) -> float | None:
         """The most bytes a second that one device was seen to read."""
         return max((each.memory_bandwidth for each in self.evidence.outcomes if each.memory_bandwidth), default=None)

@@ -152,18 +152,6 @@ class Comparison:
     def alone(self, variant: VariantKey) -> Estimate:
         return Estimate.of_middle(list(self._costs[variant].values()))
 
-    def outliers(self, variant: VariantKey, reference: VariantKey) -> tuple[int, int]:
-        """Rounds whose ratio lies beyond Tukey's outer fences, and all their rounds."""
-        ours = self._costs.get(variant, {})
-        theirs = self._costs.get(reference, {})
-        ratios = np.array([theirs[turn] - ours[turn] for turn in ours if turn in theirs])
-        if not len(ratios):
-            return 0, 0
-        low, high = np.percentile(ratios, [25, 75])
-        reach = 3 * (high - low)
-        is_outlier = (ratios < low - reach) | (ratios > high + reach)
-        return int(is_outlier.sum()), len(ratios)
-
     def _paired(self, variant: VariantKey, reference: VariantKey) -> Estimate | None:
         ours = self._costs[variant]
         theirs = self._costs[reference]

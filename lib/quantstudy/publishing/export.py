@@ -4,19 +4,20 @@ import json
 import re
 import shutil
 import tempfile
+import textwrap
 from collections.abc import Callable
 from importlib import resources
 from pathlib import Path
 
 from quantstudy.analysis.frames import Results
-from quantstudy.cache import cache_folder, damaged_file, free_disk_bytes, mark_of
+from quantstudy.cache import cache_folder, damaged_file, mark_of
 from quantstudy.errors import BadInputError, suggest, writing_in
 from quantstudy.files import files_under, set_aside
 from quantstudy.models.checkpoint import Checkpoint, find_checkpoint
 from quantstudy.paths import COMMAND
 from quantstudy.publishing.publish import write_shared_records
 from quantstudy.redaction import references_in
-from quantstudy.report.advice import Advice
+from quantstudy.report.advice import Advice, describe_calibration
 from quantstudy.report.deploying import deployed, needs_of, served_names, server_of
 from quantstudy.report.tables import overview_table
 from quantstudy.report.wording import as_markdown, markdown_table
@@ -24,7 +25,6 @@ from quantstudy.runs.records import VariantKey
 from quantstudy.schemes.recipes import RECIPE_FILE
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.schemes.server_spec import Command
-from quantstudy.units import format_bytes
 
 Remake = Callable[[str], Path]
 
@@ -146,9 +146,6 @@ def _find_checkpoint(results: Results, key: VariantKey, remake: Remake | None) -
 def _copy_checkpoint(source: Path, folder: Path) -> None:
     mark = mark_of(source)
     names = list(mark.files) if mark else [str(path.relative_to(source)) for path in files_under(source).values()]
-    size = sum((source / name).stat().st_size for name in names)
-    if size > free_disk_bytes(folder):
-        raise BadInputError(f"The checkpoint needs {format_bytes(size)}, more than the disk has free. Choose another.")
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source / name, folder / name)  # without its mode: safetensors writes for the owner alone
@@ -165,7 +162,6 @@ def model_card(results: Results, key: VariantKey, is_remade: bool) -> str:
     needs = needs_of(results, key)
     warning = advice.warning(key.scheme)
     about = results.run.manifest
-    command = deployed(results, key, ".")
     paragraphs = [
         _front_matter(scheme),
         f"# {as_markdown(model)}, {as_markdown(key.scheme)}",
@@ -173,9 +169,9 @@ def model_card(results: Results, key: VariantKey, is_remade: bool) -> str:
         f"> **{as_markdown(warning.replace('`', ''))}**" if warning else "",
         "## Serving it",
         "`./serve.sh` serves it to this machine alone. To open it to others, give it a key and a host:",
-        _code("VLLM_API_KEY=... ./serve.sh --host 0.0.0.0", "sh"),
+        "    VLLM_API_KEY=... ./serve.sh --host 0.0.0.0",
         "It runs this command, where a file or folder of the machine that measured it stands by its last name:",
-        _code(command.in_shell(), "sh"),
+        textwrap.indent(deployed(results, key, ".").in_shell(), "    "),
         as_markdown(f"It needs {needs}.") if needs else "",
         "## What was measured",
         as_markdown(
@@ -185,7 +181,8 @@ def model_card(results: Results, key: VariantKey, is_remade: bool) -> str:
         REMADE if is_remade else "",
         markdown_table(table),
         "\n".join(as_markdown(f"- {workload.name}: {workload.describe()}") for workload in results.workloads),
-        *_recipe(scheme),
+        f"It was made with {scheme.weights.library}, by the recipe in `{RECIPE_FILE}`." if scheme.recipe else "",
+        as_markdown(f"It was calibrated on {describe_calibration(scheme)}.") if scheme.calibration else "",
     ]
     return "\n\n".join(filter(None, paragraphs)) + "\n"
 
@@ -198,22 +195,3 @@ def _front_matter(scheme: Scheme) -> str:
     if scheme.source.on_hub and scheme.recipe:
         fields["base_model_relation"] = "quantized"
     return "\n".join(["---", *(f"{name}: {json.dumps(value)}" for name, value in fields.items()), "---"])
-
-
-def _recipe(scheme: Scheme) -> list[str]:
-    if not scheme.recipe:
-        return []
-    made = f"It was made with {scheme.weights.library}"
-    if calibration := scheme.calibration:
-        size = f"{calibration.samples} samples of {calibration.length} tokens"
-        made += f", calibrated on {size} of {Path(calibration.source).name}"
-    return [
-        "## Recipe",
-        f"{as_markdown(made)}. `{RECIPE_FILE}` holds this:",
-        _code(json.dumps(scheme.recipe, indent=1), "json"),
-    ]
-
-
-def _code(text: str, language: str) -> str:
-    fence = "`" * max(3, text.count("`") + 1)
-    return f"{fence}{language}\n{text}\n{fence}"

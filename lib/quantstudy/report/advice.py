@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from quantstudy.analysis.accuracy import is_right_or_wrong
@@ -14,23 +14,19 @@ from quantstudy.analysis.decision import Decision, Pick
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.intervals import Interval
 from quantstudy.config.fields import AUTO
-from quantstudy.config.tasks import Budget
 from quantstudy.report.deploying import describe_change
 from quantstudy.report.wording import in_unit, name_some, number, with_interval
 from quantstudy.runs.records import TaskScore, VariantKey
+from quantstudy.schemes.scheme import Scheme
 from quantstudy.units import format_bytes, format_count
 
-
-class Goal(NamedTuple):
-    name: str
-    gain: str  # with a place for its size
-
-
-GOALS = {  # the one that matters most is first
-    "cost": Goal("Cost", "{} the load per device of"),
-    "throughput": Goal("Throughput per device", "{} the throughput of"),
-    "latency": Goal("Latency", "{} as fast as"),
-    "memory": Goal("Memory", "{} smaller than"),
+# The goal that matters most is first.
+GOALS = {"cost": "Cost", "throughput": "Throughput per device", "latency": "Latency", "memory": "Memory"}
+GAINS = {
+    "cost": "the load per device of",
+    "throughput": "the throughput of",
+    "latency": "as fast as",
+    "memory": "smaller than",
 }
 _MODES = {"eager": "without torch.compile", "graphs": "in CUDA graphs", "compiled": "with torch.compile"}
 _MISSED = {"outside": "outside the accuracy budget", "open": "accuracy still open", "unchecked": "accuracy not checked"}
@@ -43,11 +39,11 @@ _HEADLINES = {
     "none": "No variant qualifies",
 }
 _GRADES = {
-    "shown": "Shown within it",
-    "no-loss-found": "Not shown to be outside it",
-    "open": "Open",
-    "outside": "Outside",
-    "unchecked": "Unchecked",
+    "shown": "within the accuracy budget",
+    "no-loss-found": "not shown to be outside the accuracy budget",
+    "open": "still open against the accuracy budget",
+    "outside": "outside the accuracy budget",
+    "unchecked": "unchecked for accuracy",
 }
 _FEW_BITS = 5
 
@@ -78,7 +74,7 @@ class Advice:
         goals = []
         for pick in self.decision.picks:
             headline = _HEADLINES[pick.outcome].format(best=pick.best, against=pick.against)
-            goals.append(GoalAdvice(pick, GOALS[pick.contest.goal].name, headline, self._facts(pick)))
+            goals.append(GoalAdvice(pick, GOALS[pick.contest.goal], headline, self._facts(pick)))
         return goals
 
     @property
@@ -128,11 +124,8 @@ class Advice:
         }
 
     def _why_none(self, pick: Pick) -> str:
-        variants = defaultdict(list)
-        for name, conditions in self.missed(pick).items():
-            variants["; ".join(conditions)].append(name)
-        sentences = [f"{why[:1].upper()}{why[1:]}: {name_some(names, 12)}." for why, names in variants.items()]
-        return " ".join(sentences) or "None was measured."
+        reasons = [f"{name} ({'; '.join(conditions)})" for name, conditions in self.missed(pick).items()]
+        return f"{name_some(reasons, 8)}." if reasons else "None was measured."
 
     @property
     def budget(self) -> str:
@@ -142,33 +135,24 @@ class Advice:
             return "Accuracy was not measured, so it rules nothing out."
         if not budget:
             return "There is no accuracy budget, so accuracy rules nothing out."
-        scope = "" if results.own_answers(results.reference) else f" on {_judged_tasks(results, budget)}"
-        sentences = [f"The accuracy budget is {budget.describe()}{scope}."]
+        sentences = [f"The accuracy budget is {budget.describe()}."]
+        if not budget.recovery:
+            sentences.append("It cannot judge a task whose answers are generated.")
         for grade, label in _GRADES.items():
-            bands = {name: each.closeness for name, each in self.judgements.items() if each.grade == grade}
-            names = [f"{name} ({band})" if band and grade != "outside" else name for name, band in bands.items()]
-            if names:
-                sentences.append(f"{label}: {name_some(names, 8)}.")
+            if names := [name for name, each in self.judgements.items() if each.grade == grade]:
+                sentences.append(f"{label.capitalize()}: {name_some(names, 8)}.")
         return " ".join(sentences)
 
     @property
     def rejections(self) -> list[str]:
-        """A sentence for each scheme that is outside or open: by what, where it is worst, and any likely cause."""
-        sentences = []
-        for name, judgement in self.judgements.items():
-            if judgement.grade in ("outside", "open") and (deciding := judgement.deciding):
-                worst = worst_slice_of(name, self.results) if deciding.measure == "kl" and not deciding.slice else None
-                where = f", and {number(worst[1].value)} on its worst slice, `{worst[0]}`" if worst else ""
-                is_open = judgement.grade == "open"
-                cause = self.next_step(name) if is_open else _likely_cause(name, self.results, judgement)
-                sentences.append(f"{name} is {judgement.grade}: {describe_criterion(deciding)}{where}. {cause}".strip())
-        return sentences
+        """A line for each scheme that is outside or open, with the reason and the next step."""
+        rejected = [name for name, each in self.judgements.items() if each.grade in ("outside", "open")]
+        return [f"{name}: {self.accuracy(name)} {self.next_step(name)}" for name in rejected]
 
     @property
-    def coverage(self) -> dict[str, str]:
-        """What the study's evidence covers, and what it does not."""
-        phrases = {"Tested": _tested(self.results), "Not tested": not_tested(self.results)}
-        return {label: f"{'; '.join(parts)}." for label, parts in phrases.items() if parts}
+    def untested(self) -> str:
+        phrases = not_tested(self.results)
+        return f"Not tested: {'; '.join(phrases)}." if phrases else ""
 
     def worst_slice(self, scheme: str) -> str:
         worst = worst_slice_of(scheme, self.results)
@@ -181,21 +165,17 @@ class Advice:
             return "It is the reference for accuracy."
         if not judgement or judgement.grade == "unchecked":
             return "Its accuracy is unchecked."
-        if not judgement.deciding:
-            if judgement.grade == "shown":
-                return "It has the reference's weights, and so its accuracy."
-            return "Its accuracy is open: no task gives what the budget limits."
-        evidence = describe_criterion(judgement.deciding)
-        if judgement.grade == "shown" and judgement.closeness == "near-identical":
-            return f"It is near-identical to the reference: {evidence}, and no task rules it out."
-        pooled = next((each for each in judgement.criteria if each.measure == "kl" and not each.slice), None)
-        is_changed = judgement.closeness == "changed" and pooled != judgement.deciding
-        opening = f"Its answers are changed, with {describe_criterion(pooled)}. " if pooled and is_changed else ""
-        if judgement.grade == "shown":
-            return f"{opening}Its accuracy is shown within the budget: at worst, {evidence}."
+        if judgement.grade == "shown" and not judgement.deciding:
+            return "It has the reference's weights, and so its accuracy."
+        reason = describe_criterion(judgement.deciding) if judgement.deciding else "no task can tell"
+        sentences = [f"It is {_GRADES[judgement.grade]}: {reason}."]
+        if judgement.closeness == "near-identical":
+            sentences.append("Its answers are near-identical to the reference's.")
+        elif judgement.closeness == "changed":
+            sentences.append("Its answers are changed.")
         if judgement.grade == "no-loss-found":
-            return f"{opening}It is not shown to be outside the budget: {evidence}. {self.next_step(scheme)}"
-        return f"{opening}Its accuracy is {judgement.grade}: {evidence}."
+            sentences.append(self.next_step(scheme))
+        return " ".join(sentences)
 
     def next_step(self, scheme: str) -> str:
         """Says what is left of a scheme's accuracy: what would settle it, what could be missed, or what to try."""
@@ -203,16 +183,14 @@ class Advice:
         if judgement.grade == "open":
             return _what_would_settle(judgement, self.results)
         if judgement.grade == "no-loss-found":
-            return ". ".join(map(_blind_spot, judgement.undecided)) + "."
+            return f"Too few items to decide: {'; '.join(map(describe_criterion, judgement.undecided))}."
         if judgement.grade == "outside":
-            return _likely_cause(scheme, self.results, judgement) or self._what_to_try(scheme)
+            return _likely_cause(scheme, self.results) or self._what_to_try(scheme)
         return ""
 
     def _what_to_try(self, name: str) -> str:
         """Names a scheme that this run shows to keep the budget, or else a recipe that it has not tried."""
         plan, sizes = self.results.plan, self.results.sizes
-        if not plan.scheme(name).is_quantized:
-            return "Its weights are not quantized, so check that they are the model's, and its dtype."
         kept = [other for other, each in self.judgements.items() if each.grade in ("shown", "no-loss-found")]
         if kept := [other for other in kept if plan.scheme(other).is_quantized and other in sizes]:
             smallest = sizes[kept].idxmin()
@@ -225,10 +203,8 @@ class Advice:
     def warning(self, name: str) -> str:
         """Says why a scheme should not be shipped as it is, if the accuracy budget says so."""
         budget, grade = self.decision.budget, self.decision.grades.get(name)
-        if budget and grade == "outside":
-            return f"Warning: {name} is outside the accuracy budget, {budget.describe()}. {self.next_step(name)}"
-        if budget and grade == "open":
-            return f"Warning: {name} was not shown to be within the accuracy budget, {budget.describe()}."
+        if budget and grade in ("outside", "open"):
+            return f"Warning: {name} is {_GRADES[grade]}, {budget.describe()}. {self.next_step(name)}"
         return ""
 
 
@@ -241,12 +217,17 @@ def describe_scheme(results: Results, name: str) -> str:
     return f"{scheme.summary}; with {', '.join(added)}" if added else scheme.summary
 
 
+def describe_calibration(scheme: Scheme) -> str:
+    text = scheme.calibration
+    return f"{text.samples} samples of {text.length} tokens of {Path(text.source).name}" if text else ""
+
+
 def _gain(pick: Pick, key: VariantKey, other: VariantKey | None) -> str:
     contest = pick.contest
     if gain := pick.gain(key, other):
         size = in_unit(gain.value, "x") if contest.goal == "memory" else with_interval(gain, "x")
         but = ", which misses the SLO" if other in contest.missing_slo else ""
-        return f"{GOALS[contest.goal].gain.format(size)} {other}{but}."
+        return f"{size} {GAINS[contest.goal]} {other}{but}."
     if other in contest.missing_slo:
         return f"{other} meets the SLO at no load that was tried."
     return f"It was not timed at the load of {other}." if other else ""
@@ -268,9 +249,8 @@ def _capacity(results: Results, pick: Pick, key: VariantKey) -> str:
         none = "No rate is confirmed at this SLO" if has_slo else "No rate is confirmed"
         if pick.contest.goal != "cost":
             return f"{none}."
-        searched = "with this `slo` and more `confirm_seconds`" if has_slo else "with more `confirm_seconds`"
-        remedy = searched if capacity.search else "with a search for its rate, which `search: false` turns off"
-        return f"{none}, so no replicas are counted. For a count, run the study {remedy}."
+        remedy = "a search for its rate, at this `slo` and with enough `confirm_seconds`"
+        return f"{none}, so no replicas are counted. For a count, run the study with {remedy}."
     offered = f"One server held {number(held.rate)} requests/s for {held.seconds:.0f} s and {held.requests:,} requests"
     if has_slo:
         sentences = [f"{offered}, with {with_interval(held.attainment, 'share')} within the SLO."]
@@ -288,21 +268,8 @@ def _capacity(results: Results, pick: Pick, key: VariantKey) -> str:
 
 
 def _size(results: Results, key: VariantKey, against: list[VariantKey]) -> str:
-    """Gives the weights' size and, on a CPU, the peak. On a GPU the KV cache fills whatever the weights leave."""
-    variants = results.variants.set_index(["scheme", "mode"]).loc[[key, *against]]
-    columns = {"of weights": "weight_bytes"} | ({} if results.machine.gpus else {"at its peak": "peak_bytes"})
-    sizes = {noun: list(map(format_bytes, variants[column].dropna())) for noun, column in columns.items()}
-    return " ".join(f"{' against '.join(texts)} {noun}." for noun, texts in sizes.items() if texts)
-
-
-def _judged_tasks(results: Results, budget: Budget) -> str:
-    """Names the tasks that the budget covers. One whose answers are generated has no KL."""
-    if budget.recovery:
-        return "every task"
-    scored = [task for scores in results.scores.values() if scores.scheme != results.reference for task in scores.tasks]
-    judged = {task.task for task in scored if task.divergence}
-    others = list(dict.fromkeys(task.task for task in scored if task.task not in judged and not task.is_member))
-    return f"every task but {name_some(others)}, which it cannot judge" if judged and others else "every task"
+    sizes = [format_bytes(proof.weight_bytes) for each in (key, *against) if (proof := results.proof(each))]
+    return f"{' against '.join(sizes)} of weights." if sizes else ""
 
 
 def describe_criterion(criterion: Criterion) -> str:
@@ -311,14 +278,10 @@ def describe_criterion(criterion: Criterion) -> str:
     if criterion.measure == "recovery":
         return f"recovery {with_interval(criterion.interval, '%')} on {criterion.task}"
     if criterion.measure == "length_ratio":
-        return (
-            f"its answers on {criterion.task} are {with_interval(criterion.interval, 'x')} as long as the reference's"
-        )
+        return f"answers {with_interval(criterion.interval, 'x')} as long as the reference's on {criterion.task}"
     if behaviour := BEHAVIOURS.get(criterion.measure):
-        value, low, high = criterion.interval
-        size = with_interval(criterion.interval if value >= 0 else Interval(-value, -high, -low), "share")
-        often = f"{'more' if value >= 0 else 'less'} often than the reference"
-        return f"it {behaviour.does} {often}, by {size} of {criterion.items:,} requests of {criterion.task}"
+        change = f"{with_interval(criterion.interval, 'share')} of the requests of {criterion.task}"
+        return f"against the reference, how often it {behaviour.does} changes by {change}"
     if criterion.measure == "decode_kl":
         return f"KL {with_interval(criterion.interval)} between what it generates and what it then reads back"
     where = f"the slice `{criterion.slice}` of {criterion.task}" if criterion.slice else criterion.task
@@ -329,91 +292,48 @@ def worst_slice_of(scheme: str, results: Results) -> tuple[str, Interval] | None
     return next(filter(None, map(worst_slice, results.own_answers(scheme))), None)
 
 
-def _blind_spot(criterion: Criterion) -> str:
-    """Says how large a loss an undecided task could have missed."""
-    subject = f"The {criterion.items:,} items of {criterion.task}"
-    if math.isnan(criterion.interval.low):
-        return f"{subject} could have missed any loss"
-    if criterion.measure != "recovery":
-        return f"{subject} allow a KL of up to {number(criterion.interval.high)}"
-    return f"{subject} could have missed a loss of up to {100 - criterion.interval.low:.1f}%"
-
-
 def _what_would_settle(judgement: Judgement, results: Results) -> str:
-    """Says what an open scheme needs: more of a task that has enough, a larger task, or another budget."""
+    """Says what an open scheme needs: more items of a task that has enough, a larger task, or another budget."""
     criterion = judgement.deciding
+    entries = {task.task: task.entry for scores in results.scores.values() for task in scores.tasks}
+    grows = entries[criterion.task] in results.plan.auto_entries if criterion else results.plan.auto_entries
+    setting = "`accuracy_seconds`" if grows else "`limit`"
     if judgement.lacks == "right answers":
         return "Only a task with right answers can say whether that change does harm: add one to `tasks`."
-    on_requests = criterion and any(task.is_requests and task.name == criterion.task for task in results.plan.tasks)
-    if judgement.lacks or (criterion and on_requests and criterion.status == "undecided"):
-        if criterion and not judgement.lacks and criterion.items == criterion.available:
-            more = "a longer `log`" if results.study.log else "a `log` of your own"
-            return f"All {criterion.items:,} requests are judged, so it needs {more} or another budget."
-        return f"More requests would settle it: raise `{'accuracy_seconds' if results.plan.auto_entries else 'limit'}`."
+    if judgement.lacks:
+        return f"More requests would settle it: raise {setting}."
     if not criterion or criterion.status != "undecided":
         return "Running the study with this budget would finish its scoring, and settle it."
-    if criterion.measure == "kl":
-        return "More positions would help: raise `divergence_tokens`, and the items or time that it may take."
     needed = criterion.items_needed
     if needed and criterion.available and needed <= criterion.available:
-        entry = next(task.entry for scores in results.scores.values() if (task := scores.task(criterion.task)))
-        remedy = "raise `accuracy_seconds`" if entry in results.plan.auto_entries else "raise `limit`"
-        return f"About {needed:,} of that task's {criterion.available:,} items would settle it: {remedy}."
-    larger = "a longer text" if criterion.task == "wikitext" else "a large perplexity task such as `wikitext`"
-    if not criterion.available:
-        return f"More items would help: set `limit: auto`, or add {larger}."
-    remedies = f"add {larger}"
-    if criterion.measure == "recovery" and criterion.can_resolve and criterion.interval.low > 0:
-        remedies += f", or accept a recovery of {math.floor(10 * criterion.interval.low) / 10:g}%, which it shows"
-    return f"That task's {criterion.available:,} items are too few to settle it: {remedies}."
+        return f"About {needed:,} of that task's {criterion.available:,} items would settle it: raise {setting}."
+    return f"It needs more items: raise {setting} if that task has more, or add a longer `log` or a larger task."
 
 
 def thinking_changes(results: Results, scheme: str) -> list[str]:
-    """A sentence for each task in which the scheme clearly thinks longer or shorter than the reference."""
+    """Returns a sentence for each task in which the scheme clearly thinks longer or shorter than the reference."""
     rows = results.figures.query("metric == 'thinking_ratio' and scheme == @scheme and (low > 1 or high < 1)")
-    sentences = []
-    for row in rows.itertuples():
-        ratio = with_interval(Interval(row.value, row.low, row.high), "x")
-        effect = "costs as much as slower tokens" if row.value > 1 else "saves as much as faster tokens"
-        sentences.append(
-            f"In `{row.workload}`, {scheme} thinks {ratio} as long as {results.reference}. That {effect}, and no "
-            "speedup includes it."
-        )
-    return sentences
+    return [
+        f"In `{row.workload}`, {scheme} thinks {with_interval(row, 'x')} as long as {results.reference}. "
+        "No speedup includes that."
+        for row in rows.itertuples()
+    ]
 
 
-def _likely_cause(name: str, results: Results, judgement: Judgement) -> str:
+def _likely_cause(name: str, results: Results) -> str:
     """Says what is wrong with a scheme, where that is something other than the rounding of its weights."""
-    missed = {criterion.measure for criterion in judgement.criteria if criterion.status == "outside"}
     for task in results.own_answers(name):
         assert task.own
         if count := task.own.other_prompts:
             return f"It makes another prompt of {count:,} of {len(task.items):,} requests: check its chat template."
         if task.own.would_not_end >= max(2, task.own.ended / 2):
-            ends = f"{task.own.would_not_end:,} of the {task.own.ended:,} answers that the reference ended"
-            return f"It would not end {ends}: check the weights of its end-of-sequence token."
-    if "kl" not in missed and missed & {"tool_call_agreement", "valid_call_rate", "tool_argument_agreement"}:
-        return "It predicts as the reference does, so check its server's tool parser, `tool_call_parser`."
-    if "kl" not in missed and "unfinished_rate" in missed:
-        return "It predicts its answers' ends, so check which end-of-sequence token its config and tokenizer name."
-    ours, theirs = (results.plan.scheme(each).settings for each in (name, results.reference or name))
-    if "decode_kl" in missed or ours.kv_cache_dtype != theirs.kv_cache_dtype:
-        return f"Check its KV cache, which is `{ours.kv_cache_dtype}`."
-    settings = [each.flags | each.env for each in (ours, theirs)]
-    differing = [f"`{key}`" for key in settings[0] | settings[1] if settings[0].get(key) != settings[1].get(key)]
-    return f"Its server differs from the reference's in {name_some(differing)}." if differing else ""
-
-
-def _tested(results: Results) -> list[str]:
-    """Lists what was asked. The reference has answered all that any scheme has."""
-    phrases = []
-    for task in results.own_answers(results.reference):
-        assert task.own
-        kind = "of your requests" if task.own.is_users else "built-in requests"
-        slices = f" in {format_count(count, 'slice')}" if (count := len(slice_counts(task))) else ""
-        phrases.append(f"up to {len(task.items):,} {kind}{slices}, read and generated")
-    tasks = [f"{task.task} ({len(task.items):,})" for task, _ in results.leading_metrics()]
-    return [*phrases, f"items of {name_some(tasks, 6)} at most"] if tasks else phrases
+            return "It would not end where the reference ends: check the weights of its end-of-sequence token."
+    scheme, reference = results.plan.scheme(name), results.plan.scheme(results.reference or name)
+    if not scheme.is_quantized:
+        return "Its weights are not quantized, so check its files, its dtype and its server's settings."
+    if scheme.settings.kv_cache_dtype != reference.settings.kv_cache_dtype:
+        return f"Check its KV cache, which is `{scheme.settings.kv_cache_dtype}`."
+    return ""
 
 
 def not_tested(results: Results) -> list[str]:

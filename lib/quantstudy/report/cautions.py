@@ -1,31 +1,23 @@
 """This module finds what should make a reader trust a figure less, and says it in plain words."""
 
-import statistics
-from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-
-import numpy as np
 
 from quantstudy.analysis.accuracy import is_right_or_wrong
 from quantstudy.analysis.capacity import falls_behind
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.intervals import Estimate, Interval, ratio_of_totals
-from quantstudy.analysis.ratios import block_cost
+from quantstudy.analysis.ratios import request_cost
 from quantstudy.report.advice import thinking_changes
 from quantstudy.report.wording import name_some, with_interval
-from quantstudy.runs.records import Scores, VariantKey
 from quantstudy.schemes.catalogue import method_of
 from quantstudy.schemes.scheme import Scheme
-from quantstudy.units import format_count
 
 _DRIFT = 1.1
 _BUSY_CLIENT = 0.8
 _OTHER_LOAD = 0.1
 _CLOCK_TICKS = 0.05  # seconds: the system counts processor time too coarsely to show less
-_FEW_ITEMS = 200
 _NEAR_ZERO = 0.05
 _UNEQUAL_HITS = 0.05
-_ENERGY_SECONDS = 1  # NVML's counter moves every 20 to 100 ms
 # With fewer, no 95% interval from the samples' order reaches the percentile.
 _SAMPLES_FOR = {"p10, p90 and p99": range(36), "p99": range(36, 368)}
 _UNPROVED = {
@@ -54,8 +46,6 @@ def _about_servers(results: Results) -> Iterator[str]:
     for key in results.keys:
         for death in results.deaths(key):
             yield f"The server of {key} died while {death.stage}, which cost no figure. {death.meaning}"
-    if pauses := sum(outcome.pauses for outcome in results.evidence.outcomes):
-        yield f"The study was paused, as a suspended job is. It took {format_count(pauses, 'turn')} again for that."
     for block in results.held_up:
         yield (
             f"One block of {block.key} at `{block.workload}` took {block.seconds:.3g} s, far beyond all its others, "
@@ -71,39 +61,33 @@ def _about_servers(results: Results) -> Iterator[str]:
 
 
 def worse_than_rounding(results: Results) -> Iterator[str]:
-    """A warning for each calibrated scheme that diverges more than one of its format that was only rounded."""
+    """Warns of each calibrated scheme that diverges more than one of its format that was only rounded."""
     scored = [scheme for scheme in results.plan.schemes if scheme.name in results.scores and scheme.weights.bits]
-    for scheme in (scheme for scheme in scored if scheme.calibration and not scheme.weights.search):
-        for rounded in (other for other in scored if not other.calibration and _format(other) == _format(scheme)):
-            ratio = _kl_ratio(results.scores[scheme.name], results.scores[rounded.name])
+    rounded = {_format(scheme): scheme.name for scheme in scored if not scheme.calibration}
+    for scheme in scored:
+        if scheme.calibration and not scheme.weights.search and (other := rounded.get(_format(scheme))):
+            ratio = _kl_ratio(results, scheme.name, other)
             if ratio and ratio.low > 1:
                 yield (
                     f"Calibrating made `{scheme.name}` worse: it diverges {with_interval(ratio, 'x')} as much as "
-                    f"`{rounded.name}`, which is only rounded. Calibrate on more text, and on text like your traffic."
+                    f"`{other}`, which is only rounded. Calibrate on more text, and on text like your traffic."
                 )
-                break
 
 
 def _format(scheme: Scheme) -> tuple[object, ...]:
     weights = scheme.weights
     method = method_of(weights)
     has_quantized_activations = bool(method and method.quantizes_activations)
-    return weights.bits, weights.group_size, weights.ignore, has_quantized_activations, scheme.settings.kv_cache_dtype
+    ignored = tuple(weights.ignore or ())
+    return weights.bits, weights.group_size, ignored, has_quantized_activations, scheme.settings.kv_cache_dtype
 
 
-def _kl_ratio(ours: Scores, theirs: Scores) -> Interval | None:
-    """Divides one scheme's KL by another's, paired over the documents that both have begun each task with."""
-    our_kl: list[float] = []
-    other_kl: list[float] = []
-    for task in ours.tasks:
-        other = theirs.task(task.task)
-        if not (task.divergence and other and other.divergence):
-            continue
-        count = min(len(task.divergence.kl), len(other.divergence.kl))
-        if task.divergence.tokens[:count] == other.divergence.tokens[:count]:
-            our_kl += task.divergence.kl[:count]
-            other_kl += other.divergence.kl[:count]
-    return Estimate.of_mean(ratio_of_totals(our_kl, other_kl)).interval() if sum(other_kl) > 0 else None
+def _kl_ratio(results: Results, scheme: str, other: str) -> Interval | None:
+    """Divides one scheme's KL by another's, paired over the items that both have read."""
+    items = results.items.dropna(subset="kl")
+    both = items[items["scheme"] == scheme].merge(items[items["scheme"] == other], on=["task", "item", "tokens"])
+    ours, theirs = both["kl_x"] * both["tokens"], both["kl_y"] * both["tokens"]
+    return Estimate.of_mean(ratio_of_totals(ours, theirs)).interval() if theirs.sum() > 0 else None
 
 
 def _about_sampling(results: Results) -> Iterator[str]:
@@ -123,20 +107,6 @@ def _about_sampling(results: Results) -> Iterator[str]:
                 f"In {few} a variant has fewer than {too_few.stop} requests, too few for {percentiles}: read those as "
                 "the extremes seen, whose intervals are too narrow. Raise `rounds` or `requests`."
             )
-    pairs = [
-        results.scale(workload).work.outliers(key, VariantKey(results.reference or "", key.mode))
-        for workload in results.workloads
-        for key in results.keys
-        if key.scheme != results.reference
-    ]
-    if outliers := sum(count for count, _ in pairs):
-        share = f"{outliers} of {sum(rounds for _, rounds in pairs)} pairs of blocks"
-        yield f"{share} were outliers. They count in percentiles, and little in the rest."
-    bases = set(results.figures.query("unit == 'x'")["basis"])
-    if "chained" in bases:
-        yield "Some variants were never up together. Their ratios are chained through a third, and so are less sure."
-    if "unpaired" in bases:
-        yield "Servers ran one after another, so their ratios are unpaired: drift between them does not cancel."
     searching = {search.group for search in results.searches}
     if len({block.machine for block in results.blocks if block.group in searching}) > 1:
         yield "The highest rates were searched on different nodes of one kind, so the verdict on them spans machines."
@@ -144,26 +114,16 @@ def _about_sampling(results: Results) -> Iterator[str]:
 
 def _about_serving(results: Results) -> Iterator[str]:
     blocks = results.blocks
-    outcomes = results.evidence.outcomes
-    if unsteady := _named(outcome.key for outcome in outcomes if outcome.became_steady is False):
+    if unsteady := _named(outcome.key for outcome in results.evidence.outcomes if outcome.became_steady is False):
         yield f"Warming up never became steady for {unsteady}, so first blocks may be slow."
-    preempted: Counter[str] = Counter()
-    for block in blocks:
-        preempted[str(block.key)] += block.preemptions
-    for variant, count in (+preempted).items():
-        yield Pressing(
-            f"{variant} pre-empted {count} requests for lack of KV cache, which slowed it. Lower the concurrency."
-        )
+    if preempting := _named(block.key for block in blocks if block.preemptions):
+        yield Pressing(f"{preempting} pre-empted requests for lack of KV cache, which is slow. Lower the concurrency.")
     if busy := _named(block.workload for block in blocks if block.client_cpu_share > _BUSY_CLIENT):
         yield Pressing(f"In {busy} the client kept a core busy, so it may have been the limit. Lower the concurrency.")
     if void := _named(search.key for search in results.searches if any(probe.is_void for probe in search.probes)):
-        yield Pressing(
-            f"The client fell behind its schedule while probing {void}, so that probe is void. Give it a free core."
-        )
-    if cut := _named(block.workload for block in blocks if block.cut_prompts):
-        yield f"In {cut} some of your prompts were cut to `input_tokens`, or to the model's context."
-    if cut := _named(block.workload for block in blocks if block.cut_answers):
-        yield f"In {cut} the server ended some answers before their logged length, as it does when the context is full."
+        yield Pressing(f"A probe of {void} is void, as the client fell behind its schedule. Give it a free core.")
+    if cut := _named(block.workload for block in blocks if block.cut_prompts or block.cut_answers):
+        yield f"In {cut} some of your prompts were cut, or their answers, by `input_tokens` or the model's context."
     if refusing := _named(block.key for block in blocks if block.refused):
         yield Pressing(f"{refusing} refused some requests, as too long or malformed. Those have no times.")
     for workload in results.workloads:
@@ -179,54 +139,36 @@ def _about_serving(results: Results) -> Iterator[str]:
                 f"In `{workload.name}` the prefix cache served from {hits.min():.0%} to {hits.max():.0%} of the "
                 "prompts, so the variants did unequal work. One with a smaller KV cache keeps fewer prefixes."
             )
-    if brief := _named(
-        block.workload for block in blocks if block.rate and 2 * np.median(block.e2el_ms) > 1000 * block.seconds
-    ):
+    at_a_rate = [block for block in blocks if block.rate]
+    if brief := _named(block.workload for block in at_a_rate if 2 * request_cost(block) > 1000 * block.seconds):
         yield f"Blocks of {brief} were hardly longer than one request, so the load was never steady. Raise `requests`."
     cores = results.machine.cores
-    crowded = [block.other_cpu_seconds > max(_OTHER_LOAD * cores * block.seconds, _CLOCK_TICKS) for block in blocks]
-    share = np.mean(crowded) if blocks else 0
-    if share > _OTHER_LOAD:
-        yield Pressing(
-            f"Other programs used the processor during {share:.0%} of the blocks. Stop them for steadier figures."
-        )
-    if results.machine.gpus and (
-        brief := _named(block.workload for block in blocks if block.seconds < _ENERGY_SECONDS)
-    ):
-        yield f"Blocks of {brief} took under a second, which is short for the GPU's energy counter. Raise `requests`."
+    crowded = [
+        block for block in blocks if block.other_cpu_seconds > max(_OTHER_LOAD * cores * block.seconds, _CLOCK_TICKS)
+    ]
+    if len(crowded) > _OTHER_LOAD * len(blocks):
+        yield Pressing(f"Other programs used the processor in {len(crowded)} of {len(blocks)} blocks. Stop them.")
     if shared := _named(block.key for block in blocks if block.foreign_gpu_processes):
-        yield Pressing(
-            f"Another process was on the GPU during the timing of {shared}. End it, or choose other `devices`."
-        )
+        yield Pressing(f"Another process was on the GPU while {shared} ran. End it, or choose other `devices`.")
 
 
 def _about_drift(results: Results) -> Iterator[str]:
-    costs: dict[tuple[str, str], dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for block in results.blocks:
-        costs[str(block.key), block.workload][block.group].append(block_cost(block))
-    thirds = [np.array_split(times, 3) for groups in costs.values() for times in groups.values() if len(times) >= 9]
-    within = float(np.median([np.median(last) / np.median(first) for first, _, last in thirds] or [1]))
-    if max(within, 1 / within) > _DRIFT:
-        yield f"The machine drifted: blocks took {within - 1:+.0%} at the end of timing against its start."
+    """Warns of a change in the machine's speed between starts, which cancels only if servers take turns."""
     takes_turns = any(len({block.key for block in timing.blocks}) > 1 for timing in results.evidence.timings)
-    if takes_turns or not costs:  # turns take the drift between groups out of every figure
+    if takes_turns or not results.blocks:
         return
-    medians = {name: list(map(statistics.median, groups.values())) for name, groups in costs.items()}
-    ratio, (variant, workload) = max((max(times) / min(times), name) for name, times in medians.items())
+    starts = results.samples.groupby(["scheme", "mode", "workload", "group"])["e2el_ms"].median()
+    by_variant = starts.groupby(["scheme", "mode", "workload"])
+    ratio = (by_variant.max() / by_variant.min()).max()
     if ratio > _DRIFT:
         yield Pressing(
-            f"The machine drifted: {variant} at `{workload}` differed by {ratio - 1:.0%} between its starts. Servers "
+            f"The machine drifted: one variant's speed differed by {ratio - 1:.0%} between its starts. Servers "
             "ran one at a time, so the intervals of speedups allow for that, but it cannot be taken out."
         )
 
 
 def _about_accuracy(results: Results) -> Iterator[str]:
     tasks = [task for scores in results.scores.values() for task in scores.tasks if not task.own]
-    most = max((len(task.items) for task in tasks), default=0)
-    grades = {judgement.grade for judgement in results.decision.judgements.values()}
-    is_decided = grades and grades <= {"shown", "outside"}
-    if tasks and most < _FEW_ITEMS and not results.plan.auto_entries and not is_decided:
-        yield f"No task has more than {most} items, so only large changes in accuracy can show. Raise `limit`."
     for task, metric in results.leading_metrics():
         if is_right_or_wrong(metric) and metric.value < _NEAR_ZERO:
             yield Pressing(
@@ -246,8 +188,7 @@ def _about_accuracy(results: Results) -> Iterator[str]:
     for name in dict.fromkeys(task.task for task in tasks):
         if truncated := max(task.truncated_prompts for task in tasks if task.task == name):
             yield f"In `{name}`, {truncated} prompts lost their beginning. Raise `context_length`."
-        setting = "`thinking_tokens`" if results.plan.schemes[0].thinking_tokens else "the task's `max_gen_tokens`"
         if cut_off := max(task.cut_off_answers for task in tasks if task.task == name):
-            yield f"In `{name}`, up to {cut_off} of a scheme's answers were cut off. Raise {setting}."
+            yield f"In `{name}`, up to {cut_off} answers were cut off. Raise `max_gen_tokens` or `thinking_tokens`."
     for scheme in results.schemes:
         yield from thinking_changes(results, scheme)

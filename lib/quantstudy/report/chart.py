@@ -41,10 +41,8 @@ MODE_SHAPES: Shapes = {
     "compiled": {"marker": "D"},
 }
 _PLAIN_SHAPE = {"marker": "s", "markersize": 6}
-_OTHER_SCHEMES: dict[str, Any] = {"color": "#bbbbbb", "linestyle": "", "marker": ".", "label": "other schemes"}
 _DASHED: dict[str, Any] = {"color": "black", "linewidth": 1, "linestyle": "--", "zorder": 1}
 _DOTTED: dict[str, Any] = {"color": "#d55e00", "linewidth": 1, "linestyle": ":", "zorder": 1}
-_MOST_NAMED = 20
 _WIDTH_INCHES = 5.6  # so that its type is still 9 pixels high on a phone
 _DOTS_PER_INCH = 130
 _TITLE_WIDTH = 54
@@ -247,7 +245,7 @@ def row_chart(
     all_axes = figure.subplots(tiers, columns, sharey=True, squeeze=False).flatten()
     room = (68 - min(_LABEL_WIDTH, max(map(len, rows)))) // columns
     for axes, panel in zip(all_axes, panels, strict=False):
-        for name, in_row in _finite(panel.points).groupby(by, sort=False):
+        for name, in_row in panel.points.groupby(by, sort=False):
             step = min(0.28, 0.6 / len(in_row))
             for lane, point in enumerate(in_row.to_dict("records")):
                 y = rows.index(name) + step * (lane - (len(in_row) - 1) / 2)
@@ -272,35 +270,28 @@ def row_chart(
 
 @plot_style()
 def point_chart(title: str, panels: list[Panel], schemes: list[str], shapes: Shapes = MODE_SHAPES) -> Chart:
-    """Draws panels of points, one above the other. Of very many schemes, only the highest and lowest get colours."""
+    """Draws panels of points, one above the other."""
     points = pd.concat(panel.points for panel in panels)
-    ranked = list(points.sort_values("value")["scheme"].unique())
-    first = [*schemes[:1], *ranked[:1], *reversed(ranked)]
-    named = [scheme for scheme in schemes if scheme in ranked and scheme in list(dict.fromkeys(first))[:_MOST_NAMED]]
     colour = colours(schemes)
     figure = new_figure(title, 0.9 + 2.9 * len(panels))
     for axes, panel in zip(figure.subplots(len(panels), squeeze=False).flat, panels, strict=True):
         if panel.front is not None:
             axes.plot(panel.front["x"], panel.front["value"], **_DASHED)
-        for point in _finite(panel.points).to_dict("records"):
+        for point in panel.points.to_dict("records"):
             x = Interval(point["x"], point.get("x_low", point["x"]), point.get("x_high", point["x"]))
             y = Interval(point["value"], point["low"], point["high"])
-            if point["scheme"] in named:
-                _draw_estimate(axes, x, y, colour[point["scheme"]], shapes.get(point.get("shape", ""), {}))
-            else:
-                axes.plot(x.value, y.value, zorder=1, **_OTHER_SCHEMES)
+            _draw_estimate(axes, x, y, colour[point["scheme"]], shapes.get(point.get("shape", ""), {}))
         for (scheme, shape), line in panel.points.groupby(["scheme", "shape"]) if panel.is_joined else []:
-            if scheme in named:
-                style = ":" if shape == "eager" else "-"
-                axes.plot(line["x"], line["value"], color=colour[str(scheme)], linewidth=1, linestyle=style)
+            style = ":" if shape == "eager" else "-"
+            axes.plot(line["x"], line["value"], color=colour[str(scheme)], linewidth=1, linestyle=style)
         _set_axis(axes, "x", panel.across, 60)
         _set_axis(axes, "y", panel.axis, 40)
-    others = [Line2D([], [], **_OTHER_SCHEMES)] if len(named) < len(ranked) else []
-    legend_below(figure, _scheme_keys(named, colour) + _shape_keys(points, shapes) + others)
+    present = [scheme for scheme in schemes if scheme in set(points["scheme"])]
+    legend_below(figure, _scheme_keys(present, colour) + _shape_keys(points, shapes))
     labels = [f"{panel.axis.label}, against {panel.across.label}" for panel in panels]
-    return Chart(
-        figure, title, _describe(labels if panels[0].front is None else [*labels, "the Pareto front is dashed"])
-    )
+    if panels[0].front is not None:
+        labels.append("the Pareto front is dashed")
+    return Chart(figure, title, _describe(labels))
 
 
 def _draw_estimate(axes: Any, x: Interval, y: Interval, colour: str, shape: dict[str, Any]) -> None:
@@ -308,10 +299,6 @@ def _draw_estimate(axes: Any, x: Interval, y: Interval, colour: str, shape: dict
     axes.plot([x.low, x.high], [y.value, y.value], color=colour, linewidth=1.5, alpha=0.6)
     axes.plot([x.value, x.value], [y.low, y.high], color=colour, linewidth=1.5, alpha=0.6)
     axes.plot(x.value, y.value, color=colour, zorder=3, **_PLAIN_SHAPE | shape)
-
-
-def _finite(points: pd.DataFrame) -> pd.DataFrame:
-    return points.replace([math.inf, -math.inf], math.nan)
 
 
 def _set_axis(axes: Any, which: str, axis: Axis, room: int) -> None:

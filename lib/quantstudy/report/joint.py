@@ -2,7 +2,6 @@
 
 import itertools
 import json
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from operator import attrgetter
@@ -12,24 +11,14 @@ from typing import Any
 import pandas as pd
 
 from quantstudy.analysis.frames import Results, Runs
-from quantstudy.analysis.metrics import METRICS
 from quantstudy.config.workloads import Workload
 from quantstudy.files import digest
-from quantstudy.report.chart import (
-    Axis,
-    Chart,
-    Charts,
-    Panel,
-    by_mode,
-    metric_axis,
-    plotted_against,
-    point_chart,
-    row_chart,
-)
+from quantstudy.report.advice import describe_calibration, describe_scheme
+from quantstudy.report.chart import Axis, Chart, Charts, Panel, metric_axis, plotted_against, point_chart
 from quantstudy.report.page import page_of, part_of
 from quantstudy.report.sections import render, verdict
-from quantstudy.report.wording import MISSING, estimated, name_some, number, side_by_side
-from quantstudy.runs.records import Metric
+from quantstudy.report.tables import table_of
+from quantstudy.report.wording import MISSING, name_some, number
 from quantstudy.units import MB
 
 _MARKERS = "o^sDvP*X"
@@ -96,13 +85,10 @@ def _measures(runs: Runs) -> Iterator[tuple[str, str, Axis]]:
     """Yields each task that any run scored, with its metric and its axis."""
     requests = [task.task for results in runs.results.values() for task in results.own_answers(results.reference)]
     yield from ((task, "kl", metric_axis("kl", f"{task}: ", is_log=True)) for task in dict.fromkeys(requests))
-    for task, metric in list(_leading_metrics(runs).items())[:_MOST_TASKS]:
+    leading = {task.task: metric for results in runs.results.values() for task, metric in results.leading_metrics()}
+    for task, metric in list(leading.items())[:_MOST_TASKS]:
         better = "higher" if metric.higher_is_better else "lower"
         yield task, metric.name, Axis(f"{task}: {metric.name}, {better} is better")
-
-
-def _leading_metrics(runs: Runs) -> dict[str, Metric]:
-    return {task.task: metric for results in runs.results.values() for task, metric in results.leading_metrics()}
 
 
 def _against_size(rows: pd.DataFrame) -> pd.DataFrame:
@@ -145,82 +131,26 @@ def comparison_page(runs: Runs) -> str:
         "The gain from torch.compile": compile_charts(runs),
     }.items():
         shown += [render("heading", topic, topic, ""), *charts] if charts else []
-    differences = _differences(runs)
-    if differences.empty:
-        shown.append(render("heading", "What differs", "These runs have the same settings", ""))
-    else:
-        shown.append(render("heading", "What differs", f"These runs differ in {len(differences)} settings", ""))
-        shown.append(render("folded", "The settings", differences))
+    tables = {"What differs between the runs": _differences(runs), "All variants": table_of(runs.results, "overview")}
+    shown += [render("folded", caption, table) for caption, table in tables.items() if not table.empty]
     for name, results in runs.results.items():
         shown += [render("heading", f"Verdict of {name}", results.study.model, ""), verdict(results)]
-    parts = map(part_of, [*shown, *_speed_sections(runs), *_accuracy_sections(runs)])
-    return page_of(list(filter(None, parts)), title)
+    return page_of(list(filter(None, map(part_of, shown))), title)
 
 
 def _differences(runs: Runs) -> pd.DataFrame:
-    shared = set.intersection(*(set(results.schemes) for results in runs.results.values()))
-    frame = pd.DataFrame({name: _settings(results, shared) for name, results in runs.results.items()}).fillna(MISSING)
+    frame = pd.DataFrame({name: _settings(results) for name, results in runs.results.items()}).fillna(MISSING)
     return frame[frame.nunique(axis=1) > 1].rename_axis("setting").reset_index()
 
 
-def _settings(results: Results, shared: set[str]) -> dict[str, str]:
-    about = results.run.manifest.provenance
-    settings = results.study.model_dump(mode="json", exclude={"name", "output_dir", "data_dir", "found"}) | {
-        "revision": results.plan.model.revision[:12],
-        "schemes": ", ".join(results.schemes),
-        "workloads": "; ".join(workload.describe() for workload in results.workloads),
-        "tasks": ", ".join(task.name for task in results.plan.tasks),
-        "machine": results.machine.describe(),
-        "driver": results.machine.driver,
-        "python": about.python,
-        "commit": about.commit,
-        **{f"{task.task}: items": digest(task.items)[:8] for task, _ in results.leading_metrics()},
-        **about.packages,
-    }
+def _settings(results: Results) -> dict[str, str]:
+    """Returns what shaped a run: its study, what planning made of that, and its machine and code."""
+    settings = results.study.model_dump(mode="json", exclude={"name", "output_dir", "data_dir", "found"})
+    settings["revision"] = results.plan.model.revision[:12]
+    settings |= {f"workload {workload.name}": workload.describe() for workload in results.workloads}
     for scheme in results.plan.schemes:
-        if scheme.name in shared:
-            facts = {"summary": scheme.summary}
-            facts |= scheme.weights.model_dump(include={"load", "ignore", "calibration"})
-            facts |= scheme.settings.model_dump(exclude={"kv_cache_dtype"})  # the summary has it
-            facts["revision"] = scheme.source.revision[:12]
-            settings |= {f"{scheme.name}: {name}": value for name, value in facts.items()}
-    stated = results.study.model_dump(mode="json", exclude_defaults=True)
-    settings |= {f"{entry['name']}: settings": entry for entry in stated.get("tasks", []) + stated.get("workloads", [])}
+        facts = [describe_scheme(results, scheme.name), scheme.weights.load, describe_calibration(scheme)]
+        settings[f"scheme {scheme.name}"] = "; ".join(filter(None, [*facts, scheme.source.revision[:12]]))
+    settings |= {f"items of {task.task}": digest(task.items)[:8] for task, _ in results.leading_metrics()}
+    settings |= results.environment
     return {name: value if isinstance(value, str) else json.dumps(value) for name, value in settings.items()}
-
-
-def _speed_sections(runs: Runs) -> Iterator[Any]:
-    """Yields a section for each workload and machine. Workloads go by what they send, and not by their names."""
-    names: dict[tuple[str, object], dict[str, str]] = defaultdict(dict)
-    for run, results in runs.results.items():
-        for workload in results.workloads:
-            names[workload.describe(), results.machine.hardware].setdefault(run, workload.name)
-    variants = pd.MultiIndex.from_frame(runs.variants[["scheme", "mode"]].drop_duplicates())
-    for (work, _), timed in names.items():
-        first = next(iter(timed))
-        ending = "." if len(timed) > 1 else f", only {first} timed this."
-        yield render("heading", work, work, f"On {runs.results[first].machine.describe()}{ending}")
-        panels = [
-            Panel(by_mode(runs.results[run].pick(name, "speedup")), metric_axis("speedup", f"{run}: ", dashed=1))
-            for run, name in timed.items()
-        ]
-        if any(len(panel.points) for panel in panels):
-            yield row_chart("Speedups over each run's own reference", panels, runs.schemes)
-        columns = {
-            f"{run}: {METRICS[metric].label}": estimated(runs.results[run].pick(name, metric))
-            for metric in ("output_throughput", "speedup", "median_tpot_ms")
-            for run, name in timed.items()
-        }
-        yield render("folded", "The figures", side_by_side(columns, variants))
-
-
-def _accuracy_sections(runs: Runs) -> Iterator[Any]:
-    for task, metric in _leading_metrics(runs).items():
-        labels = {metric.name: metric.name, f"recovery_{metric.name}": "recovery", "kl": METRICS["kl"].label}
-        columns = {
-            f"{run}: {label}": estimated(results.pick(task, name), by_mode=False)
-            for name, label in labels.items()
-            for run, results in runs.results.items()
-        }
-        yield render("heading", task, task, "")
-        yield render("folded", "The scores", side_by_side(columns, pd.Index(runs.schemes, name="scheme")))

@@ -14,19 +14,8 @@ from quantstudy.analysis.decision import Pick
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.intervals import Interval
 from quantstudy.config.workloads import Workload
-from quantstudy.report.advice import GOALS, worst_slice_of
-from quantstudy.report.chart import (
-    Axis,
-    Chart,
-    Charts,
-    Panel,
-    Shapes,
-    by_mode,
-    displayed,
-    metric_axis,
-    point_chart,
-    row_chart,
-)
+from quantstudy.report.advice import GAINS, worst_slice_of
+from quantstudy.report.chart import Axis, Chart, Charts, Panel, by_mode, displayed, metric_axis, point_chart, row_chart
 from quantstudy.report.curves import attainment_charts, banded_kl_axis
 from quantstudy.report.wording import number
 from quantstudy.runs.records import Metric, TaskScore, VariantKey
@@ -35,7 +24,7 @@ from quantstudy.units import GB, MB, format_bytes
 _MOST_TASKS = 8
 _MOST_GAINS = 9
 _ENDS = ["value", "low", "high"]
-_GRADE_SHAPES: Shapes = {
+_GRADE_SHAPES: dict[str, dict[str, object]] = {
     "may be served": {"marker": "o", "markersize": 7},
     "accuracy unknown": {"marker": "o", "markersize": 7, "markerfacecolor": "white"},
     "outside the budget": {"marker": "X", "markersize": 8},
@@ -54,12 +43,11 @@ def gain_chart(results: Results, pick: Pick) -> Chart | None:
     rows = []
     for key in sorted(list(best_modes.values())[:_MOST_GAINS], key=lambda key: -merits[key]):
         if gain := Interval.exactly(1) if key == pick.against else pick.gain(key, pick.against):
-            rows.append(
-                (key.scheme, key.scheme, shapes.get(results.decision.grades[key.scheme], "may be served"), *gain)
-            )
+            shape = shapes.get(results.decision.grades[key.scheme], "may be served")
+            rows.append((key.scheme, key.scheme, shape, *gain))
     if len(rows) < 2:
         return None
-    axis = Axis(f"{GOALS[pick.contest.goal].gain.format('times')} {pick.against}", from_zero=True, dashed=1)
+    axis = Axis(f"times {GAINS[pick.contest.goal]} {pick.against}", from_zero=True, dashed=1)
     panel = Panel(pd.DataFrame(rows, columns=["scheme", "row", "shape", *_ENDS]), axis)
     return row_chart("Each scheme in its best mode", [panel], results.schemes, _GRADE_SHAPES, width=4.1).untitled()
 

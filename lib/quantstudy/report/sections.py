@@ -2,7 +2,6 @@
 
 import base64
 import os
-import re
 import shlex
 from collections import defaultdict
 from collections.abc import Mapping
@@ -16,7 +15,7 @@ from quantstudy.analysis.decision import Decision
 from quantstudy.analysis.frames import Results
 from quantstudy.paths import COMMAND
 from quantstudy.planning.study_file import study_text
-from quantstudy.report.advice import Advice, describe_scheme
+from quantstudy.report.advice import Advice, describe_calibration, describe_scheme, not_tested
 from quantstudy.report.cautions import Pressing, find_cautions
 from quantstudy.report.chart import Chart
 from quantstudy.report.deploying import deployed, export_folder, lm_eval_commands, needs_of, run_name, server_of
@@ -25,10 +24,7 @@ from quantstudy.report.summary import csv_files, verdict_json
 from quantstudy.report.wording import MISSING, name_some, number
 from quantstudy.runs.records import VariantKey
 
-_CALIBRATION = "{0.samples} × {0.length} tokens of {0.source}"
-_MOST_PRESSING = 3
 _REQUEST_CHARACTERS = 500
-_MOST_SCHEMES = 12
 
 TEMPLATES = Environment(loader=PackageLoader("quantstudy.report"), autoescape=True, undefined=StrictUndefined)
 
@@ -83,21 +79,18 @@ def first_screen(results: Results) -> HTML:
     if not (lead := advice.lead):
         return HTML("")
     command = _commands(results, lead.pick.best) if lead.pick.best else None
-    facts = lead.facts | advice.coverage
+    facts = dict(lead.facts)
+    if untested := not_tested(results):
+        facts["Not tested"] = f"{'; '.join(untested)}."
     if pressing := [caution for caution in find_cautions(results) if isinstance(caution, Pressing)]:
-        facts["Caution"] = " ".join(pressing[:_MOST_PRESSING])
-    if len(pressing) > _MOST_PRESSING:
-        facts["Caution"] += f" {len(pressing) - _MOST_PRESSING} more are under “Cautions”."
+        facts["Caution"] = " ".join(pressing)
     return render("decision", lead, facts, command, gain_chart(results, lead.pick))
 
 
 def verdict(results: Results, decision: Decision | None = None) -> HTML:
     """Shows a card for each goal, by the run's decision or by another."""
     advice = Advice(results, decision)
-    meanings: dict[str, list[str]] = defaultdict(list)
-    for scheme in results.plan.ready_schemes:
-        meanings[describe_scheme(results, scheme.name)].append(scheme.name)
-    legend = {name_some(names): summary for summary, names in meanings.items()}
+    legend = {scheme.name: describe_scheme(results, scheme.name) for scheme in results.plan.ready_schemes}
     return render("verdict", advice.goals, advice.budget, advice.rejections, legend)
 
 
@@ -132,14 +125,8 @@ def lm_eval_notes(results: Results) -> HTML | None:
 
 
 def resource_notes(results: Results) -> HTML | None:
-    notes = []
-    if not any(block.joules for block in results.blocks):
-        notes.append(
-            "Energy is unavailable: this machine gave no counter to read (NVML, or RAPL, which often needs root)."
-        )
-    if not results.study.price_per_hour:
-        notes.append("For the cost of a million tokens, set `price_per_hour`.")
-    return render("note", " ".join(notes)) if notes and results.blocks else None
+    note = "Energy needs a counter to read (NVML, or RAPL, which often needs root), and cost needs `price_per_hour`."
+    return render("note", note) if results.blocks else None
 
 
 def cautions(results: Results) -> list[str]:
@@ -166,7 +153,7 @@ def provenance(results: Results) -> HTML:
             "what it is": describe_scheme(results, scheme.name),
             "load": scheme.weights.load,
             "from": f"{scheme.source.source} at {scheme.source.revision[:12]}",
-            "calibration": _CALIBRATION.format(scheme.calibration) if scheme.calibration else MISSING,
+            "calibration": describe_calibration(scheme) or MISSING,
         }
         for scheme in results.plan.schemes
     ]
@@ -183,7 +170,7 @@ class Example(NamedTuple):
     about: str
     request: str
     shared: str  # how both answers begin
-    endings: dict[str, tuple[str, str]]  # by scheme: the words at which it parts, and the rest
+    endings: dict[str, str]  # by scheme
 
 
 def worst_requests(
@@ -199,22 +186,14 @@ def worst_requests(
     ranked = items.assign(broke=items["score"] < items["reference_score"]).sort_values(["broke", "kl"], ascending=False)
     examples = {
         name: [_example(row, str(results.reference)) for row in rows.head(count).itertuples()]
-        for name, rows in list(ranked.groupby("scheme", sort=False))[:_MOST_SCHEMES]
+        for name, rows in ranked.groupby("scheme", sort=False)
     }
     return render("examples", examples, results.study.has_private_log) if examples else None
 
 
 def _example(row: Any, reference: str) -> Example:
     shared = os.path.commonprefix([row.answer, row.reference_answer])  # noqa: RUF071
-    shared = re.sub(r"[A-Za-z0-9]+\Z", "", shared)
-    answers = {reference: row.reference_answer, row.scheme: row.answer}
-    endings = {name: _parting(answer[len(shared) :]) for name, answer in answers.items()}
+    endings = {reference: row.reference_answer.removeprefix(shared), row.scheme: row.answer.removeprefix(shared)}
     about = ", ".join(filter(None, [f"{row.task}, {row.item}", row.slice, f"KL {number(row.kl)}"]))
     request = f"…{row.request[-_REQUEST_CHARACTERS:]}" if len(row.request) > _REQUEST_CHARACTERS else row.request
     return Example(about, request, shared, endings)
-
-
-def _parting(ending: str) -> tuple[str, str]:
-    first = re.match(r"\s*\S{0,12}", ending)
-    assert first
-    return first[0] or "(ends)", ending[first.end() :]

@@ -31,7 +31,7 @@ def describe_results(results: Results) -> str:
         table.to_string(index=False),
         "\n".join("\n    ".join([f"{each.goal}: {each.headline}.", *each.details]) for each in advice.goals),
         "\n    ".join([advice.budget, *advice.rejections]),
-        "\n".join(f"{label}: {text}" for label, text in advice.coverage.items()),
+        advice.untested,
         *worse_than_rounding(results),
     ]
     if results.study.from_serve and advice.lead and (best := advice.lead.pick.best):
@@ -52,7 +52,7 @@ def markdown_summary(results: Results) -> str:
         "\n".join(
             f"- **{each.goal}: {plain(each.headline)}.** {plain(' '.join(each.details))}" for each in advice.goals
         ),
-        "\n".join(map(plain, [advice.budget, *(f"{label}: {text}" for label, text in advice.coverage.items())])),
+        plain(f"{advice.budget} {advice.untested}"),
         markdown_table(overview_table(results)),
     ]
     return "\n\n".join(paragraphs) + "\n"
@@ -122,11 +122,6 @@ def csv_files(results: Results) -> dict[str, str]:
     return {"results.csv": _as_csv(results.figures), "variants.csv": _as_csv(variants)}
 
 
-def items_csv(results: Results) -> str:
-    """Returns the items without their texts, which may be private."""
-    return _as_csv(items_frame(results.scores, results.reference))
-
-
 def _as_csv(frame: pd.DataFrame) -> str:
     texts = {column: frame[column].map(_as_text) for column in frame.select_dtypes(exclude="number")}
     return frame.assign(**texts).to_csv(index=False, lineterminator="\n")
@@ -141,11 +136,8 @@ def write_data_files(results: Results) -> None:
     """Writes the figures and the verdict into the run, unless it is a published one."""
     if results.run.is_published:
         return
-    files = {
-        "items.csv": items_csv(results),
-        "summary.md": markdown_summary(results),
-        "verdict.json": verdict_json(results),
-    }
+    items = _as_csv(items_frame(results.scores, results.reference))  # without their texts, which may be private
+    files = {"items.csv": items, "summary.md": markdown_summary(results), "verdict.json": verdict_json(results)}
     for scheme in results.schemes if results.run.manifest.format == FORMAT else []:
         _gather_lm_eval_files(results, scheme)
     for name, text in (csv_files(results) | files | task_files(results)).items():

@@ -1,6 +1,5 @@
 """This module makes the report's tables, and the findings that head them. A table that has no data is empty."""
 
-import os
 from pathlib import Path
 
 import pandas as pd
@@ -10,21 +9,13 @@ from quantstudy.analysis.frames import Results
 from quantstudy.analysis.metrics import LATENCIES, METRICS, MODE_CHECK, PERCENTILES
 from quantstudy.config.workloads import Workload
 from quantstudy.errors import BadInputError, suggest
-from quantstudy.report.advice import Advice, describe_criterion
-from quantstudy.report.wording import MISSING, Cell, Table, estimated, exact, in_unit, number, side_by_side
-from quantstudy.runs.records import Continuation, TaskScore
+from quantstudy.report.advice import Advice
+from quantstudy.report.wording import MISSING, Table, estimated, exact, in_unit, number, side_by_side
+from quantstudy.runs.records import TaskScore
 from quantstudy.units import format_bytes
 
 _TOP_OPERATORS = 4
-_MOST_PARTINGS = 12
-_SHOWN_TOKENS = 8
 _THROUGHPUTS = ["request_throughput", "total_token_throughput", "output_throughput"]
-_TIMING_ENDS = {
-    "precision": "reached its precision",
-    "time": "ran out of time",
-    "rounds": "ended after the rounds that were asked for",
-    "decided": "left no rival in question",
-}
 
 Columns = dict[str, pd.Series]
 
@@ -147,10 +138,10 @@ def cause_finding(results: Results) -> str:
     rows = results.figures[results.figures["metric"] == "bandwidth_utilization"]
     if rows.empty:
         return "Each variant's speed comes from its kernel"
-    low = in_unit(rows["value"].min(), "share")
-    high = in_unit(rows["value"].max(), "share")
-    span = low if low == high else f"{low} to {high}"
-    return f"Decoding uses {span} of the memory's {number((results.memory_bandwidth or 0) / 1e9)} GB/s"
+    share = in_unit(rows["value"].max(), "share")
+    return (
+        f"Decoding uses up to {share} of the memory's bandwidth, {number((results.memory_bandwidth or 0) / 1e9)} GB/s"
+    )
 
 
 def explanations_table(results: Results) -> pd.DataFrame:
@@ -175,13 +166,8 @@ def operators_table(results: Results) -> pd.DataFrame:
 
 def problems_table(results: Results) -> pd.DataFrame:
     rows = results.variants[results.variants["status"].isin(["skipped", "failed", "dropped"])]
-    reasons = [
-        reason.removesuffix(remedy).strip() for reason, remedy in zip(rows["reason"], rows["remedy"], strict=True)
-    ]
-    columns = ["scheme", "mode", "status", "reason", "remedy"]
-    if any(rows["log"]):
-        columns.append("log")
-    return rows.assign(reason=reasons)[columns]
+    reasons = [row.reason.removesuffix(row.remedy).strip() for row in rows.itertuples()]
+    return rows.assign(reason=reasons)[["scheme", "mode", "status", "reason", "remedy", "log"]]
 
 
 def problems_finding(results: Results) -> str:
@@ -198,10 +184,7 @@ def speed_tables(results: Results) -> dict[str, pd.DataFrame]:
         metrics += [*ratios, *_THROUGHPUTS] if workload.rate else ["latency_speedup", *_THROUGHPUTS, *ratios]
         metrics += ["prefix_hit_rate", "slo_attainment", "request_goodput", "offered_rate", "max_request_rate"]
         metrics += ["energy_per_output_token"]
-        timings = [timing for timing in results.evidence.timings if timing.workload == workload.name]
-        ended = " or ".join(dict.fromkeys(_TIMING_ENDS[timing.stopped_by] for timing in timings))
-        caption = f"{workload.name}: {workload.describe()}; timing {ended}"
-        tables[caption] = _by_variant(results, _timed(results, workload, metrics))
+        tables[f"{workload.name}: {workload.describe()}"] = _by_variant(results, _timed(results, workload, metrics))
     return tables
 
 
@@ -242,24 +225,13 @@ def table_of(runs: dict[str, Results], kind: str) -> Table:
 
 
 def budget_table(results: Results) -> pd.DataFrame:
+    """Lists each scheme's grade with its reason, and what to do next."""
     advice = Advice(results)
-    rows = []
-    for scheme, judgement in results.decision.judgements.items():
-        deciding = judgement.deciding
-        rows.append(
-            {
-                "scheme": scheme,
-                "accuracy": _name_grade(judgement.grade),
-                "budget": judgement.status,
-                "closeness": judgement.closeness or MISSING,
-                "because of": describe_criterion(deciding).replace("`", "") if deciding else MISSING,
-                "worst slice": advice.worst_slice(scheme).replace("`", "") or MISSING,
-                "on items": Cell(f"{deciding.items:,}", deciding.items) if deciding else MISSING,
-                "what next": advice.next_step(scheme).replace("`", "") or MISSING,
-            }
-        )
-    empty = [name for name in ("closeness", "worst slice") if {row[name] for row in rows} == {MISSING}]
-    return pd.DataFrame(rows).drop(columns=empty)
+    rows = [
+        (name, advice.accuracy(name), advice.worst_slice(name), advice.next_step(name)) for name in advice.judgements
+    ]
+    table = pd.DataFrame(rows, columns=["scheme", "accuracy", "worst slice", "what next"])
+    return table.map(lambda text: text.replace("`", "") or MISSING)
 
 
 def behaviour_tables(results: Results) -> dict[str, pd.DataFrame]:
@@ -304,27 +276,12 @@ def _score_table(results: Results, task: TaskScore) -> pd.DataFrame:
 
 
 def partings_table(results: Results) -> pd.DataFrame:
-    """Lists, for each scheme, the prompt at which its greedy answer first leaves the reference's."""
-    answers: dict[str, list[Continuation]] = {}
-    for key in results.candidates:
-        if check := results.check(key):
-            answers.setdefault(key.scheme, check.continuations)
-    theirs = answers.pop(results.reference or "", [])
-    if not theirs:
-        return pd.DataFrame()
-    rows = []
-    for scheme, ours in list(answers.items())[:_MOST_PARTINGS]:
-        pairs = [[one.tokens, other.tokens] for one, other in zip(ours, theirs, strict=True)]
-        shared = [len(os.path.commonprefix(pair)) for pair in pairs]  # noqa: RUF071
-        differing = [index for index, count in enumerate(shared) if count < len(theirs[index].tokens)]
-        row = {"scheme": scheme, "answers that differ": f"{len(differing)} of {len(theirs)}"}
-        if differing:
-            index = min(differing, key=shared.__getitem__)
-            count = shared[index]
-            row |= {
-                "both say": theirs[index].prompt + "".join(theirs[index].tokens[:count]),
-                f"then {results.reference}": "".join(theirs[index].tokens[count:][:_SHOWN_TOKENS]),
-                "then the scheme": "".join(ours[index].tokens[count:][:_SHOWN_TOKENS]),
-            }
-        rows.append({name: text.replace("\n", "↵") for name, text in row.items()})
-    return pd.DataFrame(rows).fillna(MISSING)
+    """Counts, for each variant, the prompts of its check whose greedy answer is not the reference's."""
+    answers = {key: check.continuations for key in results.candidates if (check := results.check(key))}
+    theirs = next((answers[key] for key in answers if key.scheme == results.reference), [])
+    rows = [
+        (*key, f"{sum(one.tokens != other.tokens for one, other in zip(ours, theirs, strict=True))} of {len(ours)}")
+        for key, ours in answers.items()
+        if theirs and ours and key.scheme != results.reference
+    ]
+    return pd.DataFrame(rows, columns=["scheme", "mode", "answers that differ"])
