@@ -63,7 +63,7 @@ def test_a_request_is_timed_whole_and_its_answer_is_as_long_as_it_was(planned, r
     assert sent.output_tokens[0] == 77
 
 
-@pytest.mark.parametrize("limit", [{}, {"max_tokens": 20}])
+@pytest.mark.parametrize("limit", [{}, {"max_tokens": 20}, {"max_tokens": 4000}])
 def test_every_variant_writes_as_many_tokens_where_the_log_has_no_answers(planned, limit):
     stopping = {"stop": ["."], "ignore_eos": False, "stop_token_ids": [2]}
     plan = planned([{"prompt": f"Case {number}"} | stopping | limit for number in range(5)])
@@ -72,7 +72,7 @@ def test_every_variant_writes_as_many_tokens_where_the_log_has_no_answers(planne
     with serve(script) as endpoint:
         BlockTimer(Traffic(plan, plan.model), 1).time_block(as_server(endpoint), load, 0)
     sent = {(body["ignore_eos"], body["max_tokens"]) for body in script.requests}
-    assert sent - {(True, 2)} == {(True, limit.get("max_tokens", load.mean_output_tokens))}  # 2 fills the cache
+    assert sent - {(True, 2)} == {(True, min(200, limit.get("max_tokens", 200)))}  # 2 fills the cache
     assert not any(body.keys() & {"stop", "stop_token_ids"} for body in script.requests)
 
 

@@ -174,3 +174,15 @@ def test_a_busy_server_that_makes_no_token_has_stalled_once_it_is_far_behind_its
             live_server.watching(as_server(owing, server.pid, tmp_path / "log"), 0.01),
         ):
             server.wait()
+
+
+def test_a_busy_server_that_has_no_pace_yet_is_not_waited_for_without_end(tmp_path, monkeypatch):
+    for name, value in {"LOOK_SECONDS": 0.05, "_IDLE_CORES": 0, "_LOOKS_WITHOUT_A_PACE": 4, "log_stacks": id}.items():
+        monkeypatch.setattr(live_server, name, value)
+    owing = SimpleNamespace(call=lambda *_, **__: "1", counters=lambda *_, **__: [7])
+    with (
+        subprocess.Popen(["sleep", "30"], start_new_session=True) as server,
+        pytest.raises(ServerError, match="and was busy"),
+        live_server.watching(as_server(owing, server.pid, tmp_path / "log")),
+    ):
+        server.wait()

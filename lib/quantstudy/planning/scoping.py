@@ -197,7 +197,7 @@ def own_prompts(entry: WorkloadEntry | Workload, scope: Scope) -> list[Prompt]:
 
 
 def _own_answers(prompts: list[Prompt], is_log: bool, context: int | None) -> dict[str, Any]:
-    """Takes the lengths of answers from a file. A log's are never cut. If it has none, the model ends them."""
+    """Takes the lengths of answers from a file. A log's are never cut. Where it has none, a usual length stands in."""
     # No answer has more tokens than characters, or hardly.
     longest = max(prompt.answer_tokens or len(prompt.answer or "") or prompt.max_tokens or 0 for prompt in prompts)
     if not (longest or is_log):
@@ -207,8 +207,10 @@ def _own_answers(prompts: list[Prompt], is_log: bool, context: int | None) -> di
     if not (is_log and all(told)):
         most = max(most, min(longest or _LONGEST_OWN_ANSWER, _LONGEST_OWN_ANSWER))
     most = max(2, int(min(most, (context or math.inf) / 2)))
-    unlogged = _USUAL_ANSWER if is_log else 0
-    lengths = [length or prompt.max_tokens or unlogged for length, prompt in zip(told, prompts, strict=True)]
+    limits = [prompt.max_tokens or 0 for prompt in prompts]
+    if is_log:  # a client's limit is no guide to how long its answers are
+        limits = [min(limit or _USUAL_ANSWER, _USUAL_ANSWER) for limit in limits]
+    lengths = [length or limit for length, limit in zip(told, limits, strict=True)]
     usual = statistics.mean(min(length, most) for length in lengths if length)
     return {"output_tokens": [most], "own_output_lengths": True, "usual_output_tokens": usual}
 

@@ -179,7 +179,6 @@ class Block(VariantRecord):
     ttft_ms: list[float]
     e2el_ms: list[float]
     client_cpu_share: float
-    most_in_flight: int = 1
     preemptions: int
     joules: float | None = None
     other_cpu_seconds: float = 0

@@ -27,6 +27,7 @@ LOOK_SECONDS = 10  # most blocks are over before the first look
 _FROZEN_LOOKS = 3
 _FEWEST_BUSY_LOOKS = 9
 _TIMES_THE_PACE = 5
+_LOOKS_WITHOUT_A_PACE = 360  # an hour, since a long prompt on a CPU makes no token for minutes
 _IDLE_CORES = 0.15  # a server that waits still polls
 
 
@@ -174,7 +175,7 @@ def log_stacks(pid: int) -> None:
 def watching(server: Server, usual_seconds: float = 0) -> Iterator[None]:
     """Ends the server if it stalls within the block, and raises ServerError.
 
-    `usual_seconds` is how long such a block has taken before. Without it, only a server that is frozen has stalled.
+    `usual_seconds` is how long such a block has taken before. Without it, a server that is busy gets an hour.
     """
     watch = _Watch(server, usual_seconds)
     watch.start()
@@ -198,7 +199,8 @@ class _Watch(threading.Thread):
         self.is_over = threading.Event()
         self.stall: str | None = None
         self._server = server
-        self._usual_looks = usual_seconds / LOOK_SECONDS
+        at_its_pace = max(_FEWEST_BUSY_LOOKS, _TIMES_THE_PACE * usual_seconds / LOOK_SECONDS)
+        self._most_silent_looks = at_its_pace if usual_seconds else _LOOKS_WITHOUT_A_PACE
         self._tokens: float | None = None
         self._cpu_seconds = 0.0
 
@@ -209,7 +211,7 @@ class _Watch(threading.Thread):
             is_frozen = self._is_frozen()
             silent = silent + 1 if self._is_silent() else 0
             frozen = frozen + 1 if silent and is_frozen else 0
-            is_late = self._usual_looks and silent >= max(_FEWEST_BUSY_LOOKS, _TIMES_THE_PACE * self._usual_looks)
+            is_late = silent >= self._most_silent_looks
             if (frozen >= _FROZEN_LOOKS or is_late) and not self.is_over.is_set():
                 state = "did no work" if is_frozen else "was busy"
                 self._end(f"it made no token for over {silent * LOOK_SECONDS:g} s, and {state}")

@@ -2,6 +2,7 @@
 
 Between a request's first token and its end it sleeps, so that one core keeps up with a fast GPU: the socket wakes it
 only for a large batch, or when the server closes it. For that, each request has a connection of its own.
+It waits without a limit, since `serving.server.watching` ends a server that stalls.
 """
 
 import asyncio
@@ -22,7 +23,6 @@ import uvloop
 
 from quantstudy.serving.server import Endpoint, RefusedError, ServerError, route_for
 
-_SILENCE_SECONDS = 900  # long enough for a long prompt that waits its turn on a CPU
 _ANSWER_BYTES = 2**27  # more than any answer, so that reading is never paused
 _BATCH_BYTES = 2**15
 _EVENT = b"data: {"
@@ -38,7 +38,6 @@ class RequestTimes:
     ttft_ms: list[float]
     e2el_ms: list[float]
     client_cpu_share: float
-    most_in_flight: int
     input_lengths: list[int]  # as the server counted
     output_lengths: list[int]
     unserved: list[int]  # the places of the requests that were refused or failed. They have no times
@@ -104,9 +103,6 @@ class _Sender:
         self.served: dict[int, _Served] = {}  # by the request's place
         self.refusal = ""  # the latest
         self.late = [0.0]
-        self.last_answered = time.perf_counter()
-        self.in_flight = 0
-        self.most_in_flight = 0
 
     async def time(self, concurrency: int, schedule: list[float] | None) -> RequestTimes:
         places = asyncio.Semaphore(concurrency)
@@ -137,7 +133,6 @@ class _Sender:
             ttft_ms=[answer.ttft_ms for answer in served.values()],
             e2el_ms=[answer.e2el_ms for answer in served.values()],
             client_cpu_share=cpu_seconds / seconds,
-            most_in_flight=self.most_in_flight,
             input_lengths=[answer.input_tokens for answer in served.values()],
             output_lengths=[answer.output_tokens for answer in served.values()],
             unserved=[index for index in range(len(self.requests)) if index not in served],
@@ -148,8 +143,6 @@ class _Sender:
     async def _send(self, session: aiohttp.ClientSession, index: int, due: float | None) -> None:
         began = due or time.perf_counter()
         self.late.append(time.perf_counter() - began)
-        self.in_flight += 1
-        self.most_in_flight = max(self.most_in_flight, self.in_flight)
         try:
             self.served[index] = await self._stream(session, index, began)
         except ServerError as error:
@@ -160,33 +153,24 @@ class _Sender:
         except (aiohttp.ClientError, OSError) as error:
             if not self.may_fail:
                 raise ServerError(f"a request broke off: {error!r}") from None
-        self.in_flight -= 1
-
-    async def _first_event(self, stream: aiohttp.StreamReader) -> bytes:
-        """Reads up to the first token. A request may wait its turn for as long as the server answers others."""
-        head = b""
-        while _EVENT not in head and not stream.at_eof():
-            try:
-                async with asyncio.timeout(_SILENCE_SECONDS):
-                    head += await stream.readany()
-            except TimeoutError:
-                if time.perf_counter() - self.last_answered >= _SILENCE_SECONDS:
-                    raise
-        return head
 
     async def _stream(self, session: aiohttp.ClientSession, index: int, began: float) -> _Served:
         """Sends one request, and times its first and its last token. vLLM sends the last with the end of the stream."""
-        async with asyncio.timeout(_SILENCE_SECONDS):
-            response = await session.post(route_for(self.requests[index]), data=self.encoded[index])
-        async with response:
+        async with session.post(route_for(self.requests[index]), data=self.encoded[index]) as response:
             if response.status != 200:
                 text = await response.text()
                 raise RefusedError(f"a request was answered with HTTP {response.status}: {text[:500]}")
-            head = await self._first_event(response.content)
-            first = self.last_answered = time.perf_counter()
-            await _wait_for_end(response)
+            stream = response.content
+            head = b""
+            while _EVENT not in head and not stream.at_eof():
+                head += await stream.readany()
+            first = time.perf_counter()
+            _wake_only_for_batches(response)
+            if error := stream.exception():  # one that came before the wait would never wake it
+                raise error
+            await stream.wait_eof()
             last = time.perf_counter()
-            counted = _counted_tokens(head + response.content.read_nowait(), self.requests[index])
+            counted = _counted_tokens(head + stream.read_nowait(), self.requests[index])
         return _Served((first - began) * 1000, (last - began) * 1000, *counted)
 
 
@@ -209,27 +193,8 @@ def _counted_tokens(answer: bytes, request: dict[str, Any]) -> tuple[int, int]:
     return counted
 
 
-async def _wait_for_end(response: aiohttp.ClientResponse) -> None:
-    """Sleeps until the stream ends, and raises TimeoutError if the server falls silent."""
-    stream = response.content
-    was_batching = True
-    _wake_at(response, _BATCH_BYTES)
-    while not stream.is_eof():
-        if error := stream.exception():  # one that came before the wait would never wake it
-            raise error
-        received = stream.total_bytes
-        try:
-            async with asyncio.timeout(_SILENCE_SECONDS):
-                await stream.wait_eof()
-        except TimeoutError:
-            if stream.total_bytes == received and not was_batching:
-                raise
-            _wake_at(response, 1)  # a slow server may not have filled a batch
-            was_batching = False
-
-
-def _wake_at(response: aiohttp.ClientResponse, size: int) -> None:
-    """Tells the socket to wake the client only once this many bytes have come."""
+def _wake_only_for_batches(response: aiohttp.ClientResponse) -> None:
+    """Tells the socket to wake the client only once many bytes have come, or the server has closed it."""
     if response.connection and (transport := response.connection.transport):
         with contextlib.suppress(OSError):  # closed already
-            transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, size)
+            transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, _BATCH_BYTES)
