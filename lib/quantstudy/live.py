@@ -135,7 +135,7 @@ def plan_of_server(
     """By default it has room for any one item of a task, or for several requests of a usual length."""
     machine = machine or detect_machine()
     given = check_study(parameters)
-    libraries = LibraryChecks(Scope(study=given, folder=given.run_folder), machine)
+    libraries = LibraryChecks(Scope(study=given, machine=machine, folder=given.run_folder))
     context = libraries.shape_of(find_files(given.model, given.revision)).max_context or 10**9
     loads = {"room": (max_tokens or _USUAL_TOKENS, concurrency), "longest": (max_tokens or _TASK_TOKENS, 1)}
     workloads = [

@@ -18,7 +18,7 @@ from quantstudy.paths import READY_STUDIES
 from quantstudy.planning import compatibility
 from quantstudy.planning.describing import describe_plan
 from quantstudy.planning.planner import make_plan
-from quantstudy.planning.work import study_requirements
+from quantstudy.planning.work import checkpoint_bytes, peak_memory_bytes, server_starts
 from quantstudy.processes import inspector
 from quantstudy.schemes import llm_compressor, recipes, torchao
 from quantstudy.schemes.catalogue import CATALOGUE, MAIN_SCHEMES
@@ -158,7 +158,7 @@ def test_only_eager_has_flags_for_its_mode_and_the_baseline_runs_first_and_last(
     assert_skipped(variant(plan, "bnb-int8", "graphs"), "serves it as `eager`", "`modes: [eager]`")
     order = [key.scheme for group in plan.groups for key in group.variants]
     assert order == ["baseline"] * 3 + ["int4wo"] * 3 + ["bnb-int8"] + ["baseline"] * 3
-    assert study_requirements(plan).server_starts == len(plan.groups) == 10
+    assert server_starts(plan) == len(plan.groups) == 10
 
 
 def test_each_entry_can_have_its_own_gpus_and_settings(model):
@@ -225,7 +225,7 @@ def test_a_missing_library_skips_with_its_install_command(model, monkeypatch):
 def test_less_memory_makes_smaller_groups_and_loses_nothing(model, gigabytes, sizes):
     plan = plan_for(model(configs.SMOL_135M), cpu(gigabytes), schemes=["int8wo", "int4wo", "bnb-nf4", "int8dq"])
     assert {key for group in plan.groups for key in group.variants} == {planned.key for planned in plan.variants}
-    assert study_requirements(plan).memory_bytes <= gigabytes * 1e9
+    assert peak_memory_bytes(plan) <= gigabytes * 1e9
     assert [len(group.variants) for group in plan.groups] == sizes
 
 
@@ -696,7 +696,7 @@ def test_a_quantized_server_and_its_deployment_find_the_libraries_that_humming_b
 
 def test_a_search_is_planned_room_for_all_its_checkpoints(model):
     plan = plan_for(model(configs.LLAMA_8B), "H100", schemes="auto")
-    assert study_requirements(plan).checkpoint_bytes > 48e9
+    assert checkpoint_bytes(plan) > 48e9
 
 
 def test_without_vllm_a_plan_is_refused(model, monkeypatch):

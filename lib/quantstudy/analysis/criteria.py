@@ -31,8 +31,7 @@ class Criterion(NamedTuple):
 
 def against(task: TaskScore, measure: str, interval: Interval, limit: float, good_side: int = -1) -> Criterion:
     items = len(task.items)
-    size = known_size(task.task)
-    available = task.available or (size.items if size else None)
+    available = task.available or known_size(task.task)
     margin, *ends = (good_side * (point - limit) for point in interval)
     if all(end >= 0 for end in ends):
         return Criterion(task.task, measure, interval, "within", items, None, available)

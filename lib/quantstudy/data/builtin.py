@@ -15,7 +15,7 @@ import sysconfig
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any, NamedTuple
+from typing import Any
 
 from quantstudy.config.tasks import LAST_WORD, PERPLEXITY
 from quantstudy.data.documents import plain_text
@@ -203,29 +203,24 @@ def _ledgers(generator: random.Random) -> Iterator[tuple[str, Prompt]]:
         yield "long context", _chat("\n".join([*lines, "", question]))
 
 
-class TaskSize(NamedTuple):
-    items: int
-    is_perplexity: bool = False
-
-
 # The splits that lm-eval scores, for a plan that has not loaded them.
 _STANDARD = {
-    "arc_challenge": TaskSize(1172),
-    "arc_easy": TaskSize(2376),
-    "gsm8k": TaskSize(1319),
-    "hellaswag": TaskSize(10_042),
-    "ifeval": TaskSize(541),
-    "lambada_openai": TaskSize(5153),
-    "mmlu": TaskSize(14_042),
-    "piqa": TaskSize(1838),
-    "wikitext": TaskSize(62, is_perplexity=True),
-    "winogrande": TaskSize(1267),
+    "arc_challenge": 1172,
+    "arc_easy": 2376,
+    "gsm8k": 1319,
+    "hellaswag": 10_042,
+    "ifeval": 541,
+    "lambada_openai": 5153,
+    "mmlu": 14_042,
+    "piqa": 1838,
+    "wikitext": 62,
+    "winogrande": 1267,
 }
 
 
-def known_size(task: str) -> TaskSize | None:
+def known_size(task: str) -> int | None:
     if task == PERPLEXITY:
-        return TaskSize(len(perplexity_paragraphs()), is_perplexity=True)
+        return len(perplexity_paragraphs())
     if task == LAST_WORD:
-        return TaskSize(len(last_word_items()))
+        return len(last_word_items())
     return _STANDARD.get(task.lower())

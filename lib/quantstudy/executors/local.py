@@ -107,7 +107,7 @@ class Executor:
         if plan.machine.gpus:
             return 0
         serving = sum(memory.cpu_server_bytes(plan.scheme(key.scheme), key.mode, plan) for key in servers)
-        spare = memory.usable_bytes(plan, plan.machine) - serving
+        spare = memory.usable_bytes(plan) - serving
         largest = max([_NOTEBOOK_BYTES, *map(memory.quantizer_bytes, schemes)])
         return spare // largest
 

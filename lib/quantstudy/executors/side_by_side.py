@@ -207,7 +207,7 @@ class LocalWorkers:
         devices = sum(each.devices for each in jobs)
         schemes = {name for each in jobs for name in each.schemes}
         needed = devices * _SERVING_BYTES + sum(memory.quantizer_bytes(plan.scheme(name)) for name in schemes)
-        has_memory = needed <= memory.usable_bytes(plan, plan.machine)
+        has_memory = needed <= memory.usable_bytes(plan)
         return not self._running or (devices <= plan.machine.places and has_memory)
 
     def start(self, job: Job, spec: JobSpec) -> None:

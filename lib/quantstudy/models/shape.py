@@ -191,7 +191,6 @@ class Footprint(BaseModel):
     parameters: int  # on the device
     block_bytes: int
     groups: list[CacheGroup]
-    kv_layers: int
     kv_bytes_per_token: int  # of the layers that attend to the whole context
     kv_cache_dtype: str
     memory_share: float = 0.9  # of a GPU, that the server may fill. Runs that do not store it passed this value

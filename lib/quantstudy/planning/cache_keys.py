@@ -12,7 +12,6 @@ from quantstudy.data import lm_eval_tasks as item_digests
 from quantstudy.data.log import log_of
 from quantstudy.data.traces import trace_of
 from quantstudy.files import digest
-from quantstudy.hardware import Machine
 from quantstudy.models.thinking import uses_chat_template
 from quantstudy.planning.memory import BUILTIN_CONTEXT, busiest_load, caches_prefixes
 from quantstudy.runs.plan import CacheKeys
@@ -35,8 +34,9 @@ def shaping_variables() -> dict[str, str]:
     }
 
 
-def make_cache_keys(scope: Scope, machine: Machine, schemes: list[Scheme], reference: str, context: int) -> CacheKeys:
+def make_cache_keys(scope: Scope, schemes: list[Scheme], reference: str, context: int) -> CacheKeys:
     """Leaves out what only adds evidence, such as `limit` and `rounds`, and limits that are sized never to bind."""
+    machine = scope.machine
     about = provenance()
     setting = [
         METHOD,

@@ -10,9 +10,8 @@ from quantstudy.data.documents import read_entries, read_prompts
 from quantstudy.data.log import log_of
 from quantstudy.data.traces import mean_rate, trace_of
 from quantstudy.files import user_path
-from quantstudy.planning import memory
+from quantstudy.planning import memory, work
 from quantstudy.planning.scoping import own_prompts, prompt_tokens
-from quantstudy.planning.work import forecast_seconds, study_requirements
 from quantstudy.runs.plan import Plan, Variant
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.schemes.search import MOST_TRIALS
@@ -25,7 +24,7 @@ def plan_as_json(plan: Plan) -> str:
     for shown, variant in zip(parts["variants"], plan.variants, strict=True):
         env, command = variant.command if variant.server else ({}, [])
         shown |= {"command": command, "env": env}
-    parts |= {"files": describe_files(plan), "forecast_seconds": forecast_seconds(plan)}
+    parts |= {"files": describe_files(plan), "forecast_seconds": work.forecast_seconds(plan)}
     parts |= {"not_tested": plan.untested_phrases, "study": plan.study.model_dump(mode="json")}
     return json.dumps(parts, indent=1)
 
@@ -136,29 +135,29 @@ def describe_work_left(plan: Plan, whole: Plan) -> str:
     is_all_left = [group.variants for group in plan.groups] == [group.variants for group in whole.groups]
     if is_all_left and plan.groups[0].number == 1:
         return "A new run."
-    starts = format_count(study_requirements(plan).server_starts, "server start")
+    starts = format_count(work.server_starts(plan), "server start")
     return f"Carrying on from what the run holds, with {starts} left."
 
 
 def _describe_needs(plan: Plan) -> list[str]:
-    needs = study_requirements(plan)
-    downloads = [f"{source} (about {format_bytes(size)})" for source, size in needs.download_bytes.items()]
-    disk = needs.checkpoint_bytes + sum(needs.download_bytes.values())
-    starts = format_count(needs.server_starts, "server start")
+    sizes = work.download_bytes(plan)
+    downloads = [f"{source} (about {format_bytes(size)})" for source, size in sizes.items()]
+    disk = work.checkpoint_bytes(plan) + sum(sizes.values())
+    starts = format_count(work.server_starts(plan), "server start")
     groups = format_count(len(plan.groups), "group")
     manner = "taking turns" if any(len(group.variants) > 1 for group in plan.groups) else "one server at a time"
     if plan.machine.places > 1:
         manner = f"side by side on up to {plan.machine.places} {'free GPUs' if plan.machine.gpus else 'nodes'}"
     return [
         f"Download: {'; '.join(downloads) or 'no weights'}",
-        f"Needs:    about {format_bytes(disk)} more disk and {format_bytes(needs.memory_bytes)} of RAM",
+        f"Needs:    about {format_bytes(disk)} more disk and {format_bytes(work.peak_memory_bytes(plan))} of RAM",
         f"Work:     {starts} in {groups}, {manner}",
         f"Forecast: {_describe_forecast(plan)}",
     ]
 
 
 def _describe_forecast(plan: Plan) -> str:
-    hours = forecast_seconds(plan) / 3600
+    hours = work.forecast_seconds(plan) / 3600
     text = f"roughly {max(1, round(60 * hours))} min" if hours < 2 else f"roughly {hours:.0f} hours"
     if price := plan.study.price_per_hour:
         text += f", costing {hours * price * max(1, len(plan.machine.gpus)):,.2f}"

@@ -13,7 +13,7 @@ from quantstudy.data.lm_eval_tasks import matching_tasks
 from quantstudy.diagnosis import find_cause
 from quantstudy.errors import BadInputError, Mistakes, at_place
 from quantstudy.files import fingerprint, user_path
-from quantstudy.hardware import Gpu, Machine
+from quantstudy.hardware import Gpu
 from quantstudy.models.checkpoint import Checkpoint, ModelFiles, download, find_files
 from quantstudy.models.shape import Footprint, Shape
 from quantstudy.planning.servers import describe_server
@@ -36,10 +36,10 @@ class ServerFacts(NamedTuple):
 class LibraryChecks:
     """Puts one study to the libraries, and keeps a list of the checks that they could not make."""
 
-    def __init__(self, scope: Scope, machine: Machine) -> None:
+    def __init__(self, scope: Scope) -> None:
         self._study = scope.study
-        self._machine = machine
-        self._any_gpu = [CAPABLE_GPU] if machine.gpus else []
+        self._machine = scope.machine
+        self._any_gpu = [CAPABLE_GPU] if scope.machine.gpus else []
         self._files: dict[Path, Answer] = {}
         self._unchecked: dict[str, str] = {}  # what, and why
         self.model: Checkpoint | None = None  # the study's, once it is found

@@ -67,9 +67,9 @@ def busiest_load(scope: Scope) -> int:
     return max((workload.concurrency for workload in scope.workloads), default=1)
 
 
-def search_concurrency(scope: Scope, machine: Machine | None) -> int:
+def search_concurrency(scope: Scope) -> int:
     """The most requests with which a search fills a server. On a GPU it is all that vLLM would run."""
-    return max(default_max_num_seqs(machine) if machine and machine.gpus else _CPU_CONCURRENCY, busiest_load(scope))
+    return max(default_max_num_seqs(scope.machine) if scope.machine.gpus else _CPU_CONCURRENCY, busiest_load(scope))
 
 
 def weight_bytes(scheme: Scheme) -> int:
@@ -125,7 +125,7 @@ def cpu_cache_bytes(scheme: Scheme, scope: Scope) -> int:
     length = server_length(scheme, scope)
     loads = [workload.concurrency * held.request_bytes(workload.tokens_in_flight) for workload in scope.workloads]
     for workload in searched_workloads(scope.workloads):
-        loads.append(search_concurrency(scope, None) * held.request_bytes(workload.tokens_in_flight))
+        loads.append(search_concurrency(scope) * held.request_bytes(workload.tokens_in_flight))
     for workload in scope.workloads:
         if workload.uses_prefix_cache:  # so that no prefix is evicted before its next use
             loads.append(2 * (workload.prefixes + workload.concurrency) * held.request_bytes(workload.tokens_in_flight))
@@ -176,9 +176,9 @@ def sensitivity_bytes(scheme: Scheme, machine: Machine) -> tuple[int, int]:
     return (model, working) if machine.gpus else (model + working, 0)
 
 
-def usable_bytes(scope: Scope, machine: Machine) -> int:
+def usable_bytes(scope: Scope) -> int:
     """The main memory that is left for servers and quantizing."""
-    return int(min(machine.free_memory_bytes, (scope.study.memory_gb or math.inf) * GB)) - STUDY_BYTES
+    return int(min(scope.machine.free_memory_bytes, (scope.study.memory_gb or math.inf) * GB)) - STUDY_BYTES
 
 
 def gpu_bytes(scheme: Scheme, machine: Machine) -> int:

@@ -55,7 +55,7 @@ def make_plan(study: Study, machine: Machine | None = None) -> Plan:
     if study.tasks and not machine.assumed and not find_spec("lm_eval"):
         raise BadInputError("Tasks need lm-eval. Install quantstudy with its extra, `[measure]`, or set `tasks: []`.")
     scope = Scope(study=study, machine=machine, folder=study.run_folder)
-    libraries = LibraryChecks(scope, machine)
+    libraries = LibraryChecks(scope)
     entries = _read_inputs(scope, libraries)
     schemes = resolve_schemes(entries, scope, libraries.shape_of)
     require_sound(schemes[0].source, libraries)
@@ -97,7 +97,7 @@ def make_plan(study: Study, machine: Machine | None = None) -> Plan:
         **dict(scope),
         schemes=schemes,
         variants=variants,
-        cache_keys=make_cache_keys(scope, machine, schemes, reference.name, context_length),
+        cache_keys=make_cache_keys(scope, schemes, reference.name, context_length),
         reference=reference.name if can_compare else None,
         context_length=context_length,
         notes=notes,
@@ -208,7 +208,7 @@ def _formats_for(scheme: Scheme, scope: Scope, libraries: LibraryChecks) -> Iter
 def with_searches_found(plan: Plan, found: dict[str, Search]) -> Plan:
     """The plan once these `auto` schemes have their recipes. Only their own variants are checked again."""
     plan = plan.model_copy(deep=True)
-    libraries = LibraryChecks(plan, plan.machine)
+    libraries = LibraryChecks(plan)
     libraries.model = plan.model
     for place, scheme in enumerate(plan.schemes):
         search = found.get(str(plan.reference) if scheme.is_control else scheme.name)
@@ -234,7 +234,7 @@ def with_keys_renewed(plan: Plan) -> Plan:
         if weights.calibration:
             weights.calibration_revision = calibration_revision(weights.calibration)
     reference = plan.reference or _find_reference(plan.study, plan.schemes).name
-    plan.cache_keys = make_cache_keys(plan, plan.machine, plan.schemes, reference, plan.context_length)
+    plan.cache_keys = make_cache_keys(plan, plan.schemes, reference, plan.context_length)
     return with_groups(with_servers_described(plan), run=None)
 
 

@@ -101,7 +101,7 @@ class _Scheduler:
             return one_at_a_time(keys, plan.reference or "", ends_with_reference)
         servers = {key: memory.cpu_server_bytes(plan.scheme(key.scheme), key.mode, plan) for key in keys}
         quantizers = {key.scheme: memory.quantizer_bytes(plan.scheme(key.scheme)) for key in keys}
-        return taking_turns(servers, quantizers, plan.reference or "", memory.usable_bytes(plan, plan.machine))
+        return taking_turns(servers, quantizers, plan.reference or "", memory.usable_bytes(plan))
 
     def _with_timings(self, bundle: list[Members], untimed: Untimed) -> Iterator[Group]:
         """Says who is timed at what in each group. Anchors, which are in every one, are timed beside each newcomer."""

@@ -78,38 +78,27 @@ def _measured_for(plan: Plan, schemes: list[str]) -> set[str]:
     return others or set(schemes)
 
 
-@dataclass(frozen=True)
-class Requirements:
-    """Estimates for the work that a plan has left."""
-
-    download_bytes: dict[str, int]
-    checkpoint_bytes: int
-    memory_bytes: int
-    server_starts: int
-
-
 def checkpoints_of(plan: Plan) -> list[Checkpoint]:
     """The models and given checkpoints that the plan's ready schemes read, each once."""
     by_folder = {scheme.source.folder: scheme.source for scheme in plan.ready_schemes}
     return list(by_folder.values())
 
 
-def study_requirements(plan: Plan) -> Requirements:
-    to_quantize = [scheme for scheme in plan.ready_schemes if scheme.needs_quantizing]
-    checkpoint_bytes = {scheme.folder: memory.weight_bytes(scheme) for scheme in to_quantize}
+def server_starts(plan: Plan) -> int:
+    return sum(len(group.variants) - len(plan.staying_up(group)) for group in plan.groups)
+
+
+def checkpoint_bytes(plan: Plan) -> int:
+    """The disk that the checkpoints which are still to be made will take."""
+    sizes = {scheme.folder: memory.weight_bytes(scheme) for scheme in plan.ready_schemes if scheme.needs_quantizing}
     for scheme in plan.awaiting_search:
         if scheme.weights.search and not scheme.weights.search.bits:
             # A search holds its candidates at once, and each can be nearly as large as the model.
-            checkpoint_bytes[scheme.folder] = MOST_TRIALS * scheme.weights.unquantized_bytes
-    return Requirements(
-        download_bytes=_download_bytes(plan),
-        checkpoint_bytes=sum(checkpoint_bytes.values()),
-        memory_bytes=_peak_memory_bytes(plan),
-        server_starts=sum(len(group.variants) - len(plan.staying_up(group)) for group in plan.groups),
-    )
+            sizes[scheme.folder] = MOST_TRIALS * scheme.weights.unquantized_bytes
+    return sum(sizes.values())
 
 
-def _download_bytes(plan: Plan) -> dict[str, int]:
+def download_bytes(plan: Plan) -> dict[str, int]:
     """What is still to download, by source. Where a mirror of the hub gives no sizes, they are estimated."""
     downloads = {}
     for scheme in plan.ready_schemes:
@@ -120,7 +109,7 @@ def _download_bytes(plan: Plan) -> dict[str, int]:
     return downloads
 
 
-def _peak_memory_bytes(plan: Plan) -> int:
+def peak_memory_bytes(plan: Plan) -> int:
     """The main memory of the study itself, with its largest quantizer or its largest group of CPU servers."""
     peaks = [memory.quantizer_bytes(scheme) for scheme in plan.ready_schemes]
     for scheme in plan.awaiting_search:

@@ -113,7 +113,7 @@ def _plan_over(named: dict[VariantKey, Borrowed], parameters: dict[str, Any]) ->
             raise BadInputError("These models have other vocabularies, so nothing pairs. Study each, and `open_runs`.")
     if any(workload.uses_prefix_cache for workload in plan.workloads):
         raise BadInputError("These servers have no prefix cache, which that workload needs. Time it with `run_study`.")
-    keys = make_cache_keys(plan, plan.machine, list(schemes.values()), reference.scheme, plan.context_length)
+    keys = make_cache_keys(plan, list(schemes.values()), reference.scheme, plan.context_length)
     keys.predictions |= {key.scheme: digest(server.server.endpoint.name) for key, server in named.items()}
     timed = {workload.name: list(named) for workload in plan.workloads}
     update = {

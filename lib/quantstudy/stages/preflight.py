@@ -16,7 +16,7 @@ from quantstudy.models.checkpoint import download
 from quantstudy.planning.compatibility import require_sound
 from quantstudy.planning.library_checks import LibraryChecks
 from quantstudy.planning.planner import with_keys_renewed
-from quantstudy.planning.work import checkpoints_of, study_requirements
+from quantstudy.planning.work import checkpoint_bytes, checkpoints_of, download_bytes
 from quantstudy.processes.child import ChildFailedError, Remote
 from quantstudy.processes.inspector import inspecting
 from quantstudy.runs.plan import Plan
@@ -41,26 +41,26 @@ def with_hub_data_known(plan: Plan) -> Plan:
 def fetch(plan: Plan, checks_data: bool = True) -> None:
     """Downloads all that the study reads. The weights come last, so that a misspelt task is found at once."""
     plan.require_something_to_run()
-    needs = study_requirements(plan)
-    _check_disk(Path(HF_HUB_CACHE), sum(needs.download_bytes.values()), "HF_HOME")
-    _check_disk(cache_folder(), needs.checkpoint_bytes, "QUANTSTUDY_CACHE")
+    downloads = download_bytes(plan)
+    _check_disk(Path(HF_HUB_CACHE), sum(downloads.values()), "HF_HOME")
+    _check_disk(cache_folder(), checkpoint_bytes(plan), "QUANTSTUDY_CACHE")
     for checkpoint in [plan.model, *checkpoints_of(plan)]:
         download(checkpoint, weights=False)
     if checks_data and _has_data_to_check(plan):
         _check_data(plan)
     for checkpoint in checkpoints_of(plan):
-        size = needs.download_bytes.get(checkpoint.source)
+        size = downloads.get(checkpoint.source)
         if size:
             print(f"Downloading {checkpoint.source} (about {format_bytes(size)})", flush=True)
         download(checkpoint)
-    if needs.download_bytes:
+    if downloads:
         _check_downloads(plan)
 
 
 @inspecting()
 def _check_downloads(plan: Plan) -> None:
     """For files whose headers the hub would not give apart. The answer for all others is cached."""
-    libraries = LibraryChecks(plan, plan.machine)
+    libraries = LibraryChecks(plan)
     for checkpoint in [plan.model, *checkpoints_of(plan)]:
         require_sound(checkpoint, libraries)
 

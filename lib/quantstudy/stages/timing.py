@@ -85,7 +85,7 @@ class Timing:
             key: self._search(key, workload) for key in measurement.servers if workload in missing.searches(key)
         }
         lost = missing.cannot_win(list(searches), workload, at_cost=True) if searches else []
-        most_in_flight = search_concurrency(self._plan, self._plan.machine)
+        most_in_flight = search_concurrency(self._plan)
         unfinished = {key: search.steps(most_in_flight) for key, search in searches.items() if key not in lost}
         while keys := [key for key in unfinished if key in measurement.servers]:
             for key in keys:

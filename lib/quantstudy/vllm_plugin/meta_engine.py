@@ -165,7 +165,6 @@ def footprint_of(model: torch.nn.Module, config: Any) -> Footprint:
         parameters=sum(weight.numel() for weight in model.parameters()) // stages,
         block_bytes=block_bytes // stages,
         groups=groups,
-        kv_layers=len(attending),
         kv_bytes_per_token=sum(spec.real_page_size_bytes // spec.block_size for spec in growing) // stages,
         kv_cache_dtype=config.cache_config.cache_dtype,
         memory_share=config.cache_config.gpu_memory_utilization,
