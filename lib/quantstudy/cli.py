@@ -119,12 +119,10 @@ def plan(as_json: bool, commands: bool, assume_gpu: str | None, download: bool, 
     from quantstudy.hardware import detect_machine
     from quantstudy.planning.describing import describe_plan, plan_as_json
     from quantstudy.planning.planner import make_plan
-    from quantstudy.processes.inspector import inspecting
 
-    with inspecting():
-        parameters = _read(**given)
-        machine = detect_machine(assume_gpu) if assume_gpu else machine_for(parameters)
-        planned = make_plan(parameters, machine)
+    parameters = _read(**given)
+    machine = detect_machine(assume_gpu) if assume_gpu else machine_for(parameters)
+    planned = make_plan(parameters, machine)
     click.echo(plan_as_json(planned) if as_json else describe_plan(planned, commands))
     planned.require_something_to_run()
     if download:

@@ -9,8 +9,6 @@ from helpers import configs, studies
 from helpers.configs import cpu, deployment, plan_for, write_config
 from quantstudy import versions
 from quantstudy.config.loader import check_study, read_study
-from quantstudy.config.study import Calibration
-from quantstudy.data.calibration import calibration_samples
 from quantstudy.errors import BadInputError
 from quantstudy.hardware import detect_machine
 from quantstudy.models.checkpoint import content_digest
@@ -27,7 +25,6 @@ from quantstudy.schemes.scheme import Packing
 from quantstudy.serving.launcher import server_environment
 from quantstudy.stages.stage_input import choose_scheme
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
 
 NEVER_RUN = [("bnb-int8", "graphs"), ("bnb-int8", "compiled"), ("int8dq", "graphs")]
 LLAMA_31_8B = configs.LLAMA_8B | {
@@ -263,20 +260,21 @@ def test_a_config_that_changes_and_keeps_its_size_and_date_gets_a_new_checkpoint
 
 
 @pytest.mark.parametrize("source", ["builtin", "text.jsonl"])
-def test_a_calibration_is_refused_only_if_its_text_is_too_short(tmp_path, monkeypatch, source):
+def test_a_calibration_is_refused_only_if_its_text_is_too_short(model, tmp_path, monkeypatch, source):
     monkeypatch.chdir(tmp_path)
+    folder = model(configs.SMOL_135M)
     words = Tokenizer(models.WordLevel({"?": 0}, unk_token="?"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words)
+    words.save(f"{folder}/tokenizer.json")
     long_words = " ".join(["a" * 60] * 2048)
     Path("text.jsonl").write_text(f"{json.dumps({'text': long_words})}\n" * 10)  # 1.2 MB, 20,480 tokens
 
-    def samples(count):
-        return calibration_samples(Calibration(source=source, samples=count, length=2048), tokenizer, 0, add_bos=False)
+    def plan(samples):
+        return plan_for(folder, schemes="gptq", calibration={"source": source, "samples": samples, "length": 2048})
 
-    assert [len(sample) for sample in samples(10)] == [2048] * 10
+    assert variant(plan(10), "gptq").status == "ready"
     with pytest.raises(BadInputError, match=r"512 samples of 2048 need 1,048,576. Lower `samples`"):
-        samples(512)
+        plan(512)
 
 
 def test_planning_leaves_the_study_as_it_was_written(model):

@@ -24,6 +24,7 @@ from quantstudy.planning.memory import scoring_context
 from quantstudy.planning.scheduler import with_groups
 from quantstudy.planning.schemes import fitting_group_sizes, resolve_schemes, target_of, with_change
 from quantstudy.planning.scoping import (
+    check_calibration,
     check_lengths,
     gaps_in,
     spelt_out_tasks,
@@ -90,6 +91,9 @@ def make_plan(study: Study, machine: Machine | None = None) -> Plan:
     can_compare = reference.name in ready
     if not can_compare or reference.weights.search:
         variants = [_without_reference(variant, schemes) for variant in variants]
+    for scheme in schemes:
+        if scheme.calibration and scheme.name in ready:
+            check_calibration(scheme.calibration, scheme.source)
     notes = [*libraries.notes(), *_study_notes(scope, schemes)]
     if ready and not can_compare:
         notes.append(f"`{reference.name}` is skipped, so there will be no ratios. Name another scheme as `reference`.")

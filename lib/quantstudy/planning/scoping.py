@@ -5,6 +5,7 @@ Tokens are counted with the `tokenizers` library alone, since a plan loads no tr
 
 import contextlib
 import functools
+import json
 import math
 import statistics
 from pathlib import Path
@@ -16,9 +17,11 @@ from quantstudy.accuracy import mode_check
 from quantstudy.accuracy.replies import request_set
 from quantstudy.accuracy.task_configs import read_rows
 from quantstudy.config.scope import Scope
-from quantstudy.config.study import Study
+from quantstudy.config.study import Calibration, Study
 from quantstudy.config.tasks import BUILTIN, BUILTIN_CHAT, LOG, STANDARD_TASKS, Task
 from quantstudy.config.workloads import Workload, WorkloadEntry
+from quantstudy.data.builtin import calibration_conversations, calibration_paragraphs
+from quantstudy.data.calibration import calibration_entries, is_from_log, is_on_hub
 from quantstudy.data.documents import read_prompts
 from quantstudy.data.log import log_of
 from quantstudy.data.questions import TURNS_MARK
@@ -45,6 +48,7 @@ _USUAL_ANSWER = 200
 _SAMPLE = 200
 _TEMPLATE_TOKENS = 64  # a default system prompt, and the marks of a turn
 _TOKENS_OF_A_TURN = 8
+_LONGEST_PREAMBLE = 1024  # tokens that a chat template may put before a conversation
 _SLACK = 1.25  # a template may indent its tools, and explain them in a few hundred tokens
 _TOOL_INSTRUCTIONS = 256
 _BYTES_OF_A_TOKEN = 3  # without a tokenizer
@@ -250,6 +254,32 @@ def check_lengths(scope: Scope, shortest: Scheme, context: int | None) -> None:
             raise BadInputError(f"The answers of `{task.name}` would fill the whole context. Raise `context_length`.")
 
 
+def check_calibration(calibration: Calibration, model: Checkpoint) -> None:
+    """Refuses a calibration whose text is surely too short. The count errs upwards; the study's is exact."""
+    wanted = calibration.samples * calibration.length
+    has_builtin_text = calibration.source == BUILTIN or is_from_log(calibration)
+    if has_builtin_text and wanted <= Calibration().samples * Calibration().length:
+        return
+    if is_on_hub(calibration) or (not has_builtin_text and user_path(calibration.source).is_dir()):
+        return  # only the `datasets` library can read it
+    entries = [] if calibration.source == BUILTIN else calibration_entries(calibration)
+    if has_builtin_text:
+        entries += map(Prompt, calibration_conversations())
+        entries += map(Prompt, calibration_paragraphs())
+    most = 0
+    for entry in entries:
+        is_chat = not isinstance(entry.document, str)
+        text = json.dumps([entry.document, entry.options], ensure_ascii=False) if is_chat else f"{entry.document}\n\n"
+        most += math.ceil(_SLACK * count_tokens(text, model, bytes_of_a_token=1))
+        most += _LONGEST_PREAMBLE if is_chat else 0
+        if most >= wanted:
+            return
+    raise BadInputError(
+        f"The calibration text ({calibration.source}) has at most {most:,} tokens, and {calibration.samples} samples "
+        f"of {calibration.length} need {wanted:,}. Lower `samples` or `length`, or name a longer `source`."
+    )
+
+
 def prompt_tokens(prompts: list[Prompt], model: Checkpoint) -> list[int]:
     """Counts the tokens of the longest prompts and of a sample, and gives the rest theirs in proportion to bytes."""
     sizes = [len(prompt.text.encode(errors="replace")) for prompt in prompts]
@@ -269,12 +299,12 @@ def room_for(prompt: Prompt, tokens: int) -> int:
     return tokens + _TEMPLATE_TOKENS + _TOKENS_OF_A_TURN * len(prompt.document)
 
 
-def count_tokens(text: str, model: Checkpoint) -> int:
+def count_tokens(text: str, model: Checkpoint, bytes_of_a_token: int = _BYTES_OF_A_TOKEN) -> int:
     """Counts a text's tokens with the model's tokenizer or, if it has none, by the text's bytes."""
     model.fetch(["tokenizer.json"])
     tokenizer = _tokenizer(model.folder / "tokenizer.json")
     plain = text.encode(errors="replace")
-    return len(tokenizer.encode(plain.decode())) if tokenizer else math.ceil(len(plain) / _BYTES_OF_A_TOKEN)
+    return len(tokenizer.encode(plain.decode())) if tokenizer else math.ceil(len(plain) / bytes_of_a_token)
 
 
 @functools.cache

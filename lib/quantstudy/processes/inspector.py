@@ -31,6 +31,7 @@ _ANSWERING_PACKAGES = ("inspector", "vllm_plugin", "models", "schemes")
 # vLLM settles on a platform once, so there is one process that pretends to have GPUs (True) and one for the CPU.
 _processes: dict[bool, Remote] = {}
 _users: list[object] = []
+_filtered_secrets: redaction.Secrets = {}
 _lock = threading.Lock()
 
 
@@ -146,9 +147,12 @@ def send(question: str, arguments: dict[str, Any], env: dict[str, str], gpus: li
     """Puts a question to the inspector, past the cache, and leaves it running."""
     on_gpu = bool(gpus)
     log = work_folder("logs") / "inspector.log"
-    # The inspector may have started before these variables were set, or the study's secrets were known.
-    env = _vllm_variables() | {redaction.VAULT: json.dumps(redaction.known_secrets())} | env
+    env = _vllm_variables() | env  # which may have been set since the inspector started
     with _lock:
+        if redaction.known_secrets() != _filtered_secrets:  # a log's filter knows only those from its start
+            _stop()
+            _filtered_secrets.clear()
+            _filtered_secrets.update(redaction.known_secrets())
         if on_gpu not in _processes:
             quiet = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "CUDA_VISIBLE_DEVICES": ""}
             environment = {"VLLM_CACHE_ROOT": str(work_folder("vllm"))} | child_environment() | quiet

@@ -46,6 +46,8 @@ def _about_servers(results: Results) -> Iterator[str]:
     for key in results.keys:
         for death in results.deaths(key):
             yield f"The server of {key} died while {death.stage}, which cost no figure. {death.meaning}"
+    if any(outcome.pauses for outcome in results.evidence.outcomes):
+        yield "The study was paused, as a suspended job is. The turns that this cut were taken again."
     for block in results.held_up:
         yield (
             f"One block of {block.key} at `{block.workload}` took {block.seconds:.3g} s, far beyond all its others, "
@@ -107,6 +109,11 @@ def _about_sampling(results: Results) -> Iterator[str]:
                 f"In {few} a variant has fewer than {too_few.stop} requests, too few for {percentiles}: read those as "
                 "the extremes seen, whose intervals are too narrow. Raise `rounds` or `requests`."
             )
+    bases = set(results.figures.query("unit == 'x'")["basis"])
+    if "chained" in bases:
+        yield "Some variants were never up together. Their ratios are chained through a third, and so are less sure."
+    if "unpaired" in bases:
+        yield "Servers ran one after another, so their ratios are unpaired: drift between them does not cancel."
     searching = {search.group for search in results.searches}
     if len({block.machine for block in results.blocks if block.group in searching}) > 1:
         yield "The highest rates were searched on different nodes of one kind, so the verdict on them spans machines."
