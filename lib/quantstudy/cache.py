@@ -1,4 +1,4 @@
-"""What studies share: checkpoints and vLLM's compiled graphs. Only what bears quantstudy's mark is ever deleted."""
+"""This module keeps the cache of checkpoints and compiled graphs that studies share. It deletes only its own files."""
 
 import contextlib
 import hashlib
@@ -51,6 +51,7 @@ def work_folder(part: str) -> Path:
     """Where one kind of by-product goes, such as compiled graphs or logs."""
     work = cache_folder() / _WORK
     if not (work / _WORK_MARK).exists():
+        # The mark is looked for again, since another process may have made the folder meanwhile.
         if any(path.name != _WORK_MARK for path in work.glob("*")) and not (work / _WORK_MARK).exists():
             raise BadInputError(f"{work} holds files that quantstudy did not write. {_ELSEWHERE}")
         with writing_in(work, _ELSEWHERE):
@@ -68,7 +69,7 @@ def free_disk_bytes(folder: Path) -> int:
 
 
 def require_room(*folders: Path) -> None:
-    """Raises if a disk is full, where each later step would fail in its own strange way. A write also finds a quota."""
+    """Raises if a disk is full, before later steps fail obscurely. It tries a write, which also finds a spent quota."""
     for folder in (*folders, Path(tempfile.gettempdir())):
         try:
             with tempfile.TemporaryFile(dir=_nearest_existing(folder)) as probe:
@@ -96,7 +97,7 @@ def mark_of(folder: Path) -> CheckpointMark | None:
 
 
 def damaged_file(folder: Path, reads_all: bool = False) -> Path | None:
-    """A file of a checkpoint that is not as it was written: by its size and header or, reading all, its hash."""
+    """Finds a checkpoint's first damaged file, by sizes and headers. With `reads_all` it compares hashes too."""
     mark = mark_of(folder)
     files = mark.files if mark else {}
     for name, (size, _) in files.items():
@@ -136,7 +137,7 @@ def _clearable_files(folder: Path) -> list[Path]:
 
 
 def remove_checkpoint(folder: Path) -> None:
-    """Deletes the files that a checkpoint's mark lists. Any others stay, in a folder that says so."""
+    """Deletes the files that a checkpoint's mark lists. Any others are left in a folder `kept-from-*`."""
     if not mark_of(folder):
         return
     # Renamed first, so that half a checkpoint is never taken for a whole one.

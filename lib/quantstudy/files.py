@@ -79,7 +79,7 @@ def is_whole_safetensors(path: Path) -> bool:
 
 
 def files_under(path: Path) -> dict[str, Path]:
-    """Lists a file, or a folder's files without hidden ones and runs, by their names from its parent."""
+    """Lists a file or a folder's files, keyed by their paths from its parent. Hidden files and runs are left out."""
     found = [path] if path.is_file() else []
     for folder, folders, files in os.walk(path, followlinks=True):
         folders[:] = [
@@ -148,7 +148,7 @@ def open_bytes(path: Path) -> io.BufferedReader:
 
 
 def _drop_cut_character(error: UnicodeError) -> tuple[str, int]:
-    """A log that is still being written may end in the middle of a character."""
+    """Drops a last character that is incomplete, as in a log that is still being written."""
     if isinstance(error, UnicodeDecodeError) and error.reason == "unexpected end of data":
         return "", error.end
     raise error

@@ -27,7 +27,7 @@ MOST_DECODE_GAP = 0.5
 
 
 def check_mode(endpoint: Endpoint, sketch_folder: Path, against: str | None) -> Check:
-    """Checks one server. `against` is the mode of its scheme that was checked first, if this is not it."""
+    """Checks one server. `against` is its scheme's first checked mode, or None if this server is the first."""
 
     def tokenize(text: str) -> list[int]:
         return json.loads(endpoint.call("/tokenize", {"model": endpoint.name, "prompt": text}))["tokens"]

@@ -1,4 +1,7 @@
-"""Scoring token sequences on a server: log-probabilities and, from the same pass, divergence from another server."""
+"""This module scores token sequences on a server, and takes their divergence from another server in the same pass.
+
+A sketch holds a position's likeliest tokens and a sample of the rest, which is enough to estimate the KL.
+"""
 
 import functools
 import itertools
@@ -32,8 +35,8 @@ _BATCHES_IN_FLIGHT = 3  # the server should not idle between one and the next
 class Passage(NamedTuple):
     tokens: list[int]
     start: int  # the first token that is scored
-    sketched: int = 0  # at how many positions, evenly spaced, a server that writes sketches does so
-    stands_for: str = ""  # the key of the passage with whose sketch it is compared, if another prompt leads to it
+    sketched: int = 0  # how many evenly spaced positions get a sketch, if the server writes sketches
+    stands_for: str = ""  # the key of the sketch to compare with, if that was made after another prompt
 
     @property
     def targets(self) -> list[int]:
@@ -159,7 +162,7 @@ def _score_batch(endpoint: Endpoint, passages: list[Passage], sketches: Sketches
         sketch_file = str(sketches.folder / f"{digest(passages)}.safetensors")
     requests = [_request_for(passage, sketches) for passage in passages]
     if not all(endpoint.ask_workers("expect", name=name, passages=requests, sketch_file=sketch_file)):
-        score = functools.partial(_score_by_public_interface, endpoint)  # the proof has said that the hook is gone
+        score = functools.partial(_score_by_public_interface, endpoint)  # a worker lacks the scoring hook
         return list(in_threads(score, passages, _PUBLIC_REQUESTS_IN_FLIGHT))
     _send(endpoint, [passage.tokens[:-1] for passage in passages], name)
     answer = next(filter(None, endpoint.ask_workers("collect", name=name)), None)
@@ -178,7 +181,7 @@ def _score_batch(endpoint: Endpoint, passages: list[Passage], sketches: Sketches
 
 
 def _send(endpoint: Endpoint, prompts: list[list[int]], name: str) -> None:
-    """Prompts in one request would share their cached prefixes, whose positions the worker would then not see."""
+    """Sends the prompts, singly if the server caches prefixes: a shared prefix would hide positions from the worker."""
     if not endpoint.caches_prefixes:
         endpoint.complete(prompt=prompts, max_tokens=1, request_id=name)
         return

@@ -1,4 +1,4 @@
-"""One model's replies to a set of requests, and its reading of another's. None is asked for twice."""
+"""This module gets a scheme's replies to requests, and has it score another's. It stores both, and asks once."""
 
 import json
 from collections.abc import Iterable
@@ -33,7 +33,7 @@ def request_set(task: Task, scope: Scope) -> RequestSet:
 
 
 def answer_limit(prompt: Prompt, task: Task, thinking_tokens: int) -> int:
-    """A call or a JSON value that is cut off says nothing, so those have twice the room."""
+    """Returns the most tokens of an answer. A tool call or JSON is useless if cut off, so it gets twice as many."""
     assert task.max_gen_tokens
     room = task.max_gen_tokens * (2 if prompt.is_structured or "tools" in prompt.options else 1) + thinking_tokens
     return min(room, prompt.max_tokens or room)
@@ -68,7 +68,7 @@ class Replies:
         return cast(Likelihood, self._answers[passage.key])
 
     def generate(self, endpoint: Endpoint, draws: Iterable[Draw], concurrency: int, read_back: int = 0) -> None:
-        """The first `read_back` are also read, which shows whether decoding computes what reading does."""
+        """Gets the missing replies. The first `read_back` are scored as prompts too, to check their decoding."""
         missing = {self._key(draw): (draw, place < read_back) for place, draw in enumerate(draws) if not self.get(draw)}
         if cached := {key: self._cached[key] for key in missing if self._cached and key in self._cached}:
             self._answers.add(cached)
@@ -87,7 +87,7 @@ class Replies:
         score_missing(endpoint, passages, self._answers, sketches)
 
     def after_own_prompt(self, endpoint: Endpoint, item: Item, theirs: Reply) -> Passage:
-        """Another's answer, after the prompt that this server's template makes of the request."""
+        """Puts another scheme's answer after the prompt that this server's template makes of the request."""
         passage = passage_of(theirs)
         body = self._body(Draw(item))
         try:
@@ -124,7 +124,7 @@ class Replies:
             return Reply(refusal=str(error)), []
         (choice,) = answered["choices"]
         message = choice["message"] if is_chat else {"content": choice["text"]}
-        told = choice.get("logprobs") or {}
+        given = choice.get("logprobs") or {}
         reply = Reply(
             refusal=None,
             prompt_ids=_prompt_ids(answered),
@@ -135,7 +135,7 @@ class Replies:
             is_finished=choice["finish_reason"] != "length" and len(choice["token_ids"]) < body["max_tokens"],
             rendered=digest(rendered),
         )
-        return reply, told.get("token_logprobs") or [token["logprob"] for token in told.get("content") or []]
+        return reply, given.get("token_logprobs") or [token["logprob"] for token in given.get("content") or []]
 
 
 def passage_of(reply: Reply) -> Passage:

@@ -57,7 +57,7 @@ class Settings:
 
 @dataclass
 class Tally:
-    """What one task's requests met with, beside the answers that lm-eval takes."""
+    """A tally counts what lm-eval does not keep of one task's requests, such as tokens and truncations."""
 
     tokens: int = 0
     truncated_prompts: int = 0
@@ -118,7 +118,7 @@ class ServedModel(TemplateLM):
     def apply_chat_template(
         self, chat_history: Turns, add_generation_prompt: bool = True, options: dict[str, Any] | None = None
     ) -> str:
-        """The prompt in the chat format. A choice is scored where the answer is due, so there no thinking is."""
+        """Renders the prompt in the chat format. Thinking is off unless the task generates, so the answer is next."""
         switches = {} if self.generates else dict.fromkeys(SWITCHES, False)
         turns = [inner for turn in chat_history for inner in turns_asked_in(turn["content"]) or [turn]]
         prompt = in_chat_format(
@@ -235,7 +235,7 @@ class ServedModel(TemplateLM):
         return scores
 
     def _with_sketched_positions(self, passages: dict[int, Passage], requests: list[Any]) -> dict[int, Passage]:
-        """Deals `divergence_tokens` out to the items in their shuffled order, so that more items change no share."""
+        """Deals `divergence_tokens` out to the items in their shuffled order, so more items change no earlier share."""
         items: dict[tuple[int, str], list[int]] = defaultdict(list)
         for index in passages:
             request = requests[index]
@@ -264,7 +264,7 @@ class ServedModel(TemplateLM):
         if sampling.get("temperature"):
             sampling["seed"] = self.settings.seed + draw
         if self.template_markers:
-            sampling["skip_special_tokens"] = False  # the markers may be such
+            sampling["skip_special_tokens"] = False  # the markers of thinking may be special tokens
 
         def ask(max_tokens: int, stop: list[str]) -> tuple[dict[str, Any], int]:
             reply = self.endpoint.complete(prompt=kept, max_tokens=max_tokens, stop=stop, **sampling)
@@ -280,7 +280,7 @@ class ServedModel(TemplateLM):
             thinking, whole = self.markers.split(context, choice["text"])
         is_cut_off = choice["finish_reason"] == "length"
         if may_think and len(said := self.tok_encode(whole, add_special_tokens=False)) > answer_tokens:
-            whole = self.tokenizer.decode(said[:answer_tokens])  # room that it did not think in is not for the answer
+            whole = self.tokenizer.decode(said[:answer_tokens])  # the answer may not use the room for thinking
             is_cut_off = True
         text = whole
         for stop in stops:
@@ -325,7 +325,7 @@ def score_task(model: ServedModel, task: LoadedTask) -> tuple[list[TaskScore], d
 def _score_leaf(model: ServedModel, task: LoadedTask, name: str, results: dict[str, Any]) -> TaskScore:
     leaf = task.tree["tasks"][name]
     tally = model.tallies[name]
-    hashes = {sample["doc_id"]: sample["doc_hash"][:8] for sample in results["samples"][name]}  # logged once a filter
+    hashes = {sample["doc_id"]: sample["doc_hash"][:8] for sample in results["samples"][name]}  # one sample per filter
     thinking = [count for _, count in sorted(tally.thinking_tokens.items())]
     return TaskScore(
         task=name,
@@ -383,7 +383,7 @@ def _metrics(results: dict[str, Any], task: str, aggregations: dict[str, Any]) -
 
 
 def _score_group(results: dict[str, Any], name: str, members: list[TaskScore]) -> TaskScore:
-    """A group's metric keeps its members' items where pooling them gives lm-eval's own figure."""
+    """Scores a group of tasks. A metric keeps its members' items if their pooled mean is lm-eval's own figure."""
     metrics = _metrics(results, name, {})
     for metric in metrics:
         parts = [part for member in members for part in member.metrics if part.name == metric.name]

@@ -1,4 +1,7 @@
-"""How close a scheme is to the reference on the reference's own answers, and whether it behaves alike."""
+"""This module judges a scheme by its KL on the reference's own answers, and by whether it behaves alike.
+
+A slice is a kind of request. `among` is the number of intervals that must hold together.
+"""
 
 import math
 from collections import Counter
@@ -34,8 +37,8 @@ _FEWEST_IN_A_SLICE = 3
 
 class Behaviour(NamedTuple):
     margin: float  # by which its share may be worse than the reference's
-    good_side: int
-    does: str
+    good_side: int  # 1 if a higher share is better, and -1 if a lower one is
+    does: str  # the behaviour in words, for the page
 
 
 BEHAVIOURS = {
@@ -53,8 +56,8 @@ class Assessment(NamedTuple):
     closeness: Closeness | None  # None without a KL
     criteria: list[Criterion]
     must_show: list[Criterion]  # those of them that must be within, and not merely not outside
-    is_covered: bool
-    may_be_closer: bool  # more requests could change its band
+    is_covered: bool  # the scheme has answered enough requests to pass
+    may_be_closer: bool  # more requests could change `closeness`
 
     @property
     def is_outside(self) -> bool:
@@ -76,7 +79,7 @@ class Assessment(NamedTuple):
 
 
 def looks_at(size: int, covering: int) -> list[int]:
-    """The numbers of requests at which a scheme is judged. They are fixed beforehand, and intervals allow for all."""
+    """Lists the numbers of requests at which a scheme is judged. `covering` is the fewest with which it can pass."""
     most = min(size, max(_MOST_ASKED, covering))
     looks = [min(most, FIRST_LOOK)]
     while looks[-1] < most:
@@ -98,8 +101,9 @@ def slice_kl(task: TaskScore, name: str | None = None, among: int = 1) -> Interv
         return None
     kl, tokens = (np.multiply(totals, weights)[is_in] for totals in (task.divergence.kl, task.divergence.tokens))
     estimate = Estimate.of_mean(ratio_of_totals(kl, tokens))
-    effective = tokens.sum() ** 2 / (tokens**2).sum()
-    return on_a_log_scale(Estimate(estimate.value, estimate.variance, max(min(1, len(kl) - 1), effective - 1)), among)
+    effective_items = tokens.sum() ** 2 / (tokens**2).sum()
+    degrees = max(min(1, len(kl) - 1), effective_items - 1)
+    return on_a_log_scale(Estimate(estimate.value, estimate.variance, degrees), among)
 
 
 def slice_counts(task: TaskScore) -> Counter[str]:
@@ -115,7 +119,7 @@ def worst_slice(task: TaskScore) -> tuple[str, Interval] | None:
 
 
 def assess(task: TaskScore, budget: Budget) -> Assessment:
-    """Without `kl` in the budget, only the behaviours on the user's own log count."""
+    """Holds a scheme against the budget. Without `kl` in it, only the behaviours on the user's own log count."""
     answers = task.own
     assert answers
     criteria = list(_behaviour_criteria(task, answers, budget)) if budget.kl or answers.is_users else []
@@ -138,10 +142,12 @@ def assess(task: TaskScore, budget: Budget) -> Assessment:
             )
             (must_show if is_major else criteria).append(criterion)
         criteria = [*must_show, *criteria, *([against(task, "decode_kl", decoding, budget.kl)] if decoding else [])]
-    bands = [(interval, CHANGED_SLICE) for interval in slices.values()] + [(decoding, NEAR_IDENTICAL)] * bool(decoding)
-    is_changed = pooled.low > NEAR_IDENTICAL or any(kl and kl.low > limit for kl, limit in bands)
+    kls_and_limits = [(interval, CHANGED_SLICE) for interval in slices.values()]
+    if decoding:
+        kls_and_limits.append((decoding, NEAR_IDENTICAL))
+    is_changed = pooled.low > NEAR_IDENTICAL or any(kl.low > limit for kl, limit in kls_and_limits)
     is_near = pooled.high <= NEAR_IDENTICAL and not is_changed
-    is_unsure = not is_near or any(kl and kl.value > limit for kl, limit in bands)
+    is_unsure = not is_near or any(kl.value > limit for kl, limit in kls_and_limits)
     closeness: Closeness = "near-identical" if is_near else "changed"
     if any(criterion.status == "outside" and criterion.measure.endswith("kl") for criterion in criteria):
         closeness = "outside"
@@ -149,6 +155,7 @@ def assess(task: TaskScore, budget: Budget) -> Assessment:
 
 
 def _one_of_many(task: TaskScore, name: str, slices: int) -> Interval:
+    """Returns a slice's KL. Only the low end, by which a scheme fails, is widened for the number of slices."""
     alone = slice_kl(task, name, task.looks)
     together = slice_kl(task, name, task.looks * slices)
     assert alone and together
@@ -177,7 +184,7 @@ def _length_ratio(answers: OwnAnswers, among: int) -> Interval | None:
 
 
 def _behaviour_criteria(task: TaskScore, answers: OwnAnswers, budget: Budget) -> Iterator[Criterion]:
-    """A budget that allows a larger loss than a margin widens it."""
+    """Holds each behaviour against its margin, or against the loss that the budget allows if that is larger."""
     among = task.looks * (len(BEHAVIOURS) + 1)
     allowed = 1 - (budget.recovery or 100) / 100
     for metric, behaviour in BEHAVIOURS.items():
@@ -203,13 +210,8 @@ def own_figures(task: TaskScore) -> Iterator[tuple[str, str, Interval, str, str]
     if divergence := task.divergence:
         yield task.task, "median_kl", Interval(*divergence.median), "nats", "paired"
         yield task.task, "p99_kl", Interval(*divergence.p99), "nats", "paired"
-        yield (
-            task.task,
-            "top1_agreement",
-            clustered_share(divergence.top1_agreements, divergence.tokens),
-            "share",
-            "paired",
-        )
+        agreement = clustered_share(divergence.top1_agreements, divergence.tokens)
+        yield task.task, "top1_agreement", agreement, "share", "paired"
     for metric in BEHAVIOURS:
         if values := [value for value in answers.behaviours.get(metric, []) if value is not None]:
             yield task.task, metric, proportion(math.fsum(values), len(values)), "share", ""

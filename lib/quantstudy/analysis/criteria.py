@@ -1,4 +1,4 @@
-"""One limit of the accuracy budget, held against one interval."""
+"""This module compares one measured interval with one limit of the accuracy budget."""
 
 import math
 from typing import Literal, NamedTuple
@@ -19,17 +19,18 @@ class Criterion(NamedTuple):
     items_needed: int | None  # to decide it, if the estimate stayed where it is
     available: int | None = None  # the items that the task has
     can_resolve: bool = True  # with these items, a model that changed nothing would be within
-    is_beyond: bool = False  # its estimate is, whatever its interval
+    is_beyond: bool = False  # the estimate is beyond the limit, though the interval may still span it
     slice: str | None = None
 
     @property
     def shows_loss(self) -> bool:
-        """Whether the estimate is beyond the budget, and no loss at all is ruled out."""
+        """Whether the estimate is beyond the budget, and the interval excludes the value of an unchanged model."""
         unchanged = {"recovery": 100, "length_ratio": 1}.get(self.measure, 0)
         return self.is_beyond and (self.interval.high < unchanged or self.interval.low > unchanged)
 
 
 def against(task: TaskScore, measure: str, interval: Interval, limit: float, good_side: int = -1) -> Criterion:
+    """Judges an interval by a limit. `good_side` is 1 if values above the limit pass, and -1 if those below do."""
     items = len(task.items)
     available = task.available or known_size(task.task)
     margin, *ends = (good_side * (point - limit) for point in interval)
@@ -37,7 +38,7 @@ def against(task: TaskScore, measure: str, interval: Interval, limit: float, goo
         return Criterion(task.task, measure, interval, "within", items, None, available)
     if all(end < 0 for end in ends):
         return Criterion(task.task, measure, interval, "outside", items, None, available, is_beyond=True)
-    # An interval narrows with the root of the items.
+    # An interval narrows with the square root of the number of items.
     reach = margin - min(ends) if margin > 0 else max(ends) - margin
     needed = items * (reach / margin) ** 2 if margin else math.inf
     rounded = max(items + 1, int(float(f"{needed:.2g}"))) if needed < 1e7 else None

@@ -79,8 +79,8 @@ class Results(Observations):
         texts = {key: self._texts(*key) for key in set(zip(items["scheme"], items["task"], strict=True))}
         rows = []
         for scheme, task, item in zip(items["scheme"], items["task"], items["item"], strict=True):
-            theirs = texts.get((self.reference, task), {}).get(item, {})
-            rows.append({"reference_answer": theirs.get("answer")} | texts[scheme, task].get(item, {}))
+            of_reference = texts.get((self.reference, task), {}).get(item, {})
+            rows.append({"reference_answer": of_reference.get("answer")} | texts[scheme, task].get(item, {}))
         return items.join(pd.DataFrame(rows, columns=["request", "answer", "reference_answer"], index=items.index))
 
     def pick(self, workload: str, metric: str) -> pd.DataFrame:
@@ -143,7 +143,7 @@ class Results(Observations):
         return row
 
     def _texts(self, scheme: str, task: str) -> dict[str, dict[str, str | None]]:
-        """Reads the request and the answer of each item. One of lm-eval's has an answer only if it was generated."""
+        """Reads the request and the answer of each item. An lm-eval item has an answer only if its task generates."""
         if any(entry.is_requests and entry.name == task for entry in self.plan.tasks):
             stored = self.evidence.texts(scheme, task)
             return stored.items if stored else {}
@@ -184,7 +184,8 @@ def _item_scores(task: TaskScore) -> pd.Series:
     values = np.full(len(task.items), math.nan)
     if task.own and task.own.behaviours:
         found = pd.DataFrame({name: task.own.behaviours[name] for name in BEHAVIOURS}, dtype=float)
-        faults = found == [float(behaviour.good_side < 0) for behaviour in BEHAVIOURS.values()]
+        bad_values = [float(behaviour.good_side < 0) for behaviour in BEHAVIOURS.values()]
+        faults = found == bad_values
         values = 1.0 - faults.any(axis=1).to_numpy()
     elif task.metrics and (metric := leading_metric(task)).aggregation != "other":
         ratios = np.divide(metric.numerators, np.maximum(metric.denominators, 1e-9))

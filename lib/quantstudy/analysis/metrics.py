@@ -210,7 +210,7 @@ def _uncompiled(run: Observations, key: VariantKey) -> VariantKey | None:
 def _single_user_figures(
     run: Observations, key: VariantKey, blocks: list[Block], speeds: dict[str, Interval], proof: Proof
 ) -> Iterator[NamedFigure]:
-    """Tells prefill from decoding, at a typical block's lengths. For one user, neither waits for the other."""
+    """Yields the speeds of prefill and of decoding, which only a single user's requests keep apart."""
     prompt = statistics.median(block.input_tokens for block in blocks)
     cached = statistics.median(block.cached_tokens for block in blocks if block.key == key) / len(blocks[0].ttft_ms)
     prefill = speeds["median_ttft_ms"].map_falling(lambda ms: 1000 * (prompt - cached) / ms if ms else math.inf)
@@ -219,9 +219,11 @@ def _single_user_figures(
     yield _figure("decode_throughput", decode)
     scheme = run.plan.scheme(key.scheme)
     shape = scheme.source.shape
-    if shape.has_experts:  # which of them a step reads is unknown
+    if shape.has_experts:  # it is unknown which experts a step reads
         return
-    looked_up = shape.embedding_parameters - shape.vocabulary * shape.hidden_size  # an untied table: one row is read
+    looked_up = (
+        shape.embedding_parameters - shape.vocabulary * shape.hidden_size
+    )  # untied embeddings: a step reads one row
     token_bytes = shape.kv_values_per_token * kv_value_bytes(proof.kv_cache_dtype, proof.dtype)
     if scheme.footprint:
         token_bytes = scheme.footprint.kv_bytes_per_token * scheme.devices

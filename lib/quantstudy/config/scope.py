@@ -1,4 +1,4 @@
-"""What a study comes to once its defaults and its files are read. The `Study` itself stays as the user wrote it."""
+"""A `Scope` is a study with its defaults filled in and its files read. The `Study` stays as the user wrote it."""
 
 from pathlib import Path
 from typing import Annotated, Any

@@ -1,6 +1,6 @@
-"""A user's `vllm serve` command, as the keys of a study.
+"""This module turns a user's `vllm serve` command into the keys of a study.
 
-It is split into words here, and never run. What the words mean is for vLLM's parser to say.
+The command is split into words and never run. vLLM's own parser then reads the words.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ Variables = dict[str, str]
 
 _SERVER = re.compile(r"(\S*/)?vllm serve|-m vllm\.entrypoints\.\S+")
 _IMAGE = re.compile(r"(\w[\w.:-]*/)*vllm/vllm-openai[\w-]*([:@]\S+)?")  # its entry point is `vllm serve`
-# A line of a unit file, of YAML or of a Dockerfile. These keep a server's variables where no script does.
+# A line of a unit file, of YAML or of a Dockerfile. Such files are refused, as their variables would be missed.
 _NO_SCRIPT = re.compile(r"^(\[[\w:.-]+\]\s*$|[\w-]+:\s|FROM )", re.MULTILINE)
 _CONFIG_FILE = re.compile(r"""^["']?model["']?\s*:""", re.MULTILINE)
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
@@ -42,7 +42,7 @@ _FLAG_OF_KEY = {
 
 
 def with_command_read(values: dict[str, Any]) -> dict[str, Any]:
-    """The study's keys, with those that `serve` gives in its place. Where both say something, the study wins."""
+    """Replaces the key `serve` with the keys that its command sets. A key that the study sets itself wins."""
     given = {normal_key(key): value for key, value in values.items()}
     command = given.get("serve")
     if not command:
@@ -58,10 +58,10 @@ def with_command_read(values: dict[str, Any]) -> dict[str, Any]:
     if given.get("model") not in (None, found["model"]):
         raise BadInputError(f"`serve` names the model {found['model']}, and `model` another. Remove `model`.")
     for name, value in found.items():
-        theirs = given.get(name)
-        with contextlib.suppress(ValueError):  # which validation names
-            theirs = merged(value, as_mapping(theirs)) if isinstance(value, dict) else theirs
-        found[name] = value if theirs is None else theirs
+        in_study = given.get(name)
+        with contextlib.suppress(ValueError):  # validation reports a malformed value later
+            in_study = merged(value, as_mapping(in_study)) if isinstance(value, dict) else in_study
+        found[name] = value if in_study is None else in_study
     return {key: value for key, value in values.items() if normal_key(key) not in ("serve", *found)} | found
 
 
@@ -160,6 +160,7 @@ def _commands_in(script: str) -> list[list[str]]:
     """The words of each simple command, without its redirections."""
 
     def marked(found: re.Match[str]) -> str:
+        """Drops a comment or a line's continuation, and marks each `$` or backtick that a shell would expand."""
         if found[0] == "\\\n" or found[0].startswith("#"):
             return ""
         return found[0] if found[0][0] in "'\\" else re.sub(r"(?<!\\)[$`]", _SHELLS, found[0].replace("\\\n", ""))

@@ -1,4 +1,4 @@
-"""Finding the text or the request in a row, however a gateway wraps it, for logs, prompts, tasks and calibration."""
+"""This module finds the text or the request in each row of a user's file, however an API gateway has wrapped it."""
 
 import functools
 import re
@@ -97,7 +97,7 @@ def is_empty(value: Any) -> bool:
 def _options_in(row: Row, strict: bool = False) -> dict[str, Any]:
     """Reads the options that a study sends, in the form that vLLM takes now.
 
-    With `strict`, a row is refused if an option cannot be sent. In a file of texts, its column may mean something else.
+    With `strict`, an option that cannot be sent refuses the row. Otherwise it is skipped, as it may be no option.
     """
     options = {}
     for column, value in row.fields.items():
@@ -113,7 +113,7 @@ def _options_in(row: Row, strict: bool = False) -> dict[str, Any]:
             continue
         if name not in NOT_HONOURED:
             options[name] = value
-            row.find(column)
+            row.find(column)  # marks the column as used
         elif strict and (value != 1 if FIELDS[name] is int else value):
             raise UnsendableError(row.place, f"set `{name}`, and a study asks for one plain answer")
     # vLLM has replaced `guided_json` and its like, and would now answer them without their constraint.
@@ -128,7 +128,7 @@ def _options_in(row: Row, strict: bool = False) -> dict[str, Any]:
 
 
 def unwrapped(row: Row) -> Row:
-    """Lifts the fields of a row's request, its response and their usage to the top. Those that it has already stay."""
+    """Lifts the nested fields of a request, a response and its usage into the row. A filled column keeps its value."""
     for name in WRAPPERS:
         inner = cell_value(row.fields[name]) if name in row.fields else None
         if isinstance(inner, dict) and not WRAPPERS[name].isdisjoint(inner):
@@ -275,7 +275,7 @@ def _document_in(row: Row, column: str) -> Document:
 
 
 def _text_column(row: Row) -> str | None:
-    """Finds the first of the usual columns that holds a document. A `conversation` may be only a number for one."""
+    """Finds the first of the usual columns that holds a document. A `conversation` may hold just an id."""
     for name in ("", *_TURN_COLUMNS, "input", *TEXT_COLUMNS):
         value = row.fields.get(name)
         if name in _TURN_COLUMNS and isinstance(value, str) and value.lstrip().startswith("["):

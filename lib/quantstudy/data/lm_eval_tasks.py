@@ -50,7 +50,7 @@ def matching_tasks(task: Task, known: list[str], study: Study) -> list[str]:
 
 
 def task_files_under(folder: Path) -> list[Path]:
-    """Lists the files of tasks and groups in a folder. They are known by their words, since one may not be YAML."""
+    """Lists the files of tasks and groups in a folder. It searches their text, since one may be invalid YAML."""
     files = (path for path in files_under(folder).values() if path.suffix == ".yaml")
     return [path for path in files if re.search(r"^(task|group):", read_text(path), re.MULTILINE)]
 
@@ -78,7 +78,7 @@ def last_seen(study: Study, entry: str) -> str | None:
 
 
 def is_unchanged(study: Study, task: Task) -> bool:
-    """Whether one of lm-eval's own tasks was last loaded from a mirror that is still the same. The hub cannot say."""
+    """Whether one of lm-eval's own tasks is as it was last loaded. Only data in a local mirror can show that."""
     note = _note(study, task.name)
     names = note.get("data_sets", [])
     if task.config or study.task_dir or not (names and all((study.data_folder / name).is_dir() for name in names)):
@@ -118,6 +118,7 @@ def task_manager(include_defaults: bool = True, **options: Any) -> Any:
 
 
 def indexing_meanwhile(study: Study) -> contextlib.AbstractContextManager[object]:
+    """Returns a context in which a child process builds lm-eval's index of tasks, if the study needs a new one."""
     if not (any(task.is_from_lm_eval for task in study.tasks) and find_spec("lm_eval")) or _index_path().exists():
         return contextlib.nullcontext()
     return Child(__name__, None, work_folder("logs") / "task-index.log")

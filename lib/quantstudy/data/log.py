@@ -1,6 +1,6 @@
-"""A log of requests: whole requests, their conversations and their slices.
+"""This module reads a user's log of requests, groups them into conversations, and sorts those into slices.
 
-Planning reads it into memory. Opening the run writes it into the run's folder, where the stages read it.
+Planning reads the log into memory. Opening the run writes it into the run's folder, where the stages read it.
 """
 
 import filecmp
@@ -184,15 +184,15 @@ def _files_of(study: Study) -> list[Path]:
 class _Conversations:
     """Tells which conversation a request belongs to: that of a request which it continues, or else a new one.
 
-    A request is continued once. Others that begin with it only share its opening, as they may a worked example.
+    A request is continued once. Any other that begins with it, as after a few-shot example, is a new conversation.
     """
 
     def __init__(self) -> None:
         generator = random.Random(0)
-        # The numbers are random, so that those below a bound are a sample. That always holds the first.
+        # The numbers are random, so that those below a bound are a sample. The first is 0, and always sampled.
         self._numbers = itertools.chain([0], iter(lambda: generator.getrandbits(_CONVERSATION_BITS), None))
         self._open: dict[int, int] = {}  # by the hash of a request that nothing has continued yet
-        self._awaited: dict[int, int] = {}  # by that of one which has not come yet, as the newest may stand first
+        self._awaited: dict[int, int] = {}  # by the hash of an earlier request, for logs with the newest first
 
     def join(self, turns: Any) -> int:
         *earlier, whole = _hashes_of_beginnings(turns)
@@ -228,7 +228,7 @@ def _hashes_of_beginnings(turns: Any) -> list[int]:
 
 
 class _Reader:
-    """Reads a log in one pass, and keeps a sample of a large one. No message holds any of the log's text."""
+    """Reads a log in one pass, and keeps a sample of a large one. Its errors quote none of the log's text."""
 
     def __init__(self, study: Study, convert: Converter) -> None:
         self._slice_by = study.slice_by
@@ -261,7 +261,7 @@ class _Reader:
             fields = suggest(column_name(self._slice_by), list(self._tables[0].columns))
             raise BadInputError(f"No row of {self._path} has a value for `slice_by: {self._slice_by}`. {fields}")
         time_column, seconds = clock.times()
-        del clock  # with what it took to read the times, since finding the slices needs as much again
+        del clock  # frees its memory, since finding the slices needs as much again
         pyarrow.default_memory_pool().release_unused()
         for number, request in self._requests.items():
             request.seconds = None if math.isnan(seconds[number]) else float(seconds[number])
@@ -279,7 +279,7 @@ class _Reader:
         )
 
     def _read_rows(self) -> Clock:
-        """Keeps whole conversations. The clock sees every request, even one that cannot be sent, and no other row."""
+        """Samples whole conversations. Returns a clock that has seen every request, even one that cannot be sent."""
         clock = Clock(self._path, self._time_column)
         conversations = _Conversations()
         foreign = []
@@ -343,8 +343,9 @@ class _Reader:
         chosen: dict[int, int] = {}  # places, by the hash of their text
         for conversation, places in sorted(conversations.items()):
             by_text = {_hashes_of_beginnings(requests[place].prompt.document)[-1]: place for place in places}
-            if new := [pair for pair in by_text.items() if pair[0] not in chosen]:
-                chosen.update([new[conversation % len(new)]])
+            if new := [text for text in by_text if text not in chosen]:
+                drawn = new[conversation % len(new)]  # a conversation's number is random
+                chosen[drawn] = by_text[drawn]
             if len(chosen) == _POOL:
                 break
         if self._slice_by:

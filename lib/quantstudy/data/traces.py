@@ -52,7 +52,7 @@ def trace_of(workload: RequestSource) -> Contents[Request]:
 
 
 def hashed_tokens(requests: list[Request]) -> int:
-    """How many tokens one of the `hash_ids` stands for, by the lengths over their count."""
+    """Infers how many tokens one of the `hash_ids` stands for: the block size that fits the most prompts' lengths."""
     counts = [(request.input_tokens, len(request.hash_ids)) for request in requests[:1000] if request.hash_ids]
     return max(_BLOCKS, key=lambda size: sum(abs(tokens / size - ids) < 1 for tokens, ids in counts))
 
@@ -121,7 +121,7 @@ def _unit_of_format(table: Table, block: int) -> str | None:
 
 
 class Clock:
-    """A clock is shown each request of a file, and then reads their arrival times. No message quotes a value."""
+    """A clock is shown each request of a file, and then reads their arrival times. Its errors quote no value."""
 
     def __init__(self, path: Path, time_column: str | None = None) -> None:
         self._path = path
@@ -227,10 +227,11 @@ def busy_period(times: NDArray) -> BusyPeriod | None:
         return None
     most = int((times.searchsorted(times + _BUSY_SECONDS, side="right") - np.arange(len(times))).max())
     count = max(most, _FEWEST_ARRIVALS)
-    first = int((times[count - 1 :] - times[: len(times) - count + 1]).argmin())
+    spans = times[count - 1 :] - times[: len(times) - count + 1]  # of each `count` arrivals in a row
+    first = int(spans.argmin())
     busiest = times[first : first + count]
     seconds = busiest[-1] - busiest[0]
-    if times[-1] - times[0] > _BUSY_SECONDS:  # or one burst in a quiet file would set the rate
+    if times[-1] - times[0] > _BUSY_SECONDS:  # without this, one burst in a quiet file would set the rate
         seconds = max(seconds, _BUSY_SECONDS)
     gaps = np.diff(busiest)[:_MOST_GAPS]
     shares = gaps / gaps.mean() if gaps.any() else np.ones(len(gaps))

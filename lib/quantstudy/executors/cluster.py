@@ -1,4 +1,4 @@
-"""Which of a cluster's nodes do a study's work. They are all alike, so that no figure pools unlike hardware."""
+"""This module joins or starts a Ray cluster, and chooses nodes of one kind, so that no figure mixes hardware."""
 
 import functools
 import logging
@@ -28,7 +28,7 @@ _CLOSED = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token"}  
 class NodePool:
     """The nodes, all of one kind, that a study runs on."""
 
-    machine: Machine  # the least of its nodes
+    machine: Machine  # of the node with the least free memory
     cpus: dict[str, float]  # by node
     left_out: int  # nodes of other kinds
 

@@ -33,7 +33,7 @@ _ATTEMPTS = 3
 class Ending(NamedTuple):
     job: Job
     error: str = ""
-    was_lost: bool = False  # its worker or node, through no fault of the job's
+    was_lost: bool = False  # the worker or its node died, through no fault of the job's
 
 
 class Workers(Protocol):
@@ -44,13 +44,13 @@ class Workers(Protocol):
     def start(self, job: Job, spec: JobSpec) -> None: ...
 
     def news(self) -> tuple[list[JobUpdate], list[Ending]]:
-        """Since the last call. A job's last update comes no later than its ending."""
+        """Returns what has happened since the last call. A job's last update comes no later than its ending."""
 
     def close(self) -> None: ...
 
 
 class SideBySide(Executor):
-    """Every job starts as soon as it can, and each step waits for its own group."""
+    """This executor starts every job as soon as it can. `measure` waits until its group's results have arrived."""
 
     def __init__(self, run: Run, plan: Plan, workers: Workers) -> None:
         super().__init__(run, plan)
@@ -67,7 +67,7 @@ class SideBySide(Executor):
         self.progress.forget_announcement()
 
     def quantize(self, group: Group) -> None:
-        """The jobs see to that."""
+        """Does nothing, since the jobs quantize."""
 
     def measure(self, group: Group) -> None:
         require_room(self.run.folder, cache_folder())
@@ -96,7 +96,7 @@ class SideBySide(Executor):
                 self._attempts[job] += 1
 
     def _store(self, update: JobUpdate) -> None:
-        """Records go last, and of those a group's outcomes, so that none names what has not arrived."""
+        """Writes a job's files into the run: records after the files that they name, and servers' outcomes last."""
         for name in sorted(update.files, key=lambda name: (name.startswith(RECORDS), "/servers/" in name)):
             if not (name.startswith(ONLY_ADDED) and (self.run.folder / name).exists()):
                 write_atomically(self.run.folder / name, update.files[name])
@@ -171,7 +171,7 @@ class SideBySide(Executor):
 
 @dataclass(frozen=True)
 class Mailbox:
-    """The study's machine for a worker on that very machine, which posts its updates to a private folder."""
+    """A worker on the study's own machine has this as its `Home`. It posts its updates to a private folder."""
 
     folder: Path
     node = ""
@@ -181,10 +181,10 @@ class Mailbox:
         write_atomically(self.folder / f"{time.monotonic_ns():020}-{os.getpid()}.update", pickle.dumps(update))
 
     def fetch(self, file_set: FileSet, folder: Path) -> None:
-        """The disk is shared."""
+        """Does nothing, since the disk is shared."""
 
     def send(self, folder: Path, destination: Path) -> None:
-        """The disk is shared."""
+        """Does nothing, since the disk is shared."""
 
 
 class LocalWorkers:
@@ -201,7 +201,7 @@ class LocalWorkers:
         self.home: Home = Mailbox(self._scratch.folder)
 
     def has_room_for(self, job: Job) -> bool:
-        """Each job finds its own GPUs, and waits if somebody else has taken them since the plan."""
+        """Whether the plan's GPUs and memory hold one more job. The job itself waits for GPUs that others took."""
         plan = self._plan
         jobs = [*self._running, job]
         devices = sum(each.devices for each in jobs)

@@ -161,7 +161,7 @@ class Block(VariantRecord):
     machine: str
     gpus: list[int] = []  # of its server. Formats 1 and 2 stored neither these nor the cores
     cores: str = ""  # on which the server and the client could run, such as 0-7
-    start: str
+    start: str  # the name of the server's endpoint, and not a time
     began: float  # seconds since the epoch
     seconds: float
     input_tokens: float  # the mean of its requests

@@ -64,7 +64,7 @@ def time_requests(
     """Sends all prompts, at most `concurrency` at a time.
 
     With `due`, each is sent that many seconds in and is timed from then, even if it had to wait for a free place.
-    Only those with the same one of `cache_salts` can share prefixes. With `may_fail`, an error is only a miss.
+    Prompts share cached prefixes only if their `cache_salts` are equal. With `may_fail`, an error counts as unserved.
     """
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # the usual 1,024 would not fill a GPU

@@ -92,8 +92,8 @@ def _tokenized_turns(workload: Workload, scope: Scope, model: Checkpoint) -> lis
 
 class Replayed(NamedTuple):
     prompt: Prompt
-    lap: int  # through a log that is shorter than the block
-    after: Prompt | None  # whose prefix a server would hold, if that is no request of this block
+    lap: int  # how often the block has wrapped round the end of the log
+    after: Prompt | None  # an earlier request that a server would have cached, if this block does not send it
 
 
 def _replay(conversations: list[list[Prompt]], seed: int, start: int, count: int) -> list[Replayed]:
@@ -122,8 +122,8 @@ class Requests(NamedTuple):
     prompts: list[Content]
     output_tokens: list[int]
     cut_prompts: int
-    passes: list[int]  # through a file that is shorter than the block. A prompt must not find itself in the cache
-    prefixes: list[Content]  # which a server that has been up for a while would hold
+    passes: list[int]  # each prompt's lap through a short file. Laps share no cache, or a prompt would hit itself
+    prefixes: list[Content]  # these are sent untimed first, as a server that had been up for a while would hold them
 
 
 def busy_period_of(workload: Workload, scope: Scope) -> BusyPeriod | None:

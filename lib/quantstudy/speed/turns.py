@@ -82,7 +82,7 @@ class BlockTimer:
         return False
 
     def time_block(self, server: Server, workload: Workload, round: int) -> Block:
-        """Times one round's requests of a workload on one server. If it refuses them all, others stand in."""
+        """Times one round's requests of a workload on one server. If it refuses them all, another round's are sent."""
         for attempt in range(_MOST_REFUSED_BLOCKS):
             block = self._time(server, workload, round + attempt * _FAR_ROUND)
             if block.ttft_ms:
@@ -92,7 +92,7 @@ class BlockTimer:
     def _time(self, server: Server, workload: Workload, round: int) -> Block:
         key = server.variant
         endpoint = server.endpoint
-        prompts, lengths, cut, passes, prefixes = self.traffic.requests(workload, round)
+        prompts, asked_lengths, cut, passes, prefixes = self.traffic.requests(workload, round)
         due = self.traffic.arrivals(workload, round)
         # A block can hit only what it cached itself, so every variant and round earns the same hits.
         salt = secrets.token_hex(8)
@@ -104,14 +104,14 @@ class BlockTimer:
         time.sleep(_SETTLE_SECONDS)
         began = time.time()
         with metering(server.pid, list(server.gpus)) as reading:
-            most = len(prompts) if workload.rate and not workload.is_capped else workload.concurrency
-            timings = time_requests(endpoint, prompts, lengths, most, due, salts, may_fail=workload.is_probe)
+            at_once = len(prompts) if workload.rate and not workload.is_capped else workload.concurrency
+            timings = time_requests(endpoint, prompts, asked_lengths, at_once, due, salts, may_fail=workload.is_probe)
         preempted, cache_hits, *drafts = np.subtract(endpoint.counters(*counters), before)
         if cache_hits and not salts:
             raise ServerError(f"the prefix cache served {cache_hits:.0f} tokens, so the variants did unequal work")
         measured = vars(timings).copy()
         input_lengths = measured.pop("input_lengths")
-        lengths = measured.pop("output_lengths")
+        output_lengths = measured.pop("output_lengths")
         return Block(
             scheme=key.scheme,
             mode=key.mode,
@@ -126,8 +126,8 @@ class BlockTimer:
             start=endpoint.name,
             began=began,
             input_tokens=float(np.mean(input_lengths or [0])),
-            output_tokens=float(np.mean(lengths or [0])),
-            output_lengths=lengths if len(set(lengths)) > 1 else [],
+            output_tokens=float(np.mean(output_lengths or [0])),
+            output_lengths=output_lengths if len(set(output_lengths)) > 1 else [],
             cached_tokens=int(cache_hits),
             rate=(len(due) - 1) / due[-1] if due and due[-1] and workload.trace else workload.rate,
             refused=len(timings.unserved),

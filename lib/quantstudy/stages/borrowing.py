@@ -1,4 +1,4 @@
-"""A study's own steps, on servers that are up already."""
+"""This module scores and times the API's live servers by a study's own steps. It starts and stops no server."""
 
 import contextlib
 import tempfile
@@ -66,7 +66,7 @@ class _Lender(Launcher):
 
 
 def figures_of(servers: list[Borrowed], parameters: dict[str, Any]) -> pd.DataFrame:
-    """The first is the reference. The frame's `attrs["run"]` is the run, which lasts as long as that server."""
+    """Measures the servers against the first. The frame's `attrs["run"]` is a run that lasts as long as the first."""
     named = _by_name(servers)
     folder = Path(tempfile.mkdtemp(prefix="run-", dir=servers[0].measurement.run.folder))
     plan = _plan_over(named, parameters | {"output_dir": folder.parent, "name": folder.name})
@@ -86,7 +86,7 @@ def figures_of(servers: list[Borrowed], parameters: dict[str, Any]) -> pd.DataFr
 
 
 def _by_name(servers: list[Borrowed]) -> dict[VariantKey, Borrowed]:
-    """Each has a scheme's name of its own."""
+    """Keys the servers by variant, and renames a scheme whose model is not the first's, or whose name is."""
     first, *others = servers
     named = {first.server.variant: first}
     for other in others:
@@ -100,7 +100,7 @@ def _by_name(servers: list[Borrowed]) -> dict[VariantKey, Borrowed]:
 
 
 def _plan_over(named: dict[VariantKey, Borrowed], parameters: dict[str, Any]) -> Plan:
-    """The plan of the model alone gives the tasks and workloads, and each server brings its scheme."""
+    """Plans the model alone, for its tasks and workloads, and then adds each server's scheme to that plan."""
     reference, first = next(iter(named.items()))
     model_alone = {"schemes": [], "modes": [reference.mode], "fair_baseline": False, "accuracy_budget": None}
     plan = make_plan(check_study(first.parameters | model_alone | parameters), first.plan.machine)
@@ -127,7 +127,7 @@ def _plan_over(named: dict[VariantKey, Borrowed], parameters: dict[str, Any]) ->
 
 
 def _across_modes(results: Results) -> list[pd.DataFrame]:
-    """A study's speedups are within one mode, and two servers may differ in that very thing."""
+    """Returns the speedups of two servers whose modes differ. A study's own figures compare within one mode."""
     first, last = results.keys[0], results.keys[-1]
     rows = [
         (*last, workload.name, metric, *ratio.interval, "x", ratio.basis)

@@ -68,7 +68,7 @@ class Timing:
         return Rounds(self._measurement, self._timer, workload)
 
     def search_rates(self) -> pd.DataFrame:
-        """Finds and confirms the highest rate of those that can still be the cheapest. Gives a row for each probe."""
+        """Finds and confirms the highest rate of each variant that can still be cheapest. Gives a row per probe."""
         for workload in [] if self._group.only_scores else searched_workloads(self._plan.workloads):
             self._search_in_turns(workload)
         return pd.DataFrame(
@@ -156,7 +156,7 @@ class Rounds:
 
     @property
     def variants(self) -> list[VariantKey]:
-        """Those that are timed here, have not failed, and could still win."""
+        """The variants that this group times, and that have not failed and could still win."""
         return [key for key in self._timed if key in self._measurement.servers and key not in self._settled]
 
     def are_enough(self) -> bool:
@@ -172,7 +172,7 @@ class Rounds:
             self._new.append(block)
 
     def advance(self) -> None:
-        """Ends the round. After the study's fewest, the variants that cannot win serve no more."""
+        """Ends the round. Once the study's `rounds` are served, the variants that cannot win serve no more."""
         self.number += 1
         study = self._study
         if study.precision and self.number >= study.rounds and self.number % 2 == 0:  # a pair has both orders

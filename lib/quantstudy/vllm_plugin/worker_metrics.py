@@ -22,7 +22,7 @@ class Size(NamedTuple):
     bytes: int
 
 
-as_loaded: dict[int, dict[str, Size]] = {}  # by model, of which a draft is a second, and by module
+as_loaded: dict[int, dict[str, Size]] = {}  # by the model's id, then by module. A draft model comes second
 
 
 def install_weighing() -> None:
@@ -39,9 +39,9 @@ def install_weighing() -> None:
 
 
 def sizes_of(model: torch.nn.Module) -> dict[str, Size]:
-    """Each module's own values and bytes, as it was loaded or, if that was not seen, as it is now."""
+    """Returns each module's size as it was weighed at loading or, if it was not weighed then, as it is now."""
     now = _weigh(model)
-    loaded = as_loaded.get(id(model)) or next(iter(as_loaded.values()), None)  # vLLM may have wrapped the first
+    loaded = as_loaded.get(id(model)) or next(iter(as_loaded.values()), None)  # a wrapped model has another id
     if not loaded:
         return now
     # On the fly, torchao quantizes a layer after the weighing.
