@@ -118,7 +118,7 @@ def wait_for(condition, study):
 
 def is_doing(run, words):
     with contextlib.suppress(OSError, ValueError):
-        return json.loads((run / "logs/progress.json").read_text())[2].startswith(words)
+        return json.loads((run / "logs/progress.json").read_text())[1].startswith(words)
     return False
 
 
