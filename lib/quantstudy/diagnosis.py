@@ -44,7 +44,7 @@ class Cause(NamedTuple):
 _DISK_FULL = r"No space left on device|Disk quota exceeded"
 KILLED = Cause(
     r"SIGKILL|SIGTERM|died unexpectedly|EngineDeadError|Engine core initialization failed",
-    "The engine's process was killed, most often by the system for lack of memory.",
+    "The process was killed, most often by the system for lack of memory.",
     "Check `dmesg` for the out-of-memory killer; if it was that, set `memory_gb` lower or free some memory.",
 )
 NOT_A_NUMBER = Cause(

@@ -90,7 +90,7 @@ def test_more_rounds_are_added_to_the_earlier_ones(passes):
 
 def test_entries_that_share_weights_are_scored_once(passes):
     _, grown, _ = passes
-    assert grown.scores["twin"].scheme == "int4wo"
+    assert grown.evidence.scores["twin"].scheme == "int4wo"
     assert len(list(grown.run.answers.iterdir())) == 2
     kl = grown.pick("builtin_perplexity", "kl").set_index("scheme")["value"]
     assert kl["twin"] == kl["int4wo"] > 0

@@ -187,9 +187,9 @@ def test_a_clone_without_git_lfs_is_told_to_pull(checked, folder):
 
 
 def test_the_quantizer_fails_and_caches_nothing_if_a_weight_is_not_in_the_files(folder):
-    REFUSED["such as _orig_mod."](folder)
-    for scheme in ("w8a8", {"scheme": "int8wo", "load": "checkpoint"}):
-        weights = configs.plan_for(str(folder), schemes=[scheme]).schemes[-1].weights  # with no inspector
+    plan = configs.plan_for(str(folder), schemes=["w8a8", {"scheme": "int8wo", "load": "checkpoint"}])
+    REFUSED["such as _orig_mod."](folder)  # after the plan, which would refuse it
+    for weights in (scheme.weights for scheme in plan.schemes[1:]):
         with pytest.raises(ValueError, match="lack 21 weights"):
             write_checkpoint(weights)
         assert weights.needs_quantizing

@@ -23,7 +23,10 @@ def planned(model, entry):
     needs_gpu = not method.cpu_loads or method.needs_amx_on_cpu or entry.get("kv_scales")
     study = check_study({"model": str(model), "schemes": [entry], "calibration": {"samples": 4, "length": 64}})
     plan = make_plan(study, detect_machine("B200" if needs_gpu else None))
-    assert plan.schemes[1] in plan.ready_schemes
+    if entry["scheme"] == "fp8-block":  # it can be written, but the tiny model's keys are narrower than a block
+        assert "not divisible by weight quantization block_n" in plan.variants[-1].reason
+    else:
+        assert plan.schemes[1] in plan.ready_schemes
     return plan.schemes[1].weights
 
 

@@ -53,6 +53,8 @@ def is_at(stage: str, folder: Path, since: float) -> bool:
     with contextlib.suppress(OSError, ValueError):
         if stage == "quantizing":
             return bool(find("quantizer", folder))
+        if stage == "starting":
+            return any(log.stat().st_mtime > since for log in logs.glob("serve-*.log"))
         if stage == "reporting":
             return (logs / "report-notebook.log").stat().st_mtime > since and bool(find("stage", folder))
         step, *_, text = json.loads((logs / "progress.json").read_text())
