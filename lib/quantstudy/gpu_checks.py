@@ -25,7 +25,7 @@ _BATCHES = (256, 1, 16)  # vLLM compiles for a large batch, and then sends small
 _MOST_ERROR = {8: 0.05, 4: 0.2}  # relative, by bits. A wrong kernel gives about 1
 
 
-class Outcome(NamedTuple):
+class CheckResult(NamedTuple):
     check: str
     status: Literal["passed", "failed", "skipped"]
     detail: str
@@ -35,7 +35,7 @@ class SkipError(Exception):
     """The check cannot be made here."""
 
 
-def run_checks() -> Iterator[Outcome]:
+def run_checks() -> Iterator[CheckResult]:
     """Runs each check on the first GPU that PyTorch sees."""
     os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # as NVML numbers them
     gpus, driver = visible_gpus()
@@ -53,11 +53,11 @@ def run_checks() -> Iterator[Outcome]:
     for name, check in checks.items():
         try:
             _require_gpu(machine)
-            yield Outcome(name, "passed", check())
+            yield CheckResult(name, "passed", check())
         except SkipError as reason:
-            yield Outcome(name, "skipped", str(reason))
+            yield CheckResult(name, "skipped", str(reason))
         except Exception as error:
-            yield Outcome(name, "failed", " ".join(f"{type(error).__name__}: {error}".split())[:300])
+            yield CheckResult(name, "failed", " ".join(f"{type(error).__name__}: {error}".split())[:300])
 
 
 def _require_gpu(machine: Machine) -> None:

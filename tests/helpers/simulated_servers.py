@@ -14,7 +14,7 @@ from quantstudy.config.scope import Scope
 from quantstudy.data.traces import busy_period
 from quantstudy.runs.records import VariantKey
 from quantstudy.speed import traffic
-from quantstudy.speed.search import Search
+from quantstudy.speed.search import RateFinder
 
 KEY = VariantKey("baseline", "eager")
 
@@ -111,12 +111,12 @@ def searched(kind, is_bursty, seed, has_slo=True, key=KEY):
 
     def timed(load, round):
         with mock.patch.object(traffic, "busy_period_of", lambda *_: busy):
-            due = traffic.Traffic(Scope(study=study, folder="."), None).arrivals(load, round)
+            due = traffic.Traffic(Scope.model_construct(study=study), None).arrivals(load, round)
         seconds, ttft, e2el, lengths = serve(kind, load.requests, load.concurrency, due, generator)
         spent.append(seconds)
         return block(*key, seconds, round, ttft_ms=ttft.tolist(), e2el_ms=e2el.tolist(), output_lengths=lengths)
 
-    search = Search(key, workload, timed, study.confirm_seconds, busy)
+    search = RateFinder(key, workload, timed, study.confirm_seconds, busy)
     for _ in search.steps(kind.most_in_flight):
         pass
     return search.record, confirmation(search.record, workload.slo or BOUNDED), sum(spent)

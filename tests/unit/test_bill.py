@@ -18,7 +18,7 @@ from quantstudy.data.traces import busy_period, spread
 from quantstudy.paths import REPORTS
 from quantstudy.report.summary import markdown_summary, verdict_json
 from quantstudy.runs.records import Probe, VariantKey
-from quantstudy.speed.search import Search
+from quantstudy.speed.search import RateFinder
 
 BILL = {"schemes": "int8wo", "modes": "eager", "target_rate": 500, "price_per_hour": 1.5}
 SLOTS = GPU["fixed slots"]
@@ -165,7 +165,7 @@ def test_a_late_client_voids_its_probe_and_unserved_requests_are_misses(fault, a
         return block(*KEY, 0.1, round, requests=load.requests - len(lost), **own | {"unserved": lost})
 
     (workload,) = WorkloadEntry(name="chat").sweep(Slo(ttft_ms=500))
-    search = Search(KEY, workload, serve, 600, None)
+    search = RateFinder(KEY, workload, serve, 600, None)
     list(search.steps(8))
     assert sum(probe.confirms for probe in search.record.probes) == attempts
     assert bool(confirmation(search.record, workload.slo)) == bool(attempts)

@@ -51,7 +51,7 @@ def test_a_cell_is_read_as_its_sheet_shows_it_or_refused(tmp_path, value, form, 
 
 
 def rows_of(path, damaged=None):
-    return list(tables.Table(path, bool, "", damaged).rows())
+    return list(tables.TableFile(path, bool, "", damaged).rows())
 
 
 @pytest.mark.parametrize(("answers", "rights"), [([0, 2], [0, 2]), ([3, 1], [2, 0]), ([1, 2], None)])

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from helpers import configs
 from quantstudy.accuracy.answers import Answers
-from quantstudy.accuracy.served_model import ServedModel, Settings
+from quantstudy.accuracy.served_model import ScoringSettings, ServedModel
 from quantstudy.analysis.accuracy import Pair
 from quantstudy.analysis.metrics import task_figures
 from quantstudy.runs.records import TaskScore
@@ -36,7 +36,7 @@ def served(folder, template, reply="", generates=True, **settings):
     words = Tokenizer(models.WordLevel({"?": 0}, unk_token="?"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template)
-    common = Settings(
+    common = ScoringSettings(
         tokenizer, context_length=99, add_bos=False, concurrency=1, seed=0, divergence_tokens=0, **settings
     )
     return ServedModel(Writer(reply), common, None, Answers(folder), None, generates)

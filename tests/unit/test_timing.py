@@ -20,7 +20,7 @@ from quantstudy.speed.turns import BlockTimer, order_of_turns
 
 KEY = VariantKey("a", "eager")
 TRAFFIC = Traffic(
-    Scope(study=check_study({"model": "m"}), folder="."), SimpleNamespace(shape=SimpleNamespace(vocabulary=1000))
+    Scope.model_construct(study=check_study({"model": "m"})), SimpleNamespace(shape=SimpleNamespace(vocabulary=1000))
 )
 
 

@@ -13,7 +13,7 @@ from lm_eval.loggers import EvaluationTracker
 
 from quantstudy.accuracy.answers import Answers
 from quantstudy.accuracy.passages import sketches_for
-from quantstudy.accuracy.served_model import ServedModel, Settings, score_task
+from quantstudy.accuracy.served_model import ScoringSettings, ServedModel, score_task
 from quantstudy.accuracy.task_loader import load_tasks, load_tokenizer
 from quantstudy.analysis.looks import GrowingTask, Step
 from quantstudy.data.calibration import begins_with_bos
@@ -32,7 +32,7 @@ class Evaluator:
         self._plan = plan = self._run.plan
         study = plan.study
         tokenizer = load_tokenizer(str(plan.model.folder), study)
-        self._settings = Settings(
+        self._settings = ScoringSettings(
             tokenizer=tokenizer,
             context_length=plan.context_length,
             add_bos=begins_with_bos(tokenizer, study.add_bos),

@@ -41,7 +41,7 @@ _AGGREGATIONS = {
 
 
 @dataclass(frozen=True)
-class Settings:
+class ScoringSettings:
     """How a model is asked, which is the same for every scheme."""
 
     tokenizer: Any
@@ -84,7 +84,7 @@ class ServedModel(TemplateLM):
     def __init__(
         self,
         endpoint: Endpoint,
-        settings: Settings,
+        settings: ScoringSettings,
         sample: Sample,
         answers: Answers,
         sketches: Sketches | None,

@@ -14,7 +14,7 @@ from quantstudy.data.builtin import REQUEST_FOR_PROSE, as_an_answer, last_word_i
 from quantstudy.data.documents import UNSPACED, count_words, cut_into_passages, plain_text, read_entries
 from quantstudy.data.questions import ANSWER_COLUMNS, LETTERS, read_quiz, turns_asked_in
 from quantstudy.data.requests import Turns, said_in
-from quantstudy.data.tables import Contents, Table
+from quantstudy.data.tables import Contents, TableFile
 from quantstudy.errors import BadInputError
 
 PERPLEXITY_KINDS = ("passage", "conversation")
@@ -66,7 +66,7 @@ def _is_unlabelled(path: Path, task: Task) -> bool:
         return False
     is_header = {*filter(None, _UNLABELLED_COLUMNS), *ANSWER_COLUMNS}.intersection
     try:
-        first = next(Table(path, is_header, "").rows(), None)
+        first = next(TableFile(path, is_header, "").rows(), None)
     except BadInputError:
         return False  # reading it as questions gives the better message
     return bool(first and first.fields.keys() & _UNLABELLED_COLUMNS and not first.fields.keys() & set(ANSWER_COLUMNS))

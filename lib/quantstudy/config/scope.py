@@ -9,14 +9,14 @@ from quantstudy.config.fields import NamesFile
 from quantstudy.config.study import BASELINE, SchemeEntry, Study
 from quantstudy.config.tasks import Task
 from quantstudy.config.workloads import Workload
-from quantstudy.hardware import Machine, detect_machine
+from quantstudy.hardware import Machine
 
 
 class Scope(BaseModel):
     """The work that every variant of a study does, and where. Planning fills it in, and a `Plan` adds the variants."""
 
     study: Study
-    machine: Machine = Field(default_factory=detect_machine)
+    machine: Machine
     folder: Path  # of its run
     # The study's flags and degrees of parallelism, as vLLM reads them. A stored plan has them in each scheme.
     inherited: SchemeEntry = Field(default=SchemeEntry(scheme=BASELINE), exclude=True)

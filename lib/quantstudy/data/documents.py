@@ -24,7 +24,7 @@ from quantstudy.data.tables import (
     MOST_BYTES,
     Contents,
     Row,
-    Table,
+    TableFile,
     cell_value,
     column_name,
     read_once,
@@ -208,7 +208,7 @@ def read_entries(path: Path, column: str | None = None, by_line: bool = False) -
     if suffix_of(path) in TABLE_SUFFIXES:
         names = {column_name(column)} if column else set(TEXT_COLUMNS)
         remedy = f"a column of text. Call it one of: {', '.join(sorted(names))}. {_FOR_LENGTHS}"
-        table = Table(path, names.intersection, remedy)
+        table = TableFile(path, names.intersection, remedy)
         entries = [entry for row in table.rows(sampled=True) if (entry := entry_in(row, column)).document]
         kind = "text" if all(isinstance(entry.document, str) for entry in entries) else "conversation"
         contents = Contents.of(table, entries, kind)

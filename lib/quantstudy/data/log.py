@@ -41,7 +41,7 @@ from quantstudy.data.requests import (
     by_label,
     prompt_of,
 )
-from quantstudy.data.tables import MOST_BYTES, Row, Table, cell_value, column_name
+from quantstudy.data.tables import MOST_BYTES, Row, TableFile, cell_value, column_name
 from quantstudy.data.traces import BusyPeriod, Clock, busy_period, spread
 from quantstudy.errors import BadInputError, suggest, writing_in
 from quantstudy.files import digest, read_or_set_aside, suffix_of, user_path, write_atomically
@@ -236,7 +236,7 @@ class _Reader:
         self._left_out: Counter[str] = Counter()
         remedy = "`messages` or `prompt`. Save the requests as JSONL, one body a line."
         is_header = {*filter(None, REQUEST_COLUMNS), "request", "request body", "proxy server request"}.intersection
-        self._tables = [Table(path, is_header, remedy, self._left_out) for path in _files_of(study)]
+        self._tables = [TableFile(path, is_header, remedy, self._left_out) for path in _files_of(study)]
         self._path = self._tables[0].path
         self._file_numbers = {str(table.path): number for number, table in enumerate(self._tables, start=1)}
         self._time_column = study.time_column

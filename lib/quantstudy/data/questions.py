@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from quantstudy.data.requests import Turns, as_turns
-from quantstudy.data.tables import Contents, Row, Table, column_name, is_conversation, read_once
+from quantstudy.data.tables import Contents, Row, TableFile, column_name, is_conversation, read_once
 from quantstudy.errors import BadInputError
 
 QUESTION_COLUMNS = ("question", "prompt", "instruction", "input", "query", "problem", "messages")
@@ -47,7 +47,7 @@ def read_quiz(path: Path, question: str | None = None, answer: str | None = None
     asking = (column_name(question),) if question else QUESTION_COLUMNS
     answering = (column_name(answer),) if answer else ANSWER_COLUMNS
     remedy = f"`{asking[0]}` and `{answering[0]}`. Add one, or name them with the task's `question` and `answer`."
-    table = Table(path, lambda names: names & set(asking) and names & set(answering), remedy)
+    table = TableFile(path, lambda names: names & set(asking) and names & set(answering), remedy)
     rows = list(table.rows(sampled=True))
     if not rows:
         raise BadInputError(f"{path} holds no questions. Add some, or name another file.")

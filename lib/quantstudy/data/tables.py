@@ -105,7 +105,7 @@ def token_count(row: Row, *names: str) -> int:
     return int(count[1])
 
 
-class Table:
+class TableFile:
     """A file's rows, read as they are asked for. It notes the columns that there are, and those that were used."""
 
     def __init__(self, path: Path, is_header: IsHeader, remedy: str, damaged: Counter[str] | None = None) -> None:
@@ -312,7 +312,7 @@ class Contents(Generic[T]):
     notes: tuple[str, ...] = ()  # on the columns, and on what was left out
 
     @classmethod
-    def of(cls, table: Table, items: list[T], kind: str) -> "Contents[T]":
+    def of(cls, table: TableFile, items: list[T], kind: str) -> "Contents[T]":
         unused = [name for name in table.columns if name not in table.used]
         columns = {"from": list(table.used), "not used:": unused}
         notes = [f"{label} `{'`, `'.join(names[:_LISTED_COLUMNS])}`" for label, names in columns.items() if names]

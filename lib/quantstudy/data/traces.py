@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from quantstudy.config.workloads import RequestSource
 from quantstudy.data.documents import unwrapped
-from quantstudy.data.tables import Contents, Row, Table, column_name, read_once, token_count
+from quantstudy.data.tables import Contents, Row, TableFile, column_name, read_once, token_count
 from quantstudy.errors import BadInputError
 from quantstudy.files import parse_json, user_path
 
@@ -63,7 +63,7 @@ def read_trace(
 ) -> Contents[Request]:
     """The requests in order of time. Rows without tokens in and out, such as failures, count for nothing."""
     remedy = "`input_tokens` and `output_tokens`. Add one, in a file that ends in .csv or .jsonl."
-    table = Table(path, lambda names: names & set(_INPUT) and names & set(_OUTPUT), remedy)
+    table = TableFile(path, lambda names: names & set(_INPUT) and names & set(_OUTPUT), remedy)
     clock = Clock(path, time_column)
     requests = []
     left_out = 0
@@ -113,7 +113,7 @@ def _request(row: Row) -> Request | None:
     return request if request.input_tokens and request.output_tokens else None
 
 
-def _unit_of_format(table: Table, block: int) -> str | None:
+def _unit_of_format(table: TableFile, block: int) -> str | None:
     """Returns the unit of a bare `timestamp`, if the other columns show a known format: BurstGPT's or Mooncake's."""
     if {"request tokens", "response tokens"} <= table.used.keys():
         return "s"

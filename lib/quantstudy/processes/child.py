@@ -21,7 +21,7 @@ from typing import Any, Self
 from quantstudy.cache import work_folder
 from quantstudy.errors import BadInputError, ExplainedError
 from quantstudy.processes import watchdog
-from quantstudy.processes.log_filter import Log
+from quantstudy.processes.log_filter import FilteredLog
 
 # A Unix socket's path holds 107 bytes, of which the folder's own name takes 20 and Ray adds up to 68.
 _LONGEST_PARENT = 19
@@ -107,7 +107,7 @@ class Child:
         keeps: Sequence[int] = (),  # open files that the child inherits
     ) -> None:
         self.log = log
-        self._log = Log(log)
+        self._log = FilteredLog(log)
         self.scratch = Scratch()
         with self._log.handed_over() as output:
             self._process = subprocess.Popen(

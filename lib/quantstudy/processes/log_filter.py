@@ -14,7 +14,7 @@ from quantstudy.redaction import VAULT, Secrets, kept, known_secrets, scrubber
 _DRAIN_SECONDS = 1
 
 
-class Log:
+class FilteredLog:
     """A new log file. It ends when the last process that writes to it does."""
 
     def __init__(self, path: Path, secrets: Secrets | None = None) -> None:

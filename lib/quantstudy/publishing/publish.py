@@ -21,7 +21,7 @@ from quantstudy.errors import BadInputError, writing_in
 from quantstudy.files import files_under, suffix_of, write_atomically
 from quantstudy.planning.study_file import TASK_DATA, Inputs, as_yaml, pinned_study, stored_study, values_of
 from quantstudy.report.advice import Advice
-from quantstudy.report.page import Part, page_of, require_replaceable
+from quantstudy.report.page import PagePart, page_of, require_replaceable
 from quantstudy.report.render import render_report
 from quantstudy.report.sections import render
 from quantstudy.runs.folder import FORMAT, INDEX, MANIFEST, Run
@@ -240,4 +240,4 @@ def write_index(reports: Path) -> None:
                 "budget": advice.budget,
             }
         )
-    write_atomically(reports / INDEX, page_of([Part("html", render("index", entries).data)], _TITLE))
+    write_atomically(reports / INDEX, page_of([PagePart("html", render("index", entries).data)], _TITLE))

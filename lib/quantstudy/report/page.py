@@ -39,7 +39,7 @@ def write_page(path: Path, page: str, remedy: str) -> None:
         write_atomically(path, page)
 
 
-class Part(NamedTuple):
+class PagePart(NamedTuple):
     """A piece of the page. Its kind is `html`, `text` or an image's media type."""
 
     kind: str
@@ -54,7 +54,7 @@ def render_page(executed: Path, title: str) -> str:
     return page_of([part for cell in shown for part in _parts(cell)], title)
 
 
-def page_of(parts: list[Part], title: str) -> str:
+def page_of(parts: list[PagePart], title: str) -> str:
     script = (resources.files("quantstudy.report") / "templates/sorting.js").read_text()
     allowed = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     return TEMPLATES.get_template("page.html").render(
@@ -62,32 +62,32 @@ def page_of(parts: list[Part], title: str) -> str:
     )
 
 
-def part_of(shown: Any) -> Part | None:
+def part_of(shown: Any) -> PagePart | None:
     """The part for a chart or HTML that is in no notebook."""
     if isinstance(shown, Chart):
-        return Part("image/png", shown.png(), shown.alt)
-    return Part("html", shown.data)
+        return PagePart("image/png", shown.png(), shown.alt)
+    return PagePart("html", shown.data)
 
 
-def _parts(cell: Any) -> Iterator[Part]:
+def _parts(cell: Any) -> Iterator[PagePart]:
     if cell.cell_type == "markdown":
-        yield Part("html", str(mistune.html(cell.source)))
+        yield PagePart("html", str(mistune.html(cell.source)))
     for output in cell.get("outputs", []):
         if output.get("name") == "stdout":
-            yield Part("text", output.text)
+            yield PagePart("text", output.text)
         elif part := _richest(output.get("data", {}), output.get("metadata", {})):
             yield part
 
 
-def _richest(data: dict[str, str], metadata: dict[str, Any]) -> Part | None:
+def _richest(data: dict[str, str], metadata: dict[str, Any]) -> PagePart | None:
     for kind in ("image/png", "image/jpeg", "image/svg+xml"):
         if kind in data:
             encoded = base64.b64encode(data[kind].encode()).decode() if "svg" in kind else data[kind].strip()
             about = metadata.get(kind, {})
-            return Part(kind, encoded, about.get("alt", "A plot"), about.get("width"))
+            return PagePart(kind, encoded, about.get("alt", "A plot"), about.get("width"))
     if "text/html" in data:
-        return Part("html", data["text/html"])
+        return PagePart("html", data["text/html"])
     if "text/markdown" in data:
-        return Part("html", str(mistune.html(data["text/markdown"])))
+        return PagePart("html", str(mistune.html(data["text/markdown"])))
     text = data.get("text/plain")
-    return Part("text", text) if text and not _PLOTTING_ECHO.match(text) else None
+    return PagePart("text", text) if text and not _PLOTTING_ECHO.match(text) else None

@@ -8,7 +8,6 @@ from quantstudy.config.scope import Scope
 from quantstudy.config.tasks import Task
 from quantstudy.errors import BadInputError
 from quantstudy.files import digest
-from quantstudy.hardware import Machine
 from quantstudy.models.checkpoint import Checkpoint
 from quantstudy.runs.records import (
     Outcome,
@@ -137,7 +136,6 @@ class CacheKeys(BaseModel):
 class Plan(Scope):
     """Everything that a study will do, and all that was decided beforehand."""
 
-    machine: Machine
     schemes: list[Scheme]
     variants: list[Variant]
     groups: list[Group] = []  # those that were left to do when the run was opened

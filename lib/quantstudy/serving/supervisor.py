@@ -22,7 +22,7 @@ from typing import Any, NoReturn
 
 from quantstudy.processes import HOST
 from quantstudy.processes.child import read_job
-from quantstudy.processes.log_filter import Log
+from quantstudy.processes.log_filter import FilteredLog
 from quantstudy.processes.watchdog import kill_led_by
 from quantstudy.redaction import VAULT, Secrets
 from quantstudy.schemes.server_spec import Command, Place, ServerSpec, serve_command
@@ -39,7 +39,7 @@ class Servers:
         self._can_fork = can_fork
         self._sockets: list[socket.socket | Connection] = [listener]  # which a forked server closes
         self._started: dict[str, dict[str, Any]] = {}
-        self._logs: dict[str, Log] = {}
+        self._logs: dict[str, FilteredLog] = {}
 
     def answer(self, connection: Connection) -> None:
         """Reads one request, calls the method that it names, and sends the result back."""
@@ -60,7 +60,7 @@ class Servers:
             gpus = tuple(sorted(self._gpus, key=in_use.__getitem__)[:devices])
             place = Place(names=(name,), port=self._free_port(), gpus=gpus)
             described = ServerSpec.model_validate(spec)
-            self._logs[label] = Log(log, hidden)
+            self._logs[label] = FilteredLog(log, hidden)
             with self._logs[label].handed_over() as output:
                 pid = os.fork()
                 if pid == 0:

@@ -19,7 +19,7 @@ _WARM = 1.5  # times a request's time, for which arrivals do not count
 _MOST_LATE_MS = 50
 
 
-class Search:
+class RateFinder:
     """The search for one variant's highest rate at one workload. `serve` times a block, given its round."""
 
     def __init__(

@@ -11,7 +11,7 @@ from quantstudy.config.workloads import Workload, searched_workloads
 from quantstudy.planning.memory import search_concurrency
 from quantstudy.runs.records import Block, Effort, Profile, Stop, TimedRounds, VariantKey
 from quantstudy.serving.server import Server
-from quantstudy.speed.search import Search
+from quantstudy.speed.search import RateFinder
 from quantstudy.speed.traffic import Traffic, busy_period_of
 from quantstudy.speed.turns import BlockTimer, profile_operators
 from quantstudy.stages.measure import Measurement
@@ -97,7 +97,7 @@ class Timing:
             skipping = {"is_skipped": key in lost, "rivalry": self._plan.rivalry}
             measurement.add(searches[key].record.model_copy(update=skipping))
 
-    def _search(self, key: VariantKey, workload: Workload) -> Search:
+    def _search(self, key: VariantKey, workload: Workload) -> RateFinder:
         measurement = self._measurement
         blocks = [block for block in measurement.missing().evidence.blocks if block.key == key]
         usual_seconds = max((block.seconds for block in blocks), default=0)
@@ -111,7 +111,7 @@ class Timing:
                 raise _DroppedOutError
             return block
 
-        return Search(key, workload, serve, self._plan.study.confirm_seconds, busy_period_of(workload, self._plan))
+        return RateFinder(key, workload, serve, self._plan.study.confirm_seconds, busy_period_of(workload, self._plan))
 
     def profile(self) -> pd.DataFrame:
         """Runs vLLM's profiler, if the study asks for it. Returns the operators that took the most time."""
