@@ -81,7 +81,7 @@ def test_a_pause_and_two_deaths_cost_no_figure_and_add_none(disturbed):
     assert set(first.figures.query("metric == 'speedup'")["basis"]) == {"paired"}
     assert any(outcome.pauses for outcome in Evidence(first.run).outcomes)
     assert [death.stage for death in first.deaths(("baseline", "eager"))] == ["timing"]
-    assert len({block.start for block in first.blocks}) == 2  # the kernel's death stopped no server
+    assert len({block.start for block in first.blocks if block.group == 1}) == 2  # the stage's death stopped no server
     assert "baseline (eager) died, and is started again" in said[0]
 
 
