@@ -45,9 +45,10 @@ def disturbed(tiny_model, tmp_path_factory):
         family = [psutil.Process(study.pid), *psutil.Process(study.pid).children(recursive=True)]
         study.send_signal(signal.SIGTSTP)
         time.sleep(FROZEN_SECONDS)
-        states = {process.status() for process in family if process.is_running()}
+        living = [process for process in family if process.is_running() and process.status() != psutil.STATUS_ZOMBIE]
+        states = {("log_filter" in str(process.cmdline()), process.status()) for process in living}
         study.send_signal(signal.SIGCONT)
-        assert states - {psutil.STATUS_ZOMBIE} == {psutil.STATUS_STOPPED}
+        assert states == {(False, psutil.STATUS_STOPPED), (True, psutil.STATUS_SLEEPING)}
         studies.wait_for(lambda: studies.is_doing(run, "timing second"), study)
         studies.engine_of(run, "baseline").kill()
         studies.wait_for(lambda: studies.is_doing(run, "timing third"), study)

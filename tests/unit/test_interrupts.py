@@ -24,6 +24,7 @@ SECONDS = {"baseline": 1, "int8wo": 0.8, "int4wo": 0.5, "bnb-nf4": 2}
 LOSSES = {"baseline": 0, "int8wo": 0.001, "int4wo": 0.2, "bnb-nf4": 0.02}
 FIRST = made_up.JUDGED | {"schemes": ["int8wo"], "modes": "eager", "workloads": made_up.WORKLOADS[:1], "name": "run"}
 FIRST |= {"rounds": 2, "precision": None, "limit": 50, "fair_baseline": False}
+MACHINES = [None, "9.0,80,1", "9.0,80,8"]
 CHANGES = [
     {},
     {"schemes": ["int8wo", "int4wo"]},
@@ -40,8 +41,8 @@ CHANGES = [
 
 
 class Timer:
-    def __init__(self, traffic, group, repeat, *_):
-        self.place = {"group": group, "repeat": repeat}
+    def __init__(self, traffic, group, repeat, bundle, *_):
+        self.place = {"group": group, "repeat": repeat, "bundle": bundle}
 
     def warm_up(self, endpoint, workloads):
         return True
@@ -120,7 +121,7 @@ interrupts = st.lists(st.none() | st.integers(0, 14), min_size=1, max_size=2)
 
 
 @settings(max_examples=30, deadline=None, suppress_health_check=list(HealthCheck))
-@given(st.lists(st.tuples(st.sampled_from(CHANGES), interrupts), max_size=4), st.sampled_from([None, "9.0,80,1"]))
+@given(st.lists(st.tuples(st.sampled_from(CHANGES), interrupts), max_size=4), st.sampled_from(MACHINES))
 def test_no_record_is_lost_and_the_figures_are_those_of_a_fresh_run(model, history, gpus):
     with tempfile.TemporaryDirectory() as folder:
 
@@ -145,3 +146,9 @@ def test_no_record_is_lost_and_the_figures_are_those_of_a_fresh_run(model, histo
             assert list(found.index) == list(expected.index) != []
             np.testing.assert_allclose(found, expected, rtol=1e-6)
         assert opened(study, "disturbed").plan.groups == []
+
+
+def test_a_finished_study_on_many_gpus_starts_no_server(model, tmp_path):
+    plan = plan_for(model, "9.0,80,8", output_dir=str(tmp_path), **FIRST | {"schemes": ["int8wo", "int4wo"]})
+    work(made_up.reopened(plan))
+    assert made_up.reopened(plan).plan.groups == []

@@ -15,7 +15,7 @@ from quantstudy.files import write_atomically
 from quantstudy.hardware import detect_machine
 from quantstudy.planning import cache_keys
 from quantstudy.runs.folder import Run, claim
-from quantstudy.runs.records import Outcome
+from quantstudy.runs.records import Outcome, RateSearch
 from quantstudy.serving.devices import devices_in_use, reserved
 
 STUDY = JUDGED | {
@@ -214,3 +214,25 @@ def test_stray_files_in_a_run_change_nothing(tmp_path, is_published):
         for ending in (" (copy)", "-copy", ".bak"):
             shutil.copy(path, path.with_stem(path.stem + ending))
     assert Results(run.folder).figures.equals(before)
+
+
+@pytest.mark.parametrize(
+    ("changes", "stands"),
+    [
+        ({"limit": 50}, True),
+        ({"limit": 400}, False),
+        ({"accuracy_seconds": 9000}, False),
+        ({"tasks": "builtin"}, False),
+    ],
+)
+def test_a_variant_that_could_not_win_competes_again_if_a_grade_can_change(tmp_path, changes, stands):
+    model = write_config(tmp_path, SMOL_135M)
+    assert plan_for(model, **STUDY | changes).keeps(plan_for(model, **STUDY).rivalry) == stands
+
+
+def test_another_slo_leaves_a_copy_that_shows_the_rates_of_the_first(tmp_path):
+    run = timed_run(tmp_path, lambda *_: 1, losses={}, slo={"ttft_ms": 500}, **STUDY)
+    run.add(RateSearch(scheme="baseline", mode="eager", workload="latency", saturated_rate=2, met=1, group=1))
+    reopened(plan_for(str(tmp_path / "model"), output_dir=str(tmp_path), slo={"ttft_ms": 900}, **STUDY))
+    (earlier,) = (tmp_path / ".earlier").iterdir()
+    assert [search.met for search in Results(earlier).searches] == [1]

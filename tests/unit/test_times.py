@@ -110,3 +110,13 @@ def test_a_row_may_lack_its_time():
     column, seconds = times_of({"at": [None, *dates(), "n/a"]})
     assert np.isnan(seconds[[0, -1]]).all()
     assert_read((column, seconds[1:-1]), "at")
+
+
+@pytest.mark.parametrize(("name", "unit"), [("timestamp_sec", 1), ("time (min)", 1 / 60), ("arrival_msec", 1000)])
+def test_a_unit_may_be_spelt_in_other_ways(name, unit):
+    assert_read(times_of({name: scaled(unit)}), column_name(name))
+
+
+def test_a_request_time_from_0_is_not_passed_over():
+    with pytest.raises(BadInputError, match="could count seconds"):
+        times_of({"request_time": SECONDS})

@@ -74,14 +74,17 @@ class Evaluator:
         model_args = {"pretrained": plan.model.source, "scheme": scheme, "max_length": plan.context_length}
         results["config"] = {"model": "quantstudy", "model_args": model_args, "random_seed": plan.study.seed}
         results["lm_eval_version"] = installed_version("lm-eval")
-        shutil.rmtree(folder, ignore_errors=True)  # of the same pass, if that is taken again
-        tracker = EvaluationTracker(output_path=str(folder / "results.json"))
+        partial = folder.with_name(f".{folder.name}.partial")  # which a worker does not hand back
+        shutil.rmtree(partial, ignore_errors=True)
+        tracker = EvaluationTracker(output_path=str(partial / "results.json"))
         tracker.general_config_tracker.log_experiment_args(
             "quantstudy", model_args, None, chat_template, bool(chat_template)
         )
         tracker.save_results_aggregated(results, samples)
         for task, its_samples in samples.items():
             tracker.save_results_samples(task, its_samples)
+        shutil.rmtree(folder, ignore_errors=True)  # of the same pass, if that is taken again
+        partial.rename(folder)
 
 
 if __name__ == "__main__":

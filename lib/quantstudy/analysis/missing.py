@@ -78,6 +78,9 @@ class Missing:
 
     def _lacks_closing_turn(self, reference: VariantKey, timings: list[TimedRounds]) -> bool:
         """Where servers run one at a time, the reference must come last, or the machine's drift would count as none."""
+        bundles = {block.bundle for timing in timings for block in timing.blocks if block.key == reference}
+        if self.plan.machine.places > 1 and len(bundles) > 1:  # its starts in the other bundles show the drift
+            return False
         variants = [{block.key for block in timing.blocks} for timing in timings]
         telling = [
             keys for keys in variants if reference in keys or all(key.scheme != reference.scheme for key in keys)

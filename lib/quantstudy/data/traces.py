@@ -26,10 +26,16 @@ _OUTPUT = (
     *["completion tokens", "osl"],
 )
 
-_PER_SECOND = {"s": 1, "seconds": 1, "ms": 1e3, "milliseconds": 1e3, "us": 1e6, "ns": 1e9}
+_PER_SECOND = {
+    **dict.fromkeys(["s", "sec", "secs", "seconds"], 1),
+    **dict.fromkeys(["ms", "msec", "millis", "milliseconds"], 1e3),
+    **dict.fromkeys(["us", "microseconds"], 1e6),
+    **dict.fromkeys(["ns", "nanoseconds"], 1e9),
+    **dict.fromkeys(["min", "minutes"], 1 / 60),
+}
 _UNIT = rf"[ (\[]*(?:(?P<unit>{'|'.join(_PER_SECOND)})[)\]]?)?"
 _ARRIVAL = re.compile(rf"(@?time ?stamp|ts|date ?time|(arriv(ed|al)|start(ed)?|received|sent) ?(at|time)?){_UNIT}")
-_ARRIVAL_OR_DURATION = re.compile(rf"(time|t|offset)?{_UNIT}")
+_ARRIVAL_OR_DURATION = re.compile(rf"((request )?time|t|offset)?{_UNIT}")
 _ANSWERED = re.compile(r"respon|\bend|finish|complet")
 _NO_TIME = re.compile(r"duration|latency|seed|hash|tokens|id$")
 _DATE = re.compile(r"\d+[/.-]\d\d?[/.-]\d+[T ,]+\d\d?:")
@@ -168,7 +174,7 @@ class Clock:
     def _per_second(self, name: str, numbers: pd.Series, unit: str | None, usual_unit: str | None) -> float:
         """Finds how many of a column's units make a second: by their size if they count from 1970, or else by name."""
         is_named = self._chosen or _ARRIVAL.fullmatch(name)
-        for scale in [_PER_SECOND[unit]] if unit else _PER_SECOND.values():
+        for scale in [_PER_SECOND[unit]] if unit else (1, 1e3, 1e6, 1e9):
             # Durations of a few seconds, in nanoseconds, look like times that are spread over decades.
             if (numbers / scale).between(*_EPOCH).all() and (is_named or np.ptp(numbers) / scale < _YEAR):
                 return scale

@@ -23,6 +23,7 @@ from quantstudy.planning.work import Job, jobs_for
 from quantstudy.processes.child import Child, ChildFailedError, Scratch
 from quantstudy.runs.folder import RECORDS, Run
 from quantstudy.runs.plan import Group, Plan
+from quantstudy.runs.records import Quantized
 from quantstudy.speed.traffic import tokens_path
 from quantstudy.units import GB
 
@@ -110,6 +111,8 @@ class SideBySide(Executor):
         job, error, was_lost = ending
         if not error:
             self._done.add(job)
+            if not job.groups:
+                self._pass_on_failure(job.schemes[0])
             return
         if not was_lost or self._attempts[job] == _ATTEMPTS:
             raise ExplainedError(
@@ -118,6 +121,14 @@ class SideBySide(Executor):
         print(f"The worker that was {job} is lost, so that is run again.", flush=True)
         self._arrived -= {group.number for group in job.groups}
         self._waiting.insert(0, job)
+
+    def _pass_on_failure(self, scheme: str) -> None:
+        """A job that only quantizes has no group. If it failed, the groups that need its checkpoint are told."""
+        stored = self.run.read(Quantized, self.plan.cache_keys.of_checkpoint(scheme))
+        of_jobs = [record for record in stored if not record.group]
+        for group in self.plan.groups:
+            if scheme in group.schemes and of_jobs and of_jobs[-1].failure:
+                self.run.add(of_jobs[-1].model_copy(update={"group": group.number}))
 
     def _show(self, group: Group) -> None:
         announced = self.progress.announcement()

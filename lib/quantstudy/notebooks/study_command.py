@@ -18,6 +18,7 @@ from quantstudy.errors import BadInputError, ExplainedError, OverBudgetError, Va
 from quantstudy.files import write_atomically
 from quantstudy.notebooks.parameters import GIVEN_STUDY
 from quantstudy.notebooks.progress import LiveTerminal, Relay
+from quantstudy.processes import log_filter
 from quantstudy.processes.child import Child, ChildFailedError, Scratch, child_environment, read_job
 from quantstudy.runs.folder import Run
 from quantstudy.runs.published import folder_filled_by
@@ -51,7 +52,8 @@ def _suspend_with_children(*_: object) -> None:
     suspended = []
     for child in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.NoSuchProcess):
-            if child.status() != psutil.STATUS_STOPPED:
+            is_watched = log_filter.__name__ not in child.cmdline()  # no watchdog would end a stopped filter
+            if is_watched and child.status() != psutil.STATUS_STOPPED:
                 child.suspend()
                 suspended.append(child)
     os.kill(os.getpid(), signal.SIGSTOP)  # returns after `fg` or `bg`

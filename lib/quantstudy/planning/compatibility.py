@@ -155,7 +155,7 @@ def _overlap_rules(scheme: Scheme, scope: Scope) -> Iterator[Rule]:
         shared = sum(asked.issuperset(item.prompt.user_turns) for item in judging)
         yield Rule(
             flatters(shared, len(judging)),
-            f"{calibration.source} holds {shared:,} of the {len(judging):,} requests of the log that judge it.",
+            f"The calibration text holds {shared:,} of the {len(judging):,} requests of the log that judge it.",
             "Leave out `calibration.source`, and a part of the log that never judges will calibrate.",
         )
     for task in (task for task in scope.tasks if task.file):
@@ -163,7 +163,7 @@ def _overlap_rules(scheme: Scheme, scope: Scope) -> Iterator[Rule]:
         shared = count_shared((plain_text(entry.document) for entry in calibration_entries(calibration)), rows)
         yield Rule(
             flatters(shared, len(rows)),
-            f"{shared:,} of the {len(rows):,} items of `{task.name}` share text with {calibration.source}, so "
+            f"{shared:,} of the {len(rows):,} items of `{task.name}` are in the calibration text, so "
             "that task would flatter a scheme that is calibrated on it.",
             "Split the text into one file that calibrates and one that judges.",
         )

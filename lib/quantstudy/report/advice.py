@@ -268,8 +268,11 @@ def _capacity(results: Results, pick: Pick, key: VariantKey) -> str:
 
 
 def _size(results: Results, key: VariantKey, against: list[VariantKey]) -> str:
-    sizes = [format_bytes(proof.weight_bytes) for each in (key, *against) if (proof := results.proof(each))]
-    return f"{' against '.join(sizes)} of weights." if sizes else ""
+    """Gives the weights' size and, on a CPU, the peak. On a GPU the KV cache fills whatever the weights leave."""
+    variants = results.variants.set_index(["scheme", "mode"]).loc[[key, *against]]
+    columns = {"of weights": "weight_bytes"} | ({} if results.machine.gpus else {"at its peak": "peak_bytes"})
+    sizes = {noun: list(map(format_bytes, variants[column].dropna())) for noun, column in columns.items()}
+    return " ".join(f"{' against '.join(texts)} {noun}." for noun, texts in sizes.items() if texts)
 
 
 def describe_criterion(criterion: Criterion) -> str:

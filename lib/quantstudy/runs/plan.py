@@ -1,5 +1,6 @@
 """The plan of a study, as planning makes it, a run stores it and the report reads it."""
 
+import math
 from typing import Literal
 
 from pydantic import BaseModel
@@ -215,12 +216,22 @@ class Plan(Scope):
     @property
     def rivalry(self) -> Rivalry:
         variants = list(map(self.cache_keys.of_variant, self.ready_variants))
-        return Rivalry(budget=self.study.accuracy_budget, variants=variants)
+        limits = {self.cache_keys.tasks[task.name]: self.limit_of(task) for task in self.tasks}
+        return Rivalry(
+            budget=self.study.accuracy_budget,
+            variants=variants,
+            items={key: limit if isinstance(limit, int) else math.inf for key, limit in limits.items()},
+            accuracy_seconds=self.study.accuracy_seconds,
+        )
 
     def keeps(self, earlier: Rivalry | None) -> bool:
         """Whether a variant that could not win on those terms surely cannot now."""
         now = self.rivalry
-        return bool(earlier and earlier.budget == now.budget and set(earlier.variants) <= set(now.variants))
+        if not (earlier and earlier.budget == now.budget and earlier.items.keys() == now.items.keys()):
+            return False
+        has_more_items = any(now.items[key] > earlier.items[key] for key in now.items)
+        has_more_time = now.accuracy_seconds > earlier.accuracy_seconds
+        return set(earlier.variants) <= set(now.variants) and not (has_more_items or has_more_time)
 
     def predicts_like_reference(self, name: str) -> bool:
         return self.reference in self.predicting_like(name)

@@ -220,6 +220,8 @@ class Rivalry(Record):
 
     budget: Budget | None
     variants: list[str]  # the key of each
+    items: dict[str, float] = {}  # by each task's key, the most that a scheme may answer. More can change its grade
+    accuracy_seconds: float = 0
 
 
 class RateSearch(VariantRecord, Stored):

@@ -72,12 +72,13 @@ def _open(plan: Plan, earlier: Run | None) -> Run:
 
 
 def _would_hide(plan: Plan, run: Run) -> bool:
-    """Whether the run holds a timing or a score that counts for its plan, and would not for this one."""
+    """Whether the run holds a timing, a score or a rate that counts for its plan, and would not for this one."""
 
     def results(evidence: Evidence) -> set[tuple[str, ...]]:
         timed = {(*block.key, block.workload) for block in evidence.blocks}
         scored = {(name, task.entry) for name, scores in evidence.scores.items() for task in scores.tasks}
-        return timed | scored
+        searched = {(*search.key, search.workload, "rate") for search in evidence.searches if not search.is_skipped}
+        return timed | scored | searched
 
     kept = results(Evidence(run, plan.model_copy(update={"groups": run.plan.groups})))
     unknown = {scheme.name for scheme in plan.awaiting_search}  # whose keys come with their search
