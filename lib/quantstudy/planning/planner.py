@@ -311,7 +311,9 @@ def _study_notes(scope: Scope, schemes: list[Scheme]) -> Iterator[str]:
     machine = scope.machine
     baseline = schemes[0]
     asked = [scheme for scheme in schemes if not scheme.is_fair_baseline]
-    if len({scheme.weights.dtype for scheme in asked}) > 1:
+    if machine.gpus and machine.capability < (8, 0) and scope.study.dtype == "auto":
+        yield "bfloat16 needs a GPU of capability 8.0, so all variants use float16."
+    elif len({scheme.weights.dtype for scheme in asked}) > 1:
         yield f"The dtypes differ: {', '.join(f'{scheme.name} uses {scheme.weights.dtype}' for scheme in asked)}."
     if not machine.gpus and not machine.has_native_bfloat16 and baseline.weights.dtype == "bfloat16":
         yield "This processor emulates bfloat16, so its speeds say little about one that has it built in."

@@ -1,7 +1,7 @@
 # How do latency, memory and energy grow with the prompt, for a 70B model in NF4?
 # Needs two GPUs of 32 GB or more and 45 GB of disk.
 name: llama3-70b-bnb
-model: hugging-quants/Meta-Llama-3.1-70B-BNB-NF4-BF16
+model: unsloth/Meta-Llama-3.1-70B-bnb-4bit
 pipeline_parallel: 2  # a bitsandbytes checkpoint cannot be split by tensor parallelism
 modes: [eager]
 workloads:
