@@ -1,12 +1,14 @@
 """Traces, which are logs without their text, and the arrival times and busy period of a trace or a log."""
 
 import re
+import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
+from pandas.tseries.api import guess_datetime_format
 from pydantic import BaseModel
 
 from quantstudy.config.workloads import RequestSource
@@ -201,9 +203,23 @@ def _may_be_times(name: str, first_value: str) -> bool:
 
 
 def _dates(text: pd.Series) -> pd.Series:
-    """Reads ISO dates as seconds since 1970. A date without a time zone is taken as UTC."""
-    iso = text.str.removesuffix(" UTC").str.replace(",", ".")  # Python's logging writes a fraction after a comma
-    dates = pd.to_datetime(iso, format="ISO8601", utc=True, errors="coerce")
+    """Reads dates as seconds since 1970. None is read if the order of day and month is in doubt, and matters."""
+    text = text.str.removesuffix(" UTC").str.replace(r"(?<=:\d\d),", ".", regex=True)  # as Python's logging writes it
+    iso = _seconds(text, "ISO8601")
+    if iso.count():
+        return iso
+    with warnings.catch_warnings(action="ignore"):  # that only one order fits
+        forms = {guess_datetime_format(text.dropna().iloc[0], dayfirst) for dayfirst in (False, True)}
+    readings = [_seconds(text, form) for form in sorted(filter(None, forms))]
+    whole = [reading for reading in readings if reading.count() == text.count()]
+    if whole and np.allclose(whole[0].dropna().diff()[1:], whole[-1].dropna().diff()[1:], atol=1e-3):
+        return whole[0]
+    return iso
+
+
+def _seconds(text: pd.Series, form: str) -> pd.Series:
+    """A date without a time zone is taken as UTC, and one that does not have this form is NaN."""
+    dates = pd.to_datetime(text, format=form, utc=True, errors="coerce")
     return (dates.dt.as_unit("us") - pd.Timestamp(0, unit="us", tz="UTC")).dt.total_seconds()
 
 
