@@ -10,6 +10,7 @@ from helpers.own_answers import divergence_by_transformers
 from helpers.tiny_models import write_damaged
 from quantstudy.api import open_run
 from quantstudy.config.loader import check_study
+from quantstudy.reproducing import compare_runs
 from transformers import AutoModelForCausalLM
 
 MARK = "Zq7mark"
@@ -102,6 +103,19 @@ def test_odd_requests_are_counted_and_fail_nothing(tiny_model, tmp_path, launche
     assert list(results.variants["status"]) == ["measured"]
     assert all(block.refused >= 1 and block.cut_answers >= 1 for block in results.blocks)
     assert set(results.own_answers("baseline")[0].items) == {"line 1", "line 4"}
+
+
+def test_a_private_log_with_other_system_prompts_differs_from_the_first(tiny_model, tmp_path, launcher):
+    def run_with(system, name):
+        (tmp_path / name).mkdir()
+        opening = {"role": "system", "content": system}
+        rows = [row | {"messages": [opening, *row["messages"]]} for row in logs.requests(4)]
+        tasks = [{"name": "log", "max_gen_tokens": 4}]
+        return study_of(rows, tiny_model, tmp_path / name, launcher, schemes=[], tasks=tasks, workloads=[])
+
+    first = run_with("Be brief.", "first")
+    assert compare_runs(first, run_with("Be brief.", "same"))[0]
+    assert not compare_runs(first, run_with("Be rude.", "other"))[0]
 
 
 def test_if_the_reference_refuses_every_request_the_study_stops_with_its_words(tiny_model, tmp_path, launcher):

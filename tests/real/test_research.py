@@ -1,6 +1,7 @@
 """Research from Python, on real vLLM: a study, servers that stay up, lm-eval's files, and repeating it all."""
 
 import contextlib
+import io
 import json
 import os
 import shlex
@@ -50,8 +51,12 @@ def folder(tiny_model, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def servers(folder):
-    with serve(folder / "model") as a, serve(folder / "model", scheme=MINE) as b:
-        yield a, b
+    with serve(folder / "model") as a:
+        with contextlib.redirect_stdout(io.StringIO()) as said:
+            b = serve(folder / "model", scheme=MINE)
+        with b:
+            assert f"also still runs [{a}]" in said.getvalue()
+            yield a, b
 
 
 @pytest.fixture(scope="module")

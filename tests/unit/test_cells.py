@@ -200,6 +200,20 @@ def test_only_a_cell_that_the_user_added_is_passed_over(tmp_path, keeps_ids):
     assert ("failed with ZeroDivisionError, and was passed over" in (tmp_path / "out.ipynb").read_text()) == keeps_ids
 
 
+def test_a_failing_cell_of_the_users_costs_no_page(tmp_path):
+    copies = shutil.copytree(PRESENT, tmp_path / "notebooks")
+    (copies / COPY_MARK).touch()
+    notebook = nbformat.read(copies / "report.ipynb", 4)
+    notebook.cells.insert(-1, nbformat.v4.new_code_cell("results.samples.boxplot('no such column')"))
+    nbformat.write(notebook, copies / "report.ipynb")
+    finished = studies.quantstudy(
+        "report", shutil.copytree(studies.FIRST_RELEASE / "run", tmp_path / "run"), cwd=tmp_path
+    )
+    assert (finished.returncode, "was passed over" in finished.stderr) == (0, True)
+    page = (tmp_path / "run/report.html").read_text()
+    assert ("was passed over" in page, "Traceback" in page) == (True, False)
+
+
 def as_the_runner_runs(name, notebooks, saved, parameters, folder, monkeypatch):
     """The cells of a user's copy that has `saved` at the end of its parameters cell, and a cell added after that."""
     copies = shutil.copytree(notebooks, folder / "notebooks")
