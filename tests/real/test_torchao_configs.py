@@ -139,7 +139,7 @@ def test_vllms_own_names_stand_for_the_layers_that_it_fuses(checked, model, keys
     ("config", "cause"),
     [
         (ao.Int4WeightOnlyConfig(), "mslk"),
-        (ao.Int4WeightOnlyConfig(int4_packing_format="tile_packed_to_4d"), "use the scheme `int4wo`"),
+        (ao.Int4WeightOnlyConfig(int4_packing_format="tile_packed_to_4d"), "or use `int4wo`"),
         (ao.Float8DynamicActivationFloat8WeightConfig(), "no CPU kernel"),
         (ao.FqnToConfig({"model.embed_tokens": INT8}), "only into dense linear layers"),
     ],

@@ -41,10 +41,12 @@ def test_their_study_files_plan(file, tmp_path, monkeypatch):
 @pytest.mark.parametrize("folder", STORED_RUNS, ids=lambda folder: "-".join(folder.parts[-2:]))
 def test_a_stored_run_opens_with_every_sample_and_score(folder):
     results = api.Results(folder)
-    blocks = [block for path in sorted(folder.glob("groups/*")) for block in json.loads(path.read_text())["blocks"]]
+    timings = [*folder.glob("groups/*"), *folder.glob("records/timings/*/*")]
+    blocks = [block for path in timings for block in json.loads(path.read_text())["blocks"]]
     for name in ("ttft_ms", "e2el_ms"):
         assert sorted(results.samples[name]) == sorted(sample for block in blocks for sample in block[name])
-    stored = [json.loads(path.read_text()) for path in folder.glob("accuracy/*.json")]
+    last_looks = [max(looks.iterdir()) for looks in folder.glob("records/scores/*/")]
+    stored = [json.loads(path.read_text()) for path in [*folder.glob("accuracy/*.json"), *last_looks]]
     assert stored
     for scores in stored:
         for task in scores["tasks"]:

@@ -190,7 +190,7 @@ def test_a_scheme_calibrated_on_a_tasks_items_is_skipped(model, tmp_path):
     parameters = {"calibration": str(tmp_path / "calibration.txt"), "tasks": str(tmp_path / "task.txt")}
     plan = make_plan(check_study({"model": str(model), "schemes": "gptq"} | parameters), detect_machine("H100"))
     assert {variant.scheme for variant in plan.variants if variant.status == "ready"} == {"baseline"}
-    assert "1 of the 1 items of `task` share text" in plan.variants[-1].reason
+    assert "1 of the 1 items of `task` are in the calibration text" in plan.variants[-1].reason
 
 
 def test_formats_are_timed_at_the_studys_own_rate_and_other_loads_need_another_search(model):
