@@ -83,12 +83,12 @@ def wikitext_openings(folder: Path, data_dir: str | None, articles: int = 24) ->
     return {"tasks": [task], "limit": None, "accuracy_budget": None, "workloads": [], "modes": "eager"}
 
 
-def describe_kl(results: Results, scheme: str, against: str | None = None) -> str:
-    """A scheme's mean KL or, paired by passage, its ratio to another's."""
-    divergences = {name: scores.tasks[0].divergence for name, scores in results.scores.items()}
+def describe_kl(results: Results, scheme: str, against: str | None = None, task: str | None = None) -> str:
+    """A scheme's mean KL on a task, by default its first, or its ratio to another's, paired by passage."""
+    scored = {name: scores.task(task) if task else scores.tasks[0] for name, scores in results.scores.items()}
     if not against:
-        return with_interval(mean_kl(divergences[scheme]))
-    ratio = ratio_of_totals(divergences[scheme].kl, divergences[against].kl)
+        return with_interval(mean_kl(scored[scheme].divergence))
+    ratio = ratio_of_totals(scored[scheme].divergence.kl, scored[against].divergence.kl)
     return with_interval(Estimate.of_mean(ratio).interval())
 
 

@@ -50,30 +50,32 @@ def main() -> None:
 
 
 def _study_input(command: Any) -> Any:
+    model = click.option("--model", help="A hub id or a folder.")
+    max_size = click.option("--max-size", metavar="SIZE", help="Make the best model of this size, such as 5GB.")
     serve = click.option("--serve", metavar="COMMAND", help="Your `vllm serve` command, or a file that holds it.")
     log = click.option("--log", metavar="FILE", help="A log of your requests.")
-    return click.argument("file", required=False)(serve(log(command)))
+    return click.argument("file", required=False)(model(max_size(serve(log(command)))))
 
 
-def _read(file: str | None, serve: str | None, log: str | None) -> Any:
+def _read(file: str | None, **options: str | None) -> Any:
     from quantstudy.config.loader import check_study, find_study_file, read_study
     from quantstudy.planning.entries import check_inputs
 
-    given = {key: value for key, value in {"serve": serve, "log": log}.items() if value}
-    if not (file or serve):
-        raise BadInputError("Name a study file, or give your `vllm serve` command as --serve.")
+    given = {key: value for key, value in options.items() if value is not None}
+    if not (file or given.keys() & {"model", "serve"}):
+        raise BadInputError("Name a study file, a --model, or your `vllm serve` command as --serve.")
     return read_study(find_study_file(file), check_inputs, **given) if file else check_study(given, also=check_inputs)
 
 
 @main.command()
 @_study_input
-def study(file: str | None, serve: str | None, log: str | None) -> None:
+def study(**given: str | None) -> None:
     """Run a study and write its report."""
     installing.move_to_vllm()
     from quantstudy.data.lm_eval_tasks import indexing_meanwhile
     from quantstudy.notebooks.study_command import run_study
 
-    parameters = _read(file, serve, log)
+    parameters = _read(**given)
     with indexing_meanwhile(parameters):
         run_study(parameters)
 

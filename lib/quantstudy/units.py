@@ -1,5 +1,7 @@
 """Quantities as people read them."""
 
+from decimal import ROUND_CEILING, Context
+
 GB = 10**9
 MB = 10**6
 
@@ -16,3 +18,9 @@ def format_bytes(count: float) -> str:
 
 def format_count(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def format_limit(count: float) -> str:
+    """A size as a study takes it, rounded up to four digits, so that the model which it describes is within it."""
+    unit, name = (GB, "GB") if count >= GB else (MB, "MB")
+    return f"{Context(prec=4, rounding=ROUND_CEILING).divide(round(count), unit).normalize():f}{name}"

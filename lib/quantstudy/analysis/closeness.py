@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from quantstudy.analysis.criteria import Criterion, against
 from quantstudy.analysis.intervals import (
@@ -93,10 +94,8 @@ def slice_kl(task: TaskScore, name: str | None = None, among: int = 1) -> Interv
     assert task.own
     if not task.divergence:
         return None
-    mixes = list(map(tuple, task.own.slices))
-    sampled = Counter(mixes)
-    weights = np.array([alike / sampled[mix] for alike, mix in zip(task.own.alike, mixes, strict=True)])
-    is_in = np.array([name is None or name in mix for mix in mixes])
+    weights = item_weights(task.own)
+    is_in = np.array([name is None or name in mix for mix in task.own.slices])
     if not is_in.any():
         return None
     kl, tokens = (np.multiply(totals, weights)[is_in] for totals in (task.divergence.kl, task.divergence.tokens))
@@ -104,6 +103,13 @@ def slice_kl(task: TaskScore, name: str | None = None, among: int = 1) -> Interv
     effective_items = tokens.sum() ** 2 / (tokens**2).sum()
     degrees = max(min(1, len(kl) - 1), effective_items - 1)
     return on_a_log_scale(Estimate(estimate.value, estimate.variance, degrees), among)
+
+
+def item_weights(answers: OwnAnswers, count: int | None = None) -> NDArray:
+    """How many conversations each of the first `count` items stands for."""
+    mixes = list(map(tuple, answers.slices[:count]))
+    sampled = Counter(mixes)
+    return np.array([alike / sampled[mix] for alike, mix in zip(answers.alike, mixes, strict=False)])
 
 
 def slice_counts(task: TaskScore) -> Counter[str]:

@@ -10,11 +10,13 @@ from quantstudy.analysis.budget import Grade, Judgement
 from quantstudy.analysis.capacity import BOUNDED, Capacity, timed_capacity
 from quantstudy.analysis.intervals import Interval, safe_exp
 from quantstudy.analysis.observations import Observations
+from quantstudy.analysis.paired_kl import PairedKl, paired_kl
 from quantstudy.analysis.ratios import Comparison
 from quantstudy.config.study import MODES
 from quantstudy.config.tasks import Budget
 from quantstudy.config.workloads import Slo, Workload
 from quantstudy.runs.records import VariantKey
+from quantstudy.units import format_limit
 
 Gain = Callable[[VariantKey, VariantKey, int], Interval | None]  # of one over another, among so many comparisons
 Capacities = dict[VariantKey, Capacity]
@@ -30,7 +32,7 @@ _SAME_PEAK = 1.25  # compiling alone can add a tenth
 class Contest:
     """How the variants rank at one goal. `merits` has all that were measured for it, and more is better."""
 
-    goal: Literal["latency", "throughput", "memory", "cost"]
+    goal: Literal["latency", "throughput", "memory", "cost", "fit"]
     measure: str
     merits: dict[VariantKey, float]
     gain: Gain
@@ -39,6 +41,8 @@ class Contest:
     capacities: Capacities = field(default_factory=dict)
     replicas: dict[VariantKey, int] = field(default_factory=dict)  # of those whose rate is confirmed
     peaks: dict[VariantKey, int] = field(default_factory=dict)  # bytes, which tell equal weights apart
+    too_large: set[VariantKey] = field(default_factory=set)
+    kl: PairedKl | None = None
 
     def clearly_beats(self, key: VariantKey, other: VariantKey, among: int = 1) -> bool:
         """Whether the variant's gain is clear, by an interval that holds for `among` pairs at once."""
@@ -86,6 +90,8 @@ def decide(run: Observations, budget: Budget | None, slo: Slo | None = None) -> 
     allowed = {name for name, grade in grades.items() if grade in servable}
     contests = _contests(run, slo)
     picks = [_pick(run, contest, contests, allowed, judgements) for contest in contests]
+    if run.study.max_size:
+        picks.insert(0, _closest_that_fits(run, run.study.max_size, contests))
     return Decision(budget if run.plan.tasks else None, judgements, grades, picks)
 
 
@@ -121,6 +127,29 @@ def _pick(
     return Pick(
         contest, best, _outcome(contest, best, against, ties, len(qualified)), ties, against, fair, hopeful, safest
     )
+
+
+def _closest_that_fits(run: Observations, max_size: int, contests: list[Contest]) -> Pick:
+    """Picks the least KL within the size, whatever its grade, and holds it against the next scheme that fits."""
+    kl = paired_kl(run)
+    sizes = {key: proof.weight_bytes for key in run.candidates if (proof := run.proof(key))}
+    merits = {key: 1 / (1 + kl.mean(key.scheme).value) for key in sizes if kl and key.scheme in kl.totals}
+    merits = {key: merit if math.isfinite(merit) else 0 for key, merit in merits.items()}  # the model gives NaN
+
+    def gain(key: VariantKey, other: VariantKey, among: int) -> Interval | None:
+        return kl.times_closer(key.scheme, other.scheme, among) if kl else None
+
+    too_large = {key for key, size in sizes.items() if size > max_size}
+    measure = f"the least KL within {format_limit(max_size)}"
+    contest = Contest("fit", measure, merits, gain, set(), too_large=too_large, kl=kl)
+    fitting = [key for key in merits if key not in too_large]
+    if not fitting:
+        return Pick(contest, None, "none", [], None, None, None, None)
+    best = _best(fitting, contest, contests)
+    others = [key for key in fitting if key.scheme != best.scheme]
+    ties = [key for key in others if not contest.clearly_beats(best, key)]
+    outcome: Conclusion = "keep" if best.scheme == run.reference else "switch"
+    return Pick(contest, best, outcome, ties, _best(others, contest, contests) if others else None, None, None, None)
 
 
 def _outcome(

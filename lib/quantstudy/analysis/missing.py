@@ -33,8 +33,11 @@ class Missing:
 
     @functools.cached_property
     def losers(self) -> set[str]:
-        """The schemes that `race` takes no further, since they are outside the budget."""
-        return {name for name, grade in self.grades.items() if grade == "outside"} if self.plan.study.race else set()
+        """The schemes that `race` takes no further, since they are outside the budget. `fit` may pick any that fits."""
+        study = self.plan.study
+        fitting = {each.scheme for each in self.plan.variants if each.weight_bytes <= (study.max_size or 0)}
+        outside = {name for name, grade in self.grades.items() if grade == "outside"}
+        return outside - fitting if study.race else set()
 
     def entries(self, scheme: str) -> list[str]:
         """The entries of `tasks` that the scheme has to answer.

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal
 from pydantic import (
     BaseModel,
     BeforeValidator,
+    ByteSize,
     ConfigDict,
     Field,
     TypeAdapter,
@@ -41,6 +42,7 @@ _VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 # Far beyond any real study. Past these, a plan's arithmetic or a block's memory would fail before a server did.
 _LARGEST_NUMBER = 10**12
 _SMALLEST_NUMBER = 1e-9
+_FEWEST_BARE_BYTES = 100_000
 _LARGEST = dict.fromkeys(
     ["rounds", "rate", "concurrency", "prefixes", "samples", "num_fewshot", "tensor_parallel", "pipeline_parallel"],
     100_000,
@@ -203,6 +205,17 @@ def _as_share(value: Any, info: ValidationInfo) -> Any:
     return float(percent[1]) / 100
 
 
+def _as_bytes(value: Any, info: ValidationInfo) -> Any:
+    """Reads a size, such as `5GB`, `4.5 GiB` or `114M`. A bare number is bytes, and a small one has lost its unit."""
+    value = _not_boolean(_off_as_none(value))
+    if value is None or info.context != USER_INPUT:
+        return value
+    size = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt]i?)b?)?", str(value).lower())
+    if not size or (not size[2] and float(size[1]) < _FEWEST_BARE_BYTES):
+        raise ValueError(f"`{value}` is not a size; write a number and its unit, such as 5GB, 4.5GiB or 114MB")
+    return round(float(size[1]) * ByteSize.byte_sizes[f"{size[2] or ''}b"])
+
+
 def as_mapping(value: Any) -> dict[str, Any]:
     value = _off_as_none(value) or {}
     if not isinstance(value, dict):
@@ -286,12 +299,16 @@ OptionalText = Annotated[str | None, Parsed]
 OptionalCount = Annotated[Count | None, OrOff]
 OptionalPositive = Annotated[Positive | None, OrOff]
 CountOrZero = Annotated[int, Field(ge=0), Numeric, BeforeValidator(lambda value: _off_as_none(value) or 0)]
+OptionalSize = Annotated[Annotated[int, Field(ge=1)] | None, BeforeValidator(_as_bytes)]
 OptionalFlag = Annotated[bool | None, Parsed]
 EngineArgs = Annotated[dict[str, Any], BeforeValidator(_as_engine_args)]
 TemplateKwargs = Annotated[dict[str, Any], BeforeValidator(_as_template_kwargs)]
 Environment = Annotated[dict[str, str], BeforeValidator(_as_environment)]
 
 AUTO: Literal["auto"] = "auto"
+
+
+CountOrAuto = Annotated[CountOrZero, BeforeValidator(lambda value: 0 if _as_word(value) == AUTO else value)]
 
 
 def _as_limit(value: Any) -> Any:

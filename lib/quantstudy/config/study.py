@@ -13,6 +13,7 @@ from pydantic.json_schema import SkipJsonSchema
 from quantstudy.config.fields import (
     AUTO,
     Count,
+    CountOrAuto,
     CountOrZero,
     Degrees,
     EngineArgs,
@@ -27,6 +28,7 @@ from quantstudy.config.fields import (
     OptionalCount,
     OptionalFlag,
     OptionalPositive,
+    OptionalSize,
     OptionalText,
     OrOff,
     Parsed,
@@ -47,11 +49,12 @@ MODES = ("eager", "graphs", "compiled")
 MAX_SCHEMES = 200
 SWEPT_OPTIONS = (
     *("scheme", "checkpoint", "revision", "torchao_config", "recipe", "group_size", "bits", "rotate", "kv_scales"),
-    *("load", "kv_cache_dtype", "pipeline_parallel", "calibration"),
+    *("load", "kv_cache_dtype", "pipeline_parallel", "calibration", "size", "embeddings", "head"),
 )
 
 Mode = Annotated[Literal["eager", "graphs", "compiled"], Word]
 Modes = Annotated[Annotated[list[Mode], Field(min_length=1)] | None, ListedOrNone]
+TableFormat = Annotated[Annotated[Literal["int4", "int8"], Word] | None, OrOff]
 
 _HAVE_SHORT_FORMS = ("Calibration", "SchemeEntry", "Task", "Budget")
 _CAN_BE_OFF = ("precision", "slo", "limit", "accuracy_budget", "tasks", "workloads", "divergence_tokens", "restarts")
@@ -59,7 +62,7 @@ _CAN_BE_OFF = ("precision", "slo", "limit", "accuracy_budget", "tasks", "workloa
 
 class Calibration(Section):
     source: Annotated[str, NamesFile("items")] = AUTO  # the log if there is one, and else the built-in text
-    samples: Count = 32
+    samples: CountOrAuto = 0  # which the plan sizes for the model
     length: Count = 512
     subset: OptionalText = None
     split: str = "train"
@@ -81,6 +84,9 @@ class SchemeEntry(Section):
     recipe: Annotated[OptionalText, NamesFile("setting")] = None
     group_size: OptionalCount = None
     bits: Annotated[Annotated[Positive, Field(lt=16)] | None, OrOff] = None
+    size: OptionalSize = None
+    embeddings: TableFormat = None
+    head: TableFormat = None
     rotate: OptionalFlag = None
     kv_scales: OptionalFlag = None
     ignore: Annotated[list[str], Listed] = []
@@ -97,6 +103,11 @@ class SchemeEntry(Section):
     def from_text(cls, text: str) -> dict[str, str]:
         return {"scheme": text}
 
+    @property
+    def tables(self) -> dict[Literal["embeddings", "head"], str]:
+        """The formats that the entry asks for its embeddings and its head."""
+        return {table: bits for table in ("embeddings", "head") if (bits := getattr(self, table))}
+
     @field_serializer("calibration")
     def _only_given_keys(self, calibration: Calibration | None) -> dict[str, Any] | None:
         """An entry stores only the keys that it gave, since the others are the study's and not the defaults."""
@@ -107,6 +118,8 @@ class SchemeEntry(Section):
         given = [key for key in ("scheme", "checkpoint", "torchao_config", "recipe") if getattr(self, key)]
         if len(given) > 1:
             raise ValueError(f"`{given[0]}` and `{given[1]}` each say what to serve; keep one")
+        if self.bits and self.size:
+            raise ValueError("`bits` and `size` each say how large it may be; keep one")
         if not (given or self.name or self.kv_cache_dtype):
             raise ValueError("needs one of `scheme`, `checkpoint`, `torchao_config`, `recipe` or `kv_cache_dtype`")
         return self
@@ -122,6 +135,7 @@ class Study(Section):
     time_column: OptionalText = None
     public_log: bool = False
     schemes: Annotated[Annotated[list[SchemeEntry], Field(max_length=MAX_SCHEMES)] | None, ListedOrNone] = None
+    max_size: OptionalSize = None
     reference: str = BASELINE
     modes: Modes = None
     dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], Word] = "auto"
@@ -197,6 +211,8 @@ class Study(Section):
             yield "Ray hands out the GPUs, so `devices` cannot choose them; remove it"
         if not self.tasks and self.accuracy_budget and self.accuracy_budget.fail_on != "never":
             yield "with no tasks, `fail_on` has nothing to judge; add a task"
+        if self.max_size and not self.tasks:
+            yield "`max_size` picks the closest scheme by its KL, so it needs `tasks`"
         if self.target_rate and not self.workloads:
             yield "`target_rate` needs a server's capacity; add a workload"
         if self.race and not (self.tasks and self.accuracy_budget):
@@ -262,7 +278,10 @@ def study_schema() -> str:
     schema = _loosen(Study.model_json_schema())
     for name in _HAVE_SHORT_FORMS:
         schema["$defs"][name]["type"] = ["object", "string", "number"]
+    for size in (schema["properties"]["max_size"], schema["$defs"]["SchemeEntry"]["properties"]["size"]):
+        size["anyOf"].append({"type": "string"})
     calibration = schema["$defs"]["Calibration"]["properties"]
+    calibration["samples"] = {"anyOf": [calibration["samples"], {"const": AUTO}]}
     for options, names in [
         (schema["$defs"]["SchemeEntry"]["properties"], SWEPT_OPTIONS),
         (calibration, [*calibration]),

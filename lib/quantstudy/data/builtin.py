@@ -1,8 +1,8 @@
 """The text and the requests that need no download, and the sizes of well-known tasks.
 
 The tasks use half of the prose of Python's language reference, which ships with Python, and the standard library's
-docstrings. Calibration uses conversations that a language model wrote for this project, and after them the other half
-of the reference. No run of eight words is in both an evaluated and a calibrating text.
+docstrings. Calibration uses conversations that a language model wrote for this project. A search tries its
+candidates on the other half of the reference, which has no run of eight words in common with the first.
 A language model also wrote some of the requests, and the rest come from patterns.
 """
 

@@ -1,9 +1,10 @@
 """Calibration text, built in or from a file or the hub, and whether it holds the items of a task."""
 
 import json
+import math
 import random
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +14,23 @@ from quantstudy.cache import work_folder
 from quantstudy.config.named_files import is_local
 from quantstudy.config.study import Calibration
 from quantstudy.config.tasks import BUILTIN
-from quantstudy.data.builtin import calibration_conversations, calibration_paragraphs
+from quantstudy.data.builtin import calibration_conversations
 from quantstudy.data.documents import UNSPACED, entry_in, plain_text, read_entries
 from quantstudy.data.log import CALIBRATION, calibration_share
-from quantstudy.data.requests import Prompt, in_chat_format
+from quantstudy.data.requests import Prompt, in_chat_format, prompt_of
 from quantstudy.data.tables import Row, column_name
 from quantstudy.errors import BadInputError
 from quantstudy.files import digest, fingerprint, read_or_set_aside, user_path, write_atomically
 
 _CHARACTERS_PER_TOKEN = 8  # twice what is usual, so that enough is fetched for any tokenizer
 _REPEAT = 16  # tokens. A run this long that comes again is boilerplate
+
+_SHARE_OF_LOG = 0.75  # of the samples. The rest is other text, as a recipe overfits text of one kind
+_WRITTEN_TOKENS = 256  # of each text that the model writes
+_OPENING_WORDS = 2
+
+# From prompts, and the most tokens of an answer, to the unquantized model's answers.
+Writer = Callable[[list[list[int]], int], list[list[int]]]
 
 _SHARED_RUN = 13  # words, the usual test for contamination
 _STOCK_PHRASE = 5  # items. What so many have in common, such as a system prompt, gives none of them away
@@ -35,6 +43,11 @@ def is_on_hub(calibration: Calibration) -> bool:
 
 def is_from_log(calibration: Calibration) -> bool:
     return Path(calibration.source).name == CALIBRATION
+
+
+def can_be_written(calibration: Calibration) -> bool:
+    """Whether the model writes whatever the text lacks. It adds nothing to a file or a data set of the user's."""
+    return calibration.source.lower() == BUILTIN or is_from_log(calibration)
 
 
 def calibration_revision(calibration: Calibration) -> str:
@@ -54,37 +67,73 @@ def begins_with_bos(tokenizer: Any, add_bos: bool | None) -> bool:
 
 
 def calibration_samples(
-    calibration: Calibration, tokenizer: Any, seed: int, add_bos: bool | None = None
+    calibration: Calibration, tokenizer: Any, seed: int, add_bos: bool | None = None, write: Writer | None = None
 ) -> list[list[int]]:
-    """Documents in a seeded order, joined and cut into samples of equal length that begin as a prompt does."""
+    """Documents in a seeded order, joined and cut into samples of equal length that begin as a prompt does.
+
+    `write` answers a log's requests, and makes up for what the built-in text lacks. Without it there may be fewer.
+    """
     bos = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
     opening = [bos] if begins_with_bos(tokenizer, add_bos) else []
+    length, wanted = calibration.length, calibration.samples * calibration.length
     entries = calibration_entries(calibration)
     random.Random(seed).shuffle(entries)
-    logged = len(entries) if is_from_log(calibration) else 0
-    if logged:
-        entries += map(Prompt, calibration_conversations())
-    if logged or calibration.source == BUILTIN:  # prose only makes up a shortfall, held-out text last
-        entries += map(Prompt, calibration_paragraphs())
-    length, wanted = calibration.length, calibration.samples * calibration.length
+    tokens: list[int] = []
+    if is_from_log(calibration):
+        tokens = _of_log(entries, tokenizer, int(_SHARE_OF_LOG * wanted), length, write)
+        entries = list(map(Prompt, calibration_conversations()))
+        random.Random(seed).shuffle(entries)
+    for entry in entries:
+        if len(tokens) < wanted:
+            tokens += _encoded(entry, tokenizer)
+    if len(tokens) < wanted and not can_be_written(calibration):
+        raise BadInputError(
+            f"The calibration text ({calibration.source}) has {len(tokens):,} tokens, and {calibration.samples} "
+            f"samples of {length} need {wanted:,}. Lower `samples` or `length`, or name a longer `source`."
+        )
+    while write and len(tokens) < wanted:
+        tokens += _written(tokenizer, wanted - len(tokens), write, random.Random(seed + len(tokens)))
+    samples = [tokens[start : start + length] for start in range(0, min(wanted, len(tokens)), length)]
+    samples = [sample for sample in samples if len(sample) == length] or samples
+    return [sample if sample[:1] == opening else [*opening, *sample][: len(sample)] for sample in samples]
+
+
+def _encoded(entry: Prompt, tokenizer: Any, awaits_answer: bool = False) -> list[int]:
+    if isinstance(entry.document, list) and tokenizer.chat_template:
+        ending = "continue_final_message" if entry.options.get("continue_final_message") else "add_generation_prompt"
+        text = in_chat_format(tokenizer, entry.document, entry.options, **{ending: awaits_answer})
+    else:
+        text = plain_text(entry.document)
+    return tokenizer.encode(text if awaits_answer else f"{text}\n\n", add_special_tokens=False)
+
+
+def _of_log(entries: list[Prompt], tokenizer: Any, wanted: int, length: int, write: Writer | None) -> list[int]:
+    """The log's requests, each with the model's answer. Neither a shared system prompt nor a long one may fill them."""
+    longest = max(length // 2, 2 * wanted // len(entries))
     tokens: list[int] = []
     seen: set[int] = set()
-    for number, (document, _, _, options, _) in enumerate(entries):
-        if isinstance(document, list) and tokenizer.chat_template:
-            text = in_chat_format(tokenizer, document, options)
+    while entries and len(tokens) < wanted:
+        count = math.ceil(2 * (wanted - len(tokens)) / longest)
+        taken, entries = entries[:count], entries[count:]
+        if write:
+            prompts = [_encoded(prompt_of(entry), tokenizer, awaits_answer=True) for entry in taken]
+            documents = [prompt + answer for prompt, answer in zip(prompts, write(prompts, longest // 2), strict=True)]
         else:
-            text = plain_text(document)
-        encoded = tokenizer.encode(f"{text}\n\n", add_special_tokens=False)
-        if number < logged:  # neither a shared system prompt nor a few long requests may fill the samples
-            encoded = _without_repeats(encoded, seen)[-max(length // 2, 2 * wanted // logged) :]
-        tokens += encoded
-        if len(tokens) >= wanted:
-            samples = [tokens[start : start + length] for start in range(0, wanted, length)]
-            return [sample if sample[:1] == opening else [*opening, *sample][:length] for sample in samples]
-    raise BadInputError(
-        f"The calibration text ({calibration.source}) has {len(tokens):,} tokens, and {calibration.samples} samples "
-        f"of {length} need {wanted:,}. Lower `samples` or `length`, or name a longer `source`."
-    )
+            documents = [_encoded(entry, tokenizer) for entry in taken]
+        for document in documents:
+            tokens += _without_repeats(document, seen)[-longest:]
+    return tokens[:wanted]
+
+
+def _written(tokenizer: Any, wanted: int, write: Writer, generator: random.Random) -> list[int]:
+    """Text by the model itself: answers to the built-in calibration's requests, and what it makes of a word or two."""
+    conversations = [prompt_of(Prompt(conversation)) for conversation in calibration_conversations()]
+    openings = [Prompt(" ".join(str(each.answer).split()[:_OPENING_WORDS])) for each in conversations]
+    entries = generator.choices([*conversations, *openings], k=math.ceil(wanted / _WRITTEN_TOKENS))
+    prompts = [_encoded(entry, tokenizer, awaits_answer=True) for entry in entries]
+    answers = write(prompts, min(wanted, _WRITTEN_TOKENS))
+    # The samples already hold these requests once, so only the last tokens of each are repeated.
+    return [token for prompt, answer in zip(prompts, answers, strict=True) for token in prompt[-_REPEAT:] + answer]
 
 
 def _without_repeats(tokens: list[int], seen: set[int]) -> list[int]:

@@ -17,7 +17,7 @@ from transformers import CONFIG_MAPPING, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
 from quantstudy.models.checkpoint import ModelFiles, Tensor, format_of
-from quantstudy.models.shape import ROUTERS, VISION_PARTS, Linear, has_part, merge_linears
+from quantstudy.models.shape import ROUTERS, VISION_PARTS, Linear, Table, has_part, merge_linears
 from quantstudy.schemes.library import empty_model
 from quantstudy.units import format_count
 from quantstudy.vllm_plugin.worker_metrics import is_torchao
@@ -61,6 +61,16 @@ def sizes_of(model: Any, never_quantized: set[str]) -> dict[str, Any]:
         "other_parameters": total - sum(sizes.values()) - sum(linear.parameters for linear in linears),
         "fixed_parts": [part for part in [*fixed, *towers] if part not in (*ROUTERS, *VISION_PARTS)],
     }
+
+
+def plain_tables(model: Any, tables: list[Table]) -> list[Table]:
+    """Those of the tables that a recipe can name. It names embeddings by their class, so there must be no others."""
+    embeddings = [type(module) for module in model.modules() if isinstance(module, torch.nn.Embedding)]
+    is_plain: dict[Table, bool] = {
+        "embeddings": embeddings == [torch.nn.Embedding],
+        "head": type(model.get_output_embeddings()) is torch.nn.Linear,
+    }
+    return [table for table in is_plain if is_plain[table] and table in tables]
 
 
 def _towers(model: Any) -> list[str]:

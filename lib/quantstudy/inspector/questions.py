@@ -136,6 +136,7 @@ def shape(folder: str, trust_remote_code: bool) -> dict[str, Any]:
         vocabulary=model.get_vocab_size(),
         max_context=model.max_model_len,
         fused=getattr(served, "packed_modules_mapping", {}),
+        quantizable_tables=meta_model.plain_tables(empty, config.quant_config.tables) if served else [],
         is_multimodal=model.is_multimodal_model,
         has_latent_attention=model.use_mla,
         **meta_model.sizes_of(empty, meta_engine.never_quantized(served) if served else set()),

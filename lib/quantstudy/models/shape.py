@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from typing import Literal
 
 from pydantic import BaseModel
 
@@ -11,6 +12,9 @@ VISION_PARTS = ("visual", "vision_tower", "vision_model", "multi_modal_projector
 FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 # The last layer of a block of attention, feed-forward or recurrence, by the names that families give it.
 _ROW_PARALLEL = {"o_proj", "out_proj", "down_proj", "c_proj", "dense", "dense_4h_to_h", "fc2", "w2", "output_linear"}
+_VOCABULARY_PADDING = 64  # vLLM pads a table to a multiple of so many rows
+
+Table = Literal["embeddings", "head"]  # the two matrices that have a row for each token
 
 
 class Linear(BaseModel):
@@ -66,6 +70,7 @@ class Shape(BaseModel):
     embedding_parameters: int  # with the output layer, unless it is tied
     linears: list[Linear]  # those of the language model that can be quantized
     tables: list[str] = ["model.embed_tokens", "lm_head"]  # the names of the embeddings and the output layer
+    quantizable_tables: list[Table] = []  # those that vLLM's code for this architecture can load quantized
     fused: dict[str, list[str]] = {}  # the layers that vLLM joins, beyond those of a Llama
     renamed: dict[str, str] = {}  # those that it calls otherwise, by their names within a block
     other_parameters: int = 0  # norms, biases, routers, convolutions and the like
@@ -78,6 +83,16 @@ class Shape(BaseModel):
     def parameters(self) -> int:
         rest = self.embedding_parameters + self.other_parameters + self.tower_parameters
         return rest + sum(linear.parameters for linear in self.linears)
+
+    @property
+    def table_parameters(self) -> int:
+        """The parameters of one table in a server."""
+        return math.ceil(self.vocabulary / _VOCABULARY_PADDING) * _VOCABULARY_PADDING * self.hidden_size
+
+    @property
+    def is_tied(self) -> bool:
+        """Whether one table serves as both the embeddings and the head."""
+        return self.embedding_parameters < 2 * self.vocabulary * self.hidden_size
 
     @property
     def has_experts(self) -> bool:

@@ -36,7 +36,7 @@ from quantstudy.schemes.catalogue import (
 )
 from quantstudy.schemes.library import Change, Rule, layouts, setting
 from quantstudy.schemes.scheme import Reach, Scheme
-from quantstudy.units import GB, format_bytes, format_count
+from quantstudy.units import GB, format_bytes, format_count, format_limit
 
 _OLDEST_GPU = (7, 5)
 _ONE_ENGINE = setting("engine_args", {"data_parallel_size": 1})
@@ -434,6 +434,16 @@ def _search_rules(scheme: Scheme, scope: Scope) -> Iterator[Rule]:
     )
     yield Rule(not search.units, "The model has no numbered blocks to choose formats for.", "Use `gptq`.")
     least = search.point(search.smallest).bits
+    yield Rule(
+        search.size and search.size < search.bytes_at(least),
+        "Its smallest formats take more than its `size`.",
+        f"Set `size` to {format_limit(search.bytes_at(least))} or more.",
+    )
+    yield Rule(
+        search.size and search.size >= scheme.weights.unquantized_bytes,
+        f"The model is within {format_bytes(search.size or 0)} as it is.",
+        "Lower the size.",
+    )
     yield Rule(
         search.bits and search.bits < least,
         f"The smallest format here, {search.formats[0].name}, takes {least:.2f} bits a weight with its scales.",

@@ -16,6 +16,7 @@ from quantstudy.files import user_path
 from quantstudy.models.shape import FUSED
 from quantstudy.processes.inspector import parse_flags
 from quantstudy.schemes.catalogue import ALIASES, CATALOGUE, KV_FP8, LIBRARIES, split_name
+from quantstudy.units import format_limit
 
 TEMPLATE_KWARGS = "default_chat_template_kwargs"
 _DEGREES = {"tensor_parallel_size": "tensor_parallel", "pipeline_parallel_size": "pipeline_parallel"}
@@ -114,9 +115,9 @@ def complete_entries(study: Study, as_read: list[SchemeEntry] | None = None) -> 
         place = study.place("schemes", index)
         with mistakes.noted():
             entries.append(_complete(entry, place))
-            if entries[-1].scheme == AUTO and not (entry.bits or study.accuracy_budget):
+            if entries[-1].scheme == AUTO and not (entry.bits or entry.size or study.max_size or study.accuracy_budget):
                 raise BadInputError(
-                    f"{place}`auto` has nothing to aim at. Give it `bits`, or give the study an `accuracy_budget`."
+                    f"{place}`auto` has nothing to aim at. Give it a `size`, or give the study an `accuracy_budget`."
                 )
     mistakes.refuse()
     for name in repeated(entry.name for entry in entries):
@@ -131,6 +132,21 @@ def complete_entries(study: Study, as_read: list[SchemeEntry] | None = None) -> 
     if twice:
         raise BadInputError(f"{study.place('schemes')}two schemes are called `{twice[0]}`. Give one another `name`.")
     return entries
+
+
+def with_best_that_fits(entries: list[SchemeEntry], max_size: int | None) -> list[SchemeEntry]:
+    """The entries with an `auto` of `max_size` among them. One that aims at nothing else takes that size."""
+    if not max_size:
+        return entries
+    sized = [
+        entry.model_copy(update={"size": entry.size or max_size}) if entry.scheme == AUTO and not entry.bits else entry
+        for entry in entries
+    ]
+    if any(entry.size == max_size for entry in sized):
+        return sized
+    added = SchemeEntry(scheme=AUTO, size=max_size)
+    is_taken = any(entry.name == AUTO for entry in entries)
+    return [*sized, added.model_copy(update={"name": _name_of(added) if is_taken else AUTO})]
 
 
 def _complete(entry: SchemeEntry, place: str) -> SchemeEntry:
@@ -196,6 +212,12 @@ def _name_of(entry: SchemeEntry) -> str:
         name += f"-{entry.group_size}"
     if entry.bits:
         name += f"-{entry.bits:g}bit"
+    if entry.size:
+        name += f"-{format_limit(entry.size)}"
+    if entry.embeddings:
+        name += f"-{entry.embeddings}-embeddings"
+    if entry.head:
+        name += f"-{entry.head}-head"
     if entry.rotate:
         name += "-rotated"
     if entry.kv_scales:
@@ -207,13 +229,16 @@ def _name_of(entry: SchemeEntry) -> str:
 
 def _check_options(entry: SchemeEntry, place: str) -> None:
     method = CATALOGUE.get(entry.scheme or "")
-    takes_steps = method and not method.is_searched and entry.load != "on-the-fly"
+    is_searched = method and method.is_searched
+    takes_steps = not is_searched and entry.load != "on-the-fly"
     steps = LIBRARIES[method.library].options if method and takes_steps else ()
     if entry.kv_scales and not str(entry.kv_cache_dtype).startswith("fp8"):
         raise BadInputError(f"{place}`kv_scales` are for a KV cache in FP8. Remove `kv_cache_dtype`.")
     applies = {
-        "bits": method and method.is_searched,
+        "bits": is_searched,
+        "size": is_searched,
         **{option: option in steps for library in LIBRARIES.values() for option in library.options},
+        "rotate": is_searched or "rotate" in steps,
         "group_size": method and method.grouped,
         "calibration": (method and method.is_calibrated) or entry.recipe or entry.kv_scales,
         "ignore": method or entry.torchao_config or entry.recipe,

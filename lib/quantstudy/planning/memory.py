@@ -8,8 +8,9 @@ from quantstudy.config.scope import Scope
 from quantstudy.config.workloads import searched_workloads
 from quantstudy.hardware import Machine
 from quantstudy.models.checkpoint import microscaling_bits
-from quantstudy.models.shape import Footprint, Linear, dtype_bytes
+from quantstudy.models.shape import Footprint, Linear, Table, dtype_bytes
 from quantstudy.schemes.catalogue import library_of, quantized_linears
+from quantstudy.schemes.recipes import TABLE_TARGETS
 from quantstudy.schemes.scheme import Scheme, Weights
 from quantstudy.schemes.search import SENSITIVITY_BATCH_TOKENS
 from quantstudy.units import GB
@@ -77,25 +78,34 @@ def weight_bytes(scheme: Scheme) -> int:
     if scheme.source.quantization and scheme.source.weight_file_bytes:
         return scheme.source.weight_file_bytes
     weights = scheme.weights
+    if (search := weights.search) and search.units and weights.awaits_search:
+        return search.size or search.bytes_at(search.bits or search.point(search.smallest).bits)
     if (by_bits := weights.reach.parameters_by_bits) is not None:
         saved = sum(count * (dtype_bytes(weights.dtype) - bits / 8) for bits, count in by_bits.items())
         return int(weights.unquantized_bytes - saved)
     tile = 1 if weights.reach.bits else weights.packing.tile_width  # torchao's own figure has the padding
-    size: float = weights.unquantized_bytes
     shape = scheme.source.shape
-    is_tied = shape.embedding_parameters < 2 * shape.vocabulary * shape.hidden_size
-    if weights.is_rotated and is_tied:  # rotating parts the output head from the embeddings
-        size += shape.embedding_parameters * dtype_bytes(weights.dtype)
+    size: float = weights.unquantized_bytes - shape.embedding_parameters * dtype_bytes(weights.dtype)
+    size += sum(table_bytes(scheme).values())
     for linear in quantized_linears(scheme):
         stored_values = math.ceil(linear.inputs / tile) * tile * linear.outputs * linear.count
         size += stored_values * _bits_with_scales(weights, linear) / 8 - linear.parameters * dtype_bytes(weights.dtype)
     return int(size)
 
 
+def table_bytes(scheme: Scheme) -> dict[Table, float]:
+    """The size of the embeddings, and that of the head, which is 0 if it is tied to them."""
+    weights, shape = scheme.weights, scheme.source.shape
+    bits = {table: (weights.reach.bits or {}).get(table) for table in TABLE_TARGETS}
+    plain_bytes = dtype_bytes(weights.dtype)
+    if shape.is_tied and not weights.is_rotated and not any(bits.values()):
+        return {"embeddings": shape.embedding_parameters * plain_bytes, "head": 0}
+    parameters = shape.embedding_parameters if shape.is_tied else shape.embedding_parameters / 2
+    return {table: parameters * (bits[table] or 8 * plain_bytes) / 8 for table in bits}
+
+
 def _bits_with_scales(weights: Weights, linear: Linear) -> float:
     """The bits of one quantized weight, with its share of its group's scale and zero point."""
-    if weights.search and weights.search.bits and weights.awaits_search:
-        return weights.search.bits
     if weights.reach.bits:
         return statistics.mean(weights.reach.bits[name] for name in linear.names)
     if bits := microscaling_bits(weights.source.quantization or {}):
@@ -167,10 +177,11 @@ def sensitivity_bytes(scheme: Scheme, machine: Machine) -> tuple[int, int]:
     in_blocks = sum(linear.parameters for linear in shape.linears)
     largest = max((linear.parameters // max(1, len(linear.blocks)) for linear in shape.linears), default=0)
     weights = (shape.parameters - in_blocks + 2 * in_blocks // shape.layers) * value_bytes
-    rounding = 4 * largest * 4  # a few copies of one layer, in float32
+    rounding = 4 * max(largest, shape.table_parameters) * 4  # a few copies of one layer or table, in float32
     block_outputs = sum(linear.outputs for linear in shape.linears)
     copies = 3 + len(scheme.weights.search.formats if scheme.weights.search else [])
-    token_bytes = (shape.layers * shape.hidden_size + copies * block_outputs) * value_bytes + 4 * shape.vocabulary * 4
+    values = shape.layers * shape.hidden_size + copies * (block_outputs + shape.vocabulary)
+    token_bytes = values * value_bytes + 4 * shape.vocabulary * 4
     working = weights + rounding + SENSITIVITY_BATCH_TOKENS * token_bytes  # on the device that computes
     model = _QUANTIZER_BYTES + scheme.weights.unquantized_bytes
     return (model, working) if machine.gpus else (model + working, 0)

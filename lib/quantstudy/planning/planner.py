@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -17,12 +16,12 @@ from quantstudy.errors import BadInputError, Mistakes, suggest
 from quantstudy.hardware import Machine, detect_machine, vllm_build
 from quantstudy.models.checkpoint import find_files
 from quantstudy.planning.cache_keys import make_cache_keys
-from quantstudy.planning.compatibility import check_variant, require_sound
+from quantstudy.planning.compatibility import require_sound
 from quantstudy.planning.entries import TEMPLATE_KWARGS, check_inputs, read_entries
 from quantstudy.planning.library_checks import LibraryChecks
 from quantstudy.planning.memory import scoring_context
 from quantstudy.planning.scheduler import with_groups
-from quantstudy.planning.schemes import fitting_group_sizes, resolve_schemes, target_of, with_change
+from quantstudy.planning.schemes import resolve_schemes
 from quantstudy.planning.scoping import (
     check_calibration,
     check_lengths,
@@ -32,15 +31,13 @@ from quantstudy.planning.scoping import (
     tasks_for,
     workloads_for,
 )
+from quantstudy.planning.searches import require_something_to_fit, with_choice, with_search
 from quantstudy.planning.servers import describe_server
 from quantstudy.planning.variants import plan_variant
 from quantstudy.processes.inspector import inspecting, require_vllm
 from quantstudy.runs.plan import Plan, Variant
-from quantstudy.schemes import recipes
-from quantstudy.schemes.catalogue import FP8_CAPABILITY, method_of, quantized_linears
-from quantstudy.schemes.recipes import UNQUANTIZED, Format
-from quantstudy.schemes.scheme import Packing, Scheme
-from quantstudy.schemes.search import Search, mixed_recipe, units_of
+from quantstudy.schemes.scheme import Scheme
+from quantstudy.schemes.search import Search
 from quantstudy.serving.devices import free_gpus
 from quantstudy.versions import TESTED_VLLM, untested_vllm
 from quantstudy.vllm_plugin.other_apis import as_chat_requests
@@ -63,13 +60,13 @@ def make_plan(study: Study, machine: Machine | None = None) -> Plan:
     schemes = [_with_settings_read(scheme, libraries) for scheme in schemes]
     _choose_given_modes(scope, schemes)
     context_length = _fill_in_work(scope, schemes)
-    schemes = [_with_search(scheme, scope, libraries) for scheme in schemes]
+    schemes = [with_search(scheme, scope, libraries) for scheme in schemes]
     reference = _find_reference(study, schemes)
     scope.untested |= gaps_in(scope, reference)
     if reference.weights.search and not reference.weights.search.bits:
         raise BadInputError(
             f"{study.place('reference')}`{reference.name}` is chosen by comparison with the reference. "
-            "Give it `bits`, or name another."
+            "Give it a `size` or `bits`, or name another."
         )
     if study.control:
         summary = f"a second server of {reference.name}, for the noise floor"
@@ -84,6 +81,7 @@ def make_plan(study: Study, machine: Machine | None = None) -> Plan:
         for mode in scheme.modes:
             schemes[place], variant = plan_variant(schemes[place], mode, schemes[0], scope, libraries)
             variants.append(variant)
+    require_something_to_fit(scope, schemes, variants)
     ready = {variant.scheme for variant in variants if variant.status == "ready"}
     if reference.name not in ready:  # it may fit in another of the layouts
         layouts = [scheme for scheme in schemes if re.fullmatch(rf"{re.escape(reference.name)}-tp\d+", scheme.name)]
@@ -173,41 +171,6 @@ def _fill_in_work(scope: Scope, schemes: list[Scheme]) -> int:
     return scoring_context(scope, context)
 
 
-def _with_search(scheme: Scheme, scope: Scope, libraries: LibraryChecks) -> Scheme:
-    """Gives an `auto` scheme the search that it has yet to make."""
-    method = method_of(scheme.weights)
-    if not (method and method.is_searched and scheme.entry):
-        return scheme
-    menu = list(_formats_for(scheme, scope, libraries.for_trying()))
-    units = units_of(quantized_linears(scheme), scheme.source.shape.hidden_size, menu)
-    search = Search(bits=scheme.entry.bits, formats=menu, units=units)
-    return scheme.with_weights(search=search).labelled(search.describe())
-
-
-def _formats_for(scheme: Scheme, scope: Scope, libraries: LibraryChecks) -> Iterator[Format]:
-    """The formats that a search may choose from, smallest first: those whose own scheme could run on this machine."""
-    machine = scope.machine
-    target = target_of(scheme.weights, machine)
-    smaller_groups = [] if scheme.entry and scheme.entry.group_size else fitting_group_sizes(scheme)[1:]
-    for size in [target.group_size, *smaller_groups]:
-        yield recipes.best_int4(replace(target, group_size=size))
-
-    def can_run(stored_as: Format, ignore: list[str]) -> bool:
-        uniform = with_change(scheme, {"scheme": stored_as.like, "ignore": ignore}, scheme.source, scope)
-        _, rule = check_variant(uniform, "eager", scope, libraries, must_fit=False)
-        return not rule
-
-    wider = [recipes.W8A16, recipes.int8(machine.lacks_vnni, symmetric_activations=target.has_experts)]
-    if machine.gpus and machine.capability >= FP8_CAPABILITY:  # elsewhere it is emulated, or no better than w8a16
-        wider.append(recipes.FP8)
-    for stored_as in wider:
-        if can_run(stored_as, scheme.weights.ignore):
-            yield stored_as
-        elif target.has_experts and can_run(stored_as, [*scheme.weights.ignore, "experts"]):
-            yield stored_as.model_copy(update={"serves_experts": False})
-    yield UNQUANTIZED
-
-
 @inspecting()
 def with_searches_found(plan: Plan, found: dict[str, Search]) -> Plan:
     """The plan once these `auto` schemes have their recipes. Only their own variants are checked again."""
@@ -218,12 +181,7 @@ def with_searches_found(plan: Plan, found: dict[str, Search]) -> Plan:
         search = found.get(str(plan.reference) if scheme.is_control else scheme.name)
         if not search:
             continue
-        scheme = scheme.labelled(search.describe()).with_weights(
-            search=search,
-            recipe=mixed_recipe(search, target_of(scheme.weights, plan.machine).ignore),
-            bits=search.point(search.choice).bits,
-            packing=Packing(in_int32=any(stored_as.like == "w4a16" for stored_as in search.chosen_formats())),
-        )
+        scheme = with_choice(scheme, search, plan)
         for index, variant in enumerate(plan.variants):
             if variant.scheme == scheme.name and variant.status == "ready":
                 scheme, plan.variants[index] = plan_variant(scheme, variant.mode, plan.schemes[0], plan, libraries)
@@ -264,7 +222,7 @@ def _without_reference(variant: Variant, schemes: list[Scheme]) -> Variant:
     search = next(scheme for scheme in schemes if scheme.name == variant.scheme).weights.search
     if variant.status == "skipped" or not search or search.bits:
         return variant
-    remedy = "Give it `bits`, or name a fixed scheme that runs here as `reference`."
+    remedy = "Give it a `size` or `bits`, or name a fixed scheme that runs here as `reference`."
     reason = f"A search for the accuracy budget needs a reference to compare its candidates with. {remedy}"
     return variant.model_copy(update={"status": "skipped", "reason": reason, "remedy": remedy, "server": None})
 

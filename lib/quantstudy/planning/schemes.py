@@ -8,7 +8,7 @@ from quantstudy.config.flags import with_files
 from quantstudy.config.scope import Scope
 from quantstudy.config.study import BASELINE, FLOAT32, MODES, SchemeEntry, repeated
 from quantstudy.config.tasks import BUILTIN, LOG
-from quantstudy.data.calibration import calibration_revision
+from quantstudy.data.calibration import calibration_revision, can_be_written
 from quantstudy.data.log import CALIBRATION, is_the_log, log_of
 from quantstudy.errors import BadInputError, at_place
 from quantstudy.files import fingerprint
@@ -16,6 +16,7 @@ from quantstudy.hardware import Machine
 from quantstudy.models.checkpoint import Checkpoint, Inspect, describe_quantization, find_checkpoint
 from quantstudy.models.shape import Linear
 from quantstudy.models.thinking import thinking_budget
+from quantstudy.planning.entries import with_best_that_fits
 from quantstudy.planning.memory import loads_on_gpus
 from quantstudy.schemes.catalogue import (
     CATALOGUE,
@@ -28,11 +29,19 @@ from quantstudy.schemes.catalogue import (
     quantized_linears,
 )
 from quantstudy.schemes.library import Change, Method
+from quantstudy.schemes.llm_compressor import can_rotate
 from quantstudy.schemes.recipes import Target
 from quantstudy.schemes.scheme import Packing, Scheme, Weights
 from quantstudy.schemes.server_spec import Settings
 
 _FLOAT32_CALIBRATION_PARAMETERS = 2e9  # beyond this, twice the memory costs more than emulated bfloat16 does
+_FEWEST_SAMPLES = 32
+_MOST_SAMPLES = 256
+_TOKENS_FOR_AN_INPUT = 10
+_ABOUT_WEIGHTS = (
+    *("checkpoint", "recipe", "torchao_config", "group_size", "load"),
+    *("bits", "size", "embeddings", "head", "rotate", "kv_scales"),
+)
 
 
 def resolve_schemes(entries: list[SchemeEntry], scope: Scope, inspect: Inspect) -> list[Scheme]:
@@ -42,6 +51,7 @@ def resolve_schemes(entries: list[SchemeEntry], scope: Scope, inspect: Inspect) 
     model = checkpoints[study.model, study.revision]
     if study.schemes is None and not model.quantization:
         entries = [SchemeEntry(name=name, scheme=name) for name in _usual_schemes(scope.machine)]
+    entries = with_best_that_fits(entries, study.max_size)
     baseline = next((entry for entry in entries if entry.name == BASELINE), SchemeEntry(name=BASELINE, scheme=BASELINE))
     entries = _in_each_layout([baseline, *(entry for entry in entries if entry is not baseline)], scope)
     dtype = _common_dtype(scope, model)
@@ -86,8 +96,7 @@ def with_change(scheme: Scheme, change: Change, model: Checkpoint, scope: Scope)
     update["engine_args"] = scheme.entry.engine_args | change.get("engine_args", {}) | {"dtype": dtype}
     source = scheme.source
     if "scheme" in change:
-        about_weights = ["checkpoint", "recipe", "torchao_config", "group_size", "load", "bits", "rotate", "kv_scales"]
-        update = dict.fromkeys(about_weights) | update
+        update = dict.fromkeys(_ABOUT_WEIGHTS) | update
         source = model
     changed = _resolve(scheme.entry.model_copy(update=update), source, dtype, scope)
     changed.settings.context = scheme.settings.context
@@ -188,12 +197,24 @@ def _calibrate(weights: Weights, entry: SchemeEntry, scope: Scope) -> None:
         weights.calibration = weights.calibration.model_copy(update=share)
     elif names_log or source.lower() in (AUTO, BUILTIN) or (source.lower() == LOG and scope.study.log):
         weights.calibration = weights.calibration.model_copy(update={"source": BUILTIN})
+    if not weights.calibration.samples:
+        samples = _usual_samples(weights, scope.machine)
+        weights.calibration = weights.calibration.model_copy(update={"samples": samples})
     weights.calibration_revision = calibration_revision(weights.calibration)
     weights.seed = scope.study.seed
     weights.add_bos = scope.study.add_bos
     emulates_bfloat16 = not scope.machine.gpus and not scope.machine.has_native_bfloat16
     if emulates_bfloat16 and weights.source.shape.parameters < _FLOAT32_CALIBRATION_PARAMETERS:
         weights.working_dtype = "float32"
+
+
+def _usual_samples(weights: Weights, machine: Machine) -> int:
+    """On a GPU, the widest layer gets ten tokens for each input, unless the text is the user's and may be too short."""
+    assert weights.calibration
+    if not (machine.gpus and can_be_written(weights.calibration)):
+        return _FEWEST_SAMPLES
+    widest = max((linear.inputs for linear in weights.source.shape.linears), default=0)
+    return max(_FEWEST_SAMPLES, min(_MOST_SAMPLES, _TOKENS_FOR_AN_INPUT * widest // weights.calibration.length))
 
 
 def _apply_method(scheme: Scheme, method: Method, entry: SchemeEntry, machine: Machine) -> None:
@@ -203,14 +224,19 @@ def _apply_method(scheme: Scheme, method: Method, entry: SchemeEntry, machine: M
     weights.method = entry.scheme
     weights.library = library.name
     weights.bits = method.bits
-    weights.packing = Packing(in_int32=method.packs_in_int32)
+    weights.packing = Packing(in_int32=method.packs_in_int32 or entry.head == "int4")
+    if method.is_searched and entry.rotate is None:
+        entry = entry.model_copy(update={"rotate": _gains_by_rotating(scheme)})
     weights.is_rotated = bool(entry.rotate)
     scheme.summary = method.summary
     if method.grouped:
         # If no size fits, the variant is skipped, with the layer that even the smallest does not divide.
         weights.group_size = entry.group_size or max(fitting_group_sizes(scheme), default=min(GROUP_SIZES))
         scheme.summary += f", groups of {weights.group_size}"
-    weights.recipe = library.recipe_for(entry, method.recipe(target_of(weights, machine)), weights.source.shape)
+    target = target_of(weights, machine)
+    weights.recipe = library.recipe_for(entry, method.recipe(target), target, weights.source.shape)
+    for table, bits in entry.tables.items():
+        scheme.summary += f", {table} in {bits}"
     if entry.rotate:
         scheme.summary += ", rotated"
     if entry.kv_scales:
@@ -224,6 +250,20 @@ def _apply_method(scheme: Scheme, method: Method, entry: SchemeEntry, machine: M
     fits_only_if_saved = machine.gpus and not loads_on_gpus(on_the_fly, machine) and loads_on_gpus(saved, machine)
     if fits_only_if_saved or (weights.ignore and not library.ignores_on_the_fly):
         weights.load = "checkpoint"
+
+
+def takes_tables(scheme: Scheme) -> bool:
+    """Whether a search chooses the tables' formats too. A tied head can be smaller only if the embeddings are."""
+    assert scheme.entry
+    shape = scheme.source.shape
+    can_untie = len(shape.quantizable_tables) == 2
+    return not (scheme.entry.bits or scheme.settings.has_adapters) and (can_untie or not shape.is_tied)
+
+
+def _gains_by_rotating(scheme: Scheme) -> bool:
+    """Whether a search rotates the model. That unties its tables, which pays only if they are then quantized."""
+    shape = scheme.source.shape
+    return can_rotate(shape) and not scheme.settings.has_adapters and (takes_tables(scheme) or not shape.is_tied)
 
 
 def target_of(weights: Weights, machine: Machine) -> Target:

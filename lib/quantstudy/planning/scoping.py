@@ -20,8 +20,7 @@ from quantstudy.config.scope import Scope
 from quantstudy.config.study import Calibration, Study
 from quantstudy.config.tasks import BUILTIN, BUILTIN_CHAT, LOG, STANDARD_TASKS, Task
 from quantstudy.config.workloads import Workload, WorkloadEntry
-from quantstudy.data.builtin import calibration_conversations, calibration_paragraphs
-from quantstudy.data.calibration import calibration_entries, is_from_log, is_on_hub
+from quantstudy.data.calibration import calibration_entries, can_be_written, is_on_hub
 from quantstudy.data.documents import read_prompts
 from quantstudy.data.log import log_of
 from quantstudy.data.questions import TURNS_MARK
@@ -257,17 +256,10 @@ def check_lengths(scope: Scope, shortest: Scheme, context: int | None) -> None:
 def check_calibration(calibration: Calibration, model: Checkpoint) -> None:
     """Refuses a calibration whose text is surely too short. The count errs upwards; the study's is exact."""
     wanted = calibration.samples * calibration.length
-    has_builtin_text = calibration.source == BUILTIN or is_from_log(calibration)
-    if has_builtin_text and wanted <= Calibration().samples * Calibration().length:
-        return
-    if is_on_hub(calibration) or (not has_builtin_text and user_path(calibration.source).is_dir()):
-        return  # only the `datasets` library can read it
-    entries = [] if calibration.source == BUILTIN else calibration_entries(calibration)
-    if has_builtin_text:
-        entries += map(Prompt, calibration_conversations())
-        entries += map(Prompt, calibration_paragraphs())
+    if can_be_written(calibration) or is_on_hub(calibration) or user_path(calibration.source).is_dir():
+        return  # only the `datasets` library can read the last two
     most = 0
-    for entry in entries:
+    for entry in calibration_entries(calibration):
         is_chat = not isinstance(entry.document, str)
         text = json.dumps([entry.document, entry.options], ensure_ascii=False) if is_chat else f"{entry.document}\n\n"
         most += math.ceil(_SLACK * count_tokens(text, model, bytes_of_a_token=1))

@@ -137,7 +137,8 @@ def _kernel_notes(scheme: Scheme, machine: Machine) -> Iterator[str]:
             yield "with AMX, vLLM's int4 experts always round their activations to int8"
     if machine.lacks_vnni and (scheme.source.quantization or {}).get("format") == "int-quantized":
         yield "this processor has no VNNI, so vLLM's int8 sums can overflow, which costs accuracy"
-    has_int8_layers = weights.search and "w8a8" in weights.search.choice
+    has_int8_head = scheme.entry and scheme.entry.head == "int8"
+    has_int8_layers = has_int8_head or (weights.search and "w8a8" in weights.search.choice)
     if machine.lacks_vnni and (has_int8_layers or (method and method.overflows_without_vnni)):
         yield "this processor has no VNNI, so int8 weights keep to 7 bits, or vLLM's sums would overflow"
     yield from library.notes(scheme, machine)
@@ -247,11 +248,13 @@ class Limits:
         """A step reads all weights but the towers, the input embeddings, and the experts that a token passes by."""
         shape = self.scheme.source.shape
         value_bytes = self.scheme.weights.unquantized_bytes / shape.parameters
-        unread = shape.tower_parameters + shape.embedding_parameters - shape.vocabulary * shape.hidden_size
+        tables = memory.table_bytes(self.scheme)
+        unread = shape.tower_parameters * value_bytes + (tables["embeddings"] if tables["head"] else 0)
         linear_parameters = sum(linear.parameters for linear in shape.linears)
-        linear_bytes = memory.weight_bytes(self.scheme) - (shape.parameters - linear_parameters) * value_bytes
+        plain_parameters = shape.tower_parameters + shape.other_parameters
+        linear_bytes = memory.weight_bytes(self.scheme) - plain_parameters * value_bytes - sum(tables.values())
         idle_bytes = linear_bytes * (1 - self._active_parameters() / linear_parameters)
-        return memory.weight_bytes(self.scheme) - unread * value_bytes - idle_bytes
+        return memory.weight_bytes(self.scheme) - unread - idle_bytes
 
     def _active_parameters(self) -> float:
         config = self.scheme.source.config | (self.scheme.source.config.get("text_config") or {})

@@ -21,8 +21,15 @@ from quantstudy.schemes.scheme import Scheme
 from quantstudy.units import format_bytes, format_count
 
 # The goal that matters most is first.
-GOALS = {"cost": "Cost", "throughput": "Throughput per device", "latency": "Latency", "memory": "Memory"}
+GOALS = {
+    "fit": "Best that fits",
+    "cost": "Cost",
+    "throughput": "Throughput per device",
+    "latency": "Latency",
+    "memory": "Memory",
+}
 GAINS = {
+    "fit": "less KL than",
     "cost": "the load per device of",
     "throughput": "the throughput of",
     "latency": "as fast as",
@@ -94,14 +101,18 @@ class Advice:
     def _about(self, pick: Pick, key: VariantKey) -> dict[str, str]:
         results = self.results
         others = [other for other in (pick.against, pick.fair_baseline) if other and other.scheme != key.scheme]
-        ties = [str(other) for other in pick.ties if other != pick.against and other.scheme != key.scheme]
+        said = None if pick.contest.goal == "fit" else pick.against  # whose tie the headline tells
+        ties = [str(other) for other in pick.ties if other != said and other.scheme != key.scheme]
         grades = {each.grade for name, each in self.judgements.items() if not results.plan.scheme(name).is_control}
         why = "No other scheme that qualifies does better." if pick.outcome == "keep" else ""
+        if grades == {"outside"} and pick.contest.goal != "fit":
+            why = "Every other scheme is outside the accuracy budget."
         return {
             "What it is": f"{describe_scheme(results, key.scheme)}, {_MODES[key.mode]}.",
             "Your command": describe_change(results, key),
+            "Closeness": _closeness(pick, key),
             "Gain": " ".join(_gain(pick, key, other) for other in others),
-            "Why": "Every other scheme is outside the accuracy budget." if grades == {"outside"} else why,
+            "Why": why,
             "Speed": _speed(results, pick, key),
             "Capacity": _capacity(results, pick, key),
             "Size": _size(results, key, others[:1]),
@@ -112,6 +123,9 @@ class Advice:
 
     def missed(self, pick: Pick) -> dict[str, list[str]]:
         """Lists the conditions that each candidate missed, for a goal at which nothing qualifies."""
+        if pick.contest.goal == "fit":
+            too_large = pick.contest.too_large
+            return {str(key): ["too large" if key in too_large else "no KL"] for key in self.results.candidates}
         grades = self.decision.grades
         missed = {}
         for key in pick.contest.merits:
@@ -228,9 +242,18 @@ def _gain(pick: Pick, key: VariantKey, other: VariantKey | None) -> str:
         size = in_unit(gain.value, "x") if contest.goal == "memory" else with_interval(gain, "x")
         but = ", which misses the SLO" if other in contest.missing_slo else ""
         return f"{size} {GAINS[contest.goal]} {other}{but}."
+    if contest.goal == "fit":
+        return ""
     if other in contest.missing_slo:
         return f"{other} meets the SLO at no load that was tried."
     return f"It was not timed at the load of {other}." if other else ""
+
+
+def _closeness(pick: Pick, key: VariantKey) -> str:
+    if not (kl := pick.contest.kl) or pick.outcome == "keep":
+        return ""
+    items = f"the {len(kl.tokens):,} items of {kl.task} that every scheme read"
+    return f"KL {with_interval(kl.mean(key.scheme))} from the reference, on {items}."
 
 
 def _speed(results: Results, pick: Pick, key: VariantKey) -> str:

@@ -25,7 +25,7 @@ from quantstudy.report.wording import in_unit, number
 from quantstudy.schemes.search import Search
 from quantstudy.units import GB, MB, format_bytes
 
-_FORMAT_COLOURS = ["#dbe9f6", "#9ecae1", "#4292c6", "#e69f00", "#d55e00", "#009e73"]
+_FORMAT_COLOURS = ["#dbe9f6", "#9ecae1", "#4292c6", "#e69f00", "#d55e00", "#009e73", "#cc79a7", "#f0e442", "#08519c"]
 _UNQUANTIZED_COLOUR = "#333333"
 _MAP_DECADES = 3
 
@@ -37,16 +37,17 @@ def _searches(results: Results) -> dict[str, Search]:
 
 def sensitivity_table(search: Search) -> pd.DataFrame:
     """A row for each unit, with the KL that each format would add. The most sensitive come first."""
-    rows = [{"block": unit.block, "unit": unit.label, "parameters": unit.parameters} | unit.kl for unit in search.units]
+    units = search.layer_units
+    rows = [{"block": unit.block, "unit": unit.label, "parameters": unit.parameters} | unit.kl for unit in units]
     return pd.DataFrame(rows).sort_values(search.formats[0].name, ascending=False, ignore_index=True)
 
 
 def sensitivity_chart(search: Search) -> Chart:
     """Draws each unit's share of the divergence that the smallest format would cause."""
     smallest = search.formats[0].name
-    kl = np.array([unit.kl[smallest] for unit in search.units])
+    kl = np.array([unit.kl[smallest] for unit in search.layer_units])
     shares = 100 * kl / (kl.sum() or 1)
-    worst = search.units[int(shares.argmax())]
+    worst = search.layer_units[int(shares.argmax())]
     tenth = max(1, len(shares) // 10)
     title = (
         f"At {smallest}, {tenth} of {len(shares)} units cause {np.sort(shares)[-tenth:].sum():.0f}% of the "
@@ -68,14 +69,14 @@ def choice_chart(search: Search, name: str = "The search") -> Chart:
     names = [stored_as.name for stored_as in search.formats]
     shades = [*_FORMAT_COLOURS[: len(names) - 1], _UNQUANTIZED_COLOUR]
     title = f"{name} chose {search.describe()}"
-    places = list(map(names.index, search.choice))
+    places = [names.index(name) for unit, name in zip(search.units, search.choice, strict=True) if not unit.table]
     axes = _draw_map(title, search, places, cmap=ListedColormap(shades), vmin=-0.5, vmax=len(names) - 0.5)
     legend_below(axes.figure, [Patch(color=shades[place], label=names[place]) for place in sorted(set(places))])
     return Chart(axes.figure, title, "A map of blocks by projections, coloured by format.")
 
 
 def _draw_map(title: str, search: Search, values: Any, **style: Any) -> Any:
-    cells = pd.DataFrame({"block": unit.block, "unit": unit.label} for unit in search.units).assign(value=values)
+    cells = pd.DataFrame({"block": unit.block, "unit": unit.label} for unit in search.layer_units).assign(value=values)
     grid = cells.pivot(index="unit", columns="block", values="value")
     grid = grid.reindex(index=cells["unit"].unique(), columns=range(cells["block"].max() + 1))
     axes: Any = new_figure(title, 1.9 + 0.32 * len(grid)).subplots()

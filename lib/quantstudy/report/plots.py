@@ -29,10 +29,13 @@ _GRADE_SHAPES: dict[str, dict[str, object]] = {
     "accuracy unknown": {"marker": "o", "markersize": 7, "markerfacecolor": "white"},
     "outside the budget": {"marker": "X", "markersize": 8},
 }
+_FIT_SHAPES = {"fits": _GRADE_SHAPES["may be served"], "too large": _GRADE_SHAPES["accuracy unknown"]}
 
 
 def gain_chart(results: Results, pick: Pick) -> Chart | None:
     """Draws the first screen's chart: each scheme's best mode against the reference, by the decision's estimates."""
+    if pick.contest.goal == "fit":
+        return _fit_chart(results, pick)
     if pick.contest.goal == "cost":  # whole replicas would hide the differences
         pick = next((other for other in results.decision.picks if other.contest.goal == "throughput"), pick)
     merits = pick.contest.merits
@@ -50,6 +53,21 @@ def gain_chart(results: Results, pick: Pick) -> Chart | None:
     axis = Axis(f"times {GAINS[pick.contest.goal]} {pick.against}", from_zero=True, dashed=1)
     panel = Panel(pd.DataFrame(rows, columns=["scheme", "row", "shape", *_ENDS]), axis)
     return row_chart("Each scheme in its best mode", [panel], results.schemes, _GRADE_SHAPES, width=4.1).untitled()
+
+
+def _fit_chart(results: Results, pick: Pick) -> Chart | None:
+    """Draws the KL of the smallest schemes, each with its size."""
+    kl = pick.contest.kl
+    keys = {key.scheme: key for key in pick.contest.merits if key.scheme != results.reference}
+    if not (kl and keys):
+        return None
+    rows = []
+    for name in sorted(keys, key=lambda name: results.sizes[name])[:_MOST_GAINS]:
+        shape = "too large" if keys[name] in pick.contest.too_large else "fits"
+        rows.append((name, f"{name}, {format_bytes(results.sizes[name])}", shape, *kl.mean(name)))
+    points = pd.DataFrame(rows, columns=["scheme", "row", "shape", *_ENDS])
+    panel = Panel(points, metric_axis("kl", from_zero=True))
+    return row_chart("Each scheme's KL, by size", [panel], results.schemes, _FIT_SHAPES, width=4.1).untitled()
 
 
 def _featured(results: Results) -> list[Workload]:

@@ -81,6 +81,7 @@ def _pick(advice: Advice, pick: Pick) -> dict[str, Any]:
     if best:
         entry |= best._asdict() | {"accuracy": advice.decision.grades[best.scheme]} | _figures(advice.results, best)
         entry |= _bill(advice.results, pick, best) if pick.contest.goal == "cost" else {}
+        entry |= {"kl": _interval(pick.contest.kl.mean(best.scheme))} if pick.contest.kl else {}
         entry["against"] = pick.against and pick.against._asdict()
         entry["gain"] = _interval(pick.gain(best, pick.against))
         entry["ties"] = [key._asdict() for key in pick.ties]

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict
 from quantstudy.config.study import Study
 from quantstudy.config.tasks import Budget
 from quantstudy.config.workloads import Slo
+from quantstudy.models.shape import Table
 
 Stop = Literal["precision", "time", "rounds", "decided"]  # why a timing ended
 
@@ -65,6 +66,7 @@ class Layer(Record):
     parameters: int
     quantized: bool
     kernel: str
+    table: Table | None = None  # a table is among the layers only if it is quantized
     is_fixed: bool = False  # the model's code keeps it from any quantizer, as it does routers and convolutions
     tensor: str | None = None  # the kind of torchao's
     weight_bits: int | None = None  # these three are known for compressed-tensors' formats
@@ -92,7 +94,7 @@ class Proof(Record):
 
     @property
     def linears(self) -> list[Layer]:
-        return [layer for layer in self.layers if not layer.is_experts]
+        return [layer for layer in self.layers if not (layer.is_experts or layer.table)]
 
     @property
     def quantized_share(self) -> float:
@@ -105,7 +107,7 @@ class Proof(Record):
 
     @property
     def kernel(self) -> str:
-        telling = [layer for layer in self.layers if layer.quantized] or self.layers
+        telling = [layer for layer in self.layers if layer.quantized and layer.table != "embeddings"] or self.layers
         return " + ".join(dict.fromkeys(layer.kernel for layer in telling))
 
 

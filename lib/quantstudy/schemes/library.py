@@ -94,7 +94,7 @@ class Library:
         """The weights and their label, if the entry holds a user's recipe for this library."""
         return None
 
-    def recipe_for(self, entry: SchemeEntry, plain: Recipe, shape: Shape) -> Recipe:
+    def recipe_for(self, entry: SchemeEntry, plain: Recipe, target: Target, shape: Shape) -> Recipe:
         """A recipe of the catalogue, with the steps that the entry's `options` add."""
         return plain
 

@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 
 from quantstudy.config.fields import read_yaml
 from quantstudy.config.study import SchemeEntry
-from quantstudy.data.calibration import calibration_samples
 from quantstudy.errors import BadInputError
 from quantstudy.files import user_path
 from quantstudy.hardware import Machine, memory_bytes
@@ -17,7 +16,7 @@ from quantstudy.models.checkpoint import bits_of, group_size_of
 from quantstudy.models.shape import Shape, dtype_bytes
 from quantstudy.schemes import recipes
 from quantstudy.schemes.library import Library, Method, Rule, setting, strict_loader
-from quantstudy.schemes.recipes import Recipe, modifiers_of
+from quantstudy.schemes.recipes import Recipe, Target, modifiers_of
 from quantstudy.schemes.scheme import Packing, Reach, Scheme, Weights
 
 # The families whose norms only scale, and come before each layer, so that they can be folded into its weights.
@@ -29,7 +28,7 @@ _WORKING_BYTES = 5 * 10**9  # of main memory, beside the model
 class LlmCompressor(Library):
     name = "llmcompressor"
     packages: ClassVar = {"llmcompressor": "llmcompressor"}
-    options = ("rotate", "kv_scales")
+    options = ("rotate", "kv_scales", "embeddings", "head")
     needs_16_bits_on_gpu = True
 
     def read_entry(self, entry: SchemeEntry, weights: Weights) -> tuple[Weights, str] | None:
@@ -42,9 +41,11 @@ class LlmCompressor(Library):
         given = {"library": self.name, "recipe": recipes.with_ignored(recipe, weights.ignore), "load": "checkpoint"}
         return weights.model_copy(update=given), f"llm-compressor recipe {path.name}"
 
-    def recipe_for(self, entry: SchemeEntry, plain: Recipe, shape: Shape) -> Recipe:
-        recipe = recipes.with_rotations(plain, shape) if entry.rotate else plain
-        return recipes.with_kv_scales(recipe) if entry.kv_scales else recipe
+    def recipe_for(self, entry: SchemeEntry, plain: Recipe, target: Target, shape: Shape) -> Recipe:
+        recipe = recipes.with_kv_scales(plain) if entry.kv_scales else plain
+        tables = {table: recipes.table_format(table, bits, target, shape) for table, bits in entry.tables.items()}
+        recipe = recipes.with_tables(recipe, tables)
+        return recipes.with_rotations(recipe, shape) if entry.rotate else recipe
 
     def reach(self, weights: Weights) -> Reach:
         from compressed_tensors import ModelCompressor
@@ -61,7 +62,7 @@ class LlmCompressor(Library):
                     if scheme.weights and name in shape_names:
                         layer.quantization_scheme = scheme
                         layer.quantization_status = "frozen"
-                        bits[shape_names[name]] = _stored_bits(scheme.weights)
+                        bits[shape_names[name]] = _stored_bits(scheme.weights, layer.weight.shape[1])
         if not bits:
             return Reach(bits={})
         compressor = ModelCompressor.from_pretrained_model(model)
@@ -71,7 +72,8 @@ class LlmCompressor(Library):
             compressor.update_config(folder)
             quantization = json.loads(written.read_text())["quantization_config"]
         # The whole model's config would also list the ignored layers that the skeleton lacks, such as a vision tower's.
-        quantization["ignore"] += [pattern for config in configs for pattern in config.ignore or []]
+        patterns = [pattern for config in configs for pattern in config.ignore or []]
+        quantization["ignore"] += [pattern for pattern in patterns if shape_names.get(pattern) not in bits]
         for config in configs:
             if config.kv_cache_scheme:  # the skeleton has no attention to carry it
                 quantization["kv_cache_scheme"] = config.kv_cache_scheme.model_dump(mode="json")
@@ -93,15 +95,28 @@ class LlmCompressor(Library):
         self, scheme: Scheme, method: Method | None, mode: str, machine: Machine, stored: list[str]
     ) -> list[Rule]:
         ignore = scheme.weights.ignore
-        model_type = scheme.source.shape.model_type
+        shape = scheme.source.shape
+        asked = scheme.entry.tables if scheme.entry else {}
+        fixed_tables = [table for table in asked if table not in shape.quantizable_tables]
         is_beyond_plugin = method and (method.has_zero_points or method.bits != 4)
         lacks_kernel = not machine.gpus and is_beyond_plugin and machine.lacks_amx and not find_spec("zentorch")
         is_int8_on_cpu = not machine.gpus and method and method.overflows_without_vnni
         return [
             Rule(
-                scheme.weights.is_rotated and model_type not in _ROTATABLE,
-                f"Rotations are known to leave {', '.join(_ROTATABLE)} models unchanged, and this is a {model_type}.",
+                scheme.weights.is_rotated and not can_rotate(shape),
+                f"Rotations are known to leave {', '.join(_ROTATABLE)} models of text unchanged, and this is a "
+                f"{'multimodal ' * shape.is_multimodal}{shape.model_type}.",
                 "Remove `rotate`.",
+            ),
+            Rule(
+                scheme.settings.has_adapters and (scheme.weights.is_rotated or asked),
+                "LoRA adapters and draft heads expect the model's own tables and its unrotated activations.",
+                "Remove `rotate`, `embeddings` and `head`.",
+            ),
+            Rule(
+                fixed_tables,
+                f"vLLM cannot load quantized {' or '.join(fixed_tables)} for a {shape.model_type} model.",
+                f"Remove `{'` and `'.join(fixed_tables)}`.",
             ),
             Rule(
                 lacks_kernel and self.quantizes_experts(scheme),
@@ -135,7 +150,7 @@ class LlmCompressor(Library):
             _keep_rotations_exact()
         trust = {"trust_remote_code": weights.trust_remote_code}
         tokenizer = AutoTokenizer.from_pretrained(weights.source.folder, **trust)
-        calibration = _calibration_args(weights, tokenizer)
+        calibration = _calibration_args(weights, tokenizer, folder.parent)
         loader = strict_loader(weights)
         recipe = weights.recipe or {}
         offload = {}
@@ -158,22 +173,27 @@ class LlmCompressor(Library):
             _state_ignored_as_patterns(weights, folder / "config.json")
 
 
-def _stored_bits(settings: Any) -> float:
-    """The bits of a weight, with its share of its group's scale and zero point."""
-    if not settings.group_size or settings.group_size < 0:
+def can_rotate(shape: Shape) -> bool:
+    return shape.model_type in _ROTATABLE and not shape.is_multimodal  # a tower would write unrotated embeddings
+
+
+def _stored_bits(settings: Any, inputs: int) -> float:
+    """The bits of a weight, with its share of the scale and zero point of its group or its row."""
+    if settings.strategy in ("tensor", "block"):
         return settings.num_bits
     scale_bits = settings.scale_dtype.itemsize * 8 if settings.scale_dtype else 16
     zero_point_bits = 0 if settings.symmetric else settings.num_bits
-    return settings.num_bits + (scale_bits + zero_point_bits) / settings.group_size
+    return settings.num_bits + (scale_bits + zero_point_bits) / (max(0, settings.group_size or 0) or inputs)
 
 
 def _skeleton(shape: Shape) -> tuple[Any, dict[str, str]]:
-    """The model's linear layers alone, with one expert for each block, and the name that the shape has for each."""
+    """The model's tables and linear layers, with one expert for each block, and the name that a `Reach` gives each."""
     import torch
 
     model = torch.nn.Module()
+    model.embed_tokens = torch.nn.Embedding(shape.vocabulary, shape.hidden_size, device="meta")
     model.lm_head = torch.nn.Linear(shape.hidden_size, shape.vocabulary, device="meta")
-    shape_names = {}
+    shape_names = {"embed_tokens": "embeddings", "lm_head": "head"}
     for linear in shape.linears:
         for name in linear.names if linear.is_plain else []:
             numbered = name.replace(".experts.", ".experts.0.")
@@ -210,13 +230,15 @@ def _awq_settings(recipe: dict[str, Any]) -> list[dict[str, Any]]:
     return [settings for name, settings in modifiers_of(recipe) if name == "AWQModifier"]
 
 
-def _calibration_args(weights: Weights, tokenizer: Any) -> dict[str, Any]:
+def _calibration_args(weights: Weights, tokenizer: Any, scratch: Path) -> dict[str, Any]:
     """The arguments that give `oneshot` its calibration samples, if the recipe takes any."""
     from datasets import Dataset
 
+    from quantstudy.schemes.writer import samples_for
+
     if not weights.calibration:
         return {}
-    samples = calibration_samples(weights.calibration, tokenizer, weights.seed, weights.add_bos)
+    samples = samples_for(weights, tokenizer, scratch)
     length = weights.calibration.length
     is_tuned = "AutoRoundModifier" in dict(modifiers_of(weights.recipe or {}))  # which makes its own batches
     return {
@@ -270,3 +292,15 @@ def _keep_rotations_exact() -> None:
     from llmcompressor.modifiers.transform.spinquant import base
 
     base.center_embeddings = lambda embedding: None
+
+
+def rotate(model: Any, shape: Shape) -> None:
+    """Rotates a model in place, as the first stage of a rotated recipe does."""
+    from llmcompressor.core import State
+    from llmcompressor.modifiers.transform import SpinQuantModifier
+
+    _keep_rotations_exact()
+    modifier = SpinQuantModifier(**recipes.rotations(shape))
+    state = State(model=model)
+    modifier.on_initialize(state)
+    modifier.on_calibration_start(state, event=None)

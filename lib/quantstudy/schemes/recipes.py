@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from quantstudy.models.shape import ROUTERS, VISION_PARTS, Shape, in_both_spellings
+from quantstudy.models.shape import ROUTERS, VISION_PARTS, Shape, Table, in_both_spellings
 
 Recipe = dict[str, Any]
 
@@ -20,11 +20,17 @@ RECIPE_FILE = "quantstudy-recipe.json"  # in an export
 _DAMPENING = 0.1  # at the library's 0.01, GPTQ overfits its calibration text
 _AWQ_STEPS = 8
 _FP8_KV = {"num_bits": 8, "type": "float", "symmetric": True, "strategy": "tensor", "dynamic": False}
-_SCALE_BITS = 16
+# The name by which a recipe matches each table. Some of vLLM's models give their embeddings none, but only a class.
+TABLE_TARGETS: dict[Table, str] = {"embeddings": "Embedding", "head": "lm_head"}
+_EMBEDDING_GROUP_SIZE = 32
+_ZERO_POINT_ROWS = 32  # vLLM loads a head's packed zero points only if its rows are a multiple of this
 # The library's search for a range, held to one step: twice the weights' own range, which leaves them 7 bits.
 _SEVEN_BITS = {"observer": "memoryless_mse", "observer_kwargs": {"expand": 2.0, "maxshrink": 0.001, "grid": 1000}}
 # Clips each group to the range with the least squared error, in which an input counts as much as it is active.
 _IMPORTANCE_WEIGHTED = {"observer": "imatrix_mse", "observer_kwargs": {"norm": 2.0, "grid": 40, "maxshrink": 0.4}}
+_LEAST_SQUARES = {"observer": "memoryless_mse", "observer_kwargs": {"norm": 2.0, "grid": 20, "maxshrink": 0.3}}
+_FP4 = {"num_bits": 4, "type": "float", "symmetric": True, "strategy": "tensor_group", "group_size": 16}
+_FP4 |= dict.fromkeys(["scale_dtype", "zp_dtype"], "torch.float8_e4m3fn")
 
 
 class Format(BaseModel):
@@ -36,13 +42,21 @@ class Format(BaseModel):
     input_activations: dict[str, Any] | None = None
     serves_experts: bool = True
 
-    def stored_bits(self, inputs: int) -> float:
+    def stored_bits(self, inputs: int, plain_bits: int = 16) -> float:
         """The bits of a weight in a layer of this width, with its share of the scales and zero points."""
         if not self.weights:
-            return 16
+            return plain_bits
         bits = self.weights["num_bits"]
+        scale_bits = 32 if self.input_activations else plain_bits  # as vLLM holds them
+        if "scale_dtype" in self.weights:
+            scale_bits = 8
         zero_point_bits = 0 if self.weights["symmetric"] else bits
-        return bits + (_SCALE_BITS + zero_point_bits) / self.weights.get("group_size", inputs)
+        return bits + (scale_bits + zero_point_bits) / self.weights.get("group_size", inputs)
+
+    def serves_head_of(self, shape: Shape, on_gpu: bool) -> bool:
+        """Whether a head can take it. On a GPU that is a format which leaves the activations as they are."""
+        has_zero_points = self.weights and not self.weights["symmetric"]
+        return not (has_zero_points and shape.vocabulary % _ZERO_POINT_ROWS) and not (on_gpu and self.input_activations)
 
     def to_nearest(self) -> "Format":
         """The same format, with ranges that need no calibration."""
@@ -62,10 +76,20 @@ def _by_token(kind: str, symmetric: bool) -> dict[str, Any]:
 
 
 def int4(group_size: int | None, symmetric: bool, by_importance: bool) -> Format:
-    weights = {"num_bits": 4, "type": "int", "symmetric": symmetric, "strategy": "group", "group_size": group_size}
+    return packed(4, group_size, symmetric, by_importance)
+
+
+def packed(bits: int, group_size: int | None, symmetric: bool, by_importance: bool) -> Format:
+    weights = {"num_bits": bits, "type": "int", "symmetric": symmetric, "strategy": "group", "group_size": group_size}
     if by_importance:
         weights |= _IMPORTANCE_WEIGHTED
-    return Format(name=f"int4-{group_size}", like="w4a16", weights=weights)
+    return Format(name=f"int{bits}-{group_size}", like="w4a16", weights=weights, serves_experts=bits == 4)
+
+
+def int4_embeddings(group_size: int) -> Format:
+    """vLLM looks up symmetric codes alone. No input weighs their errors, so each group is clipped for the least."""
+    plain = int4(group_size, symmetric=True, by_importance=False)
+    return plain.model_copy(update={"weights": (plain.weights or {}) | _LEAST_SQUARES})
 
 
 def int8(lacks_vnni: bool, symmetric_activations: bool) -> Format:
@@ -77,6 +101,14 @@ def int8(lacks_vnni: bool, symmetric_activations: bool) -> Format:
 UNQUANTIZED = Format(name="unquantized", like="baseline")
 W8A16 = Format(name="w8a16", like="w8a16", weights=_by_channel("int"))
 FP8 = Format(name="fp8", like="fp8", weights=_by_channel("float"), input_activations=_by_token("float", True))
+NVFP4 = Format(
+    name="nvfp4",
+    like="nvfp4",
+    weights=_FP4,
+    input_activations=_FP4 | {"dynamic": "local", "observer": "static_minmax"},
+    serves_experts=False,
+)
+INT8_EMBEDDINGS = W8A16.model_copy(update={"name": "int8"})
 
 
 @dataclass(frozen=True)
@@ -97,6 +129,10 @@ def recipe(**modifiers: dict[str, Any]) -> Recipe:
 
 def preset(name: str, target: Target) -> Recipe:
     return recipe(QuantizationModifier={"ignore": ignored(target.ignore), "targets": ["Linear"], "scheme": name})
+
+
+def calibrated_preset(name: str, target: Target) -> Recipe:
+    return gptq_of({"ignore": ignored(target.ignore), "targets": ["Linear"], "scheme": name})
 
 
 def w4a16(target: Target) -> Recipe:
@@ -157,11 +193,41 @@ def rounded(stored_as: Format, target: Target) -> Recipe:
     return recipe(QuantizationModifier=_everywhere(stored_as, target))
 
 
-def with_rotations(plain: Recipe, shape: Shape) -> Recipe:
-    """Puts SpinQuant's R1 and R2 first. They fold into the weights, and so cost nothing in the server."""
+def rotations(shape: Shape) -> dict[str, Any]:
+    """The settings of SpinQuant's R1 and R2. They fold into the weights, and so cost nothing in the server."""
     widths = math.gcd(shape.hidden_size, shape.head_size)
-    rotating = {"rotations": ["R1", "R2"], "transform_block_size": widths & -widths}  # a Hadamard's is a power of two
-    return recipe(SpinQuantModifier=rotating, **dict(modifiers_of(plain)))
+    return {"rotations": ["R1", "R2"], "transform_block_size": widths & -widths}  # a Hadamard's is a power of two
+
+
+def with_rotations(plain: Recipe, shape: Shape) -> Recipe:
+    return {"rotate_stage": {"rotate_modifiers": {"SpinQuantModifier": rotations(shape)}}} | plain
+
+
+def table_format(table: Table, bits: str, target: Target, shape: Shape) -> Format:
+    """The format that an entry's `embeddings` or `head` stands for, where `bits` is `int4` or `int8`."""
+    if table == "embeddings":
+        return INT8_EMBEDDINGS if bits == "int8" else int4_embeddings(_EMBEDDING_GROUP_SIZE)
+    if bits == "int8":
+        return W8A16 if target.on_gpu else int8(target.lacks_vnni, symmetric_activations=False)
+    symmetric = bool(shape.vocabulary % _ZERO_POINT_ROWS)
+    return int4(target.group_size or _EMBEDDING_GROUP_SIZE, symmetric, by_importance=True)
+
+
+def with_tables(plain: Recipe, formats: dict[Table, Format]) -> Recipe:
+    """Gives the tables these formats. A recipe's GPTQ also takes the head, and a stage of their own rounds the rest."""
+    changed = copy.deepcopy(plain)
+    gptq = dict(modifiers_of(changed)).get("GPTQModifier", {})
+    rounded_groups = {}
+    for table, stored_as in formats.items():
+        if table == "head" and "config_groups" in gptq:
+            gptq["config_groups"][table] = stored_as.config_group([TABLE_TARGETS[table]])
+            gptq["ignore"].remove(TABLE_TARGETS[table])
+        else:
+            without_text = stored_as.to_nearest() if table == "head" and stored_as.like == "w4a16" else stored_as
+            rounded_groups[table] = without_text.config_group([TABLE_TARGETS[table]])
+    if rounded_groups:
+        changed["tables_stage"] = {"tables_modifiers": {"QuantizationModifier": {"config_groups": rounded_groups}}}
+    return changed
 
 
 def with_kv_scales(plain: Recipe) -> Recipe:

@@ -4,20 +4,24 @@ The units' divergences are taken to add up, which makes the choice an integer pr
 """
 
 import contextlib
+import math
 import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pydantic import BaseModel
 
-from quantstudy.models.shape import FUSED, Linear
+from quantstudy.models.shape import FUSED, Linear, Shape, Table
 from quantstudy.schemes import recipes
-from quantstudy.schemes.recipes import UNQUANTIZED, Format
+from quantstudy.schemes.recipes import TABLE_TARGETS, UNQUANTIZED, Format
+from quantstudy.units import format_bytes
 
 Choice = list[str]  # a format's name for each unit
+
+TIED = "tied"  # the choice of a head that goes on sharing the unquantized embeddings
 
 SENSITIVITY_TOKENS = 4096  # of the calibration text
 SENSITIVITY_BATCH_TOKENS = 2048
@@ -27,6 +31,7 @@ _FRONT_POINTS = 16
 _FRONT_MOST_BITS = 12  # beyond which little divergence is left
 _GAP = 0.002  # from the optimum; the predictions are far less exact
 _ROUNDING = 1e-6
+_LAYER_BYTES = 64  # at most, for what a layer stores of its shape and of its cache's scales
 # vLLM's names for the layers that it fuses, with one of their parts.
 _FUSED_WITH = {fused: pieces[0] for fused, pieces in FUSED.items()} | {
     "fused_qkv_a_proj": "q_a_proj",
@@ -37,7 +42,7 @@ _FUSED_WITH = {fused: pieces[0] for fused, pieces in FUSED.items()} | {
 
 
 class Unit(BaseModel):
-    """Layers of one block that must share a format, because vLLM fuses them."""
+    """Layers of one block that must share a format, because vLLM fuses them. Each table is a unit too."""
 
     block: int
     parent: str  # the module that holds them, with `*` for the block's number
@@ -46,6 +51,7 @@ class Unit(BaseModel):
     parameters: int
     bits: dict[str, float]  # of a weight with its scales, in each format that it can take
     kl: dict[str, float] = {}  # that each format would add, as one pass over the calibration text predicts it
+    table: Table | None = None
 
     @property
     def stack(self) -> str:
@@ -59,8 +65,8 @@ class Unit(BaseModel):
 
     @property
     def label(self) -> str:
-        if self.is_expert:
-            return "experts"
+        if self.table or self.is_expert:
+            return self.table or "experts"
         names = ", ".join(layer.removesuffix("_proj") for layer in self.layers)
         return f"{self.module}: {names}" if self.module else names
 
@@ -85,7 +91,10 @@ class Search(BaseModel):
 
     bits: float | None  # the most that a weight may take on average; None to search for the accuracy budget
     formats: list[Format]  # smallest first
+    embedding_formats: list[Format] = []
     units: list[Unit] = []
+    size: int | None = None  # the most bytes of the whole model, if `bits` was worked out from that
+    other_bytes: int = 0  # of the weights that are in no unit
     slowness: dict[str, float] = {}  # of each format, against the fastest
     front: list[Point] = []
     trials: list[Trial] = []
@@ -102,25 +111,77 @@ class Search(BaseModel):
         )
 
     @property
+    def layer_units(self) -> list[Unit]:
+        return [unit for unit in self.units if not unit.table]
+
+    def formats_of(self, unit: Unit) -> list[Format]:
+        menu = self.embedding_formats if unit.table == "embeddings" else self.formats
+        return [stored_as for stored_as in menu if stored_as.name in unit.bits]
+
+    def bytes_at(self, bits: float) -> int:
+        """The size of the whole model, if its units take so many bits a weight."""
+        return math.ceil(self.other_bytes + bits * sum(unit.parameters for unit in self.units) / 8)
+
+    def within(self, size: int) -> Self:
+        """The search for a whole model of at most so many bytes."""
+        bits = 8 * (size - self.other_bytes) / sum(unit.parameters for unit in self.units)
+        return self.model_copy(update={"bits": bits, "size": size})
+
+    @property
     def smallest(self) -> Choice:
-        return [min(unit.bits, key=unit.bits.__getitem__) for unit in self.units]
+        return _least(self, _stored_bits)
 
     def describe(self) -> str:
         if not self.choice:
             aim = f"at most {self.bits:g} bits" if self.bits else "the accuracy budget"
+            aim = f"at most {format_bytes(self.size)}" if self.size else aim
             names = ", ".join(stored_as.name for stored_as in self.formats)
             return f"mixed precision for {aim}, to be chosen from {names}"
+        chosen = list(zip(self.units, self.choice, strict=True))
+        layers = [(unit, name) for unit, name in chosen if not unit.table]
         parameters: Counter[str] = Counter()
-        for unit, name in zip(self.units, self.choice, strict=True):
+        for unit, name in layers:
             parameters[name] += unit.parameters
+        bits = sum(_stored_bits(unit, name) for unit, name in layers) / parameters.total()
         shares = [f"{count / parameters.total():.0%} {name}" for name, count in parameters.most_common()]
-        return f"mixed precision at {self.point(self.choice).bits:.2f} bits: {', '.join(shares)}"
+        tables = [f"{unit.table} {name}" for unit, name in chosen if unit.table]
+        return f"mixed precision at {bits:.2f} bits: {', '.join([*shares, *tables])}"
 
     def chosen_formats(self) -> list[Format]:
-        return [stored_as for stored_as in self.formats if stored_as.name in self.choice and stored_as != UNQUANTIZED]
+        """The quantized formats that some layer has, but for the tables."""
+        names = {name for unit, name in zip(self.units, self.choice, strict=True) if not unit.table}
+        return [stored_as for stored_as in self.formats if stored_as.name in names and stored_as.weights]
+
+    def chosen_tables(self) -> dict[Table, Format]:
+        return {
+            unit.table: stored_as
+            for unit, name in zip(self.units, self.choice, strict=True)
+            for stored_as in self.formats_of(unit)
+            if unit.table and stored_as.name == name and stored_as.weights
+        }
 
 
-def units_of(linears: list[Linear], hidden_size: int, formats: list[Format]) -> list[Unit]:
+def table_units(shape: Shape, formats: dict[Table, list[Format]], is_rotated: bool, plain_bits: int) -> list[Unit]:
+    """A unit for each table that has formats to choose from. Unless it is rotated, a tied head may stay so."""
+    units = []
+    for table, menu in formats.items():
+        bits = {stored_as.name: stored_as.stored_bits(shape.hidden_size, plain_bits) for stored_as in menu}
+        if table == "head" and shape.is_tied and not is_rotated:
+            bits[TIED] = 0
+        place = {"block": -1, "parent": "", "layers": [], "is_expert": False}
+        units.append(Unit.model_validate(place | {"table": table, "parameters": shape.table_parameters, "bits": bits}))
+    return units
+
+
+def bytes_outside(units: list[Unit], shape: Shape, is_rotated: bool, plain_bits: int) -> int:
+    """The size of all the weights that are in none of the units."""
+    tables = 1 if shape.is_tied and not is_rotated and not any(unit.table for unit in units) else 2
+    parameters = shape.parameters - shape.embedding_parameters + tables * shape.table_parameters
+    small_change = _LAYER_BYTES * sum(linear.count for linear in shape.linears)
+    return (parameters - sum(unit.parameters for unit in units)) * plain_bits // 8 + small_change
+
+
+def units_of(linears: list[Linear], hidden_size: int, formats: list[Format], plain_bits: int = 16) -> list[Unit]:
     """Groups layers as vLLM may fuse them: a block's experts, and the layers of a module that read the same input."""
     members: dict[tuple[int, str, str], list[Linear]] = defaultdict(list)
     for linear in linears:
@@ -129,15 +190,16 @@ def units_of(linears: list[Linear], hidden_size: int, formats: list[Format]) -> 
         for block in linear.blocks:
             members[block, parent, "" if is_shared else last].append(linear)
     in_order = sorted(members.items(), key=lambda member: member[0][0])
-    return [_unit(block, parent, layers, formats) for (block, parent, _), layers in in_order]
+    return [_unit(block, parent, layers, formats, plain_bits) for (block, parent, _), layers in in_order]
 
 
-def _unit(block: int, parent: str, layers: list[Linear], formats: list[Format]) -> Unit:
+def _unit(block: int, parent: str, layers: list[Linear], formats: list[Format], plain_bits: int) -> Unit:
     sizes = [layer.parameters // len(layer.blocks) for layer in layers]
     is_expert = layers[0].is_expert
 
     def mean_bits(stored_as: Format) -> float:
-        stored = [size * stored_as.stored_bits(layer.inputs) for size, layer in zip(sizes, layers, strict=True)]
+        bits = [stored_as.stored_bits(layer.inputs, plain_bits) for layer in layers]
+        stored = [size * each for size, each in zip(sizes, bits, strict=True)]
         return sum(stored) / sum(sizes)
 
     return Unit(
@@ -166,7 +228,8 @@ def cheapest(search: Search, kl: float) -> Choice:
     slowest = max(search.slowness.values(), default=1)
 
     def cost(unit: Unit, name: str) -> float:
-        return _stored_bits(unit, name) * search.slowness.get(name, slowest)
+        is_looked_up = unit.table == "embeddings"  # which takes no time in any format
+        return _stored_bits(unit, name) * (1 if is_looked_up else search.slowness.get(name, slowest))
 
     return _solve(search, minimize=cost, limit=_kl, most=kl)
 
@@ -187,6 +250,11 @@ def _stored_bits(unit: Unit, name: str) -> float:
     return unit.parameters * unit.bits[name]
 
 
+def _least(search: Search, measure: Measure) -> Choice:
+    """Gives each unit the format that has the least of this measure. The head is untied, as the embeddings may be."""
+    return [min(unit.bits.keys() - {TIED}, key=lambda name: (measure(unit, name), name)) for unit in search.units]
+
+
 def _solve(search: Search, minimize: Measure, limit: Measure, most: float) -> Choice:
     """Gives each unit one format. If the limit cannot be kept, each gets the one that comes nearest."""
     import numpy as np  # these are slow to import, and every stored plan needs this module
@@ -197,11 +265,14 @@ def _solve(search: Search, minimize: Measure, limit: Measure, most: float) -> Ch
     usage = np.array([limit(unit, name) for _, unit, name in options])
     places = [place for place, _, _ in options]
     one_each = sparse.coo_array((np.ones(len(options)), (places, range(len(options)))))
-    is_quantized = [name != UNQUANTIZED.name for _, _, name in options]
+    is_quantized = [name != UNQUANTIZED.name and not unit.table for _, unit, name in options]
+    is_tied = np.array([name == TIED for _, _, name in options], dtype=int)
+    is_shareable = [unit.table == "embeddings" and name == UNQUANTIZED.name for _, unit, name in options]
     constraints = [
         optimize.LinearConstraint(one_each, 1, 1),
         optimize.LinearConstraint(usage / most, ub=1 - _ROUNDING),
         optimize.LinearConstraint(is_quantized, lb=1),  # or it would be the baseline under another name
+        optimize.LinearConstraint(is_tied - is_shareable, ub=0),  # one quantized table cannot serve as both
     ]
     with _solver_silenced():
         solution = optimize.milp(
@@ -212,7 +283,7 @@ def _solve(search: Search, minimize: Measure, limit: Measure, most: float) -> Ch
             options={"mip_rel_gap": _GAP},
         )
     if not solution.success:
-        return [min(unit.bits, key=lambda name: limit(unit, name)) for unit in search.units]
+        return _least(search, limit)
     return [name for (_, _, name), taken in zip(options, solution.x, strict=True) if taken > 0.5]
 
 
@@ -234,14 +305,14 @@ def mixed_recipe(search: Search, ignore: list[str]) -> recipes.Recipe:
         for stored_as in search.chosen_formats()
     }
     left = recipes.ignored(ignore) + _patterns(search, UNQUANTIZED.name)
-    return recipes.gptq_of({"ignore": left, "config_groups": groups})
+    return recipes.with_tables(recipes.gptq_of({"ignore": left, "config_groups": groups}), search.chosen_tables())
 
 
 def _patterns(search: Search, format_name: str) -> list[str]:
     """Patterns for the units in this format, which match both transformers' names and vLLM's."""
     blocks: dict[tuple[str, str], list[str]] = defaultdict(list)
     for unit, chosen in zip(search.units, search.choice, strict=True):
-        if chosen == format_name:
+        if chosen == format_name and not unit.table:
             fused = [name for name, piece in _FUSED_WITH.items() if piece in unit.layers]
             ending = r"(\..*)?" if unit.is_expert else rf"\.({'|'.join([*unit.layers, *fused])})"
             module = re.escape(f".{unit.module}") if unit.module else ""
@@ -251,21 +322,33 @@ def _patterns(search: Search, format_name: str) -> list[str]:
 
 def is_mixed(recipe: recipes.Recipe) -> bool:
     """Whether the recipe gives each layer its format by a pattern, as those of a search do."""
-    groups = _config_groups(recipe)
-    return bool(groups) and all(target.startswith("re:") for group in groups for target in group.get("targets", [""]))
+    targets = [target for target in _targets(recipe) if target not in TABLE_TARGETS.values()]
+    return bool(targets) and all(target.startswith("re:") for target in targets)
+
+
+def names_tables(recipe: recipes.Recipe) -> bool:
+    return any(target in TABLE_TARGETS.values() for target in _targets(recipe))
 
 
 def group_for(recipe: recipes.Recipe, layer: str) -> dict[str, Any] | None:
-    """The config group that a mixed recipe puts the layer in, or None if it stays unquantized."""
+    """The config group in which the recipe names the layer, or None if it names it in none."""
 
     def is_among(targets: list[str]) -> bool:
-        return any(re.match(target.removeprefix("re:"), layer) for target in targets)
+        return any(re.match(target[3:], layer) if target.startswith("re:") else target == layer for target in targets)
 
-    if any(is_among(settings.get("ignore") or []) for settings in recipes.quantizers_of(recipe)):
-        return None
-    return next((group for group in _config_groups(recipe) if is_among(group["targets"])), None)
+    for settings in recipes.quantizers_of(recipe):
+        for group in (settings.get("config_groups") or {}).values():
+            if is_among(group["targets"]) and not is_among(settings.get("ignore") or []):
+                return group
+    return None
 
 
-def _config_groups(recipe: recipes.Recipe) -> list[dict[str, Any]]:
-    quantizers = recipes.quantizers_of(recipe)
-    return [group for settings in quantizers for group in (settings.get("config_groups") or {}).values()]
+def _targets(recipe: recipes.Recipe) -> list[str]:
+    """What the recipe's groups apply to. A preset applies to a class of layers."""
+    presets = [{"targets": ["Linear"]}]
+    groups = (
+        group
+        for settings in recipes.quantizers_of(recipe)
+        for group in ((settings.get("config_groups") or {}).values() or presets)
+    )
+    return [target for group in groups for target in group.get("targets", ["Linear"])]

@@ -85,6 +85,12 @@ class Settings(BaseModel):
         return bool(self.draft_model or self.flags.get("speculative_config"))
 
     @property
+    def has_adapters(self) -> bool:
+        """Whether it loads LoRA adapters or a draft, which were trained on the model's own activations and tables."""
+        method = self.flags.get("spec_method") or self.flags.get("speculative_config", {}).get("method", "")
+        return bool(self.flags.get("enable_lora") or (self.speculates and not method.startswith(("ngram", "suffix"))))
+
+    @property
     def parses_calls(self) -> bool:
         return bool(self.flags.get("enable_auto_tool_choice"))
 

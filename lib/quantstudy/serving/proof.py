@@ -1,12 +1,13 @@
 """Verifying that a live server runs the scheme and mode that it is labelled with."""
 
 import json
+from typing import Any
 
 from quantstudy.models.shape import ROUTERS, VISION_PARTS, has_part, in_both_spellings, served_names, within_stack
 from quantstudy.runs.records import Layer, Proof
-from quantstudy.schemes.recipes import RECIPE_FILE, Recipe
+from quantstudy.schemes.recipes import RECIPE_FILE, TABLE_TARGETS, Recipe
 from quantstudy.schemes.scheme import Scheme, Weights
-from quantstudy.schemes.search import group_for, is_mixed
+from quantstudy.schemes.search import group_for, is_mixed, names_tables
 from quantstudy.schemes.torchao import is_by_layer
 from quantstudy.serving.server import Endpoint
 from quantstudy.vllm_plugin import PROOF_ROUTE
@@ -69,7 +70,11 @@ def _layer_mismatch(proof: Proof, scheme: Scheme) -> str | None:
         return f"{len(quantized)} of {len(proof.layers)} layers are quantized"
     recipe = scheme.recipe if scheme.weights.search else _exported_recipe(scheme)
     if recipe and is_mixed(recipe):
-        return _format_mismatch(proof, recipe)
+        return _table_mismatch(proof, recipe) or _format_mismatch(proof, recipe)
+    if (scheme.weights.method or names_tables(recipe or {})) and (
+        mismatch := _table_mismatch(proof, recipe or scheme.recipe or {})
+    ):
+        return mismatch
     if scheme.weights.parts and (mismatch := _torchao_mismatch(proof, scheme.weights)):
         return mismatch
     is_uniform_torchao = scheme.weights.library == "torchao" and not is_by_layer(scheme.recipe or {})
@@ -113,17 +118,33 @@ def _exported_recipe(scheme: Scheme) -> Recipe | None:
 def _format_mismatch(proof: Proof, recipe: Recipe) -> str | None:
     """Holds each layer against a mixed recipe. vLLM gives a fused layer the format of its first part without a word."""
     wrong = []
-    for layer in proof.layers:
-        served = _describe_format(layer.weight_bits, layer.group_size, layer.activation_type)
-        if layer.quantized and not layer.weight_bits:
-            served = layer.kernel
-        group = group_for(recipe, layer.name) or {}
-        weights = group.get("weights") or {}
-        activations = group.get("input_activations") or {}
-        expected = _describe_format(weights.get("num_bits"), weights.get("group_size"), activations.get("type"))
+    for layer in (layer for layer in proof.layers if not layer.table):
+        served, expected = _served_format(layer), _format_in(group_for(recipe, layer.name))
         if served != expected:
             wrong.append(f"{layer.name}, which is {served} and should be {expected}")
     return f"{len(wrong)} of {len(proof.layers)} layers differ from the recipe, such as {wrong[0]}" if wrong else None
+
+
+def _table_mismatch(proof: Proof, recipe: Recipe) -> str | None:
+    for table, target in TABLE_TARGETS.items():
+        served = _served_format(next((layer for layer in proof.layers if layer.table == table), None))
+        expected = _format_in(group_for(recipe, target))
+        if served != expected:
+            return f"the format of the {table} is {served}, and the recipe's is {expected}"
+    return None
+
+
+def _served_format(layer: Layer | None) -> str:
+    if not (layer and layer.quantized):
+        return "unquantized"
+    if not layer.weight_bits:
+        return layer.kernel
+    return _describe_format(layer.weight_bits, layer.group_size, layer.activation_type)
+
+
+def _format_in(group: dict[str, Any] | None) -> str:
+    weights, activations = ((group or {}).get(key) or {} for key in ("weights", "input_activations"))
+    return _describe_format(weights.get("num_bits"), weights.get("group_size"), activations.get("type"))
 
 
 def _describe_format(weight_bits: int | None, group_size: int | None, activation_type: str | None) -> str:

@@ -31,13 +31,14 @@ def score_sensitivity(scheme: Scheme, plan: Plan) -> Search:
     """The scheme's search, with each unit's predicted KL and the front. The cache keeps the scores."""
     weights = scheme.weights
     assert weights.search
-    unaimed = weights.model_copy(update={"search": weights.search.model_copy(update={"bits": None})})
+    unaimed = weights.model_copy(update={"search": weights.search.model_copy(update={"bits": None, "size": None})})
     path = work_folder("searches") / f"sensitivity-{digest(unaimed.identity)}.json"
     if not read_or_set_aside(path, Search.model_validate_json):
         fetch(plan.model_copy(update={"tasks": []}))
         _run_scorer(scheme, plan, path)
     search = Search.model_validate_json(path.read_bytes())
-    return search.model_copy(update={"bits": weights.search.bits, "front": allocation.front(search)})
+    aims = {"bits": weights.search.bits, "size": weights.search.size}
+    return search.model_copy(update=aims | {"front": allocation.front(search)})
 
 
 def _run_scorer(scheme: Scheme, plan: Plan, path: Path) -> None:

@@ -5,6 +5,7 @@ gradient is that of the log-probability of tokens drawn from the model itself.
 """
 
 import functools
+import math
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -21,9 +22,12 @@ from quantstudy.files import write_atomically
 from quantstudy.models.shape import ROUTERS, VISION_PARTS, has_part
 from quantstudy.processes.child import collect_garbage_rarely, read_job
 from quantstudy.schemes.library import load_whole
+from quantstudy.schemes.llm_compressor import rotate
 from quantstudy.schemes.recipes import Format
 from quantstudy.schemes.scheme import Weights
 from quantstudy.schemes.search import SENSITIVITY_BATCH_TOKENS, SENSITIVITY_TOKENS, Search, Unit
+
+LEFT_BY_GPTQ = 0.3  # of the divergence that plain rounding of a layer's weights causes
 
 
 def score_units(weights: Weights) -> Search:
@@ -39,13 +43,16 @@ def score_units(weights: Weights) -> Search:
     tokens = torch.tensor(samples)[:, :SENSITIVITY_BATCH_TOKENS]
     tokens = tokens[: SENSITIVITY_TOKENS // tokens.shape[1]]
     model = load_whole(weights, dtype=weights.dtype)
+    if weights.is_rotated:
+        rotate(model, weights.source.shape)
     model.requires_grad_(False)
     # Gradients underflow in float16.
     dtype = torch.float32 if weights.working_dtype == "float16" else getattr(torch, weights.working_dtype)
     blocks = _blocks_of(model, weights)
     _stream_blocks(model, blocks, device, dtype)
-    model.get_input_embeddings().register_forward_hook(lambda _, __, output: output.requires_grad_())
-    scorers = [UnitScorer(blocks[unit.block], unit, search.formats) for unit in search.units]
+    embeddings = model.get_input_embeddings()
+    embeddings.register_forward_hook(lambda _, __, output: output.requires_grad_(torch.is_grad_enabled()))
+    scorers = [UnitScorer(_modules_of(unit, model, blocks), unit, search.formats_of(unit)) for unit in search.units]
     torch.manual_seed(weights.seed)
     for batch in tokens.split(SENSITIVITY_BATCH_TOKENS // tokens.shape[1]):
         logits = model(input_ids=batch.to(device), use_cache=False).logits.flatten(0, 1).float()
@@ -68,6 +75,15 @@ def _blocks_of(model: Any, weights: Weights) -> Any:
         for name, module in model.named_modules()
         if name.rpartition(".")[2] == stack and not has_part(name, towers)
     )
+
+
+def _modules_of(unit: Unit, model: Any, blocks: Any) -> list[Any]:
+    if unit.table:
+        return [model.get_input_embeddings() if unit.table == "embeddings" else model.get_output_embeddings()]
+    parent = blocks[unit.block].get_submodule(unit.module)
+    if unit.is_expert and not isinstance(parent, torch.nn.ModuleList):  # such experts are called together
+        return [parent]
+    return [module for name, module in parent.named_modules() if name.rpartition(".")[2] in unit.layers]
 
 
 def _stream_blocks(model: Any, blocks: Any, device: torch.device, dtype: torch.dtype) -> None:
@@ -101,15 +117,10 @@ def _streamed_forward(block: Any, forward: Any, hidden_states: torch.Tensor, *ar
 class UnitScorer:
     """Sums, over tokens, the squared product of the gradient at a unit's outputs and each format's error there."""
 
-    def __init__(self, block: Any, unit: Unit, formats: list[Format]) -> None:
+    def __init__(self, modules: list[Any], unit: Unit, formats: list[Format]) -> None:
         self.squares: dict[str, float] = defaultdict(float)
-        self._formats = [stored_as for stored_as in formats if stored_as.weights and stored_as.name in unit.bits]
-        parent = block.get_submodule(unit.module)
-        # Experts are called together, unless they are a list of modules.
-        if unit.is_expert and not isinstance(parent, torch.nn.ModuleList):
-            modules = [parent]
-        else:
-            modules = [module for name, module in parent.named_modules() if name.rpartition(".")[2] in unit.layers]
+        self._formats = [stored_as for stored_as in formats if stored_as.weights]
+        self._share_of_error = 1 if unit.table == "embeddings" else math.sqrt(LEFT_BY_GPTQ)
         self._is_quantizing = False
         for module in modules:
             module.register_forward_hook(self._await_gradient, with_kwargs=True)
@@ -130,9 +141,9 @@ class UnitScorer:
 
     @torch.no_grad()
     def _quantized(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], stored_as: Format) -> torch.Tensor:
-        """The module's output in this format."""
+        """The module's output in this format, with as much of its weights' error as the recipe will leave."""
         rounded = {
-            name: round_to_nearest(weight, stored_as.weights)
+            name: weight.lerp(round_to_nearest(weight, stored_as.weights), self._share_of_error)
             for name, weight in module.named_parameters()
             if "bias" not in name and not has_part(name, ROUTERS)
         }

@@ -79,7 +79,7 @@ def _listed_entry(study: Study, name: Any) -> Any:
 def plan_sensitivity(study: str, overrides: dict[str, Any], bits: float) -> tuple[Plan, Scheme]:
     """Plans the scoring of a study's model, in the formats that this machine serves."""
     alone = {"schemes": [{"scheme": AUTO, "bits": bits}], "reference": "baseline", "fair_baseline": False}
-    plan = _plan_of_file(study, overrides | alone | {"modes": ["eager"], "control": False})
+    plan = _plan_of_file(study, overrides | alone | {"modes": ["eager"], "control": False, "max_size": None})
     if not plan.awaiting_search:
         raise BadInputError(f"This model's layers cannot be scored here. {plan.variants[-1].reason}")
     return plan, plan.awaiting_search[0]

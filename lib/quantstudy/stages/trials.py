@@ -59,7 +59,8 @@ class Trials:
         workloads = loads_to_time(self._plan)
         if not workloads:
             return {}
-        formats = [stored_as for stored_as in search.formats if stored_as.serves_experts]
+        for_every_layer = set.intersection(*(set(unit.bits) for unit in search.layer_units))
+        formats = [stored_as for stored_as in search.formats if stored_as.name in for_every_layer]
         entries = list(map(self._uniform, formats))
         results = self._run("speeds", entries, reference=entries[0].name, workloads=workloads, tasks=[])
         self.remove_checkpoints(but=None)
@@ -110,7 +111,7 @@ class Trials:
 
     def _uniform(self, stored_as: Format) -> SchemeEntry:
         """The whole model in one format. Its group size and zero points decide which kernel vLLM takes."""
-        changes: dict[str, Any] = {"group_size": None, "calibration": None}
+        changes: dict[str, Any] = {"group_size": None, "calibration": None, "rotate": None}
         if stored_as == UNQUANTIZED:
             changes |= {"name": BASELINE, "scheme": BASELINE, "ignore": [], "kv_cache_dtype": None, "load": None}
         else:
@@ -126,6 +127,7 @@ class Trials:
         modes = ["graphs" if machine.gpus and changes["workloads"] else "eager"]
         layout = {"modes": modes, "tensor_parallel": self._scheme.settings.tensor_parallel}
         plain = dict.fromkeys(["slo", "target_rate", "precision", "limit", "context_length", "log", "slice_by"])
+        plain["max_size"] = None
         plain |= dict.fromkeys(["control", "fair_baseline", "profile", "race", "chat_template"], False)
         of_trial = {
             "name": name,

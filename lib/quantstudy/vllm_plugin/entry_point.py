@@ -29,6 +29,7 @@ def register() -> None:
         patches.rewind_cpu_generators()
         patches.serve_int4_without_avx512()
         patches.serve_int4_experts_without_amx()
+        patches.look_up_quantized_embeddings()
 
 
 def import_vllm() -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
 from quantstudy.vllm_plugin.worker_metrics import describe_tensor, is_torchao
 
@@ -44,7 +45,9 @@ def _format(layer: torch.nn.Module) -> dict[str, Any]:
     if not name.startswith("CompressedTensors"):
         return {}
     if "WNA16" in name:
-        return {"weight_bits": holder.num_bits, "group_size": holder.group_size if holder.group_size > 0 else None}
+        return {"weight_bits": holder.num_bits, "group_size": max(0, holder.group_size or 0) or None}
+    if "W4A4Fp4" in name:
+        return {"weight_bits": 4, "group_size": 16, "activation_type": None if holder.use_a16 else "float"}
     if "W8A8" in name:
         return {"weight_bits": 8, "activation_type": "int" if "Int8" in name else "float"}
     return {}
@@ -52,6 +55,8 @@ def _format(layer: torch.nn.Module) -> dict[str, Any]:
 
 def _parameters(layer: torch.nn.Module) -> int:
     """Counts a layer's parameters from its shape, as packed weights hold several in each value."""
+    if isinstance(layer, VocabParallelEmbedding):
+        return layer.num_embeddings_per_partition * layer.embedding_dim
     if isinstance(layer, LinearBase):
         inputs = getattr(layer, "input_size_per_partition", layer.input_size)
         outputs = getattr(layer, "output_size_per_partition", layer.output_size)
@@ -64,13 +69,16 @@ def _parameters(layer: torch.nn.Module) -> int:
 
 
 def describe_layers(model: torch.nn.Module, is_quantized: bool) -> Iterator[dict[str, Any]]:
-    """The fields of a `Layer`, for each linear layer and each block of experts."""
+    """The fields of a `Layer`, for each linear layer, each block of experts and each table that is quantized."""
     for name, module in model.named_modules():
-        if isinstance(module, LinearBase | RoutedExperts):
+        is_table = isinstance(module, VocabParallelEmbedding) and _kernel(module)[0]
+        if is_table or isinstance(module, LinearBase | RoutedExperts):
+            table = "head" if isinstance(module, ParallelLMHead) else "embeddings"
             quantized, kernel = _kernel(module)
             yield {
                 "name": name.removesuffix(".base_layer"),  # as LoRA calls it
                 "is_experts": isinstance(module, RoutedExperts),
+                "table": table if is_table else None,
                 "quantized": quantized,
                 "kernel": kernel,
                 "is_fixed": is_quantized and isinstance(module, LinearBase) and module.quant_config is None,

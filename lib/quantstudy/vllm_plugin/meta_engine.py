@@ -15,6 +15,7 @@ from vllm.config import set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.platforms import current_platform
@@ -22,7 +23,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec
 from vllm.v1.worker import workspace
 
-from quantstudy.models.shape import CacheGroup, Footprint
+from quantstudy.models.shape import CacheGroup, Footprint, Table
 from quantstudy.vllm_plugin import pretended_gpu
 
 _ENDLESS = 10**9  # tokens, beyond any window
@@ -30,6 +31,10 @@ _ENDLESS = 10**9  # tokens, beyond any window
 
 class NoQuantization(QuantizationConfig):
     """A config that quantizes nothing, and so needs no kernel. A layer that is not handed it is never quantized."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tables: list[Table] = []  # that the model has handed it
 
     def get_name(self) -> Any:
         return "none"
@@ -50,6 +55,8 @@ class NoQuantization(QuantizationConfig):
         return cls()
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+        if isinstance(layer, VocabParallelEmbedding):
+            self.tables.append("head" if isinstance(layer, ParallelLMHead) else "embeddings")
         return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
 
 

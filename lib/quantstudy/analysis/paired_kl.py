@@ -1,0 +1,51 @@
+"""The KL of several schemes on the items that all of them have read, by which the goal `fit` ranks them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantstudy.analysis.closeness import item_weights
+from quantstudy.analysis.intervals import Estimate, Interval, on_a_log_scale, ratio_of_totals
+from quantstudy.analysis.observations import Observations
+from quantstudy.runs.records import Divergence
+
+
+@dataclass(frozen=True)
+class PairedKl:
+    task: str
+    tokens: NDArray  # of each item, weighted by the conversations that it stands for
+    totals: dict[str, NDArray]  # by scheme, the KL in each item, weighted alike
+
+    def mean(self, scheme: str) -> Interval:
+        return on_a_log_scale(Estimate.of_mean(ratio_of_totals(self.totals[scheme], self.tokens)))
+
+    def times_closer(self, scheme: str, other: str, among: int = 1) -> Interval | None:
+        """The other scheme's KL over this one's. There is no such ratio if either has none."""
+        if not (self.totals[scheme].sum() > 0 and self.totals[other].sum() > 0):
+            return None
+        return on_a_log_scale(Estimate.of_mean(ratio_of_totals(self.totals[other], self.totals[scheme])), among)
+
+
+def paired_kl(run: Observations) -> PairedKl | None:
+    """Takes the user's own requests if there are any, or else the built-in ones, or else the first task with a KL."""
+    reference = run.scores.get(run.reference or "")
+    tasks = sorted(reference.tasks if reference else [], key=lambda task: -(1 + task.own.is_users if task.own else 0))
+    for task in tasks:
+        scored = {name: scores.task(task.task) for name, scores in run.scores.items() if name != run.reference}
+        divergences = {name: _by_item(score.divergence) for name, score in scored.items() if score and score.divergence}
+        items = [item for item in task.items if all(item in divergence for divergence in divergences.values())]
+        if not (divergences and items):
+            continue
+        count = task.items.index(items[-1]) + 1
+        weights = item_weights(task.own, count) if task.own else np.ones(count)
+        weights = weights[np.isin(task.items[:count], items)]
+        totals = {name: weights * [each[item][0] for item in items] for name, each in divergences.items()}
+        tokens = weights * [next(iter(divergences.values()))[item][1] for item in items]
+        alike = {name: np.zeros(len(items)) for name in run.scores if run.plan.predicts_like_reference(name)}
+        return PairedKl(task.task, tokens, totals | alike)
+    return None
+
+
+def _by_item(divergence: Divergence) -> dict[str, tuple[float, int]]:
+    return dict(zip(divergence.items, zip(divergence.kl, divergence.tokens, strict=True), strict=False))
