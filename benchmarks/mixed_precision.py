@@ -80,7 +80,7 @@ def by_autoscheme(weights, sizes, folder):
 chosen = options(__doc__, model=MODEL, data_dir=None, samples=8, articles=24, bits="5,6", rivals="ends,autoscheme")
 sizes = list(map(float, chosen.bits.split(",")))
 common = {"model": chosen.model, "calibration": {"samples": chosen.samples}}
-weights = make_plan(check_study(common | {"schemes": ["auto"], "fair_baseline": False})).schemes[1].weights
+weights = make_plan(check_study(common | {"schemes": [{"scheme": "auto", "bits": 6}]})).schemes[1].weights
 search = weights.search
 choices = {}
 if "ends" in chosen.rivals:

@@ -91,11 +91,13 @@ def scores(scheme, loss, items=200):
         denominators=words,
     )
     spread = (loss, loss / 2, loss * 2)
-    divergence = Divergence(tokens=words, kl=abs(extra) * 50, top1_agreements=words - 1, median=spread, p99=spread)
+    names = [str(item) for item in range(items)]
+    totals = {"tokens": words, "kl": abs(extra) * 50, "top1_agreements": words - 1}
+    divergence = Divergence(items=names, median=spread, p99=spread, **totals)
     task = TaskScore(
         task="text",
         entry=ENTRY,
-        items=[str(item) for item in range(items)],
+        items=names,
         metrics=[metric],
         num_fewshot=0,
         chat_template=False,

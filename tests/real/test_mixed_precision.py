@@ -5,15 +5,17 @@ import shutil
 import stat
 
 import pytest
-from helpers import in_process, studies
+from helpers import in_process, logs, studies
 from quantstudy.api import open_run, serve
 from quantstudy.cache import cache_folder
 from quantstudy.config.loader import read_study
 from quantstudy.errors import ExplainedError
 from quantstudy.planning.planner import make_plan
 from quantstudy.publishing.export import export_scheme
+from quantstudy.report.deploying import needs_of
 from quantstudy.runs.folder import release
 from quantstudy.stages import search as search_stage
+from quantstudy.stages.quantize import quantize
 from quantstudy.steps import start_run
 
 SETTINGS = studies.SMALL | {"modes": "eager", "tasks": "builtin_perplexity", "accuracy_budget": {"kl": 0.0005}}
@@ -44,9 +46,7 @@ def test_the_search_serves_candidates_and_its_choice_is_an_ordinary_scheme(folde
     assert tried.pick("held_out", "kl").query("scheme == 'candidate-1'")["value"].item() == pytest.approx(
         search.trials[0].kl
     )
-    parameters = sum(unit.parameters for unit in search.units)
-    saved = int(studies.read_variants(folder / "run")["baseline", "eager"]["weight_bytes"]) - int(row["weight_bytes"])
-    assert 16 - 8 * saved / parameters == pytest.approx(search.point(search.choice).bits, abs=0.15)
+    assert int(row["weight_bytes"]) == pytest.approx(search.bytes_at(search.point(search.choice).bits), rel=0.01)
     assert "A map of blocks by projections" in (folder / "run/report.html").read_text()
 
 
@@ -90,3 +90,22 @@ def test_a_size_is_searched_for_in_a_study_that_times_nothing(folder, launcher):
     with in_process.servers_from(launcher):
         results = in_process.measure(study)
     assert list(results.variants["status"]) == ["measured", "measured"]
+
+
+def test_the_best_model_that_fits_is_made_from_a_log_served_and_picked(tiny_model, launcher, tmp_path):
+    mode = "compiled"  # the search for a budget serves its tables eagerly
+    log = logs.write(tmp_path / "log.jsonl", logs.requests(400))
+    settings = {"model": tiny_model, "log": log, "max_size": "0.55MB", "schemes": [], "modes": mode, "workloads": []}
+    study = read_study(studies.write_study(tmp_path, **studies.SMALL | settings | {"tasks": "log"}))
+    with in_process.servers_from(launcher), in_process.children_here():
+        plan = search_stage.require_recipes(make_plan(study))
+        quantize(plan.scheme("auto"), plan, run=None)
+        results = in_process.measure(study)
+    pick = results.decision.picks[0]
+    assert (pick.contest.goal, pick.best, pick.contest.kl.task) == ("fit", ("auto", mode), "log")
+    assert 0 < pick.contest.kl.mean("auto").value < 0.01
+    proof = results.proof(pick.best)
+    assert [layer.table for layer in proof.layers if layer.table] == ["embeddings", "head"]
+    assert 0.5e6 < proof.weight_bytes <= 0.55e6
+    assert proof.weight_bytes == pytest.approx(results.plan.variant(pick.best).weight_bytes, rel=0.01)
+    assert "look up quantized embeddings" in needs_of(results, pick.best)

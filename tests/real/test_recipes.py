@@ -4,12 +4,15 @@ import json
 
 import pytest
 import torch
+from helpers import tiny_models
 from quantstudy.config.loader import check_study
 from quantstudy.data.builtin import evaluation_paragraphs
 from quantstudy.hardware import detect_machine
+from quantstudy.planning.memory import weight_bytes
 from quantstudy.planning.planner import make_plan
 from quantstudy.schemes import recipes
 from quantstudy.schemes.catalogue import CATALOGUE
+from quantstudy.schemes.llm_compressor import rotate
 from quantstudy.schemes.quantizer import write_checkpoint
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -18,6 +21,10 @@ FIXED = [name for name, method in CATALOGUE.items() if method.library == "llmcom
 
 
 def planned(model, entry):
+    return planned_scheme_of(model, entry).weights
+
+
+def planned_scheme_of(model, entry):
     """With the recipe for a GPU if no CPU serves it."""
     method = CATALOGUE[entry["scheme"]]
     needs_gpu = not method.cpu_loads or method.needs_amx_on_cpu or entry.get("kv_scales")
@@ -27,7 +34,7 @@ def planned(model, entry):
         assert "not divisible by weight quantization block_n" in plan.variants[-1].reason
     else:
         assert plan.schemes[1] in plan.ready_schemes
-    return plan.schemes[1].weights
+    return plan.schemes[1]
 
 
 def kl(model, folder):
@@ -58,6 +65,38 @@ def test_rotations_change_the_weights_and_not_the_model(tiny_model):
     assert not torch.allclose(before, after, atol=0.01)
     assert not json.loads((weights.folder / "config.json").read_text())["quantization_config"].get("transform_config")
     assert kl(tiny_model, weights.folder) < 0.005
+
+
+@pytest.mark.parametrize("scheme", ["gptq", "awq", "autoround", "fp8", "nvfp4"])
+def test_a_scheme_takes_both_tables_and_its_planned_size_is_that_of_its_tensors(tiny_model, scheme):
+    entry = {"scheme": scheme, "embeddings": "int4", "head": "int8" if scheme == "fp8" else "int4", "rotate": True}
+    planned_scheme = planned_scheme_of(tiny_model, entry)
+    write_checkpoint(planned_scheme.weights)
+    tensors = load_file(planned_scheme.folder / "model.safetensors")
+    assert {"model.embed_tokens.weight_packed", "lm_head.weight_scale"} <= tensors.keys()
+    assert sum(tensor.nbytes for tensor in tensors.values()) == pytest.approx(weight_bytes(planned_scheme), rel=0.01)
+    assert 0 < kl(tiny_model, planned_scheme.folder) < 0.05
+
+
+@pytest.mark.parametrize("family", ["Llama", "Mistral", "Qwen2", "Qwen3"])
+def test_a_rotation_leaves_each_family_as_it_was_with_its_biases_and_norms(tiny_model, family):
+    model = tiny_models.untrained(family=family, attention_bias=True, mlp_bias=True, head_dim=64).float()
+    tokens = torch.arange(64)[None]
+    with torch.no_grad():
+        for weight in (weight for weight in model.parameters() if weight.dim() == 1):
+            weight.add_(torch.randn_like(weight) / 4)
+        before = model(tokens).logits
+        rotate(model, planned(tiny_model, {"scheme": "w8a8"}).source.shape)
+        assert torch.allclose(model(tokens).logits, before, atol=1e-4)
+
+
+@pytest.mark.parametrize("preset", ["NVFP4", "MXFP4"])
+def test_calibrated_fp4_diverges_less_than_rounded(tiny_model, preset):
+    weights = planned(tiny_model, {"scheme": preset.lower(), "calibration": {"samples": 32}})
+    rounded = weights.model_copy(update={"recipe": recipes.preset(preset, recipes.Target(True, "bfloat16", None, []))})
+    for each in (weights, rounded):
+        write_checkpoint(each)
+    assert kl(tiny_model, weights.folder) < kl(tiny_model, rounded.folder)
 
 
 def test_kv_scales_are_calibrated_and_declared(tiny_model):

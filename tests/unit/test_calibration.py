@@ -1,6 +1,8 @@
 import json
+from collections import Counter
 
 import pytest
+from helpers import logs
 from quantstudy.config.study import Calibration
 from quantstudy.data.builtin import (
     calibration_conversations,
@@ -12,6 +14,7 @@ from quantstudy.data.builtin import (
 )
 from quantstudy.data.calibration import calibration_samples, count_shared
 from quantstudy.data.documents import plain_text
+from quantstudy.data.log import CALIBRATION
 from quantstudy.errors import BadInputError
 
 
@@ -114,3 +117,26 @@ def test_each_sample_begins_as_a_prompt_does(add_bos, begins):
     tokenizer.bos_token_id = "<s>"
     samples = calibration_samples(Calibration(source="builtin", samples=8, length=16), tokenizer, 0, add_bos)
     assert {(sample[0] == "<s>", len(sample)) for sample in samples} == {(begins, 16)}
+
+
+def write_numbers(prompts, most_tokens):
+    return [[f"written-{place}-{number}" for number in range(most_tokens)] for place in range(len(prompts))]
+
+
+def test_the_model_writes_what_the_built_in_text_lacks():
+    large = Calibration(source="builtin", samples=256)
+    samples = calibration_samples(large, Words(), 0, write=write_numbers)
+    assert (len(samples), set(map(len, samples))) == (256, {512})
+    built_in = calibration_samples(large, Words(), 0)
+    assert samples[: len(built_in)] == built_in
+    assert sum(word.startswith("written") for word in samples[-1]) > 400
+
+
+def test_a_logs_requests_get_the_models_answers_and_are_mixed_with_other_text(tmp_path):
+    asked = [" ".join(f"asked-{row}-{word}" for word in range(20)) for row in range(100)]
+    rows = [{"messages": [{"role": "user", "content": text}], "response": "logged " * 20} for text in asked]
+    log = Calibration(source=logs.write(tmp_path / CALIBRATION, rows), samples=8, length=128)
+    words = [word for sample in calibration_samples(log, Words(), 0, write=write_numbers) for word in sample]
+    kinds = Counter(word.partition("-")[0] for word in words)
+    assert (kinds["logged"], kinds["asked"] + kinds["written"]) == (0, 0.75 * len(words))
+    assert kinds["written"] > kinds["asked"] > 0

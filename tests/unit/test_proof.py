@@ -44,3 +44,24 @@ def test_without_the_hook_for_layers_the_config_is_judged(tmp_path, configured, 
     assert (
         find_mismatch(outcome("int8wo", "eager").proof.model_copy(update=lacking), scheme, "eager", False) == mismatch
     )
+
+
+@pytest.mark.parametrize(
+    ("entry", "served", "mismatch"),
+    [
+        ({"embeddings": "int4"}, {"embeddings": (4, 32)}, None),
+        ({"embeddings": "int4"}, {}, "embeddings is unquantized"),
+        ({"embeddings": "int8"}, {"embeddings": (4, 32)}, "the recipe's is 8-bit"),
+        ({"head": "int4"}, {"head": (4, 64)}, None),
+        ({"head": "int4"}, {"embeddings": (4, 32), "head": (4, 64)}, "the recipe's is unquantized"),
+        ({}, {"head": (4, 64)}, "head is 4-bit in groups of 64"),
+    ],
+)
+def test_both_tables_are_held_to_the_recipe(tmp_path, entry, served, mismatch):
+    scheme = plan_for(write_config(tmp_path, SMOL_135M), schemes=[{"scheme": "gptq"} | entry]).schemes[1]
+    proof = outcome("gptq", "eager").proof
+    for table, (bits, group_size) in served.items():
+        stored = {"name": table, "table": table, "quantized": True, "weight_bits": bits, "group_size": group_size}
+        proof.layers.append(PLAIN.model_copy(update=stored))
+    found = find_mismatch(proof, scheme, "eager", False)
+    assert mismatch in found if mismatch else found is None

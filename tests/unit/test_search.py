@@ -92,7 +92,7 @@ def planned(model, entry, gpu="H100", **parameters):
 
 
 def test_a_recipe_gives_the_layers_that_vllm_fuses_the_format_of_their_parts(model):
-    search = planned(model, "auto")[0].weights.search
+    search = planned(model, {"scheme": "auto", "bits": 6})[0].weights.search
     assert [unit.label for unit in search.units[:4]] == [
         "self_attn: q, k, v",
         "self_attn: o",
@@ -110,7 +110,13 @@ def test_a_recipe_gives_the_layers_that_vllm_fuses_the_format_of_their_parts(mod
 
 
 @pytest.mark.parametrize(
-    ("gpu", "wide"), [("A100", {"w8a16", "w8a8"}), ("H100", {"w8a16", "w8a8", "fp8"}), (None, {"w8a8"})]
+    ("gpu", "wide"),
+    [
+        ("A100", {"int5-128", "int6-128", "w8a16", "w8a8"}),
+        ("H100", {"int5-128", "int6-128", "w8a16", "w8a8", "fp8"}),
+        ("B200", {"int5-128", "int6-128", "w8a16", "fp8", "nvfp4"}),
+        (None, {"w8a8"}),
+    ],
 )
 def test_the_search_chooses_among_what_the_device_serves(model, gpu, wide):
     scheme, _ = planned(model, "auto", gpu)
@@ -126,6 +132,7 @@ def test_the_search_chooses_among_what_the_device_serves(model, gpu, wide):
     ("entry", "gpu", "reason"),
     [
         ({"scheme": "auto", "bits": 4}, "H100", "Set `bits` to 4.16 or more"),
+        ({"scheme": "auto", "size": "4GB"}, "H100", "Set `size` to 4.17"),
         ("auto", "7.5,16,1", "needs a reference"),
         ("nvfp4", None, "no CPU kernel for nvfp4"),
         ("w8a16", None, "no CPU kernel for w8a16"),
@@ -140,6 +147,9 @@ def test_what_cannot_run_is_skipped_with_its_reason(model, entry, gpu, reason):
     ("entry", "message"),
     [
         ({"scheme": "gptq", "bits": 5}, "`bits` has no effect"),
+        ({"scheme": "auto", "head": "int8"}, "`head` has no effect"),
+        ({"scheme": "int4wo", "embeddings": "int8"}, "`embeddings` has no effect"),
+        ({"scheme": "auto", "bits": 5, "size": "5GB"}, "keep one"),
         ({"scheme": "auto", "bits": 16}, "less than 16"),
         ({"scheme": "int8wo", "rotate": True}, "`rotate` has no effect"),
         ({"scheme": "fp8", "kv_scales": True, "kv_cache_dtype": "auto"}, "in FP8"),
@@ -160,7 +170,7 @@ def test_another_format_is_not_taken_for_a_typing_error(model, name):
 
 
 def test_a_search_for_the_budget_cannot_be_its_own_reference(model):
-    with pytest.raises(BadInputError, match="Give it `bits`, or name another"):
+    with pytest.raises(BadInputError, match="or `bits`, or name another"):
         planned(model, "auto", reference="auto")
 
 
