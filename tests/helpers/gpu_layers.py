@@ -13,11 +13,11 @@ from quantstudy.vllm_plugin import dry_run, pretended_gpu
 
 
 def build(case):
+    pretended_gpu.choose([Gpu.model_validate(case["gpu"])])
     from quantstudy.vllm_plugin import layers, meta_engine
     from vllm import _custom_ops
     from vllm.model_executor.kernels.linear.mixed_precision import humming
 
-    pretended_gpu.choose([Gpu.model_validate(case["gpu"])])
     with (  # what the build for GPUs would answer
         mock.patch.object(humming, "has_humming", lambda: True),
         mock.patch.object(_custom_ops, "cutlass_scaled_mm_supports_fp4", lambda capability: capability >= 100),

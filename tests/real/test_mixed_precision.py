@@ -1,8 +1,10 @@
 """`scheme: auto` on real vLLM: searched, proved, resumed and exported."""
 
+import contextlib
 import json
 import shutil
 import stat
+import textwrap
 
 import pytest
 from helpers import in_process, logs, studies
@@ -11,7 +13,7 @@ from quantstudy.cache import cache_folder
 from quantstudy.config.loader import read_study
 from quantstudy.errors import ExplainedError
 from quantstudy.planning.planner import make_plan
-from quantstudy.publishing.export import export_scheme
+from quantstudy.publishing.export import THROUGH_A_SUBCLASS, export_scheme
 from quantstudy.report.deploying import needs_of
 from quantstudy.runs.folder import release
 from quantstudy.stages import search as search_stage
@@ -109,3 +111,9 @@ def test_the_best_model_that_fits_is_made_from_a_log_served_and_picked(tiny_mode
     assert 0.5e6 < proof.weight_bytes <= 0.55e6
     assert proof.weight_bytes == pytest.approx(results.plan.variant(pick.best).weight_bytes, rel=0.01)
     assert "look up quantized embeddings" in needs_of(results, pick.best)
+    export_scheme(results, "auto", tmp_path / "export")
+    card = (tmp_path / "export/README.md").read_text()
+    program = textwrap.dedent(card.partition(THROUGH_A_SUBCLASS)[2].partition("##")[0])
+    with contextlib.chdir(tmp_path / "export"):
+        exec(program, loaded := {"__name__": __name__})
+    assert loaded["model"](loaded["model"].dummy_inputs["input_ids"]).logits.isfinite().all()

@@ -15,9 +15,13 @@ from quantstudy.schemes.catalogue import CATALOGUE
 from quantstudy.schemes.llm_compressor import rotate
 from quantstudy.schemes.quantizer import write_checkpoint
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer, LlamaForCausalLM
 
 FIXED = [name for name, method in CATALOGUE.items() if method.library == "llmcompressor" and name != "auto"]
+
+
+class Llama(LlamaForCausalLM):
+    """transformers loads packed embeddings only into a class of the user's, as an export's card says."""
 
 
 def planned(model, entry):
@@ -40,10 +44,7 @@ def planned_scheme_of(model, entry):
 def kl(model, folder):
     tokens = torch.tensor([AutoTokenizer.from_pretrained(model).encode(" ".join(evaluation_paragraphs()[:9]))[:256]])
     with torch.no_grad():
-        theirs, ours = (
-            AutoModelForCausalLM.from_pretrained(path)(tokens).logits.float().log_softmax(-1)
-            for path in (model, folder)
-        )
+        theirs, ours = (Llama.from_pretrained(path)(tokens).logits.float().log_softmax(-1) for path in (model, folder))
     return (theirs.exp() * (theirs - ours)).sum(-1).mean().item()
 
 

@@ -8,7 +8,7 @@ from helpers import tiny_models
 from quantstudy.config.loader import check_study
 from quantstudy.data.calibration import calibration_samples
 from quantstudy.hardware import detect_machine
-from quantstudy.planning import planner
+from quantstudy.planning import searches
 from quantstudy.planning.planner import make_plan
 from quantstudy.schemes.llm_compressor import rotate
 from quantstudy.schemes.quantizer import write_checkpoint
@@ -38,9 +38,7 @@ def test_each_prediction_is_near_the_divergence_of_rounding_that_unit_alone(tiny
             layer = rounded.get_submodule(f"{unit.parent.replace('*', str(unit.block))}.{name}")
             layer.weight.copy_(round_to_nearest(layer.weight, smallest.weights))
         kl = (theirs.exp() * (theirs - rounded(tokens).logits.log_softmax(-1))).sum(-1).mean().item()
-        assert unit.kl[smallest.name] == pytest.approx(LEFT_BY_GPTQ * kl, rel=0.25), (
-            unit.label
-        )  # from one draw of tokens
+        assert unit.kl[smallest.name] == pytest.approx(LEFT_BY_GPTQ * kl, rel=0.25), unit.label
     # In one small unit, larger groups can round better by luck.
     totals = [sum(unit.kl[name] for unit in search.units) for name in ("w8a8", "int4-32", smallest.name)]
     assert totals[0] < totals[1] < totals[2]
@@ -65,7 +63,7 @@ def test_the_tables_are_scored_too_and_after_the_rotation(tiny_model):
 @pytest.mark.parametrize("write", [tiny_models.write_latent, tiny_models.write_hybrid, tiny_models.write_multimodal])
 def test_other_kinds_of_model_are_scored_and_get_the_formats_that_were_chosen(trained, write, monkeypatch):
     if write is tiny_models.write_latent:  # vLLM has no attention for its sizes on a GPU, and would rule out any format
-        monkeypatch.setattr(planner, "check_variant", lambda *_, **__: (None, None))
+        monkeypatch.setattr(searches, "check_variant", lambda *_, **__: (None, None))
     weights = planned(trained(write), "H100")
     search = score_units(weights)
     assert all(0 < unit.kl["w8a16"] < unit.kl[search.formats[0].name] for unit in search.units)

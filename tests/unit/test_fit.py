@@ -162,3 +162,13 @@ def test_fit_compares_schemes_on_the_items_that_both_have_read(tmp_path):
 
 def test_a_race_drops_no_scheme_that_fits(tmp_path):
     assert Missing(run_with(tmp_path, "113.5MB", race=True).evidence).losers == {"gptq"}
+
+
+def test_where_the_reference_cannot_run_the_searchs_choice_is_named_and_not_called_the_closest(tmp_path):
+    def seconds(scheme, mode, round):
+        return 1 + round / 1000
+
+    results = Results(timed_run(tmp_path, seconds, failed=["baseline"], schemes=["w4a16"], max_size="114MB"))
+    lead = Advice(results).lead
+    assert lead.headline == "auto (compiled) leads, with no reference to compare with"
+    assert "No KL was measured" in lead.facts["Closeness"]

@@ -133,7 +133,7 @@ def test_the_search_chooses_among_what_the_device_serves(model, gpu, wide):
     [
         ({"scheme": "auto", "bits": 4}, "H100", "Set `bits` to 4.16 or more"),
         ({"scheme": "auto", "size": "4GB"}, "H100", "Set `size` to 4.17"),
-        ("auto", "7.5,16,1", "needs a reference"),
+        ("auto", "8.6,16,1", "needs a reference"),
         ("nvfp4", None, "no CPU kernel for nvfp4"),
         ("w8a16", None, "no CPU kernel for w8a16"),
         ("mxfp4", "7.5,40,1", "capability 8.0"),

@@ -143,8 +143,10 @@ def _closest_that_fits(run: Observations, max_size: int, contests: list[Contest]
     measure = f"the least KL within {format_limit(max_size)}"
     contest = Contest("fit", measure, merits, gain, set(), too_large=too_large, kl=kl)
     fitting = [key for key in merits if key not in too_large]
-    if not fitting:
-        return Pick(contest, None, "none", [], None, None, None, None)
+    if not fitting:  # without a KL, as when the reference is too large for the machine, the search's choice stands
+        searched = [key for key in sizes.keys() - too_large if not kl and run.plan.scheme(key.scheme).weights.search]
+        unranked = max(searched, key=lambda key: (sizes[key], MODES.index(key.mode), key), default=None)
+        return Pick(contest, unranked, "no reference" if unranked else "none", [], None, None, None, None)
     best = _best(fitting, contest, contests)
     others = [key for key in fitting if key.scheme != best.scheme]
     ties = [key for key in others if not contest.clearly_beats(best, key)]

@@ -452,15 +452,15 @@ def _search_rules(scheme: Scheme, scope: Scope) -> Iterator[Rule]:
     if search.choice:
         return
     gpus = scope.machine.gpus
-    main, on_gpu = memory.sensitivity_bytes(scheme, scope.machine)
+    main, on_gpu = memory.search_bytes(scheme, scope.machine)
     has = _main_memory_of(scope)
     yield Rule(
         main > has and not scope.machine.assumed,  # another machine has its own
-        f"Scoring its layers needs {format_bytes(main)} of main memory, against {format_bytes(has)}.",
+        f"Its search needs {format_bytes(main)} of main memory, against {format_bytes(has)}.",
         "Search on a larger machine, and give its export as a `checkpoint`.",
     )
     yield Rule(
         gpus and on_gpu > gpus[0].memory_bytes,
-        f"Scoring its layers needs {format_bytes(on_gpu)} on one GPU.",
+        f"Its search needs {format_bytes(on_gpu)} on one GPU.",
         "Use a larger GPU, or `gptq`.",
     )

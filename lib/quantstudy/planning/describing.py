@@ -120,11 +120,11 @@ def _describe_aims(plan: Plan) -> list[str]:
 def describe_search(scheme: Scheme, plan: Plan) -> str:
     search = scheme.weights.search
     assert search
-    main, on_gpu = memory.sensitivity_bytes(scheme, plan.machine)
+    main, on_gpu = memory.search_bytes(scheme, plan.machine)
     room = f"{format_bytes(main)} of RAM"
     if on_gpu:
         room += f" and {format_bytes(on_gpu)} on one GPU"
-    scoring = f"scores the sensitivity of {len(search.units)} units, in about {room}"
+    scoring = f"scores the sensitivity of {len(search.units)} units and quantizes them, in about {room}"
     return scoring if search.bits else f"{scoring}; then times each format, and serves up to {MOST_TRIALS} candidates"
 
 

@@ -28,6 +28,8 @@ _GPU_RUNTIME_BYTES = int(0.45 * GB)  # what CUDA and NCCL hold outside PyTorch
 _GRAPH_BYTES = GB  # vLLM sets 0.5 to 2 GiB aside
 _SAMPLER_BYTES_PER_LOGIT = 14  # a few copies in float32; docs/planning.md says how it was fitted
 _REPACKING = 1.25  # a CPU kernel holds a layer twice while repacking it, and the allocator keeps what is freed
+_LOGIT_BYTES = 16  # while a search scores: the logits in float32, their softmax, its gradient and one error
+_GPTQ_COPIES = 5
 _SCORED_AT_ONCE = 8
 _USUAL_ITEM_TOKENS = 1024
 _UNKNOWN_BITS = 4  # hopeful, so that a scheme of unknown size is tried
@@ -170,21 +172,25 @@ def quantizer_bytes(scheme: Scheme) -> int:
     return _QUANTIZER_BYTES + library_of(scheme.weights).working_bytes(scheme.weights) + weight_bytes(scheme)
 
 
-def sensitivity_bytes(scheme: Scheme, machine: Machine) -> tuple[int, int]:
-    """What scoring the layers takes of main memory, and of one GPU if there is any."""
-    shape = scheme.source.shape
-    value_bytes = 2 if scheme.weights.working_dtype == "bfloat16" else 4
+def search_bytes(scheme: Scheme, machine: Machine) -> tuple[int, int]:
+    """What scoring the units and then quantizing them takes of main memory, and of one GPU if there is any."""
+    weights, shape = scheme.weights, scheme.source.shape
+    assert weights.search
+    value_bytes = 2 if weights.working_dtype == "bfloat16" else 4
     in_blocks = sum(linear.parameters for linear in shape.linears)
-    largest = max((linear.parameters // max(1, len(linear.blocks)) for linear in shape.linears), default=0)
-    weights = (shape.parameters - in_blocks + 2 * in_blocks // shape.layers) * value_bytes
-    rounding = 4 * max(largest, shape.table_parameters) * 4  # a few copies of one layer or table, in float32
+    resident = shape.parameters - in_blocks + 2 * in_blocks // shape.layers
+    largest = max((unit.parameters for unit in weights.search.units), default=0)
     block_outputs = sum(linear.outputs for linear in shape.linears)
-    copies = 3 + len(scheme.weights.search.formats if scheme.weights.search else [])
-    values = shape.layers * shape.hidden_size + copies * (block_outputs + shape.vocabulary)
-    token_bytes = values * value_bytes + 4 * shape.vocabulary * 4
-    working = weights + rounding + SENSITIVITY_BATCH_TOKENS * token_bytes  # on the device that computes
-    model = _QUANTIZER_BYTES + scheme.weights.unquantized_bytes
-    return (model, working) if machine.gpus else (model + working, 0)
+    token_bytes = (shape.layers * shape.hidden_size + 6 * block_outputs) * value_bytes + _LOGIT_BYTES * shape.vocabulary
+    scoring = (resident + 2 * largest) * value_bytes + SENSITIVITY_BATCH_TOKENS * token_bytes
+    widest = max((linear.inputs for linear in shape.linears), default=0)
+    matrices = [linear.inputs * linear.outputs for linear in shape.linears]
+    matrices += [unit.parameters for unit in weights.search.units if unit.table]
+    gptq = 4 * (_GPTQ_COPIES * max(matrices, default=0) + 3 * widest**2)  # in float32, with a layer's Hessians
+    rotating = 3 * 8 * shape.table_parameters * weights.is_rotated  # a table in float64, in main memory
+    model = _QUANTIZER_BYTES + weights.unquantized_bytes
+    working = max(scoring, gptq)  # on the device that computes
+    return (model + rotating, working) if machine.gpus else (model + max(rotating, working), 0)
 
 
 def usable_bytes(scope: Scope) -> int:

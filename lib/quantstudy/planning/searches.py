@@ -60,7 +60,9 @@ def _formats_for(scheme: Scheme, scope: Scope, libraries: LibraryChecks) -> Iter
         _, rule = check_variant(uniform, "eager", scope, libraries, must_fit=False)
         return not rule
 
-    others = [recipes.W8A16, recipes.int8(machine.lacks_vnni, symmetric_activations=target.has_experts)]
+    others = [recipes.W8A16]
+    if not machine.gpus or machine.capability < FP4_CAPABILITY:  # from which vLLM's int8 kernel in CUTLASS is gone
+        others.append(recipes.int8(machine.lacks_vnni, symmetric_activations=target.has_experts))
     # An older GPU has no arithmetic for these, and runs them no faster than the integers of their size.
     for stored_as, capability in [(recipes.FP8, FP8_CAPABILITY), (recipes.NVFP4, FP4_CAPABILITY)]:
         if machine.gpus and machine.capability >= capability:

@@ -113,7 +113,7 @@ def peak_memory_bytes(plan: Plan) -> int:
     """The main memory of the study itself, with its largest quantizer or its largest group of CPU servers."""
     peaks = [memory.quantizer_bytes(scheme) for scheme in plan.ready_schemes]
     for scheme in plan.awaiting_search:
-        main, _ = memory.sensitivity_bytes(scheme, plan.machine)
+        main, _ = memory.search_bytes(scheme, plan.machine)
         peaks.append(main)
     if not plan.machine.gpus:
         for group in plan.groups:
@@ -154,8 +154,14 @@ def forecast_seconds(plan: Plan) -> int:
         device_seconds += seconds * max(plan.variant(key).devices for key in group.variants)
     shared_out = min(sum(bundles.values()), device_seconds / plan.machine.places)
     working = max([shared_out, *bundles.values()])
-    trials = [_quantizing_seconds(scheme, plan) + _start_seconds("eager", plan) for scheme in plan.awaiting_search]
-    return round(working + MOST_TRIALS * sum(trials))
+    return round(working + sum(_search_seconds(scheme, plan) for scheme in plan.awaiting_search))
+
+
+def _search_seconds(scheme: Scheme, plan: Plan) -> float:
+    assert scheme.weights.search
+    quantizing = _quantizing_seconds(scheme, plan)
+    trials = 0 if scheme.weights.search.bits else MOST_TRIALS
+    return quantizing / 2 + trials * (quantizing + _start_seconds("eager", plan))
 
 
 def _start_seconds(mode: str, plan: Plan) -> float:

@@ -33,6 +33,8 @@ REMADE = (
     "These files are not known to be the very ones that were measured. They were made again from the same model, "
     "recipe and calibration text, and another machine or library can round differently."
 )
+ROTATED = "Its weights are rotated, so LoRA adapters and draft heads that were trained on the original do not fit it."
+THROUGH_A_SUBCLASS = "transformers' own classes fail to load packed embeddings, and a subclass of them does not:"
 _PACKAGE = resources.files("quantstudy")
 
 
@@ -177,6 +179,7 @@ def model_card(results: Results, key: VariantKey, is_remade: bool) -> str:
         "It runs this command, where a file or folder of the machine that measured it stands by its last name:",
         textwrap.indent(deployed(results, key, ".").in_shell(), "    "),
         as_markdown(f"It needs {needs}.") if needs else "",
+        _in_transformers(results, key),
         "## What was measured",
         as_markdown(
             f"quantstudy measured it on {about.created[:10]} with vLLM {about.provenance.packages.get('vllm', '')}, on "
@@ -189,6 +192,17 @@ def model_card(results: Results, key: VariantKey, is_remade: bool) -> str:
         as_markdown(f"It was calibrated on {describe_calibration(scheme)}.") if scheme.calibration else "",
     ]
     return "\n\n".join(filter(None, paragraphs)) + "\n"
+
+
+def _in_transformers(results: Results, key: VariantKey) -> str:
+    """Says what differs from the original for those who load the checkpoint in transformers, or adapt it."""
+    scheme, proof = results.plan.scheme(key.scheme), results.proof(key)
+    paragraphs = [ROTATED] if scheme.weights.is_rotated else []
+    if proof and any(layer.table == "embeddings" for layer in proof.layers):
+        name = re.sub(r"\W", "", scheme.source.config["architectures"][0])
+        lines = ["import transformers", f"class Model(transformers.{name}): pass", 'model = Model.from_pretrained(".")']
+        paragraphs += [THROUGH_A_SUBCLASS, textwrap.indent("\n".join(lines), "    ")]
+    return "\n\n".join(paragraphs)
 
 
 def _front_matter(scheme: Scheme) -> str:

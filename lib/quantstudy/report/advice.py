@@ -250,8 +250,10 @@ def _gain(pick: Pick, key: VariantKey, other: VariantKey | None) -> str:
 
 
 def _closeness(pick: Pick, key: VariantKey) -> str:
-    if not (kl := pick.contest.kl) or pick.outcome == "keep":
+    if pick.contest.goal != "fit" or pick.outcome == "keep":
         return ""
+    if not (kl := pick.contest.kl):
+        return "No KL was measured, so this is only the search's choice for the size."
     items = f"the {len(kl.tokens):,} items of {kl.task} that every scheme read"
     return f"KL {with_interval(kl.mean(key.scheme))} from the reference, on {items}."
 

@@ -28,6 +28,9 @@ from quantstudy.schemes.scheme import Weights
 from quantstudy.schemes.search import SENSITIVITY_BATCH_TOKENS, SENSITIVITY_TOKENS, Search, Unit
 
 LEFT_BY_GPTQ = 0.3  # of the divergence that plain rounding of a layer's weights causes
+_ROUNDED_AT_ONCE = 2**20  # values, so that a table is never whole in float32
+
+_Call = tuple[tuple[Any, ...], dict[str, Any]]  # a module's arguments, by place and by name
 
 
 def score_units(weights: Weights) -> Search:
@@ -129,22 +132,24 @@ class UnitScorer:
         output = _first(output)
         if self._is_quantizing or not output.requires_grad:
             return
-        errors = {stored_as.name: self._quantized(module, args, kwargs, stored_as) for stored_as in self._formats}
-        for error in errors.values():
-            error -= output.detach()
+        weights = dict(module.named_parameters())  # as they are on the device, which a block then leaves
+        exact = output.detach()
 
         def add(gradient: torch.Tensor) -> None:
-            for name, error in errors.items():
-                self.squares[name] += (gradient.float() * error).sum(-1).square().sum().item()
+            for stored_as in self._formats:  # one at a time, since a head's output is large
+                error = self._quantized(module, weights, (args, kwargs), stored_as).sub_(exact)
+                products = error.mul_(gradient).sum(-1, dtype=torch.float32)
+                self.squares[stored_as.name] += products.square().sum().item()
 
         output.register_hook(add)
 
     @torch.no_grad()
-    def _quantized(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], stored_as: Format) -> torch.Tensor:
+    def _quantized(self, module: Any, weights: dict[str, Any], call: _Call, stored_as: Format) -> torch.Tensor:
         """The module's output in this format, with as much of its weights' error as the recipe will leave."""
-        rounded = {
-            name: weight.lerp(round_to_nearest(weight, stored_as.weights), self._share_of_error)
-            for name, weight in module.named_parameters()
+        args, kwargs = call
+        rounded = weights | {
+            name: round_to_nearest(weight, stored_as.weights).lerp_(weight, 1 - self._share_of_error)
+            for name, weight in weights.items()
             if "bias" not in name and not has_part(name, ROUTERS)
         }
         inputs = round_to_nearest(args[0], stored_as.input_activations)
@@ -162,12 +167,17 @@ def round_to_nearest(values: torch.Tensor, settings: dict[str, Any] | None) -> t
     """The values as a format would hold them, with a scale for each group or else each row."""
     if not settings:
         return values
-    rows = values.reshape(-1, settings.get("group_size", values.shape[-1])).float()
+    rows = values.reshape(-1, settings.get("group_size", values.shape[-1]))
     reach = settings.get("observer_kwargs", {}).get("expand", 1)
     by_row = QuantizationArgs(**{key: settings[key] for key in ("num_bits", "type", "symmetric")}, strategy="channel")
-    lowest, highest = torch.aminmax(rows, dim=1, keepdim=True)
-    scales, zero_points = calculate_qparams(reach * lowest, reach * highest, by_row)
-    return fake_quantize(rows, scales, zero_points, by_row).reshape(values.shape).to(values.dtype)
+
+    def rounded(some: torch.Tensor) -> torch.Tensor:
+        lowest, highest = torch.aminmax(some, dim=1, keepdim=True)
+        scales, zero_points = calculate_qparams(reach * lowest, reach * highest, by_row)
+        return fake_quantize(some, scales, zero_points, by_row).to(values.dtype)
+
+    pieces = rows.split(math.ceil(_ROUNDED_AT_ONCE / rows.shape[1]))
+    return torch.cat([rounded(piece.float()) for piece in pieces]).reshape(values.shape)
 
 
 if __name__ == "__main__":
