@@ -66,6 +66,12 @@ def test_a_size_out_of_reach_is_refused_with_one_that_is_not(tmp_path):
     assert planned(tmp_path, max_size=least).variants[-1].status == "ready"
 
 
+def test_a_quantized_reference_cannot_win_by_being_itself(tmp_path):
+    with pytest.raises(BadInputError, match="nothing can be closer"):
+        planned(tmp_path, schemes="gptq", reference="gptq", max_size="6GB")
+    assert planned(tmp_path, schemes="fp8", reference="fp8", max_size="6GB").reference == "fp8"
+
+
 def test_a_model_that_fits_as_it_is_needs_no_search(tmp_path):
     assert "as it is" in planned(tmp_path, max_size="17GB").variants[-1].reason
 

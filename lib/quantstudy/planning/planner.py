@@ -31,7 +31,7 @@ from quantstudy.planning.scoping import (
     tasks_for,
     workloads_for,
 )
-from quantstudy.planning.searches import require_something_to_fit, with_choice, with_search
+from quantstudy.planning.searches import check_max_size, with_choice, with_search
 from quantstudy.planning.servers import describe_server
 from quantstudy.planning.variants import plan_variant
 from quantstudy.processes.inspector import inspecting, require_vllm
@@ -81,7 +81,7 @@ def make_plan(study: Study, machine: Machine | None = None) -> Plan:
         for mode in scheme.modes:
             schemes[place], variant = plan_variant(schemes[place], mode, schemes[0], scope, libraries)
             variants.append(variant)
-    require_something_to_fit(scope, schemes, variants)
+    check_max_size(scope, schemes, variants, _find_reference(study, schemes))
     ready = {variant.scheme for variant in variants if variant.status == "ready"}
     if reference.name not in ready:  # it may fit in another of the layouts
         layouts = [scheme for scheme in schemes if re.fullmatch(rf"{re.escape(reference.name)}-tp\d+", scheme.name)]

@@ -34,7 +34,7 @@ from quantstudy.schemes.recipes import Target
 from quantstudy.schemes.scheme import Packing, Scheme, Weights
 from quantstudy.schemes.server_spec import Settings
 
-_FLOAT32_CALIBRATION_PARAMETERS = 2e9  # beyond this, twice the memory costs more than emulated bfloat16 does
+_FLOAT32_CALIBRATION_PARAMETERS = 2e9  # beyond this, twice the memory costs more than emulating 16 bits does
 _FEWEST_SAMPLES = 32
 _MOST_SAMPLES = 256
 _TOKENS_FOR_AN_INPUT = 10
@@ -203,8 +203,8 @@ def _calibrate(weights: Weights, entry: SchemeEntry, scope: Scope) -> None:
     weights.calibration_revision = calibration_revision(weights.calibration)
     weights.seed = scope.study.seed
     weights.add_bos = scope.study.add_bos
-    emulates_bfloat16 = not scope.machine.gpus and not scope.machine.has_native_bfloat16
-    if emulates_bfloat16 and weights.source.shape.parameters < _FLOAT32_CALIBRATION_PARAMETERS:
+    is_emulated = not scope.machine.gpus and not (weights.dtype == "bfloat16" and scope.machine.has_native_bfloat16)
+    if is_emulated and weights.source.shape.parameters < _FLOAT32_CALIBRATION_PARAMETERS:
         weights.working_dtype = "float32"
 
 

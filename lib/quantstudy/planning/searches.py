@@ -9,6 +9,7 @@ from quantstudy.errors import BadInputError
 from quantstudy.models.shape import Table, dtype_bytes
 from quantstudy.planning.compatibility import check_variant
 from quantstudy.planning.library_checks import LibraryChecks
+from quantstudy.planning.memory import weight_bytes
 from quantstudy.planning.schemes import fitting_group_sizes, takes_tables, target_of, with_change
 from quantstudy.runs.plan import Variant
 from quantstudy.schemes import recipes
@@ -101,13 +102,20 @@ def _labelled(scheme: Scheme, search: Search) -> Scheme:
     return scheme.labelled(f"rotated {search.describe()}" if scheme.weights.is_rotated else search.describe())
 
 
-def require_something_to_fit(scope: Scope, schemes: list[Scheme], variants: list[Variant]) -> None:
-    """Refuses a `max_size` that no scheme can reach, and gives the least that one can."""
+def check_max_size(scope: Scope, schemes: list[Scheme], variants: list[Variant], reference: Scheme) -> None:
+    """Refuses a `max_size` that no scheme can reach, or that a quantized reference would win by being itself."""
     study = scope.study
+    if not study.max_size:
+        return
+    if reference.weights.identity != schemes[0].weights.identity and weight_bytes(reference) <= study.max_size:
+        raise BadInputError(
+            f"{study.place('reference')}`{reference.name}` is within `max_size`, and nothing can be closer to it than "
+            "itself. Name the baseline or a larger scheme as `reference`."
+        )
     searches = [scheme.weights.search for scheme in schemes if scheme.weights.search and scheme.weights.search.size]
     sizes = [search.bytes_at(search.point(search.smallest).bits) for search in searches]
     sizes += [variant.weight_bytes for variant in variants if variant.status == "ready"]
-    if study.max_size and sizes and min(sizes) > study.max_size:
+    if sizes and min(sizes) > study.max_size:
         raise BadInputError(
             f"{study.place('max_size')}nothing that vLLM serves here fits in {format_limit(study.max_size)}. "
             f"The least is {format_limit(min(sizes))}. Raise `max_size` to that, or take a smaller model."
