@@ -18,7 +18,7 @@ schemes:
   - {scheme: nvfp4, modes: [eager]}
   - {scheme: mxfp4, modes: [eager]}
   - {scheme: fp8, kv_scales: true, modes: [eager]}
-  - {scheme: auto, bits: 5, modes: [eager]}
+  - {scheme: auto, size: 500MB, modes: [eager, compiled]}
   - bnb-nf4
   - bnb-int8
   - kv-fp8

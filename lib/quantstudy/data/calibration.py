@@ -57,6 +57,8 @@ def calibration_revision(calibration: Calibration) -> str:
     if is_on_hub(calibration) and not _fetched_path(calibration).exists():
         return calibration.source
     entries = calibration_entries(calibration)
+    if is_from_log(calibration):  # whose answers the model writes
+        return digest([_SHARE_OF_LOG, [prompt_of(entry).body for entry in entries]])
     return digest([[entry.document, entry.max_tokens, entry.options, entry.answer_tokens] for entry in entries])
 
 

@@ -82,13 +82,8 @@ def _has_data_to_check(plan: Plan) -> bool:
     tasks = [task for task in plan.tasks if not task.is_requests]
     has_own_tasks = any(not task.is_builtin or task != Task(name=task.name, limit=task.limit) for task in tasks)
     has_own_prompts = any(workload.prompts for workload in plan.workloads)
-    has_own_calibration = any(map(_is_unusual, calibrations_of(plan)))
+    has_own_calibration = any(calibration.source != BUILTIN for calibration in calibrations_of(plan))
     return has_own_tasks or has_own_prompts or has_own_calibration
-
-
-def _is_unusual(calibration: Calibration) -> bool:
-    usual = Calibration()
-    return calibration.source != BUILTIN or calibration.samples * calibration.length > usual.samples * usual.length
 
 
 def _check_data(plan: Plan) -> None:
