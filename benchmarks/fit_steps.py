@@ -39,9 +39,11 @@ generator = random.Random(0)
 log = logs.write(chosen.folder / "log.jsonl", [request(generator) for _ in range(1000)])
 weights = make_plan(check_study({"model": chosen.model, "log": log, "schemes": "gptq"})).schemes[1].weights
 tokenizer = AutoTokenizer.from_pretrained(chosen.model)
-unanswered = calibration_file("unanswered", calibration.calibration_samples(weights.calibration, tokenizer, seed=0))
+text = weights.calibration
+unanswered = calibration_file("unanswered", calibration.calibration_samples(text, tokenizer, seed=0))
 with mock.patch.object(calibration, "_SHARE_OF_LOG", 1):
-    unmixed = calibration_file("unmixed", samples_for(weights, tokenizer, chosen.folder))
+    of_log_alone = weights.model_copy(update={"calibration_revision": calibration.calibration_revision(text)})
+    unmixed = calibration_file("unmixed", samples_for(of_log_alone, tokenizer, chosen.folder))
 
 WITHOUT = {
     "the-rotation": {"scheme": "auto", "rotate": False},

@@ -34,6 +34,17 @@ def built(tmp_path_factory):
             untied = configs.write_config(folder / name, configs.LLAMA_8B, scheme.weights.reach.config)
             command = ["vllm", "serve", untied, "--enforce-eager"]
             cases[name] = {"gpu": plan.machine.gpus[0].model_dump(), "command": command}
+    wrapped = {
+        "architectures": ["LlavaForConditionalGeneration"],
+        "model_type": "llava",
+        "text_config": configs.LLAMA_8B,
+    }
+    entry = {"scheme": "gptq", "head": "int8"}
+    plan = configs.plan_for(configs.write_config(folder / "llava", wrapped), "H100", schemes=[entry], workloads=[])
+    scheme = schemes["multimodal"] = plan.schemes[1]
+    saved = configs.write_config(folder / "saved", wrapped, scheme.weights.reach.config)
+    command = ["vllm", "serve", saved, "--enforce-eager", "--language-model-only"]
+    cases["multimodal"] = {"gpu": plan.machine.gpus[0].model_dump(), "command": command}
     (folder / "cases.json").write_text(json.dumps(cases))
     helper = Path(__file__).parents[1] / "helpers/gpu_layers.py"
     subprocess.run([sys.executable, helper, folder / "cases.json", folder / "answers.json"], check=True)
@@ -55,3 +66,8 @@ def test_every_layer_gets_its_format_and_a_kernel_and_the_plan_has_the_size(buil
     search = scheme.weights.search
     assert answer["weight_bytes"] <= search.bytes_at(search.point(search.choice).bits)
     assert answer["weight_bytes"] == pytest.approx(weight_bytes(scheme), rel=0.002)
+
+
+def test_the_head_of_a_multimodal_model_is_found_within_its_wrapper(built):
+    _, answer = built["multimodal"]
+    assert [layer["name"] for layer in answer["layers"] if layer["table"]] == ["language_model.lm_head"]

@@ -82,6 +82,8 @@ def test_a_model_that_fits_as_it_is_needs_no_search(tmp_path):
         (configs.LLAMA_8B, {"size": "5GB"}, ["embeddings", "head"], True),
         (TIED_LLAMA, {"size": "5GB"}, ["embeddings", "head"], True),
         (TIED_LLAMA, {"size": "5GB", "rotate": False}, ["embeddings", "head"], False),
+        (configs.LLAMA_8B, {"size": "7GB", "ignore": "lm_head"}, ["embeddings"], True),
+        (TIED_LLAMA, {"size": "7GB", "ignore": "embed_tokens"}, [], False),
         (configs.LLAMA_8B, {"bits": 5}, [], True),
         (TIED_LLAMA, {"bits": 5}, [], False),  # rotating would store its table twice
         (configs.LLAMA_8B, {"size": "7GB", "engine_args": {"enable_lora": True}}, [], False),
@@ -118,7 +120,7 @@ def test_an_8b_model_is_calibrated_without_a_download(tmp_path, gpu, samples):
 
 def test_tables_that_vllm_cannot_load_quantized_are_skipped(tmp_path):
     plan = planned(tmp_path, configs.MIXTRAL, max_size=None, schemes=[{"scheme": "gptq", "embeddings": "int4"}])
-    assert "cannot load quantized embeddings" in plan.variants[-1].reason
+    assert "embeddings of a mixtral model cannot be quantized" in plan.variants[-1].reason
 
 
 def run_with(folder, max_size, **parameters):
@@ -178,3 +180,19 @@ def test_where_the_reference_cannot_run_the_searchs_choice_is_named_and_not_call
     lead = Advice(results).lead
     assert lead.headline == "auto (compiled) leads, with no reference to compare with"
     assert "No KL was measured" in lead.facts["Closeness"]
+
+
+def test_the_copies_that_several_devices_hold_do_not_make_a_scheme_too_large(tmp_path):
+    def with_copies(record):
+        if getattr(record, "proof", None):
+            record.proof.weight_bytes = 300 * 10**6
+
+    settings = {"schemes": ["w8a8"], "max_size": "170MB", "losses": {"w8a8": 0.01}, "tensor_parallel": 3}
+    run = timed_run(tmp_path, lambda *_: 1, "H100x3", failed=["auto"], edit=with_copies, **settings)
+    assert Results(run).decision.picks[0].best.scheme == "w8a8"
+
+
+def test_a_head_takes_no_format_whose_zero_points_a_device_would_misread(tmp_path):
+    plan = planned(tmp_path, configs.QWEN_32B, "H100x8", max_size="20GB", tensor_parallel=8)
+    formats = plan.scheme("auto").weights.search.units[-1].bits
+    assert ("int6-128" in formats, "int5-128" in formats) == (True, False)

@@ -139,6 +139,8 @@ def _closest_that_fits(run: Observations, max_size: int, contests: list[Contest]
     def gain(key: VariantKey, other: VariantKey, among: int) -> Interval | None:
         return kl.times_closer(key.scheme, other.scheme, among) if kl else None
 
+    # Several devices each hold a copy of some small weights, which the model has only once.
+    sizes |= {key: run.plan.variant(key).weight_bytes for key in sizes if run.plan.variant(key).devices > 1}
     too_large = {key for key, size in sizes.items() if size > max_size}
     measure = f"the least KL within {format_limit(max_size)}"
     contest = Contest("fit", measure, merits, gain, set(), too_large=too_large, kl=kl)

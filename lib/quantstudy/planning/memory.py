@@ -10,7 +10,7 @@ from quantstudy.hardware import Machine
 from quantstudy.models.checkpoint import microscaling_bits
 from quantstudy.models.shape import Footprint, Linear, Table, dtype_bytes
 from quantstudy.schemes.catalogue import library_of, quantized_linears
-from quantstudy.schemes.recipes import TABLE_TARGETS
+from quantstudy.schemes.recipes import TABLE_NAMES
 from quantstudy.schemes.scheme import Scheme, Weights
 from quantstudy.schemes.search import SENSITIVITY_BATCH_TOKENS
 from quantstudy.units import GB
@@ -98,7 +98,7 @@ def weight_bytes(scheme: Scheme) -> int:
 def table_bytes(scheme: Scheme) -> dict[Table, float]:
     """The size of the embeddings, and that of the head, which is 0 if it is tied to them."""
     weights, shape = scheme.weights, scheme.source.shape
-    bits = {table: (weights.reach.bits or {}).get(table) for table in TABLE_TARGETS}
+    bits = {table: (weights.reach.bits or {}).get(table) for table in TABLE_NAMES}
     plain_bytes = dtype_bytes(weights.dtype)
     if shape.is_tied and not weights.is_rotated and not any(bits.values()):
         return {"embeddings": shape.embedding_parameters * plain_bytes, "head": 0}
@@ -187,10 +187,10 @@ def search_bytes(scheme: Scheme, machine: Machine) -> tuple[int, int]:
     matrices = [linear.inputs * linear.outputs for linear in shape.linears]
     matrices += [unit.parameters for unit in weights.search.units if unit.table]
     gptq = 4 * (_GPTQ_COPIES * max(matrices, default=0) + 3 * widest**2)  # in float32, with a layer's Hessians
-    rotating = 3 * 8 * shape.table_parameters * weights.is_rotated  # a table in float64, in main memory
+    rotating = 3 * 8 * shape.table_parameters * weights.is_rotated  # a table in float64, on either device
     model = _QUANTIZER_BYTES + weights.unquantized_bytes
-    working = max(scoring, gptq)  # on the device that computes
-    return (model + rotating, working) if machine.gpus else (model + max(rotating, working), 0)
+    working = max(scoring, gptq, rotating)  # on the device that computes
+    return (model + rotating, working) if machine.gpus else (model + working, 0)
 
 
 def usable_bytes(scope: Scope) -> int:

@@ -14,7 +14,7 @@ from quantstudy.errors import BadInputError, at_place
 from quantstudy.files import fingerprint
 from quantstudy.hardware import Machine
 from quantstudy.models.checkpoint import Checkpoint, Inspect, describe_quantization, find_checkpoint
-from quantstudy.models.shape import Linear
+from quantstudy.models.shape import Linear, Table, has_part
 from quantstudy.models.thinking import thinking_budget
 from quantstudy.planning.entries import with_best_that_fits
 from quantstudy.planning.memory import loads_on_gpus
@@ -146,7 +146,7 @@ def _resolve(entry: SchemeEntry, source: Checkpoint, dtype: str, scope: Scope) -
     weights = Weights(
         source=source,
         packing=Packing.of_checkpoint(source.quantization or {}),
-        ignore=[name for name in entry.ignore if name != "lm_head"],  # no scheme touches it
+        ignore=[name for name in entry.ignore if name != "lm_head"],  # which only a search must be told
         dtype=dtype,
         working_dtype=dtype,
         trust_remote_code=study.trust_remote_code,
@@ -252,18 +252,22 @@ def _apply_method(scheme: Scheme, method: Method, entry: SchemeEntry, machine: M
         weights.load = "checkpoint"
 
 
-def takes_tables(scheme: Scheme) -> bool:
-    """Whether a search chooses the tables' formats too. A tied head can be smaller only if the embeddings are."""
-    assert scheme.entry
-    shape = scheme.source.shape
-    can_untie = len(shape.quantizable_tables) == 2
-    return not (scheme.entry.bits or scheme.settings.has_adapters) and (can_untie or not shape.is_tied)
+def searched_tables(scheme: Scheme) -> list[Table]:
+    """The tables whose formats a search chooses. Untying a head can pay only if both may then be quantized."""
+    entry, shape = scheme.entry, scheme.source.shape
+    assert entry
+    if entry.bits or scheme.settings.has_adapters:
+        return []
+    names = {"embeddings": shape.tables[0], "head": shape.tables[-1]}
+    tables = [table for table in shape.quantizable_tables if not has_part(f"{names[table]}.{table}", entry.ignore)]
+    return tables if len(tables) == 2 or not shape.is_tied else []
 
 
 def _gains_by_rotating(scheme: Scheme) -> bool:
     """Whether a search rotates the model. That unties its tables, which pays only if they are then quantized."""
     shape = scheme.source.shape
-    return can_rotate(shape) and not scheme.settings.has_adapters and (takes_tables(scheme) or not shape.is_tied)
+    may_untie = bool(searched_tables(scheme)) or not shape.is_tied
+    return may_untie and can_rotate(shape) and not scheme.settings.has_adapters
 
 
 def target_of(weights: Weights, machine: Machine) -> Target:

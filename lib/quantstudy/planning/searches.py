@@ -10,7 +10,7 @@ from quantstudy.models.shape import Table, dtype_bytes
 from quantstudy.planning.compatibility import check_variant
 from quantstudy.planning.library_checks import LibraryChecks
 from quantstudy.planning.memory import weight_bytes
-from quantstudy.planning.schemes import fitting_group_sizes, takes_tables, target_of, with_change
+from quantstudy.planning.schemes import fitting_group_sizes, searched_tables, target_of, with_change
 from quantstudy.runs.plan import Variant
 from quantstudy.schemes import recipes
 from quantstudy.schemes.catalogue import FP4_CAPABILITY, FP8_CAPABILITY, GROUP_SIZES, method_of, quantized_linears
@@ -30,7 +30,7 @@ def with_search(scheme: Scheme, scope: Scope, libraries: LibraryChecks) -> Schem
     shape, is_rotated = scheme.source.shape, scheme.weights.is_rotated
     plain_bits = 8 * dtype_bytes(scheme.weights.dtype)
     menu = list(_formats_for(scheme, scope, libraries.for_trying()))
-    tables = _table_formats(scheme, menu, scope) if takes_tables(scheme) else {}
+    tables = _table_formats(scheme, menu, scope)
     units = units_of(quantized_linears(scheme), shape.hidden_size, menu, plain_bits)
     units += table_units(shape, tables, is_rotated, plain_bits) if units else []
     search = Search(
@@ -79,11 +79,12 @@ def _formats_for(scheme: Scheme, scope: Scope, libraries: LibraryChecks) -> Iter
 def _table_formats(scheme: Scheme, menu: list[Format], scope: Scope) -> dict[Table, list[Format]]:
     shape = scheme.source.shape
     grouped = [recipes.int4_embeddings(size) for size in GROUP_SIZES if shape.hidden_size % size == 0]
+    for_head = [stored_as for stored_as in menu if stored_as.serves_head_of(shape, scheme.settings.tensor_parallel)]
     formats: dict[Table, list[Format]] = {
         "embeddings": [*grouped, recipes.INT8_EMBEDDINGS, UNQUANTIZED],
-        "head": [stored_as for stored_as in menu if stored_as.serves_head_of(shape, bool(scope.machine.gpus))],
+        "head": [stored_as for stored_as in for_head if not (scope.machine.gpus and stored_as.input_activations)],
     }
-    return {table: formats[table] for table in shape.quantizable_tables}
+    return {table: formats[table] for table in searched_tables(scheme)}
 
 
 def with_choice(scheme: Scheme, search: Search, scope: Scope) -> Scheme:

@@ -10,7 +10,7 @@ from quantstudy.analysis.ratios import request_cost
 from quantstudy.report.advice import thinking_changes
 from quantstudy.report.wording import name_some, with_interval
 from quantstudy.schemes.catalogue import method_of
-from quantstudy.schemes.recipes import TABLE_TARGETS
+from quantstudy.schemes.recipes import TABLE_NAMES
 from quantstudy.schemes.scheme import Scheme
 
 _DRIFT = 1.1
@@ -81,7 +81,7 @@ def _format(scheme: Scheme) -> tuple[object, ...]:
     weights = scheme.weights
     method = method_of(weights)
     has_quantized_activations = bool(method and method.quantizes_activations)
-    tables = [(weights.reach.bits or {}).get(table) for table in TABLE_TARGETS]
+    tables = [(weights.reach.bits or {}).get(table) for table in TABLE_NAMES]
     ignored = (*weights.ignore, *tables)
     return weights.bits, weights.group_size, ignored, has_quantized_activations, scheme.settings.kv_cache_dtype
 

@@ -115,7 +115,8 @@ class LlmCompressor(Library):
             ),
             Rule(
                 fixed_tables,
-                f"vLLM cannot load quantized {' or '.join(fixed_tables)} for a {shape.model_type} model.",
+                f"The {' and '.join(fixed_tables)} of a {shape.model_type} model cannot be quantized: either vLLM's "
+                "code for it cannot load that, or transformers has more than a plain table there.",
                 f"Remove `{'` and `'.join(fixed_tables)}`.",
             ),
             Rule(

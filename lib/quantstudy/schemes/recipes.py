@@ -20,10 +20,11 @@ RECIPE_FILE = "quantstudy-recipe.json"  # in an export
 _DAMPENING = 0.1  # at the library's 0.01, GPTQ overfits its calibration text
 _AWQ_STEPS = 8
 _FP8_KV = {"num_bits": 8, "type": "float", "symmetric": True, "strategy": "tensor", "dynamic": False}
-# The name by which a recipe matches each table. Some of vLLM's models give their embeddings none, but only a class.
-TABLE_TARGETS: dict[Table, str] = {"embeddings": "Embedding", "head": "lm_head"}
+# Some of vLLM's models give their embeddings no name, so a recipe goes by their class. The head may be in a wrapper.
+TABLE_NAMES: dict[Table, str] = {"embeddings": "Embedding", "head": "lm_head"}
+TABLE_TARGETS: dict[Table, str] = {"embeddings": "Embedding", "head": r"re:(.*\.)?lm_head$"}
 _EMBEDDING_GROUP_SIZE = 32
-_ZERO_POINT_ROWS = 32  # vLLM loads a head's packed zero points only if its rows are a multiple of this
+_WORD_BITS = 32
 # The library's search for a range, held to one step: twice the weights' own range, which leaves them 7 bits.
 _SEVEN_BITS = {"observer": "memoryless_mse", "observer_kwargs": {"expand": 2.0, "maxshrink": 0.001, "grid": 1000}}
 # Clips each group to the range with the least squared error, in which an input counts as much as it is active.
@@ -53,10 +54,12 @@ class Format(BaseModel):
         zero_point_bits = 0 if self.weights["symmetric"] else bits
         return bits + (scale_bits + zero_point_bits) / self.weights.get("group_size", inputs)
 
-    def serves_head_of(self, shape: Shape, on_gpu: bool) -> bool:
-        """Whether a head can take it. On a GPU that is a format which leaves the activations as they are."""
-        has_zero_points = self.weights and not self.weights["symmetric"]
-        return not (has_zero_points and shape.vocabulary % _ZERO_POINT_ROWS) and not (on_gpu and self.input_activations)
+    def serves_head_of(self, shape: Shape, tensor_parallel: int) -> bool:
+        """Whether a head can take it. vLLM reads zero points rightly only if each device's fill whole words."""
+        if not self.weights or self.weights["symmetric"]:
+            return True
+        shard_rows = shape.table_parameters // shape.hidden_size // tensor_parallel
+        return not (shape.vocabulary % _WORD_BITS or shard_rows * self.weights["num_bits"] % _WORD_BITS)
 
     def to_nearest(self) -> "Format":
         """The same format, with ranges that need no calibration."""
@@ -209,7 +212,7 @@ def table_format(table: Table, bits: str, target: Target, shape: Shape) -> Forma
         return INT8_EMBEDDINGS if bits == "int8" else int4_embeddings(_EMBEDDING_GROUP_SIZE)
     if bits == "int8":
         return W8A16 if target.on_gpu else int8(target.lacks_vnni, symmetric_activations=False)
-    symmetric = bool(shape.vocabulary % _ZERO_POINT_ROWS)
+    symmetric = bool(shape.vocabulary % _WORD_BITS)  # as vLLM could not load its zero points
     return int4(target.group_size or _EMBEDDING_GROUP_SIZE, symmetric, by_importance=True)
 
 
@@ -221,7 +224,7 @@ def with_tables(plain: Recipe, formats: dict[Table, Format]) -> Recipe:
     for table, stored_as in formats.items():
         if table == "head" and "config_groups" in gptq:
             gptq["config_groups"][table] = stored_as.config_group([TABLE_TARGETS[table]])
-            gptq["ignore"].remove(TABLE_TARGETS[table])
+            gptq["ignore"].remove(TABLE_NAMES[table])
         else:
             without_text = stored_as.to_nearest() if table == "head" and stored_as.like == "w4a16" else stored_as
             rounded_groups[table] = without_text.config_group([TABLE_TARGETS[table]])

@@ -3,6 +3,8 @@
 It runs in transformers, in the quantizer's process, so it also works for a model that is too large to be served here.
 """
 
+import gc
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,10 +12,13 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
+from quantstudy.cache import work_folder
 from quantstudy.data.calibration import begins_with_bos, calibration_samples
+from quantstudy.files import digest, read_or_set_aside, write_atomically
 from quantstudy.hardware import memory_bytes
 from quantstudy.schemes.library import load_whole
 from quantstudy.schemes.scheme import Weights
+from quantstudy.versions import METHOD
 
 _LONGEST_PROMPT = 2048  # tokens, from its end
 _CPU_BATCH_TOKENS = 32_768
@@ -22,11 +27,22 @@ _SHARE_FOR_CACHE = 0.1
 
 
 def samples_for(weights: Weights, tokenizer: Any, scratch: Path) -> list[list[int]]:
-    """The calibration samples of these weights. The model is loaded only if it has something to write."""
-    assert weights.calibration
+    """The calibration samples of these weights. Where the model had to write some, they are kept for other schemes."""
+    calibration = weights.calibration
+    assert calibration
+    shaping = weights.model_dump(include={"calibration_revision", "seed", "add_bos", "working_dtype"})
+    key = digest([weights.source.revision, calibration.samples, calibration.length, shaping, METHOD])
+    path = work_folder("calibration") / f"written-{key}.json"
+    if samples := read_or_set_aside(path, json.loads):
+        return samples
     writer = _Writer(weights, tokenizer, scratch)
-    samples = calibration_samples(weights.calibration, tokenizer, weights.seed, weights.add_bos, writer.answer)
+    with torch.random.fork_rng():
+        torch.manual_seed(weights.seed)
+        samples = calibration_samples(calibration, tokenizer, weights.seed, weights.add_bos, writer.answer)
+    if writer.has_written:
+        write_atomically(path, json.dumps(samples))
     del writer
+    gc.collect()  # a model that is split over devices is held by its own hooks
     torch.cuda.empty_cache()
     return samples
 
@@ -38,6 +54,10 @@ class _Writer:
         self._scratch = scratch
         self._model: Any = None
         self._batch_tokens = _CPU_BATCH_TOKENS
+
+    @property
+    def has_written(self) -> bool:
+        return self._model is not None
 
     def answer(self, prompts: list[list[int]], most_tokens: int) -> list[list[int]]:
         """Samples an answer to each prompt from the model's whole distribution."""

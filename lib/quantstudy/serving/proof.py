@@ -5,7 +5,7 @@ from typing import Any
 
 from quantstudy.models.shape import ROUTERS, VISION_PARTS, has_part, in_both_spellings, served_names, within_stack
 from quantstudy.runs.records import Layer, Proof
-from quantstudy.schemes.recipes import RECIPE_FILE, TABLE_TARGETS, Recipe
+from quantstudy.schemes.recipes import RECIPE_FILE, TABLE_NAMES, Recipe
 from quantstudy.schemes.scheme import Scheme, Weights
 from quantstudy.schemes.search import group_for, is_mixed, names_tables
 from quantstudy.schemes.torchao import is_by_layer
@@ -126,9 +126,9 @@ def _format_mismatch(proof: Proof, recipe: Recipe) -> str | None:
 
 
 def _table_mismatch(proof: Proof, recipe: Recipe) -> str | None:
-    for table, target in TABLE_TARGETS.items():
+    for table, name in TABLE_NAMES.items():
         served = _served_format(next((layer for layer in proof.layers if layer.table == table), None))
-        expected = _format_in(group_for(recipe, target))
+        expected = _format_in(group_for(recipe, name))
         if served != expected:
             return f"the format of the {table} is {served}, and the recipe's is {expected}"
     return None

@@ -6,6 +6,7 @@ gradient is that of the log-probability of tokens drawn from the model itself.
 
 import functools
 import math
+import tempfile
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from compressed_tensors.quantization.utils import calculate_qparams
 from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
 
-from quantstudy.data.calibration import calibration_samples
+from quantstudy.cache import work_folder
 from quantstudy.files import write_atomically
 from quantstudy.models.shape import ROUTERS, VISION_PARTS, has_part
 from quantstudy.processes.child import collect_garbage_rarely, read_job
@@ -26,6 +27,7 @@ from quantstudy.schemes.llm_compressor import rotate
 from quantstudy.schemes.recipes import Format
 from quantstudy.schemes.scheme import Weights
 from quantstudy.schemes.search import SENSITIVITY_BATCH_TOKENS, SENSITIVITY_TOKENS, Search, Unit
+from quantstudy.schemes.writer import samples_for
 
 LEFT_BY_GPTQ = 0.3  # of the divergence that plain rounding of a layer's weights causes
 _ROUNDED_AT_ONCE = 2**20  # values, so that a table is never whole in float32
@@ -42,7 +44,9 @@ def score_units(weights: Weights) -> Search:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     folder = weights.source.folder
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=weights.trust_remote_code)
-    samples = calibration_samples(weights.calibration, tokenizer, weights.seed, weights.add_bos)
+    work_folder("searches").mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=work_folder("searches")) as scratch:
+        samples = samples_for(weights, tokenizer, Path(scratch))
     tokens = torch.tensor(samples)[:, :SENSITIVITY_BATCH_TOKENS]
     tokens = tokens[: SENSITIVITY_TOKENS // tokens.shape[1]]
     model = load_whole(weights, dtype=weights.dtype)
