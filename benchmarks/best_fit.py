@@ -9,7 +9,7 @@ from quantstudy.planning.planner import make_plan
 from quantstudy.report.wording import with_interval
 from quantstudy.schemes import recipes
 
-chosen = options(__doc__, model=MODEL, data_dir=None, seeds="0,1,2", rivals="", timed="", requests=96, articles=24)
+chosen = options(__doc__, model=MODEL, data_dir=None, seeds="0,1,2", rivals="", timed="", requests=64, articles=24)
 gptq = make_plan(check_study({"model": chosen.model, "schemes": "gptq", "tasks": []})).variants[-1]
 size = f"{gptq.weight_bytes // 10**6}MB"
 

@@ -80,7 +80,8 @@ def wikitext_openings(folder: Path, data_dir: str | None, articles: int = 24) ->
     openings = [" ".join(page.split())[:2000] for page in pages[:articles]]
     (folder / "wikitext.txt").write_text("\n\n".join(openings), encoding="utf-8")
     task = {"name": "wikitext_openings", "file": folder / "wikitext.txt"}
-    return {"tasks": [task], "limit": None, "accuracy_budget": None, "workloads": [], "modes": "eager"}
+    budget = {"kl": 1e-6}  # a scheme that is outside it reads every item, and generates hardly any answer
+    return {"tasks": [task], "limit": None, "accuracy_budget": budget, "workloads": [], "modes": "eager"}
 
 
 def describe_kl(results: Results, scheme: str, against: str | None = None, task: str | None = None) -> str:

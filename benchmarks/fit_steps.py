@@ -34,7 +34,7 @@ def calibration_file(name, samples):
     return {"source": path, "samples": len(samples), "length": weights.calibration.length - 4}  # tokens may merge
 
 
-chosen = options(__doc__, model=MODEL, data_dir=None, size="114MB", requests=96)
+chosen = options(__doc__, model=MODEL, data_dir=None, size="114MB", requests=64)
 generator = random.Random(0)
 log = logs.write(chosen.folder / "log.jsonl", [request(generator) for _ in range(1000)])
 weights = make_plan(check_study({"model": chosen.model, "log": log, "schemes": "gptq"})).schemes[1].weights

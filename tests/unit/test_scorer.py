@@ -74,7 +74,7 @@ def test_an_early_stage_of_a_pipeline_has_nothing_to_say():
     assert logprobs.collect("abc") is None
 
 
-def test_only_scored_steps_multiply_in_float32_and_their_products_stay_the_same(monkeypatch):
+def test_only_untimed_steps_multiply_in_float32_and_their_products_stay_the_same(monkeypatch):
     generator = torch.Generator().manual_seed(0)
     widened = []
     x, weight, bias = (torch.randn(size, generator=generator).bfloat16() for size in [(16, 96), (64, 96), (64,)])
@@ -82,13 +82,12 @@ def test_only_scored_steps_multiply_in_float32_and_their_products_stay_the_same(
     monkeypatch.setattr(logprobs, "_working_dtype", lambda rows: widened.append(choose(rows)) or choose(rows))
     linear = torch.nn.functional.linear
     runner = SimpleNamespace(execute_model=lambda _: torch.cat([linear(x, weight), linear(x, weight, bias)]))
-    logprobs._hasten_scored_steps(runner)
+    logprobs._hasten_untimed_steps(runner)
     expect(start=1, targets=[7])
-    scored, timed = (
-        runner.execute_model(SimpleNamespace(num_scheduled_tokens={f"cmpl-{name}-0": 16})) for name in ("abc", "timed")
-    )
+    steps = [["cmpl-abc-0"], ["chatcmpl-untimed-1f"], ["cmpl-timed-0"], ["cmpl-abc-0", "cmpl-timed-0"], []]
+    scored, _, timed, *_ = (runner.execute_model(SimpleNamespace(num_scheduled_tokens=step)) for step in steps)
     logprobs.collect("abc")
-    assert widened == [torch.float32] * 2
+    assert widened == [torch.float32] * 4
     torch.testing.assert_close(scored, timed, rtol=2**-7, atol=2**-4)
 
 

@@ -20,7 +20,7 @@ from pydantic import BaseModel
 from quantstudy.hardware import gpus_are_idle
 from quantstudy.processes import HOST
 from quantstudy.runs.records import Proof, VariantKey
-from quantstudy.vllm_plugin import IN_FLIGHT_ROUTE, WORKER_ROUTE
+from quantstudy.vllm_plugin import IN_FLIGHT_ROUTE, UNTIMED, WORKER_ROUTE
 
 _HEALTH_ROUTE = "/health"
 LOOK_SECONDS = 10  # most blocks are over before the first look
@@ -97,7 +97,8 @@ class Endpoint:
 
     def answer(self, body: dict[str, Any], timeout: float = 3600) -> dict[str, Any]:
         """Sends a whole request, which is sampled as it asks."""
-        return json.loads(self.call(route_for(body), body | {"model": self.name} | self.salted(), timeout))
+        ours = {"model": self.name, "request_id": f"{UNTIMED}-{secrets.token_hex(8)}"} | self.salted()
+        return json.loads(self.call(route_for(body), body | ours, timeout))
 
     def is_ready(self) -> bool:
         """Whether this start's own server answers on the port."""

@@ -5,3 +5,4 @@ KEY_VARIABLE = "QUANTSTUDY_SERVER_KEY"
 PROOF_ROUTE = "/quantstudy/proof"
 WORKER_ROUTE = "/quantstudy/workers/"
 IN_FLIGHT_ROUTE = "/quantstudy/in-flight"
+UNTIMED = "untimed"  # in the id of a request that is asked for its answer alone

@@ -21,6 +21,7 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
+from quantstudy.vllm_plugin import UNTIMED
 from quantstudy.vllm_plugin.patches import torch_has_only_avx2
 
 _KEPT = 32
@@ -32,7 +33,7 @@ FIRST_RUNNER_HOOKS = ("_get_prompt_logprobs_dict", "query_start_loc.np", "input_
 SECOND_RUNNER_FIELDS = ("req_ids", "num_computed_prefill_tokens_np", "query_start_loc_np", "num_scheduled_tokens")
 
 _ROWS_AT_ONCE = 256  # of logits, at 4 bytes for each token of the vocabulary
-_FEWEST_ROWS = 8  # with fewer, widening the weights costs more than it saves
+_FEWEST_ROWS = 12  # with fewer, widening the weights costs more than it saves
 
 
 def sketch_of(logprobs: torch.Tensor, offsets: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -185,12 +186,13 @@ def _is_emulating(device: torch.device) -> bool:
     return device.type == "cpu" and torch_has_only_avx2()
 
 
-def _hasten_scored_steps(runner: Any) -> None:
+def _hasten_untimed_steps(runner: Any) -> None:
     execute = runner.execute_model
 
     def execute_model(step: Any, *rest: Any, **options: Any) -> Any:
-        is_scored = _batches and all(map(_batch_of, step.num_scheduled_tokens))
-        with in_float32() if is_scored else contextlib.nullcontext():
+        requests = step.num_scheduled_tokens
+        is_untimed = requests and all(UNTIMED in request or _batch_of(request) for request in requests)
+        with in_float32() if is_untimed else contextlib.nullcontext():
             return execute(step, *rest, **options)
 
     runner.execute_model = execute_model
@@ -230,7 +232,7 @@ def watch(runner: Any) -> None:
         worker.compute_prompt_logprobs = second_runner
         return
     if _is_emulating(runner.device):
-        _hasten_scored_steps(runner)
+        _hasten_untimed_steps(runner)
     original = runner._get_prompt_logprobs_dict
 
     def first_runner(hidden: torch.Tensor, scheduled: dict[str, int]) -> Any:
