@@ -10,7 +10,7 @@ from quantstudy.report.wording import with_interval
 from quantstudy.schemes import recipes
 
 chosen = options(__doc__, model=MODEL, data_dir=None, seeds="0,1,2", rivals="", timed="", requests=64, articles=24)
-gptq = make_plan(check_study({"model": chosen.model, "schemes": "gptq", "tasks": []})).variants[-1]
+gptq = make_plan(check_study({"model": chosen.model, "schemes": "gptq", "tasks": []})).variant(("gptq", "eager"))
 size = f"{gptq.weight_bytes // 10**6}MB"
 
 

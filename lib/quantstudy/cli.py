@@ -54,14 +54,15 @@ def _study_input(command: Any) -> Any:
     max_size = click.option("--max-size", metavar="SIZE", help="Make the best model of this size, such as 5GB.")
     serve = click.option("--serve", metavar="COMMAND", help="Your `vllm serve` command, or a file that holds it.")
     log = click.option("--log", metavar="FILE", help="A log of your requests.")
-    return click.argument("file", required=False)(model(max_size(serve(log(command)))))
+    keys = click.option("--set", "keys", multiple=True, metavar="KEY=VALUE", help="Any key of a study, in YAML.")
+    return click.argument("file", required=False)(model(max_size(serve(log(keys(command))))))
 
 
-def _read(file: str | None, **options: str | None) -> Any:
-    from quantstudy.config.loader import check_study, find_study_file, read_study
+def _read(file: str | None, keys: tuple[str, ...], **options: str | None) -> Any:
+    from quantstudy.config.loader import check_study, find_study_file, read_assignments, read_study
     from quantstudy.planning.entries import check_inputs
 
-    given = {key: value for key, value in options.items() if value is not None}
+    given = read_assignments(keys) | {key: value for key, value in options.items() if value is not None}
     if not (file or given.keys() & {"model", "serve"}):
         raise BadInputError("Name a study file, a --model, or your `vllm serve` command as --serve.")
     return read_study(find_study_file(file), check_inputs, **given) if file else check_study(given, also=check_inputs)
@@ -69,7 +70,7 @@ def _read(file: str | None, **options: str | None) -> Any:
 
 @main.command()
 @_study_input
-def study(**given: str | None) -> None:
+def study(**given: Any) -> None:
     """Run a study and write its report."""
     installing.move_to_vllm()
     from quantstudy.data.lm_eval_tasks import indexing_meanwhile
@@ -114,7 +115,7 @@ def reproduce(run: Path, files: tuple[str, ...], **overrides: str | None) -> Non
     "--assume-gpu", metavar="CARD", help="Plan for other GPUs: H100, H100x8, or CAPABILITY,GB,COUNT as in 8.0,80,2."
 )
 @click.option("--download", is_flag=True, help="Fetch the models and data, for a machine that will be offline.")
-def plan(as_json: bool, commands: bool, assume_gpu: str | None, download: bool, **given: str | None) -> None:
+def plan(as_json: bool, commands: bool, assume_gpu: str | None, download: bool, **given: Any) -> None:
     """Check a study without loading any weights, and list its variants."""
     installing.move_to_vllm()
     from quantstudy.executors.cluster import machine_for

@@ -81,3 +81,12 @@ def test_a_name_stays_text_and_the_data_downloads(browser, crowded):
 def test_a_busy_reader_can_finish_each_published_page(browser):
     for path in REPORTS.glob("*/report.html"):
         assert len(visit(browser, path)[0].locator("body").inner_text().split()) <= 1200, path
+
+
+def test_a_button_copies_a_command(browser, crowded):
+    page, troubles = visit(browser, crowded)
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    page.locator("button.copy").first.click()
+    page.get_by_text("Copied").wait_for()
+    assert page.evaluate("navigator.clipboard.readText()") == page.locator("pre.command").first.text_content()
+    assert troubles == []

@@ -92,6 +92,20 @@ def coarse_cache():
     Attention.forward = forward
 
 
+def sharp_when_compiled():
+    """The last hidden states come out a little too large, but only from the compiled graph."""
+    import torch
+    from vllm.model_executor.models.llama import LlamaModel
+
+    forward = LlamaModel.forward
+
+    def sharpened(self, input_ids, positions, intermediate_tensors, inputs_embeds=None):
+        hidden = forward(self, input_ids, positions, intermediate_tensors, inputs_embeds)
+        return 1.15 * hidden if torch.compiler.is_compiling() else hidden
+
+    LlamaModel.forward = sharpened
+
+
 def leak():
     from vllm.model_executor.models.llama import LlamaModel
 
@@ -144,6 +158,7 @@ def register():
         unquantized,
         short_sighted,
         coarse_cache,
+        sharp_when_compiled,
     ):
         if json.dumps({"fault": fault.__name__}) in " ".join(sys.argv):
             fault()

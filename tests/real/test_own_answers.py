@@ -124,3 +124,16 @@ def test_if_the_reference_refuses_every_request_the_study_stops_with_its_words(t
     assert list(results.variants["status"]) == ["failed", "failed"]
     assert all("refused every request" in reason and "top_p must be" in reason for reason in results.variants["reason"])
     assert not results.blocks
+
+
+def test_a_tool_parser_is_served_and_the_wrong_one_is_caught(tiny_model, tmp_path, launcher):
+    call = {"name": logs.WEATHER["function"]["name"], "arguments": {}}
+    said = f"<tool_call>{json.dumps(call)}</tool_call>"  # which a grammar makes the tiny model write
+    rows = [row | {"structured_outputs": {"choice": [said]}} for row in logs.requests(16, tools=1)]
+    engine_args = {"max_model_len": 1024, "enable_auto_tool_choice": True, "tool_call_parser": "hermes"}
+    wrong = {"name": "wrong", "scheme": "baseline", "engine_args": {"tool_call_parser": "pythonic"}}
+    results = study_of(rows, tiny_model, tmp_path, launcher, schemes=[wrong], workloads=[], engine_args=engine_args)
+    agreement = results.pick("log", "tool_call_agreement").set_index("scheme")["value"]
+    assert dict(agreement) == {"baseline": 1, "wrong": 0}
+    assert results.decision.judgements["wrong"].deciding.measure == "tool_call_agreement"
+    assert results.decision.grades["wrong"] == "outside"

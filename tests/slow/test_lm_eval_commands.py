@@ -12,16 +12,16 @@ import time
 from pathlib import Path
 
 import pytest
+from helpers import studies
 from quantstudy.analysis.accuracy import leading_metric
-from quantstudy.report.deploying import deployed, lm_eval_commands, served_names
+from quantstudy.report.deploying import deployed, lm_eval_commands
 from quantstudy.serving.server import Endpoint
 
 TASKS = ["arc_easy", "wikitext", "gsm8k"]
 
 
 @contextlib.contextmanager
-def serving(results, key, log):
-    endpoint = Endpoint(8000, served_names(results, key)[-1], "none")
+def serving(results, key, log, endpoint):
     command = deployed(results, key, ".").in_shell()
     with log.open("w") as output:
         server = subprocess.Popen(command, shell=True, stdout=output, stderr=output, start_new_session=True)
@@ -40,16 +40,27 @@ def prompts_in(folder, task):
     return {sample["doc_id"]: sample["prompt_hash"] for sample in samples}
 
 
-def test_the_printed_commands_give_the_runs_figures(tmp_path, hub_model, run_study):
+@pytest.mark.parametrize("is_own_command", [False, True])
+def test_the_printed_commands_give_the_runs_figures(tmp_path, hub_model, run_study, monkeypatch, is_own_command):
+    monkeypatch.setenv("SHOP_KEY", "a-key-of-the-test")
+    endpoint = (
+        Endpoint(studies.free_port(), "shop", "a-key-of-the-test")
+        if is_own_command
+        else Endpoint(8000, hub_model, "none")
+    )
+    command = (
+        f"vllm serve {hub_model} --host 127.0.0.1 --port {endpoint.port} --served-model-name shop --api-key $SHOP_KEY"
+    )
+    source = {"serve": f"{command} --enforce-eager"} if is_own_command else {"model": hub_model}
     data_dir = Path(os.environ["TASK_DATA"]).resolve() if "TASK_DATA" in os.environ else None
     settings = {"schemes": ["int8wo"], "modes": "eager", "workloads": [], "accuracy_seconds": 1}
-    results = run_study(model=hub_model, tasks=TASKS, data_dir=data_dir, **settings)
+    results = run_study(**source, tasks=TASKS, data_dir=data_dir, **settings)
     scores = results.scores["int8wo"]
     assert {task.task for task in scores.tasks} == set(TASKS)
-    with serving(results, scores.key, tmp_path / "server.log"):
+    with serving(results, scores.key, tmp_path / "server.log", endpoint):
         for task in scores.tasks:
             output = tmp_path / task.task
-            printed = lm_eval_commands(results)[f"int8wo: {task.task}"]
+            printed = lm_eval_commands(results)[f"{scores.key}: {task.task}"]
             subprocess.run(["bash", "-c", f"{printed} --log_samples --output_path {output}/results.json"], check=True)
             stock = json.loads(max(output.glob("results*.json")).read_text())["results"][task.task]
             metric = leading_metric(task)

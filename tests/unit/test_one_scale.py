@@ -11,7 +11,8 @@ from helpers.studies import FIRST_RELEASE
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from quantstudy.analysis.decision import decide
-from quantstudy.api import Results, open_run, tables
+from quantstudy.analysis.ratios import samples_frame
+from quantstudy.api import Results, open_run
 from quantstudy.config.tasks import Budget
 from quantstudy.config.workloads import Slo
 from quantstudy.data.builtin import perplexity_paragraphs
@@ -19,47 +20,30 @@ from quantstudy.report.advice import Advice
 from quantstudy.report.summary import verdict_json
 
 SCHEMES = ["int8wo", "int4wo", "w8a8", "w4a16", "bnb-nf4", "fp8"]
-# Each speedup, the figure that it compares, and the power of their ratio that gives it.
-COMPARED = [
-    ("speedup", "output_throughput", 1),
-    ("latency_speedup", "median_e2el_ms", -1),
-    ("prefill_speedup", "median_ttft_ms", -1),
-    ("prefill_speedup", "prefill_throughput", 1),
-    ("decode_speedup", "median_tpot_ms", -1),
-    ("decode_speedup", "decode_throughput", 1),
-]
 
 
 def values(results, workload, metric):
     return results.pick(workload.name, metric).set_index(["scheme", "mode"])["value"].to_dict()
 
 
-def assert_ratios_are_the_speedups(results):
-    compared = 0
-    for workload in results.workloads:
-        alone = [("speedup", "median_e2el_ms", -1)] if workload.is_single_user else []
-        for speedup, metric, power in COMPARED + alone:
-            figures = values(results, workload, metric)
-            for (scheme, mode), shown in values(results, workload, speedup).items():
-                assert (figures[scheme, mode] / figures["baseline", mode]) ** power == pytest.approx(shown, rel=1e-6)
-                compared += 1
-        throughputs = values(results, workload, "output_throughput")
-        for (scheme, mode), shown in values(results, workload, "compile_speedup").items():
-            before = throughputs[scheme, "graphs" if results.machine.gpus else "eager"]
-            assert throughputs[scheme, mode] / before == pytest.approx(shown, rel=1e-6)
-    assert compared
+def assert_times_are_as_measured(results):
+    kept = samples_frame(results.blocks).groupby(["workload", "scheme", "mode"])[["ttft_ms", "tpot_ms", "e2el_ms"]]
+    for (workload, *key), medians in kept.median().iterrows():
+        rows = results.figures.set_index(["workload", "scheme", "mode", "metric"])["value"]
+        assert [rows[workload, *key, f"median_{name}"] for name in medians.index] == pytest.approx(list(medians))
 
 
 def assert_picks_follow_the_table(results):
-    times = values(results, results.lightest, "median_e2el_ms")
     speeds = {
-        "latency": {key: 1 / time for key, time in times.items()},
-        "throughput": values(results, results.heaviest, "output_throughput"),
+        "latency": values(results, results.lightest, "overall_latency_speedup"),
+        "throughput": values(results, results.heaviest, "overall_speedup"),
     }
     picked = {"latency": [], "throughput": []}
     for recovery in (99.9, 99, 95, 80, 50):
         verdict = decide(results, Budget(recovery=recovery))
-        allowed = [key for key in times if verdict.grades[key[0]] in ("shown", "no-loss-found", "unchecked")]
+        allowed = [
+            key for key in speeds["latency"] if verdict.grades[key[0]] in ("shown", "no-loss-found", "unchecked")
+        ]
         for pick in verdict.picks[:2]:
             own = speeds[pick.contest.goal]
             fastest = max(allowed, key=own.get)
@@ -89,11 +73,11 @@ def test_under_strong_drift_the_figures_agree(tmp_path_factory, seed, machine):
     )
     results = Results(run)
     assert len(run.plan.groups) > 2
-    assert_ratios_are_the_speedups(results)
+    assert_times_are_as_measured(results)
     assert_picks_follow_the_table(results)
     if "gpus" not in machine:  # there, servers run alone and drift cannot be taken out
-        times = values(results, results.workloads[0], "median_e2el_ms")
-        errors = [math.log(times[key] / truth[key]) for key in times]
+        speedups = values(results, results.workloads[0], "overall_speedup")
+        errors = [math.log(speedups[key] * truth[key]) for key in speedups]
         assert max(errors) - min(errors) < 0.1
     assert sorted(results.samples["e2el_ms"]) == sorted(ms for timed in results.evidence.blocks for ms in timed.e2el_ms)
 
@@ -106,25 +90,21 @@ def catalogue():
 @pytest.mark.parametrize("name", ["catalogue-135m", "compile-cpu-small", "flagship-1.7b", "main-360m", "search-135m"])
 def test_a_published_runs_figures_agree(name):
     results = open_run(name)
-    assert_ratios_are_the_speedups(results)
+    assert_times_are_as_measured(results)
     assert_picks_follow_the_table(results)
-    table = tables.overview_table(results).set_index(["scheme", "mode"])
-    for before, column in itertools.pairwise(table.columns):
-        if column.endswith("speedup"):
-            fastest = max if before.endswith("tokens/s") else min
-            for (scheme, mode), cell in table[column].items():
-                if hasattr(cell, "number"):
-                    ratio = table[before][scheme, mode].number / fastest(
-                        own.number for own in table[before]["baseline"]
-                    )
-                    assert cell.number == pytest.approx(ratio if before.endswith("tokens/s") else 1 / ratio)
 
 
-def test_the_pareto_chart_has_the_tables_order(catalogue):
-    workload = catalogue.heaviest
-    drawn = catalogue.speedups(workload)[1].set_index(["scheme", "mode"])["value"].to_dict()
-    shown = values(catalogue, workload, "output_throughput")
-    assert sorted(drawn, key=drawn.get) == sorted(shown, key=shown.get)
+def test_an_slo_that_no_measured_request_met_is_not_passed():
+    results = open_run("main-1.7b")
+    assert results.samples.query("scheme == 'baseline' and mode == 'compiled'")["tpot_ms"].min() > 65
+    assert ("baseline", "compiled") not in [pick.best for pick in decide(results, None, Slo(tpot_ms=65)).picks]
+
+
+def test_an_interval_allows_for_another_start_and_a_tail_of_few_requests_has_none(tmp_path):
+    results = Results(timed_run(tmp_path, lambda *_: 1, schemes="int8wo", modes="eager"))
+    rows = results.figures.query("scheme == 'int8wo'").set_index("metric")
+    assert all(1.025 < rows["high"][name] / rows["value"][name] < 1.04 for name in ("speedup", "median_e2el_ms"))
+    assert rows.loc[["p90_e2el_ms", "p99_ttft_ms"], "high"].isna().all()
 
 
 @pytest.mark.parametrize("slo", [None, Slo(tpot_ms=25)])
@@ -138,11 +118,9 @@ def test_at_a_recovery_of_80_the_catalogue_names_w8a8_with_its_real_gain(catalog
 def test_an_open_scheme_is_settled_within_its_tasks_real_size():
     results = open_run("main-360m")
     advice = Advice(results).goals[1]
-    assert advice.facts["Still open"].startswith("int8wo (compiled).")
-    assert (
-        f"About 75 of that task's {len(perplexity_paragraphs()):,} items would settle it: raise `limit`."
-        in advice.facts["Still open"]
-    )
+    assert advice.facts["May be better"].startswith("int8wo (compiled)")
+    settling = f"About 75 of that task's {len(perplexity_paragraphs()):,} items would settle it: raise `limit`."
+    assert Advice(results).remedy("int8wo") == settling
     pick = json.loads(verdict_json(results))["picks"][1]
     assert (pick["goal"], pick["scheme"], pick["accuracy"], pick["open"]["scheme"]) == (
         "throughput",

@@ -71,7 +71,7 @@ def test_a_clear_winner_comes_with_its_gain_and_its_cost(tmp_path):
     latency, throughput, memory = advice_of(results_of(tmp_path, {"awq": 0.5}))
     assert latency.startswith("Serve awq (eager).")
     assert "Gain: 2.00× (" in latency
-    assert "recovery 99.9%" in latency
+    assert "it keeps 99.9%" in latency
     assert "Tied" not in latency
     assert throughput.startswith("Serve awq (eager)")
     assert memory.startswith("Serve awq (eager).")
@@ -104,8 +104,8 @@ def test_a_variant_that_any_rival_clearly_beats_is_not_tied(tmp_path):
 
 
 def test_a_gain_that_may_be_luck_among_many_says_so(tmp_path):
-    assert "may lead by luck" in advice_of(with_a_noisy_winner(tmp_path / "noisy"))[0]
-    assert "may lead by luck" not in advice_of(results_of(tmp_path / "close", {"awq": 0.99}))[0]
+    assert "probably better" in advice_of(with_a_noisy_winner(tmp_path / "noisy"))[0]
+    assert "probably better" not in advice_of(results_of(tmp_path / "close", {"awq": 0.99}))[0]
 
 
 def test_a_gain_within_the_noise_is_no_clear_difference(tmp_path):
@@ -122,7 +122,7 @@ def test_with_a_failed_baseline_no_gain_is_claimed(tmp_path):
     results = results_of(tmp_path, {"awq": 0.5}, failed=["baseline"])
     latency = advice_of(results)[0]
     assert latency.startswith("awq (eager) leads, with no reference to compare with.")
-    assert latency.endswith("Its accuracy is unchecked.")
+    assert latency.endswith("Accuracy: Not checked.")
     assert "×" not in latency
     assert results.pick("latency", "speedup").empty
 
@@ -131,7 +131,7 @@ def test_an_undecided_scheme_is_not_chosen_and_enough_items_decide_it(tmp_path):
     results = results_of(tmp_path, {"awq": 0.5}, {"awq": 0.0095, "int8wo": 0.2})
     latency = advice_of(results)[0]
     assert latency.startswith("Keep baseline")
-    assert "Still open: awq (eager). 2.00×" in latency
+    assert "May be better: awq (eager): 2.00×" in latency
     needed = results.judgements(Budget(recovery=99))["awq"].deciding.items_needed
     assert needed > 200
     for scheme, loss in [("baseline", 0), ("awq", 0.0095)]:
@@ -359,7 +359,7 @@ def test_the_task_that_is_named_as_deciding_is_one_that_can():
 def test_a_near_miss_that_is_far_faster_is_named_but_not_chosen(tmp_path):
     results = results_of(tmp_path, {"awq": 0.5}, {"awq": 0.0103, "int8wo": 0.2})
     latency = advice_of(results)[0]
-    assert re.match(r"Keep baseline.*Still open: awq \(eager\). 2.00×", latency)
+    assert re.match(r"Keep baseline.*May be better: awq \(eager\): 2.00×", latency)
 
 
 def sums(strict, flexible, **more):

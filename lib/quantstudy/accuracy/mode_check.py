@@ -33,7 +33,8 @@ def check_mode(endpoint: Endpoint, sketch_folder: Path, against: str | None) -> 
         return json.loads(endpoint.call("/tokenize", {"model": endpoint.name, "prompt": text}))["tokens"]
 
     texts = [tokenize(text)[:_PASSAGE_TOKENS] for text in evaluation_paragraphs()[:_PASSAGES]]
-    passages = [Passage(tokens, start=1, sketched=len(tokens) - 1) for tokens in texts]
+    # The first position holds a huge activation that the last layers cancel, so what it predicts is rounding noise.
+    passages = [Passage(tokens, start=2, sketched=len(tokens) - 2) for tokens in texts]
     scored = score_passages(endpoint, passages, Sketches(sketch_folder, writes=not against))
 
     # Reading a prompt uses no CUDA graph and no cached keys, so generating is checked too: against reading it back.

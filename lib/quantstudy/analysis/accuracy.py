@@ -21,6 +21,7 @@ from quantstudy.analysis.intervals import (
 )
 from quantstudy.runs.records import Divergence, Metric, Scores, TaskScore
 
+WIDEST_SHOWN = 25  # points of percent. Nobody can act on a score or a recovery whose interval is wider
 _LENIENT = re.compile("flexible|math_verify")  # as lm-eval's tasks name such filters and metrics
 
 

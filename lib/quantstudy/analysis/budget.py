@@ -113,7 +113,7 @@ def _ends_growing(ending: ScoringEnd, scheme: str, evidence: Evidence) -> bool:
     budget = plan.study.accuracy_budget
     assert budget
     wanted = {plan.cache_keys.tasks[entry] for entry in plan.auto_entries}
-    if not wanted <= ending.limits.keys():
+    if not wanted <= ending.limits.keys() or (plan.fits(scheme) and not ending.fitted):
         return False
     grown = {key for key, limit in ending.limits.items() if limit == "auto"}
     has_same_budget = (ending.recovery, ending.kl) == (budget.recovery, budget.kl)

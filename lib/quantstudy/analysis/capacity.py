@@ -125,7 +125,7 @@ class Capacity:
     confirmation: Confirmation | None = None
     search: RateSearch | None = None  # None if the rate is that of a timed workload
     slo: Slo = BOUNDED
-    slowness: float = 1  # of the machine while it was searched
+    slowness: float = 1  # of the machine while this rate was measured
     longer: float = 1  # its answers, than the reference's, which the timed ones stand for
 
     def replicas(self, target_rate: float) -> int:
@@ -133,9 +133,9 @@ class Capacity:
 
     @property
     def estimate(self) -> float:
-        """The estimated highest rate, at the machine's typical speed. A confirmed rate lies below it."""
-        found = highest_rate(self.search, self.slo) * self.slowness if self.search else 0
-        return (found or self.rate) / self.longer
+        """The estimated highest rate at the machine's typical speed, by which variants are compared."""
+        found = highest_rate(self.search, self.slo) if self.search else 0
+        return (found or self.rate) * self.slowness / self.longer
 
     @functools.cached_property
     def resampled(self) -> NDArray | None:

@@ -48,7 +48,7 @@ BEHAVIOURS = {
     "valid_call_rate": Behaviour(0.05, 1, "makes only valid calls"),
     "tool_argument_agreement": Behaviour(0.15, 1, "gives the arguments that the reference first did"),
     "valid_json_rate": Behaviour(0.05, 1, "gives JSON that fits the schema"),
-    "unfinished_rate": Behaviour(0.10, -1, "fails to stop"),
+    "unfinished_rate": Behaviour(0.10, -1, "reaches the token limit"),
     "loop_rate": Behaviour(0.05, -1, "loops"),
 }
 

@@ -12,7 +12,6 @@ from quantstudy.analysis.intervals import Interval, safe_exp
 from quantstudy.analysis.observations import Observations
 from quantstudy.analysis.paired_kl import PairedKl, paired_kl
 from quantstudy.analysis.ratios import Comparison
-from quantstudy.config.study import MODES
 from quantstudy.config.tasks import Budget
 from quantstudy.config.workloads import Slo, Workload
 from quantstudy.runs.records import VariantKey
@@ -108,6 +107,7 @@ def _pick(
     if best and grades.get(best.scheme) == "no-loss-found":
         shown = [key for key in qualified if grades.get(key.scheme) == "shown"]
         best = best_of([key for key in shown if not contest.clearly_beats(best, key)]) or best
+    best = best and _as_scored(run, best, qualified, contests)
     ties = [key for key in qualified if best and key != best and not contest.clearly_beats(best, key)]
 
     references = [key for key in contest.merits if key.scheme == run.reference]
@@ -129,6 +129,15 @@ def _pick(
     )
 
 
+def _as_scored(run: Observations, best: VariantKey, qualified: list[VariantKey], contests: list[Contest]) -> VariantKey:
+    """Prefers the optimized mode in which a scheme was scored to a plainer one that is clearly better at no goal."""
+    scored = run.scores[best.scheme].key if best.scheme in run.scores else best
+    if scored not in qualified or scored.optimization <= best.optimization:
+        return best
+    comparing = [contest for contest in contests if {best, scored} <= contest.merits.keys()]
+    return best if any(contest.clearly_beats(best, scored) for contest in comparing) else scored
+
+
 def _closest_that_fits(run: Observations, max_size: int, contests: list[Contest]) -> Pick:
     """Picks the least KL within the size, whatever its grade, and holds it against the next scheme that fits."""
     kl = paired_kl(run)
@@ -147,9 +156,9 @@ def _closest_that_fits(run: Observations, max_size: int, contests: list[Contest]
     fitting = [key for key in merits if key not in too_large]
     if not fitting:  # without a KL, as when the reference is too large for the machine, the search's choice stands
         searched = [key for key in sizes.keys() - too_large if not kl and run.plan.scheme(key.scheme).weights.search]
-        unranked = max(searched, key=lambda key: (sizes[key], MODES.index(key.mode), key), default=None)
+        unranked = max(searched, key=lambda key: (sizes[key], key.optimization, key), default=None)
         return Pick(contest, unranked, "no reference" if unranked else "none", [], None, None, None, None)
-    best = _best(fitting, contest, contests)
+    best = _as_scored(run, _best(fitting, contest, contests), fitting, contests)
     others = [key for key in fitting if key.scheme != best.scheme]
     ties = [key for key in others if not contest.clearly_beats(best, key)]
     outcome: Conclusion = "keep" if best.scheme == run.reference else "switch"
@@ -183,7 +192,7 @@ def _best(keys: list[VariantKey], contest: Contest, contests: list[Contest]) -> 
         merits = {other.goal: other.merits.get(key, 0) for other in contests if other is not contest}
         memory = merits.pop("memory", 0)
         speed = float(f"{math.prod(merits.values()):.9g}")  # the last digits of a fit depend on the variants' order
-        return speed, memory, MODES.index(key.mode), key.scheme
+        return speed, memory, key.optimization, key.scheme
 
     return max(equals, key=standing)
 
@@ -212,7 +221,7 @@ def _contests(run: Observations, slo: Slo | None) -> list[Contest]:
     if run.candidates:
         contests.append(_memory(run, hardest if slos else {}, missing))
     if run.plan.target_rate and kinds:
-        contests.append(_cost(run, run.plan.target_rate, hardest, missing))
+        contests.append(_cost(run, run.plan.target_rate, slos, hardest, missing))
     return contests
 
 
@@ -233,7 +242,7 @@ def _gain_in(comparison: Comparison, devices: Callable[[VariantKey], int] = lamb
 def _latency(run: Observations, workload: Workload, slo: Slo | None, missing: set[VariantKey]) -> Contest:
     scale = run.scale(workload)
     speeds = _speeds(run, scale.request)
-    too_slow = {key for key in speeds if slo and not timed_capacity(workload, scale.blocks_of(key), slo)}
+    too_slow = {key for key in speeds if slo and not timed_capacity(workload, run.blocks_of(workload.name, key), slo)}
     return Contest("latency", workload.describe(), speeds, _gain_in(scale.request), missing | too_slow, workload)
 
 
@@ -261,7 +270,7 @@ def _gain_in_rate(run: Observations, capacities: Capacities) -> Gain:
     return gain
 
 
-def _cost(run: Observations, target: float, capacities: Capacities, missing: set[VariantKey]) -> Contest:
+def _cost(run: Observations, target: float, slos: str, capacities: Capacities, missing: set[VariantKey]) -> Contest:
     contenders = run.contenders(capacities)
     replicas = {key: capacity.replicas(target) for key, capacity in contenders.items() if capacity.confirmation}
     merits = {key: 0.0 for key in run.candidates if key in missing}
@@ -269,7 +278,8 @@ def _cost(run: Observations, target: float, capacities: Capacities, missing: set
         needed = replicas.get(key) or capacity.replicas(target / _UNCONFIRMED if replicas else target)
         merits[key] = 1 / (needed * run.devices(key))
     gain = _gain_in_rate(run, capacities)
-    return Contest("cost", f"for {target:g} requests/s", merits, gain, missing, None, capacities, replicas)
+    measure = f"replicas for {target:g} requests/s" + (f", with {slos}" if slos else "")
+    return Contest("cost", measure, merits, gain, missing, None, capacities, replicas)
 
 
 def _memory(run: Observations, capacities: Capacities, missing: set[VariantKey]) -> Contest:
@@ -283,4 +293,4 @@ def _memory(run: Observations, capacities: Capacities, missing: set[VariantKey])
     merits = {key: 1 / size for key, size in sizes.items()}
     peaks = {} if run.machine.gpus else {key: run.peak_bytes(key) for key in sizes}  # a GPU is always full
     known = {key: peak for key, peak in peaks.items() if peak}
-    return Contest("memory", "bytes of weights", merits, gain, missing, capacities=capacities, peaks=known)
+    return Contest("memory", "the size of the weights", merits, gain, missing, capacities=capacities, peaks=known)

@@ -18,7 +18,6 @@ from quantstudy.analysis.decision import Decision, decide
 from quantstudy.analysis.metrics import figure_rows
 from quantstudy.analysis.observations import Observations
 from quantstudy.analysis.ratios import samples_frame
-from quantstudy.config.study import MODES
 from quantstudy.config.workloads import Workload
 from quantstudy.runs.folder import Run
 from quantstudy.runs.records import Scores, TaskScore, VariantKey
@@ -33,7 +32,7 @@ ITEM_COLUMNS = ["scheme", "task", "slice", "item", "tokens", "kl", "score", "ref
 
 _COUNTS = ["linear_layers", "quantized_layers", "weight_bytes", "kv_cache_tokens", "kv_cache_bytes", "peak_bytes"]
 _DROPPED = {
-    "reason": "Its scheme is outside the accuracy budget, so the race neither compiled nor timed it.",
+    "reason": "Its scheme is outside the accuracy budget, so the race did not time it.",
     "remedy": "To time it too, set `race: false`.",
 }
 
@@ -92,21 +91,13 @@ class Results(Observations):
         return float(rows[(rows["scheme"] == key.scheme) & (rows["mode"] == key.mode)]["value"].mean())
 
     def speedups(self, workload: Workload, of_requests: bool = False) -> tuple[VariantKey | None, pd.DataFrame]:
-        """Returns the reference's fastest mode, and each variant's speedup over it as rows like those of `figures`.
+        """Returns the reference's fastest mode, and the rows of `figures` with each variant's speedup over it.
 
         The speedup is in throughput or, with `of_requests`, in the time of a request.
         """
         comparison = self.scale(workload).request if of_requests else self.scale(workload).work
-        costs = {key: round(comparison.log_costs[key], 9) for key in self.measured if key in comparison.log_costs}
-        references = [key for key in costs if key.scheme == self.reference]
-        over = min(references, key=lambda key: (costs[key], -MODES.index(key.mode)), default=None)
-        rows = []
-        for key in costs:
-            if key == over:
-                rows.append((*key, workload.name, "speedup", 1.0, 1.0, 1.0, "x", "exact"))
-            elif over and (ratio := comparison.speedup(key, over)):
-                rows.append((*key, workload.name, "speedup", *ratio.interval, "x", ratio.basis))
-        return over, pd.DataFrame(rows, columns=FIGURE_COLUMNS)
+        metric = "overall_latency_speedup" if of_requests else "overall_speedup"
+        return self.fastest_reference(comparison), self.pick(workload.name, metric)
 
     @property
     def sizes(self) -> pd.Series:

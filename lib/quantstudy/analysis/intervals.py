@@ -89,7 +89,10 @@ def on_a_log_scale(estimate: Estimate, among: int = 1) -> Interval:
 
 
 def percentiles_over_blocks(blocks: Sequence[NDArray], percentiles: Sequence[float]) -> list[Interval]:
-    """Returns these percentiles of all the blocks' samples, interpolated as NumPy does, and then their mean."""
+    """Returns these percentiles of all the blocks' samples, interpolated as NumPy does, and then their mean.
+
+    A percentile in a tail has no interval if the true one may well lie beyond every sample.
+    """
     samples = np.concatenate(blocks)
     order = samples.argsort()
     ordered = samples[order]
@@ -108,7 +111,12 @@ def percentiles_over_blocks(blocks: Sequence[NDArray], percentiles: Sequence[flo
         means = copies @ [block.sum() for block in blocks] / ends[:, -1]
         return np.column_stack([below + (above - below) * (ranks % 1), means])
 
-    return _over_blocks(len(blocks), statistic, parts=math.ceil(len(samples) * _RESAMPLES / _CELLS_AT_ONCE))
+    intervals = _over_blocks(len(blocks), statistic, parts=math.ceil(len(samples) * _RESAMPLES / _CELLS_AT_ONCE))
+    for place, percentile in enumerate(percentiles):
+        all_on_one_side = (max(percentile, 100 - percentile) / 100) ** len(samples)
+        if percentile != 50 and all_on_one_side > 1 - _UPPER:
+            intervals[place] = Interval(intervals[place].value, math.nan, math.nan)
+    return intervals
 
 
 def ratio_over_blocks(totals: NDArray) -> Interval:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from quantstudy.analysis.accuracy import WIDEST_SHOWN, leading_metric, pair_with, recovery
 from quantstudy.analysis.budget import Judgement, judge, passes_on_kl
 from quantstudy.analysis.closeness import assess, looks_at
 from quantstudy.config.study import Study
@@ -75,17 +76,22 @@ class Step(NamedTuple):
 
 
 def next_step(
-    tasks: list[GrowingTask], scores: Scores, reference: Scores, study: Study, reference_is_up: bool
+    tasks: list[GrowingTask], scores: Scores, reference: Scores, study: Study, reference_is_up: bool, fits: bool = False
 ) -> Step | None:
-    """The step that a scheme takes next. The reference has to take it first, unless it has those items."""
+    """The step that a scheme takes next. The reference has to take it first, unless it has those items.
+
+    A scheme that is outside the budget sizes its loss on one task, or on all if it `fits` and so may yet be picked.
+    """
     assert study.accuracy_budget
     for task in (task for task in tasks if task.kind == "requests"):
         step = _next_of_requests(task, scores.task(task.name), study)
         if step and (reference_is_up or step.is_covered_by(reference)):
             return step
     judgement = judge(scores, reference, study.accuracy_budget, is_finished=False)
-    if judgement.status == "outside" and any(task.metrics for task in scores.tasks):  # one task says how large a harm
-        return None
+    is_decided = judgement.status == "outside" or passes_on_kl(judgement.closeness, study.accuracy_budget)
+    begun = [task for task in tasks if task.kind != "requests" and scores.task(task.name)]
+    if judgement.status == "outside" and not fits and any(task.metrics for task in scores.tasks):
+        tasks = sorted(begun, key=lambda task: task.kind != "perplexity")[:1]
     steps = [
         step
         for step in _following_steps(tasks, scores)
@@ -99,8 +105,7 @@ def next_step(
         step
         for step in steps
         if (score := scores.task(step.task.name))
-        and not passes_on_kl(judgement.closeness, study.accuracy_budget)
-        and _is_open(score, judgement, study)
+        and ((not is_decided and _is_open(score, judgement, study)) or _can_size_loss(score, reference, study))
         and spent + step.seconds_for(scores) <= seconds
     ]
 
@@ -158,3 +163,16 @@ def _is_open(score: TaskScore, judgement: Judgement, study: Study) -> bool:
     measures = {criterion.measure for criterion in judgement.undecided if criterion.task == score.task}
     has_positions_left = score.divergence is not None and sum(score.divergence.tokens) < study.divergence_tokens
     return "recovery" in measures or ("kl" in measures and has_positions_left)
+
+
+def _can_size_loss(score: TaskScore, reference: Scores, study: Study) -> bool:
+    """Whether the task's recovery is too wide to show, and the task has the items and the time to narrow it."""
+    pair = pair_with(score, reference)
+    interval = (
+        pair and score.metrics and recovery(leading_metric(pair.ours), leading_metric(pair.reference), score.looks)
+    )
+    if not interval:
+        return False
+    growth = ((interval.high - interval.low) / WIDEST_SHOWN) ** 2
+    has_items = growth * len(score.items) <= (score.available or math.inf)
+    return growth > 1 and has_items and growth * score.seconds <= study.accuracy_seconds / 2

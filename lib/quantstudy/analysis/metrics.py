@@ -21,7 +21,7 @@ from quantstudy.analysis.accuracy import (
     recovery,
     score,
 )
-from quantstudy.analysis.capacity import Capacity, around
+from quantstudy.analysis.capacity import Capacity, around, attainment, usable
 from quantstudy.analysis.closeness import BEHAVIOURS, own_figures
 from quantstudy.analysis.intervals import (
     Estimate,
@@ -32,7 +32,8 @@ from quantstudy.analysis.intervals import (
     ratio_of_totals,
 )
 from quantstudy.analysis.observations import Observations
-from quantstudy.analysis.ratios import resampled_units, slo_attainment, total_over_total
+from quantstudy.analysis.paired_kl import paired_kl
+from quantstudy.analysis.ratios import Scale, resampled_units, slo_attainment, total_over_total
 from quantstudy.config.workloads import Slo, Workload
 from quantstudy.models.shape import dtype_bytes, kv_value_bytes
 from quantstudy.runs.records import Block, Proof, TaskScore, VariantKey
@@ -105,11 +106,13 @@ METRICS = {
     "prefill_throughput": MetricRow("prefill tokens/s", "tokens/s", "higher"),
     "decode_throughput": MetricRow("decode tokens/s", "tokens/s", "higher"),
     "decode_bandwidth": MetricRow("decode GB/s", "GB/s", "higher"),
-    "bandwidth_utilization": MetricRow("share of the memory's bandwidth", "share", "higher"),
-    "speedup": MetricRow("speedup in its mode", "x", "higher"),
-    "latency_speedup": MetricRow("end-to-end speedup in its mode", "x", "higher"),
-    "prefill_speedup": MetricRow("reading the prompt", "x", "higher"),
-    "decode_speedup": MetricRow("decoding", "x", "higher"),
+    "bandwidth_utilization": MetricRow("memory bandwidth used", "share", "higher"),
+    "overall_speedup": MetricRow("speedup", "x", "higher"),
+    "overall_latency_speedup": MetricRow("speedup of a request", "x", "higher"),
+    "speedup": MetricRow("speedup over the reference in the same mode", "x", "higher"),
+    "latency_speedup": MetricRow("speedup of a request over the reference in the same mode", "x", "higher"),
+    "prefill_speedup": MetricRow("prefill speedup", "x", "higher"),
+    "decode_speedup": MetricRow("decode speedup", "x", "higher"),
     "compile_speedup": MetricRow("speedup from compiling", "x", "higher"),
     "compile_payback_tokens": MetricRow("pays back after (output tokens)", "tokens", "lower"),
     "max_request_rate": MetricRow("estimated highest rate", "requests/s", "higher"),
@@ -123,13 +126,14 @@ METRICS = {
     "thinking_tokens": MetricRow("thinking (tokens)", "tokens"),
     "thinking_ratio": MetricRow("thinking against the reference", "x"),
     "kl": MetricRow("mean KL", "nats", "lower"),
+    "common_kl": MetricRow("mean KL", "nats", "lower"),
     "median_kl": MetricRow("median KL", "nats", "lower"),
     "p99_kl": MetricRow("p99 KL", "nats", "lower"),
     "top1_agreement": MetricRow("same top token", "share", "higher"),
     **{name: MetricRow(behaviour.does, "share") for name, behaviour in BEHAVIOURS.items()},
     "length_ratio": MetricRow("length against the reference", "x"),
-    "decode_kl": MetricRow("KL of generating against reading", "nats", "lower"),
-    "mode_kl": MetricRow("KL from its first mode", "nats", "lower"),
+    "decode_kl": MetricRow("KL between decoding and prefill of the same tokens", "nats", "lower"),
+    "mode_kl": MetricRow("KL from the same scheme's plainest mode", "nats", "lower"),
 }
 
 
@@ -140,11 +144,14 @@ def _figure(metric: str, interval: Interval, basis: str = "") -> NamedFigure:
 def figure_rows(run: Observations) -> Iterator[tuple[VariantKey, str, NamedFigure]]:
     """Yields every figure of a run, with its variant and its workload or task."""
     for workload in run.workloads:
-        for key in (key for key in run.keys if run.scale(workload).blocks_of(key)):
+        for key in (key for key in run.keys if run.blocks_of(workload.name, key)):
             yield from ((key, workload.name, figure) for figure in _timed_figures(run, key, workload))
     for capacities in run.capacities():
         for key, capacity in run.contenders(capacities).items():
             yield from ((key, capacity.workload.name, figure) for figure in _capacity_figures(run, key, capacity))
+            for probe in usable(capacity.search) if capacity.search and capacity.workload.slo else []:
+                share = _figure("slo_attainment", attainment(probe, capacity.slo))
+                yield key, f"{capacity.workload.name}/{probe.rate:.4g}", share
     for scores in (run.scores[scheme] for scheme in run.schemes if scheme in run.scores):
         for task in scores.tasks:
             if task.own:
@@ -152,6 +159,9 @@ def figure_rows(run: Observations) -> Iterator[tuple[VariantKey, str, NamedFigur
             else:
                 pair = None if scores.scheme == run.reference else run.pair(task)
                 yield from ((scores.key, task.task, figure) for figure in task_figures(task, pair))
+    if common := paired_kl(run):
+        for scheme in (scheme for scheme in common.totals if scheme != run.reference):
+            yield run.scores[scheme].key, common.task, _figure("common_kl", common.mean(scheme), "paired")
     for key in run.measured:
         if (check := run.check(key)) and check.kl:
             value, low, high = Estimate.of_mean(check.kl).interval()
@@ -176,16 +186,21 @@ def speed_metrics(blocks: list[Block], slo: Slo | None = None) -> list[tuple[str
 
 def _timed_figures(run: Observations, key: VariantKey, workload: Workload) -> Iterator[NamedFigure]:
     scale = run.scale(workload)
-    speeds = {name: interval for name, interval, _ in speed_metrics(scale.blocks_of(key), workload.slo)}
+    blocks = run.blocks_of(workload.name, key)
+    speeds = {}
+    for name, interval, unit in speed_metrics(blocks, workload.slo):
+        follows_machine = unit == "ms" or (name.endswith("throughput") and not workload.rate)
+        speeds[name] = scale.work.on_any_occasion(interval) if follows_machine else interval
     yield from itertools.starmap(_figure, speeds.items())
     throughput = speeds["output_throughput"]
     if workload.uses_prefix_cache:
-        hits = total_over_total(scale.blocks_of(key), lambda each: each.cached_tokens, lambda each: each.prompt_tokens)
+        hits = total_over_total(blocks, lambda each: each.cached_tokens, lambda each: each.prompt_tokens)
         yield _figure("prefix_hit_rate", hits)
     if price := run.server_price(key):
         yield _figure("cost_per_million_output_tokens", throughput.map_falling(lambda rate: price / 3600 / rate * 1e6))
     if workload.is_single_user and (proof := run.proof(key)):
         yield from _single_user_figures(run, key, run.blocks_of(workload.name), speeds, proof)
+    yield from _overall_speedups(run, key, scale)
     if run.reference and key.scheme != run.reference:
         for name, comparison in scale.speedups.items():
             if ratio := comparison.speedup(key, VariantKey(run.reference, key.mode)):
@@ -196,6 +211,15 @@ def _timed_figures(run: Observations, key: VariantKey, workload: Workload) -> It
             forgone = seconds * throughput.value  # the tokens that it could have served while it compiled
             payback = ratio.interval.map_falling(lambda speedup: forgone / (speedup - 1) if speedup > 1 else math.inf)
             yield _figure("compile_payback_tokens", payback, ratio.basis)
+
+
+def _overall_speedups(run: Observations, key: VariantKey, scale: Scale) -> Iterator[NamedFigure]:
+    for name, comparison in {"overall_speedup": scale.work, "overall_latency_speedup": scale.request}.items():
+        over = run.fastest_reference(comparison)
+        if key == over:
+            yield _figure(name, Interval.exactly(1), "exact")
+        elif over and key in run.measured and (ratio := comparison.speedup(key, over)):
+            yield _figure(name, ratio.interval, ratio.basis)
 
 
 def _uncompiled(run: Observations, key: VariantKey) -> VariantKey | None:
@@ -236,10 +260,11 @@ def _single_user_figures(
 
 
 def _capacity_figures(run: Observations, key: VariantKey, capacity: Capacity) -> Iterator[NamedFigure]:
+    as_measured = capacity.estimate / capacity.slowness
     if capacity.resampled is not None:
-        yield _figure("max_request_rate", around(capacity.estimate, capacity.resampled))
+        yield _figure("max_request_rate", around(as_measured, capacity.resampled / capacity.slowness))
     elif capacity.search:
-        yield _figure("max_request_rate", Interval(capacity.estimate, math.nan, math.nan))
+        yield _figure("max_request_rate", Interval(as_measured, math.nan, math.nan))
     if not (confirmed := capacity.confirmation):
         return
     yield _figure("confirmed_rate", Interval.exactly(confirmed.rate), "confirmed")

@@ -34,10 +34,8 @@ class Missing:
     @functools.cached_property
     def losers(self) -> set[str]:
         """The schemes that `race` takes no further, since they are outside the budget. `fit` may pick any that fits."""
-        study = self.plan.study
-        fitting = {each.scheme for each in self.plan.variants if each.weight_bytes <= (study.max_size or 0)}
         outside = {name for name, grade in self.grades.items() if grade == "outside"}
-        return outside - fitting if study.race else set()
+        return {name for name in outside if self.plan.study.race and not self.plan.fits(name)}
 
     def entries(self, scheme: str) -> list[str]:
         """The entries of `tasks` that the scheme has to answer.

@@ -15,7 +15,7 @@ from quantstudy.analysis.budget import Judgement, judge_scheme, unscored
 from quantstudy.analysis.capacity import BOUNDED, Capacity, searched_capacity, timed_capacity
 from quantstudy.analysis.closeness import own_figures
 from quantstudy.analysis.missing import Missing
-from quantstudy.analysis.ratios import Scale, block_cost
+from quantstudy.analysis.ratios import Comparison, Scale, block_cost
 from quantstudy.config.tasks import Budget
 from quantstudy.config.workloads import Slo, Workload
 from quantstudy.runs.evidence import Evidence
@@ -154,6 +154,11 @@ class Observations:
             self._scales[workload.name] = Scale(workload, self.blocks_of(workload.name))
         return self._scales[workload.name]
 
+    def fastest_reference(self, comparison: Comparison) -> VariantKey | None:
+        """The reference in its fastest mode, which the page's speedups are over."""
+        keys = [key for key in self.measured if key.scheme == self.reference and key in comparison.log_costs]
+        return min(keys, key=lambda key: (round(comparison.log_costs[key], 9), -key.optimization), default=None)
+
     def capacities(self, slo: Slo | None = None) -> list[dict[VariantKey, Capacity]]:
         """Finds each variant's capacity at each kind of request with an SLO or a bill. `slo` replaces the study's."""
         with_slo = {workload.shape for workload in self.workloads if workload.slo}
@@ -169,7 +174,7 @@ class Observations:
 
     def _capacity(self, key: VariantKey, kind: Workload, slo: Slo | None) -> Capacity | None:
         loads = {workload.name: workload for workload in self.workloads if workload.shape == kind.shape}
-        timed = [timed_capacity(load, self.scale(load).blocks_of(key), slo) for load in loads.values()]
+        timed = [timed_capacity(load, self.blocks_of(load.name, key), slo) for load in loads.values()]
         found = max(filter(None, timed), key=lambda each: (each.rate, each.workload.weight), default=None)
         for search in self.searches:
             load = loads.get(search.workload)
@@ -178,7 +183,9 @@ class Observations:
                 break
         if not found:
             return None
-        slowness = self.scale(found.workload).slowness(key, found.search.group if found.search else 0)
+        is_offered = found.workload.rate and not found.search  # then the load sets the rate, and not the machine
+        group = found.search.group if found.search else None
+        slowness = 1 if is_offered else self.scale(found.workload).work.slowness(key, group)
         # A scheme pays for answers that are clearly longer than the reference's.
         figures = [figure for task in self.own_answers(key.scheme) for figure in own_figures(task)]
         ratios = [ratio.value for _, metric, ratio, *_ in figures if metric == "length_ratio" and ratio.low > 1]

@@ -1,4 +1,4 @@
-"""The KL of several schemes on the items that all of them have read, by which the goal `fit` ranks them."""
+"""The KL of several schemes on the items that all of them have read. Charts and the goal `fit` rank by it."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from quantstudy.analysis.closeness import item_weights
 from quantstudy.analysis.intervals import Estimate, Interval, on_a_log_scale, ratio_of_totals
 from quantstudy.analysis.observations import Observations
-from quantstudy.runs.records import Divergence
+from quantstudy.runs.records import TaskScore
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def paired_kl(run: Observations) -> PairedKl | None:
     tasks = sorted(reference.tasks if reference else [], key=lambda task: -(1 + task.own.is_users if task.own else 0))
     for task in tasks:
         scored = {name: scores.task(task.task) for name, scores in run.scores.items() if name != run.reference}
-        divergences = {name: _by_item(score.divergence) for name, score in scored.items() if score and score.divergence}
+        divergences = {name: _by_item(score) for name, score in scored.items() if score and score.divergence}
         items = [item for item in task.items if all(item in divergence for divergence in divergences.values())]
         if not (divergences and items):
             continue
@@ -47,5 +47,8 @@ def paired_kl(run: Observations) -> PairedKl | None:
     return None
 
 
-def _by_item(divergence: Divergence) -> dict[str, tuple[float, int]]:
-    return dict(zip(divergence.items, zip(divergence.kl, divergence.tokens, strict=True), strict=False))
+def _by_item(score: TaskScore) -> dict[str, tuple[float, int]]:
+    divergence = score.divergence
+    assert divergence
+    items = divergence.items or score.items  # formats 1 and 2 compared the first items, and stored no names
+    return dict(zip(items, zip(divergence.kl, divergence.tokens, strict=True), strict=False))

@@ -1,6 +1,6 @@
 """This module puts the timed blocks of a workload on one scale, and says how much faster one variant is than another.
 
-In a round all variants do the same work, so their times compare. The stored blocks stay as they were measured.
+In a round all variants do the same work, so their times compare. Only ratios are fitted, and never a time itself.
 """
 
 import functools
@@ -9,7 +9,7 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -20,6 +20,7 @@ from quantstudy.analysis.intervals import (
     FEWEST_TO_TRIM,
     Estimate,
     Interval,
+    Z,
     clustered_share,
     ratio_over_blocks,
     safe_exp,
@@ -31,6 +32,8 @@ Cost = Callable[[Block], float]
 _FEWEST_ROUNDS_TO_STOP = 20
 _DISTURBING_LOAD = 0.1  # of a core
 _CLOCK_TICKS = 0.03  # seconds: the system counts processor time too coarsely to show less
+# What another start of the same server changes in a log time. benchmarks/noise_floor.py measured it over ten starts.
+_BETWEEN_STARTS = Estimate(0, 0.014**2, degrees=9)
 
 
 def block_cost(block: Block) -> float:
@@ -79,7 +82,9 @@ class Comparison:
     then fitted to all of those by least squares. No link spans two machines.
     """
 
-    def __init__(self, blocks: list[Block], cost: Cost = block_cost) -> None:
+    def __init__(self, blocks: list[Block], cost: Cost = block_cost, for_any_start: bool = False) -> None:
+        """With `for_any_start`, intervals hold for another start of each server too, as they do with restarts."""
+        self._lacks_restarts = for_any_start and len({block.repeat for block in blocks}) == 1
         self._costs: dict[VariantKey, dict[_Turn, float]] = defaultdict(dict)
         self._disturbed: set[tuple[VariantKey, _Turn]] = set()
         for block in blocks:
@@ -102,8 +107,22 @@ class Comparison:
         ways = {"paired": self._paired, "chained": self._chained, "unpaired": self._unpaired_or_through_hub}
         for basis, estimate_of in ways.items():
             if estimate := estimate_of(variant, reference):
+                estimate = estimate + _BETWEEN_STARTS if self._lacks_restarts else estimate
                 return Ratio(Estimate(value, estimate.variance, estimate.degrees), basis)
         return Ratio(Estimate(value, math.nan, 0), "chained")
+
+    def slowness(self, variant: VariantKey, group: int | None = None) -> float:
+        """How much slower than is typical the machine was while the variant was timed, in one group or in all."""
+        costs = [cost for turn, cost in self._costs.get(variant, {}).items() if group in (None, turn.group)]
+        return math.exp(Estimate.of_middle(costs).value - self.log_costs[variant]) if costs else 1
+
+    def on_any_occasion(self, measured: Interval) -> Interval:
+        """Widens the interval of a time or a throughput by what another start, and the machine's drift, can change."""
+        if not (self._lacks_restarts and measured.low > 0):
+            return measured
+        margin = Z * math.sqrt(_BETWEEN_STARTS.variance + self._drift.variance / 2)
+        factor = safe_exp(math.hypot(math.log(measured.high / measured.value), margin))
+        return Interval(measured.value, measured.value / factor, measured.value * factor)
 
     def _paired_links(self) -> list[_Link]:
         """A link for each pair that took turns. Weighing a round of n by 1/n fits variant and round effects."""
@@ -258,83 +277,20 @@ def _is_narrow(blocks: list[Block], reference: str | None, precision: float) -> 
     return all(estimate.interval().high - estimate.value <= math.log1p(precision) for estimate in estimates)
 
 
-class ScaledBlock(Block):
-    """A block as it would have been at the machine's typical speed."""
-
-    scaled_tpot_ms: list[float]
-
-    @property
-    def tpot_ms(self) -> list[float]:
-        return self.scaled_tpot_ms
-
-
 class Scale:
-    """A scale takes each group's drift out of the samples, and sets each variant's typical value to its fitted one.
-
-    The ratio of two variants' throughputs or median times is then their speedup, in whichever groups they ran.
-    """
+    """A scale holds the comparisons of one workload: of the whole work, of a request, and of a request's two parts."""
 
     def __init__(self, workload: Workload, blocks: list[Block]) -> None:
-        self._raw = blocks
-        self.work = Comparison(blocks)
+        compare = functools.partial(Comparison, blocks, for_any_start=True)
+        self.work = compare(block_cost)
         # For one user a block is its requests end to end, and at a rate it is judged by them.
-        self.request = self.work if workload.is_single_user or workload.rate else Comparison(blocks, request_cost)
+        self.request = self.work if workload.is_single_user or workload.rate else compare(request_cost)
         self.speedups = {"speedup": self.work}
-        e2el = ttft = tpot = self._factors(self.request, lambda block: block.e2el_ms, np.median)
         if self.request is not self.work:
             self.speedups["latency_speedup"] = self.request
         if workload.is_single_user:
-            prefill = Comparison(blocks, lambda block: statistics.median(block.ttft_ms))
-            decode = Comparison(blocks, lambda block: statistics.median(block.tpot_ms))
-            self.speedups |= {"prefill_speedup": prefill, "decode_speedup": decode}
-            ttft = self._factors(prefill, lambda block: block.ttft_ms, np.median)
-            tpot = self._factors(decode, lambda block: block.tpot_ms, np.median)
-        if workload.rate:
-            seconds = np.ones(len(blocks))  # arrivals set its length, and not the machine
-        else:
-            seconds = self._factors(self.work, lambda block: [block.seconds], np.mean)
-        self._blocks: dict[VariantKey, list[Block]] = defaultdict(list)
-        self._slowness: dict[tuple[VariantKey, int], float] = {}
-        for index, block in enumerate(blocks):
-            scaled = {
-                "seconds": block.seconds * seconds[index],
-                "e2el_ms": np.multiply(block.e2el_ms, e2el[index]).tolist(),
-                "ttft_ms": np.multiply(block.ttft_ms, ttft[index]).tolist(),
-                "scaled_tpot_ms": np.multiply(block.tpot_ms, tpot[index]).tolist(),
-            }
-            self._blocks[block.key].append(ScaledBlock.model_construct(**dict(block) | scaled))
-            self._slowness[block.key, block.group] = 1 / (e2el[index] if workload.rate else seconds[index])
-
-    def blocks_of(self, key: VariantKey) -> list[Block]:
-        return self._blocks.get(key, [])
-
-    def slowness(self, key: VariantKey, group: int) -> float:
-        """Returns how much longer than is typical this variant's work took in that group."""
-        return float(self._slowness.get((key, group), 1))
-
-    def _factors(
-        self, comparison: Comparison, samples_of: Callable[[Block], list[float]], statistic: Callable[[Any], Any]
-    ) -> NDArray:
-        """Returns the factor by which each block's samples are multiplied."""
-        blocks = self._raw
-        samples = [np.maximum(samples_of(block), 1e-9) for block in blocks]
-        fitted = np.array([comparison.log_costs[block.key] for block in blocks])
-        residuals = np.log([statistic(of_block) for of_block in samples]) - fitted
-        level = Estimate.of_middle(residuals).value
-        factors = np.ones(len(blocks))
-        for indexes in _indexes_by(blocks, lambda block: block.group):
-            factors[indexes] = np.exp(level - Estimate.of_middle(residuals[indexes]).value)
-        for indexes in _indexes_by(blocks, lambda block: block.key):
-            typical = statistic(np.concatenate([samples[index] * factors[index] for index in indexes]))
-            factors[indexes] *= np.exp(fitted[indexes[0]] + level) / typical
-        return factors
-
-
-def _indexes_by(blocks: list[Block], label_of: Callable[[Block], object]) -> list[list[int]]:
-    indexes = defaultdict(list)
-    for index, block in enumerate(blocks):
-        indexes[label_of(block)].append(index)
-    return list(indexes.values())
+            self.speedups["prefill_speedup"] = compare(lambda block: statistics.median(block.ttft_ms))
+            self.speedups["decode_speedup"] = compare(lambda block: statistics.median(block.tpot_ms))
 
 
 def slo_attainment(blocks: list[Block], slo: Slo) -> Interval:

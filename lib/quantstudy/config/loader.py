@@ -4,7 +4,8 @@ import contextlib
 import itertools
 import math
 import os
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +64,17 @@ def read_values(path: Path) -> tuple[dict[str, Any], Places]:
     for keys, line in lines.items():
         places[normal_path(keys)] = f"{path}, line {line}"
     return _with_inputs_beside(values, path.resolve().parent) if path.name == STUDY_FILE else values, places
+
+
+def read_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """Reads the command's `KEY=VALUE` words, each as the line `KEY: VALUE` of a study file would be."""
+    values: dict[str, Any] = {}
+    for assignment in assignments:
+        if not (found := re.fullmatch(r"([\w-]+)=(.+)", assignment)):
+            raise BadInputError("--set takes a study's key and its value on one line, as in `--set limit=200`.")
+        key = normal_key(found[1])
+        values |= parse_yaml(f"{key}: {found[2]}", f"--set {key}", _TEXT_KEYS)[0]
+    return values
 
 
 def _with_inputs_beside(value: Any, folder: Path) -> Any:

@@ -156,7 +156,7 @@ class Budget(Section):
     def describe(self) -> str:
         limits = []
         if self.recovery:
-            limits.append(f"recovery of at least {self.recovery:g}%")
+            limits.append(f"at least {self.recovery:g}% of each task's score")
         if self.kl:
-            limits.append(f"a mean KL of at most {self.kl:g}")
+            limits.append(f"a KL divergence of at most {self.kl:g}")
         return " and ".join(limits)

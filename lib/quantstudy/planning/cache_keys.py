@@ -6,6 +6,7 @@ import re
 from quantstudy.accuracy.replies import request_set
 from quantstudy.accuracy.task_configs import read_rows, read_task
 from quantstudy.config.scope import Scope
+from quantstudy.config.study import MODES
 from quantstudy.config.tasks import Task
 from quantstudy.config.workloads import Workload
 from quantstudy.data import lm_eval_tasks as item_digests
@@ -51,7 +52,8 @@ def make_cache_keys(scope: Scope, schemes: list[Scheme], reference: str, context
     keys = CacheKeys(
         schemes={scheme.name: digest([scheme.identity, setting, room]) for scheme in schemes},
         predictions={
-            scheme.name: digest([scheme.prediction_identity, scheme.is_control, setting]) for scheme in schemes
+            scheme.name: digest([scheme.prediction_identity, scheme.is_control, _scored_mode(scheme), setting])
+            for scheme in schemes
         },
     )
     # Results are pairs with the reference, and every scheme reads with the model's tokenizer.
@@ -67,6 +69,10 @@ def make_cache_keys(scope: Scope, schemes: list[Scheme], reference: str, context
         chat = [scope.chat_template_kwargs, is_asked and schemes[0].thinking_tokens] if is_chat else None
         keys.tasks[task.name] = digest([common, keys.predictions[reference], chat, _scoring(task, scope, context)])
     return keys
+
+
+def _scored_mode(scheme: Scheme) -> str:
+    return max(scheme.modes, key=MODES.index)
 
 
 def _timing(workload: Workload, scope: Scope) -> list[object]:

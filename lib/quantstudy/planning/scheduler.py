@@ -68,11 +68,10 @@ class _Scheduler:
         return [key for key in self._ready if key in scoring]
 
     def _scoring_variant(self, scheme: str) -> VariantKey:
-        """The one that answers for all the schemes that predict alike: the first that is known to work, if any is."""
+        """The one that answers for all the schemes that predict alike, which is in the most optimized mode."""
         alike = self._plan.predicting_like(scheme)
         variants = [key for key in self._ready if key.scheme in alike]
-        variants.sort(key=lambda key: key.scheme != self._plan.reference)
-        return next((key for key in variants if key in self._missing.evidence.checks), variants[0])
+        return max(variants, key=lambda key: (key.optimization, key.scheme == self._plan.reference))
 
     def _bundles(self, needed: Members, is_timing: bool) -> list[list[Members]]:
         """The members of each group, in bundles. With one place there is one; with more, each has the reference."""
@@ -150,8 +149,8 @@ def taking_turns(
         return []
     room = _Room(server_bytes, quantizer_bytes, budget)
     reference_modes, *other_schemes = _by_scheme(server_bytes, reference)
-    one_anchor = reference_modes[:1]
-    other_modes = reference_modes[1:]
+    *other_modes, scored_mode = reference_modes
+    one_anchor = [scored_mode]
     whole_schemes = [keys for keys in [other_modes, *other_schemes] if keys]
     single_variants = [[key] for keys in whole_schemes for key in keys]
     return (

@@ -35,8 +35,8 @@ from quantstudy.schemes.scheme import Packing, Scheme, Weights
 from quantstudy.schemes.server_spec import Settings
 
 _FLOAT32_CALIBRATION_PARAMETERS = 2e9  # beyond this, twice the memory costs more than emulating 16 bits does
-_FEWEST_SAMPLES = 32
-_MOST_SAMPLES = 256
+FEWEST_SAMPLES = 32
+MOST_SAMPLES = 256
 _TOKENS_FOR_AN_INPUT = 10
 _ABOUT_WEIGHTS = (
     *("checkpoint", "recipe", "torchao_config", "group_size", "load"),
@@ -212,9 +212,9 @@ def _usual_samples(weights: Weights, machine: Machine) -> int:
     """On a GPU, the widest layer gets ten tokens for each input, unless the text is the user's and may be too short."""
     assert weights.calibration
     if not (machine.gpus and can_be_written(weights.calibration)):
-        return _FEWEST_SAMPLES
+        return FEWEST_SAMPLES
     widest = max((linear.inputs for linear in weights.source.shape.linears), default=0)
-    return max(_FEWEST_SAMPLES, min(_MOST_SAMPLES, _TOKENS_FOR_AN_INPUT * widest // weights.calibration.length))
+    return max(FEWEST_SAMPLES, min(MOST_SAMPLES, _TOKENS_FOR_AN_INPUT * widest // weights.calibration.length))
 
 
 def _apply_method(scheme: Scheme, method: Method, entry: SchemeEntry, machine: Machine) -> None:

@@ -6,9 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from quantstudy.config.study import Calibration
 from quantstudy.config.workloads import searched_workloads
 from quantstudy.models.checkpoint import Checkpoint
 from quantstudy.planning import memory
+from quantstudy.planning.schemes import FEWEST_SAMPLES, MOST_SAMPLES
 from quantstudy.runs.plan import Group, Plan
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.schemes.search import MOST_TRIALS
@@ -174,6 +176,12 @@ def _quantizing_seconds(scheme: Scheme, plan: Plan) -> float:
     if scheme.weights.load != "checkpoint":
         return 0
     writing = scheme.weights.unquantized_bytes / _WRITTEN_BYTES_PER_SECOND
-    tokens = scheme.calibration.samples * scheme.calibration.length if scheme.calibration else 0
+    return writing + (calibrating_seconds(plan, scheme.calibration) if scheme.calibration else 0)
+
+
+def calibrating_seconds(plan: Plan, calibration: Calibration | None = None) -> float:
+    """The time to calibrate the plan's model on some text, by default the study's."""
+    calibration = calibration or plan.study.calibration
+    samples = calibration.samples or (MOST_SAMPLES if plan.machine.gpus else FEWEST_SAMPLES)
     pace = _GPU_CALIBRATION_SECONDS if plan.machine.gpus else _CPU_CALIBRATION_SECONDS / plan.machine.cores
-    return writing + tokens * pace * scheme.source.shape.parameters / 1e9
+    return samples * calibration.length * pace * plan.model.shape.parameters / 1e9

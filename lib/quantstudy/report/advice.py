@@ -2,20 +2,20 @@
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from quantstudy.analysis.accuracy import is_right_or_wrong
 from quantstudy.analysis.budget import Judgement
-from quantstudy.analysis.closeness import BEHAVIOURS, slice_counts, worst_slice
+from quantstudy.analysis.closeness import BEHAVIOURS, NEAR_IDENTICAL, slice_counts, worst_slice
 from quantstudy.analysis.criteria import Criterion
 from quantstudy.analysis.decision import Decision, Pick
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.intervals import Interval
-from quantstudy.config.fields import AUTO
 from quantstudy.report.deploying import describe_change
-from quantstudy.report.wording import in_unit, name_some, number, with_interval
+from quantstudy.report.wording import GRADES, describe_task, in_unit, is_too_wide, name_some, number, with_interval
 from quantstudy.runs.records import TaskScore, VariantKey
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.units import format_bytes, format_count
@@ -35,24 +35,17 @@ GAINS = {
     "latency": "as fast as",
     "memory": "smaller than",
 }
+_BETTER = {"throughput": "as fast", "latency": "as fast", "memory": "smaller"}
 _MODES = {"eager": "without torch.compile", "graphs": "in CUDA graphs", "compiled": "with torch.compile"}
-_MISSED = {"outside": "outside the accuracy budget", "open": "accuracy still open", "unchecked": "accuracy not checked"}
+_MISSED = {"outside": "outside the accuracy budget", "open": "accuracy undecided", "unchecked": "accuracy not checked"}
 _HEADLINES = {
     "switch": "Serve {best}",
-    "narrow": "Serve {best}, though as the best of many it may lead by luck",
+    "narrow": "Serve {best}, which is probably better than {against}",
     "tie": "No clear difference: serve {best}, or keep {against}",
     "keep": "Keep {best}",
     "no reference": "{best} leads, with no reference to compare with",
     "none": "No variant qualifies",
 }
-_GRADES = {
-    "shown": "within the accuracy budget",
-    "no-loss-found": "not shown to be outside the accuracy budget",
-    "open": "still open against the accuracy budget",
-    "outside": "outside the accuracy budget",
-    "unchecked": "unchecked for accuracy",
-}
-_FEW_BITS = 5
 
 
 class GoalAdvice(NamedTuple):
@@ -91,11 +84,11 @@ class Advice:
 
     def _facts(self, pick: Pick) -> dict[str, str]:
         facts = self._about(pick, pick.best) if pick.best else {"Why": self._why_none(pick)}
-        if pick.safest:
-            facts["Near-identical"] = f"{pick.safest} is the best that is. {_gain(pick, pick.safest, pick.against)}"
+        if safest := pick.safest:
+            gain = _gain(pick, safest, pick.against)
+            facts["Closer"] = f"{safest} changes the answers less, with a KL under {NEAR_IDENTICAL:g}. {gain}"
         if hopeful := pick.hopeful:
-            evidence = f"{self.accuracy(hopeful.scheme)} {self.next_step(hopeful.scheme)}"
-            facts["Still open"] = f"{hopeful}. {_gain(pick, hopeful, pick.best)} {evidence}"
+            facts["May be better"] = f"{hopeful}: {_gain(pick, hopeful, pick.best)} {self.accuracy(hopeful.scheme)}"
         return {label: text.strip() for label, text in facts.items() if text.strip()}
 
     def _about(self, pick: Pick, key: VariantKey) -> dict[str, str]:
@@ -103,23 +96,53 @@ class Advice:
         others = [other for other in (pick.against, pick.fair_baseline) if other and other.scheme != key.scheme]
         said = None if pick.contest.goal == "fit" else pick.against  # whose tie the headline tells
         ties = [str(other) for other in pick.ties if other != said and other.scheme != key.scheme]
-        grades = {each.grade for name, each in self.judgements.items() if not results.plan.scheme(name).is_control}
-        why = "No other scheme that qualifies does better." if pick.outcome == "keep" else ""
-        if grades == {"outside"} and pick.contest.goal != "fit":
-            why = "Every other scheme is outside the accuracy budget."
         return {
             "What it is": f"{describe_scheme(results, key.scheme)}, {_MODES[key.mode]}.",
             "Your command": describe_change(results, key),
-            "Closeness": _closeness(pick, key),
+            "Closeness": _closeness(results, pick, key),
             "Gain": " ".join(_gain(pick, key, other) for other in others),
-            "Why": why,
+            "Why": self._why(pick, key),
             "Speed": _speed(results, pick, key),
             "Capacity": _capacity(results, pick, key),
             "Size": _size(results, key, others[:1]),
-            "Accuracy": " ".join([self.accuracy(key.scheme), *thinking_changes(results, key.scheme)]),
-            "Worst slice": self.worst_slice(key.scheme),
+            "Other goals": self._at_other_goals(pick, key),
+            "Accuracy": " ".join([self.accuracy(key.scheme, key.mode), *thinking_changes(results, key.scheme)]),
+            "Worst on": self.worst_slice(key.scheme),
             "Tied with": f"{name_some(ties)}." if ties else "",
         }
+
+    def _why(self, pick: Pick, key: VariantKey) -> str:
+        """Says why the pick is not a scheme that a chart may show ahead of it."""
+        merits, grades = pick.contest.merits, self.decision.grades
+        if pick.contest.goal == "fit":
+            return ""
+        ahead = sorted((other for other in merits if merits[other] > merits[key]), key=merits.__getitem__)
+        passed_over = defaultdict(list)
+        for name, other in reversed({other.scheme: other for other in ahead if other.scheme != key.scheme}.items()):
+            if other in pick.contest.missing_slo:
+                passed_over["too slow for the SLO"].append(name)
+            elif other in pick.ties:
+                is_less_sure = grades[name] == "no-loss-found"
+                passed_over["not clearly ahead" + ", and less sure to keep the budget" * is_less_sure].append(name)
+            elif grades[name] in _MISSED:
+                passed_over[GRADES[grades[name]]].append(name)
+        if passed_over:
+            clauses = [f"{name_some(names)} {'are' if names[1:] else 'is'} {why}" for why, names in passed_over.items()]
+            return f"Of those that may do better, {'; '.join(clauses)}."
+        return "No other scheme does better." if pick.outcome == "keep" and len(self.results.schemes) > 1 else ""
+
+    def _at_other_goals(self, pick: Pick, key: VariantKey) -> str:
+        """Holds the pick against the best for each other goal, where that is clearly better."""
+        if not self.results.workloads:
+            return "Its speed was not measured."
+        costs = []
+        for other in self.decision.picks:
+            contest, best = other.contest, other.best
+            if other is pick or contest.goal in ("fit", "cost") or not best or key not in contest.merits:
+                continue
+            if (gain := other.gain(best, key)) and gain.low > 1:
+                costs.append(f"For {contest.goal}, {best} is {in_unit(gain.value, 'x')} {_BETTER[contest.goal]}.")
+        return " ".join(costs)
 
     def missed(self, pick: Pick) -> dict[str, list[str]]:
         """Lists the conditions that each candidate missed, for a goal at which nothing qualifies."""
@@ -149,19 +172,19 @@ class Advice:
             return "Accuracy was not measured, so it rules nothing out."
         if not budget:
             return "There is no accuracy budget, so accuracy rules nothing out."
-        sentences = [f"The accuracy budget is {budget.describe()}."]
+        sentences = [f"The accuracy budget asks for {budget.describe()}, against {results.reference}."]
         if not budget.recovery:
             sentences.append("It cannot judge a task whose answers are generated.")
-        for grade, label in _GRADES.items():
+        for grade, label in GRADES.items():
             if names := [name for name, each in self.judgements.items() if each.grade == grade]:
                 sentences.append(f"{label.capitalize()}: {name_some(names, 8)}.")
         return " ".join(sentences)
 
     @property
     def rejections(self) -> list[str]:
-        """A line for each scheme that is outside or open, with the reason and the next step."""
+        """A line for each scheme that is outside the budget or undecided, with the reason."""
         rejected = [name for name, each in self.judgements.items() if each.grade in ("outside", "open")]
-        return [f"{name}: {self.accuracy(name)} {self.next_step(name)}" for name in rejected]
+        return [f"{name}: {self.accuracy(name)} {self.remedy(name)}".strip() for name in rejected]
 
     @property
     def untested(self) -> str:
@@ -169,57 +192,52 @@ class Advice:
         return f"Not tested: {'; '.join(phrases)}." if phrases else ""
 
     def worst_slice(self, scheme: str) -> str:
-        worst = worst_slice_of(scheme, self.results)
-        return f"`{worst[0]}`, with KL {with_interval(worst[1])}." if worst else ""
+        if not (worst := worst_slice_of(scheme, self.results)):
+            return ""
+        name, kl = worst
+        return f"Requests of the kind `{name}`" + ("." if is_too_wide(kl, "nats") else f": KL {with_interval(kl)}.")
 
-    def accuracy(self, scheme: str) -> str:
-        """Says what grade a scheme has, and what that rests on."""
-        judgement = self.judgements.get(scheme)
-        if scheme == self.results.reference:
-            return "It is the reference for accuracy."
+    def accuracy(self, scheme: str, mode: str | None = None) -> str:
+        """Gives a scheme's grade and its one reason. With a mode, it also says if another mode was scored."""
+        judgement, reference = self.judgements.get(scheme), self.results.reference
+        if scheme == reference:
+            return "It is the reference, which the others are compared with."
         if not judgement or judgement.grade == "unchecked":
-            return "Its accuracy is unchecked."
-        if judgement.grade == "shown" and not judgement.deciding:
-            return "It has the reference's weights, and so its accuracy."
-        reason = describe_criterion(judgement.deciding) if judgement.deciding else "no task can tell"
-        sentences = [f"It is {_GRADES[judgement.grade]}: {reason}."]
-        if judgement.closeness == "near-identical":
-            sentences.append("Its answers are near-identical to the reference's.")
-        elif judgement.closeness == "changed":
-            sentences.append("Its answers are changed.")
-        if judgement.grade == "no-loss-found":
-            sentences.append(self.next_step(scheme))
-        return " ".join(sentences)
+            return "Not checked."
+        sentence = f"{GRADES[judgement.grade].capitalize()}: {_reason(judgement, str(reference))}."
+        if mode and (other := scored_otherwise(self.results, VariantKey(scheme, mode))):
+            return f"{sentence} That was measured {_MODES[other]}, and this mode may differ."
+        return sentence
 
-    def next_step(self, scheme: str) -> str:
-        """Says what is left of a scheme's accuracy: what would settle it, what could be missed, or what to try."""
+    def remedy(self, scheme: str) -> str:
+        """Says what would decide a scheme, or what is wrong with one that is outside the budget, if that is known."""
         judgement = self.judgements[scheme]
         if judgement.grade == "open":
             return _what_would_settle(judgement, self.results)
-        if judgement.grade == "no-loss-found":
-            return f"Too few items to decide: {'; '.join(map(describe_criterion, judgement.undecided))}."
-        if judgement.grade == "outside":
-            return _likely_cause(scheme, self.results) or self._what_to_try(scheme)
-        return ""
-
-    def _what_to_try(self, name: str) -> str:
-        """Names a scheme that this run shows to keep the budget, or else a recipe that it has not tried."""
-        plan, sizes = self.results.plan, self.results.sizes
-        kept = [other for other, each in self.judgements.items() if each.grade in ("shown", "no-loss-found")]
-        if kept := [other for other in kept if plan.scheme(other).is_quantized and other in sizes]:
-            smallest = sizes[kept].idxmin()
-            return f"`{smallest}` keeps the budget, in {format_bytes(sizes[smallest])}."
-        better = "gptq" if (plan.scheme(name).weights.stored_bits or 8) < _FEW_BITS else "smoothquant"
-        tried = {other.weights.method for other in plan.schemes}
-        untried = [f"`{method}`" for method in (better, AUTO) if method not in tried]
-        return f"Try {' or '.join(untried)}." if untried else "Try `auto` with more `bits`, or a lower budget."
+        return _likely_cause(scheme, self.results) if judgement.grade == "outside" else ""
 
     def warning(self, name: str) -> str:
         """Says why a scheme should not be shipped as it is, if the accuracy budget says so."""
         budget, grade = self.decision.budget, self.decision.grades.get(name)
-        if budget and grade in ("outside", "open"):
-            return f"Warning: {name} is {_GRADES[grade]}, {budget.describe()}. {self.next_step(name)}"
-        return ""
+        if not (budget and grade in ("outside", "open")):
+            return ""
+        return f"Warning about {name}. {self.accuracy(name)} The budget asks for {budget.describe()}."
+
+
+def chart_labels(results: Results) -> dict[str, str]:
+    """Names each scheme for a chart or its title. One that the accuracy budget rules out bears its grade."""
+    grades = results.decision.grades
+    return {
+        name: f"{name} ({GRADES[grades[name]]})" if grades.get(name) in ("outside", "open") else name
+        for name in results.schemes
+    }
+
+
+def scored_otherwise(results: Results, key: VariantKey) -> str | None:
+    """The mode in which the variant's scheme was scored, if that is not the variant's own."""
+    scores = results.scores.get(key.scheme)
+    is_reference = results.plan.predicts_like_reference(key.scheme)
+    return scores.mode if scores and scores.mode != key.mode and not is_reference else None
 
 
 def describe_scheme(results: Results, name: str) -> str:
@@ -240,8 +258,9 @@ def _gain(pick: Pick, key: VariantKey, other: VariantKey | None) -> str:
     contest = pick.contest
     if gain := pick.gain(key, other):
         size = in_unit(gain.value, "x") if contest.goal == "memory" else with_interval(gain, "x")
+        estimated = "An estimated " if contest.capacities and contest.goal != "memory" else ""
         but = ", which misses the SLO" if other in contest.missing_slo else ""
-        return f"{size} {GAINS[contest.goal]} {other}{but}."
+        return f"{estimated}{size} {GAINS[contest.goal]} {other}{but}."
     if contest.goal == "fit":
         return ""
     if other in contest.missing_slo:
@@ -249,20 +268,33 @@ def _gain(pick: Pick, key: VariantKey, other: VariantKey | None) -> str:
     return f"It was not timed at the load of {other}." if other else ""
 
 
-def _closeness(pick: Pick, key: VariantKey) -> str:
+def _closeness(results: Results, pick: Pick, key: VariantKey) -> str:
     if pick.contest.goal != "fit" or pick.outcome == "keep":
         return ""
     if not (kl := pick.contest.kl):
         return "No KL was measured, so this is only the search's choice for the size."
-    items = f"the {len(kl.tokens):,} items of {kl.task} that every scheme read"
-    return f"KL {with_interval(kl.mean(key.scheme))} from the reference, on {items}."
+    items = f"{len(kl.tokens):,} items of {describe_task(kl.task)}"
+    return (
+        f"KL {with_interval(kl.mean(key.scheme))} from {results.reference}, on {items}. {_losses(results, key.scheme)}"
+    )
+
+
+def _losses(results: Results, scheme: str) -> str:
+    """Says what a scheme keeps of each task's score, where it has answered enough items to tell."""
+    kept = [
+        f"{with_interval(row, '%')} on {describe_task(task.task)}"
+        for task, metric in results.leading_metrics()
+        for row in results.pick(task.task, f"recovery_{metric.name}").itertuples()
+        if row.scheme == scheme and not is_too_wide(row, "%")
+    ]
+    return f"Of that model's scores it keeps {name_some(kept, 5)}." if kept else ""
 
 
 def _speed(results: Results, pick: Pick, key: VariantKey) -> str:
     if not (workload := pick.contest.workload):
         return ""
     milliseconds, tokens = (results.value(key, workload, name) for name in ("median_e2el_ms", "output_throughput"))
-    return f"{number(milliseconds)} ms a request and {number(tokens)} tokens/s at `{workload.name}`."
+    return f"A request took {number(milliseconds)} ms, and the server wrote {number(tokens)} tokens/s."
 
 
 def _capacity(results: Results, pick: Pick, key: VariantKey) -> str:
@@ -300,20 +332,49 @@ def _size(results: Results, key: VariantKey, against: list[VariantKey]) -> str:
     return " ".join(f"{' against '.join(texts)} {noun}." for noun, texts in sizes.items() if texts)
 
 
-def describe_criterion(criterion: Criterion) -> str:
-    if math.isnan(criterion.interval.value):
-        return f"{criterion.task} gives no {criterion.measure} (the reference scores nothing to compare with)"
+def _reason(judgement: Judgement, reference: str) -> str:
+    if judgement.lacks == "conversations":
+        return "it has not answered enough requests of each kind"
+    if judgement.lacks == "right answers":
+        return "it changes the answers, and no task with right answers says whether that does harm"
+    if not judgement.deciding:
+        return f"it has the weights of {reference}" if judgement.grade == "shown" else "no task can tell"
+    reason = _describe_criterion(judgement.deciding, reference)
+    if judgement.grade == "no-loss-found":
+        tasks = dict.fromkeys(describe_task(criterion.task) for criterion in judgement.undecided)
+        return f"{reason}, but there were too few items to tell on {name_some(list(tasks))}" if tasks else reason
+    if judgement.closeness == "near-identical" and judgement.grade == "shown" and judgement.deciding.measure == "kl":
+        return f"{reason}, which is next to no change"
+    return reason
+
+
+def _describe_criterion(criterion: Criterion, reference: str) -> str:
+    interval, task = criterion.interval, describe_task(criterion.task)
+    if math.isnan(interval.value):
+        return f"{reference} scores nothing on {task}, so there is nothing to compare with"
     if criterion.measure == "recovery":
-        return f"recovery {with_interval(criterion.interval, '%')} on {criterion.task}"
+        if not is_too_wide(interval, "%"):
+            return f"it keeps {with_interval(interval, '%')} of the score of {reference} on {task}"
+        if criterion.status == "undecided":
+            return f"{criterion.items:,} items of {task} are too few to tell"
+        bound = f"at most {interval.high:.0f}%" if criterion.status == "outside" else f"at least {interval.low:.0f}%"
+        return f"it keeps {bound} of the score of {reference} on {task}"
     if criterion.measure == "length_ratio":
-        return f"answers {with_interval(criterion.interval, 'x')} as long as the reference's on {criterion.task}"
+        return f"its answers to {task} are {with_interval(interval, 'x')} as long as those of {reference}"
     if behaviour := BEHAVIOURS.get(criterion.measure):
-        change = f"{with_interval(criterion.interval, 'share')} of the requests of {criterion.task}"
-        return f"against the reference, how often it {behaviour.does} changes by {change}"
+        least = max(0, interval.low, -interval.high)
+        how = f"{'more' if interval.value > 0 else 'less'} often than that of {reference}"
+        return f"its answer to {task} {behaviour.does} {how}, by at least {100 * least:.0f} in 100 requests"
+    if not is_too_wide(interval, "nats"):
+        kl = with_interval(interval)
+    elif criterion.status == "undecided":
+        kl = f"anywhere from {number(interval.low)} to {number(interval.high)}"
+    else:
+        kl = f"at least {number(interval.low)}" if criterion.status == "outside" else f"at most {number(interval.high)}"
     if criterion.measure == "decode_kl":
-        return f"KL {with_interval(criterion.interval)} between what it generates and what it then reads back"
-    where = f"the slice `{criterion.slice}` of {criterion.task}" if criterion.slice else criterion.task
-    return f"KL {with_interval(criterion.interval)} on {where}"
+        return f"its decoding disagrees with its own prefill of the same tokens, by a KL of {kl}"
+    kind = f" of the kind `{criterion.slice}`" if criterion.slice else ""
+    return f"its KL from {reference} is {kl} on {task}{kind}"
 
 
 def worst_slice_of(scheme: str, results: Results) -> tuple[str, Interval] | None:
@@ -327,7 +388,7 @@ def _what_would_settle(judgement: Judgement, results: Results) -> str:
     grows = entries[criterion.task] in results.plan.auto_entries if criterion else results.plan.auto_entries
     setting = "`accuracy_seconds`" if grows else "`limit`"
     if judgement.lacks == "right answers":
-        return "Only a task with right answers can say whether that change does harm: add one to `tasks`."
+        return "Add such a task to `tasks`."
     if judgement.lacks:
         return f"More requests would settle it: raise {setting}."
     if not criterion or criterion.status != "undecided":
@@ -355,12 +416,14 @@ def _likely_cause(name: str, results: Results) -> str:
         if count := task.own.other_prompts:
             return f"It makes another prompt of {count:,} of {len(task.items):,} requests: check its chat template."
         if task.own.would_not_end >= max(2, task.own.ended / 2):
-            return "It would not end where the reference ends: check the weights of its end-of-sequence token."
+            return (
+                "It would not end its answers where the reference does: check the weights of its end-of-sequence token."
+            )
     scheme, reference = results.plan.scheme(name), results.plan.scheme(results.reference or name)
-    if not scheme.is_quantized:
-        return "Its weights are not quantized, so check its files, its dtype and its server's settings."
     if scheme.settings.kv_cache_dtype != reference.settings.kv_cache_dtype:
         return f"Check its KV cache, which is `{scheme.settings.kv_cache_dtype}`."
+    if not scheme.is_quantized:
+        return "Its weights are not quantized, so check its files, its dtype and its server's settings."
     return ""
 
 
@@ -372,7 +435,7 @@ def not_tested(results: Results) -> list[str]:
     phrases += results.plan.untested_phrases
     phrases += [phrase for task in requests for phrase in _beyond(task, results)]
     if not requests:
-        phrases.append("the model's own answers, through its chat template and tool parser")
+        phrases.append("whole requests, through the chat template and the tool parser")
     if not any(is_right_or_wrong(metric) for _, metric in results.leading_metrics()):
         phrases.append("any task with right answers")
     return phrases
@@ -392,4 +455,4 @@ def _beyond(score: TaskScore, results: Results) -> Iterator[str]:
     if not answers.ended:
         yield "whether answers end"
     if unseen := [name for name in answers.sizes if name not in slice_counts(score)]:
-        yield f"the slices {name_some(unseen)}"
+        yield f"requests of the kinds {name_some(unseen)}"

@@ -13,14 +13,12 @@ from quantstudy.schemes.catalogue import method_of
 from quantstudy.schemes.recipes import TABLE_NAMES
 from quantstudy.schemes.scheme import Scheme
 
-_DRIFT = 1.1
+DRIFT = 1.1
 _BUSY_CLIENT = 0.8
 _OTHER_LOAD = 0.1
 _CLOCK_TICKS = 0.05  # seconds: the system counts processor time too coarsely to show less
 _NEAR_ZERO = 0.05
 _UNEQUAL_HITS = 0.05
-# With fewer, no 95% interval from the samples' order reaches the percentile.
-_SAMPLES_FOR = {"p10, p90 and p99": range(36), "p99": range(36, 368)}
 _UNPROVED = {
     "layers": "which layers are quantized, and by which kernel. Only vLLM's config says that the model is",
     "size": "the size of the weights. They were weighed after kernels had repacked them, which can hide some",
@@ -48,11 +46,11 @@ def _about_servers(results: Results) -> Iterator[str]:
         for death in results.deaths(key):
             yield f"The server of {key} died while {death.stage}, which cost no figure. {death.meaning}"
     if any(outcome.pauses for outcome in results.evidence.outcomes):
-        yield "The study was paused, as a suspended job is. The turns that this cut were taken again."
+        yield "The study was paused, as a suspended job is. The timings that this interrupted were taken again."
     for block in results.held_up:
         yield (
-            f"One block of {block.key} at `{block.workload}` took {block.seconds:.3g} s, far beyond all its others, "
-            "so it counts in no figure. The samples keep it."
+            f"One batch of requests to {block.key} at `{block.workload}` took {block.seconds:.3g} s, far beyond all "
+            "its others, so it counts in no figure. The samples keep it."
         )
     proofs = {key: proof for key in results.keys if (proof := results.proof(key))}
     for part, unproved in _UNPROVED.items():
@@ -98,24 +96,12 @@ def _about_sampling(results: Results) -> Iterator[str]:
     if not results.blocks:
         return
     study = results.study
-    if not study.restarts:
-        yield "Speed intervals come from one start of each server, and another can differ by more. Set `restarts`."
     late = _named(timing.workload for timing in results.evidence.timings if timing.stopped_by == "time")
     if study.precision and late:
         yield f"In {late}, time ran out before a precision of ±{study.precision:.1%}. Raise `timing_seconds`."
-    counts = results.samples.groupby(["workload", "scheme", "mode"], sort=False).size()
-    fewest_requests = counts.groupby("workload", sort=False).min()
-    for percentiles, too_few in _SAMPLES_FOR.items():
-        if few := _named(workload for workload, fewest in fewest_requests.items() if fewest in too_few):
-            yield (
-                f"In {few} a variant has fewer than {too_few.stop} requests, too few for {percentiles}: read those as "
-                "the extremes seen, whose intervals are too narrow. Raise `rounds` or `requests`."
-            )
     bases = set(results.figures.query("unit == 'x'")["basis"])
-    if "chained" in bases:
-        yield "Some variants were never up together. Their ratios are chained through a third, and so are less sure."
     if "unpaired" in bases:
-        yield "Servers ran one after another, so their ratios are unpaired: drift between them does not cancel."
+        yield "Servers were timed one after another, so a change in the machine's speed can pass for a speedup."
     searching = {search.group for search in results.searches}
     if len({block.machine for block in results.blocks if block.group in searching}) > 1:
         yield "The highest rates were searched on different nodes of one kind, so the verdict on them spans machines."
@@ -124,13 +110,13 @@ def _about_sampling(results: Results) -> Iterator[str]:
 def _about_serving(results: Results) -> Iterator[str]:
     blocks = results.blocks
     if unsteady := _named(outcome.key for outcome in results.evidence.outcomes if outcome.became_steady is False):
-        yield f"Warming up never became steady for {unsteady}, so first blocks may be slow."
+        yield f"Warming up never became steady for {unsteady}, so its first times may be slow."
     if preempting := _named(block.key for block in blocks if block.preemptions):
         yield Pressing(f"{preempting} pre-empted requests for lack of KV cache, which is slow. Lower the concurrency.")
     if busy := _named(block.workload for block in blocks if block.client_cpu_share > _BUSY_CLIENT):
         yield Pressing(f"In {busy} the client kept a core busy, so it may have been the limit. Lower the concurrency.")
     if void := _named(search.key for search in results.searches if any(probe.is_void for probe in search.probes)):
-        yield Pressing(f"A probe of {void} is void, as the client fell behind its schedule. Give it a free core.")
+        yield Pressing(f"A load test of {void} does not count, as the client fell behind. Give it a free core.")
     if cut := _named(block.workload for block in blocks if block.cut_prompts or block.cut_answers):
         yield f"In {cut} some of your prompts were cut, or their answers, by `input_tokens` or the model's context."
     if refusing := _named(block.key for block in blocks if block.refused):
@@ -139,8 +125,8 @@ def _about_serving(results: Results) -> Iterator[str]:
         behind = [key for key in results.keys if falls_behind(results.blocks_of(workload.name, key))]
         if behind and workload.rate:
             yield (
-                f"{_named(behind)} could not keep up with `{workload.name}`: the queue grew through each block, so "
-                "those latencies would keep rising in a longer one."
+                f"{_named(behind)} could not keep up with `{workload.name}`: the queue kept growing, so "
+                "those latencies would be higher still in a longer test."
             )
         hits = results.pick(workload.name, "prefix_hit_rate")["value"]
         if hits.max() - hits.min() > _UNEQUAL_HITS:
@@ -150,26 +136,31 @@ def _about_serving(results: Results) -> Iterator[str]:
             )
     at_a_rate = [block for block in blocks if block.rate]
     if brief := _named(block.workload for block in at_a_rate if 2 * request_cost(block) > 1000 * block.seconds):
-        yield f"Blocks of {brief} were hardly longer than one request, so the load was never steady. Raise `requests`."
+        yield f"The load of {brief} lasted hardly longer than one request, so it was never steady. Raise `requests`."
     cores = results.machine.cores
     crowded = [
         block for block in blocks if block.other_cpu_seconds > max(_OTHER_LOAD * cores * block.seconds, _CLOCK_TICKS)
     ]
     if len(crowded) > _OTHER_LOAD * len(blocks):
-        yield Pressing(f"Other programs used the processor in {len(crowded)} of {len(blocks)} blocks. Stop them.")
+        yield Pressing(f"Other programs used the processor during {len(crowded)} of {len(blocks)} timings. Stop them.")
     if shared := _named(block.key for block in blocks if block.foreign_gpu_processes):
         yield Pressing(f"Another process was on the GPU while {shared} ran. End it, or choose other `devices`.")
 
 
 def _about_drift(results: Results) -> Iterator[str]:
-    """Warns of a change in the machine's speed between starts, which cancels only if servers take turns."""
+    """Warns of a change in the machine's speed between groups, which cancels only if servers take turns."""
     takes_turns = any(len({block.key for block in timing.blocks}) > 1 for timing in results.evidence.timings)
-    if takes_turns or not results.blocks:
+    if not results.blocks:
         return
     starts = results.samples.groupby(["scheme", "mode", "workload", "group"])["e2el_ms"].median()
     by_variant = starts.groupby(["scheme", "mode", "workload"])
     ratio = (by_variant.max() / by_variant.min()).max()
-    if ratio > _DRIFT:
+    if ratio > DRIFT and takes_turns:
+        yield (
+            f"The machine's speed changed by {ratio - 1:.0%} during the study. Times are as they were measured, so "
+            "compare variants by their speedups, which come from servers that took turns."
+        )
+    elif ratio > DRIFT:
         yield Pressing(
             f"The machine drifted: one variant's speed differed by {ratio - 1:.0%} between its starts. Servers "
             "ran one at a time, so the intervals of speedups allow for that, but it cannot be taken out."
@@ -191,8 +182,8 @@ def _about_accuracy(results: Results) -> Iterator[str]:
         )
     if len({(task.task, len(task.items)) for task in tasks}) > len({task.task for task in tasks}):
         yield (
-            "Schemes stopped at different numbers of items. Compare their recoveries, each of which is on its own "
-            "items, and not their scores."
+            "Schemes answered different numbers of items, as each stopped once it was decided. So compare their "
+            "recoveries, each of which is against the reference on the same items, and not their scores."
         )
     for name in dict.fromkeys(task.task for task in tasks):
         if truncated := max(task.truncated_prompts for task in tasks if task.task == name):

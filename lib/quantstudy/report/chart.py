@@ -12,7 +12,7 @@ import itertools
 import math
 import re
 import textwrap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,6 +34,7 @@ from quantstudy.analysis.metrics import METRICS
 
 Arguments = ParamSpec("Arguments")
 Shapes = dict[str, dict[str, Any]]  # matplotlib's marker for each value of a panel's column `shape`
+Labels = dict[str, str]  # what a chart calls each scheme
 
 MODE_SHAPES: Shapes = {
     "eager": {"marker": "o", "markerfacecolor": "white"},
@@ -49,6 +50,7 @@ _TITLE_WIDTH = 54
 _LABEL_WIDTH = 16
 _COLUMN_INCHES = 3.3
 _PAPER_POINTS = 7
+_SAME_PLACE = 0.012  # of the axes
 
 _GREY = "#555555"
 # These schemes keep their colours on every page, and the colours are safe for colour-blind readers.
@@ -68,7 +70,7 @@ _FURTHER = ["#87e", "#610", "#e37", "#6c3", "#000", "#a49", "#a75", "#173", "#b8
 _GOLDEN_RATIO = 0.618  # steps of it round the hues never repeat, and lie far apart
 
 
-def colours(schemes: list[str]) -> dict[str, str]:
+def colours(schemes: Iterable[str]) -> dict[str, str]:
     hues = ((step * _GOLDEN_RATIO % 1, 0.3 + 0.1 * (step % 4), 0.6) for step in itertools.count())
     further = itertools.chain(_FURTHER, (to_hex(colorsys.hls_to_rgb(*hue)) for hue in hues))
     return {name: _COMMON.get(name) or next(further) for name in schemes}
@@ -226,7 +228,7 @@ def new_figure(title: str, height: float, width: float = _WIDTH_INCHES) -> Figur
 
 @plot_style()
 def row_chart(
-    title: str, panels: list[Panel], schemes: list[str], shapes: Shapes = MODE_SHAPES, width: float = _WIDTH_INCHES
+    title: str, panels: list[Panel], schemes: Labels, shapes: Shapes = MODE_SHAPES, width: float = _WIDTH_INCHES
 ) -> Chart:
     """Draws panels, two abreast, with a row for each scheme or, if the points have a column `row`, for each of those.
 
@@ -241,9 +243,9 @@ def row_chart(
     lanes = min(2, max(panel.points[by].value_counts().max() for panel in panels))
     columns = min(2, len(panels))
     tiers = math.ceil(len(panels) / columns)
-    figure = new_figure(title, 0.7 + tiers * (0.9 + len(rows) * (0.14 + 0.08 * lanes)), width)
+    figure = new_figure(title, 0.7 + tiers * (0.9 + len(rows) * (0.24 + 0.05 * lanes)), width)
     all_axes = figure.subplots(tiers, columns, sharey=True, squeeze=False).flatten()
-    room = (68 - min(_LABEL_WIDTH, max(map(len, rows)))) // columns
+    room = (int(12.2 * width) - min(_LABEL_WIDTH, max(len(schemes.get(row, row)) for row in rows))) // columns
     for axes, panel in zip(all_axes, panels, strict=False):
         for name, in_row in panel.points.groupby(by, sort=False):
             step = min(0.28, 0.6 / len(in_row))
@@ -261,15 +263,16 @@ def row_chart(
         _set_axis(axes, "x", panel.axis, room)
     for axes in all_axes[len(panels) :]:
         axes.remove()
-    all_axes[0].set_yticks(range(len(rows)), list(map(_short_label, rows)))
+    all_axes[0].set_yticks(range(len(rows)), [_short_label(schemes.get(row, row)) for row in rows])
     all_axes[0].set_ylim(len(rows) - 0.5, -0.5)
-    named = [] if set(rows) == set(present) else present  # rows that are schemes need no key
+    has_own_rows = points.groupby(by)["scheme"].nunique().max() == 1 and len(rows) == len(present)  # so needs no key
+    named = {} if has_own_rows else {name: schemes[name] for name in present}
     legend_below(figure, _scheme_keys(named, colour) + _shape_keys(points, shapes))
     return Chart(figure, title, _describe([panel.axis.label for panel in panels]))
 
 
 @plot_style()
-def point_chart(title: str, panels: list[Panel], schemes: list[str], shapes: Shapes = MODE_SHAPES) -> Chart:
+def point_chart(title: str, panels: list[Panel], schemes: Labels, shapes: Shapes = MODE_SHAPES) -> Chart:
     """Draws panels of points, one above the other."""
     points = pd.concat(panel.points for panel in panels)
     colour = colours(schemes)
@@ -286,11 +289,12 @@ def point_chart(title: str, panels: list[Panel], schemes: list[str], shapes: Sha
             axes.plot(line["x"], line["value"], color=colour[str(scheme)], linewidth=1, linestyle=style)
         _set_axis(axes, "x", panel.across, 60)
         _set_axis(axes, "y", panel.axis, 40)
-    present = [scheme for scheme in schemes if scheme in set(points["scheme"])]
+        _uncover_points(axes)
+    present = {scheme: label for scheme, label in schemes.items() if scheme in set(points["scheme"])}
     legend_below(figure, _scheme_keys(present, colour) + _shape_keys(points, shapes))
     labels = [f"{panel.axis.label}, against {panel.across.label}" for panel in panels]
     if panels[0].front is not None:
-        labels.append("the Pareto front is dashed")
+        labels.append("the search's forecast is dashed")
     return Chart(figure, title, _describe(labels))
 
 
@@ -299,6 +303,16 @@ def _draw_estimate(axes: Any, x: Interval, y: Interval, colour: str, shape: dict
     axes.plot([x.low, x.high], [y.value, y.value], color=colour, linewidth=1.5, alpha=0.6)
     axes.plot([x.value, x.value], [y.low, y.high], color=colour, linewidth=1.5, alpha=0.6)
     axes.plot(x.value, y.value, color=colour, zorder=3, **_PLAIN_SHAPE | shape)
+
+
+def _uncover_points(axes: Any) -> None:
+    """Draws a point smaller for each earlier one that it lies on, so that those still show around it."""
+    markers = [line for line in axes.lines if line.get_marker() != "None"]
+    axes.autoscale_view()
+    places = [(axes.transScale + axes.transLimits).transform(line.get_xydata())[0] for line in markers]
+    for index, line in enumerate(markers):
+        if covered := sum(math.dist(places[index], place) < _SAME_PLACE for place in places[:index]):
+            line.set(markersize=line.get_markersize() * 0.6**covered, markeredgewidth=0.5)
 
 
 def _set_axis(axes: Any, which: str, axis: Axis, room: int) -> None:
@@ -320,8 +334,8 @@ def _set_axis(axes: Any, which: str, axis: Axis, room: int) -> None:
         ticks.set_minor_formatter(NullFormatter())
 
 
-def _scheme_keys(schemes: list[str], colour: dict[str, str]) -> list[Line2D]:
-    return [Line2D([], [], color=colour[name], linewidth=5, label=_short_label(name)) for name in schemes]
+def _scheme_keys(schemes: Labels, colour: dict[str, str]) -> list[Line2D]:
+    return [Line2D([], [], color=colour[name], linewidth=5, label=_short_label(schemes[name])) for name in schemes]
 
 
 def _shape_keys(points: pd.DataFrame, shapes: Shapes) -> list[Line2D]:
@@ -340,8 +354,9 @@ def legend_below(figure: Figure, keys: Sequence[Any]) -> None:
 
 def _short_label(name: str) -> str:
     """Wraps a name. What does not fit goes from the middle, as names often differ at the end."""
+    name, bracket, remark = name.partition(" (")
     name = name if len(name) <= 2 * _LABEL_WIDTH else f"{name[:_LABEL_WIDTH]}…{name[1 - _LABEL_WIDTH :]}"
-    return "\n".join(textwrap.wrap(name, _LABEL_WIDTH, break_on_hyphens=False))
+    return "\n".join(textwrap.wrap(name, _LABEL_WIDTH, break_on_hyphens=False) + [f"({remark}"] * bool(bracket))
 
 
 def _describe(labels: list[str]) -> str:

@@ -1,18 +1,17 @@
 """These charts set one quantity against another. Each function returns as many as the run has data for, or none."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable
 from operator import attrgetter
-from typing import Any
 
 import pandas as pd
 
 from quantstudy.analysis.capacity import attainment, usable
-from quantstudy.analysis.closeness import NEAR_IDENTICAL
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.intervals import Interval
+from quantstudy.analysis.paired_kl import paired_kl
 from quantstudy.config.workloads import Workload
+from quantstudy.report.advice import chart_labels
 from quantstudy.report.chart import (
     MODE_SHAPES,
     Axis,
@@ -24,92 +23,87 @@ from quantstudy.report.chart import (
     plotted_against,
     point_chart,
 )
-from quantstudy.report.wording import name_some, number
+from quantstudy.report.wording import describe_task, name_some, number
 
 _MOST_PANELS = 4
 _FEWEST_FOR_A_TREND = 6
 
 
+def by_items(results: Results, task: str, rows: pd.DataFrame) -> list[tuple[int, pd.DataFrame]]:
+    """Splits rows of figures so that schemes share an axis only if they answered the same items, the most first."""
+    items = {name: tuple(score.items) for name in rows["scheme"] if (score := results.scores[name].task(task))}
+    sets = sorted(set(items.values()), key=lambda each: (-len(each), each))
+    return [(len(each), rows[[items[name] == each for name in rows["scheme"]]]) for each in sets]
+
+
+def divergences(results: Results) -> tuple[Axis, pd.DataFrame]:
+    """Returns an axis of KL, and each scheme's KL on the items that all of them have read."""
+    common = paired_kl(results)
+    axis = banded_kl_axis(results, len(common.tokens), common.task) if common else Axis("")
+    return axis, results.figures.query("metric == 'common_kl' and value > 0")
+
+
+def banded_kl_axis(results: Results, count: int, task: str = "") -> Axis:
+    """Returns an axis of KL, with a dotted line where the budget ends."""
+    budget = results.decision.budget
+    items = f"{count:,} items of {describe_task(task)}" if task else f"{count:,} requests"
+    limit = budget.kl if budget else None
+    return Axis(f"KL on {items}\nlower is better{'; dotted: the budget' if limit else ''}", is_log=True, dotted=limit)
+
+
 @displayed
 def tradeoff_charts(results: Results) -> list[Chart]:
-    """Draws speed against each scheme's worst recovery, with the variants that no other beats in both."""
-    recoveries = [results.pick(task.task, f"recovery_{metric.name}") for task, metric in results.leading_metrics()]
-    workloads = {each.name: each for each in (results.lightest, results.heaviest) if each and not each.rate}
-    if not workloads or all(rows.empty for rows in recoveries):
-        return []
-    reference = pd.DataFrame([{"scheme": results.reference, "value": 100.0, "low": 100.0, "high": 100.0}])
-    worst = pd.concat([reference, *recoveries]).sort_values("value").drop_duplicates("scheme")
-    across = Axis("recovery on its worst task (%), higher is better")
+    """Draws each variant's speedup against its scheme's KL."""
+    across, kl = divergences(results)
     panels = []
-    for name, workload in workloads.items():
+    for workload in {
+        each.name: each for each in (results.lightest, results.heaviest) if each and not each.rate
+    }.values():
         over, speedups = results.speedups(workload)
-        points = plotted_against(by_mode(speedups), worst, ["scheme"]).sort_values(["x", "value"], ascending=False)
-        if points.empty:
-            return []
-        front = points[points["value"] > points["value"].cummax().shift(fill_value=-math.inf)]
-        axis = Axis(f"{name}: speed over\n{over}, higher is better", from_zero=True)
-        panels.append(Panel(points, axis, across, front=front))
-    return [point_chart(_tradeoff_finding(results, panels[-1].points), panels, results.schemes)]
-
-
-def _tradeoff_finding(results: Results, points: pd.DataFrame) -> str:
-    """Names the fastest variant, and the fastest that may be served if that is another."""
-
-    def describe(row: Any) -> str:
-        return f"{row.scheme} ({row.mode}) is fastest and keeps {row.x:.1f}%"
-
-    ranked = list(points.sort_values("value", ascending=False).itertuples())
-    within = next(row for row in ranked if results.decision.grades[row.scheme] != "outside")
-    title = f"In the {within.workload} workload, {describe(ranked[0])}"
-    return title if within is ranked[0] else f"{title}, which is outside the budget; of the rest, {describe(within)}"
-
-
-def divergences(results: Results) -> tuple[str, pd.DataFrame]:
-    """Returns a task and each scheme's KL on it: the reference's own answers, or else the most widely compared task."""
-    rows = results.figures.query("metric == 'kl' and value > 0")
-    tokens: dict[str, list[int]] = defaultdict(list)
-    for scores in results.scores.values():
-        for task in scores.tasks:
-            if task.divergence and scores.scheme != results.reference:
-                tokens[task.task].append(sum(task.divergence.tokens))
-    requests = {task.task for task in results.own_answers(results.reference)}
-    name = max(rows["workload"], key=lambda task: (task in requests, len(tokens[task]), sum(tokens[task])), default="")
-    return name, rows[rows["workload"] == name]
-
-
-def banded_kl_axis(results: Results, task: str) -> Axis:
-    """Returns an axis of KL that marks where near-identical ends, and where the budget does."""
-    budget = results.decision.budget
-    return metric_axis("kl", f"{task}: ", is_log=True, dashed=NEAR_IDENTICAL, dotted=budget and budget.kl)
+        points = plotted_against(by_mode(speedups), kl, ["scheme"])
+        if not points.empty:
+            axis = Axis(f"{workload.name}: speedup over\n{over}", from_zero=True, dashed=1)
+            panels.append(Panel(points, axis, across))
+    if not panels:
+        return []
+    labels = chart_labels(results)
+    fastest = panels[-1].points.loc[panels[-1].points["value"].idxmax()]
+    title = (
+        f"For {fastest['workload']}, the fastest of these is {labels[fastest['scheme']]}, at {fastest['value']:.2f}×"
+    )
+    return [point_chart(title, panels, labels)]
 
 
 @displayed
 def divergence_charts(results: Results) -> list[Chart]:
-    task, points = divergences(results)
+    axis, points = divergences(results)
     if points.empty:
         return []
+    labels = chart_labels(results)
     points = points.assign(x=points["scheme"].map(results.variants.groupby("scheme")["bits_per_weight"].first()))
-    least, most = points.loc[points["value"].idxmin()], points.loc[points["value"].idxmax()]
-    title = f"On {task}, {least['scheme']} stays closest to {results.reference} (KL {number(least['value'])})"
+    least, most = points.loc[points["value"].idxmin(), "scheme"], points.loc[points["value"].idxmax(), "scheme"]
+    title = f"{labels[least]} stays closest to {results.reference}"
     if len(points) > 1:
-        title += f" and {most['scheme']} strays furthest ({number(most['value'])})"
+        title += f", and {most} strays furthest"
     across = Axis("bits per weight, embeddings included; lower is smaller")
-    return [point_chart(title, [Panel(points, metric_axis("kl", is_log=True), across)], results.schemes)]
+    return [point_chart(title, [Panel(points, axis, across)], labels)]
 
 
 @displayed
 def harm_charts(results: Results) -> list[Chart]:
     """Draws each task's recovery against the KL on the reference's own answers, which tests the judge's bands."""
-    requests, kl = divergences(results)
+    across, kl = divergences(results)
     panels, correlations = [], []
     for task, metric in results.leading_metrics()[:_MOST_PANELS]:
-        points = plotted_against(results.pick(task.task, f"recovery_{metric.name}"), kl, ["scheme"])
-        if len(points) >= _FEWEST_FOR_A_TREND and results.own_answers(results.reference):
-            panels.append(Panel(points, Axis(f"{task.task}\nrecovery (%)"), banded_kl_axis(results, requests)))
-            correlations.append(f"{points['x'].rank().corr(-points['value'].rank()):.2f} on {task.task}")
+        for count, rows in by_items(results, task.task, results.pick(task.task, f"recovery_{metric.name}")):
+            points = plotted_against(rows, kl, ["scheme"])
+            if len(points) >= _FEWEST_FOR_A_TREND and results.own_answers(results.reference):
+                panels.append(Panel(points, Axis(f"{task.task}, {count:,} items\n% of the score kept"), across))
+                correlations.append(f"{points['x'].rank().corr(-points['value'].rank()):.2f} on {task.task}")
     if not panels:
         return []
-    return [point_chart(f"The rank correlation of KL and loss is {name_some(correlations)}", panels, results.schemes)]
+    title = f"The rank correlation of KL and loss is {name_some(correlations)}"
+    return [point_chart(title, panels, chart_labels(results))]
 
 
 def attainment_charts(results: Results) -> list[Chart]:
@@ -126,13 +120,17 @@ def attainment_charts(results: Results) -> list[Chart]:
         if not searched:
             continue
         best, most = max(searched.items(), key=lambda pair: (bool(pair[1].confirmation), pair[1].rate))
-        found = f"{best} held {number(most.rate)} requests/s" if most.confirmation else "no rate was confirmed"
+        found = (
+            f"{chart_labels(results)[best.scheme]} held {number(most.rate)} requests/s"
+            if most.confirmation
+            else "no rate was confirmed"
+        )
         points = pd.DataFrame(rows, columns=["scheme", "shape", "x", "value", "low", "high"])
         axis = metric_axis("slo_attainment", dashed=most.slo.percentile)
         panel = Panel(points, axis, Axis("offered requests/s"), is_joined=True)
         shapes = MODE_SHAPES | {"confirmed": {"marker": "*", "markersize": 16}}
         title = f"{most.workload.entry}: {found}, with {most.slo.describe()}"
-        charts.append(point_chart(title, [panel], results.schemes, shapes))
+        charts.append(point_chart(title, [panel], chart_labels(results), shapes))
     return charts
 
 
@@ -146,13 +144,13 @@ def load_charts(results: Results) -> list[Chart]:
         points = plotted_against(totals, speeds, ["scheme", "mode", "workload"])
         top = points.loc[points["value"].idxmax()]
         title = (
-            f"The most throughput is {number(top['value'])} tokens/s, from {top['scheme']} ({top['mode']}), "
+            f"The most throughput is {number(top['value'])} tokens/s, from {chart_labels(results)[top['scheme']]}, "
             f"where each user gets {number(top['x'])}"
         )
         users = ", ".join(str(workload.concurrency) for workload in sweep)
         across = Axis(f"tokens/s for each user at a concurrency of {users}\nhigher is better", from_zero=True)
         panel = Panel(points, metric_axis("output_throughput", "total ", from_zero=True), across, is_joined=True)
-        charts.append(point_chart(title, [panel], results.schemes))
+        charts.append(point_chart(title, [panel], chart_labels(results)))
     return charts
 
 
@@ -176,7 +174,7 @@ def length_charts(results: Results) -> list[Chart]:
             first, *_, last = (results.pick(name, "median_e2el_ms")["value"].median() for name in lengths)
             span = f"{noun}s of {min(lengths.values()):,} to {max(lengths.values()):,} tokens"
             title = f"From {span}, a typical variant's latency grows {last / first:.1f}×"
-            charts.append(point_chart(title, panels, results.schemes))
+            charts.append(point_chart(title, panels, chart_labels(results)))
     return charts
 
 

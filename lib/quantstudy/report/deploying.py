@@ -20,6 +20,8 @@ _ALWAYS_THEIRS = {
     *["dtype", "VLLM_API_KEY", *WORKERS_ON_LOOPBACK],
 }
 _TASKS = "lm_eval/as_studied"
+_EVERY_ADDRESS = ("", "0.0.0.0", "::")
+_VLLM_PORT = 8000
 
 
 def server_of(results: Results, key: VariantKey) -> ServerSpec:
@@ -52,6 +54,12 @@ def served_names(results: Results, key: VariantKey) -> tuple[str, ...]:
 
 def deployed(results: Results, key: VariantKey, exported_to: str, host: str | None = HOST) -> Command:
     return serve_command(server_of(results, key), "deploy", _place(results, key, exported_to, host))
+
+
+def measured(results: Results, key: VariantKey) -> str:
+    """The command as it was measured, with the model by its name or its export, and not by its folder in a cache."""
+    server = server_of(results, key)
+    return serve_command(server, "measure", Place(server.source or export_folder(key))).in_shell()
 
 
 def _place(results: Results, key: VariantKey, exported_to: str, host: str | None) -> Place:
@@ -103,7 +111,7 @@ def run_name(results: Results) -> str:
 def lm_eval_commands(results: Results) -> dict[str, str]:
     """Returns the command for each scheme and task. A run of an earlier format has none."""
     return {
-        f"{scores.scheme}: {task.task}": _lm_eval_command(results, scores, task, leaves)
+        f"{scores.key}: {task.task}": _lm_eval_command(results, scores, task, leaves)
         for scores in results.scores.values()
         for task in scores.tasks
         if not task.is_member and (leaves := _leaves(task, scores)) and all(leaf.version for leaf in leaves)
@@ -137,9 +145,13 @@ def _is_stock(results: Results, task: TaskScore, leaves: list[TaskScore]) -> boo
 
 def _lm_eval_command(results: Results, scores: Scores, task: TaskScore, leaves: list[TaskScore]) -> str:
     model = results.plan.model
+    place = _place(results, scores.key, export_folder(scores.key), HOST)
+    loaded, served = command_parts(server_of(results, scores.key), "deploy", place)
+    host = served.flags.get("host", HOST)
+    address = f"{HOST if host in _EVERY_ADDRESS else host}:{served.flags.get('port', _VLLM_PORT)}"
     model_args = {
-        "model": served_names(results, scores.key)[-1],
-        "base_url": "http://127.0.0.1:8000/v1/completions",
+        "model": served.flags.get("served_model_name", [loaded])[0],
+        "base_url": f"http{'s' * ('ssl_certfile' in served.flags)}://{address}/v1/completions",
         "tokenizer": model.where,
         **({"revision": model.revision} if model.on_hub else {}),
         "max_length": scores.context_length + 2,  # lm-eval takes 2 off
@@ -157,4 +169,5 @@ def _lm_eval_command(results: Results, scores: Scores, task: TaskScore, leaves: 
     if any(len(leaf.items) != leaf.available for leaf in leaves):
         samples = {leaf.task: list(map(int, leaf.items)) for leaf in leaves}
         words += ["--samples", json.dumps(samples, separators=(",", ":"))]
-    return shlex.join([*words, "--seed", str(results.study.seed)])
+    key = {"OPENAI_API_KEY": served.env["VLLM_API_KEY"]} if "VLLM_API_KEY" in served.env else {}
+    return f"{Command(key, []).in_shell()} {shlex.join([*words, '--seed', str(results.study.seed)])}".lstrip()

@@ -13,16 +13,17 @@ import pandas as pd
 from quantstudy.analysis.frames import Results, Runs
 from quantstudy.config.workloads import Workload
 from quantstudy.files import digest
-from quantstudy.report.advice import describe_calibration, describe_scheme
+from quantstudy.report.advice import Advice, describe_calibration, describe_scheme
 from quantstudy.report.chart import Axis, Chart, Charts, Panel, metric_axis, plotted_against, point_chart
 from quantstudy.report.page import page_of, part_of
 from quantstudy.report.sections import render, verdict
 from quantstudy.report.tables import table_of
-from quantstudy.report.wording import MISSING, name_some, number
+from quantstudy.report.wording import MISSING, describe_task, name_some
 from quantstudy.units import MB
 
 _MARKERS = "o^sDvP*X"
 _MOST_TASKS = 6
+_RECOVERY = Axis("% of its own reference's score\nhigher is better")
 _UNPAIRED = (
     "Figures from different runs are not paired: they were measured at other times, and perhaps on other machines or "
     "items, so they can differ by more than their intervals. Each run's speedups and recoveries, which are against its "
@@ -37,11 +38,12 @@ def size_charts(runs: Runs | Results) -> Charts:
     for task, metric, axis in _measures(runs):
         scored = [scores.task(task) for results in runs.results.values() for scores in results.scores.values()]
         if metric != "kl" and len({tuple(each.items) for each in scored if each}) > 1:  # those scores do not compare
-            metric, axis = f"recovery_{metric}", Axis("recovery (%), higher is better")
+            metric, axis = f"recovery_{metric}", _RECOVERY
         points = _against_size(runs.pick(task, metric))
         points = points[points["value"] > 0] if metric == "kl" else points
         if not points.empty:
-            title = f"{task}: {metric} runs from {number(points['value'].min())} to {number(points['value'].max())}"
+            best = points.loc[points["value"].idxmin() if "lower" in axis.label else points["value"].idxmax()]
+            title = f"On {describe_task(task)}, {best['scheme']} of {Path(best['model']).name} does best"
             across = Axis("weights (MB), lower is better", is_log=points["x"].max() > 4 * points["x"].min())
             charts.append(_chart(runs, title, Panel(points, axis, across), list(runs.results)))
     return charts
@@ -75,6 +77,32 @@ def compile_charts(runs: Runs | Results) -> Charts:
         panel = Panel(points, metric_axis("compile_speedup", dashed=1), Axis("weights (MB)", is_log=True))
         charts.append(_chart(runs, f"On {points['machine'].iloc[0]}, torch.compile gives {span}", panel, names))
     return charts
+
+
+def model_size_chart(runs: Runs) -> Chart | None:
+    """Draws what each scheme keeps against the size of the model, on the task that most of the models share."""
+    parameters = {name: results.plan.model.shape.parameters / 1e9 for name, results in runs.results.items()}
+    shared = []
+    for task, metric, _ in _measures(runs):
+        rows = runs.pick(task, f"recovery_{metric}").assign(x=lambda rows: rows["run"].map(parameters), shape="")
+        rows = rows[rows.groupby("scheme")["x"].transform("nunique") > 1].sort_values("x")
+        shared += [(task, rows)] if len(rows) else []
+    if not shared:
+        return None
+    task, rows = max(shared, key=lambda pair: (pair[1]["x"].nunique(), -(pair[1]["high"] - pair[1]["low"]).median()))
+    smallest, largest = rows.groupby("scheme").first(), rows.groupby("scheme").last()
+    trends = {"less": largest["low"] > smallest["high"], "more": largest["high"] < smallest["low"]}
+    clauses = [f"{word} with {name_some(list(is_so.index[is_so]))}" for word, is_so in trends.items() if is_so.any()]
+    finding = (
+        f"a larger model loses {', and '.join(clauses)}" if clauses else "no scheme's loss clearly depends on size"
+    )
+    panel = Panel(rows, _RECOVERY, Axis("billions of parameters", is_log=True), is_joined=True)
+    return point_chart(f"On {describe_task(task)}, {finding}", [panel], {name: name for name in runs.schemes})
+
+
+def _what_each_picks(runs: Runs) -> str:
+    leads = {name: Advice(results).lead for name, results in runs.results.items()}
+    return " ".join(f"In `{name}`, {lead.goal.lower()}: {lead.headline}." for name, lead in leads.items() if lead)
 
 
 def _as_runs(given: Runs | Results) -> Runs:
@@ -118,23 +146,29 @@ def _chart(runs: Runs, title: str, panel: Panel, expected: list[str]) -> Chart:
     markers = zip(names.values(), itertools.cycle(_MARKERS))
     shapes = {name: {"marker": marker, "markersize": 7} for name, marker in markers}
     points = panel.points.assign(shape=panel.points["model"].map(names))
-    return point_chart(title, [replace(panel, points=points)], runs.schemes, shapes)
+    return point_chart(title, [replace(panel, points=points)], {name: name for name in runs.schemes}, shapes)
 
 
 def comparison_page(runs: Runs) -> str:
     """Returns the page that compares runs of other models, machines or versions of the libraries."""
     title = f"Comparing {', '.join(runs.results)}"
-    shown: list[Any] = [render("title", title, _UNPAIRED)]
-    for topic, charts in {
+    shown: list[Any] = [render("title", title, _what_each_picks(runs))]
+    topics = {
         "Accuracy against size": size_charts(runs),
         "Speed against accuracy": tradeoff_charts(runs),
         "The gain from torch.compile": compile_charts(runs),
-    }.items():
-        shown += [render("heading", topic, topic, ""), *charts] if charts else []
+    }
+    if leading := model_size_chart(runs) or next((charts.pop(0) for charts in topics.values() if charts), None):
+        shown += [render("heading", leading.title, leading.title, _UNPAIRED), leading.untitled()]
+    for topic, charts in topics.items():
+        pictures = [render("picture", chart).data for chart in charts]
+        shown += [render("section", topic, topic, "", pictures, True, False)] if charts else []
     tables = {"What differs between the runs": _differences(runs), "All variants": table_of(runs.results, "overview")}
     shown += [render("folded", caption, table) for caption, table in tables.items() if not table.empty]
     for name, results in runs.results.items():
-        shown += [render("heading", f"Verdict of {name}", results.study.model, ""), verdict(results)]
+        shown.append(
+            render("section", f"Verdict of {name}", results.study.model, "", [verdict(results).data], True, False)
+        )
     return page_of(list(filter(None, map(part_of, shown))), title)
 
 

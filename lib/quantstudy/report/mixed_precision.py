@@ -9,13 +9,13 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from quantstudy.analysis.frames import Results
+from quantstudy.report.advice import chart_labels
 from quantstudy.report.chart import (
     Axis,
     Chart,
     Panel,
     displayed,
     legend_below,
-    metric_axis,
     new_figure,
     plot_style,
     point_chart,
@@ -102,13 +102,13 @@ def front_chart(search: Search) -> Chart:
     axis = Axis("predicted KL (nats), lower is better", is_log=True)
     no_points = pd.DataFrame(columns=["scheme", "value"])
     panel = Panel(no_points, axis, Axis("bits a quantizable weight, with its scales"), front=front)
-    return point_chart(f"One more bit a weight is predicted to leave {one_more:.0%} of the divergence", [panel], [])
+    return point_chart(f"One more bit a weight is predicted to leave {one_more:.0%} of the divergence", [panel], {})
 
 
 @displayed
 def front_charts(results: Results) -> list[Chart]:
     """Draws every scheme's measured divergence against its size, over the front that the search predicts."""
-    task, points = divergences(results)
+    axis, points = divergences(results)
     kl = points.set_index("scheme")["value"]
     searches = {name: search for name, search in _searches(results).items() if name in kl}
     if not searches:
@@ -132,8 +132,8 @@ def front_charts(results: Results) -> list[Chart]:
         best = kl[no_larger].idxmin()
         title += f"; the best fixed scheme that is no larger, {best}, has {number(kl[best])}"
     across = Axis(f"weights ({unit_name}); lower is smaller")
-    panel = Panel(points, metric_axis("kl", f"{task}: ", is_log=True), across, front=front)
-    return [point_chart(title, [panel], results.schemes)]
+    panel = Panel(points, axis, across, front=front)
+    return [point_chart(title, [panel], chart_labels(results))]
 
 
 def trials_table(results: Results) -> pd.DataFrame:

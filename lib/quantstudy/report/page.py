@@ -55,7 +55,7 @@ def render_page(executed: Path, title: str) -> str:
 
 
 def page_of(parts: list[PagePart], title: str) -> str:
-    script = (resources.files("quantstudy.report") / "templates/sorting.js").read_text()
+    script = (resources.files("quantstudy.report") / "templates/page.js").read_text()
     allowed = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     return TEMPLATES.get_template("page.html").render(
         title=title, parts=parts, script=Markup(script), script_hash=allowed

@@ -14,22 +14,17 @@ from quantstudy.analysis.decision import Pick
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.intervals import Interval
 from quantstudy.config.workloads import Workload
-from quantstudy.report.advice import GAINS, worst_slice_of
+from quantstudy.report.advice import GAINS, chart_labels, worst_slice_of
+from quantstudy.report.cautions import DRIFT
 from quantstudy.report.chart import Axis, Chart, Charts, Panel, by_mode, displayed, metric_axis, point_chart, row_chart
-from quantstudy.report.curves import attainment_charts, banded_kl_axis
-from quantstudy.report.wording import number
+from quantstudy.report.curves import attainment_charts, banded_kl_axis, by_items
+from quantstudy.report.wording import describe_task, is_too_wide, number
 from quantstudy.runs.records import Metric, TaskScore, VariantKey
 from quantstudy.units import GB, MB, format_bytes
 
 _MOST_TASKS = 8
 _MOST_GAINS = 9
 _ENDS = ["value", "low", "high"]
-_GRADE_SHAPES: dict[str, dict[str, object]] = {
-    "may be served": {"marker": "o", "markersize": 7},
-    "accuracy unknown": {"marker": "o", "markersize": 7, "markerfacecolor": "white"},
-    "outside the budget": {"marker": "X", "markersize": 8},
-}
-_FIT_SHAPES = {"fits": _GRADE_SHAPES["may be served"], "too large": _GRADE_SHAPES["accuracy unknown"]}
 
 
 def gain_chart(results: Results, pick: Pick) -> Chart | None:
@@ -42,17 +37,17 @@ def gain_chart(results: Results, pick: Pick) -> Chart | None:
     best_modes: dict[str, VariantKey] = {}
     for key in sorted(merits, key=lambda key: (key not in (pick.best, pick.against), -merits[key])):
         best_modes.setdefault(key.scheme, key)
-    shapes = {"outside": "outside the budget", "open": "accuracy unknown", "unchecked": "accuracy unknown"}
+    labels = chart_labels(results)
     rows = []
     for key in sorted(list(best_modes.values())[:_MOST_GAINS], key=lambda key: -merits[key]):
         if gain := Interval.exactly(1) if key == pick.against else pick.gain(key, pick.against):
-            shape = shapes.get(results.decision.grades[key.scheme], "may be served")
-            rows.append((key.scheme, key.scheme, shape, *gain))
+            label = f"{key.scheme} (misses the SLO)" if key in pick.contest.missing_slo else labels[key.scheme]
+            rows.append((key.scheme, label, *gain))
     if len(rows) < 2:
         return None
     axis = Axis(f"times {GAINS[pick.contest.goal]} {pick.against}", from_zero=True, dashed=1)
-    panel = Panel(pd.DataFrame(rows, columns=["scheme", "row", "shape", *_ENDS]), axis)
-    return row_chart("Each scheme in its best mode", [panel], results.schemes, _GRADE_SHAPES, width=4.1).untitled()
+    panel = Panel(pd.DataFrame(rows, columns=["scheme", "row", *_ENDS]), axis)
+    return row_chart("Each scheme in its best mode", [panel], labels, width=4.1).untitled()
 
 
 def _fit_chart(results: Results, pick: Pick) -> Chart | None:
@@ -63,11 +58,10 @@ def _fit_chart(results: Results, pick: Pick) -> Chart | None:
         return None
     rows = []
     for name in sorted(keys, key=lambda name: results.sizes[name])[:_MOST_GAINS]:
-        shape = "too large" if keys[name] in pick.contest.too_large else "fits"
-        rows.append((name, f"{name}, {format_bytes(results.sizes[name])}", shape, *kl.mean(name)))
-    points = pd.DataFrame(rows, columns=["scheme", "row", "shape", *_ENDS])
-    panel = Panel(points, metric_axis("kl", from_zero=True))
-    return row_chart("Each scheme's KL, by size", [panel], results.schemes, _FIT_SHAPES, width=4.1).untitled()
+        remark = " (too large)" if keys[name] in pick.contest.too_large else ""
+        rows.append((name, f"{name}, {format_bytes(results.sizes[name])}{remark}", *kl.mean(name)))
+    panel = Panel(pd.DataFrame(rows, columns=["scheme", "row", *_ENDS]), metric_axis("kl", from_zero=True))
+    return row_chart("Each scheme's KL, by size", [panel], chart_labels(results), width=4.1).untitled()
 
 
 def _featured(results: Results) -> list[Workload]:
@@ -84,12 +78,14 @@ def _speed_chart(results: Results, workload: Workload, metric: str) -> Chart:
     over, speedups = results.speedups(workload, of_requests=metric == "median_e2el_ms")
     panel = Panel(by_mode(speedups), Axis(f"speedup over {over}\nhigher is better", dashed=1))
     title = speed_finding(results, workload, over, speedups)
-    return row_chart(title, [_panel(results, workload, metric), panel], results.schemes)
+    slowness = [results.scale(workload).work.slowness(key) for key in results.measured]
+    times_compare = not over or max(slowness) <= DRIFT * min(slowness)  # or the machine's speed changed between them
+    return row_chart(title, [_panel(results, workload, metric)] * times_compare + [panel], chart_labels(results))
 
 
 def speed_finding(results: Results, workload: Workload, over: VariantKey | None, speedups: pd.DataFrame) -> str:
     rivals = speedups[speedups["scheme"].isin({key.scheme for key in results.candidates} - {results.reference})]
-    where = f"In the {workload.name} workload"
+    where = f"At {workload.describe()}"
     if rivals.empty:
         best = results.pick(workload.name, "median_e2el_ms").sort_values("value").iloc[0]
         return f"{where}, {best['scheme']} ({best['mode']}) answers in {number(best['value'])} ms"
@@ -97,7 +93,8 @@ def speed_finding(results: Results, workload: Workload, over: VariantKey | None,
     if faster.empty:
         return f"{where}, no scheme is clearly faster than {over}"
     best = faster.loc[faster["value"].idxmax()]
-    but = ", but outside the accuracy budget" if results.decision.grades[best["scheme"]] == "outside" else ""
+    buts = {"outside": ", but outside the accuracy budget", "open": ", but its accuracy is undecided"}
+    but = buts.get(results.decision.grades[best["scheme"]], "")
     return f"{where}, {best['scheme']} ({best['mode']}) is {best['value']:.2f}× as fast as {over}{but}"
 
 
@@ -109,7 +106,7 @@ def latency_charts(results: Results) -> list[Chart]:
     charts = [_speed_chart(results, workload, "median_e2el_ms") for workload in workloads]
     for workload in workloads:
         panels = [_panel(results, workload, metric) for metric in ("median_ttft_ms", "median_tpot_ms")]
-        charts.append(row_chart(f"{workload.name}: the first token, and each later one", panels, results.schemes))
+        charts.append(row_chart(f"{workload.name}: the first token, and each later one", panels, chart_labels(results)))
     return charts
 
 
@@ -133,51 +130,53 @@ def compile_charts(results: Results) -> list[Chart]:
         return []
     clauses = []
     for best in rows[rows["low"] > 1].nlargest(1, "value").itertuples():
-        clauses.append(f"helps {best.scheme} most, by {best.value:.2f}× in the {best.workload} workload")
+        clauses.append(f"helps {best.scheme} most, by {best.value:.2f}× for {best.workload}")
     for worst in rows[rows["high"] < 1].nsmallest(1, "value").itertuples():
-        clauses.append(f"slows {worst.scheme} to {worst.value:.2f}× in the {worst.workload} workload")
+        clauses.append(f"slows {worst.scheme} to {worst.value:.2f}× for {worst.workload}")
     finding = ", and ".join(clauses) or "makes no clear difference"
-    return [row_chart(f"torch.compile {finding}", panels, results.schemes)]
+    return [row_chart(f"torch.compile {finding}", panels, chart_labels(results))]
 
 
 @displayed
 def accuracy_charts(results: Results) -> list[Chart]:
-    """Draws each task's scores. Tasks with a clear loss come first, as the first chart heads its section."""
+    """Draws what each scheme keeps of each task's score. Tasks with a clear loss come first."""
     least = results.decision.budget.recovery if results.decision.budget else None
     tasks = [(task, each, results.pick(task.task, f"recovery_{each.name}")) for task, each in results.leading_metrics()]
     tasks.sort(key=lambda found: not (found[2]["high"] < 100).any())
-    recovery = Axis("recovery on the same items (%)\nhigher is better", dashed=100, dotted=least)
     charts = []
     for task, metric, recoveries in tasks[:_MOST_TASKS]:
         better = {True: "\nhigher is better", False: "\nlower is better", None: ""}[metric.higher_is_better]
-        scores, flips = results.pick(task.task, metric.name), results.pick(task.task, "flip_rate")
         panels = [
-            Panel(scores, Axis(f"{metric.name}{better}", from_zero=scores["low"].min() >= 0)),
-            Panel(recoveries, recovery),
-            Panel(flips.assign(**100 * flips[_ENDS]), metric_axis("flip_rate", from_zero=True)),
+            Panel(rows, Axis(f"% of the score of {results.reference}, on {count:,} items", dashed=100, dotted=least))
+            for count, rows in by_items(results, task.task, recoveries)
+        ] or [
+            Panel(rows, Axis(f"{metric.name}, on {count:,} items{better}", from_zero=rows["low"].min() >= 0))
+            for count, rows in by_items(results, task.task, results.pick(task.task, metric.name))
         ]
-        charts.append(row_chart(_accuracy_finding(task, metric, recoveries), panels, results.schemes))
+        charts.append(row_chart(_accuracy_finding(task, metric, recoveries), panels, chart_labels(results)))
     return charts
 
 
 def _accuracy_finding(task: TaskScore, metric: Metric, rows: pd.DataFrame) -> str:
+    name = describe_task(task.task)
     if rows.empty:
-        return f"{task.task}: {metric.name} on {len(task.items)} items"
-    worse = rows[rows["high"] < 100].sort_values("value")
-    if worse.empty:
-        return f"On up to {len(task.items):,} items of {task.task}, no scheme shows a clear loss"
-    best = rows.loc[rows["value"].idxmax()]
-    worst = worse.iloc[0]
-    if best["scheme"] == worst["scheme"]:
-        return f"On {task.task}, {worst['scheme']} keeps {worst['value']:.1f}%"
-    least = f"{worst['scheme']} keeps least, {worst['value']:.1f}%"
-    return f"On {task.task}, {best['scheme']} keeps {best['value']:.1f}%, and {least}"
+        return f"The {metric.name} on {len(task.items)} items of {name}"
+    worse = list(rows[rows["high"] < 100].sort_values("value").itertuples())
+    if not worse:
+        is_unsized = all(is_too_wide(row, "%") for row in rows.itertuples())
+        return (
+            f"On {name}, {'there were too few items to size a loss' if is_unsized else 'no scheme shows a clear loss'}"
+        )
+    worst = worse[0]
+    kept = f"at most {worst.high:.0f}%" if is_too_wide(worst, "%") else f"{worst.value:.1f}%"
+    return f"On {name}, {worst.scheme} loses most, and keeps {kept} of the score"
 
 
 @displayed
 def slice_charts(results: Results) -> list[Chart]:
     """Draws each scheme's KL on the reference's answers: on all requests, and on each slice from the worst."""
     divergent = results.figures.query("metric == 'kl' and value > 0")
+    labels = chart_labels(results)
     charts = []
     for task in results.own_answers(results.reference):
         pooled = divergent[divergent["workload"] == task.task].assign(row="all requests")
@@ -190,11 +189,12 @@ def slice_charts(results: Results) -> list[Chart]:
         rows = rows.assign(
             low=rows["low"].clip(lower=rows["value"] / 10), high=rows["high"].clip(upper=rows["value"] * 10)
         )
-        closest = pooled.loc[pooled["value"].idxmin()]
-        title = f"On {task.task}, {closest['scheme']} is closest, with a KL of {number(closest['value'])}"
-        if worst := worst_slice_of(closest["scheme"], results):
-            title += f", and {number(worst[1].value)} on its worst slice, {worst[0]}"
-        charts.append(row_chart(title, [Panel(rows, banded_kl_axis(results, task.task))], results.schemes))
+        closest = pooled.loc[pooled["value"].idxmin(), "scheme"]
+        title = f"On {describe_task(task.task)}, {labels[closest]} is closest to {results.reference}"
+        if worst := worst_slice_of(closest, results):
+            title += f", and does worst on the kind “{worst[0]}”"
+        panels = [Panel(alike, banded_kl_axis(results, count)) for count, alike in by_items(results, task.task, rows)]
+        charts.append(row_chart(title, panels, labels))
     return charts
 
 
@@ -204,21 +204,22 @@ def size_charts(results: Results) -> list[Chart]:
     if sizes.empty:
         return []
     smallest = sizes.idxmin()
-    title = f"{smallest} has the smallest weights"
+    title = f"{chart_labels(results)[smallest]} has the smallest weights"
     if results.reference in sizes and smallest != results.reference:
         title += f", {sizes[smallest] / sizes[results.reference]:.0%} of {results.reference}'s"
     unit, unit_name = (GB, "GB") if sizes.max() >= GB else (MB, "MB")
     bars = pd.DataFrame({"value": sizes / unit, "text": sizes.map(format_bytes)}).reset_index()
     axis = Axis(f"weights ({unit_name}), counted exactly, so with no interval\nlower is better")
-    return [row_chart(title, [Panel(bars, axis)], results.schemes)]
+    return [row_chart(title, [Panel(bars, axis)], chart_labels(results))]
 
 
 def sample_charts(samples: pd.DataFrame, schemes: list[str]) -> Charts:
     """Draws the requests of each round, in which drift shows as lines that move together."""
     charts = Charts()
+    labels = {name: name for name in schemes}
     for workload, rows in samples.groupby("workload", sort=False):
         rounds = rows.groupby(["scheme", "mode", "round"])["e2el_ms"].agg(value="mean", low="min", high="max")
         points = by_mode(rounds.reset_index().rename(columns={"round": "x"}))
         panel = Panel(points, metric_axis("mean_e2el_ms", from_zero=True), Axis("round"), is_joined=True)
-        charts.append(point_chart(f"{workload}: each round, from its fastest request to its slowest", [panel], schemes))
+        charts.append(point_chart(f"{workload}: each round, from its fastest request to its slowest", [panel], labels))
     return charts

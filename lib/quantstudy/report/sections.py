@@ -15,12 +15,21 @@ from quantstudy.analysis.decision import Decision
 from quantstudy.analysis.frames import Results
 from quantstudy.paths import COMMAND
 from quantstudy.planning.study_file import study_text
-from quantstudy.report.advice import Advice, describe_calibration, describe_scheme, not_tested
+from quantstudy.report.advice import Advice, describe_calibration, describe_scheme, not_tested, worst_slice_of
 from quantstudy.report.cautions import Pressing, find_cautions
 from quantstudy.report.chart import Chart
-from quantstudy.report.deploying import deployed, export_folder, lm_eval_commands, needs_of, run_name, server_of
+from quantstudy.report.deploying import (
+    deployed,
+    export_folder,
+    lm_eval_commands,
+    measured,
+    needs_of,
+    run_name,
+    server_of,
+)
+from quantstudy.report.next_step import next_step
 from quantstudy.report.plots import gain_chart
-from quantstudy.report.summary import csv_files, verdict_json
+from quantstudy.report.summary import csv_files, requests_csv, verdict_json
 from quantstudy.report.wording import MISSING, name_some, number
 from quantstudy.runs.records import VariantKey
 
@@ -70,7 +79,8 @@ def overview(results: Results) -> HTML:
     date = results.run.manifest.created[:10]
     is_published = bool(results.run.manifest.published_as)
     machine = results.machine.describe()
-    return render("overview", results.study.model, machine, date, counts, results.is_finished, is_published)
+    about = [machine, date, counts, results.reference]
+    return render("overview", results.study.model, *about, results.is_finished, is_published)
 
 
 def first_screen(results: Results) -> HTML:
@@ -84,7 +94,7 @@ def first_screen(results: Results) -> HTML:
         facts["Not tested"] = f"{'; '.join(untested)}."
     if pressing := [caution for caution in find_cautions(results) if isinstance(caution, Pressing)]:
         facts["Caution"] = " ".join(pressing)
-    return render("decision", lead, facts, command, gain_chart(results, lead.pick))
+    return render("decision", lead, facts, command, gain_chart(results, lead.pick), next_step(results))
 
 
 def verdict(results: Results, decision: Decision | None = None) -> HTML:
@@ -138,8 +148,8 @@ def cautions(results: Results) -> list[str]:
     return list(dict.fromkeys([*find_cautions(results), *results.plan.notes, *notes]))
 
 
-def bullets(items: list[str]) -> HTML:
-    return render("bullets", items)
+def bullets(items: list[str]) -> HTML | None:
+    return render("bullets", items) if items else None
 
 
 def definitions() -> HTML:
@@ -157,9 +167,9 @@ def provenance(results: Results) -> HTML:
         }
         for scheme in results.plan.schemes
     ]
-    commands = {str(variant.key): variant.command.in_shell() for variant in results.plan.variants if variant.server}
+    commands = {str(variant.key): measured(results, variant.key) for variant in results.plan.variants if variant.server}
     study = study_text(results.run)
-    texts = csv_files(results) | {"verdict.json": verdict_json(results), "study.yaml": study}
+    texts = csv_files(results) | requests_csv(results) | {"verdict.json": verdict_json(results), "study.yaml": study}
     files = {name: base64.b64encode(text.encode()).decode() for name, text in texts.items()}
     about = results.run.manifest.provenance
     repeat = shlex.join([COMMAND, "reproduce", run_name(results)])
@@ -176,24 +186,38 @@ class Example(NamedTuple):
 def worst_requests(
     results: Results, scheme: str | None = None, slice: str | None = None, count: int = 3
 ) -> HTML | None:
-    """Shows each scheme's answers with a fault that the reference's lack, and then those of the largest KL."""
-    items = results.items.dropna(subset=["answer", "reference_answer", "kl"])
-    items = items[(items["scheme"] != results.reference) & (items["answer"] != items["reference_answer"])]
-    if scheme:
-        items = items[items["scheme"] == scheme]
-    if slice:
-        items = items[[slice in names.split("; ") for names in items["slice"]]]
-    ranked = items.assign(broke=items["score"] < items["reference_score"]).sort_values(["broke", "kl"], ascending=False)
-    examples = {
-        name: [_example(row, str(results.reference)) for row in rows.head(count).itertuples()]
-        for name, rows in ranked.groupby("scheme", sort=False)
-    }
+    """Shows each scheme's requests with the largest KL, the worst of its worst slice, and one that went wrong."""
+    items = results.items.dropna(subset=["request", "kl"]).sort_values("kl", ascending=False)
+    items = items[items["task"].isin([task.task for task in results.own_answers(results.reference)])]
+    items = items[(items["scheme"] == scheme) if scheme else (items["scheme"] != results.reference) & (items["kl"] > 0)]
+    examples = {}
+    for name in (name for name in results.schemes if name in set(items["scheme"])):
+        rows = _in_slice(items[items["scheme"] == name], slice)
+        chosen = {f"Number {rank} in KL": row for rank, row in enumerate(rows.head(count).itertuples(), start=1)}
+        worst = None if slice else worst_slice_of(name, results)
+        further = {"The worst of its worst kind": _in_slice(rows, worst[0])} if worst else {}
+        further["An answer with a fault that the reference's lacks"] = rows[rows["score"] < rows["reference_score"]]
+        for why, candidates in further.items():
+            if (row := next(candidates.itertuples(), None)) and row.Index not in [
+                each.Index for each in chosen.values()
+            ]:
+                chosen[why] = row
+        if chosen:
+            examples[name] = [_example(why, row, str(results.reference)) for why, row in chosen.items()]
     return render("examples", examples, results.study.has_private_log) if examples else None
 
 
-def _example(row: Any, reference: str) -> Example:
-    shared = os.path.commonprefix([row.answer, row.reference_answer])  # noqa: RUF071
-    endings = {reference: row.reference_answer.removeprefix(shared), row.scheme: row.answer.removeprefix(shared)}
-    about = ", ".join(filter(None, [f"{row.task}, {row.item}", row.slice, f"KL {number(row.kl)}"]))
+def _in_slice(items: pd.DataFrame, name: str | None) -> pd.DataFrame:
+    return items.loc[[not name or name in names.split("; ") for names in items["slice"]]]
+
+
+def _example(why: str, row: Any, reference: str) -> Example:
+    """A scheme that was ruled out early has read every request, but has answered only a few."""
+    answers = {
+        name: text for name, text in [(reference, row.reference_answer), (row.scheme, row.answer)] if pd.notna(text)
+    }
+    shared = os.path.commonprefix(list(answers.values()))  # noqa: RUF071
+    endings = {name: text.removeprefix(shared) for name, text in answers.items()}
+    about = f"{why}: {', '.join(filter(None, [row.item, row.slice, f'KL {number(row.kl)}']))}"
     request = f"…{row.request[-_REQUEST_CHARACTERS:]}" if len(row.request) > _REQUEST_CHARACTERS else row.request
     return Example(about, request, shared, endings)

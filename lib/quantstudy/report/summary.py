@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
@@ -15,6 +16,7 @@ from quantstudy.files import file_name, write_atomically
 from quantstudy.report.advice import Advice, not_tested, worst_slice_of
 from quantstudy.report.cautions import worse_than_rounding
 from quantstudy.report.deploying import deployed, export_folder, task_files
+from quantstudy.report.next_step import next_step
 from quantstudy.report.tables import overview_table
 from quantstudy.report.wording import as_markdown, markdown_table
 from quantstudy.runs.folder import FORMAT
@@ -25,19 +27,29 @@ def describe_results(results: Results) -> str:
     """Returns what the terminal shows at the end of a study."""
     advice = Advice(results)
     table = overview_table(results).map(lambda cell: getattr(cell, "text", cell))
-    table = table[[name for name in table if not name.endswith("speedup")]]
-    table.columns = [name.removeprefix("builtin_").removesuffix(": recovery") for name in table.columns]
+    table.columns = [name.removeprefix("builtin_") for name in table.columns]
     parts = [
         table.to_string(index=False),
-        "\n".join("\n    ".join([f"{each.goal}: {each.headline}.", *each.details]) for each in advice.goals),
+        "\n".join(_describe_goals(advice)),
         "\n    ".join([advice.budget, *advice.rejections]),
         advice.untested,
         *worse_than_rounding(results),
     ]
     if results.study.from_serve and advice.lead and (best := advice.lead.pick.best):
         parts.append(f"The command for {best}:\n    {deployed(results, best, export_folder(best)).in_shell()}")
+    if step := next_step(results):
+        parts.append(f"Next step: {step}\n    {step.command}")
     parts += [describe_failure(key, failure) for key in results.keys if (failure := results.failure(key))]
     return "\n" + "\n\n".join(filter(None, [*parts, f"Report, with intervals: {results.run.report}"]))
+
+
+def _describe_goals(advice: Advice) -> Iterator[str]:
+    """Words each goal's pick. What was said of a variant at an earlier goal is not said again."""
+    said = set()
+    for goal in advice.goals:
+        details = [detail for detail in goal.details if (goal.pick.best, detail) not in said]
+        said |= {(goal.pick.best, detail) for detail in details}
+        yield "\n    ".join([f"{goal.goal}: {goal.headline}.", *details])
 
 
 def markdown_summary(results: Results) -> str:
@@ -69,6 +81,7 @@ def verdict_json(results: Results) -> str:
         "closeness": {name: each.closeness for name, each in decision.judgements.items() if each.closeness},
         "worst_slice": {name: worst[0] for name in results.scores if (worst := worst_slice_of(name, results))},
         "not_tested": not_tested(results),
+        "next_step": step._asdict() if (step := next_step(results)) else None,
         "budget": decision.budget.model_dump(include={"recovery", "kl"}) if decision.budget else None,
         "finished": results.is_finished,
     }
@@ -87,10 +100,12 @@ def _pick(advice: Advice, pick: Pick) -> dict[str, Any]:
         entry["ties"] = [key._asdict() for key in pick.ties]
     else:
         entry["missed"] = advice.missed(pick)
+    gains = {key: pick.gain(key, pick.against) for key in pick.contest.merits}
+    entry["gains"] = [key._asdict() | {"gain": _interval(gain)} for key, gain in gains.items() if gain]
     if pick.safest:
         entry["near_identical"] = pick.safest._asdict() | {"gain": _interval(pick.gain(pick.safest, pick.against))}
     if pick.hopeful:
-        settle = advice.next_step(pick.hopeful.scheme)
+        settle = advice.remedy(pick.hopeful.scheme)
         entry["open"] = pick.hopeful._asdict() | {"gain": _interval(pick.gain(pick.hopeful, best)), "settle": settle}
     return entry
 
@@ -121,6 +136,13 @@ def _interval(interval: Interval | None) -> dict[str, float | None] | None:
 def csv_files(results: Results) -> dict[str, str]:
     variants = results.variants.assign(compiled=results.variants["compiled"].map({True: "true", False: "false"}))
     return {"results.csv": _as_csv(results.figures), "variants.csv": _as_csv(variants)}
+
+
+def requests_csv(results: Results) -> dict[str, str]:
+    """Returns the rows of items.csv that are whole requests, which the page cites and so offers."""
+    items = items_frame(results.scores, results.reference)
+    requests = items[items["task"].isin([task.task for task in results.own_answers(results.reference)])]
+    return {} if requests.empty else {"requests.csv": _as_csv(requests.round({"kl": 6}))}
 
 
 def _as_csv(frame: pd.DataFrame) -> str:

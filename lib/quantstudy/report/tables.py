@@ -1,5 +1,6 @@
 """This module makes the report's tables, and the findings that head them. A table that has no data is empty."""
 
+import math
 from pathlib import Path
 
 import pandas as pd
@@ -10,8 +11,18 @@ from quantstudy.analysis.metrics import LATENCIES, METRICS, MODE_CHECK, PERCENTI
 from quantstudy.config.workloads import Workload
 from quantstudy.errors import BadInputError, suggest
 from quantstudy.report.advice import Advice
-from quantstudy.report.wording import MISSING, Table, estimated, exact, in_unit, number, side_by_side
-from quantstudy.runs.records import TaskScore
+from quantstudy.report.wording import (
+    GRADES,
+    MISSING,
+    Table,
+    describe_task,
+    estimated,
+    exact,
+    in_unit,
+    number,
+    side_by_side,
+)
+from quantstudy.runs.records import TaskScore, VariantKey
 from quantstudy.units import format_bytes
 
 _TOP_OPERATORS = 4
@@ -70,16 +81,11 @@ def overview_table(results: Results) -> pd.DataFrame:
         columns[f"{task.task}: KL"] = _scored(results, task.task, "kl")
     for task, metric in results.leading_metrics()[:3]:
         columns[f"{task.task}: recovery"] = _scored(results, task.task, f"recovery_{metric.name}")
-    grades = {name: _name_grade(judgement.grade) for name, judgement in results.decision.judgements.items()}
+    grades = {name: GRADES[judgement.grade] for name, judgement in results.decision.judgements.items()}
     table = _by_variant(results, columns | {"accuracy": pd.Series(grades, dtype=object)})
     if "status" in table:  # a scheme's accuracy says nothing of a mode that did not run
         table.loc[table["status"].isin(["skipped", "failed"]), table.columns[3:]] = MISSING
     return table
-
-
-def _name_grade(grade: str) -> str:
-    """`no-loss-found` can stand beside a clear loss that is within the budget, so pages say what it means."""
-    return "not shown outside" if grade == "no-loss-found" else grade
 
 
 def variants_finding(results: Results) -> str:
@@ -134,14 +140,41 @@ def causes_table(results: Results) -> pd.DataFrame:
     return _by_variant(results, _timed(results, alone, metrics))
 
 
+def slow_schemes(results: Results) -> list[str]:
+    """Gives a sentence of cause for each scheme that is clearly slower than the reference for one user."""
+    workload = next((workload for workload in results.workloads if workload.is_single_user), None)
+    if not workload:
+        return []
+    over, speedups = results.speedups(workload)
+    rivals = speedups[speedups["scheme"] != results.reference]
+    best_modes = rivals.sort_values("value").drop_duplicates("scheme", keep="last")
+    slow = best_modes[best_modes["high"] < 1].itertuples()
+    return [_cause(results, workload, VariantKey(row.scheme, row.mode), over, row.value) for row in slow if over]
+
+
+def _cause(results: Results, workload: Workload, key: VariantKey, over: VariantKey, speedup: float) -> str:
+    """Names the part of a request in which the variant loses more time, and what limits it there."""
+    prefill, decode = (results.scale(workload).speedups[f"{part}_speedup"] for part in ("prefill", "decode"))
+    prefill_times, decode_times = (math.exp(each.log_costs[key] - each.log_costs[over]) for each in (prefill, decode))
+    first_token, whole = (results.value(over, workload, f"median_{kind}_ms") for kind in ("ttft", "e2el"))
+    opening = f"{key} is {speedup:.2f}× as fast as {over}"
+    if (prefill_times - 1) * first_token > (decode_times - 1) * (whole - first_token):
+        limit = "arithmetic limits that part, and smaller weights save none of it"
+        return f"{opening}, mostly since its prefill takes {prefill_times:.1f}× as long: {limit}."
+    ours, theirs = (results.value(each, workload, "bandwidth_utilization") for each in (key, over))
+    decoding = f"{opening}, mostly since each token takes {decode_times:.1f}× as long"
+    if not ours < theirs:
+        return f"{decoding}."
+    return f"{decoding}: its kernel is the limit, and uses {ours:.0%} of the memory bandwidth against {theirs:.0%}."
+
+
 def cause_finding(results: Results) -> str:
     rows = results.figures[results.figures["metric"] == "bandwidth_utilization"]
     if rows.empty:
         return "Each variant's speed comes from its kernel"
     share = in_unit(rows["value"].max(), "share")
-    return (
-        f"Decoding uses up to {share} of the memory's bandwidth, {number((results.memory_bandwidth or 0) / 1e9)} GB/s"
-    )
+    bandwidth = number((results.memory_bandwidth or 0) / 1e9)
+    return f"Decoding uses up to {share} of the memory bandwidth, which is {bandwidth} GB/s"
 
 
 def explanations_table(results: Results) -> pd.DataFrame:
@@ -228,10 +261,10 @@ def budget_table(results: Results) -> pd.DataFrame:
     """Lists each scheme's grade with its reason, and what to do next."""
     advice = Advice(results)
     rows = [
-        (name, advice.accuracy(name), advice.worst_slice(name), advice.next_step(name)) for name in advice.judgements
+        (name, f"{advice.accuracy(name)} {advice.remedy(name)}", advice.worst_slice(name)) for name in advice.judgements
     ]
-    table = pd.DataFrame(rows, columns=["scheme", "accuracy", "worst slice", "what next"])
-    return table.map(lambda text: text.replace("`", "") or MISSING)
+    table = pd.DataFrame(rows, columns=["scheme", "accuracy", "worst on"])
+    return table.map(lambda text: text.replace("`", "").strip() or MISSING)
 
 
 def behaviour_tables(results: Results) -> dict[str, pd.DataFrame]:
@@ -240,7 +273,7 @@ def behaviour_tables(results: Results) -> dict[str, pd.DataFrame]:
     for task in results.own_answers(results.reference):
         metrics = [*BEHAVIOURS, "length_ratio", "decode_kl"]
         columns = {METRICS[metric].label: _scored(results, task.task, metric) for metric in metrics}
-        tables[f"{task.task}: how often an answer…"] = _by_scheme(results, columns)
+        tables[f"How often an answer to {describe_task(task.task)}…"] = _by_scheme(results, columns)
     return tables
 
 

@@ -9,8 +9,26 @@ from typing import Any
 
 import pandas as pd
 
-MISSING = "–"
+from quantstudy.analysis.accuracy import WIDEST_SHOWN
+from quantstudy.config.tasks import BUILTIN_CHAT, LAST_WORD, LOG, PERPLEXITY
 
+MISSING = "–"
+TOO_WIDE = "too uncertain"
+GRADES = {
+    "shown": "within budget",
+    "no-loss-found": "within budget where tested",
+    "open": "undecided",
+    "outside": "outside budget",
+    "unchecked": "not checked",
+}
+
+_WIDEST_RATIO = 4  # of an interval's two ends
+_TASKS = {
+    LOG: "your requests",
+    BUILTIN_CHAT: "the built-in requests",
+    PERPLEXITY: "the built-in perplexity task",
+    LAST_WORD: "the built-in last-word task",
+}
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "×": r"$\times$"}
 _LATEX |= {"<": "$<$", ">": "$>$", "|": "$|$", "∞": r"$\infty$", "−": "$-$", MISSING: "--"}
 
@@ -46,14 +64,24 @@ def bounds(interval: Any, unit: str = "", signed: bool = False) -> str:
     if interval.low == interval.high:
         return ""
     low, high = (in_unit(end, unit, signed).rstrip("×%") for end in (interval.low, interval.high))
-    basis = getattr(interval, "basis", "")
-    return f"{low} to {high}" + (f", {basis}" if basis in ("chained", "unpaired") else "")
+    return f"{low} to {high}"
 
 
 def with_interval(interval: Any, unit: str = "") -> str:
     value = in_unit(interval.value, unit)
     ends = bounds(interval, unit)
     return f"{value} ({ends})" if ends else value
+
+
+def is_too_wide(interval: Any, unit: str) -> bool:
+    """Whether a figure is known too roughly to act on. Then only results.csv has it."""
+    if unit in ("%", "share"):
+        return (interval.high - interval.low) * (100 if unit == "share" else 1) > WIDEST_SHOWN
+    return unit in ("x", "nats") and interval.high > _WIDEST_RATIO * interval.low > 0
+
+
+def describe_task(name: str) -> str:
+    return _TASKS.get(name, name)
 
 
 def name_some(names: list[str], most: int = 4) -> str:
@@ -94,7 +122,9 @@ def exact(values: pd.Series, form: Callable[[Any], str]) -> pd.Series:
 def estimated(rows: pd.DataFrame, by_mode: bool = True, signed: bool = False) -> pd.Series:
     """Turns rows of `Results.figures` into a column of cells, by variant or by scheme."""
     cells = [
-        Cell(in_unit(row.value, row.unit, signed), row.value, bounds(row, row.unit, signed))
+        Cell(TOO_WIDE, math.nan)
+        if is_too_wide(row, row.unit)
+        else Cell(in_unit(row.value, row.unit, signed), row.value, bounds(row, row.unit, signed))
         for row in rows.itertuples()
     ]
     return pd.Series(cells, index=rows.set_index(["scheme", "mode"] if by_mode else "scheme").index, dtype=object)

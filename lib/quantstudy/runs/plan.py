@@ -176,6 +176,10 @@ class Plan(Scope):
         keys = self.cache_keys.predictions
         return [scheme.name for scheme in self.schemes if keys[scheme.name] == keys[name] and not scheme.is_control]
 
+    def fits(self, name: str) -> bool:
+        """Whether the scheme is within `max_size`, by the plan's estimate."""
+        return any(each.scheme == name and each.weight_bytes <= (self.study.max_size or 0) for each in self.variants)
+
     @property
     def has_budget_to_decide(self) -> bool:
         if not (self.study.accuracy_budget and self.reference):

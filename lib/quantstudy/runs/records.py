@@ -8,7 +8,7 @@ from typing import ClassVar, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
-from quantstudy.config.study import Study
+from quantstudy.config.study import MODES, Study
 from quantstudy.config.tasks import Budget
 from quantstudy.config.workloads import Slo
 from quantstudy.models.shape import Table
@@ -24,6 +24,11 @@ class VariantKey(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.scheme} ({self.mode})"
+
+    @property
+    def optimization(self) -> int:
+        """Orders the modes, from eager to compiled."""
+        return MODES.index(self.mode)
 
 
 class Record(BaseModel):
@@ -371,6 +376,7 @@ class ScoringEnd(Stored):
     kl: float | None
     seconds: float
     went_ahead: bool = False  # the reference answered all that others might need, as it would not be up beside them
+    fitted: bool = False  # it was within `max_size`, and so went on to size its loss whatever its grade
 
 
 class Texts(Stored):

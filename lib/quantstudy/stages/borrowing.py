@@ -80,7 +80,8 @@ def figures_of(servers: list[Borrowed], parameters: dict[str, Any]) -> pd.DataFr
         if failure := results.failure(key):
             raise ExplainedError(describe_failure(key, failure))
     frame = pd.concat([results.figures, *_across_modes(results)], ignore_index=True)
-    frame = frame[frame["workload"] != MODE_CHECK].reset_index(drop=True)
+    is_of_a_study = (frame["workload"] == MODE_CHECK) | frame["metric"].str.startswith(("overall_", "common_"))
+    frame = frame[~is_of_a_study].reset_index(drop=True)
     frame.attrs["run"] = str(folder)
     return frame
 

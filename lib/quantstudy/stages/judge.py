@@ -48,10 +48,13 @@ class Judge:
         """The looks that the group's schemes lack, the reference's first. Each is chosen by the scores before it."""
         measurement = self._measurement
         measurement.save()
+        self._start_stand_ins()
         tasks = None
-        for key in sorted(measurement.servers, key=lambda key: key != self._reference):
+        for key in sorted(measurement.servers, key=lambda key: (key != self._reference, -key.optimization)):
+            if key not in measurement.servers or self._leaves_scoring_to_another(key):
+                continue
             goes_ahead = key == self._reference and self._has_to_go_ahead()
-            if key not in measurement.servers or not (measurement.missing().entries(key.scheme) or goes_ahead):
+            if not (measurement.missing().entries(key.scheme) or goes_ahead):
                 continue
             tasks = self._tasks(key) if tasks is None else tasks
             taken: list[Step] = []
@@ -117,7 +120,37 @@ class Judge:
     @property
     def _reference(self) -> VariantKey | None:
         """The live server that answers for the reference."""
-        return next((key for key in self._measurement.servers if self._plan.predicts_like_reference(key.scheme)), None)
+        alike = [key for key in self._measurement.servers if self._plan.predicts_like_reference(key.scheme)]
+        return max(alike, key=lambda key: key.optimization, default=None)
+
+    def _working(self, scheme: str, keys: list[VariantKey]) -> list[VariantKey]:
+        """Those of the variants that predict as this scheme does, and have not failed."""
+        failed = {outcome.key for outcome in self._measurement.missing().evidence.outcomes if outcome.failure}
+        return [key for key in keys if key.scheme in self._plan.predicting_like(scheme) and key not in failed]
+
+    def _to_come(self) -> list[VariantKey]:
+        """The variants that are up, or that this machine starts after them."""
+        group = self._measurement.group
+        later = [each for each in self._plan.groups if each.bundle == group.bundle and each.number > group.number]
+        return [*self._measurement.servers, *(key for each in later for key in each.variants)]
+
+    def _leaves_scoring_to_another(self, key: VariantKey) -> bool:
+        """A scheme is scored as it would be deployed, which is in its most optimized mode that works."""
+        return any(other.optimization > key.optimization for other in self._working(key.scheme, self._to_come()))
+
+    def _start_stand_ins(self) -> None:
+        """Where the mode that was to be scored has failed, and no plainer one is up, this starts the next best."""
+        measurement = self._measurement
+        lacking = [name for name in measurement.group.schemes if measurement.missing().entries(name)]
+        for key, outcome in list(measurement.outcomes.items()):
+            is_needed = key.scheme in lacking or (lacking and key.scheme == self._plan.reference)
+            has_failed = outcome.failure and outcome.failure.stage != "quantizing"
+            if not (is_needed and has_failed) or self._working(key.scheme, self._to_come()):
+                continue
+            own = [other for other in self._plan.ready_variants if other.scheme == key.scheme]
+            if plainer := self._working(key.scheme, own):
+                measurement.add_server(plainer[-1])
+                check_modes(measurement)
 
     def _scores(self, scheme: str | None) -> Scores:
         stored = self._measurement.missing().evidence.scores.get(scheme or "")
@@ -161,7 +194,7 @@ class Judge:
         elif key == self._reference:
             step = step_ahead(growing, reference, study) if goes_ahead else None
         else:
-            step = next_step(growing, scores, reference, study, bool(self._reference))
+            step = next_step(growing, scores, reference, study, bool(self._reference), self._plan.fits(key.scheme))
         if step and step not in taken:
             return step
         if self._measurement.missing().grades.get(key.scheme) == "outside":
@@ -257,6 +290,7 @@ class Judge:
             kl=budget.kl if budget else None,
             seconds=plan.study.accuracy_seconds,
             went_ahead=went_ahead,
+            fitted=plan.fits(key.scheme),
             is_paired=all(step.is_covered_by(scores) for step in taken) and self._had_reference(),
         )
         self._measurement.add(ending)
@@ -303,14 +337,14 @@ def score(measurement: Measurement) -> pd.DataFrame:
 
 
 def check_modes(measurement: Measurement) -> pd.DataFrame:
-    """Compares each server with the first mode of its scheme that was checked."""
+    """Compares each server with the first mode of its scheme that was checked. The plainest goes first."""
     checks = dict(measurement.missing().evidence.checks)
     rows = {}
 
     def check_of(sketch_folder: Path, against: str | None, server: Server) -> Check:
         return check_mode(server.endpoint, sketch_folder, against)
 
-    for key in list(measurement.servers):
+    for key in sorted(measurement.servers, key=lambda key: key.optimization):
         if key in checks:
             measurement.outcomes[key].check = checks[key]
             continue

@@ -98,7 +98,7 @@ class Measurement:
             key: self._stored[key].model_copy(deep=True)
             if key in self._stored
             else Outcome(scheme=key.scheme, mode=key.mode, group=self.group.number, repeat=self.group.repeat)
-            for key in self.group.variants
+            for key in [*self.group.variants, *self._stored]
         }
         self.servers: dict[VariantKey, Server] = {}
         self.warm_up: Callable[[VariantKey], object] = lambda key: None  # for a server that is started again
@@ -140,6 +140,15 @@ class Measurement:
             _ = self.evaluator  # which imports lm-eval while the servers start
         self._wait_for(list(self.servers))
         return self.table({key: {"pid": server.pid, "log": server.log.name} for key, server in self.servers.items()})
+
+    def add_server(self, key: VariantKey) -> None:
+        """Starts and proves a variant that the group was not dealt. It is timed at nothing here."""
+        self.group.variants.append(key)
+        self._start(key)
+        place = {"group": self.group.number, "repeat": self.group.repeat, "start": self.servers[key].endpoint.name}
+        self.outcomes[key] = Outcome.model_validate(key._asdict() | place)
+        self._wait_for([key])
+        self.attempt(key, "proving", self._prove)
 
     @property
     def evaluator(self) -> Remote:

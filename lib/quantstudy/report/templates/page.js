@@ -10,3 +10,12 @@ for (const button of document.querySelectorAll("th button")) {
       || sign * (number(a) - number(b) || cell(a).textContent.localeCompare(cell(b).textContent))));
   });
 }
+for (const command of document.querySelectorAll("pre.command")) {
+  const button = Object.assign(document.createElement("button"), {className: "copy", textContent: "Copy"});
+  button.addEventListener("click", async () => {
+    getSelection().selectAllChildren(command);  // for a browser that refuses the clipboard
+    await navigator.clipboard?.writeText(command.textContent);
+    button.textContent = "Copied";
+  });
+  command.before(button);
+}
