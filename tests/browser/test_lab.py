@@ -17,7 +17,7 @@ def test_explore_opens_a_published_run_and_its_controls_move_the_verdict(browser
         assert verdict.evaluate("shown => shown.scrollWidth <= shown.clientWidth + 1")
         page.get_by_label("Least recovery").fill("50")
         page.keyboard.press("Enter")
-        expect(verdict).to_contain_text("recovery of at least 50%", timeout=60_000)
+        expect(verdict).to_contain_text("at least 50% of each", timeout=60_000)
         page.get_by_label("Most TPOT").fill("1")
         page.keyboard.press("Enter")
         expect(verdict).to_contain_text("No variant qualifies", timeout=60_000)

@@ -33,7 +33,7 @@ def test_vllm_builds_the_layers_of_every_scheme_that_needs_a_gpu(on_h100, gpus):
     planned = on_h100(configs.LLAMA_8B | {"num_hidden_layers": 2}, gpus, schemes=schemes)
     assert set(reasons(planned).values()) == {""}
     bits = [statistics.mean(scheme.weights.reach.bits.values()) for scheme in planned.schemes[1:]]
-    assert bits == [8, 8, 4.5, 4.25, 8]
+    assert bits == pytest.approx([8, 8, 4.5, 4.25, 8], abs=0.01)  # with the scales of rows
 
 
 def test_vllm_builds_a_mix_of_every_format_that_a_search_may_choose(on_h100):
@@ -42,7 +42,7 @@ def test_vllm_builds_a_mix_of_every_format_that_a_search_may_choose(on_h100):
     search.choice = [stored_as.name for stored_as in [*search.formats, search.formats[0]]]
     mixed = with_searches_found(planned, {"auto": search})
     assert (reasons(mixed)["auto"], mixed.notes) == ("", planned.notes)
-    assert len(mixed.scheme("auto").weights.reach.config["config_groups"]) == 6
+    assert len(mixed.scheme("auto").weights.reach.config["config_groups"]) == 9  # eight formats, and the head
 
 
 def test_a_hybrid_has_keys_in_some_layers_and_state_in_the_rest(on_h100):
@@ -102,7 +102,8 @@ def test_a_recipe_has_the_size_of_its_own_bits_and_targets(on_h100, tmp_path):
         RECIPE % 'QuantizationModifier: {targets: [Linear], scheme: FP8_DYNAMIC, ignore: [lm_head, "re:.*attn.*"]}'
     )
     baseline, mine = on_h100(configs.QWEN_06B, schemes=[{"recipe": str(tmp_path / "mine.yaml")}]).variants
-    assert (mine.status, baseline.weight_bytes - mine.weight_bytes) == ("ready", 28 * 3 * 1024 * 3072)
+    weights, scales = 3 * 1024 * 3072, 2 * (2 * 3072 + 1024)
+    assert (mine.status, baseline.weight_bytes - mine.weight_bytes) == ("ready", 28 * (weights - scales))
 
 
 def test_a_quantizer_that_would_reach_no_layer_is_found(on_h100):

@@ -1,6 +1,7 @@
 """From a study that recommends no quantized scheme, each printed next step works, and they end in a pick."""
 
 import json
+import os
 import shlex
 
 import pytest
@@ -30,7 +31,7 @@ def test_the_steps_end_in_a_pick(tmp_path, model, case):
     while len(steps) < 4:
         finished = studies.quantstudy(*words)
         assert finished.returncode == 0, finished.stdout + finished.stderr
-        verdict = json.loads((tmp_path / "run/verdict.json").read_text())
+        verdict = json.loads(max(tmp_path.glob("run*/verdict.json"), key=os.path.getmtime).read_text())
         if has_pick(verdict):
             break
         steps.append(verdict["next_step"])

@@ -40,7 +40,7 @@ def test_one_block_that_was_held_up_changes_no_figure(tmp_path):
     assert results.pick("latency", "speedup")["high"].item() < 1
     assert results.pick("latency", "p99_e2el_ms")["value"].max() < 13_000
     assert results.samples["e2el_ms"].max() > 60_000
-    assert "One block of baseline (eager)" in find_cautions(results)[0]
+    assert "One batch of requests to baseline (eager)" in find_cautions(results)[0]
 
 
 @pytest.mark.parametrize("delayed", [[("w8a8", 1), ("w8a8", 4)], [("baseline", 1), ("w8a8", 1)]])

@@ -172,11 +172,12 @@ def test_float32_competes_where_bfloat16_is_emulated(model, flags, settings, is_
 
 
 @pytest.mark.parametrize("settings", [{}, {"gpus": "9.0,80,1"}, {"executor": "ray"}])
-def test_a_race_scores_all_uncompiled_before_it_times_any(tmp_path, settings):
+def test_a_race_scores_all_in_their_deployed_mode_before_it_times_any(tmp_path, settings):
     run, plan = empty_run(tmp_path, schemes=["int8wo", "int4wo"], race=True, **settings)
     scoring = [group for group in plan.groups if not group.timed]
     assert scoring == plan.groups[: len(scoring)]
-    assert {key for group in scoring for key in group.variants} == {(name, "eager") for name in plan.cache_keys.schemes}
+    deployed = {(name, "compiled") for name in plan.cache_keys.schemes}
+    assert {key for group in scoring for key in group.variants} == deployed | {("baseline", "eager")}  # as a check
     for scheme, loss in {"baseline": 0, "int8wo": 0.001, "int4wo": 0.2}.items():
         store_scores(run, scores(scheme, loss))
     later = list(map(missing(plan, run).part_of, plan.groups[len(scoring) :]))

@@ -4,11 +4,10 @@ import pytest
 from helpers.made_up_runs import WORKLOADS, timed_run, wobble
 from quantstudy.analysis.frames import Results
 from quantstudy.paths import REPORTS
-from quantstudy.report import sections, tables
+from quantstudy.report import plots, sections, tables
 from quantstudy.report.advice import Advice
 from quantstudy.report.cautions import worse_than_rounding
 from quantstudy.report.plots import gain_chart
-from quantstudy.report.tables import budget_table
 
 
 def results_of(folder, losses, times=None):
@@ -22,33 +21,30 @@ def test_the_first_screen_has_the_pick_and_its_chart_has_the_same_interval(tmp_p
     results = results_of(tmp_path, {"int8wo": 0.001, "int4wo": 0.3}, {"int8wo": 0.5, "int4wo": 0.3})
     lead = Advice(results).lead
     assert lead.headline.startswith("Serve int8wo")
-    assert list(lead.facts) == ["What it is", "Gain", "Speed", "Size", "Accuracy"]
+    assert list(lead.facts) == ["What it is", "Gain", "Why", "Speed", "Size", "Accuracy"]
     figure = gain_chart(results, lead.pick).figure
     (axes,) = figure.axes
-    assert [label.get_text() for label in axes.get_yticklabels()] == ["int4wo", "int8wo", "baseline"]
+    assert [label.get_text() for label in axes.get_yticklabels()] == ["int4wo\n(outside budget)", "int8wo", "baseline"]
     low, high = axes.lines[3].get_xdata()  # each row has two whiskers and a point
     assert f"({low:.2f} to {high:.2f})" in lead.facts["Gain"]
-    (legend,) = figure.legends
-    markers = {key.get_label(): key.get_marker() for key in legend.legend_handles}
-    assert axes.lines[2].get_marker() == markers["outside the budget"]
+    assert lead.facts["Why"] == "Others may be faster, but int4wo is outside budget in accuracy."
 
 
 def test_the_reference_has_a_speedup_of_one(tmp_path):
     table = tables.overview_table(results_of(tmp_path, {"int8wo": 0.001}))
-    assert {str(cell) for cell in table.query("scheme == 'baseline'")["latency: speedup"]} == {"1.00×"}
+    assert str(table.query("scheme == 'baseline' and mode == 'compiled'")["latency: speedup"].item()) == "1.00×"
 
 
-@pytest.mark.parametrize(
-    ("losses", "advice"),
-    [
-        ({"int4wo": 0.3}, "Try gptq"),
-        ({"int4wo": 0.3, "gptq": 0.2}, "Try auto"),
-        ({"int4wo": 0.3, "gptq": 0.001}, "gptq keeps the budget"),
-        ({"w8a8": 0.05}, "Try smoothquant"),
-    ],
-)
-def test_a_scheme_outside_the_budget_gets_a_next_step_that_was_not_tried(tmp_path, losses, advice):
-    assert budget_table(results_of(tmp_path, losses))["what next"][0].startswith(advice)
+def test_a_pick_says_what_it_costs_in_the_other_goals(tmp_path):
+    memory = Advice(results_of(tmp_path, {"int8wo": 0.001}, {"int8wo": 2})).goals[-1]
+    assert "For throughput, baseline (compiled) is 2.00× as fast." in memory.facts["Other goals"]
+
+
+def test_a_recovery_from_too_few_items_is_no_figure():
+    results = Results(REPORTS / "main-1.7b")
+    table = tables.overview_table(results).set_index("scheme")
+    assert {str(cell) for cell in table.loc["int8wo", "lambada_openai: recovery"]} == {"too uncertain"}
+    assert "110" not in " ".join(chart.title for chart in plots.accuracy_charts(results))
 
 
 @pytest.mark.parametrize(("loss", "warnings"), [(0.4, 1), (0.1, 0)])

@@ -44,7 +44,6 @@ FILES = {
 READ_BY_NONE = {
     "name": "other",
     "output_dir": "elsewhere",
-    "modes": "eager, compiled",
     "rounds": 30,
     "precision": 0.01,
     "timing_seconds": 5,
@@ -66,6 +65,7 @@ PARAMETERS = [
     *[({name: value}, set()) for name, value in READ_BY_NONE.items()],
     ({"target_rate": 5, "price_per_hour": 1}, set()),
     ({"ray_address": "127.0.0.1:6379", "executor": "ray"}, set()),
+    ({"modes": "eager, compiled"}, PREDICTIONS | TASKS),
     ({"dtype": "float16"}, EVERY_RESULT | WEIGHTS),
     ({"trust_remote_code": True}, EVERY_RESULT | WEIGHTS),
     ({"tensor_parallel": 2}, EVERY_RESULT),
@@ -106,6 +106,7 @@ CONTENTS = [
 IN_CHAT_FORMAT = [{"chat_template_kwargs": {"style": "short"}}]
 # These need a hub, a model that thinks, or lm-eval: test_hub.py, test_thinking.py and real/test_own_tasks.py have them.
 ELSEWHERE = {"model", "serve", "revision", "thinking_tokens", "data_dir", "task_dir", "from_serve", "repeats"}
+ELSEWHERE.add("max_size")  # which only sets the `size` of an entry, as test_fit.py shows
 
 
 @pytest.fixture(autouse=True)

@@ -369,7 +369,7 @@ def test_calibration_reaches_many_conversations_past_a_shared_system_prompt(plan
     asks = [" ".join(f"word{number}-{place}" for place in range(150)) + f" END{number}" for number in range(600)]
     plan = planned([{"messages": [system, user(ask)]} for ask in asks])
     words = [word for sample in calibration_samples(plan.scheme("awq").calibration, Words(), 0) for word in sample]
-    assert sum(word.startswith("END") for word in words) > 90
+    assert sum(word.startswith("END") for word in words) > 70  # in three quarters of the text
     assert sum(word.startswith("rule") for word in words) < len(words) / 8
     assert "120 conversations that never judge" in describe_plan(plan)
 

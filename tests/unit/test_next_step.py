@@ -47,7 +47,11 @@ def test_if_even_eight_bits_lose_too_much_it_searches_for_the_budget(tmp_path):
 
 
 def test_if_the_best_that_fits_loses_too_much_it_asks_for_more_room(tmp_path):
-    keys, _ = followed(study(tmp_path, {"gptq": 0.1}, max_size="114MB", failed=["auto"]))
+    def with_real_sizes(record):
+        if getattr(record, "proof", None):
+            record.proof.weight_bytes *= 113
+
+    keys, _ = followed(study(tmp_path, {"gptq": 0.1}, max_size="114MB", failed=["auto"], edit=with_real_sizes))
     assert keys == {"max_size": "140MB"}
 
 
@@ -67,7 +71,7 @@ def test_an_undecided_scheme_gets_more_items(tmp_path, limit, changed):
 def test_an_slo_that_nothing_meets_gives_way_to_one_that_was_met(tmp_path):
     workloads = [{"name": "latency", "slo": {"ttft_ms": 10, "search": False}}]
     keys, plan = followed(study(tmp_path, {"int8wo": 0.001}, workloads=workloads))
-    assert keys["slo"] == {"ttft_ms": 300, "tpot_ms": 120}
+    assert keys["slo"] == {"ttft_ms": 300, "tpot_ms": 120, "search": False}
     assert plan.workloads[0].slo.ttft_ms == 300
 
 

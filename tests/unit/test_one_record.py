@@ -158,15 +158,15 @@ def test_scores_on_different_items_are_drawn_as_recoveries():
 
 
 def test_runs_of_three_sizes_answer_in_one_chart():
-    chart = joint.model_size_chart(open_runs(["catalogue-135m", "main-360m", "flagship-1.7b"]))
-    assert "a larger model loses less with" in chart.title
+    chart = joint.model_size_chart(open_runs(["quick", "main-360m", "main-1.7b"]))
+    assert "A larger model changes less with" in chart.title
     assert len({line.get_xdata()[0] for line in chart.figure.axes[0].lines if line.get_marker() != "None"}) == 3
 
 
 def test_the_worst_requests_are_the_worst():
     results = open_run("main-1.7b")
     worst = results.items.query("scheme == 'awq' and task == 'builtin_chat'").nlargest(3, "kl")["item"]
-    shown = re.findall(r"Number \d in KL: ([^,]+),", sections.worst_requests(results, "awq").data)
+    shown = re.findall(r"Rank \d by KL: request ([^,]+),", sections.worst_requests(results, "awq").data)
     assert shown == list(worst)
 
 

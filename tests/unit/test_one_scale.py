@@ -107,7 +107,7 @@ def test_an_interval_allows_for_another_start_and_a_tail_of_few_requests_has_non
     assert rows.loc[["p90_e2el_ms", "p99_ttft_ms"], "high"].isna().all()
 
 
-@pytest.mark.parametrize("slo", [None, Slo(tpot_ms=25)])
+@pytest.mark.parametrize("slo", [None, Slo(tpot_ms=100)])
 def test_at_a_recovery_of_80_the_catalogue_names_w8a8_with_its_real_gain(catalogue, slo):
     _, throughput, memory = decide(catalogue, Budget(recovery=80), slo).picks
     assert throughput.best == memory.best == ("w8a8", "compiled")

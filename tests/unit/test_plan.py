@@ -217,7 +217,7 @@ def test_a_missing_library_skips_with_its_install_command(model, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("gigabytes", "sizes"), [(64, [4, 8]), (8, [4, 4, 4, 4]), (5.6, [2, 3, 3, 3, 3]), (4.6, [2] * 9), (3.7, [1] * 12)]
+    ("gigabytes", "sizes"), [(64, [4, 8]), (8, [4, 4, 4, 4]), (6.2, [2, 3, 3, 3, 3]), (5.2, [2] * 9), (3.7, [1] * 12)]
 )
 def test_less_memory_makes_smaller_groups_and_loses_nothing(model, gigabytes, sizes):
     plan = plan_for(model(configs.SMOL_135M), cpu(gigabytes), schemes=["int8wo", "int4wo", "bnb-nf4", "int8dq"])
@@ -259,8 +259,7 @@ def test_a_config_that_changes_and_keeps_its_size_and_date_gets_a_new_checkpoint
     assert content_digest(after.source) != content_before
 
 
-@pytest.mark.parametrize("source", ["builtin", "text.jsonl"])
-def test_a_calibration_is_refused_only_if_its_text_is_too_short(model, tmp_path, monkeypatch, source):
+def test_a_calibration_is_refused_only_if_its_text_is_too_short(model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     folder = model(configs.SMOL_135M)
     words = Tokenizer(models.WordLevel({"?": 0}, unk_token="?"))
@@ -269,10 +268,11 @@ def test_a_calibration_is_refused_only_if_its_text_is_too_short(model, tmp_path,
     long_words = " ".join(["a" * 60] * 2048)
     Path("text.jsonl").write_text(f"{json.dumps({'text': long_words})}\n" * 10)  # 1.2 MB, 20,480 tokens
 
-    def plan(samples):
+    def plan(samples, source="text.jsonl"):
         return plan_for(folder, schemes="gptq", calibration={"source": source, "samples": samples, "length": 2048})
 
     assert variant(plan(10), "gptq").status == "ready"
+    assert variant(plan(512, "builtin"), "gptq").status == "ready"  # the model writes the rest
     with pytest.raises(BadInputError, match=r"512 samples of 2048 need 1,048,576. Lower `samples`"):
         plan(512)
 
@@ -371,7 +371,8 @@ def test_without_avx512_packed_int4_says_whose_kernel_it_runs(model):
     with_it = plan_for(model(configs.SMOL_135M), cpu(), schemes=["awq", fine])
     without = plan_for(model(configs.SMOL_135M), machine, schemes=["awq", fine])
     assert ["plugin" in " ".join(variant(plan, "awq").notes) for plan in (with_it, without)] == [False, True]
-    assert variant(with_it, "fine").status == "ready"
+    # vLLM builds a checkpoint's layers on the real processor, so only one with AVX-512 can show this.
+    assert variant(with_it, "fine").status == ("skipped" if detect_machine().has_only_avx2 else "ready")
     assert_skipped(variant(without, "fine"), "multiple of 32")
 
 

@@ -74,10 +74,12 @@ def test_a_run_of_format_1_keeps_its_figures_and_renders(run, tmp_path):
     assert stored
     assert set(stored) <= set(opened)
     timed = {workload.name for workload in run.plan.workloads}
-    # Absolute speeds are now read from one scale, which moves them a little.
+    # The intervals of speed now allow for another start.
     changed = [key for key in stored if opened[key] != pytest.approx(stored[key], nan_ok=True)]
-    assert [key for key in changed if key[2] not in timed or key[3].endswith("speedup")] == []
-    assert [key for key in changed if opened[key][0] != pytest.approx(stored[key][0], rel=0.15)] == []
+    assert [key for key in changed if key[2] not in timed] == []
+    moved = [key for key in changed if opened[key][0] != pytest.approx(stored[key][0])]
+    assert all(metric.startswith(("prefill_through", "decode_through", "decode_band", "band")) for *_, metric in moved)
+    assert [key for key in moved if opened[key][0] != pytest.approx(stored[key][0], rel=0.15)] == []
     for key, row in studies.read_variants(run.folder).items():
         assert row.items() <= studies.read_variants(tmp_path)[key].items()
     assert "2 measured" in render_report(run).read_text()

@@ -115,8 +115,8 @@ METRICS = {
     "decode_speedup": MetricRow("decode speedup", "x", "higher"),
     "compile_speedup": MetricRow("speedup from compiling", "x", "higher"),
     "compile_payback_tokens": MetricRow("pays back after (output tokens)", "tokens", "lower"),
-    "max_request_rate": MetricRow("estimated highest rate", "requests/s", "higher"),
-    "confirmed_rate": MetricRow("confirmed requests/s", "requests/s", "higher"),
+    "max_request_rate": MetricRow("highest requests/s, estimated from short tests", "requests/s", "higher"),
+    "confirmed_rate": MetricRow("requests/s held in a long test", "requests/s", "higher"),
     "confirmed_attainment": MetricRow("within the SLO at that rate", "share", "higher"),
     "replicas": MetricRow("replicas", "count", "lower"),
     "cost_per_hour": MetricRow("cost an hour", "price", "lower"),
@@ -132,8 +132,8 @@ METRICS = {
     "top1_agreement": MetricRow("same top token", "share", "higher"),
     **{name: MetricRow(behaviour.does, "share") for name, behaviour in BEHAVIOURS.items()},
     "length_ratio": MetricRow("length against the reference", "x"),
-    "decode_kl": MetricRow("KL between decoding and prefill of the same tokens", "nats", "lower"),
-    "mode_kl": MetricRow("KL from the same scheme's plainest mode", "nats", "lower"),
+    "decode_kl": MetricRow("decoding check: KL from prefill, which should be near 0", "nats", "lower"),
+    "mode_kl": MetricRow("KL between its modes", "nats", "lower"),
 }
 
 

@@ -217,7 +217,8 @@ class Observations:
             if scores.scheme == scheme:
                 found[scheme] = scores
             elif working:
-                found[scheme] = scores.model_copy(update=working[0]._asdict())
+                key = next((key for key in working if key.mode == scores.mode), working[-1])
+                found[scheme] = scores.model_copy(update=key._asdict())
         return found
 
     def own_answers(self, scheme: str | None) -> list[TaskScore]:

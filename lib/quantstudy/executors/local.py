@@ -126,7 +126,7 @@ class Executor:
             require_room(self.run.folder, cache_folder())
         if error:
             self._record_crash(group, error)
-            self._launcher.stop(group.variants)
+            self._launcher.stop(self.plan.ready_variants)  # with any that the group started besides its own
         self.progress.end_group(group.number)
         self._show_failures(group)
 
@@ -152,7 +152,8 @@ class Executor:
         failure = diagnose("measuring", error.log, exit_status=error.status).as_told_of(self.plan.study)
         left = missing(self.plan, self.run)
         stored = {outcome.key: outcome for outcome in left.evidence.outcomes_in(group)}
-        for key in left.part_of(group).variants:
+        unfinished = [key for key, outcome in stored.items() if not outcome.is_finished]
+        for key in dict.fromkeys([*left.part_of(group).variants, *unfinished]):
             outcome = stored.get(key) or Outcome(
                 scheme=key.scheme, mode=key.mode, group=group.number, repeat=group.repeat
             )

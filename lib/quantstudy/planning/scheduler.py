@@ -36,6 +36,8 @@ class _Scheduler:
         study = self._plan.study
         scoring = self._scoring_variants()
         if study.race:
+            plainest = [key for key in self._ready if scoring and key.scheme == self._plan.reference][:1]
+            scoring += [key for key in plainest if key not in self._missing.evidence.checks]  # which checks the others
             self._add(scoring, {key: {} for key in self._ready}, repeat=0)
             for group in self._groups:
                 group.only_scores = True

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from quantstudy.analysis.accuracy import is_right_or_wrong
-from quantstudy.analysis.budget import Judgement
+from quantstudy.analysis.budget import Judgement, passes_on_kl
 from quantstudy.analysis.closeness import BEHAVIOURS, NEAR_IDENTICAL, slice_counts, worst_slice
 from quantstudy.analysis.criteria import Criterion
 from quantstudy.analysis.decision import Decision, Pick
@@ -30,11 +30,13 @@ GOALS = {
 }
 GAINS = {
     "fit": "less KL than",
-    "cost": "the load per device of",
+    "cost": "the requests/s per device of",
     "throughput": "the throughput of",
     "latency": "as fast as",
     "memory": "smaller than",
 }
+_LOADS = {"on-the-fly": ", quantized while loading", "checkpoint": ", from a saved checkpoint"}
+_AHEAD = {"cost": "be cheaper", "throughput": "be faster", "latency": "be faster", "memory": "be smaller"}
 _BETTER = {"throughput": "as fast", "latency": "as fast", "memory": "smaller"}
 _MODES = {"eager": "without torch.compile", "graphs": "in CUDA graphs", "compiled": "with torch.compile"}
 _MISSED = {"outside": "outside the accuracy budget", "open": "accuracy undecided", "unchecked": "accuracy not checked"}
@@ -74,6 +76,8 @@ class Advice:
         goals = []
         for pick in self.decision.picks:
             headline = _HEADLINES[pick.outcome].format(best=pick.best, against=pick.against)
+            if pick.contest.goal == "cost" and pick.best and pick.best not in pick.contest.replicas:
+                headline += "; its cost is not established"
             goals.append(GoalAdvice(pick, GOALS[pick.contest.goal], headline, self._facts(pick)))
         return goals
 
@@ -123,12 +127,14 @@ class Advice:
                 passed_over["too slow for the SLO"].append(name)
             elif other in pick.ties:
                 is_less_sure = grades[name] == "no-loss-found"
-                passed_over["not clearly ahead" + ", and less sure to keep the budget" * is_less_sure].append(name)
+                passed_over["about level" + ", with weaker evidence of accuracy" * is_less_sure].append(name)
             elif grades[name] in _MISSED:
-                passed_over[GRADES[grades[name]]].append(name)
+                passed_over[f"{GRADES[grades[name]]} in accuracy"].append(name)
         if passed_over:
             clauses = [f"{name_some(names)} {'are' if names[1:] else 'is'} {why}" for why, names in passed_over.items()]
-            return f"Of those that may do better, {'; '.join(clauses)}."
+            return f"Others may {_AHEAD[pick.contest.goal]}, but {'; '.join(clauses)}."
+        if pick.contest.goal == "cost" and pick.hopeful:
+            return "No other scheme needs fewer replicas at this rate."
         return "No other scheme does better." if pick.outcome == "keep" and len(self.results.schemes) > 1 else ""
 
     def _at_other_goals(self, pick: Pick, key: VariantKey) -> str:
@@ -138,9 +144,15 @@ class Advice:
         costs = []
         for other in self.decision.picks:
             contest, best = other.contest, other.best
-            if other is pick or contest.goal in ("fit", "cost") or not best or key not in contest.merits:
+            if other is pick or contest.goal in ("fit", "cost") or not best:
                 continue
-            if (gain := other.gain(best, key)) and gain.low > 1:
+            gain = other.gain(best, key) if key in contest.merits else None
+            if (
+                not gain and contest.goal == "throughput" and (heaviest := self.results.heaviest)
+            ):  # no rate was searched
+                ratio = self.results.scale(heaviest).work.speedup(best, key)
+                gain = ratio.interval if ratio else None
+            if gain and gain.low > 1:
                 costs.append(f"For {contest.goal}, {best} is {in_unit(gain.value, 'x')} {_BETTER[contest.goal]}.")
         return " ".join(costs)
 
@@ -172,7 +184,9 @@ class Advice:
             return "Accuracy was not measured, so it rules nothing out."
         if not budget:
             return "There is no accuracy budget, so accuracy rules nothing out."
-        sentences = [f"The accuracy budget asks for {budget.describe()}, against {results.reference}."]
+        sentences = [f"The accuracy budget asks for {budget.describe()}, with 95% confidence."]
+        if passes_on_kl("near-identical", budget) and results.own_answers(results.reference):
+            sentences.append(f"With a KL under {NEAR_IDENTICAL:g}, it is enough that no task shows a clear loss.")
         if not budget.recovery:
             sentences.append("It cannot judge a task whose answers are generated.")
         for grade, label in GRADES.items():
@@ -246,7 +260,9 @@ def describe_scheme(results: Results, name: str) -> str:
     shared = results.study.engine_args | results.study.env
     settings = scheme.settings.flags | scheme.settings.env
     added = [f"{key}={value}" for key, value in settings.items() if shared.get(key) != value]
-    return f"{scheme.summary}; with {', '.join(added)}" if added else scheme.summary
+    twins = [other for other in results.plan.schemes if other.summary == scheme.summary]
+    loading = _LOADS.get(scheme.weights.load, "") if len({each.weights.load for each in twins}) > 1 else ""
+    return f"{scheme.summary}{loading}" + (f"; with {', '.join(added)}" if added else "")
 
 
 def describe_calibration(scheme: Scheme) -> str:
@@ -396,7 +412,9 @@ def _what_would_settle(judgement: Judgement, results: Results) -> str:
     needed = criterion.items_needed
     if needed and criterion.available and needed <= criterion.available:
         return f"About {needed:,} of that task's {criterion.available:,} items would settle it: raise {setting}."
-    return f"It needs more items: raise {setting} if that task has more, or add a longer `log` or a larger task."
+    if not criterion.available:
+        return f"More items may settle it: raise {setting}."
+    return f"It lies so near the limit that all {criterion.available:,} items of that task are unlikely to settle it."
 
 
 def thinking_changes(results: Results, scheme: str) -> list[str]:

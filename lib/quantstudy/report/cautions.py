@@ -32,7 +32,7 @@ class Pressing(str):
 
 
 def find_cautions(results: Results) -> list[str]:
-    kinds = [_about_servers, worse_than_rounding, _about_sampling, _about_serving, _about_drift, _about_accuracy]
+    kinds = [_about_servers, worse_than_rounding, _about_sampling, _about_serving, about_drift, _about_accuracy]
     return [caution for kind in kinds for caution in kind(results)]
 
 
@@ -147,7 +147,7 @@ def _about_serving(results: Results) -> Iterator[str]:
         yield Pressing(f"Another process was on the GPU while {shared} ran. End it, or choose other `devices`.")
 
 
-def _about_drift(results: Results) -> Iterator[str]:
+def about_drift(results: Results) -> Iterator[str]:
     """Warns of a change in the machine's speed between groups, which cancels only if servers take turns."""
     takes_turns = any(len({block.key for block in timing.blocks}) > 1 for timing in results.evidence.timings)
     if not results.blocks:
@@ -182,8 +182,8 @@ def _about_accuracy(results: Results) -> Iterator[str]:
         )
     if len({(task.task, len(task.items)) for task in tasks}) > len({task.task for task in tasks}):
         yield (
-            "Schemes answered different numbers of items, as each stopped once it was decided. So compare their "
-            "recoveries, each of which is against the reference on the same items, and not their scores."
+            "Schemes answered different numbers of items, as each stopped once it was decided or out of time. "
+            "Compare their recoveries, each of which is against the reference on the same items, and not their scores."
         )
     for name in dict.fromkeys(task.task for task in tasks):
         if truncated := max(task.truncated_prompts for task in tasks if task.task == name):

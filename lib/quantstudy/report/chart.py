@@ -228,7 +228,12 @@ def new_figure(title: str, height: float, width: float = _WIDTH_INCHES) -> Figur
 
 @plot_style()
 def row_chart(
-    title: str, panels: list[Panel], schemes: Labels, shapes: Shapes = MODE_SHAPES, width: float = _WIDTH_INCHES
+    title: str,
+    panels: list[Panel],
+    schemes: Labels,
+    shapes: Shapes = MODE_SHAPES,
+    width: float = _WIDTH_INCHES,
+    is_one_scale: bool = False,
 ) -> Chart:
     """Draws panels, two abreast, with a row for each scheme or, if the points have a column `row`, for each of those.
 
@@ -243,8 +248,8 @@ def row_chart(
     lanes = min(2, max(panel.points[by].value_counts().max() for panel in panels))
     columns = min(2, len(panels))
     tiers = math.ceil(len(panels) / columns)
-    figure = new_figure(title, 0.7 + tiers * (0.9 + len(rows) * (0.24 + 0.05 * lanes)), width)
-    all_axes = figure.subplots(tiers, columns, sharey=True, squeeze=False).flatten()
+    figure = new_figure(title, 0.7 + tiers * (0.9 + len(rows) * (0.27 + 0.04 * lanes)), width)
+    all_axes = figure.subplots(tiers, columns, sharex=is_one_scale, sharey=True, squeeze=False).flatten()
     room = (int(12.2 * width) - min(_LABEL_WIDTH, max(len(schemes.get(row, row)) for row in rows))) // columns
     for axes, panel in zip(all_axes, panels, strict=False):
         for name, in_row in panel.points.groupby(by, sort=False):
@@ -260,6 +265,8 @@ def row_chart(
                     _draw_estimate(axes, x, Interval.exactly(y), colour[point["scheme"]], shape)
         axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
         axes.grid(axis="y", visible=False)
+        axes.tick_params(labelbottom=True)
+    for axes, panel in zip(all_axes, panels, strict=False):
         _set_axis(axes, "x", panel.axis, room)
     for axes in all_axes[len(panels) :]:
         axes.remove()
@@ -311,7 +318,8 @@ def _uncover_points(axes: Any) -> None:
     axes.autoscale_view()
     places = [(axes.transScale + axes.transLimits).transform(line.get_xydata())[0] for line in markers]
     for index, line in enumerate(markers):
-        if covered := sum(math.dist(places[index], place) < _SAME_PLACE for place in places[:index]):
+        covered = sum(math.dist(places[index], place) < _SAME_PLACE for place in places[:index])
+        if covered and line.get_marker() != "*":  # a star is meant to lie on a point
             line.set(markersize=line.get_markersize() * 0.6**covered, markeredgewidth=0.5)
 
 

@@ -68,9 +68,8 @@ def tradeoff_charts(results: Results) -> list[Chart]:
         return []
     labels = chart_labels(results)
     fastest = panels[-1].points.loc[panels[-1].points["value"].idxmax()]
-    title = (
-        f"For {fastest['workload']}, the fastest of these is {labels[fastest['scheme']]}, at {fastest['value']:.2f}×"
-    )
+    speed = f"{fastest['value']:.2f}× the speed of {results.reference}"
+    title = f"The fastest of the schemes here is {labels[fastest['scheme']]}, at {speed}"
     return [point_chart(title, panels, labels)]
 
 
@@ -129,7 +128,7 @@ def attainment_charts(results: Results) -> list[Chart]:
         axis = metric_axis("slo_attainment", dashed=most.slo.percentile)
         panel = Panel(points, axis, Axis("offered requests/s"), is_joined=True)
         shapes = MODE_SHAPES | {"confirmed": {"marker": "*", "markersize": 16}}
-        title = f"{most.workload.entry}: {found}, with {most.slo.describe()}"
+        title = f"In a long test, {found}, with {most.slo.describe()}. Other points are short tests"
         charts.append(point_chart(title, [panel], chart_labels(results), shapes))
     return charts
 
@@ -142,13 +141,11 @@ def load_charts(results: Results) -> list[Chart]:
         totals, times = (_along(results, sweep, metric) for metric in ("output_throughput", "median_tpot_ms"))
         speeds = times.assign(value=1000 / times["value"], low=1000 / times["high"], high=1000 / times["low"])
         points = plotted_against(totals, speeds, ["scheme", "mode", "workload"])
-        top = points.loc[points["value"].idxmax()]
-        title = (
-            f"The most throughput is {number(top['value'])} tokens/s, from {chart_labels(results)[top['scheme']]}, "
-            f"where each user gets {number(top['x'])}"
-        )
+        title = "What more users add in total, and cost each of them"
         users = ", ".join(str(workload.concurrency) for workload in sweep)
-        across = Axis(f"tokens/s for each user at a concurrency of {users}\nhigher is better", from_zero=True)
+        across = Axis(
+            f"each user's tokens/s after the first token, for {users} users\nhigher is better", from_zero=True
+        )
         panel = Panel(points, metric_axis("output_throughput", "total ", from_zero=True), across, is_joined=True)
         charts.append(point_chart(title, [panel], chart_labels(results)))
     return charts

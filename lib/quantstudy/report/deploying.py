@@ -93,7 +93,11 @@ def describe_change(results: Results, key: VariantKey) -> str:
     study = results.study
     given = {*study.engine_args, *study.env, *study.from_serve["flags"], *study.from_serve["env"], *_ALWAYS_THEIRS}
     pinned = [f"`{text}`" for name, text in before.items() if name not in given and after.get(name) == text]
-    return advice[0].upper() + advice[1:] + (f" It was measured with {', '.join(pinned)} too." if pinned else "")
+    return (
+        advice[0].upper()
+        + advice[1:]
+        + (f" For the speed that was measured, also set {', '.join(pinned)}." if pinned else "")
+    )
 
 
 def _parts(results: Results, key: VariantKey) -> dict[str, str]:

@@ -16,7 +16,7 @@ from quantstudy.files import digest
 from quantstudy.report.advice import Advice, describe_calibration, describe_scheme
 from quantstudy.report.chart import Axis, Chart, Charts, Panel, metric_axis, plotted_against, point_chart
 from quantstudy.report.page import page_of, part_of
-from quantstudy.report.sections import render, verdict
+from quantstudy.report.sections import definitions, render, verdict
 from quantstudy.report.tables import table_of
 from quantstudy.report.wording import MISSING, describe_task, name_some
 from quantstudy.units import MB
@@ -42,23 +42,22 @@ def size_charts(runs: Runs | Results) -> Charts:
         points = _against_size(runs.pick(task, metric))
         points = points[points["value"] > 0] if metric == "kl" else points
         if not points.empty:
-            best = points.loc[points["value"].idxmin() if "lower" in axis.label else points["value"].idxmax()]
-            title = f"On {describe_task(task)}, {best['scheme']} of {Path(best['model']).name} does best"
+            title = f"Accuracy against size, on {describe_task(task)}"
             across = Axis("weights (MB), lower is better", is_log=points["x"].max() > 4 * points["x"].min())
             charts.append(_chart(runs, title, Panel(points, axis, across), list(runs.results)))
     return charts
 
 
 def tradeoff_charts(runs: Runs | Results) -> Charts:
-    """Draws each run's speedups, in its last mode and at its heaviest load, against accuracy."""
+    """Draws each run's speedups, in its best mode and at its heaviest load, against accuracy."""
     runs = _as_runs(runs)
     task, metric, across = next(_measures(runs), ("", "", Axis("")))
     if metric != "kl":
         metric, across = f"recovery_{metric}", Axis(f"{task}: recovery (%), higher is better")
-    speedups = _at(runs, "speedup", lambda results: results.heaviest or results.lightest)
-    speedups = speedups.drop_duplicates(["run", "scheme"], keep="last")
+    speedups = _at(runs, "overall_speedup", lambda results: results.heaviest or results.lightest)
+    speedups = speedups.sort_values("value").drop_duplicates(["run", "scheme"], keep="last")
     rows = plotted_against(speedups, runs.pick(task, metric).query("value > 0"), ["run", "scheme"])
-    axis = Axis("speedup over its own reference\nhigher is better", dashed=1)
+    axis = Axis("speedup over its own reference,\nat the heaviest load", dashed=1)
     charts = Charts()
     for names, points in _by_machine(runs, rows):
         best = points.loc[points["value"].idxmax()]
@@ -80,29 +79,29 @@ def compile_charts(runs: Runs | Results) -> Charts:
 
 
 def model_size_chart(runs: Runs) -> Chart | None:
-    """Draws what each scheme keeps against the size of the model, on the task that most of the models share."""
+    """Draws each scheme's KL against the size of the model. Its title compares only runs that read the same task."""
     parameters = {name: results.plan.model.shape.parameters / 1e9 for name, results in runs.results.items()}
-    shared = []
-    for task, metric, _ in _measures(runs):
-        rows = runs.pick(task, f"recovery_{metric}").assign(x=lambda rows: rows["run"].map(parameters), shape="")
-        rows = rows[rows.groupby("scheme")["x"].transform("nunique") > 1].sort_values("x")
-        shared += [(task, rows)] if len(rows) else []
-    if not shared:
+    rows = runs.figures.query("metric == 'common_kl' and value > 0")
+    rows = rows.assign(x=rows["run"].map(parameters), shape="on " + rows["workload"].map(describe_task))
+    rows = rows[rows.groupby("scheme")["x"].transform("nunique") > 1].sort_values("x")
+    if rows.empty:
         return None
-    task, rows = max(shared, key=lambda pair: (pair[1]["x"].nunique(), -(pair[1]["high"] - pair[1]["low"]).median()))
-    smallest, largest = rows.groupby("scheme").first(), rows.groupby("scheme").last()
-    trends = {"less": largest["low"] > smallest["high"], "more": largest["high"] < smallest["low"]}
-    clauses = [f"{word} with {name_some(list(is_so.index[is_so]))}" for word, is_so in trends.items() if is_so.any()]
-    finding = (
-        f"a larger model loses {', and '.join(clauses)}" if clauses else "no scheme's loss clearly depends on size"
-    )
-    panel = Panel(rows, _RECOVERY, Axis("billions of parameters", is_log=True), is_joined=True)
-    return point_chart(f"On {describe_task(task)}, {finding}", [panel], {name: name for name in runs.schemes})
+    alike = rows.groupby(["scheme", "workload"])
+    smallest, largest = alike.first(), alike.last()
+    trends = {"less": largest["high"] < smallest["low"], "more": largest["low"] > smallest["high"]}
+    names = {word: list(is_so[is_so].index.unique("scheme")) for word, is_so in trends.items()}
+    clauses = [f"{word} with {name_some(schemes)}" for word, schemes in names.items() if schemes]
+    title = f"A larger model changes {', and '.join(clauses)}" if clauses else "No scheme's KL clearly depends on size"
+    shapes = {name: {"marker": marker} for name, marker in zip(rows["shape"].unique(), itertools.cycle(_MARKERS))}
+    panel = Panel(rows, metric_axis("kl", is_log=True), Axis("billions of parameters", is_log=True), is_joined=True)
+    return point_chart(title, [panel], {name: name for name in runs.schemes}, shapes)
 
 
 def _what_each_picks(runs: Runs) -> str:
     leads = {name: Advice(results).lead for name, results in runs.results.items()}
-    return " ".join(f"In `{name}`, {lead.goal.lower()}: {lead.headline}." for name, lead in leads.items() if lead)
+    picks = [f"In `{name}`, {lead.goal.lower()}: {lead.headline}." for name, lead in leads.items() if lead]
+    budgets = {results.decision.budget and results.decision.budget.describe() for results in runs.results.values()}
+    return " ".join(picks) + " Their accuracy budgets differ, and so their grades do not compare." * (len(budgets) > 1)
 
 
 def _as_runs(given: Runs | Results) -> Runs:
@@ -158,17 +157,21 @@ def comparison_page(runs: Runs) -> str:
         "Speed against accuracy": tradeoff_charts(runs),
         "The gain from torch.compile": compile_charts(runs),
     }
-    if leading := model_size_chart(runs) or next((charts.pop(0) for charts in topics.values() if charts), None):
-        shown += [render("heading", leading.title, leading.title, _UNPAIRED), leading.untitled()]
+    if leading := model_size_chart(runs):
+        shown += [render("heading", leading.title, leading.title, ""), leading.untitled()]
+    shown.append(render("note", _UNPAIRED))
     for topic, charts in topics.items():
         pictures = [render("picture", chart).data for chart in charts]
-        shown += [render("section", topic, topic, "", pictures, True, False)] if charts else []
+        shown += [render("section", topic, topic, "", pictures, bool(leading), False)] if charts else []
     tables = {"What differs between the runs": _differences(runs), "All variants": table_of(runs.results, "overview")}
     shown += [render("folded", caption, table) for caption, table in tables.items() if not table.empty]
     for name, results in runs.results.items():
         shown.append(
             render("section", f"Verdict of {name}", results.study.model, "", [verdict(results).data], True, False)
         )
+    shown.append(
+        render("section", "Method and definitions", "Method and definitions", "", [definitions().data], True, False)
+    )
     return page_of(list(filter(None, map(part_of, shown))), title)
 
 
@@ -179,12 +182,16 @@ def _differences(runs: Runs) -> pd.DataFrame:
 
 def _settings(results: Results) -> dict[str, str]:
     """Returns what shaped a run: its study, what planning made of that, and its machine and code."""
-    settings = results.study.model_dump(mode="json", exclude={"name", "output_dir", "data_dir", "found"})
+    spelt_out_below = {"schemes", "workloads", "tasks"}
+    settings = results.study.model_dump(mode="json", exclude={"name", "output_dir", "data_dir", *spelt_out_below})
     settings["revision"] = results.plan.model.revision[:12]
     settings |= {f"workload {workload.name}": workload.describe() for workload in results.workloads}
     for scheme in results.plan.schemes:
         facts = [describe_scheme(results, scheme.name), scheme.weights.load, describe_calibration(scheme)]
         settings[f"scheme {scheme.name}"] = "; ".join(filter(None, [*facts, scheme.source.revision[:12]]))
-    settings |= {f"items of {task.task}": digest(task.items)[:8] for task, _ in results.leading_metrics()}
+    settings |= {
+        f"task {task.task}": f"{len(task.items):,} items, with the checksum {digest(task.items)[:8]}"
+        for task, _ in results.leading_metrics()
+    }
     settings |= results.environment
     return {name: value if isinstance(value, str) else json.dumps(value) for name, value in settings.items()}

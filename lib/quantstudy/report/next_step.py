@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from quantstudy.analysis.accuracy import leading_metric
 from quantstudy.analysis.budget import Judgement
 from quantstudy.analysis.frames import Results
 from quantstudy.config.fields import AUTO
@@ -14,6 +15,7 @@ from quantstudy.config.tasks import BUILTIN, LAST_WORD, STANDARD
 from quantstudy.paths import COMMAND
 from quantstudy.planning.study_file import pinned_study, values_of
 from quantstudy.planning.work import calibrating_seconds, forecast_seconds
+from quantstudy.redaction import references_in
 from quantstudy.report.advice import scored_otherwise
 from quantstudy.report.deploying import run_name
 from quantstudy.runs.folder import FORMAT
@@ -47,13 +49,17 @@ def next_step(results: Results) -> NextStep | None:
     manifest = results.run.manifest
     if not step or manifest.measured_in < _FIRST_FORMAT_WITH_STUDY_FILE:
         return None
+    if manifest.published_as and step.keys.keys() & {"schemes", "tasks", "workloads"}:  # whose files it has renamed
+        return None
     keys = step.keys | ({} if results.study.output_dir == "runs" else {"output_dir": results.study.output_dir})
     words = [word for key, value in keys.items() for word in ("--set", f"{key}={_as_yaml(value)}")]
     starts_afresh = manifest.published_as or manifest.format != FORMAT
     repeated = results.schemes if starts_afresh or "name" in keys else []
     earlier_work = sum(_measuring_seconds(results, name) for name in repeated)
     command = shlex.join([COMMAND, "study", run_name(results), *words])
-    return step._replace(seconds=round(step.seconds + earlier_work), command=command)
+    variables = references_in(_written(results))
+    sentence = f"{step.sentence} Export {', '.join(variables)} first." if variables else step.sentence
+    return NextStep(sentence, step.keys, round(step.seconds + earlier_work), command)
 
 
 def _as_yaml(value: Any) -> str:
@@ -74,14 +80,15 @@ def _checking_accuracy(results: Results) -> Iterator[NextStep]:
 def _meeting_slo(results: Results) -> Iterator[NextStep]:
     """Where nothing meets the SLO, finds one that the reference did meet, at every kind of request."""
     picks = results.decision.picks
-    if any(pick.best for pick in picks) or not any(pick.contest.missing_slo for pick in picks):
+    if not picks or any(key not in pick.contest.missing_slo for pick in picks for key in pick.contest.merits):
         return
     samples = results.samples[results.samples["scheme"] == results.reference]
-    slowest = samples.groupby(["mode", "workload"])[["ttft_ms", "tpot_ms"]].max().groupby("mode").max()
-    if slowest.empty:
+    slowest = samples.groupby("mode")[["ttft_ms", "tpot_ms"]].max()
+    if slowest.empty or any(block.refused for block in results.blocks):  # no looser limit mends a refusal
         return
     limits = slowest.loc[slowest["tpot_ms"].idxmin()] * _SLO_ROOM
-    slo = {name: _rounded_up(limit) for name, limit in limits.items()}
+    earlier = next((load.slo.model_dump(exclude_defaults=True) for load in results.workloads if load.slo), {})
+    slo = earlier | {name: _rounded_up(max(limit, _SLO_ROOM * earlier.get(name, 0))) for name, limit in limits.items()}
     keys = _for_all(results, "workloads", "slo", slo)
     sentence = (
         f"This machine cannot meet that SLO. Use a faster one, or allow {slo['ttft_ms']:,} ms to the first token and "
@@ -94,7 +101,9 @@ def _scoring_picked_mode(results: Results) -> Iterator[NextStep]:
     for key in (pick.best for pick in results.decision.picks if pick.best):
         if scored_otherwise(results, key):
             keys = {"name": f"{results.run.folder.name}-{key.mode}"} | _for_all(results, "schemes", "modes", key.mode)
-            yield NextStep(f"Measure the accuracy of {key} in that very mode, in a run of its own.", keys, 0)
+            yield NextStep(
+                f"Before you serve {key}, check its accuracy in that mode: it was measured in another.", keys, 0
+            )
 
 
 def _settling(results: Results) -> Iterator[NextStep]:
@@ -113,7 +122,10 @@ def _settling(results: Results) -> Iterator[NextStep]:
         elif seconds := _seconds_to_settle(results, name, judgement):
             spent = sum(task.seconds for task in results.scores[name].tasks)
             allowed = _rounded_up(max(2 * results.study.accuracy_seconds, 4 * (spent + seconds)))
-            keys = {"accuracy_seconds": allowed} if results.study.limit == AUTO else {"limit": AUTO}
+            keys: dict[str, Any] = {"accuracy_seconds": allowed} if results.study.limit == AUTO else {"limit": AUTO}
+            criterion = judgement.deciding
+            if criterion and criterion.measure == "kl" and not results.own_answers(name):  # positions limit a task's KL
+                keys["divergence_tokens"] = 4 * results.study.divergence_tokens
             yield NextStep(f"Score {name} on more items, which may decide it.", keys, 2 * seconds)
 
 
@@ -125,6 +137,8 @@ def _seconds_to_settle(results: Results, name: str, judgement: Judgement) -> flo
     )
     entry = next((task for task in results.plan.tasks if score and task.name == score.entry), None)
     if not (score and entry and entry.limit in (None, AUTO)):
+        return 0
+    if score.metrics and leading_metric(score).aggregation == "other":  # a metric of the whole corpus never grows
         return 0
     needed = score.own.covering if judgement.lacks and score.own else criterion and criterion.items_needed
     available = score.available or (criterion and criterion.available) or 0
@@ -142,28 +156,30 @@ def _making_a_better_model(results: Results) -> Iterator[NextStep]:
     if not refused:
         return
     smallest = str(sizes[refused].idxmin())
+    if plan.scheme(results.reference or smallest).is_quantized:  # which `max_size` may not reach
+        return
     seconds = _SEARCHING * calibrating_seconds(plan) + _measuring_seconds(results, smallest)
     if max_size := results.study.max_size:
         best = results.decision.picks[0].best
         if not best or grades[best.scheme] == "outside":
             larger = format_limit(_rounded_up(max(_ONE_MORE_BIT * max_size, 0 if best else sizes.min())))
-            sentence = f"If you have room for {larger}, make the closest model of that size, which should lose less."
+            sentence = f"If you have room for {larger}, have a model of that size made, which should lose less."
             yield NextStep(sentence, {"max_size": larger}, seconds)
         return
     servable = [name for name in sizes.index if grades.get(name) in _SERVABLE and plan.scheme(name).is_quantized]
     if servable and sizes[servable].min() <= sizes[smallest]:
         return
     has_many_bits = any((plan.scheme(name).weights.stored_bits or 0) > _FEW_BITS for name in refused)
-    if has_many_bits and not servable and not any(scheme.weights.method == AUTO for scheme in plan.schemes):
-        usual = [each.name for each in plan.schemes[1:] if not (each.is_control or each.is_fair_baseline)]
+    has_search = any(scheme.weights.method == AUTO for scheme in plan.schemes)
+    if has_many_bits and not (servable or has_search):
+        usual = list(dict.fromkeys(each.weights.method for each in plan.schemes if each.weights.method))
         sentence = "Add `auto`, which searches for the smallest mix of formats that keeps your budget."
         yield NextStep(sentence, {"schemes": [*_written(results).get("schemes", usual), AUTO]}, MOST_TRIALS * seconds)
     planned = max(variant.weight_bytes for variant in plan.variants if variant.scheme == smallest)
     size = format_limit(max(planned, sizes[smallest]))
-    sentence = (
-        f"If the model has to be as small as {smallest}, make the closest one of that size, and see what it loses."
-    )
-    yield NextStep(sentence, {"max_size": size}, seconds)
+    sentence = f"If you need a model as small as {smallest}, have the most accurate one of that size made for you."
+    own_run = {"name": f"{results.run.folder.name}-{size}"} if has_search else {}  # or it would replace that search
+    yield NextStep(sentence, {"max_size": size} | own_run, seconds)
 
 
 def _written(results: Results) -> dict[str, Any]:

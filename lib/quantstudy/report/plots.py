@@ -18,7 +18,7 @@ from quantstudy.report.advice import GAINS, chart_labels, worst_slice_of
 from quantstudy.report.cautions import DRIFT
 from quantstudy.report.chart import Axis, Chart, Charts, Panel, by_mode, displayed, metric_axis, point_chart, row_chart
 from quantstudy.report.curves import attainment_charts, banded_kl_axis, by_items
-from quantstudy.report.wording import describe_task, is_too_wide, number
+from quantstudy.report.wording import describe_task, is_too_wide, name_some, number
 from quantstudy.runs.records import Metric, TaskScore, VariantKey
 from quantstudy.units import GB, MB, format_bytes
 
@@ -45,7 +45,9 @@ def gain_chart(results: Results, pick: Pick) -> Chart | None:
             rows.append((key.scheme, label, *gain))
     if len(rows) < 2:
         return None
-    axis = Axis(f"times {GAINS[pick.contest.goal]} {pick.against}", from_zero=True, dashed=1)
+    unranked = [name for name in results.sizes.index if name not in {row[0] for row in rows}]
+    absent = f"\nnot drawn: {name_some(unranked)}" if unranked else ""
+    axis = Axis(f"times {GAINS[pick.contest.goal]} {pick.against}{absent}", from_zero=True, dashed=1)
     panel = Panel(pd.DataFrame(rows, columns=["scheme", "row", *_ENDS]), axis)
     return row_chart("Each scheme in its best mode", [panel], labels, width=4.1).untitled()
 
@@ -134,7 +136,7 @@ def compile_charts(results: Results) -> list[Chart]:
     for worst in rows[rows["high"] < 1].nsmallest(1, "value").itertuples():
         clauses.append(f"slows {worst.scheme} to {worst.value:.2f}× for {worst.workload}")
     finding = ", and ".join(clauses) or "makes no clear difference"
-    return [row_chart(f"torch.compile {finding}", panels, chart_labels(results))]
+    return [row_chart(f"torch.compile {finding}", panels, chart_labels(results), is_one_scale=True)]
 
 
 @displayed
@@ -153,7 +155,8 @@ def accuracy_charts(results: Results) -> list[Chart]:
             Panel(rows, Axis(f"{metric.name}, on {count:,} items{better}", from_zero=rows["low"].min() >= 0))
             for count, rows in by_items(results, task.task, results.pick(task.task, metric.name))
         ]
-        charts.append(row_chart(_accuracy_finding(task, metric, recoveries), panels, chart_labels(results)))
+        title = _accuracy_finding(task, metric, recoveries)
+        charts.append(row_chart(title, panels, chart_labels(results), is_one_scale=True))
     return charts
 
 
@@ -164,9 +167,8 @@ def _accuracy_finding(task: TaskScore, metric: Metric, rows: pd.DataFrame) -> st
     worse = list(rows[rows["high"] < 100].sort_values("value").itertuples())
     if not worse:
         is_unsized = all(is_too_wide(row, "%") for row in rows.itertuples())
-        return (
-            f"On {name}, {'there were too few items to size a loss' if is_unsized else 'no scheme shows a clear loss'}"
-        )
+        finding = "there were too few items to measure a loss" if is_unsized else "no scheme shows a clear loss"
+        return f"On {name}, {finding}"
     worst = worse[0]
     kept = f"at most {worst.high:.0f}%" if is_too_wide(worst, "%") else f"{worst.value:.1f}%"
     return f"On {name}, {worst.scheme} loses most, and keeps {kept} of the score"
@@ -192,9 +194,9 @@ def slice_charts(results: Results) -> list[Chart]:
         closest = pooled.loc[pooled["value"].idxmin(), "scheme"]
         title = f"On {describe_task(task.task)}, {labels[closest]} is closest to {results.reference}"
         if worst := worst_slice_of(closest, results):
-            title += f", and does worst on the kind “{worst[0]}”"
+            title += f"; its weakest kind of request is “{worst[0]}”"
         panels = [Panel(alike, banded_kl_axis(results, count)) for count, alike in by_items(results, task.task, rows)]
-        charts.append(row_chart(title, panels, labels))
+        charts.append(row_chart(title, panels, labels, is_one_scale=True))
     return charts
 
 

@@ -16,7 +16,7 @@ from quantstudy.analysis.frames import Results
 from quantstudy.paths import COMMAND
 from quantstudy.planning.study_file import study_text
 from quantstudy.report.advice import Advice, describe_calibration, describe_scheme, not_tested, worst_slice_of
-from quantstudy.report.cautions import Pressing, find_cautions
+from quantstudy.report.cautions import Pressing, about_drift, find_cautions
 from quantstudy.report.chart import Chart
 from quantstudy.report.deploying import (
     deployed,
@@ -136,7 +136,8 @@ def lm_eval_notes(results: Results) -> HTML | None:
 
 def resource_notes(results: Results) -> HTML | None:
     note = "Energy needs a counter to read (NVML, or RAPL, which often needs root), and cost needs `price_per_hour`."
-    return render("note", note) if results.blocks else None
+    lacks_both = not {"energy_per_output_token", "cost_per_million_output_tokens"} & set(results.figures["metric"])
+    return render("note", note) if results.blocks and lacks_both else None
 
 
 def cautions(results: Results) -> list[str]:
@@ -146,6 +147,11 @@ def cautions(results: Results) -> list[str]:
             noted[note][variant.scheme] = None
     notes = [f"{name_some(list(schemes), 8)}: {note}." for note, schemes in noted.items()]
     return list(dict.fromkeys([*find_cautions(results), *results.plan.notes, *notes]))
+
+
+def drift_note(results: Results) -> HTML | None:
+    """Repeats the caution about the machine's speed, for a table whose times and speedups it sets apart."""
+    return render("note", note) if (note := " ".join(about_drift(results))) else None
 
 
 def bullets(items: list[str]) -> HTML | None:
@@ -193,10 +199,12 @@ def worst_requests(
     examples = {}
     for name in (name for name in results.schemes if name in set(items["scheme"])):
         rows = _in_slice(items[items["scheme"] == name], slice)
-        chosen = {f"Number {rank} in KL": row for rank, row in enumerate(rows.head(count).itertuples(), start=1)}
+        chosen = {f"Rank {rank} by KL": row for rank, row in enumerate(rows.head(count).itertuples(), start=1)}
         worst = None if slice else worst_slice_of(name, results)
         further = {"The worst of its worst kind": _in_slice(rows, worst[0])} if worst else {}
-        further["An answer with a fault that the reference's lacks"] = rows[rows["score"] < rows["reference_score"]]
+        further["Unlike the reference's, this answer loops, runs on, or has a bad call or JSON"] = rows[
+            rows["score"] < rows["reference_score"]
+        ]
         for why, candidates in further.items():
             if (row := next(candidates.itertuples(), None)) and row.Index not in [
                 each.Index for each in chosen.values()
@@ -218,6 +226,6 @@ def _example(why: str, row: Any, reference: str) -> Example:
     }
     shared = os.path.commonprefix(list(answers.values()))  # noqa: RUF071
     endings = {name: text.removeprefix(shared) for name, text in answers.items()}
-    about = f"{why}: {', '.join(filter(None, [row.item, row.slice, f'KL {number(row.kl)}']))}"
+    about = f"{why}: {', '.join(filter(None, [f'request {row.item}', row.slice, f'KL {number(row.kl)}']))}"
     request = f"…{row.request[-_REQUEST_CHARACTERS:]}" if len(row.request) > _REQUEST_CHARACTERS else row.request
     return Example(about, request, shared, endings)

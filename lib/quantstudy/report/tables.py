@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from quantstudy.analysis.accuracy import WIDEST_SHOWN, leading_metric
 from quantstudy.analysis.closeness import BEHAVIOURS
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.metrics import LATENCIES, METRICS, MODE_CHECK, PERCENTILES
@@ -169,12 +170,12 @@ def _cause(results: Results, workload: Workload, key: VariantKey, over: VariantK
 
 
 def cause_finding(results: Results) -> str:
-    rows = results.figures[results.figures["metric"] == "bandwidth_utilization"]
+    rows = results.figures.query(f"metric == 'bandwidth_utilization' and 100 * (high - low) <= {WIDEST_SHOWN}")
     if rows.empty:
         return "Each variant's speed comes from its kernel"
     share = in_unit(rows["value"].max(), "share")
     bandwidth = number((results.memory_bandwidth or 0) / 1e9)
-    return f"Decoding uses up to {share} of the memory bandwidth, which is {bandwidth} GB/s"
+    return f"Decoding uses up to {share} of the {bandwidth} GB/s that the memory can deliver"
 
 
 def explanations_table(results: Results) -> pd.DataFrame:
@@ -284,6 +285,8 @@ def score_tables(results: Results) -> dict[str, pd.DataFrame]:
 
 def _caption(task: TaskScore) -> str:
     settings = [f"{len(task.items)} {'windows of its documents' if task.in_windows else 'items'}"]
+    if len(task.metrics) > 1:
+        settings.append(f"judged by {leading_metric(task).name}")
     if task.num_fewshot is not None:
         settings.append(f"{task.num_fewshot}-shot")
     if task.version:

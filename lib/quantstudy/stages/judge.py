@@ -1,6 +1,7 @@
 """The accuracy steps of measure.ipynb: checking each mode, and giving each scheme items until it is decided."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -48,11 +49,8 @@ class Judge:
         """The looks that the group's schemes lack, the reference's first. Each is chosen by the scores before it."""
         measurement = self._measurement
         measurement.save()
-        self._start_stand_ins()
         tasks = None
-        for key in sorted(measurement.servers, key=lambda key: (key != self._reference, -key.optimization)):
-            if key not in measurement.servers or self._leaves_scoring_to_another(key):
-                continue
+        for key in self._scoring_servers():
             goes_ahead = key == self._reference and self._has_to_go_ahead()
             if not (measurement.missing().entries(key.scheme) or goes_ahead):
                 continue
@@ -128,29 +126,41 @@ class Judge:
         failed = {outcome.key for outcome in self._measurement.missing().evidence.outcomes if outcome.failure}
         return [key for key in keys if key.scheme in self._plan.predicting_like(scheme) and key not in failed]
 
-    def _to_come(self) -> list[VariantKey]:
-        """The variants that are up, or that this machine starts after them."""
+    def _to_come(self, scheme: str) -> list[VariantKey]:
+        """The variants that are up, and those that this machine starts next while it stays with the scheme."""
         group = self._measurement.group
         later = [each for each in self._plan.groups if each.bundle == group.bundle and each.number > group.number]
-        return [*self._measurement.servers, *(key for each in later for key in each.variants)]
+        staying = itertools.takewhile(lambda each: scheme in each.schemes, later)
+        return self._working(scheme, [*self._measurement.servers, *(key for each in staying for key in each.variants)])
 
-    def _leaves_scoring_to_another(self, key: VariantKey) -> bool:
+    def _scoring_servers(self) -> Iterator[VariantKey]:
         """A scheme is scored as it would be deployed, which is in its most optimized mode that works."""
-        return any(other.optimization > key.optimization for other in self._working(key.scheme, self._to_come()))
+        passed: set[VariantKey] = set()
+        while True:
+            while stand_in := self._stand_in():
+                self._measurement.add_server(stand_in)
+                check_modes(self._measurement)
+            waiting = [key for key in self._measurement.servers if key not in passed]
+            if not waiting:
+                return
+            key = min(waiting, key=lambda key: (key != self._reference, -key.optimization))
+            passed.add(key)
+            if all(other.optimization <= key.optimization for other in self._to_come(key.scheme)):
+                yield key
 
-    def _start_stand_ins(self) -> None:
-        """Where the mode that was to be scored has failed, and no plainer one is up, this starts the next best."""
+    def _stand_in(self) -> VariantKey | None:
+        """Where the mode that was to be scored has failed, and no other is to come, the next best has to be started."""
         measurement = self._measurement
-        lacking = [name for name in measurement.group.schemes if measurement.missing().entries(name)]
-        for key, outcome in list(measurement.outcomes.items()):
-            is_needed = key.scheme in lacking or (lacking and key.scheme == self._plan.reference)
-            has_failed = outcome.failure and outcome.failure.stage != "quantizing"
-            if not (is_needed and has_failed) or self._working(key.scheme, self._to_come()):
-                continue
-            own = [other for other in self._plan.ready_variants if other.scheme == key.scheme]
-            if plainer := self._working(key.scheme, own):
-                measurement.add_server(plainer[-1])
-                check_modes(measurement)
+        failures = {key.scheme: outcome.failure for key, outcome in measurement.outcomes.items() if outcome.failure}
+        needed = [name for name in measurement.group.schemes if failures and measurement.missing().entries(name)]
+        if failures and (needed or self._has_to_go_ahead()):
+            needed.append(str(self._plan.reference))
+        for name in (name for name in needed if name in failures and not self._to_come(name)):
+            is_of_one_mode = failures[name].stage != "quantizing" and failures[name].meaning != ALL_REFUSED
+            others = self._working(name, [key for key in self._plan.ready_variants if key.scheme == name])
+            if is_of_one_mode and others:
+                return others[-1]
+        return None
 
     def _scores(self, scheme: str | None) -> Scores:
         stored = self._measurement.missing().evidence.scores.get(scheme or "")

@@ -197,7 +197,7 @@ class Measurement:
             outcome.is_finished = True
         self.save()
         staying = [key for key in self.plan.staying_up(self.group) if key in self.servers]
-        self._launcher.stop([key for key in self.group.variants if key not in staying])
+        self._launcher.stop([key for key in self.outcomes if key not in staying])
         self.servers.clear()
         if self._has_own_launcher:
             self._launcher.close()
