@@ -143,11 +143,11 @@ def test_auto_gives_every_scheme_the_same_items_of_a_task_that_cannot_be_paired(
     assert ours.metrics[0].value == pytest.approx(theirs.metrics[0].value, rel=0.05)
 
 
-def test_the_races_loser_is_neither_compiled_nor_timed(raced):
+def test_the_races_loser_is_not_timed_and_starts_in_one_mode(raced):
     statuses = raced.variants.set_index(["scheme", "mode"])["status"].to_dict()
     assert statuses["damaged", "eager"] == statuses["damaged", "compiled"] == "dropped"
     assert {block.scheme for block in raced.blocks} == {"baseline", "control"}
-    assert list((raced.run.folder / "logs").glob("serve-*-compiled.log")) == []
+    assert list((raced.run.folder / "logs").glob("serve-*-damaged-eager.log")) == []
     assert raced.is_finished
 
 
