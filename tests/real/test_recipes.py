@@ -114,7 +114,8 @@ def test_kv_scales_are_calibrated_and_declared(tiny_model):
 def test_int8_weights_for_a_processor_without_vnni_cannot_overflow_its_sums(tiny_model):
     weights = planned(tiny_model, {"scheme": "w8a8"})
     weights.recipe = recipes.w8a8(recipes.Target(False, "bfloat16", None, [], lacks_vnni=True))
-    write_checkpoint(weights)
+    if weights.needs_quantizing:  # on such a processor, another test has made it
+        write_checkpoint(weights)
     stored = [
         tensor for tensor in load_file(weights.folder / "model.safetensors").values() if tensor.dtype == torch.int8
     ]

@@ -102,7 +102,7 @@ def test_lm_evals_own_tools_read_its_files(results):
 
 def test_the_printed_lm_eval_command_gives_the_runs_figure(folder, servers, results):
     server = servers[1]
-    words = shlex.split(lm_eval_commands(results)["mine: choices"])[2:]
+    words = shlex.split(lm_eval_commands(results)["mine (eager): choices"])[2:]
     place = words.index("--model_args") + 1
     words[place] = json.dumps(
         json.loads(words[place]) | {"model": server.name, "base_url": f"{server.url}/completions"}

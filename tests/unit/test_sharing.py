@@ -183,29 +183,43 @@ def test_the_frames_have_the_columns_of_the_csv_files(results):
     assert headers == {"results.csv": list(results.figures), "variants.csv": list(results.variants)}
 
 
-def test_the_export_of_a_scheme_outside_the_budget_warns_and_says_what_to_try(tmp_path):
+def test_the_export_of_a_scheme_outside_the_budget_says_what_it_loses(tmp_path):
     run = timed_run(tmp_path, lambda name, _, round: wobble(name, round), losses={"int4wo": 0.2}, schemes=["int4wo"])
     said = export_scheme(Results(run), "int4wo", tmp_path / "out")
     card = (tmp_path / "out/README.md").read_text()
-    assert said.startswith("Warning: int4wo is outside the accuracy budget, recovery of at least 99%. Try `gptq`")
+    assert said.startswith("Warning about int4wo. Outside budget: it keeps 81.3% (80.1 to 82.4)")
     assert all(
-        words in card for words in ["**Warning: int4wo is outside", "| int4wo | eager |", "quantstudy-recipe.json"]
+        words in card for words in ["**Warning about int4wo. Outside budget", "| int4wo | eager |", "quantstudy-recipe.json"]
     )
 
 
-@pytest.mark.parametrize("folder", [*PUBLISHED, studies.FIRST_RELEASE / "catalogue"], ids=lambda folder: folder.name)
+def rebuilt_and_stored(folder, scratch):
+    (scratch / "results.csv").write_text(csv_files(Results(folder))["results.csv"])
+    return studies.read_results(scratch), studies.read_results(folder)
+
+
+@pytest.mark.parametrize("folder", PUBLISHED, ids=lambda folder: folder.name)
 def test_a_published_run_still_gives_its_published_figures(folder, tmp_path):
     """Some are runs stored by earlier releases."""
-    (tmp_path / "results.csv").write_text(csv_files(Results(folder))["results.csv"])
-    rebuilt, published = studies.read_results(tmp_path), studies.read_results(folder)
-    # Earlier releases gave a least number of replicas where no rate was confirmed.
-    unconfirmed = {
-        key for key in published if key[-1] in ("replicas", "cost_per_hour") and published[key][2] == math.inf
-    }
-    assert not unconfirmed & set(rebuilt)
-    published = {key: interval for key, interval in published.items() if key not in unconfirmed}
+    rebuilt, published = rebuilt_and_stored(folder, tmp_path)
     assert published
     assert [key for key in published if rebuilt[key] != pytest.approx(published[key], nan_ok=True)] == []
+
+
+def test_a_run_of_the_first_release_gives_the_scores_and_the_speedups_that_it_gave_then(tmp_path):
+    """That release rescaled its times for drift, and its intervals did not allow for another start."""
+    folder = studies.FIRST_RELEASE / "catalogue"
+    rebuilt, stored = rebuilt_and_stored(folder, tmp_path)
+    workloads = {workload.name for workload in Results(folder).workloads}
+    scores = [key for key in stored if key[2] not in workloads]
+    speedups = [key for key in stored if key[3].endswith("speedup")]
+    assert set(stored) <= set(rebuilt)
+    assert min(len(scores), len(speedups)) > 50
+    assert [key for key in scores if rebuilt[key] != pytest.approx(stored[key], nan_ok=True)] == []
+    for key in speedups:
+        assert rebuilt[key][0] == pytest.approx(stored[key][0])
+        assert rebuilt[key][1] <= stored[key][1] + 1e-6
+        assert rebuilt[key][2] >= stored[key][2] - 1e-6
 
 
 def test_each_finding_in_the_readme_is_a_figure_of_the_study_that_it_links():

@@ -34,10 +34,10 @@ def needs_of(results: Results, key: VariantKey) -> str:
     """Says what serving a variant takes beside vLLM."""
     needs = server_of(results, key).needs
     proof = results.proof(key)
-    if proof and proof.uses_plugin_kernel:
-        return "quantstudy for its plugin on this processor: vLLM's own int4 kernels take AVX-512, and AMX for experts"
     if proof and not results.machine.gpus and any(layer.table == "embeddings" for layer in proof.layers):
         return "quantstudy for its plugin on a CPU, where vLLM cannot look up quantized embeddings; on a GPU it can"
+    if proof and proof.uses_plugin_kernel:
+        return "quantstudy for its plugin on this processor: vLLM's own int4 kernels take AVX-512, and AMX for experts"
     if results.machine.has_amx and key.mode == "eager" and "plugin:" not in needs:
         plugin = "quantstudy for its plugin on this processor: eager, vLLM can use AMX before asking for it, and crash"
         return ", and ".join(filter(None, [needs, plugin]))
