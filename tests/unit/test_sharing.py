@@ -244,7 +244,7 @@ def test_a_report_is_rendered_where_torch_cannot_be_imported(tmp_path, monkeypat
     run = shutil.copytree(PUBLISHED[-1], tmp_path / "run", ignore=shutil.ignore_patterns("report.html"))
     assert studies.quantstudy("report", run).returncode == 0
     published, rendered = chart_descriptions(PUBLISHED[-1]), chart_descriptions(run)
-    assert any("Pareto front" in description for description in rendered)
+    assert any("speedup over" in description for description in rendered)
     assert {text.partition(". ")[0] for text in published} <= {text.partition(". ")[0] for text in rendered}  # findings
 
 
