@@ -19,10 +19,12 @@ from quantstudy.hardware import detect_machine
 from quantstudy.live import Server, alone, compare, serve
 from quantstudy.report import curves, joint, mixed_precision, plots, sections, tables
 from quantstudy.report.controls import verdict_controls
+from quantstudy.report.mixed_precision import layer_map
 from quantstudy.report.sections import section, worst_requests
 from quantstudy.report.wording import Table
 from quantstudy.runs.folder import MANIFEST, Run
 from quantstudy.runs.published import find_run_folder, folder_filled_by, published_folders
+from quantstudy.stages.layer_errors import layer_errors
 
 __all__ = [
     "Results",
@@ -33,6 +35,8 @@ __all__ = [
     "curves",
     "findings",
     "joint",
+    "layer_errors",
+    "layer_map",
     "mixed_precision",
     "open_run",
     "open_runs",

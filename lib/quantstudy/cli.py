@@ -87,7 +87,8 @@ def study(**given: Any) -> None:
 @click.option("--data-dir", help="A local mirror of the tasks' data sets.")
 @click.option("--log", help="The log of requests, if the run does not hold it.")
 @click.option("--file", "files", multiple=True, metavar="NAME=PATH", help="Where a file is that the run does not hold.")
-def reproduce(run: Path, files: tuple[str, ...], **overrides: str | None) -> None:
+@click.option("--run-code", is_flag=True, help="Run the function or the modifiers that the run's author wrote.")
+def reproduce(run: Path, files: tuple[str, ...], run_code: bool, **overrides: str | None) -> None:
     """Measure a run or a published report again. Exits 0 if it agrees, and 3 if it differs."""
     installing.move_to_vllm()
     from quantstudy.analysis.frames import Results
@@ -97,7 +98,7 @@ def reproduce(run: Path, files: tuple[str, ...], **overrides: str | None) -> Non
     from quantstudy.runs.published import find_run_folder
 
     earlier = Results(find_run_folder(run))
-    again = study_that_repeats(earlier, files, **overrides)
+    again = study_that_repeats(earlier, files, run_code, **overrides)
     with contextlib.suppress(OverBudgetError, VariantsFailedError):  # as the earlier run may have ended too
         run_study(again)
     later = Results(again.run_folder)

@@ -9,7 +9,7 @@ from typing import Any
 
 from quantstudy.analysis.accuracy import difference, leading_metric, on_common_items
 from quantstudy.analysis.frames import Results
-from quantstudy.config.loader import check_study
+from quantstudy.config.loader import STUDY_FILE, check_study
 from quantstudy.config.named_files import READY_FILES, named_files
 from quantstudy.config.study import Study
 from quantstudy.errors import BadInputError
@@ -17,6 +17,7 @@ from quantstudy.paths import COMMAND, ROOT
 from quantstudy.planning.study_file import stored_study, values_of
 from quantstudy.report.wording import number, with_interval
 from quantstudy.runs.records import TaskScore
+from quantstudy.schemes.llm_compressor import references_of
 
 # By these shares two sound runs can differ, beyond their intervals.
 _ROUNDING = 0.01  # another kernel or processor rounds otherwise
@@ -26,7 +27,7 @@ _NOISE_FLOOR = 0.001  # nats
 _STARTS = 0.15  # an interval of speed is for one start of each server
 
 
-def study_that_repeats(earlier: Results, files: Iterable[str] = (), **overrides: Any) -> Study:
+def study_that_repeats(earlier: Results, files: Iterable[str] = (), runs_code: bool = False, **overrides: Any) -> Study:
     """Returns the study that fills a new run, and takes each scheme as far as it went before.
 
     Each of `files` is `NAME=PATH`, and says where a file is that the run names and does not hold.
@@ -60,6 +61,12 @@ def study_that_repeats(earlier: Results, files: Iterable[str] = (), **overrides:
         raise BadInputError(
             f"{run.folder.name} cannot be repeated without files that it does not hold. Its study.yaml says what each "
             f"is for. Say where they are with: {options}"
+        )
+    references = [reference for entry in study.schemes or [] for reference in references_of(entry)]
+    if references and not runs_code:
+        raise BadInputError(
+            f"Repeating {run.folder.name} would run its author's code: {', '.join(references)}. Read it under `code` "
+            f"in {run.folder / STUDY_FILE}, or get the module from them. If you trust it, add --run-code."
         )
     return study
 

@@ -90,7 +90,9 @@ def test_scores_agree_with_transformers(run, tiny_model):
     results = studies.read_results(run)
     expected = math.exp(-logprob / sum(len(text.split()) for text in texts))
     assert (len(texts), len(right)) == (40, LAST_WORDS)
-    assert results["baseline", "compiled", "builtin_perplexity", "word_perplexity"][0] == pytest.approx(expected, rel=0.01)
+    assert results["baseline", "compiled", "builtin_perplexity", "word_perplexity"][0] == pytest.approx(
+        expected, rel=0.01
+    )
     assert LAST_WORDS * results["baseline", "compiled", "builtin_last_word", "acc"][0] == pytest.approx(
         sum(right), abs=2.5
     )

@@ -1,6 +1,5 @@
 """What leaves a run: exported schemes and published reports."""
 
-import math
 import os
 import re
 import shutil
@@ -189,7 +188,8 @@ def test_the_export_of_a_scheme_outside_the_budget_says_what_it_loses(tmp_path):
     card = (tmp_path / "out/README.md").read_text()
     assert said.startswith("Warning about int4wo. Outside budget: it keeps 81.3% (80.1 to 82.4)")
     assert all(
-        words in card for words in ["**Warning about int4wo. Outside budget", "| int4wo | eager |", "quantstudy-recipe.json"]
+        words in card
+        for words in ["**Warning about int4wo. Outside budget", "| int4wo | eager |", "quantstudy-recipe.json"]
     )
 
 

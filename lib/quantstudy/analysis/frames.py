@@ -115,8 +115,10 @@ class Results(Observations):
             row |= _DROPPED
         if failure := self.failure(key):
             row |= {"reason": failure.reason, "remedy": failure.remedy, "log": failure.log}
+        quantized = self.quantized.get(key.scheme)
+        if self.plan.scheme(key.scheme).is_simulated:  # whose server's figures are those of floats
+            return row | {"quantize_seconds": quantized and quantized.seconds}
         if proof := self.proof(key):
-            quantized = self.quantized.get(key.scheme)
             row |= proof.model_dump(include=set(VARIANT_COLUMNS)) | {
                 "peak_bytes": self.peak_bytes(key),
                 "quantize_seconds": quantized and quantized.seconds,

@@ -52,18 +52,19 @@ class Missing:
     def searches(self, key: VariantKey) -> list[Workload]:
         """The workloads whose highest rate has yet to be found on the variant."""
         done = {search.workload for search in self.evidence.searches if search.key == key}
-        return [workload for workload in searched_workloads(self.plan.workloads) if workload.name not in done]
+        wanted = searched_workloads(self.plan.workloads_of(key.scheme))
+        return [workload for workload in wanted if workload.name not in done]
 
     def profiles(self, key: VariantKey) -> list[Workload]:
         done = {profile.workload for profile in self.evidence.profiles if profile.key == key}
-        wanted = profiled_workloads(self.plan.workloads) if self.plan.study.profile else []
+        wanted = profiled_workloads(self.plan.workloads_of(key.scheme)) if self.plan.study.profile else []
         return [workload for workload in wanted if workload.name not in done]
 
     def timings(self, key: VariantKey, repeat: int) -> dict[str, int]:
         """The workloads that the variant has yet to be timed at, each with the rounds that it has already."""
         study = self.plan.study
         lacking = {}
-        for workload in self.plan.workloads:
+        for workload in self.plan.workloads_of(key.scheme):
             timings = [
                 each for each in self.evidence.timings if (each.workload, each.repeat) == (workload.name, repeat)
             ]

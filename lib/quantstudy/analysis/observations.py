@@ -92,8 +92,9 @@ class Observations:
 
     @property
     def candidates(self) -> list[VariantKey]:
-        """The measured variants that one could serve, which are all but the control's."""
-        return [key for key in self.measured if not self.plan.scheme(key.scheme).is_control]
+        """The measured variants that one could serve, which are all but the control's and the simulated ones."""
+        unservable = {scheme.name for scheme in self.plan.schemes if scheme.is_control or scheme.is_simulated}
+        return [key for key in self.measured if key.scheme not in unservable]
 
     @property
     def lightest(self) -> Workload | None:
@@ -128,7 +129,7 @@ class Observations:
     def _is_whole(self, key: VariantKey) -> bool:
         return (
             any(outcome.is_finished and not outcome.failure for outcome in self.outcomes[key])
-            and all(self.blocks_of(workload.name, key) for workload in self.plan.workloads)
+            and all(self.blocks_of(workload.name, key) for workload in self.plan.workloads_of(key.scheme))
             and not unscored(key.scheme, self.evidence)
         )
 

@@ -14,6 +14,7 @@ from pydantic_core import ErrorDetails
 
 from quantstudy import redaction
 from quantstudy.config.fields import MAX_FILE_BYTES, USER_INPUT, KeyPath, Name, Section, as_list, normal_key, parse_yaml
+from quantstudy.config.python_objects import is_of_class, with_objects_written
 from quantstudy.config.serve_command import with_command_read
 from quantstudy.config.study import SWEPT_OPTIONS, Study, normal_path, place_in
 from quantstudy.errors import BadInputError, Mistakes, at_place
@@ -35,6 +36,7 @@ Places = dict[KeyPath, str]
 Check = Callable[[Study], object]
 
 _MOST_COMBINATIONS = 200
+_UNTELLING = ("_version", "code")  # which make no part of a name
 _SELF_EVIDENT = ("group_size", "_data")  # whose numbers need no word before them
 
 
@@ -168,14 +170,14 @@ def _describe(problem: ErrorDetails, places: Places) -> list[str]:
 
 
 def as_written(value: Any) -> Any:
-    """Python's objects as a study file would hold them: paths, tuples, NumPy's numbers and torchao's configs."""
+    """Python's objects as a study file would hold them: paths, tuples, NumPy's numbers, configs and methods."""
     if isinstance(value, dict):
-        return {key: as_written(item) for key, item in value.items()}
+        return {key: as_written(item) for key, item in with_objects_written(value).items()}
     if isinstance(value, list | tuple | range):
         return [as_written(item) for item in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if any(kind.__name__ == "AOBaseConfig" for kind in type(value).__mro__):
+    if is_of_class(value, "AOBaseConfig"):
         from torchao.core.config import config_to_dict
 
         try:
@@ -225,7 +227,7 @@ def differences(entries: list[dict[str, Any]]) -> list[str]:
 def _flattened(value: Any, path: tuple[str, ...] = ()) -> dict[tuple[str, ...], Any]:
     if not isinstance(value, dict):
         return {path: value}
-    parts = (_flattened(item, (*path, normal_key(key))) for key, item in value.items() if key != "_version")
+    parts = (_flattened(item, (*path, normal_key(key))) for key, item in value.items() if key not in _UNTELLING)
     return {inner: item for part in parts for inner, item in part.items()}
 
 

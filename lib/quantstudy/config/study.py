@@ -47,6 +47,7 @@ CONTROL = "control"
 FLOAT32 = "float32"
 MODES = ("eager", "graphs", "compiled")
 MAX_SCHEMES = 200
+SOURCES = ("scheme", "checkpoint", "torchao_config", "recipe", "function")  # an entry has one
 SWEPT_OPTIONS = (
     *("scheme", "checkpoint", "revision", "torchao_config", "recipe", "group_size", "bits", "rotate", "kv_scales"),
     *("load", "kv_cache_dtype", "pipeline_parallel", "calibration", "size", "embeddings", "head"),
@@ -81,7 +82,10 @@ class SchemeEntry(Section):
     checkpoint: Annotated[OptionalText, NamesFile("model")] = None
     revision: OptionalText = None
     torchao_config: Annotated[dict[str, Any] | str | None, Parsed, NamesFile("setting")] = None
-    recipe: Annotated[OptionalText, NamesFile("setting")] = None
+    recipe: Annotated[dict[str, Any] | str | None, Parsed, NamesFile("setting")] = None
+    function: OptionalText = None
+    # The source of the user's own function or modifiers, by file. Reading and planning the study set it.
+    code: SkipJsonSchema[dict[str, str]] = {}
     group_size: OptionalCount = None
     bits: Annotated[Annotated[Positive, Field(lt=16)] | None, OrOff] = None
     size: OptionalSize = None
@@ -115,13 +119,15 @@ class SchemeEntry(Section):
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
-        given = [key for key in ("scheme", "checkpoint", "torchao_config", "recipe") if getattr(self, key)]
+        given = [key for key in SOURCES if getattr(self, key)]
         if len(given) > 1:
             raise ValueError(f"`{given[0]}` and `{given[1]}` each say what to serve; keep one")
         if self.bits and self.size:
             raise ValueError("`bits` and `size` each say how large it may be; keep one")
         if not (given or self.name or self.kv_cache_dtype):
-            raise ValueError("needs one of `scheme`, `checkpoint`, `torchao_config`, `recipe` or `kv_cache_dtype`")
+            raise ValueError(f"needs one of `{'`, `'.join(SOURCES)}` or `kv_cache_dtype`")
+        if self.function and not self.bits:
+            raise ValueError("a `function` needs `bits`, which a weight takes with its share of the scales; add that")
         return self
 
 
@@ -232,8 +238,12 @@ class Study(Section):
         return [workload for entry in self.workloads for workload in entry.sweep(self.slo)]
 
     def is_like(self, other: "Study") -> bool:
-        """Whether two studies ask the same. A study without a `name` finds its run by this."""
-        return self.model_dump(mode="json") == other.model_dump(mode="json")
+        """Whether two studies ask the same. A study without a `name` finds its run by this, after any edit of code."""
+        return self.without_code().model_dump(mode="json") == other.without_code().model_dump(mode="json")
+
+    def without_code(self) -> Self:
+        schemes = self.schemes and [entry.model_copy(update={"code": {}}) for entry in self.schemes]
+        return self.model_copy(update={"schemes": schemes})
 
     @property
     def has_private_log(self) -> bool:

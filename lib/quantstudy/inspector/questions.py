@@ -27,6 +27,7 @@ from quantstudy.models.shape import Shape, renamed_by_vllm
 from quantstudy.processes.child import collect_garbage_rarely, serve_calls
 from quantstudy.redaction import scrub
 from quantstudy.schemes.catalogue import library_of
+from quantstudy.schemes.own_code import own_frames, references_in
 from quantstudy.schemes.scheme import Weights
 from quantstudy.schemes.server_spec import Place, ServerSpec, Setup, serve_command
 from quantstudy.schemes.torchao import config_of, is_by_layer, served_config
@@ -209,7 +210,7 @@ def _log_error() -> None:
 def recipe(weights: dict[str, Any], tensor_parallel: int) -> dict[str, Any]:
     """The `Reach` of a recipe, as the class of its library finds it."""
     asked = Weights.model_validate(weights)
-    with _judged():
+    with contextlib.nullcontext() if references_in(asked.recipe) else _judged():  # a user's error needs its traceback
         return library_of(asked).reach(asked).model_dump(mode="json")
 
 
@@ -312,7 +313,10 @@ def answer(question: str, arguments: dict[str, Any], env: dict[str, str], gpus: 
         except Exception as error:
             _log_error()
             may_pass = isinstance(error, OSError | ImportError | MemoryError)  # so it is asked again the next time
-            return {"error": " ".join(scrub(f"{type(error).__name__}: {error}").split())[:300], "may_pass": may_pass}
+            message = " ".join(scrub(f"{type(error).__name__}: {error}").split())[:300]
+            if frames := own_frames(traceback.format_exc()):
+                return {"error": f"Traceback (most recent call last):\n{scrub(frames)}\n{message}", "may_pass": True}
+            return {"error": message, "may_pass": may_pass}
 
 
 if __name__ == "__main__":

@@ -276,7 +276,7 @@ def _method_rules(scheme: Scheme, machine: Machine) -> Iterator[Rule]:
     is_plain = any(linear.is_plain for linear in scheme.source.shape.linears)
     why = "by its targets and `ignore`" if is_plain else "as they are not of torch's class Linear"
     yield Rule(
-        weights.library and not quantized_linears(scheme),
+        weights.library and not (quantized_linears(scheme) or scheme.is_simulated),
         f"It would quantize none of this model's layers, {why}.",
         "Compare its targets with the layers that quantize.ipynb lists.",
         [setting("ignore", []) if is_plain else setting("scheme", "int8wo")],

@@ -72,7 +72,9 @@ def _describe_variants(plan: Plan, commands: bool) -> list[str]:
     lines = []
     for variant in plan.variants:
         load = "" if variant.load == "as-is" else f" ({variant.load})"
-        facts = [f"{variant.summary}{load}", f"{format_bytes(variant.weight_bytes)} of weights"]
+        facts = [f"{variant.summary}{load}"]
+        if not plan.scheme(variant.scheme).is_simulated:
+            facts.append(f"{format_bytes(variant.weight_bytes)} of weights")
         if variant.devices > 1:
             facts.append(f"on {variant.devices} devices")
         if variant.load_peak_bytes > variant.weight_bytes:

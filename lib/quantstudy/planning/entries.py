@@ -7,7 +7,7 @@ from quantstudy.accuracy.task_configs import read_task
 from quantstudy.config.fields import AUTO
 from quantstudy.config.flags import Flags, as_words, merged, with_files
 from quantstudy.config.loader import differences
-from quantstudy.config.study import BASELINE, CONTROL, FLOAT32, SchemeEntry, Study, repeated
+from quantstudy.config.study import BASELINE, CONTROL, FLOAT32, SOURCES, SchemeEntry, Study, repeated
 from quantstudy.data.documents import read_prompts
 from quantstudy.data.lm_eval_tasks import config_files
 from quantstudy.data.traces import trace_of
@@ -153,7 +153,7 @@ def _complete(entry: SchemeEntry, place: str) -> SchemeEntry:
     """Fills in the name and the scheme, and refuses options that would do nothing."""
     scheme = entry.scheme
     kv_cache_dtype = entry.kv_cache_dtype or ("fp8" if entry.kv_scales else None)
-    if not (scheme or entry.checkpoint or entry.torchao_config or entry.recipe):
+    if not any(getattr(entry, key) for key in SOURCES):
         named = str(entry.name).lower().replace("_", "-")
         scheme = BASELINE if kv_cache_dtype and split_name(named)[0] not in [*CATALOGUE, FLOAT32] else named
     name = _name_of(entry)
@@ -203,7 +203,9 @@ def _name_of(entry: SchemeEntry) -> str:
     elif entry.scheme:
         name = entry.scheme
     elif entry.recipe:
-        name = Path(entry.recipe).stem
+        name = Path(entry.recipe).stem if isinstance(entry.recipe, str) else "recipe"
+    elif entry.function:
+        name = entry.function.rpartition(":")[2]
     elif entry.torchao_config:
         name = "torchao"
     else:
@@ -235,13 +237,13 @@ def _check_options(entry: SchemeEntry, place: str) -> None:
     if entry.kv_scales and not str(entry.kv_cache_dtype).startswith("fp8"):
         raise BadInputError(f"{place}`kv_scales` are for a KV cache in FP8. Remove `kv_cache_dtype`.")
     applies = {
-        "bits": is_searched,
+        "bits": is_searched or entry.function,
         "size": is_searched,
         **{option: option in steps for library in LIBRARIES.values() for option in library.options},
         "rotate": is_searched or "rotate" in steps,
         "group_size": method and method.grouped,
-        "calibration": (method and method.is_calibrated) or entry.recipe or entry.kv_scales,
-        "ignore": method or entry.torchao_config or entry.recipe,
+        "calibration": (method and method.is_calibrated) or entry.recipe or entry.function or entry.kv_scales,
+        "ignore": method or entry.torchao_config or entry.recipe or entry.function,
         "load": method or entry.torchao_config,
         "revision": entry.checkpoint,
     }

@@ -22,7 +22,8 @@ from quantstudy.schemes.catalogue import LIBRARIES, library_of
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.schemes.server_spec import ONLY_DEPLOYED, ServerSpec, Setup
 
-_OF_A_RECIPE = {"source", "library", "recipe", "load", "ignore", "parts", "dtype", "working_dtype", "trust_remote_code"}
+_OF_A_RECIPE = {"source", "library", "recipe", "code", "load", "ignore", "parts"}
+_OF_A_RECIPE |= {"dtype", "working_dtype", "trust_remote_code"}
 
 
 class ServerFacts(NamedTuple):

@@ -80,7 +80,9 @@ def make_plan(study: Study, machine: Machine | None = None) -> Plan:
     for place, scheme in enumerate(schemes):
         for mode in scheme.modes:
             schemes[place], variant = plan_variant(schemes[place], mode, schemes[0], scope, libraries)
-            variants.append(variant)
+            is_only_timed = mode != scheme.modes[-1]
+            variants += [] if schemes[place].is_simulated and is_only_timed else [variant]
+    _check_simulated(scope, schemes, reference.name)
     check_max_size(scope, schemes, variants, _find_reference(study, schemes))
     ready = {variant.scheme for variant in variants if variant.status == "ready"}
     if reference.name not in ready:  # it may fit in another of the layouts
@@ -105,6 +107,15 @@ def make_plan(study: Study, machine: Machine | None = None) -> Plan:
         notes=notes,
     )
     return with_groups(plan, run=None)
+
+
+def _check_simulated(scope: Scope, schemes: list[Scheme], reference: str) -> None:
+    for scheme in (scheme for scheme in schemes if scheme.is_simulated):
+        only_judged = f"`{scheme.name}` can only be judged, since {scheme.weights.reach.simulated_because}"
+        if not scope.tasks:
+            raise BadInputError(f"{scope.study.place('tasks')}{only_judged}. Give the study `tasks`.")
+        if scheme.name == reference and scope.workloads:
+            raise BadInputError(f"{scope.study.place('reference')}{only_judged}. Name another reference.")
 
 
 def _read_inputs(scope: Scope, libraries: LibraryChecks) -> list[SchemeEntry]:

@@ -30,6 +30,7 @@ from quantstudy.schemes.catalogue import (
 )
 from quantstudy.schemes.library import Change, Method
 from quantstudy.schemes.llm_compressor import can_rotate
+from quantstudy.schemes.own_code import function_settings
 from quantstudy.schemes.recipes import Target
 from quantstudy.schemes.scheme import Packing, Scheme, Weights
 from quantstudy.schemes.server_spec import Settings
@@ -39,7 +40,7 @@ FEWEST_SAMPLES = 32
 MOST_SAMPLES = 256
 _TOKENS_FOR_AN_INPUT = 10
 _ABOUT_WEIGHTS = (
-    *("checkpoint", "recipe", "torchao_config", "group_size", "load"),
+    *("checkpoint", "recipe", "function", "torchao_config", "group_size", "load"),
     *("bits", "size", "embeddings", "head", "rotate", "kv_scales"),
 )
 
@@ -174,10 +175,11 @@ def _resolve(entry: SchemeEntry, source: Checkpoint, dtype: str, scope: Scope) -
         _apply_method(scheme, method, entry, scope.machine)
     with at_place(f"{study.place('schemes')}in `{scheme.name}`, "):
         for library in LIBRARIES.values():
-            if given := library.read_entry(entry, weights):
+            if given := library.read_entry(entry, weights, target_of(weights, scope.machine)):
                 scheme.weights, scheme.summary = given
     scheme.weights = library_of(scheme.weights).laid_out(scheme.weights)
-    if entry.recipe or entry.kv_scales or (method and method.is_calibrated):
+    reads_hessians = function_settings(scheme.recipe).get("requires_calibration_data")
+    if entry.recipe or reads_hessians or entry.kv_scales or (method and method.is_calibrated):
         _calibrate(scheme.weights, entry, scope)
     if settings.quantization and not source.quantization and not scheme.recipe:
         scheme.summary = f"vLLM's own {settings.quantization}, on the fly"
@@ -203,9 +205,14 @@ def _calibrate(weights: Weights, entry: SchemeEntry, scope: Scope) -> None:
     weights.calibration_revision = calibration_revision(weights.calibration)
     weights.seed = scope.study.seed
     weights.add_bos = scope.study.add_bos
-    is_emulated = not scope.machine.gpus and not (weights.dtype == "bfloat16" and scope.machine.has_native_bfloat16)
-    if is_emulated and weights.source.shape.parameters < _FLOAT32_CALIBRATION_PARAMETERS:
-        weights.working_dtype = "float32"
+    weights.working_dtype = working_dtype(weights, scope.machine)
+
+
+def working_dtype(weights: Weights, machine: Machine) -> str:
+    """The type in which transformers runs the model: float32, for a small one on a processor that emulates its own."""
+    is_emulated = not machine.gpus and not (weights.dtype == "bfloat16" and machine.has_native_bfloat16)
+    is_small = weights.source.shape.parameters < _FLOAT32_CALIBRATION_PARAMETERS
+    return "float32" if is_emulated and is_small else weights.dtype
 
 
 def _usual_samples(weights: Weights, machine: Machine) -> int:

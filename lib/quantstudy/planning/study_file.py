@@ -57,7 +57,7 @@ def as_yaml(values: dict[str, Any]) -> str:
 
 
 def pinned_study(run: Run) -> Study:
-    """The run's study, with each model's commit and each torchao config itself."""
+    """The run's study, with each model's commit, each torchao config itself, and the source of each method."""
     plan = run.plan
     values = values_of(plan.study)
     values["name"] = run.folder.name
@@ -73,6 +73,8 @@ def pinned_study(run: Run) -> Study:
             if entry.get("checkpoint"):
                 entry["checkpoint"] = scheme.source.where
                 entry |= {"revision": scheme.source.revision} if scheme.source.on_hub else {}
+            if scheme.weights.code:
+                entry["code"] = scheme.weights.code
             if entry.get("torchao_config"):
                 entry["torchao_config"] = scheme.recipe
     if run.manifest.measured_in < 3 and "tasks" in values:  # `builtin` was two tasks then, read as plain text

@@ -66,7 +66,7 @@ def plan_variant(
         if room < busiest.concurrency:
             share = f"{room} of the {busiest.concurrency} requests of `{busiest.name}`"
             variant.notes.append(f"its KV cache holds about {share}")
-    if card := machine.card:
+    if (card := machine.card) and not scheme.is_simulated:
         for workload in scope.workloads:
             limits = Limits(scheme, workload, card, cache)
             variant.least_tpot_ms[workload.name] = limits.least_tpot_ms

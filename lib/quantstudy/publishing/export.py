@@ -124,6 +124,11 @@ def _choose(results: Results, name: str, mode: str | None) -> VariantKey:
     name = alike[0] if len(alike) == 1 and name not in results.schemes else name
     if name not in results.schemes:
         raise BadInputError(f"This run has no scheme `{name}`. {suggest(name, results.schemes)}")
+    if why := results.plan.scheme(name).weights.reach.simulated_because:
+        raise BadInputError(
+            f"`{name}` was only judged, since {why}, and its checkpoint is as large as the model. "
+            "docs/own-method.md says how to return codes that vLLM can serve."
+        )
     keys = [key for key in results.measured if key.scheme == name and mode in (None, key.mode)]
     if not keys:
         raise BadInputError(

@@ -74,6 +74,7 @@ def own_text_in(published: Results) -> list[str]:
     outcomes = published.evidence.outcomes
     kinds: dict[str, list[Any]] = {
         "whole files, to repeat the study from": [path.name for path in _inputs_of(published.run)],
+        "the source of": [name for entry in stored_study(published.run).schemes or [] for name in entry.code],
         "the names of tasks": [task.name for task in published.plan.tasks if task.file or task.config],
         "the names of models' folders": [scheme.source.source for scheme in schemes if not scheme.source.on_hub],
         "the log's slices": [
@@ -127,7 +128,7 @@ def _write_texts(results: Results, copy: Run) -> None:
 def _write_study_file(results: Results, copy: Path, with_inputs: bool, with_names: bool) -> None:
     """Writes the study's file. A file that it names and leaves out gets a name for `reproduce` to ask by."""
     run = results.run
-    study: Study = Inputs(copy, stored_study(run)).write() if with_inputs else pinned_study(run)
+    study: Study = Inputs(copy, stored_study(run)).write() if with_inputs else pinned_study(run).without_code()
     numbers: dict[str, int] = {}
 
     def rename(file: NamedFile) -> str:
@@ -146,14 +147,17 @@ def write_shared_records(results: Results, folder: Path, with_names: bool, publi
     manifest = results.run.manifest
     folders = local_folders(results)
     plan = with_files_renamed(results.plan, lambda file: shared_name(file, with_names))
-    plan.study = plan.study.model_copy(update={"output_dir": "runs", "data_dir": None, "ray_address": None})
+    local = {"output_dir": "runs", "data_dir": None, "ray_address": None}
+    plan.study = plan.study.without_code().model_copy(update=local)
+    plan.schemes = [scheme.with_weights(code={}) for scheme in plan.schemes]
+    has_code = any(scheme.weights.code for scheme in results.plan.schemes)  # whose lines an error shows
     copied = {"format": FORMAT, "first_format": manifest.measured_in, "plan": plan}
     stored = without_paths(manifest.model_copy(update=copied).model_dump(mode="json"), folders)
     write_atomically(folder / MANIFEST, json.dumps(stored | {"published_as": published_as}))
     copy = Run(folder)
 
     def shared(failure: Failure) -> Failure:
-        told = failure.without_words() if has_private_text(results.plan) else failure
+        told = failure.without_words() if has_code or has_private_text(results.plan) else failure
         return Failure.model_validate(without_paths(told.model_dump(), folders))
 
     evidence = results.evidence

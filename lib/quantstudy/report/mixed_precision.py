@@ -46,21 +46,38 @@ def sensitivity_chart(search: Search) -> Chart:
     """Draws each unit's share of the divergence that the smallest format would cause."""
     smallest = search.formats[0].name
     kl = np.array([unit.kl[smallest] for unit in search.layer_units])
-    shares = 100 * kl / (kl.sum() or 1)
-    worst = search.layer_units[int(shares.argmax())]
+    shares = kl / (kl.sum() or 1)
+    return _share_map(f"At {smallest},", "units", _cells_of(search).assign(share=shares))
+
+
+def layer_map(errors: pd.DataFrame) -> Chart:
+    """Draws the frame of `layer_errors`: each layer's share of the divergence that the scheme causes."""
+    tables = errors[errors["block"].isna() & (errors["share"] >= 0.01)]
+    beside = "".join(f"; {row.kind} causes {row.share:.0%}" for row in tables.itertuples())
+    cells = errors.dropna(subset="block").sort_index().astype({"block": int})
+    return _share_map(f"In {errors.attrs.get('scheme', 'this scheme')},", "layers", cells, beside)
+
+
+def _share_map(opening: str, noun: str, cells: pd.DataFrame, beside: str = "") -> Chart:
+    shares = 100 * cells["share"]
+    worst = cells.loc[shares.idxmax()]
     tenth = max(1, len(shares) // 10)
     title = (
-        f"At {smallest}, {tenth} of {len(shares)} units cause {np.sort(shares)[-tenth:].sum():.0f}% of the "
-        f"divergence; the worst is block {worst.block}, {worst.label}"
+        f"{opening} {tenth} of {len(shares)} {noun} cause {shares.nlargest(tenth).sum():.0f}% of the "
+        f"divergence; the worst is block {worst['block']}, {worst['kind']}{beside}"
     )
     top = max(shares.max(), 1)
     with plot_style():
-        axes = _draw_map(title, search, shares, cmap="magma_r", norm=LogNorm(top / 10**_MAP_DECADES, top, clip=True))
+        axes = _draw_map(title, cells, shares, cmap="magma_r", norm=LogNorm(top / 10**_MAP_DECADES, top, clip=True))
         bar = axes.figure.colorbar(axes.images[0], location="bottom", aspect=40, shrink=0.8)
-        bar.set_label("share of the predicted KL (%); darker is more sensitive")
+        bar.set_label("share of the predicted KL (%); darker does more harm")
         bar.ax.xaxis.set_major_formatter("{x:g}")
         bar.minorticks_off()
-    return Chart(axes.figure, title, "A map of blocks by projections, shaded by sensitivity.")
+    return Chart(axes.figure, title, "A map of blocks by projections, shaded by their share of the divergence.")
+
+
+def _cells_of(search: Search) -> pd.DataFrame:
+    return pd.DataFrame({"block": unit.block, "kind": unit.label} for unit in search.layer_units)
 
 
 @plot_style()
@@ -70,15 +87,14 @@ def choice_chart(search: Search, name: str = "The search") -> Chart:
     shades = [*_FORMAT_COLOURS[: len(names) - 1], _UNQUANTIZED_COLOUR]
     title = f"{name} chose {search.describe()}"
     places = [names.index(name) for unit, name in zip(search.units, search.choice, strict=True) if not unit.table]
-    axes = _draw_map(title, search, places, cmap=ListedColormap(shades), vmin=-0.5, vmax=len(names) - 0.5)
+    axes = _draw_map(title, _cells_of(search), places, cmap=ListedColormap(shades), vmin=-0.5, vmax=len(names) - 0.5)
     legend_below(axes.figure, [Patch(color=shades[place], label=names[place]) for place in sorted(set(places))])
     return Chart(axes.figure, title, "A map of blocks by projections, coloured by format.")
 
 
-def _draw_map(title: str, search: Search, values: Any, **style: Any) -> Any:
-    cells = pd.DataFrame({"block": unit.block, "unit": unit.label} for unit in search.layer_units).assign(value=values)
-    grid = cells.pivot(index="unit", columns="block", values="value")
-    grid = grid.reindex(index=cells["unit"].unique(), columns=range(cells["block"].max() + 1))
+def _draw_map(title: str, cells: pd.DataFrame, values: Any, **style: Any) -> Any:
+    grid = cells.assign(value=values).pivot(index="kind", columns="block", values="value")
+    grid = grid.reindex(index=cells["kind"].unique(), columns=range(cells["block"].max() + 1))
     axes: Any = new_figure(title, 1.9 + 0.32 * len(grid)).subplots()
     axes.imshow(grid, aspect="auto", interpolation="nearest", **style)
     axes.set_yticks(range(len(grid)), grid.index)

@@ -15,6 +15,7 @@ from quantstudy.report.advice import Advice
 from quantstudy.report.wording import (
     GRADES,
     MISSING,
+    Cell,
     Table,
     describe_task,
     estimated,
@@ -68,6 +69,9 @@ def overview_table(results: Results) -> pd.DataFrame:
     light, heavy = results.lightest, results.heaviest
     columns = {"status": variants["status"]} if len(results.measured) != len(variants) else {}
     columns["weights"] = exact(variants["weight_bytes"], format_bytes)
+    for key in results.measured:
+        if (scheme := results.plan.scheme(key.scheme)).is_simulated and scheme.weights.bits:
+            columns["weights"][key] = Cell(f"{scheme.weights.bits:g} bits, as stated", math.nan)
     if light:
         columns[f"{light.name}: ms/request"] = estimated(results.pick(light.name, "median_e2el_ms"))
         columns[f"{light.name}: speedup"] = estimated(results.speedups(light, of_requests=True)[1])

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from quantstudy.config.scope import Scope
 from quantstudy.config.tasks import Task
+from quantstudy.config.workloads import Workload
 from quantstudy.errors import BadInputError
 from quantstudy.files import digest
 from quantstudy.models.checkpoint import Checkpoint
@@ -175,6 +176,10 @@ class Plan(Scope):
             return [name]
         keys = self.cache_keys.predictions
         return [scheme.name for scheme in self.schemes if keys[scheme.name] == keys[name] and not scheme.is_control]
+
+    def workloads_of(self, name: str) -> list[Workload]:
+        """The workloads at which the scheme is timed. The speed of a simulated one would be that of its floats."""
+        return [] if self.scheme(name).is_simulated else self.workloads
 
     def fits(self, name: str) -> bool:
         """Whether the scheme is within `max_size`, by the plan's estimate."""

@@ -90,7 +90,7 @@ class Library:
     ignores_on_the_fly = False  # it can leave layers unquantized without writing a checkpoint
     needs_16_bits_on_gpu = False
 
-    def read_entry(self, entry: SchemeEntry, weights: Weights) -> tuple[Weights, str] | None:
+    def read_entry(self, entry: SchemeEntry, weights: Weights, target: Target) -> tuple[Weights, str] | None:
         """The weights and their label, if the entry holds a user's recipe for this library."""
         return None
 

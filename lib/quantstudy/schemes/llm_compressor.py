@@ -3,21 +3,25 @@
 import copy
 import json
 import tempfile
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar
 
 from quantstudy.config.fields import read_yaml
+from quantstudy.config.python_objects import Code, with_own_modules
 from quantstudy.config.study import SchemeEntry
 from quantstudy.errors import BadInputError
 from quantstudy.files import user_path
 from quantstudy.hardware import Machine, memory_bytes
 from quantstudy.models.checkpoint import bits_of, group_size_of
 from quantstudy.models.shape import Shape, dtype_bytes
-from quantstudy.schemes import recipes
+from quantstudy.processes.inspector import Answer
+from quantstudy.schemes import own_code, recipes
 from quantstudy.schemes.library import Library, Method, Rule, setting, strict_loader
 from quantstudy.schemes.recipes import Recipe, Target, modifiers_of
 from quantstudy.schemes.scheme import Packing, Reach, Scheme, Weights
+from quantstudy.versions import installed_version
 
 # The families whose norms only scale, and come before each layer, so that they can be folded into its weights.
 _ROTATABLE = ("llama", "mistral", "qwen2", "qwen3")
@@ -31,15 +35,26 @@ class LlmCompressor(Library):
     options = ("rotate", "kv_scales", "embeddings", "head")
     needs_16_bits_on_gpu = True
 
-    def read_entry(self, entry: SchemeEntry, weights: Weights) -> tuple[Weights, str] | None:
-        if not entry.recipe:
+    def read_entry(self, entry: SchemeEntry, weights: Weights, target: Target) -> tuple[Weights, str] | None:
+        if not (entry.recipe or entry.function):
             return None
-        path = user_path(entry.recipe)
-        recipe = read_yaml(path)
-        if not isinstance(recipe, dict) or not any(str(key).endswith("_stage") for key in recipe):
-            raise BadInputError(f"{path} has no `..._stage` key. Write it as an llm-compressor YAML recipe.")
-        given = {"library": self.name, "recipe": recipes.with_ignored(recipe, weights.ignore), "load": "checkpoint"}
-        return weights.model_copy(update=given), f"llm-compressor recipe {path.name}"
+        references = references_of(entry)
+        code = with_own_modules(entry.code, references) if references else {}
+        for reference in references:
+            own_code.require_found(reference, code)
+        if entry.function:
+            recipe = _function_recipe(entry, code, target)
+            label = f"the function {entry.function.rpartition(':')[2]}, at a stated {entry.bits:g} bits"
+        else:
+            recipe = recipes.with_ignored(_given_recipe(entry), weights.ignore)
+            steps = ", ".join(name.rpartition(":")[2] for name, _ in modifiers_of(recipe))
+            label = (
+                f"llm-compressor recipe {Path(entry.recipe).name if isinstance(entry.recipe, str) else f'of {steps}'}"
+            )
+        if packages := _installed_packages(references, code):
+            recipe["versions"] = packages  # so that another version measures again
+        given = {"library": self.name, "recipe": recipe, "code": code, "bits": entry.bits, "load": "checkpoint"}
+        return weights.model_copy(update=given), label
 
     def recipe_for(self, entry: SchemeEntry, plain: Recipe, target: Target, shape: Shape) -> Recipe:
         recipe = recipes.with_kv_scales(plain) if entry.kv_scales else plain
@@ -50,9 +65,12 @@ class LlmCompressor(Library):
     def reach(self, weights: Weights) -> Reach:
         from compressed_tensors import ModelCompressor
         from compressed_tensors.utils.match import match_named_modules
-        from llmcompressor.recipe import Recipe as ParsedRecipe
 
-        modifiers = ParsedRecipe.create_instance(json.dumps(weights.recipe)).modifiers
+        modifiers = _modifiers(weights)
+        found = Reach(bits={})
+        if own_code.function_settings(weights.recipe):
+            found.simulated_because = modifiers[0].try_on(weights.source.shape)
+            found.function_format = modifiers[0].stored_as
         configs = [modifier.resolved_config for modifier in modifiers if hasattr(modifier, "resolved_config")]
         model, shape_names = _skeleton(weights.source.shape)
         bits = {}
@@ -63,8 +81,10 @@ class LlmCompressor(Library):
                         layer.quantization_scheme = scheme
                         layer.quantization_status = "frozen"
                         bits[shape_names[name]] = _stored_bits(scheme.weights, layer.weight.shape[1])
+        if own_code.references_in(weights.recipe) and not configs:
+            found.simulated_because = "no modifier of its recipe gives the layers a format"
         if not bits:
-            return Reach(bits={})
+            return found
         compressor = ModelCompressor.from_pretrained_model(model)
         with tempfile.TemporaryDirectory() as folder:
             written = Path(folder, "config.json")
@@ -77,7 +97,7 @@ class LlmCompressor(Library):
         for config in configs:
             if config.kv_cache_scheme:  # the skeleton has no attention to carry it
                 quantization["kv_cache_scheme"] = config.kv_cache_scheme.model_dump(mode="json")
-        return Reach(bits=bits, config=quantization)
+        return found.model_copy(update={"bits": bits, "config": quantization})
 
     def with_reach(self, weights: Weights, reach: Reach) -> Weights:
         """A user's recipe also gets its bits, groups and packing from the config that it would write."""
@@ -87,6 +107,17 @@ class LlmCompressor(Library):
             weights.group_size = group_size_of(reach.config)
             weights.packing = Packing.of_checkpoint(reach.config)
         return weights
+
+    def rule_for_refusal(self, scheme: Scheme, answer: Answer) -> Rule:
+        if answer.error and own_code.references_in(scheme.recipe):
+            raise BadInputError(
+                f"`{scheme.name}` failed when the plan tried it. Mend it, and run again.\n{answer.error}"
+            )
+        return super().rule_for_refusal(scheme, answer)
+
+    def notes(self, scheme: Scheme, machine: Machine) -> list[str]:
+        why = scheme.weights.reach.simulated_because
+        return [f"{why}, so it is judged as floats, and has no speed or size"] if why else []
 
     def working_bytes(self, weights: Weights) -> int:
         return weights.source.shape.parameters * dtype_bytes(weights.working_dtype)
@@ -162,6 +193,9 @@ class LlmCompressor(Library):
             recipe = fitted_to_gpu(weights, free_gpu_bytes=torch.cuda.mem_get_info()[0])
         with load_context(loader):
             model = loader.from_pretrained(weights.source.folder, dtype=weights.working_dtype, **trust, **offload)
+        if stored_as := weights.reach.function_format:
+            recipe = own_code.with_format(recipe, stored_as)
+        _register_own_modifiers(weights)
         recipe_file = folder.parent / "recipe.yaml"
         recipe_file.write_text(json.dumps(recipe))  # JSON is YAML
         oneshot(model=model, processor=tokenizer, recipe=str(recipe_file), **calibration)
@@ -170,8 +204,60 @@ class LlmCompressor(Library):
         if weights.is_rotated:  # they are in the weights by now, and the checkpoint is a plain one
             del model.transform_config
         model.save_pretrained(folder, save_compressed=True)
-        if weights.source.shape.has_experts or weights.source.shape.is_multimodal:
+        is_packed = not weights.reach.simulated_because
+        if is_packed and (weights.source.shape.has_experts or weights.source.shape.is_multimodal):
             _state_ignored_as_patterns(weights, folder / "config.json")
+
+
+def references_of(entry: SchemeEntry) -> list[str]:
+    """The `module:name` of all the code that an entry would run."""
+    if entry.recipe:
+        return own_code.references_in(_given_recipe(entry))
+    return [entry.function] if entry.function else []
+
+
+def _given_recipe(entry: SchemeEntry) -> Recipe:
+    path = user_path(entry.recipe) if isinstance(entry.recipe, str) else None
+    recipe = read_yaml(path) if path else entry.recipe
+    if not isinstance(recipe, dict) or not any(str(key).endswith("_stage") for key in recipe):
+        raise BadInputError(
+            f"{path or 'the recipe'} has no `..._stage` key. Write it as an llm-compressor YAML recipe."
+        )
+    return recipe
+
+
+def _function_recipe(entry: SchemeEntry, code: Code, target: Target) -> Recipe:
+    """Calibrating takes most of the time, so it is left out for a function whose source never names the Hessian."""
+    may_read_hessian = not code or any("hessian" in source for source in code.values())
+    return own_code.function_recipe(
+        str(entry.function),
+        ignore=recipes.ignored(target.ignore),
+        served_bits=[4, 8] if target.on_gpu else [4],
+        requires_calibration_data=may_read_hessian or bool(entry.calibration),
+    )
+
+
+def _installed_packages(references: list[str], code: Code) -> dict[str, str | None]:
+    modules = {own_code.module_of(reference) for reference in references} - own_code.modules_of(code)
+    packages = [name for module in sorted(modules) for name in metadata.packages_distributions().get(module, [])]
+    return {name: installed_version(name) for name in packages}
+
+
+def _register_own_modifiers(weights: Weights) -> None:
+    from llmcompressor.modifiers import ModifierFactory
+
+    if weights.code:
+        own_code.make_importable(weights.code)
+    for name, _ in modifiers_of(weights.recipe or {}):
+        if ":" in name:
+            ModifierFactory.register(name, own_code.imported(name))
+
+
+def _modifiers(weights: Weights) -> list[Any]:
+    from llmcompressor.recipe import Recipe as ParsedRecipe
+
+    _register_own_modifiers(weights)
+    return ParsedRecipe.create_instance(json.dumps(weights.recipe)).modifiers
 
 
 def can_rotate(shape: Shape) -> bool:
@@ -253,10 +339,7 @@ def _calibration_args(weights: Weights, tokenizer: Any, scratch: Path) -> dict[s
 
 def _state_ignored_as_patterns(weights: Weights, path: Path) -> None:
     """Adds the recipe's patterns to a saved config's ignored layers, since vLLM names experts and towers otherwise."""
-    from llmcompressor.recipe import Recipe as ParsedRecipe
-
-    modifiers = ParsedRecipe.create_instance(json.dumps(weights.recipe)).modifiers
-    ignored = [name for modifier in modifiers for name in getattr(modifier, "ignore", None) or []]
+    ignored = [name for modifier in _modifiers(weights) for name in getattr(modifier, "ignore", None) or []]
     config = json.loads(path.read_text())
     config["quantization_config"]["ignore"] += [name for name in ignored if name.startswith("re:")]
     path.write_text(json.dumps(config, indent=2))

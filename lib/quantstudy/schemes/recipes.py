@@ -4,10 +4,12 @@ docs/benchmarks.md has what each recipe gains.
 """
 
 import copy
+import json
 import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
@@ -130,6 +132,11 @@ def recipe(**modifiers: dict[str, Any]) -> Recipe:
     return {"quantize_stage": {"quantize_modifiers": modifiers}}
 
 
+def exported_recipe(checkpoint: Path) -> Recipe | None:
+    path = checkpoint / RECIPE_FILE
+    return json.loads(path.read_bytes()) if path.exists() else None
+
+
 def preset(name: str, target: Target) -> Recipe:
     return recipe(QuantizationModifier={"ignore": ignored(target.ignore), "targets": ["Linear"], "scheme": name})
 
@@ -248,9 +255,9 @@ def with_ignored(plain: Recipe, parts: list[str]) -> Recipe:
 
 
 def modifiers_of(node: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each modifier's name and settings, in whichever stage."""
+    """Each modifier's name and settings, in whichever stage. That of a user's own is `module:name`."""
     for name, value in node.items():
-        if isinstance(value, dict) and str(name).endswith("Modifier"):
+        if isinstance(value, dict) and (str(name).endswith("Modifier") or ":" in str(name)):
             yield name, value
         elif isinstance(value, dict):
             yield from modifiers_of(value)

@@ -11,6 +11,7 @@ from quantstudy.files import digest, file_name
 from quantstudy.models.checkpoint import Checkpoint, bits_of, format_of, group_size_of
 from quantstudy.models.shape import Footprint, Linear, dtype_bytes
 from quantstudy.redaction import fingerprinted
+from quantstudy.schemes.recipes import Format
 from quantstudy.schemes.search import Search
 from quantstudy.schemes.server_spec import Settings
 from quantstudy.versions import METHOD, installed_version
@@ -37,6 +38,8 @@ class Reach(BaseModel):
     config: dict[str, Any] | None = None  # the checkpoint's `quantization_config`
     parameters_by_bits: dict[float, int] | None = None  # the quantized ones, in the layers that vLLM builds
     tensors: dict[str, str] = {}  # the kind of torchao's tensor in each layer, as the proof describes it
+    function_format: Format | None = None  # in which the codes of a user's function are packed
+    simulated_because: str = ""  # why a user's method has no format, so that its result is served as floats
 
 
 class Part(BaseModel):
@@ -54,6 +57,7 @@ class Weights(BaseModel):
     load: Literal["as-is", "on-the-fly", "checkpoint"] = "as-is"
     library: str | None = None  # that quantizes it, by its name in the catalogue
     recipe: dict[str, Any] | None = None
+    code: dict[str, str] = {}  # of the user's function or modifiers, by file
     bits: float | None = None
     group_size: int | None = None
     packing: Packing = Packing()
@@ -99,6 +103,8 @@ class Weights(BaseModel):
         calibration = self.calibration.model_dump(exclude={"source"}) if self.calibration else None
         # A recipe's steps are ordered, so its keys must not be sorted.
         identity = [self.source.revision, self.model_dump_json(include=shaping), calibration]
+        if self.code:
+            identity.append(self.code)
         if self.trust_remote_code:  # the model's own code then builds it
             identity.append("own code")
         if self.search and self.awaits_search:
@@ -173,6 +179,11 @@ class Scheme(BaseModel):
     @property
     def is_quantized(self) -> bool:
         return bool(self.weights.library or self.source.quantization or self.settings.quantization)
+
+    @property
+    def is_simulated(self) -> bool:
+        """Whether its rounded weights are served as floats. That shows its accuracy, but not its speed or its size."""
+        return bool(self.weights.reach.simulated_because)
 
     @property
     def prompts_skip_quantized_cache(self) -> bool:

@@ -48,7 +48,7 @@ class Torchao(Library):
     scale_bits = 32  # its zero point has 16 bits too
     ignores_on_the_fly = True
 
-    def read_entry(self, entry: SchemeEntry, weights: Weights) -> tuple[Weights, str] | None:
+    def read_entry(self, entry: SchemeEntry, weights: Weights, target: Target) -> tuple[Weights, str] | None:
         given = entry.torchao_config
         if not given:
             return None

@@ -5,7 +5,7 @@ from typing import Any
 
 from quantstudy.models.shape import ROUTERS, VISION_PARTS, has_part, in_both_spellings, served_names, within_stack
 from quantstudy.runs.records import Layer, Proof
-from quantstudy.schemes.recipes import RECIPE_FILE, TABLE_NAMES, Recipe
+from quantstudy.schemes.recipes import TABLE_NAMES, Recipe, exported_recipe
 from quantstudy.schemes.scheme import Scheme, Weights
 from quantstudy.schemes.search import group_for, is_mixed, names_tables
 from quantstudy.schemes.torchao import is_by_layer
@@ -59,16 +59,17 @@ def find_mismatch(proof: Proof, scheme: Scheme, mode: str, on_gpu: bool) -> str 
         return f"a KV cache in {kv_cache_dtype} was asked for, but it is {proof.kv_cache_dtype}"
     if "layers" not in proof.unproved:
         return _layer_mismatch(proof, scheme)
-    if proof.is_configured_quantized != scheme.is_quantized:
+    if proof.is_configured_quantized != (scheme.is_quantized and not scheme.is_simulated):
         return f"vLLM's config has {'a' if proof.is_configured_quantized else 'no'} quantization"
     return None
 
 
 def _layer_mismatch(proof: Proof, scheme: Scheme) -> str | None:
     quantized = [layer for layer in proof.layers if layer.quantized]
-    if bool(quantized) != scheme.is_quantized:
+    if bool(quantized) != (scheme.is_quantized and not scheme.is_simulated):
         return f"{len(quantized)} of {len(proof.layers)} layers are quantized"
-    recipe = scheme.recipe if scheme.weights.search else _exported_recipe(scheme)
+    exported = exported_recipe(scheme.source.folder) if scheme.source.quantization else None
+    recipe = scheme.recipe if scheme.weights.search else exported
     if recipe and is_mixed(recipe):
         return _table_mismatch(proof, recipe) or _format_mismatch(proof, recipe)
     if (scheme.weights.method or names_tables(recipe or {})) and (
@@ -78,8 +79,13 @@ def _layer_mismatch(proof: Proof, scheme: Scheme) -> str | None:
     if scheme.weights.parts and (mismatch := _torchao_mismatch(proof, scheme.weights)):
         return mismatch
     is_uniform_torchao = scheme.weights.library == "torchao" and not is_by_layer(scheme.recipe or {})
-    if not (scheme.weights.method or is_uniform_torchao):  # others decide for themselves which layers to leave
+    packed_as = scheme.weights.reach.function_format
+    if not (scheme.weights.method or is_uniform_torchao or packed_as):  # others decide which layers to leave
         return None
+    expected = _format_in(packed_as.config_group([])) if packed_as else None
+    for layer in (layer for layer in quantized if expected and layer.weight_bits):
+        if _served_format(layer) != expected:
+            return f"{layer.name} is {_served_format(layer)}, and the function's codes are {expected}"
     ignored = in_both_spellings(scheme.weights.ignore)
     for name in scheme.weights.ignore:
         if not any(has_part(layer.name, in_both_spellings([name])) for layer in proof.layers):
@@ -108,11 +114,6 @@ def _torchao_mismatch(proof: Proof, weights: Weights) -> str | None:
         if wanted and wanted not in found and not (layer.is_fixed or has_part(layer.name, VISION_PARTS)):
             wrong.append(f"{layer.name}, which is {found[-1]} and should be {wanted}")
     return f"{len(wrong)} of {len(proof.layers)} layers differ from the config, such as {wrong[0]}" if wrong else None
-
-
-def _exported_recipe(scheme: Scheme) -> Recipe | None:
-    path = scheme.source.folder / RECIPE_FILE
-    return json.loads(path.read_bytes()) if scheme.source.quantization and path.exists() else None
 
 
 def _format_mismatch(proof: Proof, recipe: Recipe) -> str | None:

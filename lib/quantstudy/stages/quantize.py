@@ -8,7 +8,7 @@ from filelock import FileLock
 from quantstudy.cache import damaged_file, mark_of, work_folder
 from quantstudy.data.calibration import calibration_entries, calibration_revision
 from quantstudy.data.log import keep_log
-from quantstudy.diagnosis import describe_failure, diagnose
+from quantstudy.diagnosis import describe_failure, diagnose, read_log
 from quantstudy.errors import BadInputError, ExplainedError
 from quantstudy.files import set_aside
 from quantstudy.hardware import detect_machine
@@ -17,6 +17,7 @@ from quantstudy.processes.child import Child, ChildFailedError
 from quantstudy.runs.folder import Run
 from quantstudy.runs.plan import Plan
 from quantstudy.runs.records import Quantized
+from quantstudy.schemes.own_code import own_frames, references_in
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.serving.launcher import gpus_for_quantizing, quantizer_environment
 
@@ -53,6 +54,10 @@ def _run_quantizer(scheme: Scheme, plan: Plan, run: Run | None, held: tuple[int,
             Child("quantstudy.schemes.quantizer", job, log, quantizer_environment(gpus)).wait()
     except ChildFailedError as error:
         failure = diagnose("quantizing", log, exit_status=error.status)
+        if frames := own_frames(read_log(log)):
+            told = {"meaning": "Its own code raised an error.", "remedy": "Mend it, and run the study again."}
+            failure = failure.model_copy(update=told | {"error": f"{failure.error}\n{frames}"})
+            return Quantized(scheme=scheme.name, failure=failure)
         return Quantized(scheme=scheme.name, failure=failure.as_told_of(plan.study))
     return _made(scheme, from_cache=False)
 
@@ -89,6 +94,11 @@ def remake_checkpoint(plan: Plan, name: str) -> Path:
     """Applies the scheme's stored recipe to the same revision of its model and the same calibration text."""
     scheme = plan.scheme(name).model_copy(deep=True)
     weights = scheme.weights
+    if references := references_in(weights.recipe):
+        raise BadInputError(
+            f"This machine lacks the checkpoint of {name}, and an export never runs the code that made it "
+            f"({', '.join(references)}). Run the study again here, and export from that run."
+        )
     source = weights.source
     where, revision = (source.source, source.revision) if source.on_hub else (str(source.folder), None)
     weights.source = find_checkpoint(where, revision, lambda _: source.shape)

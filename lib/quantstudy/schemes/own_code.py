@@ -1,0 +1,78 @@
+"""A researcher's code runs only in the processes that try and apply a recipe. This module imports it there."""
+
+import importlib.util
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from quantstudy.cache import work_folder
+from quantstudy.config.python_objects import Code
+from quantstudy.errors import BadInputError
+from quantstudy.files import digest, write_atomically
+from quantstudy.schemes.recipes import Format, Recipe, modifiers_of, recipe
+
+FUNCTION_MODIFIER = "quantstudy.schemes.function_modifier:FunctionModifier"
+
+_REFERENCE = re.compile(r"[^\W\d][\w.]*:[^\W\d]\w*")
+
+
+def function_recipe(reference: str, **settings: Any) -> Recipe:
+    return recipe(**{FUNCTION_MODIFIER: {"function": reference, **settings}})
+
+
+def function_settings(given: Recipe | None) -> dict[str, Any]:
+    """The settings of the step that applies a user's function. They are empty for any other recipe."""
+    return dict(modifiers_of(given or {})).get(FUNCTION_MODIFIER, {})
+
+
+def with_format(given: Recipe, stored_as: Format) -> Recipe:
+    return recipe(**{FUNCTION_MODIFIER: function_settings(given) | {"stored_as": stored_as.model_dump()}})
+
+
+def references_in(given: Recipe | None) -> list[str]:
+    """The `module:name` of each function and modifier that the recipe takes from outside llm-compressor."""
+    steps = modifiers_of(given or {})
+    return [settings["function"] if name == FUNCTION_MODIFIER else name for name, settings in steps if ":" in name]
+
+
+def require_found(reference: str, code: Code) -> None:
+    if not _REFERENCE.fullmatch(reference):
+        raise BadInputError(f"`{reference}` must be `module:name`, as in my_module:round_weights for my_module.py.")
+    top = module_of(reference)
+    if not (top in modules_of(code) or importlib.util.find_spec(top)):
+        raise BadInputError(f"there is no module `{top}`. Put {top}.py into {Path.cwd()}, or install its package.")
+
+
+def module_of(reference: str) -> str:
+    """The module or the outermost package that a reference starts with."""
+    return re.split("[.:]", reference)[0]
+
+
+def modules_of(code: Code) -> set[str]:
+    return {Path(path).parts[0].removesuffix(".py") for path in code}
+
+
+def make_importable(code: Code) -> None:
+    """Writes the files into the cache. They replace any modules of their names that another scheme has imported."""
+    folder = work_folder("code") / digest(code)
+    for path, source in code.items():
+        if not (folder / path).resolve().is_relative_to(folder):
+            raise BadInputError(f"`{path}` cannot be the name of a file in `code`. Give a path within one folder.")
+        write_atomically(folder / path, source)
+    for name in [name for name in sys.modules if name.partition(".")[0] in modules_of(code)]:
+        del sys.modules[name]
+    sys.path.insert(0, str(folder))
+    importlib.invalidate_caches()
+
+
+def imported(reference: str) -> Any:
+    module, _, name = reference.partition(":")
+    return getattr(importlib.import_module(module), name)
+
+
+def own_frames(log: str) -> str:
+    """Picks the frames that lie in the user's code out of a traceback, and gives their files their plain names."""
+    folder = re.escape(str(work_folder("code")))
+    frames = re.findall(rf'^ *File "{folder}/\w+/(.*\n(?: {{4}}.*\n)*)', log, re.MULTILINE)
+    return "".join(f'  File "{frame}' for frame in dict.fromkeys(frames)).rstrip()
