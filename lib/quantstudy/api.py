@@ -4,6 +4,7 @@ docs/api.md has examples.
 """
 
 import contextlib
+import math
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,16 +13,18 @@ from typing import Any
 import pandas as pd
 
 from quantstudy.analysis import frames
+from quantstudy.analysis.paired_kl import paired_kl
 from quantstudy.config.loader import check_study, find_study_file, read_study
-from quantstudy.errors import BadInputError, VariantsFailedError
+from quantstudy.data.builtin import calibration_paragraphs
+from quantstudy.errors import BadInputError, VariantsFailedError, suggest
 from quantstudy.files import user_path
 from quantstudy.hardware import detect_machine
 from quantstudy.live import Server, alone, compare, serve
 from quantstudy.report import curves, joint, mixed_precision, plots, sections, tables
 from quantstudy.report.controls import verdict_controls
 from quantstudy.report.mixed_precision import layer_map
+from quantstudy.report.paper import Table
 from quantstudy.report.sections import section, worst_requests
-from quantstudy.report.wording import Table
 from quantstudy.runs.folder import MANIFEST, Run
 from quantstudy.runs.published import find_run_folder, folder_filled_by, published_folders
 from quantstudy.stages.layer_errors import layer_errors
@@ -31,6 +34,7 @@ __all__ = [
     "Runs",
     "Server",
     "accuracy_tables",
+    "calibration_paragraphs",
     "compare",
     "curves",
     "findings",
@@ -61,6 +65,16 @@ class Results(frames.Results):
     def table(self, kind: str = "overview") -> Table:
         """A row for each variant, with intervals. `bench` gives the figures that `vllm bench` prints."""
         return tables.table_of({self.run.folder.name: self}, kind)
+
+    def kl_against(self, rival: str) -> pd.DataFrame:
+        """Each scheme's KL, and its ratio to the rival's, on the same items and with 95% intervals."""
+        paired = paired_kl(self)
+        names = [name for name in paired.totals if name != self.reference] if paired else []
+        if not paired or rival not in names:
+            raise BadInputError(f"This run has no KL of `{rival}`. {suggest(rival, names) if names else ''}".strip())
+        rows = [(name, *paired.mean(name), *(paired.times_closer(rival, name) or [math.nan] * 3)) for name in names]
+        columns = ["scheme", "kl", "kl_low", "kl_high", "ratio", "ratio_low", "ratio_high"]
+        return pd.DataFrame(rows, columns=columns).set_index("scheme")
 
     def _repr_html_(self) -> str:
         return sections.overview(self).data + sections.first_screen(self).data + sections.verdict(self).data

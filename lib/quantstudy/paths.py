@@ -20,3 +20,7 @@ def notebook_path(name: str) -> Path:
     """The user's copy of a notebook if the working folder has one, or else the package's."""
     copy = Path("notebooks").resolve() / f"{name}.ipynb"
     return copy if copy.exists() and copy.with_name(COPY_MARK).exists() else NOTEBOOKS / copy.name
+
+
+def is_in_notebooks_folder() -> bool:
+    return Path.cwd() == NOTEBOOKS or Path(COPY_MARK).exists()

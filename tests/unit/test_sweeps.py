@@ -2,12 +2,13 @@
 
 import re
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
 from helpers import configs
 from helpers.made_up_runs import JUDGED, WORKLOADS, timed_run
-from quantstudy.api import curves, joint, open_run, open_runs, plots
+from quantstudy.api import curves, joint, open_run, open_runs, plots, worst_requests
 from quantstudy.config.loader import read_study
 from quantstudy.errors import BadInputError
 from quantstudy.hardware import detect_machine
@@ -147,3 +148,46 @@ def test_two_servers_fit_on_one_gpu(tmp_path):
     plan = plan_of_server("baseline", "eager", None, 8, parameters, detect_machine("H100"))
     assert plan.study.gpu_memory_utilization < 0.45
     assert plan.variants[-1].kv_cache_tokens > 8 * 1024
+
+
+def test_a_table_sorts_and_filters_as_its_numbers_do_and_writes_the_columns_that_are_asked_for():
+    table = open_runs(["quick", "main-1.7b"]).table()
+    sizes = table.sort_values("weights")["weights"].dropna().astype(float)
+    assert list(sizes) == sorted(sizes)
+    assert set(table[table["weights"] > 1e9]["model"]) == {"SmolLM2-1.7B-Instruct"}
+    assert "awq & 114 MB" in table.to_latex(columns=["scheme", "weights"])
+    speeds = [name for name in table if name.endswith(": ms/request")]
+    assert [table.dropna(subset=name)["model"].nunique() for name in speeds] == [1, 1]  # their prompts differ
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs LaTeX")
+@pytest.mark.parametrize(("kind", "points"), [("overview", 10), ("overview", 11), ("bench", 11)])
+def test_the_table_of_two_runs_fits_a_page(tmp_path, kind, points):
+    table = open_runs(["quick", "main-1.7b"]).table(kind).to_latex()
+    preamble = rf"\documentclass[{points}pt]{{article}}\usepackage{{booktabs}}\setlength{{\textwidth}}{{470pt}}"
+    (tmp_path / "paper.tex").write_text(rf"{preamble}\begin{{document}}{table}\end{{document}}")
+    compiled = subprocess.run(["pdflatex", "-halt-on-error", "paper.tex"], cwd=tmp_path, capture_output=True, text=True)
+    assert compiled.returncode == 0
+    assert r"Overfull \hbox" not in compiled.stdout
+
+
+def test_worst_requests_gives_the_requests_or_the_reason():
+    results = open_run("main-1.7b")
+    slices = {name for names in results.items["slice"] for name in names.split("; ") if name}
+    assert all(worst_requests(results, "int4wo", slice=name).data for name in slices)
+    assert "is the reference" in worst_requests(results, "baseline").data
+    assert "judged no requests" in worst_requests(open_run("main-360m"), "awq").data
+    with pytest.raises(BadInputError, match="Did you mean `int4wo`"):
+        worst_requests(results, "int4w")
+    with pytest.raises(BadInputError, match="no slice"):
+        worst_requests(results, "int4wo", slice="Klingon")
+
+
+def test_a_new_notebook_beside_the_others_finds_a_run_or_is_told_where_it_looked(tmp_path, monkeypatch):
+    shutil.copytree(open_run("quick").run.folder, tmp_path / "runs/mine")
+    (tmp_path / "notebooks").mkdir()
+    (tmp_path / "notebooks/.quantstudy").touch()
+    monkeypatch.chdir(tmp_path / "notebooks")
+    assert open_run("runs/mine").run.folder == tmp_path / "runs/mine"
+    with pytest.raises(BadInputError, match=re.escape(f"{tmp_path}/notebooks/runs/other")):
+        open_run("runs/other")

@@ -136,17 +136,27 @@ class Results(Observations):
         return row
 
     def _texts(self, scheme: str, task: str) -> dict[str, dict[str, str | None]]:
-        """Reads the request and the answer of each item. An lm-eval item has an answer only if its task generates."""
+        """Reads the request and the answer of each item."""
         if any(entry.is_requests and entry.name == task for entry in self.plan.tasks):
             stored = self.evidence.texts(scheme, task)
             return stored.items if stored else {}
         texts = {}
         for path in self.run.lm_eval(scheme).glob(f"samples_{glob.escape(task)}_????-??-??T*.jsonl"):
             for sample in map(json.loads, path.read_bytes().splitlines()):
-                asked = sample["arguments"]["gen_args_0"]
-                answer = sample["resps"][0][0] if isinstance(asked.get("arg_1"), dict) else None
-                texts[str(sample["doc_id"])] = {"request": asked["arg_0"], "answer": answer}
+                request = sample["arguments"]["gen_args_0"]["arg_0"]
+                texts[str(sample["doc_id"])] = {"request": request, "answer": _answer_in(sample)}
         return texts
+
+
+def _answer_in(sample: dict[str, Any]) -> str | None:
+    """What the model wrote, or the ending that it found likeliest. A text that is only read has neither."""
+    endings = [asked.get("arg_1") for asked in sample["arguments"].values()]
+    responses = [response[0] for response in sample["resps"]]
+    if not isinstance(endings[0], str):
+        return responses[0] if endings[0] else None
+    likelihoods = [float(log_probability) for log_probability, _ in responses]
+    best = int(np.argmax(likelihoods))
+    return f"{endings[best].strip()} (with a probability of {math.exp(likelihoods[best]):.2g})"
 
 
 def items_frame(scores: dict[str, Scores], reference: str | None) -> pd.DataFrame:

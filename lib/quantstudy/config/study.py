@@ -278,7 +278,7 @@ def place_in(places: dict[KeyPath, str], path: KeyPath) -> str:
     return ""
 
 
-def repeated(items: Iterable[object]) -> list[object]:
+def repeated(items: Iterable[Any]) -> list[Any]:
     """The items that occur more than once."""
     return [item for item, count in Counter(items).items() if count > 1]
 

@@ -4,7 +4,6 @@ import os
 import re
 import symtable
 from collections.abc import Collection, Mapping
-from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -14,7 +13,7 @@ from quantstudy.config.fields import normal_key
 from quantstudy.config.loader import check_study
 from quantstudy.config.study import Study
 from quantstudy.errors import BadInputError, suggest
-from quantstudy.paths import COPY_MARK, NOTEBOOKS
+from quantstudy.paths import is_in_notebooks_folder
 
 GIVEN_STUDY = "_given_study"  # the variable in which the `study` command hands over what it has read
 
@@ -111,5 +110,5 @@ def is_on(parameters: Mapping[str, Any], name: str) -> bool:
 
 def _leave_notebook_folder() -> None:
     """Moves from notebooks/, where JupyterLab starts, to the project's folder, so that paths mean the same anywhere."""
-    if (Path.cwd() == NOTEBOOKS or Path(COPY_MARK).exists()) and "JPY_SESSION_NAME" in os.environ:
+    if is_in_notebooks_folder() and "JPY_SESSION_NAME" in os.environ:
         os.chdir("..")

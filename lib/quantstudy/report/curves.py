@@ -11,6 +11,7 @@ from quantstudy.analysis.frames import Results
 from quantstudy.analysis.intervals import Interval
 from quantstudy.analysis.paired_kl import paired_kl
 from quantstudy.config.workloads import Workload
+from quantstudy.models.shape import dtype_bytes, has_part, in_both_spellings
 from quantstudy.report.advice import chart_labels
 from quantstudy.report.chart import (
     MODE_SHAPES,
@@ -24,6 +25,7 @@ from quantstudy.report.chart import (
     point_chart,
 )
 from quantstudy.report.wording import describe_task, name_some, number
+from quantstudy.schemes.scheme import Scheme
 
 _MOST_PANELS = 4
 _FEWEST_FOR_A_TREND = 6
@@ -79,13 +81,26 @@ def divergence_charts(results: Results) -> list[Chart]:
     if points.empty:
         return []
     labels = chart_labels(results)
-    points = points.assign(x=points["scheme"].map(results.variants.groupby("scheme")["bits_per_weight"].first()))
+    bits = results.variants.groupby("scheme")["bits_per_weight"].first().astype(float)
+    for scheme in (scheme for scheme in results.plan.schemes if scheme.is_simulated and scheme.weights.bits):
+        bits[scheme.name] = _stated_bits(scheme)
+        labels[scheme.name] += ", at its stated bits"
+    points = points.assign(x=points["scheme"].map(bits))
     least, most = points.loc[points["value"].idxmin(), "scheme"], points.loc[points["value"].idxmax(), "scheme"]
     title = f"{labels[least]} stays closest to {results.reference}"
     if len(points) > 1:
         title += f", and {most} strays furthest"
     across = Axis("bits per weight, embeddings included; lower is smaller")
     return [point_chart(title, [Panel(points, axis, across)], labels)]
+
+
+def _stated_bits(scheme: Scheme) -> float:
+    """The bits that a weight of the whole model would take, if the layers had those that the user states."""
+    weights, shape = scheme.weights, scheme.source.shape
+    ignored = in_both_spellings(weights.ignore)
+    layers = [linear.only(name for name in linear.names if not has_part(name, ignored)) for linear in shape.linears]
+    share = sum(linear.parameters for linear in layers) / shape.parameters
+    return share * (weights.bits or 0) + (1 - share) * 8 * dtype_bytes(weights.dtype)
 
 
 @displayed

@@ -163,7 +163,8 @@ def comparison_page(runs: Runs) -> str:
     for topic, charts in topics.items():
         pictures = [render("picture", chart).data for chart in charts]
         shown += [render("section", topic, topic, "", pictures, bool(leading), False)] if charts else []
-    tables = {"What differs between the runs": _differences(runs), "All variants": table_of(runs.results, "overview")}
+    variants = table_of(runs.results, "overview").fillna(MISSING)
+    tables = {"What differs between the runs": _differences(runs), "All variants": variants}
     shown += [render("folded", caption, table) for caption, table in tables.items() if not table.empty]
     for name, results in runs.results.items():
         shown.append(

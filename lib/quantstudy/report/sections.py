@@ -13,6 +13,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from quantstudy.analysis.decision import Decision
 from quantstudy.analysis.frames import Results
+from quantstudy.errors import BadInputError, suggest
 from quantstudy.paths import COMMAND
 from quantstudy.planning.study_file import study_text
 from quantstudy.report.advice import Advice, describe_calibration, describe_scheme, not_tested, worst_slice_of
@@ -192,7 +193,15 @@ class Example(NamedTuple):
 def worst_requests(
     results: Results, scheme: str | None = None, slice: str | None = None, count: int = 3
 ) -> HTML | None:
-    """Shows each scheme's requests with the largest KL, the worst of its worst slice, and one that went wrong."""
+    """Shows each scheme's requests with the largest KL, the worst of its worst slice, and one that went wrong.
+
+    Where a scheme or a slice is named and has none, it says why.
+    """
+    if scheme and scheme not in results.schemes:
+        raise BadInputError(f"This run has no scheme `{scheme}`. {suggest(scheme, results.schemes)}")
+    slices = sorted({name for names in results.items["slice"] for name in names.split("; ") if name})
+    if slice and slice not in slices:
+        raise BadInputError(f"This run has no slice `{slice}`. {suggest(slice, slices) if slices else ''}".strip())
     items = results.items.dropna(subset=["request", "kl"]).sort_values("kl", ascending=False)
     items = items[items["task"].isin([task.task for task in results.own_answers(results.reference)])]
     items = items[(items["scheme"] == scheme) if scheme else (items["scheme"] != results.reference) & (items["kl"] > 0)]
@@ -212,7 +221,21 @@ def worst_requests(
                 chosen[why] = row
         if chosen:
             examples[name] = [_example(why, row, str(results.reference)) for why, row in chosen.items()]
-    return render("examples", examples, results.study.has_private_log) if examples else None
+    if examples:
+        return render("examples", examples, results.study.has_private_log)
+    return render("note", _why_no_requests(results, scheme)) if scheme or slice else None
+
+
+def _why_no_requests(results: Results, scheme: str | None) -> str:
+    if scheme == results.reference:
+        return f"{scheme} is the reference, which the others are compared with."
+    if not results.own_answers(results.reference):
+        return "This run judged no requests. `results.items` has the items of its tasks, with both answers."
+    if scheme and not results.own_answers(scheme):
+        return f"{scheme} answered no requests. `results.variants` says what became of it."
+    if results.items["request"].isna().all() or results.study.has_private_log:
+        return "This run does not hold the text of those requests. A publication leaves out that of a private log."
+    return "No request of that slice was compared, as the scheme was decided before one came up."
 
 
 def _in_slice(items: pd.DataFrame, name: str | None) -> pd.DataFrame:

@@ -9,14 +9,15 @@ from quantstudy.analysis.accuracy import WIDEST_SHOWN, leading_metric
 from quantstudy.analysis.closeness import BEHAVIOURS
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.metrics import LATENCIES, METRICS, MODE_CHECK, PERCENTILES
+from quantstudy.config.study import repeated
 from quantstudy.config.workloads import Workload
 from quantstudy.errors import BadInputError, suggest
 from quantstudy.report.advice import Advice
+from quantstudy.report.paper import Table
 from quantstudy.report.wording import (
     GRADES,
     MISSING,
     Cell,
-    Table,
     describe_task,
     estimated,
     exact,
@@ -253,13 +254,27 @@ def table_of(runs: dict[str, Results], kind: str) -> Table:
     kinds = {"overview": overview_table, "bench": bench_table}
     if kind not in kinds:
         raise BadInputError(f"There is no table `{kind}`. {suggest(kind, kinds)}")
+    loads = {(load.name, load.describe()) for each in runs.values() for load in each.workloads}
+    unlike = repeated(name for name, _ in loads)
     tables = {
-        (Path(each.study.model).name, name, each.machine.describe()): kinds[kind](each) for name, each in runs.items()
+        (Path(each.study.model).name, name, each.machine.describe()): _spelt_out(kinds[kind](each), each, unlike)
+        for name, each in runs.items()
     }
     models, _, machines = map(set, zip(*tables, strict=True))
     is_needed = {"model": len(runs) > 1, "run": len(models) < len(runs), "machine": len(machines) > 1}
     joined = pd.concat(tables, names=list(is_needed)).reset_index(list(is_needed)).reset_index(drop=True)
-    return Table(joined.drop(columns=[name for name in is_needed if not is_needed[name]]).fillna(MISSING))
+    joined = joined.drop(columns=[name for name in is_needed if not is_needed[name]])
+    in_order = sorted(joined, key=lambda name: (name == "accuracy", name.endswith((": KL", ": recovery"))))
+    return Table(joined[in_order].mask(joined == MISSING))
+
+
+def _spelt_out(table: pd.DataFrame, results: Results, names: list[str]) -> pd.DataFrame:
+    """Gives these workloads their lengths, since another run means other requests by the same name."""
+    for load in (load for load in results.workloads if load.name in names):
+        whole = f"{load.name} ({load.describe().replace(' tokens', '')})"
+        table = table.rename(columns={name: name.replace(f"{load.name}:", f"{whole}:", 1) for name in table})
+        table = table.replace({"workload": {load.name: whole}})
+    return table
 
 
 def budget_table(results: Results) -> pd.DataFrame:

@@ -1,10 +1,10 @@
 """This module writes numbers, lists and tables for people: on the page, in the terminal, in Markdown and in LaTeX."""
 
+import functools
 import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -29,8 +29,6 @@ _TASKS = {
     PERPLEXITY: "the built-in perplexity task",
     LAST_WORD: "the built-in last-word task",
 }
-_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "×": r"$\times$"}
-_LATEX |= {"<": "$<$", ">": "$>$", "|": "$|$", "∞": r"$\infty$", "−": "$-$", MISSING: "--"}
 
 
 def number(value: float, signed: bool = False) -> str:
@@ -101,9 +99,10 @@ def markdown_table(table: pd.DataFrame) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
+@functools.total_ordering
 @dataclass(frozen=True)
 class Cell:
-    """A figure as text, with the number that it sorts by."""
+    """A figure as text, which sorts, compares and converts as its number. One without a number sorts last."""
 
     text: str
     number: float
@@ -111,6 +110,12 @@ class Cell:
 
     def __str__(self) -> str:
         return f"{self.text} ({self.interval})" if self.interval else self.text
+
+    def __float__(self) -> float:
+        return float(self.number)
+
+    def __lt__(self, other: "Cell | float") -> bool:
+        return (math.isnan(self.number), self.number) < (math.isnan(float(other)), float(other))
 
 
 def exact(values: pd.Series, form: Callable[[Any], str]) -> pd.Series:
@@ -140,40 +145,3 @@ def side_by_side(columns: dict[str, pd.Series], index: pd.Index) -> pd.DataFrame
     if not filled:
         return pd.DataFrame()
     return pd.DataFrame(filled, dtype=object).dropna(how="all").fillna(MISSING).reset_index()
-
-
-class Table(pd.DataFrame):
-    """A data frame whose figures keep their intervals. Rows and columns that are taken from it are one too."""
-
-    @property
-    def _constructor(self) -> type["Table"]:
-        return Table
-
-    def to_latex(self, buf: Any = None, **options: Any) -> str | None:
-        """Writes the table for the package booktabs, with each interval under its figure."""
-        plain = pd.DataFrame(self).map(_latex_cell).rename(columns=_latex_heading)
-        aligned = "".join("r" if any(isinstance(cell, Cell) for cell in self[name]) else "l" for name in self)
-        return plain.to_latex(buf, **{"index": False, "column_format": aligned} | options)
-
-    def to_markdown(self, buf: Any = None) -> str | None:
-        text = markdown_table(pd.DataFrame(self))
-        if buf is None:
-            return text
-        Path(buf).write_text(f"{text}\n", encoding="utf-8")
-        return None
-
-
-def _escaped(text: object) -> str:
-    return re.sub(r"[&%$#_{}\\~^×<>|∞−–]", lambda found: _LATEX.get(found[0], rf"\{found[0]}"), str(text))
-
-
-def _latex_cell(cell: object) -> str:
-    if not (isinstance(cell, Cell) and cell.interval):
-        return _escaped(cell)
-    lines = rf"{_escaped(cell.text)}\\[-0.6ex]\tiny {_escaped(cell.interval)}"
-    return r"\begin{tabular}[t]{@{}r@{}}" + lines + r"\end{tabular}"
-
-
-def _latex_heading(name: str) -> str:
-    lines = r"\\".join(map(_escaped, re.split(r"(?<=:) | (?=\()", name)))
-    return rf"\shortstack{{{lines}}}"

@@ -87,7 +87,7 @@ class Run:
             if (self.folder / _SPARE).exists() or _holds_records(self.folder):
                 raise _damaged_manifest(self.folder) from None
             raise BadInputError(
-                f"{folder} is not a run: it has no readable {MANIFEST}. Name a folder that a study filled."
+                f"{folder} is not a run: there is no readable {self.folder / MANIFEST}. Name one that a study filled."
             ) from None
 
     @classmethod

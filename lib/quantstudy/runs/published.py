@@ -7,7 +7,7 @@ from pathlib import Path
 from quantstudy.config.study import Study
 from quantstudy.errors import BadInputError, suggest
 from quantstudy.files import user_path
-from quantstudy.paths import REPORTS
+from quantstudy.paths import REPORTS, is_in_notebooks_folder
 from quantstudy.runs.folder import MANIFEST, Run
 
 
@@ -22,6 +22,8 @@ def find_run_folder(run: str | Path) -> Path:
     published = published_folders()
     if (folder / MANIFEST).exists():
         return folder
+    if is_in_notebooks_folder() and (".." / folder / MANIFEST).exists():  # where JupyterLab starts a new notebook
+        return ".." / folder
     if folder.name in published and folder.parent in (Path(), Path("reports")):
         return published[folder.name]
     if folder.exists() or len(folder.parts) > 1 or not published:

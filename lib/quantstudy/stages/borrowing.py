@@ -13,9 +13,11 @@ from quantstudy.config.loader import check_study
 from quantstudy.diagnosis import describe_failure
 from quantstudy.errors import BadInputError, ExplainedError
 from quantstudy.files import digest
+from quantstudy.notebooks.progress import Progress
 from quantstudy.planning.cache_keys import make_cache_keys
 from quantstudy.planning.memory import server_length
 from quantstudy.planning.planner import make_plan
+from quantstudy.planning.work import step_seconds
 from quantstudy.runs.folder import Run
 from quantstudy.runs.plan import Group, Plan, Variant
 from quantstudy.runs.records import VariantKey
@@ -65,6 +67,18 @@ class _Lender(Launcher):
         pass
 
 
+class _RunWithBar(Run):
+    """Shows each step that the measurement announces."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        steps = step_seconds(self.plan)[1] | {"quantizing": 0, "starting": 1}
+        self._progress = Progress(self, {1: steps}, sum(steps.values()))
+
+    def announce(self, step: str, text: str) -> None:
+        self._progress.show(1, text, step)
+
+
 def figures_of(servers: list[Borrowed], parameters: dict[str, Any]) -> pd.DataFrame:
     """Measures the servers against the first. The frame's `attrs["run"]` is a run that lasts as long as the first."""
     named = _by_name(servers)
@@ -72,7 +86,7 @@ def figures_of(servers: list[Borrowed], parameters: dict[str, Any]) -> pd.DataFr
     plan = _plan_over(named, parameters | {"output_dir": folder.parent, "name": folder.name})
     if any(workload.prompts for workload in plan.workloads):
         fetch(plan)
-    measurement = Measurement(Run.create(folder, plan), plan, 1, _Lender(named))
+    measurement = Measurement(_RunWithBar(Run.create(folder, plan).folder), plan, 1, _Lender(named))
     with contextlib.redirect_stdout(None):
         measure(measurement)
     results = Results(folder)
