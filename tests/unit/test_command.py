@@ -62,9 +62,15 @@ def test_papermill_refuses_a_misspelt_parameter(tmp_path):
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
-def test_a_notebook_has_no_outputs_and_papermill_sees_its_parameters(path):
+def test_only_the_notebooks_to_read_have_outputs_and_papermill_sees_every_parameter(path):
     cells = nbformat.read(path, 4).cells
-    assert not any(cell.get("outputs") for cell in cells)
+    outputs = [output for cell in cells for output in cell.get("outputs", [])]
+    if path.stem in ("study", "quantize", "measure", "report"):
+        assert not outputs
+    else:
+        assert any("image/png" in output.get("data", {}) for output in outputs)
+        texts = [output.get("text") or output.data.get("text/html") or output.data["text/plain"] for output in outputs]
+        assert not re.search(r"/(tmp|home|root)/", "".join(texts))
     (source,) = [cell.source for cell in cells if "parameters" in cell.metadata.get("tags", [])]
     names = [line.partition(" = ")[0] for line in source.splitlines() if line[:1].isalpha()]
     assert list(papermill.inspect_notebook(str(path))) == names

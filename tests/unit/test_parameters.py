@@ -173,11 +173,11 @@ def test_strings_from_papermill_are_read_as_meant():
     assert (study.limit, study.tasks, study.devices, study.engine_args) == (None, [], [0, 1], {"a_b": False, "c": 32})
 
 
-def test_the_notebook_lists_every_parameter_with_its_real_default():
+def test_the_notebook_opens_with_a_few_parameters_at_their_real_defaults():
     cells = nbformat.read(ROOT / "notebooks/study.ipynb", 4).cells
     (source,) = [cell.source for cell in cells if "parameters" in cell.metadata.get("tags", [])]
     values = {line.targets[0].id: ast.literal_eval(line.value) for line in ast.parse(source).body}
-    assert set(values) == set(Study.model_fields) - {"from_serve", "repeats"}
+    assert len(values) <= 10
     assert check_study(values).model_dump() == check_study({"model": values["model"]}).model_dump()
 
 

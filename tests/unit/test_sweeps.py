@@ -156,8 +156,8 @@ def test_a_table_sorts_and_filters_as_its_numbers_do_and_writes_the_columns_that
     assert list(sizes) == sorted(sizes)
     assert set(table[table["weights"] > 1e9]["model"]) == {"SmolLM2-1.7B-Instruct"}
     assert "awq & 114 MB" in table.to_latex(columns=["scheme", "weights"])
-    speeds = [name for name in table if name.endswith(": ms/request")]
-    assert [table.dropna(subset=name)["model"].nunique() for name in speeds] == [1, 1]  # their prompts differ
+    divergences = [name for name in table if name.endswith(": KL")]
+    assert [table.dropna(subset=name)["model"].nunique() for name in divergences] == [1, 1]  # their prompts differ
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs LaTeX")

@@ -254,8 +254,7 @@ def table_of(runs: dict[str, Results], kind: str) -> Table:
     kinds = {"overview": overview_table, "bench": bench_table}
     if kind not in kinds:
         raise BadInputError(f"There is no table `{kind}`. {suggest(kind, kinds)}")
-    loads = {(load.name, load.describe()) for each in runs.values() for load in each.workloads}
-    unlike = repeated(name for name, _ in loads)
+    unlike = repeated(name for name, _ in {pair for each in runs.values() for pair in _requests_of(each).items()})
     tables = {
         (Path(each.study.model).name, name, each.machine.describe()): _spelt_out(kinds[kind](each), each, unlike)
         for name, each in runs.items()
@@ -268,12 +267,19 @@ def table_of(runs: dict[str, Results], kind: str) -> Table:
     return Table(joined[in_order].mask(joined == MISSING))
 
 
+def _requests_of(results: Results) -> dict[str, str]:
+    """Says how long the requests of each workload are, and those of each task that the reference answers."""
+    tasks = [task for task in results.plan.tasks if task.is_requests]
+    judged = {task.name: f"up to {task.input_tokens} in, {task.max_gen_tokens} out" for task in tasks}
+    return judged | {load.name: load.describe().replace(" tokens", "") for load in results.workloads}
+
+
 def _spelt_out(table: pd.DataFrame, results: Results, names: list[str]) -> pd.DataFrame:
-    """Gives these workloads their lengths, since another run means other requests by the same name."""
-    for load in (load for load in results.workloads if load.name in names):
-        whole = f"{load.name} ({load.describe().replace(' tokens', '')})"
-        table = table.rename(columns={name: name.replace(f"{load.name}:", f"{whole}:", 1) for name in table})
-        table = table.replace({"workload": {load.name: whole}})
+    """Gives these workloads and tasks their lengths, since another run means other requests by the same name."""
+    for short, lengths in _requests_of(results).items():
+        whole = f"{short} ({lengths})" if short in names else short
+        table = table.rename(columns={name: name.replace(f"{short}:", f"{whole}:", 1) for name in table})
+        table = table.replace({"workload": {short: whole}})
     return table
 
 

@@ -1,0 +1,61 @@
+"""Functions and modifiers that a notebook defines, as the source that a study stores."""
+
+import functools
+
+import numpy as np
+import pytest
+import torch
+from quantstudy.config.loader import check_study
+from quantstudy.errors import BadInputError
+
+
+def entry_of(function):
+    return check_study({"model": "any", "schemes": [{"function": function, "bits": 4}]}).schemes[0]
+
+
+def defined_again(function):
+    entry = entry_of(function)
+    namespace = {}
+    exec(entry.code["your_code.py"], namespace)
+    return namespace[entry.function.partition(":")[2]]
+
+
+def scaled_by(factor):
+    levels = torch.tensor([0.1, float("inf")], dtype=torch.bfloat16)
+    settings = {"offsets": np.arange(2), "dtype": torch.float64}
+
+    def shifted(weight, times=factor):
+        return weight * times + int(settings["offsets"].sum())
+
+    @torch.no_grad()
+    def method(weight, layer, *, extra=0):
+        return (shifted(weight) + levels.min() + extra).to(settings["dtype"])
+
+    return method
+
+
+def test_a_function_comes_with_its_helpers_its_constants_and_its_arguments():
+    weight = torch.arange(4.0)
+    for function in (scaled_by(3), functools.partial(scaled_by(2), extra=5)):
+        result = defined_again(function)(weight, None)
+        assert result.equal(function(weight, None))
+        assert result.dtype == torch.float64
+
+
+def test_the_source_changes_with_a_value_that_the_function_reads_and_not_otherwise():
+    assert entry_of(scaled_by(2)).code == entry_of(scaled_by(2)).code
+    assert entry_of(scaled_by(2)).code != entry_of(scaled_by(3)).code
+
+
+def test_what_cannot_be_stored_is_refused_by_name():
+    generator = torch.Generator()
+
+    def noisy(weight, layer):
+        return weight + torch.rand(1, generator=generator)
+
+    with pytest.raises(BadInputError, match="`generator`, a Generator"):
+        entry_of(noisy)
+    with pytest.raises(BadInputError, match="with `def`"):
+        entry_of(lambda weight, layer: weight)
+    with pytest.raises(BadInputError, match="needs `bits`"):
+        check_study({"model": "any", "schemes": [{"function": "mine:rounding"}]})
