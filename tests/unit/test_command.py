@@ -1,6 +1,7 @@
 """Bad input through the command, papermill and the run script."""
 
 import os
+import re
 import shutil
 import subprocess
 
