@@ -29,10 +29,9 @@ def rerun(path):
         is_progress = "progress" in cell.metadata.get("tags", [])  # a study's plan, its bar and its folder
         cell.outputs = [] if is_progress else list(filter(is_worth_keeping, cell.outputs))
     notebook.metadata.language_info = {"name": "python"}
-    text = nbformat.writes(notebook)
-    for private in (folder, f"{FOLDER.parent}/", f"{Path.home()}/"):
-        if private in text:
-            sys.exit(f"An output of {path.name} shows the path {private}, so it was not saved.")
+    text = nbformat.writes(notebook).replace(f"{folder}/", "").replace(f"{FOLDER.parent}/", "")
+    if f"{Path.home()}/" in text:
+        sys.exit(f"An output of {path.name} shows a path in your home folder, so it was not saved.")
     path.write_text(f"{text}\n", encoding="utf-8")
 
 

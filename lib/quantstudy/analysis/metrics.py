@@ -102,7 +102,7 @@ METRICS = {
     "slo_attainment": MetricRow("within the SLO", "share", "higher"),
     "request_goodput": MetricRow("goodput (requests/s)", "requests/s", "higher"),
     "prefix_hit_rate": MetricRow("prefix cache hits", "share"),
-    "cost_per_million_output_tokens": MetricRow("cost of 1M output tokens", "price", "lower"),
+    "cost_per_million_output_tokens": MetricRow("cost of 1M output tokens, at the timed load", "price", "lower"),
     "prefill_throughput": MetricRow("prefill tokens/s", "tokens/s", "higher"),
     "decode_throughput": MetricRow("decode tokens/s", "tokens/s", "higher"),
     "decode_bandwidth": MetricRow("decode GB/s", "GB/s", "higher"),

@@ -22,6 +22,8 @@ from quantstudy.runs.evidence import Evidence
 from quantstudy.runs.folder import Run
 from quantstudy.runs.records import Block, Check, Failure, Metric, Outcome, Proof, Scores, TaskScore, VariantKey
 
+DRIFT = 1.1  # a change in the machine's speed beyond which times from different moments do not compare
+
 _ACCIDENTS = ("starting", "timing", "scoring", "measuring")  # stages whose failure says nothing against the figures
 _FEWEST_BLOCKS = 4
 _LEAST_FACTOR = math.log(2)
@@ -154,6 +156,11 @@ class Observations:
         if workload.name not in self._scales:
             self._scales[workload.name] = Scale(workload, self.blocks_of(workload.name))
         return self._scales[workload.name]
+
+    def has_drifted(self, workload: Workload) -> bool:
+        """Whether the machine was clearly faster for some variants than for others."""
+        slowness = [self.scale(workload).work.slowness(key) for key in self.measured]
+        return max(slowness) > DRIFT * min(slowness)
 
     def fastest_reference(self, comparison: Comparison) -> VariantKey | None:
         """The reference in its fastest mode, which the page's speedups are over."""

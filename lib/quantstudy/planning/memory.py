@@ -131,6 +131,8 @@ def footprint(scheme: Scheme) -> Footprint:
 
 def cpu_cache_bytes(scheme: Scheme, scope: Scope) -> int:
     """The size of a CPU worker's KV cache: room for the busiest workload, so that no request is pre-empted."""
+    if (gibibytes := scheme.settings.env.get("VLLM_CPU_KVCACHE_SPACE", "")).isdigit():  # which wins over the flag
+        return int(gibibytes) * 2**30
     if scheme.settings.kv_cache_bytes:
         return scheme.settings.kv_cache_bytes
     held = footprint(scheme)

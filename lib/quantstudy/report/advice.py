@@ -99,7 +99,8 @@ class Advice:
         results = self.results
         others = [other for other in (pick.against, pick.fair_baseline) if other and other.scheme != key.scheme]
         said = None if pick.contest.goal == "fit" else pick.against  # whose tie the headline tells
-        ties = [str(other) for other in pick.ties if other != said and other.scheme != key.scheme]
+        ties = [str(other) for other in pick.ties if other != said or other.scheme == key.scheme]
+        in_what = ", in the size of the weights alone" if pick.contest.peaks else ""
         return {
             "What it is": f"{describe_scheme(results, key.scheme)}, {_MODES[key.mode]}.",
             "Your command": describe_change(results, key),
@@ -112,7 +113,7 @@ class Advice:
             "Other goals": self._at_other_goals(pick, key),
             "Accuracy": " ".join([self.accuracy(key.scheme, key.mode), *thinking_changes(results, key.scheme)]),
             "Worst on": self.worst_slice(key.scheme),
-            "Tied with": f"{name_some(ties)}." if ties else "",
+            "Tied with": f"{name_some(ties)}{in_what}." if ties else "",
         }
 
     def _why(self, pick: Pick, key: VariantKey) -> str:
@@ -274,7 +275,7 @@ def _gain(pick: Pick, key: VariantKey, other: VariantKey | None) -> str:
     contest = pick.contest
     if gain := pick.gain(key, other):
         size = in_unit(gain.value, "x") if contest.goal == "memory" else with_interval(gain, "x")
-        estimated = "An estimated " if contest.capacities and contest.goal != "memory" else ""
+        estimated = "By short tests, an estimated " if contest.capacities and contest.goal != "memory" else ""
         but = ", which misses the SLO" if other in contest.missing_slo else ""
         return f"{estimated}{size} {GAINS[contest.goal]} {other}{but}."
     if contest.goal == "fit":
@@ -310,7 +311,9 @@ def _speed(results: Results, pick: Pick, key: VariantKey) -> str:
     if not (workload := pick.contest.workload):
         return ""
     milliseconds, tokens = (results.value(key, workload, name) for name in ("median_e2el_ms", "output_throughput"))
-    return f"A request took {number(milliseconds)} ms, and the server wrote {number(tokens)} tokens/s."
+    measured = f"A request took {number(milliseconds)} ms, and the server wrote {number(tokens)} tokens/s."
+    drift = " The machine's speed changed during the study, so compare variants by their speedups."
+    return measured + drift * results.has_drifted(workload)
 
 
 def _capacity(results: Results, pick: Pick, key: VariantKey) -> str:
@@ -321,7 +324,7 @@ def _capacity(results: Results, pick: Pick, key: VariantKey) -> str:
     if not (held := capacity.confirmation):
         none = "No rate is confirmed at this SLO" if has_slo else "No rate is confirmed"
         if pick.contest.goal != "cost":
-            return f"{none}."
+            return f"{none}." if capacity.search else f"{none}, since none was searched for."
         remedy = "a search for its rate, at this `slo` and with enough `confirm_seconds`"
         return f"{none}, so no replicas are counted. For a count, run the study with {remedy}."
     offered = f"One server held {number(held.rate)} requests/s for {held.seconds:.0f} s and {held.requests:,} requests"
@@ -329,6 +332,7 @@ def _capacity(results: Results, pick: Pick, key: VariantKey) -> str:
         sentences = [f"{offered}, with {with_interval(held.attainment, 'share')} within the SLO."]
     else:
         sentences = [f"{offered} with a bounded queue. No `slo` was given, so that says nothing of latency."]
+    sentences.append("It may hold more.")
     replicas = pick.contest.replicas
     if key in replicas:
         cost = replicas[key] * results.server_price(key)
@@ -345,7 +349,10 @@ def _size(results: Results, key: VariantKey, against: list[VariantKey]) -> str:
     variants = results.variants.set_index(["scheme", "mode"]).loc[[key, *against]]
     columns = {"of weights": "weight_bytes"} | ({} if results.machine.gpus else {"at its peak": "peak_bytes"})
     sizes = {noun: list(map(format_bytes, variants[column].dropna())) for noun, column in columns.items()}
-    return " ".join(f"{' against '.join(texts)} {noun}." for noun, texts in sizes.items() if texts)
+    sentences = [f"{' against '.join(texts)} {noun}." for noun, texts in sizes.items() if texts]
+    if sizes.get("at its peak") and (tokens := variants["kv_cache_tokens"].dropna().to_list()):
+        sentences.append(f"That peak has a KV cache of {tokens[0]:,} tokens, and a larger one adds to it.")
+    return " ".join(sentences)
 
 
 def _reason(judgement: Judgement, reference: str) -> str:
@@ -414,6 +421,8 @@ def _what_would_settle(judgement: Judgement, results: Results) -> str:
         return f"About {needed:,} of that task's {criterion.available:,} items would settle it: raise {setting}."
     if not criterion.available:
         return f"More items may settle it: raise {setting}."
+    if criterion.items >= criterion.available:
+        return "It has had all of that task's items, and lies too near the limit for them to tell."
     return f"It lies so near the limit that all {criterion.available:,} items of that task are unlikely to settle it."
 
 
@@ -469,7 +478,7 @@ def _beyond(score: TaskScore, results: Results) -> Iterator[str]:
     if refused := answers.asked - len(score.items):
         yield f"{format_count(refused, 'request')} that the reference refused, as too long or malformed"
     if answers.ended < len(score.items):
-        yield f"answers past their first {task.max_gen_tokens:,} tokens"
+        yield f"answers past their first {task.max_gen_tokens:,} tokens, or twice that for tools and JSON"
     if not answers.ended:
         yield "whether answers end"
     if unseen := [name for name in answers.sizes if name not in slice_counts(score)]:

@@ -6,6 +6,7 @@ from quantstudy.analysis.accuracy import is_right_or_wrong
 from quantstudy.analysis.capacity import falls_behind
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.intervals import Estimate, Interval, ratio_of_totals
+from quantstudy.analysis.observations import DRIFT
 from quantstudy.analysis.ratios import request_cost
 from quantstudy.report.advice import thinking_changes
 from quantstudy.report.wording import name_some, with_interval
@@ -13,7 +14,6 @@ from quantstudy.schemes.catalogue import method_of
 from quantstudy.schemes.recipes import TABLE_NAMES
 from quantstudy.schemes.scheme import Scheme
 
-DRIFT = 1.1
 _BUSY_CLIENT = 0.8
 _OTHER_LOAD = 0.1
 _CLOCK_TICKS = 0.05  # seconds: the system counts processor time too coarsely to show less

@@ -66,12 +66,13 @@ def tradeoff_charts(results: Results) -> list[Chart]:
         if not points.empty:
             axis = Axis(f"{workload.name}: speedup over\n{over}", from_zero=True, dashed=1)
             panels.append(Panel(points, axis, across))
+            where = f"At {workload.describe()}"
     if not panels:
         return []
     labels = chart_labels(results)
     fastest = panels[-1].points.loc[panels[-1].points["value"].idxmax()]
     speed = f"{fastest['value']:.2f}× the speed of {results.reference}"
-    title = f"The fastest of the schemes here is {labels[fastest['scheme']]}, at {speed}"
+    title = f"{where}, the fastest of these schemes is {labels[fastest['scheme']]}, with {speed}"
     return [point_chart(title, panels, labels)]
 
 

@@ -18,6 +18,7 @@ from quantstudy.planning.work import calibrating_seconds, forecast_seconds
 from quantstudy.redaction import references_in
 from quantstudy.report.advice import scored_otherwise
 from quantstudy.report.deploying import run_name
+from quantstudy.report.wording import GRADES
 from quantstudy.runs.folder import FORMAT
 from quantstudy.schemes.search import MOST_TRIALS
 from quantstudy.units import format_limit
@@ -98,11 +99,13 @@ def _meeting_slo(results: Results) -> Iterator[NextStep]:
 
 
 def _scoring_picked_mode(results: Results) -> Iterator[NextStep]:
-    for key in (pick.best for pick in results.decision.picks if pick.best):
-        if scored_otherwise(results, key):
+    for pick in results.decision.picks:
+        if (key := pick.best) and scored_otherwise(results, key):
             keys = {"name": f"{results.run.folder.name}-{key.mode}"} | _for_all(results, "schemes", "modes", key.mode)
             yield NextStep(
-                f"Before you serve {key}, check its accuracy in that mode: it was measured in another.", keys, 0
+                f"For {pick.contest.goal}, {key} is the pick, but its accuracy was measured in another mode. Check this one.",
+                keys,
+                0,
             )
 
 
@@ -177,7 +180,10 @@ def _making_a_better_model(results: Results) -> Iterator[NextStep]:
         yield NextStep(sentence, {"schemes": [*_written(results).get("schemes", usual), AUTO]}, MOST_TRIALS * seconds)
     planned = max(variant.weight_bytes for variant in plan.variants if variant.scheme == smallest)
     size = format_limit(max(planned, sizes[smallest]))
-    sentence = f"If you need a model as small as {smallest}, have the most accurate one of that size made for you."
+    sentence = (
+        f"{smallest} is the smallest scheme here, and is {GRADES[grades[smallest]]}. If you need a model that small, "
+        "this searches for the most accurate one of its size, and judges it."
+    )
     own_run = {"name": f"{results.run.folder.name}-{size}"} if has_search else {}  # or it would replace that search
     yield NextStep(sentence, {"max_size": size} | own_run, seconds)
 

@@ -15,7 +15,6 @@ from quantstudy.analysis.frames import Results
 from quantstudy.analysis.intervals import Interval
 from quantstudy.config.workloads import Workload
 from quantstudy.report.advice import GAINS, chart_labels, worst_slice_of
-from quantstudy.report.cautions import DRIFT
 from quantstudy.report.chart import Axis, Chart, Charts, Panel, by_mode, displayed, metric_axis, point_chart, row_chart
 from quantstudy.report.curves import attainment_charts, banded_kl_axis, by_items
 from quantstudy.report.wording import describe_task, is_too_wide, name_some, number
@@ -46,7 +45,8 @@ def gain_chart(results: Results, pick: Pick) -> Chart | None:
     if len(rows) < 2:
         return None
     unranked = [name for name in results.sizes.index if name not in {row[0] for row in rows}]
-    absent = f"\nnot drawn: {name_some(unranked)}" if unranked else ""
+    why = "no rate was searched for" if pick.contest.capacities else "not timed"
+    absent = f"\n{why}: {name_some(unranked)}" if unranked else ""
     axis = Axis(f"times {GAINS[pick.contest.goal]} {pick.against}{absent}", from_zero=True, dashed=1)
     panel = Panel(pd.DataFrame(rows, columns=["scheme", "row", *_ENDS]), axis)
     return row_chart("Each scheme in its best mode", [panel], labels, width=4.1).untitled()
@@ -80,8 +80,7 @@ def _speed_chart(results: Results, workload: Workload, metric: str) -> Chart:
     over, speedups = results.speedups(workload, of_requests=metric == "median_e2el_ms")
     panel = Panel(by_mode(speedups), Axis(f"speedup over {over}\nhigher is better", dashed=1))
     title = speed_finding(results, workload, over, speedups)
-    slowness = [results.scale(workload).work.slowness(key) for key in results.measured]
-    times_compare = not over or max(slowness) <= DRIFT * min(slowness)  # or the machine's speed changed between them
+    times_compare = not (over and results.has_drifted(workload))
     return row_chart(title, [_panel(results, workload, metric)] * times_compare + [panel], chart_labels(results))
 
 

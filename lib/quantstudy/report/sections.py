@@ -211,7 +211,7 @@ def worst_requests(
         chosen = {f"Rank {rank} by KL": row for rank, row in enumerate(rows.head(count).itertuples(), start=1)}
         worst = None if slice else worst_slice_of(name, results)
         further = {"The worst of its worst kind": _in_slice(rows, worst[0])} if worst else {}
-        further["Unlike the reference's, this answer loops, runs on, or has a bad call or JSON"] = rows[
+        further["Unlike the reference's, this answer does not end in time, loops, or has a bad call or JSON"] = rows[
             rows["score"] < rows["reference_score"]
         ]
         for why, candidates in further.items():

@@ -175,7 +175,8 @@ def _cause(results: Results, workload: Workload, key: VariantKey, over: VariantK
 
 
 def cause_finding(results: Results) -> str:
-    rows = results.figures.query(f"metric == 'bandwidth_utilization' and 100 * (high - low) <= {WIDEST_SHOWN}")
+    highest = results.figures.query("metric == 'bandwidth_utilization'").nlargest(1, "value")
+    rows = highest.query(f"100 * (high - low) <= {WIDEST_SHOWN}")
     if rows.empty:
         return "Each variant's speed comes from its kernel"
     share = in_unit(rows["value"].max(), "share")

@@ -10,6 +10,7 @@ from typing import Any
 import pandas as pd
 
 from quantstudy.analysis.accuracy import WIDEST_SHOWN
+from quantstudy.analysis.closeness import NEAR_IDENTICAL
 from quantstudy.config.tasks import BUILTIN_CHAT, LAST_WORD, LOG, PERPLEXITY
 
 MISSING = "–"
@@ -127,12 +128,18 @@ def exact(values: pd.Series, form: Callable[[Any], str]) -> pd.Series:
 def estimated(rows: pd.DataFrame, by_mode: bool = True, signed: bool = False) -> pd.Series:
     """Turns rows of `Results.figures` into a column of cells, by variant or by scheme."""
     cells = [
-        Cell(TOO_WIDE, math.nan)
+        _rough(row)
         if is_too_wide(row, row.unit)
         else Cell(in_unit(row.value, row.unit, signed), row.value, bounds(row, row.unit, signed))
         for row in rows.itertuples()
     ]
     return pd.Series(cells, index=rows.set_index(["scheme", "mode"] if by_mode else "scheme").index, dtype=object)
+
+
+def _rough(row: Any) -> Cell:
+    """A divergence that is surely tiny needs no more precision."""
+    is_tiny = row.unit == "nats" and row.high < NEAR_IDENTICAL
+    return Cell(f"under {number(row.high)}", row.high) if is_tiny else Cell(TOO_WIDE, math.nan)
 
 
 def side_by_side(columns: dict[str, pd.Series], index: pd.Index) -> pd.DataFrame:
