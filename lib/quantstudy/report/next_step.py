@@ -103,7 +103,7 @@ def _scoring_picked_mode(results: Results) -> Iterator[NextStep]:
         if (key := pick.best) and scored_otherwise(results, key):
             keys = {"name": f"{results.run.folder.name}-{key.mode}"} | _for_all(results, "schemes", "modes", key.mode)
             yield NextStep(
-                f"For {pick.contest.goal}, {key} is the pick, but its accuracy was measured in another mode. Check this one.",
+                f"For {pick.contest.goal}, the pick is {key}, but another mode was scored. Check this one's accuracy.",
                 keys,
                 0,
             )
