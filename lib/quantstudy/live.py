@@ -9,6 +9,7 @@ import pandas as pd
 from quantstudy.analysis.metrics import speed_metrics
 from quantstudy.config.loader import check_study
 from quantstudy.config.scope import Scope
+from quantstudy.config.tasks import BUILTIN_CHAT
 from quantstudy.errors import BadInputError, ExplainedError
 from quantstudy.hardware import detect_machine
 from quantstudy.models.checkpoint import find_files
@@ -73,6 +74,8 @@ class Server:
         self, input_tokens: int = 128, output_tokens: int = 32, concurrency: int = 1, rounds: int = 5
     ) -> pd.DataFrame:
         """The figures of a study's workload, with their intervals."""
+        if why := self._borrowed.plan.schemes[-1].weights.reach.simulated_because:
+            raise BadInputError(f"This scheme has no speed to measure, since {why}. Use `evaluate` or `compare`.")
         entry = {"name": "timed", "input_tokens": input_tokens, "output_tokens": output_tokens}
         study = check_study({"model": "any", "rounds": rounds, "workloads": [entry | {"concurrency": concurrency}]})
         (workload,) = study.swept
@@ -142,7 +145,8 @@ def plan_of_server(
         {"name": name, "input_tokens": min(tokens, context) - 2, "output_tokens": 2, "concurrency": users}
         for name, (tokens, users) in loads.items()
     ]
-    one_server = {"schemes": [scheme], "modes": [mode], "workloads": workloads, "tasks": [], "fair_baseline": False}
+    tasks = [] if max_tokens else [BUILTIN_CHAT]  # whose requests are longer on a GPU
+    one_server = {"schemes": [scheme], "modes": [mode], "workloads": workloads, "tasks": tasks, "fair_baseline": False}
     study = check_study(parameters | one_server)
     if len(study.schemes or []) > 1:
         raise BadInputError("A server has one scheme, and these options are lists. Sweep them with `run_study`.")

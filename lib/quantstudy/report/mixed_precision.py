@@ -55,7 +55,7 @@ def layer_map(errors: pd.DataFrame) -> Chart:
     tables = errors[errors["block"].isna() & (errors["share"] >= 0.01)]
     beside = "".join(f"; {row.kind} causes {row.share:.0%}" for row in tables.itertuples())
     cells = errors.dropna(subset="block").sort_index().astype({"block": int})
-    return _share_map(f"In {errors.attrs.get('scheme', 'this scheme')},", "layers", cells, beside)
+    return _share_map(f"With {errors.attrs.get('scheme', 'this scheme')},", "layers", cells, beside)
 
 
 def _share_map(opening: str, noun: str, cells: pd.DataFrame, beside: str = "") -> Chart:
