@@ -174,3 +174,14 @@ def survivors(processes, seconds=15):
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
     return left
+
+
+def for_tiny_model(notebook, model):
+    """Parameters with which a teaching notebook runs in a minute or two."""
+    calibration = {"samples": 4, "length": 64}
+    own = {
+        "rounding": {"layer_name": "model.layers.1.mlp.up_proj", "settings": {"limit": 4, "calibration": calibration}},
+        "speed": {"prompt_tokens": 32, "settings": {"rounds": 2, "precision": None, "dtype": "bfloat16"}},
+        "research": {"limit": 4},
+    }
+    return {"model": str(model)} | own[notebook]
