@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes.util
+import math
 import os
 import platform
 import re
@@ -87,6 +88,7 @@ class Machine(BaseModel):
     driver: str | None = None
     can_build_kernels: bool = True  # FlashInfer builds its own on first use
     has_cuda_toolkit: bool = True  # so does DeepGEMM, which has none ready-built
+    has_old_nvcc: bool = False  # which vLLM would take for one that can build them
     library_path: str | None = None  # LD_LIBRARY_PATH, with the CUDA libraries that pip installed for Humming's builds
     triton_lacks: str | None = None
     shared_memory_bytes: int | None = None  # None where it is another machine's
@@ -153,7 +155,8 @@ def detect_machine(assume_gpu: str | None = None) -> Machine:
         gpus = _assumed_gpus(assume_gpu)
     elif vllm_build() != "cpu":
         gpus, driver = visible_gpus()
-    has_cuda_toolkit = bool(assume_gpu) or _toolkit_version() >= _OLDEST_TOOLKIT
+    toolkit = _OLDEST_TOOLKIT if assume_gpu else _toolkit_version()
+    has_cuda_toolkit = toolkit >= _OLDEST_TOOLKIT
     return Machine(
         processor=cpu.get("model name") or platform.machine(),
         cores=_usable_cores(),
@@ -164,6 +167,7 @@ def detect_machine(assume_gpu: str | None = None) -> Machine:
         driver=driver,
         can_build_kernels=has_cuda_toolkit or bool(find_spec("flashinfer_jit_cache")),
         has_cuda_toolkit=has_cuda_toolkit,
+        has_old_nvcc=any(toolkit) and not has_cuda_toolkit,
         library_path=_library_path() if gpus else None,
         triton_lacks=_what_triton_lacks() if driver else None,
         shared_memory_bytes=None if assume_gpu else shutil.disk_usage(SHARED_MEMORY).total,
@@ -323,6 +327,21 @@ def is_in_use(gpu: Gpu) -> bool:
         with contextlib.suppress(pynvml.NVMLError):
             return is_filled or pynvml.nvmlDeviceGetUtilizationRates(handle).gpu > 10
         return is_filled
+
+
+def gpus_of_host() -> int:
+    """Counts the GPUs that the driver shows, whichever of them this process may use."""
+    with gpu_handles([]):
+        return pynvml.nvmlDeviceGetCount()
+
+
+def cores_near(indexes: tuple[int, ...]) -> set[int]:
+    """The cores on the same socket as these GPUs. It is empty where the driver does not say."""
+    words = math.ceil((os.cpu_count() or 1) / 64)
+    with contextlib.suppress(pynvml.NVMLError), gpu_handles(indexes) as handles:
+        masks = [pynvml.nvmlDeviceGetCpuAffinity(handle, words) for handle in handles]
+        return {core for mask in masks for core in range(64 * words) if mask[core // 64] >> core % 64 & 1}
+    return set()
 
 
 def gpu_uuids(gpus: list[Gpu]) -> list[str]:

@@ -16,6 +16,8 @@ from quantstudy.speed.turns import this_machine
 
 BUSY = 1
 NVML = {
+    "nvmlDeviceGetCount": lambda: 3,
+    "nvmlDeviceGetCpuAffinity": lambda handle, words: [0] * words,
     "nvmlInit": lambda: None,
     "nvmlShutdown": lambda: None,
     "nvmlDeviceGetHandleByIndex": lambda index: index,

@@ -15,6 +15,7 @@ from quantstudy.data.traces import busy_period
 from quantstudy.runs.records import VariantKey
 from quantstudy.speed import traffic
 from quantstudy.speed.search import RateFinder
+from quantstudy.speed.turns import giving_up
 
 KEY = VariantKey("baseline", "eager")
 
@@ -46,7 +47,7 @@ CPU = {
 }
 
 
-def serve(kind, count, users, due, generator):
+def serve(kind, count, users, due, generator, gives_up=None):
     """Gives the seconds, and each request's TTFT and E2EL in ms and its length."""
     lengths = generator.integers(kind.output_tokens // 2, 3 * kind.output_tokens // 2 + 1, count).tolist()
     began, first, last = ([0.0] * count for _ in range(3))
@@ -76,7 +77,11 @@ def serve(kind, count, users, due, generator):
             index = heapq.heappop(running)[1]
             last[index] = now
             held -= kind.input_tokens + lengths[index]
-    return now, 1000 * np.subtract(first, began), 1000 * np.subtract(last, began), lengths
+            times = first[index] - began[index], (now - first[index]) / (lengths[index] - 1)
+            if gives_up and gives_up(index, *(1000 * seconds for seconds in times)):
+                count = sent
+    ttft, e2el = (1000 * np.subtract(end, began)[:count] for end in (first, last))
+    return now, ttft, e2el, lengths[:count]
 
 
 def gaps(count, is_bursty, generator):
@@ -112,7 +117,7 @@ def searched(kind, is_bursty, seed, has_slo=True, key=KEY):
     def timed(load, round):
         with mock.patch.object(traffic, "busy_period_of", lambda *_: busy):
             due = traffic.Traffic(Scope.model_construct(study=study), None).arrivals(load, round)
-        seconds, ttft, e2el, lengths = serve(kind, load.requests, load.concurrency, due, generator)
+        seconds, ttft, e2el, lengths = serve(kind, load.requests, load.concurrency, due, generator, giving_up(load))
         spent.append(seconds)
         return block(*key, seconds, round, ttft_ms=ttft.tolist(), e2el_ms=e2el.tolist(), output_lengths=lengths)
 

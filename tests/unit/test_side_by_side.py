@@ -8,22 +8,68 @@ from unittest import mock
 import pytest
 from helpers import configs, pretended_worker
 from helpers.configs import plan_for, write_config
-from helpers.made_up_runs import empty_run
+from helpers.made_up_runs import block, empty_run
 from helpers.studies import ROOT
 from quantstudy import hardware
 from quantstudy.analysis.frames import Results
-from quantstudy.executors.side_by_side import LocalWorkers
+from quantstudy.analysis.ratios import Comparison
+from quantstudy.config.study import MODES
+from quantstudy.executors.jobs import JobUpdate
+from quantstudy.executors.side_by_side import LocalWorkers, SideBySide
 from quantstudy.planning.describing import describe_plan
 from quantstudy.planning.work import forecast_seconds, jobs_for
 from quantstudy.steps import executor_for
 
 
-@pytest.mark.parametrize(
-    ("card", "added"), [("A100", ["w8a8"]), ("H100", ["fp8", "w8a8"]), ("L4", ["fp8", "w8a8"]), ("B200", ["fp8"])]
-)
-def test_the_default_schemes_suit_the_card(tmp_path, card, added):
+@pytest.mark.parametrize(("card", "eight_bits"), [("A100", "w8a8"), ("H100", "fp8"), ("L4", "fp8"), ("B200", "fp8")])
+def test_the_default_schemes_and_modes_suit_the_card(tmp_path, card, eight_bits):
     plan = plan_for(write_config(tmp_path, configs.LLAMA_8B), card)
-    assert [scheme.name for scheme in plan.ready_schemes] == ["baseline", "int8wo", "int4wo", "awq", "bnb-nf4", *added]
+    compared = [(name, mode) for name in ("baseline", "int8wo", "int4wo", "awq", "bnb-nf4") for mode in MODES[1:]]
+    assert plan.ready_variants == [*compared, ("gptq", "compiled"), (eight_bits, "compiled")]
+    assert sum(len(group.variants) for group in plan.groups) == 14
+    assert "Calibration: 256 samples of 512 tokens" in describe_plan(plan)
+
+
+def test_a_scheme_that_vllm_never_compiles_runs_in_the_best_mode_that_it_has(tmp_path):
+    plan = plan_for(write_config(tmp_path, configs.LLAMA_8B), "H100", schemes="bnb-int8")
+    assert [key.mode for key in plan.ready_variants if key.scheme == "bnb-int8"] == ["eager"]
+
+
+def test_a_gpus_standard_tasks_are_asked_as_model_cards_ask_them(tmp_path):
+    for data_set in ("allenai/ai2_arc", "openai/gsm8k"):
+        (tmp_path / "data" / data_set).mkdir(parents=True)
+    model = write_config(tmp_path / "model", configs.LLAMA_8B)
+    (model / "chat_template.jinja").write_text("{{ messages }}")
+    plan = plan_for(model, "H100", schemes=[], tasks="standard", data_dir=tmp_path / "data")
+    asked = {task.name: (task.num_fewshot, task.chat_template, task.max_gen_tokens) for task in plan.tasks}
+    assert asked == {"arc_challenge": (25, None, None), "gsm8k": (8, True, 1024)}
+    assert "hellaswag" in plan.untested
+
+
+@pytest.mark.parametrize("slow_mode", ["eager", "graphs"])
+def test_a_slow_host_in_one_bundle_changes_no_compiled_speedup(tmp_path, slow_mode):
+    plan = plan_for(write_config(tmp_path, configs.LLAMA_8B), "H100x8", modes=[slow_mode, "compiled"], tasks=[])
+    blocks = []
+    for group in plan.groups:
+        (key,) = group.variants
+        seconds = 1.15 if (key.mode, group.bundle) == (slow_mode, plan.groups[-1].bundle) else 1
+        blocks += [block(*key, seconds, round, group.number, bundle=group.bundle) for round in range(4)]
+    comparison = Comparison(blocks)
+    for key in (key for key in plan.ready_variants if key.mode == "compiled" and key.scheme != "baseline"):
+        assert comparison.speedup(key, key._replace(scheme="baseline")).interval.value == pytest.approx(1)
+
+
+def test_the_reference_answers_and_compiles_in_one_bundle_before_the_others_start(tmp_path):
+    run, plan = empty_run(tmp_path, "H100x3", schemes="int8wo, int4wo, bnb-nf4")
+    workers = mock.Mock()
+    stages = SideBySide(run, plan, workers)
+    with mock.patch.object(SideBySide, "_spec_for"):
+        stages._start_jobs()
+        assert workers.start.call_count == 1
+        for group in plan.groups[:2]:
+            stages._store(JobUpdate("here", group.number, {}))
+        stages._start_jobs()
+    assert workers.start.call_count == 3
 
 
 def test_the_default_study_uses_all_of_eight_gpus(tmp_path):

@@ -37,6 +37,7 @@ class Passage(NamedTuple):
     start: int  # the first token that is scored
     sketched: int = 0  # how many evenly spaced positions get a sketch, if the server writes sketches
     stands_for: str = ""  # the key of the sketch to compare with, if that was made after another prompt
+    thought: int = 0  # how many of the scored tokens are thinking, which gets at most half of the sketches
 
     @property
     def targets(self) -> list[int]:
@@ -211,6 +212,7 @@ def _score_by_public_interface(endpoint: Endpoint, passage: Passage) -> Scored:
 def _request_for(passage: Passage, sketches: Sketches | None) -> dict[str, Any]:
     """What the worker needs to know of a passage. If its sketch was never written, its score is still worth having."""
     request = {"key": passage.key, "start": passage.start, "targets": passage.targets, "sketched": 0}
+    request["thought"] = passage.thought
     if not sketches:
         return request
     if sketches.writes:

@@ -97,7 +97,7 @@ class Replies:
             prompt = _prompt_ids(endpoint.answer(body | {"max_tokens": len(theirs.token_ids)}))
         except RefusedError:  # which generating will find too
             return passage
-        return Passage(prompt + theirs.token_ids, len(prompt), passage.sketched, stands_for=passage.key)
+        return passage._replace(tokens=prompt + theirs.token_ids, start=len(prompt), stands_for=passage.key)
 
     def _key(self, draw: Draw) -> str:
         return digest([draw.item.name, draw.number])
@@ -140,7 +140,9 @@ class Replies:
 
 def passage_of(reply: Reply) -> Passage:
     sketched = min(len(reply.token_ids), _SKETCHED_TOKENS)
-    return Passage(reply.prompt_ids + reply.token_ids, len(reply.prompt_ids), sketched)
+    said = len(reply.content) + sum(len(call.name) + len(call.arguments) for call in reply.calls)
+    thought = len(reply.token_ids) * len(reply.reasoning) // max(1, len(reply.reasoning) + said)  # by its characters
+    return Passage(reply.prompt_ids + reply.token_ids, len(reply.prompt_ids), sketched, thought=thought)
 
 
 def _prompt_ids(answered: dict[str, Any]) -> list[int]:

@@ -79,10 +79,10 @@ class Assessment(NamedTuple):
         return any(criterion.is_beyond and criterion.status == "undecided" for criterion in self.criteria)
 
 
-def looks_at(size: int, covering: int) -> list[int]:
+def looks_at(size: int, covering: int, first: int = FIRST_LOOK) -> list[int]:
     """Lists the numbers of requests at which a scheme is judged. `covering` is the fewest with which it can pass."""
     most = min(size, max(_MOST_ASKED, covering))
-    looks = [min(most, FIRST_LOOK)]
+    looks = [min(most, first)]
     while looks[-1] < most:
         doubled = min(most, 2 * looks[-1])
         looks.append(covering if looks[-1] < covering < 1.5 * doubled else doubled)

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from quantstudy.analysis.accuracy import WIDEST_SHOWN, leading_metric, pair_with, recovery
 from quantstudy.analysis.budget import Judgement, judge, passes_on_kl
-from quantstudy.analysis.closeness import assess, looks_at
+from quantstudy.analysis.closeness import FIRST_LOOK, assess, looks_at
 from quantstudy.config.study import Study
 from quantstudy.runs.records import Scores, TaskScore
 
@@ -32,13 +32,14 @@ class GrowingTask:
     kind: Kind = "choices"
     entry: str = ""  # of the study's `tasks`
     covering: int = 0  # how many requests give every major slice its conversations
+    first_look: int = FIRST_LOOK  # of a set of requests
 
     @property
     def limits(self) -> list[int]:
         """The items of each member at each look. They double."""
         largest = max(self.sizes)
         if self.kind == "requests":
-            return looks_at(largest, self.covering)
+            return looks_at(largest, self.covering, self.first_look)
         first = _FIRST_PASSAGES if self.kind == "perplexity" else _FIRST_QUESTIONS
         limits = [min(largest, math.ceil(first / len(self.sizes)))]
         while limits[-1] < largest:

@@ -142,9 +142,17 @@ class Comparison:
         return links
 
     def _unpaired_links(self) -> list[_Link]:
-        """Links whatever is still apart to the earliest variant that served the same rounds on the same machine."""
+        """Links whatever is still apart to the earliest variant that served the same rounds on the same machine.
+
+        One of its own mode and bundle goes first: on a GPU, an eager server's speed follows the host's cores.
+        """
+        bundles = {key: {(turn.machine, turn.bundle) for turn in costs} for key, costs in self._costs.items()}
+
+        def remoteness(pair: tuple[VariantKey, VariantKey]) -> tuple[bool, bool]:
+            return bundles[pair[0]].isdisjoint(bundles[pair[1]]), pair[0].mode != pair[1].mode
+
         links = []
-        for hub, variant in itertools.combinations(self._costs, 2):
+        for hub, variant in sorted(itertools.combinations(self._costs, 2), key=remoteness):
             if not self._linked.connected(variant, hub) and (estimate := self._unpaired(variant, hub)):
                 links.append(_Link(variant, hub, estimate.value, 1))
                 self._linked.merge(variant, hub)

@@ -30,8 +30,15 @@ LAST_WORD = "builtin_last_word"
 BUILTIN_CHAT = "builtin_chat"
 LOG = "log"
 STANDARD = "standard"
-# Each has right answers, and so measures harm. These are their data sets.
-STANDARD_TASKS = {"arc_easy": "allenai/ai2_arc", "lambada_openai": "EleutherAI/lambada_openai", "gsm8k": "openai/gsm8k"}
+# Each has right answers, and so measures harm. A GPU's have the examples and the lengths that model cards quote.
+STANDARD_TASKS: dict[str, dict[str, int]] = {"arc_easy": {}, "lambada_openai": {}, "gsm8k": {}}
+CARD_TASKS = {
+    "arc_challenge": {"num_fewshot": 25},
+    "hellaswag": {"num_fewshot": 10},
+    "gsm8k": {"num_fewshot": 8, "max_gen_tokens": 1024},
+}
+DATA_SETS = dict.fromkeys(["arc_easy", "arc_challenge"], "allenai/ai2_arc")
+DATA_SETS |= {"lambada_openai": "EleutherAI/lambada_openai", "gsm8k": "openai/gsm8k", "hellaswag": "Rowan/hellaswag"}
 BUILTIN_TASKS = {BUILTIN: [PERPLEXITY, LAST_WORD], PERPLEXITY: [PERPLEXITY], LAST_WORD: [LAST_WORD]}
 TEXT_SUFFIXES = (".txt", ".md")
 TABLE_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet", ".xlsx")

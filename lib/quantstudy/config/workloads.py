@@ -102,6 +102,8 @@ class Workload(RequestSource):
     is_capped: bool = False  # at a `rate`: whether `concurrency` binds, or only sizes the server
     is_billed: bool = False
     is_probe: bool = False  # of a search for the highest rate, which takes its file's busy period
+    # For a probe: the requests that only warm it up, and how many of the others may miss before no more are sent.
+    patience: tuple[int, int] | None = Field(default=None, exclude=True)
 
     @property
     def identity(self) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from quantstudy.config.named_files import NamedFile, with_files_renamed
 from quantstudy.config.study import Calibration, Study
 from quantstudy.executors.local import Executor, collect_quantized, start_quantizing
 from quantstudy.files import digest, files_under, fingerprint, write_atomically
-from quantstudy.hardware import Gpu, detect_machine
+from quantstudy.hardware import Gpu, cores_near, detect_machine, gpus_of_host
 from quantstudy.models.checkpoint import WEIGHT_SUFFIXES, Checkpoint
 from quantstudy.planning.planner import with_servers_described
 from quantstudy.processes.child import Scratch, read_job
@@ -118,7 +118,7 @@ def work(spec: JobSpec) -> None:
 
 @contextlib.contextmanager
 def _own_gpus(spec: JobSpec) -> Iterator[list[Gpu]]:
-    """With their share of the cores, so that servers that time at once do not meet. A CPU job has them all."""
+    """With their share of the cores, so that no two servers meet, of whichever study. A CPU job has them all."""
     planned = spec.plan.machine
     if not planned.gpus:
         yield []
@@ -127,7 +127,7 @@ def _own_gpus(spec: JobSpec) -> Iterator[list[Gpu]]:
     holder = spec.plan.folder
     with (
         reserved(machine, spec.devices, holder, may_share=bool(spec.plan.study.devices)) as taken,
-        on_own_cores(spec.devices / min(planned.places, len(planned.gpus)), holder),
+        on_own_cores(spec.devices / gpus_of_host(), holder, cores_near(taken)),
     ):
         yield [gpu for gpu in machine.gpus if gpu.index in taken]
 

@@ -2,6 +2,7 @@
 
 import base64
 import functools
+import itertools
 import os
 import pickle
 import time
@@ -62,6 +63,7 @@ class SideBySide(Executor):
         unfinished = [group for group in plan.groups if group.bundle in bundles]
         self._waiting = jobs_for(plan.model_copy(update={"groups": unfinished}), failed.__contains__)
         self._jobs = len(self._waiting)
+        self._opening = _opening_of(plan, unfinished)
         self._done: set[Job] = set()
         self._attempts: Counter[Job] = Counter()
         self._arrived: set[int | None] = {group.number for group in plan.groups if group not in unfinished}
@@ -91,10 +93,13 @@ class SideBySide(Executor):
             if not (job.groups or self.plan.scheme(job.schemes[0]).needs_quantizing):
                 self._waiting.remove(job)
                 self._done.add(job)
-            elif self._done.issuperset(job.after) and self._workers.has_room_for(job):
+            elif self._done.issuperset(job.after) and self._has_what_it_shares(job) and self._workers.has_room_for(job):
                 self._workers.start(job, self._spec_for(job))
                 self._waiting.remove(job)
                 self._attempts[job] += 1
+
+    def _has_what_it_shares(self, job: Job) -> bool:
+        return not job.groups or job.groups[0].number in self._opening or self._arrived.issuperset(self._opening)
 
     def _store(self, update: JobUpdate) -> None:
         """Writes a job's files into the run: records after the files that they name, and servers' outcomes last."""
@@ -178,6 +183,17 @@ class SideBySide(Executor):
         folders += [run.sketches / self.plan.cache_keys.schemes[name] for name in schemes]
         paths = [path for folder in folders for path in folder.glob("[!.]*.*")] + run.record_files()
         return {str(path.relative_to(run.folder)): path.read_bytes() for path in paths if path.is_file()}
+
+
+def _opening_of(plan: Plan, groups: list[Group]) -> set[int]:
+    """The first bundle's opening groups, in which the reference compiles and answers once for all the bundles.
+
+    On a GPU a seed does not fix an answer across batches, and vLLM does not write its cache of graphs atomically.
+    """
+    opening = list(itertools.takewhile(lambda group: group.schemes == [plan.reference], groups))
+    opening = [group for group in opening if group.bundle == opening[0].bundle]
+    is_shared = plan.tasks or any(key.mode == "compiled" for group in opening for key in group.variants)
+    return {group.number for group in opening} if plan.machine.gpus and is_shared else set()
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import contextlib
 import gc
 import io
 import os
+import sys
 from base64 import b64encode
 from collections.abc import Mapping
 from pathlib import Path
@@ -45,6 +46,7 @@ def execute(
     The notebook starts with `variables`, and what it prints goes to `terminal` too.
     """
     os.environ.pop("JPY_SESSION_NAME", None)  # that of a notebook which ran this as a command
+    sys.path += [str(Path(file or notebook_path(name)).parent), str(Path.cwd())]  # for the user's own modules
     output.parent.mkdir(parents=True, exist_ok=True)
     papermill.execute_notebook(
         with_parameters(name, parameters, file),
@@ -88,7 +90,8 @@ class _InProcess(Engine):
         name, terminal, cells = options["name"], options["terminal"], nb_man.nb.cells
         for index, cell in enumerate(cells):
             nb_man.cell_start(cell, index)
-            error = _run(shell, cell, terminal) if cell.cell_type == "code" else None
+            is_run = cell.cell_type == "code" and "skip-execution" not in cell.metadata.get("tags", [])
+            error = _run(shell, cell, terminal) if is_run else None
             if error and (isinstance(error, KeyboardInterrupt) or _is_step(cell, name, cells)):
                 nb_man.cell_exception(cell, index)
                 if isinstance(error, KeyboardInterrupt | ExplainedError):
@@ -141,6 +144,9 @@ class _Stream(io.TextIOBase):
 class _Displays(DisplayPublisher):
     def publish(self, data: Any, metadata: Any = None, *_: Any, **__: Any) -> None:
         _show("display_data", data, metadata)
+
+    def clear_output(self, wait: bool = False) -> None:
+        _outputs.clear()
 
 
 class _Values(DisplayHook):

@@ -5,6 +5,7 @@ A rule is written here only for what vLLM and the libraries would not refuse by 
 
 import itertools
 import math
+import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -36,6 +37,7 @@ from quantstudy.schemes.catalogue import (
 )
 from quantstudy.schemes.library import Change, Rule, layouts, setting
 from quantstudy.schemes.scheme import Reach, Scheme
+from quantstudy.schemes.server_spec import QUEUE_LIMITS
 from quantstudy.units import GB, format_bytes, format_count, format_limit
 
 _OLDEST_GPU = (7, 5)
@@ -70,6 +72,7 @@ def check_variant(
     if rule := _first(
         _gpu_rules(scheme, machine) if machine.gpus else _cpu_rules(scheme, mode, machine),
         _layout_rules(scheme, machine),
+        _front_end_rules(scheme, scope),
         library.rules(scheme, method_of(scheme.weights), mode, machine, stored),
         _method_rules(scheme, machine),
         _group_rules(scheme),
@@ -183,6 +186,13 @@ def _cpu_rules(scheme: Scheme, mode: str, machine: Machine) -> Iterator[Rule]:
     yield Rule(kv_cache_dtype not in _CPU_KV_DTYPES, f"A CPU has no KV cache in {kv_cache_dtype}.", tries=caches)
     lacks_avx512 = "avx512f" not in machine.cpu_flags
     yield Rule(kv_cache_dtype != "auto" and lacks_avx512, "An FP8 KV cache on a CPU needs AVX-512.", elsewhere)
+    has_packed_experts = machine.lacks_amx and library_of(weights).quantizes_experts(scheme)
+    is_by_plugin = weights.packing.in_int32 and (machine.has_only_avx2 or has_packed_experts)
+    yield Rule(
+        (is_by_plugin or weights.packing.needs_plugin) and weights.dtype != "bfloat16",
+        f"It runs on PyTorch's int4 kernel here, which is a hundred times slower in {weights.dtype} than in bfloat16.",
+        tries=[setting("dtype", "bfloat16")],
+    )
     group_size = group_size_of(scheme.source.quantization or {}) or 0
     yield Rule(
         weights.packing.in_int32 and machine.has_only_avx2 and group_size % _CPU_INT4_TILE,
@@ -243,6 +253,22 @@ def _gpu_rules(scheme: Scheme, machine: Machine) -> Iterator[Rule]:
 
 def _dotted(capability: tuple[int, int]) -> str:
     return ".".join(map(str, capability))
+
+
+def _front_end_rules(scheme: Scheme, scope: Scope) -> Iterator[Rule]:
+    settings = scheme.settings
+    yield Rule(
+        (os.environ | settings.env).get("VLLM_USE_RUST_FRONTEND", "0") != "0",
+        "vLLM's Rust front end has no route by which a study can check what the server runs.",
+        "Unset VLLM_USE_RUST_FRONTEND for the study.",
+    )
+    requests, tokens = (settings.flags.get(name) or math.inf for name in QUEUE_LIMITS)
+    for load in (load for load in scope.workloads if not load.rate):
+        yield Rule(
+            load.concurrency > requests or load.concurrency * load.mean_input_tokens > tokens,
+            f"The limit on its queue would refuse some of the {load.concurrency} requests of `{load.name}`.",
+            "Lower that workload's `concurrency`, or raise the limit.",
+        )
 
 
 def _layout_rules(scheme: Scheme, machine: Machine) -> Iterator[Rule]:

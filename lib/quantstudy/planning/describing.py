@@ -116,7 +116,10 @@ def _describe_aims(plan: Plan) -> list[str]:
         lines.append(f"Budget:   {study.accuracy_budget.describe() if study.accuracy_budget else 'none'}")
         lines.append(f"Limit:    {limit}")
         lines.append(f"Tasks:    {', '.join(task.name for task in plan.tasks)}")
-    return lines
+    calibrations = dict.fromkeys(
+        (text.samples, text.length) for scheme in plan.ready_schemes if (text := scheme.calibration)
+    )
+    return lines + [f"Calibration: {samples:,} samples of {length:,} tokens" for samples, length in calibrations]
 
 
 def describe_search(scheme: Scheme, plan: Plan) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from quantstudy.config.flags import without_mode
 from quantstudy.config.named_files import with_files_renamed
 from quantstudy.config.scope import Scope
-from quantstudy.config.study import CONTROL, SchemeEntry, Study
+from quantstudy.config.study import CONTROL, MODES, SchemeEntry, Study
 from quantstudy.data.calibration import calibration_revision
 from quantstudy.data.log import KEPT, read_log
 from quantstudy.errors import BadInputError, Mistakes, suggest
@@ -36,6 +36,7 @@ from quantstudy.planning.servers import describe_server
 from quantstudy.planning.variants import plan_variant
 from quantstudy.processes.inspector import inspecting, require_vllm
 from quantstudy.runs.plan import Plan, Variant
+from quantstudy.schemes.catalogue import MAIN_SCHEMES
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.schemes.search import Search
 from quantstudy.serving.devices import free_gpus
@@ -62,6 +63,7 @@ def make_plan(study: Study, machine: Machine | None = None) -> Plan:
     context_length = _fill_in_work(scope, schemes)
     schemes = [with_search(scheme, scope, libraries) for scheme in schemes]
     reference = _find_reference(study, schemes)
+    deployed_only = _choose_usual_gpu_modes(scope, schemes, reference)
     scope.untested |= gaps_in(scope, reference)
     if reference.weights.search and not reference.weights.search.bits:
         raise BadInputError(
@@ -78,10 +80,10 @@ def make_plan(study: Study, machine: Machine | None = None) -> Plan:
         )
     variants = []
     for place, scheme in enumerate(schemes):
-        for mode in scheme.modes:
-            schemes[place], variant = plan_variant(schemes[place], mode, schemes[0], scope, libraries)
-            is_only_timed = mode != scheme.modes[-1]
-            variants += [] if schemes[place].is_simulated and is_only_timed else [variant]
+        schemes[place], planned = _plan_modes(scheme, schemes[0], scope, libraries)
+        if scheme.name in deployed_only and planned[0].status == "skipped":
+            schemes[place], planned = _in_best_mode(scheme, schemes[0], scope, libraries) or (schemes[place], planned)
+        variants += planned
     _check_simulated(scope, schemes, reference.name)
     check_max_size(scope, schemes, variants, _find_reference(study, schemes))
     ready = {variant.scheme for variant in variants if variant.status == "ready"}
@@ -109,6 +111,28 @@ def make_plan(study: Study, machine: Machine | None = None) -> Plan:
     return with_groups(plan, run=None)
 
 
+def _plan_modes(
+    scheme: Scheme, baseline: Scheme, scope: Scope, libraries: LibraryChecks
+) -> tuple[Scheme, list[Variant]]:
+    """Plans a scheme's variants. A simulated one is not timed, so it needs only the mode in which it is scored."""
+    variants = []
+    for mode in scheme.modes:
+        scheme, variant = plan_variant(scheme, mode, baseline, scope, libraries)
+        variants.append(variant)
+    return scheme, variants[-1:] if scheme.is_simulated else variants
+
+
+def _in_best_mode(
+    scheme: Scheme, baseline: Scheme, scope: Scope, libraries: LibraryChecks
+) -> tuple[Scheme, list[Variant]] | None:
+    """A scheme that vLLM does not compile would be deployed in the best mode that it has."""
+    for mode in ("graphs", "eager"):
+        changed, variants = _plan_modes(scheme.model_copy(update={"modes": [mode]}), baseline, scope, libraries)
+        if variants[0].status == "ready":
+            return changed, variants
+    return None
+
+
 def _check_simulated(scope: Scope, schemes: list[Scheme], reference: str) -> None:
     for scheme in (scheme for scheme in schemes if scheme.is_simulated):
         only_judged = f"`{scheme.name}` can only be judged, since {scheme.weights.reach.simulated_because}"
@@ -129,7 +153,7 @@ def _read_inputs(scope: Scope, libraries: LibraryChecks) -> list[SchemeEntry]:
     with mistakes.noted():
         libraries.check_tasks()
     with mistakes.noted():
-        scope.tasks, scope.untested = spelt_out_tasks(study)
+        scope.tasks, scope.untested = spelt_out_tasks(study, bool(scope.machine.gpus))
     if mistakes.messages:  # they do not wait for vLLM's imports
         with mistakes.noted():
             find_files(study.model, study.revision)
@@ -166,6 +190,24 @@ def _choose_given_modes(scope: Scope, schemes: list[Scheme]) -> None:
             scheme.modes = [scheme.given_mode]
         elif not entry.modes and modes:
             scheme.modes = [mode for mode in scheme.modes if mode in modes]
+
+
+def _choose_usual_gpu_modes(scope: Scope, schemes: list[Scheme], reference: Scheme) -> set[str]:
+    """Narrows the modes that nobody chose. Returns the schemes that run only as they would be deployed.
+
+    The baseline and the main schemes also run without torch.compile, in the same CUDA graphs.
+    """
+    deployed_only = set()
+    for scheme in schemes:
+        if scope.machine.gpus and len(scheme.modes) == len(MODES) and not (scope.study.modes or _names_modes(scheme)):
+            is_compared = scheme.name in (schemes[0].name, reference.name) or scheme.weights.method in MAIN_SCHEMES
+            scheme.modes = ["graphs", "compiled"] if is_compared else ["compiled"]
+            deployed_only |= set() if is_compared else {scheme.name}
+    return deployed_only
+
+
+def _names_modes(scheme: Scheme) -> bool:
+    return bool(scheme.entry and scheme.entry.modes)
 
 
 def _fill_in_work(scope: Scope, schemes: list[Scheme]) -> int:

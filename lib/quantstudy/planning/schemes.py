@@ -20,7 +20,6 @@ from quantstudy.planning.entries import with_best_that_fits
 from quantstudy.planning.memory import loads_on_gpus
 from quantstudy.schemes.catalogue import (
     CATALOGUE,
-    FP4_CAPABILITY,
     FP8_CAPABILITY,
     GROUP_SIZES,
     LIBRARIES,
@@ -69,10 +68,10 @@ def resolve_schemes(entries: list[SchemeEntry], scope: Scope, inspect: Inspect) 
 
 
 def _usual_schemes(machine: Machine) -> list[str]:
-    """The schemes of a study that names none: the main ones, and the 8-bit ones that this hardware can compute."""
-    has_fp8 = machine.gpus and machine.capability >= FP8_CAPABILITY
-    has_int8 = machine.capability < FP4_CAPABILITY if machine.gpus else not machine.lacks_vnni
-    return [*MAIN_SCHEMES, *(name for name, suits in [("fp8", has_fp8), ("w8a8", has_int8)] if suits)]
+    """The schemes of a study that names none: the main ones, and those that this hardware would rather be given."""
+    if not machine.gpus:
+        return [*MAIN_SCHEMES, *([] if machine.lacks_vnni else ["w8a8"])]
+    return [*MAIN_SCHEMES, "gptq", "fp8" if machine.capability >= FP8_CAPABILITY else "w8a8"]
 
 
 def _in_each_layout(entries: list[SchemeEntry], scope: Scope) -> list[SchemeEntry]:

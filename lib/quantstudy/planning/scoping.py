@@ -18,7 +18,7 @@ from quantstudy.accuracy.replies import request_set
 from quantstudy.accuracy.task_configs import read_rows
 from quantstudy.config.scope import Scope
 from quantstudy.config.study import Calibration, Study
-from quantstudy.config.tasks import BUILTIN, BUILTIN_CHAT, LOG, STANDARD_TASKS, Task
+from quantstudy.config.tasks import BUILTIN, BUILTIN_CHAT, CARD_TASKS, DATA_SETS, LOG, STANDARD_TASKS, Task
 from quantstudy.config.workloads import Workload, WorkloadEntry
 from quantstudy.data.calibration import calibration_entries, can_be_written, is_on_hub
 from quantstudy.data.documents import read_prompts
@@ -53,7 +53,7 @@ _TOOL_INSTRUCTIONS = 256
 _BYTES_OF_A_TOKEN = 3  # without a tokenizer
 
 
-def spelt_out_tasks(study: Study) -> tuple[list[Task], dict[str, str]]:
+def spelt_out_tasks(study: Study, on_gpu: bool) -> tuple[list[Task], dict[str, str]]:
     """The study's tasks, with the requests first as they decide soonest, and why any of `standard` cannot be had."""
     named = {task.name for task in study.tasks}
     untested = {}
@@ -62,9 +62,10 @@ def spelt_out_tasks(study: Study) -> tuple[list[Task], dict[str, str]]:
         if not task.is_standard:
             tasks.append(task)
             continue
-        for name, data_set in STANDARD_TASKS.items():
+        for name, usual in (CARD_TASKS if on_gpu else STANDARD_TASKS).items():
+            data_set = DATA_SETS[name]
             if name not in named and ((study.data_folder / data_set).is_dir() or has_data_set(data_set)):
-                tasks.append(task.model_copy(update={"name": name}))
+                tasks.append(task.model_copy(update=usual | task.model_dump(exclude_defaults=True) | {"name": name}))
             elif name not in named:
                 untested[name] = "no data in `data_dir`, in the cache or on the hub"
     builtin = next((task for task in study.tasks if task.name == BUILTIN), None)
@@ -84,9 +85,11 @@ def tasks_for(scope: Scope, baseline: Scheme, context: int | None) -> list[Task]
     """Gives requests their lengths, and the chat format to those tasks that call for it."""
     model = baseline.source
     is_chat = bool(baseline.settings.chat_template or chat_template_of(model))
+    written = {task.name for task in scope.study.tasks}
     tasks = []
     for task in scope.tasks:
-        if task.chat_template is None and (task.is_requests or _asks_in_turns(task)):
+        is_as_on_cards = scope.machine.gpus and task.name == "gsm8k" and task.name not in written
+        if task.chat_template is None and (task.is_requests or is_as_on_cards or _asks_in_turns(task)):
             task = task.model_copy(update={"chat_template": is_chat})
         tasks.append(_with_lengths(task, scope, model, context or 10**9) if task.is_requests else task)
     budget = scope.study.accuracy_budget

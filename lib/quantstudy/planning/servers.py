@@ -11,7 +11,7 @@ from quantstudy.planning import memory
 from quantstudy.planning.memory import caches_prefixes, server_length
 from quantstudy.schemes.catalogue import library_of, method_of
 from quantstudy.schemes.scheme import Scheme, Weights
-from quantstudy.schemes.server_spec import ONLY_DEPLOYED, ServerSpec, Setup, tokenizer_flags
+from quantstudy.schemes.server_spec import ONLY_DEPLOYED, QUEUE_LIMITS, ServerSpec, Setup, tokenizer_flags
 from quantstudy.serving.launcher import API_KEY, cpu_threads, int4_settings, preloaded_libraries, thread_settings
 
 _LEAST_CPU_KV_GIB = 4
@@ -43,7 +43,7 @@ def describe_server(scheme: Scheme, mode: str, model: Checkpoint, scope: Scope) 
         measuring=measuring,
         deploying=deploying,
         needs=library_of(scheme.weights).needs_to_serve(scheme.weights),
-        differences=_differences(measuring, scope),
+        differences=_differences(measuring, deploying, scope),
     )
 
 
@@ -99,6 +99,8 @@ def _measuring(scheme: Scheme, mode: str, scope: Scope) -> Setup:
         "disable_uvicorn_access_log": True,
         "worker_extension_cls": "quantstudy.vllm_plugin.worker_extension.WorkerExtension",
     }
+    if "logprobs_mode" in scheme.settings.flags:  # processed ones would count as a fault of decoding
+        flags["logprobs_mode"] = "raw_logprobs"
     if scheme.footprint and not scope.machine.gpus:  # until then, this server is only described to ask for that
         flags["kv_cache_memory_bytes"] = memory.cpu_cache_bytes(scheme, scope)
     if scope.study.profile:
@@ -120,11 +122,13 @@ def _deploying(scheme: Scheme, machine: Machine) -> Setup:
     return Setup(flags=flags, env=env)
 
 
-def _differences(measuring: Setup, scope: Scope) -> str:
+def _differences(measuring: Setup, deploying: Setup, scope: Scope) -> str:
     ways = [] if measuring.flags["enable_prefix_caching"] else ["with the prefix cache off"]
     ways.append(f"with only the context {'' if scope.machine.gpus else 'and KV cache '}that the study needed")
     if any(workload.sampling == "greedy" and not workload.from_log for workload in scope.workloads):
         ways.append("with greedy sampling in timing")
+    if deploying.flags.keys() & QUEUE_LIMITS:
+        ways.append("with no limit on its queue")
     if "middleware" in scope.study.from_serve.get("flags", {}):
         ways.append("without your middleware")
     if libraries := [] if scope.machine.gpus else [path.name for path in preloaded_libraries()]:
@@ -162,6 +166,8 @@ def _attention_without_flashinfer(scheme: Scheme, machine: Machine) -> str | Non
 
 def _kernel_environment(scheme: Scheme, machine: Machine) -> dict[str, str]:
     environment = {} if machine.can_build_kernels else {"VLLM_USE_FLASHINFER_SAMPLER": "0"}  # warm-up would build it
+    if machine.has_old_nvcc:  # vLLM asks only whether this folder has one
+        environment["CUDA_HOME"] = "/nonexistent"
     if machine.capability >= (10, 0):  # CUTLASS claims int8 there and then raises; Triton is next in line
         environment["VLLM_DISABLED_KERNELS"] = "CutlassInt8ScaledMMLinearKernel"
     if machine.capability >= (9, 0) and not machine.has_cuda_toolkit:  # vLLM would pick it for block FP8

@@ -157,6 +157,7 @@ class Evidence:
         Schemes that predict alike have the same, whose `scheme` and `mode` say which server answered.
         """
         scores = {}
+        reference = str(self.plan.reference)
         for scheme in self.plan.ready_schemes:
             passes = [one for task in self.plan.tasks for one in self._passes(scheme.name, task.name)]
             fullest: dict[str, TaskScore] = {}
@@ -166,6 +167,11 @@ class Evidence:
             if passes:
                 latest = max(reversed(passes), key=lambda one: (one.scheme == scheme.name, one.group))
                 scores[scheme.name] = latest.model_copy(update={"tasks": list(fullest.values())})
+        best = {task.task: _best_filter(task) for task in scores[reference].tasks} if reference in scores else {}
+        for record in scores.values():
+            record.tasks = [
+                task.model_copy(update={"headline": task.headline or best.get(task.task)}) for task in record.tasks
+            ]
         return scores
 
     def _passes(self, scheme: str, entry: str) -> list[Scores]:
@@ -200,3 +206,9 @@ class Evidence:
     def lacks_predictions(self, entry: str) -> bool:
         """Whether the run is without the reference's sketches on an entry of `tasks`, as a published one is."""
         return not (self.run and self.run.sketch_folder(self.plan, entry).exists())
+
+
+def _best_filter(task: TaskScore) -> str | None:
+    """Where filters take an answer out of a text in several ways, the one that suits the reference's way of writing."""
+    filtered = [metric for metric in task.metrics if metric.name.startswith("exact_match,")]
+    return max(reversed(filtered), key=lambda metric: metric.value).name if len(filtered) > 1 else None

@@ -13,10 +13,12 @@ from quantstudy.redaction import shell_word
 # Gloo and NCCL open ports of their own, whatever --host says.
 WORKERS_ON_LOOPBACK = {"VLLM_HOST_IP": HOST, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 _STUDYS_MIDDLEWARE = "quantstudy.vllm_plugin.middleware.AuthMiddleware"
+QUEUE_LIMITS = ("max_num_queued_reqs", "max_num_queued_tokens")  # beyond which vLLM refuses a request
 # They say how others reach a deployed server. A study's own server has a port, a name and a key of its own.
 ONLY_DEPLOYED = {
     *["port", "served_model_name", "api_key", "root_path", "api_server_count", "disable_log_stats"],
     *["ssl_keyfile", "ssl_certfile", "ssl_ca_certs", "ssl_cert_reqs", "enable_prefix_caching"],
+    *QUEUE_LIMITS,
 }
 # Settings that are known to leave a model's predictions as they are. Any other gives an entry scores of its own.
 _HARMLESS = {

@@ -47,11 +47,11 @@ def free_gpus(machine: Machine) -> int:
 
 
 @contextlib.contextmanager
-def on_own_cores(share: float, run: Path) -> Iterator[None]:
-    """Locks that share of the cores, and keeps this thread and the processes that it starts on them."""
+def on_own_cores(share: float, run: Path, preferred: set[int]) -> Iterator[None]:
+    """Locks that share of the cores, the preferred first, and keeps this thread and its child processes on them."""
     allowed = os.sched_getaffinity(0)
     physical = defaultdict(list)
-    for core in sorted(allowed):
+    for core in sorted(allowed, key=lambda core: (core not in preferred, core)):
         siblings = Path(f"/sys/devices/system/cpu/cpu{core}/topology/thread_siblings_list")
         physical[siblings.read_text() if siblings.exists() else core].append(core)
     cores = {f"core-{threads[0]}": threads for threads in physical.values()}

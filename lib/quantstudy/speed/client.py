@@ -9,10 +9,11 @@ import asyncio
 import contextlib
 import gc
 import json
+import math
 import resource
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -28,6 +29,7 @@ _BATCH_BYTES = 2**15
 _EVENT = b"data: {"
 
 Content = list[int] | dict[str, Any]  # token ids, which are served greedily, or a whole request's body
+GivesUp = Callable[[int, float, float], bool]  # given a request's place, its TTFT and its TPOT
 
 
 @dataclass(frozen=True)
@@ -60,11 +62,13 @@ def time_requests(
     due: list[float] | None = None,
     cache_salts: list[str] | None = None,
     may_fail: bool = False,
+    gives_up: GivesUp | None = None,
 ) -> RequestTimes:
     """Sends all prompts, at most `concurrency` at a time.
 
     With `due`, each is sent that many seconds in and is timed from then, even if it had to wait for a free place.
     Prompts share cached prefixes only if their `cache_salts` are equal. With `may_fail`, an error counts as unserved.
+    `gives_up` is told of each request that ends, and once it says yes, no further one is sent.
     """
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # the usual 1,024 would not fill a GPU
@@ -74,7 +78,7 @@ def time_requests(
     for prompt, length, salt in zip(prompts, lengths, cache_salts or [""] * len(prompts), strict=True):
         body = prompt if isinstance(prompt, dict) else {"prompt": prompt, "temperature": 0}
         requests.append(streamed | body | {"max_tokens": length} | endpoint.salted(salt))
-    sender = _Sender(endpoint, requests, may_fail)
+    sender = _Sender(endpoint, requests, may_fail, gives_up)
     thread = ThreadPoolExecutor(1)  # a Jupyter kernel's own event loop is taken
     gc.freeze()  # the collector's walk over existing objects would stall a block for tens of milliseconds
     try:
@@ -95,11 +99,16 @@ def _is_users(request: dict[str, Any]) -> bool:
 class _Sender:
     """Sends one block's requests. Their bodies are encoded before the clock starts."""
 
-    def __init__(self, endpoint: Endpoint, requests: list[dict[str, Any]], may_fail: bool) -> None:
+    def __init__(
+        self, endpoint: Endpoint, requests: list[dict[str, Any]], may_fail: bool, gives_up: GivesUp | None
+    ) -> None:
         self.endpoint = endpoint
         self.requests = requests
         self.encoded = [json.dumps(request).encode() for request in requests]
         self.may_fail = may_fail
+        self.gives_up = gives_up
+        self.has_given_up = False
+        self.sent = 0
         self.served: dict[int, _Served] = {}  # by the request's place
         self.refusal = ""  # the latest
         self.late = [0.0]
@@ -121,7 +130,10 @@ class _Sender:
                         due = began + schedule[index] if schedule else None
                         while due and (early := due - time.perf_counter()) > 0:
                             await asyncio.sleep(early)
+                        if self.has_given_up:
+                            break
                         await places.acquire()
+                        self.sent += 1
                         tasks.create_task(self._send(session, index, due)).add_done_callback(lambda _: places.release())
             except ExceptionGroup as errors:
                 raise errors.exceptions[0] from None
@@ -135,7 +147,7 @@ class _Sender:
             client_cpu_share=cpu_seconds / seconds,
             input_lengths=[answer.input_tokens for answer in served.values()],
             output_lengths=[answer.output_tokens for answer in served.values()],
-            unserved=[index for index in range(len(self.requests)) if index not in served],
+            unserved=[index for index in range(self.sent) if index not in served],
             cut_answers=sum(served[index].output_tokens < self.requests[index]["max_tokens"] for index in served),
             late_ms=1000 * float(np.percentile(self.late, 99)),
         )
@@ -153,6 +165,9 @@ class _Sender:
         except (aiohttp.ClientError, OSError) as error:
             if not self.may_fail:
                 raise ServerError(f"a request broke off: {error!r}") from None
+        if self.gives_up:
+            first, last, _, tokens = self.served.get(index) or (math.inf, math.inf, 0, 1)
+            self.has_given_up |= self.gives_up(index, first, (last - first) / max(1, tokens - 1))
 
     async def _stream(self, session: aiohttp.ClientSession, index: int, began: float) -> _Served:
         """Sends one request, and times its first and its last token. vLLM sends the last with the end of the stream."""

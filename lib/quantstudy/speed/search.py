@@ -47,9 +47,10 @@ class RateFinder:
         estimate = highest_rate(self.record, self._slo) if self._workload.slo else self.record.saturated_rate
         rate = self._margin * estimate
         for _ in range(ATTEMPTS if estimate else 0):
-            probe = self._offer(rate, self._confirming_seconds(rate), confirms=True)
+            seconds = self._confirming_seconds(rate)
+            probe = self._offer(rate, seconds, confirms=True)
             yield
-            if probe.is_void or holds(probe, self._slo) or not self._could_hold(probe):
+            if probe.is_void or holds(probe, self._slo) or not self._could_hold(probe, math.ceil(rate * seconds)):
                 break
             rate = min(_LOWERED * rate, self._margin * highest_rate(self.record, self._slo) or math.inf)
         self.record.met = highest_rate(self.record, self._slo)
@@ -95,18 +96,21 @@ class RateFinder:
         fifty_misses = 50 * 100 / (100 - self._slo.percentile) / rate
         return min(self._most_seconds, max(7 * self._slo.search_seconds, 20 * self._latency, fifty_misses))
 
-    def _could_hold(self, probe: Probe) -> bool:
+    def _could_hold(self, probe: Probe, requests: int) -> bool:
         """Whether so many requests would have been enough, had none of them missed."""
-        perfect = dict.fromkeys(["ttft_ms", "tpot_ms"], probe.requests * (0.0,))
+        perfect = dict.fromkeys(["ttft_ms", "tpot_ms"], min(requests, MAX_REQUESTS) * (0.0,))
         return holds(probe.model_copy(update=perfect | {"growth": 0}), self._slo)
 
     def _offer(self, rate: float, seconds: float, confirms: bool = False) -> Probe:
         warming = math.ceil(_WARM * self._latency * rate)
         count = max(2, min(math.ceil(rate * seconds), MAX_REQUESTS - warming))
         earlier = sum(probe.confirms == confirms for probe in self.record.probes)
-        load = self._workload.model_copy(update={"rate": rate, "requests": warming + count})
+        most_misses = math.floor(count * (1 - self._slo.percentile / 100))  # with more, the attempt is lost
+        patience = (warming, most_misses) if confirms else None
+        load = self._workload.model_copy(update={"rate": rate, "requests": warming + count, "patience": patience})
         block = self._serve(load, 1 + earlier + 100 * confirms)
         ttft, tpot, e2el = (_in_order(block, ms)[warming:] for ms in (block.ttft_ms, block.tpot_ms, block.e2el_ms))
+        count = len(e2el)
         served = np.isfinite(e2el)
         latency = float(e2el[served].mean()) / 1000 if served.any() else self._latency
         growth = np.polyfit(np.flatnonzero(served) / rate, e2el[served] / 1000, 1)[0] if served.sum() > 1 else 0

@@ -7,7 +7,7 @@ import time
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from quantstudy.config.workloads import Workload
 from quantstudy.files import digest
 from quantstudy.runs.records import Block, Operator, Profile, VariantKey
 from quantstudy.serving.server import Endpoint, Server, ServerError
-from quantstudy.speed.client import time_requests
+from quantstudy.speed.client import GivesUp, time_requests
 from quantstudy.speed.meters import metering
 from quantstudy.speed.traffic import WARM_UP, Traffic
 
@@ -51,6 +51,22 @@ def order_of_turns(servers: Sequence[T], round: int) -> list[T]:
     shift = round // 2 % max(len(servers), 1)
     order = [*servers[shift:], *servers[:shift]]
     return order[::-1] if round % 2 else order
+
+
+def giving_up(probe: Workload) -> GivesUp | None:
+    """Counts a probe's requests that miss the SLO, and says when they are more than its patience."""
+    if not (probe.patience and (slo := probe.slo)):
+        return None
+    warming, most_misses = probe.patience
+    misses = 0
+
+    def gives_up(place: int, ttft_ms: float, tpot_ms: float) -> bool:
+        nonlocal misses
+        is_within = ttft_ms <= (slo.ttft_ms or 1e12) and tpot_ms <= (slo.tpot_ms or 1e12)
+        misses += place >= warming and not is_within
+        return misses > most_misses
+
+    return gives_up
 
 
 @dataclass(frozen=True)
@@ -105,7 +121,8 @@ class BlockTimer:
         began = time.time()
         with metering(server.pid, list(server.gpus)) as reading:
             at_once = len(prompts) if workload.rate and not workload.is_capped else workload.concurrency
-            timings = time_requests(endpoint, prompts, asked_lengths, at_once, due, salts, may_fail=workload.is_probe)
+            probing: dict[str, Any] = {"may_fail": workload.is_probe, "gives_up": giving_up(workload)}
+            timings = time_requests(endpoint, prompts, asked_lengths, at_once, due, salts, **probing)
         preempted, cache_hits, *drafts = np.subtract(endpoint.counters(*counters), before)
         if cache_hits and not salts:
             raise ServerError(f"the prefix cache served {cache_hits:.0f} tokens, so the variants did unequal work")

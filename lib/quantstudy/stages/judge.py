@@ -13,7 +13,7 @@ import pandas as pd
 from quantstudy.accuracy.mode_check import check_mode, find_damage
 from quantstudy.accuracy.replies import request_set
 from quantstudy.analysis.accuracy import leading_metric
-from quantstudy.analysis.closeness import slice_kl, worst_slice
+from quantstudy.analysis.closeness import FIRST_LOOK, slice_kl, worst_slice
 from quantstudy.analysis.looks import GrowingTask, Step, next_step, step_ahead
 from quantstudy.clock import awake_seconds
 from quantstudy.diagnosis import diagnose
@@ -185,7 +185,9 @@ class Judge:
         tasks = []
         for task in (task for task in wanted if task.is_requests and self._plan.reference):
             requests = request_set(task, self._plan)
-            tasks.append(GrowingTask(task.name, [len(requests.items)], "requests", task.name, requests.covering))
+            # A GPU answers a full server's requests in the time of the longest, so fewer would take as long.
+            first = max(self._plan.scoring_concurrency, requests.covering) if self._plan.machine.gpus else FIRST_LOOK
+            tasks.append(GrowingTask(task.name, [len(requests.items)], "requests", task.name, requests.covering, first))
         entries = [task.name for task in wanted if not task.is_requests]
         self._loaded = entries, list(filter(missing.evidence.scores_windows, entries))
         self._measurement.run.announce("scoring", "loading the tasks")

@@ -64,6 +64,17 @@ def divergence_from(sketch: dict[str, torch.Tensor], logprobs: torch.Tensor) -> 
     return torch.where(is_close, steadied.sum(1), (weights * log_ratio).sum(1)).clamp(min=0).float()
 
 
+def sketched_positions(length: int, count: int, thought: int) -> list[int]:
+    """Spreads positions evenly, but gives the answer after a long thought half of them, or all of its own."""
+    answer = length - thought
+    in_answer = min(answer, max(count // 2, -(-count * answer // length)))
+    in_thought = count - in_answer
+    return [
+        *(index * thought // in_thought for index in range(in_thought)),
+        *(thought + index * answer // in_answer for index in range(in_answer)),
+    ]
+
+
 class _Batch:
     """The scored tokens of some passages, a row for each. The rows that are sketched also have a slot."""
 
@@ -73,9 +84,9 @@ class _Batch:
         self.first_rows = np.cumsum([0, *(len(passage["targets"]) for passage in passages)])
         self.targets = torch.tensor([token for passage in passages for token in passage["targets"]])
         sketched_rows = [
-            first_row + index * len(passage["targets"]) // passage["sketched"]
+            first_row + position
             for passage, first_row in zip(passages, self.first_rows.tolist(), strict=False)
-            for index in range(passage["sketched"])
+            for position in sketched_positions(len(passage["targets"]), passage["sketched"], passage.get("thought", 0))
         ]
         self.slots = torch.full_like(self.targets, -1)
         self.slots[sketched_rows] = torch.arange(len(sketched_rows))
