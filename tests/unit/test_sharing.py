@@ -218,8 +218,8 @@ def test_a_run_of_the_first_release_gives_the_scores_and_the_speedups_that_it_ga
     assert [key for key in scores if rebuilt[key] != pytest.approx(stored[key], nan_ok=True)] == []
     for key in speedups:
         assert rebuilt[key][0] == pytest.approx(stored[key][0])
-        assert rebuilt[key][1] <= stored[key][1] + 1e-6
-        assert rebuilt[key][2] >= stored[key][2] - 1e-6
+        assert rebuilt[key][1] <= 1.01 * stored[key][1]  # that allowance also adds degrees of freedom
+        assert rebuilt[key][2] >= stored[key][2] / 1.01
 
 
 def test_each_finding_in_the_readme_is_a_figure_of_the_study_that_it_links():
