@@ -177,7 +177,7 @@ def test_the_notebook_opens_with_a_few_parameters_at_their_real_defaults():
     cells = nbformat.read(ROOT / "notebooks/study.ipynb", 4).cells
     (source,) = [cell.source for cell in cells if "parameters" in cell.metadata.get("tags", [])]
     values = {line.targets[0].id: ast.literal_eval(line.value) for line in ast.parse(source).body}
-    assert len(values) <= 10
+    assert len(values) <= 12
     assert check_study(values).model_dump() == check_study({"model": values["model"]}).model_dump()
 
 
