@@ -20,7 +20,7 @@ import pynvml
 from pydantic import BaseModel
 
 from quantstudy.errors import BadInputError
-from quantstudy.units import GB, format_bytes
+from quantstudy.units import GB, format_bytes, format_count
 from quantstudy.versions import installed_version
 
 
@@ -137,7 +137,8 @@ class Machine(BaseModel):
         if not self.gpus:
             # A virtual machine's name for its processor hides the generation, which decides what kernels run.
             best = next((f" with {name}" for flag, name in _INSTRUCTIONS.items() if flag in self.cpu_flags), "")
-            return f"{self.processor}, {self.cores} cores{best}, {format_bytes(self.memory_bytes)} of memory"
+            cores = format_count(self.cores, "core")
+            return f"{self.processor}, {cores}{best}, {format_bytes(self.memory_bytes)} of memory"
         gpu = self.gpus[0]
         capability = "{}.{}".format(*gpu.capability)
         return f"{len(self.gpus)} × {gpu.name} (capability {capability}, {format_bytes(gpu.memory_bytes)})"

@@ -46,10 +46,10 @@ def billed(tmp_path_factory):
 @pytest.mark.parametrize("is_bursty", [False, True])
 @pytest.mark.parametrize("kind", [GPU["continuous batching"], CPU["continuous batching"]], ids=["GPU", "CPU"])
 def test_a_confirmed_rate_is_below_the_true_one_and_near_it(kind, is_bursty):
-    held = [searched(kind, is_bursty, seed)[1] for seed in range(10)]
+    held = [searched(kind, is_bursty, seed)[1] for seed in range(30)]
     shares = np.array([own.rate / true_rate(kind, is_bursty, 20_000) for own in held if own])
-    assert len(shares) >= 5
-    assert (shares > 1).sum() <= 1
+    assert len(shares) >= 15
+    assert (shares > 1).sum() <= 2
     assert np.median(shares) > (0.8 if kind in GPU.values() else 0.65)
 
 

@@ -131,7 +131,7 @@ def test_any_python_that_sets_a_parameter_is_honoured(kernel, cells):
         (edited("limt, seed = 48, 0"), "Did you mean `limit`"),
         (edited("if True:\n    limt = 48"), "Did you mean `limit`"),
         (edited("limit = 0"), "greater than or equal to 1"),
-        (edited("revision = 1.10", "revision = None"), "may lose a 0"),
+        (edited("revision = 1.10"), "may lose a 0"),
         (PARAMETERS.partition("\n")[2], "starts with `# Parameters of`"),
     ],
     ids=range(8),
@@ -260,7 +260,7 @@ def test_a_stage_alone_takes_overrides_from_its_cell(kernel):
 def test_what_papermill_injects_lies_over_the_cell(tmp_path, arguments):
     notebook = nbformat.read(PRESENT / "study.ipynb", 4)
     notebook.cells = [*notebook.cells[1:3], nbformat.v4.new_code_cell("print([study.limit, study.seed])")]
-    notebook.cells[0].source = edited("seed = 5", "seed = 0")
+    notebook.cells[0].source = edited("limit = 200\nseed = 5")
     nbformat.write(notebook, tmp_path / "study.ipynb")
     (tmp_path / "other").mkdir()
     (tmp_path / "given.yaml").write_text("model: m\nlimit: 9")

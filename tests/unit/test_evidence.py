@@ -177,7 +177,7 @@ def test_a_race_scores_all_in_their_deployed_mode_before_it_times_any(tmp_path, 
     scoring = [group for group in plan.groups if not group.timed]
     assert scoring == plan.groups[: len(scoring)]
     deployed = {(name, "compiled") for name in plan.cache_keys.schemes}
-    assert {key for group in scoring for key in group.variants} == deployed | {("baseline", "eager")}  # as a check
+    assert {key for group in scoring for key in group.variants} == deployed | {plan.ready_variants[0]}  # as a check
     for scheme, loss in {"baseline": 0, "int8wo": 0.001, "int4wo": 0.2}.items():
         store_scores(run, scores(scheme, loss))
     later = list(map(missing(plan, run).part_of, plan.groups[len(scoring) :]))

@@ -21,7 +21,7 @@ def test_the_first_screen_has_the_pick_and_its_chart_has_the_same_interval(tmp_p
     results = results_of(tmp_path, {"int8wo": 0.001, "int4wo": 0.3}, {"int8wo": 0.5, "int4wo": 0.3})
     lead = Advice(results).lead
     assert lead.headline.startswith("Serve int8wo")
-    assert list(lead.facts) == ["What it is", "Gain", "Why", "Speed", "Size", "Accuracy"]
+    assert list(lead.facts) == ["What it is", "Gain", "Why", "Speed", "Size", "Accuracy", "Tied with"]
     figure = gain_chart(results, lead.pick).figure
     (axes,) = figure.axes
     assert [label.get_text() for label in axes.get_yticklabels()] == ["int4wo\n(outside budget)", "int8wo", "baseline"]

@@ -47,8 +47,8 @@ def model(tmp_path):
     return write
 
 
-def variant(plan, scheme, mode="eager"):
-    return plan.variant((scheme, mode))
+def variant(plan, scheme, mode=None):
+    return plan.variant((scheme, mode or plan.scheme(scheme).modes[0]))
 
 
 def flag(variant, name):
@@ -143,7 +143,9 @@ def test_an_old_gpu_gets_float16_and_weight_only_fp8(model):
 
 
 def test_only_eager_has_flags_for_its_mode_and_the_baseline_runs_first_and_last(model):
-    plan = plan_for(model(configs.LLAMA_8B), "9.0,80,1", schemes=["int4wo", "bnb-int8"])
+    plan = plan_for(
+        model(configs.LLAMA_8B), "9.0,80,1", schemes=["int4wo", "bnb-int8"], modes="eager, graphs, compiled"
+    )
     eager, graphs, compiled = (variant(plan, "int4wo", mode) for mode in plan.schemes[0].modes)
     assert json.loads(flag(eager, "--compilation-config")) == {"mode": 0, "cudagraph_mode": "NONE"}
     assert not {"--compilation-config", "--max-num-seqs", "--enforce-eager"} & {
@@ -729,7 +731,8 @@ def test_a_recipe_that_quantizes_the_kv_cache_does_so_in_every_mode(model, tmp_p
     cache = {"type": "float", "num_bits": 8, "strategy": "tensor"}
     step = {"targets": ["Linear"], "ignore": ["lm_head"], "scheme": "W8A16", "kv_cache_scheme": cache}
     (tmp_path / "mine.yaml").write_text(json.dumps({"a_stage": {"a_modifiers": {"QuantizationModifier": step}}}))
-    plan = plan_for(model(configs.LLAMA_8B), "H100", schemes=[{"recipe": str(tmp_path / "mine.yaml")}])
+    schemes = [{"recipe": str(tmp_path / "mine.yaml")}]
+    plan = plan_for(model(configs.LLAMA_8B), "H100", schemes=schemes, modes="eager, graphs, compiled")
     assert [planned.kv_bytes_per_token for planned in plan.variants] == [131072] * 3 + [65536] * 3
 
 

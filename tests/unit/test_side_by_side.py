@@ -39,7 +39,7 @@ def test_a_gpus_standard_tasks_are_asked_as_model_cards_ask_them(tmp_path):
     for data_set in ("allenai/ai2_arc", "openai/gsm8k"):
         (tmp_path / "data" / data_set).mkdir(parents=True)
     model = write_config(tmp_path / "model", configs.LLAMA_8B)
-    (model / "chat_template.jinja").write_text("{{ messages }}")
+    (tmp_path / "model/chat_template.jinja").write_text("{{ messages }}")
     plan = plan_for(model, "H100", schemes=[], tasks="standard", data_dir=tmp_path / "data")
     asked = {task.name: (task.num_fewshot, task.chat_template, task.max_gen_tokens) for task in plan.tasks}
     assert asked == {"arc_challenge": (25, None, None), "gsm8k": (8, True, 1024)}

@@ -99,6 +99,11 @@ def slice_kl(task: TaskScore, name: str | None = None, among: int = 1) -> Interv
     if not is_in.any():
         return None
     kl, tokens = (np.multiply(totals, weights)[is_in] for totals in (task.divergence.kl, task.divergence.tokens))
+    return weighted_kl(kl, tokens, among)
+
+
+def weighted_kl(kl: NDArray, tokens: NDArray, among: int = 1) -> Interval:
+    """The mean KL of items that weigh unequally, and so count as fewer."""
     estimate = Estimate.of_mean(ratio_of_totals(kl, tokens))
     effective_items = tokens.sum() ** 2 / (tokens**2).sum()
     degrees = max(min(1, len(kl) - 1), effective_items - 1)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from quantstudy.analysis.closeness import item_weights
+from quantstudy.analysis.closeness import item_weights, weighted_kl
 from quantstudy.analysis.intervals import Estimate, Interval, on_a_log_scale, ratio_of_totals
 from quantstudy.analysis.observations import Observations
 from quantstudy.runs.records import TaskScore
@@ -18,7 +18,7 @@ class PairedKl:
     totals: dict[str, NDArray]  # by scheme, the KL in each item, weighted alike
 
     def mean(self, scheme: str) -> Interval:
-        return on_a_log_scale(Estimate.of_mean(ratio_of_totals(self.totals[scheme], self.tokens)))
+        return weighted_kl(self.totals[scheme], self.tokens)
 
     def times_closer(self, scheme: str, other: str, among: int = 1) -> Interval | None:
         """The other scheme's KL over this one's. There is no such ratio if either has none."""

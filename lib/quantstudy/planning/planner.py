@@ -36,7 +36,7 @@ from quantstudy.planning.servers import describe_server
 from quantstudy.planning.variants import plan_variant
 from quantstudy.processes.inspector import inspecting, require_vllm
 from quantstudy.runs.plan import Plan, Variant
-from quantstudy.schemes.catalogue import MAIN_SCHEMES
+from quantstudy.schemes.catalogue import method_of
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.schemes.search import Search
 from quantstudy.serving.devices import free_gpus
@@ -200,7 +200,8 @@ def _choose_usual_gpu_modes(scope: Scope, schemes: list[Scheme], reference: Sche
     deployed_only = set()
     for scheme in schemes:
         if scope.machine.gpus and len(scheme.modes) == len(MODES) and not (scope.study.modes or _names_modes(scheme)):
-            is_compared = scheme.name in (schemes[0].name, reference.name) or scheme.weights.method in MAIN_SCHEMES
+            method = method_of(scheme.weights)
+            is_compared = scheme.name in (schemes[0].name, reference.name) or (method and method.is_main)
             scheme.modes = ["graphs", "compiled"] if is_compared else ["compiled"]
             deployed_only |= set() if is_compared else {scheme.name}
     return deployed_only

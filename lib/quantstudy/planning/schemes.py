@@ -23,7 +23,6 @@ from quantstudy.schemes.catalogue import (
     FP8_CAPABILITY,
     GROUP_SIZES,
     LIBRARIES,
-    MAIN_SCHEMES,
     library_of,
     quantized_linears,
 )
@@ -69,9 +68,10 @@ def resolve_schemes(entries: list[SchemeEntry], scope: Scope, inspect: Inspect) 
 
 def _usual_schemes(machine: Machine) -> list[str]:
     """The schemes of a study that names none: the main ones, and those that this hardware would rather be given."""
+    main = [name for name, method in CATALOGUE.items() if method.is_main]
     if not machine.gpus:
-        return [*MAIN_SCHEMES, *([] if machine.lacks_vnni else ["w8a8"])]
-    return [*MAIN_SCHEMES, "gptq", "fp8" if machine.capability >= FP8_CAPABILITY else "w8a8"]
+        return [*main, *([] if machine.lacks_vnni else ["w8a8"])]
+    return [*main, "gptq", "fp8" if machine.capability >= FP8_CAPABILITY else "w8a8"]
 
 
 def _in_each_layout(entries: list[SchemeEntry], scope: Scope) -> list[SchemeEntry]:

@@ -1,6 +1,7 @@
 """The work that a plan has left: its jobs, the disk and memory that they need, and roughly how long they take."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -21,7 +22,10 @@ _CPU_START_SECONDS = 10
 _GPU_START_SECONDS = 60
 _COMPILED_START = 2  # times as long as another start
 _WRITTEN_BYTES_PER_SECOND = 2e8
+_CPU_ITEM_SECONDS = 5  # of one core, for each billion parameters
+_GPU_ITEM_SECONDS = 0.05
 _CPU_CALIBRATION_SECONDS = 0.2  # of one core, for each token and each billion parameters
+_NATIVE_BFLOAT16 = 4  # times as fast
 _GPU_CALIBRATION_SECONDS = 0.001
 
 
@@ -138,11 +142,19 @@ def step_seconds(plan: Plan) -> dict[int, dict[str, float]]:
         seconds[group.number] = {
             "quantizing": sum(_quantizing_seconds(scheme, plan) for scheme in new),
             "starting": sum(_start_seconds(key.mode, plan) for key in group.variants),
-            "scoring": _USED_SHARE * study.accuracy_seconds * len(new) if plan.tasks else 0,
+            "scoring": _scoring_seconds(plan) * len(new),
             "timing": _USED_SHARE * study.timing_seconds * timings,
             "searching": _USED_SHARE * study.confirm_seconds * searches,
         }
     return seconds
+
+
+def _scoring_seconds(plan: Plan) -> float:
+    """A scheme takes a share of its time limit, or less where every task has a fixed number of items."""
+    limits = [plan.limit_of(task) for task in plan.tasks]
+    items = sum(limit if isinstance(limit, int) else math.inf for limit in limits)
+    pace = _GPU_ITEM_SECONDS if plan.machine.gpus else _CPU_ITEM_SECONDS / plan.machine.cores
+    return min(_USED_SHARE * plan.study.accuracy_seconds, items * pace * plan.model.shape.parameters / 1e9)
 
 
 def forecast_seconds(plan: Plan) -> int:
@@ -184,4 +196,6 @@ def calibrating_seconds(plan: Plan, calibration: Calibration | None = None) -> f
     calibration = calibration or plan.study.calibration
     samples = calibration.samples or (MOST_SAMPLES if plan.machine.gpus else FEWEST_SAMPLES)
     pace = _GPU_CALIBRATION_SECONDS if plan.machine.gpus else _CPU_CALIBRATION_SECONDS / plan.machine.cores
+    if plan.machine.has_native_bfloat16 and not plan.machine.gpus:
+        pace /= _NATIVE_BFLOAT16
     return samples * calibration.length * pace * plan.model.shape.parameters / 1e9

@@ -81,6 +81,7 @@ class Axis:
     label: str
     is_log: bool = False
     from_zero: bool = False
+    least_span: float = 0  # so that a hair's difference does not fill the axis
     dashed: float | None = None  # a line, such as where a comparison would show no difference
     dotted: float | None = None  # a line at the limit of the budget
 
@@ -161,23 +162,25 @@ def _for_paper(figure: Figure, width: float) -> Figure:
     panels = [axes for axes in figure.axes if axes.get_label() != "<colorbar>"]
     is_stacked = len(panels) > 1 and width / len(panels) < 1.6
     height = max(1.6, 0.55 * figure.get_figheight()) * (0.8 * len(panels) if is_stacked else 1)
+    panel_height = 0.75 * height / (len(panels) if is_stacked else 1)
     if is_stacked:
         grid = figure.add_gridspec(len(panels), 1)
         for row, axes in enumerate(panels):
             axes.set_subplotspec(grid[row])
             axes.tick_params(labelleft=True)
     keys: list[Any] = [key for legend in figure.legends for key in legend.legend_handles]
-    labels = [text.get_text() for legend in figure.legends for text in legend.get_texts()]
+    labels = [text.get_text().replace("\n", " ") for legend in figure.legends for text in legend.get_texts()]
     figure.legends = []
     if keys:
         columns = max(1, int(width / (0.35 + 0.055 * max(map(len, labels)))))
         figure.legend(keys, labels, loc="outside lower center", ncols=columns, frameon=False, columnspacing=1)
         height += 0.14 * math.ceil(len(keys) / columns)
     figure.suptitle("")
+    for bar in (axes for axes in figure.axes if axes not in panels):
+        bar.set_xlabel(_rewrapped(bar.get_xlabel(), 0.7 * width))
     for axes in panels:
-        label = re.sub(r"\n(?=(lower|higher) is)", ", ", axes.get_xlabel())
-        axes.set_xlabel(textwrap.fill(label, int(16 * width / (is_stacked or len(panels)))))
-        axes.set_ylabel(textwrap.fill(axes.get_ylabel(), 36).replace("is\nbetter", "is better"))
+        axes.set_xlabel(_rewrapped(axes.get_xlabel(), width / (is_stacked or len(panels))))
+        axes.set_ylabel(_rewrapped(axes.get_ylabel(), panel_height))
         axes.tick_params(labelsize=_PAPER_POINTS)
         for line in axes.lines:
             line.set(markersize=0.7 * line.get_markersize(), linewidth=0.7 * line.get_linewidth())
@@ -185,6 +188,11 @@ def _for_paper(figure: Figure, width: float) -> Figure:
         text.set_fontsize(_PAPER_POINTS)
     figure.set_size_inches(width, height)
     return figure
+
+
+def _rewrapped(label: str, inches: float) -> str:
+    in_one_line = re.sub(r"\n(?=(lower|higher) is)", ", ", label).replace("\n", " ")
+    return textwrap.fill(in_one_line, int(16 * inches))
 
 
 class Charts(list[Chart]):
@@ -330,6 +338,9 @@ def _set_axis(axes: Any, which: str, axis: Axis, room: int) -> None:
         if place is not None:
             draw_line(place, **style)
     axes.set(**{f"{which}label": "\n".join(textwrap.fill(line, room) for line in axis.label.splitlines())})
+    low, high = getattr(axes, f"get_{which}lim")()
+    if high - low < axis.least_span:
+        axes.set(**{f"{which}lim": ((low + high - axis.least_span) / 2, (low + high + axis.least_span) / 2)})
     if axis.from_zero:
         axes.set(**{f"{which}lim": (0, 1.03 * getattr(axes, f"get_{which}lim")()[1])})
     if axis.is_log:

@@ -91,8 +91,7 @@ def divergence_charts(results: Results) -> list[Chart]:
     title = f"{labels[least]} stays closest to {results.reference}"
     if len(points) > 1:
         title += f", and {most} strays furthest"
-    are_alike = points["x"].max() < 1.1 * points["x"].min()  # or a hair's difference would fill the axis
-    across = Axis("bits per weight, embeddings included; lower is smaller", from_zero=are_alike)
+    across = Axis("bits per weight of the whole model, embeddings included", least_span=1)
     return [point_chart(title, [Panel(points, axis, across)], labels)]
 
 

@@ -43,6 +43,8 @@ def size_charts(runs: Runs | Results) -> Charts:
         points = points[points["value"] > 0] if metric == "kl" else points
         if not points.empty:
             title = f"Accuracy against size, on {describe_task(task)}"
+            if simulated := sorted(set(runs.pick(task, metric)["scheme"]) & _simulated(runs)):
+                title += f"; no size was measured for {name_some(simulated)}"
             across = Axis("weights (MB), lower is better", is_log=points["x"].max() > 4 * points["x"].min())
             charts.append(_chart(runs, title, Panel(points, axis, across), list(runs.results)))
     return charts
@@ -116,6 +118,10 @@ def _measures(runs: Runs) -> Iterator[tuple[str, str, Axis]]:
     for task, metric in list(leading.items())[:_MOST_TASKS]:
         better = "higher" if metric.higher_is_better else "lower"
         yield task, metric.name, Axis(f"{task}: {metric.name}, {better} is better")
+
+
+def _simulated(runs: Runs) -> set[str]:
+    return {scheme.name for results in runs.results.values() for scheme in results.plan.schemes if scheme.is_simulated}
 
 
 def _against_size(rows: pd.DataFrame) -> pd.DataFrame:

@@ -14,7 +14,6 @@ LIBRARIES = {library.name: library for library in (torchao.Torchao(), LlmCompres
 GROUP_SIZES = (128, 64, 32)
 FP8_CAPABILITY = (8, 9)  # the first GPUs with FP8 arithmetic
 FP4_CAPABILITY = (10, 0)
-MAIN_SCHEMES = ("int8wo", "int4wo", "awq", "bnb-nf4")  # for a study that names none
 _NO_KERNEL = (
     "torchao has no GPU kernel for it, and widens each weight to 16 bits at every step, so expect it to be slower than "
     "the baseline in every mode"
@@ -27,12 +26,14 @@ _with_activations = partial(Method, library="llmcompressor", bits=8, quantizes_a
 CATALOGUE: dict[str, Method] = {
     "int8wo": _by_torchao(
         summary="torchao int8 weights",
+        is_main=True,
         recipe=lambda target: torchao.config("Int8WeightOnlyConfig"),
         config_type="Int8WeightOnlyConfig",
         gpu_note=f"{_NO_KERNEL}; `w8a16` has one",
     ),
     "int4wo": _by_torchao(
         summary="torchao int4 weights",
+        is_main=True,
         bits=4,
         recipe=torchao.int4_config,
         config_type="Int4WeightOnlyConfig",
@@ -66,7 +67,7 @@ CATALOGUE: dict[str, Method] = {
         min_capability=FP8_CAPABILITY,
         needs_bfloat16_on_gpu=True,
     ),
-    "awq": _packed_int4(summary="AWQ int4 weights", recipe=recipes.awq, has_zero_points=True),
+    "awq": _packed_int4(summary="AWQ int4 weights", recipe=recipes.awq, has_zero_points=True, is_main=True),
     "gptq": _packed_int4(summary="GPTQ int4 weights", recipe=recipes.gptq),
     "imatrix": _packed_int4(summary="int4 weights, rounded by the importance of each input", recipe=recipes.imatrix),
     "autoround": _packed_int4(summary="AutoRound int4 weights", recipe=recipes.autoround),
@@ -128,6 +129,7 @@ CATALOGUE: dict[str, Method] = {
     ),
     "bnb-nf4": Method(
         summary="bitsandbytes NF4 weights",
+        is_main=True,
         library="bitsandbytes",
         bits=4.5,
         recipe=bitsandbytes.nf4,

@@ -74,10 +74,10 @@ def _checked(result: Any, weight: torch.Tensor) -> torch.Tensor | Codes:
         raise ValueError("the function returned NaN or infinity, as dividing by a scale of 0 gives")
     first, *others = (tensor.detach().to(weight) for tensor in tensors)
     outputs, inputs = weight.shape
-    if len(first) != outputs or first.numel() != weight.numel() or (not others and first.shape != weight.shape):
+    if first.shape[:1] != (outputs,) or first.numel() != weight.numel():
         raise ValueError(f"the function returned the shape {list(first.shape)} for a weight of {list(weight.shape)}")
     if not others:
-        return first
+        return first.reshape(weight.shape)
     shapes = {tuple(other.shape) for other in others}
     if len(shapes) > 1 or others[0].shape[:1] != (outputs,) or inputs % others[0][0].numel():
         raise ValueError(

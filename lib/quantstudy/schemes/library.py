@@ -45,6 +45,7 @@ class Method:
     needs_bfloat16_on_gpu: bool = False
     needs_amx_on_cpu: bool = False
     is_searched: bool = False
+    is_main: bool = False  # a study that names no schemes has it, and a GPU also runs it without torch.compile
     weight_only_below: tuple[int, int] | None = None  # on older GPUs its activations stay in 16 bits
     online_quantization: str | None = None  # vLLM's own name for making it on the fly
     overflows_without_vnni: bool = False

@@ -65,6 +65,7 @@ def _scores(plan: Plan, scheme: Scheme, tokens: int) -> list[dict[str, Any]]:
     original.working_dtype = working_dtype(original, plan.machine)
     path = work_folder("searches") / f"layers-{digest([original.identity, changed.identity, tokens, METHOD])}.json"
     if not read_or_set_aside(path, json.loads):
+        print(f"{scheme.name}: quantizing if need be, and then scoring each layer", flush=True)
         if failure := quantize(scheme, plan, run=None).failure:
             raise ExplainedError(describe_failure(scheme.name, failure))
         pair = {"original": original.model_dump(mode="json"), "changed": scheme.weights.model_dump(mode="json")}
