@@ -19,7 +19,7 @@ from quantstudy.planning.planner import make_plan
 from quantstudy.planning.work import checkpoint_bytes, peak_memory_bytes, server_starts
 from quantstudy.processes import inspector
 from quantstudy.schemes import llm_compressor, recipes, torchao
-from quantstudy.schemes.catalogue import CATALOGUE, MAIN_SCHEMES
+from quantstudy.schemes.catalogue import CATALOGUE
 from quantstudy.schemes.library import Method
 from quantstudy.schemes.scheme import Packing
 from quantstudy.serving.launcher import server_environment
@@ -343,7 +343,7 @@ def test_every_ready_study_is_ready_on_the_machine_it_asks_for(file, tmp_path, m
 
 def test_the_command_prints_the_same_json_each_time_and_imports_no_torch(model, tmp_path):
     file = studies.write_study(
-        tmp_path, model=model(configs.SMOL_135M), fair_baseline=False, schemes=list(MAIN_SCHEMES)
+        tmp_path, model=model(configs.SMOL_135M), fair_baseline=False, schemes="int8wo, int4wo, awq, bnb-nf4"
     )
     command = [sys.executable, "-X", "importtime", "-m", "quantstudy", "plan", file, "--json"]
     first, second = (subprocess.run(command, capture_output=True, text=True, check=True) for _ in range(2))
@@ -399,7 +399,7 @@ def test_w8a8_warns_of_overflow_without_vnni(model, flags, warned):
 @pytest.mark.parametrize(("machine", "warned"), [(cpu(), True), ("9.0,80,1", False)])
 def test_fp8_on_a_cpu_is_warned_of_before_it_runs(model, machine, warned):
     plan = plan_for(model(configs.SMOL_135M), machine, schemes=["fp8"])
-    assert ("can take hours" in " ".join(variant(plan, "fp8", "eager").notes)) == warned
+    assert ("can take hours" in " ".join(variant(plan, "fp8").notes)) == warned
 
 
 def test_with_amx_w4a16_keeps_its_activations_unless_an_entry_asks_for_int8(model):
