@@ -141,18 +141,20 @@ def _without_shell_variables(words: list[str], env: Variables) -> tuple[list[str
     for at, (previous, word) in enumerate(itertools.pairwise(["", *words])):
         flag, equals, _ = word.partition("=") if word.startswith("-") else ("", "", word)
         if _SHELLS in word and normal_key(flag or previous) == "api_key":
-            words[at] = f"{flag}{equals}{_key_reference('API_KEY')}"
+            words[at] = f"{flag}{equals}{_key_reference(word, 'API_KEY')}"
     if _SHELLS in env.get("VLLM_API_KEY", ""):
-        env["VLLM_API_KEY"] = _key_reference("VLLM_API_KEY")
+        env["VLLM_API_KEY"] = _key_reference(env["VLLM_API_KEY"], "VLLM_API_KEY")
     if unknown := [f"${name}" for text in [*words, *env.values()] for name in _ONLY_A_SHELL_KNOWS.findall(text)]:
         names = ", ".join(dict.fromkeys(unknown)).replace(_SHELLS, "")
         raise BadInputError(f"The command of `serve` uses {names}, which only a shell knows. Write out each value.")
     return words, env
 
 
-def _key_reference(name: str) -> str:
-    """Returns a reference that stands for the user's API key. A study's servers have keys of their own."""
-    redaction.keep({name: "left-to-the-shell"})
+def _key_reference(word: str, usual_name: str) -> str:
+    """Returns a reference to the user's API key, by their own variable. A study's servers have keys of their own."""
+    variable = re.fullmatch(rf"(?:--[\w-]+=)?{_SHELLS}\{{?([A-Za-z_]\w*)\}}?", word)
+    name = variable[1] if variable else usual_name
+    redaction.keep({name: redaction.value_of(name) or "left-to-the-shell"})
     return f"${{{name}}}"
 
 
