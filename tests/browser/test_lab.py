@@ -9,10 +9,10 @@ def test_explore_opens_a_published_run_and_its_controls_move_the_verdict(browser
     assert studies.quantstudy("init", tmp_path).returncode == 0
     with notebook_in_lab(browser, tmp_path, "explore") as page:
         run_all(page)
-        expect(page.locator(".jp-RenderedImage img").last).to_be_visible(timeout=180_000)
         verdict = page.locator(".widget-html-content")
-        expect(verdict).to_contain_text("recovery of at least 99%")
-        expect(page.locator(".jp-Notebook")).to_contain_text("The worst requests of int4wo")
+        expect(verdict).to_contain_text("at least 99% of each", timeout=180_000)
+        expect(page.locator(".jp-Notebook")).to_contain_text("The worst requests of int4wo", timeout=60_000)
+        expect(page.locator(".jp-RenderedImage img")).to_have_count(3, timeout=60_000)
         assert verdict.locator(".verdict").evaluate("cards => getComputedStyle(cards).display") == "grid"
         assert verdict.evaluate("shown => shown.scrollWidth <= shown.clientWidth + 1")
         page.get_by_label("Least recovery").fill("50")

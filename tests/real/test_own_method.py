@@ -210,3 +210,10 @@ def test_another_model_has_no_layer_errors(tiny_model, tmp_path):
     save_file(tensors, other / "model.safetensors", {"format": "pt"})
     with pytest.raises(ExplainedError, match="another model"):
         layer_errors(tiny_model, other, tokens=64)
+
+
+@pytest.mark.parametrize("scheme", ["int4wo", "awq", {"scheme": "w8a8", "rotate": True, "embeddings": "int8"}], ids=str)
+def test_moved_scales_a_rotation_and_packed_tables_are_not_taken_for_harm(tiny_model, scheme):
+    settings = {"tokens": 256, "calibration": {"samples": 4, "length": 64}, "dtype": "bfloat16"}
+    errors = layer_errors(tiny_model, scheme, **settings)
+    assert 0 < errors["kl"].sum() < 2 * layer_errors(tiny_model, "w4a16", **settings)["kl"].sum()

@@ -13,9 +13,9 @@ from quantstudy.files import write_atomically
 from quantstudy.models.shape import ROUTERS, has_part
 from quantstudy.processes.child import collect_garbage_rarely, read_job
 from quantstudy.schemes.catalogue import library_of
-from quantstudy.schemes.library import strict_loader
 from quantstudy.schemes.scheme import Weights
 from quantstudy.stages.gradients import Call, OutputScorer, StreamedModel
+from quantstudy.vllm_plugin.patches import allow_torchao_cpu_int4
 
 _SAMPLE_TOKENS = 512
 _LEAST_LIKENESS = 0.5  # the cosine between a typical layer's weights and the original's
@@ -27,7 +27,7 @@ def score_layers(original: Weights, changed: Weights, tokens: int) -> list[dict[
     stack = original.source.shape.linears[0].name.partition(".*")[0].rpartition(".")[2]
     streamed = StreamedModel(original, stack)
     model = streamed.model
-    rival = _load(changed, streamed.dtype)
+    rival = _load(changed, type(model), streamed.dtype)
     layers = _layers_of(streamed)
     theirs = {name: rival.get_submodule(name) for name in layers}
     linears = {name: layer for name, layer in layers.items() if isinstance(layer, torch.nn.Linear)}
@@ -42,12 +42,16 @@ def score_layers(original: Weights, changed: Weights, tokens: int) -> list[dict[
     return [{"layer": name, "kl": kl} for scorer in scorers.values() for name, kl in scorer.kl(count).items()]
 
 
-def _load(weights: Weights, dtype: torch.dtype) -> Any:
-    options = {"dtype": dtype, "trust_remote_code": weights.trust_remote_code}
+def _load(weights: Weights, model_class: Any, dtype: torch.dtype) -> Any:
+    class Loader(model_class):
+        """transformers' own classes fail on packed embeddings, and a subclass does not."""
+
+    options = {"dtype": dtype}
     if weights.load == "on-the-fly":
+        allow_torchao_cpu_int4()
         options["quantization_config"] = library_of(weights).saving_config(weights)
     device_map = "auto" if torch.cuda.is_available() else "cpu"
-    model = strict_loader(weights).from_pretrained(weights.folder, device_map=device_map, **options)
+    model = Loader.from_pretrained(weights.folder, device_map=device_map, **options)
     with torch.no_grad():  # compressed-tensors unpacks its layers at the model's first call
         model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=model.device))
     return model
