@@ -27,6 +27,7 @@ from quantstudy.stages.whole_group import served_alone
 
 _TASK_TOKENS = 4097  # a study's usual context, and the token that scoring generates
 _USUAL_TOKENS = 1024
+_MOST_SHARED = 0.95  # of a GPU's memory, by the servers on it together
 
 
 class Server:
@@ -125,6 +126,7 @@ def serve(
     """Quantizes if need be, and serves until `stop()`, the end of a `with`, or the end of this process."""
     parameters |= {"model": model}
     plan = plan_of_server(scheme, mode, max_tokens, concurrency, parameters)
+    plan = beside_others(plan, [(other.gpus, other._borrowed.plan) for other in Server.running])
     server = Server(require_recipes(plan), parameters)
     if others := Server.running[:-1]:
         print(f"This notebook also still runs {others}. They are in `Server.running`, and `stop()` ends each.")
@@ -170,4 +172,16 @@ def _leaving_room(plan: Plan) -> Plan:
         if smaller.variants[-1].status == "ready":
             return smaller
         share += 0.05
+    return plan
+
+
+def beside_others(plan: Plan, running: list[tuple[tuple[int, ...], Plan]]) -> Plan:
+    """Puts a server on the GPUs of one that is running, if it fits there, so that `compare` times both on one card."""
+    devices = plan.variants[-1].devices
+    if plan.study.devices or len(plan.machine.gpus) <= devices:
+        return plan
+    for gpus, _ in running:
+        sharing = [plan, *(other for its_gpus, other in running if set(its_gpus) & set(gpus))]
+        if len(gpus) == devices and sum(each.study.gpu_memory_utilization or 1 for each in sharing) <= _MOST_SHARED:
+            return make_plan(plan.study.model_copy(update={"devices": list(gpus)}), plan.machine)
     return plan

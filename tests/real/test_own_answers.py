@@ -87,6 +87,23 @@ def study_of(rows, model, folder, launcher, **more):
         return in_process.measure(check_study(studies.SMALL | keys | more))
 
 
+def test_a_scheme_near_the_limit_of_kl_generates_only_once_it_could_pass(tiny_model, tmp_path, launcher):
+    rows = [{"messages": [{"role": "user", "content": f"Question {number}."}], "max_tokens": 8} for number in range(60)]
+
+    def judged(kl, folder):
+        folder.mkdir(exist_ok=True)
+        keys = {"schemes": ["int8wo"], "workloads": [], "limit": "auto" if kl else None, "accuracy_seconds": 600}
+        results = study_of(rows, tiny_model, folder, launcher, accuracy_budget=kl and {"kl": kl}, **keys)
+        items = results.items.query("scheme == 'int8wo'")
+        return results.decision.grades["int8wo"], items["score"].count(), items
+
+    _, _, every_item = judged(None, tmp_path / "whole")
+    kl = (every_item["kl"] * every_item["tokens"]).sum() / every_item["tokens"].sum()
+    grade, generated, items = judged(float(kl), tmp_path / "near")
+    assert (grade, generated, len(items)) == ("open", 32, len(every_item))
+    assert judged(10 * float(kl), tmp_path / "near")[:2] == ("shown", len(every_item))
+
+
 def test_odd_requests_are_counted_and_fail_nothing(tiny_model, tmp_path, launcher):
     def asking(text, **more):
         return {"messages": [{"role": "user", "content": text}], "usage": {"completion_tokens": 4}} | more

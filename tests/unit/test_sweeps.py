@@ -12,7 +12,7 @@ from quantstudy.api import curves, joint, open_run, open_runs, plots, worst_requ
 from quantstudy.config.loader import read_study
 from quantstudy.errors import BadInputError
 from quantstudy.hardware import detect_machine
-from quantstudy.live import plan_of_server
+from quantstudy.live import beside_others, plan_of_server
 from quantstudy.planning.planner import moved_to
 from quantstudy.report.joint import comparison_page
 from quantstudy.runs.folder import Run
@@ -148,6 +148,13 @@ def test_two_servers_fit_on_one_gpu(tmp_path):
     plan = plan_of_server("baseline", "eager", None, 8, parameters, detect_machine("H100"))
     assert plan.study.gpu_memory_utilization < 0.45
     assert plan.variants[-1].kv_cache_tokens > 8 * 1024
+
+
+def test_a_second_server_goes_on_the_first_ones_gpu_until_that_is_full(tmp_path):
+    parameters = {"model": configs.write_config(tmp_path, configs.LLAMA_8B)}
+    plan = plan_of_server("baseline", "eager", None, 8, parameters, detect_machine("H100x8"))
+    assert [gpu.index for gpu in beside_others(plan, [((3,), plan)]).machine.gpus] == [3]
+    assert beside_others(plan, [((3,), plan)] * 3) is plan
 
 
 def test_a_table_sorts_and_filters_as_its_numbers_do_and_writes_the_columns_that_are_asked_for():

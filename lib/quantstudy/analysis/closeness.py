@@ -70,8 +70,12 @@ class Assessment(NamedTuple):
         return [criterion for criterion in self.criteria if criterion in self.must_show or criterion.shows_loss]
 
     @property
+    def is_kl_within(self) -> bool:
+        return all(criterion.status == "within" for criterion in self.must_show)
+
+    @property
     def can_pass(self) -> bool:
-        return self.is_covered and all(criterion.status == "within" for criterion in self.must_show)
+        return self.is_covered and self.is_kl_within
 
     @property
     def is_suspect(self) -> bool:
@@ -153,6 +157,8 @@ def assess(task: TaskScore, budget: Budget) -> Assessment:
             )
             (must_show if is_major else criteria).append(criterion)
         criteria = [*must_show, *criteria, *([against(task, "decode_kl", decoding, budget.kl)] if decoding else [])]
+    if all(criterion.status == "within" for criterion in must_show):  # so that only its answers are still to be seen
+        is_covered &= answers.has_generated_all
     kls_and_limits = [(interval, CHANGED_SLICE) for interval in slices.values()]
     if decoding:
         kls_and_limits.append((decoding, NEAR_IDENTICAL))

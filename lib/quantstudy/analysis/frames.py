@@ -189,7 +189,7 @@ def _item_scores(task: TaskScore) -> pd.Series:
         found = pd.DataFrame({name: task.own.behaviours[name] for name in BEHAVIOURS}, dtype=float)
         bad_values = [float(behaviour.good_side < 0) for behaviour in BEHAVIOURS.values()]
         faults = found == bad_values
-        values = 1.0 - faults.any(axis=1).to_numpy()
+        values = (1.0 - faults.any(axis=1)).where(found["refusal_rate"].notna()).to_numpy()
     elif task.metrics and (metric := leading_metric(task)).aggregation != "other":
         ratios = np.divide(metric.numerators, np.maximum(metric.denominators, 1e-9))
         with np.errstate(over="ignore"):

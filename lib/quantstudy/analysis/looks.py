@@ -124,7 +124,8 @@ def _next_of_requests(task: GrowingTask, score: TaskScore | None, study: Study) 
     found = assess(score, study.accuracy_budget)
     if found.is_outside:
         return None
-    if score.items and not score.own.behaviours:  # a stricter budget ruled it out before it generated
+    has_more_to_generate = not score.own.behaviours or (found.is_kl_within and not score.own.has_generated_all)
+    if score.items and has_more_to_generate:  # a stricter budget kept it from generating
         return Step(task, score.asked, len(task.limits))
     if not found.can_pass:
         share_of_time = 1.0

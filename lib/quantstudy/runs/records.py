@@ -321,6 +321,11 @@ class OwnAnswers(Record):
     ended: int = 0  # answers that the reference ended by itself
     would_not_end: int = 0  # those of them that this model would hardly have ended there
 
+    @property
+    def has_generated_all(self) -> bool:
+        """While its KL is undecided, a scheme reads further requests and does not answer them."""
+        return bool(self.behaviours) and None not in self.behaviours["refusal_rate"]
+
 
 class TaskScore(Record):
     """One lm-eval task or group, or one set of requests. Each metric's lists follow the order of `items`."""

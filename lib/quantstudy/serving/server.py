@@ -96,8 +96,8 @@ class Endpoint:
         return json.loads(self.call("/v1/completions", body, timeout))
 
     def answer(self, body: dict[str, Any], timeout: float = 3600) -> dict[str, Any]:
-        """Sends a whole request, which is sampled as it asks."""
-        ours = {"model": self.name, "request_id": f"{UNTIMED}-{secrets.token_hex(8)}"} | self.salted()
+        """Sends a whole request, which is sampled as it asks. Such requests share their prefixes, as in service."""
+        ours = {"model": self.name, "request_id": f"{UNTIMED}-{secrets.token_hex(8)}"} | self.salted(UNTIMED)
         return json.loads(self.call(route_for(body), body | ours, timeout))
 
     def is_ready(self) -> bool:

@@ -76,13 +76,21 @@ class RequestPass:
         self._read = {item.name: passage for item, passage in zip(items, passages, strict=True)}
 
     def generate(self, server: Server, looks: int) -> None:
-        """The scheme answers too. One that is outside the budget already answers only its worst, to show them."""
+        """The scheme answers too, unless what it has read is enough to keep it from passing.
+
+        If it is outside the budget, it answers only its worst requests, to show them. While its KL is undecided and
+        its items grow, it answers only the first.
+        """
         budget = self._plan.study.accuracy_budget
         items = self._answered()
-        is_outside = bool(budget and assess(self.score(looks), budget).is_outside)
+        found = assess(self.score(looks), budget) if budget else None
+        is_outside = bool(found and found.is_outside)
         if is_outside:
             items.sort(key=lambda item: -np.mean(self._ours.likelihood(self._read[item.name]).kl))
-        draws = list(map(self._compared, items[:_EXAMPLES] if is_outside else items))
+            items = items[:_EXAMPLES]
+        elif found and looks > 1 and not found.is_kl_within:
+            items = items[:FIRST_LOOK]
+        draws = list(map(self._compared, items))
         self._ours.generate(server.endpoint, draws, self._concurrency, 0 if is_outside else _READ_BACK)
         self._has_generated = not is_outside
 
@@ -150,11 +158,13 @@ class RequestPass:
         return [item for item in answered if item.name in self._read] if self._read else answered
 
     def _behaviours(self, replies: Replies) -> Behaviours:
-        found = [
-            behaviours_of(replies[self._compared(item)], item.prompt, self._theirs[Draw(item)], self._plan.parses_calls)
-            for item in self._answered()
-        ]
-        return {name: [values[name] for values in found] for name in (found[0] if found else [])}
+        """Each behaviour's value for each item, which is None where the scheme has not generated an answer."""
+        found = []
+        for item in self._answered():
+            reply = replies.get(self._compared(item))
+            first = self._theirs[Draw(item)]
+            found.append(behaviours_of(reply, item.prompt, first, self._plan.parses_calls) if reply else {})
+        return {name: [values.get(name) for values in found] for name in (found[0] if found else [])}
 
 
 def _lacks_its_end(theirs: Likelihood, ours: Likelihood) -> bool:

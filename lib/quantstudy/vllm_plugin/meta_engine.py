@@ -16,8 +16,8 @@ from vllm.distributed import parallel_state
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+from vllm.model_executor.model_loader import utils
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
-from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec
@@ -98,8 +98,9 @@ def _on_meta_device(config: Any) -> Iterator[None]:
 def build_model(config: Any) -> torch.nn.Module:
     """The model with no memory behind its weights. It raises what a server's layers would."""
     config.compilation_config.static_forward_context.clear()
-    with _on_meta_device(config):
-        return initialize_model(config)
+    # What vLLM notes for reloading weights takes longer than the building itself.
+    with _on_meta_device(config), mock.patch.object(utils, "record_metadata_for_reloading", create=True):
+        return utils.initialize_model(config)
 
 
 def fault_in_loading(model: Any, config: Any, tensors: dict[str, torch.Tensor]) -> str | None:
@@ -193,7 +194,7 @@ def _draft_bytes(config: Any) -> int:
     if is_whole:
         draft_config.model_config = speculation.draft_model_config
     with _on_meta_device(draft_config):
-        draft = initialize_model(draft_config, model_config=speculation.draft_model_config, prefix="draft_model")
+        draft = utils.initialize_model(draft_config, model_config=speculation.draft_model_config, prefix="draft_model")
     shared = () if is_whole else ("embed_tokens", "lm_head")  # a head uses the model's
     return sum(weight.nbytes for name, weight in draft.named_parameters() if not any(part in name for part in shared))
 

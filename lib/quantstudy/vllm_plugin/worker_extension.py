@@ -1,7 +1,7 @@
 """Runs inside each vLLM worker (`--worker-extension-cls`) and reports what it really serves.
 
-Importing it installs two hooks in vLLM: one weighs the model as it loads, and one times compiling. A release may have
-renamed what a part of the proof reads. That part then comes from vLLM's config, and is listed as unproved.
+Importing it installs hooks in vLLM, which weigh the model as it loads, and time and share its compilation. A release
+may have renamed what a part of the proof reads. That part then comes from vLLM's config, and is listed as unproved.
 """
 
 import contextlib
@@ -11,13 +11,15 @@ from typing import Any
 
 import torch
 
-from quantstudy.vllm_plugin import logprobs, worker_metrics
+from quantstudy.vllm_plugin import compiling, logprobs, worker_metrics
 
 _GONE = (ImportError, AttributeError)
 
 # vLLM imports this module before it loads the model, and calls nothing in it until after.
 with contextlib.suppress(*_GONE):
-    worker_metrics.install_compile_timer()
+    compiling.install_timer()
+with contextlib.suppress(*_GONE):
+    compiling.install_sharing()
 with contextlib.suppress(*_GONE):
     worker_metrics.install_weighing()
 
@@ -42,12 +44,9 @@ def _observed_mode(worker: Any) -> dict[str, Any]:
         has_compiled_module = any(getattr(module, "compiled", False) for module in worker.get_model().modules())
         if has_compiled_module:
             compilations = torch._dynamo.utils.counters["stats"]["unique_graphs"]
-    # vLLM cannot save a graph with torchao's tensors. It traces that again, and takes the code from PyTorch's cache.
-    graphs = torch._dynamo.utils.counters["aot_autograd"]
-    is_cached = counter.num_aot_artifacts_loaded or 0 < graphs["autograd_cache_hit"] == graphs["total"]
     return {
         "compiled": bool(compilations) and config.backend != "eager",
-        "compile_seconds": None if is_cached else sum(worker_metrics.compilations) or None,
+        "compile_seconds": None if counter.num_aot_artifacts_loaded else compiling.first_compilation_seconds(),
         "graphs_captured": counter.num_cudagraph_captured,
     }
 

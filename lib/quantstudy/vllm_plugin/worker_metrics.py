@@ -1,10 +1,7 @@
-"""Runs inside each vLLM worker, and measures what only it can: its weights, compiling, memory and operators."""
+"""Runs inside each vLLM worker, and measures what only it can: its weights, memory and operators."""
 
-import contextlib
-import os
 import resource
 import time
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +10,6 @@ _PROBE_BYTES = 2**29  # ten times a large GPU's cache
 _PROBE_READS = 20  # in each timing
 _PYTHON = "Python, between operators"
 
-compilations: list[float] = []  # the seconds of each
 _peak_before_probe = 0
 
 
@@ -90,30 +86,6 @@ def tensor_bytes(tensor: torch.Tensor) -> int:
     states = quant_state.values() if isinstance(quant_state, dict) else [quant_state]
     scales: list[Any] = [getattr(state, "absmax", state) for state in states]
     return sum(part.numel() * part.element_size() for part in (tensor, *scales))
-
-
-def install_compile_timer() -> None:
-    """Patches vLLM to time each compilation, as its own figure stays at 0 on a CPU. Call it before the model loads."""
-    from vllm.compilation import decorators
-
-    monitor = decorators.monitor_torch_compile
-
-    @contextlib.contextmanager
-    def timed_monitor(*args: Any, **kwargs: Any) -> Iterator[None]:
-        began = time.perf_counter()
-        cpu_began = _cpu_seconds()
-        with monitor(*args, **kwargs):
-            yield
-        # Servers compile side by side. Where they crowd each other, processor time is what one alone would have taken.
-        compilations.append(min(time.perf_counter() - began, _cpu_seconds() - cpu_began))
-
-    decorators.monitor_torch_compile = timed_monitor
-
-
-def _cpu_seconds() -> float:
-    """The processor time of this process and of its finished children, such as the C++ compiler."""
-    times = os.times()
-    return times.user + times.system + times.children_user + times.children_system
 
 
 def peak_bytes(device: torch.device) -> int:
