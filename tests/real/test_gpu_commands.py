@@ -187,9 +187,8 @@ def kernel_cases(root):
                 cases[f"{kind} on {capability} {toolkit} nvcc"] = case_of(plan, variant) | {"kernels": True}
     for toolkit, change in [("with", {}), ("without", configs.NO_TOOLKIT)]:
         machine = detect_machine("H100x2").model_copy(update=change)
-        plan = configs.plan_for(
-            configs.write_config(root / "split", configs.LLAMA_8B), machine, tensor_parallel=2, schemes=[]
-        )
+        model = configs.write_config(root / "split", configs.LLAMA_8B)
+        plan = configs.plan_for(model, machine, tensor_parallel=2, schemes=[], modes=["eager", "graphs", "compiled"])
         cases |= {f"split {toolkit} a toolkit, {variant.mode}": case_of(plan, variant) for variant in ready(plan)}
     return cases
 
