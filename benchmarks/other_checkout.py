@@ -1,4 +1,4 @@
-"""The time of whole commands with empty caches, here and in a checkout of another release, which has its own `./run`."""
+"""The time of whole commands with empty caches, here and in a checkout of another release."""
 
 import json
 import sys
