@@ -150,8 +150,12 @@ def test_speedups_follow_from_the_raw_samples(run, tmp_path):
 def test_speed_figures_agree_with_each_other(run):
     results = studies.read_results(run)
     figure = {key[3]: values[0] for key, values in results.items() if key[:3] == ("awq", "compiled", "throughput")}
-    baseline = results["baseline", "compiled", "throughput", "output_throughput"][0]
-    assert figure["output_throughput"] / baseline == pytest.approx(figure["speedup"], rel=0.5)  # only one is paired
+    by_block = [
+        8 * len(block.e2el_ms) / block.seconds
+        for block in Results(run).blocks
+        if (block.scheme, block.mode, block.workload) == ("awq", "compiled", "throughput")
+    ]
+    assert min(by_block) <= figure["output_throughput"] <= max(by_block)
     assert figure["output_throughput"] == pytest.approx(8 * figure["request_throughput"])
     assert figure["total_token_throughput"] == pytest.approx(32 * figure["request_throughput"])
     assert 0 < figure["p10_ttft_ms"] <= figure["median_ttft_ms"] <= figure["p99_ttft_ms"] < figure["p99_e2el_ms"]
