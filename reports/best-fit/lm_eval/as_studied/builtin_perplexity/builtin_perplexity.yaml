@@ -1,0 +1,2 @@
+task: "builtin_perplexity"
+class: !function quantstudy.accuracy.as_studied.AsStudied

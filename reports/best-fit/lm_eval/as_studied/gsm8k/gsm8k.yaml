@@ -1,0 +1,2 @@
+task: "gsm8k"
+class: !function quantstudy.accuracy.as_studied.AsStudied
