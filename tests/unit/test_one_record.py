@@ -97,10 +97,13 @@ def assert_charts_are_fair(results):
 
 
 def assert_slos_were_met(results):
-    """For SLOs across the measured range, each pick had a load or a rate at which its own requests met it."""
+    """For SLOs across the measured range, each pick's own requests met it at some load, or its headline says not."""
     for tpot_ms in results.samples["tpot_ms"].quantile([0.05, 0.3, 0.6]).dropna():
         slo = Slo(tpot_ms=tpot_ms)
-        for best in filter(None, (pick.best for pick in decide(results, None, slo).picks)):
+        for goal in Advice(results, decide(results, None, slo)).goals:
+            best = goal.pick.best
+            if not best or (goal.pick.contest.goal == "fit" and goal.headline.endswith("it misses the SLO")):
+                continue
             timed = (
                 results.samples.set_index(["scheme", "mode"]).sort_index().loc[[best]].groupby("workload")["tpot_ms"]
             )
@@ -185,3 +188,10 @@ def test_in_the_controls_two_zeros_are_no_slo_and_1_is_one_percent():
     assert "TTFT" not in shown.value
     budget.children[0].value = 1
     assert "at least 1% of each" in shown.value
+
+
+@pytest.mark.parametrize(("tpot_ms", "ending"), [(1, "(compiled); it misses the SLO"), (10_000, "(compiled)")])
+def test_the_best_model_that_fits_says_when_it_misses_the_slo(tpot_ms, ending):
+    results = open_run("best-fit")
+    lead = Advice(results, decide(results, None, Slo(tpot_ms=tpot_ms))).lead
+    assert lead.headline == f"Serve auto {ending}"

@@ -152,7 +152,8 @@ def _closest_that_fits(run: Observations, max_size: int, contests: list[Contest]
     sizes |= {key: run.plan.variant(key).weight_bytes for key in sizes if run.plan.variant(key).devices > 1}
     too_large = {key for key, size in sizes.items() if size > max_size}
     measure = f"the least KL within {format_limit(max_size)}"
-    contest = Contest("fit", measure, merits, gain, set(), too_large=too_large, kl=kl)
+    missing_slo = {key for other in contests if other.goal == "memory" for key in other.missing_slo}  # at every load
+    contest = Contest("fit", measure, merits, gain, missing_slo, too_large=too_large, kl=kl)
     fitting = [key for key in merits if key not in too_large]
     if not fitting:  # without a KL, as when the reference is too large for the machine, the search's choice stands
         searched = [key for key in sizes.keys() - too_large if not kl and run.plan.scheme(key.scheme).weights.search]

@@ -78,6 +78,8 @@ class Advice:
             headline = _HEADLINES[pick.outcome].format(best=pick.best, against=pick.against)
             if pick.contest.goal == "cost" and pick.best and pick.best not in pick.contest.replicas:
                 headline += "; its cost is not established"
+            if pick.best in pick.contest.missing_slo:  # only the pick for a size can
+                headline += "; it misses the SLO"
             goals.append(GoalAdvice(pick, GOALS[pick.contest.goal], headline, self._facts(pick)))
         return goals
 
