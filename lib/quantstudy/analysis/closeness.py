@@ -71,7 +71,7 @@ class Assessment(NamedTuple):
 
     @property
     def is_kl_within(self) -> bool:
-        return all(criterion.status == "within" for criterion in self.must_show)
+        return _are_within(self.must_show)
 
     @property
     def can_pass(self) -> bool:
@@ -157,7 +157,7 @@ def assess(task: TaskScore, budget: Budget) -> Assessment:
             )
             (must_show if is_major else criteria).append(criterion)
         criteria = [*must_show, *criteria, *([against(task, "decode_kl", decoding, budget.kl)] if decoding else [])]
-    if all(criterion.status == "within" for criterion in must_show):  # so that only its answers are still to be seen
+    if _are_within(must_show):  # so that only its answers are still to be seen
         is_covered &= answers.has_generated_all
     kls_and_limits = [(interval, CHANGED_SLICE) for interval in slices.values()]
     if decoding:
@@ -169,6 +169,10 @@ def assess(task: TaskScore, budget: Budget) -> Assessment:
     if any(criterion.status == "outside" and criterion.measure.endswith("kl") for criterion in criteria):
         closeness = "outside"
     return Assessment(closeness, criteria, must_show, is_covered, is_unsure and not is_changed)
+
+
+def _are_within(criteria: list[Criterion]) -> bool:
+    return all(criterion.status == "within" for criterion in criteria)
 
 
 def _one_of_many(task: TaskScore, name: str, slices: int) -> Interval:
