@@ -9,7 +9,7 @@ from typing import Any
 
 from quantstudy.analysis.accuracy import difference, leading_metric, on_common_items
 from quantstudy.analysis.frames import Results
-from quantstudy.config.loader import STUDY_FILE, check_study
+from quantstudy.config.loader import STUDY_FILE, check_study, with_texts
 from quantstudy.config.named_files import READY_FILES, named_files
 from quantstudy.config.study import Study
 from quantstudy.errors import BadInputError
@@ -41,7 +41,7 @@ def study_that_repeats(earlier: Results, files: Iterable[str] = (), runs_code: b
     paths = {name: str(ROOT / name) for name in READY_FILES}
     for name, _, path in (file.partition("=") for file in files):
         paths[name] = path
-    values = _with_paths(values_of(stored_study(run)), paths)
+    values = with_texts(values_of(stored_study(run)), lambda text: paths.get(text, text))
     # Requests are as long as the machine suits, and here they must be as long as they were.
     given = {task["name"]: task for task in values.get("tasks", [])}
     if any(task.is_requests for task in earlier.plan.tasks):
@@ -71,19 +71,11 @@ def study_that_repeats(earlier: Results, files: Iterable[str] = (), runs_code: b
     return study
 
 
-def _with_paths(value: Any, paths: dict[str, str]) -> Any:
-    if isinstance(value, dict):
-        return {key: _with_paths(item, paths) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_with_paths(item, paths) for item in value]
-    return paths.get(value, value)
-
-
 def compare_runs(earlier: Results, later: Results) -> tuple[bool, str]:
     """Returns whether two runs agree, and the account of it."""
     is_like_hardware = earlier.machine.hardware == later.machine.hardware
     speeds = list(_apart(earlier, later, "metric in ('speedup', 'compile_speedup')", _STARTS))
-    causes = list(_causes(earlier, later))
+    causes = list(dict.fromkeys(_causes(earlier, later)))
     figures = [*_accuracy_differences(earlier, later), *(speeds if is_like_hardware else [])]
     unknown = [ours.task for _, ours, theirs in _pairs(earlier, later) if not (ours.digests and theirs.digests)]
     parts = {
@@ -102,12 +94,15 @@ def compare_runs(earlier: Results, later: Results) -> tuple[bool, str]:
 
 
 def _causes(earlier: Results, later: Results) -> Iterator[str]:
-    ours, theirs = (results.plan.contents for results in (later, earlier))
-    changed = [later.plan.scheme(name).source.source for name in ours if theirs.get(name, "") not in ("", ours[name])]
-    for source in dict.fromkeys(changed):
-        yield f"model: the weights, config or tokenizer of {source} are not those of the earlier run"
-    for task in dict.fromkeys(ours.task for _, ours, theirs in _pairs(earlier, later) if _other_items(ours, theirs)):
-        yield f"items: those of {task} are not the earlier run's"
+    """Yields what keeps the later run from being a repeat: another model, other items, or a variant that failed."""
+    for name, content in later.plan.contents.items():
+        if earlier.plan.contents.get(name, "") not in ("", content):
+            source = later.plan.scheme(name).source.source
+            yield f"model: the weights, config or tokenizer of {source} are not those of the earlier run"
+    for _, ours, theirs in _pairs(earlier, later):
+        common = on_common_items(ours, theirs)
+        if not common or len(common.reference.items) < len(theirs.items):
+            yield f"items: those of {ours.task} are not the earlier run's"
     for key in earlier.measured:
         if failure := later.failure(key):
             yield f"{key} failed: {failure.reason}"
@@ -120,11 +115,6 @@ def _pairs(earlier: Results, later: Results) -> Iterator[tuple[str, TaskScore, T
         for theirs in scores.tasks:
             if name in later.scores and not theirs.is_member and (ours := later.scores[name].task(theirs.task)):
                 yield name, ours, theirs
-
-
-def _other_items(ours: TaskScore, theirs: TaskScore) -> bool:
-    pair = on_common_items(ours, theirs)
-    return not pair or len(pair.reference.items) < len(theirs.items)
 
 
 def _accuracy_differences(earlier: Results, later: Results) -> Iterator[str]:

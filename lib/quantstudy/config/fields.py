@@ -16,6 +16,7 @@ from pydantic import (
     Field,
     TypeAdapter,
     ValidationInfo,
+    ValidatorFunctionWrapHandler,
     field_validator,
     model_validator,
 )
@@ -36,6 +37,7 @@ KeyPath = tuple[str | int, ...]  # the keys and indices that lead to a value
 USER_INPUT = "user input"
 
 OFF: Literal["off"] = "off"
+AUTO: Literal["auto"] = "auto"
 
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
@@ -127,17 +129,8 @@ def normal_key(key: object) -> str:
     return str(key).strip().lstrip("-").lower().replace("-", "_")
 
 
-@contextlib.contextmanager
-def _as_value_error() -> Iterator[None]:
-    """Hands a refusal to pydantic, which adds the key that it is about."""
-    try:
-        yield
-    except BadInputError as error:
-        raise ValueError(str(error)) from None
-
-
 def _parse(value: Any) -> Any:
-    """Reads a list, a mapping or a null out of text, which is how papermill's -p hands them over."""
+    """Reads a list, a mapping or a null out of text, since papermill's -p hands them over as text."""
     if not isinstance(value, str):
         return value
     text = value.strip()
@@ -145,8 +138,7 @@ def _parse(value: Any) -> Any:
         return None
     if not text.startswith(("[", "{")):
         return text
-    with _as_value_error():
-        return parse_yaml(text, "the value", ("name", "revision"))[0]
+    return parse_yaml(text, "the value", ("name", "revision"))[0]
 
 
 def as_list(value: Any) -> Any:
@@ -228,8 +220,7 @@ def _as_engine_args(value: Any, info: ValidationInfo) -> dict[str, Any]:
     flags = {_as_flag_name(key): _as_engine_value(item) for key, item in as_mapping(value).items()}
     if info.context != USER_INPUT or "config" not in flags:
         return flags
-    with _as_value_error():
-        in_file = read_yaml(user_path(str(flags.pop("config"))))
+    in_file = read_yaml(user_path(str(flags.pop("config"))))
     if not isinstance(in_file, dict):
         raise ValueError("`config` names no config file of vLLM's, which has a `flag: value` on each line")
     return _as_engine_args({name: item for name, item in in_file.items() if item != []}, info) | flags
@@ -304,10 +295,6 @@ OptionalFlag = Annotated[bool | None, Parsed]
 EngineArgs = Annotated[dict[str, Any], BeforeValidator(_as_engine_args)]
 TemplateKwargs = Annotated[dict[str, Any], BeforeValidator(_as_template_kwargs)]
 Environment = Annotated[dict[str, str], BeforeValidator(_as_environment)]
-
-AUTO: Literal["auto"] = "auto"
-
-
 CountOrAuto = Annotated[CountOrZero, BeforeValidator(lambda value: 0 if _as_word(value) == AUTO else value)]
 
 
@@ -374,13 +361,17 @@ class Section(BaseModel):
                 values[name] = value
         return cls.complete(values)
 
-    @field_validator("*")
+    @field_validator("*", mode="wrap")
     @classmethod
-    def _check_value(cls, value: Any, info: ValidationInfo) -> Any:
-        if info.context != USER_INPUT:
-            return value
-        _check_size(value, _LARGEST.get(str(info.field_name), _LARGEST_NUMBER))
-        if isinstance(value, str) and role_of(cls, str(info.field_name)):
-            with _as_value_error():
-                user_path(value)
+    def _read_value(cls, given: Any, read: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
+        """Checks a user's numbers and paths, and hands any refusal to pydantic, which adds the key that it is about."""
+        key = str(info.field_name)
+        try:
+            value = read(given)
+            if info.context == USER_INPUT:
+                _check_size(value, _LARGEST.get(key, _LARGEST_NUMBER))
+                if isinstance(value, str) and role_of(cls, key):
+                    user_path(value)
+        except BadInputError as error:
+            raise ValueError(str(error)) from None
         return value

@@ -31,13 +31,12 @@ _TEXT_KEYS = {
     if field.annotation in (str, str | None, Name | None)
 }
 
-Places = dict[KeyPath, str]
-
+Places = dict[KeyPath, str]  # the file and line of each value
 Check = Callable[[Study], object]
 
 _MOST_COMBINATIONS = 200
-_UNTELLING = ("_version", "code")  # which make no part of a name
-_SELF_EVIDENT = ("group_size", "_data")  # whose numbers need no word before them
+_UNTELLING = ("_version", "code")  # keys whose values never go into the name of a swept scheme
+_SELF_EVIDENT = ("group_size", "_data")  # keys whose numbers go into it alone, as in `awq-32` beside `awq-samples8`
 
 
 def find_study_file(name: str) -> Path:
@@ -65,7 +64,11 @@ def read_values(path: Path) -> tuple[dict[str, Any], Places]:
     places: Places = {(): str(path)}
     for keys, line in lines.items():
         places[normal_path(keys)] = f"{path}, line {line}"
-    return _with_inputs_beside(values, path.resolve().parent) if path.name == STUDY_FILE else values, places
+    folder = path.resolve().parent
+    if path.name == STUDY_FILE and (folder / "run.json").exists():
+        # A run's study names the run's copies of its inputs, and must find them from any working folder.
+        values = with_texts(values, lambda text: str(folder / text) if text.startswith(f"{INPUTS}/") else text)
+    return values, places
 
 
 def read_assignments(assignments: Iterable[str]) -> dict[str, Any]:
@@ -79,25 +82,24 @@ def read_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     return values
 
 
-def _with_inputs_beside(value: Any, folder: Path) -> Any:
-    """Points a run's study file at the run's copies of its inputs, so that it works from any folder."""
+def with_texts(value: Any, change: Callable[[str], str]) -> Any:
+    """A study's values, with `change` applied to each text among them."""
     if isinstance(value, dict):
-        return {key: _with_inputs_beside(item, folder) for key, item in value.items()}
+        return {key: with_texts(item, change) for key, item in value.items()}
     if isinstance(value, list):
-        return [_with_inputs_beside(item, folder) for item in value]
-    is_input = isinstance(value, str) and value.startswith(f"{INPUTS}/") and (folder / "run.json").exists()
-    return str(folder / value) if is_input else value
+        return [with_texts(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def _with_sweeps_spelt_out(values: dict[str, Any], places: Places) -> tuple[dict[str, Any], Places]:
     """Expands the lists within `schemes`. Each new entry has the line of the one that it came from."""
-    key = next((key for key in values if normal_key(key) == "schemes"), None)
+    key = next((key for key in values if normal_key(key) == "schemes"), "schemes")
     try:
-        given = as_list(values[key]) if key else []
-    except ValueError:  # which validation names
+        given = as_list(values.get(key))
+    except BadInputError:  # which validation names, with the study's other mistakes
         given = []
     entries = [(index, entry) for index, written in enumerate(given) for entry in swept(written)]
-    if not (key and entries):
+    if not entries:
         return values, places
     moved = {path: place for path, place in places.items() if path[:1] != ("schemes",) or len(path) == 1}
     for new, (old, _) in enumerate(entries):

@@ -52,10 +52,6 @@ class NamedFile:
     def is_users(self) -> bool:
         return self.place_in_project is None
 
-    @property
-    def holds_users_text(self) -> bool:
-        return self.is_users and self.role in _HOLDING_TEXT
-
 
 def named_files(holder: BaseModel) -> list[NamedFile]:
     """The files that a study or a plan names, but for models."""
@@ -72,7 +68,8 @@ def named_files(holder: BaseModel) -> list[NamedFile]:
 def has_private_text(scope: Scope) -> bool:
     """Whether a study reads text of the user's that they have not declared public."""
     public = scope.study.log if scope.study.public_log else None
-    return any(file.holds_users_text and file.name != public for file in named_files(scope.study))
+    with_text = [file for file in named_files(scope.study) if file.role in _HOLDING_TEXT]
+    return any(file.is_users and file.name != public for file in with_text)
 
 
 def with_files_renamed(holder: Holder, rename: Callable[[NamedFile], str]) -> Holder:

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ModelWrapValidatorHandler, ValidationInfo, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from quantstudy.config.fields import (
     AS_THE_STUDY,
@@ -127,26 +127,16 @@ class Budget(Section):
     @field_validator("recovery")
     @classmethod
     def _in_percent(cls, recovery: float | None, info: ValidationInfo) -> float | None:
-        """Reads a share as a percentage, and refuses one that was surely meant as the loss."""
-        if recovery is None:
-            return None
+        """Reads a user's share as a percentage, and refuses one that was surely meant as the loss."""
+        if recovery is None or info.context != USER_INPUT:  # a stored recovery is in percent already, even at 1 or less
+            return recovery
         percent = round(100 * recovery, 6) if recovery <= 1 else recovery
-        if percent < _LOOKS_LIKE_A_LOSS and info.context == USER_INPUT:
+        if percent < _LOOKS_LIKE_A_LOSS:
             raise ValueError(
                 f"this is the accuracy to keep, so {percent:g}% would let a scheme lose nearly all of it. "
                 f"Did you mean {100 - percent:g}?"
             )
         return percent
-
-    @model_validator(mode="wrap")
-    @classmethod
-    def _keeps_stored_percent(cls, given: Any, handler: ModelWrapValidatorHandler[Self], info: ValidationInfo) -> Self:
-        """Leaves the recovery of a stored budget as it is: it is in percent already, even at 1 or less."""
-        budget = handler(given)
-        is_dump = isinstance(given, dict) and given.keys() == cls.model_fields.keys()
-        if info.context != USER_INPUT and is_dump and isinstance(given["recovery"], float):
-            return budget.model_copy(update={"recovery": given["recovery"]})
-        return budget
 
     @field_validator("fail_on", mode="before")
     @classmethod

@@ -5,7 +5,7 @@ import math
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, ValidationInfo, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, ValidationInfo, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from quantstudy.config.fields import (
@@ -167,6 +167,12 @@ class Workload(RequestSource):
         return f"{tokens_in} tokens in{shared}, {tokens_out} out, {load}"
 
 
+def _as_slo(value: Any, info: ValidationInfo) -> Any:
+    """Checks a workload's SLO by itself, so that a mistake gets one message and not one for each form."""
+    value = off_or_unset(value, info)
+    return value if value in (OFF, None) else Slo.model_validate(value, context=info.context)
+
+
 class WorkloadEntry(Section, RequestSource):
     """One line of `workloads`, as the user wrote it."""
 
@@ -177,7 +183,7 @@ class WorkloadEntry(Section, RequestSource):
     concurrency: Counts = None
     rate: Annotated[Annotated[list[Positive], Field(min_length=1)] | None, Numbers] = None
     requests: OptionalCount = None
-    slo: Slo | Literal["off"] | None = AS_THE_STUDY
+    slo: Annotated[Slo | Literal["off"] | None, BeforeValidator(_as_slo)] = AS_THE_STUDY
     by_device: SkipJsonSchema[bool] = False  # `auto`, which the plan replaces with workloads that suit the machine
 
     @classmethod
@@ -196,13 +202,6 @@ class WorkloadEntry(Section, RequestSource):
             elif isinstance(value, str) and (ends := re.fullmatch(r"(\d+) ?(?:-|–|\.\.|to) ?(\d+)", value.strip())):
                 values |= {f"min_{key}": ends[1], key: ends[2]}
         return values
-
-    @field_validator("slo", mode="before")
-    @classmethod
-    def _as_slo(cls, value: Any, info: ValidationInfo) -> Any:
-        """Checks an SLO by itself, so that a mistake gets one message and not one for each form."""
-        value = off_or_unset(value, info)
-        return value if value in (OFF, None) else Slo.model_validate(value, context=info.context)
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
