@@ -6,15 +6,15 @@ import json
 import os
 import shutil
 import tempfile
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
 
 from pydantic import BaseModel
 
-from quantstudy.errors import BadInputError, DiskFullError, is_disk_full, suggest, writing_in
+from quantstudy.errors import BadInputError, DiskFullError, is_disk_full, writing_in
 from quantstudy.files import digest, is_whole_safetensors, write_atomically
-from quantstudy.paths import OWNER_ONLY
+from quantstudy.paths import COMMAND, OWNER_ONLY
 
 CHECKPOINT_MARK = "quantstudy-checkpoint.json"
 _WORK = "quantstudy-work"
@@ -32,14 +32,6 @@ class CheckpointMark(BaseModel):
     @property
     def digest(self) -> str:
         return digest(self.files)
-
-
-class Entry(NamedTuple):
-    """A folder of the cache, with the size of what can be cleared in it."""
-
-    name: str
-    path: Path
-    size: int
 
 
 def cache_folder() -> Path:
@@ -119,15 +111,17 @@ def hashes_of(folder: Path, names: list[str]) -> dict[str, str]:
         return dict(zip(names, threads.map(hash_of, names), strict=True))
 
 
-def cache_entries() -> list[Entry]:
+def cache_entries(names: Sequence[str]) -> dict[Path, int]:
+    """The cache's folders of these names, or with no names all, and the bytes that clearing each would free."""
+    checkpoints = [folder for folder in sorted((cache_folder() / "checkpoints").glob("[!.]*")) if mark_of(folder)]
     work = cache_folder() / _WORK
     parts = sorted(work.glob("[!.]*")) if (work / _WORK_MARK).exists() else []
-    folders = [*filter(mark_of, sorted((cache_folder() / "checkpoints").glob("[!.]*"))), *parts]
-    return [
-        Entry(folder.name, folder, sum(path.lstat().st_size for path in _clearable_files(folder)))
-        for folder in folders
-        if folder.is_dir() and not folder.is_symlink()
-    ]
+    known = {folder.name: folder for folder in checkpoints + parts if folder.is_dir() and not folder.is_symlink()}
+    for name in names:
+        if name not in known:
+            raise BadInputError(f"The cache has no `{name}` of quantstudy's own. `{COMMAND} cache` lists what it has.")
+    folders = [known[name] for name in names or known]
+    return {folder: sum(path.lstat().st_size for path in _clearable_files(folder)) for folder in folders}
 
 
 def _clearable_files(folder: Path) -> list[Path]:
@@ -151,17 +145,9 @@ def remove_checkpoint(folder: Path) -> None:
         print(f"The files that quantstudy did not write in {folder.name} are now in {renamed}.")
 
 
-def clear_cache(names: list[str]) -> list[Entry]:
-    """Deletes the named entries, or with no names all, and returns them."""
-    entries = {entry.name: entry for entry in cache_entries()}
-    for name in names:
-        if name not in entries:
-            hint = suggest(name, entries) if entries else "It holds nothing that quantstudy wrote."
-            raise BadInputError(f"The cache has no `{name}` of quantstudy's own. {hint}")
-    chosen = [entries[name] for name in dict.fromkeys(names or entries)]
-    for entry in chosen:
-        if entry.path.parent.name == _WORK:
-            shutil.rmtree(entry.path.rename(entry.path.with_name(f"{entry.name}-cleared-{os.getpid()}")))
-        else:
-            remove_checkpoint(entry.path)
-    return chosen
+def clear_entry(folder: Path) -> None:
+    """Deletes one of the folders that `cache_entries` gives."""
+    if folder.parent.name == _WORK:
+        shutil.rmtree(folder.rename(folder.with_name(f"{folder.name}-cleared-{os.getpid()}")))
+    else:
+        remove_checkpoint(folder)

@@ -213,16 +213,18 @@ def publish(run: Path, name: str | None, reports: Path, with_inputs: bool, with_
 @click.argument("names", nargs=-1)
 def cache(action: str, names: tuple[str, ...]) -> None:
     """List the cached checkpoints and compiled graphs, or clear the named ones or all."""
-    from quantstudy.cache import cache_entries, cache_folder, clear_cache
+    from quantstudy.cache import cache_entries, cache_folder, clear_entry
     from quantstudy.serving.devices import devices_in_use
     from quantstudy.units import format_bytes
 
     if action == "clear" and (holder := devices_in_use()):
         raise BadInputError(f"The cache may be in use by {holder}. Clear it when that has ended.")
-    entries = clear_cache(list(names)) if action == "clear" else cache_entries()
-    for entry in entries:
-        click.echo(f"{format_bytes(entry.size):>9}  {entry.name}")
-    total = format_bytes(sum(entry.size for entry in entries))
+    sizes = cache_entries(names)
+    for folder, size in sizes.items():
+        if action == "clear":
+            clear_entry(folder)
+        click.echo(f"{format_bytes(size):>9}  {folder.name}")
+    total = format_bytes(sum(sizes.values()))
     where = "cleared from" if action == "clear" else "in"
     click.echo(f"{total:>9}  {where} {cache_folder()}")
 
@@ -263,8 +265,8 @@ def kernel() -> None:
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}${{PATH}}",
         "PYTHONPATH": "",
         "PYTHONNOUSERSITE": "1",
+        "JUPYTER_PREFER_ENV_PATH": "1",
     }
-    variables["JUPYTER_PREFER_ENV_PATH"] = "1"
     folder = install(user=True, kernel_name="quantstudy", display_name="quantstudy", env=variables)
     click.echo(f"Choose the kernel `quantstudy` in your Jupyter. It is registered in {folder}.")
 

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NoReturn
 
-from quantstudy.errors import BadInputError
+from quantstudy.errors import BadInputError, writing_in
 from quantstudy.files import digest, read_text, write_atomically
 from quantstudy.paths import COPY_MARK, IS_CHECKOUT, MANUAL, NOTEBOOKS, READY_STUDIES, ROOT, SCHEMA
 
@@ -70,10 +70,8 @@ def init(folder: Path, study: Path) -> list[Path]:
     copies[folder / "study.yaml"] = f"# yaml-language-server: $schema={SCHEMA.name}\n{read_text(study)}".encode()
     if taken := [path for path in copies if path.exists()]:
         raise BadInputError(f"{taken[0]} exists, and nothing was changed. Move it away, or name another folder.")
-    try:
+    with writing_in(folder, "Choose another folder."):
         for path, content in copies.items():
             write_atomically(path, content)
         (folder / "notebooks" / COPY_MARK).write_text("Studies that start in the folder above use these notebooks.\n")
-    except OSError as error:
-        raise BadInputError(f"Cannot write in {folder}: {error.strerror}. Choose another folder.") from None
     return [folder / name for name in ("study.yaml", "notebooks", "manual")]
