@@ -12,13 +12,12 @@ import itertools
 import random
 import re
 import sysconfig
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
 from quantstudy.config.tasks import LAST_WORD, PERPLEXITY
-from quantstudy.data.documents import plain_text
 from quantstudy.data.requests import Item, Prompt, RequestSet
 
 REQUEST_FOR_PROSE = "Write a paragraph of Python's documentation."
@@ -47,6 +46,7 @@ _ORDERS = [
     "Please send {c} {goods} to {town}. Thanks, {name}",
     "Call from {name}: the {goods} for the {town} office, all {c} of them, have not come.",
 ]
+_EXTRACTION = "Give the name, the town and the count as JSON."
 _ORDER = {"name": "string", "town": "string", "count": "integer"}
 _TOOLS = {
     "get_weather": ("The forecast for a town.", {"town": "string"}),
@@ -141,13 +141,20 @@ def last_word_items() -> list[dict[str, str]]:
 def builtin_requests(is_chat: bool, input_tokens: int) -> RequestSet:
     """Makes the requests of `builtin_chat`, up to a length. A model without a chat template gets texts to continue."""
     generator = random.Random(0)
-    found = [*_written(), *_sums(generator), *_ledgers(generator)]
+    by_kind = _written_requests()
+    by_kind["sums"] = [_chat(_filled(pattern, generator)) for pattern in _SUMS * 6]
+    by_kind["long context"] = [_chat(_ledger(lines, generator)) for lines in _LEDGER_LINES * 6]
     if is_chat:
-        found += [*_extractions(generator), *_errands(generator)]
+        orders = [f"{_EXTRACTION}\n\n{_filled(pattern, generator)}" for pattern in _ORDERS * 8]
+        as_json = {"type": "json_schema", "json_schema": {"name": "order", "schema": _schema(_ORDER)}}
+        by_kind["structured output"] = [_chat(order, response_format=as_json) for order in orders]
+        tools = [_tool(name, about, types) for name, (about, types) in _TOOLS.items()]
+        by_kind["tools"] = [_chat(_filled(pattern, generator), tools=tools) for pattern in _ERRANDS * 10]
     else:
-        found = [(kind, Prompt(f"{plain_text(prompt.document)}\n")) for kind, prompt in found]
+        by_kind = {kind: [Prompt(f"{chat.text}\n") for chat in chats] for kind, chats in by_kind.items()}
         openings = (" ".join(text.split()[:_OPENING_WORDS]) for text in evaluation_paragraphs()[:_OPENINGS])
-        found += [("prose", Prompt(opening)) for opening in openings]
+        by_kind["prose"] = list(map(Prompt, openings))
+    found = [(kind, prompt) for kind, prompts in by_kind.items() for prompt in prompts]
     items = [Item(str(number), prompt, (kind,)) for number, (kind, prompt) in enumerate(found, start=1)]
     return RequestSet.of([item for item in items if item.prompt.rough_tokens <= input_tokens], is_users=False)
 
@@ -157,21 +164,14 @@ def _chat(*turns: str, **options: Any) -> Prompt:
     return Prompt([{"role": role, "content": turn} for role, turn in zip(roles, turns, strict=False)], options=options)
 
 
-def _written() -> Iterator[tuple[str, Prompt]]:
+def _written_requests() -> dict[str, list[Prompt]]:
     text = Path(__file__).with_name("builtin_requests.txt").read_text(encoding="utf-8")
-    for section in text.split("## ")[1:]:
-        kind, *lines = section.splitlines()
-        for line in lines:
-            yield kind, _chat(*line.replace("\\n", "\n").split(" || "))
+    sections = [section.splitlines() for section in text.split("## ")[1:]]
+    return {kind: [_chat(*line.replace("\\n", "\n").split(" || ")) for line in lines] for kind, *lines in sections}
 
 
 def _filled(pattern: str, generator: random.Random) -> str:
     return pattern.format(**{key: generator.choice(choices) for key, choices in _BLANKS.items()})
-
-
-def _sums(generator: random.Random) -> Iterator[tuple[str, Prompt]]:
-    for pattern in _SUMS * 6:
-        yield "sums", _chat(_filled(pattern, generator))
 
 
 def _schema(types: dict[str, str]) -> dict[str, Any]:
@@ -179,28 +179,15 @@ def _schema(types: dict[str, str]) -> dict[str, Any]:
     return {"type": "object", "properties": properties, "required": list(types), "additionalProperties": False}
 
 
-def _extractions(generator: random.Random) -> Iterator[tuple[str, Prompt]]:
-    wanted = {"type": "json_schema", "json_schema": {"name": "order", "schema": _schema(_ORDER)}}
-    for pattern in _ORDERS * 8:
-        asked = f"Give the name, the town and the count as JSON.\n\n{_filled(pattern, generator)}"
-        yield "structured output", _chat(asked, response_format=wanted)
+def _tool(name: str, about: str, types: dict[str, str]) -> dict[str, Any]:
+    return {"type": "function", "function": {"name": name, "description": about, "parameters": _schema(types)}}
 
 
-def _errands(generator: random.Random) -> Iterator[tuple[str, Prompt]]:
-    tools = [
-        {"type": "function", "function": {"name": name, "description": about, "parameters": _schema(types)}}
-        for name, (about, types) in _TOOLS.items()
-    ]
-    for pattern in _ERRANDS * 10:
-        yield "tools", _chat(_filled(pattern, generator), tools=tools)
-
-
-def _ledgers(generator: random.Random) -> Iterator[tuple[str, Prompt]]:
+def _ledger(count: int, generator: random.Random) -> str:
     """A question about one line of a long list."""
-    for count in _LEDGER_LINES * 6:
-        lines = [f"Entry {number}: {_filled(_LEDGER_LINE, generator)}" for number in range(1, count + 1)]
-        question = f"What was shipped in entry {generator.randint(1, count)}, and to whom?"
-        yield "long context", _chat("\n".join([*lines, "", question]))
+    lines = [f"Entry {number}: {_filled(_LEDGER_LINE, generator)}" for number in range(1, count + 1)]
+    question = f"What was shipped in entry {generator.randint(1, count)}, and to whom?"
+    return "\n".join([*lines, "", question])
 
 
 # The splits that lm-eval scores, for a plan that has not loaded them.
