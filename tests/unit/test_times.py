@@ -27,7 +27,7 @@ def scaled(unit, start=0, seconds=SECONDS):
 def times_of(columns, time_column=None, time_unit=None):
     clock = Clock(Path("log"), time_column)
     for number, values in enumerate(zip(*columns.values(), strict=True), start=1):
-        clock.note(Row(f"log, line {number}", dict(zip(map(column_name, columns), values, strict=True)), {}))
+        clock.note(Row(f"log, line {number}", dict(zip(columns, values, strict=True))))
     return clock.times(time_unit)
 
 

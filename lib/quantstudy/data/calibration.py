@@ -18,7 +18,7 @@ from quantstudy.data.builtin import calibration_conversations
 from quantstudy.data.documents import UNSPACED, entry_in, plain_text, read_entries
 from quantstudy.data.log import CALIBRATION, calibration_share
 from quantstudy.data.requests import Prompt, in_chat_format, prompt_of
-from quantstudy.data.tables import Row, column_name
+from quantstudy.data.tables import Row
 from quantstudy.errors import BadInputError
 from quantstudy.files import digest, fingerprint, read_or_set_aside, user_path, write_atomically
 
@@ -187,8 +187,7 @@ def _fetch(calibration: Calibration) -> Path:
 def _enough_rows(rows: Iterable[Any], calibration: Calibration) -> Iterator[str]:
     missing = calibration.samples * calibration.length * _CHARACTERS_PER_TOKEN
     for row in rows:
-        fields = {column_name(key): value for key, value in row.items()}
-        line = json.dumps({"text": entry_in(Row(calibration.source, fields, {}), calibration.column).document})
+        line = json.dumps({"text": entry_in(Row(calibration.source, row), calibration.column).document})
         yield line
         missing -= len(line)
         if missing <= 0:

@@ -1,7 +1,10 @@
 """This module finds the text or the request in each row of a user's file, however an API gateway has wrapped it."""
 
 import functools
+import json
 import re
+import sys
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -9,30 +12,10 @@ import regex
 from pydantic import FiniteFloat, TypeAdapter, ValidationError
 
 from quantstudy.config.tasks import TABLE_SUFFIXES
-from quantstudy.data.requests import (
-    Document,
-    Prompt,
-    Turn,
-    Turns,
-    UnsendableError,
-    as_turns,
-    prompt_of,
-    said_in,
-    written_in,
-)
-from quantstudy.data.tables import (
-    MOST_BYTES,
-    Contents,
-    Row,
-    TableFile,
-    cell_value,
-    column_name,
-    read_once,
-    token_count,
-    unpacked_bytes,
-)
+from quantstudy.data.requests import Document, Prompt, Turn, Turns, prompt_of, said_in, written_in
+from quantstudy.data.tables import Contents, Row, TableFile, cell_value, column_name, read_once, read_start
 from quantstudy.errors import BadInputError
-from quantstudy.files import open_text, parse_json, suffix_of
+from quantstudy.files import parse_json, suffix_of
 
 # The fields of a request that shape its answer. A test holds them against vLLM's request classes.
 _NAMES_BY_KIND = {
@@ -53,7 +36,7 @@ _NAMES_BY_KIND = {
 }
 FIELDS = {name: kind for kind, names in _NAMES_BY_KIND.items() for name in names.split()}
 # A study times and judges one new answer to one text. It cannot send a request that sets any of these.
-NOT_HONOURED = ("n", "best_of", "use_beam_search", "echo", "suffix", "prompt_embeds")
+_NOT_HONOURED = ("n", "best_of", "use_beam_search", "echo", "suffix", "prompt_embeds")
 
 _BY_COLUMN = {column_name(name): name for name in FIELDS}
 _EMPTY: tuple[Any, ...] = (None, "", [], {}, "[]", "{}", "null")
@@ -67,7 +50,7 @@ _IN_ANSWERS = {"body", "choices", "usage", "prompt_tokens", "input_tokens", "com
 _IN_REQUESTS = {"messages", "prompt", "input", "max_tokens", "max_completion_tokens", *FIELDS, *_IN_ANSWERS}
 _SHORT_COUNTS = {"input": "prompt_tokens", "output": "completion_tokens"}
 # A field is a wrapper only if it holds one of these keys. An answer in JSON may well have a `temperature`.
-WRAPPERS = (
+_WRAPPERS = (
     dict.fromkeys(_AROUND_REQUESTS, _IN_REQUESTS)
     | dict.fromkeys(["response", "response body", "output"], _IN_ANSWERS)
     | dict.fromkeys(["usage", "usage details"], _IN_ANSWERS | _SHORT_COUNTS.keys())
@@ -81,12 +64,24 @@ _RESPONSES_ONLY = ("instructions", "max output tokens", "previous response id", 
 _ANTHROPIC_ONLY = ("stop sequences", "thinking", "output config")
 _ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking")
 
+_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
+_ROLES |= {"observation": "tool", "function": "tool", "function_response": "tool"}
+_KEPT_IN_A_TURN = ("name", "tool_call_id", "reasoning", "reasoning_content")
+_COUNT = re.compile(r"(\d{1,9})(\.00?)?")  # 1.000 could be one or a thousand
 _ANSWER_PARTS = ("content", "text", "thinking", "summary", "name", "input", "arguments")
-TEXT_COLUMNS = (*_TURN_COLUMNS, "text", "content", "prompt", "instruction", "question")
+_TEXT_COLUMNS = (*_TURN_COLUMNS, "text", "content", "prompt", "instruction", "question")
 _FOR_LENGTHS = "If the file holds lengths alone, give it as a workload's `trace`."
 _PASSAGE_CHARACTERS = 2000
 # Scripts that put no spaces between words. Each of their characters counts as one.
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
+
+
+class UnsendableError(BadInputError):
+    """A study cannot send this request as it was. A log counts such rows by their `reason`, and goes on."""
+
+    def __init__(self, place: str, reason: str) -> None:
+        super().__init__(f"{place}: a study cannot use requests that {reason}. Mend or remove the row.")
+        self.reason = reason
 
 
 def is_empty(value: Any) -> bool:
@@ -111,7 +106,7 @@ def _options_in(row: Row, strict: bool = False) -> dict[str, Any]:
             if strict:
                 raise UnsendableError(row.place, f"have the wrong kind of value in `{name}`") from None
             continue
-        if name not in NOT_HONOURED:
+        if name not in _NOT_HONOURED:
             options[name] = value
             row.find(column)  # marks the column as used
         elif strict and (value != 1 if FIELDS[name] is int else value):
@@ -129,9 +124,9 @@ def _options_in(row: Row, strict: bool = False) -> dict[str, Any]:
 
 def unwrapped(row: Row) -> Row:
     """Lifts the nested fields of a request, a response and its usage into the row. A filled column keeps its value."""
-    for name in WRAPPERS:
+    for name in _WRAPPERS:
         inner = cell_value(row.fields[name]) if name in row.fields else None
-        if isinstance(inner, dict) and not WRAPPERS[name].isdisjoint(inner):
+        if isinstance(inner, dict) and not _WRAPPERS[name].isdisjoint(inner):
             del row.fields[name]
             for key, value in inner.items():
                 column = column_name(_SHORT_COUNTS.get(key, key) if name.startswith("usage") else key)
@@ -206,7 +201,7 @@ def read_entries(path: Path, column: str | None = None, by_line: bool = False) -
     In a plain file, blank lines part them. With `by_line`, a file without blank lines holds a document a line.
     """
     if suffix_of(path) in TABLE_SUFFIXES:
-        names = {column_name(column)} if column else set(TEXT_COLUMNS)
+        names = {column_name(column)} if column else set(_TEXT_COLUMNS)
         remedy = f"a column of text. Call it one of: {', '.join(sorted(names))}. {_FOR_LENGTHS}"
         table = TableFile(path, names.intersection, remedy)
         entries = [entry for row in table.rows(sampled=True) if (entry := entry_in(row, column)).document]
@@ -228,9 +223,7 @@ def read_prompts(path: Path) -> Contents[Prompt]:
 
 
 def _read_plain(path: Path, by_line: bool) -> Contents[Prompt]:
-    with open_text(path) as file:
-        text = file.read(MOST_BYTES)
-        share = len(text.encode()) / unpacked_bytes(path) if file.read(1) else 1
+    text, share = read_start(path)
     trimmed = "\n".join(line.rstrip() for line in text.split("\n")).strip()
     documents = regex.split(r"\n{2,}", trimmed)
     if by_line and len(documents) == 1:
@@ -243,7 +236,7 @@ def entry_in(row: Row, column: str | None = None, strict: bool = False) -> Promp
     name = row.find(column_name(column)) if column else _text_column(unwrapped(row))
     if name is None or not isinstance(row.fields[name], str | list | int | float):
         raise BadInputError(
-            f"{row.place}: no text in `{column or 'text'}`. Call its key one of {', '.join(TEXT_COLUMNS)}, or for "
+            f"{row.place}: no text in `{column or 'text'}`. Call its key one of {', '.join(_TEXT_COLUMNS)}, or for "
             f"calibration set `column` to one of: {', '.join(row.fields)}. {_FOR_LENGTHS}"
         )
     max_tokens = count_in(row, "max completion tokens", "max tokens", "max output tokens")
@@ -276,7 +269,7 @@ def _document_in(row: Row, column: str) -> Document:
 
 def _text_column(row: Row) -> str | None:
     """Finds the first of the usual columns that holds a document. A `conversation` may hold just an id."""
-    for name in ("", *_TURN_COLUMNS, "input", *TEXT_COLUMNS):
+    for name in ("", *_TURN_COLUMNS, "input", *_TEXT_COLUMNS):
         value = row.fields.get(name)
         if name in _TURN_COLUMNS and isinstance(value, str) and value.lstrip().startswith("["):
             value = row.fields[name] = parse_json(value, f"{row.place}, in `{name}`")
@@ -285,13 +278,62 @@ def _text_column(row: Row) -> str | None:
     return None
 
 
+def token_count(row: Row, *names: str) -> int:
+    """Reads a count of tokens from the first of these columns that the row has."""
+    column = row.find(*names) or names[0]
+    if count := _COUNT.fullmatch(str(row.fields.get(column)).strip()):
+        return int(count[1])
+    raise UnsendableError(row.place, f"have no count of tokens, in digits alone, in `{column}`")
+
+
 def count_in(row: Row, *names: str) -> int | None:
-    given = [name for name in names if not is_empty(row.fields.get(name)) and row.fields[name] not in (-1, "-1")]
-    try:
-        return token_count(row, *given) if given else None
-    except BadInputError as error:
-        reason = f"have no count of tokens, in digits alone, in `{given[0]}`"
-        raise UnsendableError(row.place, reason, str(error)) from None
+    """Reads a count of tokens that a row may lack. Some clients write -1 for no limit."""
+    given = [name for name in names if row.fields.get(name) not in (*_EMPTY, -1, "-1")]
+    return token_count(row, *given) if given else None
+
+
+def as_turns(given: list[dict[str, Any]], place: str) -> Turns:
+    """Reads a conversation in OpenAI's or ShareGPT's form. A call or a result that lacks its id gets one."""
+    turns = [_turn(turn, place) for turn in given]
+    unanswered: list[str] = []
+    for number, turn in enumerate(turns):
+        if "tool_calls" in turn:
+            calls = enumerate(turn["tool_calls"])
+            unanswered = [call.setdefault("id", f"c{number:04d}{index:04d}") for index, call in calls]
+        if turn["role"] == "tool":
+            turn.setdefault("tool_call_id", unanswered.pop(0) if unanswered else f"c{number:08d}")
+    return turns
+
+
+def _turn(turn: dict[str, Any], place: str) -> Turn:
+    speaker = unicodedata.normalize("NFKC", str(turn.get("from", turn.get("role", "user")))).strip(" .").lower()
+    content = turn.get("value") if "from" in turn else turn.get("content")
+    calls = turn.get("tool_calls") or turn.get("function_call")
+    if speaker == "function_call":
+        speaker, calls, content = "assistant", content, None
+    if isinstance(content, list):
+        parts = [{"text": part} if isinstance(part, str) else part for part in content]
+        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
+            raise UnsendableError(place, "hold a picture, a sound or a file")
+        content = "\n".join(part["text"] for part in parts)
+    text = "" if content is None else str(content)
+    # A log repeats its system prompts and its earlier turns, and one copy of each is enough.
+    whole: Turn = {"role": sys.intern(_ROLES.get(speaker, speaker)), "content": sys.intern(text)}
+    whole |= {key: turn[key] for key in _KEPT_IN_A_TURN if turn.get(key)}
+    return whole | {"tool_calls": _calls(cell_value(calls), place)} if calls else whole
+
+
+def _calls(given: Any, place: str) -> list[dict[str, Any]]:
+    calls = []
+    for call in given if isinstance(given, list) else [given]:
+        function = call.get("function") or call if isinstance(call, dict) else None
+        if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+            raise BadInputError(f"{place}: a tool call has no function's name. Mend it, or remove the row.")
+        arguments = function.get("arguments") or {}
+        written = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        named = {"id": str(call["id"])} if call.get("id") else {}
+        calls.append(named | {"type": "function", "function": {"name": function["name"], "arguments": written}})
+    return calls
 
 
 def _reply_in(row: Row) -> Turn | None:

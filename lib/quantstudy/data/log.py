@@ -24,6 +24,7 @@ from quantstudy.config.study import Study
 from quantstudy.config.tasks import TABLE_SUFFIXES
 from quantstudy.data.documents import (
     REQUEST_COLUMNS,
+    UnsendableError,
     count_in,
     entry_in,
     is_empty,
@@ -32,15 +33,7 @@ from quantstudy.data.documents import (
     request_column,
     unwrapped,
 )
-from quantstudy.data.requests import (
-    Item,
-    Prompt,
-    RequestSet,
-    UnsendableError,
-    by_content,
-    by_label,
-    prompt_of,
-)
+from quantstudy.data.requests import Item, Prompt, RequestSet, by_content, by_label, prompt_of
 from quantstudy.data.tables import MOST_BYTES, Row, TableFile, cell_value, column_name
 from quantstudy.data.traces import BusyPeriod, Clock, busy_period, spread
 from quantstudy.errors import BadInputError, suggest, writing_in
@@ -158,8 +151,7 @@ def calibration_share(path: Path) -> list[Prompt]:
     log = _in_memory.get(path.parent.name)
     if not (log and log.calibration_share):
         return list(read_entries(path).items)
-    rows = ({column_name(key): value for key, value in row.items()} for row in log.calibration_rows)
-    return [entry_in(Row(str(path), fields, {})) for fields in rows]
+    return [entry_in(Row(str(path), row)) for row in log.calibration_rows]
 
 
 def is_the_log(source: str, study: Study) -> bool:
@@ -241,7 +233,6 @@ class _Reader:
         self._file_numbers = {str(table.path): number for number, table in enumerate(self._tables, start=1)}
         self._time_column = study.time_column
         self._share = min(1, MOST_BYTES / max(1, sum(table.bytes for table in self._tables)))
-        self._count = 0
         self._requests: dict[int, Logged] = {}  # the sample, by their number among all the log's requests
         self._unsendable: Counter[str] = Counter()  # of the sample, by the reason
         self._prompt_tokens: dict[int, int] = {}  # as the log counts them
@@ -268,7 +259,7 @@ class _Reader:
         judging, calibrating = self._split(requests)
         return Log(
             requests=requests,
-            rows=self._count,
+            rows=len(seconds),
             share=self._share,
             left_out=+self._left_out,
             notes=[note for table in self._tables for note in table.notes],
@@ -287,14 +278,14 @@ class _Reader:
             if not (column := request_column(row)):
                 self._left_out[_NO_REQUEST] += 1
                 continue
+            number = len(clock.places)
             clock.note(row)
             conversation = conversations.join(row.fields[column])
             if conversation < self._share * 2**_CONVERSATION_BITS:
                 if api := other_api(row, column):
-                    foreign.append((api, row, self._count, conversation))
+                    foreign.append((api, row, number, conversation))
                 else:
-                    self._keep(row, self._count, conversation, functools.partial(_prompt_in, row, column))
-            self._count += 1
+                    self._keep(row, number, conversation, functools.partial(_prompt_in, row, column))
         chats = self._convert([(api, _body_for(api, row)) for api, row, _, _ in foreign]) if foreign else []
         for (api, row, number, conversation), chat in zip(foreign, chats, strict=True):
             self._keep(row, number, conversation, functools.partial(_converted_prompt, row, api, chat))
@@ -383,11 +374,9 @@ def _prompt_in(row: Row, column: str, may_end_with_answer: bool = True) -> Promp
 
 
 def _body_for(api: str, row: Row) -> dict[str, Any]:
-    given = [name for name in _CONVERTED_COLUMNS[api] if not is_empty(row.fields.get(name))]
-    body = {name.replace(" ", "_"): cell_value(row.fields[name]) for name in given}
-    # A prompt that is itself JSON stays text.
-    texts = {name: row.fields[name] for name in ("input", "instructions") if name in given}
-    return body | texts
+    given = {name: row.fields[name] for name in _CONVERTED_COLUMNS[api] if not is_empty(row.fields.get(name))}
+    texts = ("input", "instructions")  # a prompt that is itself JSON stays text
+    return {name.replace(" ", "_"): value if name in texts else cell_value(value) for name, value in given.items()}
 
 
 def _converted_prompt(row: Row, api: str, chat: dict[str, Any] | None) -> Prompt:
@@ -398,4 +387,4 @@ def _converted_prompt(row: Row, api: str, chat: dict[str, Any] | None) -> Prompt
     fields = {name: value for name, value in row.fields.items() if name not in _CONVERTED_COLUMNS[api]}
     fields |= {column_name(name): value for name, value in chat.items() if not is_empty(value)}
     is_prefilled = any(turn["role"] == "assistant" for turn in fields.get("messages", [])[-1:])
-    return _prompt_in(Row(row.place, fields, {}), "messages", may_end_with_answer=not is_prefilled)
+    return _prompt_in(Row(row.place, fields), "messages", may_end_with_answer=not is_prefilled)

@@ -9,7 +9,8 @@ import unicodedata
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from quantstudy.data.requests import Turns, as_turns
+from quantstudy.data.documents import as_turns
+from quantstudy.data.requests import Turns
 from quantstudy.data.tables import Contents, Row, TableFile, column_name, is_conversation, read_once
 from quantstudy.errors import BadInputError
 
@@ -66,12 +67,12 @@ def _question(row: Row, names: tuple[str, ...]) -> str:
     name = _required(row, names)
     if is_conversation(row.fields[name]):
         return TURNS_MARK + json.dumps(as_turns(row.fields[name], row.place), ensure_ascii=False)
-    asked = _texts(row, name)
-    if len(asked) > 1:
+    asked, *others = _texts(row, name)
+    if others:
         raise BadInputError(f"{row.place}: the question is a list. Write it as one text.")
     before = [row.get(column) for column in _BACKGROUND if column != name]
     after = row.get("input") if name != "input" else None
-    return "\n\n".join(filter(None, map(_plain, [*before, asked[0], after])))
+    return "\n\n".join(filter(None, map(_plain, [*before, asked, after])))
 
 
 def _answers(row: Row, names: tuple[str, ...]) -> list[str]:
@@ -143,11 +144,9 @@ def _texts(row: Row, name: str) -> list[str]:
         with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError):
             value = ast.literal_eval(re.sub(r"""(?<=[^\s,\[]['"])\s+(?=['"])""", ", ", value))
     values = value if isinstance(value, list) else [value]
-    if any(isinstance(part, dict | list) for part in values):
-        raise BadInputError(f"{row.place}: `{name}` is nested. Write it as text, or as a list of texts.")
     texts = list(map(_plain, values))
-    if not texts or not all(texts):
-        raise BadInputError(f"{row.place}: `{name}` is empty. Fill it in, or remove the row.")
+    if not texts or not all(texts) or any(isinstance(part, dict | list) for part in values):
+        raise BadInputError(f"{row.place}: `{name}` is empty or nested. Write a text or a list of texts there.")
     return texts
 
 

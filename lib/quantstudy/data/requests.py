@@ -1,21 +1,14 @@
-"""Requests as a study holds them: their turns in OpenAI's form, and their slices, with the order of judging them."""
+"""Requests as a study holds them, with their turns in OpenAI's form; their slices, and the order of judging them."""
 
 import functools
 import json
 import math
 import random
-import sys
-import unicodedata
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from quantstudy.data.tables import parsed
-from quantstudy.errors import BadInputError
-
-_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
-_ROLES |= {"observation": "tool", "function": "tool", "function_response": "tool"}
-_KEPT = ("name", "tool_call_id", "reasoning", "reasoning_content")
 
 Turn = dict[str, Any]
 Turns = list[Turn]
@@ -31,59 +24,6 @@ _LENGTHS = {1024: "under 1k tokens", 4096: "1k to 4k tokens", 16384: "4k to 16k 
 _RARE_LANGUAGE = 0.02  # below this, most are short texts that were taken for another
 _SURE = 0.9
 _TELLING_CHARACTERS = 300
-
-
-class UnsendableError(BadInputError):
-    """A study cannot send this request as it was. A log counts such rows by their `reason`, and goes on."""
-
-    def __init__(self, place: str, reason: str, message: str = "") -> None:
-        super().__init__(message or f"{place}: a study cannot send requests that {reason}. Remove the row.")
-        self.reason = reason
-
-
-def as_turns(given: list[dict[str, Any]], place: str) -> Turns:
-    """Reads a conversation in OpenAI's or ShareGPT's form. A call or a result that lacks its id gets one."""
-    turns = [_turn(turn, place) for turn in given]
-    unanswered: list[str] = []
-    for number, turn in enumerate(turns):
-        if "tool_calls" in turn:
-            calls = enumerate(turn["tool_calls"])
-            unanswered = [call.setdefault("id", f"c{number:04d}{index:04d}") for index, call in calls]
-        if turn["role"] == "tool":
-            turn.setdefault("tool_call_id", unanswered.pop(0) if unanswered else f"c{number:08d}")
-    return turns
-
-
-def _turn(turn: dict[str, Any], place: str) -> Turn:
-    speaker = unicodedata.normalize("NFKC", str(turn.get("from", turn.get("role", "user")))).strip(" .").lower()
-    content = turn.get("value") if "from" in turn else turn.get("content")
-    calls = turn.get("tool_calls") or turn.get("function_call")
-    if speaker == "function_call":
-        speaker, calls, content = "assistant", content, None
-    if isinstance(content, list):
-        parts = [{"text": part} if isinstance(part, str) else part for part in content]
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
-            raise UnsendableError(place, "hold a picture, a sound or a file")
-        content = "\n".join(part["text"] for part in parts)
-    text = "" if content is None else str(content)
-    # A log repeats its system prompts and its earlier turns, and one copy of each is enough.
-    whole: Turn = {"role": sys.intern(_ROLES.get(speaker, speaker)), "content": sys.intern(text)}
-    whole |= {key: turn[key] for key in _KEPT if turn.get(key)}
-    return whole | {"tool_calls": _calls(calls, place)} if calls else whole
-
-
-def _calls(given: Any, place: str) -> list[dict[str, Any]]:
-    given = parsed(given)
-    calls = []
-    for call in given if isinstance(given, list) else [given]:
-        function = call.get("function") or call if isinstance(call, dict) else None
-        if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
-            raise BadInputError(f"{place}: a tool call has no function's name. Mend it, or remove the row.")
-        arguments = function.get("arguments") or {}
-        written = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-        named = {"id": str(call["id"])} if call.get("id") else {}
-        calls.append(named | {"type": "function", "function": {"name": function["name"], "arguments": written}})
-    return calls
 
 
 def said_in(turn: Turn) -> str:

@@ -3,7 +3,6 @@
 import contextlib
 import csv
 import functools
-import io
 import itertools
 import operator
 import random
@@ -11,8 +10,8 @@ import re
 import reprlib
 import zipfile
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from datetime import datetime, time
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -35,10 +34,9 @@ _PARQUET_ROWS = 64  # few enough to fit in memory even if one long value, stored
 _TITLE_ROWS = 20
 _LISTED_COLUMNS = 12
 _FOOTER = re.compile(r"```|(grand )?(total|sum):? [\d\s.,]+", re.IGNORECASE)
-_COUNT = re.compile(r"(\d{1,9})(\.00?)?")  # 1.000 could be one or a thousand
 
 IsHeader = Callable[[set[str]], object]
-
+PlacedCells = Iterator[tuple[str, list[Any]]]  # a spreadsheet's rows, each with its place
 T = TypeVar("T")
 
 
@@ -71,7 +69,10 @@ class Row:
 
     place: str
     fields: dict[str, Any]
-    used: dict[str, None]  # the columns that any row of its table was asked for and had
+    used: dict[str, None] = field(default_factory=dict)  # the columns that any row of its table was asked for and had
+
+    def __post_init__(self) -> None:
+        self.fields = {column_name(key): value for key, value in self.fields.items()}
 
     def find(self, *names: str) -> str | None:
         """The first of these columns that the row has."""
@@ -96,15 +97,6 @@ class Row:
         return None if isinstance(value, dict) else value
 
 
-def token_count(row: Row, *names: str) -> int:
-    """Reads a count of tokens from the first of these columns that the row has."""
-    text = str(row.get(*names)).strip()
-    if not (count := _COUNT.fullmatch(text)):
-        problem = f"`{row.find(*names) or names[0]}` is `{text[:40]}`"
-        raise BadInputError(f"{row.place}: {problem}, which is no count of tokens. Write digits alone.")
-    return int(count[1])
-
-
 class TableFile:
     """A file's rows, read as they are asked for. It notes the columns that there are, and those that were used."""
 
@@ -120,7 +112,7 @@ class TableFile:
         self.notes: list[str] = []
         self._is_header = is_header
         self._no_header = f"{path} has no header with {remedy}"
-        self.bytes = unpacked_bytes(path)
+        self.bytes = _unpacked_bytes(path)
         self.share = min(1, MOST_BYTES / max(1, self.bytes))  # of its rows, for a sample
 
     def rows(self, sampled: bool = False) -> Iterator[Row]:
@@ -129,8 +121,7 @@ class TableFile:
         for place, value in self._entries():
             if sampled and generator.random() >= self.share:
                 continue
-            fields = {column_name(key): item for key, item in value.items()} if isinstance(value, dict) else {"": value}
-            row = Row(f"{self.path}, {place}", fields, self.used)
+            row = Row(f"{self.path}, {place}", value if isinstance(value, dict) else {"": value}, self.used)
             yield row
             if not row.fields.keys() <= self.columns.keys():  # with any that its reader has unwrapped
                 self.columns |= dict.fromkeys(filter(None, row.fields))
@@ -157,56 +148,35 @@ class TableFile:
         return self._json_lines()
 
     def _json_lines(self) -> Iterator[tuple[str, Any]]:
-        with open_text(self.path) as file:
-            for number, line in enumerate(_lines_of(self.path, file), start=1):
-                if not (text := line.lstrip("\ufeff").strip()):  # files that were joined keep their byte order marks
-                    continue
-                try:
-                    yield from _as_items(f"line {number}", parse_json(text, f"{self.path}, line {number}"))
-                except BadInputError as error:
-                    if number > 1 and not line.endswith("\n") and "(EOF while" in str(error):
-                        self.notes.append(f"line {number}, the last, is cut off and left out")
-                    elif self._damaged is None:
-                        raise
-                    else:
-                        self._damaged["are not JSON"] += 1
+        for number, line in enumerate(_lines_of(self.path), start=1):
+            if not (text := line.lstrip("\ufeff").strip()):  # files that were joined keep their byte order marks
+                continue
+            try:
+                yield from _as_items(f"line {number}", parse_json(text, f"{self.path}, line {number}"))
+            except BadInputError as error:
+                if number > 1 and not line.endswith("\n") and "(EOF while" in str(error):
+                    self.notes.append(f"line {number}, the last, is cut off and left out")
+                elif self._damaged is None:
+                    raise
+                else:
+                    self._damaged["are not JSON"] += 1
 
-    def _header_in(self, rows: Iterable[list[Any]]) -> tuple[int, list[str]] | None:
-        """The header's place among the rows, and its names. A title may stand above it."""
-        for index, row in enumerate(itertools.islice(rows, _TITLE_ROWS)):
-            names = [column_name(cell) for cell in row]
-            if self._is_header(set(names)):
-                return index, names
-        return None
+    def _header_in(self, rows: PlacedCells) -> list[str]:
+        """Reads up to the header, above which a title may stand. Returns its names, or none if there is no header."""
+        candidates = ([column_name(cell) for cell in row] for _, row in itertools.islice(rows, _TITLE_ROWS))
+        return next((names for names in candidates if self._is_header(set(names))), [])
 
     def _csv(self) -> Iterator[tuple[str, Any]]:
-        csv.field_size_limit(MOST_ROW_BYTES)  # by default, a cell ends at 131,072 characters
-        with open_text(self.path) as file:
-            start = file.read(MOST_BYTES // 20)
-        headers = {
-            mark: self._header_in(csv.reader(io.StringIO(start), delimiter=mark, skipinitialspace=True))
-            for mark in ",;\t|"
-        }
-        found = {mark: header for mark, header in headers.items() if header}
-        if not found:
+        """Reads the file with the delimiter that gives the widest header."""
+        headers = {mark: self._header_in(_csv_rows(self.path, mark, strict=False)) for mark in ",;\t|"}
+        if not any(headers.values()):
             raise BadInputError(self._no_header)
-        delimiter = max(found, key=lambda mark: len(found[mark][1]))
-        above, header = found[delimiter]
-        with open_text(self.path) as file:
-            loose = csv.reader(_lines_of(self.path, file), delimiter=delimiter, skipinitialspace=True)
-            list(itertools.islice(loose, above + 1))
-            # Strictly, or a quote that is never closed would swallow the rest of the file.
-            lines = (line.rstrip(" \n") + "\n" for line in _lines_of(self.path, file))
-            reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-            try:
-                rows = ((f"line {loose.line_num + reader.line_num}", row) for row in reader)
-                yield from self._under(header, rows)
-            except csv.Error as error:
-                place = f"{self.path}, line {loose.line_num + reader.line_num}"
-                raise BadInputError(f"{place}: this is not valid CSV ({error}). Check its quotes.") from None
+        delimiter = max(headers, key=lambda mark: len(headers[mark]))
+        rows = _csv_rows(self.path, delimiter, strict=True)  # or a quote that is never closed would swallow the rest
+        return self._under(self._header_in(rows), rows)
 
     def _sheet(self) -> Iterator[tuple[str, Any]]:
-        """The first sheet that has the header."""
+        """Reads the first sheet that has the header."""
         import openpyxl
 
         try:
@@ -214,11 +184,10 @@ class TableFile:
         except KeyError:
             raise BadInputError(f"{self.path} is not an Excel workbook. Save it again as .xlsx or .csv.") from None
         for sheet in workbook:
-            rows = (list(map(self._shown_in, row)) for row in sheet.iter_rows(min_row=1))
-            if found := self._header_in(rows):
-                above, header = found
-                placed = ((f"row {number}", row) for number, row in enumerate(rows, start=above + 2))
-                return self._under(header, placed)
+            numbered = enumerate(sheet.iter_rows(min_row=1), start=1)
+            rows = ((f"row {number}", list(map(self._shown_in, cells))) for number, cells in numbered)
+            if header := self._header_in(rows):
+                return self._under(header, rows)
         raise BadInputError(self._no_header)
 
     def _shown_in(self, cell: Any) -> Any:
@@ -232,7 +201,7 @@ class TableFile:
             return value
         raise BadInputError(f"{self.path}: the cell {cell.coordinate} has the format `{form}`. Save the sheet as CSV.")
 
-    def _under(self, header: list[str], rows: Iterable[tuple[str, list[Any]]]) -> Iterator[tuple[str, Any]]:
+    def _under(self, header: list[str], rows: PlacedCells) -> Iterator[tuple[str, Any]]:
         """Yields the rows below a header by its names, without empty ones, repeats of the header and a footer."""
         width = max(index for index, name in enumerate(header) if name) + 1
         if twice := [name for name in header if name and header.count(name) > 1]:
@@ -256,24 +225,39 @@ def _as_items(place: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield place, value
 
 
-def _lines_of(path: Path, file: Any) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(MOST_ROW_BYTES), ""), start=1):
-        if len(line) == MOST_ROW_BYTES:
-            raise BadInputError(f"{path}, line {number}: this is longer than {MOST_ROW_BYTES // MB} MB. Split it.")
-        yield line
+def _lines_of(path: Path) -> Iterator[str]:
+    with open_text(path) as file:
+        for number, line in enumerate(iter(lambda: file.readline(MOST_ROW_BYTES), ""), start=1):
+            if len(line) == MOST_ROW_BYTES:
+                raise BadInputError(f"{path}, line {number}: this is longer than {MOST_ROW_BYTES // MB} MB. Split it.")
+            yield line
+
+
+def _csv_rows(path: Path, delimiter: str, strict: bool) -> PlacedCells:
+    csv.field_size_limit(MOST_ROW_BYTES)  # by default, a cell ends at 131,072 characters
+    lines = (line.rstrip(" \n") + "\n" for line in _lines_of(path))
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+    try:
+        yield from ((f"line {reader.line_num}", row) for row in reader)
+    except csv.Error as error:
+        raise BadInputError(f"{path}, line {reader.line_num}: not valid CSV ({error}). Check its quotes.") from None
 
 
 def _parquet_batches(path: Path) -> Iterator[Any]:
-    from pyarrow import ArrowException, parquet
+    from pyarrow import parquet
 
-    try:
-        yield from parquet.ParquetFile(path).iter_batches(_PARQUET_ROWS)
-    except ArrowException as error:
-        raise BadInputError(f"{path} cannot be read as a Parquet file ({error}). Write it again.") from None
+    return parquet.ParquetFile(path).iter_batches(_PARQUET_ROWS)
 
 
-def unpacked_bytes(path: Path) -> int:
-    """Measures a file once it is unpacked, and refuses one that is past a limit before any row is parsed."""
+def read_start(path: Path) -> tuple[str, float]:
+    """Reads as much of a plain text as a sample may hold. Returns that, and its share of the file."""
+    with open_text(path) as file:
+        text = file.read(MOST_BYTES)
+        return text, len(text.encode()) / _unpacked_bytes(path) if file.read(1) else 1
+
+
+def _unpacked_bytes(path: Path) -> int:
+    """Measures a file once it is unpacked, and refuses a damaged one or one past a limit before any row is parsed."""
     size = rows = 0
     try:
         most = min(MOST_TABLE_BYTES, 100 * MB + _MOST_EXPANSION * path.stat().st_size)
@@ -283,7 +267,7 @@ def unpacked_bytes(path: Path) -> int:
             if max(size, path.stat().st_size) > most or rows > MOST_ROWS:
                 limit = f"{MOST_ROWS:,} rows" if rows > MOST_ROWS else f"{format_bytes(most)} once unpacked"
                 raise BadInputError(f"{path} holds more than {limit}, the limit. Save a part of it, as JSONL.")
-    except (OSError, zipfile.BadZipFile) as error:
+    except (OSError, ValueError, NotImplementedError, zipfile.BadZipFile) as error:  # pyarrow raises the first three
         reason = getattr(error, "strerror", None) or error
         raise BadInputError(f"Cannot read {path}: {reason}. Check the path and the file.") from None
     return size

@@ -12,10 +12,10 @@ from pandas.tseries.api import guess_datetime_format
 from pydantic import BaseModel
 
 from quantstudy.config.workloads import RequestSource
-from quantstudy.data.documents import unwrapped
-from quantstudy.data.tables import Contents, Row, TableFile, column_name, read_once, token_count
+from quantstudy.data.documents import token_count, unwrapped
+from quantstudy.data.tables import Contents, Row, TableFile, column_name, parsed, read_once
 from quantstudy.errors import BadInputError
-from quantstudy.files import parse_json, user_path
+from quantstudy.files import user_path
 
 _MOONCAKES_BLOCK = 512  # the tokens that one of its `hash_ids` stands for
 _BLOCKS = (_MOONCAKES_BLOCK, 16, 32, 64, 128, 256, 1024)
@@ -110,13 +110,10 @@ def _request(row: Row) -> Request | None:
     is_generation = "messages" in row.fields or "prompt" in row.fields
     if row.get(*_OUTPUT) in (None, "") and (has_failed or not is_generation):
         return None
-    hash_ids = row.get("hash ids")
-    try:
-        if isinstance(hash_ids, str):
-            hash_ids = parse_json(hash_ids or "[]", f"{row.place}, in `hash_ids`")
-        hashes = [abs(int(number)) for number in hash_ids] if hash_ids else None
-    except (ValueError, TypeError, OverflowError):
-        raise BadInputError(f"{row.place}: `hash_ids` is not a list of whole numbers. Mend it.") from None
+    hash_ids = parsed(row.get("hash ids")) or []
+    if not (isinstance(hash_ids, list) and all(isinstance(number, int) for number in hash_ids)):
+        raise BadInputError(f"{row.place}: `hash_ids` is not a list of whole numbers. Mend it.")
+    hashes = list(map(abs, hash_ids)) or None
     request = Request(token_count(row, *_INPUT), token_count(row, *_OUTPUT), None, hashes)
     return request if request.input_tokens and request.output_tokens else None
 
