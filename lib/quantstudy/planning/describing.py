@@ -40,7 +40,6 @@ def describe_plan(plan: Plan, commands: bool = False) -> str:
         _describe_problems(plan),
         [f"Note: {note}" for note in _notes(plan)],
         _describe_variants(plan, commands),
-        _describe_limits(plan),
         _describe_aims(plan),
         [f"File:     {use}: {contents}" for use, contents in describe_files(plan).items()],
         [f"Search:   {scheme.name}: {describe_search(scheme, plan)}" for scheme in plan.awaiting_search],
@@ -84,21 +83,6 @@ def _describe_variants(plan: Plan, commands: bool) -> list[str]:
         lines.append(f"  {variant.scheme:<{width}}  {variant.mode:<8}  {variant.status:<7}  {'; '.join(facts)}")
         if commands and variant.server:
             lines.append(f"      {shell_command(variant)}")
-    return lines
-
-
-def _describe_limits(plan: Plan) -> list[str]:
-    """The best that a named card could do for each scheme. A scheme's modes have the same weights and limits."""
-    by_scheme = {variant.scheme: variant for variant in plan.variants if variant.least_tpot_ms}
-    if not by_scheme:
-        return []
-    lines = ["Limits:   by this card's bandwidth and arithmetic. No server does better, and real ones stay well short."]
-    for name, variant in by_scheme.items():
-        limits = [
-            f"{workload}: TPOT at least {tpot:.3g} ms, at most {variant.most_tokens_per_second[workload]:,.0f} tokens/s"
-            for workload, tpot in variant.least_tpot_ms.items()
-        ]
-        lines.append(f"  {name:<{max(map(len, by_scheme))}}  {'; '.join(limits)}")
     return lines
 
 
@@ -153,21 +137,15 @@ def _describe_needs(plan: Plan) -> list[str]:
     manner = "taking turns" if any(len(group.variants) > 1 for group in plan.groups) else "one server at a time"
     if plan.machine.places > 1:
         manner = f"side by side on up to {plan.machine.places} {'free GPUs' if plan.machine.gpus else 'nodes'}"
+    hours = work.forecast_seconds(plan) / 3600
+    duration = f"{max(1, round(60 * hours))} min" if hours < 2 else f"{hours:.0f} hours"
+    caution = "; it is unchecked, as no study has run on a GPU" if plan.machine.gpus else ""
     return [
         f"Download: {'; '.join(downloads) or 'no weights'}",
         f"Needs:    about {format_bytes(disk)} more disk and {format_bytes(work.peak_memory_bytes(plan))} of RAM",
         f"Work:     {starts} in {groups}, {manner}",
-        f"Forecast: {_describe_forecast(plan)}",
+        f"Forecast: roughly {duration}, by the starts and the time limits{caution}",
     ]
-
-
-def _describe_forecast(plan: Plan) -> str:
-    hours = work.forecast_seconds(plan) / 3600
-    text = f"roughly {max(1, round(60 * hours))} min" if hours < 2 else f"roughly {hours:.0f} hours"
-    if price := plan.study.price_per_hour:
-        text += f", costing {hours * price * max(1, len(plan.machine.gpus)):,.2f}"
-    check = "; it is unchecked, as no study has run on a GPU" if plan.machine.gpus else ""
-    return f"{text}, by the starts and the time limits{check}"
 
 
 def describe_files(plan: Plan) -> dict[str, str]:

@@ -5,12 +5,12 @@ import json
 import math
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from quantstudy.config.scope import Scope
 from quantstudy.config.workloads import Workload
 from quantstudy.hardware import Card, Machine
 from quantstudy.models.checkpoint import Checkpoint, format_of, microscaling_bits, weight_settings
+from quantstudy.models.shape import dtype_bytes
 from quantstudy.planning import memory
 from quantstudy.planning.compatibility import check_variant
 from quantstudy.planning.library_checks import LibraryChecks
@@ -68,10 +68,7 @@ def plan_variant(
             variant.notes.append(f"its KV cache holds about {share}")
     if (card := machine.card) and not scheme.is_simulated:
         for workload in scope.workloads:
-            limits = Limits(scheme, workload, card, cache)
-            variant.least_tpot_ms[workload.name] = limits.least_tpot_ms
-            variant.most_tokens_per_second[workload.name] = limits.most_tokens_per_second
-            variant.notes += limits.out_of_reach()
+            _add_limits(variant, scheme, workload, card, cache)
     variant.server = describe_server(scheme, mode, baseline.source, scope)
     return scheme, variant
 
@@ -98,7 +95,8 @@ def _find_remedy(
 
     if not rule.tries:
         return rule.advice
-    working = dict.fromkeys(map(_describe, filter(None, map(first_that_works, rule.tries))))
+    changes = [first_that_works(options) for options in rule.tries]
+    working = dict.fromkeys(_describe(change) for change in changes if change)
     if not working:
         return f"No setting makes it run on this machine. {rule.advice}".strip()
     options = ", or ".join(working)
@@ -150,17 +148,14 @@ def _kernel_notes(scheme: Scheme, machine: Machine) -> Iterator[str]:
 
 def _native_from(scheme: Scheme) -> tuple[int, int]:
     """The capability from which a GPU computes in the scheme's own format. Older ones run it weight-only."""
-    given = scheme.source.quantization
-    if given:
+    if given := scheme.source.quantization:
         if microscaling_bits(given) and format_of(given) != "mxfp4":  # that one never quantizes activations
             return FP4_CAPABILITY
         has_float_weights = any(settings.get("type") == "float" for settings in weight_settings(given))
         if has_float_weights or "fp8" in f"{format_of(given)} {given.get('quantization')}".lower():
             return FP8_CAPABILITY
     method = method_of(scheme.weights)
-    if method and method.weight_only_below:
-        return method.weight_only_below
-    return (0, 0)
+    return (method and method.weight_only_below) or (0, 0)
 
 
 def _other_notes(scheme: Scheme, baseline: Scheme) -> Iterator[str]:
@@ -178,97 +173,65 @@ def _other_notes(scheme: Scheme, baseline: Scheme) -> Iterator[str]:
         yield "its shape differs from the baseline's, whose tokenizer it is scored with: is it the same model?"
 
 
-@dataclass(frozen=True)
-class Limits:
-    """What no server of a variant can beat at a workload, by a named card's bandwidth and arithmetic.
+def _add_limits(variant: Variant, scheme: Scheme, workload: Workload, card: Card, cache_bytes: int) -> None:
+    """Gives the variant the limits that a card's bandwidth and arithmetic set, and notes the aims that lie beyond them.
 
     Attention's arithmetic, communication and all overheads count as nothing, so these are no predictions.
     """
+    name, slo = workload.name, workload.slo
+    stages = scheme.settings.pipeline_parallel
+    footprint = memory.footprint(scheme)
+    may_be_short_or_cached = workload.prompts or (workload.trace and workload.prefix_cache)
+    new_tokens = 1 if may_be_short_or_cached else workload.mean_input_tokens - workload.prefix_tokens
+    context = new_tokens + workload.mean_output_tokens / 2  # what a request shares with no other, halfway through
+    token_seconds = _arithmetic_seconds(scheme, card)
 
-    scheme: Scheme
-    workload: Workload
-    card: Card
-    cache_bytes: int  # of each GPU
-
-    @property
-    def least_tpot_ms(self) -> float:
-        """The least time per token, with all the requests that are sent and fit. At a rate, one is running."""
-        return 1000 * self._step_seconds(1 if self.workload.rate else self._running(self.workload.concurrency))
-
-    @property
-    def most_tokens_per_second(self) -> float:
-        """The most output, with the workload's concurrency or, at a rate, with a full KV cache."""
-        workload = self.workload
-        running = self._running(math.inf if workload.rate else workload.concurrency)
-        by_steps = running / self._step_seconds(running) * self.scheme.settings.pipeline_parallel
-        seconds_each = self._arithmetic_seconds(self._new_prompt_tokens + workload.mean_output_tokens)
-        return min(by_steps, workload.mean_output_tokens / seconds_each * self.scheme.settings.pipeline_parallel)
-
-    def out_of_reach(self) -> Iterator[str]:
-        """Notes on the aims that even these limits miss."""
-        workload = self.workload
-        slo = workload.slo
-        alone = {
-            "TPOT": (slo and slo.tpot_ms, self._step_seconds(1)),
-            "TTFT": (slo and slo.ttft_ms, self._arithmetic_seconds(self._new_prompt_tokens)),
-        }
-        for name, (most_ms, seconds) in alone.items():
-            if most_ms and 1000 * seconds > most_ms:
-                limit = f"a {name} of {1000 * seconds:.3g} ms"
-                yield f"the SLO of `{workload.name}` is out of reach: this card's limit is {limit}"
-        most_rate = self.most_tokens_per_second / workload.mean_output_tokens
-        if workload.rate and workload.rate > most_rate:
-            yield f"the rate of `{workload.name}` is out of one server's reach: its limit is {most_rate:.3g} requests/s"
-
-    @property
-    def _new_prompt_tokens(self) -> float:
-        workload = self.workload
-        if workload.prompts or (workload.trace and workload.prefix_cache):
-            return 1  # they may be short, or mostly cached
-        return workload.mean_input_tokens - workload.prefix_tokens
-
-    def _running(self, sent: float) -> float:
-        footprint = memory.footprint(self.scheme)
-        return max(1, min(sent, footprint.requests_in(self.cache_bytes, math.ceil(self._unshared_context))))
-
-    @property
-    def _unshared_context(self) -> float:
-        """The tokens that a request shares with no other, halfway through its answer."""
-        return self._new_prompt_tokens + self.workload.mean_output_tokens / 2
-
-    def _step_seconds(self, running: float) -> float:
+    def step_seconds(requests: float) -> float:
         """A step makes a token for each request: every weight is read once, and each request's keys and values."""
-        server = self.scheme.settings
-        footprint = memory.footprint(self.scheme)
-        cache_bytes = running * self._unshared_context * footprint.kv_bytes_per_token * server.pipeline_parallel
-        read_bytes = self._weight_bytes_read() / server.tensor_parallel + cache_bytes
-        return max(read_bytes / (self.card.gigabytes_per_second * 1e9), self._arithmetic_seconds(running))
+        read_bytes = _weight_bytes_read(scheme) / scheme.settings.tensor_parallel
+        read_bytes += requests * context * footprint.kv_bytes_per_token * stages
+        return max(read_bytes / (card.gigabytes_per_second * 1e9), requests * token_seconds)
 
-    def _weight_bytes_read(self) -> float:
-        """A step reads all weights but the towers, the input embeddings, and the experts that a token passes by."""
-        shape = self.scheme.source.shape
-        value_bytes = self.scheme.weights.unquantized_bytes / shape.parameters
-        tables = memory.table_bytes(self.scheme)
-        unread = shape.tower_parameters * value_bytes + (tables["embeddings"] if tables["head"] else 0)
-        linear_parameters = sum(linear.parameters for linear in shape.linears)
-        plain_parameters = shape.tower_parameters + shape.other_parameters
-        linear_bytes = memory.weight_bytes(self.scheme) - plain_parameters * value_bytes - sum(tables.values())
-        idle_bytes = linear_bytes * (1 - self._active_parameters() / linear_parameters)
-        return memory.weight_bytes(self.scheme) - unread - idle_bytes
+    # At a rate, a token comes soonest with one request running, and the output is greatest with a full KV cache.
+    sent = math.inf if workload.rate else workload.concurrency
+    running = max(1, min(sent, footprint.requests_in(cache_bytes, math.ceil(context))))
+    by_arithmetic = workload.mean_output_tokens / ((new_tokens + workload.mean_output_tokens) * token_seconds)
+    variant.least_tpot_ms[name] = 1000 * step_seconds(1 if workload.rate else running)
+    variant.most_tokens_per_second[name] = stages * min(running / step_seconds(running), by_arithmetic)
+    aims = [("TPOT", slo.tpot_ms, step_seconds(1)), ("TTFT", slo.ttft_ms, new_tokens * token_seconds)] if slo else []
+    for metric, most_ms, seconds in aims:
+        if most_ms and 1000 * seconds > most_ms:
+            limit = f"a {metric} of {1000 * seconds:.3g} ms"
+            variant.notes.append(f"the SLO of `{name}` is out of reach: this card's limit is {limit}")
 
-    def _active_parameters(self) -> float:
-        config = self.scheme.source.config | (self.scheme.source.config.get("text_config") or {})
-        chosen = next((config[name] for name in _CHOSEN_EXPERTS if isinstance(config.get(name), int)), 1)
-        return sum(
-            linear.inputs
-            * linear.outputs
-            * (min(linear.count, chosen * len(linear.names)) if linear.is_expert else linear.count)
-            for linear in self.scheme.source.shape.linears
-        )
 
-    def _arithmetic_seconds(self, tokens: float) -> float:
-        method = method_of(self.scheme.weights)
-        may_quantize_activations = quantized_linears(self.scheme) and (not method or method.quantizes_activations)
-        bits = (self.scheme.weights.stored_bits or 4) if may_quantize_activations else 16
-        teraflops = max(peak for width, peak in self.card.teraflops.items() if width >= min(16, int(bits)))
-        return 2 * self._active_parameters() * tokens / (teraflops * 1e12 * self.scheme.settings.tensor_parallel)
+def _weight_bytes_read(scheme: Scheme) -> float:
+    """A step reads all weights but the towers, the input embeddings, and the experts that a token passes by."""
+    shape = scheme.source.shape
+    value_bytes = dtype_bytes(scheme.weights.dtype)
+    tables = memory.table_bytes(scheme)
+    other_bytes = shape.other_parameters * value_bytes
+    tower_bytes = shape.tower_parameters * value_bytes
+    linear_bytes = memory.weight_bytes(scheme) - other_bytes - tower_bytes - sum(tables.values())
+    active_share = _active_parameters(scheme.source) / sum(linear.parameters for linear in shape.linears)
+    return linear_bytes * active_share + other_bytes + (tables["head"] or tables["embeddings"])
+
+
+def _active_parameters(model: Checkpoint) -> int:
+    """The parameters of the linear layers that one token passes through."""
+    config = model.config | (model.config.get("text_config") or {})
+    chosen = next((config[name] for name in _CHOSEN_EXPERTS if isinstance(config.get(name), int)), 1)
+    active = 0
+    for linear in model.shape.linears:
+        matrices = min(linear.count, chosen * len(linear.names)) if linear.is_expert else linear.count
+        active += linear.inputs * linear.outputs * matrices
+    return active
+
+
+def _arithmetic_seconds(scheme: Scheme, card: Card) -> float:
+    """The time to multiply one token through the model, at the card's peak for the narrowest type that it may use."""
+    method = method_of(scheme.weights)
+    may_quantize_activations = quantized_linears(scheme) and (not method or method.quantizes_activations)
+    bits = (scheme.weights.stored_bits or 4) if may_quantize_activations else 16
+    teraflops = max(peak for width, peak in card.teraflops.items() if width >= min(16, int(bits)))
+    return 2 * _active_parameters(scheme.source) / (teraflops * 1e12 * scheme.settings.tensor_parallel)
