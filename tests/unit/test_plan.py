@@ -73,6 +73,11 @@ def test_a_group_size_is_picked_or_refused(model):
     assert (variant(plan, "int4wo").status, variant(plan, "int4wo").group_size) == ("ready", 64)
 
 
+def test_a_reference_is_found_by_its_short_name_beside_a_control(model):
+    plan = plan_for(model(configs.SMOL_135M), schemes="int4wo-64", reference="int4wo", control=True)
+    assert plan.reference == "int4wo-64"
+
+
 def test_a_group_size_must_divide_the_shard(model):
     given = {"name": "given", "checkpoint": model(configs.QWEN_72B, configs.AWQ)}
     plan = plan_for(model(configs.QWEN_72B), "8.0,80,4", schemes=["awq-128", "awq", given], tensor_parallel=4)
@@ -311,8 +316,10 @@ def test_int4_layers_whose_width_a_cpu_cannot_tile_are_skipped(model):
 @pytest.mark.parametrize(
     ("parameters", "message"),
     [
-        ({"schemes": "int8w"}, "unknown scheme `int8w`. Did you mean `int8wo`"),
+        ({"schemes": "int8w"}, "unknown scheme `int8w`. Choose from: baseline, int8wo"),
+        ({"schemes": "gtpq"}, "unknown scheme `gtpq`. Did you mean `gptq`"),
         ({"schemes": "awq, awq"}, "two schemes are called `awq`"),
+        ({"schemes": [{"name": "control", "scheme": "awq"}], "control": True}, "two schemes are called `control`"),
         ({"schemes": "fp8-64"}, "`group_size` has no effect"),
         ({"schemes": [{"scheme": "awq", "ignore": "q_proj"}]}, "fuses q_proj, k_proj, v_proj"),
         ({"schemes": [{"name": "baseline", "scheme": "awq"}]}, "kept for the model as it is"),

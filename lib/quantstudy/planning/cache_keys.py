@@ -6,7 +6,6 @@ import re
 from quantstudy.accuracy.replies import request_set
 from quantstudy.accuracy.task_configs import read_rows, read_task
 from quantstudy.config.scope import Scope
-from quantstudy.config.study import MODES
 from quantstudy.config.tasks import Task
 from quantstudy.config.workloads import Workload
 from quantstudy.data import lm_eval_tasks as item_digests
@@ -51,8 +50,8 @@ def make_cache_keys(scope: Scope, schemes: list[Scheme], reference: str, context
     room = scope.study.gpu_memory_utilization if machine.gpus else None
     keys = CacheKeys(
         schemes={scheme.name: digest([scheme.identity, setting, room]) for scheme in schemes},
-        predictions={
-            scheme.name: digest([scheme.prediction_identity, scheme.is_control, _scored_mode(scheme), setting])
+        predictions={  # a scheme is scored in its last mode, which is the most optimized
+            scheme.name: digest([scheme.prediction_identity, scheme.is_control, scheme.modes[-1], setting])
             for scheme in schemes
         },
     )
@@ -69,10 +68,6 @@ def make_cache_keys(scope: Scope, schemes: list[Scheme], reference: str, context
         chat = [scope.chat_template_kwargs, is_asked and schemes[0].thinking_tokens] if is_chat else None
         keys.tasks[task.name] = digest([common, keys.predictions[reference], chat, _scoring(task, scope, context)])
     return keys
-
-
-def _scored_mode(scheme: Scheme) -> str:
-    return max(scheme.modes, key=MODES.index)
 
 
 def _timing(workload: Workload, scope: Scope) -> list[object]:

@@ -8,7 +8,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from importlib.util import find_spec
 
 from quantstudy.accuracy.task_configs import read_rows
@@ -22,10 +22,11 @@ from quantstudy.data.requests import prompt_of
 from quantstudy.errors import BadInputError, at_place
 from quantstudy.hardware import Machine
 from quantstudy.models.checkpoint import Checkpoint, describe_quantization, group_size_of, read_by_transformers
+from quantstudy.models.shape import Footprint
 from quantstudy.paths import COMMAND
 from quantstudy.planning import memory
-from quantstudy.planning.library_checks import LibraryChecks, ServerFacts, advice_on
-from quantstudy.planning.schemes import fitting_group_sizes, undivided_layer
+from quantstudy.planning.library_checks import LibraryChecks, advice_on
+from quantstudy.planning.schemes import fitting_group_sizes, possible_loads, undivided_layer
 from quantstudy.processes.inspector import Answer
 from quantstudy.schemes.catalogue import (
     FP8_CAPABILITY,
@@ -52,45 +53,52 @@ def check_variant(
     scheme: Scheme, mode: str, scope: Scope, libraries: LibraryChecks, must_fit: bool = True
 ) -> tuple[Scheme, Rule | None]:
     """Returns the scheme with all that the libraries found out about it, and the first rule that stops it, if any."""
+    scheme = scheme.model_copy()
+    tables = [_serving_rules(scheme, mode, scope, libraries)]
+    if must_fit:
+        memory_rules = _gpu_memory_rules if scope.machine.gpus else _main_memory_rules
+        tables += [memory_rules(scheme, mode, scope), _search_rules(scheme, scope)]
+    return scheme, next((rule for rule in itertools.chain(*tables) if rule.applies), None)
+
+
+def _serving_rules(scheme: Scheme, mode: str, scope: Scope, libraries: LibraryChecks) -> Iterator[Rule]:
+    """Yields the rules in order, and puts into the scheme what the libraries find out on the way.
+
+    No rule is read after one that applies, so each may rely on those before it having passed.
+    """
     machine = scope.machine
     library = library_of(scheme.weights)
-    if fault := scheme.source.incompleteness() or libraries.check_files(scheme.source).refusal:
-        return scheme, Rule(True, fault)
-    if rule := _first(_checkpoint_rules(scheme, machine), _overlap_rules(scheme, scope)):
-        return scheme, rule
+    fault = scheme.source.incompleteness() or libraries.check_files(scheme.source).refusal
+    yield Rule(fault, str(fault))
+    yield from _checkpoint_rules(scheme, machine)
+    yield from _overlap_rules(scheme, scope)
 
     refusals = []
     if library.has_question(scheme.weights):
         answer = libraries.reach_of(scheme)
         if answer.facts:
-            weights = library.with_reach(scheme.weights, Reach.model_validate(answer.facts))
-            scheme = scheme.model_copy(update={"weights": weights})
+            scheme.weights = library.with_reach(scheme.weights, Reach.model_validate(answer.facts))
         else:
             with at_place(scope.study.place("schemes")):
                 refusals.append(library.rule_for_refusal(scheme, answer))
+    yield from _gpu_rules(scheme, machine) if machine.gpus else _cpu_rules(scheme, mode, machine)
+    yield from _layout_rules(scheme, machine)
+    yield from _front_end_rules(scheme, scope)
     stored = libraries.check_files(scheme.source).facts or []
-    if rule := _first(
-        _gpu_rules(scheme, machine) if machine.gpus else _cpu_rules(scheme, mode, machine),
-        _layout_rules(scheme, machine),
-        _front_end_rules(scheme, scope),
-        library.rules(scheme, method_of(scheme.weights), mode, machine, stored),
-        _method_rules(scheme, machine),
-        _group_rules(scheme),
-        refusals,
-    ):
-        return scheme, rule
+    yield from library.rules(scheme, method_of(scheme.weights), mode, machine, stored)
+    yield from _method_rules(scheme, machine)
+    yield from _group_rules(scheme)
+    yield from refusals
 
-    facts = libraries.server_facts(scheme, mode, scope)
-    if isinstance(facts, Answer):
-        return scheme, _refused_by_vllm(scheme, facts)
-    scheme = scheme.model_copy(update={"footprint": facts.footprint})
-    if facts.parameters_by_bits is not None:
-        scheme = scheme.with_weights(reach=Reach(parameters_by_bits=facts.parameters_by_bits))
+    answer = libraries.server_facts(scheme, mode, scope)
+    if not answer.facts:
+        yield _refused_by_vllm(scheme, answer)
+    scheme.footprint = Footprint.model_validate(answer.facts["footprint"])
+    if (by_bits := answer.facts["parameters_by_bits"]) is not None:
+        scheme.weights = scheme.weights.model_copy(update={"reach": Reach(parameters_by_bits=by_bits)})
         if given := scheme.source.quantization:
-            scheme = scheme.labelled(describe_quantization(given, facts.parameters_by_bits))
-    memory_rules = _gpu_memory_rules if machine.gpus else _main_memory_rules
-    fitting = memory_rules(scheme, mode, scope) if must_fit else []
-    return scheme, _first(_mode_rules(mode, facts), fitting, _search_rules(scheme, scope))
+            scheme.summary = scheme.labelled(describe_quantization(given, by_bits)).summary
+    yield from _mode_rules(mode, answer.facts["mode"], scheme.footprint)
 
 
 def require_sound(model: Checkpoint, libraries: LibraryChecks) -> None:
@@ -98,11 +106,6 @@ def require_sound(model: Checkpoint, libraries: LibraryChecks) -> None:
     libraries.model = libraries.model or model
     if not model.incompleteness() and (fault := libraries.check_files(model).refusal):
         raise BadInputError(f"{model.source} cannot be studied. {fault}")
-
-
-def _first(*tables: Iterable[Rule]) -> Rule | None:
-    """Finds the first rule that applies. Tables are generators, so a row may rely on those before it having passed."""
-    return next((rule for rule in itertools.chain(*tables) if rule.applies), None)
 
 
 def _checkpoint_rules(scheme: Scheme, machine: Machine) -> Iterator[Rule]:
@@ -308,17 +311,10 @@ def _method_rules(scheme: Scheme, machine: Machine) -> Iterator[Rule]:
         [setting("ignore", []) if is_plain else setting("scheme", "int8wo")],
     )
     if method := method_of(weights):
-        loads = method.gpu_loads if machine.gpus else method.cpu_loads
-        yield Rule(
-            weights.load not in loads,
-            f"On a {'GPU' if machine.gpus else 'CPU'}, {weights.method} has no `load: {weights.load}`.",
-            tries=[setting("load", *loads)],
-        )
-        yield Rule(
-            weights.load == "on-the-fly" and weights.ignore and not library_of(weights).ignores_on_the_fly,
-            f"On the fly, {weights.method} cannot leave layers alone.",
-            tries=[setting("load", "checkpoint")],
-        )
+        loads = possible_loads(weights, method, machine)
+        what = f"{weights.method} with `ignore`" if weights.ignore else weights.method
+        reason = f"On a {'GPU' if machine.gpus else 'CPU'}, {what} has no `load: {weights.load}`."
+        yield Rule(weights.load not in loads, reason, tries=[setting("load", *loads)])
 
 
 def _group_rules(scheme: Scheme) -> Iterator[Rule]:
@@ -365,12 +361,12 @@ def _refused_by_vllm(scheme: Scheme, answer: Answer) -> Rule:
     return Rule(True, f"vLLM {what}: {answer.reason}", advice, tries)
 
 
-def _mode_rules(mode: str, facts: ServerFacts) -> Iterator[Rule]:
-    what = "turns torch.compile off" if mode == "compiled" else f"serves it as `{facts.mode}`"
-    as_served = [setting("modes", [facts.mode])]
-    yield Rule(facts.mode != mode, f"vLLM {what} for this architecture or these settings.", tries=as_served)
+def _mode_rules(mode: str, served_as: str, footprint: Footprint) -> Iterator[Rule]:
+    what = "turns torch.compile off" if mode == "compiled" else f"serves it as `{served_as}`"
+    tries = [setting("modes", [served_as])]
+    yield Rule(served_as != mode, f"vLLM {what} for this architecture or these settings.", tries=tries)
     yield Rule(
-        mode == "graphs" and not facts.footprint.allows_whole_graphs,
+        mode == "graphs" and not footprint.allows_whole_graphs,
         "This model's attention cannot be in a CUDA graph, and vLLM captures the rest only if it compiles.",
         tries=[setting("modes", ["eager", "compiled"])],
     )

@@ -5,7 +5,7 @@ Each check returns what was found, and changes nothing that it was given.
 
 import copy
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from quantstudy.config.scope import Scope
 from quantstudy.data.builtin import known_size
@@ -15,7 +15,7 @@ from quantstudy.errors import BadInputError, Mistakes, at_place
 from quantstudy.files import fingerprint, user_path
 from quantstudy.hardware import Gpu
 from quantstudy.models.checkpoint import Checkpoint, ModelFiles, download, find_files
-from quantstudy.models.shape import Footprint, Shape
+from quantstudy.models.shape import Shape
 from quantstudy.planning.servers import describe_server
 from quantstudy.processes.inspector import CAPABLE_GPU, Answer, ask, usage_error
 from quantstudy.schemes.catalogue import LIBRARIES, library_of
@@ -24,14 +24,6 @@ from quantstudy.schemes.server_spec import ONLY_DEPLOYED, ServerSpec, Setup
 
 _OF_A_RECIPE = {"source", "library", "recipe", "code", "load", "ignore", "parts"}
 _OF_A_RECIPE |= {"dtype", "working_dtype", "trust_remote_code"}
-
-
-class ServerFacts(NamedTuple):
-    """What vLLM makes of a variant's server."""
-
-    mode: str
-    footprint: Footprint
-    parameters_by_bits: dict[float, int] | None  # of the layers that it quantizes by a config or by a flag
 
 
 class LibraryChecks:
@@ -125,8 +117,8 @@ class LibraryChecks:
         spec = ServerSpec(folder="", shared=Setup(flags=flags, env=settings.env))
         return self._ask_about("server", scheme, spec, self._machine.gpus[:1] * scheme.devices).facts
 
-    def server_facts(self, scheme: Scheme, mode: str, scope: Scope) -> ServerFacts | Answer:
-        """Has vLLM build the scheme's layers and resolve the variant's command. Returns any answer that failed."""
+    def server_facts(self, scheme: Scheme, mode: str, scope: Scope) -> Answer:
+        """Asks vLLM for a variant's `mode`, `footprint` and `parameters_by_bits`, or returns the first refusal."""
         gpus = scope.machine.gpus[: scheme.devices]
         asked = scheme.model_copy(update={"footprint": None})  # so that every mode has the same limits
         eager = describe_server(asked, "eager", self.model or scheme.source, scope)
@@ -145,9 +137,8 @@ class LibraryChecks:
         eager.shared.flags |= {"hf_overrides": scheme.settings.flags.get("hf_overrides")}
         eager.shared.flags |= {"kv_cache_dtype": built.facts["kv_cache_dtype"]}
         held = self._ask_about("footprint", scheme, eager, gpus)
-        return (
-            ServerFacts(resolved.facts["mode"], Footprint.model_validate(held.facts), by_bits) if held.facts else held
-        )
+        facts = {"mode": resolved.facts["mode"], "footprint": held.facts, "parameters_by_bits": by_bits}
+        return Answer(facts) if held.facts else held
 
     def _parameters_by_bits(self, scheme: Scheme, spec: ServerSpec, gpus: list[Gpu]) -> dict[float, int] | None:
         """Takes the size of a given checkpoint, or of a quantization of vLLM's, from the layers that it builds."""

@@ -58,12 +58,14 @@ def make_plan(study: Study, machine: Machine | None = None) -> Plan:
     entries = _read_inputs(scope, libraries)
     schemes = resolve_schemes(entries, scope, libraries.shape_of)
     require_sound(schemes[0].source, libraries)
-    schemes = [_with_settings_read(scheme, libraries) for scheme in schemes]
-    _choose_given_modes(scope, schemes)
+    for scheme in schemes:
+        _read_settings(scheme, libraries)
     context_length = _fill_in_work(scope, schemes)
     schemes = [with_search(scheme, scope, libraries) for scheme in schemes]
     reference = _find_reference(study, schemes)
-    deployed_only = _choose_usual_gpu_modes(scope, schemes, reference)
+    for scheme in schemes:
+        is_compared = scheme.name in (schemes[0].name, reference.name)
+        scheme.modes = _asked_modes(scheme, schemes[0], scope) or _usual_modes(scheme, is_compared, machine)
     scope.untested |= gaps_in(scope, reference)
     if reference.weights.search and not reference.weights.search.bits:
         raise BadInputError(
@@ -81,8 +83,6 @@ def make_plan(study: Study, machine: Machine | None = None) -> Plan:
     variants = []
     for place, scheme in enumerate(schemes):
         schemes[place], planned = _plan_modes(scheme, schemes[0], scope, libraries)
-        if scheme.name in deployed_only and planned[0].status == "skipped":
-            schemes[place], planned = _in_best_mode(scheme, schemes[0], scope, libraries) or (schemes[place], planned)
         variants += planned
     _check_simulated(scope, schemes, reference.name)
     check_max_size(scope, schemes, variants, _find_reference(study, schemes))
@@ -119,18 +119,12 @@ def _plan_modes(
     for mode in scheme.modes:
         scheme, variant = plan_variant(scheme, mode, baseline, scope, libraries)
         variants.append(variant)
+    if [variant.status for variant in variants] == ["skipped"] and not _asked_modes(scheme, baseline, scope):
+        for mode in ("graphs", "eager"):  # a scheme that vLLM does not compile would be deployed in the next best mode
+            changed, variant = plan_variant(scheme, mode, baseline, scope, libraries)
+            if variant.status == "ready":
+                return changed.model_copy(update={"modes": [mode]}), [variant]
     return scheme, variants[-1:] if scheme.is_simulated else variants
-
-
-def _in_best_mode(
-    scheme: Scheme, baseline: Scheme, scope: Scope, libraries: LibraryChecks
-) -> tuple[Scheme, list[Variant]] | None:
-    """A scheme that vLLM does not compile would be deployed in the best mode that it has."""
-    for mode in ("graphs", "eager"):
-        changed, variants = _plan_modes(scheme.model_copy(update={"modes": [mode]}), baseline, scope, libraries)
-        if variants[0].status == "ready":
-            return changed, variants
-    return None
 
 
 def _check_simulated(scope: Scope, schemes: list[Scheme], reference: str) -> None:
@@ -164,51 +158,34 @@ def _read_inputs(scope: Scope, libraries: LibraryChecks) -> list[SchemeEntry]:
     return entries
 
 
-def _with_settings_read(scheme: Scheme, libraries: LibraryChecks) -> Scheme:
-    """The scheme with the mode and the context that vLLM makes of the user's flags."""
-    read = scheme.model_copy(update={"settings": scheme.settings.model_copy()})
-    settings = read.settings
+def _read_settings(scheme: Scheme, libraries: LibraryChecks) -> None:
+    """Gives the scheme the mode and the context that vLLM makes of the user's flags."""
+    settings = scheme.settings
     settings.context = settings.max_model_len
     if facts := libraries.read_settings(scheme):  # if there are none, the check of each variant gives the reason
-        read.given_mode = facts["mode"]
-        read.compiles_without_graphs = facts["mode"] == "compiled" and not facts["has_graphs"]
+        scheme.given_mode = facts["mode"]
+        scheme.compiles_without_graphs = facts["mode"] == "compiled" and not facts["has_graphs"]
         if settings.flags.get("hf_overrides"):
             settings.context = settings.max_model_len or facts["context"]
-    return read
 
 
-def _choose_given_modes(scope: Scope, schemes: list[Scheme]) -> None:
-    """Where the user gave a command or flags that choose a mode, and no `modes`, that mode is the one to measure."""
-    flags = scope.inherited.engine_args
-    modes = list[str](scope.study.modes or [])
-    if not modes and (scope.study.from_serve or without_mode(flags) != flags):
-        modes = [schemes[0].given_mode]
-    for scheme in schemes:
-        entry = scheme.entry
-        assert entry
-        if not entry.modes and without_mode(entry.engine_args) != entry.engine_args:
-            scheme.modes = [scheme.given_mode]
-        elif not entry.modes and modes:
-            scheme.modes = [mode for mode in scheme.modes if mode in modes]
+def _asked_modes(scheme: Scheme, baseline: Scheme, scope: Scope) -> list[str]:
+    """The modes that the entry or else the study asks for: by `modes`, or by a command or flags that choose one."""
+    assert scheme.entry
+    own_flags, study_flags = scheme.entry.engine_args, scope.inherited.engine_args
+    if not scheme.entry.modes and without_mode(own_flags) != own_flags:
+        return [scheme.given_mode]
+    if named := scheme.entry.modes or scope.study.modes:
+        return [mode for mode in MODES if mode in named]
+    return [baseline.given_mode] if scope.study.from_serve or without_mode(study_flags) != study_flags else []
 
 
-def _choose_usual_gpu_modes(scope: Scope, schemes: list[Scheme], reference: Scheme) -> set[str]:
-    """Narrows the modes that nobody chose. Returns the schemes that run only as they would be deployed.
-
-    The baseline and the main schemes also run without torch.compile, in the same CUDA graphs.
-    """
-    deployed_only = set()
-    for scheme in schemes:
-        if scope.machine.gpus and len(scheme.modes) == len(MODES) and not (scope.study.modes or _names_modes(scheme)):
-            method = method_of(scheme.weights)
-            is_compared = scheme.name in (schemes[0].name, reference.name) or (method and method.is_main)
-            scheme.modes = ["graphs", "compiled"] if is_compared else ["compiled"]
-            deployed_only |= set() if is_compared else {scheme.name}
-    return deployed_only
-
-
-def _names_modes(scheme: Scheme) -> bool:
-    return bool(scheme.entry and scheme.entry.modes)
+def _usual_modes(scheme: Scheme, is_compared: bool, machine: Machine) -> list[str]:
+    """On a GPU, only the main schemes and those that others are compared with also run without torch.compile."""
+    if not machine.gpus:
+        return ["eager", "compiled"]
+    method = method_of(scheme.weights)
+    return ["graphs", "compiled"] if is_compared or (method and method.is_main) else ["compiled"]
 
 
 def _fill_in_work(scope: Scope, schemes: list[Scheme]) -> int:
@@ -287,7 +264,8 @@ def _find_reference(study: Study, schemes: list[Scheme]) -> Scheme:
     for name in (study.reference, study.reference.lower().replace("_", "-")):
         if name in by_name:
             return by_name[name]
-    if len(alike := [scheme for scheme in schemes if scheme.weights.method == study.reference.lower()]) == 1:
+    alike = [scheme for scheme in schemes if scheme.weights.method == study.reference.lower() and not scheme.is_control]
+    if len(alike) == 1:
         return alike[0]
     advice = suggest(study.reference, list(by_name))
     raise BadInputError(f"{study.place('reference')}the reference `{study.reference}` is not a scheme. {advice}")
@@ -297,8 +275,10 @@ def _with_places(study: Study, machine: Machine) -> Machine:
     """Counts the places for servers: each free GPU that can have two cores to itself. A cluster counts its own."""
     if len(machine.gpus) < 2 or (study.executor == "ray" and not machine.assumed):
         return machine
-    free = len(machine.gpus) if machine.assumed or study.devices else free_gpus(machine)
-    return machine.model_copy(update={"places": free if machine.assumed else max(1, min(free, machine.cores // 2))})
+    places = len(machine.gpus) if machine.assumed or study.devices else free_gpus(machine)
+    if not machine.assumed:
+        places = max(1, min(places, machine.cores // 2))
+    return machine.model_copy(update={"places": places})
 
 
 def _choose_devices(study: Study, machine: Machine) -> Machine:

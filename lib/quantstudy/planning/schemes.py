@@ -1,12 +1,11 @@
 """A study's entries become schemes here, with every choice made for one model on one machine."""
 
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from quantstudy.config.fields import AUTO
 from quantstudy.config.flags import with_files
 from quantstudy.config.scope import Scope
-from quantstudy.config.study import BASELINE, FLOAT32, MODES, SchemeEntry, repeated
+from quantstudy.config.study import BASELINE, FLOAT32, SchemeEntry, repeated
 from quantstudy.config.tasks import BUILTIN, LOG
 from quantstudy.data.calibration import calibration_revision, can_be_written
 from quantstudy.data.log import CALIBRATION, is_the_log, log_of
@@ -26,7 +25,7 @@ from quantstudy.schemes.catalogue import (
     library_of,
     quantized_linears,
 )
-from quantstudy.schemes.library import Change, Method
+from quantstudy.schemes.library import Change, Making, Method
 from quantstudy.schemes.llm_compressor import can_rotate
 from quantstudy.schemes.own_code import function_settings
 from quantstudy.schemes.recipes import Target
@@ -46,8 +45,7 @@ _ABOUT_WEIGHTS = (
 def resolve_schemes(entries: list[SchemeEntry], scope: Scope, inspect: Inspect) -> list[Scheme]:
     """The study's schemes, with the baseline first."""
     study = scope.study
-    checkpoints = _find_checkpoints(scope, entries, inspect)
-    model = checkpoints[study.model, study.revision]
+    model = find_checkpoint(study.model, study.revision, inspect)
     if study.schemes is None and not model.quantization:
         entries = [SchemeEntry(name=name, scheme=name) for name in _usual_schemes(scope.machine)]
     entries = with_best_that_fits(entries, study.max_size)
@@ -56,7 +54,7 @@ def resolve_schemes(entries: list[SchemeEntry], scope: Scope, inspect: Inspect) 
     dtype = _common_dtype(scope, model)
     schemes = []
     for entry in entries:
-        source = checkpoints[entry.checkpoint, entry.revision] if entry.checkpoint else model
+        source = find_checkpoint(entry.checkpoint, entry.revision, inspect) if entry.checkpoint else model
         schemes.append(_resolve(entry, source, dtype, scope))
     if _needs_fair_baseline(scope, schemes):
         in_float32 = {"name": FLOAT32, "engine_args": baseline.engine_args | {"dtype": FLOAT32}}
@@ -114,17 +112,6 @@ def _needs_fair_baseline(scope: Scope, schemes: list[Scheme]) -> bool:
     return not has_one and not schemes[0].is_quantized
 
 
-def _find_checkpoints(
-    scope: Scope, entries: list[SchemeEntry], inspect: Inspect
-) -> dict[tuple[str, str | None], Checkpoint]:
-    """The model and the given checkpoints, by source and revision. The hub is asked for all of them at once."""
-    sources: list[tuple[str, str | None]] = [(scope.study.model, scope.study.revision)]
-    sources += [(entry.checkpoint, entry.revision) for entry in entries if entry.checkpoint]
-    with ThreadPoolExecutor() as threads:
-        checkpoints = threads.map(lambda source: find_checkpoint(source[0], source[1], inspect), sources)
-        return dict(zip(sources, checkpoints, strict=True))
-
-
 def _common_dtype(scope: Scope, model: Checkpoint) -> str:
     if scope.study.dtype != "auto":
         return scope.study.dtype
@@ -160,13 +147,12 @@ def _resolve(entry: SchemeEntry, source: Checkpoint, dtype: str, scope: Scope) -
         files=files,
         env=study.env | entry.env,
     )
-    modes = entry.modes or study.modes or (MODES if scope.machine.gpus else ["eager", "compiled"])
     scheme = Scheme(
         name=str(entry.name),
         summary=describe_quantization(source.quantization) if source.quantization else f"unquantized, {dtype}",
         weights=weights,
         settings=settings,
-        modes=[mode for mode in MODES if mode in modes],
+        modes=[],  # the planner chooses them, once vLLM has read the flags
         entry=entry,
     )
     method = CATALOGUE.get(entry.scheme or "")
@@ -247,15 +233,20 @@ def _apply_method(scheme: Scheme, method: Method, entry: SchemeEntry, machine: M
         scheme.summary += ", rotated"
     if entry.kv_scales:
         scheme.summary += ", with calibrated KV scales"
-    loads = method.gpu_loads if machine.gpus else method.cpu_loads
+    loads = possible_loads(weights, method, machine)
     weights.load = entry.load or (loads or method.gpu_loads)[0]
-    if entry.load or weights.load == "checkpoint" or "checkpoint" not in loads:
-        return
-    on_the_fly = scheme.model_copy(update={"weights": library_of(weights).laid_out(weights)})
-    saved = on_the_fly.with_weights(load="checkpoint")
-    fits_only_if_saved = machine.gpus and not loads_on_gpus(on_the_fly, machine) and loads_on_gpus(saved, machine)
-    if fits_only_if_saved or (weights.ignore and not library.ignores_on_the_fly):
-        weights.load = "checkpoint"
+    if machine.gpus and not entry.load and weights.load == "on-the-fly" and "checkpoint" in loads:
+        on_the_fly = scheme.model_copy(update={"weights": library_of(weights).laid_out(weights)})
+        saved = on_the_fly.with_weights(load="checkpoint")
+        if not loads_on_gpus(on_the_fly, machine) and loads_on_gpus(saved, machine):
+            weights.load = "checkpoint"
+
+
+def possible_loads(weights: Weights, method: Method, machine: Machine) -> list[Making]:
+    """The ways to load these weights here, the usual one first. Few libraries can ignore layers on the fly."""
+    loads = method.gpu_loads if machine.gpus else method.cpu_loads
+    must_be_saved = weights.ignore and not library_of(weights).ignores_on_the_fly
+    return [load for load in loads if load == "checkpoint" or not must_be_saved]
 
 
 def searched_tables(scheme: Scheme) -> list[Table]:
