@@ -222,13 +222,8 @@ def gpu_bytes_taken(scheme: Scheme, mode: str) -> float:
     forward = held.step_tokens * (3 * widest + 4 * shape.hidden_size) * value_bytes
     sampler = held.most_requests * shape.vocabulary * _SAMPLER_BYTES_PER_LOGIT
     graphs = 0 if mode == "eager" else _GRAPH_BYTES
-    return (
-        _kept_on_gpu(scheme, weights)
-        + _draft_and_lora_bytes(scheme)
-        + max(forward, sampler)
-        + graphs
-        + _GPU_RUNTIME_BYTES
-    )
+    stored = _kept_on_gpu(scheme, weights) + _draft_and_lora_bytes(scheme)
+    return stored + max(forward, sampler) + graphs + _GPU_RUNTIME_BYTES
 
 
 def _kept_on_gpu(scheme: Scheme, weight_bytes: float) -> float:

@@ -67,9 +67,10 @@ def _shared(scheme: Scheme, mode: str, scope: Scope) -> Setup:
     flags |= for_mode.flags
     env = for_mode.env
     if machine.gpus:
-        flags = merged(flags, _kernel_args(scheme, machine))
+        for_kernels = _steering_kernels(scheme, machine)
+        flags = merged(flags, for_kernels.flags)
         flags["gpu_memory_utilization"] = scope.study.gpu_memory_utilization
-        env |= _kernel_environment(scheme, machine)
+        env |= for_kernels.env
     elif scheme.devices > 1:
         env["OMP_NUM_THREADS"] = str(max(1, cpu_threads(machine) // scheme.devices))
     return Setup(flags={name: value for name, value in flags.items() if value is not None}, env=env)
@@ -136,14 +137,24 @@ def _differences(measuring: Setup, deploying: Setup, scope: Scope) -> str:
     return f"This is the server that was measured, except that it ran {', and '.join(ways)}."
 
 
-def _kernel_args(scheme: Scheme, machine: Machine) -> Flags:
-    """Flags that steer vLLM past GPU kernels which it would pick and then fail to build."""
-    if machine.can_build_kernels:
-        return {}
-    args: Flags = {"attention_backend": _attention_without_flashinfer(scheme, machine)}
-    if scheme.settings.tensor_parallel > 1:  # an nvcc that is too old to build the fused all-reduce still turns it on
-        args["compilation_config"] = {"pass_config": {"fuse_allreduce_rms": False}}
-    return args
+def _steering_kernels(scheme: Scheme, machine: Machine) -> Setup:
+    """Steers vLLM past GPU kernels which it would pick, and then fail to build or to run."""
+    setup = Setup()
+    if not machine.can_build_kernels:
+        setup.flags["attention_backend"] = _attention_without_flashinfer(scheme, machine)
+        setup.env["VLLM_USE_FLASHINFER_SAMPLER"] = "0"  # warm-up would build it
+        if scheme.settings.tensor_parallel > 1:  # both kinds of all-reduce would be built, even by too old an nvcc
+            setup.flags["compilation_config"] = {"pass_config": {"fuse_allreduce_rms": False}}
+            setup.env["VLLM_ALLREDUCE_USE_FLASHINFER"] = "0"
+    if machine.has_old_nvcc:  # vLLM asks only whether this folder has one
+        setup.env["CUDA_HOME"] = "/nonexistent"
+    if machine.capability >= (10, 0):  # CUTLASS claims int8 there and then raises; Triton is next in line
+        setup.env["VLLM_DISABLED_KERNELS"] = "CutlassInt8ScaledMMLinearKernel"
+    if machine.capability >= (9, 0) and not machine.has_cuda_toolkit:  # vLLM would pick it for block FP8
+        setup.env["VLLM_USE_DEEP_GEMM"] = "0"
+    if machine.library_path and scheme.is_quantized:  # Humming builds its kernels with NVRTC as the weights load
+        setup.env["LD_LIBRARY_PATH"] = machine.library_path
+    return setup
 
 
 def _attention_without_flashinfer(scheme: Scheme, machine: Machine) -> str | None:
@@ -162,18 +173,3 @@ def _attention_without_flashinfer(scheme: Scheme, machine: Machine) -> str | Non
     if generation >= 8 and takes_cache and takes_heads:
         return "FLASH_ATTN" if generation == 10 else None
     return "TRITON_ATTN"
-
-
-def _kernel_environment(scheme: Scheme, machine: Machine) -> dict[str, str]:
-    environment = {} if machine.can_build_kernels else {"VLLM_USE_FLASHINFER_SAMPLER": "0"}  # warm-up would build it
-    if machine.has_old_nvcc:  # vLLM asks only whether this folder has one
-        environment["CUDA_HOME"] = "/nonexistent"
-    if machine.capability >= (10, 0):  # CUTLASS claims int8 there and then raises; Triton is next in line
-        environment["VLLM_DISABLED_KERNELS"] = "CutlassInt8ScaledMMLinearKernel"
-    if machine.capability >= (9, 0) and not machine.has_cuda_toolkit:  # vLLM would pick it for block FP8
-        environment["VLLM_USE_DEEP_GEMM"] = "0"
-    if scheme.settings.tensor_parallel > 1 and not machine.can_build_kernels:  # it would build at the first all-reduce
-        environment["VLLM_ALLREDUCE_USE_FLASHINFER"] = "0"
-    if machine.library_path and scheme.is_quantized:  # Humming builds its kernels with NVRTC as the weights load
-        environment["LD_LIBRARY_PATH"] = machine.library_path
-    return environment

@@ -126,7 +126,7 @@ class Inputs:
         """Notes the file's copy and returns its name, or returns the whole path of a file that is not copied."""
         path = file.path
         if file.role == "tasks":
-            return self.copy_task_config(path) if isinstance(file.section, Task) else self.copy_task_folder(path)
+            return self._copy_tasks(file)
         if not path.is_file() or path.stat().st_size > _MOST_BYTES:
             return str(path)
         if file.role == "trace":
@@ -155,18 +155,13 @@ class Inputs:
             return read_task(file.section).kind == "conversation"
         return read_entries(file.path, file.section.column or self._study.calibration.column).kind == "conversation"
 
-    def copy_task_config(self, path: Path) -> str:
-        files = config_files(Task(name="any", config=str(path)))
-        home = self._copy_tasks(files)
-        return home if len(files) > 1 else f"{home}/{files[0].name}"
-
-    def copy_task_folder(self, folder: Path) -> str:
-        files = task_files_under(folder)
-        return self._copy_tasks(files, folder) if files else str(folder)
-
-    def _copy_tasks(self, files: list[Path], top: Path | None = None) -> str:
-        """Copies lm-eval's YAML files, with what they include, call and load. Returns where `top` then is."""
-        top = (top or files[0].parent).resolve()
+    def _copy_tasks(self, named: NamedFile) -> str:
+        """Copies a task's `config` or a `task_dir`, with what its YAML includes, calls and loads. Returns its name."""
+        is_config = isinstance(named.section, Task)
+        files = config_files(named.section) if is_config else task_files_under(named.path)
+        if not files:
+            return str(named.path)
+        top = (files[0].parent if is_config else named.path).resolve()
         found: dict[Path, bytes] = {}
         waiting = [path.resolve() for path in files]
         while waiting:
@@ -175,7 +170,8 @@ class Inputs:
         root = Path(os.path.commonpath([top, *found]))
         home = Path(INPUTS, digest(sorted(found.values()))[:8])
         self.files |= {str(home / path.relative_to(root)): content for path, content in found.items()}
-        return str(home / top.relative_to(root))
+        folder = home / top.relative_to(root)
+        return str(folder / files[0].name if is_config and len(files) == 1 else folder)
 
     def _with_data_copied(self, path: Path, waiting: list[Path]) -> bytes:
         text = read_text(path)
