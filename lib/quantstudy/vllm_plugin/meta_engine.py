@@ -39,25 +39,14 @@ class NoQuantization(QuantizationConfig):
     def get_name(self) -> Any:
         return "none"
 
-    def get_supported_act_dtypes(self) -> list[torch.dtype]:
-        return [torch.bfloat16, torch.float16, torch.float32]
-
-    @classmethod
-    def get_min_capability(cls) -> int:
-        return 0
-
-    @staticmethod
-    def get_config_filenames() -> list[str]:
-        return []
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "NoQuantization":
-        return cls()
-
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         if isinstance(layer, VocabParallelEmbedding):
             self.tables.append("head" if isinstance(layer, ParallelLMHead) else "embeddings")
         return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
+
+
+# vLLM calls the other abstract methods only while it reads a config from a checkpoint.
+NoQuantization.__abstractmethods__ = frozenset()
 
 
 def _first_rank_of(size: int) -> Any:

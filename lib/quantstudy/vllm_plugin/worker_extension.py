@@ -11,17 +11,12 @@ from typing import Any
 
 import torch
 
-from quantstudy.vllm_plugin import compiling, logprobs, worker_metrics
+from quantstudy.vllm_plugin import compiling, logprobs, patches, worker_metrics
 
 _GONE = (ImportError, AttributeError)
 
 # vLLM imports this module before it loads the model, and calls nothing in it until after.
-with contextlib.suppress(*_GONE):
-    compiling.install_timer()
-with contextlib.suppress(*_GONE):
-    compiling.install_sharing()
-with contextlib.suppress(*_GONE):
-    worker_metrics.install_weighing()
+patches.apply(compiling.install_timer, compiling.install_sharing, worker_metrics.install_weighing)
 
 
 @contextlib.contextmanager
