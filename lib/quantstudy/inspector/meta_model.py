@@ -7,6 +7,7 @@ import contextlib
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 from unittest import mock
 
@@ -16,7 +17,7 @@ from safetensors.torch import _TYPES as DTYPES
 from transformers import CONFIG_MAPPING, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
-from quantstudy.models.checkpoint import ModelFiles, Tensor, format_of
+from quantstudy.models.checkpoint import ModelFiles, Tensor, damage_of, format_of
 from quantstudy.models.shape import ROUTERS, VISION_PARTS, Linear, Table, has_part, merge_linears
 from quantstudy.schemes.library import empty_model
 from quantstudy.units import format_count
@@ -29,6 +30,10 @@ _SAMPLE = "The 3 quick foxes jumped."
 _TURNS = [{"role": role, "content": _SAMPLE} for role in ("user", "assistant", "user")]
 SAVE_AGAIN = "Save the whole model again with `save_pretrained`: gathered, unwrapped, and with any adapter merged."
 _SAVE_TOKENIZER = "Save the one that it was trained with there: `tokenizer.save_pretrained(FOLDER)`."
+
+
+class RefusalError(Exception):
+    """A library has judged, and says no. Any other error means only that it could not be asked."""
 
 
 def as_transformers_builds_it(folder: Path, trust_remote_code: bool) -> Any:
@@ -117,30 +122,37 @@ def _experts(name: str, shape: torch.Size, hidden: int) -> Iterator[Linear]:
 
 
 def tensors_in_bin(path: Path) -> Iterator[Tensor]:
+    """What the header of a safetensors file would say of the tensors in a .bin file."""
     import torchao.quantization  # noqa: F401  after which torch can read its tensors
 
+    try:
+        tensors = torch.load(path, map_location="meta", mmap=zipfile.is_zipfile(path))
+    except (RuntimeError, UnpicklingError, EOFError, OSError) as error:
+        raise RefusalError(damage_of(path)) from error
     spelt = {dtype: name for name, dtype in DTYPES.items()}
-    for name, tensor in torch.load(path, map_location="meta", mmap=zipfile.is_zipfile(path)).items():
+    for name, tensor in tensors.items():
         as_in_safetensors = name.removesuffix(".weight") + f"{_TORCHAO_PART}qdata" if is_torchao(tensor) else name
         yield Tensor(as_in_safetensors, path.name, "U8" if is_torchao(tensor) else spelt[tensor.dtype], [*tensor.shape])
 
 
-def faults_of_headers(files: ModelFiles, tensors: list[Tensor]) -> Iterator[str]:
+def check_headers(files: ModelFiles, tensors: list[Tensor]) -> None:
+    """Refuses a tensor that is stored twice, and a config that is wrong about whether the tensors are quantized."""
     stated = format_of(files.quantization) if files.quantization else None
     if stated in WITH_OWN_LOADERS and all(tensor.dtype in _PLAIN_DTYPES for tensor in tensors):
-        yield (
+        raise RefusalError(
             f"Its config says {stated}, and its weights are not quantized. "
             "Remove `quantization_config` from its config.json."
         )
     first_files: dict[str, str] = {}
     for tensor in tensors:
-        if first_files.setdefault(tensor.name, tensor.file) != tensor.file:
-            yield f"{tensor.name} is both in {first_files[tensor.name]} and in {tensor.file}. {SAVE_AGAIN}"
+        first_file = first_files.setdefault(tensor.name, tensor.file)
+        if first_file != tensor.file:
+            raise RefusalError(f"{tensor.name} is both in {first_file} and in {tensor.file}. {SAVE_AGAIN}")
         is_torchaos = _TORCHAO_PART in tensor.name
         is_packed = "weight" in tensor.name and len(tensor.shape) > 1 and tensor.dtype not in _PLAIN_DTYPES
         if (is_torchaos or is_packed) and not files.quantization:
             kind = "torchao's" if is_torchaos else "quantized"
-            yield (
+            raise RefusalError(
                 f"Its weights are {kind}, and its config.json has no `quantization_config` to say so. Quantize it "
                 "through `from_pretrained`, which writes that, or name the unquantized model."
             )
@@ -154,7 +166,7 @@ def on_meta_device(tensors: list[Tensor]) -> dict[str, torch.Tensor]:
     return {tensor.name: torch.empty(tensor.shape, dtype=DTYPES[tensor.dtype], device="meta") for tensor in tensors}
 
 
-def faults_by_transformers(empty: Any, tensors: dict[str, torch.Tensor], is_quantized: bool) -> Iterator[str]:
+def check_loading(empty: Any, tensors: dict[str, torch.Tensor], is_quantized: bool) -> None:
     """Has transformers load the tensors into a model like `empty`, with its renaming, tying and joining of experts."""
     if is_quantized:  # a layer is then there if any part of it is
         tensors = tensors | {f"{_layer_of(name)}.weight": torch.empty(1, 1, device="meta") for name in tensors}
@@ -166,39 +178,42 @@ def faults_by_transformers(empty: Any, tensors: dict[str, torch.Tensor], is_quan
         ignore_mismatched_sizes=True,
         output_loading_info=True,
     )
-    for name, stored, built in [] if is_quantized else sorted(report["mismatched_keys"]):
-        yield f"{name} has the shape {list(stored)} in the files, and {list(built)} by config.json. {SAVE_AGAIN}"
-    if missing := sorted(report["missing_keys"]):
+    if report["mismatched_keys"] and not is_quantized:
+        name, stored, built = min(report["mismatched_keys"])
+        shapes = f"{list(stored)} in the files, and {list(built)} by config.json"
+        raise RefusalError(f"{name} has the shape {shapes}. {SAVE_AGAIN}")
+    if missing := report["missing_keys"]:
         strays = report["unexpected_keys"]
         instead = f", and has others that the model has no place for, such as {min(strays)}" if strays else ""
-        yield f"It lacks {format_count(len(missing), 'tensor')}, such as {missing[0]}{instead}. {SAVE_AGAIN}"
+        count = format_count(len(missing), "tensor")
+        raise RefusalError(f"It lacks {count}, such as {min(missing)}{instead}. {SAVE_AGAIN}")
 
 
 def _layer_of(name: str) -> str:
     return name.partition(".weight.")[0] if ".weight." in name else name.rpartition(".")[0]
 
 
-def faults_of_tokenizer(model: ModelFiles, trusts: bool, rows: int) -> Iterator[str]:
-    """Holds the model's tokenizer against embeddings of so many rows."""
+def check_tokenizer(folder: Path, trust_remote_code: bool, rows: int) -> None:
+    """Holds a model's tokenizer against embeddings of so many rows."""
     try:
-        tokenizer = AutoTokenizer.from_pretrained(model.folder, trust_remote_code=trusts)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except ImportError:
         raise
     except Exception as error:  # tokenizers raises nothing narrower
         remedy = "Set `trust_remote_code: true`." if "trust_remote_code" in str(error) else _SAVE_TOKENIZER
-        yield f"It has no tokenizer that can be loaded ({str(error)[:150].strip()}). {remedy}"
-        return
-    if "quick" not in tokenizer.decode(tokenizer.encode(_SAMPLE)):  # without files, transformers makes up an empty one
-        yield f"It has no tokenizer. {_SAVE_TOKENIZER}"
+        raise RefusalError(f"It has no tokenizer that can be loaded ({str(error)[:150].strip()}). {remedy}") from error
+    tokens = tokenizer.encode(_SAMPLE)
+    if "quick" not in tokenizer.decode(tokens):  # without files, transformers makes up an empty one
+        raise RefusalError(f"It has no tokenizer. {_SAVE_TOKENIZER}")
     added = tokenizer.added_tokens_decoder
     if any(token not in added for token in range(rows, len(tokenizer))):
-        yield f"The tokenizer has {len(tokenizer):,} tokens, and the embeddings {rows:,} rows. {_SAVE_TOKENIZER}"
-    uses = {"The tokenizer adds": tokenizer.encode(_SAMPLE)}
+        sizes = f"{len(tokenizer):,} tokens, and the embeddings {rows:,} rows"
+        raise RefusalError(f"The tokenizer has {sizes}. {_SAVE_TOKENIZER}")
     with contextlib.suppress(ValueError, TemplateError):  # there is no template, or it takes other turns
-        uses["The chat template uses"] = tokenizer.apply_chat_template(_TURNS, add_generation_prompt=True)["input_ids"]
-    for user, tokens in uses.items():
-        if beyond := sorted({token for token in tokens if token >= rows}):
-            yield (
-                f"{user} tokens that have no embedding: {', '.join(tokenizer.convert_ids_to_tokens(beyond))}. "
-                "Call `resize_token_embeddings(len(tokenizer))` before training, or save the original tokenizer."
-            )
+        tokens += tokenizer.apply_chat_template(_TURNS, add_generation_prompt=True)["input_ids"]
+    if beyond := sorted({token for token in tokens if token >= rows}):
+        names = ", ".join(tokenizer.convert_ids_to_tokens(beyond))
+        raise RefusalError(
+            f"The tokenizer or its chat template uses tokens that have no embedding: {names}. "
+            "Call `resize_token_embeddings(len(tokenizer))` before training, or save the original tokenizer."
+        )

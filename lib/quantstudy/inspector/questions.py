@@ -13,8 +13,7 @@ import tempfile
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
-from pickle import UnpicklingError
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 
 from pydantic import ValidationError
@@ -22,7 +21,8 @@ from pydantic import ValidationError
 from quantstudy.data.lm_eval_tasks import task_manager
 from quantstudy.hardware import Gpu
 from quantstudy.inspector import meta_model
-from quantstudy.models.checkpoint import MISTRAL_STEM, WEIGHT_SUFFIXES, ModelFiles, Tensor, damage_of, format_of
+from quantstudy.inspector.meta_model import RefusalError
+from quantstudy.models.checkpoint import MISTRAL_STEM, WEIGHT_SUFFIXES, ModelFiles, Tensor, format_of
 from quantstudy.models.shape import Shape, renamed_by_vllm
 from quantstudy.processes.child import collect_garbage_rarely, serve_calls
 from quantstudy.redaction import scrub
@@ -36,10 +36,6 @@ from quantstudy.vllm_plugin import dry_run, other_apis, pretended_gpu
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 # What a pretended GPU lacks, where a real one would not.
 _ABOUT_KERNELS = ("kernel", "backend")
-
-
-class RefusalError(Exception):
-    """A library has judged, and says no. Any other error means only that it could not be asked."""
 
 
 def _message(problem: Any) -> str:
@@ -80,14 +76,6 @@ def _with_quantization(folder: str, quantization: dict[str, Any] | None) -> Iter
         yield copy
 
 
-class _Models(NamedTuple):
-    """An unquantized model on the meta device, as each library builds it."""
-
-    config: Any  # vLLM's
-    served: Any  # None if vLLM's cannot be built here
-    empty: Any  # transformers'
-
-
 def _config_of(server: ServerSpec, folder: str) -> Any:
     return dry_run.engine_config(serve_command(server, "measure", Place(folder)).words)
 
@@ -102,12 +90,13 @@ def flags(words: list[str], from_study: bool) -> dict[str, Any]:
         return json.loads(json.dumps(dry_run.given_flags(words, from_study)))  # without vLLM's enums
 
 
-def _models(folder: str, trust_remote_code: bool) -> _Models:
+def _models(folder: str, trust_remote_code: bool) -> tuple[Any, Any, Any]:
+    """Builds the unquantized model on the meta device: vLLM's config, vLLM's model or None, and transformers' model."""
     return _built_once(folder, trust_remote_code, Path(folder, "config.json").read_bytes())
 
 
 @functools.lru_cache(maxsize=4)
-def _built_once(folder: str, trust_remote_code: bool, config_file: bytes) -> _Models:
+def _built_once(folder: str, trust_remote_code: bool, config_file: bytes) -> tuple[Any, Any, Any]:
     from quantstudy.vllm_plugin import meta_engine
 
     with _with_quantization(folder, None) as plain:
@@ -117,7 +106,7 @@ def _built_once(folder: str, trust_remote_code: bool, config_file: bytes) -> _Mo
             config.quant_config = meta_engine.NoQuantization()
             served = meta_engine.build_model(config)
         with meta_engine.as_first_worker(config):  # vLLM may have wrapped transformers' class, which then needs this
-            return _Models(config, served, meta_model.as_transformers_builds_it(Path(plain), trust_remote_code))
+            return config, served, meta_model.as_transformers_builds_it(Path(plain), trust_remote_code)
 
 
 def shape(folder: str, trust_remote_code: bool) -> dict[str, Any]:
@@ -148,50 +137,41 @@ def shape(folder: str, trust_remote_code: bool) -> dict[str, Any]:
 
 def files(checkpoint: dict[str, Any], tensors: list[Any], trust_remote_code: bool) -> list[str]:
     """Refuses files that are not the model of their config. Returns the layers that torchao has quantized in them."""
+    from quantstudy.vllm_plugin import meta_engine
+
     source = ModelFiles.model_validate(checkpoint)
     headers = [Tensor(*row) for row in tensors]
     for name in source.weight_files:
         if name.endswith(".bin") and (source.folder / name).exists():
-            try:
-                headers += meta_model.tensors_in_bin(source.folder / name)
-            except (RuntimeError, UnpicklingError, EOFError, OSError) as error:
-                raise RefusalError(damage_of(source.folder / name)) from error
-    _refuse(_faults_of_files(source, headers, trust_remote_code))
-    return meta_model.torchao_layers(headers)
-
-
-def _faults_of_files(source: ModelFiles, headers: list[Tensor], trust_remote_code: bool) -> Iterator[str]:
-    from quantstudy.vllm_plugin import meta_engine
-
+            headers += meta_model.tensors_in_bin(source.folder / name)
     config, served, empty = _models(str(source.folder), trust_remote_code)
     if config.model_config.runner_type != "generate":
-        yield f"It is a {config.model_config.architectures[0]}, which does not generate. Name a causal language model."
+        architecture = config.model_config.architectures[0]
+        raise RefusalError(f"It is a {architecture}, which does not generate. Name a causal language model.")
     if not headers:
-        return
-    yield from meta_model.faults_of_headers(source, headers)
-    tensors = meta_model.on_meta_device(headers)
+        return []
+    meta_model.check_headers(source, headers)
+    weights = meta_model.on_meta_device(headers)
     if not headers[0].file.startswith(MISTRAL_STEM):  # only vLLM knows the names in those
         with meta_engine.as_first_worker(config):
-            yield from meta_model.faults_by_transformers(empty, tensors, bool(source.quantization))
+            meta_model.check_loading(empty, weights, bool(source.quantization))
+    if source.quantization and format_of(source.quantization) in meta_model.WITH_OWN_LOADERS:
+        return meta_model.torchao_layers(headers)
+    fault = None
     with _logged():
         if source.quantization:
-            if format_of(source.quantization) in meta_model.WITH_OWN_LOADERS:
-                return
             with _with_quantization(str(source.folder), source.quantization) as folder:
                 config = _plain_config(folder, trust_remote_code)
             served = meta_engine.build_model(config)
-        if served and (fault := meta_engine.fault_in_loading(served, config, tensors)):
-            yield f"{fault} {meta_model.SAVE_AGAIN}"
+        fault = served and meta_engine.fault_in_loading(served, config, weights)
+    if fault:
+        raise RefusalError(f"{fault} {meta_model.SAVE_AGAIN}")
+    return []
 
 
 def tokenizer(checkpoint: dict[str, Any], rows: int, trust_remote_code: bool) -> None:
     """Refuses a tokenizer that is missing, or that gives tokens which embeddings of so many rows lack."""
-    _refuse(meta_model.faults_of_tokenizer(ModelFiles.model_validate(checkpoint), trust_remote_code, rows))
-
-
-def _refuse(faults: Iterator[str]) -> None:
-    for fault in faults:
-        raise RefusalError(fault)
+    meta_model.check_tokenizer(ModelFiles.model_validate(checkpoint).folder, trust_remote_code, rows)
 
 
 @contextlib.contextmanager
@@ -227,10 +207,10 @@ def torchao(weights: dict[str, Any], tensor_parallel: int) -> dict[str, Any]:
         if asked.load == "checkpoint":
             reach.config = library_of(asked).saving_config(asked).to_dict()
         if asked.source.quantization or is_by_layer(config):
-            quantization = (
-                asked.source.quantization or reach.config or {"quant_type": {"default": served_config(asked)}}
-            )
-            if served := _models(str(asked.source.folder), asked.trust_remote_code).served:
+            saved = asked.source.quantization or reach.config
+            quantization = saved or {"quant_type": {"default": served_config(asked)}}
+            _, served, _ = _models(str(asked.source.folder), asked.trust_remote_code)
+            if served:
                 torchao_trial.check_names(served, quantization, asked)
     return reach.model_dump(mode="json")
 

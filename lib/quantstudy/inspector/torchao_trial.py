@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 
 import torch
@@ -19,12 +19,6 @@ from quantstudy.vllm_plugin.patches import allow_torchao_cpu_int4
 from quantstudy.vllm_plugin.worker_metrics import describe_tensor, is_torchao, tensor_bytes
 
 _LARGEST_BLOCK = 128  # of rows that share scales or a tile, so a layer cut to this divides as the whole one does
-
-
-class _Trial(NamedTuple):
-    bits: float
-    tensor: str
-    rows_are_apart: bool  # no scale is shared by layers that are joined
 
 
 class _WithoutCuda(TorchDispatchMode):
@@ -62,26 +56,20 @@ def reach_of(weights: Weights, tensor_parallel: int) -> Reach:
     """The size and kind of each quantized layer. Raises a ValueError for a config that would not be served."""
     shape = weights.source.shape
     served = served_names(shape)
-    reach = Reach(bits={})
-    assert reach.bits is not None
+    bits: dict[str, float] = {}
+    tensors: dict[str, str] = {}
     for part in weights.parts:
         config = read_config(part.config)
         for linear in (linear.only(part.layers) for linear in shape.linears):
-            if not linear.count:
-                continue
-            trial = _try(config, linear, weights, tensor_parallel)
-            name = linear.names[0]
-            if weights.load != "on-the-fly" and served[name] != name and not trial.rows_are_apart:
-                raise ValueError(
-                    f"The rows of {linear.short_name} share their scales, and as vLLM joins saved layers into "
-                    f"{served[name].rpartition('.')[2]} each overwrites those of the others"
-                )
-            reach.bits |= dict.fromkeys(linear.names, trial.bits)
-            reach.tensors |= {within_stack(served[name]): trial.tensor for name in linear.names}
-    return reach
+            if linear.count:
+                layer_bits, tensor = _try(config, linear, served[linear.names[0]], weights, tensor_parallel)
+                bits |= dict.fromkeys(linear.names, layer_bits)
+                tensors |= {within_stack(served[name]): tensor for name in linear.names}
+    return Reach(bits=bits, tensors=tensors)
 
 
-def _try(config: Any, linear: Linear, weights: Weights, tensor_parallel: int) -> _Trial:
+def _try(config: Any, linear: Linear, served_as: str, weights: Weights, tensor_parallel: int) -> tuple[float, str]:
+    """Quantizes a few rows of a layer and then twice as many. Returns the bits of a weight, and the kind of tensor."""
     inputs, outputs = linear.shard(tensor_parallel)
     rows = outputs % _LARGEST_BLOCK + _LARGEST_BLOCK
     layer = f"{linear.short_name}, which is {inputs} wide{' on each device' if inputs != linear.inputs else ''}"
@@ -96,8 +84,14 @@ def _try(config: Any, linear: Linear, weights: Weights, tensor_parallel: int) ->
     if not is_torchao(single):
         raise ValueError(f"{type(config).__name__} would leave {layer}, unquantized")
     growth = tensor_bytes(double) - tensor_bytes(single)
+    rows_share_scales = growth != tensor_bytes(single)
+    if rows_share_scales and weights.load != "on-the-fly" and served_as != linear.names[0]:
+        raise ValueError(
+            f"The rows of {linear.short_name} share their scales, and as vLLM joins saved layers into "
+            f"{served_as.rpartition('.')[2]} each overwrites those of the others"
+        )
     whole = tensor_bytes(single) + growth * (outputs - rows) / rows
-    return _Trial(8 * whole / (inputs * outputs), describe_tensor(single), growth == tensor_bytes(single))
+    return 8 * whole / (inputs * outputs), describe_tensor(single)
 
 
 def _quantized(config: Any, inputs: int, outputs: int, dtype: str) -> Any:
