@@ -28,7 +28,6 @@ CATALOGUE: dict[str, Method] = {
         summary="torchao int8 weights",
         is_main=True,
         recipe=lambda target: torchao.config("Int8WeightOnlyConfig"),
-        config_type="Int8WeightOnlyConfig",
         gpu_note=f"{_NO_KERNEL}; `w8a16` has one",
     ),
     "int4wo": _by_torchao(
@@ -36,7 +35,6 @@ CATALOGUE: dict[str, Method] = {
         is_main=True,
         bits=4,
         recipe=torchao.int4_config,
-        config_type="Int4WeightOnlyConfig",
         cpu_loads=("on-the-fly",),  # safetensors cannot hold the CPU's packing
         grouped=True,
         min_capability=(8, 0),
@@ -46,13 +44,11 @@ CATALOGUE: dict[str, Method] = {
         summary="torchao int8 weights, dynamic int8 activations",
         quantizes_activations=True,
         recipe=lambda target: torchao.config("Int8DynamicActivationInt8WeightConfig"),
-        config_type="Int8DynamicActivationInt8WeightConfig",
         gpu_note="for 16 tokens or fewer, eager multiplies in float32, and compiling may fail; w8a8 does neither",
     ),
     "float8wo": _by_torchao(
         summary="torchao float8 weights",
         recipe=lambda target: torchao.config("Float8WeightOnlyConfig"),
-        config_type="Float8WeightOnlyConfig",
         gpu_note=f"{_NO_KERNEL}; `fp8` has one",
         min_capability=FP8_CAPABILITY,
     ),
@@ -62,7 +58,6 @@ CATALOGUE: dict[str, Method] = {
         recipe=lambda target: torchao.config(
             "Float8DynamicActivationFloat8WeightConfig", granularity=torchao.config("PerRow", version=1)
         ),
-        config_type="Float8DynamicActivationFloat8WeightConfig",
         cpu_loads=(),
         min_capability=FP8_CAPABILITY,
         needs_bfloat16_on_gpu=True,
@@ -165,7 +160,9 @@ def method_of(weights: Weights) -> Method | None:
 def method_like(weights: Weights) -> Method | None:
     """The catalogue's entry or, for a user's config, the most demanding of those whose classes the config holds."""
     types = {part.config.get("_type") for part in weights.parts}
-    alike = [method for method in CATALOGUE.values() if method.config_type in types]
+    on_gpu = recipes.Target(on_gpu=True, dtype=weights.dtype, group_size=None, ignore=[])
+    of_torchao = [method for method in CATALOGUE.values() if method.library == "torchao"]
+    alike = [method for method in of_torchao if method.recipe(on_gpu)["_type"] in types]
     return method_of(weights) or max(
         alike,
         key=lambda method: (method.min_capability, not method.cpu_loads, method.quantizes_activations),

@@ -49,7 +49,6 @@ class Method:
     weight_only_below: tuple[int, int] | None = None  # on older GPUs its activations stay in 16 bits
     online_quantization: str | None = None  # vLLM's own name for making it on the fly
     overflows_without_vnni: bool = False
-    config_type: str | None = None  # a user's config of this class needs the same of a device
     gpu_note: str | None = None
     cpu_note: str | None = None
 

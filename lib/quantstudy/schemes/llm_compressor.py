@@ -2,7 +2,6 @@
 
 import copy
 import json
-import tempfile
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
@@ -48,9 +47,8 @@ class LlmCompressor(Library):
         else:
             recipe = recipes.with_ignored(_given_recipe(entry), weights.ignore)
             steps = ", ".join(name.rpartition(":")[2] for name, _ in modifiers_of(recipe))
-            label = (
-                f"llm-compressor recipe {Path(entry.recipe).name if isinstance(entry.recipe, str) else f'of {steps}'}"
-            )
+            origin = Path(entry.recipe).name if isinstance(entry.recipe, str) else f"of {steps}"
+            label = f"llm-compressor recipe {origin}"
         if packages := _installed_packages(references, code):
             recipe["versions"] = packages  # so that another version measures again
         given = {"library": self.name, "recipe": recipe, "code": code, "bits": entry.bits, "load": "checkpoint"}
@@ -86,11 +84,7 @@ class LlmCompressor(Library):
         if not bits:
             return found
         compressor = ModelCompressor.from_pretrained_model(model)
-        with tempfile.TemporaryDirectory() as folder:
-            written = Path(folder, "config.json")
-            written.write_text("{}")
-            compressor.update_config(folder)
-            quantization = json.loads(written.read_text())["quantization_config"]
+        quantization = compressor.quantization_config.model_dump(mode="json")
         # The whole model's config would also list the ignored layers that the skeleton lacks, such as a vision tower's.
         patterns = [pattern for config in configs for pattern in config.ignore or []]
         quantization["ignore"] += [pattern for pattern in patterns if shape_names.get(pattern) not in bits]
@@ -176,8 +170,7 @@ class LlmCompressor(Library):
         from llmcompressor.utils import load_context
         from transformers import AutoTokenizer
 
-        _let_awq_run_without_accelerator()
-        _let_awq_skip_ignored_layers()
+        _mend_awq()
         if weights.is_rotated:
             _keep_rotations_exact()
         trust = {"trust_remote_code": weights.trust_remote_code}
@@ -194,8 +187,9 @@ class LlmCompressor(Library):
         with load_context(loader):
             model = loader.from_pretrained(weights.source.folder, dtype=weights.working_dtype, **trust, **offload)
         if stored_as := weights.reach.function_format:
-            recipe = own_code.with_format(recipe, stored_as)
-        _register_own_modifiers(weights)
+            settings = own_code.function_settings(recipe) | {"stored_as": stored_as.model_dump()}
+            recipe = own_code.function_recipe(**settings)
+        modifiers = _modifiers(weights)  # before `oneshot` reads the recipe, as this registers the user's own
         recipe_file = folder.parent / "recipe.yaml"
         recipe_file.write_text(json.dumps(recipe))  # JSON is YAML
         oneshot(model=model, processor=tokenizer, recipe=str(recipe_file), **calibration)
@@ -206,7 +200,7 @@ class LlmCompressor(Library):
         model.save_pretrained(folder, save_compressed=True)
         is_packed = not weights.reach.simulated_because
         if is_packed and (weights.source.shape.has_experts or weights.source.shape.is_multimodal):
-            _state_ignored_as_patterns(weights, folder / "config.json")
+            _state_ignored_as_patterns(modifiers, folder / "config.json")
 
 
 def references_of(entry: SchemeEntry) -> list[str]:
@@ -230,7 +224,7 @@ def _function_recipe(entry: SchemeEntry, code: Code, target: Target) -> Recipe:
     """Calibrating takes most of the time, so it is left out for a function whose source never names the Hessian."""
     may_read_hessian = not code or any("hessian" in source for source in code.values())
     return own_code.function_recipe(
-        str(entry.function),
+        function=str(entry.function),
         ignore=recipes.ignored(target.ignore),
         served_bits=[4, 8] if target.on_gpu else [4],
         requires_calibration_data=may_read_hessian or bool(entry.calibration),
@@ -243,20 +237,16 @@ def _installed_packages(references: list[str], code: Code) -> dict[str, str | No
     return {name: installed_version(name) for name in packages}
 
 
-def _register_own_modifiers(weights: Weights) -> None:
+def _modifiers(weights: Weights) -> list[Any]:
+    """Registers the user's own modifiers with llm-compressor, and has it read the recipe."""
     from llmcompressor.modifiers import ModifierFactory
+    from llmcompressor.recipe import Recipe as ParsedRecipe
 
     if weights.code:
         own_code.make_importable(weights.code)
     for name, _ in modifiers_of(weights.recipe or {}):
         if ":" in name:
             ModifierFactory.register(name, own_code.imported(name))
-
-
-def _modifiers(weights: Weights) -> list[Any]:
-    from llmcompressor.recipe import Recipe as ParsedRecipe
-
-    _register_own_modifiers(weights)
     return ParsedRecipe.create_instance(json.dumps(weights.recipe)).modifiers
 
 
@@ -284,20 +274,15 @@ def _skeleton(shape: Shape) -> tuple[Any, dict[str, str]]:
     for linear in shape.linears:
         for name in linear.names if linear.is_plain else []:
             numbered = name.replace(".experts.", ".experts.0.")
-            *path, last = numbered.split(".")
-            parent = model
-            for part in path:
-                if not hasattr(parent, part):
-                    parent.add_module(part, torch.nn.Module())
-                parent = getattr(parent, part)
-            parent.add_module(last, torch.nn.Linear(linear.inputs, linear.outputs, bias=False, device="meta"))
+            # Only the names of the layers matter, so they are not nested. `add_module` would refuse the dots.
+            model._modules[numbered] = torch.nn.Linear(linear.inputs, linear.outputs, bias=False, device="meta")
             shape_names[numbered] = name
     return model, shape_names
 
 
 def awq_cache_bytes(weights: Weights) -> int:
     """What AWQ holds while it tunes one block: for every calibration token, its layers' inputs and one output."""
-    if not (weights.calibration and _awq_settings(weights.recipe or {})):
+    if not (weights.calibration and "AWQModifier" in dict(modifiers_of(weights.recipe or {}))):
         return 0
     shape = weights.source.shape
     values = 3 * shape.hidden_size + max(linear.inputs for linear in shape.linears)
@@ -308,13 +293,9 @@ def fitted_to_gpu(weights: Weights, free_gpu_bytes: int) -> dict[str, Any]:
     """The recipe, with AWQ's cache in main memory if it would take over half of the GPU. The result is the same."""
     recipe = copy.deepcopy(weights.recipe or {})
     if awq_cache_bytes(weights) > free_gpu_bytes / 2:
-        for settings in _awq_settings(recipe):
-            settings.setdefault("offload_device", "cpu")
+        awq = dict(modifiers_of(recipe))["AWQModifier"]
+        awq.setdefault("offload_device", "cpu")
     return recipe
-
-
-def _awq_settings(recipe: dict[str, Any]) -> list[dict[str, Any]]:
-    return [settings for name, settings in modifiers_of(recipe) if name == "AWQModifier"]
 
 
 def _calibration_args(weights: Weights, tokenizer: Any, scratch: Path) -> dict[str, Any]:
@@ -337,29 +318,22 @@ def _calibration_args(weights: Weights, tokenizer: Any, scratch: Path) -> dict[s
     }
 
 
-def _state_ignored_as_patterns(weights: Weights, path: Path) -> None:
+def _state_ignored_as_patterns(modifiers: list[Any], path: Path) -> None:
     """Adds the recipe's patterns to a saved config's ignored layers, since vLLM names experts and towers otherwise."""
-    ignored = [name for modifier in _modifiers(weights) for name in getattr(modifier, "ignore", None) or []]
+    ignored = [name for modifier in modifiers for name in getattr(modifier, "ignore", None) or []]
     config = json.loads(path.read_text())
     config["quantization_config"]["ignore"] += [name for name in ignored if name.startswith("re:")]
     path.write_text(json.dumps(config, indent=2))
 
 
-def _let_awq_run_without_accelerator() -> None:
-    """Stops llm-compressor's AWQ from pinning memory, which raises where there is no accelerator."""
+def _mend_awq() -> None:
+    """Works around two faults in llm-compressor's AWQ."""
     import torch
-
-    if not torch.accelerator.is_available():
-        from llmcompressor.pipelines.cache import IntermediatesCache
-
-        IntermediatesCache.pin_memory = lambda *args, **kwargs: None
-
-
-def _let_awq_skip_ignored_layers() -> None:
-    """Drops the scalings that feed only ignored layers. AWQ would divide by their number of quantized weights."""
     from llmcompressor.modifiers.transform.awq import AWQModifier
+    from llmcompressor.pipelines.cache import IntermediatesCache
 
     def resolve_and_drop(modifier: Any, model: Any) -> None:
+        """Drops the scalings that feed only ignored layers. AWQ would divide by their number of quantized weights."""
         resolve(modifier, model)
         modifier._resolved_mappings = [
             mapping
@@ -369,6 +343,8 @@ def _let_awq_skip_ignored_layers() -> None:
 
     resolve = AWQModifier._set_resolved_mappings
     AWQModifier._set_resolved_mappings = resolve_and_drop
+    if not torch.accelerator.is_available():  # pinning memory would then raise
+        IntermediatesCache.pin_memory = lambda *args, **kwargs: None
 
 
 def _keep_rotations_exact() -> None:

@@ -10,24 +10,20 @@ from quantstudy.cache import work_folder
 from quantstudy.config.python_objects import Code
 from quantstudy.errors import BadInputError
 from quantstudy.files import digest, write_atomically
-from quantstudy.schemes.recipes import Format, Recipe, modifiers_of, recipe
+from quantstudy.schemes.recipes import Recipe, modifiers_of, recipe
 
 FUNCTION_MODIFIER = "quantstudy.schemes.function_modifier:FunctionModifier"
 
 _REFERENCE = re.compile(r"[^\W\d][\w.]*:[^\W\d]\w*")
 
 
-def function_recipe(reference: str, **settings: Any) -> Recipe:
-    return recipe(**{FUNCTION_MODIFIER: {"function": reference, **settings}})
+def function_recipe(**settings: Any) -> Recipe:
+    return recipe(**{FUNCTION_MODIFIER: settings})
 
 
 def function_settings(given: Recipe | None) -> dict[str, Any]:
     """The settings of the step that applies a user's function. They are empty for any other recipe."""
     return dict(modifiers_of(given or {})).get(FUNCTION_MODIFIER, {})
-
-
-def with_format(given: Recipe, stored_as: Format) -> Recipe:
-    return recipe(**{FUNCTION_MODIFIER: function_settings(given) | {"stored_as": stored_as.model_dump()}})
 
 
 def references_in(given: Recipe | None) -> list[str]:

@@ -212,7 +212,7 @@ class Scheme(BaseModel):
 
     def shard_of(self, linear: Linear, tensor_parallel: int) -> tuple[int, int]:
         """A layer's inputs and outputs on one device. Expert parallelism deals whole experts out."""
-        is_whole = linear.is_expert and self.settings.has_expert_parallel
+        is_whole = linear.is_expert and self.settings.flags.get("enable_expert_parallel")
         return linear.shard(1 if is_whole else tensor_parallel)
 
     def splits_across(self, tensor_parallel: int) -> bool:

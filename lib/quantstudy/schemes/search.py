@@ -104,11 +104,9 @@ class Search(BaseModel):
 
     def point(self, choice: Choice) -> Point:
         chosen = list(zip(self.units, choice, strict=True))
-        stored_bits = sum(unit.parameters * unit.bits[name] for unit, name in chosen)
-        return Point(
-            bits=stored_bits / sum(unit.parameters for unit in self.units),
-            predicted_kl=sum(unit.kl.get(name, 0) for unit, name in chosen),
-        )
+        stored_bits = sum(_stored_bits(unit, name) for unit, name in chosen)
+        kl = sum(_kl(unit, name) for unit, name in chosen)
+        return Point(bits=stored_bits / sum(unit.parameters for unit in self.units), predicted_kl=kl)
 
     @property
     def layer_units(self) -> list[Unit]:
@@ -196,22 +194,14 @@ def units_of(linears: list[Linear], hidden_size: int, formats: list[Format], pla
 def _unit(block: int, parent: str, layers: list[Linear], formats: list[Format], plain_bits: int) -> Unit:
     sizes = [layer.parameters // len(layer.blocks) for layer in layers]
     is_expert = layers[0].is_expert
-
-    def mean_bits(stored_as: Format) -> float:
-        bits = [stored_as.stored_bits(layer.inputs, plain_bits) for layer in layers]
-        stored = [size * each for size, each in zip(sizes, bits, strict=True)]
-        return sum(stored) / sum(sizes)
-
-    return Unit(
-        block=block,
-        parent=parent,
-        layers=[layer.name.rpartition(".")[2] for layer in layers],
-        is_expert=is_expert,
-        parameters=sum(sizes),
-        bits={
-            stored_as.name: mean_bits(stored_as) for stored_as in formats if stored_as.serves_experts or not is_expert
-        },
-    )
+    bits = {}
+    for stored_as in formats:
+        if stored_as.serves_experts or not is_expert:
+            layer_bits = [stored_as.stored_bits(layer.inputs, plain_bits) for layer in layers]
+            stored = [size * each for size, each in zip(sizes, layer_bits, strict=True)]
+            bits[stored_as.name] = sum(stored) / sum(sizes)
+    names = [layer.name.rpartition(".")[2] for layer in layers]
+    return Unit(block=block, parent=parent, layers=names, is_expert=is_expert, parameters=sum(sizes), bits=bits)
 
 
 Measure = Callable[[Unit, str], float]

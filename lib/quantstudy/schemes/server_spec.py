@@ -53,10 +53,6 @@ class Settings(BaseModel):
         return self.flags.get("data_parallel_size", 1)
 
     @property
-    def has_expert_parallel(self) -> bool:
-        return self.flags.get("enable_expert_parallel", False)
-
-    @property
     def max_model_len(self) -> int | None:
         """The user's limit on a request. It is None also for `auto`, which vLLM reads as -1."""
         return max(0, self.flags.get("max_model_len") or 0) or None

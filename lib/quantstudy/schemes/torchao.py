@@ -3,11 +3,10 @@
 torchao knows layers by transformers' names and vLLM by its fused ones, so a config that names layers is spelt anew.
 """
 
-import difflib
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from typing import Any, ClassVar
 
 from quantstudy.config.flags import Flags
@@ -92,9 +91,8 @@ class Torchao(Library):
         fused: Counter[str] = Counter()
         for linear in self.quantized_linears(scheme):
             fused[served[linear.names[0]]] += linear.inputs * linear.outputs
-        copies = max(fused.values(), default=0) * _QUANTIZING_BYTES.get(
-            weights.recipe["_type"], _USUAL_QUANTIZING_BYTES
-        )
+        bytes_per_weight = _QUANTIZING_BYTES.get(weights.recipe["_type"], _USUAL_QUANTIZING_BYTES)
+        copies = max(fused.values(), default=0) * bytes_per_weight
         return weights.unquantized_bytes + copies * scheme.settings.pipeline_parallel
 
     def rules(
@@ -157,8 +155,7 @@ class Torchao(Library):
         if weights.source.shape.has_experts:
             unquantized += ROUTERS
         if unquantized and not is_by_layer(recipe):
-            by_layer = {_DEFAULT: recipe} | dict.fromkeys(unquantized)
-            recipe = config("FqnToConfig", version=1, module_fqn_to_config=by_layer)
+            recipe = _by_layer({_DEFAULT: recipe} | dict.fromkeys(unquantized))
         return {"quantization": "torchao", "hf_overrides": {"quantization_config_dict_json": json.dumps(recipe)}}
 
     def needs_to_serve(self, weights: Weights) -> str:
@@ -184,25 +181,25 @@ def int4_config(target: Target) -> dict[str, Any]:
     return config("Int4WeightOnlyConfig", group_size=target.group_size, int4_packing_format="tile_packed_to_4d")
 
 
-def packing_of(recipe: dict[str, Any]) -> Packing:
+def packing_of(recipe: Config) -> Packing:
     """The packing that a config asks for, itself or in the configs that it holds for single layers."""
-    configs = list(_nested_configs(recipe))
-    formats = [part["_data"].get("int4_packing_format") for part in configs if isinstance(part["_data"], dict)]
-    # `config_to_dict` writes a member of an enumeration as a config of its own.
-    names = [name["_data"] if isinstance(name, dict) else name for name in formats if name]
+    configs = [config for config in _configs_by_key(recipe).values() if isinstance(config, dict)]
+    is_tiled = "tile_packed_to_4d" in json.dumps(configs).lower()  # as a text, or as a member of an enumeration
     return Packing(
-        tile_width=_TILE_WIDTH if "tile_packed_to_4d" in map(str.lower, names) else 1,
-        needs_plugin=any(part["_type"] == "PrototypeInt4WeightOnlyConfig" for part in configs),
+        tile_width=_TILE_WIDTH if is_tiled else 1,
+        needs_plugin=any(config.get("_type") == "PrototypeInt4WeightOnlyConfig" for config in configs),
     )
 
 
-def _nested_configs(value: Any) -> Iterator[dict[str, Any]]:
-    if not isinstance(value, dict):
-        return
-    if {"_type", "_data"} <= value.keys():
-        yield value
-    for inner in value.values():
-        yield from _nested_configs(inner)
+def _configs_by_key(config: Config) -> dict[str, Config | None]:
+    """The configs that a config gives to the layers that its keys name. A plain one is the default of all layers."""
+    if not is_by_layer(config):
+        return {_DEFAULT: config}
+    return config["_data"].get("fqn_to_config") or config["_data"].get("module_fqn_to_config") or {}
+
+
+def _by_layer(configs: dict[str, Any]) -> Config:
+    return config("FqnToConfig", version=1, module_fqn_to_config=configs)
 
 
 def served_config(weights: Weights) -> dict[str, Any]:
@@ -210,9 +207,7 @@ def served_config(weights: Weights) -> dict[str, Any]:
     assert weights.recipe
     if not is_by_layer(weights.recipe):
         return weights.recipe
-    return config(
-        "FqnToConfig", version=1, module_fqn_to_config=_in_both_libraries(weights.parts, weights.source.shape)
-    )
+    return _by_layer(_in_both_libraries(weights.parts, weights.source.shape))
 
 
 def config_of(weights: Weights) -> Config | None:
@@ -235,9 +230,7 @@ class _Keys:
     """Finds the key that decides each layer's config."""
 
     def __init__(self, config: Config, shape: Shape) -> None:
-        self.configs: dict[str, Config | None] = {_DEFAULT: config}
-        if is_by_layer(config):
-            self.configs = config["_data"].get("fqn_to_config") or config["_data"].get("module_fqn_to_config") or {}
+        self.configs = _configs_by_key(config)
         self.served = served_names(shape)
         self.pieces = defaultdict(list)
         for name, served in self.served.items():
@@ -287,8 +280,7 @@ def _check_keys(config: Config, shape: Shape) -> None:
     never_quantized = [*ROUTERS, *VISION_PARTS, *shape.fixed_parts]
     for key, given in keys.configs.items():
         if key not in {*used, _DEFAULT} and not (given is None and any(part in key for part in never_quantized)):
-            near = difflib.get_close_matches(key.removeprefix("re:"), names, n=1) or names
-            raise BadInputError(f"the key `{key}` names no linear layer. Their names are like {near[0]}.")
+            raise BadInputError(f"the key `{key}` names no linear layer. Their names are like {names[0]}.")
     for served, pieces in keys.pieces.items():
         if len({json.dumps(keys.config_for(piece), sort_keys=True) for piece in pieces}) > 1:
             short = ", ".join(piece.rpartition(".")[2] for piece in pieces)

@@ -39,7 +39,7 @@ def samples_for(weights: Weights, tokenizer: Any, scratch: Path) -> list[list[in
     with torch.random.fork_rng():
         torch.manual_seed(weights.seed)
         samples = calibration_samples(calibration, tokenizer, weights.seed, weights.add_bos, writer.answer)
-    if writer.has_written:
+    if writer.model:
         write_atomically(path, json.dumps(samples))
     del writer
     gc.collect()  # a model that is split over devices is held by its own hooks
@@ -52,16 +52,12 @@ class _Writer:
         self._weights = weights
         self._tokenizer = tokenizer
         self._scratch = scratch
-        self._model: Any = None
+        self.model: Any = None  # loaded only if there is something to write
         self._batch_tokens = _CPU_BATCH_TOKENS
-
-    @property
-    def has_written(self) -> bool:
-        return self._model is not None
 
     def answer(self, prompts: list[list[int]], most_tokens: int) -> list[list[int]]:
         """Samples an answer to each prompt from the model's whole distribution."""
-        self._model = self._model or self._load()
+        self.model = self.model or self._load()
         context = self._weights.source.shape.max_context or 2 * _LONGEST_PROMPT
         most_tokens = max(1, min(most_tokens, context // 2))
         longest = min(_LONGEST_PROMPT, context - most_tokens - 1)
@@ -100,9 +96,9 @@ class _Writer:
 
     def _generate(self, prompts: list[list[int]], most_tokens: int) -> Iterator[list[int]]:
         width = max(map(len, prompts))
-        tokens = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=self._model.device)
+        tokens = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=self.model.device)
         mask = tokens.new_tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
-        written = self._model.generate(input_ids=tokens, attention_mask=mask, max_new_tokens=most_tokens)[:, width:]
-        is_end = torch.isin(written, written.new_tensor(self._model.generation_config.eos_token_id))
+        written = self.model.generate(input_ids=tokens, attention_mask=mask, max_new_tokens=most_tokens)[:, width:]
+        is_end = torch.isin(written, written.new_tensor(self.model.generation_config.eos_token_id))
         is_padding = is_end.cumsum(dim=1) - is_end.int() > 0
         return (row[~padding].tolist() for row, padding in zip(written, is_padding, strict=True))
