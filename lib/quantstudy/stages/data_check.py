@@ -13,7 +13,6 @@ from quantstudy.errors import BadInputError
 from quantstudy.processes.child import collect_garbage_rarely, serve_calls
 from quantstudy.runs.plan import Plan
 from quantstudy.speed.traffic import tokenize_prompts
-from quantstudy.stages.preflight import calibrations_of
 from quantstudy.vllm_plugin.other_apis import as_chat_requests
 
 
@@ -23,13 +22,11 @@ def check(plan: Plan) -> None:
     if plan.kept_log and not Path(plan.kept_log).exists():  # the run is not open yet
         read_log(plan, as_chat_requests)
     tokenizer = load_tokenizer(str(plan.model.folder), study)
-    for calibration in calibrations_of(plan):
-        calibration_samples(calibration, tokenizer, study.seed)
     for workload in {workload.entry: workload for workload in plan.workloads if workload.prompts}.values():
         tokenize_prompts(workload, plan, plan.model, tokenizer)
     tasks = load_tasks(plan.tasks, study, tokenizer)
     remember_items(plan.tasks, study, tasks)
-    _check_overlap(plan, tasks, tokenizer)
+    _check_calibration(plan, tasks, tokenizer)
     for task in tasks:
         longest = task.longest_answer
         if longest >= plan.context_length:
@@ -40,17 +37,16 @@ def check(plan: Plan) -> None:
     has_kl = any(task.is_requests for task in plan.tasks) or not all(task.only_generates for task in tasks)
     if study.accuracy_budget and not study.accuracy_budget.recovery and tasks and not has_kl:
         raise BadInputError("A budget for `kl` needs a task that scores text, and these only generate. Add `builtin`.")
-    has_conversations = [task.file for task in plan.tasks if task.file and read_task(task).kind == "conversation"]
-    if has_conversations and not tokenizer.chat_template:
+    has_conversations = any(task.file and read_task(task).kind == "conversation" for task in plan.tasks)
+    if (has_conversations or any(task.chat_template for task in tasks)) and not tokenizer.chat_template:
         raise BadInputError(
-            f"{study.model} has no chat template for the turns in {has_conversations[0]}. Give plain text."
+            f"{study.model} has no chat template, which a task of conversations or with `chat_template` needs. "
+            "Give plain text and set `chat_template: false`, or choose a chat model."
         )
-    if any(task.chat_template for task in tasks) and not tokenizer.chat_template:
-        raise BadInputError(f"{study.model} has no chat template. Set `chat_template: false`, or choose a chat model.")
 
 
-def _check_overlap(plan: Plan, tasks: list[LoadedTask], tokenizer: Any) -> None:
-    """Refuses a calibration text that holds a task's items."""
+def _check_calibration(plan: Plan, tasks: list[LoadedTask], tokenizer: Any) -> None:
+    """Loads each scheme's calibration text, and refuses one that holds a task's items."""
     for scheme in plan.ready_schemes:
         if not scheme.calibration:
             continue

@@ -9,19 +9,17 @@ import pandas as pd
 from quantstudy.cache import work_folder
 from quantstudy.config.loader import check_study
 from quantstudy.config.tasks import PERPLEXITY
-from quantstudy.diagnosis import describe_failure, diagnose
+from quantstudy.diagnosis import describe_failure
 from quantstudy.errors import BadInputError, ExplainedError
 from quantstudy.files import digest, read_or_set_aside
 from quantstudy.planning.planner import make_plan
 from quantstudy.planning.schemes import working_dtype
-from quantstudy.processes.child import Child, ChildFailedError
 from quantstudy.runs.plan import Plan
 from quantstudy.schemes.recipes import exported_recipe, modifiers_of
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.schemes.search import SENSITIVITY_TOKENS
-from quantstudy.serving.launcher import gpus_for_quantizing, quantizer_environment
 from quantstudy.stages.preflight import fetch
-from quantstudy.stages.quantize import quantize
+from quantstudy.stages.quantize import quantize, run_on_devices
 from quantstudy.stages.search import require_recipes
 from quantstudy.versions import METHOD
 
@@ -66,17 +64,10 @@ def _scores(plan: Plan, scheme: Scheme, tokens: int) -> list[dict[str, Any]]:
     path = work_folder("searches") / f"layers-{digest([original.identity, changed.identity, tokens, METHOD])}.json"
     if not read_or_set_aside(path, json.loads):
         print(f"{scheme.name}: quantizing if need be, and then scoring each layer", flush=True)
-        if failure := quantize(scheme, plan, run=None).failure:
-            raise ExplainedError(describe_failure(scheme.name, failure))
         pair = {"original": original.model_dump(mode="json"), "changed": scheme.weights.model_dump(mode="json")}
         job = pair | {"tokens": tokens, "output": str(path)}
-        log = path.with_suffix(".log")
-        try:
-            with gpus_for_quantizing(plan, 1, path) as gpus:
-                Child("quantstudy.stages.layer_scorer", job, log, quantizer_environment(gpus)).wait()
-        except ChildFailedError as error:
-            reason = diagnose("scoring", log, exit_status=error.status).error
-            raise ExplainedError(
-                f"The layers of `{scheme.name}` cannot be scored. {reason}. The log is {log}."
-            ) from None
+        if failure := quantize(scheme, plan, run=None).failure:
+            raise ExplainedError(describe_failure(scheme.name, failure))
+        if failure := run_on_devices("quantstudy.stages.layer_scorer", job, path.with_suffix(".log"), plan):
+            raise ExplainedError(f"The layers of `{scheme.name}` cannot be scored. {failure.error}. See {failure.log}.")
     return json.loads(path.read_bytes())

@@ -131,7 +131,5 @@ def _or_one(scales: torch.Tensor) -> torch.Tensor:
 if __name__ == "__main__":
     collect_garbage_rarely()
     _job = read_job()
-    _rows = score_layers(
-        Weights.model_validate(_job["original"]), Weights.model_validate(_job["changed"]), _job["tokens"]
-    )
+    _rows = score_layers(Weights(**_job["original"]), Weights(**_job["changed"]), _job["tokens"])
     write_atomically(Path(_job["output"]), json.dumps(_rows))

@@ -6,7 +6,6 @@ from pathlib import Path
 from huggingface_hub.constants import HF_HUB_CACHE
 
 from quantstudy.cache import cache_folder, free_disk_bytes, work_folder
-from quantstudy.config.study import Calibration
 from quantstudy.config.tasks import BUILTIN, Task
 from quantstudy.data.calibration import is_on_hub
 from quantstudy.data.lm_eval_tasks import is_unchanged
@@ -21,10 +20,6 @@ from quantstudy.processes.child import ChildFailedError, Remote
 from quantstudy.processes.inspector import inspecting
 from quantstudy.runs.plan import Plan
 from quantstudy.units import format_bytes
-
-
-def calibrations_of(plan: Plan) -> list[Calibration]:
-    return [scheme.calibration for scheme in plan.ready_schemes if scheme.calibration and scheme.needs_quantizing]
 
 
 def with_hub_data_known(plan: Plan) -> Plan:
@@ -44,25 +39,20 @@ def fetch(plan: Plan, checks_data: bool = True) -> None:
     downloads = download_bytes(plan)
     _check_disk(Path(HF_HUB_CACHE), sum(downloads.values()), "HF_HOME")
     _check_disk(cache_folder(), checkpoint_bytes(plan), "QUANTSTUDY_CACHE")
-    for checkpoint in [plan.model, *checkpoints_of(plan)]:
+    checkpoints = [plan.model, *checkpoints_of(plan)]
+    for checkpoint in checkpoints:
         download(checkpoint, weights=False)
     if checks_data and _has_data_to_check(plan):
         _check_data(plan)
     for checkpoint in checkpoints_of(plan):
-        size = downloads.get(checkpoint.source)
-        if size:
+        if size := downloads.get(checkpoint.source):
             print(f"Downloading {checkpoint.source} (about {format_bytes(size)})", flush=True)
         download(checkpoint)
-    if downloads:
-        _check_downloads(plan)
-
-
-@inspecting()
-def _check_downloads(plan: Plan) -> None:
-    """For files whose headers the hub would not give apart. The answer for all others is cached."""
-    libraries = LibraryChecks(plan)
-    for checkpoint in [plan.model, *checkpoints_of(plan)]:
-        require_sound(checkpoint, libraries)
+    if downloads:  # the plan could not check files whose headers the hub gives only with the whole file
+        libraries = LibraryChecks(plan)
+        with inspecting():
+            for checkpoint in checkpoints:
+                require_sound(checkpoint, libraries)
 
 
 def _check_disk(folder: Path, needed: int, variable: str) -> None:
@@ -82,7 +72,8 @@ def _has_data_to_check(plan: Plan) -> bool:
     tasks = [task for task in plan.tasks if not task.is_requests]
     has_own_tasks = any(not task.is_builtin or task != Task(name=task.name, limit=task.limit) for task in tasks)
     has_own_prompts = any(workload.prompts for workload in plan.workloads)
-    has_own_calibration = any(calibration.source != BUILTIN for calibration in calibrations_of(plan))
+    calibrations = [scheme.calibration for scheme in plan.ready_schemes if scheme.needs_quantizing]
+    has_own_calibration = any(calibration and calibration.source != BUILTIN for calibration in calibrations)
     return has_own_tasks or has_own_prompts or has_own_calibration
 
 
@@ -92,10 +83,8 @@ def _check_data(plan: Plan) -> None:
     try:
         checker.call("check", plan)
     except ChildFailedError as error:
-        failure = diagnose("starting", log, exit_status=error.status)
-        raise BadInputError(
-            f"The tasks or the calibration text cannot be loaded: {failure.error}. See {log}."
-        ) from None
+        cause = diagnose("starting", log, exit_status=error.status).error
+        raise BadInputError(f"The tasks or the calibration text cannot be loaded: {cause}. See {log}.") from None
     finally:
         checker.stop()
     log.unlink()

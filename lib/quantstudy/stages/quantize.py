@@ -2,6 +2,7 @@
 
 import contextlib
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
@@ -16,7 +17,7 @@ from quantstudy.models.checkpoint import download, find_checkpoint
 from quantstudy.processes.child import Child, ChildFailedError
 from quantstudy.runs.folder import Run
 from quantstudy.runs.plan import Plan
-from quantstudy.runs.records import Quantized
+from quantstudy.runs.records import Failure, Quantized
 from quantstudy.schemes.own_code import own_frames, references_in
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.serving.launcher import gpus_for_quantizing, quantizer_environment
@@ -29,11 +30,16 @@ def quantize(scheme: Scheme, plan: Plan, run: Run | None, gpus: tuple[int, ...] 
     result = Quantized(scheme=scheme.name)
     if scheme.weights.load == "checkpoint":
         set_aside_if_damaged(scheme.folder)
-        lock = scheme.folder.with_name(f".{scheme.folder.name}.lock")
-        with FileLock(lock) if scheme.needs_quantizing else contextlib.nullcontext():  # two studies make it once
-            result = (
-                _run_quantizer(scheme, plan, run, gpus) if scheme.needs_quantizing else _made(scheme, from_cache=True)
-            )
+        with FileLock(scheme.folder.with_name(f".{scheme.folder.name}.lock")):  # two studies make it once
+            result.from_cache = not scheme.needs_quantizing
+            if not result.from_cache:
+                keep_log(plan)  # the quantizer reads its calibration text from there
+                log = run.log(f"quantize-{scheme.name}") if run else work_folder("logs") / f"{scheme.folder.name}.log"
+                job = scheme.weights.model_dump(mode="json")
+                result.failure = run_on_devices("quantstudy.schemes.quantizer", job, log, plan, scheme.devices, gpus)
+        if mark := mark_of(scheme.folder):
+            result.seconds = mark.seconds
+            result.digest = mark.digest
     if run:
         store_quantized(run, result)
     return result
@@ -44,32 +50,24 @@ def store_quantized(run: Run, record: Quantized) -> None:
     run.add(record.model_copy(update={"group": run.plan.groups[0].number if run.plan.groups else 0}))
 
 
-def _run_quantizer(scheme: Scheme, plan: Plan, run: Run | None, held: tuple[int, ...] | None) -> Quantized:
-    keep_log(plan)  # the quantizer reads its calibration text from there
-    log = run.log(f"quantize-{scheme.name}") if run else work_folder("logs") / f"{scheme.folder.name}.log"
-    devices = contextlib.nullcontext(held) if held is not None else gpus_for_quantizing(plan, scheme.devices, log)
-    job = scheme.weights.model_dump(mode="json")
+def run_on_devices(
+    module: str, job: Any, log: Path, plan: Plan, devices: int = 1, held: tuple[int, ...] | None = None
+) -> Failure | None:
+    """Runs a module that loads the model, in a child process. It takes the `held` GPUs, or else reserves some."""
     try:
-        with devices as gpus:
-            Child("quantstudy.schemes.quantizer", job, log, quantizer_environment(gpus)).wait()
+        with gpus_for_quantizing(plan, devices, log) if held is None else contextlib.nullcontext(held) as gpus:
+            Child(module, job, log, quantizer_environment(gpus)).wait()
     except ChildFailedError as error:
         failure = diagnose("quantizing", log, exit_status=error.status)
         if frames := own_frames(read_log(log)):
             told = {"meaning": "Its own code raised an error.", "remedy": "Mend it, and run the study again."}
-            failure = failure.model_copy(update=told | {"error": f"{failure.error}\n{frames}"})
-            return Quantized(scheme=scheme.name, failure=failure)
-        return Quantized(scheme=scheme.name, failure=failure.as_told_of(plan.study))
-    return _made(scheme, from_cache=False)
+            return failure.model_copy(update=told | {"error": f"{failure.error}\n{frames}"})
+        return failure.as_told_of(plan.study)
+    return None
 
 
-def _made(scheme: Scheme, from_cache: bool) -> Quantized:
-    mark = mark_of(scheme.folder)
-    facts = {"seconds": mark.seconds, "digest": mark.digest} if mark else {}
-    return Quantized.model_validate({"scheme": scheme.name, "from_cache": from_cache} | facts)
-
-
-def set_aside_if_damaged(checkpoint: Path, reads_all: bool = False) -> None:
-    if damaged := damaged_file(checkpoint, reads_all):
+def set_aside_if_damaged(checkpoint: Path) -> None:
+    if damaged := damaged_file(checkpoint):
         set_aside(checkpoint, damaged)
 
 
@@ -78,15 +76,12 @@ def make_checkpoint(scheme: Scheme, plan: Plan, run: Run | None) -> Path:
     result = quantize(scheme, plan, run)
     if result.failure:
         raise ExplainedError(describe_failure(scheme.name, result.failure))
-    if result.seconds and not result.from_cache:
-        print(f"Quantized in {result.seconds:.0f} s.")
+    if result.from_cache:
+        print("The cache already holds this checkpoint.")
+    elif result.seconds is None:
+        print("No checkpoint is needed: vLLM loads the model as it is, and applies any recipe as it does so.")
     else:
-        messages = {
-            "checkpoint": "The cache already holds this checkpoint.",
-            "on-the-fly": "No checkpoint is needed: vLLM applies the recipe as it loads the model.",
-            "as-is": "There is nothing to quantize: this checkpoint is served as it is.",
-        }
-        print(messages[scheme.weights.load])
+        print(f"Quantized in {result.seconds:.0f} s.")
     return scheme.folder
 
 

@@ -10,21 +10,24 @@ from filelock import FileLock
 from quantstudy.cache import work_folder
 from quantstudy.config.tasks import Budget
 from quantstudy.data.log import keep_log
-from quantstudy.diagnosis import diagnose
 from quantstudy.errors import BadInputError
 from quantstudy.files import digest, read_or_set_aside, write_atomically
 from quantstudy.planning.planner import with_searches_found
-from quantstudy.processes.child import Child, ChildFailedError
 from quantstudy.runs.folder import Run
 from quantstudy.runs.plan import Plan
 from quantstudy.runs.records import Failure
 from quantstudy.schemes import search as allocation
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.schemes.search import MOST_TRIALS, Choice, Search, Trial
-from quantstudy.serving.launcher import gpus_for_quantizing, quantizer_environment
 from quantstudy.stages.preflight import fetch
+from quantstudy.stages.quantize import run_on_devices
 from quantstudy.stages.trials import SearchFailedError, Trials, allowed_kl, loads_to_time
 from quantstudy.versions import METHOD
+
+# Shares of the budget. The tasks differ from the held-out text, and their intervals have to lie within it.
+_MOST_USED = 0.8
+_AIM = 0.7
+_ENOUGH_USED = 0.55
 
 
 def score_sensitivity(scheme: Scheme, plan: Plan) -> Search:
@@ -35,27 +38,13 @@ def score_sensitivity(scheme: Scheme, plan: Plan) -> Search:
     path = work_folder("searches") / f"sensitivity-{digest(unaimed.identity)}.json"
     if not read_or_set_aside(path, Search.model_validate_json):
         fetch(plan.model_copy(update={"tasks": []}))
-        _run_scorer(scheme, plan, path)
+        keep_log(plan)  # the scorer reads its calibration text from there
+        job = {"weights": weights.model_dump(mode="json"), "output": str(path)}
+        if failure := run_on_devices("quantstudy.stages.sensitivity_scorer", job, path.with_suffix(".log"), plan):
+            raise SearchFailedError(scheme.name, failure)
     search = Search.model_validate_json(path.read_bytes())
     aims = {"bits": weights.search.bits, "size": weights.search.size}
     return search.model_copy(update=aims | {"front": allocation.front(search)})
-
-
-def _run_scorer(scheme: Scheme, plan: Plan, path: Path) -> None:
-    keep_log(plan)  # the scorer reads its calibration text from there
-    log = path.with_suffix(".log")
-    job = {"weights": scheme.weights.model_dump(mode="json"), "output": str(path)}
-    try:
-        with gpus_for_quantizing(plan, 1, path) as gpus:
-            Child("quantstudy.stages.sensitivity_scorer", job, log, quantizer_environment(gpus)).wait()
-    except ChildFailedError as error:
-        raise SearchFailedError(scheme.name, diagnose("quantizing", log, exit_status=error.status)) from None
-
-
-# Shares of the budget. The tasks differ from the held-out text, and their intervals have to lie within it.
-_MOST_USED = 0.8
-_AIM = 0.7
-_ENOUGH_USED = 0.55
 
 
 def with_recipes_found(plan: Plan) -> tuple[Plan, dict[str, Failure]]:
@@ -108,27 +97,16 @@ def _key_of(scheme: Scheme, plan: Plan) -> str:
 
 
 def _search(scheme: Scheme, plan: Plan, folder: Path) -> Search:
-    def say(text: str) -> None:
-        print(f"{scheme.name}: {text}", flush=True)
-
     began = time.monotonic()
-    say("scoring the sensitivity of each layer")
+    print(f"{scheme.name}: scoring the sensitivity of each layer", flush=True)
     search = score_sensitivity(scheme, plan)
     search.seconds = time.monotonic() - began
     if search.bits:
         search.choice = allocation.least_divergent(search, search.bits)
         return search
-    budget = plan.study.accuracy_budget
-    assert budget
-    trials = Trials(scheme, plan, folder)
-    say("timing each format")
-    search.slowness = trials.time_formats(search)
-
-    def serve(choice: Choice) -> Trial:
-        say(f"trying a candidate of {search.point(choice).bits:.2f} bits")
-        return trials.serve(search, choice, budget)
-
-    search.choice, search.trials = walk_the_front(search, budget, serve)
+    trials = Trials(scheme, search, plan, folder)
+    search.slowness = trials.time_formats()
+    search.choice, search.trials = walk_the_front(search, trials.budget, trials.serve)
     search.seconds += trials.quantizing_seconds
     trials.remove_checkpoints(but=search.choice)
     return search
@@ -138,22 +116,22 @@ def walk_the_front(search: Search, budget: Budget, serve: Callable[[Choice], Tri
     """Serves candidates, each aimed by how far the last was from its prediction. Returns the best, and all trials."""
     least_kl = min(kl for unit in search.units for kl in unit.kl.values())  # below it, nothing is quantized
     target = _AIM * allowed_kl(budget)
-    served: list[tuple[Choice, Trial]] = []
+    choices: list[Choice] = []
+    trials: list[Trial] = []
     while True:
         choice = allocation.cheapest(search, max(target, 1.01 * least_kl, 1e-12))
-        if len(served) == MOST_TRIALS or any(choice == earlier for earlier, _ in served):
+        if len(trials) == MOST_TRIALS or choice in choices:
             break
         trial = serve(choice)
-        served.append((choice, trial))
+        choices.append(choice)
+        trials.append(trial)
         if trial.budget_used is None:
             target = 2 * trial.predicted_kl
         elif _ENOUGH_USED <= trial.budget_used <= _MOST_USED:
             break
         else:
             target = trial.predicted_kl * _AIM / max(trial.budget_used, 0.1)
-    within = [
-        (choice, trial) for choice, trial in served if trial.budget_used is not None and trial.budget_used <= _MOST_USED
-    ]
+    within = [trial for trial in trials if trial.budget_used is not None and trial.budget_used <= _MOST_USED]
     if within:
-        choice, _ = max(within, key=lambda pair: pair[1].predicted_kl)
-    return choice, [trial for _, trial in served]
+        choice = choices[trials.index(max(within, key=lambda trial: trial.predicted_kl))]
+    return choice, trials

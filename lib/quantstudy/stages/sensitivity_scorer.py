@@ -11,6 +11,7 @@ from compressed_tensors.quantization import QuantizationArgs
 from compressed_tensors.quantization.lifecycle import fake_quantize
 from compressed_tensors.quantization.utils import calculate_qparams
 from torch.func import functional_call
+from transformers import AutoTokenizer
 
 from quantstudy.cache import work_folder
 from quantstudy.files import write_atomically
@@ -28,12 +29,9 @@ _ROUNDED_AT_ONCE = 2**20  # values, so that a table is never whole in float32
 
 def score_units(weights: Weights) -> Search:
     """The weights' search, with each unit's predicted KL filled in."""
-    from transformers import AutoTokenizer
-
     assert weights.search and weights.calibration
     search = weights.search.model_copy(deep=True)
-    folder = weights.source.folder
-    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=weights.trust_remote_code)
+    tokenizer = AutoTokenizer.from_pretrained(weights.source.folder, trust_remote_code=weights.trust_remote_code)
     work_folder("searches").mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=work_folder("searches")) as scratch:
         samples = samples_for(weights, tokenizer, Path(scratch))

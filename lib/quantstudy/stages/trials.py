@@ -31,9 +31,13 @@ from quantstudy.serving.launcher import Launcher
 from quantstudy.stages.measure import Measurement
 from quantstudy.stages.whole_group import measure
 
-_ROUNDS = 3
 _TOKENS_OF_WORD = 1.3
 _LEAST_LOSS = 1e-4  # for a budget of 100%
+_IN_EVERY_TRIAL = {
+    **dict.fromkeys(["slo", "target_rate", "precision", "limit", "context_length", "log", "slice_by", "max_size"]),
+    **dict.fromkeys(["control", "fair_baseline", "profile", "race", "chat_template"], False),
+    **{"rounds": 3, "restarts": 0, "executor": "local", "divergence_tokens": 2 * TRIAL_TOKENS},
+}
 
 
 class SearchFailedError(ExplainedError):
@@ -45,23 +49,26 @@ class SearchFailedError(ExplainedError):
 class Trials:
     """Serves for one scheme's search. Its runs lie in `folder`, so a search that was cut off carries on."""
 
-    def __init__(self, scheme: Scheme, plan: Plan, folder: Path) -> None:
+    def __init__(self, scheme: Scheme, search: Search, plan: Plan, folder: Path) -> None:
+        assert plan.study.accuracy_budget
+        self.budget = plan.study.accuracy_budget
         self.quantizing_seconds = 0.0
         self._scheme = scheme
         self._entry = _with_its_calibration(scheme)
+        self._search = search
         self._plan = plan
         self._folder = folder
         self._candidates: dict[str, Search] = {}
         self._made: dict[Path, Choice] = {}  # the checkpoints that were new, and the choice in each
 
-    def time_formats(self, search: Search) -> dict[str, float]:
+    def time_formats(self) -> dict[str, float]:
         """How slow each format is against the fastest, at the study's lightest and heaviest load."""
         workloads = loads_to_time(self._plan)
         if not workloads:
             return {}
-        for_every_layer = set.intersection(*(set(unit.bits) for unit in search.layer_units))
-        formats = [stored_as for stored_as in search.formats if stored_as.name in for_every_layer]
-        entries = list(map(self._uniform, formats))
+        print(f"{self._scheme.name}: timing each format", flush=True)
+        for_every_layer = set.intersection(*(set(unit.bits) for unit in self._search.layer_units))
+        entries = [self._uniform(stored_as) for stored_as in self._search.formats if stored_as.name in for_every_layer]
         results = self._run("speeds", entries, reference=entries[0].name, workloads=workloads, tasks=[])
         self.remove_checkpoints(but=None)
         comparisons = [results.scale(workload).work for workload in results.workloads]
@@ -72,10 +79,12 @@ class Trials:
         names = {BASELINE: UNQUANTIZED.name}
         return {names.get(name, name): math.exp(cost - min(costs.values())) for name, cost in costs.items()}
 
-    def serve(self, search: Search, choice: Choice, budget: Budget) -> Trial:
+    def serve(self, choice: Choice) -> Trial:
         """Quantizes and serves a candidate, and scores it against the study's reference on held-out text."""
+        point = self._search.point(choice)
+        print(f"{self._scheme.name}: trying a candidate of {point.bits:.2f} bits", flush=True)
         name = f"candidate-{len(self._candidates) + 1}"
-        self._candidates[name] = search.model_copy(update={"choice": choice})
+        self._candidates[name] = self._search.model_copy(update={"choice": choice})
         reference = self._plan.scheme(str(self._plan.reference))
         text = self._folder / "held_out.txt"
         write_atomically(text, held_out_text())
@@ -89,7 +98,6 @@ class Trials:
         self.quantizing_seconds = sum(
             results.quantized[name].seconds or 0 for name in self._candidates if name in results.quantized
         )
-        point = search.point(choice)
         if name not in results.scores:  # it was skipped, as too large for this machine
             return Trial(**point.model_dump())
         (task,) = results.scores[name].tasks
@@ -97,9 +105,8 @@ class Trials:
         recovered = recovery(leading_metric(task), leading_metric(theirs))
         assert recovered  # a perplexity is positive
         kl = mean_kl(task.divergence).value if task.divergence else None
-        return Trial(
-            **point.model_dump(), kl=kl, recovery=recovered.value, budget_used=_used(budget, kl, recovered.value)
-        )
+        used = _used(self.budget, kl, recovered.value)
+        return Trial(**point.model_dump(), kl=kl, recovery=recovered.value, budget_used=used)
 
     def remove_checkpoints(self, but: Choice | None) -> None:
         """Deletes the checkpoints that only the search needed."""
@@ -111,36 +118,30 @@ class Trials:
 
     def _uniform(self, stored_as: Format) -> SchemeEntry:
         """The whole model in one format. Its group size and zero points decide which kernel vLLM takes."""
-        changes: dict[str, Any] = {"group_size": None, "calibration": None, "rotate": None}
+        changes: dict[str, Any] = {"group_size": None, "calibration": None, "rotate": None, "load": None, "ignore": []}
         if stored_as == UNQUANTIZED:
-            changes |= {"name": BASELINE, "scheme": BASELINE, "ignore": [], "kv_cache_dtype": None, "load": None}
+            changes |= {"name": BASELINE, "scheme": BASELINE, "kv_cache_dtype": None}
         else:
             recipe = self._folder / f"{stored_as.name}.yaml"
             target = target_of(self._scheme.weights, self._plan.machine)
             write_atomically(recipe, json.dumps(recipes.rounded(stored_as.to_nearest(), target)))
-            changes |= {"name": stored_as.name, "scheme": None, "recipe": str(recipe), "load": None, "ignore": []}
+            changes |= {"name": stored_as.name, "scheme": None, "recipe": str(recipe)}
         return self._entry.model_copy(update=changes)
 
     def _run(self, name: str, entries: list[SchemeEntry], **changes: Any) -> Results:
         machine = self._plan.machine
         # Compiling would take longer than all the rest, and a GPU without graphs would time its host.
         modes = ["graphs" if machine.gpus and changes["workloads"] else "eager"]
-        layout = {"modes": modes, "tensor_parallel": self._scheme.settings.tensor_parallel}
-        plain = dict.fromkeys(["slo", "target_rate", "precision", "limit", "context_length", "log", "slice_by"])
-        plain["max_size"] = None
-        plain |= dict.fromkeys(["control", "fair_baseline", "profile", "race", "chat_template"], False)
         of_trial = {
             "name": name,
             "output_dir": str(self._folder),
             "schemes": [entry.model_copy(update={"modes": modes}) for entry in entries],
-            "rounds": _ROUNDS,
-            "restarts": 0,
-            "executor": "local",
-            "divergence_tokens": 2 * TRIAL_TOKENS,
+            "modes": modes,
+            "tensor_parallel": self._scheme.settings.tensor_parallel,
             "calibration": self._scheme.calibration or Calibration(),
             "repeats": {},
         }
-        study = self._plan.study.model_copy(update=plain | layout | of_trial | changes)
+        study = self._plan.study.model_copy(update=_IN_EVERY_TRIAL | of_trial | changes)
         plan = with_searches_found(make_plan(study, machine), self._candidates)
         for scheme in plan.ready_schemes:
             if scheme.needs_quantizing:
