@@ -1,29 +1,40 @@
-"""A variant's server that stays up across a notebook's cells."""
+"""Servers that stay up across a notebook's cells, and that a study's own steps score and time."""
 
 import contextlib
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import pandas as pd
 
-from quantstudy.analysis.metrics import speed_metrics
+from quantstudy.analysis.frames import Results
+from quantstudy.analysis.metrics import MODE_CHECK, speed_metrics
 from quantstudy.config.loader import check_study
 from quantstudy.config.scope import Scope
 from quantstudy.config.tasks import BUILTIN_CHAT
 from quantstudy.errors import BadInputError, ExplainedError
+from quantstudy.files import digest
 from quantstudy.hardware import detect_machine
 from quantstudy.models.checkpoint import find_files
+from quantstudy.notebooks.progress import Progress
 from quantstudy.planning import memory
+from quantstudy.planning.cache_keys import make_cache_keys
 from quantstudy.planning.library_checks import LibraryChecks
 from quantstudy.planning.planner import make_plan
+from quantstudy.planning.work import step_seconds
 from quantstudy.processes.inspector import inspecting
-from quantstudy.runs.plan import Plan
-from quantstudy.serving.server import paused
+from quantstudy.runs.folder import Run
+from quantstudy.runs.plan import Group, Plan, Variant
+from quantstudy.runs.records import VariantKey
+from quantstudy.serving import server as serving
+from quantstudy.serving.launcher import Launcher
 from quantstudy.speed.traffic import Traffic
 from quantstudy.speed.turns import BlockTimer
-from quantstudy.stages.borrowing import Borrowed, figures_of
+from quantstudy.stages.measure import Measurement
+from quantstudy.stages.preflight import fetch
 from quantstudy.stages.search import require_recipes
-from quantstudy.stages.whole_group import served_alone
+from quantstudy.stages.whole_group import measure, require_no_failure, served_alone
 
 _TASK_TOKENS = 4097  # a study's usual context, and the token that scoring generates
 _USUAL_TOKENS = 1024
@@ -37,8 +48,12 @@ class Server:
 
     def __init__(self, plan: Plan, parameters: dict[str, Any]) -> None:
         self._ending = contextlib.ExitStack()
-        self._borrowed = Borrowed(self._ending.enter_context(served_alone(plan, plan.variants[-1].key)), parameters)
-        self._server = self._borrowed.server
+        self._plan = plan
+        self._parameters = parameters
+        self._variant = plan.variants[-1]
+        self._concurrency = plan.workloads[0].concurrency
+        self._measurement = self._ending.enter_context(served_alone(plan, self._variant.key))
+        self._server = self._measurement.servers[self._variant.key]
         self._endpoint = endpoint = self._server.endpoint
         self.port = endpoint.port
         self.url = f"{endpoint.url}/v1"
@@ -50,7 +65,7 @@ class Server:
 
     def __repr__(self) -> str:
         where = f"at {self.url}" if self in Server.running else "stopped"
-        return f"<{self._borrowed.plan.study.model}, {self._server.variant}, {where}>"
+        return f"<{self._plan.study.model}, {self._server.variant}, {where}>"
 
     def __enter__(self) -> Self:
         return self
@@ -75,13 +90,13 @@ class Server:
         self, input_tokens: int = 128, output_tokens: int = 32, concurrency: int = 1, rounds: int = 5
     ) -> pd.DataFrame:
         """The figures of a study's workload, with their intervals."""
-        if why := self._borrowed.plan.schemes[-1].weights.reach.simulated_because:
+        if why := self._plan.schemes[-1].weights.reach.simulated_because:
             raise BadInputError(f"This scheme has no speed to measure, since {why}. Use `evaluate` or `compare`.")
         entry = {"name": "timed", "input_tokens": input_tokens, "output_tokens": output_tokens}
         study = check_study({"model": "any", "rounds": rounds, "workloads": [entry | {"concurrency": concurrency}]})
         (workload,) = study.swept
-        self._borrowed.require_room(workload.total_tokens, workload.concurrency)
-        timer = BlockTimer(Traffic(self._borrowed.plan, self._borrowed.plan.model), group=1)
+        self._require_room(workload.total_tokens, workload.concurrency)
+        timer = BlockTimer(Traffic(self._plan, self._plan.model), group=1)
         with alone(self):
             timer.warm_up(self._endpoint, [workload])
             blocks = [timer.time_block(self._server, workload, round) for round in range(study.rounds)]
@@ -90,8 +105,15 @@ class Server:
 
     def evaluate(self, tasks: Any, limit: int | None = 200, **parameters: Any) -> pd.DataFrame:
         """lm-eval's figures, with the columns of results.csv. `parameters` are a study's."""
-        with alone(self):
-            return figures_of([self._borrowed], {"tasks": tasks, "limit": limit, "workloads": []} | parameters)
+        return _figures_of([self], {"tasks": tasks, "limit": limit, "workloads": []} | parameters)
+
+    def _require_room(self, tokens: int, concurrency: int) -> None:
+        if tokens > self._variant.length or concurrency > self._concurrency:
+            raise BadInputError(
+                f"This server takes {self._concurrency} requests of {self._variant.length:,} tokens at once, and this "
+                f"needs {concurrency} of {tokens:,}. Serve it with a larger `max_tokens` or `concurrency`, or ask for "
+                "less; `context_length` bounds a task."
+            )
 
 
 @contextlib.contextmanager
@@ -99,7 +121,7 @@ def alone(*servers: Server) -> Iterator[None]:
     """Pauses the notebook's other servers, which poll even when they are idle."""
     if stopped := [server for server in servers if server not in Server.running]:
         raise ExplainedError(f"{stopped[0]} takes no more work. Start it again with `serve`.")
-    with paused([other._server.pid for other in Server.running if other not in servers]):
+    with serving.paused([other._server.pid for other in Server.running if other not in servers]):
         yield
 
 
@@ -107,12 +129,11 @@ def compare(a: Server, b: Server, tasks: Any = "builtin", limit: int | None = 50
     """`b` against `a`, paired as in a study: speedups, recoveries and KL. `parameters` are a study's."""
     if a is b:
         raise BadInputError("That is one server twice. For the noise floor, serve the model a second time.")
-    loads = {"latency": 1, "throughput": min(a._borrowed.concurrency, b._borrowed.concurrency)}
-    lengths = {"input_tokens": min(128, a._borrowed.length // 2, b._borrowed.length // 2), "output_tokens": 32}
+    loads = {"latency": 1, "throughput": min(a._concurrency, b._concurrency)}
+    lengths = {"input_tokens": min(128, a._variant.length // 2, b._variant.length // 2), "output_tokens": 32}
     workloads = [{"name": name, "concurrency": users} | lengths for name, users in loads.items()]
     defaults = {"tasks": tasks, "limit": limit, "workloads": workloads, "timing_seconds": 10}
-    with alone(a, b):
-        return figures_of([a._borrowed, b._borrowed], defaults | parameters)
+    return _figures_of([a, b], defaults | parameters)
 
 
 def serve(
@@ -126,7 +147,7 @@ def serve(
     """Quantizes if need be, and serves until `stop()`, the end of a `with`, or the end of this process."""
     parameters |= {"model": model}
     plan = plan_of_server(scheme, mode, max_tokens, concurrency, parameters)
-    plan = beside_others(plan, [(other.gpus, other._borrowed.plan) for other in Server.running])
+    plan = beside_others(plan, [(other.gpus, other._plan) for other in Server.running])
     server = Server(require_recipes(plan), parameters)
     if others := Server.running[:-1]:
         print(f"This notebook also still runs {others}. They are in `Server.running`, and `stop()` ends each.")
@@ -185,3 +206,91 @@ def beside_others(plan: Plan, running: list[tuple[tuple[int, ...], Plan]]) -> Pl
         if len(gpus) == devices and sum(each.study.gpu_memory_utilization or 1 for each in sharing) <= _MOST_SHARED:
             return make_plan(plan.study.model_copy(update={"devices": list(gpus)}), plan.machine)
     return plan
+
+
+class _Lender(Launcher):
+    """Hands a measurement the servers that are up, and stops none."""
+
+    def __init__(self, servers: dict[VariantKey, Server]) -> None:
+        self._servers = servers
+        self.gpus = ()
+
+    def start(self, variant: Variant, log: Path) -> serving.Server:
+        return self._servers[variant.key]._server.model_copy(update={"variant": variant.key})
+
+    def exit_status(self, key: VariantKey) -> int | None:
+        server = self._servers[key]
+        return server._measurement.launcher.exit_status(server._variant.key)
+
+    def stop(self, keys: list[VariantKey]) -> None:
+        pass
+
+
+def _figures_of(servers: list[Server], parameters: dict[str, Any]) -> pd.DataFrame:
+    """Measures the servers against the first. The frame's `attrs["run"]` is a run that lasts as long as the first."""
+    named = _by_name(servers)
+    with alone(*servers):
+        folder = Path(tempfile.mkdtemp(prefix="run-", dir=servers[0]._measurement.run.folder))
+        plan = _plan_over(named, parameters | {"output_dir": folder.parent, "name": folder.name})
+        if any(workload.prompts for workload in plan.workloads):
+            fetch(plan)
+        measurement = Measurement(Run.create(folder, plan), plan, 1, _Lender(named))
+        steps = step_seconds(plan)[1] | {"quantizing": 0, "starting": 1}
+        progress = Progress(measurement.run, {1: steps}, sum(steps.values()))
+        measurement.announce = lambda step, text: progress.show(1, text, step)
+        with contextlib.redirect_stdout(None):
+            measure(measurement)
+    require_no_failure(measurement)
+    results = Results(folder)
+    frame = results.figures
+    first, last = results.keys[0], results.keys[-1]
+    for workload in results.workloads if first.mode != last.mode else []:  # a study's speedups are within one mode
+        for metric, comparison in results.scale(workload).speedups.items():
+            if ratio := comparison.speedup(last, first):
+                frame.loc[len(frame)] = [*last, workload.name, metric, *ratio.interval, "x", ratio.basis]
+    is_of_a_study = (frame["workload"] == MODE_CHECK) | frame["metric"].str.startswith(("overall_", "common_"))
+    frame = frame[~is_of_a_study].reset_index(drop=True)
+    frame.attrs["run"] = str(folder)
+    return frame
+
+
+def _by_name(servers: list[Server]) -> dict[VariantKey, Server]:
+    """Keys the servers by variant, and renames a scheme whose model is not the first's, or whose name is."""
+    first, *others = servers
+    named = {first._variant.key: first}
+    for other in others:
+        name, mode = other._variant.key
+        if other._plan.model.where != first._plan.model.where:
+            name = f"{Path(other._plan.study.model).name}-{name}".removesuffix("-baseline")
+        if name == first._variant.scheme:
+            name += f"-{mode}" if mode != first._variant.mode else "-again"
+        named[VariantKey(name, mode)] = other
+    return named
+
+
+def _plan_over(named: dict[VariantKey, Server], parameters: dict[str, Any]) -> Plan:
+    """Plans the model alone, for its tasks and workloads, and then adds each server's scheme to that plan."""
+    reference, first = next(iter(named.items()))
+    model_alone = {"schemes": [], "modes": [reference.mode], "fair_baseline": False, "accuracy_budget": None}
+    plan = make_plan(check_study(first._parameters | model_alone | parameters), first._plan.machine)
+    schemes = {plan.schemes[0].name: plan.schemes[0]}
+    most_users = max((workload.concurrency for workload in plan.workloads), default=1)
+    for key, server in named.items():
+        update = {"name": key.scheme, "thinking_tokens": plan.schemes[0].thinking_tokens}
+        scheme = schemes[key.scheme] = server._plan.scheme(server._variant.scheme).model_copy(update=update)
+        server._require_room(memory.server_length(scheme, plan), most_users)
+        if scheme.source.shape.vocabulary != plan.model.shape.vocabulary:
+            raise BadInputError("These models have other vocabularies, so nothing pairs. Study each, and `open_runs`.")
+    if any(workload.uses_prefix_cache for workload in plan.workloads):
+        raise BadInputError("These servers have no prefix cache, which that workload needs. Time it with `run_study`.")
+    keys = make_cache_keys(plan, list(schemes.values()), reference.scheme, plan.context_length)
+    keys.predictions |= {key.scheme: digest(server.name) for key, server in named.items()}
+    timed = {workload.name: list(named) for workload in plan.workloads}
+    update = {
+        "schemes": list(schemes.values()),
+        "variants": [server._variant.model_copy(update=key._asdict()) for key, server in named.items()],
+        "groups": [Group(number=1, variants=list(named), timed=timed)],
+        "reference": reference.scheme,
+        "cache_keys": keys,
+    }
+    return plan.model_copy(update=update)

@@ -53,8 +53,8 @@ class Timer:
 
 
 class Pretending(Measurement):
-    evaluator = property(lambda self: self)
-    has_evaluator = True
+    def evaluator(self):
+        return self
 
     def start_servers(self):
         self.servers = {key: SimpleNamespace(variant=key, endpoint=None) for key in self.group.variants}
@@ -72,7 +72,7 @@ class Pretending(Measurement):
     def call(self, method, *arguments):
         if method == "load":
             return [GrowingTask("text", [200], "perplexity", made_up.ENTRY)]
-        server, step, _ = arguments
+        *_, server, step, _ = arguments
         self.run.sketch_folder(self.plan, made_up.ENTRY).mkdir(parents=True, exist_ok=True)
         loss = LOSSES[server.variant.scheme] * (1 + self.plan.study.seed)
         return made_up.scores(server.variant.scheme, loss, step.limit)

@@ -3,7 +3,6 @@
 It decides nothing: the judge tells it which task to score on which server, and how far.
 """
 
-import dataclasses
 import os
 import shutil
 from pathlib import Path
@@ -14,7 +13,7 @@ from lm_eval.loggers import EvaluationTracker
 from quantstudy.accuracy.answers import Answers
 from quantstudy.accuracy.passages import sketches_for
 from quantstudy.accuracy.served_model import ScoringSettings, ServedModel, score_task
-from quantstudy.accuracy.task_loader import load_tasks, load_tokenizer
+from quantstudy.accuracy.task_loader import LoadedTask, Sample, load_tasks, load_tokenizer
 from quantstudy.analysis.looks import GrowingTask, Step
 from quantstudy.data.calibration import begins_with_bos
 from quantstudy.files import file_name, read_text
@@ -26,40 +25,42 @@ from quantstudy.versions import installed_version
 
 
 class Evaluator:
-    def load(self, folder: Path, entries: list[str], windowed: list[str]) -> list[GrowingTask]:
-        """Loads these entries of the run's `tasks`, and returns the tasks that they hold."""
+    def __init__(self) -> None:
+        self._tasks: dict[str, LoadedTask] = {}
+
+    def load(self, folder: Path, entries: dict[str, bool]) -> list[GrowingTask]:
+        """Loads these entries of the run's `tasks`, in windows where they map to True. Returns the tasks they hold."""
         self._run = Run(folder)
-        self._plan = plan = self._run.plan
-        study = plan.study
-        tokenizer = load_tokenizer(str(plan.model.folder), study)
-        self._settings = ScoringSettings(
-            tokenizer=tokenizer,
-            context_length=plan.context_length,
-            add_bos=begins_with_bos(tokenizer, study.add_bos),
-            concurrency=plan.scoring_concurrency,
-            seed=study.seed,
-            divergence_tokens=study.divergence_tokens,
-            chat_template_kwargs=plan.chat_template_kwargs,
-        )
+        plan = self._run.plan
+        self._tokenizer = load_tokenizer(str(plan.model.folder), plan.study)
         wanted = [task for task in plan.tasks if task.name in entries]
-        self._tasks = {task.name: task for task in load_tasks(wanted, study, tokenizer, windowed)}
+        windowed = [entry for entry in entries if entries[entry]]
+        self._tasks = {task.name: task for task in load_tasks(wanted, plan.study, self._tokenizer, windowed)}
         return [task.growing for task in self._tasks.values()]
 
-    def score(self, server: Server, step: Step, earlier: list[TaskScore]) -> Scores:
-        """Scores a task up to the step's limit, and on no fewer items than the scheme has answered before."""
-        plan = self._plan
+    def score(self, run: Path, entries: dict[str, bool], server: Server, step: Step, held: list[TaskScore]) -> Scores:
+        """Scores a task up to the step's limit, and on no fewer items than the scheme's `held` scores have."""
+        if not self._tasks:  # this process has replaced one that died
+            self.load(run, entries)
+        plan = self._run.plan
         task = self._tasks[step.task.name]
         scheme = plan.scheme(server.variant.scheme)
         room = plan.variant(server.variant).length - plan.context_length
         template = scheme.settings.chat_template
-        settings = dataclasses.replace(
-            self._settings,
-            thinking_tokens=min(scheme.thinking_tokens, room) if task.chat_template else 0,
+        settings = ScoringSettings(
+            tokenizer=self._tokenizer,
+            context_length=plan.context_length,
+            add_bos=begins_with_bos(self._tokenizer, plan.study.add_bos),
+            concurrency=plan.scoring_concurrency,
+            seed=plan.study.seed,
+            divergence_tokens=plan.study.divergence_tokens,
+            chat_template_kwargs=plan.chat_template_kwargs,
             chat_template=template and (read_text(Path(template)) if os.path.isfile(template) else template),  # noqa: PTH113
+            thinking_tokens=min(scheme.thinking_tokens, room) if task.chat_template else 0,
         )
         folder = self._run.answer_folder(scheme.name, task.entry)
         sketches = sketches_for(self._run, server, task.entry)
-        sample = task.sample(step.limit, earlier)
+        sample = Sample(task.shuffles, step.limit, held)
         model = ServedModel(server.endpoint, settings, sample, Answers(folder), sketches, task.only_generates)
         scored, results = score_task(model, task)
         chat_template = str(settings.chat_template or settings.tokenizer.chat_template) if task.chat_template else None
@@ -69,7 +70,7 @@ class Evaluator:
 
     def _log_results(self, results: dict[str, Any], scheme: str, chat_template: str | None, folder: Path) -> None:
         """Has lm-eval's own logger write the results and the samples of one pass."""
-        plan = self._plan
+        plan = self._run.plan
         samples = results.pop("samples")
         model_args = {"pretrained": plan.model.source, "scheme": scheme, "max_length": plan.context_length}
         results["config"] = {"model": "quantstudy", "model_args": model_args, "random_seed": plan.study.seed}

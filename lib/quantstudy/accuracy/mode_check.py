@@ -1,14 +1,13 @@
 """A short check of every server: compiling and CUDA graphs should change its speed and nothing else."""
 
-import json
 from pathlib import Path
 
 import numpy as np
 
-from quantstudy.accuracy.passages import Passage, Sketches, score_passages
+from quantstudy.accuracy.passages import Passage, Sketches, score_passages, tokenize
 from quantstudy.data.builtin import evaluation_paragraphs
-from quantstudy.runs.records import Check, Continuation
-from quantstudy.serving.server import Endpoint
+from quantstudy.runs.records import Check, Continuation, Failure
+from quantstudy.serving.server import Server
 
 PROMPTS = [
     "The three largest cities in France are",
@@ -26,19 +25,16 @@ MOST_KL = 0.25
 MOST_DECODE_GAP = 0.5
 
 
-def check_mode(endpoint: Endpoint, sketch_folder: Path, against: str | None) -> Check:
+def check_mode(sketch_folder: Path, against: str | None, server: Server) -> Check:
     """Checks one server. `against` is its scheme's first checked mode, or None if this server is the first."""
-
-    def tokenize(text: str) -> list[int]:
-        return json.loads(endpoint.call("/tokenize", {"model": endpoint.name, "prompt": text}))["tokens"]
-
-    texts = [tokenize(text)[:_PASSAGE_TOKENS] for text in evaluation_paragraphs()[:_PASSAGES]]
+    endpoint = server.endpoint
+    texts = [tokenize(endpoint, {"prompt": text})[:_PASSAGE_TOKENS] for text in evaluation_paragraphs()[:_PASSAGES]]
     # The first position holds a huge activation that the last layers cancel, so what it predicts is rounding noise.
     passages = [Passage(tokens, start=2, sketched=len(tokens) - 2) for tokens in texts]
     scored = score_passages(endpoint, passages, Sketches(sketch_folder, writes=not against))
 
     # Reading a prompt uses no CUDA graph and no cached keys, so generating is checked too: against reading it back.
-    prompts = [tokenize(prompt) for prompt in PROMPTS]
+    prompts = [tokenize(endpoint, {"prompt": prompt}) for prompt in PROMPTS]
     options = {"max_tokens": _ANSWER_TOKENS, "ignore_eos": True, "logprobs": 0, "return_token_ids": True}
     answers = endpoint.complete(prompt=prompts, **options)["choices"]
     generated = [
@@ -57,10 +53,14 @@ def check_mode(endpoint: Endpoint, sketch_folder: Path, against: str | None) -> 
     )
 
 
-def find_damage(check: Check) -> str | None:
+def find_damage(check: Check, server: Server) -> Failure | None:
     """What is wrong with the server, if anything. The comparisons are written so that NaN counts as wrong."""
     if check.kl and not (kl := float(np.mean(check.kl))) <= MOST_KL:
-        return f"its predictions diverge from its own {check.against} mode's by {kl:.3g} nats"
-    if not check.decode_gap <= MOST_DECODE_GAP:
-        return f"the tokens that it generates score {check.decode_gap:.3g} nats differently when read back"
-    return None
+        error = f"its predictions diverge from its own {check.against} mode's by {kl:.3g} nats"
+    elif not check.decode_gap <= MOST_DECODE_GAP:
+        error = f"the tokens that it generates score {check.decode_gap:.3g} nats differently when read back"
+    else:
+        return None
+    meaning = "This server computes wrong results, so it was not measured."
+    remedy = "Serve this scheme in a mode that passes. If none does, check its weights and dtype."
+    return Failure(stage="checking", error=error, meaning=meaning, remedy=remedy, log=str(server.log))

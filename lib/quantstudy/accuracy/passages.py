@@ -30,6 +30,10 @@ _BATCH_PASSAGES = 1024  # vLLM refuses a request with more prompts
 _PUBLIC_REQUESTS_IN_FLIGHT = 4
 _SINGLE_PROMPTS_IN_FLIGHT = 16
 _BATCHES_IN_FLIGHT = 3  # the server should not idle between one and the next
+_SHOWN_TO_TEMPLATE = (
+    *["messages", "prompt", "tools", "chat_template_kwargs"],
+    *["add_generation_prompt", "continue_final_message", "add_special_tokens"],
+)
 
 
 class Passage(NamedTuple):
@@ -83,6 +87,12 @@ def sketches_for(run: Run, server: Server, entry: str) -> Sketches | None:
     if len({plan.scheme(name).source.shape.vocabulary for name in (scheme, plan.reference)}) > 1:
         return None
     return Sketches(run.sketch_folder(plan, entry), writes=plan.predicts_like_reference(scheme))
+
+
+def tokenize(endpoint: Endpoint, body: dict[str, Any]) -> list[int]:
+    """The tokens of a request's prompt, as the server's template gives them."""
+    shown = {name: body[name] for name in _SHOWN_TO_TEMPLATE if name in body}
+    return json.loads(endpoint.call("/tokenize", shown | {"model": endpoint.name}))["tokens"]
 
 
 def score_missing(
@@ -175,10 +185,8 @@ def _score_batch(endpoint: Endpoint, passages: list[Passage], sketches: Sketches
     compared_ends = np.cumsum([request["sketched"] for request in requests])[:-1]
     kl = np.split(np.array(answer["kl"]), compared_ends)
     agrees = np.split(np.array(answer["agrees"]), compared_ends)
-    return [
-        Scored(*parts)
-        for parts in zip([request["key"] for request in requests], logprobs, greedy, kl, agrees, strict=True)
-    ]
+    keys = [request["key"] for request in requests]
+    return list(map(Scored, keys, logprobs, greedy, kl, agrees))
 
 
 def _send(endpoint: Endpoint, prompts: list[list[int]], name: str) -> None:

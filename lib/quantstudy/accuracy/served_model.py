@@ -14,10 +14,10 @@ from typing import Any, cast
 import numpy as np
 from lm_eval import evaluator
 from lm_eval.api.model import TemplateLM
-from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.models.utils import chunks, normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from quantstudy.accuracy.answers import Answer, Answers, Generation, Likelihood
+from quantstudy.accuracy.answers import Answers, Generation, Likelihood
 from quantstudy.accuracy.passages import Passage, Sketches, divergence_of, in_threads, score_missing
 from quantstudy.accuracy.task_configs import scored_turns
 from quantstudy.accuracy.task_loader import DEFAULT_ANSWER_TOKENS, LoadedTask, Sample, headline_of
@@ -78,27 +78,21 @@ def _with_draws(requests: list[Any]) -> Iterator[tuple[Any, ...]]:
         yield (context, settings, draw) if draw and settings.get("temperature") else (context, settings)
 
 
+@dataclass(eq=False)
 class ServedModel(TemplateLM):
     """Answers one sample of items: from the run where it can, and otherwise from the server."""
 
-    def __init__(
-        self,
-        endpoint: Endpoint,
-        settings: ScoringSettings,
-        sample: Sample,
-        answers: Answers,
-        sketches: Sketches | None,
-        generates: bool,
-    ) -> None:
+    endpoint: Endpoint
+    settings: ScoringSettings
+    sample: Sample
+    answers: Answers
+    sketches: Sketches | None
+    generates: bool
+
+    def __post_init__(self) -> None:
         super().__init__()
-        self.endpoint = endpoint
-        self.settings = settings
-        self.tokenizer = settings.tokenizer
-        self.max_length = settings.context_length
-        self.sample = sample
-        self.answers = answers
-        self.sketches = sketches
-        self.generates = generates
+        self.tokenizer = self.settings.tokenizer
+        self.max_length = self.settings.context_length
         self.template_markers = markers_in(str(self.tokenizer.chat_template))
         self.markers = self.template_markers or USUAL_MARKERS
         self.tallies: dict[str, Tally] = defaultdict(Tally)
@@ -185,7 +179,9 @@ class ServedModel(TemplateLM):
         asked = list(_with_draws(requests))
         keys = [digest(arguments) for arguments in asked]
         new = {key: arguments for key, arguments in zip(keys, asked, strict=True) if key not in self.answers}
-        self._generate_all(new)
+        generated = in_threads(lambda key: (key, self._generate(*new[key])), new, self.settings.concurrency)
+        for batch in chunks(generated, _GENERATIONS_IN_FILE):  # stored as they come, so that an interrupt loses few
+            self.answers.add(dict(batch))
         texts = []
         for key, request in zip(keys, requests, strict=True):
             answer = cast(Generation, self.answers[key])
@@ -199,18 +195,6 @@ class ServedModel(TemplateLM):
                 tally.asked.add(request.doc_id)
             texts.append(answer.text)
         return texts
-
-    def _generate_all(self, requests: dict[str, Any]) -> None:
-        """Generates the answers, and stores them as they come, so that an interrupt loses few."""
-        unsaved: dict[str, Answer] = {}
-        threads = self.settings.concurrency
-        for key, answer in in_threads(lambda key: (key, self._generate(*requests[key])), requests, threads):
-            unsaved[key] = answer
-            if len(unsaved) == _GENERATIONS_IN_FILE:
-                self.answers.add(unsaved)
-                unsaved = {}
-        if unsaved:
-            self.answers.add(unsaved)
 
     def _score(self, requests: list[Any], pairs: list[tuple[list[int], list[int]]]) -> list[tuple[float, bool]]:
         """Each continuation's log-probability after its context, and whether it is the greedy one."""
@@ -282,9 +266,7 @@ class ServedModel(TemplateLM):
         if may_think and len(said := self.tok_encode(whole, add_special_tokens=False)) > answer_tokens:
             whole = self.tokenizer.decode(said[:answer_tokens])  # the answer may not use the room for thinking
             is_cut_off = True
-        text = whole
-        for stop in stops:
-            text = text.partition(stop)[0]
+        text = postprocess_generated_text(whole, stops, think_end_token=None)
         return Generation(
             text=text,
             tokens=count,

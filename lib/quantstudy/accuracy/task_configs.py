@@ -17,11 +17,8 @@ from quantstudy.data.requests import Turns, said_in
 from quantstudy.data.tables import Contents, TableFile
 from quantstudy.errors import BadInputError
 
-PERPLEXITY_KINDS = ("passage", "conversation")
-
 _FEWEST_REPLY_TOKENS = 32
 _UNLABELLED_COLUMNS = {"", "text", "messages", "conversations", "conversation"}
-
 _LEAST_WINDOWS = 2  # for each document, on average
 
 _TOKEN = regex.compile(
@@ -92,7 +89,7 @@ def _asking(task: Task, question: str) -> str:
 def task_config(task: Task, encode: Callable[[str], list[int]]) -> dict[str, Any]:
     contents = read_task(task)
     rows = contents.items
-    if contents.kind in PERPLEXITY_KINDS:
+    if contents.kind in ("passage", "conversation"):
         return perplexity_task(task.name, rows) | {"process_results": _perplexity_results}
     if "choices" in rows[0]:
         return task_over(task.name, rows, "multiple_choice") | {

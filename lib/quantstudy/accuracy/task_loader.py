@@ -34,7 +34,9 @@ _ITEMS_TRIED = 20
 class Sample:
     """The items of an entry that are scored in one pass: for each of its tasks, the start of that task's shuffle."""
 
-    def __init__(self, shuffles: dict[str, list[int]], limits: dict[str, int]) -> None:
+    def __init__(self, shuffles: dict[str, list[int]], limit: int, earlier: list[TaskScore]) -> None:
+        """Takes `limit` items of each task, and no fewer than the scheme has answered in its `earlier` scores."""
+        limits = dict.fromkeys(shuffles, limit) | {score.task: max(limit, len(score.items)) for score in earlier}
         self.available = {task: len(shuffle) for task, shuffle in shuffles.items()}
         self.items = {task: sorted(shuffle[: limits[task]]) for task, shuffle in shuffles.items()}  # as lm-eval does
         self._ranks = {task: {item: rank for rank, item in enumerate(shuffle)} for task, shuffle in shuffles.items()}
@@ -66,11 +68,6 @@ class LoadedTask:
         is_perplexity = self.output_types == {"loglikelihood_rolling"}
         kind: Kind = "perplexity" if is_perplexity else "generation" if self.only_generates else "choices"
         return GrowingTask(self.name, sizes, kind, self.entry)
-
-    def sample(self, limit: int, earlier: list[TaskScore]) -> Sample:
-        """The first items of each shuffle, and no fewer than the scheme has answered."""
-        held = {task.task: len(task.items) for task in earlier}
-        return Sample(self.shuffles, {name: max(limit, held.get(name, 0)) for name in self.shuffles})
 
     @property
     def longest_answer(self) -> int:

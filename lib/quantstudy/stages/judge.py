@@ -4,7 +4,6 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from quantstudy.clock import awake_seconds
 from quantstudy.diagnosis import diagnose
 from quantstudy.processes.child import ChildFailedError
 from quantstudy.runs.plan import USUAL_LIMIT
-from quantstudy.runs.records import Check, Failure, Scores, ScoringEnd, VariantKey
+from quantstudy.runs.records import Failure, Scores, ScoringEnd, VariantKey
 from quantstudy.serving.server import Server
 from quantstudy.stages.measure import ALL_REFUSED, Measurement
 from quantstudy.stages.own_answers import RequestPass
@@ -40,10 +39,9 @@ class Judge:
 
     def __init__(self, measurement: Measurement) -> None:
         self._measurement = measurement
-        self._run = measurement.run
         self._plan = measurement.plan
         self._entries = {task.name: task for task in self._plan.tasks}
-        self._loaded: tuple[list[str], list[str]] = ([], [])  # the evaluator's entries, and those in windows
+        self._lm_eval_entries: dict[str, bool] = {}  # those that the evaluator loads, and whether in windows
 
     def looks(self) -> Iterator[Look]:
         """The looks that the group's schemes lack, the reference's first. Each is chosen by the scores before it."""
@@ -52,7 +50,7 @@ class Judge:
         tasks = None
         for key in self._scoring_servers():
             goes_ahead = key == self._reference and self._has_to_go_ahead()
-            if not (measurement.missing().entries(key.scheme) or goes_ahead):
+            if not (measurement.missing.entries(key.scheme) or goes_ahead):
                 continue
             tasks = self._tasks(key) if tasks is None else tasks
             taken: list[Step] = []
@@ -80,9 +78,9 @@ class Judge:
         if refusal := requests.refusal_of_all:
             remedy = "Mend the requests, or the `engine_args` or context that they need, and run the study again."
             log = str(self._measurement.servers[reference].log)
-            self._measurement.give_up(
-                Failure(stage="scoring", error=refusal, meaning=ALL_REFUSED, remedy=remedy, log=log)
-            )
+            failure = Failure(stage="scoring", error=refusal, meaning=ALL_REFUSED, remedy=remedy, log=log)
+            for key in list(self._measurement.servers):
+                self._measurement.fail(key, failure)
         elif not is_stored:
             self._store_requests(theirs)
 
@@ -99,10 +97,7 @@ class Judge:
 
     def generate(self, look: Look) -> None:
         """The scheme answers the requests that it has read, which runs its decoding and its tool parser."""
-        if not look.requests:
-            return
-        generating = functools.partial(look.requests.generate, looks=look.step.looks)
-        if self._attempt(look, "generating", generating):
+        if look.requests and self._attempt(look, "generating", look.requests.generate):
             self._store_requests(look)
 
     def table(self) -> pd.DataFrame:
@@ -123,7 +118,7 @@ class Judge:
 
     def _working(self, scheme: str, keys: list[VariantKey]) -> list[VariantKey]:
         """Those of the variants that predict as this scheme does, and have not failed."""
-        failed = {outcome.key for outcome in self._measurement.missing().evidence.outcomes if outcome.failure}
+        failed = {outcome.key for outcome in self._measurement.missing.evidence.outcomes if outcome.failure}
         return [key for key in keys if key.scheme in self._plan.predicting_like(scheme) and key not in failed]
 
     def _to_come(self, scheme: str) -> list[VariantKey]:
@@ -134,7 +129,7 @@ class Judge:
         return self._working(scheme, [*self._measurement.servers, *(key for each in staying for key in each.variants)])
 
     def _scoring_servers(self) -> Iterator[VariantKey]:
-        """A scheme is scored as it would be deployed, which is in its most optimized mode that works."""
+        """Yields each scheme's server in its most optimized mode that works, since that is the one to deploy."""
         passed: set[VariantKey] = set()
         while True:
             while stand_in := self._stand_in():
@@ -149,10 +144,10 @@ class Judge:
                 yield key
 
     def _stand_in(self) -> VariantKey | None:
-        """Where the mode that was to be scored has failed, and no other is to come, the next best has to be started."""
+        """The variant to start in the place of a mode that was to be scored and has failed, if no other is to come."""
         measurement = self._measurement
         failures = {key.scheme: outcome.failure for key, outcome in measurement.outcomes.items() if outcome.failure}
-        needed = [name for name in measurement.group.schemes if failures and measurement.missing().entries(name)]
+        needed = [name for name in measurement.group.schemes if failures and measurement.missing.entries(name)]
         if failures and (needed or self._has_to_go_ahead()):
             needed.append(str(self._plan.reference))
         for name in (name for name in needed if name in failures and not self._to_come(name)):
@@ -163,13 +158,13 @@ class Judge:
         return None
 
     def _scores(self, scheme: str | None) -> Scores:
-        stored = self._measurement.missing().evidence.scores.get(scheme or "")
+        stored = self._measurement.missing.evidence.scores.get(scheme or "")
         return stored or Scores(scheme="", mode="", context_length=0, add_bos=False, tasks=[])
 
     def _has_to_go_ahead(self) -> bool:
         """Whether the reference must answer now what schemes will need that are scored when it is down."""
         plan = self._plan
-        missing = self._measurement.missing()
+        missing = self._measurement.missing
         endings = missing.evidence.endings(str(plan.reference))
         has_gone = any(ending.went_ahead and ending.seconds >= plan.study.accuracy_seconds for ending in endings)
         if not plan.auto_entries or (has_gone and not missing.entries(str(plan.reference))):
@@ -179,7 +174,7 @@ class Judge:
 
     def _tasks(self, key: VariantKey) -> list[GrowingTask]:
         """The tasks that some scheme of the group lacks, and all that can grow."""
-        missing = self._measurement.missing()
+        missing = self._measurement.missing
         lacking = {entry for name in self._measurement.group.schemes for entry in missing.entries(name)}
         wanted = [task for task in self._plan.tasks if task.name in lacking or task.name in self._plan.auto_entries]
         tasks = []
@@ -189,12 +184,14 @@ class Judge:
             first = max(self._plan.scoring_concurrency, requests.covering) if self._plan.machine.gpus else FIRST_LOOK
             tasks.append(GrowingTask(task.name, [len(requests.items)], "requests", task.name, requests.covering, first))
         entries = [task.name for task in wanted if not task.is_requests]
-        self._loaded = entries, list(filter(missing.evidence.scores_windows, entries))
-        self._measurement.run.announce("scoring", "loading the tasks")
-        return tasks + ((self._ask_evaluator(key, "load", self._run.folder, *self._loaded) or []) if entries else [])
+        self._lm_eval_entries = {entry: missing.evidence.scores_windows(entry) for entry in entries}
+        if entries:
+            self._measurement.announce("scoring", "loading the tasks")
+            tasks += self._ask_evaluator(key, "load") or []
+        return tasks
 
     def _next_step(self, key: VariantKey, tasks: list[GrowingTask], taken: list[Step], goes_ahead: bool) -> Step | None:
-        """No step is taken twice, so one that gained nothing cannot hold the study up."""
+        """Chooses the variant's next step. None is taken twice, so one that gained nothing cannot hold the study up."""
         study = self._plan.study
         scores, reference = self._scores(key.scheme), self._scores(self._plan.reference)
         for required in self._required_steps(key, tasks, scores, reference):
@@ -209,7 +206,7 @@ class Judge:
             step = next_step(growing, scores, reference, study, bool(self._reference), self._plan.fits(key.scheme))
         if step and step not in taken:
             return step
-        if self._measurement.missing().grades.get(key.scheme) == "outside":
+        if self._measurement.missing.grades.get(key.scheme) == "outside":
             return None
         ungrowing = [task for task in tasks if task.entry in self._plan.auto_entries and task not in growing]
         steps = (task.fixed_step(USUAL_LIMIT) for task in ungrowing if task.kind != "requests")
@@ -219,7 +216,7 @@ class Judge:
         self, key: VariantKey, tasks: list[GrowingTask], scores: Scores, reference: Scores
     ) -> Iterator[Step]:
         """The steps that do not depend on the budget: to a fixed limit, to an earlier run's items, or the first."""
-        evidence = self._measurement.missing().evidence
+        evidence = self._measurement.missing.evidence
         repeated = self._plan.study.repeats.get(key.scheme, {})
         for task in tasks:
             limit = self._plan.limit_of(self._entries[task.entry])
@@ -239,11 +236,12 @@ class Judge:
     def _request_pass(self, look: Look) -> RequestPass:
         stored = self._scores(look.key.scheme).task(look.step.task.name)
         count = max(look.step.limit, stored.asked if stored else 0)
-        return RequestPass(self._run, look.key.scheme, self._entries[look.step.task.entry], count)
+        task = self._entries[look.step.task.entry]
+        return RequestPass(self._measurement.run, look.key.scheme, task, count, look.step.looks)
 
     def _store_requests(self, look: Look) -> None:
         assert look.requests
-        score = look.requests.score(look.step.looks)
+        score = look.requests.score()
         earlier = self._scores(look.key.scheme).task(score.task)
         score.newly_scored = len(score.items) - len(earlier.items if earlier else [])
         self._measurement.add(look.requests.texts())
@@ -260,13 +258,11 @@ class Judge:
         self._attempt(look, "answering", work)
 
     def _ask_evaluator(self, key: VariantKey, method: str, *arguments: object) -> Any:
-        """An evaluator that was killed is started again once. If it fails otherwise, so does the variant."""
+        """Calls the evaluator, and once more if it was killed. If it fails otherwise, so does the variant."""
         measurement = self._measurement
         for is_last_try in (False, True):
             try:
-                if not measurement.has_evaluator and method != "load":
-                    measurement.evaluator.call("load", self._run.folder, *self._loaded)
-                return measurement.evaluator.call(method, *arguments)
+                return measurement.evaluator().call(method, measurement.run.folder, self._lm_eval_entries, *arguments)
             except ChildFailedError as error:
                 measurement.stop_evaluator()
                 if is_last_try or error.status > 0:
@@ -277,7 +273,7 @@ class Judge:
         return None
 
     def _store(self, look: Look, scores: Scores) -> None:
-        """Each pass is stored at once, as it can have taken hours."""
+        """Stores one look's scores at once, as they can have taken hours."""
         earlier = self._scores(look.key.scheme).task(look.step.task.name)
         for score in scores.tasks:
             score.looks = look.step.looks
@@ -310,7 +306,7 @@ class Judge:
     def _had_reference(self) -> bool:
         """Whether the reference could give the schemes all that they needed."""
         reference = self._plan.reference
-        missing = self._measurement.missing()
+        missing = self._measurement.missing
         has_failed = any(each.failure for each in self._measurement.outcomes.values() if each.scheme == reference)
         return bool(self._reference) or bool(reference and not has_failed and not missing.entries(reference))
 
@@ -319,7 +315,7 @@ class Judge:
         measurement = self._measurement
         task = look.step.task
         text = f"scoring on {task.name}: {look.key.scheme} is {doing}, {task.items_at(look.step.limit):,} items"
-        measurement.run.announce("scoring", text)
+        measurement.announce("scoring", text)
         earlier = self._scores(look.key.scheme).task(task.name)
         measurement.attempt(look.key, "scoring", work, earlier.seconds if earlier and not earlier.own else 0)
         return look.key in measurement.servers
@@ -340,7 +336,7 @@ def score(measurement: Measurement) -> pd.DataFrame:
         judge.generate(look)
     rows = [
         (scheme, task.task, metric.name, len(task.items), task.newly_scored, metric.value)
-        for scheme, scores in measurement.missing().evidence.scores.items()
+        for scheme, scores in measurement.missing.evidence.scores.items()
         if scheme in measurement.group.schemes
         for task in scores.tasks
         for metric in task.metrics
@@ -350,33 +346,23 @@ def score(measurement: Measurement) -> pd.DataFrame:
 
 def check_modes(measurement: Measurement) -> pd.DataFrame:
     """Compares each server with the first mode of its scheme that was checked. The plainest goes first."""
-    checks = dict(measurement.missing().evidence.checks)
+    checks = dict(measurement.missing.evidence.checks)
     rows = {}
-
-    def check_of(sketch_folder: Path, against: str | None, server: Server) -> Check:
-        return check_mode(server.endpoint, sketch_folder, against)
-
     for key in sorted(measurement.servers, key=lambda key: key.optimization):
         if key in checks:
             measurement.outcomes[key].check = checks[key]
             continue
-        measurement.run.announce("checking", "checking that no mode changes the model")
+        measurement.announce("checking", "checking that no mode changes the model")
         first_modes = [other.mode for other in checks if other.scheme == key.scheme and not checks[other].against]
         against = first_modes[0] if first_modes else None
         sketch_folder = measurement.run.sketches / measurement.plan.cache_keys.schemes[key.scheme]
-        if check := measurement.attempt(key, "checking", functools.partial(check_of, sketch_folder, against)):
-            measurement.outcomes[key].check = check
-            kl = np.mean(check.kl) if check.kl else None
-            rows[key] = {"against": against, "kl": kl, "decode gap": check.decode_gap}
-            if damage := find_damage(check):
-                failure = Failure(
-                    stage="checking",
-                    error=damage,
-                    meaning="This server computes wrong results, so it was not measured.",
-                    remedy="Serve this scheme in a mode that passes. If none does, check its weights and dtype.",
-                    log=str(measurement.servers[key].log),
-                )
-                measurement.fail(key, failure)
-            else:
-                checks[key] = check
+        check = measurement.attempt(key, "checking", functools.partial(check_mode, sketch_folder, against))
+        if not check:
+            continue
+        measurement.outcomes[key].check = check
+        rows[key] = {"against": against, "kl": np.mean(check.kl) if check.kl else None, "decode gap": check.decode_gap}
+        if failure := find_damage(check, measurement.servers[key]):
+            measurement.fail(key, failure)
+        else:
+            checks[key] = check
     return measurement.table(rows)

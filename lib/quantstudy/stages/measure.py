@@ -63,26 +63,14 @@ def _made_from_nan(plan: Plan, outcomes: list[Outcome]) -> dict[VariantKey, Fail
 
 def _choose_group(left: Missing, number: Any) -> Group:
     """The group with this number, as papermill may pass it, or with none the first that has work left."""
-    groups = left.plan.groups
+    groups = {str(group.number): group for group in left.plan.groups}
+    if not groups:
+        raise BadInputError("This run has no group left to measure. It is complete.")
     if str(number).lower() in ("none", "null", ""):
-        if not groups:
-            raise BadInputError("This run has no group left to measure. It is complete.")
-        return (left.groups or groups[-1:])[0]
-    for group in groups:
-        if str(group.number) == str(number):
-            return group
-    choice = f"Choose from {', '.join(str(group.number) for group in groups)}." if groups else "It is complete."
-    raise BadInputError(f"This run has no group {number} to measure. {choice}")
-
-
-def _mislabelled(mismatch: str, server: Server) -> Failure:
-    return Failure(
-        stage="proving",
-        error=mismatch,
-        meaning="The server is not what its label says, so it was not measured.",
-        remedy="Check this entry's options, `engine_args` and `env`; the log may say what vLLM changed.",
-        log=str(server.log),
-    )
+        return left.groups[0] if left.groups else left.plan.groups[-1]
+    if str(number) not in groups:
+        raise BadInputError(f"This run has no group {number} to measure. Choose from {', '.join(groups)}.")
+    return groups[str(number)]
 
 
 class Measurement:
@@ -91,76 +79,64 @@ class Measurement:
     def __init__(self, run: Run, plan: Plan, group: Any, launcher: Launcher | None = None) -> None:
         self.run = run
         self.plan = plan
-        self._missing = left = missing(plan, run)
-        self.group = left.part_of(_choose_group(left, group))
-        self._stored = {outcome.key: outcome for outcome in left.evidence.outcomes_in(self.group)}
-        self.outcomes = {
-            key: self._stored[key].model_copy(deep=True)
-            if key in self._stored
-            else Outcome(scheme=key.scheme, mode=key.mode, group=self.group.number, repeat=self.group.repeat)
-            for key in [*self.group.variants, *self._stored]
-        }
+        self.missing = missing(plan, run)  # what the run lacks, which `add` keeps up to date
+        self.group = self.missing.part_of(_choose_group(self.missing, group))
+        self.outcomes = {key: self._new_outcome(key) for key in self.group.variants}
+        for stored in self.missing.evidence.outcomes_in(self.group):
+            self.outcomes[stored.key] = stored.model_copy(deep=True)
         self.servers: dict[VariantKey, Server] = {}
         self.warm_up: Callable[[VariantKey], object] = lambda key: None  # for a server that is started again
-        self._evaluator: Remote | None = None
-        self._waiting_since = 0.0
-        self._lost_at_start = seconds_lost()
-        self._launcher = launcher or Launcher(run, plan)
+        self.announce: Callable[[str, str], None] = run.announce  # tells the user of a step, with a text
+        self.launcher = launcher or Launcher(run, plan)
         self._has_own_launcher = not launcher
+        self._evaluator: Remote | None = None
+        self._lost_at_start = seconds_lost()
 
-    def missing(self) -> Missing:
-        """What the run lacks at this moment."""
-        return self._missing
+    def _new_outcome(self, key: VariantKey) -> Outcome:
+        return Outcome(scheme=key.scheme, mode=key.mode, group=self.group.number, repeat=self.group.repeat)
 
     def add(self, record: Stored) -> None:
         """Stores a record as this group's."""
         self.run.add(record.model_copy(update={"group": self.group.number}))
-        self._missing = missing(self.plan, self.run)
+        self.missing = missing(self.plan, self.run)
 
     def save(self) -> None:
         """Stores how each variant has fared, if that has changed."""
-        for key, outcome in self.outcomes.items():
-            if key not in self._stored or self._stored[key].model_dump_json() != outcome.model_dump_json():
-                self._stored[key] = outcome.model_copy(deep=True)
+        stored = [outcome.model_dump_json() for outcome in self.missing.evidence.outcomes_in(self.group)]
+        for outcome in self.outcomes.values():
+            if outcome.model_dump_json() not in stored:
                 self.add(outcome)
 
     def start_servers(self) -> pd.DataFrame:
         """Starts the group's servers side by side, and returns when each is ready or has failed."""
-        known_failures = cannot_start(self.missing().evidence, self.group)
+        known_failures = cannot_start(self.missing.evidence, self.group)
         for key in self.group.variants:
             failure = self.outcomes[key].failure or known_failures.get(key) or self._ensure_checkpoint(key)
             if failure:
                 self.fail(key, failure)
             else:
                 self._start(key)
-                self.outcomes[key].start = self.servers[key].endpoint.name
         resume(server.pid for server in self.servers.values())  # a killed notebook leaves some paused
-        lacking = {entry for key in self.servers for entry in self.missing().entries(key.scheme)}
+        lacking = {entry for key in self.servers for entry in self.missing.entries(key.scheme)}
         if any(task.name in lacking and not task.is_requests for task in self.plan.tasks):
-            _ = self.evaluator  # which imports lm-eval while the servers start
+            self.evaluator()  # which imports lm-eval while the servers start
         self._wait_for(list(self.servers))
         return self.table({key: {"pid": server.pid, "log": server.log.name} for key, server in self.servers.items()})
 
     def add_server(self, key: VariantKey) -> None:
         """Starts and proves a variant that the group was not dealt. It is timed at nothing here."""
         self.group.variants.append(key)
+        self.outcomes[key] = self._new_outcome(key)
         self._start(key)
-        place = {"group": self.group.number, "repeat": self.group.repeat, "start": self.servers[key].endpoint.name}
-        self.outcomes[key] = Outcome.model_validate(key._asdict() | place)
         self._wait_for([key])
         self.attempt(key, "proving", self._prove)
 
-    @property
     def evaluator(self) -> Remote:
         """The process that runs lm-eval, which is started when it is first asked for."""
         if not self._evaluator:
             logs = (self.run.log(f"score-{self.group.number}-{attempt}") for attempt in itertools.count(1))
             self._evaluator = Remote("quantstudy.accuracy.evaluator", next(log for log in logs if not log.exists()))
         return self._evaluator
-
-    @property
-    def has_evaluator(self) -> bool:
-        return self._evaluator is not None
 
     def stop_evaluator(self) -> None:
         if self._evaluator:
@@ -188,7 +164,10 @@ class Measurement:
             outcome.proof = proof
             outcome.startup_seconds = None if seconds_lost() > self._lost_at_start else ready_at - server.began
         if mismatch := find_mismatch(proof, self.plan.scheme(key.scheme), key.mode, bool(self.plan.machine.gpus)):
-            self.fail(key, _mislabelled(mismatch, server))
+            meaning = "The server is not what its label says, so it was not measured."
+            remedy = "Check this entry's options, `engine_args` and `env`; the log may say what vLLM changed."
+            log = str(server.log)
+            self.fail(key, Failure(stage="proving", error=mismatch, meaning=meaning, remedy=remedy, log=log))
         return proof
 
     def finish(self) -> pd.DataFrame:
@@ -197,20 +176,19 @@ class Measurement:
             outcome.is_finished = True
         self.save()
         staying = [key for key in self.plan.staying_up(self.group) if key in self.servers]
-        self._launcher.stop([key for key in self.outcomes if key not in staying])
+        self.launcher.stop([key for key in self.outcomes if key not in staying])
         self.servers.clear()
         if self._has_own_launcher:
-            self._launcher.close()
+            self.launcher.close()
         self.stop_evaluator()
         release(self.run.folder)
         return self.table({key: {} for key in self.outcomes})
 
-    def exit_status(self, key: VariantKey) -> int | None:
-        return self._launcher.exit_status(key)
-
     def _start(self, key: VariantKey, again: bool = False) -> None:
         log = server_log(self.run, key, self.group.number, again)
-        self.servers[key] = self._launcher.start(self.plan.variant(key), log)
+        self.servers[key] = self.launcher.start(self.plan.variant(key), log)
+        if not again:
+            self.outcomes[key].start = self.servers[key].endpoint.name
 
     def read_memory(self) -> None:
         """Notes each server's peak memory so far and, once in a group, the bandwidth of the device's memory."""
@@ -261,16 +239,16 @@ class Measurement:
         """After a server's error: starts it again if it has died for the first time, and else fails the variant."""
         server = self.servers[key]
         deadline = time.monotonic() + _EXIT_WAIT_SECONDS
-        while self._launcher.exit_status(key) is None and time.monotonic() < deadline:
+        while self.launcher.exit_status(key) is None and time.monotonic() < deadline:
             time.sleep(0.2)
-        failure = diagnose(stage, server.log, symptom, self._launcher.exit_status(key)).as_told_of(self.plan.study)
+        failure = diagnose(stage, server.log, symptom, self.launcher.exit_status(key)).as_told_of(self.plan.study)
         outcome = self.outcomes[key]
-        if outcome.deaths or (self._launcher.exit_status(key) is None and server.endpoint.is_healthy()):
+        if outcome.deaths or (self.launcher.exit_status(key) is None and server.endpoint.is_healthy()):
             self.fail(key, failure)
             return
         outcome.deaths.append(failure)
         self.save()
-        self._launcher.stop([key])
+        self.launcher.stop([key])
         self._start(key, again=True)
         self._wait_for([key])
         self.attempt(key, "proving", self._prove)
@@ -282,12 +260,7 @@ class Measurement:
         self.save()
         print(describe_failure(key, failure))
         if self.servers.pop(key, None):
-            self._launcher.stop([key])
-
-    def give_up(self, failure: Failure) -> None:
-        """Fails every variant that is still up, for a cause that all of them share."""
-        for key in list(self.servers):
-            self.fail(key, failure)
+            self.launcher.stop([key])
 
     def table(self, rows: dict[VariantKey, dict[str, Any]]) -> pd.DataFrame:
         return pd.DataFrame(
@@ -297,22 +270,22 @@ class Measurement:
 
     def _ensure_checkpoint(self, key: VariantKey) -> Failure | None:
         """Makes the variant's checkpoint if it is missing. Returns the failure if that fails, or has failed before."""
-        earlier = self.missing().evidence.quantized.get(key.scheme)
+        earlier = self.missing.evidence.quantized.get(key.scheme)
         if earlier and earlier.failure:
             return earlier.failure
         scheme = self.plan.scheme(key.scheme)
-        return quantize(scheme, self.plan, self.run, self._launcher.gpus).failure if scheme.needs_quantizing else None
+        return quantize(scheme, self.plan, self.run, self.launcher.gpus).failure if scheme.needs_quantizing else None
 
     def _wait_for(self, keys: list[VariantKey]) -> None:
-        self._waiting_since = awake_seconds()  # a server that stayed up may be older than any timeout
-        while keys := [key for key in keys if self._is_starting(key)]:
-            self.run.announce("starting", f"starting {', '.join(map(str, keys))}")
+        began = awake_seconds()  # a server that stayed up may be older than any timeout
+        while keys := [key for key in keys if self._is_starting(key, awake_seconds() - began)]:
+            self.announce("starting", f"starting {', '.join(map(str, keys))}")
             time.sleep(0.25)
 
-    def _is_starting(self, key: VariantKey) -> bool:
+    def _is_starting(self, key: VariantKey, waited: float) -> bool:
         """Whether the server is still on its way up. One that has exited or run out of time is failed here."""
         server = self.servers[key]
-        status = self._launcher.exit_status(key)
+        status = self.launcher.exit_status(key)
         if status is not None:
             failure = diagnose("starting", server.log, "the server exited without a word", status)
             if failure.meaning == KILLED.meaning:  # any other cause would only come again
@@ -322,7 +295,6 @@ class Measurement:
             return False
         if server.endpoint.is_ready():
             return False
-        waited = awake_seconds() - self._waiting_since
         if waited > self.plan.study.start_timeout:
             before = read_log(server.log)
             log_stacks(server.pid)

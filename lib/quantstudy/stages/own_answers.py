@@ -5,12 +5,11 @@ The reference answers, the scheme reads those answers, which gives its KL, and t
 
 import math
 import re
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from quantstudy.accuracy.answers import Likelihood, Reply, behaviours_of
-from quantstudy.accuracy.passages import Passage, divergence_of, sketches_for
+from quantstudy.accuracy.passages import Passage, divergence_of, in_threads, score_missing, sketches_for
 from quantstudy.accuracy.replies import Draw, Replies, passage_of, request_set
 from quantstudy.analysis.closeness import FIRST_LOOK, assess
 from quantstudy.config.tasks import Task
@@ -29,14 +28,14 @@ _SHOWN_CHARACTERS = 2000  # of a request's end
 class RequestPass:
     """One scheme on the first `count` requests of a task. Nothing that the run has an answer to is asked again."""
 
-    def __init__(self, run: Run, scheme: str, task: Task, count: int) -> None:
+    def __init__(self, run: Run, scheme: str, task: Task, count: int, looks: int) -> None:
         self._run = run
         self._plan = plan = run.plan
         self._scheme = scheme
         self._task = task
+        self._looks = looks
         self._requests = request_set(task, plan)
         self._items = self._requests.items[:count]
-        self._concurrency = plan.scoring_concurrency
         self._theirs = Replies(run, str(plan.reference), task)
         self._ours = self._theirs if plan.predicts_like_reference(scheme) else Replies(run, scheme, task)
         self._read: dict[str, Passage] = {}
@@ -45,9 +44,10 @@ class RequestPass:
     def answer(self, reference: Server) -> None:
         """The reference answers, and sketches its predictions. Where it could call a tool, it answers twice."""
         draws = [Draw(item) for item in self._items] + list(map(self._compared, self._items))
-        self._theirs.generate(reference.endpoint, draws, self._concurrency)
+        self._theirs.generate(reference.endpoint, draws)
         passages = [passage_of(self._theirs[Draw(item)]) for item in self._answered()]
-        self._theirs.read(reference.endpoint, passages, sketches_for(self._run, reference, self._task.name))
+        sketches = sketches_for(self._run, reference, self._task.name)
+        score_missing(reference.endpoint, passages, self._theirs.answers, sketches)
         self._has_generated = self._ours is self._theirs
 
     @property
@@ -70,12 +70,11 @@ class RequestPass:
         def passage_for(item: Item) -> Passage:
             return self._ours.after_own_prompt(server.endpoint, item, self._theirs[Draw(item)])
 
-        with ThreadPoolExecutor(self._concurrency) as threads:
-            passages = list(threads.map(passage_for, items))
-        self._ours.read(server.endpoint, passages, sketches)
+        passages = list(in_threads(passage_for, items, self._plan.scoring_concurrency))
+        score_missing(server.endpoint, passages, self._ours.answers, sketches)
         self._read = {item.name: passage for item, passage in zip(items, passages, strict=True)}
 
-    def generate(self, server: Server, looks: int) -> None:
+    def generate(self, server: Server) -> None:
         """The scheme answers too, unless what it has read is enough to keep it from passing.
 
         If it is outside the budget, it answers only its worst requests, to show them. While its KL is undecided and
@@ -83,18 +82,18 @@ class RequestPass:
         """
         budget = self._plan.study.accuracy_budget
         items = self._answered()
-        found = assess(self.score(looks), budget) if budget else None
+        found = assess(self.score(), budget) if budget else None
         is_outside = bool(found and found.is_outside)
         if is_outside:
             items.sort(key=lambda item: -np.mean(self._ours.likelihood(self._read[item.name]).kl))
             items = items[:_EXAMPLES]
-        elif found and looks > 1 and not found.is_kl_within:
+        elif found and self._looks > 1 and not found.is_kl_within:
             items = items[:FIRST_LOOK]
         draws = list(map(self._compared, items))
-        self._ours.generate(server.endpoint, draws, self._concurrency, 0 if is_outside else _READ_BACK)
+        self._ours.generate(server.endpoint, draws, 0 if is_outside else _READ_BACK)
         self._has_generated = not is_outside
 
-    def score(self, looks: int) -> TaskScore:
+    def score(self) -> TaskScore:
         ours, theirs, requests = self._ours, self._theirs, self._requests
         items = self._answered()
         ended = [item for item in items if theirs[Draw(item)].is_finished]
@@ -122,7 +121,7 @@ class RequestPass:
             items=[item.name for item in items],
             digests=self._digests(items),
             available=len(requests.items),
-            looks=looks,
+            looks=self._looks,
             tokens=sum(len(passage_of(theirs[Draw(item)]).tokens) for item in items),
             metrics=[],
             num_fewshot=None,
@@ -143,7 +142,7 @@ class RequestPass:
         return Texts(scheme=self._scheme, task=self._task.name, items=items)
 
     def _digests(self, items: list[Item]) -> list[str]:
-        """For a private log they are salted with its first requests, so that none confirms a guess at one request."""
+        """A digest of each request. A private log's are salted with its first requests, so none confirms a guess."""
         if not self._plan.study.has_private_log:
             return [digest(item.prompt.body)[:8] for item in items]
         salt = digest([item.prompt.body for item in self._requests.items[:FIRST_LOOK]])
@@ -175,9 +174,9 @@ def _lacks_its_end(theirs: Likelihood, ours: Likelihood) -> bool:
 
 def _as_read(item: Item) -> str:
     document = item.prompt.document
-    return (
-        document if isinstance(document, str) else "\n\n".join(f"{turn['role']}: {said_in(turn)}" for turn in document)
-    )
+    if isinstance(document, str):
+        return document
+    return "\n\n".join(f"{turn['role']}: {said_in(turn)}" for turn in document)
 
 
 def _as_said(reply: Reply | None) -> str | None:

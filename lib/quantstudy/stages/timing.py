@@ -1,24 +1,18 @@
 """The speed steps of measure.ipynb: warming up, timing in rounds, searching for the highest rate, and profiling."""
 
 import functools
-from collections import defaultdict
 
-import numpy as np
 import pandas as pd
 
 from quantstudy.analysis.ratios import is_precise, samples_frame
 from quantstudy.config.workloads import Workload, searched_workloads
 from quantstudy.planning.memory import search_concurrency
 from quantstudy.runs.records import Block, Effort, Profile, Stop, TimedRounds, VariantKey
-from quantstudy.serving.server import Server
+from quantstudy.serving.server import Server, ServerError
 from quantstudy.speed.search import RateFinder
 from quantstudy.speed.traffic import Traffic, busy_period_of
 from quantstudy.speed.turns import BlockTimer, profile_operators
 from quantstudy.stages.measure import Measurement
-
-
-class _DroppedOutError(Exception):
-    """The variant failed in the middle of its search."""
 
 
 class Timing:
@@ -29,21 +23,20 @@ class Timing:
         self._plan = plan = measurement.plan
         self._group = group = measurement.group
         speculating = {scheme.name for scheme in plan.schemes if scheme.settings.speculates}
-        self._timer = BlockTimer(
-            Traffic(plan, plan.model, plan.parses_calls), group.number, group.repeat, group.bundle, speculating
-        )
+        traffic = Traffic(plan, plan.model, plan.parses_calls)
+        self._timer = BlockTimer(traffic, group.number, group.repeat, group.bundle, speculating)
         measurement.warm_up = self._warm_up
 
     @property
     def workloads(self) -> list[Workload]:
         """The workloads that this group has yet to time."""
-        timed = self._measurement.missing().part_of(self._group).timed
+        timed = self._measurement.missing.part_of(self._group).timed
         return [workload for workload in self._plan.workloads if workload.name in timed]
 
     @property
     def samples(self) -> pd.DataFrame:
         """A row for each request that this group has timed and stored."""
-        blocks = self._measurement.missing().evidence.blocks
+        blocks = self._measurement.missing.evidence.blocks
         return samples_frame([block for block in blocks if block.group == self._group.number])
 
     def warm_up(self) -> None:
@@ -52,13 +45,12 @@ class Timing:
 
     def _warm_up(self, key: VariantKey) -> None:
         measurement = self._measurement
-        missing = measurement.missing()
-        timed = missing.part_of(self._group).timed
+        timed = measurement.missing.part_of(self._group).timed
         workloads = [workload for workload in self._plan.workloads if key in timed.get(workload.name, [])]
         if not (workloads or self._group.only_scores):
-            workloads = missing.searches(key) or missing.profiles(key)
+            workloads = measurement.missing.searches(key) or measurement.missing.profiles(key)
         if workloads:
-            measurement.run.announce("warming", "warming up")
+            measurement.announce("warming", "warming up")
             measurement.outcomes[key].became_steady = measurement.attempt(
                 key, "timing", lambda server: self._timer.warm_up(server.endpoint, workloads)
             )
@@ -73,25 +65,23 @@ class Timing:
             self._search_in_turns(workload)
         return pd.DataFrame(
             search.key._asdict() | {"workload": search.workload} | probe.model_dump(exclude={"ttft_ms", "tpot_ms"})
-            for search in self._measurement.missing().evidence.searches
+            for search in self._measurement.missing.evidence.searches
             if search.group == self._group.number
             for probe in search.probes
         )
 
     def _search_in_turns(self, workload: Workload) -> None:
         measurement = self._measurement
-        missing = measurement.missing()
-        searches = {
-            key: self._search(key, workload) for key in measurement.servers if workload in missing.searches(key)
-        }
-        lost = missing.cannot_win(list(searches), workload, at_cost=True) if searches else []
+        keys = [key for key in measurement.servers if workload in measurement.missing.searches(key)]
+        searches = {key: self._search(key, workload) for key in keys}
+        lost = measurement.missing.cannot_win(keys, workload, at_cost=True) if keys else []
         most_in_flight = search_concurrency(self._plan)
         unfinished = {key: search.steps(most_in_flight) for key, search in searches.items() if key not in lost}
-        while keys := [key for key in unfinished if key in measurement.servers]:
-            for key in keys:
+        while live := [key for key in unfinished if key in measurement.servers]:
+            for key in live:
                 try:
                     next(unfinished[key])
-                except (StopIteration, _DroppedOutError):
+                except (StopIteration, ServerError):
                     del unfinished[key]
         for key in (key for key in searches if key in measurement.servers):
             skipping = {"is_skipped": key in lost, "rivalry": self._plan.rivalry}
@@ -99,16 +89,16 @@ class Timing:
 
     def _search(self, key: VariantKey, workload: Workload) -> RateFinder:
         measurement = self._measurement
-        blocks = [block for block in measurement.missing().evidence.blocks if block.key == key]
+        blocks = [block for block in measurement.missing.evidence.blocks if block.key == key]
         usual_seconds = max((block.seconds for block in blocks), default=0)
 
         def serve(load: Workload, round: int) -> Block:
             offer = f"{load.rate:.3g} requests/s for {load.requests / load.rate:.0f} s" if load.rate else "a full load"
-            measurement.run.announce("searching", f"offering {key} {offer} of {workload.name}")
+            measurement.announce("searching", f"offering {key} {offer} of {workload.name}")
             timing = functools.partial(self._timer.time_block, workload=load, round=round)
             block = measurement.attempt(key, "timing", timing, usual_seconds)
             if not block:
-                raise _DroppedOutError
+                raise ServerError(f"{key} failed in the middle of its search")
             return block
 
         return RateFinder(key, workload, serve, self._plan.study.confirm_seconds, busy_period_of(workload, self._plan))
@@ -121,13 +111,13 @@ class Timing:
             return profile_operators(server.variant, server.endpoint, workload, self._timer.traffic)
 
         for key in [] if self._group.only_scores else list(measurement.servers):
-            for workload in measurement.missing().profiles(key):
-                measurement.run.announce("searching", "profiling")
+            for workload in measurement.missing.profiles(key):
+                measurement.announce("searching", "profiling")
                 if profile := measurement.attempt(key, "timing", functools.partial(profile_of, workload)):
                     measurement.add(profile)
         return pd.DataFrame(
             profile.key._asdict() | {"workload": profile.workload} | operator.model_dump()
-            for profile in measurement.missing().evidence.profiles
+            for profile in measurement.missing.evidence.profiles
             if profile.group == self._group.number
             for operator in profile.operators[:3]
         )
@@ -147,10 +137,9 @@ class Rounds:
         self._timer = timer
         self._plan = measurement.plan
         self._study = measurement.plan.study
-        self._missing = measurement.missing()
+        self._missing = measurement.missing
         self._timed = self._missing.part_of(group).timed.get(workload.name, [])
         self._stored = [each for each in self._missing.evidence.blocks_of(workload.name) if each.repeat == group.repeat]
-        self._earlier = [block for block in self._stored if block.round < self._first]
         self._new: list[Block] = []
         self._settled: list[VariantKey] = []
 
@@ -161,7 +150,7 @@ class Rounds:
 
     def are_enough(self) -> bool:
         """Whether the study's `rounds` are served, and then its `precision`, its time or a decision is reached."""
-        self._measurement.run.announce("timing", f"timing {self.workload.name}")
+        self._measurement.announce("timing", f"timing {self.workload.name}")
         return not self.variants or (self.number > self._first and self._reason_to_stop() is not None)
 
     def time_block(self, key: VariantKey) -> None:
@@ -210,18 +199,15 @@ class Rounds:
             return "rounds"
         if self._settled and all(key.scheme == self._plan.reference for key in self.variants):
             return "decided"
-        blocks = self._of_live_variants(self._earlier + self._new)
+        earlier = [block for block in self._stored if block.round < self._first]
+        variants = self.variants
+        blocks = [block for block in earlier + self._new if block.key in variants]
         if is_precise(blocks, self._plan.reference, study.precision):
             return "precision"
-        return "time" if self._seconds_each() >= study.timing_seconds else None
+        return "time" if _seconds_each(blocks) >= study.timing_seconds else None
 
-    def _of_live_variants(self, blocks: list[Block]) -> list[Block]:
-        variants = self.variants
-        return [block for block in blocks if block.key in variants]
 
-    def _seconds_each(self) -> float:
-        """How long a variant has served, on average."""
-        seconds = defaultdict(list)
-        for block in self._of_live_variants(self._earlier + self._new):
-            seconds[block.round].append(block.seconds)
-        return float(sum(map(np.mean, seconds.values())))
+def _seconds_each(blocks: list[Block]) -> float:
+    """How long a variant has served, on average."""
+    seconds = pd.Series([block.seconds for block in blocks], [block.round for block in blocks], dtype=float)
+    return seconds.groupby(level=0).mean().sum()

@@ -38,6 +38,12 @@ def measure(measurement: Measurement) -> None:
     measurement.finish()
 
 
+def require_no_failure(measurement: Measurement) -> None:
+    for key, outcome in measurement.outcomes.items():
+        if outcome.failure:
+            raise ExplainedError(describe_failure(key, outcome.failure))
+
+
 @contextlib.contextmanager
 def served_alone(plan: Plan, key: VariantKey) -> Iterator[Measurement]:
     """Starts and verifies one variant's server, which stays up for the length of the block."""
@@ -49,9 +55,7 @@ def served_alone(plan: Plan, key: VariantKey) -> Iterator[Measurement]:
         with contextlib.redirect_stdout(None):
             measurement.start_servers()
             measurement.prove()
-        failure = measurement.outcomes[key].failure
-        if failure:
-            raise ExplainedError(describe_failure(key, failure))
+        require_no_failure(measurement)
         yield measurement
     finally:
         measurement.finish()
