@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import time
 from unittest import mock
 
 import pytest
@@ -14,10 +15,10 @@ from quantstudy import hardware
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.ratios import Comparison
 from quantstudy.config.study import MODES
-from quantstudy.executors.jobs import JobUpdate
+from quantstudy.executors.jobs import JobSpec, take_updates
 from quantstudy.executors.side_by_side import LocalWorkers, SideBySide
 from quantstudy.planning.describing import describe_plan
-from quantstudy.planning.work import forecast_seconds, jobs_for
+from quantstudy.planning.work import Job, forecast_seconds, jobs_for
 from quantstudy.steps import executor_for
 
 
@@ -67,7 +68,7 @@ def test_the_reference_answers_and_compiles_in_one_bundle_before_the_others_star
         stages._start_jobs()
         assert workers.start.call_count == 1
         for group in plan.groups[:2]:
-            stages._store(JobUpdate("here", group.number, {}))
+            stages._store(group.number, {})
         stages._start_jobs()
     assert workers.start.call_count == 3
 
@@ -108,3 +109,16 @@ def test_jobs_keep_to_free_gpus_and_their_own_cores_and_outlive_a_worker(tmp_pat
     results = Results(run)
     assert all(len({(*block.gpus,) for block in results.blocks if block.bundle == own}) == 1 for own in (1, 3))
     assert list(results.pick("latency", "speedup")["value"]) == pytest.approx([2, 2])
+
+
+def test_the_study_can_read_what_the_real_worker_posts(tmp_path):
+    run, plan = empty_run(tmp_path, schemes="int8wo", modes="eager")
+    workers = LocalWorkers(run, plan)
+    job = Job(["int8wo"], 1)
+    workers.start(job, JobSpec(plan.model_copy(update={"groups": []}), job.schemes, 1, {}, tmp_path / "mailbox"))
+    while not (endings := workers.endings()):
+        time.sleep(0.2)
+    assert [ending.error for ending in endings] == [""]
+    ((_, files),) = take_updates(tmp_path / "mailbox")
+    assert "notebooks/quantize-int8wo.ipynb" in files
+    assert any(name.startswith("records/") for name in files)

@@ -7,8 +7,8 @@ import secrets
 import socket
 import sys
 from collections import defaultdict
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 from unittest import mock
 
 from quantstudy.config.study import Study
@@ -24,30 +24,12 @@ _SURVEY_SECONDS = 120
 _CLOSED = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token"}  # the first is read on import
 
 
-@dataclass(frozen=True)
-class NodePool:
+class NodePool(NamedTuple):
     """The nodes, all of one kind, that a study runs on."""
 
     machine: Machine  # of the node with the least free memory
     cpus: dict[str, float]  # by node
     left_out: int  # nodes of other kinds
-
-    def reservation(self, gpus: int) -> dict[str, Any]:
-        """Ray's options for a task. On a CPU it takes a whole node, as a neighbour would spoil its timings."""
-        cpus = min(self.cpus.values())
-        if self.machine.gpus:
-            cpus = int(cpus * gpus / len(self.machine.gpus))
-        return {
-            "num_cpus": cpus,
-            "num_gpus": gpus if self.machine.gpus else 0,
-            "label_selector": {"ray.io/node-id": f"in({','.join(self.cpus)})"},
-        }
-
-    @property
-    def is_alive(self) -> bool:
-        import ray
-
-        return any(node["Alive"] and node["NodeID"] in self.cpus for node in ray.nodes())
 
 
 def survey(study: Study) -> NodePool:
@@ -57,7 +39,7 @@ def survey(study: Study) -> NodePool:
     if not nodes:
         raise BadInputError("No node of the Ray cluster offers a CPU. Start one with `ray start --address`.")
     describe = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(_describe_node)
-    pending = {name: describe.options(**on_node(name)).remote() for name in nodes}
+    pending = {name: describe.options(**on_nodes([name])).remote() for name in nodes}
     kinds: dict[object, dict[str, Machine]] = defaultdict(dict)
     for name, node in nodes.items():
         machine = _offered_machine(ray, node, pending[name])
@@ -98,11 +80,9 @@ def _gpus_and_cores(machines: dict[str, Machine]) -> tuple[int, int]:
     return gpus, cores
 
 
-def on_node(node: str) -> dict[str, Any]:
-    """Ray's options for running on this node and no other."""
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
-    return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
+def on_nodes(nodes: Iterable[str]) -> dict[str, Any]:
+    """Ray's options for running on one of these nodes and no other."""
+    return {"label_selector": {"ray.io/node-id": f"in({','.join(nodes)})"}}
 
 
 def _describe_node() -> tuple[Machine, dict[str, str]]:
@@ -123,19 +103,24 @@ def _connect(study: Study) -> Any:
         raise BadInputError("`executor: ray` needs Ray. Install quantstudy with its extra, `[ray]`.") from None
     if ray.is_initialized():
         return ray
-    if "://" in (study.ray_address or ""):
-        raise BadInputError("Run the study on one of the cluster's nodes, with `ray_address` as HOST:PORT or auto.")
-    if not study.ray_address:
+    if study.ray_address:
+        _join(ray, study.ray_address)
+    else:
         _start_own(ray)
-        return ray
+    return ray
+
+
+def _join(ray: Any, address: str) -> None:
+    host, _, port = address.rpartition(":")
     try:
-        _require_listener(study.ray_address)
-        ray.init(study.ray_address, log_to_driver=False, logging_level=logging.ERROR)
+        if host:  # Ray itself would try for many minutes
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except (OSError, ValueError) as error:
         raise BadInputError(
-            f"No Ray cluster answers at {study.ray_address} ({error}). Check `ray status` and `ray_address`."
+            f"No Ray cluster answers at {address} ({error}). Check `ray status`, and run the study on one of the "
+            "cluster's nodes, with `ray_address` as HOST:PORT or auto."
         ) from None
-    return ray
 
 
 def without_api_server() -> Any:
@@ -175,13 +160,6 @@ def _close_ray_to_others() -> None:
         )
     os.environ |= _CLOSED
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(24))
-
-
-def _require_listener(address: str) -> None:
-    """Raises OSError if nothing listens at the address. Ray itself would try for many minutes."""
-    host, _, port = address.rpartition(":")
-    if host:
-        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
 
 
 def machine_for(study: Study) -> Machine:

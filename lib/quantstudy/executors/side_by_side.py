@@ -1,22 +1,16 @@
 """Running a study's jobs side by side. The workers are processes on this machine's GPUs, or Ray's tasks."""
 
-import base64
-import functools
 import itertools
-import os
 import pickle
 import time
 from collections import Counter
-from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from quantstudy import redaction
 from quantstudy.analysis.missing import missing
 from quantstudy.cache import cache_folder, require_room
 from quantstudy.diagnosis import diagnose
 from quantstudy.errors import ExplainedError
-from quantstudy.executors.jobs import ONLY_ADDED, FileSet, Home, JobSpec, JobUpdate, with_files_moved
+from quantstudy.executors.jobs import ONLY_ADDED, JobSpec, take_updates
 from quantstudy.executors.local import Executor
 from quantstudy.files import write_atomically
 from quantstudy.planning import memory
@@ -25,7 +19,6 @@ from quantstudy.processes.child import Child, ChildFailedError, Scratch
 from quantstudy.runs.folder import RECORDS, Run
 from quantstudy.runs.plan import Group, Plan
 from quantstudy.runs.records import Quantized
-from quantstudy.speed.traffic import tokens_path
 from quantstudy.units import GB
 
 _SERVING_BYTES = 8 * GB  # of main memory, for each GPU
@@ -39,14 +32,12 @@ class Ending(NamedTuple):
 
 
 class Workers(Protocol):
-    home: Home
-
     def has_room_for(self, job: Job) -> bool: ...
 
     def start(self, job: Job, spec: JobSpec) -> None: ...
 
-    def news(self) -> tuple[list[JobUpdate], list[Ending]]:
-        """Returns what has happened since the last call. A job's last update comes no later than its ending."""
+    def endings(self) -> list[Ending]:
+        """The jobs that have ended since the last call."""
 
     def close(self) -> None: ...
 
@@ -57,6 +48,7 @@ class SideBySide(Executor):
     def __init__(self, run: Run, plan: Plan, workers: Workers) -> None:
         super().__init__(run, plan)
         self._workers = workers
+        self._mailbox = Scratch(for_sockets=False)
         left = missing(plan, run)
         failed = {name for name, record in left.evidence.quantized.items() if record.failure}
         bundles = {group.bundle for group in left.groups}
@@ -66,7 +58,7 @@ class SideBySide(Executor):
         self._opening = _opening_of(plan, unfinished)
         self._done: set[Job] = set()
         self._attempts: Counter[Job] = Counter()
-        self._arrived: set[int | None] = {group.number for group in plan.groups if group not in unfinished}
+        self._arrived = {group.number for group in plan.groups if group not in unfinished}
         self.progress.forget_announcement()
 
     def quantize(self, group: Group) -> None:
@@ -76,9 +68,9 @@ class SideBySide(Executor):
         require_room(self.run.folder, cache_folder())
         while group.number not in self._arrived:
             self._start_jobs()
-            updates, endings = self._workers.news()
-            for update in updates:
-                self._store(update)
+            endings = self._workers.endings()  # first, so that the last updates of these jobs are in the mailbox
+            for ended_group, files in take_updates(self._mailbox.folder):
+                self._store(ended_group, files)
             for ending in endings:
                 self._settle(ending)
             self._show(group)
@@ -87,6 +79,7 @@ class SideBySide(Executor):
 
     def close(self) -> None:
         self._workers.close()
+        self._mailbox.close()
 
     def _start_jobs(self) -> None:
         for job in list(self._waiting):
@@ -101,15 +94,14 @@ class SideBySide(Executor):
     def _has_what_it_shares(self, job: Job) -> bool:
         return not job.groups or job.groups[0].number in self._opening or self._arrived.issuperset(self._opening)
 
-    def _store(self, update: JobUpdate) -> None:
+    def _store(self, ended_group: int | None, files: dict[str, bytes]) -> None:
         """Writes a job's files into the run: records after the files that they name, and servers' outcomes last."""
-        for name in sorted(update.files, key=lambda name: (name.startswith(RECORDS), "/servers/" in name)):
+        for name in sorted(files, key=lambda name: (name.startswith(RECORDS), "/servers/" in name)):
             if not (name.startswith(ONLY_ADDED) and (self.run.folder / name).exists()):
-                write_atomically(self.run.folder / name, update.files[name])
-        self._arrived.add(update.group)
-        if update.group:
-            self.progress.end_group(update.group)
-            print(f"Group {update.group} was measured on {update.place}.", flush=True)
+                write_atomically(self.run.folder / name, files[name])
+        if ended_group:
+            self._arrived.add(ended_group)
+            self.progress.end_group(ended_group)
 
     def _settle(self, ending: Ending) -> None:
         """A job that was lost is run again. Any other failure ends the study."""
@@ -140,39 +132,10 @@ class SideBySide(Executor):
         latest = f"; {announced[-1]}" if announced else ""
         self.progress.show(group.number, f"{self._jobs - len(self._done)} of {self._jobs} jobs are left{latest}")
 
-    @functools.cached_property
-    def _inputs(self) -> dict[str, FileSet]:
-        """The user's own files that the plan names, by the path that the user wrote."""
-        file_sets = {}
-
-        def note(path: str) -> str:
-            file_sets[path] = FileSet.of(Path(path).expanduser().resolve())
-            return path
-
-        with_files_moved(self.plan, note)
-        return file_sets
-
     def _spec_for(self, job: Job) -> JobSpec:
-        schemes = [self.plan.scheme(name) for name in job.schemes]
-        saved = [scheme for scheme in schemes if job.groups and scheme.weights.load == "checkpoint"]
-        # A node that serves only a model's checkpoint needs its config and tokenizer, but not its weights.
-        loaded = {scheme.source.folder for scheme in schemes if scheme not in saved}
-        models = [self.plan.model, *(scheme.source for scheme in schemes)]
-        written = [scheme for scheme in saved if scheme.folder.exists()]
-        prompts = [tokens_path(load, self.plan, self.plan.model) for load in self.plan.workloads if load.prompts]
-        return JobSpec(
-            plan=self.plan.model_copy(update={"groups": job.groups}),
-            schemes=job.schemes,
-            devices=job.devices,
-            cache=cache_folder(),
-            home=self._workers.home,
-            inputs=self._inputs,
-            models={model.folder: FileSet.of_model(model, model.folder in loaded) for model in models},
-            checkpoints={scheme.name: FileSet.of_checkpoint(scheme.folder) for scheme in written},
-            known=self._known_to(job) if job.groups else {},
-            prompts={path.name: path.read_bytes() for path in prompts if job.groups},
-            secrets=redaction.kept(),
-        )
+        plan = self.plan.model_copy(update={"groups": job.groups})
+        known = self._known_to(job) if job.groups else {}
+        return JobSpec(plan, job.schemes, job.devices, known, self._mailbox.folder)
 
     def _known_to(self, job: Job) -> dict[str, bytes]:
         """The run's records, and the answers and sketches that the job could need, by their names in the run."""
@@ -196,24 +159,6 @@ def _opening_of(plan: Plan, groups: list[Group]) -> set[int]:
     return {group.number for group in opening} if plan.machine.gpus and is_shared else set()
 
 
-@dataclass(frozen=True)
-class Mailbox:
-    """A worker on the study's own machine has this as its `Home`. It posts its updates to a private folder."""
-
-    folder: Path
-    node = ""
-    is_here = True
-
-    def post(self, update: JobUpdate) -> None:
-        write_atomically(self.folder / f"{time.monotonic_ns():020}-{os.getpid()}.update", pickle.dumps(update))
-
-    def fetch(self, file_set: FileSet, folder: Path) -> None:
-        """Does nothing, since the disk is shared."""
-
-    def send(self, folder: Path, destination: Path) -> None:
-        """Does nothing, since the disk is shared."""
-
-
 class LocalWorkers:
     """A process for each job, on the GPUs of this machine."""
 
@@ -222,10 +167,8 @@ class LocalWorkers:
     def __init__(self, run: Run, plan: Plan) -> None:
         self._run = run
         self._plan = plan
-        self._scratch = Scratch(for_sockets=False)
         self._running: dict[Job, Child] = {}
         self._started = 0
-        self.home: Home = Mailbox(self._scratch.folder)
 
     def has_room_for(self, job: Job) -> bool:
         """Whether the plan's GPUs and memory hold one more job. The job itself waits for GPUs that others took."""
@@ -240,15 +183,12 @@ class LocalWorkers:
     def start(self, job: Job, spec: JobSpec) -> None:
         self._started += 1
         log = self._run.log(f"job-{self._started}-{job.schemes[-1]}")
-        self._running[job] = Child(self.module, base64.b64encode(pickle.dumps(spec)).decode(), log)
+        file = spec.mailbox / f"{self._started}.job"  # a pipe would hold the study up until the worker has imported
+        write_atomically(file, pickle.dumps(spec))
+        self._running[job] = Child(self.module, str(file), log)
 
-    def news(self) -> tuple[list[JobUpdate], list[Ending]]:
-        endings = [self._end(job) for job, child in list(self._running.items()) if not child.is_running]
-        updates = []
-        for path in sorted(self._scratch.folder.glob("[0-9]*.update")):
-            updates.append(pickle.loads(path.read_bytes()))
-            path.unlink()
-        return updates, endings
+    def endings(self) -> list[Ending]:
+        return [self._end(job) for job, child in list(self._running.items()) if not child.is_running]
 
     def _end(self, job: Job) -> Ending:
         try:
@@ -260,5 +200,4 @@ class LocalWorkers:
 
     def close(self) -> None:
         for child in self._running.values():
-            child.stop()
-        self._scratch.close()
+            child.close()
