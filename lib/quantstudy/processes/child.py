@@ -4,43 +4,40 @@ A module runs in a process of its own so that its memory comes back, and so that
 """
 
 import contextlib
-import fcntl
 import gc
 import json
-import multiprocessing
 import os
+import pickle
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Client, Connection
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from quantstudy.cache import work_folder
-from quantstudy.errors import BadInputError, ExplainedError
+from quantstudy.errors import ExplainedError, writing_in
 from quantstudy.processes import watchdog
 from quantstudy.processes.log_filter import FilteredLog
 
 # A Unix socket's path holds 107 bytes, of which the folder's own name takes 20 and Ray adds up to 68.
 _LONGEST_PARENT = 19
-_PIPE_BYTES = 2**20  # the most that Linux allows by default
 
 
-class Scratch:
-    """A private folder with a watchdog. `for_sockets` keeps its path short, even where TMPDIR is long."""
+class Scratch(contextlib.ExitStack):
+    """A private folder, which closing removes. `for_sockets` keeps its path short, even where TMPDIR is long."""
 
     def __init__(self, for_sockets: bool = True) -> None:
+        super().__init__()
         parent = tempfile.gettempdir()
         if for_sockets and len(os.fsencode(parent)) > _LONGEST_PARENT:
             parent = "/tmp"
-        try:
+        with writing_in(parent, f"Set TMPDIR to a folder whose path has at most {_LONGEST_PARENT} characters."):
             self.folder = Path(tempfile.mkdtemp(prefix="quantstudy.", dir=parent))
-        except PermissionError:
-            raise BadInputError(
-                f"Cannot write in {parent}. Set TMPDIR to a folder whose path has at most {_LONGEST_PARENT} characters."
-            ) from None
+        self.callback(shutil.rmtree, self.folder, ignore_errors=True)
         self._watchdog = subprocess.Popen(
             [sys.executable, "-I", "-S", watchdog.__file__, self.folder],
             stdin=subprocess.PIPE,
@@ -50,26 +47,12 @@ class Scratch:
             start_new_session=True,
         )
         os.waitid(os.P_PID, self._watchdog.pid, os.WEXITED | os.WNOWAIT)  # until it has detached
+        self.callback(self._watchdog.communicate, watchdog.DISMISSAL)
 
     def watch(self, session: int) -> None:
-        """Has the watchdog also kill a Unix session, if this process dies."""
+        """Has the folder's watchdog also kill a Unix session, if this process dies."""
         assert self._watchdog.stdin
         self._watchdog.stdin.write(b"%d " % session)
-
-    @property
-    def is_open(self) -> bool:
-        return self._watchdog.returncode is None
-
-    def close(self) -> None:
-        if self.is_open:
-            self._watchdog.communicate(watchdog.DISMISSAL)
-            shutil.rmtree(self.folder, ignore_errors=True)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 class ChildFailedError(ExplainedError):
@@ -94,8 +77,8 @@ def child_environment() -> dict[str, str]:
     return defaults | inherited | fixed
 
 
-class Child:
-    """A module running in a process of its own, with a watchdog that kills it if this process dies."""
+class Child(contextlib.ExitStack):
+    """A module running in a process of its own. Closing kills it, and so does a watchdog if this process dies."""
 
     def __init__(
         self,
@@ -103,28 +86,28 @@ class Child:
         job: Any,
         log: Path,
         environment: Mapping[str, str] | None = None,
-        cwd: Path | None = None,
         keeps: Sequence[int] = (),  # open files that the child inherits
     ) -> None:
+        super().__init__()
         self.log = log
-        self._log = FilteredLog(log)
-        self.scratch = Scratch()
-        with self._log.handed_over() as output:
+        filtered = FilteredLog(log)
+        scratch = self.enter_context(Scratch())
+        with filtered.input as output:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", module],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                env=dict(environment or child_environment()) | {"TMPDIR": str(self.scratch.folder)},
-                cwd=cwd,
+                env=dict(environment or child_environment()) | {"TMPDIR": str(scratch.folder)},
                 pass_fds=keeps,
                 start_new_session=True,
             )
-        self.scratch.watch(self._process.pid)
+        scratch.watch(self._process.pid)
+        self.callback(filtered.drain)  # closing runs these from the last to the first
+        self.callback(self._process.wait)
+        self.callback(watchdog.kill_led_by, self._process.pid)
         # The job may hold a key, so it stays off the command line. The child waits for it, and so is watched first.
         assert self._process.stdin
-        with contextlib.suppress(OSError):  # or a large job would hold this process up until the child has imported
-            fcntl.fcntl(self._process.stdin, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
         with contextlib.suppress(BrokenPipeError), self._process.stdin as pipe:
             pipe.write(json.dumps(job).encode())
 
@@ -143,56 +126,64 @@ class Child:
             if self._process.returncode:
                 raise ChildFailedError(self.log, self._process.returncode)
 
-    def stop(self) -> None:
-        if self.scratch.is_open:
-            watchdog.kill_led_by(self._process.pid)
-            self._process.wait()
-            self._log.drain()
-            self.scratch.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.stop()
-
 
 class Remote:
     """An object in a child process, whose methods this process calls. The child's module runs `serve_calls`."""
 
     def __init__(self, module: str, log: Path, environment: Mapping[str, str] | None = None) -> None:
-        self._pipe, theirs = multiprocessing.Pipe()
-        with theirs:
-            self._child = Child(module, theirs.fileno(), log, environment, keeps=[theirs.fileno()])
+        self._scratch = Scratch()
+        self.address = str(self._scratch.folder / "calls")  # only its owner can enter that folder
+        with socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(self.address)
+            listener.listen()  # here, so that calls can queue while the child imports
+            self.child = Child(module, listener.fileno(), log, environment, keeps=[listener.fileno()])
 
     def call(self, method: str, *arguments: Any, timeout: float | None = None) -> Any:
-        """Returns the method's result, or raises an error that it passes on. If the child dies, that is raised."""
+        """Like `call_at`, but raises ChildFailedError if the child dies."""
         try:
-            self._pipe.send((method, arguments))
-            if not self._pipe.poll(timeout):
-                raise TimeoutError
-            result, error = self._pipe.recv()
+            return call_at(self.address, method, *arguments, timeout=timeout)
         except (EOFError, ConnectionError):
-            self._child.wait()
-            raise ChildFailedError(self._child.log, 1) from None
-        if error:
-            raise error
-        return result
+            self.child.wait()
+            raise ChildFailedError(self.child.log, 1) from None
 
     def stop(self) -> None:
-        self._child.stop()
-        self._pipe.close()
+        self.child.close()
+        self._scratch.close()
+
+
+def call_at(address: str, method: str, *arguments: Any, timeout: float | None = None) -> Any:
+    """Calls a method of the `Remote` at this address, from any process. Returns its result, or raises its error."""
+    with Client(address) as connection:
+        connection.send((method, arguments))
+        if not connection.poll(timeout):
+            raise TimeoutError
+        result, error = connection.recv()
+    if error:
+        raise error
+    return result
 
 
 def serve_calls(target: object, passed_on: tuple[type[Exception], ...]) -> None:
     """In the child: answers a `Remote`. An error of another kind ends the process, with its traceback in the log."""
-    pipe = Connection(read_job())
+    listener = socket.socket(fileno=read_job())
+    sockets: list[socket.socket | Connection] = [listener]
+    # A forked server that kept them open would leave callers waiting after this process has died.
+    os.register_at_fork(after_in_child=lambda: [each.close() for each in sockets])
     while True:
-        method, arguments = pipe.recv()
-        try:
-            pipe.send((getattr(target, method)(*arguments), None))
-        except passed_on as error:
-            pipe.send((None, error))
+        with Connection(listener.accept()[0].detach()) as connection:
+            sockets[1:] = [connection]
+            try:
+                request = connection.recv_bytes()
+            except (EOFError, OSError):  # a caller may be killed at any moment
+                continue
+            method, arguments = pickle.loads(request)
+            reply: tuple[Any, Exception | None]
+            try:
+                reply = getattr(target, method)(*arguments), None
+            except passed_on as error:
+                reply = None, error
+            with contextlib.suppress(ConnectionError):
+                connection.send(reply)
 
 
 def collect_garbage_rarely() -> None:

@@ -6,7 +6,6 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 
 from quantstudy.redaction import VAULT, Secrets, kept, known_secrets, scrubber
@@ -15,7 +14,7 @@ _DRAIN_SECONDS = 1
 
 
 class FilteredLog:
-    """A new log file. It ends when the last process that writes to it does."""
+    """A new log file. Hand its `input` to a process and close it here: the filter ends with the last that writes."""
 
     def __init__(self, path: Path, secrets: Secrets | None = None) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -29,13 +28,8 @@ class FilteredLog:
                 env=os.environ | {VAULT: json.dumps(known_secrets() | (secrets or {}))},
                 start_new_session=True,  # so that it outlives a kill, and writes the last words
             )
-
-    @contextlib.contextmanager
-    def handed_over(self) -> Iterator[int]:
-        """The file descriptor for a process that starts within the block."""
         assert self._filter.stdin
-        with self._filter.stdin as pipe:
-            yield pipe.fileno()
+        self.input = self._filter.stdin
 
     def drain(self) -> None:
         """Waits for the output of a process that has ended."""

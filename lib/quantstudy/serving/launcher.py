@@ -4,21 +4,20 @@ import contextlib
 import json
 import os
 import sys
-import time
 from collections.abc import Iterator, Sequence
-from multiprocessing.connection import Client
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from quantstudy import redaction
 from quantstudy.cache import work_folder
 from quantstudy.errors import BadInputError, ExplainedError
 from quantstudy.hardware import Machine
-from quantstudy.processes.child import Child, ChildFailedError, child_environment
+from quantstudy.processes.child import Remote, call_at, child_environment
 from quantstudy.runs.folder import Run
 from quantstudy.runs.plan import Plan, Variant
 from quantstudy.runs.records import VariantKey
 from quantstudy.schemes.server_spec import WORKERS_ON_LOOPBACK, on_gpus
+from quantstudy.serving import GPUS_VARIABLE
 from quantstudy.serving.devices import reserved
 from quantstudy.serving.server import Server
 
@@ -31,15 +30,15 @@ _SERVER_PRELOADS = (_TCMALLOC, "libomp.so")
 _NOT_INHERITED = ("VLLM_CPU_CI_ENV", "VLLM_CPU_KVCACHE_SPACE", API_KEY, "VLLM_SERVER_DEV_MODE", "VLLM_PLUGINS")
 
 
-class Launcher:
+class Launcher(contextlib.ExitStack):
     """Reserves devices, and starts the supervisor, whose children the servers are. Closing it ends and frees all.
 
     In a notebook that a study runs, it stands for that study's launcher, and closing it does nothing.
     """
 
     def __init__(self, run: Run, plan: Plan) -> None:
-        self._owned = contextlib.ExitStack()
-        self._child: Child | None = None
+        super().__init__()
+        self._supervisor: Remote | None = None
         joined = json.loads(os.environ.get(JOIN_VARIABLE, "null"))
         address, gpus = joined or self._start_supervisor(run, plan)
         self.address: str = address
@@ -52,21 +51,17 @@ class Launcher:
 
     def _start_supervisor(self, run: Run, plan: Plan) -> tuple[str, tuple[int, ...]]:
         devices = max((plan.variant(key).devices for key in plan.ready_variants), default=1)
-        with contextlib.ExitStack() as owned:
-            gpus = owned.enter_context(reserved(plan.machine, devices, run.folder, bool(plan.study.devices)))
-            child = Child("quantstudy.serving.supervisor", gpus, run.log("launcher"), server_environment(plan.machine))
-            self._child = owned.enter_context(child)
-            address = child.scratch.folder / "launcher"  # only its owner can enter that folder
-            while not address.exists():  # so that others can join at once
-                if not child.is_running:
-                    raise ChildFailedError(child.log, 1)
-                time.sleep(0.05)
-            self._owned = owned.pop_all()
-        return str(address), gpus
+        with contextlib.ExitStack() as unless_started:
+            gpus = unless_started.enter_context(reserved(plan.machine, devices, run.folder, bool(plan.study.devices)))
+            environment = server_environment(plan.machine) | {GPUS_VARIABLE: json.dumps(gpus)}
+            self._supervisor = Remote("quantstudy.serving.supervisor", run.log("launcher"), environment)
+            self.push(unless_started.pop_all())
+        self.callback(self._supervisor.stop)
+        return self._supervisor.address, gpus
 
     @property
     def has_died(self) -> bool:
-        return bool(self._child and not self._child.is_running)
+        return bool(self._supervisor and not self._supervisor.child.is_running)
 
     def start(self, variant: Variant, log: Path) -> Server:
         """Starts the variant's server on GPUs that no other has, unless it is up already."""
@@ -87,23 +82,12 @@ class Launcher:
     def _ask(self, method: str, *arguments: Any) -> Any:
         """Calls one of the methods of the supervisor's `Servers`, and returns its result."""
         try:
-            with Client(self.address) as connection:
-                connection.send((method, arguments))
-                return connection.recv()
+            return call_at(self.address, method, *arguments)
         except (OSError, EOFError):
             raise ExplainedError(
                 "The process that owns the servers has died; see logs/launcher.log, and `dmesg` for a lack of memory. "
                 "Finished results are safe, and the same command carries on."
             ) from None
-
-    def close(self) -> None:
-        self._owned.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 def lending(gpus: tuple[int, ...]) -> dict[str, str]:

@@ -7,6 +7,7 @@ the memory of their imports.
 import contextlib
 import faulthandler
 import getpass
+import json
 import os
 import secrets
 import signal
@@ -16,40 +17,29 @@ import tempfile
 import time
 import traceback
 from collections import Counter
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
 from quantstudy.processes import HOST
-from quantstudy.processes.child import read_job
+from quantstudy.processes.child import serve_calls
 from quantstudy.processes.log_filter import FilteredLog
 from quantstudy.processes.watchdog import kill_led_by
 from quantstudy.redaction import VAULT, Secrets
 from quantstudy.schemes.server_spec import Command, Place, ServerSpec, serve_command
+from quantstudy.serving import GPUS_VARIABLE
 from quantstudy.vllm_plugin import KEY_VARIABLE, entry_point
 
 _GRACE_SECONDS = 10
 
 
 class Servers:
-    """The running servers, by label. `Launcher` calls `start`, `exit_status` and `stop` over a Unix socket."""
+    """The running servers, by label. `Launcher` calls `start`, `exit_status` and `stop`."""
 
-    def __init__(self, gpus: list[int], can_fork: bool, listener: socket.socket) -> None:
+    def __init__(self, gpus: list[int]) -> None:
         self._gpus = gpus
-        self._can_fork = can_fork
-        self._sockets: list[socket.socket | Connection] = [listener]  # which a forked server closes
+        self._can_fork = not gpus and _import_vllm()
         self._started: dict[str, dict[str, Any]] = {}
         self._logs: dict[str, FilteredLog] = {}
-
-    def answer(self, connection: Connection) -> None:
-        """Reads one request, calls the method that it names, and sends the result back."""
-        self._sockets[1:] = [connection]
-        with contextlib.suppress(ConnectionError), connection:  # a caller may be killed at any moment
-            try:
-                method, arguments = connection.recv()
-            except (EOFError, OSError):
-                return
-            connection.send(getattr(self, method)(*arguments))
 
     def start(self, label: str, spec: dict[str, Any], devices: int, log: Path, hidden: Secrets) -> dict[str, Any]:
         """Starts a server, unless the one with this label is still up."""
@@ -61,10 +51,10 @@ class Servers:
             place = Place(names=(name,), port=self._free_port(), gpus=gpus)
             described = ServerSpec.model_validate(spec)
             self._logs[label] = FilteredLog(log, hidden)
-            with self._logs[label].handed_over() as output:
+            with self._logs[label].input as output:
                 pid = os.fork()
                 if pid == 0:
-                    self._become_server(serve_command(described, "measure", place), key, output)
+                    self._become_server(serve_command(described, "measure", place), key, output.fileno())
             with contextlib.suppress(PermissionError):
                 os.setpgid(pid, pid)
             caches_prefixes = described.measuring.flags["enable_prefix_caching"]
@@ -114,8 +104,6 @@ class Servers:
         status = 1
         try:
             os.setpgid(0, 0)
-            for inherited in self._sockets:
-                inherited.close()
             os.dup2(output, 1)
             os.dup2(output, 2)
             faulthandler.register(signal.SIGUSR2, file=2, all_threads=False)  # the plugin does so only later
@@ -152,18 +140,6 @@ def _keep_precompiled_headers() -> None:
         Path(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}").symlink_to(cache.resolve())
 
 
-def main() -> None:
-    gpus = read_job()
-    _keep_precompiled_headers()
-    address = Path(tempfile.gettempdir(), "launcher")
-    with socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(f"{address}~")
-        listener.listen()
-        Path(f"{address}~").rename(address)  # whoever sees it can connect
-        servers = Servers(gpus, not gpus and _import_vllm(), listener)
-        while True:
-            servers.answer(Connection(listener.accept()[0].detach()))
-
-
 if __name__ == "__main__":
-    main()
+    _keep_precompiled_headers()
+    serve_calls(Servers(json.loads(os.environ.pop(GPUS_VARIABLE))), passed_on=())
