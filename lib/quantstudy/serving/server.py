@@ -8,6 +8,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -178,77 +179,66 @@ def watching(server: Server, usual_seconds: float = 0) -> Iterator[None]:
 
     `usual_seconds` is how long such a block has taken before. Without it, a server that is busy gets an hour.
     """
-    watch = _Watch(server, usual_seconds)
-    watch.start()
-    try:
-        yield
-    finally:
-        watch.is_over.set()
-        if watch.stall:
-            watch.join()
-            raise ServerError(watch.stall)
+    at_its_pace = max(_FEWEST_BUSY_LOOKS, _TIMES_THE_PACE * usual_seconds / LOOK_SECONDS)
+    most_silent_looks = at_its_pace if usual_seconds else _LOOKS_WITHOUT_A_PACE
+    is_over = threading.Event()
+    with ThreadPoolExecutor(1) as thread:
+        watch = thread.submit(_end_if_stalled, server, most_silent_looks, is_over)
+        try:
+            yield
+        finally:
+            is_over.set()
+            watch.result()
 
 
-class _Watch(threading.Thread):
+def _end_if_stalled(server: Server, most_silent_looks: float, is_over: threading.Event) -> None:
     """A server has stalled if it owes an answer, makes no token, and is either frozen or far behind its usual pace.
 
-    It counts looks and not seconds, so that a machine that was suspended does not seem to have stalled.
+    This counts looks and not seconds, so that a machine that was suspended does not seem to have stalled.
     """
+    silent = 0
+    frozen = 0
+    for is_silent, is_frozen in zip(_silences(server.endpoint, is_over), _freezes(server), strict=False):
+        silent = silent + 1 if is_silent else 0
+        frozen = frozen + 1 if is_silent and is_frozen else 0
+        if (frozen >= _FROZEN_LOOKS or silent >= most_silent_looks) and not is_over.is_set():
+            state = "did no work" if is_frozen else "was busy"
+            stall = f"The server stalled: it made no token for over {silent * LOOK_SECONDS:g} s, and {state}"
+            with server.log.open("a") as log:
+                print(f"\n{stall}", file=log)
+            log_stacks(server.pid)
+            _signal_all([server.pid], signal.SIGKILL)
+            raise ServerError(stall)
 
-    def __init__(self, server: Server, usual_seconds: float) -> None:
-        super().__init__(daemon=True)
-        self.is_over = threading.Event()
-        self.stall: str | None = None
-        self._server = server
-        at_its_pace = max(_FEWEST_BUSY_LOOKS, _TIMES_THE_PACE * usual_seconds / LOOK_SECONDS)
-        self._most_silent_looks = at_its_pace if usual_seconds else _LOOKS_WITHOUT_A_PACE
-        self._tokens: float | None = None
-        self._cpu_seconds = 0.0
 
-    def run(self) -> None:
-        silent = 0
-        frozen = 0
-        while not self.is_over.wait(LOOK_SECONDS):
-            is_frozen = self._is_frozen()
-            silent = silent + 1 if self._is_silent() else 0
-            frozen = frozen + 1 if silent and is_frozen else 0
-            is_late = silent >= self._most_silent_looks
-            if (frozen >= _FROZEN_LOOKS or is_late) and not self.is_over.is_set():
-                state = "did no work" if is_frozen else "was busy"
-                self._end(f"it made no token for over {silent * LOOK_SECONDS:g} s, and {state}")
-                return
-
-    def _is_silent(self) -> bool:
-        """Whether a request is waiting, and no token was made since the last look."""
-        patience = max(1, LOOK_SECONDS / 2)
+def _silences(endpoint: Endpoint, is_over: threading.Event) -> Iterator[bool]:
+    """Looks at a server until the block is over. Yields whether a request waits, and no token was made meanwhile."""
+    patience = max(1, LOOK_SECONDS / 2)
+    before = None
+    while not is_over.wait(LOOK_SECONDS):
         try:
-            in_flight = int(self._server.endpoint.call(IN_FLIGHT_ROUTE, timeout=patience))
-            tokens = sum(self._server.endpoint.counters("prompt_tokens", "generation_tokens", timeout=patience))
+            in_flight = int(endpoint.call(IN_FLIGHT_ROUTE, timeout=patience))
+            tokens = sum(endpoint.counters("prompt_tokens", "generation_tokens", timeout=patience))
         except ServerError:
-            return True
-        before = self._tokens
-        self._tokens = tokens
-        return in_flight > 0 and before in (None, tokens)
+            yield True
+        else:
+            yield in_flight > 0 and before in (None, tokens)
+            before = tokens
 
-    def _is_frozen(self) -> bool:
-        """Whether one of its processes is stopped, or they and its GPUs are all idle."""
-        before = self._cpu_seconds
-        self._cpu_seconds = 0
+
+def _freezes(server: Server) -> Iterator[bool]:
+    """Yields, for each look, whether one of the server's processes is stopped, or they and its GPUs are all idle."""
+    before = 0.0
+    while True:
+        cpu_seconds = 0.0
         is_stopped = False
-        for process in processes_of(self._server.pid):
+        for process in processes_of(server.pid):
             with contextlib.suppress(psutil.NoSuchProcess):
-                self._cpu_seconds += sum(process.cpu_times()[:4])  # with its ended children's, such as compilers
+                cpu_seconds += sum(process.cpu_times()[:4])  # with its ended children's, such as compilers
                 is_stopped = is_stopped or process.status() == psutil.STATUS_STOPPED
-        is_idle = self._cpu_seconds - before < _IDLE_CORES * LOOK_SECONDS
-        # A worker sleeps while its GPU computes.
-        return is_stopped or (is_idle and gpus_are_idle(list(self._server.gpus)))
-
-    def _end(self, symptom: str) -> None:
-        self.stall = f"The server stalled: {symptom}"
-        with self._server.log.open("a") as log:
-            print(f"\n{self.stall}", file=log)
-        log_stacks(self._server.pid)
-        _signal_all([self._server.pid], signal.SIGKILL)
+        is_idle = cpu_seconds - before < _IDLE_CORES * LOOK_SECONDS
+        yield is_stopped or (is_idle and gpus_are_idle(list(server.gpus)))  # a worker sleeps while its GPU computes
+        before = cpu_seconds
 
 
 def processes_of(pid: int) -> list[psutil.Process]:
