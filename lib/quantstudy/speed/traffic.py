@@ -90,32 +90,6 @@ def _tokenized_turns(workload: Workload, scope: Scope, model: Checkpoint) -> lis
     ]
 
 
-class Replayed(NamedTuple):
-    prompt: Prompt
-    lap: int  # how often the block has wrapped round the end of the log
-    after: Prompt | None  # an earlier request that a server would have cached, if this block does not send it
-
-
-def _replay(conversations: list[list[Prompt]], seed: int, start: int, count: int) -> list[Replayed]:
-    """Takes a run of a log's requests from a seeded order, in which each conversation goes on turn by turn.
-
-    Even the first follows another, which puts a shared system prompt in the cache.
-    """
-    conversations = random.Random(seed).sample(conversations, len(conversations))
-    places = [(rank, turn) for rank, turns in enumerate(conversations) for turn in range(len(turns))]
-    places.sort(key=lambda place: place[0] + _BETWEEN_TURNS * place[1])
-    numbered = [divmod(start % len(places) + index, len(places)) for index in range(count)]
-    sent = {places[place] for _, place in numbered}
-    replayed = []
-    for index, (lap, place) in enumerate(numbered):
-        rank, turn = places[place]
-        before = (rank, turn - 1) if turn else places[place - 1] if not index else None
-        is_due = before and before not in sent and (before[0] != rank or before[1] < turn)
-        after = conversations[before[0]][before[1]] if before and is_due and not lap else None
-        replayed.append(Replayed(conversations[rank][turn], lap, after))
-    return replayed
-
-
 class Requests(NamedTuple):
     """What one block sends."""
 
@@ -177,13 +151,28 @@ class Traffic:
         return {name: value for name, value in prompt.as_sent(self._parses_calls).items() if name not in _STOPPING}
 
     def _from_log(self, workload: Workload, round: int) -> Requests:
-        """A block of the log, with each request as it was logged."""
-        conversations = log_of(self._scope).conversations(when_busy=workload.is_probe)
-        stretch = _replay(conversations, self._scope.study.seed, self._start(workload, round), workload.requests)
-        prompts: list[Content] = [self._body(request.prompt) for request in stretch]
-        lengths = [_answer_length(workload, prompt.logged_tokens, prompt.max_tokens) for prompt, _, _ in stretch]
-        prefixes: list[Content] = [self._body(request.after) for request in stretch if request.after]
-        return Requests(prompts, lengths, 0, [request.lap for request in stretch], prefixes)
+        """A run of the log's requests as they were logged, in a seeded order in which conversations go turn by turn."""
+        logged = log_of(self._scope).conversations(when_busy=workload.is_probe)
+        conversations = random.Random(self._scope.study.seed).sample(logged, len(logged))
+        places = [(rank, turn) for rank, turns in enumerate(conversations) for turn in range(len(turns))]
+        places.sort(key=lambda place: place[0] + _BETWEEN_TURNS * place[1])
+        first = self._start(workload, round) % len(places)
+        indexes = range(first, first + workload.requests)
+        sent = [places[index % len(places)] for index in indexes]
+        # A server would have cached the turn before each request, and some other request with the system prompt.
+        cached = [(rank, turn - 1) for rank, turn in places[first : indexes.stop] if turn]
+        rank, turn = places[first]
+        if turn == 0 and places[first - 1][0] != rank:
+            cached.insert(0, places[first - 1])
+        in_block = set(sent)
+        prompts = [conversations[rank][turn] for rank, turn in sent]
+        return Requests(
+            prompts=[self._body(prompt) for prompt in prompts],
+            output_tokens=[_answer_length(workload, prompt.logged_tokens, prompt.max_tokens) for prompt in prompts],
+            cut_prompts=0,
+            passes=[index // len(places) for index in indexes],
+            prefixes=[self._body(conversations[rank][turn]) for rank, turn in cached if (rank, turn) not in in_block],
+        )
 
     def _start(self, workload: Workload, round: int) -> int:
         """The place of a round's first request. It is the same for all variants, though their probes differ in size."""
