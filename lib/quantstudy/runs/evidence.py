@@ -94,30 +94,22 @@ class Evidence:
 
     @functools.cached_property
     def timings(self) -> list[TimedRounds]:
-        """Each holds only the blocks of the variants that are as they were."""
+        """The timings of the plan's workloads, each with only the blocks of variants that have not changed since."""
         stored = self._read(TimedRounds, (self._keys.of_timing(load.name) for load in self.plan.workloads))
         # A group whose worker was lost is timed again elsewhere, under the same number.
         latest = {(timing.group, timing.workload): timing for timing in stored}.values()
         wanted = [timing for timing in latest if timing.repeat <= self.plan.study.restarts and self._counts(timing)]
-        paired = {
-            (block.key, block.workload, block.repeat)
-            for timing in wanted
-            if timing.is_paired
-            for block in self._present_blocks(timing)
-        }
-        timings = []
-        for timing in wanted:
-            blocks = self._present_blocks(timing)
-            if not timing.is_paired:
-                blocks = [block for block in blocks if (block.key, block.workload, block.repeat) not in paired]
-            if blocks:
-                timings.append(timing.model_copy(update={"blocks": blocks}))
-        return timings
+        timings = list(map(self._without_stale_blocks, wanted))
+        # A variant's blocks that were timed without the reference give way to any that were timed beside it.
+        paired = {_series(block) for timing in timings if timing.is_paired for block in timing.blocks}
+        for timing in timings:
+            timing.blocks = [block for block in timing.blocks if timing.is_paired or _series(block) not in paired]
+        return [timing for timing in timings if timing.blocks]
 
-    def _present_blocks(self, timing: TimedRounds) -> list[Block]:
+    def _without_stale_blocks(self, timing: TimedRounds) -> TimedRounds:
         unchanged = {name for name, key in timing.scheme_keys.items() if self._keys.schemes.get(name) == key}
         variants = {key for key in self.plan.ready_variants if key.scheme in unchanged}
-        return [block for block in timing.blocks if block.key in variants]
+        return timing.model_copy(update={"blocks": [block for block in timing.blocks if block.key in variants]})
 
     @functools.cached_property
     def blocks(self) -> list[Block]:
@@ -206,6 +198,10 @@ class Evidence:
     def lacks_predictions(self, entry: str) -> bool:
         """Whether the run is without the reference's sketches on an entry of `tasks`, as a published one is."""
         return not (self.run and self.run.sketch_folder(self.plan, entry).exists())
+
+
+def _series(block: Block) -> tuple[VariantKey, str, int]:
+    return block.key, block.workload, block.repeat
 
 
 def _best_filter(task: TaskScore) -> str | None:

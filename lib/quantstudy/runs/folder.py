@@ -74,6 +74,10 @@ class Run:
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = user_path(folder).resolve()
+        self.report = self.folder / "report.html"
+        self.sketches = self.folder / "sketches"  # what the reference predicted, for the others to be compared with
+        self.answers = self.folder / "answers"  # what the servers answered to each item, so that none is asked twice
+        self.status_file = self.folder / "logs" / "progress.json"  # where a stage tells the study what it is doing
         self._parsed: dict[Path, Stored] = {}
         try:
             self._stored = json.loads((self.folder / MANIFEST).read_bytes())
@@ -84,10 +88,9 @@ class Run:
                 )
             self.manifest = Manifest.model_validate(migrations.upgraded_manifest(self._stored))
         except (OSError, ValueError, KeyError, TypeError, RecursionError):
-            if (self.folder / _SPARE).exists() or _holds_records(self.folder):
-                raise _damaged_manifest(self.folder) from None
             raise BadInputError(
-                f"{folder} is not a run: there is no readable {self.folder / MANIFEST}. Name one that a study filled."
+                f"{self.folder} is not a run, or its {MANIFEST} is damaged or missing. Name a folder that a study "
+                f"filled, or restore that file from the run's {_SPARE} or a backup."
             ) from None
 
     @classmethod
@@ -144,9 +147,8 @@ class Run:
     def record_files(self) -> list[Path]:
         if self.manifest.format < FORMAT:
             return migrations.record_files(self.folder)
-        return [
-            path for folder in sorted(self.folder.glob(f"{RECORDS}/*/*/")) for path in own_files(folder, _RECORD_NAME)
-        ]
+        folders = sorted(self.folder.glob(f"{RECORDS}/*/*/"))
+        return [path for folder in folders for path in own_files(folder, _RECORD_NAME)]
 
     @property
     def revision(self) -> str:
@@ -190,22 +192,8 @@ class Run:
         """Whether it lies in a folder of published runs. A study that has run in a folder leaves its launcher's log."""
         return (self.folder.parent / INDEX).exists() and self.report.exists() and not self.log("launcher").exists()
 
-    @property
-    def report(self) -> Path:
-        return self.folder / "report.html"
-
-    @property
-    def sketches(self) -> Path:
-        """What the reference predicted, for the others to be compared with."""
-        return self.folder / "sketches"
-
     def sketch_folder(self, plan: Plan, entry: str) -> Path:
         return self.sketches / plan.cache_keys.tasks[entry]
-
-    @property
-    def answers(self) -> Path:
-        """What the servers answered to each item, so that none is asked twice."""
-        return self.folder / "answers"
 
     def answer_folder(self, scheme: str, entry: str) -> Path:
         """Its name holds the cache keys, so no scheme can ever be given the answers of another model."""
@@ -222,28 +210,9 @@ class Run:
     def notebook(self, name: str) -> Path:
         return self.folder / "notebooks" / f"{file_name(name)}.ipynb"
 
-    @property
-    def status_file(self) -> Path:
-        """The file through which a stage's notebook tells the study what it is doing."""
-        return self.folder / "logs" / "progress.json"
-
     def announce(self, step: str, text: str) -> None:
         with contextlib.suppress(OSError):  # on a full disk, the next result to be stored says so
             self.status_file.write_text(json.dumps([step, text]))
-
-
-def _holds_records(folder: Path) -> bool:
-    return (folder / RECORDS).is_dir() or bool(migrations.record_files(folder))
-
-
-def _damaged_manifest(folder: Path) -> BadInputError:
-    if (folder / _SPARE).exists():
-        remedy = f"Copy {_SPARE} over it, or run the study again, which does so."
-    else:
-        remedy = "Restore it from a copy of the run. Without it, move the folder away, and the study starts afresh."
-    return BadInputError(
-        f"{folder / MANIFEST} is damaged or missing, and only it says what the run's records measured. {remedy}"
-    )
 
 
 def _restore_manifest(folder: Path) -> None:
@@ -259,10 +228,8 @@ def _restore_manifest(folder: Path) -> None:
 def claim(folder: Path) -> None:
     """Makes sure that this process may fill the folder, and keeps other studies out until `release`."""
     _restore_manifest(folder)
-    if _holds_records(folder) and not (folder / MANIFEST).exists():
-        raise _damaged_manifest(folder)
     if folder.exists() and not (folder / MANIFEST).exists() and (folder.is_file() or any(folder.glob("[!.]*"))):
-        raise BadInputError(f"{folder} exists and is not a run. Choose another `name` or `output_dir`.")
+        raise BadInputError(f"{folder} is not a run, as it has no {MANIFEST}. Choose another `name` or `output_dir`.")
     with writing_in(folder.parent, "Change `output_dir`."):
         folder.parent.mkdir(parents=True, exist_ok=True)
         lock = _locks.setdefault(folder, FileLock(folder.with_name(f".{folder.name}.lock"), thread_local=False))
