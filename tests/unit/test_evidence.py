@@ -22,14 +22,13 @@ from helpers.made_up_runs import (
     timed_run,
     wobble,
 )
-from quantstudy.analysis.budget import current_grades, judge
+from quantstudy.analysis.budget import judge
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.looks import GrowingTask, next_step, step_ahead
-from quantstudy.analysis.missing import cannot_win, missing
+from quantstudy.analysis.missing import missing
 from quantstudy.config.loader import check_study
 from quantstudy.config.tasks import Budget
 from quantstudy.errors import BadInputError
-from quantstudy.runs.evidence import Evidence
 from quantstudy.runs.records import TimedRounds, VariantKey
 
 ALLOWED = -math.log(0.99)  # nats a word
@@ -225,7 +224,9 @@ def test_timing_goes_on_only_for_what_could_still_win(model, grades, leaving):
     times = {"baseline": 1, "control": 1, "awq": 0.5, "gptq": 0.505, "fp8": 0.8}
     blocks = [block(name, "eager", times[name] * wobble(name, round), round) for name in times for round in range(10)]
     keys = [VariantKey(name, "eager") for name in times]
-    assert [key.scheme for key in cannot_win(keys, plan.workloads[0], blocks, plan, grades)] == leaving
+    left = missing(plan, None)
+    left.grades = grades
+    assert [key.scheme for key in left.cannot_win(keys, plan.workloads[0], blocks)] == leaving
 
 
 def test_a_scheme_that_was_ruled_out_at_once_is_not_shown_by_a_looser_budget():
@@ -239,7 +240,7 @@ def test_no_scheme_is_finished_while_the_reference_is_not(tmp_path):
     store_scores(run, scores("int8wo", 0.001))
     for has_ended, grade in [(False, "open"), (True, "shown")]:
         store_scores(run, scores("baseline", 0), has_ended)
-        assert current_grades(Evidence(run))["int8wo"] == grade
+        assert missing(run.plan, run).grades["int8wo"] == grade
 
 
 def test_a_race_searches_no_rate_before_it_has_scored(model):

@@ -14,6 +14,7 @@ from quantstudy.runs.records import Metric, Scores, ScoringEnd, TaskScore
 
 Grade = Literal["shown", "no-loss-found", "open", "outside", "unchecked"]
 
+RECOMMENDABLE: tuple[Grade, ...] = ("shown", "no-loss-found")
 _BANDS: tuple[Closeness, ...] = ("outside", "changed", "near-identical")
 _STATUSES: dict[Grade, Status] = {"shown": "within", "outside": "outside"}
 _RECOVERY_OF_NEAR_IDENTICAL = 99  # the most that such a KL stands in for; docs/method.md gives the grounds
@@ -126,15 +127,6 @@ def _ends_growing(ending: ScoringEnd, scheme: str, evidence: Evidence) -> bool:
 def _only_generated(scores: Scores) -> Scores:
     entries = {task.entry for task in scores.tasks if task.answer_tokens is not None}
     return scores.model_copy(update={"tasks": [task for task in scores.tasks if task.entry in entries or task.own]})
-
-
-def current_grades(evidence: Evidence) -> dict[str, Grade]:
-    """What is known by now of each scheme's accuracy. With no budget or no tasks, nothing counts against any."""
-    plan = evidence.plan
-    budget = plan.study.accuracy_budget
-    if not (budget and plan.tasks):
-        return {}
-    return {scheme.name: judge_scheme(scheme.name, evidence, budget).grade for scheme in plan.ready_schemes}
 
 
 def judge(scores: Scores | None, reference: Scores | None, budget: Budget, is_finished: bool) -> Judgement:

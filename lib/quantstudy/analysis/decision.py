@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from quantstudy.analysis.budget import Grade, Judgement
+from quantstudy.analysis.budget import RECOMMENDABLE, Grade, Judgement
 from quantstudy.analysis.capacity import BOUNDED, Capacity, timed_capacity
 from quantstudy.analysis.intervals import Interval, safe_exp
 from quantstudy.analysis.observations import Observations
@@ -57,10 +57,10 @@ class Pick:
     best: VariantKey | None  # None if nothing qualifies
     outcome: Conclusion
     ties: list[VariantKey]  # those that it does not clearly beat
-    against: VariantKey | None  # the reference, in its best mode
-    fair_baseline: VariantKey | None  # in its best mode, if that beats the reference
-    hopeful: VariantKey | None  # is clearly better still, and its accuracy is open
-    safest: VariantKey | None  # the best that is near-identical, where the best of all is changed
+    against: VariantKey | None = None  # the reference, in its best mode
+    fair_baseline: VariantKey | None = None  # in its best mode, if that beats the reference
+    hopeful: VariantKey | None = None  # is clearly better still, and its accuracy is open
+    safest: VariantKey | None = None  # the best that is near-identical, where the best of all is changed
 
     def gain(self, key: VariantKey | None, over: VariantKey | None) -> Interval | None:
         return self.contest.gain(key, over, 1) if key and over and key != over else None
@@ -85,7 +85,7 @@ def decide(run: Observations, budget: Budget | None, slo: Slo | None = None) -> 
         grades[run.reference] = "shown"
     # Accuracy that could not be checked rules nothing out.
     can_check = bool(judgements) and run.reference in run.scores
-    servable = ("shown", "no-loss-found") if can_check else ("shown", "unchecked")
+    servable = RECOMMENDABLE if can_check else ("shown", "unchecked")
     allowed = {name for name, grade in grades.items() if grade in servable}
     contests = _contests(run, slo)
     picks = [_pick(run, contest, contests, allowed, judgements) for contest in contests]
@@ -124,9 +124,8 @@ def _pick(
     safest = best_of([key for key in qualified if key.scheme not in changed])
     if not (best and best.scheme in changed and safest and safest.scheme != run.reference):
         safest = None
-    return Pick(
-        contest, best, _outcome(contest, best, against, ties, len(qualified)), ties, against, fair, hopeful, safest
-    )
+    outcome = _outcome(contest, best, against, ties, len(qualified))
+    return Pick(contest, best, outcome, ties, against, fair, hopeful, safest)
 
 
 def _as_scored(run: Observations, best: VariantKey, qualified: list[VariantKey], contests: list[Contest]) -> VariantKey:
@@ -158,12 +157,12 @@ def _closest_that_fits(run: Observations, max_size: int, contests: list[Contest]
     if not fitting:  # without a KL, as when the reference is too large for the machine, the search's choice stands
         searched = [key for key in sizes.keys() - too_large if not kl and run.plan.scheme(key.scheme).weights.search]
         unranked = max(searched, key=lambda key: (sizes[key], key.optimization, key), default=None)
-        return Pick(contest, unranked, "no reference" if unranked else "none", [], None, None, None, None)
+        return Pick(contest, unranked, "no reference" if unranked else "none", [])
     best = _as_scored(run, _best(fitting, contest, contests), fitting, contests)
     others = [key for key in fitting if key.scheme != best.scheme]
     ties = [key for key in others if not contest.clearly_beats(best, key)]
     outcome: Conclusion = "keep" if best.scheme == run.reference else "switch"
-    return Pick(contest, best, outcome, ties, _best(others, contest, contests) if others else None, None, None, None)
+    return Pick(contest, best, outcome, ties, _best(others, contest, contests) if others else None)
 
 
 def _outcome(

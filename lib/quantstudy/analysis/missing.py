@@ -6,7 +6,7 @@ Opening a run, a stage's notebook and a worker all ask here, so a study that was
 import functools
 from collections.abc import Sequence
 
-from quantstudy.analysis.budget import Grade, current_grades, unscored
+from quantstudy.analysis.budget import RECOMMENDABLE, Grade, judge_scheme, unscored
 from quantstudy.analysis.ratios import Comparison, request_cost
 from quantstudy.config.workloads import Workload, profiled_workloads, searched_workloads
 from quantstudy.runs.evidence import Evidence
@@ -29,7 +29,11 @@ class Missing:
 
     @functools.cached_property
     def grades(self) -> dict[str, Grade]:
-        return current_grades(self.evidence)
+        """What is known by now of each scheme's accuracy. With no budget or no tasks, nothing counts against any."""
+        budget = self.plan.study.accuracy_budget
+        if not (budget and self.plan.tasks):
+            return {}
+        return {each.name: judge_scheme(each.name, self.evidence, budget).grade for each in self.plan.ready_schemes}
 
     @functools.cached_property
     def losers(self) -> set[str]:
@@ -63,11 +67,10 @@ class Missing:
     def timings(self, key: VariantKey, repeat: int) -> dict[str, int]:
         """The workloads that the variant has yet to be timed at, each with the rounds that it has already."""
         study = self.plan.study
+        of_repeat = [timing for timing in self.evidence.timings if timing.repeat == repeat]
         lacking = {}
         for workload in self.plan.workloads_of(key.scheme):
-            timings = [
-                each for each in self.evidence.timings if (each.workload, each.repeat) == (workload.name, repeat)
-            ]
+            timings = [each for each in of_repeat if each.workload == workload.name]
             if key.scheme == self.plan.reference and self._lacks_closing_turn(key, timings):
                 timings = []
             timings = [timing for timing in timings if any(block.key == key for block in timing.blocks)]
@@ -122,18 +125,13 @@ class Missing:
         if rivals and all(key.scheme in self.losers for key in rivals):  # the reference came only for their sake
             variants = [key for key in variants if not group.only_scores and self.needs_server(key, group.repeat)]
         stored = {timing.workload for timing in self.evidence.timings if timing.group == group.number}
-        timed = {
-            name: [key for key in keys if key in variants and self._takes_turns(key, name, group)]
-            for name, keys in group.timed.items()
-            if name not in stored
-        }
-        return group.model_copy(
-            update={"variants": variants, "timed": {name: keys for name, keys in timed.items() if keys}}
-        )
-
-    def _takes_turns(self, key: VariantKey, workload: str, group: Group) -> bool:
-        """The reference is timed beside every rival, however many rounds it has."""
-        return key.scheme == self.plan.reference or workload in self.timings(key, group.repeat)
+        timed = {}
+        for name in (name for name in group.timed if name not in stored):
+            present = [key for key in group.timed[name] if key in variants]
+            # The reference is timed beside every rival, however many rounds it has.
+            if keys := [key for key in present if key.scheme == reference or name in self.timings(key, group.repeat)]:
+                timed[name] = keys
+        return group.model_copy(update={"variants": variants, "timed": timed})
 
     @property
     def groups(self) -> list[Group]:
@@ -143,46 +141,31 @@ class Missing:
     def cannot_win(
         self, variants: list[VariantKey], workload: Workload, unstored: Sequence[Block] = (), at_cost: bool = False
     ) -> list[VariantKey]:
-        """Those whose speed at the workload can no longer change the verdict."""
+        """The variants that are outside the budget, or clearly slower than one that may be served, in any group.
+
+        The reference links the groups and the control measures the noise, so neither is among them. Only when it
+        comes to the bill (`at_cost`) is the control left out, and so are the reference's slower modes.
+        """
+        plan = self.plan
         blocks = [*self.evidence.blocks_of(workload.name), *unstored]
-        return cannot_win(variants, workload, blocks, self.plan, self.grades, at_cost)
+        comparisons = [Comparison(blocks), Comparison(blocks, request_cost)]
+        accurate = [key for key in comparisons[0].log_costs if self.grades.get(key.scheme, "shown") in RECOMMENDABLE]
+        allowed = [key for key in accurate if not plan.scheme(key.scheme).is_control]
 
+        def is_beaten(key: VariantKey, rival: VariantKey) -> bool:
+            if rival == key or plan.variant(rival).devices > plan.variant(key).devices:
+                return False
+            ratios = [comparison.speedup(rival, key) for comparison in comparisons]
+            return all(ratio and ratio.logarithm.interval(_LOOKS * len(allowed)).low > 0 for ratio in ratios)
 
-def cannot_win(
-    variants: list[VariantKey],
-    workload: Workload,
-    blocks: list[Block],
-    plan: Plan,
-    grades: dict[str, Grade],
-    at_cost: bool = False,
-) -> list[VariantKey]:
-    """Those that are outside the budget, or clearly slower than one that may be served, in any group.
+        def has_lost(key: VariantKey) -> bool:
+            if plan.scheme(key.scheme).is_control:
+                return at_cost
+            if key.scheme == plan.reference:
+                return at_cost and any(is_beaten(key, rival) for rival in allowed if rival.scheme == key.scheme)
+            if self.grades.get(key.scheme) == "outside":
+                return True
+            # With an SLO, a slower variant can still be the smallest that meets it.
+            return (at_cost or not workload.slo) and any(is_beaten(key, rival) for rival in allowed)
 
-    The reference links the groups and the control measures the noise, so neither is ever among them. But no
-    control is billed, and the reference only in its best mode.
-    """
-    comparisons = [Comparison(blocks), Comparison(blocks, request_cost)]
-
-    def may_be_served(key: VariantKey) -> bool:
-        grade = grades.get(key.scheme, "shown")
-        return grade in ("shown", "no-loss-found") and not plan.scheme(key.scheme).is_control
-
-    allowed = [key for key in comparisons[0].log_costs if may_be_served(key)]
-
-    def is_beaten(key: VariantKey, rival: VariantKey) -> bool:
-        if rival == key or plan.variant(rival).devices > plan.variant(key).devices:
-            return False
-        ratios = [comparison.speedup(rival, key) for comparison in comparisons]
-        return all(ratio and ratio.logarithm.interval(_LOOKS * len(allowed)).low > 0 for ratio in ratios)
-
-    def has_lost(key: VariantKey) -> bool:
-        if plan.scheme(key.scheme).is_control:
-            return at_cost
-        if key.scheme == plan.reference:
-            return at_cost and any(is_beaten(key, rival) for rival in allowed if rival.scheme == key.scheme)
-        if grades.get(key.scheme) == "outside":
-            return True
-        # With an SLO, a slower variant can still be the smallest that meets it.
-        return (at_cost or not workload.slo) and any(is_beaten(key, rival) for rival in allowed)
-
-    return list(filter(has_lost, variants))
+        return list(filter(has_lost, variants))
