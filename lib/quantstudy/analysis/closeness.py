@@ -3,7 +3,6 @@
 A slice is a kind of request. `among` is the number of intervals that must hold together.
 """
 
-import math
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
@@ -12,15 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantstudy.analysis.criteria import Criterion, against
-from quantstudy.analysis.intervals import (
-    Estimate,
-    Interval,
-    clustered_share,
-    on_a_log_scale,
-    paired_proportions,
-    proportion,
-    ratio_of_totals,
-)
+from quantstudy.analysis.intervals import Estimate, Interval, on_a_log_scale, paired_proportions, ratio_of_totals
 from quantstudy.config.tasks import Budget
 from quantstudy.data.requests import MAJOR_SHARE
 from quantstudy.runs.records import OwnAnswers, TaskScore
@@ -145,16 +136,14 @@ def assess(task: TaskScore, budget: Budget) -> Assessment:
     counts = slice_counts(task) if answers.is_users else Counter()
     # To pass, every major slice must be within, which needs no allowance for their number. To fail, any one will do.
     slices = {name: _one_of_many(task, name, len(counts)) for name in counts}
-    decoding = _decode_kl(task, answers)
+    decoding = decode_kl(answers, task.looks)
     must_show = []
     if budget.kl:
         must_show.append(against(task, "kl", pooled, budget.kl))
         for name, interval in slices.items():
             about: dict[str, Any] = {"slice": name, "items": counts[name], "available": answers.sizes[name]}
             criterion = against(task, "kl", interval, budget.kl)._replace(**about)
-            is_major = (
-                answers.sizes[name] >= MAJOR_SHARE * (task.available or 0) and answers.sizes[name] >= _FEWEST_IN_A_SLICE
-            )
+            is_major = answers.sizes[name] >= max(MAJOR_SHARE * (task.available or 0), _FEWEST_IN_A_SLICE)
             (must_show if is_major else criteria).append(criterion)
         criteria = [*must_show, *criteria, *([against(task, "decode_kl", decoding, budget.kl)] if decoding else [])]
     if _are_within(must_show):  # so that only its answers are still to be seen
@@ -183,24 +172,24 @@ def _one_of_many(task: TaskScore, name: str, slices: int) -> Interval:
     return alone._replace(low=together.low)
 
 
-def _decode_kl(task: TaskScore, answers: OwnAnswers) -> Interval | None:
+def decode_kl(answers: OwnAnswers, among: int) -> Interval | None:
     values = [value for value in answers.behaviours.get("decode_kl", []) if value is not None]
-    return on_a_log_scale(Estimate.of_mean(values), task.looks) if len(values) > 1 else None
+    return on_a_log_scale(Estimate.of_mean(values), among) if len(values) > 1 else None
 
 
-def paired_values(answers: OwnAnswers, metric: str) -> tuple[list[float], list[float]]:
+def _paired_values(answers: OwnAnswers, metric: str) -> tuple[list[float], list[float]]:
     pairs = zip(answers.behaviours.get(metric, []), answers.reference_behaviours.get(metric, []), strict=False)
     both = [(ours, theirs) for ours, theirs in pairs if ours is not None and theirs is not None]
     return [ours for ours, _ in both], [theirs for _, theirs in both]
 
 
-def _change(answers: OwnAnswers, metric: str, among: int) -> Interval | None:
-    changes = np.subtract(*paired_values(answers, metric))
+def change_in_share(answers: OwnAnswers, metric: str, among: int) -> Interval | None:
+    changes = np.subtract(*_paired_values(answers, metric))
     return paired_proportions((changes > 0).sum(), (changes < 0).sum(), len(changes), among) if len(changes) else None
 
 
-def _length_ratio(answers: OwnAnswers, among: int) -> Interval | None:
-    ours, theirs = paired_values(answers, "answer_tokens")
+def length_ratio(answers: OwnAnswers, among: int) -> Interval | None:
+    ours, theirs = _paired_values(answers, "answer_tokens")
     return on_a_log_scale(Estimate.of_mean(ratio_of_totals(ours, theirs)), among) if sum(theirs) else None
 
 
@@ -209,36 +198,13 @@ def _behaviour_criteria(task: TaskScore, answers: OwnAnswers, budget: Budget) ->
     among = task.looks * (len(BEHAVIOURS) + 1)
     allowed = 1 - (budget.recovery or 100) / 100
     for metric, behaviour in BEHAVIOURS.items():
-        if change := _change(answers, metric, among):
+        if change := change_in_share(answers, metric, among):
             limit = -behaviour.good_side * max(behaviour.margin, allowed)
-            ours, _ = paired_values(answers, metric)
+            ours, _ = _paired_values(answers, metric)
             criterion = against(task, metric, change, limit, behaviour.good_side)
             is_beyond = criterion.is_beyond and abs(change.value) * len(ours) > 1.5  # one answer is chance
             yield criterion._replace(items=len(ours), is_beyond=is_beyond)
-    if ratio := _length_ratio(answers, among):
+    if ratio := length_ratio(answers, among):
         margin = max(LENGTH_MARGIN, 1 + allowed)
         is_longer = ratio.value > 1
         yield against(task, "length_ratio", ratio, margin if is_longer else 1 / margin, -1 if is_longer else 1)
-
-
-def own_figures(task: TaskScore) -> Iterator[tuple[str, str, Interval, str, str]]:
-    """Each figure's workload, metric, interval, unit and basis."""
-    answers = task.own
-    assert answers
-    for name in [None, *slice_counts(task)] if task.divergence else []:
-        if kl := slice_kl(task, name, task.looks):
-            yield task.task if name is None else f"{task.task}/{name}", "kl", kl, "nats", "paired"
-    if divergence := task.divergence:
-        yield task.task, "median_kl", Interval(*divergence.median), "nats", "paired"
-        yield task.task, "p99_kl", Interval(*divergence.p99), "nats", "paired"
-        agreement = clustered_share(divergence.top1_agreements, divergence.tokens)
-        yield task.task, "top1_agreement", agreement, "share", "paired"
-    for metric in BEHAVIOURS:
-        if values := [value for value in answers.behaviours.get(metric, []) if value is not None]:
-            yield task.task, metric, proportion(math.fsum(values), len(values)), "share", ""
-        if change := _change(answers, metric, task.looks):
-            yield task.task, f"delta_{metric}", change, "share", "paired"
-    if ratio := _length_ratio(answers, task.looks):
-        yield task.task, "length_ratio", ratio, "x", "paired"
-    if decoding := _decode_kl(task, answers):
-        yield task.task, "decode_kl", decoding, "nats", "paired"

@@ -11,18 +11,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from quantstudy.analysis.accuracy import (
-    Pair,
-    difference,
-    flips,
-    is_right_or_wrong,
-    leading_metric,
-    mean_kl,
-    recovery,
-    score,
-)
+from quantstudy.analysis import accuracy, closeness
 from quantstudy.analysis.capacity import Capacity, around, attainment, usable
-from quantstudy.analysis.closeness import BEHAVIOURS, own_figures
 from quantstudy.analysis.intervals import (
     Estimate,
     Interval,
@@ -36,7 +26,7 @@ from quantstudy.analysis.paired_kl import paired_kl
 from quantstudy.analysis.ratios import Scale, resampled_units, slo_attainment, total_over_total
 from quantstudy.config.workloads import Slo, Workload
 from quantstudy.models.shape import dtype_bytes, kv_value_bytes
-from quantstudy.runs.records import Block, Proof, TaskScore, VariantKey
+from quantstudy.runs.records import Block, Divergence, Proof, TaskScore, VariantKey
 
 MODE_CHECK = "mode-check"  # the `workload` of the rows that compare a scheme's modes
 PERCENTILES = {"p10": 10, "p25": 25, "p50": 50, "median": 50, "p75": 75, "p90": 90, "p99": 99}
@@ -130,7 +120,7 @@ METRICS = {
     "median_kl": MetricRow("median KL", "nats", "lower"),
     "p99_kl": MetricRow("p99 KL", "nats", "lower"),
     "top1_agreement": MetricRow("same top token", "share", "higher"),
-    **{name: MetricRow(behaviour.does, "share") for name, behaviour in BEHAVIOURS.items()},
+    **{name: MetricRow(behaviour.does, "share") for name, behaviour in closeness.BEHAVIOURS.items()},
     "length_ratio": MetricRow("length against the reference", "x"),
     "decode_kl": MetricRow("decoding check: KL from prefill, which should be near 0", "nats", "lower"),
     "mode_kl": MetricRow("KL between its modes", "nats", "lower"),
@@ -155,7 +145,11 @@ def figure_rows(run: Observations) -> Iterator[tuple[VariantKey, str, NamedFigur
     for scores in (run.scores[scheme] for scheme in run.schemes if scheme in run.scores):
         for task in scores.tasks:
             if task.own:
-                yield from ((scores.key, figure[0], figure[1:]) for figure in own_figures(task))
+                for name in [None, *closeness.slice_counts(task)]:
+                    if kl := closeness.slice_kl(task, name, task.looks):
+                        where = task.task if name is None else f"{task.task}/{name}"
+                        yield scores.key, where, _figure("kl", kl, "paired")
+                yield from ((scores.key, task.task, figure) for figure in _request_figures(task))
             else:
                 pair = None if scores.scheme == run.reference else run.pair(task)
                 yield from ((scores.key, task.task, figure) for figure in task_figures(task, pair))
@@ -245,9 +239,8 @@ def _single_user_figures(
     shape = scheme.source.shape
     if shape.has_experts:  # it is unknown which experts a step reads
         return
-    looked_up = (
-        shape.embedding_parameters - shape.vocabulary * shape.hidden_size
-    )  # untied embeddings: a step reads one row
+    # Of embeddings that are not tied to the head, a step reads only one row.
+    looked_up = shape.embedding_parameters - shape.vocabulary * shape.hidden_size
     token_bytes = shape.kv_values_per_token * kv_value_bytes(proof.kv_cache_dtype, proof.dtype)
     if scheme.footprint:
         token_bytes = scheme.footprint.kv_bytes_per_token * scheme.devices
@@ -276,22 +269,39 @@ def _capacity_figures(run: Observations, key: VariantKey, capacity: Capacity) ->
             yield _figure("cost_per_hour", Interval.exactly(replicas * price), "confirmed")
 
 
-def task_figures(task: TaskScore, pair: Pair | None) -> Iterator[NamedFigure]:
+def _request_figures(task: TaskScore) -> Iterator[NamedFigure]:
+    """Yields how a scheme behaved on a set of requests, and how that differs from the reference."""
+    answers = task.own
+    assert answers
+    if task.divergence:
+        yield from _token_figures(task.divergence)
+    for metric in closeness.BEHAVIOURS:
+        if values := [value for value in answers.behaviours.get(metric, []) if value is not None]:
+            yield _figure(metric, proportion(math.fsum(values), len(values)))
+        if change := closeness.change_in_share(answers, metric, task.looks):
+            yield f"delta_{metric}", change, "share", "paired"
+    if ratio := closeness.length_ratio(answers, task.looks):
+        yield _figure("length_ratio", ratio, "paired")
+    if decoding := closeness.decode_kl(answers, task.looks):
+        yield _figure("decode_kl", decoding, "paired")
+
+
+def task_figures(task: TaskScore, pair: accuracy.Pair | None) -> Iterator[NamedFigure]:
     """Yields a task's scores and, given a pair with the reference, how they have changed."""
     our_metrics = {metric.name: metric for metric in pair.ours.metrics} if pair else {}
     their_metrics = {metric.name: metric for metric in pair.reference.metrics} if pair else {}
     for metric in task.metrics:
-        unit = "share" if is_right_or_wrong(metric) else {"bits": "bits/byte"}.get(metric.aggregation, "")
-        yield metric.name, score(metric), unit, ""
+        unit = "share" if accuracy.is_right_or_wrong(metric) else {"bits": "bits/byte"}.get(metric.aggregation, "")
+        yield metric.name, accuracy.score(metric), unit, ""
         if metric.name not in their_metrics:
             continue
         ours, theirs = our_metrics[metric.name], their_metrics[metric.name]
-        change, basis = difference(ours, theirs, task.looks)
+        change, basis = accuracy.difference(ours, theirs, task.looks)
         yield f"delta_{metric.name}", change, unit, basis
-        if recovered := recovery(ours, theirs, task.looks):
+        if recovered := accuracy.recovery(ours, theirs, task.looks):
             yield f"recovery_{metric.name}", recovered, "%", basis
-        if metric is leading_metric(task) and is_right_or_wrong(ours) and is_right_or_wrong(theirs):
-            gained, lost = flips(ours, theirs)
+        if metric is accuracy.leading_metric(task) and all(map(accuracy.is_right_or_wrong, (ours, theirs))):
+            gained, lost = accuracy.flips(ours, theirs)
             for name, count in [("flip_rate", gained + lost), ("flips_to_right", gained), ("flips_to_wrong", lost)]:
                 yield _figure(name, proportion(count, len(ours.numerators)), "paired")
     if task.thinking_tokens:
@@ -300,8 +310,12 @@ def task_figures(task: TaskScore, pair: Pair | None) -> Iterator[NamedFigure]:
         tokens = pair.ours.thinking_tokens or [0] * len(pair.ours.items)
         ratio = Estimate.of_mean(ratio_of_totals(tokens, pair.reference.thinking_tokens)).interval()
         yield _figure("thinking_ratio", ratio.map(lambda value: float(np.maximum(0, value))), "paired")
-    if divergence := task.divergence:
-        yield _figure("kl", mean_kl(divergence, task.looks), "paired")
-        yield _figure("median_kl", Interval(*divergence.median), "paired")
-        yield _figure("p99_kl", Interval(*divergence.p99), "paired")
-        yield _figure("top1_agreement", clustered_share(divergence.top1_agreements, divergence.tokens), "paired")
+    if task.divergence:
+        yield _figure("kl", accuracy.mean_kl(task.divergence, task.looks), "paired")
+        yield from _token_figures(task.divergence)
+
+
+def _token_figures(divergence: Divergence) -> Iterator[NamedFigure]:
+    yield _figure("median_kl", Interval(*divergence.median), "paired")
+    yield _figure("p99_kl", Interval(*divergence.p99), "paired")
+    yield _figure("top1_agreement", clustered_share(divergence.top1_agreements, divergence.tokens), "paired")

@@ -13,7 +13,7 @@ import pandas as pd
 from quantstudy.analysis.accuracy import Pair, leading_metric, pair_with
 from quantstudy.analysis.budget import Judgement, judge_scheme, unscored
 from quantstudy.analysis.capacity import BOUNDED, Capacity, searched_capacity, timed_capacity
-from quantstudy.analysis.closeness import own_figures
+from quantstudy.analysis.closeness import length_ratio
 from quantstudy.analysis.missing import Missing
 from quantstudy.analysis.ratios import Comparison, Scale, block_cost
 from quantstudy.config.tasks import Budget
@@ -195,9 +195,9 @@ class Observations:
         group = found.search.group if found.search else None
         slowness = 1 if is_offered else self.scale(found.workload).work.slowness(key, group)
         # A scheme pays for answers that are clearly longer than the reference's.
-        figures = [figure for task in self.own_answers(key.scheme) for figure in own_figures(task)]
-        ratios = [ratio.value for _, metric, ratio, *_ in figures if metric == "length_ratio" and ratio.low > 1]
-        return dataclasses.replace(found, slowness=slowness, longer=max([1, *ratios]))
+        ratios = [length_ratio(task.own, task.looks) for task in self.own_answers(key.scheme) if task.own]
+        longer = max((ratio.value for ratio in ratios if ratio and ratio.low > 1), default=1)
+        return dataclasses.replace(found, slowness=slowness, longer=longer)
 
     def contenders(self, capacities: dict[VariantKey, Capacity]) -> dict[VariantKey, Capacity]:
         """Leaves out the variants whose rate was not searched for, as they had lost already."""
