@@ -36,10 +36,8 @@ def on_common_items(task: TaskScore, reference: TaskScore) -> Pair | None:
     """Cuts two scores to their common items: those with the same number and, where it is known, content."""
     common = set(task.items) & set(reference.items)
     if task.digests and reference.digests:
-        alike = set(zip(task.items, task.digests, strict=True)) & set(
-            zip(reference.items, reference.digests, strict=True)
-        )
-        common = {item for item, _ in alike}
+        ours, theirs = (set(zip(each.items, each.digests, strict=True)) for each in (task, reference))
+        common = {item for item, _ in ours & theirs}
     return Pair(_restricted(task, common), _restricted(reference, common)) if common else None
 
 
@@ -114,8 +112,7 @@ def recovery(metric: Metric, reference: Metric, looks: int = 1) -> Interval | No
     ratio = delta.map(lambda change: float(np.maximum(0, 1 + change / level)))
     if metric.higher_is_better:
         return ratio.map(lambda share: 100 * share)
-    value, high, low = (100 / share if share else math.inf for share in ratio)
-    return Interval(value, low, high)
+    return ratio.map_falling(lambda share: 100 / share if share else math.inf)
 
 
 def mean_kl(divergence: Divergence, looks: int = 1) -> Interval:
@@ -125,14 +122,11 @@ def mean_kl(divergence: Divergence, looks: int = 1) -> Interval:
 
 def leading_metric(task: TaskScore) -> Metric:
     """The metric that stands for the task: the one named, or else an accuracy, and best one that forgives format."""
-    return max(
-        task.metrics,
-        key=lambda metric: (
-            metric.name == task.headline,
-            is_right_or_wrong(metric),
-            bool(_LENIENT.search(metric.name)),
-        ),
-    )
+
+    def standing(metric: Metric) -> tuple[bool, bool, bool]:
+        return metric.name == task.headline, is_right_or_wrong(metric), bool(_LENIENT.search(metric.name))
+
+    return max(task.metrics, key=standing)
 
 
 def _standard_error(metric: Metric) -> float:

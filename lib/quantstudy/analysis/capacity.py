@@ -26,6 +26,7 @@ _BATCHES = 10
 _RESAMPLES = 200
 _FEWEST_RUNS = 1.7  # times the independent requests that could confirm at all
 _GROWING_QUEUE = 1.5
+_BEYOND_LAST_PROBE = 1.15  # how far the estimate reaches where every probe met the SLO
 
 
 class Confirmation(NamedTuple):
@@ -73,9 +74,8 @@ def confirmation(search: RateSearch, slo: Slo) -> Confirmation | None:
 
 
 def usable(search: RateSearch) -> list[Probe]:
-    return sorted(
-        (probe for probe in search.probes if probe.ttft_ms and not probe.is_void), key=lambda probe: probe.rate
-    )
+    probes = [probe for probe in search.probes if probe.ttft_ms and not probe.is_void]
+    return sorted(probes, key=lambda probe: probe.rate)
 
 
 def highest_rate(search: RateSearch, slo: Slo, batches: NDArray | None = None) -> float:
@@ -92,7 +92,7 @@ def highest_rate(search: RateSearch, slo: Slo, batches: NDArray | None = None) -
     rising = isotonic_regression(excess, weights=[probe.seconds for probe in probes]).x
     rates = np.log([probe.rate for probe in probes])
     if rising[-1] <= 0:
-        return search.saturated_rate if search.saturated_rate < 1.15 * probes[-1].rate else 1.15 * probes[-1].rate
+        return min(search.saturated_rate, _BEYOND_LAST_PROBE * probes[-1].rate)
     if rising[0] > 0:
         return 0
     above = int((rising > 0).argmax())

@@ -5,8 +5,7 @@ import glob
 import json
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
-from operator import attrgetter
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -165,9 +164,8 @@ def items_frame(scores: dict[str, Scores], reference: str | None) -> pd.DataFram
     frames = []
     for scheme, record in scores.items():
         for task in (task for task in record.tasks if task.own or not _has_members(task, record)):
-            frame = pd.DataFrame(
-                {"score": _item_scores(task), "reference_score": theirs.get(task.task, math.nan)}, task.items
-            )
+            columns = {"score": _item_scores(task), "reference_score": theirs.get(task.task, math.nan)}
+            frame = pd.DataFrame(columns, task.items)
             frame["slice"] = ["; ".join(names) for names in task.own.slices] if task.own else ""
             if (found := task.divergence) and len(compared := found.items or task.items) == len(found.kl):
                 frame["tokens"] = pd.Series(found.tokens, compared)
@@ -198,7 +196,7 @@ def _item_scores(task: TaskScore) -> pd.Series:
 
 
 class Runs:
-    """Several runs, whose frames are joined under the columns `run` and `model`. Every ratio is within one run."""
+    """Several runs, whose figures are joined under the columns `run` and `model`. Every ratio is within one run."""
 
     def __init__(self, runs: Sequence[Run]) -> None:
         counts = Counter(run.folder.name for run in runs)
@@ -217,19 +215,8 @@ class Runs:
     @functools.cached_property
     def figures(self) -> pd.DataFrame:
         """The figures also have their scheme's `group_size`, `bits_per_weight` and `weight_bytes`, and `machine`."""
-        return self._joined(_figures_with_sizes)
-
-    @functools.cached_property
-    def variants(self) -> pd.DataFrame:
-        return self._joined(attrgetter("variants"))
-
-    @functools.cached_property
-    def samples(self) -> pd.DataFrame:
-        return self._joined(attrgetter("samples"))
-
-    @functools.cached_property
-    def items(self) -> pd.DataFrame:
-        return self._joined(attrgetter("items"))
+        frames = {(name, results.study.model): _figures_with_sizes(results) for name, results in self.results.items()}
+        return pd.concat(frames, names=["run", "model"]).reset_index(["run", "model"]).reset_index(drop=True)
 
     @property
     def schemes(self) -> list[str]:
@@ -238,23 +225,14 @@ class Runs:
     def pick(self, workload: str, metric: str) -> pd.DataFrame:
         return self.figures[(self.figures["workload"] == workload) & (self.figures["metric"] == metric)]
 
-    def _joined(self, frame_of: Callable[[Results], pd.DataFrame]) -> pd.DataFrame:
-        frames = {(name, results.study.model): frame_of(results) for name, results in self.results.items()}
-        return pd.concat(frames, names=["run", "model"]).reset_index(["run", "model"]).reset_index(drop=True)
-
 
 def _figures_with_sizes(results: Results) -> pd.DataFrame:
     sizes = results.variants.groupby("scheme")[["bits_per_weight", "weight_bytes"]].first()
+    group_sizes = {scheme.name: scheme.weights.stored_group_size for scheme in results.plan.schemes}
     schemes = results.figures["scheme"]
     return results.figures.assign(
-        group_size=schemes.map({name: _group_size(results, name) for name in results.schemes}).astype("Int64"),
+        group_size=schemes.map(group_sizes).astype("Int64"),
         bits_per_weight=schemes.map(sizes["bits_per_weight"]).astype(float),
         weight_bytes=schemes.map(sizes["weight_bytes"]).astype("Int64"),
         machine=results.machine.describe(),
     )
-
-
-def _group_size(results: Results, name: str) -> int | None:
-    weights = results.plan.scheme(name).weights
-    stated = pd.json_normalize(weights.recipe or {}).filter(regex="group_size$").dropna(axis=1).to_numpy().ravel()
-    return weights.stored_group_size or (int(stated[0]) if len(set(stated)) == 1 else None)

@@ -170,9 +170,9 @@ def _is_open(score: TaskScore, judgement: Judgement, study: Study) -> bool:
 def _can_size_loss(score: TaskScore, reference: Scores, study: Study) -> bool:
     """Whether the task's recovery is too wide to show, and the task has the items and the time to narrow it."""
     pair = pair_with(score, reference)
-    interval = (
-        pair and score.metrics and recovery(leading_metric(pair.ours), leading_metric(pair.reference), score.looks)
-    )
+    if not (pair and score.metrics):
+        return False
+    interval = recovery(leading_metric(pair.ours), leading_metric(pair.reference), score.looks)
     if not interval:
         return False
     growth = ((interval.high - interval.low) / WIDEST_SHOWN) ** 2

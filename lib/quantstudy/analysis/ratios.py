@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -126,17 +126,11 @@ class Comparison:
 
     def _paired_links(self) -> list[_Link]:
         """A link for each pair that took turns. Weighing a round of n by 1/n fits variant and round effects."""
-        players: dict[_Turn, list[VariantKey]] = defaultdict(list)
-        for key, costs in self._costs.items():
-            for turn in costs:
-                players[turn].append(key)
-        weights: dict[tuple[VariantKey, VariantKey], float] = defaultdict(float)
-        for keys in players.values():
-            for pair in itertools.combinations(keys, 2):
-                weights[pair] += 1 / len(keys)
+        players = Counter(turn for costs in self._costs.values() for turn in costs)
         links = []
-        for (variant, other), weight in weights.items():
+        for variant, other in itertools.combinations(self._costs, 2):
             if estimate := self._paired(variant, other):
+                weight = sum(1 / players[turn] for turn in self._costs[variant] if turn in self._costs[other])
                 links.append(_Link(variant, other, estimate.value, weight))
                 self._linked.merge(variant, other)
         return links
