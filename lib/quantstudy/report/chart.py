@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ParamSpec
+from typing import Any
 
 import matplotlib.style
 import pandas as pd
@@ -28,18 +28,18 @@ from matplotlib.lines import Line2D
 from matplotlib.text import Text
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
-from quantstudy.analysis.frames import Runs
+from quantstudy.analysis.frames import Results, Runs
 from quantstudy.analysis.intervals import Interval
 from quantstudy.analysis.metrics import METRICS
 
-Arguments = ParamSpec("Arguments")
 Shapes = dict[str, dict[str, Any]]  # matplotlib's marker for each value of a panel's column `shape`
 Labels = dict[str, str]  # what a chart calls each scheme
 
-MODE_SHAPES: Shapes = {
+_SHAPES: Shapes = {
     "eager": {"marker": "o", "markerfacecolor": "white"},
     "graphs": {"marker": "s"},
     "compiled": {"marker": "D"},
+    "confirmed": {"marker": "*", "markersize": 16},  # a rate that a long test held
 }
 _PLAIN_SHAPE = {"marker": "s", "markersize": 6}
 _DASHED: dict[str, Any] = {"color": "black", "linewidth": 1, "linestyle": "--", "zorder": 1}
@@ -158,35 +158,22 @@ class Chart:
 
 
 def _for_paper(figure: Figure, width: float) -> Figure:
-    """Fits a figure to a width. Panels that would be too narrow go one above the other, and the legend below."""
-    panels = [axes for axes in figure.axes if axes.get_label() != "<colorbar>"]
-    is_stacked = len(panels) > 1 and width / len(panels) < 1.6
-    height = max(1.6, 0.55 * figure.get_figheight()) * (0.8 * len(panels) if is_stacked else 1)
-    panel_height = 0.75 * height / (len(panels) if is_stacked else 1)
-    if is_stacked:
-        grid = figure.add_gridspec(len(panels), 1)
-        for row, axes in enumerate(panels):
-            axes.set_subplotspec(grid[row])
-            axes.tick_params(labelleft=True)
-    keys: list[Any] = [key for legend in figure.legends for key in legend.legend_handles]
-    labels = [text.get_text().replace("\n", " ") for legend in figure.legends for text in legend.get_texts()]
+    """Fits a figure to a width. Its panels keep their places, and their labels and the legend are laid out anew."""
+    keys = [key for legend in figure.legends for key in legend.legend_handles]
     figure.legends = []
-    if keys:
-        columns = max(1, int(width / (0.35 + 0.055 * max(map(len, labels)))))
-        figure.legend(keys, labels, loc="outside lower center", ncols=columns, frameon=False, columnspacing=1)
-        height += 0.14 * math.ceil(len(keys) / columns)
     figure.suptitle("")
-    for bar in (axes for axes in figure.axes if axes not in panels):
-        bar.set_xlabel(_rewrapped(bar.get_xlabel(), 0.7 * width))
-    for axes in panels:
-        axes.set_xlabel(_rewrapped(axes.get_xlabel(), width / (is_stacked or len(panels))))
-        axes.set_ylabel(_rewrapped(axes.get_ylabel(), panel_height))
+    height = max(1.6, 0.62 * figure.get_figheight())
+    figure.set_size_inches(width, height)
+    legend_below(figure, keys, _PAPER_POINTS)
+    grid: Any = figure.axes[0].get_gridspec()
+    for axes in figure.axes:
+        axes.set_xlabel(_rewrapped(axes.get_xlabel(), 0.75 * width / grid.ncols))
+        axes.set_ylabel(_rewrapped(axes.get_ylabel(), 0.75 * height / grid.nrows))
         axes.tick_params(labelsize=_PAPER_POINTS)
         for line in axes.lines:
             line.set(markersize=0.7 * line.get_markersize(), linewidth=0.7 * line.get_linewidth())
     for text in figure.findobj(Text):
         text.set_fontsize(_PAPER_POINTS)
-    figure.set_size_inches(width, height)
     return figure
 
 
@@ -202,16 +189,14 @@ class Charts(list[Chart]):
         display(*self)
 
 
-def displayed(function: Callable[Arguments, list[Chart]]) -> Callable[Arguments, Charts]:
+def displayed(function: Callable[[Results], list[Chart]]) -> Callable[[Results | Runs], Charts]:
     """Makes a function of one run take several too, and return charts that show themselves in a notebook."""
 
     @functools.wraps(function)
-    def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Charts:
-        if not (args and isinstance(args[0], Runs)):
-            return Charts(function(*args, **kwargs))
-        each: Any = function
-        runs = args[0].results.items()
-        return Charts(chart.of(name) for name, results in runs for chart in each(results, *args[1:], **kwargs))
+    def wrapper(results: Results | Runs) -> Charts:
+        if isinstance(results, Runs):
+            return Charts(chart.of(name) for name, each in results.results.items() for chart in function(each))
+        return Charts(function(results))
 
     return wrapper
 
@@ -236,58 +221,40 @@ def new_figure(title: str, height: float, width: float = _WIDTH_INCHES) -> Figur
 
 @plot_style()
 def row_chart(
-    title: str,
-    panels: list[Panel],
-    schemes: Labels,
-    shapes: Shapes = MODE_SHAPES,
-    width: float = _WIDTH_INCHES,
-    is_one_scale: bool = False,
+    title: str, panels: list[Panel], schemes: Labels, width: float = _WIDTH_INCHES, is_one_scale: bool = False
 ) -> Chart:
-    """Draws panels, two abreast, with a row for each scheme or, if the points have a column `row`, for each of those.
-
-    Points with a column `text` are exact, and are drawn as bars with that text.
-    """
+    """Draws panels, two abreast, with a row for each scheme, or else for each value of the points' column `row`."""
     panels = [panel for panel in panels if not panel.points.empty]
     points = pd.concat(panel.points for panel in panels)
     by = "row" if "row" in points else "scheme"
-    present = [scheme for scheme in schemes if scheme in set(points["scheme"])]
-    rows = list(points["row"].unique()) if by == "row" else present
+    rows = list(points[by].unique())
     colour = colours(schemes)
-    lanes = min(2, max(panel.points[by].value_counts().max() for panel in panels))
     columns = min(2, len(panels))
     tiers = math.ceil(len(panels) / columns)
-    figure = new_figure(title, 0.7 + tiers * (0.9 + len(rows) * (0.27 + 0.04 * lanes)), width)
+    figure = new_figure(title, 0.7 + tiers * (0.9 + 0.34 * len(rows)), width)
     all_axes = figure.subplots(tiers, columns, sharex=is_one_scale, sharey=True, squeeze=False).flatten()
-    room = (int(12.2 * width) - min(_LABEL_WIDTH, max(len(schemes.get(row, row)) for row in rows))) // columns
     for axes, panel in zip(all_axes, panels, strict=False):
         for name, in_row in panel.points.groupby(by, sort=False):
             step = min(0.28, 0.6 / len(in_row))
             for lane, point in enumerate(in_row.to_dict("records")):
-                y = rows.index(name) + step * (lane - (len(in_row) - 1) / 2)
-                if "text" in point:
-                    axes.bar_label(axes.barh(y, point["value"], color=colour[name]), [point["text"]], padding=4)
-                    axes.margins(x=0.25)
-                else:
-                    x = Interval(point["value"], point["low"], point["high"])
-                    shape = shapes.get(point.get("shape", ""), {})
-                    _draw_estimate(axes, x, Interval.exactly(y), colour[point["scheme"]], shape)
+                x = Interval(point["value"], point["low"], point["high"])
+                y = Interval.exactly(rows.index(name) + step * (lane - (len(in_row) - 1) / 2))
+                _draw_estimate(axes, x, y, colour[point["scheme"]], _SHAPES.get(point.get("shape", ""), {}))
         axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
         axes.grid(axis="y", visible=False)
         axes.tick_params(labelbottom=True)
-    for axes, panel in zip(all_axes, panels, strict=False):
-        _set_axis(axes, "x", panel.axis, room)
+    for axes, panel in zip(all_axes, panels, strict=False):  # once all are drawn, as they may share their limits
+        _set_axis(axes, "x", panel.axis, (int(12.2 * width) - _LABEL_WIDTH) // columns)
     for axes in all_axes[len(panels) :]:
         axes.remove()
     all_axes[0].set_yticks(range(len(rows)), [_short_label(schemes.get(row, row)) for row in rows])
     all_axes[0].set_ylim(len(rows) - 0.5, -0.5)
-    has_own_rows = points.groupby(by)["scheme"].nunique().max() == 1 and len(rows) == len(present)  # so needs no key
-    named = {} if has_own_rows else {name: schemes[name] for name in present}
-    legend_below(figure, _scheme_keys(named, colour) + _shape_keys(points, shapes))
+    legend_below(figure, _legend_keys(points, schemes if by == "row" else {}, _SHAPES))
     return Chart(figure, title, _describe([panel.axis.label for panel in panels]))
 
 
 @plot_style()
-def point_chart(title: str, panels: list[Panel], schemes: Labels, shapes: Shapes = MODE_SHAPES) -> Chart:
+def point_chart(title: str, panels: list[Panel], schemes: Labels, shapes: Shapes = _SHAPES) -> Chart:
     """Draws panels of points, one above the other."""
     points = pd.concat(panel.points for panel in panels)
     colour = colours(schemes)
@@ -305,8 +272,7 @@ def point_chart(title: str, panels: list[Panel], schemes: Labels, shapes: Shapes
         _set_axis(axes, "x", panel.across, 60)
         _set_axis(axes, "y", panel.axis, 40)
         _uncover_points(axes)
-    present = {scheme: label for scheme, label in schemes.items() if scheme in set(points["scheme"])}
-    legend_below(figure, _scheme_keys(present, colour) + _shape_keys(points, shapes))
+    legend_below(figure, _legend_keys(points, schemes, shapes))
     labels = [f"{panel.axis.label}, against {panel.across.label}" for panel in panels]
     if panels[0].front is not None:
         labels.append("the search's forecast is dashed")
@@ -353,22 +319,23 @@ def _set_axis(axes: Any, which: str, axis: Axis, room: int) -> None:
         ticks.set_minor_formatter(NullFormatter())
 
 
-def _scheme_keys(schemes: Labels, colour: dict[str, str]) -> list[Line2D]:
-    return [Line2D([], [], color=colour[name], linewidth=5, label=_short_label(schemes[name])) for name in schemes]
+def _legend_keys(points: pd.DataFrame, schemes: Labels, shapes: Shapes) -> list[Line2D]:
+    """Returns a key for each of these schemes and shapes that a point has."""
+    drawn = {name: colour for name, colour in colours(schemes).items() if name in set(points["scheme"])}
+    keys = [Line2D([], [], color=drawn[name], linewidth=5, label=_short_label(schemes[name])) for name in drawn]
+    markers = [name for name in shapes if name in set(points.get("shape", []))]
+    return keys + [Line2D([], [], color=_GREY, linestyle="", label=name, **shapes[name]) for name in markers]
 
 
-def _shape_keys(points: pd.DataFrame, shapes: Shapes) -> list[Line2D]:
-    names = [name for name in shapes if name in set(points.get("shape", []))]
-    return [Line2D([], [], color=_GREY, linestyle="", label=name, **shapes[name]) for name in names]
-
-
-def legend_below(figure: Figure, keys: Sequence[Any]) -> None:
+def legend_below(figure: Figure, keys: Sequence[Any], points: int = 9) -> None:
+    """Adds a legend in type of so many points, and makes the figure taller by its rows."""
     if keys:
-        room = int(12 * figure.get_figwidth())
-        columns = max(1, room // (6 + max(min(len(key.get_label()), 30) for key in keys)))
-        figure.set_figheight(figure.get_figheight() + 0.2 * math.ceil(len(keys) / columns))
-        spacing: dict[str, Any] = {"handlelength": 1, "columnspacing": 1.2}
-        figure.legend(handles=keys, loc="outside lower center", ncols=columns, frameon=False, fontsize=9, **spacing)
+        room = int(108 * figure.get_figwidth() / points)  # in characters
+        widest = max(len(line) for key in keys for line in key.get_label().splitlines())
+        columns = max(1, room // (6 + widest))
+        figure.set_figheight(figure.get_figheight() + 0.028 * points * math.ceil(len(keys) / columns))
+        style: dict[str, Any] = {"handlelength": 1, "columnspacing": 1.2, "frameon": False, "fontsize": points}
+        figure.legend(handles=keys, loc="outside lower center", ncols=columns, **style)
 
 
 def _short_label(name: str) -> str:

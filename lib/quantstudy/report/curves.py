@@ -13,22 +13,14 @@ from quantstudy.analysis.paired_kl import paired_kl
 from quantstudy.config.workloads import Workload
 from quantstudy.models.shape import dtype_bytes, has_part, in_both_spellings
 from quantstudy.report.advice import chart_labels
-from quantstudy.report.chart import (
-    MODE_SHAPES,
-    Axis,
-    Chart,
-    Panel,
-    by_mode,
-    displayed,
-    metric_axis,
-    plotted_against,
-    point_chart,
-)
+from quantstudy.report.chart import Axis, Chart, Panel, by_mode, displayed, metric_axis, plotted_against, point_chart
 from quantstudy.report.wording import describe_task, name_some, number
 from quantstudy.schemes.scheme import Scheme
 
 _MOST_PANELS = 4
 _FEWEST_FOR_A_TREND = 6
+# For each chart of lengths: the setting that varies, the one that stays, and what the first is the length of.
+_LENGTHS = [("input_tokens", "output_tokens", "prompt"), ("output_tokens", "input_tokens", "answer")]
 
 
 def by_items(results: Results, task: str, rows: pd.DataFrame) -> list[tuple[int, pd.DataFrame]]:
@@ -57,23 +49,19 @@ def banded_kl_axis(results: Results, count: int, task: str = "") -> Axis:
 def tradeoff_charts(results: Results) -> list[Chart]:
     """Draws each variant's speedup against its scheme's KL."""
     across, kl = divergences(results)
+    loads = {each.name: each for each in (results.lightest, results.heaviest) if each and not each.rate}
+    labels = chart_labels(results)
     panels = []
-    for workload in {
-        each.name: each for each in (results.lightest, results.heaviest) if each and not each.rate
-    }.values():
+    for workload in loads.values():
         over, speedups = results.speedups(workload)
         points = plotted_against(by_mode(speedups), kl, ["scheme"])
         if not points.empty:
             axis = Axis(f"{workload.name}: speedup over\n{over}", from_zero=True, dashed=1)
             panels.append(Panel(points, axis, across))
-            where = f"At {workload.describe()}"
-    if not panels:
-        return []
-    labels = chart_labels(results)
-    fastest = panels[-1].points.loc[panels[-1].points["value"].idxmax()]
-    speed = f"{fastest['value']:.2f}× the speed of {results.reference}"
-    title = f"{where}, the fastest of these schemes is {labels[fastest['scheme']]}, with {speed}"
-    return [point_chart(title, panels, labels)]
+            fastest = points.loc[points["value"].idxmax()]
+            leader = f"{labels[fastest['scheme']]}, with {fastest['value']:.2f}× the speed of {results.reference}"
+            title = f"At {workload.describe()}, the fastest of these schemes is {leader}"  # of the heavier load
+    return [point_chart(title, panels, labels)] if panels else []
 
 
 @displayed
@@ -123,29 +111,26 @@ def harm_charts(results: Results) -> list[Chart]:
 
 def attainment_charts(results: Results) -> list[Chart]:
     """Draws the share of requests within the SLO against the offered rate, with the rates that were confirmed."""
+    labels = chart_labels(results)
     charts = []
     for capacities in results.capacities():
-        rows, searched = [], {}
-        for key, capacity in capacities.items():
-            for probe in usable(capacity.search) if capacity.search and capacity.workload.slo else []:
-                searched[key] = capacity
+        searched = {key: each for key, each in capacities.items() if each.search and each.workload.slo}
+        rows = []
+        for key, capacity in searched.items():
+            assert capacity.search
+            for probe in usable(capacity.search):
                 rows.append((*key, probe.rate, *attainment(probe, capacity.slo).map(lambda share: 100 * share)))
-            if key in searched and (held := capacity.confirmation):
+            if held := capacity.confirmation:
                 rows.append((key.scheme, "confirmed", held.rate, *Interval.exactly(100 * held.attainment.value)))
-        if not searched:
+        if not rows:
             continue
         best, most = max(searched.items(), key=lambda pair: (bool(pair[1].confirmation), pair[1].rate))
-        found = (
-            f"{chart_labels(results)[best.scheme]} held {number(most.rate)} requests/s"
-            if most.confirmation
-            else "no rate was confirmed"
-        )
+        found = f"{labels[best.scheme]} held {number(most.rate)} requests/s"
+        finding = found if most.confirmation else "no rate was confirmed"
+        title = f"In a long test, {finding}, with {most.slo.describe()}. Other points are short tests"
         points = pd.DataFrame(rows, columns=["scheme", "shape", "x", "value", "low", "high"])
         axis = metric_axis("slo_attainment", dashed=most.slo.percentile)
-        panel = Panel(points, axis, Axis("offered requests/s"), is_joined=True)
-        shapes = MODE_SHAPES | {"confirmed": {"marker": "*", "markersize": 16}}
-        title = f"In a long test, {found}, with {most.slo.describe()}. Other points are short tests"
-        charts.append(point_chart(title, [panel], chart_labels(results), shapes))
+        charts.append(point_chart(title, [Panel(points, axis, Axis("offered requests/s"), is_joined=True)], labels))
     return charts
 
 
@@ -171,10 +156,7 @@ def load_charts(results: Results) -> list[Chart]:
 def length_charts(results: Results) -> list[Chart]:
     """Draws the first and the later tokens' times against the length of the prompts, and of the answers."""
     charts = []
-    for swept, fixed, noun in [
-        ("input_tokens", "output_tokens", "prompt"),
-        ("output_tokens", "input_tokens", "answer"),
-    ]:
+    for swept, fixed, noun in _LENGTHS:
         family = attrgetter(fixed, "concurrency", "rate", "prompts", "trace", "prefix_tokens")
         across = Axis(f"{noun} length (tokens)", from_zero=True)
         for sweep in _sweeps(results.workloads, swept, family):

@@ -10,16 +10,7 @@ from matplotlib.ticker import MaxNLocator
 
 from quantstudy.analysis.frames import Results
 from quantstudy.report.advice import chart_labels
-from quantstudy.report.chart import (
-    Axis,
-    Chart,
-    Panel,
-    displayed,
-    legend_below,
-    new_figure,
-    plot_style,
-    point_chart,
-)
+from quantstudy.report.chart import Axis, Chart, Panel, displayed, legend_below, new_figure, plot_style, point_chart
 from quantstudy.report.curves import divergences
 from quantstudy.report.wording import in_unit, number
 from quantstudy.schemes.search import Search
@@ -58,6 +49,7 @@ def layer_map(errors: pd.DataFrame) -> Chart:
     return _share_map(f"With {errors.attrs.get('scheme', 'this scheme')},", "layers", cells, beside)
 
 
+@plot_style()
 def _share_map(opening: str, noun: str, cells: pd.DataFrame, beside: str = "") -> Chart:
     shares = 100 * cells["share"]
     worst = cells.loc[shares.idxmax()]
@@ -67,12 +59,10 @@ def _share_map(opening: str, noun: str, cells: pd.DataFrame, beside: str = "") -
         f"divergence; the worst is block {worst['block']}, {worst['kind']}{beside}"
     )
     top = max(shares.max(), 1)
-    with plot_style():
-        axes = _draw_map(title, cells, shares, cmap="magma_r", norm=LogNorm(top / 10**_MAP_DECADES, top, clip=True))
-        bar = axes.figure.colorbar(axes.images[0], location="bottom", aspect=40, shrink=0.8)
-        bar.set_label("share of the predicted KL (%); darker does more harm")
-        bar.ax.xaxis.set_major_formatter("{x:g}")
-        bar.minorticks_off()
+    axes = _draw_map(title, cells, shares, cmap="magma_r", norm=LogNorm(top / 10**_MAP_DECADES, top, clip=True))
+    label = "share of the predicted KL (%); darker does more harm"
+    bar = axes.figure.colorbar(axes.images[0], location="bottom", aspect=40, shrink=0.8, label=label, format="{x:g}")
+    bar.minorticks_off()
     return Chart(axes.figure, title, "A map of blocks by projections, shaded by their share of the divergence.")
 
 

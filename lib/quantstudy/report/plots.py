@@ -19,51 +19,34 @@ from quantstudy.report.chart import Axis, Chart, Charts, Panel, by_mode, display
 from quantstudy.report.curves import attainment_charts, banded_kl_axis, by_items
 from quantstudy.report.wording import describe_task, is_too_wide, name_some, number
 from quantstudy.runs.records import Metric, TaskScore, VariantKey
-from quantstudy.units import GB, MB, format_bytes
+from quantstudy.units import GB, MB
 
 _MOST_TASKS = 8
 _MOST_GAINS = 9
-_ENDS = ["value", "low", "high"]
 
 
 def gain_chart(results: Results, pick: Pick) -> Chart | None:
-    """Draws the first screen's chart: each scheme's best mode against the reference, by the decision's estimates."""
-    if pick.contest.goal == "fit":
-        return _fit_chart(results, pick)
+    """Draws the first screen's chart: each scheme's gain in its best mode, by the decision's estimates."""
     if pick.contest.goal == "cost":  # whole replicas would hide the differences
         pick = next((other for other in results.decision.picks if other.contest.goal == "throughput"), pick)
-    merits = pick.contest.merits
+    merits = {key: merit for key, merit in pick.contest.merits.items() if key not in pick.contest.too_large}
     best_modes: dict[str, VariantKey] = {}
     for key in sorted(merits, key=lambda key: (key not in (pick.best, pick.against), -merits[key])):
         best_modes.setdefault(key.scheme, key)
     labels = chart_labels(results)
+    labels |= {name: f"{name} (misses the SLO)" for name, key in best_modes.items() if key in pick.contest.missing_slo}
     rows = []
     for key in sorted(list(best_modes.values())[:_MOST_GAINS], key=lambda key: -merits[key]):
         if gain := Interval.exactly(1) if key == pick.against else pick.gain(key, pick.against):
-            label = f"{key.scheme} (misses the SLO)" if key in pick.contest.missing_slo else labels[key.scheme]
-            rows.append((key.scheme, label, *gain))
+            rows.append((key.scheme, *gain))
     if len(rows) < 2:
         return None
-    unranked = [name for name in results.sizes.index if name not in {row[0] for row in rows}]
-    why = "no rate was searched for" if pick.contest.capacities else "not timed"
+    points = pd.DataFrame(rows, columns=["scheme", "value", "low", "high"])
+    unranked = [name for name in results.sizes.index if name not in set(points["scheme"])]
+    why = "no rate was searched for" if pick.contest.capacities and len(best_modes) <= _MOST_GAINS else "not shown"
     absent = f"\n{why}: {name_some(unranked)}" if unranked else ""
     axis = Axis(f"times {GAINS[pick.contest.goal]} {pick.against}{absent}", from_zero=True, dashed=1)
-    panel = Panel(pd.DataFrame(rows, columns=["scheme", "row", *_ENDS]), axis)
-    return row_chart("Each scheme in its best mode", [panel], labels, width=4.1).untitled()
-
-
-def _fit_chart(results: Results, pick: Pick) -> Chart | None:
-    """Draws the KL of the smallest schemes, each with its size."""
-    kl = pick.contest.kl
-    keys = {key.scheme: key for key in pick.contest.merits if key.scheme != results.reference}
-    if not (kl and keys):
-        return None
-    rows = []
-    for name in sorted(keys, key=lambda name: results.sizes[name])[:_MOST_GAINS]:
-        remark = " (too large)" if keys[name] in pick.contest.too_large else ""
-        rows.append((name, f"{name}, {format_bytes(results.sizes[name])}{remark}", *kl.mean(name)))
-    panel = Panel(pd.DataFrame(rows, columns=["scheme", "row", *_ENDS]), metric_axis("kl", from_zero=True))
-    return row_chart("Each scheme's KL, by size", [panel], chart_labels(results), width=4.1).untitled()
+    return row_chart("Each scheme in its best mode", [Panel(points, axis)], labels, width=4.1).untitled()
 
 
 def _featured(results: Results) -> list[Workload]:
@@ -81,7 +64,8 @@ def _speed_chart(results: Results, workload: Workload, metric: str) -> Chart:
     panel = Panel(by_mode(speedups), Axis(f"speedup over {over}\nhigher is better", dashed=1))
     title = speed_finding(results, workload, over, speedups)
     times_compare = not (over and results.has_drifted(workload))
-    return row_chart(title, [_panel(results, workload, metric)] * times_compare + [panel], chart_labels(results))
+    panels = [_panel(results, workload, metric), panel] if times_compare else [panel]
+    return row_chart(title, panels, chart_labels(results))
 
 
 def speed_finding(results: Results, workload: Workload, over: VariantKey | None, speedups: pd.DataFrame) -> str:
@@ -209,9 +193,9 @@ def size_charts(results: Results) -> list[Chart]:
     if results.reference in sizes and smallest != results.reference:
         title += f", {sizes[smallest] / sizes[results.reference]:.0%} of {results.reference}'s"
     unit, unit_name = (GB, "GB") if sizes.max() >= GB else (MB, "MB")
-    bars = pd.DataFrame({"value": sizes / unit, "text": sizes.map(format_bytes)}).reset_index()
-    axis = Axis(f"weights ({unit_name}), counted exactly, so with no interval\nlower is better")
-    return [row_chart(title, [Panel(bars, axis)], chart_labels(results))]
+    points = pd.DataFrame(dict.fromkeys(["value", "low", "high"], sizes / unit)).reset_index()
+    axis = Axis(f"weights ({unit_name}), counted exactly, so with no interval\nlower is better", from_zero=True)
+    return [row_chart(title, [Panel(points, axis)], chart_labels(results))]
 
 
 def sample_charts(samples: pd.DataFrame, schemes: list[str]) -> Charts:
