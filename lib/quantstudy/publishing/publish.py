@@ -22,13 +22,12 @@ from quantstudy.errors import BadInputError, writing_in
 from quantstudy.files import files_under, suffix_of, write_atomically
 from quantstudy.planning.study_file import TASK_DATA, Inputs, as_yaml, pinned_study, stored_study, values_of
 from quantstudy.report.advice import Advice
-from quantstudy.report.page import PagePart, page_of, require_replaceable
+from quantstudy.report.page import page_of, require_replaceable
 from quantstudy.report.render import render_report
 from quantstudy.report.sections import render
 from quantstudy.report.wording import name_some
 from quantstudy.runs.folder import FORMAT, INDEX, MANIFEST, Run
 from quantstudy.runs.records import Failure, TaskScore
-from quantstudy.units import format_limit
 
 _TITLE = "Published studies"
 _COMPARISON = re.compile("<title>(Comparing .*?)</title>")
@@ -240,11 +239,12 @@ def write_index(reports: Path) -> None:
     for results in runs:
         advice = Advice(results)
         date = results.run.manifest.created[:10]
+        load = f", at {(results.heaviest or results.workloads[-1]).describe()}" if results.workloads else ""
         entries.append(
             {
                 "folder": results.run.folder.name,
                 "is_earlier": results.run.manifest.measured_in < _FIRST_FORMAT_WITH_REQUESTS,
-                "question": _question(results),
+                "subject": f"{results.study.model} as {name_some(results.schemes, 6)}{load}.",
                 "about": f"{results.machine.describe()} · {date} · {len(results.measured)} variants measured",
                 "advice": [f"{each.goal}: {each.headline}." for each in advice.goals],
                 "budget": advice.budget,
@@ -252,19 +252,5 @@ def write_index(reports: Path) -> None:
         )
     pages = {path.name: path.read_bytes()[:1000].decode(errors="ignore") for path in sorted(reports.glob("*.html"))}
     comparisons = {name: html.unescape(found[1]) for name, head in pages.items() if (found := _COMPARISON.search(head))}
-    page = page_of([PagePart("html", render("index", entries, comparisons).data)], _TITLE)
+    page = page_of([render("index", entries, comparisons).data], _TITLE)
     write_atomically(reports / INDEX, page)
-
-
-def _question(results: Results) -> str:
-    """Says what a study asks."""
-    study = results.study
-    rivals = [name for name in results.schemes[1:] if not results.plan.scheme(name).is_control] or results.schemes
-    if study.max_size:
-        return f"What is the closest version of {study.model} in {format_limit(study.max_size)}?"
-    if not results.workloads:
-        return f"How much accuracy does {study.model} lose as {name_some(rivals, 6)}?"
-    load = (results.heaviest or results.workloads[-1]).describe()
-    if study.from_serve:
-        return f"Can a given `vllm serve` command for {study.model} be bettered with {name_some(rivals, 6)}, at {load}?"
-    return f"Which of {name_some([results.schemes[0], *rivals], 6)} serves {study.model} best, at {load}?"

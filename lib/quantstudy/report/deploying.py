@@ -56,6 +56,16 @@ def deployed(results: Results, key: VariantKey, exported_to: str, host: str | No
     return serve_command(server_of(results, key), "deploy", _place(results, key, exported_to, host))
 
 
+def serving_steps(results: Results, key: VariantKey) -> dict[str, str]:
+    """Returns what a page says of serving a variant: its name, what it needs, and the commands as one text."""
+    folder = export_folder(key)
+    lines = []
+    if not server_of(results, key).source:
+        lines.append(shlex.join([COMMAND, "export", run_name(results), key.scheme, folder, "--mode", key.mode]))
+    lines.append(deployed(results, key, folder).in_shell(COMMAND, "exec"))
+    return {"name": str(key), "needs": needs_of(results, key), "text": "\n\n".join(lines)}  # apart, as long ones wrap
+
+
 def measured(results: Results, key: VariantKey) -> str:
     """The command as it was measured, with the model by its name or its export, and not by its folder in a cache."""
     server = server_of(results, key)
@@ -93,11 +103,8 @@ def describe_change(results: Results, key: VariantKey) -> str:
     study = results.study
     given = {*study.engine_args, *study.env, *study.from_serve["flags"], *study.from_serve["env"], *_ALWAYS_THEIRS}
     pinned = [f"`{text}`" for name, text in before.items() if name not in given and after.get(name) == text]
-    return (
-        advice[0].upper()
-        + advice[1:]
-        + (f" For the speed that was measured, also set {', '.join(pinned)}." if pinned else "")
-    )
+    also = f" For the speed that was measured, also set {', '.join(pinned)}." if pinned else ""
+    return advice[0].upper() + advice[1:] + also
 
 
 def _parts(results: Results, key: VariantKey) -> dict[str, str]:

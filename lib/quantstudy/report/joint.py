@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
@@ -15,8 +14,8 @@ from quantstudy.config.workloads import Workload
 from quantstudy.files import digest
 from quantstudy.report.advice import Advice, describe_calibration, describe_scheme
 from quantstudy.report.chart import Axis, Chart, Charts, Panel, metric_axis, plotted_against, point_chart
-from quantstudy.report.page import page_of, part_of
-from quantstudy.report.sections import definitions, render, verdict
+from quantstudy.report.page import page_of
+from quantstudy.report.sections import definitions, render
 from quantstudy.report.tables import table_of
 from quantstudy.report.wording import MISSING, describe_task, name_some
 from quantstudy.units import MB
@@ -39,12 +38,13 @@ def size_charts(runs: Runs | Results) -> Charts:
         scored = [scores.task(task) for results in runs.results.values() for scores in results.scores.values()]
         if metric != "kl" and len({tuple(each.items) for each in scored if each}) > 1:  # those scores do not compare
             metric, axis = f"recovery_{metric}", _RECOVERY
-        points = _against_size(runs.pick(task, metric))
-        points = points[points["value"] > 0] if metric == "kl" else points
+        rows = runs.pick(task, metric)
+        rows = rows[rows["value"] > 0] if metric == "kl" else rows
+        points = _against_size(rows)
         if not points.empty:
             title = f"Accuracy against size, on {describe_task(task)}"
-            if simulated := sorted(set(runs.pick(task, metric)["scheme"]) & _simulated(runs)):
-                title += f"; no size was measured for {name_some(simulated)}"
+            if sizeless := sorted(set(rows["scheme"]) - set(points["scheme"])):  # such as a function that gives floats
+                title += f"; no size was measured for {name_some(sizeless)}"
             across = Axis("weights (MB), lower is better", is_log=points["x"].max() > 4 * points["x"].min())
             charts.append(_chart(runs, title, Panel(points, axis, across), list(runs.results)))
     return charts
@@ -120,10 +120,6 @@ def _measures(runs: Runs) -> Iterator[tuple[str, str, Axis]]:
         yield task, metric.name, Axis(f"{task}: {metric.name}, {better} is better")
 
 
-def _simulated(runs: Runs) -> set[str]:
-    return {scheme.name for results in runs.results.values() for scheme in results.plan.schemes if scheme.is_simulated}
-
-
 def _against_size(rows: pd.DataFrame) -> pd.DataFrame:
     return rows.assign(x=rows["weight_bytes"].astype(float) / MB).dropna(subset="x")
 
@@ -157,34 +153,26 @@ def _chart(runs: Runs, title: str, panel: Panel, expected: list[str]) -> Chart:
 def comparison_page(runs: Runs) -> str:
     """Returns the page that compares runs of other models, machines or versions of the libraries."""
     title = f"Comparing {', '.join(runs.results)}"
-    shown: list[Any] = [render("title", title, _what_each_picks(runs))]
+    shown = [render("title", title, _what_each_picks(runs))]
+    if leading := model_size_chart(runs):
+        shown += [render("heading", leading.title, leading.title, ""), render("picture", leading.untitled())]
+    shown.append(render("note", _UNPAIRED))
     topics = {
         "Accuracy against size": size_charts(runs),
         "Speed against accuracy": tradeoff_charts(runs),
         "The gain from torch.compile": compile_charts(runs),
     }
-    if leading := model_size_chart(runs):
-        shown += [render("heading", leading.title, leading.title, ""), leading.untitled()]
-    shown.append(render("note", _UNPAIRED))
     for topic, charts in topics.items():
-        pictures = [render("picture", chart).data for chart in charts]
-        shown += [render("section", topic, topic, "", pictures, bool(leading), False)] if charts else []
-    variants = table_of(runs.results, "overview").fillna(MISSING)
-    tables = {"What differs between the runs": _differences(runs), "All variants": variants}
+        if pictures := [render("picture", chart).data for chart in charts]:
+            shown.append(render("section", topic, topic, pictures, bool(leading)))
+    settings = pd.DataFrame({name: _settings(results) for name, results in runs.results.items()}).fillna(MISSING)
+    tables = {
+        "What differs between the runs": settings[settings.nunique(axis=1) > 1].reset_index(names="setting"),
+        "All variants": table_of(runs.results, "overview").fillna(MISSING),
+    }
     shown += [render("folded", caption, table) for caption, table in tables.items() if not table.empty]
-    for name, results in runs.results.items():
-        shown.append(
-            render("section", f"Verdict of {name}", results.study.model, "", [verdict(results).data], True, False)
-        )
-    shown.append(
-        render("section", "Method and definitions", "Method and definitions", "", [definitions().data], True, False)
-    )
-    return page_of(list(filter(None, map(part_of, shown))), title)
-
-
-def _differences(runs: Runs) -> pd.DataFrame:
-    frame = pd.DataFrame({name: _settings(results) for name, results in runs.results.items()}).fillna(MISSING)
-    return frame[frame.nunique(axis=1) > 1].rename_axis("setting").reset_index()
+    shown.append(render("section", "Method and definitions", "Method and definitions", [definitions().data], True))
+    return page_of([part.data for part in shown], title)
 
 
 def _settings(results: Results) -> dict[str, str]:

@@ -6,21 +6,17 @@ import re
 from collections.abc import Iterator
 from importlib import resources
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import mistune
 import nbformat
-from markupsafe import Markup
 
 from quantstudy.errors import BadInputError, writing_in
 from quantstudy.files import write_atomically
-from quantstudy.report.chart import Chart
-from quantstudy.report.sections import TEMPLATES
+from quantstudy.report.sections import TEMPLATES, render
 
 _HIDDEN = "not-in-report"
 _PLOTTING_ECHO = re.compile(r"\[?<|Text\(")  # what a cell's last matplotlib call returns
-
-
 # The second is the head of a page from before the first was added.
 _MARKS = (b'<meta name="generator" content="quantstudy">', b"style-src 'unsafe-inline'; script-src 'sha256-")
 
@@ -39,55 +35,40 @@ def write_page(path: Path, page: str, remedy: str) -> None:
         write_atomically(path, page)
 
 
-class PagePart(NamedTuple):
-    """A piece of the page. Its kind is `html`, `text` or an image's media type."""
-
-    kind: str
-    content: str
-    alt: str = ""
-    width: int | None = None  # in pixels, if the figure asks for one
-
-
 def render_page(executed: Path, title: str) -> str:
     cells = nbformat.read(executed, as_version=4).cells
     shown = [cell for cell in cells if _HIDDEN not in cell.metadata.get("tags", [])]
     return page_of([part for cell in shown for part in _parts(cell)], title)
 
 
-def page_of(parts: list[PagePart], title: str) -> str:
+def page_of(parts: list[str], title: str) -> str:
+    """Returns a whole page of these pieces of HTML. Its policy lets no script run but its own."""
     script = (resources.files("quantstudy.report") / "templates/page.js").read_text()
     allowed = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    return TEMPLATES.get_template("page.html").render(
-        title=title, parts=parts, script=Markup(script), script_hash=allowed
-    )
+    page = TEMPLATES.get_template("page.html")
+    return page.render(title=title, parts=parts, script=script, script_hash=allowed)
 
 
-def part_of(shown: Any) -> PagePart | None:
-    """The part for a chart or HTML that is in no notebook."""
-    if isinstance(shown, Chart):
-        return PagePart("image/png", shown.png(), shown.alt)
-    return PagePart("html", shown.data)
-
-
-def _parts(cell: Any) -> Iterator[PagePart]:
+def _parts(cell: Any) -> Iterator[str]:
     if cell.cell_type == "markdown":
-        yield PagePart("html", str(mistune.html(cell.source)))
+        yield str(mistune.html(cell.source))
     for output in cell.get("outputs", []):
         if output.get("name") == "stdout":
-            yield PagePart("text", output.text)
-        elif part := _richest(output.get("data", {}), output.get("metadata", {})):
-            yield part
+            yield render("printed", output.text).data
+        else:
+            yield _richest(output.get("data", {}), output.get("metadata", {}))
 
 
-def _richest(data: dict[str, str], metadata: dict[str, Any]) -> PagePart | None:
+def _richest(data: dict[str, str], metadata: dict[str, Any]) -> str:
+    """Returns the HTML for the richest of the forms in which a cell shows one value."""
     for kind in ("image/png", "image/jpeg", "image/svg+xml"):
         if kind in data:
             encoded = base64.b64encode(data[kind].encode()).decode() if "svg" in kind else data[kind].strip()
             about = metadata.get(kind, {})
-            return PagePart(kind, encoded, about.get("alt", "A plot"), about.get("width"))
+            return render("figure", kind, encoded, about.get("alt", "A plot"), about.get("width")).data
     if "text/html" in data:
-        return PagePart("html", data["text/html"])
+        return data["text/html"]
     if "text/markdown" in data:
-        return PagePart("html", str(mistune.html(data["text/markdown"])))
+        return str(mistune.html(data["text/markdown"]))
     text = data.get("text/plain")
-    return PagePart("text", text) if text and not _PLOTTING_ECHO.match(text) else None
+    return render("printed", text).data if text and not _PLOTTING_ECHO.match(text) else ""

@@ -32,7 +32,7 @@ def render_report(run: Run, unless_current: bool = False, here: bool = False) ->
     if run.is_published:
         run = _working_copy(run)
     stamp = run.folder / "logs" / "report.stamp"
-    sources = _sources_of_report(run, notebook)
+    sources = digest([run.revision, fingerprint(notebook), fingerprint(Path(__file__).parents[1])])
     written = [stamp, run.report, run.folder / "results.csv", run.folder / "variants.csv", run.folder / "verdict.json"]
     if unless_current and all(path.exists() for path in written) and stamp.read_text() == sources:
         return run.report
@@ -89,7 +89,3 @@ def _working_copy(published: Run) -> Run:
             write_atomically(folder / path.relative_to(published.folder), path.read_bytes())
         write_atomically(folder / MANIFEST, json.dumps(manifest | {"published_as": None}))
     return Run(folder)
-
-
-def _sources_of_report(run: Run, notebook: Path) -> str:
-    return digest([run.revision, fingerprint(notebook), fingerprint(Path(__file__).parents[1])])

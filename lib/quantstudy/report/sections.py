@@ -5,7 +5,7 @@ import os
 import shlex
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import pandas as pd
 from IPython.display import HTML, display
@@ -19,22 +19,14 @@ from quantstudy.planning.study_file import study_text
 from quantstudy.report.advice import Advice, describe_calibration, describe_scheme, not_tested, worst_slice_of
 from quantstudy.report.cautions import Pressing, about_drift, find_cautions
 from quantstudy.report.chart import Chart
-from quantstudy.report.deploying import (
-    deployed,
-    export_folder,
-    lm_eval_commands,
-    measured,
-    needs_of,
-    run_name,
-    server_of,
-)
+from quantstudy.report.deploying import lm_eval_commands, measured, run_name, server_of, serving_steps
 from quantstudy.report.next_step import next_step
 from quantstudy.report.plots import gain_chart
-from quantstudy.report.summary import csv_files, requests_csv, verdict_json
-from quantstudy.report.wording import MISSING, name_some, number
-from quantstudy.runs.records import VariantKey
+from quantstudy.report.summary import csv_files, verdict_json
+from quantstudy.report.wording import name_some, number
 
 _REQUEST_CHARACTERS = 500
+_FAULTY = "Unlike the reference's, this answer does not end in time, loops, or has a bad call or JSON"
 
 TEMPLATES = Environment(loader=PackageLoader("quantstudy.report"), autoescape=True, undefined=StrictUndefined)
 
@@ -60,7 +52,7 @@ def section(
     if all(isinstance(item, Chart | HTML) for item in items):
         parts = [(render("picture", item) if isinstance(item, Chart) else item).data for item in items]
         is_one_chart = len(items) == 1 and isinstance(items[0], Chart)
-        display(render("section", topic, finding or topic, about, parts, folded and items, is_one_chart))
+        display(render("section", topic, finding or topic, parts, folded and items, about, is_one_chart))
     else:  # such as a figure of the user's own
         display(render("heading", topic, finding or topic, about), *items)
 
@@ -77,11 +69,9 @@ def _displayable(content: Any) -> list[Any]:
 
 def overview(results: Results) -> HTML:
     counts = results.variants["status"].value_counts().to_dict()
-    date = results.run.manifest.created[:10]
-    is_published = bool(results.run.manifest.published_as)
-    machine = results.machine.describe()
-    about = [machine, date, counts, results.reference]
-    return render("overview", results.study.model, *about, results.is_finished, is_published)
+    manifest = results.run.manifest
+    about = [results.study.model, results.machine.describe(), manifest.created[:10], counts, results.reference]
+    return render("overview", *about, results.is_finished, bool(manifest.published_as))
 
 
 def first_screen(results: Results) -> HTML:
@@ -89,7 +79,7 @@ def first_screen(results: Results) -> HTML:
     advice = Advice(results)
     if not (lead := advice.lead):
         return HTML("")
-    command = _commands(results, lead.pick.best) if lead.pick.best else None
+    command = serving_steps(results, lead.pick.best) if lead.pick.best else None
     facts = dict(lead.facts)
     if untested := not_tested(results):
         facts["Not tested"] = f"{'; '.join(untested)}."
@@ -101,7 +91,8 @@ def first_screen(results: Results) -> HTML:
 def verdict(results: Results, decision: Decision | None = None) -> HTML:
     """Shows a card for each goal, by the run's decision or by another."""
     advice = Advice(results, decision)
-    legend = {scheme.name: describe_scheme(results, scheme.name) for scheme in results.plan.ready_schemes}
+    schemes = results.plan.ready_schemes
+    legend = {each.name: (describe_scheme(results, each.name), describe_calibration(each)) for each in schemes}
     return render("verdict", advice.goals, advice.budget, advice.rejections, legend)
 
 
@@ -111,17 +102,8 @@ def deployment(results: Results) -> HTML | None:
     others = [key for key in results.candidates if key not in chosen]
     if not chosen and not others:
         return None
-    commands = [[_commands(results, key) for key in keys] for keys in (chosen, others)]
+    commands = [[serving_steps(results, key) for key in keys] for keys in (chosen, others)]
     return render("deployment", *commands, server_of(results, [*chosen, *others][0]).differences)
-
-
-def _commands(results: Results, key: VariantKey) -> dict[str, str]:
-    folder = export_folder(key)
-    lines = []
-    if not server_of(results, key).source:
-        lines.append(shlex.join([COMMAND, "export", run_name(results), key.scheme, folder, "--mode", key.mode]))
-    lines.append(deployed(results, key, folder).in_shell(COMMAND, "exec"))
-    return {"name": str(key), "needs": needs_of(results, key), "text": "\n\n".join(lines)}  # apart, as long ones wrap
 
 
 def accuracy_notes(results: Results) -> HTML | None:
@@ -164,30 +146,13 @@ def definitions() -> HTML:
 
 
 def provenance(results: Results) -> HTML:
-    schemes = [
-        {
-            "scheme": scheme.name,
-            "what it is": describe_scheme(results, scheme.name),
-            "load": scheme.weights.load,
-            "from": f"{scheme.source.source} at {scheme.source.revision[:12]}",
-            "calibration": describe_calibration(scheme) or MISSING,
-        }
-        for scheme in results.plan.schemes
-    ]
     commands = {str(variant.key): measured(results, variant.key) for variant in results.plan.variants if variant.server}
     study = study_text(results.run)
-    texts = csv_files(results) | requests_csv(results) | {"verdict.json": verdict_json(results), "study.yaml": study}
+    texts = csv_files(results) | {"verdict.json": verdict_json(results), "study.yaml": study}
     files = {name: base64.b64encode(text.encode()).decode() for name, text in texts.items()}
     about = results.run.manifest.provenance
     repeat = shlex.join([COMMAND, "reproduce", run_name(results)])
-    return render("provenance", about, repeat, study, pd.DataFrame(schemes), commands, files)
-
-
-class Example(NamedTuple):
-    about: str
-    request: str
-    shared: str  # how both answers begin
-    endings: dict[str, str]  # by scheme
+    return render("provenance", about, repeat, study, commands, files)
 
 
 def worst_requests(
@@ -205,50 +170,43 @@ def worst_requests(
     items = results.items.dropna(subset=["request", "kl"]).sort_values("kl", ascending=False)
     items = items[items["task"].isin([task.task for task in results.own_answers(results.reference)])]
     items = items[(items["scheme"] == scheme) if scheme else (items["scheme"] != results.reference) & (items["kl"] > 0)]
+    items = _in_slice(items, slice)
     examples = {}
     for name in (name for name in results.schemes if name in set(items["scheme"])):
-        rows = _in_slice(items[items["scheme"] == name], slice)
-        chosen = {f"Rank {rank} by KL": row for rank, row in enumerate(rows.head(count).itertuples(), start=1)}
         worst = None if slice else worst_slice_of(name, results)
-        further = {"The worst of its worst kind": _in_slice(rows, worst[0])} if worst else {}
-        further["Unlike the reference's, this answer does not end in time, loops, or has a bad call or JSON"] = rows[
-            rows["score"] < rows["reference_score"]
-        ]
-        for why, candidates in further.items():
-            if (row := next(candidates.itertuples(), None)) and row.Index not in [
-                each.Index for each in chosen.values()
-            ]:
-                chosen[why] = row
-        if chosen:
-            examples[name] = [_example(why, row, str(results.reference)) for why, row in chosen.items()]
+        chosen = _worth_showing(items[items["scheme"] == name], count, worst[0] if worst else None)
+        examples[name] = [_example(row, str(results.reference)) for row in chosen.itertuples()]
     if examples:
         return render("examples", examples, results.study.has_private_log)
     return render("note", _why_no_requests(results, scheme)) if scheme or slice else None
 
 
+def _worth_showing(rows: pd.DataFrame, count: int, worst_slice: str | None) -> pd.DataFrame:
+    """Chooses among a scheme's requests, which come with the largest KL first. The column `why` gives the reason."""
+    ranked = rows.assign(why=[f"Rank {rank + 1} by KL" for rank in range(len(rows))]).head(count)
+    of_worst_slice = _in_slice(rows, worst_slice).head(1).assign(why="The worst of its worst kind")
+    faulty = rows[rows["score"] < rows["reference_score"]].head(1).assign(why=_FAULTY)
+    return pd.concat([ranked, of_worst_slice, faulty]).drop_duplicates(["task", "item"])
+
+
 def _why_no_requests(results: Results, scheme: str | None) -> str:
     if scheme == results.reference:
         return f"{scheme} is the reference, which the others are compared with."
-    if not results.own_answers(results.reference):
-        return "This run judged no requests. `results.items` has the items of its tasks, with both answers."
-    if scheme and not results.own_answers(scheme):
-        return f"{scheme} answered no requests. `results.variants` says what became of it."
-    if results.items["request"].isna().all() or results.study.has_private_log:
-        return "This run does not hold the text of those requests. A publication leaves out that of a private log."
-    return "No request of that slice was compared, as the scheme was decided before one came up."
+    if not results.own_answers(scheme or results.reference):
+        return f"This run judged no requests for {scheme or 'any scheme'}. `results.items` has the items of its tasks."
+    return "This run holds no such request: none was scored, or it is of a private log, which is not published."
 
 
 def _in_slice(items: pd.DataFrame, name: str | None) -> pd.DataFrame:
     return items.loc[[not name or name in names.split("; ") for names in items["slice"]]]
 
 
-def _example(why: str, row: Any, reference: str) -> Example:
-    """A scheme that was ruled out early has read every request, but has answered only a few."""
-    answers = {
-        name: text for name, text in [(reference, row.reference_answer), (row.scheme, row.answer)] if pd.notna(text)
-    }
+def _example(row: Any, reference: str) -> dict[str, Any]:
+    """Returns a request, the beginning that both answers share, and each one's ending."""
+    both = {reference: row.reference_answer, row.scheme: row.answer}
+    answers = {name: text for name, text in both.items() if pd.notna(text)}  # a scheme answers only a few requests
     shared = os.path.commonprefix(list(answers.values()))  # noqa: RUF071
     endings = {name: text.removeprefix(shared) for name, text in answers.items()}
-    about = f"{why}: {', '.join(filter(None, [f'request {row.item}', row.slice, f'KL {number(row.kl)}']))}"
+    about = f"{row.why}: {', '.join(filter(None, [f'request {row.item}', row.slice, f'KL {number(row.kl)}']))}"
     request = f"…{row.request[-_REQUEST_CHARACTERS:]}" if len(row.request) > _REQUEST_CHARACTERS else row.request
-    return Example(about, request, shared, endings)
+    return {"about": about, "request": request, "shared": shared, "endings": endings}
