@@ -10,7 +10,7 @@ from importlib import resources
 from pathlib import Path
 
 from quantstudy.analysis.frames import Results
-from quantstudy.cache import cache_folder, damaged_file, free_disk_bytes, mark_of
+from quantstudy.cache import cache_folder, damaged_file, mark_of
 from quantstudy.errors import BadInputError, suggest, writing_in
 from quantstudy.files import files_under, set_aside
 from quantstudy.models.checkpoint import Checkpoint, find_checkpoint
@@ -25,7 +25,6 @@ from quantstudy.runs.records import VariantKey
 from quantstudy.schemes.recipes import RECIPE_FILE
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.schemes.server_spec import Command
-from quantstudy.units import format_bytes
 
 Remake = Callable[[str], Path]
 
@@ -154,9 +153,6 @@ def _find_checkpoint(results: Results, key: VariantKey, remake: Remake | None) -
 def _copy_checkpoint(source: Path, folder: Path) -> None:
     mark = mark_of(source)
     names = list(mark.files) if mark else [str(path.relative_to(source)) for path in files_under(source).values()]
-    size = sum((source / name).stat().st_size for name in names)
-    if size > free_disk_bytes(folder):
-        raise BadInputError(f"The checkpoint needs {format_bytes(size)}, more than the disk has free. Choose another.")
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source / name, folder / name)  # without its mode: safetensors writes for the owner alone
@@ -184,7 +180,7 @@ def model_card(results: Results, key: VariantKey, is_remade: bool) -> str:
         "It runs this command, where a file or folder of the machine that measured it stands by its last name:",
         textwrap.indent(deployed(results, key, ".").in_shell(), "    "),
         as_markdown(f"It needs {needs}.") if needs else "",
-        _in_transformers(results, key),
+        *_in_transformers(results, key),
         "## What was measured",
         as_markdown(
             f"quantstudy measured it on {about.created[:10]} with vLLM {about.provenance.packages.get('vllm', '')}, on "
@@ -199,7 +195,7 @@ def model_card(results: Results, key: VariantKey, is_remade: bool) -> str:
     return "\n\n".join(filter(None, paragraphs)) + "\n"
 
 
-def _in_transformers(results: Results, key: VariantKey) -> str:
+def _in_transformers(results: Results, key: VariantKey) -> list[str]:
     """Says what differs from the original for those who load the checkpoint in transformers, or adapt it."""
     scheme, proof = results.plan.scheme(key.scheme), results.proof(key)
     paragraphs = [ROTATED] if scheme.weights.is_rotated else []
@@ -207,7 +203,7 @@ def _in_transformers(results: Results, key: VariantKey) -> str:
         name = re.sub(r"\W", "", scheme.source.config["architectures"][0])
         lines = ["import transformers", f"class Model(transformers.{name}): pass", 'model = Model.from_pretrained(".")']
         paragraphs += [THROUGH_A_SUBCLASS, textwrap.indent("\n".join(lines), "    ")]
-    return "\n\n".join(paragraphs)
+    return paragraphs
 
 
 def _front_matter(scheme: Scheme) -> str:

@@ -89,7 +89,11 @@ class Advice:
         return min(self.goals, key=lambda goal: list(GOALS).index(goal.pick.contest.goal), default=None)
 
     def _facts(self, pick: Pick) -> dict[str, str]:
-        facts = self._about(pick, pick.best) if pick.best else {"Why": self._why_none(pick)}
+        if pick.best:
+            facts = self._about(pick, pick.best)
+        else:
+            reasons = [f"{name} ({'; '.join(conditions)})" for name, conditions in self.missed(pick).items()]
+            facts = {"Why": f"{name_some(reasons, 8) or 'None was measured'}."}
         if safest := pick.safest:
             gain = _gain(pick, safest, pick.against)
             facts["Closer"] = f"{safest} changes the answers less, with a KL under {NEAR_IDENTICAL:g}. {gain}"
@@ -114,7 +118,6 @@ class Advice:
             "Size": _size(results, key, others[:1]),
             "Other goals": self._at_other_goals(pick, key),
             "Accuracy": " ".join([self.accuracy(key.scheme, key.mode), *thinking_changes(results, key.scheme)]),
-            "Worst on": self.worst_slice(key.scheme),
             "Tied with": f"{name_some(ties)}{in_what}." if ties else "",
         }
 
@@ -150,9 +153,8 @@ class Advice:
             if other is pick or contest.goal in ("fit", "cost") or not best:
                 continue
             gain = other.gain(best, key) if key in contest.merits else None
-            if (
-                not gain and contest.goal == "throughput" and (heaviest := self.results.heaviest)
-            ):  # no rate was searched
+            heaviest = self.results.heaviest
+            if not gain and contest.goal == "throughput" and heaviest:  # no rate was searched for the pick
                 ratio = self.results.scale(heaviest).work.speedup(best, key)
                 gain = ratio.interval if ratio else None
             if gain and gain.low > 1:
@@ -170,14 +172,8 @@ class Advice:
             missed[str(key)] = ["misses the SLO"] if key in pick.contest.missing_slo else []
             if self.decision.budget and grades[key.scheme] in _MISSED:
                 missed[str(key)].append(_MISSED[grades[key.scheme]])
-        timed = {key.scheme for key in pick.contest.merits}
-        return missed | {
-            name: [_MISSED["outside"]] for name in grades if grades[name] == "outside" and name not in timed
-        }
-
-    def _why_none(self, pick: Pick) -> str:
-        reasons = [f"{name} ({'; '.join(conditions)})" for name, conditions in self.missed(pick).items()]
-        return f"{name_some(reasons, 8)}." if reasons else "None was measured."
+        untimed = [name for name in grades if name not in {key.scheme for key in pick.contest.merits}]
+        return missed | {name: [_MISSED["outside"]] for name in untimed if grades[name] == "outside"}
 
     @property
     def budget(self) -> str:
@@ -207,12 +203,6 @@ class Advice:
     def untested(self) -> str:
         phrases = not_tested(self.results)
         return f"Not tested: {'; '.join(phrases)}." if phrases else ""
-
-    def worst_slice(self, scheme: str) -> str:
-        if not (worst := worst_slice_of(scheme, self.results)):
-            return ""
-        name, kl = worst
-        return f"Requests of the kind `{name}`" + ("." if is_too_wide(kl, "nats") else f": KL {with_interval(kl)}.")
 
     def accuracy(self, scheme: str, mode: str | None = None) -> str:
         """Gives a scheme's grade and its one reason. With a mode, it also says if another mode was scored."""
@@ -288,25 +278,20 @@ def _gain(pick: Pick, key: VariantKey, other: VariantKey | None) -> str:
 
 
 def _closeness(results: Results, pick: Pick, key: VariantKey) -> str:
+    """Says what the pick for a size loses: its KL, and each task's recovery where it has answered enough items."""
     if pick.contest.goal != "fit" or pick.outcome == "keep":
         return ""
     if not (kl := pick.contest.kl):
         return "No KL was measured, so this is only the search's choice for the size."
     items = f"{len(kl.tokens):,} items of {describe_task(kl.task)}"
-    return (
-        f"KL {with_interval(kl.mean(key.scheme))} from {results.reference}, on {items}. {_losses(results, key.scheme)}"
-    )
-
-
-def _losses(results: Results, scheme: str) -> str:
-    """Says what a scheme keeps of each task's score, where it has answered enough items to tell."""
     kept = [
         f"{with_interval(row, '%')} on {describe_task(task.task)}"
         for task, metric in results.leading_metrics()
         for row in results.pick(task.task, f"recovery_{metric.name}").itertuples()
-        if row.scheme == scheme and not is_too_wide(row, "%")
+        if row.scheme == key.scheme and not is_too_wide(row, "%")
     ]
-    return f"Of that model's scores it keeps {name_some(kept, 5)}." if kept else ""
+    losses = f"Of that model's scores it keeps {name_some(kept, 5)}." if kept else ""
+    return f"KL {with_interval(kl.mean(key.scheme))} from {results.reference}, on {items}. {losses}"
 
 
 def _speed(results: Results, pick: Pick, key: VariantKey) -> str:
@@ -378,28 +363,25 @@ def _describe_criterion(criterion: Criterion, reference: str) -> str:
     if math.isnan(interval.value):
         return f"{reference} scores nothing on {task}, so there is nothing to compare with"
     if criterion.measure == "recovery":
-        if not is_too_wide(interval, "%"):
-            return f"it keeps {with_interval(interval, '%')} of the score of {reference} on {task}"
-        if criterion.status == "undecided":
-            return f"{criterion.items:,} items of {task} are too few to tell"
-        bound = f"at most {interval.high:.0f}%" if criterion.status == "outside" else f"at least {interval.low:.0f}%"
-        return f"it keeps {bound} of the score of {reference} on {task}"
+        return f"it keeps {_figure(interval, '%')} of the score of {reference} on {task}"
     if criterion.measure == "length_ratio":
         return f"its answers to {task} are {with_interval(interval, 'x')} as long as those of {reference}"
     if behaviour := BEHAVIOURS.get(criterion.measure):
         least = max(0, interval.low, -interval.high)
         how = f"{'more' if interval.value > 0 else 'less'} often than that of {reference}"
         return f"its answer to {task} {behaviour.does} {how}, by at least {100 * least:.0f} in 100 requests"
-    if not is_too_wide(interval, "nats"):
-        kl = with_interval(interval)
-    elif criterion.status == "undecided":
-        kl = f"anywhere from {number(interval.low)} to {number(interval.high)}"
-    else:
-        kl = f"at least {number(interval.low)}" if criterion.status == "outside" else f"at most {number(interval.high)}"
+    kl = _figure(interval, "nats")
     if criterion.measure == "decode_kl":
         return f"its decoding disagrees with its own prefill of the same tokens, by a KL of {kl}"
     kind = f" of the kind `{criterion.slice}`" if criterion.slice else ""
     return f"its KL from {reference} is {kl} on {task}{kind}"
+
+
+def _figure(interval: Interval, unit: str) -> str:
+    """Writes a figure for a sentence. Of one that is known too roughly to act on, it gives only the range."""
+    if is_too_wide(interval, unit):
+        return f"anywhere from {in_unit(interval.low, unit)} to {in_unit(interval.high, unit)}"
+    return with_interval(interval, unit)
 
 
 def worst_slice_of(scheme: str, results: Results) -> tuple[str, Interval] | None:
@@ -418,14 +400,12 @@ def _what_would_settle(judgement: Judgement, results: Results) -> str:
         return f"More requests would settle it: raise {setting}."
     if not criterion or criterion.status != "undecided":
         return "Running the study with this budget would finish its scoring, and settle it."
-    needed = criterion.items_needed
-    if needed and criterion.available and needed <= criterion.available:
-        return f"About {needed:,} of that task's {criterion.available:,} items would settle it: raise {setting}."
-    if not criterion.available:
+    needed, available = criterion.items_needed, criterion.available
+    if not available:
         return f"More items may settle it: raise {setting}."
-    if criterion.items >= criterion.available:
-        return "It has had all of that task's items, and lies too near the limit for them to tell."
-    return f"It lies so near the limit that all {criterion.available:,} items of that task are unlikely to settle it."
+    if needed and needed <= available:
+        return f"About {needed:,} of that task's {available:,} items would settle it: raise {setting}."
+    return f"It lies so near the limit that settling it would take more than that task's {available:,} items."
 
 
 def thinking_changes(results: Results, scheme: str) -> list[str]:
@@ -439,20 +419,13 @@ def thinking_changes(results: Results, scheme: str) -> list[str]:
 
 
 def _likely_cause(name: str, results: Results) -> str:
-    """Says what is wrong with a scheme, where that is something other than the rounding of its weights."""
+    """Says what is wrong with a scheme, where its answers show something other than the rounding of its weights."""
     for task in results.own_answers(name):
         assert task.own
         if count := task.own.other_prompts:
             return f"It makes another prompt of {count:,} of {len(task.items):,} requests: check its chat template."
         if task.own.would_not_end >= max(2, task.own.ended / 2):
-            return (
-                "It would not end its answers where the reference does: check the weights of its end-of-sequence token."
-            )
-    scheme, reference = results.plan.scheme(name), results.plan.scheme(results.reference or name)
-    if scheme.settings.kv_cache_dtype != reference.settings.kv_cache_dtype:
-        return f"Check its KV cache, which is `{scheme.settings.kv_cache_dtype}`."
-    if not scheme.is_quantized:
-        return "Its weights are not quantized, so check its files, its dtype and its server's settings."
+            return "It would not stop where the reference does: check the weights of its end-of-sequence token."
     return ""
 
 

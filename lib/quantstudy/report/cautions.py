@@ -37,8 +37,7 @@ def find_cautions(results: Results) -> list[str]:
 
 
 def _named(names: Iterable[object]) -> str:
-    unique = [f"`{name}`" for name in dict.fromkeys(names)]
-    return name_some(unique) if unique else ""
+    return name_some([f"`{name}`" for name in dict.fromkeys(names)])
 
 
 def _about_servers(results: Results) -> Iterator[str]:
@@ -149,9 +148,9 @@ def _about_serving(results: Results) -> Iterator[str]:
 
 def about_drift(results: Results) -> Iterator[str]:
     """Warns of a change in the machine's speed between groups, which cancels only if servers take turns."""
-    takes_turns = any(len({block.key for block in timing.blocks}) > 1 for timing in results.evidence.timings)
     if not results.blocks:
         return
+    takes_turns = any(len({block.key for block in timing.blocks}) > 1 for timing in results.evidence.timings)
     starts = results.samples.groupby(["scheme", "mode", "workload", "group"])["e2el_ms"].median()
     by_variant = starts.groupby(["scheme", "mode", "workload"])
     ratio = (by_variant.max() / by_variant.min()).max()
@@ -179,11 +178,6 @@ def _about_accuracy(results: Results) -> Iterator[str]:
         yield (
             f"The documents of {windowed} were scored in windows, so their perplexity is higher than published ones. "
             "For those, set `limit: null`."
-        )
-    if len({(task.task, len(task.items)) for task in tasks}) > len({task.task for task in tasks}):
-        yield (
-            "Schemes answered different numbers of items, as each stopped once it was decided or out of time. "
-            "Compare their recoveries, each of which is against the reference on the same items, and not their scores."
         )
     for name in dict.fromkeys(task.task for task in tasks):
         if truncated := max(task.truncated_prompts for task in tasks if task.task == name):

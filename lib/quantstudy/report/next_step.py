@@ -135,9 +135,8 @@ def _settling(results: Results) -> Iterator[NextStep]:
 def _seconds_to_settle(results: Results, name: str, judgement: Judgement) -> float:
     """The time that the scheme's further items would take. It is 0 if no task that can grow has enough of them."""
     criterion = judgement.deciding
-    score = (
-        results.own_answers(name)[0] if judgement.lacks else criterion and results.evidence.score(name, criterion.task)
-    )
+    deciding_score = results.evidence.score(name, criterion.task) if criterion else None
+    score = results.own_answers(name)[0] if judgement.lacks else deciding_score
     entry = next((task for task in results.plan.tasks if score and task.name == score.entry), None)
     if not (score and entry and entry.limit in (None, AUTO)):
         return 0

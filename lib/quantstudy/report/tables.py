@@ -14,17 +14,7 @@ from quantstudy.config.workloads import Workload
 from quantstudy.errors import BadInputError, suggest
 from quantstudy.report.advice import Advice
 from quantstudy.report.paper import Table
-from quantstudy.report.wording import (
-    GRADES,
-    MISSING,
-    Cell,
-    describe_task,
-    estimated,
-    exact,
-    in_unit,
-    number,
-    side_by_side,
-)
+from quantstudy.report.wording import GRADES, MISSING, Cell, describe_task, estimated, exact, number, side_by_side
 from quantstudy.runs.records import TaskScore, VariantKey
 from quantstudy.units import format_bytes
 
@@ -52,17 +42,13 @@ def _timed(results: Results, workload: Workload | None, metrics: list[str], is_n
         return {}
     columns = {}
     for metric in metrics:
-        rows = results.pick(workload.name, metric)
-        if len(rows) and metric in results.scale(workload).speedups:  # the reference itself has exactly 1
-            reference = results.pick(workload.name, "median_e2el_ms").query("scheme == @results.reference")
-            rows = pd.concat([reference.assign(value=1.0, low=1.0, high=1.0, unit="x", basis="exact"), rows])
-        label = METRICS[metric].label
-        columns[f"{workload.name}: {label}" if is_named else label] = estimated(rows)
+        heading = f"{workload.name}: {METRICS[metric].label}" if is_named else METRICS[metric].label
+        columns[heading] = estimated(results.pick(workload.name, metric))
     return columns
 
 
-def _scored(results: Results, task: str, metric: str, signed: bool = False) -> pd.Series:
-    return estimated(results.pick(task, metric), by_mode=False, signed=signed)
+def _scored(results: Results, task: str, metric: str) -> pd.Series:
+    return estimated(results.pick(task, metric), by_mode=False)
 
 
 def overview_table(results: Results) -> pd.DataFrame:
@@ -125,15 +111,11 @@ def compile_table(results: Results) -> pd.DataFrame:
 
 def resources_table(results: Results) -> pd.DataFrame:
     variants = _variants(results)
-    peak_label, peaks = "peak memory", variants["peak_bytes"]
-    if results.machine.gpus and variants["kv_cache_bytes"].notna().any():  # the cache fills whatever is left
-        beside = peaks - variants["kv_cache_bytes"]  # later releases of vLLM hold it where the peak does not count it
-        peak_label, peaks = "peak memory, less the KV cache", beside.where(beside >= variants["weight_bytes"], peaks)
     columns = {
         "weights": exact(variants["weight_bytes"], format_bytes),
         "bits per weight": exact(variants["bits_per_weight"], number),
         "KV cache (tokens)": exact(variants["kv_cache_tokens"], "{:,.0f}".format),
-        peak_label: exact(peaks, format_bytes),
+        "peak memory": exact(variants["peak_bytes"], format_bytes),
         "quantizing (s)": exact(variants["quantize_seconds"], number),
         "start-up (s)": exact(variants["startup_seconds"], number),
     }
@@ -180,9 +162,8 @@ def cause_finding(results: Results) -> str:
     rows = highest.query(f"100 * (high - low) <= {WIDEST_SHOWN}")
     if rows.empty:
         return "Each variant's speed comes from its kernel"
-    share = in_unit(rows["value"].max(), "share")
     bandwidth = number((results.memory_bandwidth or 0) / 1e9)
-    return f"Decoding uses up to {share} of the {bandwidth} GB/s that the memory can deliver"
+    return f"Decoding uses up to {rows['value'].max():.1%} of the {bandwidth} GB/s that the memory can deliver"
 
 
 def explanations_table(results: Results) -> pd.DataFrame:
@@ -288,11 +269,8 @@ def _spelt_out(table: pd.DataFrame, results: Results, names: list[str]) -> pd.Da
 def budget_table(results: Results) -> pd.DataFrame:
     """Lists each scheme's grade with its reason, and what to do next."""
     advice = Advice(results)
-    rows = [
-        (name, f"{advice.accuracy(name)} {advice.remedy(name)}", advice.worst_slice(name)) for name in advice.judgements
-    ]
-    table = pd.DataFrame(rows, columns=["scheme", "accuracy", "worst on"])
-    return table.map(lambda text: text.replace("`", "").strip() or MISSING)
+    texts = {name: f"{advice.accuracy(name)} {advice.remedy(name)}".strip() for name in advice.judgements}
+    return pd.DataFrame({"scheme": name, "accuracy": text.replace("`", "")} for name, text in texts.items())
 
 
 def behaviour_tables(results: Results) -> dict[str, pd.DataFrame]:
@@ -329,7 +307,7 @@ def _score_table(results: Results, task: TaskScore) -> pd.DataFrame:
     columns = {"items": exact(counts, "{:,.0f}".format)} if counts.nunique() > 1 else {}
     for name in (metric.name for metric in task.metrics):
         columns[name] = _scored(results, task.task, name)
-        columns[f"{name}: change"] = _scored(results, task.task, f"delta_{name}", signed=True)
+        columns[f"{name}: change"] = _scored(results, task.task, f"delta_{name}")
         columns[f"{name}: recovery"] = _scored(results, task.task, f"recovery_{name}")
     metrics = ["flips_to_wrong", "flips_to_right", "kl", "median_kl", "p99_kl", "top1_agreement"]
     metrics += ["thinking_tokens", "thinking_ratio"]

@@ -14,7 +14,6 @@ from quantstudy.analysis.closeness import NEAR_IDENTICAL
 from quantstudy.config.tasks import BUILTIN_CHAT, LAST_WORD, LOG, PERPLEXITY
 
 MISSING = "–"
-TOO_WIDE = "too uncertain"
 GRADES = {
     "shown": "within budget",
     "no-loss-found": "within budget where tested",
@@ -23,6 +22,7 @@ GRADES = {
     "unchecked": "not checked",
 }
 
+_UNIT_FORMATS = {"count": "{:,.0f}", "x": "{:.2f}×", "%": "{:.1f}%", "share": "{:.1%}"}
 _WIDEST_RATIO = 4  # of an interval's two ends
 _TASKS = {
     LOG: "your requests",
@@ -32,7 +32,7 @@ _TASKS = {
 }
 
 
-def number(value: float, signed: bool = False) -> str:
+def number(value: float) -> str:
     """Writes three significant digits, without an exponent for anything of ordinary size."""
     if math.isnan(value):
         return "n/a"
@@ -41,28 +41,21 @@ def number(value: float, signed: bool = False) -> str:
     if abs(value) >= 1e9:
         return f"{value:.2e}"
     decimals = max(0, 2 - math.floor(math.log10(abs(value)))) if value else 0
-    sign = "+" if signed and value else ""
-    return f"{value:{sign},.{min(decimals, 6)}f}"
+    return f"{value:,.{min(decimals, 6)}f}"
 
 
-def in_unit(value: float, unit: str, signed: bool = False) -> str:
-    if unit == "count" and math.isfinite(value):
-        return f"{value:,.0f}"
-    if unit not in ("x", "%", "share") or not math.isfinite(value):
-        return number(value, signed)
-    sign = "+" if signed and value else ""
-    if unit == "x":
-        return f"{value:{sign}.2f}×"
-    percent = 100 * value if unit == "share" else value
-    return f"{percent:{sign}.1f}%"
+def in_unit(value: float, unit: str) -> str:
+    if unit not in _UNIT_FORMATS or not math.isfinite(value):
+        return number(value)
+    return _UNIT_FORMATS[unit].format(value)
 
 
-def bounds(interval: Any, unit: str = "", signed: bool = False) -> str:
+def bounds(interval: Any, unit: str = "") -> str:
     if math.isnan(interval.low):
         return "no interval"
     if interval.low == interval.high:
         return ""
-    low, high = (in_unit(end, unit, signed).rstrip("×%") for end in (interval.low, interval.high))
+    low, high = (in_unit(end, unit).rstrip("×%") for end in (interval.low, interval.high))
     return f"{low} to {high}"
 
 
@@ -87,7 +80,7 @@ def name_some(names: list[str], most: int = 4) -> str:
     if len(names) > most:
         return f"{', '.join(names[: most - 1])} and {len(names) - most + 1} more"
     leading = ", ".join(names[:-1])
-    return f"{leading} and {names[-1]}" if leading else names[-1]
+    return f"{leading} and {names[-1]}" if leading else "".join(names)
 
 
 def as_markdown(text: object) -> str:
@@ -125,21 +118,18 @@ def exact(values: pd.Series, form: Callable[[Any], str]) -> pd.Series:
     return pd.Series(cells, index=values.index, dtype=object)
 
 
-def estimated(rows: pd.DataFrame, by_mode: bool = True, signed: bool = False) -> pd.Series:
+def estimated(rows: pd.DataFrame, by_mode: bool = True) -> pd.Series:
     """Turns rows of `Results.figures` into a column of cells, by variant or by scheme."""
-    cells = [
-        _rough(row)
-        if is_too_wide(row, row.unit)
-        else Cell(in_unit(row.value, row.unit, signed), row.value, bounds(row, row.unit, signed))
-        for row in rows.itertuples()
-    ]
-    return pd.Series(cells, index=rows.set_index(["scheme", "mode"] if by_mode else "scheme").index, dtype=object)
+    index = rows.set_index(["scheme", "mode"] if by_mode else "scheme").index
+    return pd.Series(map(_cell, rows.itertuples()), index=index, dtype=object)
 
 
-def _rough(row: Any) -> Cell:
-    """A divergence that is surely tiny needs no more precision."""
-    is_tiny = row.unit == "nats" and row.high < NEAR_IDENTICAL
-    return Cell(f"under {number(row.high)}", row.high) if is_tiny else Cell(TOO_WIDE, math.nan)
+def _cell(row: Any) -> Cell:
+    if not is_too_wide(row, row.unit):
+        return Cell(in_unit(row.value, row.unit), row.value, bounds(row, row.unit))
+    if row.unit == "nats" and row.high < NEAR_IDENTICAL:  # a divergence that is surely tiny needs no more precision
+        return Cell(f"under {number(row.high)}", row.high)
+    return Cell("too uncertain", math.nan)
 
 
 def side_by_side(columns: dict[str, pd.Series], index: pd.Index) -> pd.DataFrame:
