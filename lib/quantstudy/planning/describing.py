@@ -5,7 +5,7 @@ import json
 from quantstudy.accuracy.task_configs import read_task
 from quantstudy.config.tasks import BUILTIN
 from quantstudy.config.workloads import Workload
-from quantstudy.data.calibration import is_from_log, is_on_hub
+from quantstudy.data.calibration import is_from_log
 from quantstudy.data.documents import read_entries, read_prompts
 from quantstudy.data.log import log_of
 from quantstudy.data.traces import mean_rate, trace_of
@@ -40,6 +40,7 @@ def describe_plan(plan: Plan, commands: bool = False) -> str:
         _describe_problems(plan),
         [f"Note: {note}" for note in _notes(plan)],
         _describe_variants(plan, commands),
+        _describe_limits(plan),
         _describe_aims(plan),
         [f"File:     {use}: {contents}" for use, contents in describe_files(plan).items()],
         [f"Search:   {scheme.name}: {describe_search(scheme, plan)}" for scheme in plan.awaiting_search],
@@ -83,6 +84,21 @@ def _describe_variants(plan: Plan, commands: bool) -> list[str]:
         lines.append(f"  {variant.scheme:<{width}}  {variant.mode:<8}  {variant.status:<7}  {'; '.join(facts)}")
         if commands and variant.server:
             lines.append(f"      {shell_command(variant)}")
+    return lines
+
+
+def _describe_limits(plan: Plan) -> list[str]:
+    """The best that a named card could do for each scheme. A scheme's modes have the same weights and limits."""
+    by_scheme = {variant.scheme: variant for variant in plan.variants if variant.least_tpot_ms}
+    if not by_scheme:
+        return []
+    lines = ["Limits:   by this card's bandwidth and arithmetic. No server does better, and real ones stay well short."]
+    for name, variant in by_scheme.items():
+        limits = [
+            f"{workload}: TPOT at least {tpot:.3g} ms, at most {variant.most_tokens_per_second[workload]:,.0f} tokens/s"
+            for workload, tpot in variant.least_tpot_ms.items()
+        ]
+        lines.append(f"  {name:<{max(map(len, by_scheme))}}  {'; '.join(limits)}")
     return lines
 
 
@@ -139,6 +155,8 @@ def _describe_needs(plan: Plan) -> list[str]:
         manner = f"side by side on up to {plan.machine.places} {'free GPUs' if plan.machine.gpus else 'nodes'}"
     hours = work.forecast_seconds(plan) / 3600
     duration = f"{max(1, round(60 * hours))} min" if hours < 2 else f"{hours:.0f} hours"
+    if price := plan.study.price_per_hour:
+        duration += f", costing {hours * price * max(1, len(plan.machine.gpus)):,.2f}"
     caution = "; it is unchecked, as no study has run on a GPU" if plan.machine.gpus else ""
     return [
         f"Download: {'; '.join(downloads) or 'no weights'}",
@@ -164,7 +182,7 @@ def describe_files(plan: Plan) -> dict[str, str]:
             files[f"{task.file}, as a task"] = read_task(task).describe()
     for scheme in plan.ready_schemes:
         text = scheme.calibration
-        if text and text.source != BUILTIN and not is_from_log(text) and not is_on_hub(text):
+        if text and text.source != BUILTIN and not is_from_log(text) and user_path(text.source).is_file():
             contents = read_entries(user_path(text.source), text.column, False)
             files[f"{text.source}, for calibration"] = contents.describe()
     return files

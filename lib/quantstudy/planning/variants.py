@@ -203,6 +203,11 @@ def _add_limits(variant: Variant, scheme: Scheme, workload: Workload, card: Card
         if most_ms and 1000 * seconds > most_ms:
             limit = f"a {metric} of {1000 * seconds:.3g} ms"
             variant.notes.append(f"the SLO of `{name}` is out of reach: this card's limit is {limit}")
+    most_rate = variant.most_tokens_per_second[name] / workload.mean_output_tokens
+    if workload.rate and workload.rate > most_rate:
+        variant.notes.append(
+            f"the rate of `{name}` is out of one server's reach: its limit is {most_rate:.3g} requests/s"
+        )
 
 
 def _weight_bytes_read(scheme: Scheme) -> float:

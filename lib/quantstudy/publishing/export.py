@@ -10,7 +10,7 @@ from importlib import resources
 from pathlib import Path
 
 from quantstudy.analysis.frames import Results
-from quantstudy.cache import cache_folder, damaged_file, mark_of
+from quantstudy.cache import cache_folder, damaged_file, free_disk_bytes, mark_of
 from quantstudy.errors import BadInputError, suggest, writing_in
 from quantstudy.files import files_under, set_aside
 from quantstudy.models.checkpoint import Checkpoint, find_checkpoint
@@ -25,6 +25,7 @@ from quantstudy.runs.records import VariantKey
 from quantstudy.schemes.recipes import RECIPE_FILE
 from quantstudy.schemes.scheme import Scheme
 from quantstudy.schemes.server_spec import Command
+from quantstudy.units import format_bytes
 
 Remake = Callable[[str], Path]
 
@@ -153,6 +154,9 @@ def _find_checkpoint(results: Results, key: VariantKey, remake: Remake | None) -
 def _copy_checkpoint(source: Path, folder: Path) -> None:
     mark = mark_of(source)
     names = list(mark.files) if mark else [str(path.relative_to(source)) for path in files_under(source).values()]
+    size = sum((source / name).stat().st_size for name in names)
+    if size > free_disk_bytes(folder):
+        raise BadInputError(f"The checkpoint needs {format_bytes(size)}, more than the disk has free. Choose another.")
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source / name, folder / name)  # without its mode: safetensors writes for the owner alone

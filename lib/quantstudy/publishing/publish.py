@@ -28,6 +28,7 @@ from quantstudy.report.sections import render
 from quantstudy.report.wording import name_some
 from quantstudy.runs.folder import FORMAT, INDEX, MANIFEST, Run
 from quantstudy.runs.records import Failure, TaskScore
+from quantstudy.units import format_limit
 
 _TITLE = "Published studies"
 _COMPARISON = re.compile("<title>(Comparing .*?)</title>")
@@ -239,12 +240,11 @@ def write_index(reports: Path) -> None:
     for results in runs:
         advice = Advice(results)
         date = results.run.manifest.created[:10]
-        load = f", at {(results.heaviest or results.workloads[-1]).describe()}" if results.workloads else ""
         entries.append(
             {
                 "folder": results.run.folder.name,
                 "is_earlier": results.run.manifest.measured_in < _FIRST_FORMAT_WITH_REQUESTS,
-                "subject": f"{results.study.model} as {name_some(results.schemes, 6)}{load}.",
+                "question": _question(results),
                 "about": f"{results.machine.describe()} · {date} · {len(results.measured)} variants measured",
                 "advice": [f"{each.goal}: {each.headline}." for each in advice.goals],
                 "budget": advice.budget,
@@ -254,3 +254,17 @@ def write_index(reports: Path) -> None:
     comparisons = {name: html.unescape(found[1]) for name, head in pages.items() if (found := _COMPARISON.search(head))}
     page = page_of([render("index", entries, comparisons).data], _TITLE)
     write_atomically(reports / INDEX, page)
+
+
+def _question(results: Results) -> str:
+    """Says what a study asks."""
+    study = results.study
+    rivals = [name for name in results.schemes[1:] if not results.plan.scheme(name).is_control] or results.schemes
+    if study.max_size:
+        return f"What is the closest version of {study.model} in {format_limit(study.max_size)}?"
+    if not results.workloads:
+        return f"How much accuracy does {study.model} lose as {name_some(rivals, 6)}?"
+    load = (results.heaviest or results.workloads[-1]).describe()
+    if study.from_serve:
+        return f"Can a given `vllm serve` command for {study.model} be bettered with {name_some(rivals, 6)}, at {load}?"
+    return f"Which of {name_some([results.schemes[0], *rivals], 6)} serves {study.model} best, at {load}?"

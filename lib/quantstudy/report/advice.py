@@ -118,6 +118,7 @@ class Advice:
             "Size": _size(results, key, others[:1]),
             "Other goals": self._at_other_goals(pick, key),
             "Accuracy": " ".join([self.accuracy(key.scheme, key.mode), *thinking_changes(results, key.scheme)]),
+            "Worst on": self.worst_slice(key.scheme),
             "Tied with": f"{name_some(ties)}{in_what}." if ties else "",
         }
 
@@ -222,6 +223,12 @@ class Advice:
         if judgement.grade == "open":
             return _what_would_settle(judgement, self.results)
         return _likely_cause(scheme, self.results) if judgement.grade == "outside" else ""
+
+    def worst_slice(self, scheme: str) -> str:
+        if not (worst := worst_slice_of(scheme, self.results)):
+            return ""
+        name, kl = worst
+        return f"Requests of the kind `{name}`" + ("." if is_too_wide(kl, "nats") else f": KL {with_interval(kl)}.")
 
     def warning(self, name: str) -> str:
         """Says why a scheme should not be shipped as it is, if the accuracy budget says so."""
@@ -419,13 +426,18 @@ def thinking_changes(results: Results, scheme: str) -> list[str]:
 
 
 def _likely_cause(name: str, results: Results) -> str:
-    """Says what is wrong with a scheme, where its answers show something other than the rounding of its weights."""
+    """Says what is wrong with a scheme, where that is something other than the rounding of its weights."""
     for task in results.own_answers(name):
         assert task.own
         if count := task.own.other_prompts:
             return f"It makes another prompt of {count:,} of {len(task.items):,} requests: check its chat template."
         if task.own.would_not_end >= max(2, task.own.ended / 2):
             return "It would not stop where the reference does: check the weights of its end-of-sequence token."
+    scheme, reference = results.plan.scheme(name), results.plan.scheme(results.reference or name)
+    if scheme.settings.kv_cache_dtype != reference.settings.kv_cache_dtype:
+        return f"Check its KV cache, which is `{scheme.settings.kv_cache_dtype}`."
+    if not scheme.is_quantized:
+        return "Its weights are not quantized, so check its files, its dtype and its server's settings."
     return ""
 
 

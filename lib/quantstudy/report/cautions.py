@@ -171,9 +171,14 @@ def _about_accuracy(results: Results) -> Iterator[str]:
     for task, metric in results.leading_metrics():
         if is_right_or_wrong(metric) and metric.value < _NEAR_ZERO:
             yield Pressing(
-                f"The reference scores only {metric.value:.0%} on `{task.task}` by {metric.name}, so it has little to "
-                "lose there. Check the task's format and `chat_template`, or name another `metric`."
+                f"The reference scores only {metric.value:.0%} on `{task.task}`, so it has little to lose "
+                "there. Check the task's format and `chat_template`, or name another `metric`."
             )
+    if len({(task.task, len(task.items)) for task in tasks}) > len({task.task for task in tasks}):
+        yield (
+            "Schemes answered different numbers of items, as each stopped once it was decided or out of time. "
+            "Compare their recoveries, each of which is against the reference on the same items, and not their scores."
+        )
     if windowed := _named(task.task for task in tasks if task.in_windows):
         yield (
             f"The documents of {windowed} were scored in windows, so their perplexity is higher than published ones. "

@@ -22,7 +22,7 @@ from quantstudy.report.chart import Chart
 from quantstudy.report.deploying import lm_eval_commands, measured, run_name, server_of, serving_steps
 from quantstudy.report.next_step import next_step
 from quantstudy.report.plots import gain_chart
-from quantstudy.report.summary import csv_files, verdict_json
+from quantstudy.report.summary import csv_files, requests_csv, verdict_json
 from quantstudy.report.wording import name_some, number
 
 _REQUEST_CHARACTERS = 500
@@ -148,7 +148,7 @@ def definitions() -> HTML:
 def provenance(results: Results) -> HTML:
     commands = {str(variant.key): measured(results, variant.key) for variant in results.plan.variants if variant.server}
     study = study_text(results.run)
-    texts = csv_files(results) | {"verdict.json": verdict_json(results), "study.yaml": study}
+    texts = csv_files(results) | requests_csv(results) | {"verdict.json": verdict_json(results), "study.yaml": study}
     files = {name: base64.b64encode(text.encode()).decode() for name, text in texts.items()}
     about = results.run.manifest.provenance
     repeat = shlex.join([COMMAND, "reproduce", run_name(results)])

@@ -138,6 +138,13 @@ def csv_files(results: Results) -> dict[str, str]:
     return {"results.csv": _as_csv(results.figures), "variants.csv": _as_csv(variants)}
 
 
+def requests_csv(results: Results) -> dict[str, str]:
+    """Returns the rows of items.csv that are whole requests, which the page cites and so offers."""
+    items = items_frame(results.scores, results.reference)
+    requests = items[items["task"].isin([task.task for task in results.own_answers(results.reference)])]
+    return {} if requests.empty else {"requests.csv": _as_csv(requests.round({"kl": 6}))}
+
+
 def _as_csv(frame: pd.DataFrame) -> str:
     texts = {column: frame[column].map(_as_text) for column in frame.select_dtypes(exclude="number")}
     return frame.assign(**texts).to_csv(index=False, lineterminator="\n")

@@ -111,11 +111,15 @@ def compile_table(results: Results) -> pd.DataFrame:
 
 def resources_table(results: Results) -> pd.DataFrame:
     variants = _variants(results)
+    peak_label, peaks = "peak memory", variants["peak_bytes"]
+    if results.machine.gpus and variants["kv_cache_bytes"].notna().any():  # the cache fills whatever is left
+        beside = peaks - variants["kv_cache_bytes"]  # later releases of vLLM hold it where the peak does not count it
+        peak_label, peaks = "peak memory, less the KV cache", beside.where(beside >= variants["weight_bytes"], peaks)
     columns = {
         "weights": exact(variants["weight_bytes"], format_bytes),
         "bits per weight": exact(variants["bits_per_weight"], number),
         "KV cache (tokens)": exact(variants["kv_cache_tokens"], "{:,.0f}".format),
-        "peak memory": exact(variants["peak_bytes"], format_bytes),
+        peak_label: exact(peaks, format_bytes),
         "quantizing (s)": exact(variants["quantize_seconds"], number),
         "start-up (s)": exact(variants["startup_seconds"], number),
     }
