@@ -2,7 +2,7 @@ import json
 from collections import Counter
 
 import pytest
-from helpers import logs
+from helpers import configs, logs
 from quantstudy.config.study import Calibration
 from quantstudy.data.builtin import (
     calibration_conversations,
@@ -16,6 +16,7 @@ from quantstudy.data.calibration import calibration_samples, count_shared
 from quantstudy.data.documents import plain_text
 from quantstudy.data.log import CALIBRATION
 from quantstudy.errors import BadInputError
+from quantstudy.planning.describing import describe_plan
 
 
 class Words:
@@ -140,3 +141,11 @@ def test_a_logs_requests_get_the_models_answers_and_are_mixed_with_other_text(tm
     kinds = Counter(word.partition("-")[0] for word in words)
     assert (kinds["logged"], kinds["asked"] + kinds["written"]) == (0, 0.75 * len(words))
     assert kinds["written"] > kinds["asked"] > 0
+
+
+def test_a_plan_that_calibrates_on_a_folder_can_be_printed(tmp_path):
+    (tmp_path / "text").mkdir()
+    (tmp_path / "text/train.jsonl").write_text('{"text": "Some words."}\n')
+    model = configs.write_config(tmp_path / "model", configs.LLAMA_8B)
+    plan = configs.plan_for(model, "H100", schemes=["gptq"], calibration=str(tmp_path / "text"))
+    assert "Calibration: 32 samples of 512 tokens" in describe_plan(plan)

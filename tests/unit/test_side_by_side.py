@@ -14,6 +14,7 @@ from helpers.studies import ROOT
 from quantstudy import hardware
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.ratios import Comparison
+from quantstudy.config.named_files import named_files
 from quantstudy.config.study import MODES
 from quantstudy.executors.jobs import JobSpec, take_updates
 from quantstudy.executors.side_by_side import LocalWorkers, SideBySide
@@ -122,3 +123,12 @@ def test_the_study_can_read_what_the_real_worker_posts(tmp_path):
     ((_, files),) = take_updates(tmp_path / "mailbox")
     assert "notebooks/quantize-int8wo.ipynb" in files
     assert any(name.startswith("records/") for name in files)
+
+
+def test_a_node_knows_of_a_flags_file_that_only_the_studys_machine_has(tmp_path):
+    template = tmp_path / "chat.jinja"
+    template.write_text("{{ messages }}")
+    model = write_config(tmp_path / "model", configs.LLAMA_8B)
+    plan = plan_for(model, "H100", schemes=[], engine_args={"chat_template": str(template)})
+    template.unlink()
+    assert str(template) in [file.name for file in named_files(plan)]

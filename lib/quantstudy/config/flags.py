@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 Flags = dict[str, Any]
@@ -45,14 +45,17 @@ def merged(flags: Flags, more: Flags) -> Flags:
     return flags | more | {name: merged(flags[name], more[name]) for name in both}
 
 
-def with_files(value: Any, change: Callable[[str], str], flag: str = "") -> Any:
-    """The flags, with `change` applied to each path of a file or a model that they name, as in `lora=PATH` too."""
+def with_files(value: Any, change: Callable[[str], str], known: Container[str] = (), flag: str = "") -> Any:
+    """The flags, with `change` applied to each path of a file or a model that they name, as in `lora=PATH` too.
+
+    A path that is `known` to be one need not exist on this machine.
+    """
     if isinstance(value, dict):
-        return {name: with_files(item, change, name) for name, item in value.items()}
+        return {name: with_files(item, change, known, name) for name, item in value.items()}
     if isinstance(value, list):
-        return [with_files(item, change, flag) for item in value]
+        return [with_files(item, change, known, flag) for item in value]
     if not (isinstance(value, str) and flag.endswith(_TAKING_A_PATH)):
         return value
     label, equals, path = value.rpartition("=")
     is_read = path and any(os.path.isfile(file) for file in [path, *(f"{path}/{mark}" for mark in _MARKS_OF_A_MODEL)])  # noqa: PTH113
-    return f"{label}{equals}{change(path)}" if is_read else value
+    return f"{label}{equals}{change(path)}" if is_read or path in known else value

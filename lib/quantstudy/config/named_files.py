@@ -79,7 +79,8 @@ def with_files_renamed(holder: Holder, rename: Callable[[NamedFile], str]) -> Ho
         role = role_of(type(holder), key)
         renamed: Any
         if key in _FLAGS:
-            renamed = with_files(value, lambda name: rename(NamedFile("setting", name, holder)))
+            planned = getattr(holder, "files", ())  # which a cluster's node has yet to fetch
+            renamed = with_files(value, lambda name: rename(NamedFile("setting", name, holder)), planned)
         elif role not in (None, "model", "output") and isinstance(value, str):
             is_file = not isinstance(holder, Calibration) or is_local(value)
             renamed = rename(NamedFile(role, value, holder)) if role and is_file else value
