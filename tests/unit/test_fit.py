@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.missing import Missing
+from quantstudy.api import open_run
 from quantstudy.config.loader import check_study
 from quantstudy.errors import BadInputError
 from quantstudy.report.advice import Advice
@@ -196,3 +197,12 @@ def test_a_head_takes_no_format_whose_zero_points_a_device_would_misread(tmp_pat
     plan = planned(tmp_path, configs.QWEN_32B, "H100x8", max_size="20GB", tensor_parallel=8)
     formats = plan.scheme("auto").weights.search.units[-1].bits
     assert ("int6-128" in formats, "int5-128" in formats) == (True, False)
+
+
+def test_the_verdict_and_the_table_give_one_interval_for_the_same_requests():
+    results = open_run("best-fit")
+    columns = ["value", "low", "high"]
+    own, common = (
+        results.pick("log", metric).set_index("scheme").loc["auto", columns] for metric in ("kl", "common_kl")
+    )
+    assert list(common) == pytest.approx(list(own))

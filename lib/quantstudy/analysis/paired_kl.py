@@ -16,9 +16,10 @@ class PairedKl:
     task: str
     tokens: NDArray  # of each item, weighted by the conversations that it stands for
     totals: dict[str, NDArray]  # by scheme, the KL in each item, weighted alike
+    looks: int  # at how many sizes the task may be judged, all of which a mean's interval allows for
 
     def mean(self, scheme: str) -> Interval:
-        return weighted_kl(self.totals[scheme], self.tokens)
+        return weighted_kl(self.totals[scheme], self.tokens, self.looks)
 
     def times_closer(self, scheme: str, other: str, among: int = 1) -> Interval | None:
         """The other scheme's KL over this one's. There is no such ratio if either has none."""
@@ -43,7 +44,8 @@ def paired_kl(run: Observations) -> PairedKl | None:
         totals = {name: weights * [each[item][0] for item in items] for name, each in divergences.items()}
         tokens = weights * [next(iter(divergences.values()))[item][1] for item in items]
         alike = {name: np.zeros(len(items)) for name in run.scores if run.plan.predicts_like_reference(name)}
-        return PairedKl(task.task, tokens, totals | alike)
+        looks = max(score.looks for score in scored.values() if score)
+        return PairedKl(task.task, tokens, totals | alike, looks)
     return None
 
 
