@@ -206,3 +206,8 @@ def test_the_verdict_and_the_table_give_one_interval_for_the_same_requests():
         results.pick("log", metric).set_index("scheme").loc["auto", columns] for metric in ("kl", "common_kl")
     )
     assert list(common) == pytest.approx(list(own))
+
+
+def test_checkpoints_of_one_size_have_the_same_bits_a_weight_whether_or_not_their_head_is_tied():
+    bits = open_run("best-fit").variants.set_index("scheme")["bits_per_weight"]
+    assert bits["auto"] == pytest.approx(bits["gptq"], rel=0.01)

@@ -110,7 +110,7 @@ def test_the_plan_says_first_what_it_cannot_test_and_quotes_no_request(planned):
     plan = planned(logs.requests(20, tools=0.5, mark="MARK "))
     problems = describe_plan(plan).split("\n\n")[1]
     assert "Not tested: arc_easy, lambada_openai, gsm8k (no data" in problems
-    assert "Not tested: tool calls" in problems
+    assert "Not tested: the parsing of tool calls" in problems
     assert "MARK" not in describe_plan(plan) + plan_as_json(plan) + plan.model_dump_json()
 
 

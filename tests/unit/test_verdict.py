@@ -75,7 +75,7 @@ def test_a_clear_winner_comes_with_its_gain_and_its_cost(tmp_path):
     assert "Tied" not in latency
     assert throughput.startswith("Serve awq (eager)")
     assert memory.startswith("Serve awq (eager).")
-    assert "Gain: 2.00× smaller than baseline" in memory
+    assert "Gain: 2.00× smaller in weights than baseline" in memory
     assert "Tied with: int8wo" in memory
 
 

@@ -32,6 +32,10 @@ class Behaviour(NamedTuple):
     good_side: int  # 1 if a higher share is better, and -1 if a lower one is
     does: str  # the behaviour in words, for the page
 
+    @property
+    def bad_value(self) -> float:
+        return float(self.good_side < 0)
+
 
 BEHAVIOURS = {
     "refusal_rate": Behaviour(0.02, -1, "is refused by the server"),

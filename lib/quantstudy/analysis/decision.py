@@ -278,7 +278,8 @@ def _cost(run: Observations, target: float, slos: str, capacities: Capacities, m
         needed = replicas.get(key) or capacity.replicas(target / _UNCONFIRMED if replicas else target)
         merits[key] = 1 / (needed * run.devices(key))
     gain = _gain_in_rate(run, capacities)
-    measure = f"replicas for {target:g} requests/s" + (f", with {slos}" if slos else "")
+    source = "" if run.study.target_rate else ", the busiest rate in your file"
+    measure = f"replicas for {target:g} requests/s{source}" + (f", with {slos}" if slos else "")
     return Contest("cost", measure, merits, gain, missing, None, capacities, replicas)
 
 

@@ -125,12 +125,13 @@ class Results(Observations):
                 "compile_seconds": self.compile_seconds(key),
             }
         if proof and proof.layers:
+            parameters = min(proof.parameters, self.plan.model.shape.parameters)  # an untied head adds none
             row |= {
                 "linear_layers": len(proof.linears),
                 "quantized_layers": sum(layer.quantized for layer in proof.linears),
                 "kernel": proof.kernel,
                 "quantized_share": proof.quantized_share,
-                "bits_per_weight": 8 * proof.weight_bytes / proof.parameters,
+                "bits_per_weight": 8 * proof.weight_bytes / parameters,
             }
         return row
 
@@ -185,8 +186,7 @@ def _item_scores(task: TaskScore) -> pd.Series:
     values = np.full(len(task.items), math.nan)
     if task.own and task.own.behaviours:
         found = pd.DataFrame({name: task.own.behaviours[name] for name in BEHAVIOURS}, dtype=float)
-        bad_values = [float(behaviour.good_side < 0) for behaviour in BEHAVIOURS.values()]
-        faults = found == bad_values
+        faults = found == [behaviour.bad_value for behaviour in BEHAVIOURS.values()]
         values = (1.0 - faults.any(axis=1)).where(found["refusal_rate"].notna()).to_numpy()
     elif task.metrics and (metric := leading_metric(task)).aggregation != "other":
         ratios = np.divide(metric.numerators, np.maximum(metric.denominators, 1e-9))

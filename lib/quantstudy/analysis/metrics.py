@@ -122,7 +122,7 @@ METRICS = {
     "top1_agreement": MetricRow("same top token", "share", "higher"),
     **{name: MetricRow(behaviour.does, "share") for name, behaviour in closeness.BEHAVIOURS.items()},
     "length_ratio": MetricRow("length against the reference", "x"),
-    "decode_kl": MetricRow("decoding check: KL from prefill, which should be near 0", "nats", "lower"),
+    "decode_kl": MetricRow("KL between its decoding and its prefill", "nats", "lower"),
     "mode_kl": MetricRow("KL between its modes", "nats", "lower"),
 }
 

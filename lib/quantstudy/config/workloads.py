@@ -158,13 +158,12 @@ class Workload(RequestSource):
         sources = {"trace": self.trace, "requests": self.from_log, "turns": self.by_turn, "prompts": self.prompts}
         if source := next((name for name, is_used in sources.items() if is_used), None):
             tokens_in = f"your {source} of up to {tokens_in}"
-        if self.own_output_lengths:
-            tokens_out = f"up to {tokens_out}"
+        answers = f"up to {tokens_out} out as recorded" if self.own_output_lengths else f"{tokens_out} out"
         among = f", one of {self.prefixes} prefixes" if self.prefixes > 1 else ""
         shared = f" ({self.prefix_tokens} shared{among})" if self.prefix_tokens else ""
         arrivals = "on average" if self.trace else "at random"
         load = f"{self.rate:.4g} requests/s {arrivals}" if self.rate else f"{self.concurrency} at a time"
-        return f"{tokens_in} tokens in{shared}, {tokens_out} out, {load}"
+        return f"{tokens_in} tokens in{shared}, {answers}, {load}"
 
 
 def _as_slo(value: Any, info: ValidationInfo) -> Any:

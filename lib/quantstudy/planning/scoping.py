@@ -120,7 +120,9 @@ def gaps_in(scope: Scope, reference: Scheme) -> dict[str, str]:
     for task in (task for task in scope.tasks if task.is_requests):
         has_tools = any("tools" in item.prompt.options for item in request_set(task, scope).items)
         if has_tools and not reference.settings.parses_calls:
-            untested["tool calls"] = "`engine_args` has no `tool_call_parser` with `enable_auto_tool_choice`"
+            untested["the parsing of tool calls"] = (
+                "`engine_args` has no `tool_call_parser` with `enable_auto_tool_choice`"
+            )
     if reference.settings.flags.get("lora_modules"):
         untested["the LoRA adapters"] = "every request goes to the base model"
     if scope.kept_log and (count := sum(log_of(scope).left_out.values())):

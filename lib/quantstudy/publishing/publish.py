@@ -18,6 +18,7 @@ from quantstudy.cache import cache_folder
 from quantstudy.config.loader import INPUTS, STUDY_FILE, check_study
 from quantstudy.config.named_files import READY_FILES, NamedFile, has_private_text, named_files, with_files_renamed
 from quantstudy.config.study import Study
+from quantstudy.data.log import CALIBRATION
 from quantstudy.errors import BadInputError, writing_in
 from quantstudy.files import files_under, suffix_of, write_atomically
 from quantstudy.planning.study_file import TASK_DATA, Inputs, as_yaml, pinned_study, stored_study, values_of
@@ -184,7 +185,8 @@ def write_shared_records(results: Results, folder: Path, with_names: bool, publi
 
 def shared_name(file: NamedFile, with_names: bool, number: int | None = None) -> str:
     """Returns the name by which others know a file. `number` tells several files of one role apart."""
-    if file.is_users and file.role in _STAND_INS and not with_names:
+    is_named_by_user = file.is_users and file.path.name != CALIBRATION
+    if is_named_by_user and file.role in _STAND_INS and not with_names:
         return f"{_STAND_INS[file.role]}{f'-{number}' if number else ''}{suffix_of(file.name)}"
     return file.place_in_project or file.path.name
 

@@ -14,7 +14,9 @@ from quantstudy.analysis.criteria import Criterion
 from quantstudy.analysis.decision import Decision, Pick
 from quantstudy.analysis.frames import Results
 from quantstudy.analysis.intervals import Interval
-from quantstudy.report.deploying import describe_change
+from quantstudy.config.tasks import BUILTIN
+from quantstudy.data.calibration import is_from_log
+from quantstudy.report.deploying import describe_change, server_of
 from quantstudy.report.wording import GRADES, describe_task, in_unit, is_too_wide, name_some, number, with_interval
 from quantstudy.runs.records import TaskScore, VariantKey
 from quantstudy.schemes.scheme import Scheme
@@ -33,13 +35,14 @@ GAINS = {
     "cost": "the requests/s per device of",
     "throughput": "the throughput of",
     "latency": "as fast as",
-    "memory": "smaller than",
+    "memory": "smaller in weights than",
 }
 _LOADS = {"on-the-fly": ", quantized while loading", "checkpoint": ", from a saved checkpoint"}
 _AHEAD = {"cost": "be cheaper", "throughput": "be faster", "latency": "be faster", "memory": "be smaller"}
-_BETTER = {"throughput": "as fast", "latency": "as fast", "memory": "smaller"}
+_BETTER = {"throughput": "as fast", "latency": "as fast", "memory": "smaller in weights"}
 _MODES = {"eager": "without torch.compile", "graphs": "in CUDA graphs", "compiled": "with torch.compile"}
 _MISSED = {"outside": "outside the accuracy budget", "open": "accuracy undecided", "unchecked": "accuracy not checked"}
+_AMONG_EQUALS = " Of weights of one size, the faster wins, unless its peak is far higher."
 _HEADLINES = {
     "switch": "Serve {best}",
     "narrow": "Serve {best}, which is probably better than {against}",
@@ -80,6 +83,8 @@ class Advice:
                 headline += "; its cost is not established"
             if pick.best in pick.contest.missing_slo:  # only the pick for a size can
                 headline += "; it misses the SLO"
+            if pick.best and self.decision.grades.get(pick.best.scheme) == "outside":  # likewise
+                headline += "; it is outside the accuracy budget"
             goals.append(GoalAdvice(pick, GOALS[pick.contest.goal], headline, self._facts(pick)))
         return goals
 
@@ -105,8 +110,9 @@ class Advice:
         results = self.results
         others = [other for other in (pick.against, pick.fair_baseline) if other and other.scheme != key.scheme]
         said = None if pick.contest.goal == "fit" else pick.against  # whose tie the headline tells
-        ties = [str(other) for other in pick.ties if other != said or other.scheme == key.scheme]
-        in_what = ", in the size of the weights alone" if pick.contest.peaks else ""
+        ties = [other for other in pick.ties if other != said or other.scheme == key.scheme]
+        peaks = pick.contest.peaks  # which may differ where the weights are equal
+        tied = [f"{tie}, at a peak of {format_bytes(peaks[tie])}" if tie in peaks else str(tie) for tie in ties]
         return {
             "What it is": f"{describe_scheme(results, key.scheme)}, {_MODES[key.mode]}.",
             "Your command": describe_change(results, key),
@@ -116,17 +122,20 @@ class Advice:
             "Speed": _speed(results, pick, key),
             "Capacity": _capacity(results, pick, key),
             "Size": _size(results, key, others[:1]),
+            "But": _lower_peak(results, peaks, key),
             "Other goals": self._at_other_goals(pick, key),
             "Accuracy": " ".join([self.accuracy(key.scheme, key.mode), *thinking_changes(results, key.scheme)]),
             "Worst on": self.worst_slice(key.scheme),
-            "Tied with": f"{name_some(ties)}{in_what}." if ties else "",
+            "Tied with": f"{name_some(tied)}.{_AMONG_EQUALS if peaks else ''}" if tied else "",
         }
 
     def _why(self, pick: Pick, key: VariantKey) -> str:
         """Says why the pick is not a scheme that a chart may show ahead of it."""
         merits, grades = pick.contest.merits, self.decision.grades
         if pick.contest.goal == "fit":
-            return ""
+            is_outside = grades.get(key.scheme) == "outside"
+            rule = "This goal takes the least KL within the size, whatever the grade. The other goals keep the budget."
+            return rule if is_outside else ""
         ahead = sorted((other for other in merits if merits[other] > merits[key]), key=merits.__getitem__)
         passed_over = defaultdict(list)
         for name, other in reversed({other.scheme: other for other in ahead if other.scheme != key.scheme}.items()):
@@ -262,12 +271,19 @@ def describe_scheme(results: Results, name: str) -> str:
     added = [f"{key}={value}" for key, value in settings.items() if shared.get(key) != value]
     twins = [other for other in results.plan.schemes if other.summary == scheme.summary]
     loading = _LOADS.get(scheme.weights.load, "") if len({each.weights.load for each in twins}) > 1 else ""
+    if scheme.weights.is_rotated:
+        untying = ", and the head is stored apart from the embeddings" if scheme.source.shape.is_tied else ""
+        loading += f" (the rotation is folded into the weights{untying})"
     return f"{scheme.summary}{loading}" + (f"; with {', '.join(added)}" if added else "")
 
 
 def describe_calibration(scheme: Scheme) -> str:
-    text = scheme.calibration
-    return f"{text.samples} samples of {text.length} tokens of {Path(text.source).name}" if text else ""
+    if not (text := scheme.calibration):
+        return ""
+    source = "built-in conversations, which no task holds" if text.source == BUILTIN else Path(text.source).name
+    if is_from_log(text):
+        source = "conversations of the log that are held out from judging"
+    return f"{text.samples} samples of {text.length} tokens of {source}"
 
 
 def _gain(pick: Pick, key: VariantKey, other: VariantKey | None) -> str:
@@ -340,13 +356,27 @@ def _capacity(results: Results, pick: Pick, key: VariantKey) -> str:
 
 def _size(results: Results, key: VariantKey, against: list[VariantKey]) -> str:
     """Gives the weights' size and, on a CPU, the peak. On a GPU the KV cache fills whatever the weights leave."""
-    variants = results.variants.set_index(["scheme", "mode"]).loc[[key, *against]]
-    columns = {"of weights": "weight_bytes"} | ({} if results.machine.gpus else {"at its peak": "peak_bytes"})
-    sizes = {noun: list(map(format_bytes, variants[column].dropna())) for noun, column in columns.items()}
-    sentences = [f"{' against '.join(texts)} {noun}." for noun, texts in sizes.items() if texts]
-    if sizes.get("at its peak") and (tokens := variants["kv_cache_tokens"].dropna().to_list()):
-        sentences.append(f"That peak has a KV cache of {tokens[0]:,} tokens, and a larger one adds to it.")
+    if not (proof := results.proof(key)):
+        return ""
+    theirs = {other.scheme: found.weight_bytes for other in against if (found := results.proof(other))}
+    rivals = [f", against {format_bytes(size)} for {name}" for name, size in theirs.items()]
+    sentences = [f"{format_bytes(proof.weight_bytes)} of weights{''.join(rivals)}."]
+    if results.plan.scheme(key.scheme).weights.search:  # whose label counts only its layers
+        bits = 8 * proof.weight_bytes / results.plan.model.shape.parameters
+        sentences.append(f"That is {bits:.2f} bits for each weight of the original, with the embeddings and the head.")
+    if not results.machine.gpus and (peak := results.peak_bytes(key)) and proof.kv_cache_tokens:
+        sentences.append(f"It peaked at {format_bytes(peak)}, with a KV cache of {proof.kv_cache_tokens:,} tokens.")
+        if gibibytes := server_of(results, key).deploying.env.get("VLLM_CPU_KVCACHE_SPACE"):
+            sentences.append(f"Its command gives that cache {gibibytes} GiB, so allow for that much more.")
     return " ".join(sentences)
+
+
+def _lower_peak(results: Results, peaks: dict[VariantKey, int], key: VariantKey) -> str:
+    """Says so if the smallest weights save no memory, as where a small model's are the lesser part of its server."""
+    if key not in peaks or key.scheme == results.reference:
+        return ""
+    lower = [other for other in peaks if other.scheme == results.reference and peaks[other] < peaks[key]]
+    return f"{lower[0]} peaks lower, at {format_bytes(peaks[lower[0]])}." if lower else ""
 
 
 def _reason(judgement: Judgement, reference: str) -> str:
@@ -465,7 +495,9 @@ def _beyond(score: TaskScore, results: Results) -> Iterator[str]:
     if refused := answers.asked - len(score.items):
         yield f"{format_count(refused, 'request')} that the reference refused, as too long or malformed"
     if answers.ended < len(score.items):
-        yield f"answers past their first {task.max_gen_tokens:,} tokens, or twice that for tools and JSON"
+        longer = answers.behaviours.get("tool_call_agreement", []) + answers.behaviours.get("valid_json_rate", [])
+        exception = ", or twice that for calls and JSON" if any(value is not None for value in longer) else ""
+        yield f"answers past their first {task.max_gen_tokens:,} tokens{exception}"
     if not answers.ended:
         yield "whether answers end"
     if unseen := [name for name in answers.sizes if name not in slice_counts(score)]:

@@ -51,7 +51,7 @@ def tradeoff_charts(results: Results) -> list[Chart]:
     across, kl = divergences(results)
     loads = {each.name: each for each in (results.lightest, results.heaviest) if each and not each.rate}
     labels = chart_labels(results)
-    panels = []
+    panels, leaders = [], []
     for workload in loads.values():
         over, speedups = results.speedups(workload)
         points = plotted_against(by_mode(speedups), kl, ["scheme"])
@@ -59,8 +59,8 @@ def tradeoff_charts(results: Results) -> list[Chart]:
             axis = Axis(f"{workload.name}: speedup over\n{over}", from_zero=True, dashed=1)
             panels.append(Panel(points, axis, across))
             fastest = points.loc[points["value"].idxmax()]
-            leader = f"{labels[fastest['scheme']]}, with {fastest['value']:.2f}× the speed of {results.reference}"
-            title = f"At {workload.describe()}, the fastest of these schemes is {leader}"  # of the heavier load
+            leaders.append(f"{labels[fastest['scheme']]} at “{workload.name}”, with {fastest['value']:.2f}×")
+    title = f"Against {results.reference}, the fastest of these schemes is {', and '.join(leaders)}"
     return [point_chart(title, panels, labels)] if panels else []
 
 

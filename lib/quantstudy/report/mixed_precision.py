@@ -133,7 +133,7 @@ def front_charts(results: Results) -> list[Chart]:
     )
     points = points.assign(x=points["scheme"].map(sizes) / unit)
     points = points[points["x"] <= front["x"].max()]  # the unquantized ones lie far off
-    title = f"{name} has a KL of {number(kl[name])} in {format_bytes(sizes[name])}"
+    title = f"On the items that all schemes read, {name} has a KL of {number(kl[name])} in {format_bytes(sizes[name])}"
     if no_larger := [other for other in kl.index if other not in searches and sizes[other] <= sizes[name]]:
         best = kl[no_larger].idxmin()
         title += f"; the best fixed scheme that is no larger, {best}, has {number(kl[best])}"

@@ -11,6 +11,7 @@ import pandas as pd
 from IPython.display import HTML, display
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from quantstudy.analysis.closeness import BEHAVIOURS
 from quantstudy.analysis.decision import Decision
 from quantstudy.analysis.frames import Results
 from quantstudy.errors import BadInputError, suggest
@@ -26,7 +27,6 @@ from quantstudy.report.summary import csv_files, requests_csv, verdict_json
 from quantstudy.report.wording import name_some, number
 
 _REQUEST_CHARACTERS = 500
-_FAULTY = "Unlike the reference's, this answer does not end in time, loops, or has a bad call or JSON"
 
 TEMPLATES = Environment(loader=PackageLoader("quantstudy.report"), autoescape=True, undefined=StrictUndefined)
 
@@ -174,19 +174,31 @@ def worst_requests(
     examples = {}
     for name in (name for name in results.schemes if name in set(items["scheme"])):
         worst = None if slice else worst_slice_of(name, results)
-        chosen = _worth_showing(items[items["scheme"] == name], count, worst[0] if worst else None)
+        chosen = _worth_showing(results, items[items["scheme"] == name], count, worst[0] if worst else None)
         examples[name] = [_example(row, str(results.reference)) for row in chosen.itertuples()]
     if examples:
         return render("examples", examples, results.study.has_private_log)
     return render("note", _why_no_requests(results, scheme)) if scheme or slice else None
 
 
-def _worth_showing(rows: pd.DataFrame, count: int, worst_slice: str | None) -> pd.DataFrame:
+def _worth_showing(results: Results, rows: pd.DataFrame, count: int, worst_slice: str | None) -> pd.DataFrame:
     """Chooses among a scheme's requests, which come with the largest KL first. The column `why` gives the reason."""
     ranked = rows.assign(why=[f"Rank {rank + 1} by KL" for rank in range(len(rows))]).head(count)
     of_worst_slice = _in_slice(rows, worst_slice).head(1).assign(why="The worst of its worst kind")
-    faulty = rows[rows["score"] < rows["reference_score"]].head(1).assign(why=_FAULTY)
+    faulty = rows[rows["score"] < rows["reference_score"]].head(1)
+    faulty = faulty.assign(why=[_fault_in(results, row) for row in faulty.itertuples()])
     return pd.concat([ranked, of_worst_slice, faulty]).drop_duplicates(["task", "item"])
+
+
+def _fault_in(results: Results, row: Any) -> str:
+    """Names what went wrong in an answer that scores below the reference's."""
+    score = results.scores[row.scheme].task(row.task)
+    assert score and score.own
+    place = score.items.index(row.item)
+    fault = next(each for name, each in BEHAVIOURS.items() if score.own.behaviours[name][place] == each.bad_value)
+    if fault.good_side < 0:
+        return f"This answer {fault.does}, and the reference's does not"
+    return f"The reference's answer {fault.does}, and this one does not"
 
 
 def _why_no_requests(results: Results, scheme: str | None) -> str:

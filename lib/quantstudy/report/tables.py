@@ -19,6 +19,7 @@ from quantstudy.runs.records import TaskScore, VariantKey
 from quantstudy.units import format_bytes
 
 _TOP_OPERATORS = 4
+_MOST_TASKS = 6  # in the overview
 _THROUGHPUTS = ["request_throughput", "total_token_throughput", "output_throughput"]
 
 Columns = dict[str, pd.Series]
@@ -51,6 +52,12 @@ def _scored(results: Results, task: str, metric: str) -> pd.Series:
     return estimated(results.pick(task, metric), by_mode=False)
 
 
+def _item_counts(results: Results, task: str, heading: str) -> Columns:
+    """Returns a column of each scheme's number of items, if they differ."""
+    counts = {scheme: len(found.items) for scheme, scores in results.scores.items() if (found := scores.task(task))}
+    return {heading: exact(pd.Series(counts, dtype=float), "{:,.0f}".format)} if len(set(counts.values())) > 1 else {}
+
+
 def overview_table(results: Results) -> pd.DataFrame:
     variants = _variants(results)
     light, heavy = results.lightest, results.heaviest
@@ -71,7 +78,8 @@ def overview_table(results: Results) -> pd.DataFrame:
         columns |= _timed(results, workload, metrics, is_named=True)
     for task in results.own_answers(results.reference):
         columns[f"{task.task}: KL"] = _scored(results, task.task, "kl")
-    for task, metric in results.leading_metrics()[:3]:
+        columns |= _item_counts(results, task.task, f"{task.task}: requests for that KL")
+    for task, metric in results.leading_metrics()[:_MOST_TASKS]:
         columns[f"{task.task}: recovery"] = _scored(results, task.task, f"recovery_{metric.name}")
     grades = {name: GRADES[judgement.grade] for name, judgement in results.decision.judgements.items()}
     table = _by_variant(results, columns | {"accuracy": pd.Series(grades, dtype=object)})
@@ -283,16 +291,19 @@ def behaviour_tables(results: Results) -> dict[str, pd.DataFrame]:
     for task in results.own_answers(results.reference):
         metrics = [*BEHAVIOURS, "length_ratio", "decode_kl"]
         columns = {METRICS[metric].label: _scored(results, task.task, metric) for metric in metrics}
-        tables[f"How often an answer to {describe_task(task.task)}…"] = _by_scheme(results, columns)
+        limit = next(entry.max_gen_tokens for entry in results.plan.tasks if entry.name == task.entry)
+        caption = f"How often an answer to {describe_task(task.task)}, left to run for up to {limit} tokens,…"
+        tables[caption] = _by_scheme(results, columns)
     return tables
 
 
 def score_tables(results: Results) -> dict[str, pd.DataFrame]:
     scores = results.scores.get(results.reference or "") or next(iter(results.scores.values()), None)
-    return {_caption(task): _score_table(results, task) for task in (scores.tasks if scores else []) if not task.own}
+    tasks = [task for task in (scores.tasks if scores else []) if not task.own]
+    return {_caption(results, task): _score_table(results, task) for task in tasks}
 
 
-def _caption(task: TaskScore) -> str:
+def _caption(results: Results, task: TaskScore) -> str:
     settings = [f"{len(task.items)} {'windows of its documents' if task.in_windows else 'items'}"]
     if len(task.metrics) > 1:
         settings.append(f"judged by {leading_metric(task).name}")
@@ -302,13 +313,14 @@ def _caption(task: TaskScore) -> str:
         settings.append(f"version {task.version}")
     if task.chat_template:
         settings.append("chat template")
+    if _item_counts(results, task.task, "items"):
+        settings.append("with each change against the reference on that row's own items")
     return f"{task.task}: {', '.join(settings)}"
 
 
 def _score_table(results: Results, task: TaskScore) -> pd.DataFrame:
     scored = {scheme: found for scheme, scores in results.scores.items() if (found := scores.task(task.task))}
-    counts = pd.Series({scheme: len(found.items) for scheme, found in scored.items()}, dtype=float)
-    columns = {"items": exact(counts, "{:,.0f}".format)} if counts.nunique() > 1 else {}
+    columns = _item_counts(results, task.task, "items")
     for name in (metric.name for metric in task.metrics):
         columns[name] = _scored(results, task.task, name)
         columns[f"{name}: change"] = _scored(results, task.task, f"delta_{name}")

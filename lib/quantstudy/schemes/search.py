@@ -143,7 +143,7 @@ class Search(BaseModel):
         bits = sum(_stored_bits(unit, name) for unit, name in layers) / parameters.total()
         shares = [f"{count / parameters.total():.0%} {name}" for name, count in parameters.most_common()]
         tables = [f"{unit.table} {name}" for unit, name in chosen if unit.table]
-        return f"mixed precision at {bits:.2f} bits: {', '.join([*shares, *tables])}"
+        return f"mixed precision at {bits:.2f} bits in its layers: {', '.join([*shares, *tables])}"
 
     def chosen_formats(self) -> list[Format]:
         """The quantized formats that some layer has, but for the tables."""
