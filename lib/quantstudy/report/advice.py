@@ -38,11 +38,15 @@ GAINS = {
     "memory": "smaller in weights than",
 }
 _LOADS = {"on-the-fly": ", quantized while loading", "checkpoint": ", from a saved checkpoint"}
-_AHEAD = {"cost": "be cheaper", "throughput": "be faster", "latency": "be faster", "memory": "be smaller"}
+_AHEAD = {"cost": "may be cheaper", "throughput": "may be faster", "latency": "may be faster", "memory": "are smaller"}
 _BETTER = {"throughput": "as fast", "latency": "as fast", "memory": "smaller in weights"}
 _MODES = {"eager": "without torch.compile", "graphs": "in CUDA graphs", "compiled": "with torch.compile"}
 _MISSED = {"outside": "outside the accuracy budget", "open": "accuracy undecided", "unchecked": "accuracy not checked"}
 _AMONG_EQUALS = " Of weights of one size, the faster wins, unless its peak is far higher."
+_SIZE_FIRST = (
+    "This goal takes the least KL within the size, even outside the accuracy budget. "
+    "The other goals keep that budget, and ignore the size."
+)
 _HEADLINES = {
     "switch": "Serve {best}",
     "narrow": "Serve {best}, which is probably better than {against}",
@@ -134,8 +138,7 @@ class Advice:
         merits, grades = pick.contest.merits, self.decision.grades
         if pick.contest.goal == "fit":
             is_outside = grades.get(key.scheme) == "outside"
-            rule = "This goal takes the least KL within the size, whatever the grade. The other goals keep the budget."
-            return rule if is_outside else ""
+            return _SIZE_FIRST if is_outside else ""
         ahead = sorted((other for other in merits if merits[other] > merits[key]), key=merits.__getitem__)
         passed_over = defaultdict(list)
         for name, other in reversed({other.scheme: other for other in ahead if other.scheme != key.scheme}.items()):
@@ -148,9 +151,11 @@ class Advice:
                 passed_over[f"{GRADES[grades[name]]} in accuracy"].append(name)
         if passed_over:
             clauses = [f"{name_some(names)} {'are' if names[1:] else 'is'} {why}" for why, names in passed_over.items()]
-            return f"Others may {_AHEAD[pick.contest.goal]}, but {'; '.join(clauses)}."
+            return f"Others {_AHEAD[pick.contest.goal]}, but {'; '.join(clauses)}."
         if pick.contest.goal == "cost" and pick.hopeful:
             return "No other scheme needs fewer replicas at this rate."
+        if pick.contest.goal == "cost" and any(search.is_skipped for search in self.results.searches):
+            return "The variants that could no longer win were not load-tested."
         return "No other scheme does better." if pick.outcome == "keep" and len(self.results.schemes) > 1 else ""
 
     def _at_other_goals(self, pick: Pick, key: VariantKey) -> str:
@@ -271,9 +276,11 @@ def describe_scheme(results: Results, name: str) -> str:
     added = [f"{key}={value}" for key, value in settings.items() if shared.get(key) != value]
     twins = [other for other in results.plan.schemes if other.summary == scheme.summary]
     loading = _LOADS.get(scheme.weights.load, "") if len({each.weights.load for each in twins}) > 1 else ""
+    if scheme.weights.search:
+        loading += "; a search chose the formats by their predicted KL, and GPTQ rounded the weights"
     if scheme.weights.is_rotated:
         untying = ", and the head is stored apart from the embeddings" if scheme.source.shape.is_tied else ""
-        loading += f" (the rotation is folded into the weights{untying})"
+        loading += f" (a Hadamard rotation is folded into the weights{untying})"
     return f"{scheme.summary}{loading}" + (f"; with {', '.join(added)}" if added else "")
 
 

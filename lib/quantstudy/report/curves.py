@@ -42,7 +42,7 @@ def banded_kl_axis(results: Results, count: int, task: str = "") -> Axis:
     budget = results.decision.budget
     items = f"{count:,} items of {describe_task(task)}" if task else f"{count:,} requests"
     limit = budget.kl if budget else None
-    return Axis(f"KL on {items}\nlower is better{'; dotted: the budget' if limit else ''}", is_log=True, dotted=limit)
+    return Axis(f"KL on {items}\nlower is better{'; dotted: the KL limit' if limit else ''}", is_log=True, dotted=limit)
 
 
 @displayed
