@@ -50,8 +50,11 @@ def test_other_weights_take_the_graph_and_compute_what_a_fresh_one_does(first, t
 
 def test_another_format_or_another_constant_compiles_a_graph_of_its_own(first, tiny_model, tmp_path):
     caches, original, _, graphs = first
+    kernels = {path: path.stat().st_mtime_ns for path in caches.glob("inductor/kernels/*/*.so")}
     _, seconds, with_int8 = served(tiny_model, caches, "int8wo")
     assert seconds > 0
+    assert kernels and all(path.stat().st_mtime_ns == built for path, built in kernels.items())
+    assert not list(caches.glob("inductor/format-*/*/*.so"))
     assert with_int8 > graphs
 
     other = shutil.copytree(tiny_model, tmp_path / "other")  # its tensors are alike, so it looks in the same cache

@@ -3,6 +3,7 @@
 vLLM gives each model's path a cache of its own, so `awq`, `gptq` and every fine-tune would compile the same code again.
 Here each format has one. What is taken from it is PyTorch's decision: every server traces its own model, and Inductor
 keys a graph by its operators, constants and shapes. So a format's name only says where to look.
+A CPU's kernels are keyed by their source, and most are alike in every format, so all formats share those.
 """
 
 import contextlib
@@ -12,21 +13,25 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from filelock import FileLock, Timeout
 
-from quantstudy.files import digest
+from quantstudy.files import digest, write_atomically
 
 _CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 _PATIENCE_SECONDS = 600  # with another server's compilation, which may have been suspended
 
 _seconds: list[float] = []  # of each compilation
+_saved_seconds: list[float] = []  # by each kernel that another server had built
 _found_a_cache = False
 
 
 def first_compilation_seconds() -> float | None:
-    """How long this worker compiled, unless an earlier server has done any of that work for it."""
-    return None if _found_a_cache else sum(_seconds) or None
+    """How long this worker compiled, with what its shared kernels took to build. None if it found its graph."""
+    if _found_a_cache or not _seconds:
+        return None
+    return sum(_seconds) + sum(_saved_seconds)
 
 
 def install_timer() -> None:
@@ -69,15 +74,45 @@ def install_sharing() -> None:
     def compile_in_turn(model: Any, *args: Any, **kwargs: Any) -> Any:
         global _found_a_cache
         folder = use_cache_of(model)
-        with contextlib.ExitStack() as turn:
-            with contextlib.suppress(Timeout):
-                turn.enter_context(FileLock(f"{folder}.lock", timeout=_PATIENCE_SECONDS))
+        with _turn_at(folder):
             _found_a_cache |= folder.exists()
             return compile_ahead(model, *args, **kwargs)
 
     _key_graphs_by_content()
     decorators._try_load_aot_compiled_fn = load_with_shared_cache
     TorchCompileWithNoGuardsWrapper.aot_compile = compile_in_turn
+
+
+def install_kernel_sharing() -> None:
+    """Patches Inductor to keep all formats' C++ kernels in one folder, each with the time that it took to build."""
+    from torch._inductor.codecache import CppPythonBindingsCodeCache
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    load = CppPythonBindingsCodeCache.load_pybinding.__func__
+    folder = Path(cache_dir()) / "kernels"
+
+    def load_from_shared_folder(cache: Any, *source: Any, **options: Any) -> Any:
+        note = folder / f"{digest([source, options])}.seconds"
+        with _turn_at(note), mock.patch.dict(os.environ, {_CACHE_VARIABLE: str(folder)}):
+            began = _cpu_seconds()
+            kernel = load(cache, *source, **options)
+            seconds = _cpu_seconds() - began
+            if note.exists():
+                _saved_seconds.append(max(0, float(note.read_text()) - seconds))
+            else:
+                write_atomically(note, str(seconds))
+        return kernel
+
+    CppPythonBindingsCodeCache.load_pybinding = classmethod(load_from_shared_folder)
+
+
+@contextlib.contextmanager
+def _turn_at(path: Path) -> Iterator[None]:
+    """Waits while another server builds the same thing."""
+    with contextlib.ExitStack() as turn:
+        with contextlib.suppress(Timeout):
+            turn.enter_context(FileLock(f"{path}.lock", timeout=_PATIENCE_SECONDS))
+        yield
 
 
 def _key_graphs_by_content() -> None:

@@ -16,7 +16,12 @@ from quantstudy.vllm_plugin import compiling, logprobs, patches, worker_metrics
 _GONE = (ImportError, AttributeError)
 
 # vLLM imports this module before it loads the model, and calls nothing in it until after.
-patches.apply(compiling.install_timer, compiling.install_sharing, worker_metrics.install_weighing)
+patches.apply(
+    compiling.install_timer,
+    compiling.install_sharing,
+    compiling.install_kernel_sharing,
+    worker_metrics.install_weighing,
+)
 
 
 @contextlib.contextmanager
