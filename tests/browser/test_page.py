@@ -87,6 +87,6 @@ def test_a_button_copies_a_command(browser, crowded):
     page, troubles = visit(browser, crowded)
     page.context.grant_permissions(["clipboard-read", "clipboard-write"])
     page.locator("button.copy").first.click()
-    page.get_by_text("Copied").wait_for()
+    page.get_by_text("Copied", exact=True).wait_for()
     assert page.evaluate("navigator.clipboard.readText()") == page.locator("pre.command").first.text_content()
     assert troubles == []

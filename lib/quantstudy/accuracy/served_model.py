@@ -5,6 +5,7 @@ lm-eval's own API back end picks a context length and a BOS rule without a word,
 
 import json
 import math
+import os
 import random
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -280,6 +281,7 @@ def score_task(model: ServedModel, task: LoadedTask) -> tuple[list[TaskScore], d
     """Scores the model's whole sample, so that every figure is lm-eval's own. Also returns what lm-eval returned."""
     random.seed(model.settings.seed)
     np.random.seed(model.settings.seed)
+    os.environ["DISABLE_MULTIPROC"] = "1"  # its bootstrap would fork this process and its threads, which can hang
     results = evaluator.evaluate(
         model,
         task.tree,

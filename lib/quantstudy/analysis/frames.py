@@ -125,7 +125,9 @@ class Results(Observations):
                 "compile_seconds": self.compile_seconds(key),
             }
         if proof and proof.layers:
-            parameters = min(proof.parameters, self.plan.model.shape.parameters)  # an untied head adds none
+            shape = self.plan.model.shape
+            is_untied = shape.is_tied and proof.parameters >= shape.parameters + shape.embedding_parameters
+            parameters = shape.parameters if is_untied else proof.parameters  # a copy of a table adds no weights
             row |= {
                 "linear_layers": len(proof.linears),
                 "quantized_layers": sum(layer.quantized for layer in proof.linears),
