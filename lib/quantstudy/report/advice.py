@@ -276,12 +276,15 @@ def describe_scheme(results: Results, name: str) -> str:
     added = [f"{key}={value}" for key, value in settings.items() if shared.get(key) != value]
     twins = [other for other in results.plan.schemes if other.summary == scheme.summary]
     loading = _LOADS.get(scheme.weights.load, "") if len({each.weights.load for each in twins}) > 1 else ""
+    steps = []
     if scheme.weights.search:
-        loading += "; a search chose the formats by their predicted KL, and GPTQ rounded the weights"
+        steps.append("a search chose the formats by their predicted KL, and GPTQ rounded the weights")
     if scheme.weights.is_rotated:
-        untying = ", and the head is stored apart from the embeddings" if scheme.source.shape.is_tied else ""
-        loading += f" (a Hadamard rotation is folded into the weights{untying})"
-    return f"{scheme.summary}{loading}" + (f"; with {', '.join(added)}" if added else "")
+        steps.append("a Hadamard rotation is folded in")
+    if scheme.weights.is_rotated and scheme.source.shape.is_tied:
+        steps.append("the head is stored apart from the embeddings")
+    making = f" ({'; '.join(steps)})" if steps else ""
+    return f"{scheme.summary}{making}{loading}" + (f"; with {', '.join(added)}" if added else "")
 
 
 def describe_calibration(scheme: Scheme) -> str:
