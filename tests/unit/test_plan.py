@@ -316,7 +316,7 @@ def test_int4_layers_whose_width_a_cpu_cannot_tile_are_skipped(model):
 @pytest.mark.parametrize(
     ("parameters", "message"),
     [
-        ({"schemes": "int8w"}, "unknown scheme `int8w`. Choose from: baseline, int8wo"),
+        ({"schemes": "int8w"}, "unknown scheme `int8w`. Did you mean `int8wo`"),
         ({"schemes": "gtpq"}, "unknown scheme `gtpq`. Did you mean `gptq`"),
         ({"schemes": "awq, awq"}, "two schemes are called `awq`"),
         ({"schemes": [{"name": "control", "scheme": "awq"}], "control": True}, "two schemes are called `control`"),

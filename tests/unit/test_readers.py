@@ -99,7 +99,7 @@ def test_a_long_trace_is_read_to_its_end(tmp_path):
 def test_a_limit_on_the_answer_is_read_or_refused(tmp_path):
     prompts = read_prompts(written(tmp_path, "a.csv", "prompt,max_tokens\nA,500.0\nB,\n")).items
     assert [prompt.max_tokens for prompt in prompts] == [500, None]
-    with pytest.raises(BadInputError, match=r"line 2: .*no count of tokens.* in `max tokens`"):
+    with pytest.raises(BadInputError, match="line 2: `max tokens` is `many`"):
         read_prompts(written(tmp_path, "b.csv", "prompt,max_tokens\nA,many\n"))
 
 

@@ -57,8 +57,8 @@ Mode = Annotated[Literal["eager", "graphs", "compiled"], Word]
 Modes = Annotated[Annotated[list[Mode], Field(min_length=1)] | None, ListedOrNone]
 TableFormat = Annotated[Annotated[Literal["int4", "int8"], Word] | None, OrOff]
 
-# For the schema: a value that is off, `auto`, or a text that starts with a number, as in 5GB, 99% and 100-400.
-_SHORT_FORMS = {"anyOf": [{"enum": [False, None, "off", AUTO]}, {"type": "string", "pattern": "^[0-9.]"}]}
+_HAVE_SHORT_FORMS = ("Calibration", "SchemeEntry", "Task", "Budget")
+_CAN_BE_OFF = ("precision", "slo", "limit", "accuracy_budget", "tasks", "workloads", "divergence_tokens", "restarts")
 
 
 class Calibration(Section):
@@ -286,17 +286,28 @@ def repeated(items: Iterable[Any]) -> list[Any]:
 def study_schema() -> str:
     """Writes a JSON Schema of study files, for editors. It allows the short forms, and `plan` remains the judge."""
     schema = _loosen(Study.model_json_schema())
-    schema["properties"]["workloads"]["anyOf"][0]["default"] = AUTO
-    sections = schema["$defs"]
-    for name, section in {"Study": schema, **sections}.items():
-        for key, exact in section["properties"].items():
-            is_swept = name == "Calibration" or (name == "SchemeEntry" and key in SWEPT_OPTIONS)
-            forms = [exact, {"$ref": "#/$defs/ShortForm"}]
-            sweep = [{"type": "array", "items": {"anyOf": forms}}] if is_swept else []
-            section["properties"][key] = {"anyOf": [*forms, *sweep]}
-        section["type"] = ["object", "string", "number"]  # a bare word can stand for a section
-        section.pop("required", None)  # `serve` can name the model, and a task's file the task
-    sections["ShortForm"] = _SHORT_FORMS
+    for name in _HAVE_SHORT_FORMS:
+        schema["$defs"][name]["type"] = ["object", "string", "number"]
+    for size in (schema["properties"]["max_size"], schema["$defs"]["SchemeEntry"]["properties"]["size"]):
+        size["anyOf"].append({"type": "string"})
+    calibration = schema["$defs"]["Calibration"]["properties"]
+    calibration["samples"] = {"anyOf": [calibration["samples"], {"const": AUTO}]}
+    for options, names in [
+        (schema["$defs"]["SchemeEntry"]["properties"], SWEPT_OPTIONS),
+        (calibration, [*calibration]),
+    ]:
+        for name in names:
+            options[name] = {"anyOf": [options[name], {"type": "array", "items": options[name]}]}
+    for name in _CAN_BE_OFF:
+        schema["properties"][name] = {"anyOf": [schema["properties"][name], {"enum": [False, "off", None]}]}
+    schema["properties"]["workloads"]["anyOf"].append({"const": "auto"})
+    schema["properties"]["workloads"]["anyOf"][0]["anyOf"][0]["default"] = "auto"
+    for name in ("input_tokens", "output_tokens"):  # a range
+        schema["$defs"]["WorkloadEntry"]["properties"][name]["anyOf"].append({"type": ["string", "object"]})
+    schema["anyOf"] = [{"required": schema.pop("required")}, {"required": ["serve"]}]
+    del schema["$defs"]["Task"]["required"]  # its file can name it
+    schema["$defs"]["Budget"]["properties"]["recovery"]["anyOf"].append({"type": "string", "pattern": "%$"})
+    schema["properties"]["precision"]["anyOf"].append({"type": "string", "pattern": "%$"})
     return json.dumps({"$schema": "https://json-schema.org/draft/2020-12/schema"} | schema, indent=1)
 
 

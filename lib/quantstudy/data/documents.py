@@ -79,8 +79,8 @@ UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\
 class UnsendableError(BadInputError):
     """A study cannot send this request as it was. A log counts such rows by their `reason`, and goes on."""
 
-    def __init__(self, place: str, reason: str) -> None:
-        super().__init__(f"{place}: a study cannot use requests that {reason}. Mend or remove the row.")
+    def __init__(self, place: str, reason: str, message: str = "") -> None:
+        super().__init__(message or f"{place}: a study cannot use requests that {reason}. Mend or remove the row.")
         self.reason = reason
 
 
@@ -281,9 +281,11 @@ def _text_column(row: Row) -> str | None:
 def token_count(row: Row, *names: str) -> int:
     """Reads a count of tokens from the first of these columns that the row has."""
     column = row.find(*names) or names[0]
-    if count := _COUNT.fullmatch(str(row.fields.get(column)).strip()):
+    text = str(row.fields.get(column)).strip()
+    if count := _COUNT.fullmatch(text):
         return int(count[1])
-    raise UnsendableError(row.place, f"have no count of tokens, in digits alone, in `{column}`")
+    message = f"{row.place}: `{column}` is `{text[:40]}`, which is no count of tokens. Write digits alone."
+    raise UnsendableError(row.place, f"have no count of tokens, in digits alone, in `{column}`", message)
 
 
 def count_in(row: Row, *names: str) -> int | None:

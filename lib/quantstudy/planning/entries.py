@@ -27,6 +27,13 @@ _SET_ELSEWHERE = {
 # The plan computes with these, so a `${NAME}` cannot stand for them.
 _MAPPINGS = ("compilation_config", "hf_overrides", "speculative_config", TEMPLATE_KWARGS)
 _NUMBERS = ("max_model_len", "max_num_seqs", "data_parallel_size", "cpu_offload_gb", *_DEGREES)
+_FORMAT_NAME = re.compile(
+    r"""(
+        w\d+a\d+ | w\d+a?fp\d | (bnb-|kv-)?(mx|nv)?(fp|nf|float)\d+(wo|dq|a\d+)? | (bnb-|kv-|mx)int\d+ | int\d+(wo|dq)
+        | int[^48] | i?q\d | exl\d | hqq | gguf | aqlm | quip | qqq | eetq | vptq | spqr
+    )(-.*)?""",
+    re.VERBOSE,
+)
 
 
 def check_inputs(study: Study) -> None:
@@ -175,10 +182,15 @@ def _complete(entry: SchemeEntry, place: str) -> SchemeEntry:
 
 
 def _advice_on(unknown: str, known: list[str]) -> str:
-    """Says what to write instead. A name with a digit is no typing error, however near it is, but another format's."""
-    nearest = f"Choose from: {', '.join(known)}." if re.search(r"\d", unknown) else suggest(unknown, known)
+    """Says what to write instead. A name that is spelt like a format's is no typing error, however near it is."""
+    if "/" in unknown:
+        return "For a checkpoint, write {checkpoint: ...}."
+    if unknown in ("spinquant", "quarot"):
+        return "For rotations, add `rotate: true` to a scheme, as in {scheme: w8a8, rotate: true}."
     otherwise = "For any other format, give an llm-compressor `recipe:`, or a ready-made `checkpoint:`."
-    return f"{nearest} {otherwise} For rotations, add `rotate: true` to a scheme."
+    if _FORMAT_NAME.fullmatch(unknown):
+        return f"{otherwise} The built-in schemes are {', '.join(known)}."
+    return f"{suggest(unknown, known)} {otherwise}"
 
 
 def _name_of(entry: SchemeEntry) -> str:

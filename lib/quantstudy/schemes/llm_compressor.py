@@ -293,8 +293,9 @@ def fitted_to_gpu(weights: Weights, free_gpu_bytes: int) -> dict[str, Any]:
     """The recipe, with AWQ's cache in main memory if it would take over half of the GPU. The result is the same."""
     recipe = copy.deepcopy(weights.recipe or {})
     if awq_cache_bytes(weights) > free_gpu_bytes / 2:
-        awq = dict(modifiers_of(recipe))["AWQModifier"]
-        awq.setdefault("offload_device", "cpu")
+        for name, settings in modifiers_of(recipe):
+            if name == "AWQModifier":
+                settings.setdefault("offload_device", "cpu")
     return recipe
 
 
