@@ -101,15 +101,21 @@ def value_of(name: str) -> str | None:
     return kept().get(name, os.environ.get(name))
 
 
-def _substituted(value: Any, replacement: Callable[[str], str]) -> Any:
+def with_texts(value: Any, change: Callable[[str], str]) -> Any:
+    """A study's values, with `change` applied to each text among them."""
     if isinstance(value, dict):
-        return {key: _substituted(item, replacement) for key, item in value.items()}
+        return {key: with_texts(item, change) for key, item in value.items()}
     if isinstance(value, list):
-        return [_substituted(item, replacement) for item in value]
-    if not isinstance(value, str):
-        return value
-    is_json = value.startswith(('{"', '["'))
-    return _REFERENCE.sub(lambda at: json.dumps(replacement(at[1]))[1:-1] if is_json else replacement(at[1]), value)
+        return [with_texts(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def _substituted(value: Any, replacement: Callable[[str], str]) -> Any:
+    def in_text(text: str) -> str:
+        is_json = text.startswith(('{"', '["'))
+        return _REFERENCE.sub(lambda at: json.dumps(replacement(at[1]))[1:-1] if is_json else replacement(at[1]), text)
+
+    return with_texts(value, in_text)
 
 
 def revealed(value: Any) -> Any:

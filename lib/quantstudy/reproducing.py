@@ -9,12 +9,13 @@ from typing import Any
 
 from quantstudy.analysis.accuracy import difference, leading_metric, on_common_items
 from quantstudy.analysis.frames import Results
-from quantstudy.config.loader import STUDY_FILE, check_study, with_texts
+from quantstudy.config.loader import STUDY_FILE, check_study
 from quantstudy.config.named_files import READY_FILES, named_files
 from quantstudy.config.study import Study
 from quantstudy.errors import BadInputError
 from quantstudy.paths import COMMAND, ROOT
 from quantstudy.planning.study_file import stored_study, values_of
+from quantstudy.redaction import with_texts
 from quantstudy.report.wording import number, with_interval
 from quantstudy.runs.records import TaskScore
 from quantstudy.schemes.llm_compressor import references_of

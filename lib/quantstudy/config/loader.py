@@ -67,7 +67,9 @@ def read_values(path: Path) -> tuple[dict[str, Any], Places]:
     folder = path.resolve().parent
     if path.name == STUDY_FILE and (folder / "run.json").exists():
         # A run's study names the run's copies of its inputs, and must find them from any working folder.
-        values = with_texts(values, lambda text: str(folder / text) if text.startswith(f"{INPUTS}/") else text)
+        values = redaction.with_texts(
+            values, lambda text: str(folder / text) if text.startswith(f"{INPUTS}/") else text
+        )
     return values, places
 
 
@@ -80,15 +82,6 @@ def read_assignments(assignments: Iterable[str]) -> dict[str, Any]:
         key = normal_key(found[1])
         values |= parse_yaml(f"{key}: {found[2]}", f"--set {key}", _TEXT_KEYS)[0]
     return values
-
-
-def with_texts(value: Any, change: Callable[[str], str]) -> Any:
-    """A study's values, with `change` applied to each text among them."""
-    if isinstance(value, dict):
-        return {key: with_texts(item, change) for key, item in value.items()}
-    if isinstance(value, list):
-        return [with_texts(item, change) for item in value]
-    return change(value) if isinstance(value, str) else value
 
 
 def _with_sweeps_spelt_out(values: dict[str, Any], places: Places) -> tuple[dict[str, Any], Places]:

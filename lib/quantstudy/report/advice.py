@@ -371,8 +371,8 @@ def _size(results: Results, key: VariantKey, against: list[VariantKey]) -> str:
     theirs = {other.scheme: found.weight_bytes for other in against if (found := results.proof(other))}
     rivals = [f", against {format_bytes(size)} for {name}" for name, size in theirs.items()]
     sentences = [f"{format_bytes(proof.weight_bytes)} of weights{''.join(rivals)}."]
-    if results.plan.scheme(key.scheme).weights.search:  # whose label counts only its layers
-        bits = 8 * proof.weight_bytes / results.plan.model.shape.parameters
+    if results.plan.scheme(key.scheme).weights.search and proof.layers:  # whose label counts only its layers
+        bits = results.variants.set_index(["scheme", "mode"]).loc[key, "bits_per_weight"]
         sentences.append(f"That is {bits:.2f} bits for each weight of the original, with the embeddings and the head.")
     if not results.machine.gpus and (peak := results.peak_bytes(key)) and proof.kv_cache_tokens:
         sentences.append(f"It peaked at {format_bytes(peak)}, with a KV cache of {proof.kv_cache_tokens:,} tokens.")

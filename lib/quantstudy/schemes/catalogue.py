@@ -159,11 +159,13 @@ def method_of(weights: Weights) -> Method | None:
 
 def method_like(weights: Weights) -> Method | None:
     """The catalogue's entry or, for a user's config, the most demanding of those whose classes the config holds."""
+    if listed := method_of(weights):
+        return listed
     types = {part.config.get("_type") for part in weights.parts}
     on_gpu = recipes.Target(on_gpu=True, dtype=weights.dtype, group_size=None, ignore=[])
     of_torchao = [method for method in CATALOGUE.values() if method.library == "torchao"]
     alike = [method for method in of_torchao if method.recipe(on_gpu)["_type"] in types]
-    return method_of(weights) or max(
+    return max(
         alike,
         key=lambda method: (method.min_capability, not method.cpu_loads, method.quantizes_activations),
         default=None,
