@@ -59,6 +59,25 @@ def test_the_forecast_grows_with_the_time_limits_and_with_a_model_to_calibrate(t
     assert quantizing(plan(LLAMA_8B, cpu(256))) > 20 * quantizing(small)
 
 
+@pytest.mark.parametrize("machine", [cpu(256), "H100"])
+@pytest.mark.parametrize(
+    ("step", "work"),
+    [
+        ("timing", lambda size: {"workloads": [{"name": "chat", "output_tokens": size}]}),
+        ("timing", lambda size: {"rounds": size}),
+        ("scoring", lambda size: {"tasks": ["builtin_chat", {"name": "builtin_last_word", "limit": size}]}),
+    ],
+)
+def test_the_forecast_counts_the_work_that_no_time_limit_cuts_short(tmp_path, machine, step, work):
+    model = write_config(tmp_path, LLAMA_8B)
+
+    def seconds(size):
+        plan = plan_for(model, machine, schemes=["int8wo"], modes="compiled", accuracy_seconds=1, **work(size))
+        return sum(steps[step] for steps in step_seconds(plan).values())
+
+    assert seconds(800) > 3 * seconds(200)
+
+
 def test_a_terminal_gets_one_bar_that_other_lines_replace():
     terminal = io.StringIO()
     terminal.isatty = lambda: True

@@ -162,7 +162,7 @@ def _describe_needs(plan: Plan) -> list[str]:
         f"Download: {'; '.join(downloads) or 'no weights'}",
         f"Needs:    about {format_bytes(disk)} more disk and {format_bytes(work.peak_memory_bytes(plan))} of RAM",
         f"Work:     {starts} in {groups}, {manner}",
-        f"Forecast: roughly {duration}, by the starts and the time limits{caution}",
+        f"Forecast: roughly {duration}{caution}",
     ]
 
 

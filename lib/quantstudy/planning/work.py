@@ -6,9 +6,10 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from quantstudy.config.study import Calibration
-from quantstudy.config.workloads import searched_workloads
+from quantstudy.config.workloads import Workload, searched_workloads
 from quantstudy.models.checkpoint import Checkpoint
 from quantstudy.planning import memory
 from quantstudy.planning.schemes import FEWEST_SAMPLES, MOST_SAMPLES
@@ -22,11 +23,20 @@ _CPU_START_SECONDS = 10
 _GPU_START_SECONDS = 60
 _COMPILED_START = 2  # times as long as another start
 _WRITTEN_BYTES_PER_SECOND = 2e8
-_CPU_ITEM_SECONDS = 5  # of one core, for each billion parameters
-_GPU_ITEM_SECONDS = 0.05
-_CPU_CALIBRATION_SECONDS = 0.2  # of one core, for each token and each billion parameters
-_NATIVE_BFLOAT16 = 4  # times as fast
-_GPU_CALIBRATION_SECONDS = 0.001
+_NATIVE_BFLOAT16 = 4  # times as fast, where arithmetic is the limit
+
+
+class _Pace(NamedTuple):
+    """Seconds for each billion parameters."""
+
+    decoding_step: float
+    served_token: float
+    calibration_token: float
+    scored_item: float
+
+
+_ONE_CORE = _Pace(decoding_step=0.17, served_token=0.025, calibration_token=0.2, scored_item=5)
+_ONE_GPU = _Pace(decoding_step=0.002, served_token=1e-5, calibration_token=0.001, scored_item=0.05)
 
 
 @dataclass(eq=False)
@@ -129,7 +139,7 @@ def peak_memory_bytes(plan: Plan) -> int:
 
 
 def step_seconds(plan: Plan) -> dict[int, dict[str, float]]:
-    """Guesses how long each step of each group takes, from its starts and the study's time limits."""
+    """Guesses how long each step of each group takes, from its starts, its fixed work and the time limits."""
     study = plan.study
     searched = searched_workloads(plan.workloads)
     seconds: dict[int, dict[str, float]] = {}
@@ -137,24 +147,44 @@ def step_seconds(plan: Plan) -> dict[int, dict[str, float]]:
     for group in plan.groups:
         new = [plan.scheme(name) for name in group.schemes if name not in seen]
         seen.update(group.schemes)
-        timings = sum(map(len, group.timed.values()))
+        timed = [workload for workload in plan.workloads for _ in group.timed.get(workload.name, [])]
         searches = 0 if group.only_scores else len(searched) * len(group.variants)
         seconds[group.number] = {
             "quantizing": sum(_quantizing_seconds(scheme, plan) for scheme in new),
             "starting": sum(_start_seconds(key.mode, plan) for key in group.variants),
             "scoring": _scoring_seconds(plan) * len(new),
-            "timing": _USED_SHARE * study.timing_seconds * timings,
+            "timing": sum(_timing_seconds(workload, plan) for workload in timed),
             "searching": _USED_SHARE * study.confirm_seconds * searches,
         }
     return seconds
 
 
+def _pace_of(plan: Plan) -> _Pace:
+    """The seconds that the plan's model takes on the plan's machine."""
+    billions = plan.model.shape.parameters / 1e9
+    if plan.machine.gpus:
+        return _Pace(*(billions * seconds for seconds in _ONE_GPU))
+    decoding_step, *arithmetic = (billions * seconds / plan.machine.cores for seconds in _ONE_CORE)
+    speedup = _NATIVE_BFLOAT16 if plan.machine.has_native_bfloat16 else 1
+    return _Pace(decoding_step, *(seconds / speedup for seconds in arithmetic))
+
+
+def _timing_seconds(workload: Workload, plan: Plan) -> float:
+    """A variant takes a share of its time limit, or longer where its fewest rounds do."""
+    pace = _pace_of(plan)
+    steps = math.ceil(workload.requests / workload.concurrency) * workload.mean_output_tokens
+    tokens = workload.requests * (workload.mean_input_tokens + workload.mean_output_tokens)
+    serving = steps * pace.decoding_step + tokens * pace.served_token
+    arriving = workload.requests / workload.rate if workload.rate else 0
+    return max(_USED_SHARE * plan.study.timing_seconds, plan.study.rounds * max(serving, arriving))
+
+
 def _scoring_seconds(plan: Plan) -> float:
-    """A scheme takes a share of its time limit, or less where every task has a fixed number of items."""
+    """A scheme answers every item that a `limit` fixes, and takes a share of its time limit for the other tasks."""
     limits = [plan.limit_of(task) for task in plan.tasks]
-    items = sum(limit if isinstance(limit, int) else math.inf for limit in limits)
-    pace = _GPU_ITEM_SECONDS if plan.machine.gpus else _CPU_ITEM_SECONDS / plan.machine.cores
-    return min(_USED_SHARE * plan.study.accuracy_seconds, items * pace * plan.model.shape.parameters / 1e9)
+    fixed = [limit for limit in limits if isinstance(limit, int)]
+    growing = _USED_SHARE * plan.study.accuracy_seconds if len(fixed) < len(limits) else 0
+    return sum(fixed) * _pace_of(plan).scored_item + growing
 
 
 def forecast_seconds(plan: Plan) -> int:
@@ -195,7 +225,4 @@ def calibrating_seconds(plan: Plan, calibration: Calibration | None = None) -> f
     """The time to calibrate the plan's model on some text, by default the study's."""
     calibration = calibration or plan.study.calibration
     samples = calibration.samples or (MOST_SAMPLES if plan.machine.gpus else FEWEST_SAMPLES)
-    pace = _GPU_CALIBRATION_SECONDS if plan.machine.gpus else _CPU_CALIBRATION_SECONDS / plan.machine.cores
-    if plan.machine.has_native_bfloat16 and not plan.machine.gpus:
-        pace /= _NATIVE_BFLOAT16
-    return samples * calibration.length * pace * plan.model.shape.parameters / 1e9
+    return samples * calibration.length * _pace_of(plan).calibration_token
