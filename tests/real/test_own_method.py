@@ -166,6 +166,20 @@ def test_a_change_to_a_module_that_the_function_imports_measures_again(checked, 
     assert set(keys()).isdisjoint(before)
 
 
+def test_a_change_to_a_file_that_the_function_reads_measures_again(checked, tiny_model, folder):
+    def scaled(weight, layer):
+        return weight * torch.load("factor.pt")
+
+    def keys(factor):
+        torch.save(factor, folder / "factor.pt")
+        plan = checked(tiny_model, schemes=[{"name": "mine", "function": scaled, "bits": 4}])
+        return plan.cache_keys.predictions["mine"], plan.scheme("mine").folder
+
+    before = keys(1)
+    assert keys(1) == before
+    assert set(keys(2)).isdisjoint(before)
+
+
 def test_code_is_published_only_on_request_and_run_only_when_told(results, folder):
     assert studies.quantstudy("publish", results.run.folder, "--to", "bare").returncode == 0
     assert studies.files_holding("private remark", folder / "bare") == []

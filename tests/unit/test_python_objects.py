@@ -7,6 +7,8 @@ import pytest
 import torch
 from quantstudy.config.loader import check_study
 from quantstudy.errors import BadInputError
+from quantstudy.schemes.own_code import data_fingerprint
+from quantstudy.schemes.recipes import recipe
 
 
 def entry_of(function):
@@ -45,6 +47,26 @@ def test_a_function_comes_with_its_helpers_its_constants_and_its_arguments():
 def test_the_source_changes_with_a_value_that_the_function_reads_and_not_otherwise():
     assert entry_of(scaled_by(2)).code == entry_of(scaled_by(2)).code
     assert entry_of(scaled_by(2)).code != entry_of(scaled_by(3)).code
+
+
+@pytest.mark.parametrize(
+    ("source", "settings", "is_watched"),
+    [
+        ('torch.load("scales/q [1].pt")', {}, True),
+        ('torch.load(f"scales/{layer.name}.pt")', {}, True),
+        ('torch.load(Path("scales") / layer.name)', {}, True),
+        ("torch.load(self.file)", {"file": "scales/q [1].pt"}, True),
+        (f'layer.name.split("."), f"{{a}}/{{b}}", "", "*", "~nobody-here", "\\0", "{"long " * 999}"', {}, False),
+    ],
+)
+def test_the_files_that_a_method_names_are_watched(tmp_path, monkeypatch, source, settings, is_watched):
+    def fingerprint_with(content):
+        (tmp_path / "scales/q [1].pt").write_text(content)
+        return data_fingerprint({"mine.py": source}, recipe(**{"mine:Mine": settings}))
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "scales").mkdir()
+    assert (fingerprint_with("a") != fingerprint_with("b")) == is_watched
 
 
 def test_what_cannot_be_stored_is_refused_by_name():

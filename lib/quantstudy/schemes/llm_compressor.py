@@ -51,6 +51,8 @@ class LlmCompressor(Library):
             label = f"llm-compressor recipe {origin}"
         if packages := _installed_packages(references, code):
             recipe["versions"] = packages  # so that another version measures again
+        if files := own_code.data_fingerprint(code, recipe):
+            recipe["files"] = files
         given = {"library": self.name, "recipe": recipe, "code": code, "bits": entry.bits, "load": "checkpoint"}
         return weights.model_copy(update=given), label
 

@@ -1,20 +1,24 @@
 """A researcher's code runs only in the processes that try and apply a recipe. This module imports it there."""
 
+import ast
+import glob
 import importlib.util
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from quantstudy.cache import work_folder
 from quantstudy.config.python_objects import Code
 from quantstudy.errors import BadInputError
-from quantstudy.files import digest, write_atomically
+from quantstudy.files import digest, fingerprint, write_atomically
 from quantstudy.schemes.recipes import Recipe, modifiers_of, recipe
 
 FUNCTION_MODIFIER = "quantstudy.schemes.function_modifier:FunctionModifier"
 
 _REFERENCE = re.compile(r"[^\W\d][\w.]*:[^\W\d]\w*")
+_MAY_BE_PATH = re.compile(r"(?=.*\w)[^\0\n]+")  # "." and "/" alone only split and join text
 
 
 def function_recipe(**settings: Any) -> Recipe:
@@ -47,6 +51,26 @@ def module_of(reference: str) -> str:
 
 def modules_of(code: Code) -> set[str]:
     return {Path(path).parts[0].removesuffix(".py") for path in code}
+
+
+def data_fingerprint(code: Code, given: Recipe) -> str | None:
+    """A hash of the files and folders that the code, or a setting of the user's modifiers, names in a string."""
+    settings = [repr(values) for name, values in modifiers_of(given) if ":" in name and name != FUNCTION_MODIFIER]
+    patterns = {pattern for source in [*code.values(), *settings] for pattern in _patterns_in(ast.parse(source))}
+    named = (re.sub("^~/", f"{Path.home()}/", pattern) for pattern in patterns if _MAY_BE_PATH.fullmatch(pattern))
+    paths = sorted({path for pattern in named for path in glob.glob(pattern)})  # noqa: PTH207, as some are absolute
+    return digest([fingerprint(Path(path)) for path in paths]) if paths else None
+
+
+def _patterns_in(node: ast.AST) -> Iterator[str]:
+    """Each string as a pattern of paths, in which an f-string's fields match any name."""
+    if isinstance(node, ast.Constant) and isinstance(node.value, str):
+        yield glob.escape(node.value)
+    elif isinstance(node, ast.JoinedStr):
+        yield "".join(glob.escape(str(part.value)) if isinstance(part, ast.Constant) else "*" for part in node.values)
+    else:
+        for child in ast.iter_child_nodes(node):
+            yield from _patterns_in(child)
 
 
 def make_importable(code: Code) -> None:
