@@ -55,6 +55,15 @@ def test_if_the_best_that_fits_loses_too_much_it_asks_for_more_room(tmp_path):
     assert keys == {"max_size": "140MB"}
 
 
+def test_if_nothing_fitted_it_asks_for_the_size_of_the_smallest_scheme(tmp_path):
+    def with_real_sizes(record):
+        if getattr(record, "proof", None):
+            record.proof.weight_bytes *= 164
+
+    results = study(tmp_path, {"int8wo": 0.1}, max_size="114MB", failed=["auto"], edit=with_real_sizes)
+    assert next_step(results).sentence.startswith("Try 170MB, which the smallest scheme here fits in.")
+
+
 @pytest.mark.parametrize(("limit", "changed"), [("auto", "accuracy_seconds"), (16, "limit")])
 def test_an_undecided_scheme_gets_more_items(tmp_path, limit, changed):
     run = timed_run(tmp_path, lambda *_: 1, schemes="int8wo", modes="eager", limit=limit)

@@ -33,7 +33,6 @@ from quantstudy.units import format_limit
 
 _TITLE = "Published studies"
 _COMPARISON = re.compile("<title>(Comparing .*?)</title>")
-_FIRST_FORMAT_WITH_REQUESTS = 3
 _FOLDERS = re.compile(r"(?<![\w/.<])(?:~|\.\.?)?/(?:[^\s/:'\"]+/)+(?=[^\s/'\"])")
 _STAND_INS = {"requests": "your-requests", "trace": "your-trace", "items": "your-text", "tasks": "your-tasks"}
 
@@ -245,7 +244,7 @@ def write_index(reports: Path) -> None:
         entries.append(
             {
                 "folder": results.run.folder.name,
-                "is_earlier": results.run.manifest.measured_in < _FIRST_FORMAT_WITH_REQUESTS,
+                "is_earlier": results.run.manifest.measured_in < FORMAT,
                 "question": _question(results),
                 "about": f"{results.machine.describe()} · {date} · {len(results.measured)} variants measured",
                 "advice": [f"{each.goal}: {each.headline}." for each in advice.goals],

@@ -200,7 +200,9 @@ class Advice:
             return "There is no accuracy budget, so accuracy rules nothing out."
         sentences = [f"The accuracy budget asks for {budget.describe()}, with 95% confidence."]
         if passes_on_kl("near-identical", budget) and results.own_answers(results.reference):
-            sentences.append(f"With a KL under {NEAR_IDENTICAL:g}, it is enough that no task shows a clear loss.")
+            sentences.append(
+                f"With a KL under {NEAR_IDENTICAL:g}, only a task that clearly misses it counts against a scheme."
+            )
         if not budget.recovery:
             sentences.append("It cannot judge a task whose answers are generated.")
         for grade, label in GRADES.items():
@@ -292,7 +294,7 @@ def describe_calibration(scheme: Scheme) -> str:
         return ""
     source = "built-in conversations, which no task holds" if text.source == BUILTIN else Path(text.source).name
     if is_from_log(text):
-        source = "conversations of the log that are held out from judging"
+        source = "text that includes conversations of the log, which are held out from judging"
     return f"{text.samples} samples of {text.length} tokens of {source}"
 
 

@@ -165,7 +165,8 @@ def _making_a_better_model(results: Results) -> Iterator[NextStep]:
         best = results.decision.picks[0].best
         if not best or grades[best.scheme] == "outside":
             larger = format_limit(_rounded_up(max(_ONE_MORE_BIT * max_size, 0 if best else sizes.min())))
-            sentence = f"Try {larger}, which is about one more bit a weight. It may still miss the budget."
+            reason = "is about one more bit a weight" if best else "the smallest scheme here fits in"
+            sentence = f"Try {larger}, which {reason}. It may still miss the budget."
             yield NextStep(sentence, {"max_size": larger}, seconds)
         return
     servable = [name for name in sizes.index if grades.get(name) in _SERVABLE and plan.scheme(name).is_quantized]
