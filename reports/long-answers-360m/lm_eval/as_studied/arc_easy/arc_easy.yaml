@@ -1,0 +1,2 @@
+task: "arc_easy"
+class: !function quantstudy.accuracy.as_studied.AsStudied

@@ -1,0 +1,2 @@
+task: "lambada_openai"
+class: !function quantstudy.accuracy.as_studied.AsStudied

@@ -1,0 +1,2 @@
+task: "wikitext_openings"
+class: !function quantstudy.accuracy.as_studied.AsStudied
