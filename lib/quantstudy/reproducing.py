@@ -26,6 +26,7 @@ _CALIBRATING = 0.03  # and then chooses other weights
 _KL = 0.1
 _NOISE_FLOOR = 0.001  # nats
 _STARTS = 0.15  # an interval of speed is for one start of each server
+_BANDWIDTH = 0.05  # of a machine's memory, from one measurement to the next
 
 
 def study_that_repeats(earlier: Results, files: Iterable[str] = (), runs_code: bool = False, **overrides: Any) -> Study:
@@ -148,6 +149,9 @@ def _setting_differences(earlier: Results, later: Results) -> Iterator[str]:
     for name in before | after:
         if before.get(name) != after.get(name):
             yield f"{name}: {after.get(name, 'none')}, and was {before.get(name, 'none')}"
+    then, now = earlier.memory_bandwidth, later.memory_bandwidth
+    if then and now and not math.isclose(then, now, rel_tol=_BANDWIDTH):
+        yield f"measured memory bandwidth: {number(now / 1e9)} GB/s, and was {number(then / 1e9)} GB/s"
     for scheme in (scheme for scheme in later.plan.schemes if scheme.name in earlier.schemes):
         if scheme.recipe != earlier.plan.scheme(scheme.name).recipe:
             yield f"the recipe of {scheme.name}"

@@ -98,6 +98,15 @@ def test_a_log_whose_requests_are_others_differs_whatever_its_figures(tmp_path, 
     assert (agrees, account.endswith("differs")) == (salted != "b", salted == "b")
 
 
+@pytest.mark.parametrize(("bandwidth", "is_named"), [(20e9, True), (30.5e9, False), (None, False)])
+def test_a_machine_whose_memory_has_slowed_is_named_as_such(tmp_path, bandwidth, is_named):
+    earlier, later = made_up(tmp_path / "a"), made_up(tmp_path / "b")
+    earlier.evidence.outcomes[0].memory_bandwidth = 30e9
+    later.evidence.outcomes[0].memory_bandwidth = bandwidth
+    _, account = compare_runs(earlier, later)
+    assert ("measured memory bandwidth" in account) == is_named
+
+
 def test_a_run_whose_items_cannot_be_had_is_refused_before_it_starts():
     with pytest.raises(BadInputError, match="cannot be had again"):
         study_that_repeats(Results(studies.FIRST_RELEASE / "run"))
