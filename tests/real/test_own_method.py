@@ -14,12 +14,13 @@ from safetensors.torch import load_file, save_file
 
 DAMAGED = "model.layers.1.self_attn.k_proj"
 MODULE = """
+import torch
 from helper import GROUP
 
 
 def nearest(weight, layer):
     groups = weight.view(len(weight), -1, GROUP)
-    scales = groups.abs().amax(-1, keepdim=True) / 7.5
+    scales = groups.abs().amax(-1, keepdim=True) / torch.load("top_code.pt")
     return (groups / scales).round().clamp(-8, 7), scales, None
 
 
@@ -63,6 +64,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("method")
     (folder / "my_method.py").write_text(MODULE)
     (folder / "helper.py").write_text("GROUP = 64  # a private remark")
+    torch.save(7.5, folder / "top_code.pt")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         yield folder
