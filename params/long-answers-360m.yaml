@@ -1,5 +1,5 @@
 # Which of int4wo, int8wo, AWQ and bitsandbytes suits a chat model, with and without torch.compile, at the lengths
-# that torchao's authors published for vLLM? Needs two cores, 22 GB of memory and the tasks' data (from the hub, or
+# that torchao's authors published for vLLM? Needs two cores, 16 GB of memory and the tasks' data (from the hub, or
 # `data_dir`). Each task has a fixed number of items, so that a loss is sized even after the budget is decided.
 # Run it from the project's folder.
 name: long-answers-360m

@@ -164,9 +164,14 @@ def _pace_of(plan: Plan) -> _Pace:
     billions = plan.model.shape.parameters / 1e9
     if plan.machine.gpus:
         return _Pace(*(billions * seconds for seconds in _ONE_GPU))
-    decoding_step, *arithmetic = (billions * seconds / plan.machine.cores for seconds in _ONE_CORE)
-    speedup = _NATIVE_BFLOAT16 if plan.machine.has_native_bfloat16 else 1
-    return _Pace(decoding_step, *(seconds / speedup for seconds in arithmetic))
+    per_core = billions / plan.machine.cores
+    arithmetic = per_core / (_NATIVE_BFLOAT16 if plan.machine.has_native_bfloat16 else 1)
+    return _Pace(
+        decoding_step=_ONE_CORE.decoding_step * per_core,
+        served_token=_ONE_CORE.served_token * arithmetic,
+        calibration_token=_ONE_CORE.calibration_token * arithmetic,
+        scored_item=_ONE_CORE.scored_item * arithmetic,
+    )
 
 
 def _timing_seconds(workload: Workload, plan: Plan) -> float:
