@@ -23,7 +23,7 @@ _CPU_START_SECONDS = 10
 _GPU_START_SECONDS = 60
 _COMPILED_START = 2  # times as long as another start
 _WRITTEN_BYTES_PER_SECOND = 2e8
-_NATIVE_BFLOAT16 = 4  # times as fast, where arithmetic is the limit
+_NATIVE_BFLOAT16 = 4  # times as fast, for serving and scoring, where arithmetic is the limit
 
 
 class _Pace(NamedTuple):
@@ -169,7 +169,7 @@ def _pace_of(plan: Plan) -> _Pace:
     return _Pace(
         decoding_step=_ONE_CORE.decoding_step * per_core,
         served_token=_ONE_CORE.served_token * arithmetic,
-        calibration_token=_ONE_CORE.calibration_token * arithmetic,
+        calibration_token=_ONE_CORE.calibration_token * per_core,
         scored_item=_ONE_CORE.scored_item * arithmetic,
     )
 
