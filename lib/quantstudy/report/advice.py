@@ -201,7 +201,8 @@ class Advice:
         sentences = [f"The accuracy budget asks for {budget.describe()}, with 95% confidence."]
         if passes_on_kl("near-identical", budget) and results.own_answers(results.reference):
             sentences.append(
-                f"With a KL under {NEAR_IDENTICAL:g}, only a task that clearly misses it counts against a scheme."
+                f"A scheme with a KL under {NEAR_IDENTICAL:g} need not prove that recovery: "
+                "it passes unless it clearly misses a part of the budget."
             )
         if not budget.recovery:
             sentences.append("It cannot judge a task whose answers are generated.")
