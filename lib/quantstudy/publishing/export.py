@@ -81,6 +81,7 @@ def export_scheme(
         else f"The checkpoint is in {folder}, with a model card.",
         is_remade and REMADE,
         f"Under serve.sh, requests can name it {' or '.join(served_names(results, key))}.",
+        "served_model_name" in deployment.deploying.flags and "Your own --served-model-name works too.",
         needs and f"It needs {needs}.",
         variables and f"The run does not store {', '.join(variables)}, so export each in your shell.",
         deployment.differences,
