@@ -17,6 +17,7 @@ from quantstudy.notebooks.study_command import parameters_of
 from quantstudy.paths import READY_STUDIES, SCHEMA
 from quantstudy.planning.entries import check_inputs
 from quantstudy.planning.planner import make_plan
+from quantstudy.planning.study_file import values_of
 from quantstudy.runs.plan import Plan
 
 CLEAN = "model: m\nschemes: [int8wo, bnb-nf4]\nmodes: [eager]\nlimit: 200\ntrust_remote_code: false\n"
@@ -217,3 +218,8 @@ def test_an_entrys_own_calibration_is_stored_even_where_it_is_the_default(tmp_pa
     plan = plan_for(write_config(tmp_path, SMOL_135M), calibration={"samples": 8}, schemes=schemes)
     again = plan_for(**Plan.model_validate_json(plan.model_dump_json()).study.model_dump(mode="json"))
     assert again.scheme("awq").calibration.samples == 32
+
+
+def test_a_runs_study_file_gives_a_calibration_only_to_the_entry_that_had_one():
+    schemes = [{"scheme": "gptq"}, {"scheme": "awq", "calibration": {"samples": 32}}]
+    assert values_of(check_study({"model": "m", "schemes": schemes}))["schemes"] == schemes

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PrivateAttr, field_serializer, field_validator, model_validator
+from pydantic import BeforeValidator, Field, PlainSerializer, PrivateAttr, field_validator, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from quantstudy.config.fields import (
@@ -74,6 +74,14 @@ class Calibration(Section):
         return {"source": text}
 
 
+def _only_given_keys(calibration: Calibration) -> dict[str, Any]:
+    """An entry stores only the keys that it gave, since the others are the study's and not the defaults."""
+    return calibration.model_dump(exclude_unset=True)
+
+
+CalibrationChanges = Annotated[Calibration, PlainSerializer(_only_given_keys)]
+
+
 class SchemeEntry(Section):
     """One line of `schemes`, as the user wrote it."""
 
@@ -94,7 +102,7 @@ class SchemeEntry(Section):
     rotate: OptionalFlag = None
     kv_scales: OptionalFlag = None
     ignore: Annotated[list[str], Listed] = []
-    calibration: Annotated[Calibration | None, Parsed] = None
+    calibration: Annotated[CalibrationChanges | None, Parsed] = None
     load: Annotated[Literal["checkpoint", "on-the-fly"] | None, Word] = None
     kv_cache_dtype: OptionalText = None
     modes: Modes = None
@@ -111,11 +119,6 @@ class SchemeEntry(Section):
     def tables(self) -> dict[Literal["embeddings", "head"], str]:
         """The formats that the entry asks for its embeddings and its head."""
         return {table: bits for table in ("embeddings", "head") if (bits := getattr(self, table))}
-
-    @field_serializer("calibration")
-    def _only_given_keys(self, calibration: Calibration | None) -> dict[str, Any] | None:
-        """An entry stores only the keys that it gave, since the others are the study's and not the defaults."""
-        return calibration.model_dump(exclude_unset=True) if calibration else None
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:

@@ -18,7 +18,7 @@ from quantstudy.paths import COMMAND
 from quantstudy.publishing.publish import write_shared_records
 from quantstudy.redaction import references_in
 from quantstudy.report.advice import Advice, describe_calibration
-from quantstudy.report.deploying import deployed, needs_of, served_names, server_of
+from quantstudy.report.deploying import deployed, needs_of, request_names, server_of
 from quantstudy.report.tables import overview_table
 from quantstudy.report.wording import as_markdown, markdown_table
 from quantstudy.runs.records import VariantKey
@@ -80,7 +80,7 @@ def export_scheme(
         if deployment.source
         else f"The checkpoint is in {folder}, with a model card.",
         is_remade and REMADE,
-        f"Under serve.sh, requests can name it {' or '.join(served_names(results, key))}.",
+        f"Under serve.sh, requests can name it {' or '.join(request_names(results, key))}.",
         "served_model_name" in deployment.deploying.flags and "Your own --served-model-name works too.",
         needs and f"It needs {needs}.",
         variables and f"The run does not store {', '.join(variables)}, so export each in your shell.",

@@ -44,7 +44,7 @@ def needs_of(results: Results, key: VariantKey) -> str:
     return needs
 
 
-def served_names(results: Results, key: VariantKey) -> tuple[str, ...]:
+def request_names(results: Results, key: VariantKey) -> tuple[str, ...]:
     """Names a variant for requests: as the original, so that no client has to change, and with its scheme."""
     model = results.plan.model
     original = [model.source] if model.on_hub else [model.source, model.folder.name]
@@ -75,7 +75,7 @@ def measured(results: Results, key: VariantKey) -> str:
 def _place(results: Results, key: VariantKey, exported_to: str, host: str | None) -> Place:
     """Says where a variant is served. A user's command keeps its host and names. An export's script adds the host."""
     if not (results.study.from_serve and host):
-        return Place(exported_to, served_names(results, key), host)
+        return Place(exported_to, request_names(results, key), host)
     server = server_of(results, key)
     needs_name = server.source != results.plan.model.where and "served_model_name" not in server.deploying.flags
     return Place(exported_to, (results.study.model,) * needs_name, keeps_host=True)
