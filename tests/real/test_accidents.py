@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import re
+import shutil
 import signal
 import subprocess
 import time
@@ -9,8 +11,9 @@ import time
 import httpx
 import psutil
 import pytest
-from helpers import faulty_plugin, studies
+from helpers import configs, faulty_plugin, studies
 from quantstudy.analysis.frames import Results
+from quantstudy.data.log import log_of
 from quantstudy.runs.evidence import Evidence
 
 SECRET = "zq81-invented"
@@ -122,3 +125,22 @@ def test_the_export_serves_loopback_under_both_names_needs_its_key_and_ends_on_s
             assert client.post("/v1/completions", json=request, headers={"Authorization": "Bearer the key"}).is_success
         for route in ("/v1/completions", "/invocations", "/tokenize"):
             assert client.post(route, json=request).status_code == 401
+
+
+def test_the_manuals_logger_records_answer_lengths_even_if_streamed(disturbed, tiny_model, tmp_path, monkeypatch):
+    export = shutil.copytree(disturbed[0] / "export", tmp_path / "export")
+    (logger,) = re.findall("```python\n(.*?)```", (studies.ROOT / "docs/requests.md").read_text(), re.DOTALL)
+    (tmp_path / "request_log.py").write_text(logger)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    chat = {"messages": [{"role": "user", "content": "Hello"}]}
+    requests = [
+        ("/v1/completions", {"prompt": "The", "max_tokens": 3}),
+        ("/v1/chat/completions", chat | {"max_tokens": 4}),
+        ("/v1/chat/completions", chat | {"max_tokens": 5, "stream": True}),
+    ]
+    with _served(export / "serve.sh", "--middleware", "request_log.log_request") as (client, _):
+        for route, request in requests:
+            body = request | {"model": "dense", "ignore_eos": True}
+            client.post(route, json=body, headers={"Authorization": "Bearer the key"}).raise_for_status()
+    plan = configs.plan_for(tiny_model, log=str(export / "requests.jsonl"), schemes=["w8a8"])
+    assert [request.prompt.answer_tokens for request in log_of(plan).requests] == [3, 4, 5]

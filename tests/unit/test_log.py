@@ -76,6 +76,30 @@ def test_every_variant_writes_as_many_tokens_where_the_log_has_no_answers(planne
     assert not any(body.keys() & {"stop", "stop_token_ids"} for body in script.requests)
 
 
+def arriving(count, told):
+    """A request a second, of which the first `told` say that their answers had 700 tokens."""
+    rows = [{"prompt": f"Case {number}", "timestamp": 1_800_000_000 + number} for number in range(count)]
+    return [row | {"completion_tokens": 700} for row in rows[:told]] + rows[told:]
+
+
+@pytest.mark.parametrize("told", [0, 49])
+def test_no_servers_are_counted_for_answers_of_unknown_length(planned, told):
+    plan = planned(arriving(100, told))
+    assert plan.target_rate is None
+    assert "an assumed" in plan.workloads[0].describe()
+    assert "Not tested: how many servers you need" in describe_plan(plan)
+    with pytest.raises(BadInputError, match="how long most answers were"):
+        planned(target_rate=5)
+    assert planned(workloads=[{"name": "log", "output_tokens": 300}]).target_rate == pytest.approx(1, rel=0.02)
+
+
+def test_answers_of_unknown_length_are_as_long_as_the_logs_others(planned):
+    plan = planned(arriving(100, told=50))
+    assert plan.target_rate == pytest.approx(1, rel=0.02)
+    traffic = Traffic(plan, plan.model)
+    assert {length for turn in range(5) for length in traffic.requests(plan.workloads[1], turn).output_tokens} == {700}
+
+
 def test_a_compressed_log_that_is_cut_off_keeps_its_whole_lines_and_counts_the_rest(planned, tmp_path):
     picture = {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a"}}]}]}
     lines = map(json.dumps, [*logs.requests(10), picture, {"input": [1], "model": "embedder"}, BODY])
@@ -207,6 +231,7 @@ def test_only_requests_count_for_the_rate_even_those_that_cannot_be_sent(planned
 def test_the_rate_comes_from_the_column_that_is_found_or_named(planned):
     rows = [
         {"request_created_at": f"2026-03-02T09:00:{number / 2:06.3f}Z", "offset_s": number / 4, "request_body": row}
+        | {"completion_tokens": 9}
         for number, row in enumerate(logs.requests(40))
     ]
     assert planned(rows, time_column="offset_s").target_rate == 4

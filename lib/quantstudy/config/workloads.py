@@ -86,6 +86,7 @@ class RequestSource(BaseModel):
     time_column: OptionalText = None
     hashed_tokens: OptionalCount = None
     own_output_lengths: bool = False  # the plan sets it if the file has them, with `output_tokens` as the most
+    assumes_output_lengths: SkipJsonSchema[bool] = False  # the plan sets it if a log lacks most of them
     usual_input_tokens: OptionalPositive = None  # the means of its file, which the plan sets too
     usual_output_tokens: OptionalPositive = None
 
@@ -109,7 +110,7 @@ class Workload(RequestSource):
     def identity(self) -> dict[str, Any]:
         """The settings that shape this workload's timings, apart from its files."""
         of_files = {"prompts", "trace", "time_column", "time_unit", "usual_input_tokens", "usual_output_tokens"}
-        return self.model_dump(exclude={"slo", "entry", "is_billed", *of_files})
+        return self.model_dump(exclude={"slo", "entry", "is_billed", "assumes_output_lengths", *of_files})
 
     @property
     def uses_prefix_cache(self) -> bool:
@@ -159,6 +160,8 @@ class Workload(RequestSource):
         if source := next((name for name, is_used in sources.items() if is_used), None):
             tokens_in = f"your {source} of up to {tokens_in}"
         answers = f"up to {tokens_out} out as recorded" if self.own_output_lengths else f"{tokens_out} out"
+        if self.assumes_output_lengths:
+            answers = f"an assumed {self.mean_output_tokens:.0f} out"
         among = f", one of {self.prefixes} prefixes" if self.prefixes > 1 else ""
         shared = f" ({self.prefix_tokens} shared{among})" if self.prefix_tokens else ""
         arrivals = "on average" if self.trace else "at random"

@@ -44,6 +44,10 @@ _CPU_LENGTHS = (128, 32)
 _GPU_LENGTHS = (1024, 256)
 _LONGEST_OWN_ANSWER = 1024
 _USUAL_ANSWER = 200
+_NO_LENGTHS = (
+    "the log does not say how long most answers were. Log their `completion_tokens`, or give their mean, as in "
+    "`workloads: [{name: log, output_tokens: 300}]`"
+)
 _SAMPLE = 200
 _TEMPLATE_TOKENS = 64  # a default system prompt, and the marks of a turn
 _TOKENS_OF_A_TURN = 8
@@ -127,6 +131,8 @@ def gaps_in(scope: Scope, reference: Scheme) -> dict[str, str]:
         untested["the LoRA adapters"] = "every request goes to the base model"
     if scope.kept_log and (count := sum(log_of(scope).left_out.values())):
         untested[f"{format_count(count, 'row')} of the log"] = "the plan says why"
+    if any(load.assumes_output_lengths for load in scope.workloads):
+        untested["how many servers you need"] = _NO_LENGTHS
     return untested
 
 
@@ -155,6 +161,10 @@ def workloads_for(scope: Scope, schemes: list[Scheme], context: int | None) -> l
 
 def target_rate_for(scope: Scope) -> float | None:
     """The study's `target_rate`, or else the rate of the busiest period in the files of the billed workloads."""
+    if any(load.assumes_output_lengths for load in scope.workloads):  # a count of servers would be a guess too
+        if scope.study.target_rate:
+            raise BadInputError(f"{scope.study.place('target_rate')}no servers can be counted, as {_NO_LENGTHS}.")
+        return None
     billed = [load for load in scope.workloads if load.from_log or load.slo or scope.study.price_per_hour]
     rates = [busy.rate for load in billed if (busy := busy_period_of(load, scope))]
     return scope.study.target_rate or float(f"{max(rates, default=0):.3g}") or None
@@ -215,12 +225,19 @@ def _own_answers(prompts: list[Prompt], is_log: bool, context: int | None) -> di
     if not (is_log and all(told)):
         most = max(most, min(longest or _LONGEST_OWN_ANSWER, _LONGEST_OWN_ANSWER))
     most = max(2, int(min(most, (context or math.inf) / 2)))
-    limits = [prompt.max_tokens or 0 for prompt in prompts]
-    if is_log:  # a client's limit is no guide to how long its answers are
-        limits = [min(limit or _USUAL_ANSWER, _USUAL_ANSWER) for limit in limits]
+    is_assumed = is_log and told.count(0) > len(told) / 2
+    # In a log, a client's limit is no guide to how long its answers are.
+    limits = [0 if is_log else prompt.max_tokens or 0 for prompt in prompts]
+    if is_assumed:
+        limits = [min(prompt.max_tokens or _USUAL_ANSWER, _USUAL_ANSWER) for prompt in prompts]
     lengths = [length or limit for length, limit in zip(told, limits, strict=True)]
     usual = statistics.mean(min(length, most) for length in lengths if length)
-    return {"output_tokens": [most], "own_output_lengths": True, "usual_output_tokens": usual}
+    return {
+        "output_tokens": [most],
+        "own_output_lengths": True,
+        "assumes_output_lengths": is_assumed,
+        "usual_output_tokens": usual,
+    }
 
 
 def _from_trace(entry: WorkloadEntry, requests: list[Request], most_tokens: int | None) -> dict[str, Any]:
