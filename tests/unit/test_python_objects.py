@@ -55,16 +55,20 @@ def test_the_source_changes_with_a_value_that_the_function_reads_and_not_otherwi
         ('torch.load("scales/q [1].pt")', {}, True),
         ('torch.load(f"scales/{layer.name}.pt")', {}, True),
         ('torch.load(Path("scales") / layer.name)', {}, True),
+        ('torch.load(os.environ["SCALES"])', {}, True),
+        ('float(os.getenv("ALPHA", 1))', {}, True),
         ("torch.load(self.file)", {"file": "scales/q [1].pt"}, True),
         (f'layer.name.split("."), f"{{a}}/{{b}}", "", "*", "~nobody-here", "\\0", "{"long " * 999}"', {}, False),
     ],
 )
-def test_the_files_that_a_method_names_are_watched(tmp_path, monkeypatch, source, settings, is_watched):
+def test_the_files_and_variables_that_a_method_names_are_watched(tmp_path, monkeypatch, source, settings, is_watched):
     def fingerprint_with(content):
         (tmp_path / "scales/q [1].pt").write_text(content)
+        monkeypatch.setenv("ALPHA", content)
         return data_fingerprint({"mine.py": source}, recipe(**{"mine:Mine": settings}))
 
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SCALES", "scales/q [1].pt")
     (tmp_path / "scales").mkdir()
     assert (fingerprint_with("a") != fingerprint_with("b")) == is_watched
 

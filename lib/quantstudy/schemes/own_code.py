@@ -3,6 +3,7 @@
 import ast
 import glob
 import importlib.util
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -54,12 +55,15 @@ def modules_of(code: Code) -> set[str]:
 
 
 def data_fingerprint(code: Code, given: Recipe) -> str | None:
-    """A hash of the files and folders that the code, or a setting of the user's modifiers, names in a string."""
+    """A hash of the files, folders and environment variables that the code or a modifier's setting names."""
     settings = [repr(values) for name, values in modifiers_of(given) if ":" in name and name != FUNCTION_MODIFIER]
     patterns = {pattern for source in [*code.values(), *settings] for pattern in _patterns_in(ast.parse(source))}
     named = (re.sub("^~/", f"{Path.home()}/", pattern) for pattern in patterns if _MAY_BE_PATH.fullmatch(pattern))
     paths = sorted({path for pattern in named for path in glob.glob(pattern)})  # noqa: PTH207, as some are absolute
-    return digest([fingerprint(Path(path)) for path in paths]) if paths else None
+    values = [os.environ[name] for name in sorted(patterns) if name in os.environ]
+    paths += filter(os.path.isfile, values)  # a folder may be the whole of $HOME
+    marks = [*(fingerprint(Path(path)) for path in paths), *values]
+    return digest(marks) if marks else None
 
 
 def _patterns_in(node: ast.AST) -> Iterator[str]:
